@@ -1,0 +1,1 @@
+"""An LLM inference server that computes each prefix once."""

@@ -1,0 +1,1 @@
+"""Settings, and the Serve config files that ship with the package."""

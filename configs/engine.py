@@ -1,0 +1,84 @@
+"""Settings of one generating worker."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from .base import Checkpointed, Section
+
+
+class SpeculationSettings(Section):
+    drafter: Literal["suffix", "ngram", "model", "none"] = Field(
+        "suffix",
+        description="`ngram` looks in the request itself; `suffix` also in earlier outputs.",
+    )
+    draft_model: str | None = Field(None, description="For `drafter: model`.")
+    max_drafts: int = Field(16, ge=1, le=64, description="For one sequence in one step.")
+    strategy: Literal["target_match", "greedy", "nucleus"] = Field(
+        "target_match", description="`nucleus` changes the output distribution."
+    )
+    verify_window: int = Field(0, ge=0, description="For `strategy: nucleus`.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.drafter == "model") != (self.draft_model is not None):
+            raise ValueError("draft_model and `drafter: model` go together; set both or neither")
+        if self.verify_window and self.strategy != "nucleus":
+            raise ValueError(f"verify_window needs `strategy: nucleus`, not {self.strategy!r}")
+        return self
+
+
+class GraphSettings(Section):
+    """A decoding step is padded to the next bucket of each list, and replayed as a CUDA graph."""
+
+    enabled: bool = True
+    batch_sizes: tuple[PositiveInt, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    token_counts: tuple[PositiveInt, ...] = (
+        1,
+        2,
+        4,
+        8,
+        16,
+        32,
+        48,
+        64,
+        96,
+        128,
+        192,
+        256,
+        384,
+        512,
+    )
+
+
+class LoraSettings(Section):
+    adapters: dict[str, str] = Field({}, description="Served name to PEFT folder.")
+    folder: str | None = Field(
+        None, description="Allows loading adapters from inside this folder while serving."
+    )
+    max_resident: PositiveInt = Field(4, description="Adapters that one batch can hold.")
+    max_rank: PositiveInt = 64
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.adapters or self.folder)
+
+
+class EngineSettings(Checkpointed):
+    kv_cache_gb: PositiveFloat | None = Field(
+        None, description="In GiB. By default 2 on the CPU, and what is left of the GPU's share."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="Of the worker's share of its GPU."
+    )
+    block_size: Literal[16, 32, 64, 128, 256] = Field(16, description="Tokens in a block of KV.")
+    max_context_tokens: PositiveInt | None = Field(
+        None, description="By default the model's own limit, or what the cache holds if less."
+    )
+    max_step_tokens: PositiveInt | None = Field(
+        None, description="Tokens fed in one step. By default 512 on the CPU and 8,192 on a GPU."
+    )
+    max_running_sequences: PositiveInt = 256
+    speculation: SpeculationSettings = SpeculationSettings()
+    graphs: GraphSettings = GraphSettings()
+    lora: LoraSettings = LoraSettings()

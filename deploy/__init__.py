@@ -1,0 +1,1 @@
+"""The Serve application, the command line and the tools for operators."""

@@ -1,0 +1,180 @@
+"""The operations a model and a runner may use. Each back end implements all of them.
+
+Tokens are packed flat, so activations are `[tokens, width]` in `Kernels.dtype`. A row is
+contiguous, but a tensor may be a column slice of a wider one. Indices are int32. An operation
+writes to tensors that its caller owns and never reads a device value on the host, so a run of
+operations can be recorded once and replayed on new contents.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .draws import Draws, Logprobs, Strategy, Verdicts
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weight, in the layout of the back end that packed it."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Where one cache group keeps the spans of a step.
+
+    A padding span is empty. A padding token follows the last span and has slot -1. A table entry
+    wholly outside the window is -1. Cache contents past a span's length may be anything.
+    """
+
+    starts: Tensor  # [spans + 1] first token of each span
+    lengths: Tensor  # [spans] position of the span's last token, plus one
+    table_starts: Tensor  # [spans] where each span's block table begins in `tables`
+    tables: Tensor  # block ids, ragged; entry i of a table holds positions from i * block_size
+    slots: Tensor  # [tokens] block * block_size + offset
+    block_size: int
+    window: int | None  # a token attends to this many positions, its own included
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMSNorm over each query and key head, applied before the rotation."""
+
+    query: Tensor  # [head size] float32
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class LoraBank:
+    """The resident adapters of one projection, in `Kernels.weight_dtype`. Unused ranks are zero."""
+
+    down: Tensor  # [slots, max rank, inputs]
+    up: Tensor  # [slots, max rank, outputs], scaling included
+    ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
+
+
+class Kernels(ABC):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    weight_dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Copy a host `[outputs, inputs]` weight of any float type to the device."""
+
+    @abstractmethod
+    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """`[layers, blocks, ...]`, with 2 x block_size x kv heads x head size values in a block."""
+
+    @abstractmethod
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that repeats `launches` on the same tensors.
+
+        `launches` calls only this object's operations, and neither `sample` nor `logprobs`.
+        Recording may or may not run them.
+        """
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        """out = table[tokens] * scale"""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """out = x @ weight.T + bias. `out` is float32 for logits, whatever `dtype` is."""
+
+    @abstractmethod
+    def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
+        """out[t] += x[t] @ down[s].T @ up[s] with s = slots[t], where s is not -1."""
+
+    @abstractmethod
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        """out = norm(x) * weight; with a residual, residual += x and that sum is normed.
+
+        `weight` is float32. `out` may be `x`.
+        """
+
+    @abstractmethod
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        """out = norm(x + residual) * weight + bias, both float32. `out` may be either input."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        """out = kind(x), times `up` for a gated layer. `out` may be `x`."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        positions: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        """Rotate the queries in place, and store rotated keys and values in one layer's cache.
+
+        A row of `qkv` holds the query, key and value heads in that order; its keys may be
+        overwritten. `rotary` is float32 `[positions, head size]`, cosines and then sines, and
+        pairs dimension i with i + size / 2.
+        """
+
+    @abstractmethod
+    def paged_attention(
+        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+    ) -> None:
+        """Causal attention over the keys and values as stored. Padding rows get any value."""
+
+    @abstractmethod
+    def segment_attention(
+        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+    ) -> None:
+        """An encoder's attention: both ways, within rows `starts[i]:starts[i + 1]`."""
+
+    @abstractmethod
+    def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
+        """Copy `[n, 2]` (source, target) blocks in every layer. No target is also a source."""
+
+    @abstractmethod
+    def sample(
+        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+    ) -> None:
+        """Sample and verify as `draws.py` lays down. Changes neither `logits` nor `draws`."""
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
+        """For each row, the log-softmax at `tokens[row]` and its `counts[row]` best entries.
+
+        A row whose token or count is negative is skipped. Equal logits rank by token id, and NaN
+        counts as -inf. Entries of `out` that were not asked for get any value.
+        """

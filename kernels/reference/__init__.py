@@ -1,0 +1,1 @@
+"""Plain torch versions of every operation: the oracle for the other back ends."""

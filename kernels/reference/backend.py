@@ -1,0 +1,135 @@
+"""The reference back end. It computes in float32 on the host."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..draws import Draws, Logprobs, Strategy, Verdicts
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from . import sampling
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    device = torch.device("cpu")
+    dtype = weight_dtype = cache_dtype = torch.float32
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return Matrix(weight.float(), None if bias is None else bias.float(), *weight.shape)
+
+    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        return torch.empty(layers, blocks, block_size, 2, heads.kv, heads.size)
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        return launches
+
+    def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        out.copy_(table.data[tokens] * scale)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        out.copy_(F.linear(x, matrix.data, matrix.bias))
+
+    def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
+        for slot in set(slots.tolist()) - {-1}:
+            rows = slots == slot
+            out[rows] += x[rows] @ bank.down[slot].T @ bank.up[slot]
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        if residual is not None:
+            x = residual.add_(x)
+        out.copy_(F.rms_norm(x, weight.shape, weight, eps))
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        if residual is not None:
+            x = x + residual
+        out.copy_(F.layer_norm(x, weight.shape, weight, bias, eps))
+
+    def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        activated = _ACTIVATIONS[kind](x)
+        out.copy_(activated if up is None else activated * up)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        positions: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        queries, keys, values = _split(qkv, heads)
+        if norms:
+            self.rms_norm(queries, norms.query, norms.eps, queries)
+            self.rms_norm(keys, norms.key, norms.eps, keys)
+        cos, sin = rotary[positions, None].chunk(2, -1)
+        for x in (queries, keys):
+            low, high = x.chunk(2, -1)
+            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+        real = pages.slots >= 0
+        cache.flatten(0, 1)[pages.slots[real]] = torch.stack([keys, values], 1)[real]
+
+    def paged_attention(
+        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+    ) -> None:
+        queries = queries.unflatten(1, (heads.queries, heads.size))
+        for span, (start, end) in enumerate(pairwise(pages.starts.tolist())):
+            if start == end:
+                continue
+            length = int(pages.lengths[span])
+            window = pages.window or length
+            first = length - (end - start)
+            seen = torch.arange(max(0, first - window + 1), length)
+            blocks = pages.tables[pages.table_starts[span] + seen // pages.block_size]
+            keys, values = cache[blocks, seen % pages.block_size].unbind(1)
+            distance = torch.arange(first, length)[:, None] - seen
+            visible = (distance >= 0) & (distance < window)
+            out[start:end] = _attend(queries[start:end], keys, values, scale, visible)
+
+    def segment_attention(
+        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+    ) -> None:
+        for start, end in pairwise(starts.tolist()):
+            out[start:end] = _attend(*_split(qkv[start:end], heads), scale, None)
+
+    def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
+        cache[:, pairs[:, 1]] = cache[:, pairs[:, 0]]
+
+    def sample(
+        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+    ) -> None:
+        sampling.sample(logits, draws, strategy, window, out)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
+        sampling.logprobs(logits, tokens, counts, out)
+
+
+def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    by_head = qkv.unflatten(1, (heads.queries + 2 * heads.kv, heads.size))
+    queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv], 1)
+    return queries, keys, values
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, size]
+    mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,29 @@
+"""What the HTTP layer needs of the workers behind it. Failures are `RequestError`s."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from ..workers.protocol.card import WorkerCard
+from ..workers.protocol.outputs import Output
+from ..workers.protocol.requests import Request
+
+
+class Stream(Protocol):
+    """One request's outputs, through any failover. Only the first output has a `prefill`."""
+
+    worker_id: str
+
+    def __aiter__(self) -> AsyncIterator[Output]:
+        """Ends after the finished output. An error is raised, never yielded."""
+
+    def close(self) -> None:
+        """Stop the work and free what it holds. Safe to call at any time, and twice."""
+
+
+class Generator(Protocol):
+    """The workers of one generating model."""
+
+    async def card(self) -> WorkerCard: ...
+
+    async def generate(self, request: Request, timeout_s: float | None) -> Stream:
+        """Return when a worker has accepted the request, so a refusal precedes every byte."""

@@ -1,0 +1,1 @@
+"""Equipment that several test modules share."""

@@ -1,0 +1,1 @@
+"""The paged KV cache's bookkeeping. No tensors live here."""

@@ -1,0 +1,1 @@
+"""Continuous batching: draft, schedule, run, verify, commit."""

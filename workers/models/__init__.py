@@ -1,0 +1,1 @@
+"""Checkpoints and forward passes, written on the kernel interface."""

@@ -1,0 +1,69 @@
+"""What a worker tells the routers about itself, once."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from .errors import InvalidRequest
+from .hashing import CacheIdentity
+from .requests import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The most that one request can be given, with the worker to itself."""
+
+    context_tokens: int
+    sequences: int
+    step_tokens: int
+    blocks: int
+    block_size: int
+    windows: tuple[int | None, ...] = (None,)  # one for each cache group
+
+    def blocks_needed(self, prompt_tokens: int, new_tokens: int, width: int) -> int:
+        size = self.block_size
+        shared = (prompt_tokens - 1) // size
+        own = -(-(prompt_tokens + new_tokens) // size) - shared
+        full = shared + width * own
+        return sum(
+            full if window is None else min(full, width * ((window + self.step_tokens) // size + 2))
+            for window in self.windows
+        )
+
+    def most_new_tokens(self, prompt_tokens: int, width: int) -> int:
+        """The largest `max_tokens` that fits; -1 if the prompt itself does not."""
+        lengths = range(self.context_tokens - prompt_tokens + 1)
+        fitting = bisect_right(
+            lengths, self.blocks, key=lambda new: self.blocks_needed(prompt_tokens, new, width)
+        )
+        return fitting - 1
+
+    def check(self, request: Request) -> None:
+        prompt, new, width = len(request.prompt), request.stops.max_tokens, request.width
+        if prompt == 0:
+            raise InvalidRequest("The prompt is empty; it needs at least one token.", "prompt")
+        if prompt + new > self.context_tokens:
+            raise InvalidRequest(
+                f"The prompt has {prompt} tokens and max_tokens is {new}, but the model's maximum "
+                f"context length is {self.context_tokens} tokens.",
+                "max_tokens" if prompt < self.context_tokens else "prompt",
+            )
+        field = "beam_width" if request.beams else "n"
+        if width > self.sequences:
+            raise InvalidRequest(
+                f"{field} is {width}, but a worker runs at most {self.sequences} sequences.", field
+            )
+        needed = self.blocks_needed(prompt, new, width)
+        if needed > self.blocks:
+            raise InvalidRequest(
+                f"A prompt of {prompt} tokens with {field} {width} and max_tokens {new} needs "
+                f"{needed} blocks of KV cache, but a worker has {self.blocks}.",
+                "max_tokens",
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerCard:
+    identity: CacheIdentity
+    capacity: Capacity
+    vocabulary: int
+    backend: str

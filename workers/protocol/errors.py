@@ -1,0 +1,35 @@
+"""Why a request was not served. These cross process boundaries, so they must pickle."""
+
+
+class RequestError(Exception):
+    """A failure of the server's own. `param` names the request field at fault, if one is."""
+
+    status = 500
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidRequest(RequestError):
+    status = 400
+
+
+class NotFound(RequestError):
+    status = 404
+
+
+class Overloaded(RequestError):
+    status = 429
+
+
+class Unavailable(RequestError):
+    status = 503
+
+
+class TimedOut(RequestError):
+    status = 504

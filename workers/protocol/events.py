@@ -1,0 +1,49 @@
+"""What a worker tells the routers about its cache and its load."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """A step's duration as the worker has measured it: the sum of these four terms."""
+
+    step_s: float
+    token_s: float  # for each token fed
+    pair_s: float  # for each (prefill token, earlier token) pair
+    context_s: float  # for each token of context that a decoding sequence reads
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Everything a worker has accepted and not finished, from all routers."""
+
+    running: int  # requests
+    waiting: int  # requests
+    prefill_tokens: int  # uncached tokens still to feed, running or waiting
+    prefill_pairs: int  # (token, earlier token) pairs among those
+    decoding: int  # sequences
+    context_tokens: int  # held by the decoding sequences
+    blocks_used: int  # referenced, not merely cached
+    blocks_total: int
+    rates: Rates
+    adapters: frozenset[bytes] = frozenset()  # digests of the resident ones
+
+
+@dataclass(frozen=True, slots=True)
+class CacheEvents:
+    """The net change in published blocks since the previous batch, so no hash is in both lists."""
+
+    stored: tuple[bytes, ...] = ()
+    removed: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """One of an ordered series. A router that sees a gap or a new incarnation needs a snapshot."""
+
+    worker_id: str
+    incarnation: str
+    sequence: int
+    events: CacheEvents
+    load: Load
+    snapshot: bool = False  # `events.stored` is all that the worker holds as of `sequence`

@@ -1,0 +1,75 @@
+"""Cache identity: the one function that names a block of KV, for routers and workers alike."""
+
+import struct
+import sys
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from .requests import Media, Request
+
+HASH_BYTES = 16
+
+assert sys.byteorder == "little" and array("i").itemsize == 4, "tokens hash as little-endian int32"
+
+
+def _field(tag: bytes, value: bytes) -> bytes:
+    return tag + struct.pack("<I", len(value)) + value
+
+
+@dataclass(frozen=True, slots=True)
+class BlockHasher:
+    """A full block's hash covers its parent's hash, its tokens and the media that overlap it."""
+
+    root: bytes
+    block_size: int
+    media: tuple[Media, ...] = ()
+
+    def extend(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+        """Append to `hashes` those of the full blocks of `tokens` that it lacks, and return it."""
+        size, first = self.block_size, len(hashes)
+        data = array("i", tokens[first * size : len(tokens) // size * size]).tobytes()
+        stride = 4 * size
+        extras = self._extras(first, len(tokens) // size)
+        parent_tag = b"p" + struct.pack("<I", HASH_BYTES)
+        tokens_tag = b"t" + struct.pack("<I", stride)
+        parent = hashes[-1] if hashes else self.root
+        for at in range(0, len(data), stride):
+            block = parent_tag + parent + tokens_tag + data[at : at + stride]
+            if extras:
+                block += extras.get(len(hashes), b"")
+            parent = sha256(block).digest()[:HASH_BYTES]
+            hashes.append(parent)
+        return hashes
+
+    def _extras(self, first: int, end: int) -> dict[int, bytes]:
+        extras: dict[int, bytes] = {}
+        for item in self.media:
+            key = _field(b"m", struct.pack("<II", item.offset, item.length) + item.digest)
+            last = (item.offset + item.length - 1) // self.block_size
+            for block in range(max(first, item.offset // self.block_size), min(end, last + 1)):
+                extras[block] = extras.get(block, b"") + key
+        return extras
+
+
+@dataclass(frozen=True, slots=True)
+class CacheIdentity:
+    """What all of a worker's KV has in common."""
+
+    model: str
+    dtype: str
+    block_size: int
+
+    def hasher(self, request: Request) -> BlockHasher:
+        root = sha256(
+            _field(b"M", self.model.encode())
+            + _field(b"D", self.dtype.encode())
+            + _field(b"B", struct.pack("<I", self.block_size))
+            + _field(b"A", request.adapter.digest if request.adapter else b"")
+            + _field(b"S", request.salt.encode(errors="surrogatepass"))
+        )
+        return BlockHasher(root.digest()[:HASH_BYTES], self.block_size, request.media)
+
+    def prompt_hashes(self, request: Request) -> list[bytes]:
+        return self.hasher(request).extend([], request.prompt)

@@ -1,0 +1,69 @@
+"""What a worker sends back for a request."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .errors import RequestError
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprobs(NamedTuple):
+    """Of the model's own distribution, before penalties, masks and temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), best first
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of one answer. Text lags the ids while a character or a stop is open."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    logprobs: list[TokenLogprobs] | None = None  # one for each id, when asked for
+    finish_reason: FinishReason | None = None
+    score: float | None = None  # of a finished beam
+
+    def extend(self, later: "Delta") -> None:
+        self.token_ids += later.token_ids
+        self.text += later.text
+        if later.logprobs is not None:
+            self.logprobs = (self.logprobs or []) + later.logprobs
+        self.finish_reason = later.finish_reason
+        self.score = later.score
+
+
+@dataclass(slots=True)
+class Prefill:
+    """Sent once by each worker that serves the request, with its first output."""
+
+    cached_tokens: int  # found at first admission; recomputing after a preemption adds nothing
+    queue_s: float
+    logprobs: list[TokenLogprobs] | None = None  # of the prompt's tokens from the second on
+
+
+@dataclass(slots=True)
+class Output:
+    request_id: str
+    deltas: list[Delta] = field(default_factory=list)
+    prefill: Prefill | None = None
+    accepted_prediction_tokens: int = 0  # since the previous output
+    rejected_prediction_tokens: int = 0
+    finished: bool = False
+    error: RequestError | None = None  # comes with `finished`
+
+    def extend(self, later: "Output") -> None:
+        """Merge the next output into this one, for a consumer that has fallen behind."""
+        by_index = {delta.index: delta for delta in self.deltas}
+        for delta in later.deltas:
+            if delta.index in by_index:
+                by_index[delta.index].extend(delta)
+            else:
+                self.deltas.append(delta)
+        self.prefill = self.prefill or later.prefill
+        self.accepted_prediction_tokens += later.accepted_prediction_tokens
+        self.rejected_prediction_tokens += later.rejected_prediction_tokens
+        self.finished = later.finished
+        self.error = later.error

@@ -1,0 +1,96 @@
+"""A generation request as a worker receives it: tokenized, with every default resolved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperatures: tuple[float, ...] = (1.0,)  # one for each answer; 0 is greedy
+    seed: int = 0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+@dataclass(frozen=True, slots=True)
+class Stops:
+    """What ends an answer. Its ids and usage include the stop; its text does not."""
+
+    max_tokens: int  # 0 only computes the prompt
+    min_tokens: int = 0  # until then stop tokens are never drawn and other stops are ignored
+    token_ids: frozenset[int] = frozenset()  # EOS is one of these, unless it is ignored
+    token_sequences: tuple[tuple[int, ...], ...] = ()
+    strings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Beams:
+    """Beam search ranks raw log-probabilities: it takes no grammar, penalty or bias."""
+
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    name: str
+    digest: bytes  # of the adapter's config and weights
+    path: str  # a folder that every worker can read
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image or other medium that shapes the prompt's tokens `offset : offset + length`."""
+
+    digest: bytes
+    offset: int
+    length: int
+    data: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What the router has received of one answer."""
+
+    token_ids: tuple[int, ...] = ()
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str  # made by the router, and unique
+    prompt: Sequence[int]
+    stops: Stops
+    sampling: Sampling = field(default_factory=Sampling)
+    beams: Beams | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+    prompt_logprobs: bool = False  # needs `logprobs`, and reuses no cached prefix
+    grammar: str | None = None  # in any form that llguidance's matcher takes
+    salt: str = ""
+    adapter: Adapter | None = None
+    media: tuple[Media, ...] = ()  # in order of offset
+    speculative: bool = True
+    prediction: tuple[int, ...] = ()
+    resume: tuple[Progress, ...] = ()
+    """After a failover, one for each answer. The worker sends only what follows, text included."""
+
+    @property
+    def n(self) -> int:
+        """How many answers come back."""
+        return len(self.sampling.temperatures)
+
+    @property
+    def width(self) -> int:
+        """How many sequences may run at once."""
+        return self.beams.width if self.beams else self.n

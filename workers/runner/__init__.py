@@ -1,0 +1,1 @@
+"""Turns a step into tensors, runs it, and reads the results back."""
