@@ -1,0 +1,28 @@
+"""Settings of one encoder: an embedding model, or a cross-encoder that reranks."""
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from .base import Checkpointed
+
+
+class EncoderSettings(Checkpointed):
+    served_model_name: str | None = Field(
+        None, min_length=1, description="What requests call it. By default `model`."
+    )
+    workers: PositiveInt = 1
+    gpus_per_worker: PositiveFloat | None = Field(
+        None, le=1, description="A worker's share of one GPU, when it runs on one."
+    )
+    max_length: PositiveInt = Field(
+        512, description="Tokens in one packed stream. A longer input gets a stream to itself."
+    )
+    streams_per_batch: PositiveInt | None = Field(
+        None, description="Streams in one forward pass. By default 2 on the CPU and 32 on a GPU."
+    )
+    max_waiting_tokens: PositiveInt = Field(
+        1_000_000, description="A worker with this many tokens queued answers 429."
+    )
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
