@@ -1,0 +1,155 @@
+"""Settings of the HTTP layer: for the whole server, and for each generating model."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+
+from .base import Section
+
+API_KEYS_VARIABLE = "PREFIXSERVE_API_KEYS"
+ADMIN_KEY_VARIABLE = "PREFIXSERVE_ADMIN_KEY"
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+StopString = Annotated[str, Field(min_length=1)]
+
+
+class Parameters(BaseModel):
+    """How to generate. A request overrides the config's defaults, which override the model's."""
+
+    n: Count | None = Field(None, description="How many answers to return.")
+    temperature: Temperature | list[Temperature] | None = Field(
+        None, description="0 is greedy. A list has one value for each of the `n` answers."
+    )
+    top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 and -1 keep all tokens.")
+    top_p: float | None = Field(None, ge=0, le=1, description="Applied after `top_k`.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[str | int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
+        None, description="Token id to the amount added to its logit."
+    )
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    max_tokens: int | None = Field(
+        None, ge=0, lt=2**31, description="By default, as many as the context holds."
+    )
+    min_tokens: int | None = Field(None, ge=0, lt=2**31)
+    stop: StopString | list[StopString] | None = None
+    stop_token_ids: list[TokenId] | None = Field(None, description="Each ends an answer, as EOS.")
+    stop_token_sequences: list[Annotated[list[TokenId], Field(min_length=1)]] | None = Field(
+        None, description="Runs of token ids that end an answer."
+    )
+    ignore_eos: bool | None = None
+    use_beam_search: bool | None = None
+    beam_width: Count | None = Field(None, description="By default `n`.")
+    length_penalty: float | None = Field(None, ge=-10, le=10)
+    early_stopping: bool | Literal["never"] | None = None
+    truncate_prompt_tokens: Count | Literal[-1] | None = Field(
+        None, description="Keep this many of the prompt's last tokens; -1 keeps what fits."
+    )
+    chat_template_kwargs: dict[str, Any] | None = None
+    speculative: bool | None = Field(None, description="False turns drafts off.")
+    timeout: float | None = Field(None, gt=0, le=1e6, description="In seconds.")
+
+
+class Defaults(Section, Parameters):
+    """What a request gets where it says nothing."""
+
+
+class Bounds(Section):
+    """The most that a request may ask for, inclusive."""
+
+    top_k: PositiveInt | None = None
+    n: PositiveInt = 128
+    beam_width: PositiveInt = 64
+    logprobs: NonNegativeInt = Field(20, description="Alternatives for each token.")
+    prompt_tokens: PositiveInt | None = None
+    max_tokens: PositiveInt | None = Field(None, description="Decode steps of one answer.")
+
+
+class RequestSettings(Section):
+    """How one generating model reads its requests."""
+
+    defaults: Defaults = Defaults()
+    bounds: Bounds = Bounds()
+    allowed: tuple[str, ...] | None = Field(
+        None, description="The parameters that clients may set. By default, all."
+    )
+    start_token_id: TokenId | None = Field(
+        None, description="Begins every prompt given as text, in place of the tokenizer's own."
+    )
+    end_token_ids: tuple[TokenId, ...] | None = Field(
+        None, description="In place of the model's EOS tokens."
+    )
+    extra_stop_token_ids: tuple[TokenId, ...] = Field(
+        (), description="End every answer, even under `ignore_eos`."
+    )
+    chat_template: str | None = Field(
+        None, description="A Jinja file, in place of the model's own template."
+    )
+    tool_format: Literal["auto", "hermes", "llama3"] = Field(
+        "auto", description="How the model writes tool calls. `auto` reads the chat template."
+    )
+
+    @model_validator(mode="after")
+    def _defaults_are_within_bounds(self) -> Self:
+        for name in ("top_k", "n", "beam_width", "max_tokens"):
+            value, bound = getattr(self.defaults, name), getattr(self.bounds, name)
+            if value is not None and bound is not None and value > bound:
+                raise ValueError(f"defaults.{name} is {value}, above bounds.{name}, {bound}")
+        return self
+
+
+class Limits(Section):
+    """The largest request that the server will read, inclusive."""
+
+    body_bytes: PositiveInt = 32 * 2**20
+    json_depth: int = Field(64, ge=8, le=200, description="Of a body, schemas included.")
+    json_values: PositiveInt = Field(2**21, description="In one body.")
+    schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
+    messages: PositiveInt = 4096
+    tools: PositiveInt = 512
+    stops: PositiveInt = Field(256, description="Entries in each of the three lists of stops.")
+    stop_length: PositiveInt = Field(1024, description="Characters or token ids in one stop.")
+    inputs: PositiveInt = Field(2048, description="Prompts, texts to embed or documents to rank.")
+    choices: PositiveInt = Field(2048, description="Prompts times `n`.")
+
+
+class AccessSettings(Section):
+    api_keys_file: str | None = Field(
+        None, description=f"One key a line. Adds to those in ${API_KEYS_VARIABLE}."
+    )
+    admin_key_file: str | None = Field(
+        None, description=f"The same for admin keys and ${ADMIN_KEY_VARIABLE}."
+    )
+    share_cache: bool = Field(False, description="Lets different API keys reuse each other's KV.")
+
+    def api_keys(self) -> list[str]:
+        return _keys(API_KEYS_VARIABLE, "api_keys_file", self.api_keys_file)
+
+    def admin_keys(self) -> list[str]:
+        return _keys(ADMIN_KEY_VARIABLE, "admin_key_file", self.admin_key_file)
+
+
+class ApiSettings(Section):
+    access: AccessSettings = AccessSettings()
+    limits: Limits = Limits()
+    ignore_unknown_fields: bool = Field(False, description="By default they get a 400.")
+
+
+def _keys(variable: str, setting: str, file: str | None) -> list[str]:
+    keys = os.environ.get(variable, "").replace(",", " ").split()
+    if file is None:
+        return keys
+    try:
+        lines = [line.strip() for line in Path(file).read_text("utf-8-sig").splitlines()]
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{setting} is {file!r}, which cannot be read: {error}") from None
+    listed = [line for line in lines if line and not line.startswith("#")]
+    if not listed:  # or else an empty secret would open the server to all
+        raise ValueError(f"{setting} is {file!r}, which holds no key; write one on each line")
+    return keys + listed
