@@ -27,6 +27,7 @@ class Load:
     blocks_total: int
     rates: Rates
     adapters: frozenset[bytes] = frozenset()  # digests of the resident ones
+    prefilling: frozenset[str] = frozenset()  # ids of the requests that `prefill_tokens` covers
 
 
 @dataclass(frozen=True, slots=True)

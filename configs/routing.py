@@ -1,0 +1,13 @@
+"""Settings of the choice among workers."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from .base import Section
+
+
+class RoutingSettings(Section):
+    policy: Literal["predicted_time", "least_loaded", "round_robin"] = Field(
+        "predicted_time", description="Only `predicted_time` looks at what the workers have cached."
+    )

@@ -1,0 +1,134 @@
+"""One router's view of its workers, and its choice among them. Nothing here waits or does I/O."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from random import Random
+
+from ..workers.protocol.events import Report
+from .index import PrefixIndex
+from .ledger import Account, Booking, Demand
+from .policies import Candidate, Policy, Situation
+
+BACKLOG_REPORTS = 256
+OUTPUT_MEMORY_REQUESTS = 64
+
+
+@dataclass(slots=True)
+class _Worker:
+    account: Account = field(default_factory=Account)
+    last_turn: int = 0
+    incarnation: str | None = None
+    sequence: int = -1
+    # While a snapshot is due: the unbroken run of reports that it may have to be replayed under.
+    backlog: deque[Report] | None = None
+
+
+class Balancer:
+    def __init__(self, policy: Policy, block_size: int, rng: Random | None = None) -> None:
+        self.index = PrefixIndex()
+        self._policy = policy
+        self._block_size = block_size
+        self._rng = rng or Random()
+        self._workers: dict[str, _Worker] = {}
+        self._turns = 0
+        self._output_tokens = 256.0
+        self._rank, self._routers = 0, 1
+
+    def set_rank(self, rank: int, routers: int) -> None:
+        """Say which of several routers this is, so that they do not all pick the same worker."""
+        self._rank, self._routers = rank, routers
+
+    def add_worker(self, worker_id: str) -> None:
+        """The worker can be chosen once a report of it has been applied."""
+        if worker_id not in self._workers:
+            self._workers[worker_id] = _Worker()
+            self.index.add_worker(worker_id)
+
+    def remove_worker(self, worker_id: str) -> None:
+        if self._workers.pop(worker_id, None):
+            self.index.remove_worker(worker_id)
+
+    def in_flight(self, worker_id: str) -> int:
+        """This router's requests at the worker."""
+        worker = self._workers.get(worker_id)
+        return len(worker.account.bookings) if worker else 0
+
+    def apply(self, report: Report) -> bool:
+        """Take in a report, and say whether the worker should be asked for a snapshot."""
+        worker = self._workers.get(report.worker_id)
+        if worker is None:
+            return False
+        same = report.incarnation == worker.incarnation
+        if same and report.sequence <= worker.sequence:
+            if report.snapshot and worker.backlog is not None:
+                self._catch_up(worker, report, worker.backlog)
+        else:
+            if report.snapshot or not same or report.sequence > worker.sequence + 1:
+                self.index.evict_all(report.worker_id)
+                worker.backlog = None if report.snapshot else deque(maxlen=BACKLOG_REPORTS)
+            if worker.backlog is not None:
+                worker.backlog.append(report)
+            self._index(report)
+            worker.incarnation, worker.sequence = report.incarnation, report.sequence
+            worker.account.report(report.load)
+        return worker.backlog is not None
+
+    def book(self, demand: Demand, allowed: Iterable[str] | None = None) -> Booking | None:
+        """Choose a worker and count the request against it; None if there is none to choose."""
+        candidates = self._candidates(demand, self._workers if allowed is None else allowed)
+        if not candidates:
+            return None
+        output_tokens = self._output_tokens
+        if demand.max_tokens is not None:
+            output_tokens = min(output_tokens, demand.max_tokens)
+        costs = self._policy(Situation(demand, candidates, self._block_size, output_tokens))
+        lowest = min(costs)
+        chosen = self._rng.choice(
+            [candidate for candidate, cost in zip(candidates, costs, strict=True) if cost == lowest]
+        )
+        booking = Booking(demand, chosen.worker_id, chosen.cached_tokens)
+        worker = self._workers[chosen.worker_id]
+        worker.last_turn = self._turns = self._turns + 1
+        worker.account.book(booking)
+        self.index.promise(chosen.worker_id, demand.hashes)
+        return booking
+
+    def first_token(self, booking: Booking) -> None:
+        if account := self._account(booking):
+            account.settle_prefill(booking)
+
+    def release(self, booking: Booking, output_tokens: int | None = None) -> None:
+        """Safe to call twice. Give `output_tokens`, of all answers, if the request ran to its end."""
+        if account := self._account(booking):
+            account.release(booking)
+            self.index.withdraw(booking.worker_id, booking.demand.hashes)
+            if output_tokens is not None:
+                surprise = output_tokens / booking.demand.width - self._output_tokens
+                self._output_tokens += surprise / OUTPUT_MEMORY_REQUESTS
+
+    def _account(self, booking: Booking) -> Account | None:
+        worker = self._workers.get(booking.worker_id)
+        return worker.account if worker and booking in worker.account.bookings else None
+
+    def _candidates(self, demand: Demand, allowed: Iterable[str]) -> list[Candidate]:
+        size = self._block_size
+        reusable = (demand.prompt_tokens - 1) // size if demand.reuses else 0
+        depths = self.index.match(demand.hashes[:reusable])
+        return [
+            Candidate(worker_id, depths[worker_id] * size, load, worker.last_turn)
+            for worker_id in allowed
+            if (worker := self._workers.get(worker_id)) and (load := worker.account.load)
+        ]
+
+    def _index(self, report: Report) -> None:
+        self.index.evict(report.worker_id, report.events.removed)
+        self.index.store(report.worker_id, report.events.stored)
+
+    def _catch_up(self, worker: _Worker, snapshot: Report, backlog: deque[Report]) -> None:
+        """Apply a snapshot that later reports have overtaken, unless some between are lost."""
+        if snapshot.sequence >= backlog[0].sequence - 1:
+            self.index.evict_all(snapshot.worker_id)
+            for report in (snapshot, *(r for r in backlog if r.sequence > snapshot.sequence)):
+                self._index(report)
+            worker.backlog = None

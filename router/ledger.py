@@ -1,0 +1,90 @@
+"""Who owes what: a worker's reported load, plus what this router has sent it since."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..workers.protocol.events import Load
+from ..workers.protocol.hashing import CacheIdentity
+from ..workers.protocol.requests import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What routing knows of a request."""
+
+    id: str
+    hashes: Sequence[bytes]  # of the prompt's full blocks
+    prompt_tokens: int
+    max_tokens: int | None = None
+    width: int = 1
+    adapter: bytes | None = None  # its digest
+    reuses: bool = True
+
+    @classmethod
+    def of(cls, request: Request, identity: CacheIdentity) -> Self:
+        return cls(
+            request.id,
+            identity.prompt_hashes(request),
+            len(request.prompt),
+            request.stops.max_tokens,
+            request.width,
+            request.adapter.digest if request.adapter else None,
+            reuses=not request.prompt_logprobs,
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Booking:
+    demand: Demand
+    worker_id: str
+    cached_tokens: int  # predicted
+
+
+def prefill_pairs(cached_tokens: int, prompt_tokens: int) -> int:
+    """The (token, earlier token) pairs among a prompt's uncached tokens."""
+    return (prompt_tokens - cached_tokens) * (prompt_tokens + cached_tokens - 1) // 2
+
+
+class Account:
+    """One worker's load. Reports cover all routers, so a booking counts until one shows it."""
+
+    def __init__(self) -> None:
+        self.bookings: set[Booking] = set()
+        self.load: Load | None = None
+        self._reported: Load | None = None
+        self._unreported: set[Booking] = set()
+
+    def report(self, load: Load) -> None:
+        self._reported = load
+        self._unreported = {b for b in self._unreported if b.demand.id not in load.prefilling}
+        self._total()
+
+    def book(self, booking: Booking) -> None:
+        self.bookings.add(booking)
+        self._unreported.add(booking)
+        self._total()
+
+    def settle_prefill(self, booking: Booking) -> None:
+        """A short prefill can begin and end between two reports."""
+        if booking in self._unreported:
+            self._unreported.remove(booking)
+            self._total()
+
+    def release(self, booking: Booking) -> None:
+        self.bookings.remove(booking)
+        self.settle_prefill(booking)
+
+    def _total(self) -> None:
+        self.load = load = self._reported
+        if load and self._unreported:
+            spans = [(b.cached_tokens, b.demand.prompt_tokens) for b in self._unreported]
+            self.load = replace(
+                load,
+                waiting=load.waiting + len(spans),
+                prefill_tokens=load.prefill_tokens + sum(end - start for start, end in spans),
+                prefill_pairs=load.prefill_pairs + sum(prefill_pairs(*span) for span in spans),
+                adapters=load.adapters.union(
+                    b.demand.adapter for b in self._unreported if b.demand.adapter
+                ),
+            )
