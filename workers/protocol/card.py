@@ -25,7 +25,7 @@ class Capacity:
         own = -(-(prompt_tokens + new_tokens) // size) - shared
         full = shared + width * own
         return sum(
-            full if window is None else min(full, width * ((window + self.step_tokens) // size + 2))
+            full if window is None else min(full, width * ((window + self.step_tokens) // size + 3))
             for window in self.windows
         )
 

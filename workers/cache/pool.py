@@ -1,0 +1,93 @@
+"""Blocks of KV: who refers to them, what they hold, and which go first."""
+
+from collections import OrderedDict
+
+from ..protocol.events import CacheEvents
+
+
+class BlockPool:
+    """A block is in use, evictable (published and unreferenced) or empty.
+
+    Events cover the first cache group, which is a full-attention group if the model has one.
+    """
+
+    def __init__(self, blocks: int, groups: int = 1) -> None:
+        self.size = blocks
+        self.evictions = 0
+        self.references = [0] * blocks
+        self.published: list[dict[bytes, int]] = [{} for _ in range(groups)]
+        self._keys: list[tuple[bytes, int] | None] = [None] * blocks
+        self._empty = list(reversed(range(blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._changes: dict[bytes, bool] = {}  # stored or removed, since the last drain
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    @property
+    def used(self) -> int:
+        return self.size - self.available
+
+    def allocate(self) -> int:
+        block = self._empty.pop() if self._empty else self._evict()
+        self.references[block] = 1
+        return block
+
+    def acquire(self, block: int) -> None:
+        if self.references[block] == 0:
+            del self._evictable[block]
+        self.references[block] += 1
+
+    def release(self, block: int) -> None:
+        assert self.references[block] > 0, "a block was released twice"
+        self.references[block] -= 1
+        if self.references[block] > 0:
+            return
+        if self._keys[block] is None:
+            self._empty.append(block)
+        else:
+            self._evictable[block] = None
+
+    def is_writable(self, block: int) -> bool:
+        return self.references[block] == 1 and self._keys[block] is None
+
+    def publish(self, block: int, block_hash: bytes, group: int) -> int:
+        """Return the block to keep: this one, or an equal one that was published first."""
+        assert self.is_writable(block), "only a block's sole writer may publish it"
+        kept = self.published[group].setdefault(block_hash, block)
+        if kept == block:
+            self._keys[block] = (block_hash, group)
+            self._note(block_hash, group, stored=True)
+        else:
+            self.acquire(kept)
+            self.release(block)
+        return kept
+
+    def drain_events(self) -> CacheEvents:
+        changes, self._changes = self._changes, {}
+        return CacheEvents(
+            stored=tuple(block_hash for block_hash, stored in changes.items() if stored),
+            removed=tuple(block_hash for block_hash, stored in changes.items() if not stored),
+        )
+
+    def snapshot(self) -> CacheEvents:
+        """All that was published when events were last drained."""
+        held = [h for h in self.published[0] if h not in self._changes]
+        held += [h for h, stored in self._changes.items() if not stored]
+        return CacheEvents(stored=tuple(held))
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        key, self._keys[block] = self._keys[block], None
+        assert key is not None
+        block_hash, group = key
+        del self.published[group][block_hash]
+        self._note(block_hash, group, stored=False)
+        self.evictions += 1
+        return block
+
+    def _note(self, block_hash: bytes, group: int, stored: bool) -> None:
+        # A hash's changes alternate, so a second one undoes the first.
+        if group == 0 and self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = stored

@@ -1,0 +1,120 @@
+"""One sequence's blocks, in every cache group."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import takewhile
+
+from .pool import BlockPool
+
+RELEASED = -1  # a table entry that has left its group's window
+
+
+class BlockTable:
+    __slots__ = ("block_size", "groups", "packed", "pool", "published", "windows", "writable")
+
+    def __init__(self, pool: BlockPool, block_size: int, windows: Sequence[int | None]) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self.windows = windows
+        self.groups = [array("i") for _ in windows]
+        self.packed = (b"",) * len(windows)  # `groups` as a step carries them
+        self.published = 0  # leading blocks that are full and hashed
+        self.writable = 0  # writing up to this position needs no `reserve`
+
+    def match(self, hashes: Sequence[bytes]) -> int:
+        """The most leading blocks that can be reused: every group needs its whole window."""
+        count = len(hashes)
+        for published, window in zip(self.pool.published, self.windows, strict=True):
+            if window is None:
+                count = min(count, len(list(takewhile(published.__contains__, hashes))))
+        while (missing := self._last_missing(hashes, count)) is not None:
+            count = missing
+        return count
+
+    def adopt(self, hashes: Sequence[bytes]) -> None:
+        """Start an empty table from blocks that `match` found."""
+        for blocks, published, window in zip(
+            self.groups, self.pool.published, self.windows, strict=True
+        ):
+            first = self._first_needed(len(hashes), window)
+            blocks.extend([RELEASED] * first + [published[h] for h in hashes[first:]])
+            for block in blocks[first:]:
+                self.pool.acquire(block)
+        self.published = len(hashes)
+        self._pack()
+
+    def reserve(self, start: int, end: int, copies: list[tuple[int, int]]) -> bool:
+        """Make positions `start:end` writable in all groups, or change nothing and say so."""
+        pool, first = self.pool, start // self.block_size
+        held = len(self.groups[0])
+        missing = max(0, -(-end // self.block_size) - held)
+        shared = [b for b in self.groups if first < held and not pool.is_writable(b[first])]
+        if missing * len(self.groups) + len(shared) > pool.available:
+            return False
+        for blocks in shared:
+            source, blocks[first] = blocks[first], pool.allocate()
+            copies.append((source, blocks[first]))
+            pool.release(source)
+        for blocks in self.groups:
+            blocks.extend([pool.allocate() for _ in range(missing)])
+        self.writable = (held + missing) * self.block_size
+        self._pack()
+        return True
+
+    def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
+        """Publish the blocks that `computed` tokens fill, and give back those no longer needed."""
+        full, touched = computed // self.block_size, -(-computed // self.block_size)
+        for group, (blocks, window) in enumerate(zip(self.groups, self.windows, strict=True)):
+            for at in range(self.published, full):
+                blocks[at] = self.pool.publish(blocks[at], hashes[at], group)
+            while len(blocks) > touched:
+                self.pool.release(blocks.pop())
+            for at in range(*(self._first_needed(n, window) for n in (self.published, full))):
+                self.pool.release(blocks[at])
+                blocks[at] = RELEASED
+        self.published = full
+        self.writable = min(self.writable, touched * self.block_size)
+        self._pack()
+
+    def fork(self) -> "BlockTable":
+        """Share every block. Whichever table writes first gets a copy from `reserve`."""
+        twin = BlockTable(self.pool, self.block_size, self.windows)
+        twin.groups = [blocks[:] for blocks in self.groups]
+        twin.packed, twin.published = self.packed, self.published
+        self.writable = 0
+        for block in self._tail_first():
+            self.pool.acquire(block)
+        return twin
+
+    def release(self) -> None:
+        """Tail first, so that a prefix outlives its suffixes."""
+        for block in self._tail_first():
+            self.pool.release(block)
+        self.groups = [array("i") for _ in self.windows]
+        self.published = self.writable = 0
+        self._pack()
+
+    def __len__(self) -> int:
+        """Blocks held, in all groups."""
+        return sum(len(blocks) - blocks.count(RELEASED) for blocks in self.groups)
+
+    def _tail_first(self) -> list[int]:
+        rows = zip(*map(reversed, self.groups), strict=True)
+        return [block for row in rows for block in row if block != RELEASED]
+
+    def _first_needed(self, count: int, window: int | None) -> int:
+        """The oldest block that the token after `count` full blocks attends to."""
+        if window is None:
+            return 0
+        return max(0, count * self.block_size - window + 1) // self.block_size
+
+    def _last_missing(self, hashes: Sequence[bytes], count: int) -> int | None:
+        for published, window in zip(self.pool.published, self.windows, strict=True):
+            if window is not None:
+                for at in reversed(range(self._first_needed(count, window), count)):
+                    if hashes[at] not in published:
+                        return at
+        return None
+
+    def _pack(self) -> None:
+        self.packed = tuple([blocks.tobytes() for blocks in self.groups])

@@ -1,0 +1,97 @@
+"""Learns how long a step takes from the steps that have run."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..protocol.events import Rates
+
+# A few rows ride on the memory traffic of one; many are bound by arithmetic. So the cost of one
+# more token may rise after each of these counts.
+_KNOTS = (0, 2, 4, 8, 16, 64, 256)
+_LONG_PREFILL_TOKENS = 512
+_REFIT_STEPS = 16
+_MEMORY = 0.97  # what a refit keeps of the older steps' weight
+_CALIBRATION_WEIGHT = 4.0
+_OUTLIER = 1.5
+
+
+class Work(NamedTuple):
+    tokens: int
+    draws: int = 0  # rows of logits
+    pairs: int = 0  # (token, earlier token) pairs, of prefills and drafts
+    context: int = 0  # tokens that decoding sequences attend to
+
+
+def _features(works: Iterable[Work]) -> np.ndarray:
+    columns = np.array(list(works), dtype=np.float64)
+    hinges = np.maximum(columns[:, :1] - _KNOTS, 0)
+    return np.hstack([np.ones((len(columns), 1)), hinges, columns[:, 1:]])
+
+
+def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Least squares, dropping the most negative term until none is left."""
+    norms = np.sqrt(gram.diagonal()) + 1e-30
+    scaled = gram / np.outer(norms, norms) + 1e-7 * np.eye(len(gram))
+    terms = list(range(len(gram)))
+    while (
+        solution := np.linalg.solve(scaled[terms][:, terms], (moments / norms)[terms])
+    ).min() < 0:
+        del terms[solution.argmin()]
+    weights = np.zeros(len(gram))
+    weights[terms] = solution
+    return weights / norms
+
+
+class StepCosts:
+    """A convex fit by relative error, times a factor that follows the machine's current speed.
+
+    The calibration is never forgotten: traffic alone may not vary enough to tell the terms apart.
+    """
+
+    def __init__(self, calibration: Iterable[tuple[Work, float]]) -> None:
+        works, seconds = zip(*calibration, strict=True)
+        rows = _features(works) / np.array(seconds)[:, None]
+        self._prior = _CALIBRATION_WEIGHT * rows.T @ rows, _CALIBRATION_WEIGHT * rows.sum(0)
+        self._gram, self._moments = np.zeros_like(self._prior[0]), np.zeros_like(self._prior[1])
+        self._slowdown = 1.0
+        self._recent: list[tuple[Work, float]] = []
+        self._fit()
+
+    def observe(self, work: Work, seconds: float) -> None:
+        self._recent.append((work, seconds))
+        if len(self._recent) < _REFIT_STEPS:
+            return
+        works, durations = zip(*self._recent, strict=True)
+        self._recent.clear()
+        features = _features(works)
+        predicted = features @ self._shape
+        ratios = np.array(durations) / predicted
+        self._slowdown = (self._slowdown * float(np.median(ratios))) ** 0.5
+        rows = features / predicted[:, None]
+        targets = np.clip(ratios / self._slowdown, 1 / _OUTLIER, _OUTLIER)
+        self._gram = _MEMORY * self._gram + rows.T @ rows
+        self._moments = _MEMORY * self._moments + rows.T @ targets
+        self._fit()
+
+    def seconds(self, work: Work) -> float:
+        fed = sum(
+            [slope * (work.tokens - knot) for knot, slope in self._hinges if work.tokens > knot]
+        )
+        rest = self._draw_s * work.draws + self.rates.pair_s * work.pairs
+        return self.rates.step_s + fed + rest + self.rates.context_s * work.context
+
+    def draft_seconds(self, tokens: int, context: int) -> float:
+        """What one more draft adds to a step of `tokens` tokens."""
+        fed = sum([slope for knot, slope in self._hinges if tokens >= knot])
+        return fed + self._draw_s + self.rates.pair_s * context
+
+    def _fit(self) -> None:
+        self._shape = _solve_non_negative(
+            self._prior[0] + self._gram, self._prior[1] + self._moments
+        )
+        step_s, *slopes, self._draw_s, pair_s, context_s = (self._shape * self._slowdown).tolist()
+        self._hinges = [(knot, slope) for knot, slope in zip(_KNOTS, slopes, strict=True) if slope]
+        token_s = sum(slope * (1 - knot / _LONG_PREFILL_TOKENS) for knot, slope in self._hinges)
+        self.rates = Rates(step_s, token_s, pair_s, context_s)
