@@ -1,12 +1,25 @@
 import pytest
 import torch
 
-from support.backends import FAST_BACKENDS, backend
+from support.backends import FAST_BACKENDS, ON_GPU, backend
+
+# Logits are float32 whatever the weights are.
+SAMPLERS = FAST_BACKENDS[:1] if ON_GPU else FAST_BACKENDS
 
 
 @pytest.fixture(params=FAST_BACKENDS)
 def kernels(request):
     """Each back end that has to agree with the reference."""
+    return backend(request.param)
+
+
+@pytest.fixture(params=SAMPLERS)
+def fast_sampler(request):
+    return backend(request.param)
+
+
+@pytest.fixture(params=["reference", *SAMPLERS])
+def sampler(request):
     return backend(request.param)
 
 
