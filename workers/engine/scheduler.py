@@ -92,11 +92,13 @@ class Scheduler:
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
         decoding = context_tokens = 0
         prefills = [(job.expected_tokens, len(job.sequences[0].tokens)) for job in self.waiting]
+        prefilling = [job.request.id for job in self.waiting]
         for job in self.running:
             for sequence in job.sequences if job.trunk is None else job.sequences[:1]:
                 length = len(sequence.tokens)
                 if length - sequence.computed > 1:
                     prefills.append((sequence.computed, length))
+                    prefilling.append(job.request.id)
                 else:
                     decoding += 1
                     context_tokens += length
@@ -111,6 +113,7 @@ class Scheduler:
             blocks_total=self.pool.size,
             rates=rates,
             adapters=adapters,
+            prefilling=frozenset(prefilling),
         )
 
     def _plan(self, job: Job, plan: Plan) -> bool:
