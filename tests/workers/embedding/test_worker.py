@@ -1,0 +1,112 @@
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from prefixserve.workers.protocol.encoding import EmbedRequest
+from prefixserve.workers.protocol.errors import InvalidRequest, RequestError
+from support.encoders import encode, save_tiny_encoder, start_worker
+
+HUGE = EmbedRequest([[7] * 16] * 200)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def worker(folder):
+    return start_worker(folder, max_length=16, streams_per_batch=2)
+
+
+class Gate:
+    """Holds a worker's forward passes until it is opened, and notes how many items each has."""
+
+    def __init__(self, worker):
+        self.sizes, self._open, self._run = [], threading.Event(), worker.model.run
+        self._worker, worker.model.run = worker, self
+
+    def __call__(self, items):
+        self.sizes.append(len(items))
+        assert self._open.wait(30)
+        return self._run(items)
+
+    async def queue(self, request):
+        before = self._worker.requests
+        task = asyncio.create_task(self._worker.encode(request))
+        while not (self._worker.requests > before and self.sizes):
+            await asyncio.sleep(0.001)
+        return task
+
+    def open(self):
+        self._open.set()
+
+
+def test_a_lone_request_starts_at_once_and_those_behind_it_share_a_pass(worker):
+    requests = [EmbedRequest([[5 + i] * 3, [9 + i] * 2]) for i in range(4)]
+    alone = [encode(worker, request).rows for request in requests]
+    gate = Gate(worker)
+
+    async def together():
+        tasks = [await gate.queue(request) for request in requests]
+        gate.open()
+        return await asyncio.gather(*tasks)
+
+    for expected, result in zip(alone, asyncio.run(together()), strict=True):
+        assert np.array_equal(result.rows, expected)
+        assert result.tokens == 5
+    assert gate.sizes == [2, 6]
+
+
+def test_a_small_request_overtakes_a_huge_one_and_a_bad_one_harms_neither(worker):
+    gate = Gate(worker)
+
+    async def race():
+        huge, small = await gate.queue(HUGE), await gate.queue(EmbedRequest(["a"]))
+        with pytest.raises(InvalidRequest):
+            await worker.encode(EmbedRequest([[7] * 67]))
+        gate.open()
+        await small
+        assert len(gate.sizes) <= 4
+        assert len((await huge).rows) == 200
+
+    asyncio.run(race())
+
+
+def test_a_cancelled_request_runs_no_further(worker):
+    gate = Gate(worker)
+
+    async def cancel():
+        huge = await gate.queue(HUGE)
+        assert worker.busy_s > 0
+        huge.cancel()
+        await asyncio.wait([huge])
+        assert (worker.requests, worker.waiting_tokens) == (0, 0)
+        gate.open()
+        await worker.encode(EmbedRequest(["a"]))
+
+    asyncio.run(cancel())
+    assert gate.sizes == [2, 1]
+    assert worker.busy_s == 0
+
+
+def test_a_failed_pass_fails_its_requests_and_the_worker_goes_on(worker, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.model, "run", lambda items: 1 / 0)
+        with pytest.raises(RequestError, match="ZeroDivisionError"):
+            encode(worker, HUGE)
+    assert encode(worker, EmbedRequest(["a"])).rows.shape == (1, 64)
+
+
+def test_a_vector_that_is_not_finite_is_an_error(worker, monkeypatch):
+    monkeypatch.setattr(worker.model, "run", lambda items: np.full((len(items), 4), np.nan))
+    with pytest.raises(RequestError, match="not finite"):
+        encode(worker, EmbedRequest(["a"]))
+
+
+def test_inputs_beyond_the_packing_budget_give_the_same_vectors(folder, worker):
+    request = EmbedRequest([list(range(5, 5 + length)) for length in (3, 20, 66, 4)])
+    roomy = start_worker(folder)
+    assert np.array_equal(encode(worker, request).rows, encode(roomy, request).rows)

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: packing, its batcher, and the worker that runs them."""

@@ -1,0 +1,61 @@
+"""An encoder checkpoint, loaded: it reads requests and runs batches. Both calls block."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...kernels.interface import Kernels
+from ..models.checkpoint import Checkpoint
+from ..models.encoder import Encoder, Segments
+from ..models.encoder_head import normalize
+from ..models.encoder_recipe import read_recipe
+from ..protocol.encoding import EncoderRequest, RerankRequest
+from ..protocol.errors import InvalidRequest, RequestError
+from .inputs import InputReader, Item
+
+Rows = NDArray[np.float32]
+
+
+class EncoderModel:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int) -> None:
+        self.recipe = recipe = read_recipe(checkpoint)
+        self._reader = InputReader(checkpoint.tokenizer, recipe, checkpoint.config.vocab_size)
+        self._encoder = Encoder(checkpoint, kernels, max(batch_tokens, recipe.max_tokens))
+
+    def read(self, request: EncoderRequest) -> list[Item]:
+        if isinstance(request, RerankRequest):
+            if not self.recipe.reranks:
+                raise InvalidRequest(
+                    "This model embeds and does not rerank; call /v1/embeddings.", "model"
+                )
+            return self._reader.read_pairs(request)
+        if self.recipe.reranks:
+            raise InvalidRequest("This model reranks and does not embed; call /v1/rerank.", "model")
+        most = self.recipe.head.dimensions
+        if request.dimensions is not None and not 1 <= request.dimensions <= most:
+            raise InvalidRequest(
+                f"dimensions is {request.dimensions}, but this model gives 1 to {most}.",
+                "dimensions",
+            )
+        return self._reader.read_inputs(request)
+
+    @torch.inference_mode()
+    def run(self, items: Sequence[Item]) -> Rows:
+        """One forward pass, and a row for each item."""
+        ids = [item.token_ids for item in items]
+        columns = chain(*ids), accumulate(map(len, ids), initial=0), (i.type_start for i in items)
+        segments = Segments(*(torch.from_numpy(np.fromiter(c, np.int32)) for c in columns))
+        head = self.recipe.head
+        return head(self._encoder.forward(segments, head.first_only), segments.starts).numpy()
+
+    def finish(self, request: EncoderRequest, rows: Rows) -> Rows:
+        """Keep the dimensions that were asked for. A unit vector stays one."""
+        if not np.isfinite(rows).all():
+            raise RequestError("The model's output is not finite; serve it with dtype float32.")
+        if isinstance(request, RerankRequest) or request.dimensions in (None, rows.shape[1]):
+            return rows
+        kept = torch.from_numpy(rows[:, : request.dimensions]).double()
+        return (normalize(kept) if self.recipe.head.normalizes else kept).float().numpy()

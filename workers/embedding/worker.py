@@ -1,0 +1,115 @@
+"""Serves concurrent requests from one model. Its state belongs to the event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ...configs.encoder import EncoderSettings
+from ...kernels.choice import load_kernels
+from ..models.checkpoint import Checkpoint
+from ..protocol.encoding import Encoded, EncoderRequest
+from ..protocol.errors import RequestError
+from .batcher import Batcher, Job, Pick
+from .inputs import Item
+from .model import EncoderModel
+
+logger = logging.getLogger(__name__)
+
+# A CPU is at full speed once a pass outgrows its weights' cost; beyond that, latency only grows.
+_CPU_STREAMS = 2
+_GPU_STREAMS = 32
+
+
+class Pass(NamedTuple):
+    fill: float  # the share of the batch's capacity that held tokens
+    duration_s: float
+
+
+@dataclass
+class _Waiter:
+    items: list[Item]
+    done: asyncio.Future[None]
+    rows: list[np.ndarray] = field(default_factory=list)  # a job's items are run in order
+
+
+class EncoderWorker:
+    def __init__(
+        self,
+        settings: EncoderSettings,
+        threads: int,
+        observe: Callable[[Pass], None] = lambda _: None,
+    ) -> None:
+        checkpoint = Checkpoint.open(settings.model, settings.revision)
+        kernels = load_kernels(settings.device, checkpoint.weight_dtype(settings.dtype), threads)
+        default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
+        self._batcher = Batcher(
+            settings.max_length, settings.streams_per_batch or default, settings.max_waiting_tokens
+        )
+        self.model = EncoderModel(checkpoint, kernels, self._batcher.capacity_tokens)
+        self.backend = kernels.name
+        self._observe = observe
+        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._waiters: dict[Job, _Waiter] = {}
+        self._draining: asyncio.Task[None] | None = None
+        self._pass_began: float | None = None
+
+    @property
+    def requests(self) -> int:
+        return len(self._waiters)
+
+    @property
+    def waiting_tokens(self) -> int:
+        return self._batcher.waiting_tokens
+
+    @property
+    def busy_s(self) -> float:
+        """How long the present forward pass has been running."""
+        began = self._pass_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    async def encode(self, request: EncoderRequest) -> Encoded:
+        """Cancelling it drops the inputs that have not run."""
+        items = await asyncio.to_thread(self.model.read, request)
+        lengths = [len(item.token_ids) for item in items]
+        job = self._batcher.add(lengths)
+        waiter = self._waiters[job] = _Waiter(items, asyncio.get_running_loop().create_future())
+        if self._draining is None or self._draining.done():
+            self._draining = asyncio.create_task(self._drain())
+        try:
+            await waiter.done
+        finally:
+            self._batcher.remove(job)
+            del self._waiters[job]
+        return Encoded(self.model.finish(request, np.stack(waiter.rows)), sum(lengths))
+
+    async def _drain(self) -> None:
+        """Never waits for a batch to fill: requests gather while the previous pass runs."""
+        while batch := self._batcher.next_batch():
+            await self._run(batch)
+
+    async def _run(self, batch: list[Pick]) -> None:
+        waiters = [self._waiters[job] for job, _ in batch]
+        items = [waiter.items[pick.item] for waiter, pick in zip(waiters, batch, strict=True)]
+        self._pass_began = time.monotonic()
+        try:
+            rows = await asyncio.wrap_future(self._thread.submit(self.model.run, items))
+        except Exception as error:
+            logger.exception("A forward pass failed")
+            for waiter in waiters:
+                if not waiter.done.done():
+                    waiter.done.set_exception(RequestError(f"The encoder failed: {error!r}"))
+            return
+        finally:
+            duration_s, self._pass_began = self.busy_s, None
+        for waiter, row in zip(waiters, rows, strict=True):
+            waiter.rows.append(row)
+            if len(waiter.rows) == len(waiter.items) and not waiter.done.done():
+                waiter.done.set_result(None)
+        tokens = sum(len(item.token_ids) for item in items)
+        self._observe(Pass(min(1.0, tokens / self._batcher.capacity_tokens), duration_s))
