@@ -1,0 +1,161 @@
+"""The CPU back end. Each method lists its arguments in the order of its struct in `csrc/`."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import fields
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from ..draws import Draws, Logprobs, Strategy, Verdicts
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from .build import load_library
+from .launcher import Argument, Launcher
+from .memory import Arena
+
+_WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
+_DRAW_FIELDS = [field.name for field in fields(Draws)]
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
+        if weight_dtype not in _WEIGHT_TYPES:
+            raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")
+        if threads < 1:
+            raise ValueError(f"threads is {threads}; use at least 1")
+        self.weight_dtype = weight_dtype
+        self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else torch.float16
+        library = load_library(_WEIGHT_TYPES[weight_dtype])
+        self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
+        self._page_tokens = ctypes.c_int64.in_dll(library, "page_tokens").value
+        self._launcher = Launcher(library, threads)
+        self._launch = self._launcher.launch
+        self._weights = Arena()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        panels = -(-outputs // self.panel_width)
+        data = self._weights.zeros((panels, inputs, self.panel_width), self.weight_dtype)
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
+        matrix = Matrix(data, bias, outputs, inputs)
+        self._launch("pack", weight.to(self.weight_dtype).contiguous(), *_matrix(matrix))
+        return matrix
+
+    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        pages, rest = divmod(block_size, self._page_tokens)
+        if rest:
+            raise ValueError(f"block_size is {block_size}; use a multiple of {self._page_tokens}")
+        shape = (layers, blocks, heads.kv, pages, 2, self._page_tokens * heads.size)
+        return Arena().zeros(shape, self.cache_dtype)
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        return self._launcher.record(launches)
+
+    def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        self._launch(
+            "embed", _ints(tokens), len(tokens), *_matrix(table), float(scale), *_rows(out)
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        assert out.shape == (x.shape[0], matrix.outputs) and x.shape[1] == matrix.inputs
+        self._launch("linear", *_rows(x), x.shape[0], *_matrix(matrix), *_rows(out))
+
+    def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
+        down, up = ((side, *side.stride()[:2]) for side in (bank.down, bank.up))
+        adapters = (*down, *up, _ints(bank.ranks), _ints(slots))
+        self._launch("add_lora", *_rows(x), *x.shape, *adapters, *_rows(out), out.shape[1])
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        tensors = (*_rows(x), *_rows(residual), *_rows(out))
+        self._launch("rms_norm", *tensors, *x.shape, weight, float(eps))
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        tensors = (*_rows(x), *_rows(residual), *_rows(out))
+        self._launch("layer_norm", *tensors, *x.shape, weight, bias, float(eps))
+
+    def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        tensors = (*_rows(x), *_rows(up), *_rows(out))
+        self._launch("activate", *tensors, *x.shape, get_args(Activation).index(kind))
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        positions: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        tokens = (*_rows(qkv), qkv.shape[0], _ints(positions), _ints(pages.slots))
+        scales = (norms.query, norms.key, float(norms.eps)) if norms else (None, None, 0.0)
+        store = (cache, pages.block_size, *_heads(heads))
+        self._launch("rotate_and_store", *tokens, *_rows(rotary), *scales, *store)
+
+    def paged_attention(
+        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+    ) -> None:
+        tensors = (*_rows(queries), *_rows(out), cache, pages.block_size, *_heads(heads))
+        spans = map(_ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
+        options = (pages.lengths.shape[0], pages.window, float(scale))
+        self._launch("paged_attention", *tensors, *spans, *options)
+
+    def segment_attention(
+        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+    ) -> None:
+        tensors = (*_rows(qkv), *_rows(out), *_heads(heads))
+        self._launch("segment_attention", *tensors, _ints(starts), len(starts) - 1, float(scale))
+
+    def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
+        layer_bytes, block_bytes = (step * cache.itemsize for step in cache.stride()[:2])
+        blocks = (cache, len(cache), layer_bytes, block_bytes)
+        self._launch("copy_blocks", *blocks, _ints(pairs), len(pairs))
+
+    def sample(
+        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+    ) -> None:
+        rules = [getattr(draws, name) for name in _DRAW_FIELDS]
+        options = (draws.starts.shape[0] - 1, int(strategy), window)
+        results = (out.tokens, out.counts, out.reasons, out.tokens.shape[0])
+        self._launch("sample", *_rows(logits), logits.shape[1], *rules, *options, *results)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
+        asked = (*_rows(logits), *logits.shape, _ints(tokens), _ints(counts))
+        top_tokens = (out.top_tokens, out.top_tokens.stride(0))
+        self._launch("logprobs", *asked, out.chosen, *top_tokens, *_rows(out.top_values))
+
+
+def _rows(x: Tensor | None) -> tuple[Argument, Argument]:
+    if x is None:
+        return None, 0
+    assert x.dtype == torch.float32, f"activations are float32, not {x.dtype}"
+    return x, x.stride(0)
+
+
+def _ints(x: Tensor) -> Tensor:
+    assert x.dtype == torch.int32 and x.is_contiguous(), "indices are contiguous int32"
+    return x
+
+
+def _matrix(matrix: Matrix) -> tuple[Argument, ...]:
+    return matrix.data, matrix.bias, matrix.outputs, matrix.inputs
+
+
+def _heads(heads: Heads) -> tuple[int, int, int]:
+    return heads.queries, heads.kv, heads.size

@@ -1,0 +1,84 @@
+"""Compiles the C++ sources into a shared library, once for each source, compiler and CPU."""
+
+import ctypes
+import fcntl
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "csrc"
+# Left to itself, the compiler would fuse a multiply and an add in one copy of a loop and not in
+# another, and a row's bits would then depend on its batch.
+_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+_FLAGS += ["-fvisibility=hidden", "-fPIC", "-pthread"]
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be compiled or loaded on this machine."""
+
+
+def load_library(weight_type: str) -> ctypes.CDLL:
+    """`weight_type` names one of the number formats of `simd.h`."""
+    command = [*_compiler(), *_FLAGS, f"-DWEIGHT={weight_type}", "-x", "c++"]
+    try:
+        name = f"kernels-{_fingerprint(command)}.so"
+        if folder := _cache_folder():
+            return _load(command, folder / name)
+        with tempfile.TemporaryDirectory() as temporary:
+            return _load(command, Path(temporary, name))
+    except OSError as error:
+        raise BuildError(f"cannot build the CPU kernels with {command[0]}: {error}") from error
+
+
+def _compiler() -> list[str]:
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
+    command = shlex.split(os.environ.get("CXX") or found)
+    if not command:
+        raise BuildError("found no C++ compiler; install g++ or clang++, or name one in CXX")
+    if any(word.startswith(("-march=", "-mcpu=")) for word in command):
+        return command
+    return [*command, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+
+
+def _fingerprint(command: list[str]) -> str:
+    # The predefined macros name the compiler's version and each instruction set it will use.
+    macros = sorted(_run([*command, "-dM", "-E", "-"], "").splitlines())
+    sources = [path.read_text() for path in sorted(SOURCES.iterdir())]
+    return hashlib.sha256(repr((command, macros, sources)).encode()).hexdigest()[:24]
+
+
+def _cache_folder() -> Path | None:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "prefixserve")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # a read-only container, or a user without a home
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _load(command: list[str], path: Path) -> ctypes.CDLL:
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            logger.info("Compiling the CPU kernels into %s", path)
+            # One translation unit parses the intrinsics' headers once.
+            unit = "".join(f'#include "{file.name}"\n' for file in sorted(SOURCES.glob("*.cpp")))
+            partial = path.with_suffix(".partial")
+            _run([*command, "-shared", "-I", str(SOURCES), "-o", str(partial), "-"], unit)
+            partial.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+def _run(command: list[str], source: str) -> str:
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    if done.returncode:
+        raise BuildError(f"`{shlex.join(command)}` failed:\n{done.stderr[-2000:]}")
+    return done.stdout

@@ -1,0 +1,130 @@
+// Attention with a running softmax, for queries that share one head of keys and values.
+//
+// Keys come in chunks that start at multiples of CHUNK, and a position that a query cannot see
+// changes none of its sums. So a query's bits do not depend on the queries beside it.
+#pragma once
+
+#include "tile.h"
+
+constexpr Int CHUNK = 64;
+
+class Attention {
+ public:
+  static constexpr Int MAX_QUERIES = 96;
+
+  // The caller fills these for each chunk. Values must be finite wherever any query can see.
+  Rows keys;    // [size][CHUNK]
+  Rows values;  // [CHUNK][size]
+
+  Attention(Int size, float scale) : size_(size), padded_(round_up(size, LANES)), scale_(scale) {
+    keys = {scratch(2 * (CHUNK + MAX_QUERIES) * padded_), CHUNK};
+    values = {keys[padded_], padded_};
+    queries_ = values.from(CHUNK);
+    mixed_ = queries_.from(MAX_QUERIES);
+  }
+
+  // The query sees positions [first, end). Neither bound may be less than the last query's.
+  void add_query(const float* query, Int first, Int end, float* out) {
+    for_vectors(size_, [&] VECTOR_BODY {
+      store(queries_[count_] + at, load(query + at, lanes) * scale_);
+      store(mixed_[count_] + at, Floats{});
+    });
+    states_[count_++] = {Floats{}, -1e30f, first, end, out};
+  }
+
+  // Takes in the chunk that starts at position `base`.
+  void absorb(Int base) {
+    for (Int row = 0; row < count_; row += TILE_ROWS) {
+      Int rows = std::min<Int>(TILE_ROWS, count_ - row);
+      Int first = std::max<Int>(states_[row].first - base, 0);
+      Int end = std::min(states_[row + rows - 1].end - base, CHUNK);
+      if (first >= end) continue;
+      alignas(Floats) float scores[TILE_ROWS][CHUNK];
+      Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
+      multiply_wide({queries_.from(row), {keys.data, CHUNK}, size_, {}, weights}, rows, end);
+      for (Int r = 0; r < rows; r++) soften(scores[r], base, states_[row + r], mixed[r]);
+      RowsOf<const float> seen{values[first], padded_};
+      multiply_wide({weights.from(0, first), seen, end - first, mixed, mixed}, rows, size_);
+    }
+  }
+
+  void finish() {
+    for (Int row = 0; row < count_; row++) {
+      float share = 1 / sum_of(states_[row].mass);
+      for_vectors(size_, [&] VECTOR_BODY {
+        store(states_[row].out + at, load(mixed_[row] + at) * share, lanes);
+      });
+    }
+  }
+
+ private:
+  struct State {
+    Floats mass;
+    float peak;
+    Int first, end;
+    float* out;
+  };
+
+  static void multiply_wide(Product<float> product, Int rows, Int width) {
+    product.ahead = {(const char*)product.w.data, 0};
+    for (Int left = ceil_div(width, LANES), vectors; left; left -= vectors) {
+      vectors = left >= TILE_VECTORS ? TILE_VECTORS : std::min<Int>(left, 2);
+      if (vectors == TILE_VECTORS) multiply<TILE_VECTORS>(product, rows);
+      else if (vectors == 2) multiply<2>(product, rows);
+      else multiply<1>(product, rows);
+      product.w.data += vectors * LANES;
+      product.out.data += vectors * LANES;
+      if (product.start.data) product.start.data += vectors * LANES;
+    }
+  }
+
+  // Turns scores into weights relative to the running peak, and rescales what came before.
+  INLINE void soften(float* scores, Int base, State& state, float* mixed) const {
+    if (state.first > base || state.end < base + CHUNK) hide(scores, state.first - base, state.end - base);
+    Floats peaks = load(scores);
+    UNROLL for (Int at = LANES; at < CHUNK; at += LANES) peaks = max(peaks, load(scores + at));
+    if (any_reaches(peaks, splat(state.peak))) {
+      float peak = max_of(peaks);
+      Floats fade = exp(splat(state.peak - peak));
+      for (Int at = 0; at < padded_; at += LANES) store(mixed + at, load(mixed + at) * fade);
+      state.mass *= fade;
+      state.peak = peak;
+    }
+    Floats mass = state.mass, peak = splat(state.peak);
+    UNROLL for (Int at = 0; at < CHUNK; at += LANES) {
+      Floats weights = exp(load(scores + at) - peak);
+      store(scores + at, weights);
+      mass += weights;
+    }
+    state.mass = mass;
+  }
+
+  static void hide(float* scores, int32_t first, int32_t end) {
+    for (int32_t at = 0; at < CHUNK; at += LANES) {
+      Ints positions = lane_numbers() + at;
+      Floats visible = positions < end ? load(scores + at) : splat(-INF);
+      store(scores + at, positions < first ? splat(-INF) : visible);
+    }
+  }
+
+  Int size_, padded_, count_ = 0;
+  float scale_;
+  Rows queries_, mixed_;
+  State states_[MAX_QUERIES];
+};
+
+// Up to MAX_QUERIES of one sequence's queries for one key head, counted by token and then by head.
+struct QueryBatch {
+  Int sequence, head, first, end;
+};
+
+inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences, const Heads& heads) {
+  std::vector<QueryBatch> batches;
+  for (Int sequence = 0; sequence < sequences; sequence++) {
+    Int queries = (starts[sequence + 1] - starts[sequence]) * heads.group();
+    for (Int head = 0; head < heads.kv; head++)
+      for (Int first = 0; first < queries; first += Attention::MAX_QUERIES)
+        batches.push_back({sequence, head, first, std::min(queries, first + Attention::MAX_QUERIES)});
+  }
+  return batches;
+}

@@ -1,0 +1,38 @@
+#include "attention.h"
+
+struct SegmentAttention {
+  Rows qkv, out;
+  Heads heads;
+  const int32_t* starts;
+  Int segments;
+  double scale;
+
+  void run(Pool& pool) const {
+    auto batches = batch_queries(starts, segments, heads);
+    pool.run(batches.size(), [&](Int task) { attend(batches[task]); });
+  }
+
+  void attend(const QueryBatch& batch) const {
+    Int start = starts[batch.sequence], length = starts[batch.sequence + 1] - start;
+    Int size = heads.size, group = heads.group();
+    Attention attention(size, scale);
+    for (Int query = batch.first; query < batch.end; query++) {
+      Int token = start + query / group, column = (batch.head * group + query % group) * size;
+      attention.add_query(qkv[token] + column, 0, length, out[token] + column);
+    }
+    Rows keys = qkv.from(start, (heads.queries + batch.head) * size);
+    Rows values = keys.from(0, heads.kv * size);
+    for (Int base = 0; base < length; base += CHUNK) {
+      for (Int offset = 0; offset < std::min(CHUNK, length - base); offset++) {
+        for (Int d = 0; d < size; d++) attention.keys[d][offset] = keys[base + offset][d];
+        for_vectors(size, [&] VECTOR_BODY {
+          store(attention.values[offset] + at, load(values[base + offset] + at, lanes));
+        });
+      }
+      attention.absorb(base);
+    }
+    attention.finish();
+  }
+};
+
+OPERATION(segment_attention, SegmentAttention);

@@ -1,0 +1,76 @@
+"""Calls into the library. A *program* is a run of launches that one C call executes.
+
+A launch is a function's address, the size of its arguments, and the arguments, laid out as the
+function's struct: every field is an int64, a double or a pointer.
+"""
+
+import ctypes
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from torch import Tensor
+
+Argument = Tensor | int | float | None
+
+
+@dataclass
+class _Recording:
+    code: bytearray = field(default_factory=bytearray)
+    arguments: list[tuple[Argument, ...]] = field(default_factory=list)  # keeps the tensors alive
+
+
+class _PerThread(threading.local):
+    recording: _Recording | None = None
+
+
+class Launcher:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        library.create_pool.restype = ctypes.c_void_p
+        library.run_program.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
+        self._library = library
+        self._pool = ctypes.c_void_p(library.create_pool(threads))
+        self._thread = _PerThread()
+        # At exit, a daemon thread may still be inside a program.
+        weakref.finalize(self, library.destroy_pool, self._pool).atexit = False
+
+    def launch(self, name: str, *arguments: Argument) -> None:
+        code = _encode(self._library, name, arguments)
+        if recording := self._thread.recording:
+            recording.code += code
+            recording.arguments.append(arguments)
+        else:
+            self._run(code)
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        self._thread.recording = recording = _Recording()
+        try:
+            launches()
+        finally:
+            self._thread.recording = None
+        code = bytes(recording.code)
+
+        def replay(_alive: object = recording.arguments) -> None:
+            self._run(code)
+
+        return replay
+
+    def _run(self, code: bytes) -> None:
+        self._library.run_program(self._pool, code, len(code))
+
+
+def _encode(library: ctypes.CDLL, name: str, arguments: tuple[Argument, ...]) -> bytes:
+    address, size = _operation(library, name)
+    assert size == 8 * len(arguments), f"{name} takes {size // 8} arguments"
+    layout = "".join(["d" if type(argument) is float else "q" for argument in arguments])
+    values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+    return struct.pack("Qq" + layout, address, size, *values)
+
+
+@cache
+def _operation(library: ctypes.CDLL, name: str) -> tuple[int, int]:
+    address, size = (ctypes.c_uint64 * 2).in_dll(library, f"{name}_operation")
+    return address, size

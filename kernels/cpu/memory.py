@@ -1,0 +1,39 @@
+"""Memory on huge pages. Decoding reads every weight once a step, far more than a TLB covers."""
+
+import math
+import mmap
+import threading
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 64 << 20
+_CACHE_LINE = 64
+
+
+class Arena:
+    """Cuts zeroed tensors from large slabs. A slab is freed with the last of its tensors."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        with self._lock:
+            if size > len(self._free):
+                self._free = _slab(max(size, _SLAB))
+            taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken.view(dtype).view(shape)
+
+
+def _slab(size: int) -> Tensor:
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has transparent huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    # Whoever cuts from the slab later may be outside inference mode.
+    with torch.inference_mode(False):
+        slab = torch.frombuffer(pages, dtype=torch.uint8)
+        return slab[-slab.data_ptr() % _HUGE_PAGE :]
