@@ -99,7 +99,7 @@ class Balancer:
             account.settle_prefill(booking)
 
     def release(self, booking: Booking, output_tokens: int | None = None) -> None:
-        """Safe to call twice. Give `output_tokens`, of all answers, if the request ran to its end."""
+        """Safe to call twice. Give `output_tokens`, of all answers, if the request finished."""
         if account := self._account(booking):
             account.release(booking)
             self.index.withdraw(booking.worker_id, booking.demand.hashes)
@@ -116,7 +116,9 @@ class Balancer:
         reusable = (demand.prompt_tokens - 1) // size if demand.reuses else 0
         depths = self.index.match(demand.hashes[:reusable])
         return [
-            Candidate(worker_id, depths[worker_id] * size, load, worker.last_turn)
+            Candidate(
+                worker_id, depths[worker_id] * size, load, worker.account.bookings, worker.last_turn
+            )
             for worker_id in allowed
             if (worker := self._workers.get(worker_id)) and (load := worker.account.load)
         ]

@@ -1,16 +1,17 @@
 """A policy prices a request at each worker. The cheapest gets it, and ties are broken at random."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ..workers.protocol.events import Load
-from .ledger import Demand, prefill_pairs
+from .ledger import Booking, Demand, prefill_pairs
 
 
 class Candidate(NamedTuple):
     worker_id: str
     cached_tokens: int
     load: Load
+    bookings: Collection[Booking]  # this router's
     last_turn: int  # rises with each booking of this router; 0 if the worker has had none
 
 

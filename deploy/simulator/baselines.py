@@ -1,0 +1,101 @@
+"""Published routing rules, rewritten from their descriptions. None is its project's own code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
+from random import Random
+
+from ...router.policies import POLICIES, Policy, Situation, least_loaded
+
+LLM_D_MATCH = 0.8
+LLM_D_PATIENCE_S = 2.0
+RAY_MATCH = 0.1
+
+# Costs from the share of the prompt that each worker was sent before, and its remembered blocks.
+Rule = Callable[[Situation, list[float], list[int]], Sequence[float]]
+
+
+class PastPrompts:
+    """For routers that get no cache events, and take a worker to hold all that it was sent."""
+
+    def __init__(self, rule: Rule, rng: Random) -> None:
+        self._rule = rule
+        self._rng = rng
+        self._sent: defaultdict[str, set[bytes]] = defaultdict(set)
+
+    def __call__(self, situation: Situation) -> list[float]:
+        demand = situation.demand
+        sent = [self._sent[candidate.worker_id] for candidate in situation.candidates]
+        depths = [len(list(takewhile(blocks.__contains__, demand.hashes))) for blocks in sent]
+        matches = [depth * situation.block_size / demand.prompt_tokens for depth in depths]
+        costs = self._rule(situation, matches, [len(blocks) for blocks in sent])
+        chosen = min(range(len(sent)), key=lambda at: (costs[at], self._rng.random()))
+        sent[chosen].update(demand.hashes)
+        return [at != chosen for at in range(len(sent))]
+
+
+def after_ray(situation: Situation, matches: list[float], sizes: list[int]) -> Sequence[float]:
+    return [-match for match in matches] if max(matches) >= RAY_MATCH else sizes
+
+
+def after_sglang(
+    situation: Situation,
+    matches: list[float],
+    sizes: list[int],
+    gap: int = 64,
+    ratio: float = 1.5,
+    threshold: float = 0.3,
+) -> list[float]:
+    loads = least_loaded(situation)
+    imbalanced = max(loads) - min(loads) > gap and max(loads) > ratio * min(loads)
+    return loads if imbalanced or max(matches) <= threshold else [-match for match in matches]
+
+
+def after_llm_d(situation: Situation) -> list[float]:
+    candidates, enough = situation.candidates, LLM_D_MATCH * situation.demand.prompt_tokens
+    waits_s = [c.load.prefill_tokens * c.load.rates.token_s for c in candidates]
+    longest_s = min(waits_s) + LLM_D_PATIENCE_S
+    kept = [
+        candidate.cached_tokens >= enough and wait_s <= longest_s
+        for candidate, wait_s in zip(candidates, waits_s, strict=True)
+    ]
+    any_kept = any(kept)
+    return [
+        candidate.load.prefill_tokens if keep or not any_kept else float("inf")
+        for candidate, keep in zip(candidates, kept, strict=True)
+    ]
+
+
+def after_dynamo(situation: Situation) -> list[float]:
+    demand = situation.demand
+    return [
+        (c.load.prefill_tokens + demand.prompt_tokens - c.cached_tokens) / situation.block_size
+        + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.bookings]))
+        for c in situation.candidates
+    ]
+
+
+def after_lmetric(situation: Situation) -> list[float]:
+    return [
+        (c.load.prefill_tokens + situation.demand.prompt_tokens - c.cached_tokens)
+        * (c.load.running + c.load.waiting + 1)
+        for c in situation.candidates
+    ]
+
+
+_REMEMBERING: dict[str, Rule] = {
+    "after_ray": after_ray,
+    "after_sglang": after_sglang,
+    "after_sglang_tuned": partial(after_sglang, gap=8, ratio=1.5, threshold=0.3),
+}
+_STATELESS: dict[str, Policy] = {
+    policy.__name__: policy for policy in (after_llm_d, after_dynamo, after_lmetric)
+}
+POLICY_NAMES = (*POLICIES, *_REMEMBERING, *_STATELESS)
+
+
+def make_policy(name: str, rng: Random) -> Policy:
+    if name in _REMEMBERING:
+        return PastPrompts(_REMEMBERING[name], rng)
+    return (POLICIES | _STATELESS)[name]

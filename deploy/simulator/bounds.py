@@ -1,0 +1,49 @@
+"""Two yardsticks that need no timing: what one pooled cache would hit, and the fleet's capacity."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+
+from ...router.ledger import prefill_pairs
+from .profile import Profile
+from .trace import Arrival, Trace
+
+
+def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
+    """Of one LRU cache as large as all the workers', holding nothing but prompts."""
+    hits = _hits(trace.arrivals, workers * profile.cache_tokens, trace.block_size)
+    return sum(hits) / sum(arrival.prompt_tokens for arrival in trace.arrivals)
+
+
+def capacity_speed(trace: Trace, profile: Profile, workers: int) -> float:
+    """The trace speed at which round robin's workers would just keep up, with every step full."""
+    work_s = 0.0
+    for worker in range(workers):
+        share = trace.arrivals[worker::workers]
+        hits = _hits(share, profile.cache_tokens, trace.block_size)
+        work_s += sum(_work_s(*each, profile) for each in zip(share, hits, strict=True))
+    return workers * trace.duration_s / work_s
+
+
+def _hits(arrivals: Iterable[Arrival], cache_tokens: int, block_size: int) -> Iterator[int]:
+    cache: OrderedDict[bytes, None] = OrderedDict()
+    for arrival in arrivals:
+        reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // block_size]
+        yield block_size * len(list(takewhile(cache.__contains__, reusable)))
+        for block in reversed(arrival.hashes):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > cache_tokens // block_size:
+            cache.popitem(last=False)
+
+
+def _work_s(arrival: Arrival, cached_tokens: int, profile: Profile) -> float:
+    prompt, output = arrival.prompt_tokens, arrival.output_tokens
+    fed, read = prompt - cached_tokens + output, output * (prompt + output / 2)
+    steps = max(
+        fed / profile.max_step_tokens,
+        output / profile.max_running_sequences,
+        read / profile.cache_tokens,
+    )
+    prefill_s = fed * profile.token_s + prefill_pairs(cached_tokens, prompt) * profile.pair_s
+    return steps * profile.step_s + prefill_s + read * profile.context_s

@@ -1,0 +1,71 @@
+"""The one modelled thing: how long a worker's step takes, and how much fits in it."""
+
+from pathlib import Path
+from statistics import median
+
+import httpx
+import yaml
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from ...configs.base import Section
+from ...workers.protocol.events import Rates
+
+
+class ProfileError(ValueError):
+    pass
+
+
+class Profile(Section):
+    step_s: PositiveFloat = Field(description="For every step.")
+    token_s: NonNegativeFloat = Field(description="For each token fed.")
+    pair_s: NonNegativeFloat = Field(description="For each (prefill token, earlier token) pair.")
+    context_s: NonNegativeFloat = Field(description="For each token that decoding reads.")
+    cache_tokens: PositiveInt = 400_000
+    max_step_tokens: PositiveInt = 8192
+    max_running_sequences: PositiveInt = 256
+    max_waiting_requests: int = Field(128, ge=0)
+
+    def rates(self, slowdown: float = 1.0) -> Rates:
+        terms = self.step_s, self.token_s, self.pair_s, self.context_s
+        return Rates(*(slowdown * seconds for seconds in terms))
+
+
+# An estimate on paper, not a measurement.
+H100_8B = Profile(step_s=6e-3, token_s=25e-6, pair_s=0.9e-9, context_s=45e-9)
+
+
+def read_profile(path: Path) -> Profile:
+    try:
+        return Profile.model_validate(yaml.safe_load(path.read_bytes()))
+    except (OSError, yaml.YAMLError) as error:
+        raise ProfileError(f"The file cannot be read as YAML or JSON: {error}") from None
+    except ValidationError as invalid:
+        fault = invalid.errors()[0]
+        raise ProfileError(
+            f"{fault['loc'][0] if fault['loc'] else 'The file'}: {fault['msg']}. "
+            f"A profile's keys are {', '.join(Profile.model_fields)}."
+        ) from None
+
+
+def calibrate(url: str, model: str | None = None, api_key: str | None = None) -> Profile:
+    """The median of what a running server's workers have measured of themselves."""
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    address = url.rstrip("/").removesuffix("/v1") + "/workers"
+    try:
+        listed = httpx.get(address, headers=headers).raise_for_status().json()["workers"]
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+        raise ProfileError(f"{address} did not list its workers: {error}") from None
+    ready = [worker for worker in listed if worker["state"] == "ready" and "rates" in worker]
+    served = list(dict.fromkeys(worker["model"] for worker in ready))
+    if not served:
+        raise ProfileError(f"{address} lists no generating worker that is ready.")
+    if model not in served and (model or len(served) > 1):
+        raise ProfileError(f"Choose --model from those that are ready: {', '.join(served)}.")
+    workers = [worker for worker in ready if model in (None, worker["model"])]
+    first = workers[0]
+    return Profile(
+        **{term: median(worker["rates"][term] for worker in workers) for term in first["rates"]},
+        cache_tokens=first["blocks_total"] * first["block_size"],
+        max_step_tokens=first["max_step_tokens"],
+        max_running_sequences=first["max_running_sequences"],
+    )

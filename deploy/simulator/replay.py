@@ -1,0 +1,162 @@
+"""Plays arrivals, steps and reports in the order of their virtual times."""
+
+from collections import deque
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from math import inf
+from random import Random
+from typing import NamedTuple
+
+from ...router.balancer import Balancer
+from ...router.ledger import Booking, Demand
+from ...workers.engine.sequence import Job
+from ...workers.protocol.card import Capacity
+from ...workers.protocol.events import Report
+from .baselines import make_policy
+from .profile import Profile
+from .trace import Arrival, Trace
+from .worker import Worker
+
+REPORT_DELAY_S = 0.002
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    profile: Profile
+    workers: int
+    policy: str = "predicted_time"
+    speed: float = 1.0  # of the trace
+    routers: int = 1
+    seed: int = 0
+    slowdowns: tuple[float, ...] = (1.0,)  # of the workers, in turn
+
+
+@dataclass(slots=True)
+class Served:
+    arrival: Arrival
+    router: Balancer
+    booking: Booking
+    arrived_at_s: float
+    first_token_at_s: float = inf
+    finished_at_s: float = inf
+    cached_tokens: int = 0
+
+    @property
+    def ttft_s(self) -> float:
+        return self.first_token_at_s - self.arrived_at_s
+
+    @property
+    def tpot_s(self) -> float:
+        decoding_s = self.finished_at_s - self.first_token_at_s
+        return decoding_s / max(1, self.arrival.output_tokens - 1)
+
+
+class _News(NamedTuple):
+    """What a worker sent when a run ended, on its way to the routers."""
+
+    due_at_s: float
+    report: Report
+    started: list[Served]
+    finished: list[Served]
+
+
+def capacity_of(profile: Profile, block_size: int) -> Capacity:
+    blocks = profile.cache_tokens // block_size
+    return Capacity(
+        context_tokens=blocks * block_size,
+        sequences=min(profile.max_running_sequences, profile.max_step_tokens),
+        step_tokens=profile.max_step_tokens,
+        blocks=blocks,
+        block_size=block_size,
+    )
+
+
+class Replay:
+    """Runs when made. A request is refused if it fits no cache, or if every queue is full."""
+
+    def __init__(self, trace: Trace, scenario: Scenario, skip_ahead: bool = True) -> None:
+        profile = scenario.profile
+        self.served: list[Served] = []
+        self.refused = 0
+        self._skip_ahead = skip_ahead
+        self._capacity = capacity_of(profile, trace.block_size)
+        self._max_requests = self._capacity.sequences + profile.max_waiting_requests
+        self._rng = Random(scenario.seed)
+        self._now_s = 0.0
+        self._ends: list[tuple[float, str]] = []  # a heap; entries of shortened runs stay in it
+        self._news: deque[_News] = deque()
+        self.workers: dict[str, Worker] = {}
+        for at in range(scenario.workers):
+            rates = profile.rates(scenario.slowdowns[at % len(scenario.slowdowns)])
+            self.workers[str(at)] = Worker(str(at), self._capacity, rates)
+        self._held = dict.fromkeys(self.workers, 0)
+        self._routers = [self._router(scenario, rank) for rank in range(scenario.routers)]
+        for worker in self.workers.values():
+            self._deliver(_News(0.0, worker.report(), [], []))
+        for arrival in trace.arrivals:
+            self._advance_to(arrival.at_s / scenario.speed)
+            self._dispatch(arrival)
+        self._advance_to(inf)
+
+    def _router(self, scenario: Scenario, rank: int) -> Balancer:
+        rng = Random(self._rng.random())
+        router = Balancer(make_policy(scenario.policy, rng), self._capacity.block_size, rng)
+        router.set_rank(rank, scenario.routers)
+        for worker_id in self.workers:
+            router.add_worker(worker_id)
+        return router
+
+    def _advance_to(self, time_s: float) -> None:
+        """Requests with one timestamp are all routed before any worker has heard of one."""
+        while self._ends and self._ends[0][0] < time_s:
+            ends_at_s, worker_id = heappop(self._ends)
+            if (worker := self.workers[worker_id]).ends_at_s == ends_at_s:
+                self._turn(worker, ends_at_s)
+        while self._news and self._news[0].due_at_s <= time_s:
+            self._now_s = self._news[0].due_at_s
+            self._deliver(self._news.popleft())
+        self._now_s = time_s
+
+    def _dispatch(self, arrival: Arrival) -> None:
+        router = self._rng.choice(self._routers)
+        request_id = str(len(self.served))
+        # A trace has no max_tokens, and a router cannot know how long the answer will be.
+        demand = Demand(request_id, arrival.hashes, arrival.prompt_tokens)
+        allowed = [worker for worker, held in self._held.items() if held < self._max_requests]
+        fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
+        if not fits or (booking := router.book(demand, allowed)) is None:
+            self.refused += 1
+            return
+        self.served.append(Served(arrival, router, booking, self._now_s))
+        self._held[booking.worker_id] += 1
+        worker = self.workers[booking.worker_id]
+        worker.submit(request_id, arrival, self._now_s)
+        self._expect_end(worker)
+
+    def _turn(self, worker: Worker, now_s: float) -> None:
+        started, finished = worker.end_run()
+        for job in started:
+            served = self._served(job)
+            served.first_token_at_s, served.cached_tokens = now_s, job.cached_tokens or 0
+        for job in finished:
+            self._served(job).finished_at_s = now_s
+        self._held[worker.id] -= len(finished)
+        changed = ([self._served(job) for job in jobs] for jobs in (started, finished))
+        self._news.append(_News(now_s + REPORT_DELAY_S, worker.report(), *changed))
+        worker.begin_run(now_s, self._skip_ahead)
+        self._expect_end(worker)
+
+    def _deliver(self, news: _News) -> None:
+        for router in self._routers:
+            router.apply(news.report)
+        for served in news.started:
+            served.router.first_token(served.booking)
+        for served in news.finished:
+            served.router.release(served.booking, served.arrival.output_tokens)
+
+    def _expect_end(self, worker: Worker) -> None:
+        if worker.ends_at_s is not None:
+            heappush(self._ends, (worker.ends_at_s, worker.id))
+
+    def _served(self, job: Job) -> Served:
+        return self.served[int(job.request.id)]

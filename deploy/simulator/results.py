@@ -1,0 +1,77 @@
+"""One replay in figures."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .bounds import capacity_speed, pooled_hit_rate
+from .replay import Replay, Scenario
+from .trace import Trace
+
+
+class Goal(NamedTuple):
+    """A request meets it if it is served with neither time above its limit."""
+
+    ttft_s: float = 2.0
+    tpot_s: float = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Its fields are the keys of the JSON report. Times are None if nothing was served."""
+
+    policy: str
+    workers: int
+    routers: int
+    cache_tokens: int
+    speed: float
+    load: float | None  # speed over capacity; None if all requests arrive at once
+    requests: int
+    refused: int
+    preemptions: int
+    hit_rate: float
+    pooled_hit_rate: float
+    ttft_mean_s: float | None
+    ttft_p50_s: float | None
+    ttft_p90_s: float | None
+    ttft_p99_s: float | None
+    tpot_mean_s: float | None
+    imbalance: float  # how far the busiest worker's work is above the mean
+    within_goal: float
+
+
+def measure(trace: Trace, scenario: Scenario, goal: Goal) -> Result:
+    replay = Replay(trace, scenario)
+    served, workers = replay.served, replay.workers.values()
+    ttfts_s = [each.ttft_s for each in served]
+    tpots_s = [each.tpot_s for each in served if each.arrival.output_tokens > 1]
+    p50, p90, p99 = np.percentile(ttfts_s, [50, 90, 99]).tolist() if served else [None] * 3
+    prompt_tokens = sum(each.arrival.prompt_tokens for each in served)
+    works_s = [worker.work_s for worker in workers]
+    capacity = capacity_speed(trace, scenario.profile, scenario.workers)
+    met = sum(each.ttft_s <= goal.ttft_s and each.tpot_s <= goal.tpot_s for each in served)
+    return Result(
+        policy=scenario.policy,
+        workers=scenario.workers,
+        routers=scenario.routers,
+        cache_tokens=scenario.profile.cache_tokens,
+        speed=scenario.speed,
+        load=round(scenario.speed / capacity, 6) if capacity else None,
+        requests=len(trace.arrivals),
+        refused=replay.refused,
+        preemptions=sum(worker.scheduler.preemptions for worker in workers),
+        hit_rate=sum(each.cached_tokens for each in served) / max(1, prompt_tokens),
+        pooled_hit_rate=pooled_hit_rate(trace, scenario.profile, scenario.workers),
+        ttft_mean_s=_mean(ttfts_s),
+        ttft_p50_s=p50,
+        ttft_p90_s=p90,
+        ttft_p99_s=p99,
+        tpot_mean_s=_mean(tpots_s),
+        imbalance=max(works_s) * len(works_s) / sum(works_s) - 1 if any(works_s) else 0.0,
+        within_goal=met / len(trace.arrivals),
+    )
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
