@@ -1,0 +1,178 @@
+"""`prefixserve simulate`."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from . import profile as profiles
+from .baselines import POLICY_NAMES
+from .bounds import capacity_speed
+from .replay import Scenario
+from .report import advice, plot, tables
+from .results import Goal, measure
+from .trace import Trace, TraceError, read_trace
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+MULTIPLES = {"k": 1e3, "m": 1e6}
+
+
+def _sweep(help_text: str) -> object:
+    return typer.Option(help=help_text, metavar="LIST", rich_help_panel="Sweeps (comma-separated)")
+
+
+def simulate(
+    trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSONL format.")],
+    workers: Annotated[str, _sweep("How many workers.")] = "2,4,8",
+    cache_tokens: Annotated[
+        str | None, _sweep("KV tokens of each worker, such as 400k,2M. By default the profile's.")
+    ] = None,
+    speed: Annotated[str | None, _sweep("Multiples of the trace's speed. By default 1.")] = None,
+    load: Annotated[
+        str | None, _sweep("Instead of --speed: shares of round robin's capacity, such as 0.85.")
+    ] = None,
+    policy: Annotated[str, _sweep(f"'all', or of: {', '.join(POLICY_NAMES)}.")] = "predicted_time",
+    routers: Annotated[str, _sweep("How many routers.")] = "1",
+    minutes: Annotated[float | None, typer.Option(help="Use only the trace's start.")] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="Step costs in YAML. By default an 8B model on an H100.")
+    ] = None,
+    calibrate: Annotated[
+        str | None, typer.Option(help="Take the profile from a running server.", metavar="URL")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Which model to calibrate on.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="For --calibrate.", envvar="PREFIXSERVE_API_KEY")
+    ] = None,
+    ttft_goal: Annotated[float, typer.Option(help="Seconds to the first token.")] = Goal().ttft_s,
+    tpot_goal: Annotated[float, typer.Option(help="Seconds per later token.")] = Goal().tpot_s,
+    seed: Annotated[int, typer.Option(help="Breaks ties, and deals requests to routers.")] = 0,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the results.")] = None,
+    plot_path: Annotated[Path | None, typer.Option("--plot", help="Draw the results.")] = None,
+) -> None:
+    """Replay a trace in virtual time, to see how many workers it needs."""
+    _exclusive("--speed", speed, "--load", load)
+    _exclusive("--profile", profile, "--calibrate", calibrate)
+    _check_output("--json", json_path, trace)
+    _check_output("--plot", plot_path, trace, PLOT_SUFFIXES)
+    goal = Goal(_positive("--ttft-goal", ttft_goal), _positive("--tpot-goal", tpot_goal))
+    paces = _numbers("--speed", speed or "1") if load is None else _numbers("--load", load)
+    fleets, router_counts = _counts("--workers", workers), _counts("--routers", routers)
+    policies = _policies(policy)
+    with _blaming("--calibrate" if calibrate else "--profile"):
+        base = profiles.read_profile(profile) if profile else profiles.H100_8B
+        base = profiles.calibrate(calibrate, model, api_key) if calibrate else base
+    caches = _counts("--cache-tokens", cache_tokens) if cache_tokens else [base.cache_tokens]
+    with _blaming(str(trace)):
+        requests = read_trace(trace)
+    if minutes is not None:
+        requests = requests.first(60 * _positive("--minutes", minutes))
+    _check_fit(requests, min(caches), load)
+
+    scenarios = []
+    for fleet, cache, pace in product(fleets, caches, paces):
+        sized = base.model_copy(update={"cache_tokens": cache})
+        unit = 1 if load is None else capacity_speed(requests, sized, fleet)
+        for count, name in product(router_counts, policies):
+            scenarios.append(Scenario(sized, fleet, name, pace * unit, count, seed))
+    progress = Console(stderr=True)
+    runs = track(
+        scenarios, "Simulating", console=progress, transient=True, disable=not progress.is_terminal
+    )
+    results = [measure(requests, scenario, goal) for scenario in runs]
+
+    console = Console(highlight=False, markup=False)
+    console.print(
+        f"{len(requests.arrivals):,} requests over {requests.duration_s:,.0f} s, "
+        f"in blocks of {requests.block_size} tokens\n"
+    )
+    console.print(*tables(results))
+    if load is None:
+        console.print(*advice(results, goal), sep="\n")
+    if json_path:
+        report = {"profile": base.model_dump(), "goal": goal._asdict()}
+        with _blaming("--json"):
+            rows = [asdict(result) for result in results]
+            json_path.write_text(json.dumps({**report, "results": rows}, indent=2) + "\n")
+    if plot_path:
+        with _blaming("--plot"):
+            plot(results, plot_path)
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (TraceError, profiles.ProfileError, OSError) as error:
+        raise typer.BadParameter(str(error), param_hint=source) from None
+
+
+def _exclusive(flag: str, value: object, other_flag: str, other: object) -> None:
+    if value is not None and other is not None:
+        raise typer.BadParameter(f"give either {flag} or {other_flag}, not both")
+
+
+def _check_output(
+    flag: str, path: Path | None, trace: Path, suffixes: tuple[str, ...] = ()
+) -> None:
+    """Before the sweep, which may take minutes."""
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir():
+        raise typer.BadParameter(f"{path} is not a file in an existing folder", param_hint=flag)
+    if path.resolve() == trace.resolve():
+        raise typer.BadParameter(f"{path} is the trace itself", param_hint=flag)
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise typer.BadParameter(f"{path} should end in {', '.join(suffixes)}", param_hint=flag)
+
+
+def _check_fit(trace: Trace, cache_tokens: int, load: str | None) -> None:
+    if cache_tokens < trace.block_size:
+        message = f"{cache_tokens} is less than one block of {trace.block_size} tokens"
+        raise typer.BadParameter(message, param_hint="--cache-tokens")
+    if load is not None and not trace.duration_s:
+        message = "the trace's requests all arrive at once, so it has no speed to scale"
+        raise typer.BadParameter(message, param_hint="--load")
+
+
+def _positive(flag: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a positive number", param_hint=flag)
+    return value
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    values = []
+    for item in map(str.strip, text.split(",")):
+        multiple = MULTIPLES.get(item[-1:].lower())
+        try:
+            value = float(item[:-1]) * multiple if multiple else float(item)
+        except ValueError:
+            raise typer.BadParameter(f"{item!r} is not a number", param_hint=flag) from None
+        values.append(_positive(flag, value))
+    return list(dict.fromkeys(values))
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    values = _numbers(flag, text)
+    for value in values:
+        if not math.isclose(value, round(value)):
+            raise typer.BadParameter(f"{value:g} is not a whole number", param_hint=flag)
+    return [round(value) for value in values]
+
+
+def _policies(text: str) -> list[str]:
+    names = POLICY_NAMES if text == "all" else [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in POLICY_NAMES:
+            message = f"{name!r} is not 'all' or one of {', '.join(POLICY_NAMES)}"
+            raise typer.BadParameter(message, param_hint="--policy")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,115 @@
+"""Results as a table, as an answer to how many workers are needed, and as a plot."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from .results import Goal, Result
+
+ENOUGH = 0.9  # the share of requests within the goal
+
+
+def _ms(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1000:,.0f}" if seconds >= 0.1 else f"{seconds * 1000:.1f}"
+
+
+def _tokens(count: int) -> str:
+    return f"{count / 1e6:.4g}M" if count >= 1e6 else f"{count / 1e3:.4g}k"
+
+
+def _title(result: Result) -> str:
+    load = "" if result.load is None else f" (load {result.load:.0%})"
+    routers = f", {result.routers} routers" if result.routers > 1 else ""
+    workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
+    return f"{workers} of {_tokens(result.cache_tokens)}{routers}, speed {result.speed:.3g}{load}"
+
+
+def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(key(result), []).append(result)
+    return groups
+
+
+def tables(results: Sequence[Result]) -> Iterable[Table]:
+    """One for each fleet and load, with a row for each policy."""
+    headings = "Hit\nrate", "TTFT\nmean", "TTFT\np90", "TPOT\nmean", "Imbal-\nance", "Refused"
+    for title, rows in _grouped(results, _title).items():
+        table = Table(
+            title=f"{title}; a pooled cache hits {rows[0].pooled_hit_rate:.1%}",
+            title_justify="left",
+            box=box.SIMPLE_HEAD,
+            collapse_padding=True,
+            min_width=79,
+        )
+        table.add_column("Policy\n(times in ms)", overflow="fold")
+        for heading in (*headings, "Within\ngoal"):
+            table.add_column(heading, justify="right", overflow="fold")
+        for row in rows:
+            times = map(_ms, (row.ttft_mean_s, row.ttft_p90_s, row.tpot_mean_s))
+            rest = f"{row.imbalance:.0%}", str(row.refused), f"{row.within_goal:.1%}"
+            table.add_row(row.policy, f"{row.hit_rate:.1%}", *times, *rest)
+        yield table
+
+
+def advice(results: Sequence[Result], goal: Goal) -> list[str]:
+    """The fewest workers that suffice, among runs that differ in nothing else."""
+
+    def rest(result: Result) -> str:
+        routers = f", {result.routers} routers" if result.routers > 1 else ""
+        caches = _tokens(result.cache_tokens)
+        return f"{result.policy}, {caches} tokens each{routers}, speed {result.speed:.3g}"
+
+    lines = [
+        f"Fewest workers that serve {ENOUGH:.0%} of requests within {goal.ttft_s:g} s to the first "
+        f"token and {goal.tpot_s:g} s a token:"
+    ]
+    for name, rows in _grouped(results, rest).items():
+        enough = [row.workers for row in rows if row.within_goal >= ENOUGH]
+        most = max(row.workers for row in rows)
+        lines.append(f"  {name}: {min(enough) if enough else f'more than {most}'}")
+    return lines
+
+
+def plot(results: Sequence[Result], path: Path) -> None:
+    """A panel for each figure, a row for each fleet and load, and a mark for each policy."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+    panels = {
+        "ttft_mean_s": "Time to first token, mean (s)",
+        "ttft_p90_s": "Time to first token, p90 (s)",
+        "tpot_mean_s": "Time per token, mean (s)",
+        "hit_rate": "Hit rate",
+        "within_goal": "Share within the goal",
+    }
+    titles = list(_grouped(results, _title))
+    figure = Figure(figsize=(16, 1.6 + 0.45 * len(titles)), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (field, label) in zip(all_axes, panels.items(), strict=True):
+        for at, (policy, rows) in enumerate(_grouped(results, lambda r: r.policy).items()):
+            shown = [row for row in rows if getattr(row, field) is not None]
+            axes.scatter(
+                [getattr(row, field) for row in shown],
+                [titles.index(_title(row)) for row in shown],
+                label=policy,
+                marker="oxs^vD+P*"[at % 9],
+                s=70 if at == 0 else 28,
+                alpha=0.85,
+            )
+        low, high = axes.dataLim.intervalx
+        if field.endswith("_s") and 0 < 4 * low < high:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+            axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_xlabel(label)
+        axes.grid(alpha=0.3)
+    all_axes[0].set_yticks(range(len(titles)), titles)
+    all_axes[0].set_ylim(len(titles) - 0.5, -0.5)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=9)
+    figure.savefig(path, dpi=90)
