@@ -2,15 +2,24 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from .base import Section
 
 API_KEYS_VARIABLE = "PREFIXSERVE_API_KEYS"
 ADMIN_KEY_VARIABLE = "PREFIXSERVE_ADMIN_KEY"
 
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -21,7 +30,7 @@ class Parameters(BaseModel):
     """How to generate. A request overrides the config's defaults, which override the model's."""
 
     n: Count | None = Field(None, description="How many answers to return.")
-    temperature: Temperature | list[Temperature] | None = Field(
+    temperature: Temperature | Many[Temperature] | None = Field(
         None, description="0 is greedy. A list has one value for each of the `n` answers."
     )
     top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 and -1 keep all tokens.")
@@ -38,9 +47,9 @@ class Parameters(BaseModel):
         None, ge=0, lt=2**31, description="By default, as many as the context holds."
     )
     min_tokens: int | None = Field(None, ge=0, lt=2**31)
-    stop: StopString | list[StopString] | None = None
-    stop_token_ids: list[TokenId] | None = Field(None, description="Each ends an answer, as EOS.")
-    stop_token_sequences: list[Annotated[list[TokenId], Field(min_length=1)]] | None = Field(
+    stop: StopString | Many[StopString] | None = None
+    stop_token_ids: Many[TokenId] | None = Field(None, description="Each ends an answer, as EOS.")
+    stop_token_sequences: Many[Annotated[Many[TokenId], Field(min_length=1)]] | None = Field(
         None, description="Runs of token ids that end an answer."
     )
     ignore_eos: bool | None = None
@@ -54,6 +63,31 @@ class Parameters(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     speculative: bool | None = Field(None, description="False turns drafts off.")
     timeout: float | None = Field(None, gt=0, le=1e6, description="In seconds.")
+
+    @field_validator("stop_token_sequences", mode="before")
+    @classmethod
+    def _holds_no_bare_number(cls, sequences: Any) -> Any:
+        items = sequences if isinstance(sequences, list) else [sequences]
+        if any(isinstance(item, int) for item in items):
+            raise ValueError(
+                "stop_token_sequences holds a bare number, but it is a list of lists of token "
+                "ids; for single tokens use stop_token_ids."
+            )
+        return sequences
+
+
+SETTABLE = (
+    *Parameters.model_fields,
+    "cache_salt",
+    "echo",
+    "logprobs",
+    "prediction",
+    "reasoning_effort",
+    "response_format",
+    "return_token_ids",
+    "tools",
+)
+"""What an allow-list governs. Clients may always send the other fields."""
 
 
 class Defaults(Section, Parameters):
@@ -94,6 +128,14 @@ class RequestSettings(Section):
     tool_format: Literal["auto", "hermes", "llama3"] = Field(
         "auto", description="How the model writes tool calls. `auto` reads the chat template."
     )
+
+    @field_validator("allowed")
+    @classmethod
+    def _names_parameters(cls, allowed: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        for name in allowed or ():
+            if name not in SETTABLE:
+                raise ValueError(f"{name!r} is not one of {', '.join(sorted(SETTABLE))}")
+        return allowed
 
     @model_validator(mode="after")
     def _defaults_are_within_bounds(self) -> Self:

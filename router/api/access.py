@@ -1,0 +1,56 @@
+"""Who may call what, and whose cache they see."""
+
+from hashlib import sha256
+from hmac import compare_digest
+
+from fastapi.security import HTTPBearer
+from starlette.requests import Request as HttpRequest
+
+from ...configs.api import ADMIN_KEY_VARIABLE, AccessSettings
+from .errors import Forbidden, Unauthenticated
+
+
+class _Guard(HTTPBearer):
+    """A FastAPI dependency. Keys are compared as digests, so not even their lengths show."""
+
+    def __init__(self, settings: AccessSettings) -> None:
+        super().__init__(scheme_name=type(self).__name__)
+        self._api_keys = [sha256(key.encode()).digest() for key in settings.api_keys()]
+        self._admin_keys = [sha256(key.encode()).digest() for key in settings.admin_keys()]
+        self._share_cache = settings.share_cache
+
+    def _known_key(self, http: HttpRequest) -> bytes:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
+        digest = sha256(key.strip().encode("latin-1")).digest()
+        if not _among(digest, self._api_keys + self._admin_keys):
+            raise Unauthenticated("The API key is not one of this server's.")
+        return digest
+
+
+class ApiKey(_Guard):
+    async def __call__(self, request: HttpRequest) -> None:
+        key = self._known_key(request) if self._api_keys else b""
+        request.state.tenant = b"" if self._share_cache else key
+
+
+class AdminKey(_Guard):
+    """Open only on a server that has no keys at all."""
+
+    async def __call__(self, request: HttpRequest) -> None:
+        guarded = self._api_keys or self._admin_keys
+        if guarded and not _among(self._known_key(request), self._admin_keys):
+            raise Forbidden(
+                f"This route needs the admin key, which the operator sets in ${ADMIN_KEY_VARIABLE}."
+            )
+
+
+def effective_salt(http: HttpRequest, cache_salt: str | None) -> str:
+    """Tenants' digests are of one length, so no `cache_salt` can imitate another tenant."""
+    salt = http.state.tenant + (cache_salt or "").encode()
+    return sha256(salt).hexdigest() if salt else ""
+
+
+def _among(digest: bytes, digests: list[bytes]) -> bool:
+    return sum(compare_digest(digest, known) for known in digests) > 0

@@ -1,0 +1,32 @@
+"""The application: its routes, and the key that each needs."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+
+from ...configs.api import ApiSettings
+from . import chat, completions, status, tokens
+from .access import AdminKey, ApiKey
+from .catalog import Catalog, Served
+from .context import Context
+from .errors import handle_errors
+from .openapi import ERRORS, Application
+from .operations import Operations
+
+ROUTERS = [chat.router, completions.router, tokens.router, status.router]
+ADMIN_ROUTERS = [status.admin]
+
+
+def create_app(settings: ApiSettings, models: Sequence[Served], operations: Operations) -> FastAPI:
+    app = Application(
+        title="prefixserve", version=version("prefixserve"), responses=ERRORS, redoc_url=None
+    )
+    app.state.context = Context(settings, Catalog(models), operations)
+    handle_errors(app)
+    for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
+        dependencies = [Depends(guard(settings.access))]
+        for router in routers:
+            app.include_router(router, dependencies=dependencies)
+    app.include_router(status.probes)
+    return app

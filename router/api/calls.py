@@ -1,0 +1,138 @@
+"""Reading tool calls out of an answer as it arrives."""
+
+import json
+import re
+import secrets
+from typing import Any
+
+import orjson
+
+from ...workers.protocol.outputs import FinishReason
+from .markup import ObjectScanner, split_at_tag
+from .tools import ToolFormat, ToolUse
+
+_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+_OTHER_KEY = re.compile(r'\{\s*"(?!(?:name|type|arguments|parameters)")[^"]*"')
+
+
+class CallParser:
+    """However the text is cut into pieces, the content and the calls add up to the same.
+
+    A call that begins with its name is passed on as it comes; any other, once it has ended.
+    """
+
+    def __init__(self, form: ToolFormat, use: ToolUse) -> None:
+        self._form, self._use = form, use
+        self._held = ""
+        self._expects_call = not form.opener
+        self._call: ObjectScanner | None = None
+        self._arguments: ObjectScanner | None = None
+        self._count = 0
+        self._content = ""
+        self._deltas: list[dict[str, Any]] = []
+
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, the last with all its arguments."""
+        return self._count > 0 and (self._arguments is None or self._arguments.depth == 0)
+
+    def feed(self, text: str, finish: FinishReason | None) -> tuple[str, list[dict[str, Any]]]:
+        """The content that is now certain, and at most one OpenAI delta for each call."""
+        self._content, self._deltas = "", []
+        while text:
+            if self._call is not None:
+                text = self._read_call(self._call, text)
+            elif self._expects_call:
+                text = self._await_call(text)
+            else:
+                text = self._read_text(text)
+        if finish:
+            self._finish(cut=finish == "length")
+        most = self._count if self._use.parallel else 1
+        return self._content, [delta for delta in self._deltas if delta["index"] < most]
+
+    def _read_text(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        if not self._form.opener:
+            self._content += text
+            return ""
+        content, tag, rest = split_at_tag(text, self._form.opener, self._form.closer)
+        self._content += content
+        self._expects_call = tag == self._form.opener
+        if tag is None:
+            self._held, rest = rest, ""
+        return rest
+
+    def _await_call(self, text: str) -> str:
+        rest = text.lstrip(" \t\r\n;," if self._count else " \t\r\n")
+        self._held += text[: len(text) - len(rest)]
+        if rest.startswith("{"):
+            self._call, self._arguments, self._held = ObjectScanner(), None, ""
+        elif rest:
+            self._expects_call = False
+        return rest
+
+    def _read_call(self, call: ObjectScanner, text: str) -> str:
+        inside, rest = call.take(text)
+        if self._arguments is None:
+            self._held += inside
+            head = _HEAD.match(self._held)
+            if head and self._accepts(head[1]):
+                self._begin(head[1])
+                self._arguments, inside, self._held = ObjectScanner(), self._held[head.end() :], ""
+            elif call.ended or (not self._form.opener and _OTHER_KEY.match(self._held)):
+                self._read_whole()
+                return rest
+        if self._arguments is not None:
+            self._add(self._arguments.take(inside)[0])
+        if call.ended:
+            self._call, self._expects_call = None, not self._form.opener
+        return rest
+
+    def _read_whole(self) -> None:
+        text, self._held, self._call = self._held, "", None
+        name, arguments = _name_and_arguments(text)
+        is_call = isinstance(name, str) and self._accepts(name)
+        self._expects_call = is_call and not self._form.opener
+        if is_call:
+            self._begin(name)
+            self._add(arguments)
+        else:
+            self._content += text
+
+    def _finish(self, cut: bool) -> None:
+        """Deliver what was held, unless it is the start of a call or the space after one."""
+        held = self._held
+        if self._form.opener:
+            markup = cut and bool(held.strip())
+        else:
+            markup = cut and re.match(r'\{\s*"name"', held) is not None
+        trails_call = self._count > 0 and not held.strip(" \t\r\n;,")
+        if not (markup or trails_call or self._use.required):
+            self._content += held
+
+    def _accepts(self, name: str) -> bool:
+        """Without tags, only a tool's name tells a call from an answer in JSON."""
+        return bool(self._form.opener) or any(name == f.name for f in self._use.functions)
+
+    def _begin(self, name: str) -> None:
+        call = {"index": self._count, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        self._deltas.append(call | {"function": {"name": name, "arguments": ""}})
+        self._count += 1
+
+    def _add(self, arguments: str) -> None:
+        if self._deltas:
+            self._deltas[-1]["function"]["arguments"] += arguments
+        elif arguments:
+            self._deltas.append({"index": self._count - 1, "function": {"arguments": arguments}})
+
+
+def _name_and_arguments(text: str) -> tuple[Any, str]:
+    try:
+        call = orjson.loads(text)
+        arguments = call.get("arguments") or call.get("parameters") or {}
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+    except (orjson.JSONDecodeError, RecursionError):
+        return None, ""
+    return call.get("name"), arguments

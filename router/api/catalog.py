@@ -1,0 +1,51 @@
+"""The models that one endpoint serves, by name."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+from ...workers.protocol.errors import InvalidRequest, NotFound
+from .checks import shown
+
+
+class Served(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Kind = TypeVar("Kind")
+
+
+class Catalog:
+    def __init__(self, models: Sequence[Served]) -> None:
+        self._models = {model.name: model for model in models}
+        self._created = int(time.time())
+        assert len(self._models) == len(models), "the settings give each model its own name"
+
+    def find(self, name: str | None, kind: type[Kind]) -> Kind:
+        """The model of this name, or with no name the first that is of this kind."""
+        model = None if name is None else self._named(name)
+        if isinstance(model, kind):
+            return model
+        fitting = {name: each for name, each in self._models.items() if isinstance(each, kind)}
+        if not fitting:
+            raise NotFound("This server has no model for this route.", "model")
+        if name is None:
+            return next(iter(fitting.values()))
+        raise InvalidRequest(
+            f"model is {shown(name)}, which does not serve this route; use {', '.join(fitting)}.",
+            "model",
+        )
+
+    def describe(self, name: str) -> dict[str, Any]:
+        name = self._named(name).name
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "prefixserve"}
+
+    def describe_all(self) -> list[dict[str, Any]]:
+        return [self.describe(name) for name in self._models]
+
+    def _named(self, name: str) -> Served:
+        if name not in self._models:
+            served = ", ".join(self._models)
+            raise NotFound(f"The model {shown(name)} does not exist; served: {served}.", "model")
+        return self._models[name]

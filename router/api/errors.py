@@ -1,0 +1,70 @@
+"""Every failure, in OpenAI's error shape."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ...workers.protocol.errors import RequestError
+from .checks import shown
+from .context import context_of
+from .transport import json_response
+
+UNEXPECTED = RequestError("The server failed unexpectedly; its log has the cause.")
+
+_KINDS = {  # type and code
+    401: ("authentication_error", "invalid_api_key"),
+    403: ("permission_error", None),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+    504: ("server_error", "timeout"),
+}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+class Unauthenticated(RequestError):
+    status = 401
+
+
+class Forbidden(RequestError):
+    status = 403
+
+
+class TooLarge(RequestError):
+    status = 413
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    general = "invalid_request_error" if error.status < 500 else "server_error"
+    kind, code = _KINDS.get(error.status, (general, None))
+    if error.status == 404 and error.param == "model":
+        code = "model_not_found"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refuse(http: HttpRequest, error: RequestError) -> Response:
+        if error.status < 500 and not getattr(http.state, "dispatched", False):
+            context_of(http).operations.refused(error.status)
+        return json_response(error_body(error), _HEADERS.get(error.status), error.status)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(http: HttpRequest, cause: HTTPException) -> Response:
+        error = RequestError(f"{cause.detail}: {http.method} {shown(http.scope['path'])}.")
+        error.status = cause.status_code
+        return json_response(error_body(error), cause.headers, error.status)
+
+    @app.exception_handler(ClientDisconnect)
+    async def gone(http: HttpRequest, cause: ClientDisconnect) -> Response:
+        return Response(status_code=499)
+
+    @app.exception_handler(Exception)
+    async def fail(http: HttpRequest, cause: Exception) -> Response:
+        return json_response(error_body(UNEXPECTED), status=500)

@@ -1,0 +1,40 @@
+"""The OpenAPI document. Routes read and write their JSON themselves, and declare it here."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from .responses import ErrorResponse
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorResponse, "description": "The request was refused."},
+    "5XX": {"model": ErrorResponse, "description": "No worker finished the request."},
+}
+
+
+def documented(
+    body: type[BaseModel], response: type[BaseModel], streams: bool = False
+) -> dict[str, Any]:
+    """Arguments for a route's decorator."""
+    schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
+    events = {"content": {"text/event-stream": {}}} if streams else {}
+    return {
+        "responses": {200: {"model": response, **events}},
+        "openapi_extra": {
+            "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+        },
+    }
+
+
+class Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Move the definitions of each request body to where its references point."""
+        document = super().openapi()
+        for path in document["paths"].values():
+            for operation in path.values():
+                for form in operation.get("requestBody", {}).get("content", {}).values():
+                    definitions = form["schema"].get("$defs", {})
+                    document["components"]["schemas"].update(definitions)
+                    form["schema"] = {k: v for k, v in form["schema"].items() if k != "$defs"}
+        return document

@@ -1,0 +1,73 @@
+"""A model's tokenizer, for use from several threads at once."""
+
+import json
+import re
+from functools import cache
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_SLICE = 2**16  # characters
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any, start_token_id: int | None = None) -> None:
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._start = start_token_id
+        self._added = self._backend.get_added_tokens_decoder()
+        decoder = self._backend.decoder
+        self._byte_level = bool(decoder) and _is_byte_level(json.loads(decoder.__getstate__()))
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.size: int = self._backend.get_vocab_size()
+        self.token_bytes = cache(self._token_bytes)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Only the batch forms release the interpreter's lock.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_prompt(self, text: str, templated: bool) -> list[int]:
+        """A chat template writes its own start token; plain text gets the tokenizer's."""
+        if self._start is None:
+            return self.encode(text, add_special_tokens=not templated)
+        tokens = self.encode(text)
+        return tokens if tokens[:1] == [self._start] else [self._start, *tokens]
+
+    def tail(self, text: str, tokens: int) -> str:
+        """`text`, or else an end of it with well over `tokens` tokens, found at a bounded cost."""
+        if len(text) <= max(8 * tokens, 4 * _SLICE):
+            return text
+        start = len(text)
+        while start > 0 and tokens >= 0:
+            tokens -= len(self.encode(text[max(start - _SLICE, 0) : start]))
+            start -= _SLICE
+        return text[max(start - _SLICE, 0) :]
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary spells it. A model may have more ids than its tokenizer."""
+        return self._backend.id_to_token(token) or ""
+
+    def tag_id(self, tag: str) -> int | None:
+        """The added token that stands for `tag` and shows in an answer's text, if there is one."""
+        token = self._backend.token_to_id(tag)
+        return token if token in self._added and token not in self.special_ids else None
+
+    def _token_bytes(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if fallback := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _is_byte_level(decoder: dict[str, Any]) -> bool:
+    return decoder["type"] == "ByteLevel" or any(map(_is_byte_level, decoder.get("decoders", ())))

@@ -1,0 +1,73 @@
+"""The HTTP application on a loopback port, without Ray."""
+
+import socket
+import threading
+import time
+
+import httpx
+import openai
+import uvicorn
+
+from prefixserve.configs.api import ApiSettings, RequestSettings
+from prefixserve.configs.base import Checkpointed
+from prefixserve.router.api.app import create_app
+from prefixserve.router.api.model import GeneratingModel
+
+
+def generating_model(folder, generator, name="tiny", **settings):
+    return GeneratingModel(name, Checkpointed(model=folder), RequestSettings(**settings), generator)
+
+
+def wait_until(condition, patience_s=60):
+    deadline = time.monotonic() + patience_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+class FixedOperations:
+    def __init__(self):
+        self.is_ready = True
+        self.refusals = []
+
+    async def ready(self):
+        return self.is_ready
+
+    async def workers(self):
+        return [{"id": "local", "state": "ready"}]
+
+    async def metrics(self):
+        return b"prefixserve_requests_running 0\n"
+
+    def refused(self, status):
+        self.refusals.append(status)
+
+
+class ApiServer:
+    """A context manager. `client` is the official one; `http` sends anything."""
+
+    def __init__(self, *models, **settings):
+        self.operations = FixedOperations()
+        app = create_app(ApiSettings(**settings), models, self.operations)
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        self._thread = threading.Thread(target=self._server.run, args=([self._socket],))
+        self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
+        )
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.client.close()
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join()
