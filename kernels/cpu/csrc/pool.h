@@ -2,6 +2,9 @@
 // is asleep or descheduled simply has its share taken by the others.
 #pragma once
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -110,9 +113,23 @@ class Pool {
       Int first = ceil_div(tasks * i, threads()), end = ceil_div(tasks * (i + 1), threads());
       shares_[i].range.store(first << 32 | end, std::memory_order_release);
     }
+    keep_helpers_away();
     post();
     work(0);
     finished_.await([&] { return unfinished_ == 0; });
+  }
+
+  // Linux may wake a helper on the caller's core and leave it there for many milliseconds.
+  void keep_helpers_away() {
+#if defined(__linux__)
+    int core = sched_getcpu();
+    if (core == callers_core_) return;
+    callers_core_ = core;
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores)) return;
+    if (CPU_COUNT(&cores) >= threads()) CPU_CLR(core, &cores);
+    for (auto& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof cores, &cores);
+#endif
   }
 
   void post() {
@@ -140,6 +157,7 @@ class Pool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  int callers_core_ = -1;
   Signal posted_, finished_;
   alignas(2 * CACHE_LINE) std::atomic<uint64_t> jobs_{0};
   std::atomic<bool> closing_{false};
