@@ -19,8 +19,11 @@ class EncoderSettings(Checkpointed):
     streams_per_batch: PositiveInt | None = Field(
         None, description="Streams in one forward pass. By default 2 on the CPU and 32 on a GPU."
     )
+    max_waiting_requests: PositiveInt = Field(
+        512, description="What one router holds for each worker; then 429."
+    )
     max_waiting_tokens: PositiveInt = Field(
-        1_000_000, description="A worker with this many tokens queued answers 429."
+        1_000_000, description="A request that would wait for more tokens than this gets a 429."
     )
 
     @property

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 
 from ...configs.api import ApiSettings
-from . import chat, completions, status, tokens
+from . import chat, completions, encoders, status, tokens
 from .access import AdminKey, ApiKey
 from .catalog import Catalog, Served
 from .context import Context
@@ -14,7 +14,7 @@ from .errors import handle_errors
 from .openapi import ERRORS, Application
 from .operations import Operations
 
-ROUTERS = [chat.router, completions.router, tokens.router, status.router]
+ROUTERS = [chat.router, completions.router, encoders.router, tokens.router, status.router]
 ADMIN_ROUTERS = [status.admin]
 
 

@@ -68,7 +68,9 @@ def edit_json(path, **changes):
 
 
 def start_worker(model, **settings):
-    return EncoderWorker(EncoderSettings(model=str(model), **{"device": "cpu"} | settings), 1)
+    return EncoderWorker(
+        EncoderSettings(model=str(model), **{"device": "cpu", "threads": 1} | settings)
+    )
 
 
 def encode(worker, request):

@@ -12,7 +12,8 @@ from ..protocol.encoding import EmbedRequest, RerankRequest
 from ..protocol.errors import InvalidRequest
 
 # The tokenizer has one pool of threads for all requests. Small pieces let them take turns.
-_TEXTS_AT_ONCE = 32
+_PIECE_CHARACTERS = 2**16
+_MOST_CHARACTERS = 2**21  # of one text: tokenizing takes some hundred bytes for each
 
 
 class Item(NamedTuple):
@@ -88,16 +89,16 @@ class InputReader:
             return [self._from_ids(index, ids, limit) for index, ids in enumerate(rows)]
         texts = [self._recipe.prompt + cast(str, text) for text in request.inputs]
         items = []
-        for index, ids in enumerate(self._tokenize(texts)):
+        for index, ids in enumerate(self._tokenize(texts, "input")):
             limit.check(len(ids) + len(self._single), "input", index)
             items.append(self._single.around(ids[: limit.tokens - len(self._single)]))
         return items
 
     def read_pairs(self, request: RerankRequest) -> list[Item]:
         limit = self._limit(request.truncate_tokens, len(self._pair) + 2)
-        texts = self._tokenize([self._recipe.prompt + request.query, *request.documents])
-        query, items = next(texts), []
-        for index, document in enumerate(texts):
+        [query] = self._tokenize([self._recipe.prompt + request.query], "query")
+        items = []
+        for index, document in enumerate(self._tokenize(request.documents, "documents")):
             length = len(query) + len(document) + len(self._pair)
             limit.check(length, "documents", index, "and the query have")
             first, second = _share(len(query), len(document), limit.tokens - len(self._pair))
@@ -116,11 +117,22 @@ class InputReader:
             )
         return _Limit(asked, truncates=True)
 
-    def _tokenize(self, texts: list[str]) -> Iterator[list[int]]:
-        for at in range(0, len(texts), _TEXTS_AT_ONCE):
-            piece = texts[at : at + _TEXTS_AT_ONCE]
-            for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
-                yield encoding.ids
+    def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
+        piece, size = [], 0
+        for index, text in enumerate(texts):
+            if len(text) > _MOST_CHARACTERS:
+                name = field if field == "query" else f"{field}[{index}]"
+                raise InvalidRequest(
+                    f"{name} has {len(text)} characters, but a text may have at most "
+                    f"{_MOST_CHARACTERS}, even to be truncated.",
+                    field,
+                )
+            piece.append(text)
+            size += len(text)
+            if size >= _PIECE_CHARACTERS or index == len(texts) - 1:
+                for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
+                    yield encoding.ids
+                piece, size = [], 0
 
     def _from_ids(self, index: int, ids: Sequence[int], limit: _Limit) -> Item:
         """Ids are fed as they are: the client adds the special tokens."""

@@ -27,13 +27,7 @@ class EncoderModel:
 
     def read(self, request: EncoderRequest) -> list[Item]:
         if isinstance(request, RerankRequest):
-            if not self.recipe.reranks:
-                raise InvalidRequest(
-                    "This model embeds and does not rerank; call /v1/embeddings.", "model"
-                )
             return self._reader.read_pairs(request)
-        if self.recipe.reranks:
-            raise InvalidRequest("This model reranks and does not embed; call /v1/rerank.", "model")
         most = self.recipe.head.dimensions
         if request.dimensions is not None and not 1 <= request.dimensions <= most:
             raise InvalidRequest(

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
-from ..protocol.encoding import Encoded, EncoderRequest
+from ..protocol.encoding import Encoded, EncoderRequest, Pass
 from ..protocol.errors import RequestError
 from .batcher import Batcher, Job, Pick
 from .inputs import Item
@@ -24,11 +24,8 @@ logger = logging.getLogger(__name__)
 # A CPU is at full speed once a pass outgrows its weights' cost; beyond that, latency only grows.
 _CPU_STREAMS = 2
 _GPU_STREAMS = 32
-
-
-class Pass(NamedTuple):
-    fill: float  # the share of the batch's capacity that held tokens
-    duration_s: float
+_UNREPORTED_PASSES = 10_000
+_INLINE_SIZE = 4096  # so small a request must not queue for a thread behind large ones
 
 
 @dataclass
@@ -39,21 +36,17 @@ class _Waiter:
 
 
 class EncoderWorker:
-    def __init__(
-        self,
-        settings: EncoderSettings,
-        threads: int,
-        observe: Callable[[Pass], None] = lambda _: None,
-    ) -> None:
+    def __init__(self, settings: EncoderSettings) -> None:
         checkpoint = Checkpoint.open(settings.model, settings.revision)
-        kernels = load_kernels(settings.device, checkpoint.weight_dtype(settings.dtype), threads)
+        dtype, threads = checkpoint.weight_dtype(settings.dtype), settings.threads
+        kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
         default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
         self._batcher = Batcher(
             settings.max_length, settings.streams_per_batch or default, settings.max_waiting_tokens
         )
         self.model = EncoderModel(checkpoint, kernels, self._batcher.capacity_tokens)
         self.backend = kernels.name
-        self._observe = observe
+        self._passes: deque[Pass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._waiters: dict[Job, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
@@ -75,7 +68,10 @@ class EncoderWorker:
 
     async def encode(self, request: EncoderRequest) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
-        items = await asyncio.to_thread(self.model.read, request)
+        if request.size <= _INLINE_SIZE:
+            items = self.model.read(request)
+        else:
+            items = await asyncio.to_thread(self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
         job = self._batcher.add(lengths)
         waiter = self._waiters[job] = _Waiter(items, asyncio.get_running_loop().create_future())
@@ -86,7 +82,9 @@ class EncoderWorker:
         finally:
             self._batcher.remove(job)
             del self._waiters[job]
-        return Encoded(self.model.finish(request, np.stack(waiter.rows)), sum(lengths))
+        rows = self.model.finish(request, np.stack(waiter.rows))
+        passes = [self._passes.popleft() for _ in range(len(self._passes))]
+        return Encoded(rows, sum(lengths), passes)
 
     async def _drain(self) -> None:
         """Never waits for a batch to fill: requests gather while the previous pass runs."""
@@ -112,4 +110,4 @@ class EncoderWorker:
             if len(waiter.rows) == len(waiter.items) and not waiter.done.done():
                 waiter.done.set_result(None)
         tokens = sum(len(item.token_ids) for item in items)
-        self._observe(Pass(min(1.0, tokens / self._batcher.capacity_tokens), duration_s))
+        self._passes.append(Pass(min(1.0, tokens / self._batcher.capacity_tokens), duration_s))

@@ -13,6 +13,11 @@ class EmbedRequest:
     truncate_tokens: int | None = None  # -1 is the model's limit
     dimensions: int | None = None
 
+    @property
+    def size(self) -> int:
+        """In characters or ids."""
+        return sum(map(len, self.inputs))
+
 
 @dataclass(frozen=True, slots=True)
 class RerankRequest:
@@ -20,11 +25,35 @@ class RerankRequest:
     documents: Sequence[str]
     truncate_tokens: int | None = None
 
+    @property
+    def size(self) -> int:
+        """In characters, counting the query for each document."""
+        return sum(len(self.query) + len(document) for document in self.documents)
+
 
 EncoderRequest = EmbedRequest | RerankRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    fill: float  # the share of the batch's capacity that held tokens
+    duration_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
     rows: NDArray[np.float32]  # [inputs, dimensions] or [documents, 1], in the request's order
     tokens: int  # fed to the model: after truncation, special tokens included
+    passes: Sequence[Pass] = ()  # all of the worker's since its previous answer, for the metrics
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderStatus:
+    id: str
+    pid: int
+    node: str
+    backend: str
+    reranks: bool
+    max_input_tokens: int
+    requests: int
+    waiting_tokens: int

@@ -76,7 +76,7 @@ def test_a_tokenizer_file_cannot_switch_on_cutting_or_padding(tmp_path):
         (EmbedRequest(["a"], 2), "truncate_prompt_tokens", "is 2, .* accepts 3 to 66"),
         (EmbedRequest(["a"], 67), "truncate_prompt_tokens", "is 67, .* accepts 3 to 66"),
         (EmbedRequest(["a"], dimensions=65), "dimensions", "is 65, .* 1 to 64"),
-        (RerankRequest("a", ["b"]), "model", "call /v1/embeddings"),
+        (EmbedRequest(["a", "a" * 3 * 2**20], -1), "input", r"input\[1\] has 3145728 characters"),
     ],
 )
 def test_an_embedder_names_what_it_refuses(embedder, request_, param, message):
@@ -88,5 +88,5 @@ def test_an_embedder_names_what_it_refuses(embedder, request_, param, message):
 def test_a_reranker_names_what_it_refuses(reranker):
     with pytest.raises(InvalidRequest, match=r"documents\[1\] and the query have 67 .* most 66"):
         reranker.read(RerankRequest("a" * 4, ["b" * 59, "b" * 60]))
-    with pytest.raises(InvalidRequest, match="call /v1/rerank"):
-        reranker.read(EmbedRequest(["a"]))
+    with pytest.raises(InvalidRequest, match="query has 3145728 characters"):
+        reranker.read(RerankRequest("a" * 3 * 2**20, ["b"], -1))
