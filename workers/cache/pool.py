@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 from ..protocol.events import CacheEvents
+from .changes import ChangeLog
 
 
 class BlockPool:
@@ -19,7 +20,7 @@ class BlockPool:
         self._keys: list[tuple[bytes, int] | None] = [None] * blocks
         self._empty = list(reversed(range(blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._changes: dict[bytes, bool] = {}  # stored or removed, since the last drain
+        self._changes = ChangeLog()
 
     @property
     def available(self) -> int:
@@ -65,17 +66,7 @@ class BlockPool:
         return kept
 
     def drain_events(self) -> CacheEvents:
-        changes, self._changes = self._changes, {}
-        return CacheEvents(
-            stored=tuple(block_hash for block_hash, stored in changes.items() if stored),
-            removed=tuple(block_hash for block_hash, stored in changes.items() if not stored),
-        )
-
-    def snapshot(self) -> CacheEvents:
-        """All that was published when events were last drained."""
-        held = [h for h in self.published[0] if h not in self._changes]
-        held += [h for h, stored in self._changes.items() if not stored]
-        return CacheEvents(stored=tuple(held))
+        return self._changes.drain()
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
@@ -88,6 +79,5 @@ class BlockPool:
         return block
 
     def _note(self, block_hash: bytes, group: int, stored: bool) -> None:
-        # A hash's changes alternate, so a second one undoes the first.
-        if group == 0 and self._changes.pop(block_hash, None) is None:
-            self._changes[block_hash] = stored
+        if group == 0:
+            self._changes.note(block_hash, stored)

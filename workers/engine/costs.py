@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..protocol.events import Rates
+from .step import Step
 
 # A few rows ride on the memory traffic of one; many are bound by arithmetic. So the cost of one
 # more token may rise after each of these counts.
@@ -21,7 +22,17 @@ class Work(NamedTuple):
     tokens: int
     draws: int = 0  # rows of logits
     pairs: int = 0  # (token, earlier token) pairs, of prefills and drafts
-    context: int = 0  # tokens that decoding sequences attend to
+    context: int = 0  # earlier tokens, counted once for each sequence
+
+    @classmethod
+    def of(cls, step: Step) -> "Work":
+        tokens = pairs = context = 0
+        for span in step.spans:
+            count = len(span.tokens)
+            tokens += count
+            context += span.start
+            pairs += (count - 1) * (span.start + count // 2)
+        return cls(tokens, len(step.draws) + sum([d.drafts for d in step.draws]), pairs, context)
 
 
 def _features(works: Iterable[Work]) -> np.ndarray:

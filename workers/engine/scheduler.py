@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from time import monotonic
 
 from ..cache.pool import BlockPool
 from ..cache.table import BlockTable
@@ -48,11 +49,22 @@ class Scheduler:
         self._release(job)
         job.sequences.clear()
 
-    def fork(self, parent: Sequence) -> Sequence:
-        child = Sequence(parent.job, parent.tokens, parent.hashes[:])
-        child.table, child.computed = parent.table.fork(), parent.computed
-        parent.job.sequences.append(child)
-        return child
+    def branch(self, job: Job, pairs: list[tuple[Sequence, list[int]]]) -> list[Sequence]:
+        """Continue each parent with its tokens. One named twice is forked; one not named, freed."""
+        children, unnamed = [], dict.fromkeys(job.sequences)
+        for parent, _ in pairs:
+            child = parent
+            if parent not in unnamed:
+                child = Sequence(job, parent.tokens, parent.hashes[:])
+                child.table, child.computed = parent.table.fork(), parent.computed
+            unnamed.pop(parent, None)
+            children.append(child)
+        for sequence in unnamed:
+            sequence.table.release()
+        for child, (_, tokens) in zip(children, pairs, strict=True):
+            child.tokens.extend(tokens)
+        job.sequences = children[:]
+        return children
 
     def free(self, sequence: Sequence) -> None:
         sequence.table.release()
@@ -87,7 +99,7 @@ class Scheduler:
         if computed // size > table.published or table.writable - computed >= size:
             table.commit(computed, job.hasher.extend(sequence.hashes, sequence.tokens))
         if computed == job.trunk:
-            self._branch(job)
+            self._fork_trunk(job)
 
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
         decoding = context_tokens = 0
@@ -172,12 +184,12 @@ class Scheduler:
         first.computed = cached = len(hit) * self.capacity.block_size
         job.trunk = job.shared_length() if len(job.sequences) > 1 else None
         if cached == job.trunk:
-            self._branch(job)
+            self._fork_trunk(job)
         if needed - len(first.table) > self.pool.available or not self._plan(job, plan):
             self._release(job)
             return False
         if job.cached_tokens is None:
-            job.cached_tokens = min(cached, prompt_tokens)
+            job.cached_tokens, job.admitted_at = min(cached, prompt_tokens), monotonic()
         return True
 
     def _shareable_hashes(self, job: Job) -> list[bytes]:
@@ -192,7 +204,7 @@ class Scheduler:
         adapters = {j.request.adapter.digest for j in (*self.running, job) if j.request.adapter}
         return len(adapters) <= self.max_adapters
 
-    def _branch(self, job: Job) -> None:
+    def _fork_trunk(self, job: Job) -> None:
         first, *others = job.sequences
         for sequence in others:
             sequence.table, sequence.computed = first.table.fork(), first.computed

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable
-from os.path import commonprefix
 
 from ..cache.table import BlockTable
 from ..protocol.hashing import BlockHasher
@@ -32,6 +31,7 @@ class Job:
         self.trunk: int | None = None  # the first sequence computes this far alone, then all fork
         self.reusable_tokens: int | None = None  # a limit on cache hits
         self.cached_tokens: int | None = None  # found at first admission
+        self.admitted_at = 0.0  # first, by `time.monotonic`
         self.expected_tokens = 0  # found when it last joined the queue
 
     def add_sequence(self, output: Iterable[int] = ()) -> Sequence:
@@ -43,5 +43,11 @@ class Job:
 
     def shared_length(self) -> int:
         """How many tokens all sequences have in common, leaving each at least one to feed."""
-        heads = [sequence.tokens[:-1].tobytes() for sequence in self.sequences]
-        return len(heads[0] if len(heads) == 1 else commonprefix(heads)) // 4
+        if len(self.sequences) == 1:
+            return len(self.sequences[0].tokens) - 1
+        heads = [sequence.tokens[:-1] for sequence in self.sequences]
+        low, high = min(heads), max(heads)  # what these two share, all share
+        shared = min(len(self.request.prompt), len(low))
+        while shared < len(low) and low[shared] == high[shared]:
+            shared += 1
+        return shared

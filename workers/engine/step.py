@@ -14,6 +14,8 @@ import numpy as np
 from ..protocol.outputs import TokenLogprobs
 from ..protocol.requests import Request, Sampling
 
+MAX_STEP_DRAFTS = 256  # bounds the rows of logits
+
 
 class Span(NamedTuple):
     tokens: "array[int]"
@@ -52,7 +54,7 @@ class Scoring(NamedTuple):
 
     span: int
     offset: int
-    targets: "array[int]"
+    targets: Sequence[int]
     logprobs: int
 
 

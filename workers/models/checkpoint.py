@@ -70,8 +70,9 @@ class Checkpoint:
     @cached_property
     def config(self) -> PreTrainedConfig:
         if quantisation := self.raw_config.get("quantization_config"):
+            method = quantisation.get("quant_method", "unknown")
             raise ModelError(
-                f"model {self.name!r} is quantised ({quantisation.get('quant_method', 'unknown')}); "
+                f"model {self.name!r} is quantised ({method}); "
                 "supported weights are bfloat16, float16 and float32"
             )
         try:

@@ -1,6 +1,6 @@
 """What a worker tells the routers about its cache and its load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,20 @@ class Load:
     rates: Rates
     adapters: frozenset[bytes] = frozenset()  # digests of the resident ones
     prefilling: frozenset[str] = frozenset()  # ids of the requests that `prefill_tokens` covers
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Counted since the engine started."""
+
+    steps: int = 0
+    sequences: int = 0  # summed over steps
+    batch_sizes: dict[int, int] = field(default_factory=dict)  # steps, by the next power of two
+    busy_s: float = 0.0
+    drafts: int = 0
+    accepted_drafts: int = 0
+    preemptions: int = 0
+    evictions: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,134 @@
+"""Builds an engine from its settings. Needs no Ray."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from llguidance import LLTokenizer
+
+from ..configs.engine import EngineSettings
+from ..kernels.choice import load_kernels
+from ..kernels.draws import Strategy
+from ..kernels.interface import Kernels
+from .engine.drafting.drafter import Drafter
+from .engine.drafting.lookup import History, LookupDrafter
+from .engine.drafting.model import ModelDrafter
+from .engine.drafting.speculator import Speculator
+from .engine.engine import Engine, Parts
+from .engine.grammar import GrammarCompiler
+from .engine.search import Vocabulary
+from .engine.warmup import calibrate
+from .models.checkpoint import Checkpoint, ModelError, read_json
+from .models.decoder import Decoder
+from .models.families import Description, describe
+from .models.weights import load_weights
+from .protocol.card import Capacity, WorkerCard
+from .protocol.hashing import CacheIdentity
+from .runner.extras import Extras
+from .runner.replay import Buckets
+from .runner.runner import ModelRunner
+from .sizing import size_cache
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_HISTORY_BYTES = 64 << 20
+
+
+def build_engine(
+    settings: EngineSettings, *, gpu_share: float = 1.0, kernels: Kernels | None = None
+) -> Engine:
+    """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given."""
+    checkpoint, speculation = (
+        Checkpoint.open(settings.model, settings.revision),
+        settings.speculation,
+    )
+    models = describe_models(settings)
+    dtype = checkpoint.weight_dtype(settings.dtype)
+    threads = settings.threads or len(os.sched_getaffinity(0))
+    kernels = kernels or load_kernels(settings.device, dtype, threads)
+    step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
+    decoders = [
+        Decoder(model, load_weights(files, model, kernels), kernels, step_tokens)
+        for files, model in models
+    ]
+    extras = Extras()
+    capacities = size_cache(settings, decoders, step_tokens, gpu_share)
+
+    runner = ModelRunner(decoders[0], capacities[0], extras, _buckets(settings, kernels))
+    costs = calibrate(runner, capacities[0])
+    runner.sampler.strategy = Strategy[speculation.strategy.upper()]
+    runner.sampler.window = speculation.verify_window
+    drafters: list[Drafter] = []
+    if speculation.drafter != "none":
+        history = None if speculation.drafter == "ngram" else History(_HISTORY_BYTES)
+        drafters.append(LookupDrafter(history))
+    if speculation.drafter == "model":
+        drafters.append(_model_drafter(decoders[1], capacities[1], _buckets(settings, kernels)))
+
+    size = decoders[0].model.vocabulary
+    identity = CacheIdentity(checkpoint.identity, str(dtype), settings.block_size)
+    parts = Parts(
+        runner=runner,
+        costs=costs,
+        speculator=Speculator(drafters, costs, speculation.max_drafts),
+        vocabulary=Vocabulary(
+            size,
+            checkpoint.tokenizer.backend_tokenizer.decode,
+            _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
+        ),
+        compile_grammar=GrammarCompiler(partial(_grammar_tokenizer, checkpoint, size), size),
+        max_adapters=settings.lora.max_resident,
+        greedy_only=speculation.strategy == "greedy",
+    )
+    return Engine(WorkerCard(identity, capacities[0], size, kernels.name), parts)
+
+
+def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, Description]]:
+    """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
+    target = Checkpoint.open(settings.model, settings.revision)
+    model = describe(target)
+    context = settings.max_context_tokens or model.context_tokens
+    if context > model.context_tokens:
+        raise ModelError(
+            f"max_context_tokens is {context}, but model {target.name!r} has only "
+            f"{model.context_tokens} positions"
+        )
+    models = [(target, replace(model, context_tokens=context))]
+    if settings.speculation.draft_model:
+        draft = Checkpoint.open(settings.speculation.draft_model)
+        small = describe(draft)
+        if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
+            raise ModelError(
+                f"draft_model {draft.name!r} has another tokenizer than model {target.name!r}; "
+                "the two must give every token the same id"
+            )
+        context = min(context, small.context_tokens)
+        models.append((draft, replace(small, vocabulary=model.vocabulary, context_tokens=context)))
+    return models
+
+
+def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
+    if kernels.name != "cuda":
+        return None
+    graphs = settings.graphs
+    return Buckets(graphs.batch_sizes, graphs.token_counts) if graphs.enabled else Buckets((), ())
+
+
+def _model_drafter(decoder: Decoder, capacity: Capacity, buckets: Buckets | None) -> ModelDrafter:
+    runner = ModelRunner(decoder, capacity, Extras(), buckets)
+    return ModelDrafter(runner, capacity, calibrate(runner, capacity))
+
+
+def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
+    added = checkpoint.tokenizer.get_added_vocab()
+    start, end = added.get("<think>"), added.get("</think>")
+    return None if start is None or end is None else (start, end)
+
+
+def _grammar_tokenizer(checkpoint: Checkpoint, size: int) -> LLTokenizer:
+    from llguidance.hf import from_tokenizer
+
+    generation = checkpoint.folder / "generation_config.json"
+    listed = read_json(generation).get("eos_token_id") if generation.is_file() else None
+    ends = [checkpoint.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    ends = [end for end in dict.fromkeys(ends) if end is not None]
+    return from_tokenizer(checkpoint.tokenizer, max(size, len(checkpoint.tokenizer)), ends)

@@ -1,0 +1,70 @@
+"""Checks one answer's stops token by token, and holds back text that may belong to one."""
+
+from collections.abc import Sequence
+from copy import copy
+
+from ..protocol.outputs import FinishReason
+from ..protocol.requests import Stops
+from .text import Decode, Detokenizer
+
+
+class Answer:
+    """What `add` returns depends on the tokens alone, so replaying them rebuilds this state."""
+
+    __slots__ = ("_held", "_sizes", "_stops", "_tail", "_text", "finish_reason", "length")
+
+    def __init__(self, stops: Stops, decode: Decode, prompt: Sequence[int]) -> None:
+        self.length = 0
+        self.finish_reason: FinishReason | None = None
+        self._stops = stops
+        self._text = Detokenizer(decode, prompt)
+        self._held = ""
+        self._tail: tuple[int, ...] = ()  # the last tokens, while they begin a stop sequence
+        self._sizes: tuple[int, ...] = ()  # the length of each one's text
+
+    def fork(self) -> "Answer":
+        twin = copy(self)
+        twin._text = copy(self._text)
+        return twin
+
+    def add(self, token: int, completes: bool = False) -> str:
+        """Return the text that is now certain. `completes` says that a grammar ends here."""
+        stops = self._stops
+        self.length += 1
+        if token in stops.token_ids:
+            self.finish_reason, piece = "stop", self._text.flush()
+        else:
+            piece = self._text.add(token)
+            if completes or self.length >= stops.max_tokens:
+                self.finish_reason = "stop" if completes else "length"
+                piece += self._text.flush()
+        if stops.strings or stops.token_sequences:
+            return self._release(token, piece)
+        return piece
+
+    def _release(self, token: int, piece: str) -> str:
+        old, text = len(self._held), self._held + piece
+        tail, sizes = (*self._tail, token), (*self._sizes, len(piece))
+        strings, runs = self._stops.strings, self._stops.token_sequences
+        if self.length > self._stops.min_tokens:
+            cuts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in strings]
+            cuts += [len(text) - sum(sizes[-len(r) :]) for r in runs if tail[-len(r) :] == r]
+            if found := [cut for cut in cuts if cut >= 0]:
+                self.finish_reason = "stop"
+                return text[: min(found)]
+        if self.finish_reason:
+            return text
+        first = _earliest_opening(tail, runs)
+        self._tail, self._sizes = tail[first:], sizes[first:]
+        certain = min(_earliest_opening(text, strings), len(text) - sum(self._sizes))
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def _earliest_opening(recent: Sequence, stops: Sequence[Sequence]) -> int:
+    """Where the longest ending of `recent` that begins a stop starts."""
+    for start in range(len(recent)):
+        ending = recent[start:]
+        if any(len(ending) < len(stop) and stop[: len(ending)] == ending for stop in stops):
+            return start
+    return len(recent)

@@ -1,0 +1,138 @@
+"""Beam search, with the finishing and early-stopping rules of transformers."""
+
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
+
+from ..protocol.errors import RequestError
+from ..protocol.outputs import Delta, TokenLogprobs
+from ..protocol.requests import Beams, Sampling
+from .answer import Answer
+from .scheduler import Scheduler
+from .search import Search, Vocabulary
+from .sequence import Job, Sequence
+from .step import Draw
+
+
+@dataclass(slots=True)
+class _Beam:
+    answer: Answer
+    unsent: tuple[tuple[int, TokenLogprobs], ...] = ()
+    score: float = 0.0  # summed logprobs; over a power of the length once finished
+    candidates: tuple[tuple[int, float], ...] = ()  # for its next token, best first
+
+
+class BeamSearch(Search):
+    def __init__(self, job: Job, vocabulary: Vocabulary, extras: object, beams: Beams) -> None:
+        super().__init__(job, vocabulary, extras)
+        self._beams, stops = beams, job.request.stops
+        # Enough that `width` are left if the best of each beam are all stop tokens.
+        self._considered = max(2, 1 + len(stops.token_ids)) * beams.width
+        asked = max(self._considered, self._alternatives())
+        self._top = replace(
+            self._rule(0),
+            sampling=Sampling(),
+            temperature=0.0,
+            logprobs=min(asked, vocabulary.size),
+        )
+        start = Answer(stops, vocabulary.decode, job.request.prompt)
+        self._sent = start.fork()  # has seen the tokens that every candidate shares
+        self._live = {job.add_sequence(): _Beam(start)}
+        self._finished: list[_Beam] = []  # best first
+
+    def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
+        return Draw(span, self._top)
+
+    def commit(
+        self,
+        scheduler: Scheduler,
+        sequence: Sequence,
+        tokens: list[int],
+        logprobs: list[TokenLogprobs] | None,
+    ) -> None:
+        if not logprobs:
+            raise RequestError("The model's logits are not finite.")
+        self._live[sequence].candidates = logprobs[0].top
+        scheduler.advance(sequence, len(sequence.tokens))
+        if any(other.computed < len(other.tokens) for other in self._live):
+            return  # the step's budget ended among the beams
+        chosen = self._select()
+        if not chosen or self._is_decided(chosen[0][1]):
+            scheduler.branch(self.job, [])
+            self._send_finished()
+            return
+        pairs = [(parent, [beam.unsent[-1][0]]) for parent, beam in chosen]
+        sequences = scheduler.branch(self.job, pairs)
+        self._live = {child: beam for child, (_, beam) in zip(sequences, chosen, strict=True)}
+        if self.request.n == 1:
+            self._send_shared()
+
+    def _select(self) -> list[tuple[Sequence, _Beam]]:
+        """The beams that go on. One that ends is kept only if it ranks within the width."""
+        stops, width = self.request.stops, self._beams.width
+        ranked = sorted(
+            (
+                (beam.score + logprob, sequence, token, logprob)
+                for sequence, beam in self._live.items()
+                for token, logprob in beam.candidates
+                if beam.answer.length >= stops.min_tokens or token not in stops.token_ids
+            ),
+            key=itemgetter(0),
+            reverse=True,
+        )
+        chosen = []
+        for rank, (score, sequence, token, logprob) in enumerate(ranked[: self._considered]):
+            parent = self._live[sequence]
+            entry = token, TokenLogprobs(logprob, parent.candidates[: self.request.logprobs or 0])
+            beam = _Beam(parent.answer.fork(), (*parent.unsent, entry), score)
+            beam.answer.add(token)
+            if not beam.answer.finish_reason:
+                chosen.append((sequence, beam))
+                if len(chosen) == width:
+                    break
+            elif rank < width:
+                beam.score /= beam.answer.length**self._beams.length_penalty
+                self._finished.append(beam)
+        self._finished.sort(key=attrgetter("score"), reverse=True)
+        del self._finished[width:]
+        return chosen
+
+    def _is_decided(self, best: _Beam) -> bool:
+        beams = self._beams
+        if len(self._finished) < beams.width:
+            return False
+        if beams.early_stopping is True or beams.width == 1:  # one beam is greedy search
+            return True
+        lengthens = beams.early_stopping == "never" and beams.length_penalty > 0
+        length = self.request.stops.max_tokens if lengthens else best.answer.length
+        return best.score / length**beams.length_penalty <= self._finished[-1].score
+
+    def _send_shared(self) -> None:
+        """Of the finished beams only the best can still win."""
+        rivals = [*self._live.values(), *self._finished[:1]]
+        shared = 0
+        for entries in zip(*(beam.unsent for beam in rivals), strict=False):
+            if any(token != entries[0][0] for token, _ in entries):
+                break
+            shared += 1
+        if shared:
+            self._send(0, self._sent, rivals[0].unsent[:shared])
+            for beam in (*self._live.values(), *self._finished):
+                beam.unsent = beam.unsent[shared:]
+
+    def _send_finished(self) -> None:
+        if len(self._finished) < self.request.n:
+            raise RequestError(f"Beam search found only {len(self._finished)} answers.", "n")
+        for index, beam in enumerate(self._finished[: self.request.n]):
+            self._send(index, self._sent.fork(), beam.unsent, beam.score)
+
+    def _send(
+        self,
+        index: int,
+        answer: Answer,
+        entries: tuple[tuple[int, TokenLogprobs], ...],
+        score: float | None = None,
+    ) -> None:
+        tokens = [token for token, _ in entries]
+        text = "".join([answer.add(token) for token in tokens])
+        logprobs = None if self.request.logprobs is None else [entry for _, entry in entries]
+        self.output.deltas.append(Delta(index, tokens, text, logprobs, answer.finish_reason, score))

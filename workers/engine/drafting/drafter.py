@@ -1,0 +1,83 @@
+"""What a drafter is given and what it returns."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from math import exp
+from typing import NamedTuple, Protocol
+
+from ..sequence import Sequence
+from ..step import Rule
+
+_PRIOR_WEIGHT = 4.0
+_MEMORY = 0.998
+_LUCK_RATE = 0.1
+_MOST_LUCK = 8.0
+
+
+class Kind(NamedTuple):
+    """Drafts that are about equally likely to be accepted."""
+
+    label: Hashable
+    prior: float  # the chance assumed until some have been judged
+
+
+class Odds:
+    """Measured acceptance: by kind of draft over all sequences, and each sequence's own luck."""
+
+    __slots__ = ("_counts", "_luck")
+
+    def __init__(self, counts: dict[Kind, tuple[float, float]]) -> None:
+        self._counts = counts  # (accepted, judged), shared among sequences
+        self._luck = 1.0
+
+    def chance(self, kind: Kind) -> float:
+        """That a draft is accepted, if those before it are."""
+        accepted, judged = self._counts.get(kind, (0.0, 0.0))
+        usual = (accepted + _PRIOR_WEIGHT * kind.prior) / (judged + _PRIOR_WEIGHT)
+        return usual * self._luck / (usual * self._luck + 1 - usual)
+
+    def observe(self, kind: Kind, hit: bool) -> None:
+        luck = self._luck * exp(_LUCK_RATE * (hit - self.chance(kind)))
+        self._luck = min(max(luck, 1 / _MOST_LUCK), _MOST_LUCK)
+        accepted, judged = self._counts.get(kind, (0.0, 0.0))
+        self._counts[kind] = (_MEMORY * accepted + hit, _MEMORY * judged + 1)
+
+
+@dataclass(slots=True)
+class Proposal:
+    """Drafts for one sequence, filled in by a drafter."""
+
+    sequence: Sequence
+    rule: Rule
+    odds: Odds
+    limit: int
+    floor: float  # a draft with a lower chance would cost more to verify than it saves
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[Kind] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that all drafts up to each are accepted
+    from_prediction: list[bool] = field(default_factory=list)
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
+
+    def add(self, token: int, kind: Kind, from_prediction: bool = False) -> bool:
+        """Return whether another draft could be of use."""
+        if token in self.rule.stop_tokens:  # the draw that would judge it ends the answer anyway
+            return False
+        self.chances.append(self.chance * self.odds.chance(kind))
+        self.tokens.append(token)
+        self.kinds.append(kind)
+        self.from_prediction.append(from_prediction)
+        return len(self.tokens) < self.limit and self.chance > self.floor
+
+    def clear(self) -> None:
+        self.tokens, self.kinds, self.chances, self.from_prediction = [], [], [], []
+
+
+class Drafter(Protocol):
+    def propose(self, proposals: list[Proposal], token_s: float) -> None:
+        """Fill in the proposals that are worth the time, an accepted draft saving `token_s`."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has finished or was cancelled."""

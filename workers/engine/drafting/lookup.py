@@ -1,0 +1,145 @@
+"""Drafts by copying: from the sequence itself, the request's prediction and earlier outputs."""
+
+from array import array
+from bisect import bisect_right
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import cache
+from time import perf_counter
+
+from ..sequence import Sequence
+from .corpus import LONGEST_MATCH, SEPARATOR, Corpus
+from .drafter import Kind, Proposal
+
+_OWN, _PREDICTION, _HISTORY = range(3)
+_LENGTH_CLASSES = (1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH)
+_TENANT_TOKENS = 1 << 17
+_SPARE_TIME = 0.01  # the share of a step spent looking for matches that may not be there
+
+_Match = tuple[int, Corpus, int, int]  # length, where, position, source
+
+
+class History:
+    """Finished outputs, kept apart by cache identity, so by salt and adapter."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        self.nbytes = 0
+        self.corpora: OrderedDict[bytes, Corpus] = OrderedDict()  # least recently added to first
+
+    def add(self, root: bytes, output: "array[int]") -> None:
+        corpus = self.corpora.pop(root, None)
+        self.nbytes -= corpus.nbytes if corpus else 0
+        output = output[-_TENANT_TOKENS // 2 :] + array("i", [SEPARATOR])
+        if corpus is None or len(corpus) + len(output) > _TENANT_TOKENS:
+            corpus = Corpus(corpus.tokens[-_TENANT_TOKENS // 2 :] if corpus else ())
+        corpus.extend(output)
+        self.corpora[root] = corpus
+        self.nbytes += corpus.nbytes
+        while self.nbytes > self.most_bytes:
+            self.nbytes -= self.corpora.popitem(last=False)[1].nbytes
+
+
+@dataclass(slots=True)
+class _Trail:
+    own: Corpus
+    prediction: Corpus | None
+    followed: list[_Match]  # the best matches when the sequence had `len(own)` tokens
+    promising: bool = True
+
+
+class LookupDrafter:
+    def __init__(self, history: History | None = None) -> None:
+        self._history = history
+        self._trails: dict[Sequence, _Trail] = {}
+        self._spare_s = 0.0
+        self._turn = 0
+
+    def propose(self, proposals: list[Proposal], token_s: float) -> None:
+        """Sequences whose last lookup was in vain take turns, in time that drafts have saved."""
+        step_s = token_s * len(proposals)
+        self._spare_s = min(max(self._spare_s, -step_s) + _SPARE_TIME * step_s, step_s)
+        first = self._turn % len(proposals)
+        for proposal in proposals[first:] + proposals[:first]:
+            trail = self._trails.get(proposal.sequence)
+            if trail and not trail.promising:
+                if self._spare_s <= 0:
+                    continue
+                self._turn += 1
+            started = perf_counter()
+            trail = trail or self._start(proposal.sequence)
+            self._fill(proposal, trail)
+            gain = sum([max(0.0, chance - proposal.floor) for chance in proposal.chances])
+            saved_s = gain * token_s - (perf_counter() - started)
+            self._spare_s += saved_s
+            trail.promising = saved_s > 0
+
+    def forget(self, sequence: Sequence) -> None:
+        self._trails.pop(sequence, None)
+        if self._history:
+            output = sequence.tokens[len(sequence.job.request.prompt) :]
+            self._history.add(sequence.job.hasher.root, output)
+
+    def _start(self, sequence: Sequence) -> _Trail:
+        request = sequence.job.request
+        trail = self._trails[sequence] = _Trail(
+            Corpus(sequence.tokens[: len(request.prompt)]), None, []
+        )
+        if request.prediction:  # trust it from its first token
+            trail.prediction = Corpus(request.prediction)
+            trail.followed = [(LONGEST_MATCH // 2, trail.prediction, trail.own.first, _PREDICTION)]
+        return trail
+
+    def _fill(self, proposal: Proposal, trail: _Trail) -> None:
+        matches = trail.followed = self._matches(proposal.sequence, trail)
+        ahead = 0
+        while votes := _votes(matches, ahead):
+            token = max(votes, key=votes.__getitem__)
+            matches = [match for match in matches if _token(match, ahead) == token]
+            length, _, _, source = matches[0]
+            share = votes[token] / sum(votes.values())
+            agreement = 3 if share == 1 and len(matches) > 1 else (share > 0.6) + (share == 1)
+            kind = _kind(source, bisect_right(_LENGTH_CLASSES, length + ahead), agreement)
+            if not proposal.add(token, kind, any(match[3] == _PREDICTION for match in matches)):
+                break
+            ahead += 1
+
+    def _matches(self, sequence: Sequence, trail: _Trail) -> list[_Match]:
+        """Longest first. A copy in progress is followed, however many look-alikes are newer."""
+        tokens = sequence.tokens
+        new = tokens[len(trail.own) :]
+        trail.own.extend(new)
+        matches = {
+            (corpus, position + len(new)): (length + len(new), source)
+            for length, corpus, position, source in trail.followed
+            if length >= _LENGTH_CLASSES[3] and corpus.tokens[position : position + len(new)] == new
+        }
+        history = self._history and self._history.corpora.get(sequence.job.hasher.root)
+        for source, corpus in enumerate((trail.own, trail.prediction, history)):
+            for position, length in corpus.matches(tokens).items() if corpus else ():
+                matches.setdefault((corpus, position), (length, source))
+        found = [(length, *place, source) for place, (length, source) in matches.items()]
+        found.sort(key=lambda match: (-match[0], match[3] != _PREDICTION))
+        return found[:16]
+
+
+def _token(match: _Match, ahead: int) -> int:
+    tokens, position = match[1].tokens, match[2] + ahead
+    if position < len(tokens):
+        return tokens[position]
+    period = len(tokens) - match[2]  # a sequence that copies its own end is in a loop
+    return tokens[match[2] + ahead % period] if match[3] == _OWN and period > 0 else SEPARATOR
+
+
+def _votes(matches: list[_Match], ahead: int) -> dict[int, float]:
+    votes: dict[int, float] = {}
+    for match in matches:
+        if (token := _token(match, ahead)) != SEPARATOR:
+            votes[token] = votes.get(token, 0.0) + min(match[0] + ahead, 4 * LONGEST_MATCH) ** 2
+    return votes
+
+
+@cache
+def _kind(source: int, length_class: int, agreement: int) -> Kind:
+    length = _LENGTH_CLASSES[length_class - 1]
+    return Kind((source, length_class, agreement), length / (length + 5 - agreement))

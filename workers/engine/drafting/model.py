@@ -1,0 +1,128 @@
+"""Drafts from a smaller model, which has a paged cache of its own and shares the target's noise."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+from math import exp
+from time import perf_counter
+
+from ...cache.pool import BlockPool
+from ...cache.table import BlockTable
+from ...protocol.card import Capacity
+from ..costs import StepCosts, Work
+from ..sequence import Sequence
+from ..step import Draw, Result, Rule, Runner, Span, Step
+from .drafter import Kind, Proposal
+
+_CONFIDENCES = tuple(Kind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
+_UNSEEN = Kind("model", 0.7)  # a draft whose confidence is not known yet
+_GOOD_ENOUGH = 0.7  # a first draft this likely, from another drafter, is left alone
+
+
+@dataclass(slots=True)
+class _Mirror:
+    table: BlockTable
+    rule: Rule
+    computed: int = 0  # of the sequence's committed tokens
+    guessed: list[int] = field(default_factory=list)  # drafts whose KV follows those
+
+
+class ModelDrafter:
+    """A mirror catches up only when it is asked to draft, so an unused drafter costs nothing."""
+
+    def __init__(self, runner: Runner, capacity: Capacity, costs: StepCosts) -> None:
+        self.pool = BlockPool(capacity.blocks, len(capacity.windows))
+        self._runner, self._capacity, self._costs = runner, capacity, costs
+        self._mirrors: dict[Sequence, _Mirror] = {}
+        self._accepted, self._judged = _UNSEEN.prior, 1.0
+
+    def propose(self, proposals: list[Proposal], token_s: float) -> None:
+        active = [p for p in proposals if not p.chances or p.chances[0] < _GOOD_ENOUGH]
+        if not self._pays(active, token_s, fresh=True):
+            return
+        active = self._catch_up(active)
+        while self._pays(active, token_s):
+            active = self._run([(p, array("i", p.tokens[-1:])) for p in active])
+
+    def forget(self, sequence: Sequence) -> None:
+        if mirror := self._mirrors.pop(sequence, None):
+            self._settle(sequence, mirror)
+            mirror.table.release()
+        self.pool.drain_events()  # nobody follows this pool
+
+    def _pays(self, proposals: list[Proposal], token_s: float, fresh: bool = False) -> bool:
+        """Whether one more draft for each is expected to save more than a step here costs."""
+        usual = self._accepted / self._judged
+        gain = sum(max(0.0, (1.0 if fresh else p.chance) * usual - p.floor) for p in proposals)
+        count, context = len(proposals), sum(len(p.sequence.tokens) for p in proposals)
+        return count > 0 and gain * token_s > self._costs.seconds(Work(count, count, 0, context))
+
+    def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
+        budget, feeds = self._capacity.step_tokens, []
+        for proposal in proposals:
+            tokens = proposal.sequence.tokens
+            proposal.limit = min(proposal.limit, self._capacity.context_tokens - len(tokens))
+            if proposal.limit > 0 and budget:
+                mirror = self._mirror(proposal)
+                feed = tokens[mirror.computed : mirror.computed + budget]
+                feeds.append((proposal, feed))
+                budget -= len(feed)
+        return self._run(feeds)
+
+    def _mirror(self, proposal: Proposal) -> _Mirror:
+        sequence, capacity = proposal.sequence, self._capacity
+        if mirror := self._mirrors.get(sequence):
+            self._settle(sequence, mirror)
+            return mirror
+        table = BlockTable(self.pool, capacity.block_size, capacity.windows)
+        hashes = sequence.hashes[: (len(sequence.tokens) - 1) // capacity.block_size]
+        table.adopt(hashes[: table.match(hashes)])
+        rule = replace(proposal.rule, logprobs=0)
+        mirror = self._mirrors[sequence] = _Mirror(table, rule, table.published * table.block_size)
+        return mirror
+
+    def _settle(self, sequence: Sequence, mirror: _Mirror) -> None:
+        """Keep the KV of the drafts that came true."""
+        for guess, token in zip(
+            mirror.guessed, sequence.tokens[mirror.computed : -1], strict=False
+        ):
+            if guess != token:
+                break
+            mirror.computed += 1
+        mirror.guessed.clear()
+        hashes = sequence.job.hasher.extend(sequence.hashes, sequence.tokens)
+        mirror.table.commit(mirror.computed, hashes)
+
+    def _run(self, feeds: list[tuple[Proposal, "array[int]"]]) -> list[Proposal]:
+        """Feed one step. Return the proposals that got a draft and could use another."""
+        spans, draws, drawing = [], [], []
+        for proposal, feed in feeds:
+            mirror, tokens = self._mirrors[proposal.sequence], proposal.sequence.tokens
+            start = mirror.computed + len(mirror.guessed)
+            if not mirror.table.reserve(start, start + len(feed), []):
+                continue
+            spans.append(Span(feed, start, mirror.table.packed))
+            if start < len(tokens):
+                mirror.computed += len(feed)
+            else:
+                mirror.guessed += feed
+            if mirror.computed == len(tokens):
+                penalised = mirror.rule.sampling.penalised
+                history = tokens + array("i", mirror.guessed) if penalised else None
+                draws.append(Draw(len(spans) - 1, mirror.rule, history=history))
+                drawing.append(proposal)
+        if not spans:
+            return []
+        step, started = Step((), spans, draws), perf_counter()
+        result = self._runner.run(step)
+        self._costs.observe(Work.of(step), perf_counter() - started)
+        return [p for row, p in enumerate(drawing) if self._take(p, result, row)]
+
+    def _take(self, proposal: Proposal, result: Result, row: int) -> bool:
+        if not result.tokens[row]:
+            return False
+        if not self._mirrors[proposal.sequence].guessed:
+            proposal.clear()
+        kind = _CONFIDENCES[min(9, int(10 * exp(result.logprobs[row][0].logprob)))]
+        self._accepted = 0.99 * self._accepted + proposal.odds.chance(kind)
+        self._judged = 0.99 * self._judged + 1
+        return proposal.add(result.tokens[row][0], kind)

@@ -1,0 +1,120 @@
+"""Chooses, for each sequence and step, how many drafts are worth verifying."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from time import perf_counter
+
+from ..costs import StepCosts, Work
+from ..scheduler import Plan, Scheduler
+from ..search import Search
+from ..sequence import Job, Sequence
+from ..step import MAX_STEP_DRAFTS
+from .drafter import Drafter, Kind, Odds, Proposal
+
+_MEMORY = 0.98
+_SLOWEST_GAIN, _FASTEST_GAIN = 1.0, 2.0
+_CERTAIN = 0.98
+
+
+@dataclass(slots=True)
+class DraftCounts:
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Speculator:
+    """A draft is verified when its chance times a token's cost exceeds what it adds to the step."""
+
+    def __init__(self, drafters: list[Drafter], costs: StepCosts, max_drafts: int) -> None:
+        self.counts = DraftCounts()
+        self._drafters, self._costs, self._max_drafts = drafters, costs, max_drafts
+        self._acceptance: dict[bool, dict[Kind, tuple[float, float]]] = {False: {}, True: {}}
+        self._odds: defaultdict[Job, dict[Sequence, Odds]] = defaultdict(dict)
+        self._pending: dict[Sequence, tuple[Proposal, int]] = {}  # with how many are verified
+        self._steps_saved = self._steps_spent = 1.0  # recent, in plain decoding steps
+
+    def draft(
+        self, scheduler: Scheduler, plan: Plan, drawing: list[tuple[Search, Sequence]]
+    ) -> dict[Sequence, list[int]]:
+        """Reserve room for drafts after the last tokens of sequences that draw in this step."""
+        self._pending = {}
+        if not self._drafters or not drawing or not plan.budget:
+            return {}
+        started, count = perf_counter(), len(drawing)
+        context = sum([len(sequence.tokens) for _, sequence in drawing])
+        plain_s = self._costs.seconds(Work(count, count, 0, context))
+        gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
+        token_s = plain_s / count / gain
+        fed = scheduler.capacity.step_tokens - plan.budget
+        floor = self._costs.draft_seconds(fed, context // count) / token_s
+        proposals = self._propose(drawing, floor, token_s) if floor < _CERTAIN else []
+
+        lengths, expected, added_s = self._choose(proposals, fed, token_s)
+        drafts = {}
+        for proposal, length in zip(proposals, lengths, strict=True):
+            length = length and scheduler.make_room(plan, proposal.sequence, length)
+            self._pending[proposal.sequence] = proposal, length
+            if length:
+                drafts[proposal.sequence] = proposal.tokens[:length]
+        added_s += perf_counter() - started
+        self._steps_saved = _MEMORY * self._steps_saved + 1 + expected / count
+        self._steps_spent = _MEMORY * self._steps_spent + 1 + added_s / plain_s
+        return drafts
+
+    def judge(self, search: Search, sequence: Sequence, emitted: list[int]) -> None:
+        """Learn from what was emitted. That also tells of the first draft left unverified."""
+        if sequence not in self._pending:
+            return
+        proposal, verified = self._pending[sequence]
+        hits = 0
+        for draft, kind, token in zip(proposal.tokens, proposal.kinds, emitted, strict=False):
+            proposal.odds.observe(kind, draft == token)
+            hits += draft == token
+        accepted = min(hits, verified)
+        self.counts.drafted += verified
+        self.counts.accepted += accepted
+        search.output.accepted_prediction_tokens += sum(proposal.from_prediction[:hits])
+        search.output.rejected_prediction_tokens += sum(proposal.from_prediction[hits:verified])
+
+    def forget(self, job: Job) -> None:
+        for sequence in self._odds.pop(job, ()):
+            for drafter in self._drafters:
+                drafter.forget(sequence)
+
+    def _propose(
+        self, drawing: list[tuple[Search, Sequence]], floor: float, token_s: float
+    ) -> list[Proposal]:
+        proposals, searches = [], []
+        for search, sequence in drawing:
+            if (rule := search.drafting_rule(sequence)) is None:
+                continue
+            odds = self._odds[sequence.job]
+            if sequence not in odds:
+                odds[sequence] = Odds(self._acceptance[rule.temperature > 0])
+            limit = min(self._max_drafts, rule.max_length - len(sequence.tokens) - 1)
+            if limit > 0:
+                proposals.append(Proposal(sequence, rule, odds[sequence], limit, floor))
+                searches.append(search)
+        for drafter in self._drafters if proposals else ():
+            drafter.propose(proposals, token_s)
+        for search, proposal in zip(searches, proposals, strict=True):
+            if proposal.tokens:
+                del proposal.chances[search.usable_drafts(proposal.sequence, proposal.tokens) :]
+        return [proposal for proposal in proposals if proposal.tokens]
+
+    def _choose(
+        self, proposals: list[Proposal], fed: int, token_s: float
+    ) -> tuple[list[int], float, float]:
+        """Take the likeliest drafts while they pay. Return the lengths, their gain and cost."""
+        ranked = sorted(
+            [(chance, at) for at, p in enumerate(proposals) for chance in p.chances], reverse=True
+        )
+        lengths, expected, added_s = [0] * len(proposals), 0.0, 0.0
+        for taken, (chance, at) in enumerate(ranked[:MAX_STEP_DRAFTS]):
+            cost_s = self._costs.draft_seconds(fed + taken, len(proposals[at].sequence.tokens))
+            if chance * token_s <= cost_s:
+                break
+            lengths[at] += 1
+            expected += chance
+            added_s += cost_s
+        return lengths, expected, added_s

@@ -1,0 +1,186 @@
+"""One step of continuous batching: schedule, draft, run, verify, commit."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+from ..protocol.card import WorkerCard
+from ..protocol.errors import InvalidRequest, RequestError
+from ..protocol.events import Load, Stats
+from ..protocol.outputs import Output
+from ..protocol.requests import Request
+from .beams import BeamSearch
+from .costs import StepCosts, Work
+from .drafting.speculator import Speculator
+from .grammar import Grammar
+from .samples import Samples
+from .scheduler import Plan, Scheduler
+from .search import Search, Vocabulary
+from .sequence import Job, Sequence
+from .step import Result, Runner, Span, Step
+
+_NO_DRAFTS: list[int] = []
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What an engine is given, so that it needs no tensors of its own."""
+
+    runner: Runner
+    costs: StepCosts
+    speculator: Speculator
+    vocabulary: Vocabulary
+    compile_grammar: Callable[[str], Grammar]
+    max_adapters: int = 0
+    greedy_only: bool = False
+
+
+class Engine:
+    """`prepare` may run on any thread. Everything else belongs to one."""
+
+    def __init__(self, card: WorkerCard, parts: Parts) -> None:
+        self.card, self.parts = card, parts
+        self.scheduler = Scheduler(card.capacity, parts.max_adapters)
+        self._searches: dict[Job, Search] = {}
+        self._jobs: dict[str, Job] = {}
+        self._batch_sizes: Counter[int] = Counter()
+        self._sequences, self._busy_s = 0, 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not self._jobs
+
+    @property
+    def stats(self) -> Stats:
+        sizes, drafts = dict(self._batch_sizes), self.parts.speculator.counts
+        return Stats(
+            steps=sum(sizes.values()),
+            sequences=self._sequences,
+            batch_sizes=sizes,
+            busy_s=self._busy_s,
+            drafts=drafts.drafted,
+            accepted_drafts=drafts.accepted,
+            preemptions=self.scheduler.preemptions,
+            evictions=self.scheduler.pool.evictions,
+        )
+
+    def load(self) -> Load:
+        return self.scheduler.load(self.parts.costs.rates, self.parts.runner.resident_adapters())
+
+    def prepare(self, request: Request) -> Search:
+        """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
+        self._check(request)
+        parts = self.parts
+        job, extras = (
+            Job(request, self.card.identity.hasher(request)),
+            parts.runner.prepare(request),
+        )
+        if request.beams:
+            return BeamSearch(job, parts.vocabulary, extras, request.beams)
+        grammar = parts.compile_grammar(request.grammar) if request.grammar else None
+        return Samples(job, parts.vocabulary, extras, grammar)
+
+    def add(self, search: Search) -> None:
+        self.cancel(search.request.id)  # a router may retry here before its cancellation arrives
+        self._jobs[search.request.id] = search.job
+        self._searches[search.job] = search
+        self.scheduler.add(search.job)
+
+    def cancel(self, request_id: str) -> None:
+        if job := self._jobs.pop(request_id, None):
+            del self._searches[job]
+            self.parts.speculator.forget(job)
+            self.scheduler.remove(job)
+
+    def step(self) -> list[Output]:
+        return self.run(self.scheduler.schedule())
+
+    def run(self, plan: Plan) -> list[Output]:
+        if not plan.sequences:
+            return []
+        searches = [self._searches[sequence.job] for sequence in plan.sequences]
+        step = self._build(plan, searches)
+        started = perf_counter()
+        result = self.parts.runner.run(step)
+        seconds = perf_counter() - started
+        self.parts.costs.observe(Work.of(step), seconds)
+        self._busy_s += seconds
+        self._sequences += len(step.spans)
+        self._batch_sizes[1 << (len(step.spans) - 1).bit_length()] += 1
+        return self._commit(plan, searches, step, result)
+
+    def _build(self, plan: Plan, searches: list[Search]) -> Step:
+        planned = list(zip(searches, plan.sequences, plan.counts, strict=True))
+        drawing = {
+            index: (search, sequence)
+            for index, (search, sequence, count) in enumerate(planned)
+            if sequence.computed + count == len(sequence.tokens) and search.draws
+        }
+        drafts = self.parts.speculator.draft(self.scheduler, plan, list(drawing.values()))
+        spans, draws, scorings = [], [], []
+        for index, (search, sequence, count) in enumerate(planned):
+            start = sequence.computed
+            span = Span(
+                sequence.tokens[start : start + count], start, sequence.table.packed, search.extras
+            )
+            spans.append(span)
+            if search.scoring and (scoring := search.scoring_of(span, index)):
+                scorings.append(scoring)
+            if index in drawing:
+                guesses = drafts.get(sequence, _NO_DRAFTS)
+                span.tokens.extend(guesses)
+                draws.append(search.draw(sequence, index, guesses))
+        return Step(plan.copies, spans, draws, scorings)
+
+    def _commit(
+        self, plan: Plan, searches: list[Search], step: Step, result: Result
+    ) -> list[Output]:
+        scheduler, speculator = self.scheduler, self.parts.speculator
+        for scoring, scores in zip(step.scorings, result.scores, strict=True):
+            searches[scoring.span].add_scores(scores)
+        touched: dict[Search, None] = {}
+        if len(step.draws) < len(step.spans):
+            for index in sorted({*range(len(step.spans))} - {draw.span for draw in step.draws}):
+                self._feed(searches[index], plan.sequences[index], plan.counts[index], touched)
+        for row, (draw, tokens) in enumerate(zip(step.draws, result.tokens, strict=True)):
+            search, sequence = searches[draw.span], plan.sequences[draw.span]
+            touched[search] = None
+            try:
+                search.commit(scheduler, sequence, tokens, result.logprobs.get(row))
+            except RequestError as error:
+                search.output.error = error
+            speculator.judge(search, sequence, tokens)
+        outputs = [search.take_output() for search in touched if search.has_news]
+        for output in outputs:
+            if output.finished:
+                self.cancel(output.request_id)
+        return outputs
+
+    def _feed(
+        self, search: Search, sequence: Sequence, count: int, touched: dict[Search, None]
+    ) -> None:
+        """Commit a span that drew nothing: a chunk, or the end of a request for no tokens."""
+        if search not in touched:
+            self.scheduler.advance(sequence, sequence.computed + count)
+            if sequence.computed == len(sequence.tokens):
+                search.finish_empty(self.scheduler)
+                touched[search] = None
+
+    def _check(self, request: Request) -> None:
+        self.card.capacity.check(request)
+        size, sampling = self.card.vocabulary, request.sampling
+        for name, ids in {
+            "prompt": request.prompt,
+            "prediction": request.prediction,
+            "logit_bias": sampling.logit_bias,
+            "stop_token_ids": request.stops.token_ids,
+        }.items():
+            if ids and not 0 <= min(ids) <= max(ids) < size:
+                raise InvalidRequest(f"{name} holds a token id outside 0 to {size - 1}.", name)
+        if self.parts.greedy_only and not request.beams and any(sampling.temperatures):
+            raise InvalidRequest(
+                f"temperature is {max(sampling.temperatures)}, but this model is served with the "
+                "greedy strategy, which accepts only 0.",
+                "temperature",
+            )

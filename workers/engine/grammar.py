@@ -1,0 +1,63 @@
+"""Structured output: which tokens a grammar allows, also after each of a run of drafts."""
+
+from collections.abc import Callable, Sequence
+from threading import Lock
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from ..protocol.errors import InvalidRequest
+
+
+class Grammar:
+    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+
+    def fork(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocabulary)
+
+    def allowed_run(self, tokens: list[int]) -> int:
+        """How many of `tokens` could follow one another from here."""
+        return self._matcher.validate_tokens(tokens)
+
+    def masks(self, drafts: Sequence[int]) -> np.ndarray:
+        """A row of bits for the next token, and one for the token after each allowed draft."""
+        rows = [self._matcher.compute_bitmask()]
+        for draft in drafts:
+            self._matcher.consume_token(draft)
+            rows.append(self._matcher.compute_bitmask())
+        self._matcher.rollback(len(drafts))
+        words = np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), -1)
+        return words[:, : -(-self._vocabulary // 32)]
+
+    def add(self, token: int) -> bool:
+        """Return whether nothing more can follow."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequest(
+                f"The output format cannot be enforced: {self._matcher.get_error()}",
+                "response_format",
+            )
+
+
+class GrammarCompiler:
+    """Indexing the vocabulary takes about a second, so it waits for the first grammar."""
+
+    def __init__(self, index_vocabulary: Callable[[], LLTokenizer], vocabulary: int) -> None:
+        self._index_vocabulary, self._vocabulary = index_vocabulary, vocabulary
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = Lock()
+
+    def __call__(self, source: str) -> Grammar:
+        with self._lock:
+            self._tokenizer = self._tokenizer or self._index_vocabulary()
+        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0), self._vocabulary)
+        grammar.check()
+        grammar.masks(())  # the first mask is the slow one
+        grammar.check()
+        return grammar

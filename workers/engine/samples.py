@@ -1,0 +1,99 @@
+"""Sampling: `n` independent answers that share one prefill."""
+
+from collections.abc import Reversible
+from dataclasses import dataclass
+
+from ..protocol.errors import InvalidRequest
+from ..protocol.outputs import Delta, TokenLogprobs
+from ..protocol.requests import Progress
+from .answer import Answer
+from .grammar import Grammar
+from .scheduler import Scheduler
+from .search import Search, Vocabulary
+from .sequence import Job, Sequence
+from .step import Draw, Rule
+
+
+@dataclass(slots=True)
+class _Sample:
+    index: int
+    rule: Rule
+    answer: Answer
+    grammar: Grammar | None
+    reasoning: bool = False
+
+
+class Samples(Search):
+    def __init__(
+        self, job: Job, vocabulary: Vocabulary, extras: object, grammar: Grammar | None
+    ) -> None:
+        super().__init__(job, vocabulary, extras)
+        request = job.request
+        self._penalised = request.sampling.penalised
+        self._samples: dict[Sequence, _Sample] = {}
+        for index, progress in enumerate(request.resume or [Progress()] * request.n):
+            if progress.finished:
+                continue
+            answer = Answer(request.stops, vocabulary.decode, request.prompt)
+            sample = _Sample(index, self._rule(index), answer, grammar and grammar.fork())
+            self._follow_reasoning(sample, request.prompt)
+            self._add(sample, list(progress.token_ids))
+            self._samples[job.add_sequence(progress.token_ids)] = sample
+
+    def drafting_rule(self, sequence: Sequence) -> Rule | None:
+        sample = self._samples[sequence]
+        return sample.rule if self.request.speculative and not sample.reasoning else None
+
+    def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
+        if self.vocabulary.reasoning and self.vocabulary.reasoning[0] in drafts:
+            drafts = drafts[: drafts.index(self.vocabulary.reasoning[0])]
+        grammar = self._samples[sequence].grammar
+        return grammar.allowed_run(drafts) if grammar else len(drafts)
+
+    def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
+        sample = self._samples[sequence]
+        history = sequence.tokens[:] if self._penalised else None
+        masks = sample.grammar.masks(drafts) if sample.grammar else None
+        return Draw(span, sample.rule, len(drafts), history, masks, sample.reasoning)
+
+    def commit(
+        self,
+        scheduler: Scheduler,
+        sequence: Sequence,
+        tokens: list[int],
+        logprobs: list[TokenLogprobs] | None,
+    ) -> None:
+        sample = self._samples[sequence]
+        if not tokens:
+            if sample.grammar:
+                sample.grammar.check()
+            raise InvalidRequest(
+                "No token can follow: min_tokens and the output format exclude them all, or the "
+                "model's logits are not finite."
+            )
+        text = self._add(sample, tokens)
+        sequence.tokens.extend(tokens)
+        scheduler.advance(sequence, len(sequence.tokens) - 1)
+        reason = sample.answer.finish_reason
+        self.output.deltas.append(
+            Delta(sample.index, tokens, text, logprobs and logprobs[: len(tokens)], reason)
+        )
+        if reason:
+            scheduler.free(sequence)
+
+    def _add(self, sample: _Sample, tokens: list[int]) -> str:
+        """Return the new text, and cut `tokens` after the one that ends the answer."""
+        answer, grammar, text = sample.answer, sample.grammar, ""
+        for count, token in enumerate(tokens, 1):
+            text += answer.add(token, grammar is not None and grammar.add(token))
+            if answer.finish_reason:
+                del tokens[count:]
+                break
+        self._follow_reasoning(sample, tokens)
+        return text
+
+    def _follow_reasoning(self, sample: _Sample, tokens: Reversible[int]) -> None:
+        if markers := self.vocabulary.reasoning:
+            last = next((token for token in reversed(tokens) if token in markers), None)
+            if last is not None:
+                sample.reasoning = last == markers[0]

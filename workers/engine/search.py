@@ -1,0 +1,117 @@
+"""What sampling and beam search have in common: they turn a request's draws into its output."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from hashlib import blake2b
+from time import monotonic
+
+from ..protocol.outputs import Delta, Output, Prefill, TokenLogprobs
+from .scheduler import Scheduler
+from .sequence import Job, Sequence
+from .step import Draw, Rule, Scoring, Span
+from .text import Decode
+
+_LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the answer is greedy anyway
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    decode: Decode
+    reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
+
+
+def noise_key(seed: int, sample: int) -> int:
+    digest = blake2b(f"{seed}/{sample}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+class Search(ABC):
+    """A request from its arrival to its last output."""
+
+    def __init__(self, job: Job, vocabulary: Vocabulary, extras: object) -> None:
+        self.job, self.request, self.vocabulary, self.extras = job, job.request, vocabulary, extras
+        self.output = Output(self.request.id)
+        self.draws = self.request.stops.max_tokens > 0
+        self.scoring = self.request.prompt_logprobs and len(self.request.prompt) > 1
+        self._scores: list[TokenLogprobs] = []
+        self._arrived = monotonic()
+        self._announced = False
+        if self.scoring:
+            job.reusable_tokens = 0
+
+    @abstractmethod
+    def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw: ...
+
+    @abstractmethod
+    def commit(
+        self,
+        scheduler: Scheduler,
+        sequence: Sequence,
+        tokens: list[int],
+        logprobs: list[TokenLogprobs] | None,
+    ) -> None:
+        """Take what a sequence drew: extend, fork or free sequences, and add to `output`."""
+
+    def drafting_rule(self, sequence: Sequence) -> Rule | None:
+        """The sequence's rule, if it can use drafts."""
+        return None
+
+    def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
+        """How many of these drafts could be accepted at all."""
+        return 0
+
+    def finish_empty(self, scheduler: Scheduler) -> None:
+        """End a request for no tokens, once its prompt is computed."""
+        logprobs = self.request.logprobs is not None
+        self.output.deltas += [
+            Delta(index, [], "", [] if logprobs else None, "length")
+            for index in range(self.request.n)
+        ]
+        scheduler.branch(self.job, [])
+
+    def scoring_of(self, span: Span, index: int) -> Scoring | None:
+        """The part of a span whose next prompt tokens are not scored yet."""
+        first, end = len(self._scores), span.start + len(span.tokens)
+        targets = self.request.prompt[first + 1 : end + 1]
+        offset = first - span.start
+        return Scoring(index, offset, targets, self._alternatives()) if targets else None
+
+    def add_scores(self, scores: list[TokenLogprobs]) -> None:
+        self._scores += scores
+        self.scoring = len(self._scores) < len(self.request.prompt) - 1
+        self.job.reusable_tokens = len(self._scores) if self.scoring else None
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.output.deltas or self.output.error) or not self._announced
+
+    def take_output(self) -> Output:
+        output, self.output = self.output, Output(self.request.id)
+        output.finished = not self.job.sequences or output.error is not None
+        if not self._announced:
+            self._announced = True
+            output.prefill = Prefill(
+                cached_tokens=self.job.cached_tokens or 0,
+                queue_s=max(0.0, self.job.admitted_at - self._arrived),
+                logprobs=self._scores if self.request.prompt_logprobs else None,
+            )
+        return output
+
+    def _alternatives(self) -> int:
+        asked = self.request.logprobs
+        return -1 if asked is None else min(asked, self.vocabulary.size)
+
+    def _rule(self, sample: int) -> Rule:
+        request, prompt = self.request, len(self.request.prompt)
+        temperature = request.sampling.temperatures[sample]
+        return Rule(
+            sampling=request.sampling,
+            temperature=temperature if temperature >= _LOWEST_TEMPERATURE else 0.0,
+            key=noise_key(request.sampling.seed, sample),
+            prompt_length=prompt,
+            min_length=prompt + request.stops.min_tokens,
+            max_length=prompt + request.stops.max_tokens,
+            stop_tokens=request.stops.token_ids,
+            logprobs=self._alternatives(),
+        )

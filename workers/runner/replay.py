@@ -1,0 +1,66 @@
+"""Records a forward pass once for each shape, and replays it with no Python in between."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from torch import Tensor
+
+from ..models.decoder import Batch, Decoder
+from ..protocol.card import Capacity
+from .inputs import Inputs, Shape
+
+_EXACT_RECORDINGS = 256
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The shapes that steps are padded to, where recording is too slow to do for every shape."""
+
+    spans: Sequence[int]
+    tokens: Sequence[int]
+
+    def shapes(self, capacity: Capacity) -> list[Shape]:
+        """Smallest first. A span has at least one token, so no shape has more spans than tokens."""
+        tokens = {min(count, capacity.step_tokens) for count in self.tokens}
+        spans = {min(count, capacity.sequences) for count in self.spans}
+        return sorted({Shape(t, min(s, t)) for t in tokens for s in spans})
+
+
+class Replays:
+    """With buckets, a step beyond the largest runs unrecorded. Without, all are recorded."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        inputs: Inputs,
+        cache: Tensor,
+        capacity: Capacity,
+        buckets: Buckets | None,
+    ) -> None:
+        self._decoder, self._inputs, self._cache = decoder, inputs, cache
+        self._most_spans = capacity.sequences
+        self.shapes = None if buckets is None else buckets.shapes(capacity)
+        self._recorded = lru_cache(None if buckets else _EXACT_RECORDINGS)(self._record)
+
+    def fit(self, tokens: int, spans: int, adapters: bool) -> Shape:
+        if self.shapes is None:  # empty spans cost nothing, and make recordings fewer
+            return Shape(tokens, min(tokens, self._most_spans), adapters)
+        for shape in self.shapes:
+            if shape.tokens >= tokens and shape.spans >= spans:
+                return Shape(shape.tokens, shape.spans, adapters)
+        return Shape(tokens, spans, adapters)
+
+    def prepare(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+        """Recording may run the layers, so call this after `Inputs.fill` and before `embed`."""
+        if self.shapes is None or shape._replace(adapters=False) in self.shapes:
+            return self._recorded(shape)
+        return self._unrecorded(shape)
+
+    def _unrecorded(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+        batch = self._inputs.batch(shape)
+        return batch, partial(self._decoder.run_layers, batch, self._cache)
+
+    def _record(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+        batch, launches = self._unrecorded(shape)
+        return batch, self._decoder.kernels.record(launches)
