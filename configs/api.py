@@ -153,6 +153,7 @@ class Limits(Section):
     json_depth: int = Field(64, ge=8, le=200, description="Of a body, schemas included.")
     json_values: PositiveInt = Field(2**21, description="In one body.")
     schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
+    schema_properties: PositiveInt = Field(5000, description="In the same.")
     messages: PositiveInt = 4096
     tools: PositiveInt = 512
     stops: PositiveInt = Field(256, description="Entries in each of the three lists of stops.")

@@ -5,7 +5,9 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from ...configs.api import Limits
 from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.stack import on_deep_stack
 from .checks import check_count
 from .reasoning import CLOSER, OPENER, Thinking
 from .schemas import Function, Generation, SchemaFormat
@@ -19,10 +21,10 @@ _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$def
 class Grammar:
     """Lark rules, collected as each part of an answer is described."""
 
-    def __init__(self, tokenizer: Tokenizer, most_bytes: int) -> None:
-        self._tokenizer = tokenizer
-        self._most_bytes = most_bytes
-        self._bytes = 0
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._tokenizer, self._limits = tokenizer, limits
+        self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
+        self._bytes = self._properties = 0
         self._rules = [r"TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
 
     def of_completion(self, body: Generation) -> str | None:
@@ -88,9 +90,11 @@ class Grammar:
         if "x-guidance" in schema:
             raise _unenforceable(field, whose, "the keyword x-guidance is not supported")
         self._bytes += len(json.dumps(schema))
-        check_count(field, self._bytes, self._most_bytes, "bytes of schema")
+        check_count(field, self._bytes, self._limits.schema_bytes, "bytes of schema")
+        self._properties += _count_properties(schema)
+        check_count(field, self._properties, self._limits.schema_properties, "schema properties")
         text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
-        _validate(LLMatcher.grammar_from_json_schema(text), field, whose)
+        self._schemas.append((field, whose, text))
         return self._rule(f"%json {text}")
 
     def _rule(self, definition: str, attributes: str = "") -> str:
@@ -100,8 +104,12 @@ class Grammar:
 
     def _start(self, definition: str, field: str) -> str:
         grammar = "\n".join([f"start: {definition}", *self._rules])
-        _validate(grammar, field)
-        return grammar
+        if (problem := _problem(grammar)) is None:
+            return grammar
+        for own_field, whose, text in self._schemas:
+            if own_problem := _problem(f'{{"grammars": [{{"json_schema": {text}}}]}}'):
+                raise _unenforceable(own_field, whose, own_problem)
+        raise _unenforceable(field, "", problem)
 
 
 def _lists_all_its_arguments(schema: dict[str, Any]) -> bool:
@@ -115,11 +123,21 @@ def _lists_all_its_arguments(schema: dict[str, Any]) -> bool:
     )
 
 
-def _validate(grammar: str, field: str, whose: str = "") -> None:
+def _count_properties(value: Any) -> int:
+    """The time to compile an object grows faster than the number of names in it."""
+    if isinstance(value, list):
+        return sum(map(_count_properties, value))
+    if not isinstance(value, dict):
+        return 0
+    names = (value.get("properties"), value.get("required"))
+    own = max(len(each) if isinstance(each, (dict, list)) else 0 for each in names)
+    return own + sum(map(_count_properties, value.values()))
+
+
+def _problem(grammar: str) -> str | None:
     """A warning means that something would be dropped, so it counts as an error."""
-    _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
-    if problems:
-        raise _unenforceable(field, whose, problems[0][:500])
+    _, problems = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+    return problems[0][:500] if problems else None
 
 
 def _unenforceable(field: str, whose: str, reason: str) -> InvalidRequest:

@@ -50,7 +50,7 @@ class Job(Generic[Given]):
         )
 
     def grammar(self) -> Grammar:
-        return Grammar(self.model.tokenizer, self.limits.schema_bytes)
+        return Grammar(self.model.tokenizer, self.limits)
 
     def tokenize(self, text: str, field: str, templated: bool) -> list[int]:
         """A text that is far too long is never tokenized whole."""

@@ -1,0 +1,26 @@
+"""Room for llguidance, which recurses along a schema's references and properties.
+
+A chain of 2,000 references overflows an ordinary thread's stack and ends the process. llguidance
+gives up at 50,000 subschemas, which need about 100 MB. Pages never touched cost nothing.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_STACK_BYTES = 2**28
+_SIZE_LOCK = threading.Lock()  # the size is a setting of the whole process
+
+
+def on_deep_stack(compile_grammar: Callable[[], Result]) -> Result:
+    with ThreadPoolExecutor(1) as executor:
+        with _SIZE_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = executor.submit(compile_grammar)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
