@@ -1,0 +1,97 @@
+"""Chooses tiles and splits for attention from shapes alone, so that a graph fits any contents."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..interface import Heads, Pages
+from .attention_kernels import attend_pages, attend_segments, merge_splits
+from .gpu import Gpu
+
+_MAX_SPLITS = 32
+_NO_WINDOW = 2**30
+_KEY_TILE_BYTES = 16_384  # with three stages of K and V, shared memory fits every supported card
+_LOG2_E = math.log2(math.e)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    warps: int
+    programs_per_processor: int  # keys are split until there are this many
+
+
+_NARROW = Tiling(16, 4, 4)  # for decoding and verification, which wait for memory
+_MEDIUM = Tiling(64, 4, 2)
+_WIDE = Tiling(128, 8, 1)  # for prefill, which waits for the tensor cores
+
+
+def paged_attention(
+    gpu: Gpu, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+) -> None:
+    tokens, spans = len(queries), len(pages.lengths)
+    if not tokens or not spans:
+        return
+    rows = tokens * heads.queries // heads.kv
+    tiling = _NARROW if rows <= 2 * _NARROW.rows * spans else _prefill_tiling(queries, heads)
+    busy = max(spans, rows // tiling.rows) * heads.kv
+    splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
+    places = tokens * heads.queries * splits if splits > 1 else 1
+    parts, log_masses = gpu.scratch(places, heads.size), gpu.scratch(places)
+    constants = _constants(queries, heads, tiling)
+
+    gpu.launch_triton(
+        attend_pages,
+        (rows // tiling.rows + spans, heads.kv, splits),
+        *(queries, queries.stride(0), cache, cache.stride(0), out, out.stride(0)),
+        *(parts, log_masses, pages.starts, pages.lengths, pages.table_starts, pages.tables, spans),
+        min(pages.window or _NO_WINDOW, _NO_WINDOW),
+        scale * _LOG2_E,
+        BLOCK=pages.block_size,
+        **constants,
+    )
+    if splits > 1:
+        gpu.launch_triton(
+            merge_splits,
+            (tokens, heads.queries),
+            *(parts, log_masses, splits, out, out.stride(0)),
+            SIZE=heads.size,
+            PADDED=constants["PADDED"],
+            MAX_SPLITS=_MAX_SPLITS,
+        )
+
+
+def segment_attention(
+    gpu: Gpu, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+) -> None:
+    rows, spans = len(qkv) * heads.queries // heads.kv, len(starts) - 1
+    if not rows or not spans:
+        return
+    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))  # most segments are short
+    gpu.launch_triton(
+        attend_segments,
+        (rows // tiling.rows + spans, heads.kv),
+        *(qkv, qkv.stride(0), out, out.stride(0), starts, spans, scale * _LOG2_E),
+        **_constants(qkv, heads, tiling),
+    )
+
+
+def _prefill_tiling(queries: Tensor, heads: Heads) -> Tiling:
+    """The most rows whose sums stay in registers. Float32 does not run on the tensor cores."""
+    if queries.itemsize == 4:
+        return _NARROW
+    return _WIDE if heads.size <= 128 else _MEDIUM
+
+
+def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:
+    padded = max(16, 1 << (heads.size - 1).bit_length())
+    return {
+        "KV_HEADS": heads.kv,
+        "GROUP": heads.queries // heads.kv,
+        "SIZE": heads.size,
+        "PADDED": padded,
+        "ROWS": tiling.rows,
+        "KEYS": max(16, min(64, _KEY_TILE_BYTES // (padded * queries.itemsize))),
+        "num_warps": tiling.warps,
+        "num_stages": 3,
+    }

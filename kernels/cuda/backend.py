@@ -1,0 +1,169 @@
+"""The CUDA back end. Weights, activations and cache have one type; sums and logits are float32.
+
+With float32 as that type nothing is rounded to 16 bits, and nothing uses the tensor cores.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..draws import Draws, Logprobs, Strategy, Verdicts
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from . import attention, lora
+from .gpu import Gpu
+from .programs import ACTIVATIONS, layer_program, sampling_program
+from .raw import RawKernel, load_program
+
+_WARP = 32
+_PACK_BYTES = 16
+_SCORES_PER_THREAD = 16  # at least; more once a block is full
+
+
+class CudaKernels(Kernels):
+    name = "cuda"
+
+    def __init__(self, weight_dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+        self.gpu = gpu or Gpu()
+        self.device = self.gpu.device
+        self.dtype = self.weight_dtype = self.cache_dtype = weight_dtype
+        self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
+        self._layers: dict[int, dict[str, RawKernel]] = {}  # by the elements in a pack
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        def moved(tensor: Tensor) -> Tensor:
+            return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
+
+        return Matrix(moved(weight), None if bias is None else moved(bias), *weight.shape)
+
+    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
+        shape = (layers, blocks, 2, heads.kv, block_size, heads.size)
+        return self.gpu.scratch(*shape, dtype=self.cache_dtype)
+
+    def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        return self.gpu.capture(launches)
+
+    def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        width = table.inputs
+        kernel, packs = self._layer_kernel("embed", width, table.data, out)
+        kernel((len(out),), _threads(packs), tokens, table.data, scale, out, width)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if len(x):
+            self.gpu.multiply(x, matrix.data, matrix.bias, out)
+
+    def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
+        lora.add_lora(self.gpu, x, bank, slots, out)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        tokens, width = x.shape
+        kernel, packs = self._layer_kernel("rms_norm", width, x, residual, weight, out)
+        kernel((tokens,), _threads(packs), x, residual, weight, eps, out, width)
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        residual: Tensor | None = None,
+    ) -> None:
+        tokens, width = x.shape
+        kernel, packs = self._layer_kernel("layer_norm", width, x, residual, weight, bias, out)
+        kernel((tokens,), _threads(packs), x, residual, weight, bias, eps, out, width)
+
+    def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
+        tokens, width = x.shape
+        kernel, packs = self._layer_kernel("activate", width, x, up, out)
+        threads = _threads(packs, 256)
+        kernel((tokens, -(-packs // threads)), threads, x, ACTIVATIONS.index(kind), up, out, width)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        positions: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        query_norm, key_norm, eps = (
+            (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
+        )
+        kernel, packs = self._layer_kernel(
+            "rotate_and_store", heads.size // 2, qkv, rotary, cache, query_norm, key_norm
+        )
+        team = min(_WARP, 1 << (packs - 1).bit_length())
+        needed = team * (heads.queries + 2 * heads.kv)
+        threads = _threads(needed, 128)
+        kernel(
+            (len(qkv), -(-needed // threads)),
+            threads,
+            *(qkv, positions, rotary, query_norm, key_norm, eps),
+            *(cache, pages.slots, pages.block_size, heads.queries, heads.kv, heads.size, team),
+        )
+
+    def paged_attention(
+        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+    ) -> None:
+        attention.paged_attention(self.gpu, queries, heads, scale, cache, pages, out)
+
+    def segment_attention(
+        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+    ) -> None:
+        attention.segment_attention(self.gpu, qkv, heads, scale, starts, out)
+
+    def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
+        width = cache.stride(1)
+        kernel, packs = self._layer_kernel("copy_blocks", width, cache)
+        kernel((len(pairs), len(cache)), _threads(packs), cache, pairs, width)
+
+    def sample(
+        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+    ) -> None:
+        count, rows, vocabulary = len(out.tokens), len(out.counts), logits.shape[1]
+        blocks = min(count, self.gpu.processors)
+        scratch = self.gpu.scratch(blocks, vocabulary)
+        winners, standings = self.gpu.scratch(2, count, dtype=torch.int32)
+        rules = (draws, rows, int(strategy), window)
+        self._sampling["judge_draws"](
+            (blocks,),
+            _threads(vocabulary // _SCORES_PER_THREAD),
+            *(logits, vocabulary, count, *rules, scratch, winners, standings, out.tokens),
+        )
+        self._sampling["verify_rows"](
+            (-(-rows // _WARP),),
+            _WARP,
+            *(*rules, winners, standings, out.tokens, out.counts, out.reasons),
+        )
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
+        vocabulary = logits.shape[1]
+        self._sampling["logprobs"](
+            (len(tokens),),
+            _threads(vocabulary // _SCORES_PER_THREAD),
+            *(logits, vocabulary, tokens, counts, out.chosen, out.top_tokens, out.top_values),
+        )
+
+    def _layer_kernel(
+        self, name: str, width: int, *tensors: Tensor | None
+    ) -> tuple[RawKernel, int]:
+        """The kernel with the widest packs that the tensors allow, and the packs in `width`."""
+        offsets = width * self.dtype.itemsize
+        for tensor in tensors:
+            if tensor is not None:
+                offsets |= tensor.data_ptr()
+                offsets |= tensor.stride(0) * tensor.itemsize if tensor.ndim > 1 else 0
+        lanes = 1 if offsets % _PACK_BYTES else _PACK_BYTES // self.dtype.itemsize
+        if lanes not in self._layers:
+            program = layer_program(self.dtype, lanes)
+            self._layers[lanes] = load_program(self.gpu, program, self.dtype)
+        return self._layers[lanes][name], width // lanes
+
+
+def _threads(wanted: int, most: int = 1024) -> int:
+    return min(most, max(1, -(-wanted // _WARP)) * _WARP)

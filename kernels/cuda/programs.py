@@ -1,0 +1,45 @@
+"""Joins the .cu files into the programs that NVRTC compiles, with their constants from Python."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from ..draws import MAX_SCORE, Mode, Reason, Strategy
+from ..interface import Activation
+
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+ELEMENT_TYPES = {
+    torch.bfloat16: "#include <cuda_bf16.h>\nusing T = __nv_bfloat16;",
+    torch.float16: "#include <cuda_fp16.h>\nusing T = __half;",
+    torch.float32: "using T = float;",
+}
+
+
+def layer_program(dtype: torch.dtype, lanes: int) -> str:
+    prelude = [
+        ELEMENT_TYPES[dtype],
+        f"constexpr int LANES = {lanes};",
+        _constants((kind.upper(), code) for code, kind in enumerate(ACTIVATIONS)),
+    ]
+    return _joined(prelude, "block.cuh", "packs.cuh", "layers.cu", "cache.cu")
+
+
+def sampling_program() -> str:
+    prelude = [
+        f"constexpr float MAX_SCORE = {MAX_SCORE}f;",
+        _constants((member.name, member.value) for member in (*Strategy, *Mode, *Reason)),
+    ]
+    return _joined(prelude, "block.cuh", "scores.cuh", "sampling.cu", "logprobs.cu")
+
+
+def _constants(values: Iterable[tuple[str, int]]) -> str:
+    return "\n".join(f"constexpr int {name} = {value};" for name, value in values)
+
+
+def _joined(prelude: list[str], *names: str) -> str:
+    # Not #include: CuPy's disk cache would miss a change to an included file.
+    folder = Path(__file__).parent
+    files = [f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in names]
+    return "\n".join(prelude + files)

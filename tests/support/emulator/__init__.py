@@ -1,0 +1,92 @@
+"""A stand-in for `kernels.cuda.gpu.Gpu`, under which the CUDA back end runs on the host.
+
+It cannot show a GPU's rounding, inline PTX, or races between blocks.
+"""
+
+from functools import cache, partial
+from itertools import count
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prefixserve.kernels.cuda.backend import CudaKernels
+from prefixserve.kernels.cuda.gpu import Gpu
+
+from .interpreter import interpret
+from .process import Process
+
+# torch has a product with float32 output only on GPUs.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("mm.dtype_out", lambda a, b, dtype, *, out: out.copy_(a.float() @ b.float()), "CPU")
+
+
+def emulated_kernels(dtype, **options):
+    return CudaKernels(dtype, EmulatedGpu(**options))
+
+
+class EmulatedGpu(Gpu):
+    def __init__(self, processors=2, missing_barrier=None):
+        self.device = torch.device("cpu")
+        self.processors = processors
+        self.replays = 0
+        self._process = cache(partial(Process, missing_barrier=missing_barrier))
+        self._seeds = count()
+        self._addressed = []
+        self._graph = None
+
+    def address(self, tensor):
+        self._addressed.append(tensor)
+        return super().address(tensor)
+
+    def scratch(self, *shape, dtype=torch.float32):
+        poison = float("nan") if dtype.is_floating_point else 2**30 - 1
+        return torch.full(shape, poison, dtype=dtype)
+
+    def load(self, source, name):
+        assert self._graph is None, "a kernel was compiled during a capture"
+        return source, name
+
+    def launch(self, kernel, grid, threads, arguments):
+        (source, name), tensors, self._addressed = kernel, self._addressed, []
+        process = self._process(source)
+        self._enqueue(
+            lambda: process.launch(name, grid, threads, arguments, tensors, next(self._seeds))
+        )
+
+    def launch_triton(self, kernel, grid, *values, **fixed):
+        self._enqueue(partial(interpret, kernel, grid, values, fixed))
+
+    def multiply(self, *tensors):
+        self._enqueue(partial(super().multiply, *tensors))
+
+    def capture(self, launches):
+        """As in a real graph, addresses, grids and scalars are frozen and no Python runs again."""
+        launches()
+        self._graph = graph = []
+        try:
+            with _OnlyViewsAndScratch():
+                launches()
+        finally:
+            self._graph = None
+
+        def replay():
+            self.replays += 1
+            for node in graph:
+                node()
+
+        return replay
+
+    def _enqueue(self, node):
+        if self._graph is None:
+            node()
+        else:
+            self._graph.append(node)
+
+
+class _OnlyViewsAndScratch(TorchDispatchMode):
+    """Anything else would either wait for the device or be missing from the emulated graph."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        allowed = operation.is_view or operation is torch.ops.aten.full.default
+        assert allowed, f"{operation} was called during a capture"
+        return operation(*args, **kwargs or {})

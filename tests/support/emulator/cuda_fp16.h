@@ -1,0 +1,1 @@
+using __half = _Float16;

@@ -1,0 +1,84 @@
+"""Runs Triton kernels in Triton's interpreter, with every load and store checked for bounds.
+
+TRITON_INTERPRET would have to be set before anything imports Triton, and would keep the same
+process from compiling. The patches here last for one launch, and also mend the interpreter's
+bfloat16 and its loops under NumPy 2.4.
+"""
+
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from .process import KernelFault, extent
+
+_BUILDER = interpreter.interpreter_builder
+_patch_language = interpreter._patch_lang
+
+
+def interpret(kernel, grid, values, constants):
+    assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
+    extents = np.array([extent(value) for value in values if torch.is_tensor(value)], np.uint64)
+
+    def checked(access, mask_at):
+        def run(pointers, *rest):
+            used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+            if used.size and not any((extents[:, 0] <= used.min()) & (used.max() < extents[:, 1])):
+                raise KernelFault("an access is out of bounds")
+            return access(pointers, *rest)
+
+        return run
+
+    def patched(_):
+        scope = interpreter._LangPatchScope()
+        for target, name, value in _patches():
+            scope.set_attr(target, name, value)
+        scope.set_attr(_BUILDER, "create_masked_load", checked(_BUILDER.create_masked_load, 0))
+        scope.set_attr(_BUILDER, "create_masked_store", checked(_BUILDER.create_masked_store, 1))
+        return scope
+
+    # Padding rows compute on whatever they find.
+    with mock.patch.object(interpreter, "_patch_lang", patched), np.errstate(all="ignore"):
+        _interpreted(kernel.fn)[grid](*values, **constants)
+
+
+_interpreted = cache(interpreter.InterpretedFunction)
+
+
+@cache
+def _patches():
+    """(target, name, value). Triton takes milliseconds to work out its own, so they are kept."""
+    patches = []
+    for function in (interpret, tl.standard.zeros.fn):  # one sees `tl`, the other `tl.core`
+        scope = _patch_language(function)
+        patches += [(target, name, getattr(target, name)) for target, name, _ in scope._changes]
+        scope.restore()
+    return [
+        *patches,
+        (JITFunction, "__call__", lambda self, *a, **k: _interpreted(self.fn).rewrite()(*a, **k)),
+        (tl.tensor, "__index__", lambda self: self.handle.data.item()),
+        (_BUILDER, "create_dot", _dot),
+        (_BUILDER, "cast_impl", _cast),
+    ]
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f"), tl.float32)
+
+
+def _dot(a, b, *rest):
+    assert min(*a.data.shape, *b.data.shape) >= 16
+    return type(_BUILDER).create_dot(_BUILDER, _widened(a), _widened(b), *rest)
+
+
+def _cast(source, target):
+    if target.scalar != tl.bfloat16:
+        return type(_BUILDER).cast_impl(_BUILDER, _widened(source), target)
+    rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(rounded.numpy(), tl.bfloat16)
