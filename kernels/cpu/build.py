@@ -27,7 +27,7 @@ class BuildError(RuntimeError):
 
 def load_library(weight_type: str) -> ctypes.CDLL:
     """`weight_type` names one of the number formats of `simd.h`."""
-    command = [*_compiler(), *_FLAGS, f"-DWEIGHT={weight_type}", "-x", "c++"]
+    command = [*compiler(), *_FLAGS, f"-DWEIGHT={weight_type}", "-x", "c++"]
     try:
         name = f"kernels-{_fingerprint(command)}.so"
         if folder := _cache_folder():
@@ -38,7 +38,7 @@ def load_library(weight_type: str) -> ctypes.CDLL:
         raise BuildError(f"cannot build the CPU kernels with {command[0]}: {error}") from error
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
     command = shlex.split(os.environ.get("CXX") or found)
     if not command:
