@@ -1,0 +1,152 @@
+"""The Serve application: a deployment of workers for each model, and the routers in front."""
+
+import logging
+import re
+from ipaddress import ip_address
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve import Application
+from ray.serve.config import AutoscalingContext
+
+from ..configs.api import API_KEYS_VARIABLE
+from ..configs.encoder import EncoderSettings
+from ..configs.keys import parse
+from ..configs.settings import ModelSettings, Settings
+from ..router import cluster
+from ..router.replica import RouterReplica
+from ..workers.encoder_replica import EncoderReplica
+from ..workers.replica import WorkerReplica
+from .placement import Hardware, place
+
+logger = logging.getLogger(__name__)
+
+UNBOUNDED = 100_000  # Serve's queues stay out of the way: ours answer in OpenAI's error shape
+STOP_MARGIN_S = 5
+HEALTH_PERIOD_S = 2
+MAX_HEALTH_TIMEOUT_S = 10
+
+_QUIET_REPLICA = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_ONE_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+
+def build(args: dict[str, Any]) -> Application:
+    settings = place(parse(Settings, args), Hardware.of_cluster())
+    workers = [_workers(model, settings, n) for n, model in enumerate(settings.models)]
+    encoders = [_encoders(each, settings, n) for n, each in enumerate(settings.encoders)]
+    http, proxied = cluster.http_options()
+    if http and http.host and not _is_loopback(http.host) and not settings.api.access.api_keys():
+        logger.warning(
+            "The server listens on %s with no API keys, so anyone who can reach it can use it. "
+            "Set $%s or api.access.api_keys_file.",
+            http.host,
+            API_KEYS_VARIABLE,
+        )
+    deployment = serve.deployment(
+        serve.ingress()(RouterReplica),
+        name="router",
+        num_replicas=settings.routers,
+        ray_actor_options={
+            "num_cpus": 0,
+            "resources": {} if proxied else cluster.HEAD_NODE,  # where clients expect the port
+            "runtime_env": _runtime_env(_ONE_LOOP),
+        },
+        **_lifecycle(settings),
+    )
+    return deployment.bind(settings, workers, encoders, None if proxied else http)
+
+
+def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
+    """Serve's own policy counts handle calls, and generation makes none."""
+    counts = (context.aggregated_metrics or {}).get("requests")
+    if not counts or not context.config:
+        return context.target_num_replicas, {}
+    return max(1, sum(counts.values()) / context.config.target_ongoing_requests), {}
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _workers(model: ModelSettings, settings: Settings, position: int) -> Application:
+    stall_s = settings.failover.stall_timeout_s
+    deployment = serve.deployment(
+        WorkerReplica,
+        name=_name("worker", position, model.name),
+        ray_actor_options=_actor_options(model, model.cpus_per_worker or 0),
+        **_size(model),
+        **_health_checks(stall_s),
+        **_lifecycle(settings),
+    )
+    return deployment.bind(model, stall_s, settings.shutdown_grace_s)
+
+
+def _encoders(encoder: EncoderSettings, settings: Settings, position: int) -> Application:
+    stall_s = settings.failover.stall_timeout_s
+    deployment = serve.deployment(
+        EncoderReplica,
+        name=_name("encoder", position, encoder.name),
+        num_replicas=encoder.workers,
+        ray_actor_options=_actor_options(encoder, 0),
+        **_health_checks(stall_s),
+        **_lifecycle(settings),
+    )
+    return deployment.bind(encoder, stall_s)
+
+
+def _name(kind: str, position: int, model: str) -> str:
+    return "-".join([kind, str(position), *re.findall(r"[\w.]+", model.rstrip("/").split("/")[-1])])
+
+
+def _size(model: ModelSettings) -> dict[str, Any]:
+    if not (scaling := model.autoscaling):
+        return {"num_replicas": model.workers}
+    window_s = max(1.0, min(10.0, scaling.upscale_delay_s))
+    return {
+        "autoscaling_config": {
+            "min_replicas": model.workers,
+            "max_replicas": scaling.max_workers,
+            "target_ongoing_requests": scaling.target_requests,
+            "upscale_delay_s": scaling.upscale_delay_s,
+            "downscale_delay_s": scaling.downscale_delay_s,
+            "look_back_period_s": window_s,
+            "metrics_interval_s": window_s / 2,
+            "policy": {"policy_function": f"{__name__}:scale_by_requests"},
+        }
+    }
+
+
+def _actor_options(each: ModelSettings | EncoderSettings, cpus: float) -> dict[str, Any]:
+    runtime_env = _runtime_env({"OMP_NUM_THREADS": str(each.threads)})
+    options = {"num_cpus": cpus, "runtime_env": runtime_env}
+    return options | ({"num_gpus": each.gpus_per_worker} if each.gpus_per_worker else {})
+
+
+def _runtime_env(variables: dict[str, str]) -> dict[str, Any]:
+    """Serve lets a deployment's own replace the application's, so the two are merged here."""
+    given = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return given | {"env_vars": _QUIET_REPLICA | variables | given.get("env_vars", {})}
+
+
+def _health_checks(stall_s: float) -> dict[str, Any]:
+    """Serve replaces a replica that fails three in a row."""
+    return {
+        "health_check_period_s": HEALTH_PERIOD_S,
+        "health_check_timeout_s": min(stall_s, MAX_HEALTH_TIMEOUT_S),
+    }
+
+
+def _lifecycle(settings: Settings) -> dict[str, Any]:
+    return {
+        "max_ongoing_requests": UNBOUNDED,
+        "max_constructor_retry_count": 1,
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": settings.shutdown_grace_s + STOP_MARGIN_S,
+    }

@@ -1,0 +1,135 @@
+"""A Serve config from a file, a model's name and `key=value` overrides."""
+
+import codecs
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..configs.keys import ConfigError, all_keys, parse, unknown_key
+from ..configs.settings import ModelSettings, Settings
+
+DEFAULT_CONFIG = Path(__file__).parents[1] / "configs" / "app.yaml"
+IMPORT_PATH = "prefixserve.deploy.app:build"
+_ADDRESS_KEYS = ["host", "port"]
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML libraries keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is repeated"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load(
+    file: Path | None = None, model: str | None = None, overrides: Sequence[str] = ()
+) -> tuple[dict[str, Any], Settings]:
+    """The file is a Serve config, or only its `args`. The built-in config fills in the rest."""
+    config = read(DEFAULT_CONFIG)
+    if file:
+        content = read(file)
+        if content.keys() & config.keys():
+            http_options = content.get("http_options") or {}
+            if isinstance(http_options, dict):
+                content["http_options"] = config["http_options"] | http_options
+            config = config | {"applications": None} | content
+        else:
+            application(config)["args"] = content
+    args = application(config).setdefault("args", {})
+    if not isinstance(args, dict):
+        raise ConfigError(f"args is {args!r}, but should hold settings such as `models`")
+    if model:
+        _replace_model(args, model)
+    for override in overrides:
+        _override(config, args, override)
+    return config, parse(Settings, args)
+
+
+def application(config: dict[str, Any]) -> dict[str, Any]:
+    listed = config["applications"]
+    for each in listed if isinstance(listed, list) else ():
+        if isinstance(each, dict) and each.get("import_path") == IMPORT_PATH:
+            return each
+    raise ConfigError(f"`applications` must list one with `import_path: {IMPORT_PATH}`")
+
+
+def read(file: Path) -> dict[str, Any]:
+    try:
+        text = _decode(file.read_bytes()).replace("\xa0", " ").rstrip("\x1a")
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        tab = "'\\t'" in (error.problem or "")
+        problem = "YAML takes spaces here, not tabs" if tab else error.problem
+        raise ConfigError(f"{file}, line {line}: {problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{file} is not YAML text: {str(error).splitlines()[0]}") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise ConfigError(f"{file} must hold one YAML document of keys and values")
+    return documents[0]
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")
+
+
+def _replace_model(args: dict[str, Any], model: str) -> None:
+    args["models"] = args.get("models") or [{}]
+    _assign(args, ["models", "0", "model"], model, "MODEL")
+    for key in ("revision", "served_model_name"):
+        args["models"][0].pop(key, None)
+
+
+def _override(config: dict[str, Any], args: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ConfigError(f"{override!r} is not of the form key=value")
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        value = text
+    path = key.split(".")
+    if path[0] in _ADDRESS_KEYS:
+        _assign(config, ["http_options", *path], text if key == "host" else value, key)
+    elif path[0] in Settings.model_fields:
+        _assign(args, path, value, key)
+    elif path[0] in ModelSettings.model_fields:
+        _assign(args, ["models", *path], value, key)
+    else:
+        known = [*_ADDRESS_KEYS, *Settings.model_fields, *ModelSettings.model_fields]
+        raise unknown_key("", path[0], known, [*all_keys(ModelSettings), *all_keys(Settings)])
+
+
+def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
+    """A number picks one entry of a list; without one, every entry is set."""
+    name, rest = path[0], path[1:]
+    place: str | int = name
+    if isinstance(node, list) and node and not name.isdecimal():
+        for item in node:
+            _assign(item, path, value, key)
+        return
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        place = int(name)
+    elif not isinstance(node, dict):
+        raise ConfigError(f"cannot set {key}: there is no {name!r} in {node!r}")
+    elif node.get(name) is None:
+        node[name] = {}
+    if rest:
+        _assign(node[place], rest, value, key)
+    else:
+        node[place] = value

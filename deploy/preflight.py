@@ -1,0 +1,61 @@
+"""Finds, before Ray starts, what would otherwise fail in a replica."""
+
+from ray._common.utils import get_system_memory
+from ray.serve.schema import HTTPOptionsSchema
+
+from ..configs.encoder import EncoderSettings
+from ..configs.keys import ConfigError
+from ..configs.settings import ModelSettings, Settings
+from ..router.listener import bind
+from ..workers.assembly import describe_models
+from ..workers.models.checkpoint import Checkpoint
+from .placement import Hardware
+
+GIB = 2**30
+CPU_CACHE_GB = 2
+
+
+def check(settings: Settings, http: HTTPOptionsSchema, hardware: Hardware) -> None:
+    """Downloads the models too, so that it happens once, and in sight. `settings` are placed."""
+    bind(http.host, http.port).close()
+    settings.api.access.api_keys()
+    settings.api.access.admin_keys()
+    _check_reservations(settings, hardware)
+    needed = sum(model.workers * _worker_bytes(model) for model in settings.models)
+    needed += sum(each.workers * _encoder_bytes(each) for each in settings.encoders)
+    if needed > (memory := get_system_memory()):
+        raise ConfigError(
+            f"the workers' weights and caches need {needed / GIB:.1f} GiB, but there is "
+            f"{memory / GIB:.1f} GiB of memory; lower `workers` or `kv_cache_gb`"
+        )
+
+
+def _check_reservations(settings: Settings, hardware: Hardware) -> None:
+    """Ray would wait for ever for what it does not have."""
+    placed: list[ModelSettings | EncoderSettings] = [*settings.models, *settings.encoders]
+    cpus = sum(model.workers * (model.cpus_per_worker or 0) for model in settings.models)
+    gpus = sum(each.workers * (each.gpus_per_worker or 0) for each in placed)
+    for kind, wanted, there in (
+        ("CPU", cpus, hardware.node_cores[0]),
+        ("GPU", gpus, hardware.gpus),
+    ):
+        if round(wanted, 3) > there:
+            raise ConfigError(
+                f"the workers need {wanted:g} {kind}s, but there are {there}; "
+                f"check `device`, `workers` and `{kind.lower()}s_per_worker`"
+            )
+
+
+def _worker_bytes(model: ModelSettings) -> float:
+    needed = sum(_weight_bytes(files, model.dtype) for files, _ in describe_models(model))
+    return 0 if model.gpus_per_worker else needed + (model.kv_cache_gb or CPU_CACHE_GB) * GIB
+
+
+def _encoder_bytes(encoder: EncoderSettings) -> float:
+    needed = _weight_bytes(Checkpoint.open(encoder.model, encoder.revision), encoder.dtype)
+    return 0 if encoder.gpus_per_worker else needed
+
+
+def _weight_bytes(checkpoint: Checkpoint, dtype: str) -> float:
+    stored = sum(file.stat().st_size for file in set(checkpoint.files.values()))
+    return stored * checkpoint.weight_dtype(dtype).itemsize / checkpoint.weight_dtype().itemsize

@@ -1,0 +1,62 @@
+"""All that the project asks of Ray Serve beyond its stable interface."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import HTTPOptions, ProxyLocation
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import ServeDeploySchema
+
+HEAD_NODE = {"node:__internal_head__": 0.001}
+
+
+async def ask_all(handle: DeploymentHandle, method: str, timeout_s: float = 1.0) -> list[Any]:
+    """The answers of those replicas that give one in time."""
+    try:
+        # The public way to wait returns nothing at all if a single replica hangs.
+        async with asyncio.timeout(timeout_s):
+            calls = await handle.broadcast(method)._fetch_replica_results_async()
+    except (TimeoutError, DeploymentUnavailableError):
+        return []
+    answers = await asyncio.gather(
+        *(asyncio.wait_for(call.get_async(), timeout_s) for call in calls), return_exceptions=True
+    )
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+def own_rank() -> tuple[int, int]:
+    """This replica's rank, and how many its deployment has."""
+    if not ray.is_initialized():  # local testing mode
+        return 0, 1
+    context = serve.get_replica_context()
+    return context.rank.rank, context.world_size
+
+
+def http_options() -> tuple[HTTPOptions | None, bool]:
+    """The options of the Serve instance that is running, if one is, and whether it has a proxy."""
+    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    if not client:
+        return None, True
+    location = ray.get(client._controller.get_proxy_location.remote())
+    return client.http_config, location != ProxyLocation.Disabled
+
+
+def deploy(config: ServeDeploySchema) -> None:
+    """Start Serve and submit a config, as `serve run` does."""
+    serve.start(
+        proxy_location=config.proxy_location,
+        http_options=config.http_options.model_dump(),
+        logging_config=config.logging_config,
+        controller_options=config.controller_options,
+    )
+    _get_global_client().deploy_apps(config, _blocking=False)
+
+
+def shut_down(timeout_s: float) -> None:
+    """Unlike `serve.shutdown`, this can wait for longer than 30 seconds."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        client.shutdown(timeout_s)

@@ -1,0 +1,74 @@
+"""What the router has received of a request's answers, so that another worker can go on."""
+
+from dataclasses import dataclass, field, replace
+
+from ...workers.protocol.errors import RequestError
+from ...workers.protocol.outputs import Delta, Output, Prefill
+from ...workers.protocol.requests import Progress, Request
+
+
+@dataclass(slots=True)
+class _Answer:
+    token_ids: list[int] = field(default_factory=list)
+    characters: int = 0
+    finish_reason: str | None = None
+    # How much of the above a worker that started over has yet to repeat.
+    tokens_owed: int = 0
+    characters_owed: int = 0
+
+    def skip_repeated(self, delta: Delta) -> None:
+        count = min(self.tokens_owed, len(delta.token_ids))
+        start = len(self.token_ids) - self.tokens_owed
+        self.tokens_owed -= count
+        ended_early = delta.finish_reason and self.tokens_owed
+        if ended_early or delta.token_ids[:count] != self.token_ids[start : start + count]:
+            raise RequestError(
+                "A worker was lost, and the search came out differently on the next."
+            )
+        del delta.token_ids[:count]
+        if delta.logprobs:
+            del delta.logprobs[:count]
+        characters = min(self.characters_owed, len(delta.text))
+        self.characters_owed -= characters
+        delta.text = delta.text[characters:]
+
+
+class Transcript:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.prefill: Prefill | None = None  # from the first worker to send one
+        self.tokens = 0
+        self._answers = [_Answer() for _ in range(request.n)]
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if any(a.finish_reason == "length" for a in self._answers) else "stop"
+
+    def record(self, output: Output) -> None:
+        """Note the output, after cutting from it all that an earlier worker has sent."""
+        if self.prefill:
+            output.prefill = None
+        else:
+            self.prefill = output.prefill
+        for delta in output.deltas:
+            answer = self._answers[delta.index]
+            if answer.tokens_owed or answer.characters_owed:
+                answer.skip_repeated(delta)
+            answer.token_ids += delta.token_ids
+            answer.characters += len(delta.text)
+            answer.finish_reason = delta.finish_reason
+            self.tokens += len(delta.token_ids)
+
+    def remainder(self, request_id: str) -> Request:
+        """The request for the next worker. A beam search starts over; others carry on."""
+        request = replace(self.request, id=request_id)
+        if not self.prefill:
+            return request
+        request = replace(request, prompt_logprobs=False)
+        if request.beams:
+            for answer in self._answers:
+                answer.tokens_owed = len(answer.token_ids)
+                answer.characters_owed = answer.characters
+            return request
+        progress = (Progress(tuple(a.token_ids), bool(a.finish_reason)) for a in self._answers)
+        return replace(request, resume=tuple(progress))

@@ -1,0 +1,148 @@
+"""A router, as the Serve application's ingress replica."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ray
+from prometheus_client import CollectorRegistry, Counter, Metric
+from ray import serve
+from ray.serve.config import HTTPOptions
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from ..configs.settings import ModelSettings, Settings
+from ..workers.protocol.link import Address
+from . import cluster
+from .balancer import Balancer
+from .dispatch.dispatcher import Dispatcher
+from .dispatch.meter import Instruments, Meter, request_log
+from .encoders import EncoderClient, EncoderInstruments
+from .listener import Listener
+from .metrics import Page
+from .policies import POLICIES
+
+if TYPE_CHECKING:
+    from .api.model import GeneratingModel
+
+
+class RouterReplica:
+    """Also the API's `Operations`. It starts to listen when every model has a worker."""
+
+    async def __init__(  # type: ignore[misc]
+        self,
+        settings: Settings,
+        workers: Sequence[DeploymentHandle],
+        encoders: Sequence[DeploymentHandle],
+        http: HTTPOptions | None,
+    ) -> None:
+        self._settings = settings
+        self._listener: Listener | None = None
+        self._registry = CollectorRegistry()
+        self._refusals = _refusal_counter(self._registry)
+        instruments = Instruments(self._registry)
+        self._dispatchers = [
+            self._dispatcher(model, handle, instruments)
+            for model, handle in zip(settings.models, workers, strict=True)
+        ]
+        encoder_instruments = EncoderInstruments(self._registry)
+        self._encoders = [
+            EncoderClient(encoder, settings.failover, handle, encoder_instruments)
+            for encoder, handle in zip(settings.encoders, encoders, strict=True)
+        ]
+        generating = await asyncio.to_thread(self._generating_models)
+        await asyncio.gather(
+            *(each.fleet.start() for each in self._dispatchers),
+            *(each.start() for each in self._encoders),
+        )
+        self._api = self._build_api(generating)
+        if settings.log_requests:
+            _show_request_log()
+        if http:
+            listener = Listener(self._api, http, settings.shutdown_grace_s)
+            await listener.start(shared=settings.routers > 1)
+            self._listener = listener
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._api
+
+    async def __del__(self) -> None:
+        if self._listener:
+            await self._listener.stop()
+        for dispatcher in self._dispatchers:
+            dispatcher.fleet.stop()
+
+    async def ready(self) -> bool:
+        if self._dispatchers:
+            return any(each.fleet.ready for each in self._dispatchers)
+        return bool(await self.encoders())
+
+    async def workers(self) -> list[dict[str, Any]]:
+        return [
+            {"model": dispatcher.name} | worker.describe()
+            for dispatcher in self._dispatchers
+            for worker in dispatcher.fleet.workers.values()
+        ]
+
+    async def encoders(self) -> list[dict[str, Any]]:
+        listed = await asyncio.gather(*(each.workers() for each in self._encoders))
+        return [worker for workers in listed for worker in workers]
+
+    async def metrics(self) -> bytes:
+        routers = [await self.samples()]
+        if self._settings.routers > 1 and ray.is_initialized():
+            peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
+            routers += await cluster.ask_all(peers, "samples")
+        return Page({each.name: each.fleet for each in self._dispatchers}, dict(routers)).render()
+
+    async def samples(self) -> tuple[str, list[Metric]]:
+        return str(cluster.own_rank()[0]), list(self._registry.collect())
+
+    def refused(self, status: int) -> None:
+        self._refusals.labels(status).inc()
+
+    def _dispatcher(
+        self, model: ModelSettings, handle: DeploymentHandle, instruments: Instruments
+    ) -> Dispatcher:
+        balancer = Balancer(POLICIES[self._settings.routing.policy], model.block_size)
+        discover = partial(_discover, handle, balancer)
+        meter = Meter(instruments, model.name)
+        return Dispatcher(model, self._settings.failover, balancer, discover, meter)
+
+    def _generating_models(self) -> list["GeneratingModel"]:
+        # Not at the top: whoever builds the application has no need of transformers.
+        from .api.model import GeneratingModel
+
+        return [
+            GeneratingModel(model.name, model, model.requests, dispatcher)
+            for model, dispatcher in zip(self._settings.models, self._dispatchers, strict=True)
+        ]
+
+    def _build_api(self, generating: Sequence["GeneratingModel"]) -> ASGIApp:
+        from .api.app import create_app
+        from .api.encoders import Embedder, Reranker
+
+        encoding = [(Reranker if e.reranks else Embedder)(e.name, e.encode) for e in self._encoders]
+        return create_app(self._settings.api, [*generating, *encoding], self)
+
+
+async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Address]:
+    balancer.set_rank(*cluster.own_rank())
+    return await cluster.ask_all(handle, "address")
+
+
+def _refusal_counter(registry: CollectorRegistry) -> Counter:
+    text = "Requests refused before dispatch, by HTTP status."
+    counter = Counter("prefixserve_requests_refused", text, ["status"], registry=registry)
+    for status in (400, 401, 403, 404, 413):
+        counter.labels(status)
+    return counter
+
+
+def _show_request_log() -> None:
+    request_log.setLevel(logging.INFO)
+    request_log.handlers = [logging.StreamHandler(sys.stdout)]
+    request_log.propagate = False

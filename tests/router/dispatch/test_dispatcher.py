@@ -1,0 +1,141 @@
+import asyncio
+import json
+import logging
+from collections import Counter
+
+import pytest
+
+from prefixserve.router.dispatch.meter import OUTCOMES
+from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, TimedOut
+from support.fake_fleet import FakeFleet, answer, request, text_of, until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_first_token_arrives_before_the_second_exists():
+    async with FakeFleet() as fleet:
+        stream = await fleet.router.generate(request(), None)
+        fleet.engines[stream.worker_id].step()
+        first = await anext(aiter(stream))
+        assert (first.request_id, first.deltas[0].token_ids) == ("r", answer(request())[:1])
+
+
+async def test_a_reader_that_is_behind_gets_one_merged_output_and_stalls_nobody():
+    async with FakeFleet(workers=1) as fleet:
+        slow = await fleet.router.generate(request("slow", max_tokens=30), None)
+        await fleet.finish(await fleet.router.generate(request(max_tokens=40), None))
+        assert fleet.is_idle()
+        [output] = [output async for output in slow]
+        assert output.deltas[0].text == text_of(answer(request(max_tokens=30)))
+
+
+async def test_a_second_turn_goes_to_the_worker_that_holds_the_first():
+    async with FakeFleet(workers=3) as fleet:
+        for chat in range(4):
+            first = await fleet.router.generate(request(prompt=[chat] * 200), None)
+            await fleet.finish(first)
+            second = await fleet.router.generate(request(prompt=[chat] * 200 + [9] * 40), None)
+            assert second.worker_id == first.worker_id
+            assert (await fleet.finish(second)).prefill.cached_tokens == 192
+        assert fleet.count("predicted_cached_tokens_total") == 4 * 192
+        assert fleet.count("cached_tokens_total") == 4 * 192
+
+
+async def test_a_router_that_starts_late_learns_what_the_workers_hold():
+    async with FakeFleet(workers=4) as fleet:
+        first = await fleet.router.generate(request(prompt=range(200)), None)
+        await fleet.finish(first)
+        late = await fleet.add_router()
+        assert len(late.balancer.index) == 12
+        assert (await late.generate(request(prompt=range(220)), None)).worker_id == first.worker_id
+
+
+async def test_a_lost_report_is_made_good_by_a_snapshot():
+    async with FakeFleet(workers=1) as fleet:
+        await fleet.finish(await fleet.router.generate(request(prompt=range(64)), None))
+        await until(lambda: len(fleet.router.balancer.index) == 4)
+        fleet.engines["w0"].held = {b"only this"}
+        fleet.hosts["w0"]._sequence += 1
+        await until(lambda: fleet.router.balancer.index.match([b"only this"]) == {"w0": 1})
+        assert len(fleet.router.balancer.index) == 1
+
+
+async def test_a_burst_of_unrelated_prompts_is_split_evenly():
+    async with FakeFleet(workers=4) as fleet:
+        burst = [fleet.router.generate(request(str(n), [n] * 100), None) for n in range(40)]
+        shares = Counter(stream.worker_id for stream in await asyncio.gather(*burst))
+        assert list(shares.values()) == [10] * 4
+
+
+async def test_the_excess_over_the_queues_is_refused_whichever_router_filled_them():
+    async with FakeFleet(max_running_sequences=2, max_waiting_requests=1) as fleet:
+        routers = [fleet.router, await fleet.add_router()]
+        burst = [routers[n % 2].generate(request(str(n)), None) for n in range(20)]
+        results = await asyncio.gather(*burst, return_exceptions=True)
+        assert sum(isinstance(result, Overloaded) for result in results) == 14
+        assert fleet.count("requests_total", outcome="overloaded") == 14
+        for stream in results:
+            if not isinstance(stream, Overloaded):
+                await fleet.finish(stream)
+        assert fleet.is_idle()
+
+
+async def test_a_workers_refusal_is_raised_before_there_is_a_stream():
+    async with FakeFleet() as fleet:
+        with pytest.raises(InvalidRequest, match="5000 tokens"):
+            await fleet.router.generate(request(prompt=range(5000)), None)
+        assert fleet.is_idle()
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+async def test_closing_a_stream_frees_the_worker_and_the_booking(steps):
+    async with FakeFleet() as fleet:
+        stream = await fleet.router.generate(request(), None)
+        fleet.engines[stream.worker_id].step(steps)
+        stream.close()
+        stream.close()
+        await until(fleet.is_idle)
+        assert fleet.count("requests_total", outcome="cancelled") == 1
+
+
+@pytest.mark.parametrize("grammar", [None, "prepared on a thread"])
+async def test_a_caller_that_leaves_before_acceptance_leaves_nothing(grammar):
+    async with FakeFleet(workers=1) as fleet:
+        call = asyncio.create_task(fleet.router.generate(request(grammar=grammar), None))
+        await asyncio.sleep(0)
+        assert fleet.router.balancer.in_flight("w0") == 1
+        call.cancel()
+        await fleet.finish(await fleet.router.generate(request("next", grammar=grammar), None))
+        await until(fleet.is_idle)
+
+
+async def test_a_timeout_ends_the_request_and_frees_it():
+    async with FakeFleet() as fleet:
+        with pytest.raises(TimedOut, match=r"0\.05 seconds"):
+            [_ async for _ in await fleet.router.generate(request(), 0.05)]
+        await until(fleet.is_idle)
+
+
+async def test_a_dead_routers_requests_are_cancelled():
+    async with FakeFleet() as fleet:
+        await fleet.router.generate(request(), None)
+        fleet.router.fleet.stop()
+        await until(fleet.is_idle)
+
+
+async def test_each_request_is_counted_and_logged_once_even_if_ids_repeat_in_turn(caplog):
+    caplog.set_level(logging.INFO, "prefixserve.requests")
+    async with FakeFleet() as fleet:
+        assert [fleet.count("requests_total", outcome=o) for o in OUTCOMES] == [0] * len(OUTCOMES)
+        for max_tokens in (1, 4):
+            stream = await fleet.router.generate(request(max_tokens=max_tokens, n=2), None)
+            await fleet.finish(stream)
+            stream.close()
+        assert sum(fleet.count("requests_total", outcome=o) for o in OUTCOMES) == 2
+        assert fleet.count("prompt_tokens_total") == 6
+        assert fleet.count("generation_tokens_total") == 10
+        assert fleet.count("time_to_first_token_seconds_count") == 2
+        assert fleet.count("time_per_output_token_seconds_count") == 1
+        lines = [json.loads(record.message) for record in caplog.records]
+    assert [line["completion_tokens"] for line in lines] == [2, 8]
+    assert lines[1].items() >= {"id": "r", "worker": stream.worker_id, "outcome": "length"}.items()

@@ -1,0 +1,65 @@
+"""A socket that the engine thread can write to without waiting and without waking another thread."""
+
+import asyncio
+import socket
+import threading
+from contextlib import suppress
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+
+
+class Outlet:
+    """The sending half of a stream. What the socket cannot take at once, the event loop sends."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._writer = writer
+        shared = writer.get_extra_info("socket")
+        self._socket = socket.fromfd(shared.fileno(), shared.family, shared.type)
+        self._socket.setblocking(False)
+        self._lock = threading.Lock()
+        self._backlog = bytearray()
+        self._closed = False
+
+    def send(self, data: bytes) -> None:
+        """Safe on any thread. A reader that has fallen too far behind is cut off."""
+        with self._lock:
+            if self._closed:
+                return
+            if len(self._backlog) > MAX_BACKLOG_BYTES:
+                self._loop.call_soon_threadsafe(self.close)
+            elif self._backlog:
+                self._backlog += data
+            elif rest := data[self._write(data) :]:
+                self._backlog += rest
+                self._loop.call_soon_threadsafe(self._watch)
+
+    def close(self) -> None:
+        """Call on the event loop. The stream's reader then sees its end."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._loop.remove_writer(self._socket.fileno())
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()
+        self._writer.close()
+
+    def _write(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:  # the reading half finds out too, and closes
+            return len(data)
+
+    def _watch(self) -> None:
+        if not self._closed:
+            self._loop.add_writer(self._socket.fileno(), self._flush)
+
+    def _flush(self) -> None:
+        with self._lock:
+            del self._backlog[: self._write(self._backlog)]
+            if not self._backlog:
+                self._loop.remove_writer(self._socket.fileno())
