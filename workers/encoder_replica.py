@@ -43,5 +43,5 @@ class EncoderReplica:
         )
 
     async def check_health(self) -> None:
-        if self._worker.busy_s > self._stall_timeout_s:
+        if self._worker.stalled_s > self._stall_timeout_s:
             raise RuntimeError("A forward pass has stalled.")

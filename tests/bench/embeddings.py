@@ -8,14 +8,12 @@ the same threads and float32 weights. They take turns, and the median round coun
 
 import argparse
 import asyncio
-import json
 import random
-import statistics
-import time
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
+from measure import interleave, print_table, seconds, spec_bench, verdict
 from sentence_transformers import SentenceTransformer
 
 from prefixserve.configs.encoder import EncoderSettings
@@ -24,6 +22,9 @@ from prefixserve.workers.protocol.encoding import EmbedRequest
 
 BATCH = 32
 CUT = 256
+OURS = "prefixserve, one request"
+SORTED = "sentence-transformers `encode`"
+PADDED = "padded batches of 32, shuffled"
 
 
 def contenders(worker, peer):
@@ -42,55 +43,59 @@ def contenders(worker, peer):
         return torch.cat([peer(batch)["sentence_embedding"] for batch in batches]).numpy()
 
     return {
-        "prefixserve, one request": packed,
+        OURS: packed,
         "prefixserve, a request per text": one_request_each,
-        "sentence-transformers encode": lambda texts: peer.encode(texts, batch_size=BATCH),
-        "padded batches, shuffled": padded,
+        SORTED: lambda texts: peer.encode(texts, batch_size=BATCH),
+        PADDED: padded,
     }
 
 
-def compare(title, texts, tokens, runners, rounds):
-    print(f"\n{title}: {len(texts)} texts, {tokens} tokens")
-    durations, vectors = {name: [] for name in runners}, {}
+def compare(title, texts, tokens, runners, targets, rounds):
+    print(f"\n{title}: {len(texts)} texts, {tokens:,} tokens\n")
+    vectors = {}
+
+    def speed(name):
+        return tokens / seconds(lambda: vectors.update({name: runners[name](texts)}))
+
     for run in runners.values():
         run(texts[:BATCH])
-    for _ in range(rounds):
-        for name, run in runners.items():
-            began = time.perf_counter()
-            vectors[name] = torch.from_numpy(run(texts))
-            durations[name].append(time.perf_counter() - began)
-    ours = next(iter(runners))
-    print(f"{'':34}{'tokens/s':>9}{'time ratio':>12}{'least cosine':>14}  seconds")
-    for name, seconds in durations.items():
-        median = statistics.median(seconds)
-        ratio = median / statistics.median(durations[ours])
-        cosine = torch.cosine_similarity(vectors[ours], vectors[name]).min()
-        each = " ".join(f"{s:.2f}" for s in seconds)
-        print(f"{name:34}{tokens / median:9.0f}{ratio:12.2f}{cosine:14.7f}  {each}")
+    speeds = interleave({name: partial(speed, name) for name in runners}, rounds)
+    rows = []
+    for name, figure in speeds.items():
+        ratio = speeds[OURS] / figure
+        cosine = torch.cosine_similarity(*(torch.from_numpy(vectors[n]) for n in (OURS, name)))
+        target = verdict(ratio, targets[name]) if name in targets else ""
+        rows.append([name, figure, ratio, target, f"{cosine.min():.6f}"])
+    print_table(["", "Tokens/s", "First row over this", "Target", "Least cosine"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("questions", type=Path)
+    parser.add_argument("questions")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    texts = [json.loads(line)["turns"][0] for line in options.questions.read_text().splitlines()]
+    texts = [question["turns"][0] for question in spec_bench(options.questions)]
     random.Random(0).shuffle(texts)
-    settings = EncoderSettings(model=options.model, device="cpu", dtype="float32")
-    worker = EncoderWorker(settings, options.threads)
+    worker = EncoderWorker(
+        EncoderSettings(model=options.model, device="cpu", dtype="float32", threads=options.threads)
+    )
     peer = SentenceTransformer(options.model, device="cpu").float().eval()
     peer.max_seq_length = CUT
-    torch.set_num_threads(options.threads)
-    print(f"{options.model}, {options.threads} threads, back end {worker.backend}")
+    torch.set_num_threads(options.threads)  # the worker leaves torch with one
+    print(f"{options.model}, {torch.get_num_threads()} threads, back end {worker.backend}")
 
     runners = contenders(worker, peer)
     lengths = peer.preprocess(texts)["attention_mask"].sum(1).tolist()
     long = [text for text, length in zip(texts, lengths, strict=True) if length == CUT]
-    compare("Mixed lengths", texts, sum(lengths), runners, options.rounds)
-    compare("Uniformly long", long, len(long) * CUT, runners, options.rounds)
+    compare(
+        "Mixed lengths", texts, sum(lengths), runners, {SORTED: 1.5, PADDED: 2.3}, options.rounds
+    )
+    compare(
+        "Uniformly long", long, len(long) * CUT, runners, {SORTED: 1, PADDED: 1}, options.rounds
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class EncoderModel:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int) -> None:
         self.recipe = recipe = read_recipe(checkpoint)
         self._reader = InputReader(checkpoint.tokenizer, recipe, checkpoint.config.vocab_size)
-        self._encoder = Encoder(checkpoint, kernels, max(batch_tokens, recipe.max_tokens))
+        self.encoder = Encoder(checkpoint, kernels, max(batch_tokens, recipe.max_tokens))
 
     def read(self, request: EncoderRequest) -> list[Item]:
         if isinstance(request, RerankRequest):
@@ -43,7 +43,7 @@ class EncoderModel:
         columns = chain(*ids), accumulate(map(len, ids), initial=0), (i.type_start for i in items)
         segments = Segments(*(torch.from_numpy(np.fromiter(c, np.int32)) for c in columns))
         head = self.recipe.head
-        return head(self._encoder.forward(segments, head.first_only), segments.starts).numpy()
+        return head(self.encoder.forward(segments, head.first_only), segments.starts).numpy()
 
     def finish(self, request: EncoderRequest, rows: Rows) -> Rows:
         """Keep the dimensions that were asked for. A unit vector stays one."""

@@ -51,6 +51,7 @@ class EncoderWorker:
         self._waiters: dict[Job, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
         self._pass_began: float | None = None
+        self._thread.submit(self._warm_up).result()
 
     @property
     def requests(self) -> int:
@@ -61,10 +62,11 @@ class EncoderWorker:
         return self._batcher.waiting_tokens
 
     @property
-    def busy_s(self) -> float:
-        """How long the present forward pass has been running."""
-        began = self._pass_began
-        return 0.0 if began is None else time.monotonic() - began
+    def stalled_s(self) -> float:
+        """How long the present forward pass has been at one layer."""
+        if self._pass_began is None:
+            return 0.0
+        return time.monotonic() - max(self._pass_began, self.model.encoder.progress_at)
 
     async def encode(self, request: EncoderRequest) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
@@ -86,6 +88,12 @@ class EncoderWorker:
         passes = [self._passes.popleft() for _ in range(len(self._passes))]
         return Encoded(rows, sum(lengths), passes)
 
+    def _warm_up(self) -> None:
+        """Kernels compile now, and a model that they cannot run fails before it takes traffic."""
+        if self.backend == "cpu" and torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # after pooling, torch's would spin on the kernels' cores
+        self.model.run([Item([0, 0], 2)])
+
     async def _drain(self) -> None:
         """Never waits for a batch to fill: requests gather while the previous pass runs."""
         while batch := self._batcher.next_batch():
@@ -94,7 +102,7 @@ class EncoderWorker:
     async def _run(self, batch: list[Pick]) -> None:
         waiters = [self._waiters[job] for job, _ in batch]
         items = [waiter.items[pick.item] for waiter, pick in zip(waiters, batch, strict=True)]
-        self._pass_began = time.monotonic()
+        self._pass_began = began = time.monotonic()
         try:
             rows = await asyncio.wrap_future(self._thread.submit(self.model.run, items))
         except Exception as error:
@@ -104,10 +112,11 @@ class EncoderWorker:
                     waiter.done.set_exception(RequestError(f"The encoder failed: {error!r}"))
             return
         finally:
-            duration_s, self._pass_began = self.busy_s, None
+            self._pass_began = None
         for waiter, row in zip(waiters, rows, strict=True):
             waiter.rows.append(row)
             if len(waiter.rows) == len(waiter.items) and not waiter.done.done():
                 waiter.done.set_result(None)
         tokens = sum(len(item.token_ids) for item in items)
-        self._passes.append(Pass(min(1.0, tokens / self._batcher.capacity_tokens), duration_s))
+        fill = min(1.0, tokens / self._batcher.capacity_tokens)
+        self._passes.append(Pass(fill, time.monotonic() - began))

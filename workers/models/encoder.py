@@ -1,5 +1,6 @@
 """BERT and its RoBERTa relatives, on segments that lie end to end with no padding."""
 
+import time
 from dataclasses import dataclass
 
 import torch
@@ -118,6 +119,7 @@ class Encoder:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
         weights, config = _Weights(checkpoint, kernels), checkpoint.config
         width, heads = config.hidden_size, config.num_attention_heads
+        self.progress_at = 0.0  # when a layer last began: a long pass is not a stalled one
         self._kernels = kernels
         self._heads = Heads(heads, heads, width // heads)
         self._activation = _ACTIVATIONS[config.hidden_act]
@@ -148,6 +150,7 @@ class Encoder:
         kernels.embed(places, self._places, 1.0, change)
         self._add_and_norm(hidden, change, self._embedding_norm)
         for layer in self._layers:
+            self.progress_at = time.monotonic()
             kernels.linear(hidden, layer.qkv, qkv)
             kernels.segment_attention(qkv, self._heads, self._heads.size**-0.5, starts, attended)
             if first_only and layer is self._layers[-1]:

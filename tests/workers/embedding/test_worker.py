@@ -80,7 +80,7 @@ def test_a_cancelled_request_runs_no_further(worker):
 
     async def cancel():
         huge = await gate.queue(HUGE)
-        assert worker.busy_s > 0
+        assert worker.stalled_s > 0
         huge.cancel()
         await asyncio.wait([huge])
         assert (worker.requests, worker.waiting_tokens) == (0, 0)
@@ -89,7 +89,7 @@ def test_a_cancelled_request_runs_no_further(worker):
 
     asyncio.run(cancel())
     assert gate.sizes == [2, 1]
-    assert worker.busy_s == 0
+    assert worker.stalled_s == 0
 
 
 def test_a_failed_pass_fails_its_requests_and_the_worker_goes_on(worker, monkeypatch):

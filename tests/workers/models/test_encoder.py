@@ -10,9 +10,12 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 
-from prefixserve.workers.models.checkpoint import ModelError
+from prefixserve.kernels.reference.backend import ReferenceKernels
+from prefixserve.workers.embedding.model import EncoderModel
+from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoder_head import POOLINGS
 from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
+from support.backends import CUDA, backend
 from support.encoders import (
     EMBEDDER,
     POSITIONS,
@@ -99,6 +102,22 @@ def test_a_saved_cross_encoder_keeps_its_activation(tmp_path):
     oracle.save(str(tmp_path / "saved"), create_model_card=False)
     scores = encode(start_worker(tmp_path / "saved"), RerankRequest("q", WORDS)).rows[:, 0]
     np.testing.assert_allclose(scores, oracle.predict([("q", w) for w in WORDS]), atol=1e-5)
+
+
+def test_widths_need_not_fill_a_vector_register(tmp_path):
+    assert_embeds_alike(save_tiny_encoder(tmp_path, hidden_size=52, intermediate_size=100))
+
+
+@pytest.mark.parametrize(("reranks", "dtype"), [(False, "float16"), (True, "float32")])
+def test_the_cuda_back_end_agrees_with_the_reference(tmp_path, reranks, dtype):
+    folder = save_tiny_encoder(tmp_path, reranks=reranks, num_hidden_layers=1)
+    request = RerankRequest("q", WORDS[:3]) if reranks else EmbedRequest(WORDS[:3])
+    models = (
+        EncoderModel(Checkpoint.open(folder), kernels, 128)
+        for kernels in (backend(f"{CUDA}-{dtype}"), ReferenceKernels())
+    )
+    actual, expected = (model.run(model.read(request)) for model in models)
+    np.testing.assert_allclose(actual, expected, atol=1e-2 if dtype == "float16" else 1e-5)
 
 
 def test_robertas_limit_leaves_out_its_unused_positions(tmp_path):
