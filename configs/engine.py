@@ -1,10 +1,12 @@
 """Settings of one generating worker."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from .base import Checkpointed, Section
+
+Name = Annotated[str, Field(min_length=1)]
 
 
 class SpeculationSettings(Section):
@@ -52,12 +54,12 @@ class GraphSettings(Section):
 
 
 class LoraSettings(Section):
-    adapters: dict[str, str] = Field({}, description="Served name to PEFT folder.")
-    folder: str | None = Field(
+    adapters: dict[Name, Name] = Field({}, description="Served name to PEFT folder.")
+    folder: Name | None = Field(
         None, description="Allows loading adapters from inside this folder while serving."
     )
     max_resident: PositiveInt = Field(4, description="Adapters that one batch can hold.")
-    max_rank: PositiveInt = 64
+    max_rank: PositiveInt = Field(64, description="Each resident adapter has room for this rank.")
 
     @property
     def enabled(self) -> bool:

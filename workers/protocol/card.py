@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from .adapters import LoraTargets
 from .errors import InvalidRequest
 from .hashing import CacheIdentity
 from .requests import Request
@@ -67,3 +68,4 @@ class WorkerCard:
     capacity: Capacity
     vocabulary: int
     backend: str
+    lora: LoraTargets | None = None

@@ -1,0 +1,36 @@
+"""LoRA adapters with random weights, written by PEFT."""
+
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+
+from prefixserve.workers.protocol.adapters import AdapterFiles
+from prefixserve.workers.protocol.requests import Adapter
+
+
+def save_adapter(folder, model, seed=0, spread=0.1, **options):
+    """Write an adapter of `model` (a name or a module) to `folder`. `options` are LoraConfig's."""
+    if isinstance(model, str):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(model, config)
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:  # PEFT starts these at zero
+                parameter.data.normal_(std=spread)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapter_in(folder)
+
+
+def adapter_in(folder):
+    """What a request carries to use the adapter. Its engine needs `lora={"folder": ...}`."""
+    return Adapter(Path(folder).name, AdapterFiles.read(Path(folder)).digest(), str(folder))
+
+
+def peft_model(model, adapter=None):
+    """The oracle: the base model in float32, under the adapter if there is one."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(base, adapter.path).eval() if adapter else base

@@ -1,0 +1,110 @@
+"""LoRA adapters as tensors: read to the host, then copied to a slot in every projection's bank."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ...configs.engine import LoraSettings
+from ...kernels.interface import LoraBank
+from ..protocol.adapters import AdapterError, AdapterFiles, LoraModule, LoraTargets
+from .checkpoint import ModelError
+from .decoder import Decoder
+from .families import Description
+from .weights import Projection
+
+Place = tuple[int, str]  # a layer, and a module's name within it
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def lora_targets(model: Description, settings: LoraSettings) -> LoraTargets:
+    width, mlp, heads = model.width, model.mlp_width, model.heads
+    queries, kv = heads.queries * heads.size, heads.kv * heads.size
+    modules = {
+        "self_attn.q_proj": (width, queries),
+        "self_attn.k_proj": (width, kv),
+        "self_attn.v_proj": (width, kv),
+        "self_attn.o_proj": (queries, width),
+        "mlp.gate_proj": (width, mlp),
+        "mlp.up_proj": (width, mlp),
+        "mlp.down_proj": (mlp, width),
+    }
+    return LoraTargets(len(model.windows), modules, settings.max_rank)
+
+
+def check_adapters(model: Description, settings: LoraSettings) -> None:
+    """Of the config, so that one which cannot be served stops the start-up."""
+    for name, folder in settings.adapters.items():
+        try:
+            AdapterFiles.read(Path(folder).expanduser()).modules(lora_targets(model, settings))
+        except AdapterError as error:
+            raise ModelError(f"adapter {name!r} in {folder} {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterWeights:
+    digest: bytes
+    factors: dict[Place, tuple[Tensor, Tensor]]  # down and up, laid out as in a bank
+
+    @classmethod
+    def read(cls, folder: Path, digest: bytes, targets: LoraTargets, dtype: torch.dtype) -> Self:
+        files = AdapterFiles.read(folder)
+        if files.digest() != digest:
+            raise AdapterError("has changed on disk since it was loaded; load it again")
+        return cls(digest, {(m.layer, m.name): _factors(m, dtype) for m in files.modules(targets)})
+
+
+class Banks:
+    """Gives each projection of a decoder room for `slots` adapters."""
+
+    def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:
+        device, dtype = decoder.kernels.device, decoder.kernels.weight_dtype
+        places = list(_places(decoder))
+        self._ranks = torch.zeros(len(places), slots, dtype=torch.int32, device=device)
+        self._banks: dict[Place, LoraBank] = {}
+        for (layer, name, projection), ranks in zip(places, self._ranks, strict=True):
+            down, up = (
+                torch.zeros(slots, targets.max_rank, width, dtype=dtype, device=device)
+                for width in targets.modules[name]
+            )
+            projection.banks[name] = self._banks[layer, name] = LoraBank(down, up, ranks)
+
+    def install(self, slot: int, adapter: AdapterWeights) -> None:
+        ranks = []
+        for (place, bank), old in zip(
+            self._banks.items(), self._ranks[:, slot].tolist(), strict=True
+        ):
+            factors = adapter.factors.get(place)
+            rank = len(factors[0]) if factors else 0
+            if factors:
+                bank.down[slot, :rank], bank.up[slot, :rank] = factors
+            if rank < old:
+                bank.down[slot, rank:old] = bank.up[slot, rank:old] = 0
+            ranks.append(rank)
+        self._ranks[:, slot] = torch.tensor(ranks)
+
+
+def _places(decoder: Decoder) -> Iterator[tuple[int, str, Projection]]:
+    for index, layer in enumerate(decoder.weights.layers):
+        for projection in layer.projections:
+            for name in projection.columns:
+                yield index, name, projection
+
+
+def _factors(module: LoraModule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    down = _tensor(module.down).to(dtype)
+    up = (_tensor(module.up).float().T * module.scaling).to(dtype).contiguous()
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise AdapterError(
+            f"has weights that are not finite as {dtype}, in layer {module.layer}'s {module.name}"
+        )
+    return down, up
+
+
+def _tensor(stored: dict[str, Any]) -> Tensor:
+    values = torch.frombuffer(stored["data"], dtype=_DTYPES[stored["dtype"]])
+    return values.view(stored["shape"])

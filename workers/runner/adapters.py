@@ -1,0 +1,66 @@
+"""Which adapters a worker holds: a few in the decoder's banks, and a few more on the host."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from threading import Lock
+from weakref import WeakValueDictionary
+
+from ...configs.engine import LoraSettings
+from ..models.decoder import Decoder
+from ..models.lora import AdapterWeights, Banks, lora_targets
+from ..protocol.adapters import AdapterError
+from ..protocol.errors import InvalidRequest
+from ..protocol.requests import Adapter
+
+_ON_HOST_PER_SLOT = 4
+
+
+class Adapters:
+    """`load` may run on any thread. The rest belongs to the engine's."""
+
+    def __init__(self, decoder: Decoder, settings: LoraSettings) -> None:
+        self.targets = lora_targets(decoder.model, settings)
+        self.resident: frozenset[bytes] = frozenset()
+        self.load = lru_cache(_ON_HOST_PER_SLOT * settings.max_resident)(self._load)
+        self._dtype = decoder.kernels.weight_dtype
+        self._banks = Banks(decoder, self.targets, settings.max_resident)
+        self._slot_count = settings.max_resident
+        self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._in_use: WeakValueDictionary[bytes, AdapterWeights] = WeakValueDictionary()
+        self._reading = Lock()  # a burst of requests reads its adapter once
+
+    def slots(self, wanted: Sequence[AdapterWeights | None]) -> list[int] | None:
+        """Make the adapters resident, and return their slots; None if there are no adapters."""
+        distinct = dict.fromkeys(filter(None, wanted))
+        if not distinct:
+            return None
+        assert len(distinct) <= self._slot_count, "the scheduler admits no more"
+        for adapter in distinct:  # first, so that none of these makes room for another
+            if adapter.digest in self._slots:
+                self._slots.move_to_end(adapter.digest)
+        for adapter in distinct:
+            if adapter.digest not in self._slots:
+                self._install(adapter)
+        return [self._slots[adapter.digest] if adapter else -1 for adapter in wanted]
+
+    def _install(self, adapter: AdapterWeights) -> None:
+        full = len(self._slots) == self._slot_count
+        slot = self._slots.popitem(last=False)[1] if full else len(self._slots)
+        self._banks.install(slot, adapter)
+        self._slots[adapter.digest] = slot
+        self.resident = frozenset(self._slots)
+
+    def _load(self, adapter: Adapter) -> AdapterWeights:
+        with self._reading:
+            if weights := self._in_use.get(adapter.digest):
+                return weights
+            try:
+                weights = AdapterWeights.read(
+                    Path(adapter.path), adapter.digest, self.targets, self._dtype
+                )
+            except AdapterError as error:
+                raise InvalidRequest(f"The adapter {adapter.name!r} {error}.", "model") from None
+            self._in_use[adapter.digest] = weights
+            return weights
