@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import string
 from typing import Any
 
 import orjson
@@ -64,12 +65,16 @@ class CallParser:
         return rest
 
     def _await_call(self, text: str) -> str:
-        rest = text.lstrip(" \t\r\n;," if self._count else " \t\r\n")
+        """Between tags, some models write a list of calls."""
+        separators = ",[]" if self._form.opener else ",;" if self._count else ""
+        rest = text.lstrip(string.whitespace + separators)
         self._held += text[: len(text) - len(rest)]
         if rest.startswith("{"):
             self._call, self._arguments, self._held = ObjectScanner(), None, ""
         elif rest:
             self._expects_call = False
+            if self._form.opener and rest.startswith("<"):
+                self._held = ""
         return rest
 
     def _read_call(self, call: ObjectScanner, text: str) -> str:
@@ -86,28 +91,27 @@ class CallParser:
         if self._arguments is not None:
             self._add(self._arguments.take(inside)[0])
         if call.ended:
-            self._call, self._expects_call = None, not self._form.opener
+            self._call = None
         return rest
 
     def _read_whole(self) -> None:
         text, self._held, self._call = self._held, "", None
         name, arguments = _name_and_arguments(text)
-        is_call = isinstance(name, str) and self._accepts(name)
-        self._expects_call = is_call and not self._form.opener
-        if is_call:
+        if isinstance(name, str) and self._accepts(name):
             self._begin(name)
             self._add(arguments)
         else:
             self._content += text
+            self._expects_call = False
 
     def _finish(self, cut: bool) -> None:
         """Deliver what was held, unless it is the start of a call or the space after one."""
         held = self._held
         if self._form.opener:
-            markup = cut and bool(held.strip())
+            markup = (cut or self._call is None) if self._expects_call else cut and "<" in held
         else:
             markup = cut and re.match(r'\{\s*"name"', held) is not None
-        trails_call = self._count > 0 and not held.strip(" \t\r\n;,")
+        trails_call = self._count > 0 and not held.strip(string.whitespace + ",;")
         if not (markup or trails_call or self._use.required):
             self._content += held
 

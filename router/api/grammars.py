@@ -135,9 +135,8 @@ def _count_properties(value: Any) -> int:
 
 
 def _problem(grammar: str) -> str | None:
-    """A warning means that something would be dropped, so it counts as an error."""
-    _, problems = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
-    return problems[0][:500] if problems else None
+    failed, problems = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+    return problems[0][:500] if failed else None
 
 
 def _unenforceable(field: str, whose: str, reason: str) -> InvalidRequest:

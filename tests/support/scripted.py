@@ -19,6 +19,7 @@ class Scripted:
 
     def reset(self):
         self.script, self.finish, self.refusal = ["Hello", " there"], "stop", None
+        self.vocabulary = VOCABULARY
         self.requests, self.timeouts, self.streams = [], [], []
 
     @property
@@ -31,7 +32,7 @@ class Scripted:
 
     async def card(self):
         capacity = Capacity(CONTEXT, sequences=256, step_tokens=512, blocks=2**15, block_size=16)
-        return WorkerCard(CacheIdentity("tiny", "float32", 16), capacity, VOCABULARY, "scripted")
+        return WorkerCard(CacheIdentity("tiny", "float32", 16), capacity, self.vocabulary, "none")
 
     async def generate(self, request, timeout_s):
         if self.refusal is not None:
