@@ -1,6 +1,7 @@
 """A Serve config from a file, a model's name and `key=value` overrides."""
 
 import codecs
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def application(config: dict[str, Any]) -> dict[str, Any]:
 def read(file: Path) -> dict[str, Any]:
     try:
         text = _decode(file.read_bytes()).replace("\xa0", " ").rstrip("\x1a")
+        text = re.sub(r"[ \t]+(?=[\r\n]|$)", "", text)
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None

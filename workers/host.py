@@ -33,7 +33,7 @@ def _is_slow_to_prepare(request: Request) -> bool:
 
 
 class WorkerHost:
-    """Requests arrive on the event loop. Outputs and reports leave straight from the engine thread."""
+    """Requests arrive on the event loop. Outputs leave straight from the engine thread."""
 
     def __init__(
         self,

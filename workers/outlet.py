@@ -1,4 +1,4 @@
-"""A socket that the engine thread can write to without waiting and without waking another thread."""
+"""A socket that the engine thread can write to without waiting, or waking another thread."""
 
 import asyncio
 import socket

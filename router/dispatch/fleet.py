@@ -37,7 +37,7 @@ class Fleet:
         self._size = size
         self._observer = observer
         self._links: dict[str, asyncio.Task] = {}
-        self._searches: list[asyncio.Task] = []
+        self._search: asyncio.Task | None = None
         self._grown = asyncio.Event()
         self._mismatch: str | None = None
 
@@ -47,7 +47,7 @@ class Fleet:
 
     async def start(self) -> None:
         """Return once a worker is ready, and the rest are or have had some time to follow."""
-        self._searches.append(asyncio.create_task(self._keep_searching()))
+        self._search = asyncio.create_task(self._keep_searching())
         try:
             await self._reach(1)
             with suppress(TimeoutError):
@@ -57,7 +57,8 @@ class Fleet:
             raise
 
     def stop(self) -> None:
-        for task in (*self._searches, *self._links.values()):
+        search, self._search = self._search, None
+        for task in filter(None, (search, *self._links.values())):
             task.cancel()
 
     async def _reach(self, size: int) -> None:
@@ -95,7 +96,7 @@ class Fleet:
             del self._links[worker_id]
             self._balancer.remove_worker(worker_id)
             if worker := self.workers.pop(worker_id, None):
-                if worker.state != "draining":
+                if worker.state != "draining" and self._search:
                     logger.warning(
                         "Lost worker %s with %d requests.", worker_id, len(worker.flights)
                     )

@@ -41,18 +41,18 @@ def script(name):
 
 
 class Process:
-    """A command in a session of its own, with its output in a file."""
+    """A command, with its output in a file."""
 
-    def __init__(self, command, log, env=None):
+    def __init__(self, command, log, env=None, stdin=subprocess.DEVNULL):
         self._log = Path(log)
         with self._log.open("w") as file:
             self.popen = subprocess.Popen(
                 command,
                 env=os.environ | (env or {}),
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
+                text=True,
                 stdout=file,
                 stderr=file,
-                start_new_session=True,
             )
 
     def output(self):
