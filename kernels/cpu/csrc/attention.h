@@ -10,18 +10,13 @@ constexpr Int CHUNK = 64;
 
 class Attention {
  public:
-  static constexpr Int MAX_QUERIES = 96;
+  static constexpr Int MAX_QUERIES = 16 * TILE_ROWS;
 
-  // The caller fills these for each chunk. Values must be finite wherever any query can see.
-  Rows keys;    // [size][CHUNK]
-  Rows values;  // [CHUNK][size]
+  // `memory` has room for `floats_needed(size)`.
+  Attention(Int size, float scale, float* memory)
+      : size_(size), scale_(scale), queries_{memory, round_up(size, LANES)}, mixed_(queries_.from(MAX_QUERIES)) {}
 
-  Attention(Int size, float scale) : size_(size), padded_(round_up(size, LANES)), scale_(scale) {
-    keys = {scratch(2 * (CHUNK + MAX_QUERIES) * padded_), CHUNK};
-    values = {keys[padded_], padded_};
-    queries_ = values.from(CHUNK);
-    mixed_ = queries_.from(MAX_QUERIES);
-  }
+  static Int floats_needed(Int size) { return 2 * MAX_QUERIES * round_up(size, LANES); }
 
   // The query sees positions [first, end). Neither bound may be less than the last query's.
   void add_query(const float* query, Int first, Int end, float* out) {
@@ -32,8 +27,10 @@ class Attention {
     states_[count_++] = {Floats{}, -1e30f, first, end, out};
   }
 
-  // Takes in the chunk that starts at position `base`.
-  void absorb(Int base) {
+  // Takes in the chunk that starts at position `base`, as operands of [size][CHUNK] and
+  // [CHUNK][size]. Values are read only where some query can see; keys may be anything elsewhere.
+  template <class Keys, class Values>
+  void absorb(Int base, const Keys& keys, const Values& values) {
     for (Int row = 0; row < count_; row += TILE_ROWS) {
       Int rows = std::min<Int>(TILE_ROWS, count_ - row);
       Int first = std::max<Int>(states_[row].first - base, 0);
@@ -41,10 +38,9 @@ class Attention {
       if (first >= end) continue;
       alignas(Floats) float scores[TILE_ROWS][CHUNK];
       Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
-      multiply_wide({queries_.from(row), {keys.data, CHUNK}, size_, {}, weights}, rows, end);
+      multiply_across(Product<Keys>{queries_.from(row), keys, 0, size_, 0, {}, weights}, rows, end);
       for (Int r = 0; r < rows; r++) soften(scores[r], base, states_[row + r], mixed[r]);
-      RowsOf<const float> seen{values[first], padded_};
-      multiply_wide({weights.from(0, first), seen, end - first, mixed, mixed}, rows, size_);
+      multiply_across(Product<Values>{weights, values, first, end, 0, mixed, mixed}, rows, size_);
     }
   }
 
@@ -65,19 +61,6 @@ class Attention {
     float* out;
   };
 
-  static void multiply_wide(Product<float> product, Int rows, Int width) {
-    product.ahead = {(const char*)product.w.data, 0};
-    for (Int left = ceil_div(width, LANES), vectors; left; left -= vectors) {
-      vectors = left >= TILE_VECTORS ? TILE_VECTORS : std::min<Int>(left, 2);
-      if (vectors == TILE_VECTORS) multiply<TILE_VECTORS>(product, rows);
-      else if (vectors == 2) multiply<2>(product, rows);
-      else multiply<1>(product, rows);
-      product.w.data += vectors * LANES;
-      product.out.data += vectors * LANES;
-      if (product.start.data) product.start.data += vectors * LANES;
-    }
-  }
-
   // Turns scores into weights relative to the running peak, and rescales what came before.
   INLINE void soften(float* scores, Int base, State& state, float* mixed) const {
     if (state.first > base || state.end < base + CHUNK) hide(scores, state.first - base, state.end - base);
@@ -86,7 +69,7 @@ class Attention {
     if (any_reaches(peaks, splat(state.peak))) {
       float peak = max_of(peaks);
       Floats fade = exp(splat(state.peak - peak));
-      for (Int at = 0; at < padded_; at += LANES) store(mixed + at, load(mixed + at) * fade);
+      for (Int at = 0; at < size_; at += LANES) store(mixed + at, load(mixed + at) * fade);
       state.mass *= fade;
       state.peak = peak;
     }
@@ -107,7 +90,7 @@ class Attention {
     }
   }
 
-  Int size_, padded_, count_ = 0;
+  Int size_, count_ = 0;
   float scale_;
   Rows queries_, mixed_;
   State states_[MAX_QUERIES];
@@ -118,13 +101,17 @@ struct QueryBatch {
   Int sequence, head, first, end;
 };
 
-inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences, const Heads& heads) {
+inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences, const Heads& heads,
+                                             Int threads) {
+  // Batches shrink until every thread has an equal part, down to one tile.
+  Int all = (starts[sequences] - starts[0]) * heads.queries;
+  Int most = std::min(Attention::MAX_QUERIES, round_up(ceil_div(all, 3 * threads), TILE_ROWS));
   std::vector<QueryBatch> batches;
   for (Int sequence = 0; sequence < sequences; sequence++) {
     Int queries = (starts[sequence + 1] - starts[sequence]) * heads.group();
     for (Int head = 0; head < heads.kv; head++)
-      for (Int first = 0; first < queries; first += Attention::MAX_QUERIES)
-        batches.push_back({sequence, head, first, std::min(queries, first + Attention::MAX_QUERIES)});
+      for (Int first = 0; first < queries; first += most)
+        batches.push_back({sequence, head, first, std::min(queries, first + most)});
   }
   return batches;
 }

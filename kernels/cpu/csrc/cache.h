@@ -11,8 +11,6 @@ struct Cache {
   Int block_size;
   Heads heads;
 
-  Int page_values() const { return 2 * PAGE * heads.size; }
-
   Cached* page(Int block, Int head, Int offset) const {
     return data + ((block * heads.kv + head) * block_size + offset / PAGE * PAGE) * 2 * heads.size;
   }

@@ -18,26 +18,29 @@ struct Linear {
     });
   }
 
-  // The passes over this panel share the fetching of the next, so memory and arithmetic overlap.
-  void multiply_panel(Int panel, Int row, Int end) const {
-    Int column = panel * TILE_WIDTH, width = std::min(TILE_WIDTH, matrix.outputs - column);
+  void multiply_panel(Int index, Int row, Int end) const {
+    Int column = index * TILE_WIDTH, width = std::min(TILE_WIDTH, matrix.outputs - column);
     Int passes = ceil_div(end - row, TILE_ROWS);
+    Rows bias{matrix.bias ? matrix.bias + column : nullptr, 0};
     alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
-    Product<Weight> product;
-    product.w = {matrix.panel(panel), TILE_WIDTH};
-    product.depth = matrix.inputs;
-    product.start = {matrix.bias ? matrix.bias + column : nullptr, 0};
-    product.ahead = {(const char*)matrix.panel(panel + 1), ceil_div(TILE_WIDTH * sizeof(Weight), passes)};
-    for (; passes; passes--) {
+    for (Panel panel = open(index, passes); passes; passes--) {
       Int count = ceil_div(end - row, passes);
-      product.x = x.from(row);
-      product.out = width == TILE_WIDTH ? out.from(row, column) : Rows{spare[0], TILE_WIDTH};
-      multiply<TILE_VECTORS>(product, count);
+      Rows target = width == TILE_WIDTH ? out.from(row, column) : Rows{spare[0], TILE_WIDTH};
+      multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, matrix.inputs, 0, bias, target}, count);
       if (width < TILE_WIDTH)
         for (Int r = 0; r < count; r++) std::copy_n(spare[r], width, out[row + r] + column);
-      product.ahead.from += product.ahead.step * matrix.inputs;
+      panel.ahead += panel.step * matrix.inputs;
       row += count;
     }
+  }
+
+  // Memory and arithmetic must overlap. A lone pass fetches just ahead of itself; several passes
+  // share the fetching of the next panel.
+  Panel open(Int index, Int passes) const {
+    constexpr Int NEAR_BYTES = 4096;
+    const Weight* data = matrix.panel(index);
+    if (passes == 1) return {data, (const char*)data + NEAR_BYTES, Panel::ROW_BYTES};
+    return {data, (const char*)matrix.panel(index + 1), ceil_div(Panel::ROW_BYTES, passes)};
   }
 };
 

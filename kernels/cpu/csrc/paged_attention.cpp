@@ -1,6 +1,39 @@
 #include "attention.h"
 #include "cache.h"
 
+// The pages of one chunk. They are scattered, so the hardware cannot guess the next: reading a
+// place in one chunk prefetches the same place in the chunk that follows.
+struct ChunkPages {
+  const Cached* pages[CHUNK / PAGE];
+};
+
+struct PagedKeys {
+  ChunkPages now, next;
+  Int size;
+
+  template <int VECTORS>
+  INLINE void read(Int d, size_t position, Floats (&row)[VECTORS]) const {
+    UNROLL for (int v = 0; v < VECTORS; v++, position += LANES) {
+      Int offset = (size + d) * PAGE + position % PAGE;
+      row[v] = load(now.pages[position / PAGE] + offset);
+      if (v * LANES % PAGE == 0) __builtin_prefetch(next.pages[position / PAGE] + offset);
+    }
+  }
+};
+
+struct PagedValues {
+  ChunkPages now, next;
+  Int size;
+
+  // A row of values may end inside a vector. The rest of that vector still lies in the page.
+  template <int VECTORS>
+  INLINE void read(size_t position, Int d, Floats (&row)[VECTORS]) const {
+    Int offset = position % PAGE * size + d;
+    prefetch<VECTORS * LANES * sizeof(Cached)>(next.pages[position / PAGE] + offset);
+    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(now.pages[position / PAGE] + offset + v * LANES);
+  }
+};
+
 struct PagedAttention {
   Rows queries, out;
   Cache cache;
@@ -9,45 +42,49 @@ struct PagedAttention {
   double scale;
 
   void run(Pool& pool) const {
-    auto batches = batch_queries(starts, spans, cache.heads);
-    pool.run(batches.size(), [&](Int task) { attend(batches[task]); });
+    auto batches = batch_queries(starts, spans, cache.heads, pool.threads());
+    pool.run(batches.size(), [&](size_t task) {
+      attend(batches[task], batches[std::min(task + 1, batches.size() - 1)]);
+    });
   }
 
   Int first_seen(Int position) const { return window ? std::max<Int>(0, position + 1 - window) : 0; }
 
-  void attend(const QueryBatch& batch) const {
-    Int span = batch.sequence, size = cache.heads.size, group = cache.heads.group();
-    Int origin = lengths[span] - (starts[span + 1] - starts[span]);
-    Attention attention(size, scale);
+  Int position_of(const QueryBatch& batch, Int query) const {
+    Int span = batch.sequence;
+    return lengths[span] - (starts[span + 1] - starts[span]) + query / cache.heads.group();
+  }
+
+  // The first and last positions that any query of the batch sees.
+  Int first_seen(const QueryBatch& batch) const { return first_seen(position_of(batch, batch.first)); }
+  Int last_seen(const QueryBatch& batch) const { return position_of(batch, batch.end - 1); }
+
+  // A page that the batch cannot see may not exist. The nearest that it can see stands in.
+  ChunkPages chunk(const QueryBatch& batch, Int base) const {
+    const int32_t* table = tables + table_starts[batch.sequence];
+    Int first = first_seen(batch), last = last_seen(batch);
+    ChunkPages chunk;
+    for (Int i = 0; i < CHUNK / PAGE; i++) {
+      Int position = std::clamp(base + i * PAGE, first, last);
+      chunk.pages[i] = cache.page(table[position / cache.block_size], batch.head, position % cache.block_size);
+    }
+    return chunk;
+  }
+
+  void attend(const QueryBatch& batch, const QueryBatch& following) const {
+    Int size = cache.heads.size, group = cache.heads.group();
+    Attention attention(size, scale, scratch(Attention::floats_needed(size)));
     for (Int query = batch.first; query < batch.end; query++) {
-      Int token = starts[span] + query / group, position = origin + query / group;
+      Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
       Int column = (batch.head * group + query % group) * size;
       attention.add_query(queries[token] + column, first_seen(position), position + 1, out[token] + column);
     }
-    Int first = first_seen(origin + batch.first / group) / PAGE * PAGE;
-    Int end = origin + (batch.end - 1) / group + 1;
-    for (Int base = first / CHUNK * CHUNK; base < end; base += CHUNK) {
-      for (Int at = std::max(first, base); at < std::min(end, base + CHUNK); at += PAGE)
-        widen(page(batch, at), attention.keys.from(0, at - base), attention.values.from(at - base));
-      attention.absorb(base);
+    Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
+    for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {
+      next = base + CHUNK <= last ? chunk(batch, base + CHUNK) : chunk(following, first_seen(following) / CHUNK * CHUNK);
+      attention.absorb(base, PagedKeys{now, next, size}, PagedValues{now, next, size});
     }
     attention.finish();
-  }
-
-  Cached* page(const QueryBatch& batch, Int position) const {
-    Int block = tables[table_starts[batch.sequence] + position / cache.block_size];
-    return cache.page(block, batch.head, position % cache.block_size);
-  }
-
-  // A row of values may end inside a vector. The rest of that vector still lies in the page.
-  void widen(Cached* page, Rows keys, Rows values) const {
-    Int size = cache.heads.size;
-    auto stored_values = cache.values(page), stored_keys = cache.keys(page);
-    for (Int offset = 0; offset < PAGE; offset++)
-      for (Int at = 0; at < size; at += LANES)
-        store(values[offset] + at, load(stored_values[offset] + at));
-    for (Int d = 0; d < size; d++)
-      UNROLL for (Int at = 0; at < PAGE; at += LANES) store(keys[d] + at, load(stored_keys[d] + at));
   }
 };
 

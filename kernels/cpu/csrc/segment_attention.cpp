@@ -1,5 +1,14 @@
 #include "attention.h"
 
+struct Dense {
+  Rows rows;
+
+  template <int VECTORS>
+  INLINE void read(Int k, Int column, Floats (&row)[VECTORS]) const {
+    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(rows[k] + column + v * LANES);
+  }
+};
+
 struct SegmentAttention {
   Rows qkv, out;
   Heads heads;
@@ -8,14 +17,17 @@ struct SegmentAttention {
   double scale;
 
   void run(Pool& pool) const {
-    auto batches = batch_queries(starts, segments, heads);
+    auto batches = batch_queries(starts, segments, heads, pool.threads());
     pool.run(batches.size(), [&](Int task) { attend(batches[task]); });
   }
 
   void attend(const QueryBatch& batch) const {
     Int start = starts[batch.sequence], length = starts[batch.sequence + 1] - start;
     Int size = heads.size, group = heads.group();
-    Attention attention(size, scale);
+    Int padded = round_up(size, LANES);
+    Rows chunk_keys{scratch(2 * CHUNK * padded + Attention::floats_needed(size)), CHUNK};
+    Rows chunk_values{chunk_keys[padded], padded};
+    Attention attention(size, scale, chunk_values[CHUNK]);
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = start + query / group, column = (batch.head * group + query % group) * size;
       attention.add_query(qkv[token] + column, 0, length, out[token] + column);
@@ -24,12 +36,12 @@ struct SegmentAttention {
     Rows values = keys.from(0, heads.kv * size);
     for (Int base = 0; base < length; base += CHUNK) {
       for (Int offset = 0; offset < std::min(CHUNK, length - base); offset++) {
-        for (Int d = 0; d < size; d++) attention.keys[d][offset] = keys[base + offset][d];
+        for (Int d = 0; d < size; d++) chunk_keys[d][offset] = keys[base + offset][d];
         for_vectors(size, [&] VECTOR_BODY {
-          store(attention.values[offset] + at, load(values[base + offset] + at, lanes));
+          store(chunk_values[offset] + at, load(values[base + offset] + at, lanes));
         });
       }
-      attention.absorb(base);
+      attention.absorb(base, Dense{chunk_keys}, Dense{chunk_values});
     }
     attention.finish();
   }
