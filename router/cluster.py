@@ -1,10 +1,12 @@
 """All that the project asks of Ray Serve beyond its stable interface."""
 
 import asyncio
+from hashlib import sha256
 from typing import Any
 
 import ray
 from ray import serve
+from ray.experimental import internal_kv
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -12,6 +14,27 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
 HEAD_NODE = {"node:__internal_head__": 0.001}
+
+
+class SharedStore:
+    """A table in Ray's control store, which outlives every replica of this application."""
+
+    def __init__(self, table: str) -> None:
+        name = f"{serve.get_replica_context().app_name}/{table}".encode()
+        self._in = {"namespace": f"prefixserve-{sha256(name).hexdigest()}"}
+
+    def get(self, name: str) -> bytes | None:
+        return internal_kv._internal_kv_get(name.encode(), **self._in)
+
+    def put(self, name: str, value: bytes, replace: bool) -> bool:
+        existed = internal_kv._internal_kv_put(name.encode(), value, replace, **self._in)
+        return replace or not existed
+
+    def delete(self, name: str) -> bool:
+        return internal_kv._internal_kv_del(name.encode(), **self._in) > 0
+
+    def names(self) -> list[str]:
+        return [name.decode() for name in internal_kv._internal_kv_list(b"", **self._in)]
 
 
 async def ask_all(handle: DeploymentHandle, method: str, timeout_s: float = 1.0) -> list[Any]:

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from ..configs.settings import ModelSettings, Settings
 from ..workers.protocol.link import Address
 from . import cluster
+from .adapters import AdapterRegistry
 from .balancer import Balancer
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.meter import Instruments, Meter, request_log
@@ -54,6 +55,7 @@ class RouterReplica:
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
         generating = await asyncio.to_thread(self._generating_models)
+        self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await asyncio.gather(
             *(each.fleet.start() for each in self._dispatchers),
             *(each.start() for each in self._encoders),
@@ -117,7 +119,7 @@ class RouterReplica:
         from .api.model import GeneratingModel
 
         return [
-            GeneratingModel(model.name, model, model.requests, dispatcher)
+            GeneratingModel(model.name, model, model.requests, dispatcher, model.images)
             for model, dispatcher in zip(self._settings.models, self._dispatchers, strict=True)
         ]
 
@@ -126,7 +128,14 @@ class RouterReplica:
         from .api.encoders import Embedder, Reranker
 
         encoding = [(Reranker if e.reranks else Embedder)(e.name, e.encode) for e in self._encoders]
-        return create_app(self._settings.api, [*generating, *encoding], self)
+        return create_app(self._settings.api, [*generating, *encoding], self, self._adapters)
+
+
+def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
+    # A config with other folders starts an empty table, so that no adapter outlives its permit.
+    folders = sorted((model.name, model.lora.folder) for model in models if model.lora.folder)
+    store = cluster.SharedStore(f"adapters/{folders}") if ray.is_initialized() else None
+    return AdapterRegistry({model.name: model.lora for model in models}, store)
 
 
 async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Address]:

@@ -47,7 +47,7 @@ class Dispatcher:
     async def generate(self, request: Request, timeout_s: float | None) -> Flight:
         flight = Flight(request, Demand.of(request, self._card.identity), self._end)
         if timeout_s is not None:
-            error = TimedOut(f"The request passed its timeout of {timeout_s:g} seconds.", "timeout")
+            error = TimedOut("The request did not finish within its timeout.", "timeout")
             flight.timeout = asyncio.get_running_loop().call_later(
                 timeout_s, self._end, flight, error
             )

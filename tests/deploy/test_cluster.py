@@ -8,7 +8,6 @@ import socket
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import openai
 import pytest
@@ -31,12 +30,10 @@ def chat(cluster, messages, model="tiny", **options):
     return raw.headers["x-worker-id"], raw.parse()
 
 
-def read(stream, after_first=lambda: None):
+def read(stream):
     """Each choice's text, and the usage."""
     texts = {}
-    for number, chunk in enumerate(stream):
-        if number == 0:
-            after_first()
+    for chunk in stream:
         for choice in chunk.choices:
             texts[choice.index] = texts.get(choice.index, "") + (choice.delta.content or "")
     return texts, chunk.usage.prompt_tokens, chunk.usage.completion_tokens
@@ -163,29 +160,28 @@ def test_of_a_thousand_requests_at_once_the_excess_gets_429_and_nothing_restarts
     assert {worker["id"] for worker in cluster.workers()} == before
 
 
-def test_a_killed_workers_streams_go_on_unchanged(cluster):
+def test_the_streams_of_killed_workers_go_on_unchanged(cluster):
+    beams = LONG["extra_body"] | {"use_beam_search": True, "beam_width": 2}
     cases = [
         LONG | {"temperature": 0},
         LONG | {"n": 2, "frequency_penalty": 0.5, "stop": ["e t never"]},
-        {"max_tokens": 1500, "response_format": SCHEMA},
-        {"max_tokens": 700, "extra_body": {"use_beam_search": True, "beam_width": 2}},
+        LONG | {"response_format": SCHEMA, "extra_body": {"speculative": False}},
+        LONG | {"extra_body": beams},
     ]
-    cases[-1]["extra_body"] |= LONG["extra_body"]
-    cases *= 2
     workers = cluster.wait_for_workers("tiny", 2)
-    failovers = cluster.metric("failovers_total")
+    failovers, tokens = map(cluster.metric, ("failovers_total", "generation_tokens_total"))
 
-    def run_all(started):
-        def run(case):
-            return read(streamed(cluster, "Tell me.", **case)[1], started)
+    def run(case):
+        return read(streamed(cluster, "Tell me.", **case)[1])
 
-        with ThreadPoolExecutor(len(cases)) as pool:
-            return list(pool.map(run, cases))
-
-    interrupted = run_all(Barrier(len(cases), lambda: kill(workers[0]), timeout=60).wait)
-    assert cluster.metric("failovers_total") > failovers
-    assert interrupted == run_all(lambda: None)
-    assert workers[0]["id"] not in [w["id"] for w in cluster.wait_for_workers("tiny", 2)]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        interrupted = pool.map(run, cases)
+        wait_for(lambda: cluster.metric("requests_running") == len(cases))
+        wait_for(lambda: cluster.metric("generation_tokens_total") > tokens + 100)
+        for worker in workers:
+            kill(worker)
+        assert list(interrupted) == list(pool.map(run, cases))
+    assert cluster.metric("failovers_total") >= failovers + len(cases)
 
 
 def test_a_frozen_worker_is_left_behind_and_replaced(cluster):

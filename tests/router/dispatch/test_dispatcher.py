@@ -111,7 +111,7 @@ async def test_a_caller_that_leaves_before_acceptance_leaves_nothing(grammar):
 
 async def test_a_timeout_ends_the_request_and_frees_it():
     async with FakeFleet() as fleet:
-        with pytest.raises(TimedOut, match=r"0\.05 seconds"):
+        with pytest.raises(TimedOut, match="timeout"):
             [_ async for _ in await fleet.router.generate(request(), 0.05)]
         await until(fleet.is_idle)
 
