@@ -1,0 +1,76 @@
+"""The bare engine, drafts off, against llama.cpp's own benchmarks at their best settings."""
+
+import argparse
+from functools import partial
+
+from engine_rates import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, plain_engine, prefill_rate
+from limits import Limits
+from llama_cpp import (
+    FLASH_ATTENTION,
+    KV_LAYOUTS,
+    LlamaCpp,
+    add_arguments,
+    best_options,
+    model_files,
+)
+from measure import interleave, print_table, verdict
+from transformers import AutoConfig
+
+
+class Comparison:
+    def __init__(self, args):
+        self.rounds, self.peer = args.rounds, LlamaCpp(args.peer, args.threads)
+        self.choices = [model_files(args.gguf), FLASH_ATTENTION]
+        self.limits = Limits.measure(args.threads)
+        self.share = partial(self.limits.share, AutoConfig.from_pretrained(args.model))
+        self.engine = plain_engine(args.model, args.threads)
+
+    def decode(self, sequences, target):
+        def peer(options):
+            return self.peer.decode_rate(options, sequences, PROMPT_TOKENS, DECODE_TOKENS)
+
+        options = best_options(peer, self.choices + [KV_LAYOUTS] * (sequences > 1))
+        ours = partial(decode_rate, self.engine, sequences)
+        arms = {"ours": ours, "peer": partial(peer, options)}
+        if sequences > 1:
+            arms["sampled"] = partial(ours, temperature=1.0, top_p=0.95)
+        rates = interleave(arms, self.rounds)
+        shape = (1, sequences, PROMPT_TOKENS + DECODE_TOKENS / 2)
+        yield self.row(f"Decode, batch of {sequences}", rates["ours"], rates["peer"], target, shape)
+        if sequences > 1:
+            yield self.row(
+                "Sampled, against our greedy", rates["sampled"], rates["ours"], 0.9, shape
+            )
+
+    def prefill(self, lengths, target):
+        choices = [*self.choices, ["-ub 512", "-ub 1024"]]
+        options = best_options(partial(self.peer.prefill_rate, length=1024), choices)
+        for length in lengths:
+            arms = {
+                "ours": partial(prefill_rate, self.engine, length),
+                "peer": partial(self.peer.prefill_rate, options, length),
+            }
+            rates = interleave(arms, self.rounds).values()
+            yield self.row(f"Prefill, {length:,} tokens", *rates, target, (length, 1, length / 2))
+
+    def row(self, work, ours, theirs, target, shape):
+        ratio = ours / theirs
+        return [work, ours, theirs, ratio, verdict(ratio, target), self.share(ours.median, *shape)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
+    add_arguments(parser)
+    args = parser.parse_args()
+    if not args.gguf:
+        parser.error("--gguf is required")
+
+    versus = Comparison(args)
+    rows = [*versus.decode(1, 1.15), *versus.decode(16, 1.5), *versus.prefill([512, 4096], 1.3)]
+    print(f"{args.model}, {args.threads} threads; the machine's limits are {versus.limits}\n")
+    print_table(["Tokens/s", "prefixserve", "llama.cpp", "Ratio", "Target", "Of the limit"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Tokens a second of a bare engine with drafts off. Every prompt is new, so nothing is cached."""
+
+import random
+import sys
+from pathlib import Path
+
+from measure import seconds
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.engines import make_engine, make_request, run
+
+PROMPT_TOKENS, DECODE_TOKENS = 128, 64
+
+_random = random.Random(0)
+
+
+def plain_engine(model, threads):
+    return make_engine(model, threads=threads, kv_cache_gb=None, speculation={"drafter": "none"})
+
+
+def random_prompt(engine, length):
+    return _random.choices(range(engine.card.vocabulary), k=length)
+
+
+def prefill_rate(engine, length):
+    request = make_request(random_prompt(engine, length), max_tokens=1)
+    return length / seconds(lambda: run(engine, request))
+
+
+def decode_rate(engine, sequences, **sampling):
+    """Whole steps, from scheduling to detokenizing, once every prompt has been computed."""
+    requests = [
+        make_request(random_prompt(engine, PROMPT_TOKENS), 4 * DECODE_TOKENS, seed=seed, **sampling)
+        for seed in range(sequences)
+    ]
+    for request in requests:
+        engine.add(engine.prepare(request))
+    while len(engine.step()) < sequences:
+        pass
+    outputs = []
+    taken = seconds(lambda: [outputs.extend(engine.step()) for _ in range(DECODE_TOKENS)])
+    for request in requests:
+        engine.cancel(request.id)
+    return sum(len(delta.token_ids) for output in outputs for delta in output.deltas) / taken
