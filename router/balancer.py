@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from random import Random
 
 from ..workers.protocol.events import Report
+from .habits import Habits
 from .index import PrefixIndex
 from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, Situation
 
 BACKLOG_REPORTS = 256
-OUTPUT_MEMORY_REQUESTS = 64
 
 
 @dataclass(slots=True)
 class _Worker:
     account: Account = field(default_factory=Account)
-    last_turn: int = 0
     incarnation: str | None = None
     sequence: int = -1
     # While a snapshot is due: the unbroken run of reports that it may have to be replayed under.
@@ -32,7 +31,7 @@ class Balancer:
         self._rng = rng or Random()
         self._workers: dict[str, _Worker] = {}
         self._turns = 0
-        self._output_tokens = 256.0
+        self._habits = Habits()
         self._rank, self._routers = 0, 1
 
     def set_rank(self, rank: int, routers: int) -> None:
@@ -79,18 +78,14 @@ class Balancer:
         candidates = self._candidates(demand, self._workers if allowed is None else allowed)
         if not candidates:
             return None
-        output_tokens = self._output_tokens
-        if demand.max_tokens is not None:
-            output_tokens = min(output_tokens, demand.max_tokens)
-        costs = self._policy(Situation(demand, candidates, self._block_size, output_tokens))
+        costs = self._policy(self._observe(demand, candidates))
         lowest = min(costs)
         chosen = self._rng.choice(
             [candidate for candidate, cost in zip(candidates, costs, strict=True) if cost == lowest]
         )
         booking = Booking(demand, chosen.worker_id, chosen.cached_tokens)
-        worker = self._workers[chosen.worker_id]
-        worker.last_turn = self._turns = self._turns + 1
-        worker.account.book(booking)
+        self._turns += 1
+        chosen.account.book(booking, self._turns)
         self.index.promise(chosen.worker_id, demand.hashes)
         return booking
 
@@ -104,8 +99,7 @@ class Balancer:
             account.release(booking)
             self.index.withdraw(booking.worker_id, booking.demand.hashes)
             if output_tokens is not None:
-                surprise = output_tokens / booking.demand.width - self._output_tokens
-                self._output_tokens += surprise / OUTPUT_MEMORY_REQUESTS
+                self._habits.finished(output_tokens / booking.demand.width)
 
     def _account(self, booking: Booking) -> Account | None:
         worker = self._workers.get(booking.worker_id)
@@ -115,13 +109,31 @@ class Balancer:
         size = self._block_size
         reusable = (demand.prompt_tokens - 1) // size if demand.reuses else 0
         depths = self.index.match(demand.hashes[:reusable])
+        foreign = self._foreign_workers()
         return [
-            Candidate(
-                worker_id, depths[worker_id] * size, load, worker.account.bookings, worker.last_turn
-            )
-            for worker_id in allowed
-            if (worker := self._workers.get(worker_id)) and (load := worker.account.load)
+            Candidate(name, depths[name] * size, load, worker.account, name in foreign)
+            for name in allowed
+            if (worker := self._workers.get(name)) and (load := worker.account.load)
         ]
+
+    def _foreign_workers(self) -> set[str]:
+        """Routers deal the workers out among themselves, all in the same order."""
+        shares = min(self._routers, len(self._workers))
+        if shares <= 1:
+            return set()
+        names = sorted(self._workers)
+        return set(names).difference(names[self._rank % shares :: shares])
+
+    def _observe(self, demand: Demand, candidates: list[Candidate]) -> Situation:
+        """The other routers' traffic is taken to be like this one's."""
+        habits, size = self._habits, self._block_size
+        depth = max(candidate.cached_tokens for candidate in candidates) // size
+        last = demand.hashes[depth - 1] if depth else None
+        sharers = max(habits.matches(last), self.index.promises(last)) if last else 0
+        unreported = sum([candidate.account.unreported_tokens for candidate in candidates])
+        habits.arrived(last, unreported / len(candidates))
+        sharers, unseen = self._routers * sharers, self._routers * habits.unreported_tokens
+        return Situation(demand, candidates, size, habits.output_tokens, sharers, unseen)
 
     def _index(self, report: Report) -> None:
         self.index.evict(report.worker_id, report.events.removed)

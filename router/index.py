@@ -54,6 +54,10 @@ class PrefixIndex:
                 gone.append(block)
         self._drop(worker, gone)
 
+    def promises(self, block: bytes) -> int:
+        """How many prompts in flight have this block."""
+        return sum([promised.get(block, 0) for promised in self._promised.values()])
+
     def match(self, hashes: Sequence[bytes]) -> dict[str, int]:
         """How many leading blocks each worker holds."""
         holders = self._holders

@@ -16,7 +16,6 @@ class Demand:
     id: str
     hashes: Sequence[bytes]  # of the prompt's full blocks
     prompt_tokens: int
-    max_tokens: int | None = None
     width: int = 1
     adapter: bytes | None = None  # its digest
     reuses: bool = True
@@ -27,7 +26,6 @@ class Demand:
             request.id,
             identity.prompt_hashes(request),
             len(request.prompt),
-            request.stops.max_tokens,
             request.width,
             request.adapter.digest if request.adapter else None,
             reuses=not request.prompt_logprobs,
@@ -52,6 +50,8 @@ class Account:
     def __init__(self) -> None:
         self.bookings: set[Booking] = set()
         self.load: Load | None = None
+        self.unreported_tokens = 0
+        self.last_turn = 0  # of this router's bookings, the number of this worker's latest
         self._reported: Load | None = None
         self._unreported: set[Booking] = set()
 
@@ -60,7 +60,8 @@ class Account:
         self._unreported = {b for b in self._unreported if b.demand.id not in load.prefilling}
         self._total()
 
-    def book(self, booking: Booking) -> None:
+    def book(self, booking: Booking, turn: int) -> None:
+        self.last_turn = turn
         self.bookings.add(booking)
         self._unreported.add(booking)
         self._total()
@@ -76,15 +77,18 @@ class Account:
         self.settle_prefill(booking)
 
     def _total(self) -> None:
+        bookings = self._unreported
+        spans = [(booking.cached_tokens, booking.demand.prompt_tokens) for booking in bookings]
+        self.unreported_tokens = sum(end - start for start, end in spans)
         self.load = load = self._reported
-        if load and self._unreported:
-            spans = [(b.cached_tokens, b.demand.prompt_tokens) for b in self._unreported]
+        if load and bookings:
             self.load = replace(
                 load,
-                waiting=load.waiting + len(spans),
-                prefill_tokens=load.prefill_tokens + sum(end - start for start, end in spans),
+                waiting=load.waiting + len(bookings),
+                prefill_tokens=load.prefill_tokens + self.unreported_tokens,
                 prefill_pairs=load.prefill_pairs + sum(prefill_pairs(*span) for span in spans),
+                prefilling=load.prefilling.union(b.demand.id for b in bookings),
                 adapters=load.adapters.union(
-                    b.demand.adapter for b in self._unreported if b.demand.adapter
+                    b.demand.adapter for b in bookings if b.demand.adapter
                 ),
             )

@@ -1,32 +1,47 @@
 """A policy prices a request at each worker. The cheapest gets it, and ties are broken at random."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..workers.protocol.events import Load
-from .ledger import Booking, Demand, prefill_pairs
+from ..workers.protocol.events import Load, Rates
+from .ledger import Account, Demand, prefill_pairs
+
+# What a second of delay to someone else, or of another kind, weighs against one of this request's
+# own wait. They were fitted together in the simulator, and hold no machine's speed.
+LATE_WEIGHT = 4.0  # extra, for the wait beyond `LATE_STEPS` full steps
+LATE_STEPS = 3
+BATCHMATE_WEIGHT = 2.0  # for each prompt whose last step this one lengthens
+STALL_WEIGHT = 0.14  # for each sequence whose decoding waits for a prefill
+TOKEN_TIME_WEIGHT = 12  # for the time between this request's own tokens
+UNSEEN_WEIGHT = 8.0  # for what other routers have probably just sent
+SEAT_WEIGHT = 5.0  # extra, for a prefill on another router's share of the workers
+
+HOT_SHARERS = 5  # a prefix with this many users pays for half of a copy
+ADAPTER_LOAD_S = 0.05
 
 
 class Candidate(NamedTuple):
     worker_id: str
     cached_tokens: int
     load: Load
-    bookings: Collection[Booking]  # this router's
-    last_turn: int  # rises with each booking of this router; 0 if the worker has had none
+    account: Account
+    foreign: bool  # in another router's share of the workers
 
 
 class Situation(NamedTuple):
     demand: Demand
     candidates: Sequence[Candidate]
     block_size: int
-    output_tokens: float  # expected
+    output_tokens: float  # of a typical answer
+    sharers: int  # recent or current requests that use the longest match
+    unseen_tokens: float  # typically on their way from another router to one of its workers
 
 
 Policy = Callable[[Situation], Sequence[float]]
 
 
 def round_robin(situation: Situation) -> list[float]:
-    return [candidate.last_turn for candidate in situation.candidates]
+    return [candidate.account.last_turn for candidate in situation.candidates]
 
 
 def least_loaded(situation: Situation) -> list[float]:
@@ -34,15 +49,79 @@ def least_loaded(situation: Situation) -> list[float]:
 
 
 def predicted_time(situation: Situation) -> list[float]:
-    return [_seconds(situation, candidate) for candidate in situation.candidates]
+    """Recomputing a popular prefix makes a copy for its later users, who share the cost."""
+    longest = max(candidate.cached_tokens for candidate in situation.candidates)
+    own_share = 1 / (1 + (situation.sharers / HOT_SHARERS) ** 3)
+    costs = []
+    for candidate in situation.candidates:
+        cost_s = _cost_s(situation, candidate, candidate.cached_tokens)
+        if situation.sharers and candidate.cached_tokens < longest:
+            warm_s = _cost_s(situation, candidate, longest)
+            cost_s = warm_s + own_share * (cost_s - warm_s)
+        costs.append(cost_s)
+    return costs
 
 
-def _seconds(situation: Situation, candidate: Candidate) -> float:
-    load, rates = candidate.load, candidate.load.rates
-    prompt, cached = situation.demand.prompt_tokens, candidate.cached_tokens
-    wait_s = load.prefill_tokens * rates.token_s + load.prefill_pairs * rates.pair_s
-    own_s = (prompt - cached) * rates.token_s + prefill_pairs(cached, prompt) * rates.pair_s
-    return wait_s + 4 * own_s + rates.step_s + load.context_tokens * rates.context_s
+def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int) -> float:
+    demand, load, rates = situation.demand, candidate.load, candidate.load.rates
+    new_tokens = demand.prompt_tokens - cached_tokens
+    prefill_s = _feed_s(rates, new_tokens, prefill_pairs(cached_tokens, demand.prompt_tokens))
+    if demand.adapter and demand.adapter not in load.adapters:
+        prefill_s += ADAPTER_LOAD_S
+    backlog_s = _feed_s(rates, load.prefill_tokens, load.prefill_pairs)
+    full_step_s = load.step_tokens * rates.token_s
+    step_s = _decode_step_s(rates, load.decoding, load.context_tokens)
+    steps = 1 + (load.prefill_tokens + new_tokens) / load.step_tokens
+    steps += _steps_until_room(situation, load, new_tokens)
+    first_token_s = backlog_s + prefill_s + steps * step_s
+    late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
+
+    sequences = load.decoding + len(load.prefilling)
+    context_tokens = load.context_tokens + load.prefill_tokens + demand.prompt_tokens
+    token_time_s = _decode_step_s(rates, sequences + demand.width, context_tokens)
+    # A sequence that is about to finish, or is already being stalled, feels a stall the most.
+    stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * backlog_s
+    batched_s = len(load.prefilling) * prefill_s * min(1, _last_step_room(candidate) / new_tokens)
+    cost_s = (
+        first_token_s
+        + LATE_WEIGHT * late_s
+        + TOKEN_TIME_WEIGHT * token_time_s
+        + STALL_WEIGHT * stalled_s
+        + BATCHMATE_WEIGHT * batched_s
+        + _later_requests(len(situation.candidates)) * prefill_s
+    )
+    if candidate.foreign:
+        cost_s += UNSEEN_WEIGHT * situation.unseen_tokens * rates.token_s + SEAT_WEIGHT * prefill_s
+    return cost_s
+
+
+def _feed_s(rates: Rates, tokens: int, pairs: int) -> float:
+    return tokens * rates.token_s + pairs * rates.pair_s
+
+
+def _decode_step_s(rates: Rates, sequences: int, context_tokens: int) -> float:
+    return rates.step_s + sequences * rates.token_s + context_tokens * rates.context_s
+
+
+def _later_requests(workers: int) -> float:
+    """What a prefill costs those still to come. In a large fleet they can go elsewhere."""
+    return 1 + 180 / (workers + 12)
+
+
+def _steps_until_room(situation: Situation, load: Load, new_tokens: int) -> float:
+    """Until enough of what runs there has finished to free this request's blocks and seats."""
+    wanted = (load.prefill_tokens + new_tokens) / situation.block_size
+    blocks_short = load.blocks_used + wanted - load.blocks_total
+    seats_short = load.decoding + len(load.prefilling) + situation.demand.width - load.max_sequences
+    turnovers = max(0.0, blocks_short / max(1, load.blocks_used), seats_short / load.max_sequences)
+    return turnovers * situation.output_tokens
+
+
+def _last_step_room(candidate: Candidate) -> int:
+    """Tokens that would join the backlog's last step. A report's first step has already begun."""
+    load, unreported = candidate.load, candidate.account.unreported_tokens
+    unscheduled = max(0, load.prefill_tokens - unreported - load.step_tokens) + unreported
+    return -unscheduled % load.step_tokens
 
 
 POLICIES: dict[str, Policy] = {

@@ -71,7 +71,7 @@ def after_dynamo(situation: Situation) -> list[float]:
     demand = situation.demand
     return [
         (c.load.prefill_tokens + demand.prompt_tokens - c.cached_tokens) / situation.block_size
-        + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.bookings]))
+        + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.account.bookings]))
         for c in situation.candidates
     ]
 

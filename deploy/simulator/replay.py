@@ -120,7 +120,6 @@ class Replay:
     def _dispatch(self, arrival: Arrival) -> None:
         router = self._rng.choice(self._routers)
         request_id = str(len(self.served))
-        # A trace has no max_tokens, and a router cannot know how long the answer will be.
         demand = Demand(request_id, arrival.hashes, arrival.prompt_tokens)
         allowed = [worker for worker, held in self._held.items() if held < self._max_requests]
         fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
@@ -142,9 +141,9 @@ class Replay:
             self._served(job).finished_at_s = now_s
         self._held[worker.id] -= len(finished)
         changed = ([self._served(job) for job in jobs] for jobs in (started, finished))
-        self._news.append(_News(now_s + REPORT_DELAY_S, worker.report(), *changed))
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
+        self._news.append(_News(now_s + REPORT_DELAY_S, worker.report(), *changed))
 
     def _deliver(self, news: _News) -> None:
         for router in self._routers:

@@ -28,6 +28,8 @@ class Load:
     rates: Rates
     adapters: frozenset[bytes] = frozenset()  # digests of the resident ones
     prefilling: frozenset[str] = frozenset()  # ids of the requests that `prefill_tokens` covers
+    step_tokens: int = 8192  # the most that one step feeds
+    max_sequences: int = 256
 
 
 @dataclass(frozen=True, slots=True)

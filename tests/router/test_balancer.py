@@ -1,0 +1,146 @@
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from prefixserve.router.ledger import Demand
+from prefixserve.workers.protocol.hashing import CacheIdentity
+from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops
+from support.routing import BLOCK, IDLE, blocks, demand, load, make_balancer, queue, report
+
+
+def credit(balancer, text, worker="w"):
+    return balancer.index.match(blocks(text))[worker]
+
+
+class Spy:
+    """A policy that remembers the load that it was shown."""
+
+    def __call__(self, situation):
+        self.load = situation.candidates[0].load
+        return [0] * len(situation.candidates)
+
+    def look(self, balancer):
+        balancer.release(balancer.book(demand("")))
+        return self.load
+
+
+def test_an_evicted_block_earns_no_credit():
+    balancer = make_balancer({"w": "abc"})
+    assert not balancer.apply(report("w", 1, removed=blocks("abc")[1:]))
+    assert credit(balancer, "abc") == 1
+
+
+@pytest.mark.parametrize("news", [{"sequence": 2}, {"sequence": 0, "incarnation": "second"}])
+def test_a_lost_report_or_a_restart_voids_all_credit_until_a_snapshot(news):
+    balancer = make_balancer({"w": "abc"})
+    first = report("w", stored=blocks("x"), **news)
+    assert balancer.apply(first)
+    assert (credit(balancer, "abc"), credit(balancer, "x")) == (0, 1)
+    assert balancer.apply(replace(first, sequence=3))
+    held = report("w", 3, blocks("ab"), incarnation=first.incarnation, snapshot=True)
+    assert not balancer.apply(held)
+    assert (credit(balancer, "abc"), credit(balancer, "x")) == (2, 0)
+
+
+def test_a_new_router_asks_for_a_snapshot_and_serves_meanwhile():
+    balancer = make_balancer({})
+    balancer.add_worker("w")
+    assert balancer.book(demand("a")) is None
+    assert balancer.apply(report("w", 57))
+    assert balancer.book(demand("a")).worker_id == "w"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_index_is_exact_whenever_no_snapshot_is_due(seed):
+    """Reports are lost and repeated, and snapshots come late. Credit is never too high."""
+    rng, names = Random(seed), [bytes([n]) for n in range(12)]
+    balancer, held, snapshots, exact = make_balancer({"w": ""}), set(), [], 0
+    for sequence in range(1, 200):
+        flipped = set(rng.sample(names, 3))
+        news = report("w", sequence, flipped - held, flipped & held)
+        held ^= flipped
+        if rng.random() < 0.15:
+            continue
+        for _ in range(rng.choice([1, 1, 2])):
+            due = balancer.apply(news)
+        if due:
+            snapshots.append(report("w", sequence, held, snapshot=True))
+        if snapshots and rng.random() < 0.4:
+            due = balancer.apply(snapshots.pop(rng.randrange(len(snapshots))))
+        credited = {name for name in names if balancer.index.match([name])["w"]}
+        assert credited <= held if due else credited == held
+        exact += not due
+    assert exact > 5
+
+
+def test_a_prompt_in_flight_counts_as_held_until_it_is_released():
+    balancer = make_balancer({"w": ""})
+    first, second = balancer.book(demand("abc")), balancer.book(demand("abd"))
+    assert (first.cached_tokens, second.cached_tokens) == (0, 2 * BLOCK)
+    balancer.release(first)
+    balancer.release(first)
+    assert (credit(balancer, "abc"), balancer.in_flight("w")) == (2, 1)
+    balancer.release(second)
+    assert (len(balancer.index), balancer.in_flight("w")) == (0, 0)
+
+
+def test_a_booking_counts_once_before_and_after_a_report_shows_it():
+    spy = Spy()
+    balancer = make_balancer({"w": ("a", queue(7000))}, spy)
+    booking = balancer.book(demand("ab"))
+    both = 7000 + BLOCK + 100
+    assert spy.look(balancer).prefill_tokens == both
+    balancer.apply(report("w", 1, load=queue(7000)))
+    assert spy.look(balancer).prefill_tokens == both
+    balancer.apply(report("w", 2, load=queue(both, prefilling=frozenset({booking.demand.id}))))
+    assert spy.look(balancer).prefill_tokens == both
+    balancer.apply(report("w", 3))
+    assert spy.look(balancer) == IDLE
+
+
+@pytest.mark.parametrize("ending", ["first_token", "release"])
+def test_a_booking_that_no_report_showed_leaves_no_load(ending):
+    spy = Spy()
+    balancer = make_balancer({"w": ""}, spy)
+    getattr(balancer, ending)(balancer.book(demand("ab")))
+    assert spy.look(balancer) == IDLE
+
+
+def test_a_removed_worker_leaves_nothing_and_its_late_news_is_harmless():
+    balancer = make_balancer({"w": "abc"})
+    booking = balancer.book(demand("xyz"))
+    balancer.remove_worker("w")
+    assert not balancer.apply(report("w", 1, blocks("q")))
+    assert balancer.book(demand("a"), ["w"]) is None
+    balancer.add_worker("w")
+    balancer.first_token(booking)
+    balancer.release(booking, 10)
+    assert len(balancer.index) == 0
+
+
+def test_only_an_allowed_worker_is_chosen():
+    balancer = make_balancer({"warm": "abc", "cold": ("", load(waiting=50))})
+    assert balancer.book(demand("abc"), ["cold"]).worker_id == "cold"
+    assert balancer.book(demand("abc"), []) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "cached_blocks"),
+    [
+        ({}, 2),  # the last token is always computed
+        ({"prompt": [7] * (3 * BLOCK + 1)}, 3),
+        ({"salt": "other"}, 0),
+        ({"adapter": Adapter("lora", b"reloaded", "")}, 0),
+        ({"media": (Media(b"dog", BLOCK, 8),)}, 1),
+        ({"prompt_logprobs": True}, 0),
+    ],
+)
+def test_the_prediction_follows_the_cache_identity(change, cached_blocks):
+    identity = CacheIdentity("model", "bfloat16", BLOCK)
+    extras = {"adapter": Adapter("lora", b"first", ""), "media": (Media(b"cat", BLOCK, 8),)}
+    request = Request("id", [7] * (3 * BLOCK), Stops(5), **extras)
+    balancer = make_balancer({"w": ""})
+    balancer.apply(report("w", 1, identity.prompt_hashes(request)))
+    booking = balancer.book(Demand.of(replace(request, **change), identity))
+    assert booking.cached_tokens == cached_blocks * BLOCK
