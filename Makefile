@@ -1,10 +1,49 @@
+PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+# The tests compile and emulate the CUDA kernels, which needs Linux but no GPU.
+DEV_EXTRAS := $(if $(filter Linux,$(shell uname -s)),[dev$(shell echo ,)cuda],[dev])
 
-.PHONY: typecheck
+MODELS := HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
+TEST_MODELS := cross-encoder/ms-marco-MiniLM-L6-v2 HuggingFaceTB/SmolVLM-256M-Instruct
 
-# mypy cannot follow the package's mapping onto the root folder, so it reads a folder of links.
-typecheck:
+.PHONY: install models serve test lint typecheck links
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.$(EXTRA)'
+	touch $@
+
+# A CUDA build of torch brings its own Triton; any other gets the oldest that is supported.
+.venv/installed-dev: .venv/installed
+	$(if $(findstring cuda,$(DEV_EXTRAS)),$(BIN)/pip show -q triton 2>/dev/null || $(PIP) 'triton==3.6.*')
+	$(PIP) --editable '.$(DEV_EXTRAS)'
+	touch $@
+
+models: install
+	$(BIN)/python -c 'import sys; from prefixserve.workers.models.checkpoint import Checkpoint; \
+		[Checkpoint.open(name) for name in sys.argv[1:]]' $(MODELS) $(TEST_MODELS)
+
+serve: install
+	exec $(BIN)/prefixserve serve --config configs/app.yaml
+
+test: .venv/installed-dev models
+	HF_HUB_OFFLINE=1 $(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd .typecheck && ../$(BIN)/lint-imports ../pyproject.toml --no-cache
+	$(MAKE) typecheck
+
+typecheck: links
+	$(BIN)/mypy -p prefixserve
+
+# The checkers cannot follow the package's mapping onto the root folder, so they read links.
+links:
 	@mkdir -p .typecheck/prefixserve
 	@for part in __init__.py configs deploy kernels router workers; do \
 		[ -e .typecheck/prefixserve/$$part ] || ln -s ../../$$part .typecheck/prefixserve/$$part; done
-	$(BIN)/mypy -p prefixserve

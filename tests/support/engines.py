@@ -1,16 +1,20 @@
 """Engines without Ray, and requests run on them to the end."""
 
+import os
 from itertools import count
 
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.workers.assembly import build_engine
 from prefixserve.workers.protocol.requests import Request, Sampling, Stops
 
+ON_GPU = bool(os.environ.get("PREFIXSERVE_TEST_GPU"))
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 _ids = count()
 
 
 def make_engine(model, kernels=None, **settings):
-    defaults = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.02}
+    defaults = {"device": "cuda" if ON_GPU else "cpu", "threads": 1, "kv_cache_gb": 0.02}
     return build_engine(EngineSettings(model=model, **defaults | settings), kernels=kernels)
 
 

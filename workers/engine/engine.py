@@ -13,6 +13,7 @@ from ..protocol.requests import Request
 from .beams import BeamSearch
 from .costs import StepCosts, Work
 from .drafting.speculator import Speculator
+from .features import Turns
 from .grammar import Grammar
 from .samples import Samples
 from .scheduler import Plan, Scheduler
@@ -44,6 +45,7 @@ class Engine:
         self.scheduler = Scheduler(card.capacity, parts.max_adapters)
         self._searches: dict[Job, Search] = {}
         self._jobs: dict[str, Job] = {}
+        self._turns = Turns()
         self._batch_sizes: Counter[int] = Counter()
         self._sequences, self._busy_s = 0, 0.0
 
@@ -76,6 +78,7 @@ class Engine:
             Job(request, self.card.identity.hasher(request)),
             parts.runner.prepare(request),
         )
+        job.features = getattr(extras, "features", None)
         if request.beams:
             return BeamSearch(job, parts.vocabulary, extras, request.beams)
         grammar = parts.compile_grammar(request.grammar) if request.grammar else None
@@ -97,8 +100,17 @@ class Engine:
         return self.run(self.scheduler.schedule())
 
     def run(self, plan: Plan) -> list[Output]:
-        if not plan.sequences:
-            return []
+        started = perf_counter()
+        outputs = self._run_step(plan) if plan.sequences else []
+        if (job := plan.unready) and job.features:
+            try:
+                self._turns.take(job.features, perf_counter() - started if plan.sequences else None)
+            except RequestError as error:
+                self.cancel(job.request.id)
+                outputs.append(Output(job.request.id, finished=True, error=error))
+        return outputs
+
+    def _run_step(self, plan: Plan) -> list[Output]:
         searches = [self._searches[sequence.job] for sequence in plan.sequences]
         step = self._build(plan, searches)
         started = perf_counter()

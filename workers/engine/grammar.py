@@ -1,12 +1,14 @@
 """Structured output: which tokens a grammar allows, also after each of a run of drafts."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import Lock
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ..protocol.errors import InvalidRequest
+from ..protocol.stack import on_deep_stack
 
 
 class Grammar:
@@ -56,7 +58,9 @@ class GrammarCompiler:
     def __call__(self, source: str) -> Grammar:
         with self._lock:
             self._tokenizer = self._tokenizer or self._index_vocabulary()
-        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0), self._vocabulary)
+        limits = LLParserLimits(verbose_errors=False)
+        compile_source = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=limits)
+        grammar = Grammar(on_deep_stack(compile_source), self._vocabulary)
         grammar.check()
         grammar.masks(())  # the first mask is the slow one
         grammar.check()

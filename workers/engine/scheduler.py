@@ -19,6 +19,7 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    unready: Job | None = None  # the first that waits for the features of its media
 
 
 class Scheduler:
@@ -126,6 +127,8 @@ class Scheduler:
             rates=rates,
             adapters=adapters,
             prefilling=frozenset(prefilling),
+            step_tokens=self.capacity.step_tokens,
+            max_sequences=self.capacity.sequences,
         )
 
     def _plan(self, job: Job, plan: Plan) -> bool:
@@ -166,6 +169,9 @@ class Scheduler:
             count = job.sequences[0].table.match(hashes)
             if count < len(hashes) and hashes[count] in computing:
                 # This step computes its next block for another request. Wait, and reuse that.
+                deferred.append(self.waiting.popleft())
+            elif job.features and not job.features.ready(count * self.capacity.block_size):
+                plan.unready = plan.unready or job
                 deferred.append(self.waiting.popleft())
             elif self._start(job, hashes[:count], plan):
                 self.running.append(self.waiting.popleft())

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ..cache.table import BlockTable
 from ..protocol.hashing import BlockHasher
 from ..protocol.requests import Request
+from .features import Features
 
 
 class Sequence:
@@ -28,6 +29,7 @@ class Job:
         self.hasher = hasher
         self.prompt_hashes = hasher.extend([], request.prompt)
         self.sequences: list[Sequence] = []
+        self.features: Features | None = None
         self.trunk: int | None = None  # the first sequence computes this far alone, then all fork
         self.reusable_tokens: int | None = None  # a limit on cache hits
         self.cached_tokens: int | None = None  # found at first admission

@@ -73,7 +73,10 @@ class Result(NamedTuple):
 
 class Runner(Protocol):
     def prepare(self, request: Request) -> object:
-        """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread."""
+        """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread.
+
+        For a request with media, the result has an attribute `features`.
+        """
 
     def run(self, step: Step) -> Result: ...
 

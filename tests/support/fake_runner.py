@@ -1,0 +1,135 @@
+"""A runner whose pages hold token ids, so that a wrong block table gives a wrong token."""
+
+import math
+import random
+from array import array
+from functools import lru_cache
+
+from prefixserve.workers.engine.costs import StepCosts, Work
+from prefixserve.workers.engine.drafting.speculator import Speculator
+from prefixserve.workers.engine.engine import Engine, Parts
+from prefixserve.workers.engine.search import Vocabulary
+from prefixserve.workers.engine.step import Result
+from prefixserve.workers.protocol.card import WorkerCard
+from prefixserve.workers.protocol.hashing import CacheIdentity
+from prefixserve.workers.protocol.outputs import TokenLogprobs
+
+SIZE = 6
+
+
+@lru_cache(1 << 16)
+def distribution(seen):
+    """Logprobs that depend on every token that each cache group can see."""
+    rng = random.Random(repr(seen))
+    weights = [rng.random() ** 3 + 1e-3 for _ in range(SIZE)]
+    return [math.log(weight / sum(weights)) for weight in weights]
+
+
+def visible(tokens, windows):
+    return tuple(tuple(tokens[-(window or len(tokens)) :]) for window in windows)
+
+
+def pick(logprobs, temperature, key, position):
+    if temperature == 0:
+        return max(range(SIZE), key=logprobs.__getitem__)
+    return random.Random(f"{key}/{position}").choices(range(SIZE), map(math.exp, logprobs))[0]
+
+
+def entry(logprobs, token, count):
+    ranked = sorted(enumerate(logprobs), key=lambda pair: -pair[1])
+    return TokenLogprobs(logprobs[token], tuple(ranked[:count]))
+
+
+def letters(tokens):
+    return "".join(chr(ord("a") + token) for token in tokens)
+
+
+class FakeRunner:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.pages = [[None] * capacity.block_size for _ in range(capacity.blocks)]
+        self.pool = None  # if set, writes are checked against it
+        self.steps = []
+
+    def prepare(self, request):
+        return request.salt, request.adapter
+
+    def resident_adapters(self):
+        return frozenset()
+
+    def run(self, step):
+        self.steps.append(step)
+        assert sum(len(span.tokens) for span in step.spans) <= self.capacity.step_tokens
+        assert len(step.spans) <= self.capacity.sequences
+        assert not {s for s, _ in step.copies} & {t for _, t in step.copies}
+        for source, target in step.copies:
+            self.pages[target] = self.pages[source][:]
+        for span in step.spans:
+            self._write(span)
+        drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
+        logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].rule.logprobs >= 0}
+        scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
+        return Result([tokens for tokens, _ in drawn], logprobs, scores)
+
+    def _places(self, span, group, start, end):
+        table, size = array("i", span.tables[group]), self.capacity.block_size
+        places = [(table[at // size], at % size, at) for at in range(start, end)]
+        assert all(block >= 0 for block, _, _ in places), "a released block is still needed"
+        return places
+
+    def _write(self, span):
+        for group in range(len(self.capacity.windows)):
+            places = self._places(span, group, span.start, span.start + len(span.tokens))
+            for (block, offset, at), token in zip(places, span.tokens, strict=True):
+                assert self.pool is None or self.pool.is_writable(block)
+                self.pages[block][offset] = (token, at, group, span.extras)
+
+    def _read(self, span, length):
+        seen = []
+        for group, window in enumerate(self.capacity.windows):
+            places = self._places(span, group, max(0, length - (window or length)), length)
+            cells = [self.pages[block][offset] for block, offset, _ in places]
+            assert [cell[1:] for cell in cells] == [(at, group, span.extras) for *_, at in places]
+            seen.append(tuple(cell[0] for cell in cells))
+        return distribution(tuple(seen))
+
+    def _draw(self, span, draw):
+        tokens, entries, end = [], [], span.start + len(span.tokens)
+        for length in range(end - draw.drafts, end + 1):
+            logprobs = self._read(span, length)
+            tokens.append(pick(logprobs, draw.rule.temperature, draw.rule.key, length))
+            entries.append(entry(logprobs, tokens[-1], draw.rule.logprobs))
+            if length == end or span.tokens[length - span.start] != tokens[-1]:
+                break
+        return tokens, entries
+
+    def _score(self, span, scoring):
+        first = span.start + scoring.offset + 1
+        return [
+            entry(self._read(span, length), target, scoring.logprobs)
+            for length, target in enumerate(scoring.targets, first)
+        ]
+
+
+class FixedCosts(StepCosts):
+    """A step costs `step_s`, and `token_s` for each token, whatever the clock says."""
+
+    def __init__(self, step_s=1.0, token_s=0.0):
+        works = [Work(n, d, p, c) for n in (1, 3, 6, 12, 40, 99, 999) for d, p, c in _VARIED]
+        super().__init__((work, step_s + token_s * work.tokens) for work in works)
+
+    def observe(self, work, seconds):
+        pass
+
+
+_VARIED = ((0, 0, 0), (1, 0, 0), (0, 9, 0), (0, 0, 9))
+
+
+def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=None, **parts):
+    runner, costs = FakeRunner(capacity), costs or FixedCosts()
+    card = WorkerCard(CacheIdentity("fake", "int", capacity.block_size), capacity, SIZE, "fake")
+    speculator = Speculator(list(drafters), costs, max_drafts=5)
+    vocabulary = Vocabulary(SIZE, decode, reasoning)
+    engine = Engine(card, Parts(runner, costs, speculator, vocabulary, None, **parts))
+    runner.pool = engine.scheduler.pool
+    return engine

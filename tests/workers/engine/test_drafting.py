@@ -1,0 +1,197 @@
+import random
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefixserve.workers.engine.costs import StepCosts, Work
+from prefixserve.workers.engine.drafting.corpus import Corpus
+from prefixserve.workers.engine.drafting.drafter import Kind
+from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.engine.drafting.model import ModelDrafter
+from prefixserve.workers.protocol.card import Capacity
+from prefixserve.workers.protocol.errors import InvalidRequest
+from prefixserve.workers.protocol.requests import Adapter
+from support.engines import answer, make_request, run
+from support.fake_runner import FakeRunner, FixedCosts, fake_engine
+
+ROOMY = Capacity(400, 64, 512, 4000, 4)
+PROMPT = [1, 2, 3]
+
+
+class Scripted:
+    """Drafts `script`, which starts after the prompt."""
+
+    def __init__(self, script):
+        self.script = script
+
+    def propose(self, proposals, token_s):
+        for proposal in proposals:
+            for token in self.script[len(proposal.sequence.tokens) - len(PROMPT) :]:
+                if not proposal.add(token, Kind("scripted", 0.5)):
+                    break
+
+    def forget(self, sequence):
+        pass
+
+
+def plain(max_tokens=60, **fields):
+    return answer(fake_engine(ROOMY), PROMPT, max_tokens, **fields)
+
+
+def steps_of(engine, max_tokens=60, **fields):
+    before = engine.stats.steps
+    [output] = run(engine, make_request(PROMPT, max_tokens, **fields))
+    fields.pop("adapter", None)
+    assert output.deltas[0] == plain(max_tokens, **fields)
+    return engine.stats.steps - before, output
+
+
+@pytest.mark.parametrize("limit", range(2, 9))
+def test_a_stop_and_the_limit_in_one_accepted_run_end_it_as_without_drafts(limit):
+    whole = plain()
+    engine = fake_engine(ROOMY, [Scripted(whole.token_ids)])
+    steps, output = steps_of(engine, limit, strings=(whole.text[:5][1:],), logprobs=1)
+    assert steps == 1
+    assert len(output.deltas[0].token_ids) == min(limit, 5)
+    assert output.deltas[0].finish_reason == ("length" if limit < 5 else "stop")
+
+
+def test_a_request_can_turn_drafts_off():
+    engine = fake_engine(ROOMY, [Scripted(plain().token_ids)])
+    assert steps_of(engine)[0] == 10
+    assert steps_of(engine, speculative=False)[0] == 60
+
+
+def test_drafts_shrink_to_fit_the_end_of_the_context():
+    engine = fake_engine(Capacity(12, 1, 64, 3, 4), [Scripted(plain().token_ids)])
+    assert steps_of(engine, 9)[0] == 2
+
+
+def test_drafting_follows_measured_acceptance():
+    right = plain(200).token_ids
+    drafted = []
+    for script in (right, [(token + 1) % 6 for token in right]):
+        engine = fake_engine(ROOMY, [Scripted(script)], FixedCosts(1.0, 0.2))
+        steps_of(engine, 200)
+        drafted.append(engine.stats.drafts)
+    assert drafted[0] > 150 and drafted[1] < 10
+
+
+def test_drafting_stops_when_the_batch_is_bound_by_arithmetic():
+    rng = random.Random(0)
+    script = [token if rng.random() < 0.6 else (token + 1) % 6 for token in plain().token_ids]
+    per_request = []
+    for streams in (1, 60):
+        engine = fake_engine(ROOMY, [Scripted(script)], FixedCosts(1.0, 0.1))
+        run(engine, *(make_request(PROMPT, 60) for _ in range(streams)))
+        per_request.append(engine.stats.drafts / streams)
+    assert per_request[0] > 30 and per_request[1] < 2
+
+
+def test_earlier_outputs_are_drafted_only_under_the_same_salt_and_adapter():
+    def steps_after(**earlier):
+        engine = fake_engine(ROOMY, [LookupDrafter(History(1 << 20))], max_adapters=1)
+        steps_of(engine, temperature=1.0, **earlier)
+        return steps_of(engine, temperature=1.0)[0]
+
+    assert steps_after() < 20
+    assert steps_after(salt="another") > 40
+    assert steps_after(adapter=Adapter("a", b"a", "")) > 40
+
+
+def test_a_prediction_is_followed_and_realigned_after_an_edit():
+    right = plain(120, temperature=1.0).token_ids
+    prediction = (*right[:40], 5, 5, 5, 5, 5, 5, 5, *right[40:80], *right[84:])
+    engine = fake_engine(ROOMY, [LookupDrafter()])
+    steps, output = steps_of(engine, 120, temperature=1.0, prediction=prediction)
+    assert steps < 40
+    assert output.accepted_prediction_tokens > 80 and output.rejected_prediction_tokens > 0
+
+
+def model_drafter(capacity=ROOMY, step_s=0.05):
+    runner = FakeRunner(capacity)
+    return runner, ModelDrafter(runner, capacity, FixedCosts(step_s))
+
+
+def test_a_draft_model_shares_the_noise_so_that_samples_are_accepted():
+    engine = fake_engine(ROOMY, [model_drafter()[1]])
+    steps, _ = steps_of(engine, temperature=1.0, seed=7)
+    assert engine.stats.accepted_drafts == engine.stats.drafts == 60 - steps
+    assert steps < 16
+
+
+def test_a_draft_model_stops_at_its_own_context_limit():
+    runner, drafter = model_drafter(Capacity(20, 4, 64, 99, 4))
+    assert 40 < steps_of(fake_engine(ROOMY, [drafter]))[0] < 60
+    assert max(s.start + len(s.tokens) for step in runner.steps for s in step.spans) <= 20
+
+
+def test_a_draft_model_as_slow_as_the_target_is_never_run():
+    runner, drafter = model_drafter(step_s=1.0)
+    steps_of(fake_engine(ROOMY, [drafter]))
+    assert runner.steps == []
+
+
+def test_drafts_are_refused_inside_a_reasoning_block():
+    right = plain(temperature=1.0).token_ids
+    engine = fake_engine(ROOMY, [Scripted(right)], reasoning=(4, 5))
+    steps_of(engine, temperature=1.0)
+    refusals = set()
+    for step in engine.parts.runner.steps:
+        [span], [draw] = step.spans, step.draws
+        so_far = (PROMPT + right)[: span.start + len(span.tokens) - draw.drafts]
+        inside = [token for token in (5, *so_far) if token >= 4][-1] == 4
+        assert draw.refuses_drafts == inside
+        assert not (inside and draw.drafts)
+        refusals.add(inside)
+    assert refusals == {False, True}
+
+
+def test_the_greedy_strategy_refuses_a_temperature():
+    with pytest.raises(InvalidRequest, match=r"temperature is 0\.5"):
+        fake_engine(ROOMY, greedy_only=True).prepare(make_request(PROMPT, temperature=0.5))
+
+
+@given(st.lists(st.integers(0, 9), max_size=90), st.lists(st.integers(0, 9), min_size=1), st.data())
+def test_a_corpus_finds_the_longest_indexed_ending_however_it_was_built(text, context, data):
+    cut = data.draw(st.integers(0, len(text)))
+    grown, context = Corpus(text[:cut]), array("i", context)
+    grown.extend(array("i", text[cut:]))
+    found = grown.matches(context)
+    assert found == Corpus(text).matches(context)
+
+    def shared(end):
+        most = min(end, len(context), 32)
+        return next((n for n in range(most) if text[end - 1 - n] != context[-1 - n]), most)
+
+    assert all(length == shared(position - grown.first) for position, length in found.items())
+    assert bool(found) == (context[-1] in text[:-1])
+
+
+def test_history_stays_within_its_memory():
+    history = History(200_000)
+    for tenant in range(50):
+        history.add(bytes([tenant]), array("i", range(500)))
+    assert 0 < sum(corpus.nbytes for corpus in history.corpora.values()) <= 200_000
+    assert bytes([49]) in history.corpora
+
+
+def test_step_costs_learn_a_machine_that_is_slower_than_at_calibration():
+    def seconds(work):
+        return 5e-3 + 4e-4 * max(0, work.tokens - 8) + 1e-7 * work.pairs + 1e-6 * work.context
+
+    rng = random.Random(0)
+
+    def work():
+        tokens = rng.choice([1, 2, 4, 8, 16, 64, 300])
+        return Work(tokens, rng.randint(1, tokens), rng.randrange(10**5), rng.randrange(10**4))
+
+    costs = StepCosts((each, seconds(each)) for each in [work() for _ in range(14)])
+    for _ in range(600):
+        each = work()
+        costs.observe(each, 2 * seconds(each) * (20 if rng.random() < 0.02 else 1))
+    for each in [work() for _ in range(20)]:
+        assert costs.seconds(each) == pytest.approx(2 * seconds(each), rel=0.1)
+    assert costs.draft_seconds(2, 0) < 2e-4 < 6e-4 < costs.draft_seconds(20, 0)

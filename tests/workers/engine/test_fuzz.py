@@ -1,0 +1,148 @@
+"""The real scheduler, pool and searches under random traffic, against plain loops."""
+
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.engine.drafting.model import ModelDrafter
+from prefixserve.workers.engine.search import noise_key
+from prefixserve.workers.protocol.card import Capacity
+from prefixserve.workers.protocol.requests import Adapter, Beams, Progress
+from support.engines import make_request, merge, run
+from support.fake_runner import (
+    SIZE,
+    FakeRunner,
+    FixedCosts,
+    distribution,
+    entry,
+    fake_engine,
+    letters,
+    pick,
+    visible,
+)
+
+ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
+
+
+def expected_tokens(request, sample, windows):
+    tokens, stops = list(request.prompt), request.stops
+    temperature = request.sampling.temperatures[sample]
+    key, output = noise_key(request.sampling.seed, sample), []
+    while len(output) < stops.max_tokens:
+        output.append(pick(distribution(visible(tokens, windows)), temperature, key, len(tokens)))
+        tokens.append(output[-1])
+        if output[-1] in stops.token_ids or any(s in letters(output) for s in stops.strings):
+            break
+    return output
+
+
+def random_request(rng, stem, windows, width):
+    prompt = stem[: rng.randint(1, len(stem))] + rng.choices(range(SIZE), k=rng.choice([0, 0, 5]))
+    fields = {
+        "token_ids": frozenset(rng.choice([[], [], [], [0]])),
+        "strings": rng.choice([(), (), (), ("bc", "dde")]),
+        "salt": rng.choice(["", "", "", "tenant"]),
+        "adapter": rng.choice(ADAPTERS),
+        "seed": rng.randrange(2),
+        "logprobs": rng.choice([None, 2]),
+    }
+    if width > 1 and rng.random() < 0.4:
+        return make_request(
+            prompt, rng.randint(1, 20), beams=Beams(rng.randint(1, width)), **fields
+        )
+    fields["prompt_logprobs"] = fields["logprobs"] is not None and rng.random() < 0.5
+    fields |= {
+        "max_tokens": rng.choice([0, 1, 7, 20, 20, 20]),
+        "temperature": rng.choice([0.0, 1.0]),
+    }
+    request = make_request(prompt, n=rng.choice([1, width, width]), **fields)
+    outputs = [expected_tokens(request, sample, windows) for sample in range(request.n)]
+    if rng.random() < 0.5:  # mostly right, so that runs of drafts are accepted
+        fields["prediction"] = tuple(t if rng.random() < 0.9 else 1 for t in outputs[0])
+    if rng.random() < 0.2 and all(outputs):
+        fields["resume"] = tuple(Progress(tuple(o[: rng.randrange(len(o))])) for o in outputs)
+    return make_request(prompt, n=request.n, **fields)
+
+
+def check(request, output, windows):
+    assert output.finished and output.error is None
+    assert output.prefill.cached_tokens <= len(request.prompt)
+    assert [delta.index for delta in output.deltas] == list(range(request.n))
+    if request.beams:
+        [alone] = run(fake_engine(Capacity(99, 9, 99, 999, 4, windows), max_adapters=1), request)
+        assert output.deltas == alone.deltas
+        return
+    for delta, done in zip(output.deltas, request.resume or [Progress()] * request.n, strict=True):
+        assert [*done.token_ids, *delta.token_ids] == expected_tokens(request, delta.index, windows)
+        assert delta.finish_reason is not None
+    if request.prompt_logprobs:
+        prompt = request.prompt
+        assert output.prefill.logprobs == [
+            entry(distribution(visible(prompt[:at], windows)), prompt[at], 2)
+            for at in range(1, len(prompt))
+        ]
+
+
+def assert_references_are_exact(engine):
+    counted = [0] * engine.scheduler.pool.size
+    for job in engine.scheduler.running:
+        for sequence in job.sequences:
+            for block in (b for blocks in sequence.table.groups for b in blocks if b >= 0):
+                counted[block] += 1
+    assert counted == engine.scheduler.pool.references
+
+
+def fuzz(seed):
+    rng = random.Random(seed)
+    windows = rng.choice([*[(None,)] * 3, (None, 5), (None, 3, 3), (6,)])
+    size, step_tokens = rng.choice([1, 2, 4]), rng.choice([2, 5, 16, 64, 64])
+    stem = rng.choices(range(SIZE), k=rng.choice([6, 24]))
+    width = rng.choice([1, 2, 3])
+    requests = [random_request(rng, stem, windows, width) for _ in range(rng.randint(2, 12))]
+    roomy = Capacity(99, rng.choice([3, 24, 24]), step_tokens, 0, size, windows)
+    least = max(roomy.blocks_needed(len(r.prompt), r.stops.max_tokens, r.width) for r in requests)
+    blocks = least + rng.choice([0, 0, 2, 5, 30])
+    capacity = Capacity(99, roomy.sequences, step_tokens, blocks, size, windows)
+    drafters = [LookupDrafter(History(1 << 20))]
+    if rng.random() < 0.3:
+        small = Capacity(rng.choice([20, 99]), 9, 16, rng.choice([6, 99]), size, windows)
+        drafters.append(ModelDrafter(FakeRunner(small), small, FixedCosts(0.01)))
+    engine = fake_engine(capacity, drafters, max_adapters=1)
+
+    arriving, outputs, cancelled, held = requests[:], {}, set(), set()
+    for _ in range(5000):
+        while arriving and rng.random() < 0.7:
+            engine.add(engine.prepare(arriving.pop()))
+        if rng.random() < 0.02 and (victim := rng.choice(requests)) not in arriving:
+            engine.cancel(victim.id)
+            cancelled.add(victim.id)
+        merge(outputs, engine.step())
+        assert_references_are_exact(engine)
+        assert len({job.request.adapter for job in engine.scheduler.running} - {None}) <= 1
+        events = engine.scheduler.pool.drain_events()
+        held = (held - set(events.removed)) | set(events.stored)
+        assert held == set(engine.scheduler.pool.published[0])
+        if engine.idle and not arriving:
+            break
+
+    assert engine.idle and engine.scheduler.idle
+    assert engine.scheduler.pool.used == 0
+    assert all(drafter.pool.used == 0 for drafter in drafters[1:])
+    for request in requests:
+        if request.id not in cancelled:
+            check(request, outputs[request.id], windows)
+    return engine.stats
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32))
+def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(seed):
+    fuzz(seed)
+
+
+def test_the_fuzz_reaches_preemption_eviction_and_drafts():
+    stats = [fuzz(seed) for seed in range(30)]
+    for name in ("preemptions", "evictions", "accepted_drafts"):
+        assert sum(getattr(each, name) for each in stats) > 10
