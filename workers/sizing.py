@@ -3,15 +3,28 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from ..configs.engine import EngineSettings
+from .engine.step import MAX_STEP_DRAFTS
+from .engine.warmup import synthetic_step
 from .models.checkpoint import ModelError
 from .models.decoder import Decoder
 from .protocol.card import Capacity
+from .runner.extras import Extras
+from .runner.replay import Buckets
+from .runner.runner import ModelRunner
+
+if TYPE_CHECKING:
+    from ..kernels.cuda.backend import CudaKernels
 
 logger = logging.getLogger(__name__)
 
+_GIB = 2**30
 _CPU_CACHE_GB = 2.0
+# Allowances for what the driver holds outside torch, which it does not report for each process.
+_CONTEXT_BYTES = _GIB
+_GRAPH_BYTES = 4 << 20
 
 
 def size_cache(
@@ -19,26 +32,72 @@ def size_cache(
 ) -> list[Capacity]:
     """A capacity for the model and for any draft model, each holding about as many tokens."""
     size = settings.block_size
-    cache_bytes = int((settings.kv_cache_gb or _CPU_CACHE_GB) * 2**30)
-    row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
-    capacities = [
+    smallest = [
         Capacity(
             context_tokens=decoder.model.context_tokens,
             sequences=settings.max_running_sequences,
             step_tokens=step_tokens,
-            blocks=cache_bytes * len(decoder.layout.windows) // row_bytes,
+            blocks=1,
             block_size=size,
             windows=decoder.layout.windows,
         )
         for decoder in decoders
     ]
+    if settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda":
+        cache_bytes = _left_on_gpu(settings, decoders, smallest, gpu_share)
+        remedy = "gpu_memory_utilization or gpus_per_worker"
+    else:
+        cache_bytes, remedy = int((settings.kv_cache_gb or _CPU_CACHE_GB) * _GIB), "kv_cache_gb"
+
+    row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
+    capacities = [replace(c, blocks=cache_bytes * len(c.windows) // row_bytes) for c in smallest]
     wanted, fitting = capacities[0].context_tokens, 1 + capacities[0].most_new_tokens(1, 1)
     if fitting < (settings.max_context_tokens or min(size, wanted)):
         raise ModelError(
-            f"{cache_bytes / 2**30:.3g} GiB of KV cache holds {fitting} tokens of "
-            f"{settings.model!r}, and its context is {wanted}; raise kv_cache_gb or lower "
+            f"{cache_bytes / _GIB:.3g} GiB of KV cache holds {fitting} tokens of "
+            f"{settings.model!r}, and its context is {wanted}; raise {remedy} or lower "
             "max_context_tokens"
         )
     if fitting < wanted:
         logger.warning("The KV cache limits the context to %d of %d tokens", fitting, wanted)
     return [replace(c, context_tokens=min(c.context_tokens, fitting)) for c in capacities]
+
+
+def _left_on_gpu(
+    settings: EngineSettings,
+    decoders: Sequence[Decoder],
+    capacities: Sequence[Capacity],
+    gpu_share: float,
+) -> int:
+    """Counts only this process's memory against its share, so neighbours may start in any order."""
+    gpu = cast("CudaKernels", decoders[0].kernels).gpu
+    memory = gpu.measure(lambda: _run_largest_steps(decoders, capacities))
+    buckets = Buckets.of(settings.graphs)
+    graphs = sum(len(buckets.shapes(c)) for c in capacities) * (1 + settings.lora.enabled)
+    needed = memory.peak_bytes + _CONTEXT_BYTES + graphs * _GRAPH_BYTES
+    share = int(memory.total_bytes * gpu_share * settings.gpu_memory_utilization)
+    usable = min(share, memory.available_bytes)
+    if usable < share:
+        logger.warning(
+            "Only %.1f GiB of the GPU's memory is available, and this worker's share is %.1f GiB",
+            *(usable / _GIB, share / _GIB),
+        )
+    if usable <= needed:
+        raise ModelError(
+            f"{settings.model!r} needs {needed / _GIB:.1f} GiB of GPU memory before any KV cache, "
+            f"and this worker has {usable / _GIB:.1f} GiB; raise gpu_memory_utilization or "
+            "gpus_per_worker, or lower max_step_tokens"
+        )
+    return usable - needed
+
+
+def _run_largest_steps(decoders: Sequence[Decoder], capacities: Sequence[Capacity]) -> None:
+    """On runners like the real ones, all alive at once, but with one block of cache."""
+    runners = [
+        ModelRunner(decoder, capacity, Extras(), Buckets((), ()))
+        for decoder, capacity in zip(decoders, capacities, strict=True)
+    ]
+    for runner, capacity in zip(runners, capacities, strict=True):
+        for sequences in (1, capacity.sequences):
+            drafts = MAX_STEP_DRAFTS // sequences
+            runner.run(synthetic_step(capacity, sequences, capacity.step_tokens, drafts))

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Self
 
 from torch import Tensor
 
+from ...configs.engine import GraphSettings
 from ..models.decoder import Batch, Decoder
 from ..protocol.card import Capacity
 from .inputs import Inputs, Shape
@@ -19,6 +21,10 @@ class Buckets:
 
     spans: Sequence[int]
     tokens: Sequence[int]
+
+    @classmethod
+    def of(cls, graphs: GraphSettings) -> Self:
+        return cls(graphs.batch_sizes, graphs.token_counts) if graphs.enabled else cls((), ())
 
     def shapes(self, capacity: Capacity) -> list[Shape]:
         """Smallest first. A span has at least one token, so no shape has more spans than tokens."""
@@ -39,13 +45,27 @@ class Replays:
         buckets: Buckets | None,
     ) -> None:
         self._decoder, self._inputs, self._cache = decoder, inputs, cache
-        self._most_spans = capacity.sequences
+        self._capacity = capacity
         self.shapes = None if buckets is None else buckets.shapes(capacity)
         self._recorded = lru_cache(None if buckets else _EXACT_RECORDINGS)(self._record)
 
+    def record_buckets(self, adapters: bool) -> None:
+        """Record every bucket and compile for the largest step, so that no request waits for it."""
+        if self.shapes is None:
+            return
+        # A step of nothing but padding is also such a step for every smaller shape.
+        largest = Shape(self._capacity.step_tokens, self._capacity.sequences)
+        self._inputs.fill((), largest, [])
+        self._inputs.staging.upload()
+        self._unrecorded(Shape(largest.tokens, 1, adapters))[1]()
+        for shape in reversed(self.shapes):  # smaller shapes reuse the scratch of larger ones
+            for with_adapters in {False, adapters}:
+                self._recorded(shape._replace(adapters=with_adapters))
+        self._inputs.staging.download("tokens", 0)
+
     def fit(self, tokens: int, spans: int, adapters: bool) -> Shape:
         if self.shapes is None:  # empty spans cost nothing, and make recordings fewer
-            return Shape(tokens, min(tokens, self._most_spans), adapters)
+            return Shape(tokens, min(tokens, self._capacity.sequences), adapters)
         for shape in self.shapes:
             if shape.tokens >= tokens and shape.spans >= spans:
                 return Shape(shape.tokens, shape.spans, adapters)

@@ -20,9 +20,8 @@ class Staging:
         for name, (dtype, count) in fields.items():
             self._offsets[name] = size
             size += -(-count * dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        self._separate = device.type != "cpu"
-        self._host = torch.zeros(size, dtype=torch.uint8, pin_memory=self._separate)
-        self._device = self._host.to(device)
+        self._host, self._device = _buffers(size, device)
+        self._separate = self._host is not self._device
         self._written = 0
 
         def views(buffer: Tensor) -> dict[str, Tensor]:
@@ -53,3 +52,10 @@ class Staging:
 
     def _end(self, name: str, count: int) -> int:
         return self._offsets[name] + count * self.host[name].itemsize
+
+
+def _buffers(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    on_device = torch.zeros(size, dtype=torch.uint8, device=device)
+    if device.type == "cpu":
+        return on_device, on_device
+    return torch.zeros(size, dtype=torch.uint8, pin_memory=True), on_device
