@@ -11,19 +11,20 @@ from .gpu import Gpu
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
-_KEY_TILE_BYTES = 16_384  # with three stages of K and V, shared memory fits every supported card
+_KEY_TILE_BYTES = 16_384  # so that the pipeline fits the 99 KiB of the smallest shared memory
 _LOG2_E = math.log2(math.e)
 
 
 class Tiling(NamedTuple):
     rows: int
     warps: int
+    stages: int  # of Triton's pipeline; the block table takes every second one
     programs_per_processor: int  # keys are split until there are this many
 
 
-_NARROW = Tiling(16, 4, 4)  # for decoding and verification, which wait for memory
-_MEDIUM = Tiling(64, 4, 2)
-_WIDE = Tiling(128, 8, 1)  # for prefill, which waits for the tensor cores
+_NARROW = Tiling(16, 4, 5, 3)  # for decoding and verification, which wait for memory
+_MEDIUM = Tiling(64, 4, 3, 2)
+_WIDE = Tiling(128, 8, 3, 1)  # for prefill, which waits for the tensor cores
 
 
 def paged_attention(
@@ -67,7 +68,8 @@ def segment_attention(
     rows, spans = len(qkv) * heads.queries // heads.kv, len(starts) - 1
     if not rows or not spans:
         return
-    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))  # most segments are short
+    # Most segments are short, and no table takes up stages.
+    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=3)
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + spans, heads.kv),
@@ -93,5 +95,5 @@ def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:
         "ROWS": tiling.rows,
         "KEYS": max(16, min(64, _KEY_TILE_BYTES // (padded * queries.itemsize))),
         "num_warps": tiling.warps,
-        "num_stages": 3,
+        "num_stages": tiling.stages,
     }

@@ -13,6 +13,13 @@ from ..choice import BackendUnavailable
 
 
 @dataclass(frozen=True)
+class Memory:
+    total_bytes: int
+    available_bytes: int  # free, or held by torch in this process
+    peak_bytes: int  # the most that torch held in this process
+
+
+@dataclass(frozen=True)
 class Replay:
     graph: torch.cuda.CUDAGraph
     launches: Callable[[], None]  # keeps alive the tensors whose addresses the graph holds
@@ -34,7 +41,7 @@ class Gpu:
             )
         self.processors: int = properties.multi_processor_count
         self._capture_stream = torch.cuda.Stream(self.device)
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # never freed, since they share memory
 
     def address(self, tensor: Tensor) -> int:
         return tensor.data_ptr()
@@ -71,18 +78,28 @@ class Gpu:
         with torch.cuda.stream(self._capture_stream):
             launches()
 
-        # Graphs hold only scratch and never overlap, so they share a pool. torch retires a pool
-        # with its last graph, which is why the first is kept.
+        # Graphs hold only scratch and never overlap, so they share a pool.
         graph = torch.cuda.CUDAGraph()
-        pool = None if self._first_graph is None else self._first_graph.pool()
+        pool = self._graphs[0].pool() if self._graphs else None
         collects = gc.isenabled()
-        gc.disable()  # freeing another graph would break this capture
+        gc.disable()  # a finaliser that calls the driver would break the capture
         try:
-            with torch.cuda.graph(graph, pool, self._capture_stream, "thread_local"):
+            with torch.cuda.graph(
+                graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"
+            ):
                 launches()
         finally:
             if collects:
                 gc.enable()
-        if self._first_graph is None:
-            self._first_graph = graph
+        self._graphs.append(graph)
         return Replay(graph, launches)
+
+    def measure(self, work: Callable[[], None]) -> Memory:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        peak = torch.cuda.max_memory_reserved(self.device)
+        gc.collect()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.device)
+        return Memory(total, free + torch.cuda.memory_reserved(self.device), peak)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefixserve.kernels.cuda.backend import CudaKernels
-from prefixserve.kernels.cuda.gpu import Gpu
+from prefixserve.kernels.cuda.gpu import Gpu, Memory
 
 from .interpreter import interpret
 from .process import Process
@@ -29,6 +29,7 @@ class EmulatedGpu(Gpu):
         self.device = torch.device("cpu")
         self.processors = processors
         self.replays = 0
+        self.memory = Memory(total_bytes=0, available_bytes=0, peak_bytes=0)
         self._process = cache(partial(Process, missing_barrier=missing_barrier))
         self._seeds = count()
         self._addressed = []
@@ -75,6 +76,10 @@ class EmulatedGpu(Gpu):
                 node()
 
         return replay
+
+    def measure(self, work):
+        work()
+        return self.memory
 
     def _enqueue(self, node):
         if self._graph is None:

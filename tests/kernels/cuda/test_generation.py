@@ -1,0 +1,162 @@
+"""A tiny model generates through the CUDA back end's own launch code."""
+
+import warnings
+from array import array
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from prefixserve.workers import assembly
+from prefixserve.workers.engine.step import Span, Step
+from prefixserve.workers.engine.warmup import synthetic_step
+from prefixserve.workers.runner import staging
+from prefixserve.workers.runner.inputs import Shape
+from support.adapters import save_adapter
+from support.backends import CUDA, ON_GPU, backend
+from support.checkpoints import save_tiny_model
+from support.engines import answer, make_engine, make_request, run
+from support.fake_runner import FixedCosts
+
+SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+BUCKETS = {"batch_sizes": (1, 4), "token_counts": (1, 6, 16)}
+PROMPT = list(range(10, 80))
+
+
+def start(model, name, **settings):
+    """Drafts cost nothing, and host and device have separate memory even under emulation."""
+    settings = {"max_step_tokens": 48, "max_running_sequences": 4, "kv_cache_gb": 4e-4} | settings
+    buffers = staging._buffers
+
+    def separate(size, device):
+        host, on_device = buffers(size, device)
+        return (host.clone() if host is on_device else host), on_device
+
+    with (
+        mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()),
+        mock.patch.object(staging, "_buffers", separate),
+    ):
+        return make_engine(model, backend(name), max_context_tokens=96, **settings)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return save_tiny_model(folder, "gemma3_text", tie_word_embeddings=False, **SHAPE, **WINDOWED)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    return start(model, f"{CUDA}-float32", graphs=BUCKETS)
+
+
+def tokens_of(outputs):
+    return [[delta.token_ids for delta in output.deltas] for output in outputs]
+
+
+def test_tokens_are_the_references_with_drafts_padding_windows_forks_and_an_adapter(
+    model, tmp_path
+):
+    adapter = save_adapter(tmp_path, model, spread=0.3, target_modules=["v_proj", "down_proj"])
+    lora = {"folder": ".", "max_resident": 1, "max_rank": 4}
+    sampled = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3}
+    requests = [
+        make_request(PROMPT, 9, logprobs=3),
+        make_request(PROMPT[:21], 4, adapter=adapter),
+        make_request(PROMPT[5:14], 6, n=2, **sampled),
+    ]
+    plain = start(model, "reference", lora=lora, speculation={"drafter": "none"})
+    expected = run(plain, *requests)
+    assert answer(plain, PROMPT[:21], 4).token_ids != expected[1].deltas[0].token_ids
+
+    guess = expected[0].deltas[0].token_ids.copy()
+    guess[5] += 1
+    requests[0] = replace(requests[0], prediction=guess)
+    engine = start(model, f"{CUDA}-float32", graphs=BUCKETS | {"batch_sizes": (4,)}, lora=lora)
+    gpu = engine.parts.runner.decoder.kernels.gpu
+    with mock.patch.object(gpu, "capture", side_effect=AssertionError("captured while serving")):
+        outputs = run(engine, *requests)
+    assert tokens_of(outputs) == tokens_of(expected)
+    assert 0 < engine.stats.accepted_drafts < engine.stats.drafts
+    for ours, theirs in zip(*(o[0].deltas[0].logprobs for o in (outputs, expected)), strict=True):
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"] if ON_GPU else ["bfloat16"])
+def test_graphs_equal_eager_steps_of_the_same_shapes(model, dtype):
+    graphs = {"batch_sizes": (1,), "token_counts": (1, 16)}
+    replayed, eager = (
+        answer(
+            start(model, f"{CUDA}-{dtype}", graphs=each),
+            PROMPT[:16],
+            4,
+            logprobs=5,
+            speculative=False,
+        )
+        for each in (graphs, {"enabled": False})
+    )
+    assert replayed == eager
+
+
+@pytest.mark.parametrize(
+    ("tokens", "spans", "shape"),
+    [(1, 1, (1, 1)), (2, 1, (6, 1)), (3, 3, (6, 4)), (16, 2, (16, 4)), (17, 2, (17, 2))],
+)
+def test_a_step_takes_the_smallest_bucket_that_holds_it(engine, tokens, spans, shape):
+    assert engine.parts.runner.replays.fit(tokens, spans, False) == Shape(*shape)
+
+
+def test_padding_writes_nothing_even_after_a_fuller_step(engine):
+    runner = engine.parts.runner
+    runner.run(synthetic_step(runner.capacity, sequences=4, tokens=4))
+    runner.cache.fill_(7)
+    tables = [tuple(array("i", [block]).tobytes() for block in own) for own in ((2, 3), (5, 6))]
+    spans = [Span(array("i", [9] * 4), 0, tables[0]), Span(array("i", [9] * 3), 0, tables[1])]
+    runner.run(Step((), spans, ()))
+    written = (runner.cache != 7).any(-1).any(3).any(2)[0].nonzero().tolist()
+    counts = {2: 4, 3: 4, 5: 3, 6: 3}
+    assert written == [[block, at] for block, count in counts.items() for at in range(count)]
+
+
+@contextmanager
+def waits_for_device():
+    """Yields a list that gets an entry whenever the host waits."""
+    if ON_GPU:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as waits:
+                warnings.filterwarnings("ignore")
+                warnings.filterwarnings("always", ".*called a synchronizing")
+                yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return
+
+    reads = {"item", "tolist", "cpu", "numpy", "nonzero", "to", "__bool__", "__int__", "__float__"}
+    waits = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            name, kwargs = function.__name__, kwargs or {}
+            copies = name == "copy_" and args[0].dtype == torch.uint8  # a staging buffer
+            if name in reads or (copies and not kwargs.get("non_blocking")):
+                waits.append(name)
+            return function(*args, **kwargs)
+
+    with Watch():
+        yield waits
+
+
+@pytest.mark.parametrize("logprobs", [-1, 1])
+@pytest.mark.parametrize("shape", [(1, 1, 0), (2, 3, 2), (2, 20, 0)], ids=str)
+def test_a_step_waits_for_the_device_once(engine, shape, logprobs):
+    runner = engine.parts.runner
+    step = synthetic_step(runner.capacity, *shape)
+    draws = [draw._replace(rule=replace(draw.rule, logprobs=logprobs)) for draw in step.draws]
+    with waits_for_device() as waits:
+        runner.run(step._replace(draws=draws, copies=[(7, 8)]))
+    assert len(waits) == 1
