@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from .base import Checkpointed, Section
+from .images import ImageSettings
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -31,25 +32,17 @@ class SpeculationSettings(Section):
 
 
 class GraphSettings(Section):
-    """A decoding step is padded to the next bucket of each list, and replayed as a CUDA graph."""
+    """On a GPU, a step that fits a bucket of each list is padded and replayed as a CUDA graph."""
 
-    enabled: bool = True
-    batch_sizes: tuple[PositiveInt, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-    token_counts: tuple[PositiveInt, ...] = (
-        1,
-        2,
-        4,
-        8,
-        16,
-        32,
-        48,
-        64,
-        96,
-        128,
-        192,
-        256,
-        384,
-        512,
+    enabled: bool = Field(
+        True, description="Without graphs, start-up is faster and decoding slower."
+    )
+    batch_sizes: tuple[PositiveInt, ...] = Field(
+        (1, 2, 4, 8, 16, 32, 64, 128, 256), description="Buckets for the sequences in a step."
+    )
+    token_counts: tuple[PositiveInt, ...] = Field(
+        (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512),
+        description="Buckets for the tokens in a step, drafts included.",
     )
 
 
@@ -80,7 +73,10 @@ class EngineSettings(Checkpointed):
     max_step_tokens: PositiveInt | None = Field(
         None, description="Tokens fed in one step. By default 512 on the CPU and 8,192 on a GPU."
     )
-    max_running_sequences: PositiveInt = 256
+    max_running_sequences: PositiveInt = Field(
+        256, description="In one batch. Each of a request's samples or beams counts."
+    )
     speculation: SpeculationSettings = SpeculationSettings()
     graphs: GraphSettings = GraphSettings()
     lora: LoraSettings = LoraSettings()
+    images: ImageSettings = ImageSettings()

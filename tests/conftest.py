@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from support.checkpoints import save_tiny_model
+from support.cluster import cluster  # noqa: F401  (one real cluster, shared by all tests)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,3 +12,11 @@ settings.load_profile("seeded")
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer Llama with random weights."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    """The same of an Idefics3."""
+    from support.images import save_tiny_vision_model
+
+    return save_tiny_vision_model(tmp_path_factory.mktemp("vision"))

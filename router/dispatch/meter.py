@@ -12,7 +12,7 @@ from .flight import Flight
 
 request_log = logging.getLogger("prefixserve.requests")
 
-_FAILURES = {400: "invalid", 404: "invalid", 429: "overloaded", 503: "unavailable", 504: "timeout"}
+_FAILURES = {400: "invalid", 404: "invalid", 429: "overloaded", 503: "unavailable", 408: "timeout"}
 OUTCOMES = ("stop", "length", "cancelled", "error", *dict.fromkeys(_FAILURES.values()))
 _SECONDS = (*(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)), 1000)
 

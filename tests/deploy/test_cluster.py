@@ -132,10 +132,10 @@ def test_clients_that_leave_while_running_or_queued_free_everything(cluster, str
     wait_for(lambda: is_idle(cluster))
 
 
-def test_a_timeout_gives_a_504_and_frees_everything(cluster):
+def test_a_timeout_gives_a_408_and_frees_everything(cluster):
     with pytest.raises(openai.APIStatusError) as raised:
         chat(cluster, user("Hi"), max_tokens=2000, extra_body={"ignore_eos": True, "timeout": 0.01})
-    assert raised.value.status_code == 504
+    assert raised.value.status_code == 408
     wait_for(lambda: is_idle(cluster))
 
 

@@ -32,4 +32,4 @@ class Unavailable(RequestError):
 
 
 class TimedOut(RequestError):
-    status = 504
+    status = 408  # the deadline is the client's own
