@@ -20,3 +20,9 @@ def tiny_vision_model(tmp_path_factory):
     from support.images import save_tiny_vision_model
 
     return save_tiny_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def adapter_folder(tmp_path_factory):
+    """Where the shared cluster's `tiny` may load adapters from."""
+    return tmp_path_factory.mktemp("loadable")

@@ -1,0 +1,122 @@
+"""Idefics3's and SmolVLM's image processor and vision tower, as transformers defines them."""
+
+from collections.abc import Generator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.modeling_idefics3 import (
+    Idefics3Connector,
+    Idefics3VisionTransformer,
+)
+
+from ...kernels.interface import Heads, Kernels
+from ..protocol.images import decode
+from .checkpoint import Checkpoint, ModelError
+
+_ATTENTION = "prefixserve"
+
+
+class VisionTower:
+    """Turns each square tile of an image into `tile_tokens` rows for the decoder."""
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        config, vision = checkpoint.config, checkpoint.config.vision_config
+        self.token_id: int = config.image_token_id
+        self.tile_tokens = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
+        self._kernels, self._patch_size = kernels, vision.patch_size
+        try:
+            self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        except OSError as error:
+            raise ModelError(f"model {checkpoint.name!r} has no image processor: {error}") from None
+        with torch.device("meta"):
+            self.tower, self._connector = (
+                Idefics3VisionTransformer(vision),
+                Idefics3Connector(config),
+            )
+        if kernels.name == "cpu":
+            _use_kernels(self.tower, kernels)
+        _load(self.tower.eval(), "model.vision_model", checkpoint, kernels)
+        _load(self._connector, "model.connector", checkpoint, kernels)
+
+    def tiles(self, data: bytes, split: bool) -> np.ndarray:
+        """`[tiles, 3, edge, edge]`. Uses no torch, so it may run on any thread."""
+        batch = self._processor([[decode(data)]], do_image_splitting=split, do_pad=False)
+        return np.stack(batch["pixel_values"][0])
+
+    def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
+        """Pauses after each layer, and returns the tile's features on the host."""
+        pixels = torch.from_numpy(tile).to(self._kernels.device, self._kernels.dtype)
+        grid = [edge // self._patch_size for edge in tile.shape[1:]]
+        unpadded = torch.ones(1, *grid, dtype=torch.bool, device=pixels.device)
+        states = self.tower.embeddings(pixels[None], unpadded)
+        for layer in self.tower.encoder.layers:
+            states = layer(states, None)
+            yield
+        return self._connector(self.tower.post_layernorm(states))[0].cpu()
+
+
+def _load(module: nn.Module, name: str, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    for key, blank in list(module.named_parameters(recurse=False)):
+        weight = checkpoint.tensor(f"{name}.{key}")
+        if weight.shape != blank.shape:
+            raise ModelError(
+                f"model {checkpoint.name!r}: {name}.{key} has the shape {tuple(weight.shape)}, "
+                f"but its config implies {tuple(blank.shape)}"
+            )
+        weight = weight.to(kernels.device, kernels.dtype, copy=True)
+        setattr(module, key, nn.Parameter(weight, requires_grad=False))
+    for key, child in list(module.named_children()):
+        _load(child, f"{name}.{key}", checkpoint, kernels)
+        if kernels.name == "cpu" and isinstance(child, nn.Linear):
+            setattr(module, key, _Linear(child, kernels))
+
+
+def _use_kernels(tower: Idefics3VisionTransformer, kernels: Kernels) -> None:
+    """With `_Linear`, this leaves torch so little to do that one thread is enough for it.
+
+    More would spin after each of its operations, on the cores that the kernels need.
+    """
+    torch.set_num_threads(1)
+    tower.config._attn_implementation = _ATTENTION
+    for layer in tower.encoder.layers:
+        layer.self_attn.kernels = kernels
+        if tower.config.hidden_act == "gelu_pytorch_tanh":
+            layer.mlp.activation_fn = _Gelu(kernels)
+
+
+class _Linear(nn.Module):
+    def __init__(self, linear: nn.Linear, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels, self._matrix = kernels, kernels.pack(linear.weight, linear.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = x.new_empty(*x.shape[:2], self._matrix.outputs)
+        self._kernels.linear(x[0].contiguous(), self._matrix, out[0])
+        return out
+
+
+class _Gelu(nn.Module):
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._kernels.activate(x[0], "gelu_tanh", x[0])
+        return x
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: float
+) -> tuple[Tensor, None]:
+    _one, heads, tokens, size = query.shape
+    qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], 1).flatten(1)
+    starts, out = torch.tensor([0, tokens], dtype=torch.int32), qkv.new_empty(tokens, heads * size)
+    kernels: Kernels = vars(module)["kernels"]
+    kernels.segment_attention(qkv, Heads(heads, heads, size), options["scaling"], starts, out)
+    return out[None], None
+
+
+AttentionInterface.register(_ATTENTION, _attend)
