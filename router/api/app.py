@@ -6,7 +6,8 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 
 from ...configs.api import ApiSettings
-from . import chat, completions, encoders, status, tokens
+from ..adapters import AdapterRegistry
+from . import adapters, chat, completions, encoders, status, tokens
 from .access import AdminKey, ApiKey
 from .catalog import Catalog, Served
 from .context import Context
@@ -15,14 +16,21 @@ from .openapi import ERRORS, Application
 from .operations import Operations
 
 ROUTERS = [chat.router, completions.router, encoders.router, tokens.router, status.router]
-ADMIN_ROUTERS = [status.admin]
+ADMIN_ROUTERS = [status.admin, adapters.admin]
 
 
-def create_app(settings: ApiSettings, models: Sequence[Served], operations: Operations) -> FastAPI:
+def create_app(
+    settings: ApiSettings,
+    models: Sequence[Served],
+    operations: Operations,
+    registry: AdapterRegistry | None = None,
+) -> FastAPI:
     app = Application(
         title="prefixserve", version=version("prefixserve"), responses=ERRORS, redoc_url=None
     )
-    app.state.context = Context(settings, Catalog(models), operations)
+    app.state.context = Context(
+        settings, Catalog(models), operations, registry or AdapterRegistry({})
+    )
     handle_errors(app)
     for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
         dependencies = [Depends(guard(settings.access))]

@@ -1,8 +1,9 @@
 """The models that one endpoint serves, by name."""
 
+import copy
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from ...workers.protocol.errors import InvalidRequest, NotFound
 from .checks import shown
@@ -22,6 +23,14 @@ class Catalog:
         self._created = int(time.time())
         assert len(self._models) == len(models), "the settings give each model its own name"
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._models
+
+    def plus(self, models: Sequence[Served]) -> Self:
+        more = copy.copy(self)
+        more._models = self._models | {each.name: each for each in models if each.name not in self}
+        return more
+
     def find(self, name: str | None, kind: type[Kind]) -> Kind:
         """The model of this name, or with no name the first that is of this kind."""
         model = None if name is None else self._named(name)
@@ -38,8 +47,9 @@ class Catalog:
         )
 
     def describe(self, name: str) -> dict[str, Any]:
-        name = self._named(name).name
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "prefixserve"}
+        parent = getattr(self._named(name), "parent", None)
+        fields = {"object": "model", "created": self._created, "owned_by": "prefixserve"}
+        return {"id": name, **fields} | ({"parent": parent} if parent else {})
 
     def describe_all(self) -> list[dict[str, Any]]:
         return [self.describe(name) for name in self._models]

@@ -1,6 +1,7 @@
 """POST /v1/chat/completions"""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -19,6 +20,7 @@ from .reply import Reply
 from .responses import ChatCompletion
 from .schemas import ChatBody
 from .tools import ToolUse, tool_use
+from .vision import Images, read_images
 
 router = APIRouter()
 
@@ -26,22 +28,25 @@ router = APIRouter()
 @router.post("/v1/chat/completions", **documented(ChatBody, ChatCompletion, streams=True))
 async def create_chat_completion(http: HttpRequest) -> Response:
     job = await Job.read(http, ChatBody, "chatcmpl")
-    return Reply(http, job, await asyncio.to_thread(Chat, job))
+    images = await read_images(http, job.model.vision, job.body.messages)
+    return Reply(http, job, await asyncio.to_thread(Chat, job, images))
 
 
 class Chat:
-    def __init__(self, job: Job[ChatBody]) -> None:
+    def __init__(self, job: Job[ChatBody], images: Images) -> None:
         body, template = job.body, job.model.template
         check_count("messages", len(body.messages), job.limits.messages)
         check_count("tools", len(body.tools or ()), job.limits.tools)
         self._job, self._use = job, tool_use(body)
         text = template.render(body.messages, body.tools if self._use else None, _variables(job))
         self._thinking = Thinking.after(text) if job.model.thinks else Thinking.OVER
+        prompt, media = images.prompt(text, partial(job.tokenize, field="messages", templated=True))
         self.requests = job.requests(
-            [job.tokenize(text, "messages", templated=True)],
+            [prompt],
             "messages",
             job.grammar().of_chat(body, self._thinking, self._use, template.tool_format),
             _logprobs(body, job.model.settings.bounds.logprobs),
+            media=media,
         )
 
     def envelope(self) -> dict[str, Any]:

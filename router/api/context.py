@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
+from ..adapters import AdapterRegistry
 from .catalog import Catalog
 from .operations import Operations
 
@@ -14,6 +15,7 @@ class Context:
     settings: ApiSettings
     catalog: Catalog
     operations: Operations
+    adapters: AdapterRegistry
 
 
 def context_of(http: HttpRequest) -> Context:

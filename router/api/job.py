@@ -10,8 +10,9 @@ from starlette.requests import Request as HttpRequest
 from ...configs.api import Limits
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.requests import Request
+from ...workers.protocol.requests import Media, Request
 from .access import effective_salt
+from .adapters import generating_model
 from .body import read_body
 from .checks import check_count, check_token_ids
 from .context import context_of
@@ -19,6 +20,7 @@ from .grammars import Grammar
 from .model import GeneratingModel
 from .parameters import Given, beams_of, lengths_of, sampling_of, stops_of, with_defaults
 from .schemas import text_of
+from .vision import last_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class Job(Generic[Given]):
     async def read(cls, http: HttpRequest, shape: type[Given], id_prefix: str) -> Self:
         arrival, context = time.monotonic(), context_of(http)
         body = await read_body(http, shape)
-        model = context.catalog.find(body.model, GeneratingModel)
+        model = await generating_model(http, body.model)
         body = with_defaults(body, model)
         return cls(
             f"{id_prefix}-{secrets.token_hex(16)}",
@@ -70,6 +72,7 @@ class Job(Generic[Given]):
         grammar: str | None,
         logprobs: int | None,
         echo: bool = False,
+        media: tuple[Media, ...] = (),
     ) -> list[Request]:
         """One for each prompt, all checked before any is sent."""
         body, vocabulary = self.body, self.card.vocabulary
@@ -86,6 +89,8 @@ class Job(Generic[Given]):
             prompt_logprobs=echo and logprobs is not None,
             grammar=grammar,
             salt=self.salt,
+            adapter=self.model.adapter,
+            media=media,
             speculative=body.speculative is not False,
             prediction=self._prediction(),
         )
@@ -107,14 +112,15 @@ class Job(Generic[Given]):
         return replace(common, id=f"{self.id}-{at}", sampling=replace(common.sampling, seed=seed))
 
     def _for_prompt(self, common: Request, prompt: list[int], field: str) -> Request:
-        capacity, prompt = self.card.capacity, self._truncated(prompt)
+        capacity = self.card.capacity
+        prompt, media = last_tokens(prompt, common.media, len(self._truncated(prompt)))
         if bound := self.model.settings.bounds.prompt_tokens:
             check_count(field, len(prompt), bound, "tokens")
         check_token_ids(field, prompt, self.card.vocabulary)
         room = capacity.most_new_tokens(len(prompt), common.width)
         least, most = lengths_of(self.body, self.model, room)
         stops = replace(common.stops, min_tokens=least, max_tokens=most)
-        request = replace(common, prompt=prompt, stops=stops)
+        request = replace(common, prompt=prompt, media=media, stops=stops)
         try:
             capacity.check(request)
         except InvalidRequest as error:

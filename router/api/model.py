@@ -1,30 +1,44 @@
 """A generating model as the HTTP layer knows it: everything but its weights."""
 
+import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ...configs.api import RequestSettings
 from ...configs.base import Checkpointed
+from ...configs.images import ImageSettings
+from ...workers.protocol.requests import Adapter
 from ..service import Generator
 from .reasoning import CLOSER
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
+from .vision import Vision
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class GeneratingModel:
     def __init__(
-        self, name: str, checkpoint: Checkpointed, settings: RequestSettings, generator: Generator
+        self,
+        name: str,
+        checkpoint: Checkpointed,
+        settings: RequestSettings,
+        generator: Generator,
+        images: ImageSettings | None = None,
     ) -> None:
         self.name = name
         self.settings = settings
         self.generator = generator
+        self.adapter: Adapter | None = None
+        self.parent: str | None = None  # of an adapter
+        self.vision = Vision.of(checkpoint, images or ImageSettings())
         pretrained = AutoTokenizer.from_pretrained(
             checkpoint.model, revision=checkpoint.revision, trust_remote_code=False
         )
+        if self.vision:
+            pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
         if settings.chat_template is not None:
             pretrained.chat_template = Path(settings.chat_template).read_text("utf-8-sig")
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
@@ -36,6 +50,11 @@ class GeneratingModel:
         ends = settings.end_token_ids
         self.end_token_ids = own_ends if ends is None else frozenset(ends)
         self._check_token_settings()
+
+    def under(self, adapter: Adapter) -> Self:
+        adapted = copy.copy(self)
+        adapted.name, adapted.adapter, adapted.parent = adapter.name, adapter, self.name
+        return adapted
 
     def template_variables(self, given: dict[str, Any] | None) -> dict[str, Any]:
         return self.defaults.get("chat_template_kwargs", {}) | (given or {})

@@ -125,6 +125,7 @@ class Model(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None = None  # the base model of an adapter
 
 
 class ModelList(BaseModel):
@@ -138,3 +139,4 @@ class Status(BaseModel):
 
 class Workers(BaseModel):
     workers: list[dict[str, Any]]
+    encoders: list[dict[str, Any]]

@@ -1,11 +1,14 @@
 """The bodies of generation requests."""
 
-from typing import Annotated, Any, Literal
+import secrets
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
 from ...configs.api import Count, Many, Parameters
 from .body import Body
+
+IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
 
 
 class Echoed(Body):
@@ -24,7 +27,25 @@ class RefusalPart(Echoed):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
+class ImageUrl(Echoed):
+    url: str = Field(description="A data URL, or one on a host in `images.allowed_hosts`.")
+    detail: Literal["auto", "low", "high", "original"] | None = Field(
+        None, description="`low` shows the model one tile."
+    )
+
+
+class ImagePart(Echoed):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+    text: ClassVar[str] = IMAGE_MARK
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _may_be_bare(cls, image_url: Any) -> Any:
+        return {"url": image_url} if isinstance(image_url, str) else image_url
+
+
+Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
 class PastFunction(Echoed):

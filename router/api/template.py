@@ -1,13 +1,15 @@
 """From messages to a prompt's text, through the model's chat template in transformers' sandbox."""
 
 import inspect
+import re
+from contextlib import suppress
 from typing import Any
 
 import orjson
 from jinja2 import TemplateSyntaxError
 
 from ...workers.protocol.errors import InvalidRequest
-from .schemas import Message, PastCall, Tool, text_of
+from .schemas import IMAGE_MARK, Message, PastCall, Tool, text_of
 from .tools import FORMATS, Turn, as_plain_turns, instructions, one_call_a_turn
 
 _PROBE = "probe_4f1c"
@@ -52,10 +54,9 @@ class ChatTemplate:
                 "chat_template_kwargs",
             )
         described = [_described(tool) for tool in tools or ()]
-        turns = self._adapted([_turn(message) for message in messages], described)
         try:
             return self._render(
-                turns,
+                self._adapted([_turn(message) for message in messages], described),
                 tools=described if described and self._has_tools else None,
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -83,8 +84,12 @@ class ChatTemplate:
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
     def _render(self, turns: list[Turn], **options: Any) -> str:
-        if self._needs_parts:
-            turns = [t | {"content": [{"type": "text", "text": t["content"]}]} for t in turns]
+        turns = [
+            turn | {"content": _parts(turn["content"])}
+            if self._needs_parts or IMAGE_MARK in turn["content"]
+            else turn
+            for turn in turns
+        ]
         return self._apply(turns, tokenize=False, **options)
 
     def _shows(self, turns: list[Turn], **options: Any) -> bool:
@@ -111,14 +116,21 @@ def _turn(message: Message) -> Turn:
     return turn
 
 
+def _parts(content: str) -> list[dict[str, str]]:
+    """The mark stays behind each image, and the line breaks that `text_of` put round it go."""
+    first, *rest = re.split(f"\n?{IMAGE_MARK}\n?", content)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": IMAGE_MARK + text}]
+    return parts
+
+
 def _call(call: PastCall) -> dict[str, Any]:
     """Templates expect arguments as an object. A call that was cut short stays a string."""
     arguments = call.function.arguments or {}
-    if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") < 500:
-        try:
+    if isinstance(arguments, str):
+        with suppress(orjson.JSONDecodeError):
             arguments = orjson.loads(arguments)
-        except orjson.JSONDecodeError:
-            arguments = call.function.arguments or {}
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}
 

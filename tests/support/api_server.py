@@ -10,12 +10,14 @@ import uvicorn
 
 from prefixserve.configs.api import ApiSettings, RequestSettings
 from prefixserve.configs.base import Checkpointed
+from prefixserve.configs.images import ImageSettings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.api.model import GeneratingModel
 
 
-def generating_model(folder, generator, name="tiny", **settings):
-    return GeneratingModel(name, Checkpointed(model=folder), RequestSettings(**settings), generator)
+def generating_model(folder, generator, name="tiny", images=None, **settings):
+    checkpoint, images = Checkpointed(model=folder), ImageSettings(**images or {})
+    return GeneratingModel(name, checkpoint, RequestSettings(**settings), generator, images)
 
 
 def wait_until(condition, patience_s=60):
@@ -36,6 +38,9 @@ class FixedOperations:
     async def workers(self):
         return [{"id": "local", "state": "ready"}]
 
+    async def encoders(self):
+        return []
+
     async def metrics(self):
         return b"prefixserve_requests_running 0\n"
 
@@ -46,9 +51,9 @@ class FixedOperations:
 class ApiServer:
     """A context manager. `client` is the official one; `http` sends anything."""
 
-    def __init__(self, *models, **settings):
+    def __init__(self, *models, registry=None, **settings):
         self.operations = FixedOperations()
-        app = create_app(ApiSettings(**settings), models, self.operations)
+        app = create_app(ApiSettings(**settings), models, self.operations, registry)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))

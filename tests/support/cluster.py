@@ -156,15 +156,16 @@ def kill(worker, number=signal.SIGKILL):
 
 
 @pytest.fixture(scope="session")
-def cluster(tiny_model):
+def cluster(tiny_model, adapter_folder):
     """Two routers; `tiny` on two workers; `other`, the same weights with a short queue; an encoder.
 
     A test that kills a worker must wait for its replacement.
     """
     tiny = {"model": tiny_model, "kv_cache_gb": 0.05}
     other = {"served_model_name": "other", "max_running_sequences": 4, "max_waiting_requests": 4}
+    lora = {"folder": str(adapter_folder)}
     settings = {
-        "models": [tiny | {"served_model_name": "tiny", "workers": 2}, tiny | other],
+        "models": [tiny | {"served_model_name": "tiny", "workers": 2, "lora": lora}, tiny | other],
         "encoders": [{"model": ENCODER}],
         "routers": 2,
         "failover": {"stall_timeout_s": 3},
