@@ -21,6 +21,7 @@ from .engine.warmup import calibrate
 from .models.checkpoint import Checkpoint, ModelError, read_json
 from .models.decoder import Decoder
 from .models.families import Description, describe
+from .models.lora import check_adapters
 from .models.weights import load_weights
 from .protocol.card import Capacity, WorkerCard
 from .protocol.hashing import CacheIdentity
@@ -50,10 +51,11 @@ def build_engine(
         Decoder(model, load_weights(files, model, kernels), kernels, step_tokens)
         for files, model in models
     ]
-    extras = Extras()
+    extras = Extras.load(checkpoint, decoders[0], settings)
     capacities = size_cache(settings, decoders, step_tokens, gpu_share)
 
     runner = ModelRunner(decoders[0], capacities[0], extras, _buckets(settings, kernels))
+    runner.replays.record_buckets(settings.lora.enabled)
     costs = calibrate(runner, capacities[0])
     runner.sampler.strategy = Strategy[speculation.strategy.upper()]
     runner.sampler.window = speculation.verify_window
@@ -79,7 +81,8 @@ def build_engine(
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
-    return Engine(WorkerCard(identity, capacities[0], size, kernels.name), parts)
+    targets = extras.adapters.targets if extras.adapters else None
+    return Engine(WorkerCard(identity, capacities[0], size, kernels.name, targets), parts)
 
 
 def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, Description]]:
@@ -92,6 +95,7 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, Descript
             f"max_context_tokens is {context}, but model {target.name!r} has only "
             f"{model.context_tokens} positions"
         )
+    check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
         draft = Checkpoint.open(settings.speculation.draft_model)
@@ -107,14 +111,12 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, Descript
 
 
 def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
-    if kernels.name != "cuda":
-        return None
-    graphs = settings.graphs
-    return Buckets(graphs.batch_sizes, graphs.token_counts) if graphs.enabled else Buckets((), ())
+    return Buckets.of(settings.graphs) if kernels.name == "cuda" else None
 
 
 def _model_drafter(decoder: Decoder, capacity: Capacity, buckets: Buckets | None) -> ModelDrafter:
     runner = ModelRunner(decoder, capacity, Extras(), buckets)
+    runner.replays.record_buckets(adapters=False)
     return ModelDrafter(runner, capacity, calibrate(runner, capacity))
 
 
