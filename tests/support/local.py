@@ -59,7 +59,8 @@ def local_server(model, name="tiny", **engine_settings):
     generator = LocalGenerator(make_engine(model, **engine_settings))
     generator.loop.start()
     try:
-        with ApiServer(generating_model(model, generator, name)) as server:
+        served = generating_model(model, generator, name, engine_settings.get("images"))
+        with ApiServer(served) as server:
             server.engine = generator.engine
             yield server
     finally:

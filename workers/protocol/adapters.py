@@ -113,8 +113,8 @@ def _read_options(config: bytes) -> _Scaling:
         options = json.loads(config)
     except (ValueError, RecursionError) as error:
         raise AdapterError(f"has an {CONFIG_FILE} that is not valid JSON: {error}") from None
-    if not isinstance(options, dict) or "peft_type" not in options:
-        raise AdapterError(f"has an {CONFIG_FILE} that is not a JSON object with a peft_type")
+    if not isinstance(options, dict):
+        raise AdapterError(f"has an {CONFIG_FILE} that is not a JSON object")
     options = {name: value for name, value in options.items() if value is not None}
     for name, value in ({"peft_type": None} | options).items():
         if name in _ACCEPTED and value not in _ACCEPTED[name]:

@@ -1,0 +1,60 @@
+"""A router predicts reuse exactly where a worker has it."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from prefixserve.configs.routing import RoutingSettings
+from prefixserve.router.balancer import Balancer
+from prefixserve.router.ledger import Demand
+from prefixserve.router.policies import POLICIES
+from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
+from prefixserve.workers.protocol.hashing import CacheIdentity
+from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops
+
+IDENTITY = CacheIdentity("model", "float32", 16)
+IDLE = Load(0, 0, 0, 0, 0, 0, 0, 1000, Rates(1e-2, 1e-3, 1e-7, 1e-6))
+SEEN = Request(
+    "seen",
+    list(range(96)),
+    Stops(8),
+    salt="salt",
+    adapter=Adapter("name", b"weights", "path"),
+    media=(Media(b"cat", 20, 30),),
+)
+
+
+def balancer_of(workers, seed=0):
+    """`workers` gives each one's blocks and load."""
+    balancer = Balancer(POLICIES[RoutingSettings().policy], 16, Random(seed))
+    for name, (blocks, load) in workers.items():
+        balancer.add_worker(name)
+        balancer.apply(Report(name, "first", 1, CacheEvents(tuple(blocks)), load, snapshot=True))
+    return balancer
+
+
+@pytest.mark.parametrize(
+    ("changes", "cached_tokens"),
+    [
+        ({}, 80),
+        ({"prompt": list(range(97))}, 96),
+        ({"adapter": None}, 0),
+        ({"adapter": Adapter("other", b"other weights", "other path")}, 0),
+        ({"adapter": replace(SEEN.adapter, digest=b"reloaded")}, 0),
+        ({"salt": "another"}, 0),
+        ({"media": (Media(b"dog", 20, 30),)}, 16),
+        ({"media": (*SEEN.media, Media(b"dog", 70, 10))}, 64),
+    ],
+)
+def test_the_same_tokens_are_credited_only_under_the_same_identity(changes, cached_tokens):
+    balancer = balancer_of({"holder": (IDENTITY.prompt_hashes(SEEN), IDLE)})
+    booking = balancer.book(Demand.of(replace(SEEN, **changes), IDENTITY))
+    assert booking.cached_tokens == cached_tokens
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_among_equals_the_worker_with_the_adapter_resident_is_chosen(seed):
+    loads = {name: replace(IDLE, adapters=frozenset([name])) for name in (b"a", b"weights", b"b")}
+    balancer = balancer_of({name.decode(): ((), load) for name, load in loads.items()}, seed)
+    assert balancer.book(Demand.of(SEEN, IDENTITY)).worker_id == "weights"
