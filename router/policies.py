@@ -16,7 +16,7 @@ TOKEN_TIME_WEIGHT = 12  # for the time between this request's own tokens
 UNSEEN_WEIGHT = 8.0  # for what other routers have probably just sent
 SEAT_WEIGHT = 5.0  # extra, for a prefill on another router's share of the workers
 
-HOT_SHARERS = 5  # a prefix with this many users pays for half of a copy
+HOT_SHARERS = 4  # so many users of a prefix that one worker holds pay for half of a copy
 ADAPTER_LOAD_S = 0.05
 
 
@@ -51,7 +51,8 @@ def least_loaded(situation: Situation) -> list[float]:
 def predicted_time(situation: Situation) -> list[float]:
     """Recomputing a popular prefix makes a copy for its later users, who share the cost."""
     longest = max(candidate.cached_tokens for candidate in situation.candidates)
-    own_share = 1 / (1 + (situation.sharers / HOT_SHARERS) ** 3)
+    copies = sum([candidate.cached_tokens == longest for candidate in situation.candidates])
+    own_share = 1 / (1 + (situation.sharers / HOT_SHARERS / copies**0.5) ** 3)
     costs = []
     for candidate in situation.candidates:
         cost_s = _cost_s(situation, candidate, candidate.cached_tokens)

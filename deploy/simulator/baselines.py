@@ -87,7 +87,7 @@ def after_lmetric(situation: Situation) -> list[float]:
 _REMEMBERING: dict[str, Rule] = {
     "after_ray": after_ray,
     "after_sglang": after_sglang,
-    "after_sglang_tuned": partial(after_sglang, gap=8, ratio=1.5, threshold=0.3),
+    "after_sglang_tuned": partial(after_sglang, gap=16, threshold=0.7),
 }
 _STATELESS: dict[str, Policy] = {
     policy.__name__: policy for policy in (after_llm_d, after_dynamo, after_lmetric)

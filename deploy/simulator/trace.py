@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -105,7 +106,8 @@ def _parse(number: int, line: str) -> Record:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         if not error["loc"]:
-            fault = f"{line.strip()[:60]!r} is not a JSON object"
+            reason = error["msg"].replace("line 1 ", "")
+            fault = f"{shorten(line, 40, placeholder='...')!r} is not a JSON object ({reason})"
         elif error["type"] == "missing":
             fault = f"{error['loc'][0]} is missing"
         else:

@@ -1,8 +1,11 @@
 """How long a router takes to hash a prompt, choose one of 64 workers and book the request."""
 
 import time
+from functools import partial
+from itertools import count, repeat
 from random import Random
-from statistics import median
+
+from measure import interleave, print_table
 
 from prefixserve.router.balancer import Balancer
 from prefixserve.router.ledger import Demand
@@ -29,33 +32,29 @@ def full_fleet(rng, prompt):
     return balancer
 
 
-def milliseconds(balancer, prompts):
-    rows = []
-    for prompt in prompts:
-        started = time.perf_counter()
-        demand = Demand.of(Request("id", prompt, Stops(100)), IDENTITY)
-        hashed = time.perf_counter()
-        booking = balancer.book(demand)
-        booked = time.perf_counter()
-        balancer.release(booking)
-        rows.append((hashed - started, booked - hashed, booked - started))
-    return [1000 * median(column) for column in zip(*rows, strict=True)]
+def milliseconds(balancer, prompt, first_tokens):
+    """`first_tokens` may make the prompt a new one."""
+    prompt = [next(first_tokens), *prompt[1:]]
+    started = time.perf_counter()
+    booking = balancer.book(Demand.of(Request("id", prompt, Stops(100)), IDENTITY))
+    elapsed = time.perf_counter() - started
+    balancer.release(booking)
+    return 1000 * elapsed
 
 
 def main():
-    rng = Random(0)
-    print("tokens  prompt   hash ms  choose ms  total ms  us/token")
+    rng, arms = Random(0), {}
     for length in (8_000, 80_000):
         prompt = rng.choices(range(100_000), k=length)
         balancer = full_fleet(rng, prompt)
-        cases = {
-            "cached": [prompt] * RUNS,
-            "new": ([first, *prompt[1:]] for first in range(100_000, 100_000 + RUNS)),
-        }
-        for name, prompts in cases.items():
-            hashing, choosing, total = milliseconds(balancer, prompts)
-            figures = f"{hashing:8.2f} {choosing:10.2f} {total:9.2f} {1000 * total / length:9.3f}"
-            print(f"{length:6}  {name:7} {figures}")
+        for kind, first_tokens in (("cached", repeat(prompt[0])), ("new", count(100_000))):
+            arms[kind, length] = partial(milliseconds, balancer, prompt, first_tokens)
+    figures = interleave(arms, RUNS, warm_up=True)
+    rows = []
+    for kind in ("cached", "new"):
+        short, long = figures[kind, 8_000], figures[kind, 80_000]
+        rows.append((kind, *(f"{each.median:.2f}" for each in (short, long, long / short))))
+    print_table(("Prompt", "8,000 tokens (ms)", "80,000 tokens (ms)", "Ratio"), rows)
 
 
 if __name__ == "__main__":

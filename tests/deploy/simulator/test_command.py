@@ -44,10 +44,13 @@ def test_a_sweep_gives_a_table_json_and_a_plot(written, tmp_path):
     assert written(flags.removesuffix("--plot out.png"))[0] == report
 
 
-def test_it_names_the_fewest_workers_that_meet_the_goal(written):
-    report, output = written("--workers 1,8,16 --speed 30 --ttft-goal 0.5")
+def test_it_names_the_fewest_workers_that_meet_the_goal(written, tmp_path):
+    """Eight prompts of a quarter of a second each arrive at once."""
+    line = {"timestamp": 0, "input_length": 8192, "output_length": 2}
+    traces.write_trace(tmp_path / "trace.jsonl", [line | {"hash_ids": [n] * 16} for n in range(8)])
+    report, output = written("--workers 7,8,16 --ttft-goal 0.3")
     assert [row["within_goal"] >= 0.9 for row in report["results"]] == [False, True, True]
-    assert output.endswith("speed 30: 8")
+    assert output.endswith("speed 1: 8")
 
 
 def test_a_fleet_that_can_serve_nothing_is_reported(written):

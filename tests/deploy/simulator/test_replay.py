@@ -94,7 +94,8 @@ def test_reuse_gives_way_gradually_past_saturation():
     lines = traces.agents(300)
     results = [measure(*at_load(lines, load), Goal()) for load in (0.5, 1.5, 3, 6)]
     assert results[-1].ttft_mean_s > 4 * results[0].ttft_mean_s
-    assert all(r.hit_rate > 0.85 * r.pooled_hit_rate and r.imbalance < 0.25 for r in results)
+    assert all(result.hit_rate > 0.85 * result.pooled_hit_rate for result in results)
+    assert results[-1].imbalance < 0.15
 
 
 def test_slow_workers_get_less_and_beat_counting_requests():

@@ -41,7 +41,7 @@ def test_other_ways_to_save_a_trace_read_the_same(tmp_path, encode):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"timestamp": 3', "is not a JSON object"),
+        ('{"timestamp": 3', "is not a JSON object .*EOF .* column 15"),
         ("[1, 2]", "is not a JSON object"),
         ('{"timestamp": 3}', "input_length is missing"),
         (json.dumps(GOOD | {"timestamp": float("nan")}), "timestamp has nan"),
