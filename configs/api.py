@@ -97,11 +97,11 @@ class Defaults(Section, Parameters):
 class Bounds(Section):
     """The most that a request may ask for, inclusive."""
 
-    top_k: PositiveInt | None = None
-    n: PositiveInt = 128
-    beam_width: PositiveInt = 64
+    top_k: PositiveInt | None = Field(None, description="0, which keeps all, is always allowed.")
+    n: PositiveInt = Field(128, description="Answers to one prompt.")
+    beam_width: PositiveInt = Field(64, description="Beams of one search.")
     logprobs: NonNegativeInt = Field(20, description="Alternatives for each token.")
-    prompt_tokens: PositiveInt | None = None
+    prompt_tokens: PositiveInt | None = Field(None, description="After any truncation.")
     max_tokens: PositiveInt | None = Field(None, description="Decode steps of one answer.")
 
 
@@ -138,24 +138,28 @@ class RequestSettings(Section):
         return allowed
 
     @model_validator(mode="after")
-    def _defaults_are_within_bounds(self) -> Self:
+    def _defaults_can_work(self) -> Self:
         for name in ("top_k", "n", "beam_width", "max_tokens"):
             value, bound = getattr(self.defaults, name), getattr(self.bounds, name)
             if value is not None and bound is not None and value > bound:
                 raise ValueError(f"defaults.{name} is {value}, above bounds.{name}, {bound}")
+        temperature, n = self.defaults.temperature, self.defaults.n or 1
+        if isinstance(temperature, list) and len(temperature) != n:
+            raise ValueError(f"defaults.temperature has {len(temperature)} values, but n is {n}")
         return self
 
 
 class Limits(Section):
     """The largest request that the server will read, inclusive."""
 
-    body_bytes: PositiveInt = 32 * 2**20
+    body_bytes: PositiveInt = Field(32 * 2**20, description="Images included.")
     json_depth: int = Field(64, ge=8, le=200, description="Of a body, schemas included.")
     json_values: PositiveInt = Field(2**21, description="In one body.")
+    json_nodes: PositiveInt = Field(2**17, description="Objects, arrays and keys in one body.")
     schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
-    schema_properties: PositiveInt = Field(5000, description="In the same.")
-    messages: PositiveInt = 4096
-    tools: PositiveInt = 512
+    schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
+    messages: PositiveInt = Field(4096, description="In one chat.")
+    tools: PositiveInt = Field(512, description="Offered in one request.")
     stops: PositiveInt = Field(256, description="Entries in each of the three lists of stops.")
     stop_length: PositiveInt = Field(1024, description="Characters or token ids in one stop.")
     inputs: PositiveInt = Field(2048, description="Prompts, texts to embed or documents to rank.")

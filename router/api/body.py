@@ -68,8 +68,7 @@ def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:
 
 
 def _load(data: bytes, limits: Limits) -> dict[str, Any]:
-    containers = data.count(b"[") + data.count(b"{")
-    if containers + data.count(b",") > limits.json_values:
+    if data.count(b"[") + data.count(b"{") + data.count(b",") > limits.json_values:
         raise TooLarge(f"The body has more than this server's {limits.json_values} JSON values.")
     try:
         value = orjson.loads(data)  # refuses NaN, infinities, lone surrogates and invalid UTF-8
@@ -77,22 +76,31 @@ def _load(data: bytes, limits: Limits) -> dict[str, Any]:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InvalidRequest(f"The body is {shown(value)}, but it should be a JSON object.")
-    if containers > limits.json_depth:
-        _check_depth(value, limits.json_depth)
+    _check_structure(value, limits)
     return value
 
 
-def _check_depth(body: dict[str, Any], limit: int) -> None:
+def _check_structure(body: dict[str, Any], limits: Limits) -> None:
+    """Validation holds the interpreter's lock, and costs most for objects and their keys."""
     level: list[Any] = [body]
-    for _ in range(limit):
+    nodes = 0
+    for _ in range(limits.json_depth):
+        nodes += len(level) + sum(len(parent) for parent in level if isinstance(parent, dict))
+        if nodes > limits.json_nodes:
+            raise TooLarge(
+                f"The body has more than this server's {limits.json_nodes} objects, arrays and keys."
+            )
         level = [
             child
             for parent in level
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, (dict, list))
         ]
-    if level:
-        raise InvalidRequest(f"The body is nested deeper than this server's {limit} levels.")
+        if not level:
+            return
+    raise InvalidRequest(
+        f"The body is nested deeper than this server's {limits.json_depth} levels."
+    )
 
 
 def _check_known(fields: dict[str, Any], shape: type[Body]) -> None:

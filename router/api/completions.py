@@ -37,8 +37,10 @@ class Completions:
                 f"best_of is {body.best_of}, but it must equal n; see use_beam_search.", "best_of"
             )
         prompts = [
-            job.tokenize(prompt, "prompt", templated=False) if isinstance(prompt, str) else prompt
-            for prompt in given
+            job.tokenize(prompt, f"prompt[{at}]" if len(given) > 1 else "prompt", templated=False)
+            if isinstance(prompt, str)
+            else prompt
+            for at, prompt in enumerate(given)
         ]
         grammar = job.grammar().of_completion(body)
         self._job = job

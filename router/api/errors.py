@@ -19,7 +19,7 @@ _KINDS = {  # type and code
     401: ("authentication_error", "invalid_api_key"),
     403: ("permission_error", None),
     429: ("rate_limit_error", "rate_limit_exceeded"),
-    504: ("server_error", "timeout"),
+    408: ("timeout_error", "timeout"),
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},

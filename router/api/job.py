@@ -55,15 +55,18 @@ class Job(Generic[Given]):
         return Grammar(self.model.tokenizer, self.limits)
 
     def tokenize(self, text: str, field: str, templated: bool) -> list[int]:
-        """A text that is far too long is never tokenized whole."""
-        tail = self.model.tokenizer.tail(text, self._most_prompt_tokens)
-        if len(tail) < len(text) and self.body.truncate_prompt_tokens is None:
+        """A text that is far too long is never tokenized whole, nor are those after it."""
+        context = self.card.capacity.context_tokens
+        tail = self.model.tokenizer.tail(text, context)
+        tokens = self.model.tokenizer.encode_prompt(tail, templated)
+        if len(tokens) > context and self.body.truncate_prompt_tokens is None:
+            count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
             raise InvalidRequest(
-                f"The prompt has {len(text)} characters, far more than the model's maximum "
-                f"context length of {self._most_prompt_tokens} tokens can hold.",
+                f"{field} has {count} tokens, but the model's maximum context length is "
+                f"{context} tokens.",
                 field,
             )
-        return self.model.tokenizer.encode_prompt(tail, templated)
+        return tokens
 
     def requests(
         self,
@@ -101,11 +104,6 @@ class Job(Generic[Given]):
             for at, prompt in enumerate(prompts)
         ]
 
-    @property
-    def _most_prompt_tokens(self) -> int:
-        context = self.card.capacity.context_tokens
-        return min(context, self.model.settings.bounds.prompt_tokens or context)
-
     def _numbered(self, common: Request, at: int) -> Request:
         """With a seed, each prompt is answered as if alone. Without one, equal prompts differ."""
         seed = common.sampling.seed + (at if self.body.seed is None else 0)
@@ -133,7 +131,8 @@ class Job(Generic[Given]):
         keep = self.body.truncate_prompt_tokens
         if keep == -1:
             answer = 1 if self.body.max_tokens is None else self.body.max_tokens
-            keep = min(self._most_prompt_tokens, self.card.capacity.context_tokens - answer)
+            room = self.card.capacity.context_tokens - answer
+            keep = min(room, self.model.settings.bounds.prompt_tokens or room)
         return prompt if keep is None else prompt[-max(keep, 1) :]
 
     def _prediction(self) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ class Operations(Protocol):
 
     async def workers(self) -> list[dict[str, Any]]: ...
 
+    async def encoders(self) -> list[dict[str, Any]]: ...
+
     async def metrics(self) -> bytes:
         """In Prometheus's text format."""
 

@@ -38,7 +38,7 @@ class Tokenizer:
 
     def tail(self, text: str, tokens: int) -> str:
         """`text`, or else an end of it with well over `tokens` tokens, found at a bounded cost."""
-        if len(text) <= max(8 * tokens, 4 * _SLICE):
+        if len(text) <= max(8 * tokens, 16 * _SLICE):
             return text
         start = len(text)
         while start > 0 and tokens >= 0:

@@ -132,14 +132,22 @@ def test_a_large_body_gets_a_413_whether_or_not_it_declares_its_length(model):
         assert "50 JSON values" in refusal(post(server, COMPLETIONS, prompt=[1] * 60), 413).message
 
 
+def test_a_body_of_very_many_objects_is_refused_before_it_is_validated(api):
+    error = refusal(post(api, CHAT, messages=[{"role": "user"}] * 70_000), 413)
+    assert "131072 objects" in error.message
+
+
 def test_an_enormous_prompt_is_refused_without_being_tokenized(model, monkeypatch):
     tokenized, encode = [], model.tokenizer.encode
-    monkeypatch.setattr(
-        model.tokenizer, "encode", lambda text: tokenized.append(len(text)) or encode(text)
-    )
+
+    def counted(text, **options):
+        tokenized.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(model.tokenizer, "encode", counted)
     with ApiServer(model) as server:
         error = refusal(post(server, COMPLETIONS, prompt="word " * 2_000_000))
-    assert "10000000 characters" in error.message and sum(tokenized) < 100_000
+    assert "has over" in error.message and sum(tokenized) < 200_000
 
 
 def test_an_error_does_not_repeat_a_large_value(api):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from support.checkpoints import tiny_tokenizer
-from support.replies import CHAT, COMPLETIONS, chunks, joined, whole
+from support.replies import CHAT, COMPLETIONS, chunks, joined, post, whole
 
 TOKENIZER = tiny_tokenizer()
 PROMPT = "the rain on the hill"
@@ -204,3 +204,35 @@ def test_a_prediction_is_counted_in_usage_and_leaves_the_answer_alone(live):
     assert predicted["choices"] == plain["choices"]
     assert predicted["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 0
     assert "completion_tokens_details" not in plain["usage"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"temperature": 5e-324}, {"temperature": 1e-40}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}],
+    ids=str,
+)
+def test_each_sampling_field_at_its_extreme_is_greedy(live, body):
+    (greedy,) = both_ways(live, CHAT, temperature=0)["choices"]
+    assert both_ways(live, CHAT, **body)["choices"] == [greedy]
+
+
+ONE_TOKEN = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"top_k": 2**31 - 1, "seed": -(2**63), "temperature": 100, "repetition_penalty": 0.01},
+        {"beam_width": 3, "n": 2, "echo": True, "logprobs": 2, "max_tokens": 0},
+        {"beam_width": 64, "n": 64, "min_tokens": 3, "length_penalty": -10},
+        {"beam_width": 2, "prediction": {"type": "content", "content": "abc"}, "echo": True},
+        {"prompt": [5], "echo": True, "logprobs": 20, "max_tokens": 0, "n": 3},
+        {"response_format": ONE_TOKEN, "min_tokens": 3, "ignore_eos": True},
+        {"response_format": ONE_TOKEN, "min_tokens": 3, "stop_token_ids": TOKENIZER.encode("7")},
+        {"response_format": ONE_TOKEN, "echo": True, "max_tokens": 0},
+    ],
+)
+def test_features_that_meet_at_their_edges_are_answered_or_refused(live, body):
+    body = {"max_tokens": 4} | body
+    if post(live, COMPLETIONS, **body).status_code != 400:
+        assert len(both_ways(live, COMPLETIONS, **body)["choices"]) == body.get("n", 1)

@@ -145,8 +145,9 @@ def test_a_wrong_prompt_is_refused_before_any_work(api, script, route, body, par
 
 
 def test_a_streamed_prompt_that_is_too_long_gets_a_real_400_with_both_counts(api):
-    error = refusal(post(api, COMPLETIONS, prompt=[5] * 3000, stream=True))
-    assert "3000" in error.message and str(CONTEXT) in error.message
+    for prompt in ([5] * 3000, "x" * 3000):
+        error = refusal(post(api, COMPLETIONS, prompt=prompt, stream=True))
+        assert "3000" in error.message and str(CONTEXT) in error.message
 
 
 def test_truncation_keeps_the_end_of_the_prompt(api, script):
@@ -155,7 +156,7 @@ def test_truncation_keeps_the_end_of_the_prompt(api, script):
     assert script.last.prompt == prompt[-5:]
     whole(api, COMPLETIONS, prompt=prompt, truncate_prompt_tokens=-1, max_tokens=48)
     assert script.last.prompt == prompt[-2000:]
-    text = "the other tone " * 40_000
+    text = "the other tone " * 80_000
     reply = whole(api, COMPLETIONS, prompt=text, truncate_prompt_tokens=30, echo=True)
     assert script.last.prompt == TOKENIZER.encode(text[-300:])[-30:]
     assert reply["choices"][0]["text"] == TOKENIZER.decode(script.last.prompt) + "Hello there"
