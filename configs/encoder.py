@@ -9,12 +9,12 @@ class EncoderSettings(Checkpointed):
     served_model_name: str | None = Field(
         None, min_length=1, description="What requests call it. By default `model`."
     )
-    workers: PositiveInt = 1
+    workers: PositiveInt = Field(1, description="Each holds a copy of the weights.")
     gpus_per_worker: PositiveFloat | None = Field(
         None, le=1, description="A worker's share of one GPU, when it runs on one."
     )
     max_length: PositiveInt = Field(
-        512, description="Tokens in one packed stream. A longer input gets a stream to itself."
+        512, description="Tokens in one packed stream. A longer input takes several."
     )
     streams_per_batch: PositiveInt | None = Field(
         None, description="Streams in one forward pass. By default 2 on the CPU and 32 on a GPU."

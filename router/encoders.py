@@ -144,6 +144,8 @@ class EncoderClient:
             return call.result()
         finally:
             if call.cancel():
+                # Serve turns this cancellation into an error, which asyncio logs if it is unread.
+                call.add_done_callback(lambda _: call.cancelled() or call.exception())
                 response.cancel()
 
     async def _statuses(self) -> list[EncoderStatus]:

@@ -43,5 +43,5 @@ class EncoderReplica:
         )
 
     async def check_health(self) -> None:
-        if self._worker.stalled_s > self._stall_timeout_s:
-            raise RuntimeError("A forward pass has stalled.")
+        if not self._worker.healthy(self._stall_timeout_s):
+            raise RuntimeError("The encoder has stalled or keeps failing.")

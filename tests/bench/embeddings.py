@@ -74,7 +74,7 @@ def main():
     parser.add_argument("questions")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     texts = [question["turns"][0] for question in spec_bench(options.questions)]

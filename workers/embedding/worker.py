@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 # A CPU is at full speed once a pass outgrows its weights' cost; beyond that, latency only grows.
 _CPU_STREAMS = 2
 _GPU_STREAMS = 32
+_MOST_FAILURES = 3
 _UNREPORTED_PASSES = 10_000
 _INLINE_SIZE = 4096  # so small a request must not queue for a thread behind large ones
 
@@ -51,6 +52,7 @@ class EncoderWorker:
         self._waiters: dict[Job, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
         self._pass_began: float | None = None
+        self._failures = 0  # in a row
         self._thread.submit(self._warm_up).result()
 
     @property
@@ -61,12 +63,14 @@ class EncoderWorker:
     def waiting_tokens(self) -> int:
         return self._batcher.waiting_tokens
 
-    @property
-    def stalled_s(self) -> float:
-        """How long the present forward pass has been at one layer."""
+    def healthy(self, stall_timeout_s: float) -> bool:
+        """False if a pass is stuck at one layer, or passes keep failing, as after a GPU fault."""
+        if self._failures >= _MOST_FAILURES:
+            return False
         if self._pass_began is None:
-            return 0.0
-        return time.monotonic() - max(self._pass_began, self.model.encoder.progress_at)
+            return True
+        progress_at = max(self._pass_began, self.model.encoder.progress_at)
+        return time.monotonic() - progress_at < stall_timeout_s
 
     async def encode(self, request: EncoderRequest) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
@@ -107,12 +111,14 @@ class EncoderWorker:
             rows = await asyncio.wrap_future(self._thread.submit(self.model.run, items))
         except Exception as error:
             logger.exception("A forward pass failed")
+            self._failures += 1
             for waiter in waiters:
                 if not waiter.done.done():
                     waiter.done.set_exception(RequestError(f"The encoder failed: {error!r}"))
             return
         finally:
             self._pass_began = None
+        self._failures = 0
         for waiter, row in zip(waiters, rows, strict=True):
             waiter.rows.append(row)
             if len(waiter.rows) == len(waiter.items) and not waiter.done.done():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +124,10 @@ def test_outputs_of_the_wrong_shape_or_type_are_refused():
         packed.unpack(np.zeros((2, 8)))
     with pytest.raises(TypeError, match="outputs is a list"):
         packed.unpack([[0, 0], [0, 0]])
+
+
+def test_the_manuals_example_runs(capsys):
+    page = (Path(__file__).parents[3] / "docs/embeddings.md").read_text()
+    example = page.partition("## The packer")[2].split("```")[1].removeprefix("python")
+    exec(example, scope := {})
+    assert f"# {capsys.readouterr().out.strip()}, from {len(scope['packed'].input_ids)} " in example

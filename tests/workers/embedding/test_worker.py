@@ -80,7 +80,6 @@ def test_a_cancelled_request_runs_no_further(worker):
 
     async def cancel():
         huge = await gate.queue(HUGE)
-        assert worker.stalled_s > 0
         huge.cancel()
         await asyncio.wait([huge])
         assert (worker.requests, worker.waiting_tokens) == (0, 0)
@@ -89,14 +88,32 @@ def test_a_cancelled_request_runs_no_further(worker):
 
     asyncio.run(cancel())
     assert gate.sizes == [2, 1]
-    assert worker.stalled_s == 0
 
 
-def test_a_failed_pass_fails_its_requests_and_the_worker_goes_on(worker, monkeypatch):
+def test_only_a_pass_that_makes_no_progress_counts_as_stalled(worker):
+    gate = Gate(worker)
+
+    async def stall():
+        request = await gate.queue(EmbedRequest(["a"]))
+        assert worker.healthy(stall_timeout_s=600)
+        assert not worker.healthy(stall_timeout_s=0)
+        gate.open()
+        await request
+
+    asyncio.run(stall())
+    assert worker.healthy(stall_timeout_s=0)
+
+
+def test_a_failed_pass_fails_its_requests_and_three_in_a_row_fail_the_health_check(
+    worker, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(worker.model, "run", lambda items: 1 / 0)
-        with pytest.raises(RequestError, match="ZeroDivisionError"):
-            encode(worker, HUGE)
+        for _ in range(3):
+            assert worker.healthy(stall_timeout_s=600)
+            with pytest.raises(RequestError, match="ZeroDivisionError"):
+                encode(worker, EmbedRequest(["a"]))
+    assert not worker.healthy(stall_timeout_s=600)
     assert encode(worker, EmbedRequest(["a"])).rows.shape == (1, 64)
 
 

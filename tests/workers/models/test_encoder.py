@@ -26,7 +26,7 @@ from support.encoders import (
     start_worker,
 )
 
-FAMILIES = ["bert", "roberta", "xlm-roberta"]
+FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert"]
 WORDS = ["a", "Some Longer text", "<pad> in <pad> it", " spaced out ", "x" * 40]
 QUERY = "How do bees find flowers?"
 PASSAGES = [
