@@ -12,6 +12,7 @@ from .client import chat, generate
 from .config import load
 from .isolation import LEAN_RAY, isolated_environment
 from .simulator.command import simulate
+from .top import top
 
 app = typer.Typer(
     help="An LLM inference server that computes each prefix once.",
@@ -56,7 +57,7 @@ def serve(
         raise typer.Exit(1) from None
 
 
-for command in (generate, chat, simulate):
+for command in (generate, chat, top, simulate):
     app.command()(command)
 
 

@@ -1,0 +1,103 @@
+import io
+import subprocess
+
+import pytest
+from rich.console import Console
+from typer.testing import CliRunner
+
+from prefixserve.deploy import top
+from prefixserve.deploy.cli import app
+from prefixserve.deploy.client import Failure
+from support.api_server import ApiServer
+from support.cluster import ENCODER, free_port, script
+
+
+def window_of(*pages, interval_s=2):
+    window = top.Window()
+    for number, page in enumerate(pages):
+        text = "".join(f"prefixserve_{series} {value}\n" for series, value in page.items())
+        window.add(top.Reading.parse(text, number * interval_s))
+    return window
+
+
+def lines_of(window):
+    console = Console(width=80, file=io.StringIO())
+    console.print(top.render(window))
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+
+
+def busy_page(prompt, cached, steps):
+    model, worker = '{model="m[red]"}', '{model="m[red]",worker="w"}'
+    return {
+        f"workers_ready{model}": 1,
+        f"prompt_tokens_total{model}": prompt,
+        f"cached_tokens_total{model}": cached,
+        f"requests_running{worker}": 7,
+        f"requests_waiting{worker}": 3,
+        f"kv_blocks_used{worker}": 120,
+        f"kv_blocks_capacity{worker}": 400,
+        f"busy_seconds_total{worker}": steps / 100,
+        f"batch_size_count{worker}": steps,
+        f"batch_size_sum{worker}": steps * 6.5,
+        f"draft_tokens_total{worker}": steps * 5,
+        f"draft_tokens_accepted_total{worker}": steps * 2,
+    }
+
+
+def test_it_shows_load_cache_use_and_the_recent_hit_rate():
+    lines = lines_of(window_of(busy_page(1000, 50, 100), busy_page(2000, 800, 200)))
+    assert lines[0] == "m[red] 1 ready 0 moved 0 failed"
+    assert "500 prompt tokens/s" in lines[1]
+    assert lines[2].startswith("cache hits 75% (40% since the start)")
+    assert lines[4] == "w 7 3 50% 6.5 40% ███░░░░░░░ 30%"
+
+
+def test_an_idle_server_has_no_shares_to_show():
+    lines = lines_of(window_of(busy_page(0, 0, 0)))
+    assert lines[2] == "cache hits - (- since the start) first token - each later -"
+
+
+def test_a_router_that_restarts_or_misses_a_page_gives_no_spike_and_no_negative_rate():
+    a, b = 'requests_total{router="0"}', 'requests_total{router="1"}'
+    window = window_of({a: 500, b: 900}, {a: 510}, {a: 4, b: 905}, {a: 6, b: 908})
+    assert window.growth("requests_total") == 10 + 4 + 2 + 3
+
+
+def test_old_readings_leave_the_window():
+    window = window_of(*({"requests_total": min(n, 3)} for n in range(9)))
+    assert (window.seconds, window.rate("requests_total")) == (top.WINDOW_S, 0)
+
+
+def test_the_live_view_outlasts_an_outage_and_ends_quietly_on_ctrl_c(monkeypatch):
+    page = top.Reading.parse('prefixserve_workers_ready{model="m"} 1', 0)
+    back = top.Reading.parse('prefixserve_workers_ready{model="back"} 1', 1)
+    events = iter([page, Failure("gone"), back, KeyboardInterrupt()])
+
+    def read(*_):
+        if isinstance(event := next(events), BaseException):
+            raise event
+        return event
+
+    monkeypatch.setattr(top, "_read", read)
+    terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    result = CliRunner().invoke(app, ["top", "--interval", "0.1"], env=terminal)
+    assert result.exit_code == 0
+    assert result.stdout.index("gone") < result.stdout.index("back")
+
+
+@pytest.mark.parametrize("cause", ["refused", "404 Not Found"])
+def test_an_address_without_metrics_gives_one_line_and_a_failing_status(cause):
+    with ApiServer() as server:
+        url = f"http://127.0.0.1:{free_port()}" if cause == "refused" else f"{server.url}/other"
+        result = CliRunner().invoke(app, ["top", "--url", url])
+    [line] = result.stderr.splitlines()
+    assert result.exit_code == 1
+    assert f"{url}/metrics" in line and cause in line
+
+
+def test_in_a_pipe_it_prints_every_worker_of_a_real_server_once(cluster):
+    workers = cluster.wait_for_workers(None, 3)
+    command = [script("prefixserve"), "top", "--interval", "0.1", "--url", f"{cluster.url}/v1"]
+    shown = subprocess.check_output(command, text=True, timeout=60)
+    for name in ("tiny   2 ready", "other   1 ready", ENCODER, *(w["id"] for w in workers)):
+        assert shown.count(name) == 1
