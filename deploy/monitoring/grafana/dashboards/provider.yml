@@ -1,0 +1,8 @@
+apiVersion: 1
+
+providers:
+  - name: prefixserve
+    folder: prefixserve
+    type: file
+    options:
+      path: /etc/grafana/provisioning/dashboards

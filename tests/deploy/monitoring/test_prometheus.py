@@ -1,0 +1,120 @@
+"""The dashboards and alerts, on a real Prometheus that scrapes a real cluster."""
+
+import json
+import math
+import re
+from collections import Counter
+from contextlib import suppress
+from string import Template
+
+import pytest
+
+from prefixserve.deploy.monitoring.dashboards import FOLDER
+from support.cluster import ENCODER, wait_for
+from support.prometheus import MONITORING, Prometheus, needs
+
+pytestmark = needs("prometheus")
+
+BOARDS = [json.loads(file.read_text()) for file in sorted(FOLDER.glob("*.json"))]
+QUERIES = [
+    (panel["title"], target["expr"])
+    for board in BOARDS
+    for panel in board["panels"]
+    for target in panel.get("targets", ())
+]
+
+
+def expand(query, model=".*", worker=".*"):
+    """As Grafana would."""
+    windows = {"__rate_interval": "10m", "__range": "1h"}
+    return Template(query).substitute(windows, model=model, worker=worker)
+
+
+def send_traffic(cluster):
+    """The usage, by the titles of the panels that count it. Repeats give cache hits and drafts."""
+    usage = Counter()
+    for model in ("tiny", "other") * 3:
+        reply = cluster.client.completions.create(
+            model=model,
+            prompt="Watch these words go by. " * 4,
+            max_tokens=100,
+            temperature=0,
+            extra_body={"ignore_eos": True},
+        )
+        usage["Requests"] += 1
+        usage["Prompt tokens"] += reply.usage.prompt_tokens
+        usage["Cached tokens"] += reply.usage.prompt_tokens_details.cached_tokens
+        usage["Generated tokens"] += reply.usage.completion_tokens
+    vectors = cluster.client.embeddings.create(model=ENCODER, input=["One text", "and another"])
+    usage["Encoder tokens"] += vectors.usage.total_tokens
+    return usage
+
+
+@pytest.fixture(scope="module")
+def prometheus(cluster, tmp_path_factory):
+    cluster.wait_for_workers("tiny", 2)
+    with Prometheus(tmp_path_factory.mktemp("prometheus"), cluster.port) as running:
+        running.wait_for_scrape()
+        yield running
+
+
+def eventually(measure, expected):
+    """A scrape comes a moment after what it shows."""
+    with suppress(AssertionError):
+        wait_for(lambda: measure() == expected, 30)
+        return
+    assert measure() == expected
+
+
+def test_the_totals_grow_by_the_usage_of_the_clients(cluster, prometheus):
+    def totals(titles):
+        return Counter({t: sum(prometheus.values(expand(dict(QUERIES)[t]))) for t in titles})
+
+    titles = ["Requests", "Prompt tokens", "Cached tokens", "Generated tokens", "Encoder tokens"]
+    before = totals(titles)
+    usage = send_traffic(cluster)
+    assert all(usage[title] for title in titles)
+    eventually(lambda: totals(titles), before + usage)
+
+
+def test_every_query_of_every_panel_returns_data(cluster, prometheus):
+    def blank():
+        answers = [(title, prometheus.values(expand(query))) for title, query in QUERIES]
+        return [title for title, values in answers if not any(map(math.isfinite, values))]
+
+    send_traffic(cluster)
+    eventually(blank, [])
+
+
+def test_the_variables_offer_the_models_and_workers_and_narrow_the_panels(cluster, prometheus):
+    def choices(variable, **chosen):
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        return set(prometheus.get(f"label/{label}/values", **{"match[]": expand(series, **chosen)}))
+
+    workers = {worker["id"] for worker in cluster.workers("tiny")}
+    for board in BOARDS:
+        _, model, worker = board["templating"]["list"]
+        assert choices(model) == {"tiny", "other", ENCODER}
+        assert choices(worker, model="tiny") == workers
+    assert len(prometheus.values(expand(dict(QUERIES)["Running"], worker=min(workers)))) == 1
+    for_all_models = [t for t, query in QUERIES if prometheus.values(expand(query, model="absent"))]
+    assert for_all_models == ["Refused"]
+
+
+def test_the_alerts_read_series_that_exist_and_are_quiet_on_a_healthy_server(prometheus):
+    def rules():
+        return [rule for group in prometheus.get("rules")["groups"] for rule in group["rules"]]
+
+    eventually(lambda: {rule["health"] for rule in rules()}, {"ok"})
+    for rule in rules():
+        assert rule["state"] != "firing"
+        for selector in re.findall(r"prefixserve_\w+(?:\{.*?\})?", rule["query"]):
+            assert prometheus.values(selector), selector
+
+
+def test_the_manual_lists_every_series(prometheus):
+    docs = MONITORING.parents[1] / "docs"
+    manual = (docs / "monitoring.md").read_text() + (docs / "embeddings.md").read_text()
+    names = [re.sub("^prefixserve_(encoder_)?", "", name) for name in prometheus.get("metadata")]
+    assert names
+    assert [name for name in names if not re.search(f"`{name}(_total)?`", manual)] == []
