@@ -38,7 +38,7 @@ def paged_attention(
     busy = max(spans, rows // tiling.rows) * heads.kv
     splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
     places = tokens * heads.queries * splits if splits > 1 else 1
-    parts, log_masses = gpu.scratch(places, heads.size), gpu.scratch(places)
+    parts, log_masses = gpu.empty(places, heads.size), gpu.empty(places)
     constants = _constants(queries, heads, tiling)
 
     gpu.launch_triton(

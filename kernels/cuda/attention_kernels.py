@@ -36,6 +36,14 @@ def _locate(starts, spans, GROUP: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
+def _rows(start, count, first_row, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """The token and the query head of each row of the tile, and whether it lies in the span."""
+    rows = first_row + tl.arange(0, ROWS)
+    heads = tl.program_id(1) * GROUP + rows % GROUP
+    return (start + rows // GROUP).to(tl.int64), heads, rows < count * GROUP
+
+
+@triton.jit
 def _mask(real, SIZE: tl.constexpr, PADDED: tl.constexpr):
     mask = real[:, None]
     if SIZE != PADDED:
@@ -98,15 +106,12 @@ def attend_pages(
     if first_row >= count * GROUP:
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    rows = first_row + tl.arange(0, ROWS)
-    real = rows < count * GROUP
-    tokens = (start + rows // GROUP).to(tl.int64)
-    heads = kv_head * GROUP + rows % GROUP
+    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     q = _load_heads(queries, tokens * queries_stride + heads * SIZE, real, SIZE, PADDED)
 
     # The tile sees positions low to high. Outside them, tables hold -1 and the cache anything.
     before = tl.load(lengths + span) - count
-    positions = before + rows // GROUP
+    positions = before + (tokens - start).to(tl.int32)
     low = tl.maximum(before + first_row // GROUP + 1 - window, 0)
     high = before + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
     share = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits)
@@ -180,10 +185,7 @@ def attend_segments(
     if first_row >= count * GROUP:
         return
     kv_head = tl.program_id(1)
-    rows = first_row + tl.arange(0, ROWS)
-    real = rows < count * GROUP
-    tokens = (start + rows // GROUP).to(tl.int64)
-    heads = kv_head * GROUP + rows % GROUP
+    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     q = _load_heads(qkv, tokens * qkv_stride + heads * SIZE, real, SIZE, PADDED)
 
     peak = tl.full([ROWS], _LOW, tl.float32)

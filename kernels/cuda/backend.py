@@ -38,7 +38,7 @@ class CudaKernels(Kernels):
 
     def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
         shape = (layers, blocks, 2, heads.kv, block_size, heads.size)
-        return self.gpu.scratch(*shape, dtype=self.cache_dtype)
+        return self.gpu.empty(*shape, dtype=self.cache_dtype)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return self.gpu.capture(launches)
@@ -127,8 +127,8 @@ class CudaKernels(Kernels):
     ) -> None:
         count, rows, vocabulary = len(out.tokens), len(out.counts), logits.shape[1]
         blocks = min(count, self.gpu.processors)
-        scratch = self.gpu.scratch(blocks, vocabulary)
-        winners, standings = self.gpu.scratch(2, count, dtype=torch.int32)
+        scratch = self.gpu.empty(blocks, vocabulary)
+        winners, standings = self.gpu.empty(2, count, dtype=torch.int32)
         rules = (draws, rows, int(strategy), window)
         self._sampling["judge_draws"](
             (blocks,),

@@ -46,8 +46,8 @@ class Gpu:
     def address(self, tensor: Tensor) -> int:
         return tensor.data_ptr()
 
-    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Memory for one operation. A graph takes it from its own pool, where it never moves."""
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """During a capture the memory comes from the graphs' pool, where it never moves."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def load(self, source: str, name: str) -> Any:

@@ -25,7 +25,7 @@ def add_lora(gpu: Gpu, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) ->
         return
     token_tiles, rank_tiles = -(-tokens // _TOKENS.value), -(-max_rank // _RANKS.value)
     splits = max(1, min(_MAX_SPLITS, gpu.processors // token_tiles))  # of the inputs
-    hidden = gpu.scratch(tokens, splits, rank_tiles * _RANKS.value)
+    hidden = gpu.empty(tokens, splits, rank_tiles * _RANKS.value)
     shared = (hidden, hidden.stride(1), slots, bank.ranks, tokens, splits)
     gpu.launch_triton(
         project_down,

@@ -69,7 +69,9 @@ def rows():
         best = logits.topk(120).indices.tolist()
         rule = {"history": best[::2], "presence": 9, "bias": dict.fromkeys(best[1::4], -9.0)}
         rows.append(Row([logits], temperature=1, top_k=3, top_p=0.7, **rule))
-    close = torch.full((vocabulary,), 1.2).index_fill(0, torch.tensor([5, 999, 1950]), 1.3)
+    # The least miscount in top-k lets in all the tokens that lie one step below 1.25.
+    close = torch.full((vocabulary,), 1.25 - 2**-23)
+    close[[5, 999, 1950]] = 1.3
     return rows + [Row([close], temperature=1, top_k=3, key=key) for key in range(4)]
 
 

@@ -39,7 +39,7 @@ class EmulatedGpu(Gpu):
         self._addressed.append(tensor)
         return super().address(tensor)
 
-    def scratch(self, *shape, dtype=torch.float32):
+    def empty(self, *shape, dtype=torch.float32):
         poison = float("nan") if dtype.is_floating_point else 2**30 - 1
         return torch.full(shape, poison, dtype=dtype)
 
