@@ -21,20 +21,20 @@ class SharedStore:
 
     def __init__(self, table: str) -> None:
         name = f"{serve.get_replica_context().app_name}/{table}".encode()
-        self._in = {"namespace": f"prefixserve-{sha256(name).hexdigest()}"}
+        self._space = f"prefixserve-{sha256(name).hexdigest()}"
 
     def get(self, name: str) -> bytes | None:
-        return internal_kv._internal_kv_get(name.encode(), **self._in)
+        return internal_kv._internal_kv_get(name.encode(), namespace=self._space)
 
     def put(self, name: str, value: bytes, replace: bool) -> bool:
-        existed = internal_kv._internal_kv_put(name.encode(), value, replace, **self._in)
+        existed = internal_kv._internal_kv_put(name.encode(), value, replace, namespace=self._space)
         return replace or not existed
 
     def delete(self, name: str) -> bool:
-        return internal_kv._internal_kv_del(name.encode(), **self._in) > 0
+        return internal_kv._internal_kv_del(name.encode(), namespace=self._space) > 0
 
     def names(self) -> list[str]:
-        return [name.decode() for name in internal_kv._internal_kv_list(b"", **self._in)]
+        return [name.decode() for name in internal_kv._internal_kv_list(b"", namespace=self._space)]
 
 
 async def ask_all(handle: DeploymentHandle, method: str, timeout_s: float = 1.0) -> list[Any]:
@@ -76,7 +76,9 @@ def deploy(config: ServeDeploySchema) -> None:
         logging_config=config.logging_config,
         controller_options=config.controller_options,
     )
-    _get_global_client().deploy_apps(config, _blocking=False)
+    client = _get_global_client()
+    assert client
+    client.deploy_apps(config, _blocking=False)
 
 
 def shut_down(timeout_s: float) -> None:

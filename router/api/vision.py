@@ -73,9 +73,8 @@ class Vision:
 
     def _tokenize_grid(self, rows: int, columns: int) -> list[int]:
         text = self._processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        return self._processor.tokenizer.backend_tokenizer.encode(
-            text, add_special_tokens=False
-        ).ids
+        tokenizer = self._processor.tokenizer.backend_tokenizer
+        return tokenizer.encode(text, add_special_tokens=False).ids
 
 
 class Images(NamedTuple):
@@ -85,9 +84,9 @@ class Images(NamedTuple):
     files: Sequence[ImageFile] = ()
 
     def prompt(self, text: str, tokenize: Callable[[str], list[int]]) -> Prompt:
-        return (
-            self.vision.prompt(text, self.files, tokenize) if self.vision else (tokenize(text), ())
-        )
+        if self.vision is None:
+            return tokenize(text), ()
+        return self.vision.prompt(text, self.files, tokenize)
 
 
 async def read_images(

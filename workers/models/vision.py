@@ -1,6 +1,7 @@
 """Idefics3's and SmolVLM's image processor and vision tower, as transformers defines them."""
 
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,14 +29,12 @@ class VisionTower:
         self.tile_tokens = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
         self._kernels, self._patch_size = kernels, vision.patch_size
         try:
-            self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+            self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
         except OSError as error:
             raise ModelError(f"model {checkpoint.name!r} has no image processor: {error}") from None
         with torch.device("meta"):
-            self.tower, self._connector = (
-                Idefics3VisionTransformer(vision),
-                Idefics3Connector(config),
-            )
+            self.tower = Idefics3VisionTransformer(vision)
+            self._connector = Idefics3Connector(config)
         if kernels.name == "cpu":
             _use_kernels(self.tower, kernels)
         _load(self.tower.eval(), "model.vision_model", checkpoint, kernels)
@@ -74,7 +73,7 @@ def _load(module: nn.Module, name: str, checkpoint: Checkpoint, kernels: Kernels
             setattr(module, key, _Linear(child, kernels))
 
 
-def _use_kernels(tower: Idefics3VisionTransformer, kernels: Kernels) -> None:
+def _use_kernels(tower: Any, kernels: Kernels) -> None:
     """With `_Linear`, this leaves torch so little to do that one thread is enough for it.
 
     More would spin after each of its operations, on the cores that the kernels need.
@@ -109,13 +108,12 @@ class _Gelu(nn.Module):
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: float
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
 ) -> tuple[Tensor, None]:
-    _one, heads, tokens, size = query.shape
+    heads, tokens, size = query[0].shape
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], 1).flatten(1)
     starts, out = torch.tensor([0, tokens], dtype=torch.int32), qkv.new_empty(tokens, heads * size)
-    kernels: Kernels = vars(module)["kernels"]
-    kernels.segment_attention(qkv, Heads(heads, heads, size), options["scaling"], starts, out)
+    module.kernels.segment_attention(qkv, Heads(heads, heads, size), module.scale, starts, out)
     return out[None], None
 
 

@@ -129,8 +129,9 @@ def _read_options(config: bytes) -> _Scaling:
         return _Scaling.model_validate(options)
     except ValidationError as error:
         first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
         raise AdapterError(
-            f"sets {first['loc'][0]} to {json.dumps(first['input']):.80}: {first['msg'].lower()}"
+            f"sets {where} to {json.dumps(first['input']):.80}: {first['msg'].lower()}"
         ) from None
 
 

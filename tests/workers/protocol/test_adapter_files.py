@@ -56,7 +56,7 @@ def with_options(files, **options):
     ],
 )
 def test_an_unsupported_option_is_refused_by_name(files, targets, option, value):
-    with pytest.raises(AdapterError, match=f"sets {option} to "):
+    with pytest.raises(AdapterError, match=rf"sets {option}\b"):
         with_options(files, **{option: value}).modules(targets)
 
 
