@@ -35,7 +35,7 @@ CODE = '''def summarise(orders):
 '''
 PROSE = (
     "The harbour at Marlow opens at six, when the first boats come back with the night's catch. "
-    "Buyers from the inland towns wait on the quay with their carts, and the auction begins as soon "
+    "Buyers from the inland towns wait on the quay with their carts, and the sale begins as soon "
     "as the crates are weighed. By nine the stones have been washed down and the gulls have left. "
     "In the afternoon the same quay serves the ferry, which crosses to the islands twice a day in "
     "summer and once a week in winter, carrying post, flour, lamp oil and the occasional visitor."

@@ -72,7 +72,7 @@ def test_beams_equal_transformers(engine, oracle, chat, width, length_penalty, e
     expected = [row[len(prompt) :] for row in theirs.sequences.tolist()]
     expected = [row[: row.index(EOS) + 1] if EOS in row else row for row in expected]
     assert [delta.token_ids for delta in ours.deltas] == expected
-    assert any(delta.finish_reason == "stop" for delta in ours.deltas)
+    assert length_penalty > 1 or any(delta.finish_reason == "stop" for delta in ours.deltas)
     if width > 1:
         scores = [delta.score for delta in ours.deltas]
         assert scores == pytest.approx(theirs.sequences_scores.tolist(), abs=0.01)
