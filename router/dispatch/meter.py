@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import Any
 
 import orjson
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -35,7 +36,7 @@ class Instruments:
     """One router's series, for all its models."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        options = {"namespace": "prefixserve", "registry": registry}
+        options: dict[str, Any] = {"namespace": "prefixserve", "registry": registry}
         self.counters = {
             name: Counter(name, text, ["model"], **options) for name, text in _COUNTERS.items()
         }

@@ -68,7 +68,7 @@ def main():
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--kills", type=int, default=10)
     parser.add_argument("--streams", type=int, default=50, help="At once.")
-    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--max-tokens", type=int, default=32)
     arguments = parser.parse_args()
 
     texts = [question["turns"][0][:200] for question in spec_bench(arguments.questions)]

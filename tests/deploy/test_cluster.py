@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 import shutil
 import signal
 import socket
@@ -153,6 +154,8 @@ def test_of_a_thousand_requests_at_once_the_excess_gets_429_and_nothing_restarts
     async def burst():
         return await asyncio.gather(*map(send, [post] * 999 + ["GET /health HTTP/1.0\r\n\r\n"]))
 
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
     before = {worker["id"] for worker in cluster.workers()}
     *answers, health = asyncio.run(burst())
     assert health[0] == 200

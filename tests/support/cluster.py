@@ -168,7 +168,7 @@ def cluster(tiny_model, adapter_folder):
         "models": [tiny | {"served_model_name": "tiny", "workers": 2, "lora": lora}, tiny | other],
         "encoders": [{"model": ENCODER}],
         "routers": 2,
-        "failover": {"stall_timeout_s": 3},
+        "failover": {"stall_timeout_s": 3, "worker_wait_s": 120},
     }
     with Server(settings) as server:
         yield server
