@@ -22,10 +22,12 @@ struct AddLora {
   void run(Pool& pool) const {
     std::vector<Int> order, cuts;
     for (Int token = 0; token < tokens; token++)
-      if (slots[token] >= 0 && ranks[slots[token]]) order.push_back(Int(slots[token]) << 32 | token);
+      if (slots[token] >= 0 && ranks[slots[token]])
+        order.push_back(Int(slots[token]) << 32 | token);
     std::sort(order.begin(), order.end());
     for (Int i = 0; i < Int(order.size()); i++)
-      if (!i || order[i] >> 32 != order[i - 1] >> 32 || i - cuts.back() == TOKENS) cuts.push_back(i);
+      if (!i || order[i] >> 32 != order[i - 1] >> 32 || i - cuts.back() == TOKENS)
+        cuts.push_back(i);
     cuts.push_back(order.size());
     pool.run(cuts.size() - 1, [&](Int task) {
       const Int* batch = &order[cuts[task]];
@@ -55,7 +57,8 @@ struct AddLora {
   }
 
   template <int ROWS>
-  INLINE void shrink(const float* (&sources)[ROWS], RowsOf<const Weight> w, Int left, Rows hidden) const {
+  INLINE void shrink(const float* (&sources)[ROWS], RowsOf<const Weight> w, Int left,
+                     Rows hidden) const {
     Floats sums[ROWS][WIDE] = {};
     for_vectors(inputs, [&] VECTOR_BODY {
       UNROLL for (Int j = 0; j < WIDE; j++) {
@@ -75,7 +78,8 @@ struct AddLora {
     for (Int j = 0; j < rank; j++)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         Floats weights = load(w[j] + column + v * LANES, lanes);
-        UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = fma(splat(hidden[r][j]), weights, sums[r][v]);
+        UNROLL for (int r = 0; r < ROWS; r++)
+          sums[r][v] = fma(splat(hidden[r][j]), weights, sums[r][v]);
       }
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int v = 0; v < VECTORS; v++) {

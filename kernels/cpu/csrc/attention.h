@@ -14,7 +14,10 @@ class Attention {
 
   // `memory` has room for `floats_needed(size)`.
   Attention(Int size, float scale, float* memory)
-      : size_(size), scale_(scale), queries_{memory, round_up(size, LANES)}, mixed_(queries_.from(MAX_QUERIES)) {}
+      : size_(size),
+        scale_(scale),
+        queries_{memory, round_up(size, LANES)},
+        mixed_(queries_.from(MAX_QUERIES)) {}
 
   static Int floats_needed(Int size) { return 2 * MAX_QUERIES * round_up(size, LANES); }
 
@@ -63,7 +66,8 @@ class Attention {
 
   // Turns scores into weights relative to the running peak, and rescales what came before.
   INLINE void soften(float* scores, Int base, State& state, float* mixed) const {
-    if (state.first > base || state.end < base + CHUNK) hide(scores, state.first - base, state.end - base);
+    if (state.first > base || state.end < base + CHUNK)
+      hide(scores, state.first - base, state.end - base);
     Floats peaks = load(scores);
     UNROLL for (Int at = LANES; at < CHUNK; at += LANES) peaks = max(peaks, load(scores + at));
     if (any_reaches(peaks, splat(state.peak))) {
@@ -101,8 +105,8 @@ struct QueryBatch {
   Int sequence, head, first, end;
 };
 
-inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences, const Heads& heads,
-                                             Int threads) {
+inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences,
+                                             const Heads& heads, Int threads) {
   // Batches shrink until every thread has an equal part, down to one tile.
   Int all = (starts[sequences] - starts[0]) * heads.queries;
   Int most = std::min(Attention::MAX_QUERIES, round_up(ceil_div(all, 3 * threads), TILE_ROWS));

@@ -26,7 +26,8 @@ struct Linear {
     for (Panel panel = open(index, passes); passes; passes--) {
       Int count = ceil_div(end - row, passes);
       Rows target = width == TILE_WIDTH ? out.from(row, column) : Rows{spare[0], TILE_WIDTH};
-      multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, matrix.inputs, 0, bias, target}, count);
+      multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, matrix.inputs, 0, bias, target},
+                             count);
       if (width < TILE_WIDTH)
         for (Int r = 0; r < count; r++) std::copy_n(spare[r], width, out[row + r] + column);
       panel.ahead += panel.step * matrix.inputs;

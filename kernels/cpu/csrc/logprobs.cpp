@@ -14,7 +14,9 @@ struct Logprobs {
       Scores scores(logits[row], vocabulary);
       auto best = scores.best(std::max(counts[row], 1));
       float peak = scores[best[0]], log_mass = __builtin_log(scores.mass(-INF, peak, 1));
-      auto logprob = [&](Int token) { return peak == -INF ? -INF : scores[token] - peak - log_mass; };
+      auto logprob = [&](Int token) {
+        return peak == -INF ? -INF : scores[token] - peak - log_mass;
+      };
       chosen[row] = logprob(tokens[row]);
       for (Int rank = 0; rank < std::min<Int>(counts[row], vocabulary); rank++) {
         top_tokens[row][rank] = best[rank];

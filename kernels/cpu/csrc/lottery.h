@@ -39,7 +39,9 @@ class Noise {
   }
 
   template <class T>
-  INLINE T hash(T token) const { return mix(mix(token ^ low_) + high_); }
+  INLINE T hash(T token) const {
+    return mix(mix(token ^ low_) + high_);
+  }
 
   uint32_t low_, high_;
 };
@@ -47,8 +49,13 @@ class Noise {
 class Lottery {
  public:
   Lottery(const Scores& scores, Int best, float temperature, Int top_k, float top_p, float min_p)
-      : scores_(scores), best_(best), peak_(scores[best]), temperature_(temperature), min_p_(min_p) {
-    if (top_k > 0 && top_k < scores.size) floor_ = std::max(floor_, scores[scores.best(top_k).back()]);
+      : scores_(scores),
+        best_(best),
+        peak_(scores[best]),
+        temperature_(temperature),
+        min_p_(min_p) {
+    if (top_k > 0 && top_k < scores.size)
+      floor_ = std::max(floor_, scores[scores.best(top_k).back()]);
     if (top_p < 1) nucleus_ = top_p * scores.mass(floor_, peak_, temperature);
   }
 
@@ -62,7 +69,7 @@ class Lottery {
   // kept too; and if not, only higher scores need race again.
   Int winner(const Noise& noise) const {
     Int token = race(noise, floor_);
-    while (!keeps(scores_[token])) token = race(noise, above(scores_[token]));
+    while (token != best_ && !keeps(scores_[token])) token = race(noise, above(scores_[token]));
     return token;
   }
 

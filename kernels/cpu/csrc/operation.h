@@ -12,8 +12,8 @@ struct Operation {
   Int argument_bytes;
 };
 
-#define OPERATION(name, Arguments)                                                \
-  EXPORT const Operation name##_operation = {                                     \
+#define OPERATION(name, Arguments)                                                 \
+  EXPORT const Operation name##_operation = {                                      \
       [](const void* bytes, Pool& pool) { ((const Arguments*)bytes)->run(pool); }, \
       sizeof(Arguments)}
 

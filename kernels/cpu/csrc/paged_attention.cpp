@@ -30,7 +30,8 @@ struct PagedValues {
   INLINE void read(size_t position, Int d, Floats (&row)[VECTORS]) const {
     Int offset = position % PAGE * size + d;
     prefetch<VECTORS * LANES * sizeof(Cached)>(next.pages[position / PAGE] + offset);
-    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(now.pages[position / PAGE] + offset + v * LANES);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+      row[v] = load(now.pages[position / PAGE] + offset + v * LANES);
   }
 };
 
@@ -48,7 +49,9 @@ struct PagedAttention {
     });
   }
 
-  Int first_seen(Int position) const { return window ? std::max<Int>(0, position + 1 - window) : 0; }
+  Int first_seen(Int position) const {
+    return window ? std::max<Int>(0, position + 1 - window) : 0;
+  }
 
   Int position_of(const QueryBatch& batch, Int query) const {
     Int span = batch.sequence;
@@ -56,7 +59,9 @@ struct PagedAttention {
   }
 
   // The first and last positions that any query of the batch sees.
-  Int first_seen(const QueryBatch& batch) const { return first_seen(position_of(batch, batch.first)); }
+  Int first_seen(const QueryBatch& batch) const {
+    return first_seen(position_of(batch, batch.first));
+  }
   Int last_seen(const QueryBatch& batch) const { return position_of(batch, batch.end - 1); }
 
   // A page that the batch cannot see may not exist. The nearest that it can see stands in.
@@ -66,7 +71,8 @@ struct PagedAttention {
     ChunkPages chunk;
     for (Int i = 0; i < CHUNK / PAGE; i++) {
       Int position = std::clamp(base + i * PAGE, first, last);
-      chunk.pages[i] = cache.page(table[position / cache.block_size], batch.head, position % cache.block_size);
+      chunk.pages[i] =
+          cache.page(table[position / cache.block_size], batch.head, position % cache.block_size);
     }
     return chunk;
   }
@@ -77,11 +83,13 @@ struct PagedAttention {
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
       Int column = (batch.head * group + query % group) * size;
-      attention.add_query(queries[token] + column, first_seen(position), position + 1, out[token] + column);
+      attention.add_query(queries[token] + column, first_seen(position), position + 1,
+                          out[token] + column);
     }
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
     for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {
-      next = base + CHUNK <= last ? chunk(batch, base + CHUNK) : chunk(following, first_seen(following) / CHUNK * CHUNK);
+      next = base + CHUNK <= last ? chunk(batch, base + CHUNK)
+                                  : chunk(following, first_seen(following) / CHUNK * CHUNK);
       attention.absorb(base, PagedKeys{now, next, size}, PagedValues{now, next, size});
     }
     attention.finish();

@@ -128,7 +128,8 @@ class Pool {
     cpu_set_t cores;
     if (sched_getaffinity(0, sizeof cores, &cores)) return;
     if (CPU_COUNT(&cores) >= threads()) CPU_CLR(core, &cores);
-    for (auto& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof cores, &cores);
+    for (auto& helper : helpers_)
+      pthread_setaffinity_np(helper.native_handle(), sizeof cores, &cores);
 #endif
   }
 

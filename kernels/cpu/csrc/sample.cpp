@@ -22,7 +22,9 @@ struct Draws {
   const int32_t *history_starts, *history, *mask_rows;
   const uint32_t* masks;
 
-  Slice<int32_t> stops_of(Int row) const { return {stops + stop_starts[row], stops + stop_starts[row + 1]}; }
+  Slice<int32_t> stops_of(Int row) const {
+    return {stops + stop_starts[row], stops + stop_starts[row + 1]};
+  }
   Int position(Int row, Int draw) const { return positions[row] + draw - starts[row]; }
 };
 
@@ -76,14 +78,16 @@ struct Sample {
     float temperature = strategy == GREEDY ? 0 : draws.temperatures[row];
     if (temperature == 0) return judgement;
 
-    Lottery lottery(scores, best[0], temperature, draws.top_ks[row], draws.top_ps[row], draws.min_ps[row]);
+    Lottery lottery(scores, best[0], temperature, draws.top_ks[row], draws.top_ps[row],
+                    draws.min_ps[row]);
     judgement.winner = lottery.winner(Noise(draws.keys[row], draws.position(row, draw)));
     judgement.keeps_draft = strategy == NUCLEUS && is_token(draft) && lottery.keeps(scores[draft]);
     return judgement;
   }
 
   void penalise(const Scores& scores, Int row, Int draw) const {
-    Slice<int32_t> history{draws.history + draws.history_starts[row], draws.history + draws.history_starts[row + 1]};
+    Slice<int32_t> history{draws.history + draws.history_starts[row],
+                           draws.history + draws.history_starts[row + 1]};
     if (history.first == history.last) return;
     thread_local std::vector<int32_t> tallies;  // 0 if unseen, else 1 + uses after the prompt
     tallies.resize(vocabulary);
@@ -101,7 +105,7 @@ struct Sample {
       float score = scores[token], uses = tallies[token] - 1;
       score = score > 0 ? score / repetition : score * repetition;
       score -= uses * draws.frequency_penalties[row];
-      scores[token] = std::min(score - (uses > 0) * draws.presence_penalties[row], MAX_SCORE);
+      scores[token] = cleaned(score - (uses > 0) * draws.presence_penalties[row]);
       tallies[token] = 0;
     }
   }
@@ -109,12 +113,13 @@ struct Sample {
   void constrain(const Scores& scores, Int row, Int draw) const {
     for (Int i = draws.bias_starts[row]; i < draws.bias_starts[row + 1]; i++)
       if (Int token = draws.bias_tokens[i]; is_token(token))
-        scores[token] = std::min(scores[token] + draws.biases[i], MAX_SCORE);
+        scores[token] = cleaned(scores[token] + draws.biases[i]);
     if (draws.mask_rows[draw] >= 0) {
       const uint32_t* mask = draws.masks + draws.mask_rows[draw] * ceil_div(vocabulary, 32);
       Words bits = (Words{} + 1) << Words(lane_numbers());
       for (Int at = 0; at < vocabulary; at += LANES)
-        store(&scores[at], (bits & mask[at / 32] >> at % 32) != 0 ? load(&scores[at]) : splat(-INF));
+        store(&scores[at],
+              (bits & mask[at / 32] >> at % 32) != 0 ? load(&scores[at]) : splat(-INF));
     }
     if (draws.position(row, draw) < draws.min_lengths[row])
       for (int32_t token : draws.stops_of(row))

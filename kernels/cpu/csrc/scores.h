@@ -3,16 +3,17 @@
 
 #include "operation.h"
 
-constexpr float MAX_SCORE = 1e30f;
+// NaN counts as -inf, and nothing exceeds MAX_SCORE of draws.py.
+INLINE Floats cleaned(Floats scores) { return min(max(scores, splat(-INF)), splat(1e30f)); }
+INLINE float cleaned(float score) { return cleaned(splat(score))[0]; }
 
 struct Scores {
   float* values;
   Int size;
 
   Scores(const float* logits, Int vocabulary) : values(scratch(vocabulary)), size(vocabulary) {
-    for_vectors(size, [&, to = values] VECTOR_BODY {
-      store(to + at, min(max(load(logits + at, lanes), splat(-INF)), splat(MAX_SCORE)));
-    });
+    for_vectors(
+        size, [&, to = values] VECTOR_BODY { store(to + at, cleaned(load(logits + at, lanes))); });
     std::fill(values + size, values + round_up(size, LANES), -INF);
   }
 

@@ -35,8 +35,12 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
@@ -89,8 +93,12 @@ INLINE float reduce(Floats x, Combine combine) {
   return x[0];
 }
 
-INLINE float sum_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
-INLINE float max_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return max(a, b); }); }
+INLINE float sum_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+INLINE float max_of(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); });
+}
 
 template <class Vector>
 INLINE Vector load_bits(const void* from) {
@@ -177,7 +185,7 @@ INLINE void for_vectors(Int width, Body body) {
 
 // For x up to 88, with a relative error of 2e-7. Exactly 1 at 0, and exactly 0 below -87.
 INLINE Floats exp(Floats x) {
-  Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));  // its low bits hold round(x / ln 2)
+  Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));  // low bits: round(x / ln 2)
   Floats n = shifted - 0x1.8p23f;
   Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   Floats series = splat(0.0082903148f);

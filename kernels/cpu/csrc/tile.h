@@ -4,7 +4,8 @@
 
 #include "operation.h"
 
-constexpr int TILE_ROWS = REGISTERS == 32 ? 6 : 5;
+// The largest tiles whose sums and operands all stay in registers.
+constexpr int TILE_ROWS = LANES == 16 ? 6 : 5;
 constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2;
 constexpr Int TILE_WIDTH = TILE_VECTORS * LANES;
 
