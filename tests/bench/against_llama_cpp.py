@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from pathlib import Path
 
 from engine_rates import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, plain_engine, prefill_rate
 from limits import Limits
@@ -42,16 +43,20 @@ class Comparison:
                 "Sampled, against our greedy", rates["sampled"], rates["ours"], 0.9, shape
             )
 
-    def prefill(self, lengths, target):
+    def prefill(self, target):
         choices = [*self.choices, ["-ub 512", "-ub 1024"]]
-        options = best_options(partial(self.peer.prefill_rate, length=1024), choices)
-        for length in lengths:
-            arms = {
-                "ours": partial(prefill_rate, self.engine, length),
-                "peer": partial(self.peer.prefill_rate, options, length),
-            }
-            rates = interleave(arms, self.rounds).values()
-            yield self.row(f"Prefill, {length:,} tokens", *rates, target, (length, 1, length / 2))
+        best = best_options(partial(self.peer.prefill_rate, length=1024), choices)
+        # From BF16 it rounds activations to 16 bits too, which some CPUs multiply twice as fast.
+        files = self.choices[0]
+        settings = best.removeprefix(next(file for file in files if best.startswith(f"{file} ")))
+        each_file = {f", {Path(file).name}": file + settings for file in files}
+        for length, peers in ((512, each_file), (4096, {"": best})):
+            arms = {name: partial(self.peer.prefill_rate, o, length) for name, o in peers.items()}
+            arms["ours"] = partial(prefill_rate, self.engine, length)
+            rates = interleave(arms, self.rounds)
+            for name in peers:
+                work, shape = f"Prefill, {length:,} tokens{name}", (length, 1, length / 2)
+                yield self.row(work, rates["ours"], rates[name], target, shape)
 
     def row(self, work, ours, theirs, target, shape):
         ratio = ours / theirs
@@ -67,7 +72,7 @@ def main():
         parser.error("--gguf is required")
 
     versus = Comparison(args)
-    rows = [*versus.decode(1, 1.15), *versus.decode(16, 1.5), *versus.prefill([512, 4096], 1.3)]
+    rows = [*versus.decode(1, 1.15), *versus.decode(16, 1.5), *versus.prefill(1.3)]
     print(f"{args.model}, {args.threads} threads; the machine's limits are {versus.limits}\n")
     print_table(["Tokens/s", "prefixserve", "llama.cpp", "Ratio", "Target", "Of the limit"], rows)
 
