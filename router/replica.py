@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
+from ..workers.protocol.garbage import calm_collector
 from ..workers.protocol.link import Address
 from . import cluster
 from .adapters import AdapterRegistry
@@ -61,6 +62,7 @@ class RouterReplica:
             *(each.start() for each in self._encoders),
         )
         self._api = self._build_api(generating)
+        calm_collector()
         if settings.log_requests:
             _show_request_log()
         if http:

@@ -8,6 +8,7 @@ from ray import serve
 
 from ..configs.settings import ModelSettings
 from .host import WorkerHost
+from .protocol.garbage import calm_collector
 from .protocol.link import Address
 
 
@@ -25,6 +26,7 @@ class WorkerReplica:
         else:  # Serve's local testing mode
             worker_id, host, node = f"local-{os.urandom(4).hex()}", "127.0.0.1", "local"
         engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0)
+        calm_collector()
         self._grace_s = grace_s
         self._host = WorkerHost(
             worker_id, engine.card, partial(EngineLoop, engine), model.max_requests, stall_timeout_s

@@ -12,6 +12,7 @@ from pathlib import Path
 from measure import Figure, interleave, print_table, seconds
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
+from prefixserve.workers.protocol.garbage import calm_collector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.checkpoints import VOCABULARY, save_tiny_model
@@ -48,6 +49,7 @@ def decoding(model, sequences):
         max_step_tokens=8192,
         speculation={"drafter": "none"},
     )
+    calm_collector()
     rng = random.Random(0)
     for seed in range(sequences):
         prompt = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + seed % 16)

@@ -14,6 +14,7 @@ from pathlib import Path
 from measure import Figure, print_table, spec_bench, verdict
 
 from prefixserve.workers.models.checkpoint import Checkpoint
+from prefixserve.workers.protocol.garbage import calm_collector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.engines import REAL_MODEL, make_engine, make_request, merge, run
@@ -54,6 +55,7 @@ class Bench:
         threads = len(os.sched_getaffinity(0))
         self.engine = make_engine(model, threads=threads, kv_cache_gb=4, speculation=speculation)
         self.tokenizer = Checkpoint.open(model).tokenizer
+        calm_collector()
 
     def requests(self, texts, salt, tokens, **fields):
         chats = [[{"role": "user", "content": text}] for text in texts]
