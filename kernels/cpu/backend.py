@@ -67,8 +67,7 @@ class CpuKernels(Kernels):
         self._launch("linear", *_rows(x), x.shape[0], *_matrix(matrix), *_rows(out))
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
-        down, up = ((side, *side.stride()[:2]) for side in (bank.down, bank.up))
-        adapters = (*down, *up, _ints(bank.ranks), _ints(slots))
+        adapters = (*_bank(bank.down), *_bank(bank.up), _ints(bank.ranks), _ints(slots))
         self._launch("add_lora", *_rows(x), *x.shape, *adapters, *_rows(out), out.shape[1])
 
     def rms_norm(
@@ -155,6 +154,10 @@ def _ints(x: Tensor) -> Tensor:
 
 def _matrix(matrix: Matrix) -> tuple[Argument, ...]:
     return matrix.data, matrix.bias, matrix.outputs, matrix.inputs
+
+
+def _bank(side: Tensor) -> tuple[Argument, ...]:
+    return side, side.stride(0), side.stride(1)
 
 
 def _heads(heads: Heads) -> tuple[int, int, int]:
