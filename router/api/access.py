@@ -4,7 +4,7 @@ from hashlib import sha256
 from hmac import compare_digest
 
 from fastapi.security import HTTPBearer
-from starlette.requests import Request as HttpRequest
+from starlette.requests import HTTPConnection
 
 from ...configs.api import ADMIN_KEY_VARIABLE, AccessSettings
 from .errors import Forbidden, Unauthenticated
@@ -19,7 +19,7 @@ class _Guard(HTTPBearer):
         self._admin_keys = [sha256(key.encode()).digest() for key in settings.admin_keys()]
         self._share_cache = settings.share_cache
 
-    def _known_key(self, http: HttpRequest) -> bytes:
+    def _known_key(self, http: HTTPConnection) -> bytes:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
@@ -30,7 +30,7 @@ class _Guard(HTTPBearer):
 
 
 class ApiKey(_Guard):
-    async def __call__(self, request: HttpRequest) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         key = self._known_key(request) if self._api_keys else b""
         request.state.tenant = b"" if self._share_cache else key
 
@@ -38,7 +38,7 @@ class ApiKey(_Guard):
 class AdminKey(_Guard):
     """Open only on a server that has no keys at all."""
 
-    async def __call__(self, request: HttpRequest) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         guarded = self._api_keys or self._admin_keys
         if guarded and not _among(self._known_key(request), self._admin_keys):
             raise Forbidden(
@@ -46,7 +46,7 @@ class AdminKey(_Guard):
             )
 
 
-def effective_salt(http: HttpRequest, cache_salt: str | None) -> str:
+def effective_salt(http: HTTPConnection, cache_salt: str | None) -> str:
     """Tenants' digests are of one length, so no `cache_salt` can imitate another tenant."""
     salt = http.state.tenant + (cache_salt or "").encode()
     return sha256(salt).hexdigest() if salt else ""

@@ -88,7 +88,7 @@ def _check_structure(body: dict[str, Any], limits: Limits) -> None:
         nodes += len(level) + sum(len(parent) for parent in level if isinstance(parent, dict))
         if nodes > limits.json_nodes:
             raise TooLarge(
-                f"The body has more than this server's {limits.json_nodes} objects, arrays and keys."
+                f"The body has over this server's {limits.json_nodes} objects, arrays and keys."
             )
         level = [
             child

@@ -10,7 +10,7 @@ import orjson
 
 from ...workers.protocol.outputs import FinishReason
 from .markup import ObjectScanner, split_at_tag
-from .tools import ToolFormat, ToolUse
+from .tools import RESULT_CLOSER, RESULT_OPENER, ToolFormat, ToolUse
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _OTHER_KEY = re.compile(r'\{\s*"(?!(?:name|type|arguments|parameters)")[^"]*"')
@@ -57,7 +57,9 @@ class CallParser:
         if not self._form.opener:
             self._content += text
             return ""
-        content, tag, rest = split_at_tag(text, self._form.opener, self._form.closer)
+        # A small model copies the tags round a result into its answer.
+        tags = self._form.opener, self._form.closer, RESULT_OPENER, RESULT_CLOSER
+        content, tag, rest = split_at_tag(text, *tags)
         self._content += content
         self._expects_call = tag == self._form.opener
         if tag is None:

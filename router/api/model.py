@@ -71,7 +71,9 @@ class GeneratingModel:
 
 def _generation_config(checkpoint: Checkpointed) -> Any:
     try:
-        return GenerationConfig.from_pretrained(checkpoint.model, revision=checkpoint.revision)
+        return GenerationConfig.from_pretrained(
+            checkpoint.model, revision=checkpoint.revision or "main"
+        )
     except OSError:
         config = AutoConfig.from_pretrained(
             checkpoint.model, revision=checkpoint.revision, trust_remote_code=False

@@ -18,7 +18,7 @@ def documented(
 ) -> dict[str, Any]:
     """Arguments for a route's decorator."""
     schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
-    events = {"content": {"text/event-stream": {}}} if streams else {}
+    events: dict[str, Any] = {"content": {"text/event-stream": {}}} if streams else {}
     return {
         "responses": {200: {"model": response, **events}},
         "openapi_extra": {

@@ -91,11 +91,13 @@ class Reply(Response):
         choices = [choice for item in enumerate(merged) for choice in self._choices(*item)]
         choices.sort(key=lambda choice: choice["index"])
         content = {"choices": choices, "usage": self._answers.usage()}
-        return json_response(self._envelope | content | self._opening, self._headers())
+        return json_response(self._envelope | content | self._opening, self._identifiers())
 
     async def _stream(self, outputs: AsyncIterator[Numbered], send: Send) -> None:
         events = self._events(*await anext(outputs))
-        headers = [(k.encode(), v.encode()) for k, v in (_EVENT_HEADERS | self._headers()).items()]
+        headers = [
+            (k.encode(), v.encode()) for k, v in (_EVENT_HEADERS | self._identifiers()).items()
+        ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": events, "more_body": True})
         try:
@@ -143,7 +145,7 @@ class Reply(Response):
                 choices.append(choice)
         return choices
 
-    def _headers(self) -> dict[str, str]:
+    def _identifiers(self) -> dict[str, str]:
         return {"x-worker-id": self._answers.worker_id, "x-request-id": self._job.id}
 
 

@@ -11,6 +11,8 @@ from .schemas import ChatBody, Function, NamedTool
 
 Turn = dict[str, Any]
 
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
@@ -74,19 +76,11 @@ def instructions(tools: list[dict[str, Any]], form: ToolFormat) -> str:
 
 
 def as_plain_turns(turns: list[Turn], form: ToolFormat) -> list[Turn]:
-    """Write calls into the assistant's text, and each run of results as one user turn.
-
-    Results get no tags, which a model that has never seen them would copy into its answer.
-    """
-    calls = (call for turn in turns for call in turn.get("tool_calls", ()))
-    names = {call["id"]: call["function"]["name"] for call in calls}
+    """Write calls into the assistant's text, and each run of results as one user turn."""
     plain: list[Turn] = []
     for is_result, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
-            results = (
-                f"{names.get(turn.get('tool_call_id'), 'The function')} returned: {turn['content']}"
-                for turn in run
-            )
+            results = (f"{RESULT_OPENER}\n{turn['content']}\n{RESULT_CLOSER}" for turn in run)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
             plain += (_with_calls_as_text(turn, form) for turn in run)

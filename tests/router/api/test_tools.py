@@ -124,7 +124,7 @@ def test_a_template_that_knows_no_tools_is_shown_them_and_their_results_as_text(
     )
     assert json.dumps(TOOLS[0]["function"]) in system
     assert assistant.endswith(f"assistant\n{WEATHER}\n{NOW}")
-    assert results.endswith("user\nweather returned: 3\nnow returned: 3")
+    assert results.endswith("user" + "\n<tool_response>\n3\n</tool_response>" * 2)
 
 
 def test_a_hermes_template_gets_tools_and_calls_as_objects(templated, script):
