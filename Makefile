@@ -3,7 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 # The tests compile and emulate the CUDA kernels, which needs Linux but no GPU.
-DEV_EXTRAS := $(if $(filter Linux,$(shell uname -s)),[dev$(shell echo ,)cuda],[dev])
+LINUX := $(filter Linux,$(shell uname -s))
+COMMA := ,
 
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
 TEST_MODELS := cross-encoder/ms-marco-MiniLM-L6-v2 HuggingFaceTB/SmolVLM-256M-Instruct
@@ -23,10 +24,11 @@ install: .venv/installed
 	$(PIP) --editable '.$(EXTRA)'
 	touch $@
 
-# A CUDA build of torch brings its own Triton; any other gets the oldest that is supported.
+# A CUDA build of torch brings its own Triton and CUDA; any other gets the tested ones.
 .venv/installed-dev: .venv/installed
-	$(if $(findstring cuda,$(DEV_EXTRAS)),$(BIN)/pip show -q triton 2>/dev/null || $(PIP) 'triton==3.6.*')
-	$(PIP) --editable '.$(DEV_EXTRAS)'
+	$(if $(LINUX),$(BIN)/pip show -q triton 2>/dev/null || \
+		$(PIP) 'triton==3.6.*' 'cuda-toolkit[nvrtc$(COMMA)cudart]==13.0.*')
+	$(PIP) --editable '.[dev$(if $(LINUX),$(COMMA)cuda)]'
 	touch $@
 
 models: install

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from support.checkpoints import save_tiny_model
-from support.cluster import cluster  # noqa: F401  (one real cluster, shared by all tests)
+
+if not os.environ.get("PREFIXSERVE_TEST_GPU"):  # those tests need neither Ray nor a client
+    from support.cluster import cluster  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
