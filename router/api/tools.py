@@ -11,7 +11,7 @@ from .schemas import ChatBody, Function, NamedTool
 
 Turn = dict[str, Any]
 
-RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>\n", "</tool_response>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ def as_plain_turns(turns: list[Turn], form: ToolFormat) -> list[Turn]:
     plain: list[Turn] = []
     for is_result, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
-            results = (f"{RESULT_OPENER}\n{turn['content']}\n{RESULT_CLOSER}" for turn in run)
+            results = (f"{RESULT_OPENER}{turn['content']}\n{RESULT_CLOSER}" for turn in run)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
             plain += (_with_calls_as_text(turn, form) for turn in run)

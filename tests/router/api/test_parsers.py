@@ -57,7 +57,7 @@ CALLED_F = ("f", '{"x": 1}')
         ("hermes", f"<tool_call>{F}", "", [CALLED_F]),
         ("hermes", tagged("{broken}"), "{broken}", []),
         ("hermes", "<tool_call>f()</tool_call>", "f()", []),
-        ("hermes", "<tool_response>It is 3.\n</tool_response>", "It is 3.", []),
+        ("hermes", "<tool_response>\nIt is 3.\n</tool_response>", "It is 3.", []),
         ("llama3", f" {LLAMA_F}\n", "", [CALLED_F]),
         ("llama3", f"{LLAMA_F}; {LLAMA_F}", "", [CALLED_F] * 2),
         ("llama3", '{"type": "function", ' + LLAMA_F[1:], "", [CALLED_F]),
