@@ -41,6 +41,20 @@ serve: install
 test: .venv/installed-dev models
 	HF_HUB_OFFLINE=1 $(BIN)/pytest $(ARGS)
 
+# docs/performance.md says how to get LLAMA, GGUF and SPEC_BENCH.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BENCH := $(BIN)/python tests/bench
+bench: .venv/installed-dev
+	$(if $(and $(LLAMA),$(GGUF),$(SPEC_BENCH)),,$(error set LLAMA, GGUF and SPEC_BENCH))
+	$(BENCH)/against_transformers.py --model $(MODEL)
+	$(BENCH)/against_llama_cpp.py $(LLAMA) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/speculation.py $(SPEC_BENCH) --model $(MODEL)
+	$(BENCH)/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
+		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 8 --rounds 1
+	$(BENCH)/http_overhead.py $(SPEC_BENCH)
+	$(BENCH)/scheduling.py
+
 # These two install nothing, and need no Ray and no download. BIN picks the environment.
 test-gpu:
 	PREFIXSERVE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(BIN)/pytest $(GPU_TESTS) $(ARGS)
