@@ -22,6 +22,13 @@ QUERIES = [
     for panel in board["panels"]
     for target in panel.get("targets", ())
 ]
+TOTALS = {
+    "Requests": "requests_total",
+    "Prompt tokens": "prompt_tokens_total",
+    "Cached tokens": "cached_tokens_total",
+    "Generated tokens": "generation_tokens_total",
+    "Encoder tokens": "encoder_tokens_total",
+}
 
 
 def expand(query, model=".*", worker=".*"):
@@ -59,7 +66,7 @@ def prometheus(cluster, tmp_path_factory):
 
 
 def eventually(measure, expected):
-    """A scrape comes a moment after what it shows."""
+    """A scrape comes a moment after what it shows, and one that times out blanks every series."""
     with suppress(AssertionError):
         wait_for(lambda: measure() == expected, 30)
         return
@@ -67,14 +74,13 @@ def eventually(measure, expected):
 
 
 def test_the_totals_grow_by_the_usage_of_the_clients(cluster, prometheus):
-    def totals(titles):
-        return Counter({t: sum(prometheus.values(expand(dict(QUERIES)[t]))) for t in titles})
+    def totals():
+        return {title: sum(prometheus.values(expand(dict(QUERIES)[title]))) for title in TOTALS}
 
-    titles = ["Requests", "Prompt tokens", "Cached tokens", "Generated tokens", "Encoder tokens"]
-    before = totals(titles)
+    before = Counter({title: cluster.metric(name) for title, name in TOTALS.items()})
     usage = send_traffic(cluster)
-    assert all(usage[title] for title in titles)
-    eventually(lambda: totals(titles), before + usage)
+    assert all(usage[title] for title in TOTALS)
+    eventually(totals, before + usage)
 
 
 def test_every_query_of_every_panel_returns_data(cluster, prometheus):
@@ -96,9 +102,10 @@ def test_the_variables_offer_the_models_and_workers_and_narrow_the_panels(cluste
         _, model, worker = board["templating"]["list"]
         assert choices(model) == {"tiny", "other", ENCODER}
         assert choices(worker, model="tiny") == workers
-    assert len(prometheus.values(expand(dict(QUERIES)["Running"], worker=min(workers)))) == 1
-    for_all_models = [t for t, query in QUERIES if prometheus.values(expand(query, model="absent"))]
-    assert for_all_models == ["Refused"]
+    running = expand(dict(QUERIES)["Running"], worker=min(workers))
+    eventually(lambda: len(prometheus.values(running)), 1)
+    absent = [(title, expand(query, model="absent")) for title, query in QUERIES]
+    eventually(lambda: [title for title, query in absent if prometheus.values(query)], ["Refused"])
 
 
 def test_the_alerts_read_series_that_exist_and_are_quiet_on_a_healthy_server(prometheus):
@@ -109,7 +116,7 @@ def test_the_alerts_read_series_that_exist_and_are_quiet_on_a_healthy_server(pro
     for rule in rules():
         assert rule["state"] != "firing"
         for selector in re.findall(r"prefixserve_\w+(?:\{.*?\})?", rule["query"]):
-            assert prometheus.values(selector), selector
+            assert prometheus.get("series", **{"match[]": selector}), selector
 
 
 def test_the_manual_lists_every_series(prometheus):
