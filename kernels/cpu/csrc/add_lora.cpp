@@ -1,4 +1,4 @@
-#include "operation.h"
+#include "tile.h"
 
 struct AddLora {
   struct Side {
@@ -17,6 +17,8 @@ struct AddLora {
   Int outputs;
 
   static constexpr int TOKENS = REGISTERS / 8, WIDE = 4;
+  // An adapter's rows are too short for the hardware's prefetching, so the loops do their own.
+  static constexpr int AHEAD = 256;
 
   // Tokens are sorted by adapter, so that a few at a time share each weight that is loaded.
   void run(Pool& pool) const {
@@ -47,8 +49,11 @@ struct AddLora {
       targets[r] = out[token];
     }
     Rows hidden{scratch(ROWS * round_up(rank, WIDE)), round_up(rank, WIDE)};
-    for (Int first = 0; first < rank; first += WIDE)
+    for (Int first = 0; first < rank; first += WIDE) {
+      for (Int j = first; j < std::min(rank, first + WIDE); j++)
+        prefetch<AHEAD * sizeof(Weight)>(up.of(slot)[j]);
       shrink(sources, down.of(slot).from(first), rank - first, hidden.from(0, first));
+    }
     Int column = 0;
     for (; column + WIDE * LANES <= outputs; column += WIDE * LANES)
       expand<WIDE>(hidden, up.of(slot), rank, targets, count, column, LANES);
@@ -63,6 +68,7 @@ struct AddLora {
     for_vectors(inputs, [&] VECTOR_BODY {
       UNROLL for (Int j = 0; j < WIDE; j++) {
         Floats weights = load(w[std::min(j, left - 1)] + at, lanes);
+        if (left > WIDE) __builtin_prefetch(w[j + WIDE] + at);
         UNROLL for (int r = 0; r < ROWS; r++)
           sums[r][j] = fma(load(sources[r] + at, lanes), weights, sums[r][j]);
       }
@@ -78,6 +84,7 @@ struct AddLora {
     for (Int j = 0; j < rank; j++)
       UNROLL for (int v = 0; v < VECTORS; v++) {
         Floats weights = load(w[j] + column + v * LANES, lanes);
+        if (v % 2 == 0) __builtin_prefetch(w[j] + column + v * LANES + AHEAD);
         UNROLL for (int r = 0; r < ROWS; r++)
           sums[r][v] = fma(splat(hidden[r][j]), weights, sums[r][v]);
       }
