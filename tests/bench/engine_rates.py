@@ -7,6 +7,7 @@ from pathlib import Path
 from measure import seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from prefixserve.workers.protocol.garbage import calm_collector
 from support.engines import make_engine, make_request, run
 
 PROMPT_TOKENS, DECODE_TOKENS = 128, 64
@@ -15,7 +16,9 @@ _random = random.Random(0)
 
 
 def plain_engine(model, threads):
-    return make_engine(model, threads=threads, kv_cache_gb=None, speculation={"drafter": "none"})
+    engine = make_engine(model, threads=threads, kv_cache_gb=None, speculation={"drafter": "none"})
+    calm_collector()  # as a worker does
+    return engine
 
 
 def random_prompt(engine, length):
