@@ -44,7 +44,7 @@ class Parameters(BaseModel):
     )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     max_tokens: int | None = Field(
-        None, ge=0, lt=2**31, description="By default, as many as the context holds."
+        None, ge=0, lt=2**31, description="By default all that fit, or 16 for completions."
     )
     min_tokens: int | None = Field(None, ge=0, lt=2**31)
     stop: StopString | Many[StopString] | None = None

@@ -29,7 +29,8 @@ def with_defaults(body: Given, model: GeneratingModel) -> Given:
     for field in given & {"top_k", "n", "beam_width", "max_tokens", "max_completion_tokens"}:
         bound = getattr(model.settings.bounds, _SYNONYMS.get(field, field))
         check_bound(field, getattr(body, field), bound)
-    values = {name: value for name, value in model.defaults.items() if name not in given}
+    defaults = body.route_defaults | model.defaults
+    values = {name: value for name, value in defaults.items() if name not in given}
     if "max_completion_tokens" in given:
         values["max_tokens"] = body.max_completion_tokens
         given.add("max_tokens")

@@ -42,13 +42,20 @@ def test_every_sampling_and_stop_field_reaches_the_worker(api, script, route):
     assert 0 < script.timeouts[-1] <= 30
 
 
-def test_an_answer_may_fill_the_context_and_draws_its_own_seed(api, script):
+def test_a_request_ends_at_eos_and_draws_its_own_seed(api, script):
     whole(api, COMPLETIONS, prompt=[5] * 48)
     whole(api, COMPLETIONS, prompt=[5] * 48, ignore_eos=True)
     first, second = script.requests
-    assert first.stops == Stops(CONTEXT - 48, token_ids=frozenset({2}))
+    assert first.stops == Stops(16, token_ids=frozenset({2}))
     assert second.stops.token_ids == frozenset()
     assert first.sampling.seed != second.sampling.seed and first.id != second.id
+
+
+def test_without_max_tokens_a_chat_gets_all_that_fit_and_a_completion_16(api, script):
+    whole(api, CHAT)
+    assert script.last.stops.max_tokens == CONTEXT - len(script.last.prompt)
+    whole(api, COMPLETIONS)
+    assert script.last.stops.max_tokens == 16
 
 
 def test_max_completion_tokens_overrides_max_tokens(api, script):
