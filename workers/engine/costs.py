@@ -82,8 +82,10 @@ class StepCosts:
         self._slowdown = (self._slowdown * float(np.median(ratios))) ** 0.5
         rows = features / predicted[:, None]
         targets = np.clip(ratios / self._slowdown, 1 / _OUTLIER, _OUTLIER)
-        self._gram = _MEMORY * self._gram + rows.T @ rows
-        self._moments = _MEMORY * self._moments + rows.T @ targets
+        # Long steps are rare, yet take much of the time: by count they would never be heard.
+        weighted = rows.T * np.clip(features[:, 1] / 16, 1, 32)
+        self._gram = _MEMORY * self._gram + weighted @ rows
+        self._moments = _MEMORY * self._moments + weighted @ targets
         self._fit()
 
     def seconds(self, work: Work) -> float:
