@@ -9,10 +9,10 @@ from ..configs.settings import ModelSettings, Settings
 from ..router.listener import bind
 from ..workers.assembly import describe_models
 from ..workers.models.checkpoint import Checkpoint
+from ..workers.sizing import CPU_CACHE_GB
 from .placement import Hardware
 
 GIB = 2**30
-CPU_CACHE_GB = 2
 
 
 def check(settings: Settings, http: HTTPOptionsSchema, hardware: Hardware) -> None:

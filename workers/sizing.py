@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
-_CPU_CACHE_GB = 2.0
+CPU_CACHE_GB = 2.0
 # Allowances for what the driver holds outside torch, which it does not report for each process.
 _CONTEXT_BYTES = _GIB
 _GRAPH_BYTES = 4 << 20
@@ -47,7 +47,7 @@ def size_cache(
         cache_bytes = _left_on_gpu(settings, decoders, smallest, gpu_share)
         remedy = "gpu_memory_utilization or gpus_per_worker"
     else:
-        cache_bytes, remedy = int((settings.kv_cache_gb or _CPU_CACHE_GB) * _GIB), "kv_cache_gb"
+        cache_bytes, remedy = int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB), "kv_cache_gb"
 
     row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
     capacities = [replace(c, blocks=cache_bytes * len(c.windows) // row_bytes) for c in smallest]
