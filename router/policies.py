@@ -53,17 +53,20 @@ def predicted_time(situation: Situation) -> list[float]:
     longest = max(candidate.cached_tokens for candidate in situation.candidates)
     copies = sum([candidate.cached_tokens == longest for candidate in situation.candidates])
     own_share = 1 / (1 + (situation.sharers / HOT_SHARERS / copies**0.5) ** 3)
+    best_pace_s = min([_pace_s(candidate.load) for candidate in situation.candidates])
     costs = []
     for candidate in situation.candidates:
-        cost_s = _cost_s(situation, candidate, candidate.cached_tokens)
+        speed = best_pace_s / _pace_s(candidate.load)
+        cost_s = _cost_s(situation, candidate, candidate.cached_tokens, speed)
         if situation.sharers and candidate.cached_tokens < longest:
-            warm_s = _cost_s(situation, candidate, longest)
+            warm_s = _cost_s(situation, candidate, longest, speed)
             cost_s = warm_s + own_share * (cost_s - warm_s)
         costs.append(cost_s)
     return costs
 
 
-def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int) -> float:
+def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int, speed: float) -> float:
+    """`speed` is relative to the fastest worker: a slow one's time is worth less to others."""
     demand, load, rates = situation.demand, candidate.load, candidate.load.rates
     new_tokens = demand.prompt_tokens - cached_tokens
     prefill_s = _feed_s(rates, new_tokens, prefill_pairs(cached_tokens, demand.prompt_tokens))
@@ -89,11 +92,16 @@ def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int) -> f
         + TOKEN_TIME_WEIGHT * token_time_s
         + STALL_WEIGHT * stalled_s
         + BATCHMATE_WEIGHT * batched_s
-        + _later_requests(len(situation.candidates)) * prefill_s
+        + _later_requests(len(situation.candidates)) * prefill_s * speed
     )
     if candidate.foreign:
         cost_s += UNSEEN_WEIGHT * situation.unseen_tokens * rates.token_s + SEAT_WEIGHT * prefill_s
     return cost_s
+
+
+def _pace_s(load: Load) -> float:
+    """For each token of a full step."""
+    return max(1e-9, load.rates.token_s + load.rates.step_s / load.step_tokens)
 
 
 def _feed_s(rates: Rates, tokens: int, pairs: int) -> float:

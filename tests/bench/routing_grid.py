@@ -57,6 +57,7 @@ def grid(trace, options):
     for workers, cache, load in GRID:
         scenario = scenario_at(trace, workers, cache, load, seed=options.seed)
         row, each = compare(f"{workers} x {cache / 1e6:g}M, {load:.0%}", trace, scenario)
+        print(*row, file=sys.stderr)
         rows.append(row)
         results += each
     print_table(HEADER, rows)
@@ -77,7 +78,7 @@ def shapes(trace, options):
 
 
 def hour(trace, options):
-    for cache, speed in product((400_000, 2_000_000), (1, 3)):
+    for cache, speed in ((400_000, 1), (2_000_000, 3)):
         scenario = Scenario(H100_8B.model_copy(update={"cache_tokens": cache}), 8, speed=speed)
         started = time.perf_counter()
         measure(trace, scenario, Goal())

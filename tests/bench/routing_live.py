@@ -10,6 +10,7 @@ busy for as long as the real request. The time that it takes to pick is not coun
 
 import argparse
 import asyncio
+import logging
 import os
 import sys
 import tempfile
@@ -170,8 +171,9 @@ async def play(server, choose, turns, speed, salt):
 
 async def compare(server, handle, turns, rounds):
     arms, salts, trace = choosers(handle), map(str, count()), as_trace(turns)
-    for choose in arms.values():  # warms everything up, and lets the workers learn their rates
-        await play(server, choose, turns[:6], 1, next(salts))
+    await play(server, arms["ray"], turns[:4], 1, next(salts))
+    # Four workers that start at once misjudge their speed; traffic corrects that.
+    await play(server, arms["predicted_time"], turns[: len(turns) // 2], 0.15, next(salts))
     profile = calibrate(server.url, "pair")
     speed = LOAD * capacity_speed(trace, profile, 2)
     print(f"{profile}\n{len(turns)} requests over {trace.duration_s / speed:.0f} s", flush=True)
@@ -179,7 +181,8 @@ async def compare(server, handle, turns, rounds):
     for turn in range(rounds):
         for name in reversed(arms) if turn % 2 else arms:
             runs[name].append(await play(server, arms[name], turns, speed, next(salts)))
-            print(name, "%.3f s, %.3f" % runs[name][-1], flush=True)  # noqa: UP031
+            print(name, *(f"{figure:.3f}" for figure in runs[name][-1]), flush=True)
+    print(f"Afterwards: {calibrate(server.url, 'pair')}")
     rows = []
     for name, figures in runs.items():
         ttft_s, hit_rate = map(mean, zip(*figures, strict=True))
@@ -195,8 +198,9 @@ def main():
     parser.add_argument("spec_bench", help="Spec-Bench's question.jsonl")
     parser.add_argument("--chats", type=int, default=12)
     parser.add_argument("--turns", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
+    logging.disable(logging.INFO)
     turns = make_turns(options.spec_bench, options.chats, options.turns, Random(0))
     tokens = sum({turn.chat: len(turn.ids) + OUTPUT_TOKENS for turn in turns}.values())
     with Server(settings(CACHE_SHARE * tokens)) as server, ray_stand_ins() as handle:

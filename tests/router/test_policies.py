@@ -21,6 +21,7 @@ BETTER_AND_WORSE = {
     "fewer decodes to stall": (("", decoding(2, 8000)), ("", decoding(16, 1000))),
     "less context to share steps with": (("", decoding(4, 1000)), ("", decoding(4, 50_000))),
     "a faster worker, even with a short wait": (("", queue(2000)), ("", load(rates=HALF_SPEED))),
+    "a cached prefix on a slower worker": ((LONG[:6], load(rates=HALF_SPEED)), ""),
     "a pool with room": (
         ("", decoding(4, 4000, blocks_used=32, blocks_total=100)),
         ("", decoding(3, 4000, blocks_used=24, blocks_total=25)),
