@@ -110,23 +110,53 @@ def one_stream(bench, questions, rounds, target, **fields):
     )
 
 
-def many_streams(bench, questions, rounds):
-    """Short prompts, which give drafts the least to copy."""
-    texts = sorted((text for _, text in questions), key=len)[: len(questions) * 2 // 3]
+class Streams:
+    """Clients of one engine. Each sends its next request when its last one has ended."""
+
+    def __init__(self, engine, requests, streams):
+        self.engine, self.unsent, self.streams = engine, requests[::-1], streams
+        self.seconds = self.tokens = self.running = 0
+
+    @property
+    def done(self):
+        return not self.unsent and not self.running
+
+    def advance(self, seconds):
+        started = time.perf_counter()
+        while not self.done and time.perf_counter() - started < seconds:
+            while self.unsent and self.running < self.streams:
+                self.engine.add(self.engine.prepare(self.unsent.pop()))
+                self.running += 1
+            for output in self.engine.step():
+                self.tokens += len(output.deltas[0].token_ids)
+                self.running -= output.finished
+        self.seconds += time.perf_counter() - started
+
+
+def many_streams(benches, questions, rounds):
+    """The shortest prompts, which give drafts the least to copy, and answers of up to 48 tokens.
+
+    A difference of 3% is below a shared machine's drift, so two engines take turns of 50 ms.
+    """
+    texts = sorted((text for _, text in questions), key=len)[: len(questions) // 2]
     rows = []
-    for name, fields in {"greedy": {}, "temperature 1": {"temperature": 1.0}}.items():
+    for name, temperature in {"greedy": 0.0, "temperature 1": 1.0}.items():
         for streams in (1, 4, 16, 64):
-            ratios = []
+            ratios, count = [], max(8, streams)
             for turn in range(rounds):
-                salt, on, off = uuid.uuid4().hex, 0.0, 0.0
-                count = max(streams, 4)
                 chosen = [
                     texts[(turn + i * len(texts) // count) % len(texts)] for i in range(count)
                 ]
-                for at in range(0, count, streams):
-                    times = bench.compare(chosen[at : at + streams], salt, turn + at, 48, **fields)
-                    on, off = on + times[0], off + times[1]
-                ratios.append(off / on)
+                salt, sides = uuid.uuid4().hex, {}
+                for on, bench in zip(ARMS, benches[:: -1 if turn % 2 else 1], strict=True):
+                    run(bench.engine, *bench.requests(chosen, salt, 0))
+                    fields = {"speculative": on, "temperature": temperature}
+                    requests = bench.requests(chosen, salt, 48, **fields)
+                    sides[on] = Streams(bench.engine, requests, streams)
+                while busy := [side for side in sides.values() if not side.done]:
+                    min(busy, key=lambda side: side.tokens).advance(0.05)
+                assert sides[True].tokens == sides[False].tokens
+                ratios.append(sides[False].seconds / sides[True].seconds)
             ratio = Figure(tuple(ratios))
             rows.append((name, streams, ratio, verdict(ratio, 0.97)))
     print_table(["Sampling", "Streams", "Ratio", "Target"], rows)
@@ -156,7 +186,7 @@ def main():
         tasks = zip(("repeat", "spelling", "rename", "type hints"), COPYING, strict=True)
         one_stream(bench, list(tasks), args.rounds, 2.5)
     if "streams" in args.only:
-        many_streams(bench, load(None), args.rounds)
+        many_streams([bench, Bench(args.model)], load(None), args.rounds)
 
 
 if __name__ == "__main__":

@@ -123,26 +123,23 @@ class Engine:
         return self._commit(plan, searches, step, result)
 
     def _build(self, plan: Plan, searches: list[Search]) -> Step:
-        planned = list(zip(searches, plan.sequences, plan.counts, strict=True))
-        drawing = {
-            index: (search, sequence)
-            for index, (search, sequence, count) in enumerate(planned)
-            if sequence.computed + count == len(sequence.tokens) and search.draws
-        }
-        drafts = self.parts.speculator.draft(self.scheduler, plan, list(drawing.values()))
-        spans, draws, scorings = [], [], []
-        for index, (search, sequence, count) in enumerate(planned):
-            start = sequence.computed
-            span = Span(
-                sequence.tokens[start : start + count], start, sequence.table.packed, search.extras
-            )
-            spans.append(span)
-            if search.scoring and (scoring := search.scoring_of(span, index)):
+        spans: list[Span] = []
+        scorings, drawing, drawn_spans = [], [], []
+        for search, sequence, count in zip(searches, plan.sequences, plan.counts, strict=True):
+            start, tokens = sequence.computed, sequence.tokens
+            span = Span(tokens[start : start + count], start, sequence.table.packed, search.extras)
+            if search.scoring and (scoring := search.scoring_of(span, len(spans))):
                 scorings.append(scoring)
-            if index in drawing:
-                guesses = drafts.get(sequence, _NO_DRAFTS)
-                span.tokens.extend(guesses)
-                draws.append(search.draw(sequence, index, guesses))
+            if start + count == len(tokens) and search.draws:
+                drawing.append((search, sequence))
+                drawn_spans.append(len(spans))
+            spans.append(span)
+        drafts, draws = self.parts.speculator.draft(self.scheduler, plan, drawing), []
+        for index, (search, sequence) in zip(drawn_spans, drawing, strict=True):
+            if guesses := drafts.get(sequence, _NO_DRAFTS):
+                spans[index].tokens.extend(guesses)
+                spans[index] = spans[index]._replace(tables=sequence.table.packed)
+            draws.append(search.draw(sequence, index, guesses))
         return Step(plan.copies, spans, draws, scorings)
 
     def _commit(

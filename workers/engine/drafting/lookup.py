@@ -14,7 +14,7 @@ from .drafter import Kind, Proposal
 _OWN, _PREDICTION, _HISTORY = range(3)
 _LENGTH_CLASSES = (1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH)
 _TENANT_TOKENS = 1 << 17
-_SPARE_TIME = 0.01  # the share of a step spent looking for matches that may not be there
+_SPARE_TIME = 0.005  # the share of a step spent looking for matches that may not be there
 
 _Match = tuple[int, Corpus, int, int]  # length, where, position, source
 
@@ -56,13 +56,13 @@ class LookupDrafter:
         self._turn = 0
 
     def propose(self, proposals: list[Proposal], token_s: float) -> None:
-        """Sequences whose last lookup was in vain take turns, in time that drafts have saved."""
+        """Sequences with no match to follow take turns, in time that drafts have saved."""
         step_s = token_s * len(proposals)
         self._spare_s = min(max(self._spare_s, -step_s) + _SPARE_TIME * step_s, step_s)
         first = self._turn % len(proposals)
         for proposal in proposals[first:] + proposals[:first]:
             trail = self._trails.get(proposal.sequence)
-            if trail and not trail.promising:
+            if not (trail.promising if trail else proposal.sequence.job.request.prediction):
                 if self._spare_s <= 0:
                     continue
                 self._turn += 1

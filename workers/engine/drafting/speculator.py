@@ -14,6 +14,7 @@ from .drafter import Drafter, Kind, Odds, Proposal
 _MEMORY = 0.98
 _SLOWEST_GAIN, _FASTEST_GAIN = 1.0, 2.0
 _CERTAIN = 0.98
+_STRAGGLING = 0.4
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class Speculator:
         context = sum([len(sequence.tokens) for _, sequence in drawing])
         plain_s = self._costs.seconds(Work(count, count, 0, context))
         gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
-        token_s = plain_s / count / gain
+        token_s = self._token_value_s(plain_s, count, context) / gain
         fed = scheduler.capacity.step_tokens - plan.budget
         floor = self._costs.draft_seconds(fed, context // count) / token_s
         proposals = self._propose(drawing, floor, token_s) if floor < _CERTAIN else []
@@ -80,6 +81,16 @@ class Speculator:
         for sequence in self._odds.pop(job, ()):
             for drafter in self._drafters:
                 drafter.forget(sequence)
+
+    def _token_value_s(self, plain_s: float, count: int, context: int) -> float:
+        """What an accepted draft saves: its own row, and at best its share of a step's fixed cost.
+
+        A batch that nobody joins takes as many steps as its slowest sequence, so that share is
+        discounted by how unlikely all of them are to gain.
+        """
+        own_s = self._costs.draft_seconds(count - 1, 0)
+        own_s += self._costs.rates.context_s * context / count
+        return own_s + (plain_s / count - own_s) / count**_STRAGGLING
 
     def _propose(
         self, drawing: list[tuple[Search, Sequence]], floor: float, token_s: float
