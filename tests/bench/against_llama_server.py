@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection
+from itertools import cycle
 from urllib.parse import urlsplit
 
 from llama_cpp import (
@@ -115,11 +116,18 @@ def drive(url, work, fields):
     return rate, statistics.quantiles([reply.first_token_s for reply in replies], n=10)[-1]
 
 
-def drive_ours(url, model, work):
-    return drive(url, work, {"model": model, "cache_salt": uuid.uuid4().hex})
+def drive_ours(args, works):
+    """The server stops again at once: even idle, Ray slows the peer's spinning threads."""
+    with ExitStack() as stack:
+        worker = {"model": args.model, "workers": 1, "threads": args.threads, "device": "cpu"}
+        url = args.url or stack.enter_context(Server({"models": [worker]})).url
+        return [
+            drive(url, work, {"model": args.model, "cache_salt": uuid.uuid4().hex})
+            for work in works
+        ]
 
 
-def peer_driver(args, work):
+def peer_driver(args, work, options):
     if args.peer.startswith("http://"):
         return partial(drive, args.peer, work, {"model": args.model})
     peer = LlamaCpp(args.peer, args.threads)
@@ -130,14 +138,14 @@ def peer_driver(args, work):
 
     layouts = [KV_LAYOUTS[::-1]] * (work.streams > 1)
     choices = [model_files(args.gguf), FLASH_ATTENTION, *layouts, SPECULATION]
-    options = args.peer_options or best_options(lambda tried: drive_new(tried)[0], choices)
+    options = options or best_options(lambda tried: drive_new(tried)[0], choices)
     print(f"{work.name}: llama-server {options}", flush=True)
     return partial(drive_new, options)
 
 
-def compare(work, ours, peer, rounds):
-    runs = interleave({"ours": ours, "peer": peer}, rounds).values()
-    (rate, wait), (peer_rate, peer_wait) = (map(Figure, zip(*r.samples, strict=True)) for r in runs)
+def row(work, ours, theirs):
+    rate, wait = map(Figure, zip(*ours, strict=True))
+    peer_rate, peer_wait = map(Figure, zip(*theirs, strict=True))
     ratio = rate / peer_rate
     return [work.name, rate, peer_rate, ratio, verdict(ratio, work.target), wait, peer_wait]
 
@@ -150,21 +158,19 @@ def main():
     parser.add_argument("--url", help="of prefixserve; by default one is started")
     parser.add_argument("--questions", type=int, default=12, help="for one stream, evenly spaced")
     parser.add_argument("--work", nargs="+", choices=["single", "batch", "chats"])
-    parser.add_argument("--peer-options", help="for llama-server, in place of a search")
+    parser.add_argument(
+        "--peer-options", action="append", help="in place of a search; once, or for each work"
+    )
     args = parser.parse_args()
     if not (args.gguf or args.peer_options or args.peer.startswith("http://")):
         parser.error("--gguf is required to start llama-server")
 
     named = workloads(args.spec_bench, args.questions)
     works = [named[name] for name in args.work or named]
-    peers = [peer_driver(args, work) for work in works]
-    with ExitStack() as stack:
-        worker = {"model": args.model, "workers": 1, "threads": args.threads, "device": "cpu"}
-        url = args.url or stack.enter_context(Server({"models": [worker]})).url
-        rows = [
-            compare(work, partial(drive_ours, url, args.model, work), peer, args.rounds)
-            for work, peer in zip(works, peers, strict=True)
-        ]
+    peers = list(map(partial(peer_driver, args), works, cycle(args.peer_options or [None])))
+    arms = {"ours": partial(drive_ours, args, works), "peer": lambda: [peer() for peer in peers]}
+    by_work = (zip(*side.samples, strict=True) for side in interleave(arms, args.rounds).values())
+    rows = list(map(row, works, *by_work))
     header = ["Output tokens/s", "prefixserve", "llama-server", "Ratio", "Target"]
     print_table([*header, "p90 first token, s", "llama-server's"], rows)
 
