@@ -38,11 +38,8 @@ def build_engine(
     settings: EngineSettings, *, gpu_share: float = 1.0, kernels: Kernels | None = None
 ) -> Engine:
     """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given."""
-    checkpoint, speculation = (
-        Checkpoint.open(settings.model, settings.revision),
-        settings.speculation,
-    )
     models = describe_models(settings)
+    checkpoint, speculation = models[0][0], settings.speculation
     dtype = checkpoint.weight_dtype(settings.dtype)
     threads = settings.threads or len(os.sched_getaffinity(0))
     kernels = kernels or load_kernels(settings.device, dtype, threads)

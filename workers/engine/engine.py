@@ -74,10 +74,8 @@ class Engine:
         """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
         self._check(request)
         parts = self.parts
-        job, extras = (
-            Job(request, self.card.identity.hasher(request)),
-            parts.runner.prepare(request),
-        )
+        job = Job(request, self.card.identity.hasher(request))
+        extras = parts.runner.prepare(request)
         job.features = getattr(extras, "features", None)
         if request.beams:
             return BeamSearch(job, parts.vocabulary, extras, request.beams)

@@ -14,6 +14,8 @@ class Detokenizer:
 
     __slots__ = ("_context", "_decode", "_given", "_open")
 
+    _open: list[int]  # the tokens after the context
+
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
         self._restart(list(prompt[-_CONTEXT_TOKENS:]))
@@ -36,4 +38,4 @@ class Detokenizer:
     def _restart(self, context: list[int]) -> None:
         text = self._decode(context)
         self._context, self._given = ([], 0) if text.endswith(_BROKEN) else (context, len(text))
-        self._open: list[int] = []
+        self._open = []

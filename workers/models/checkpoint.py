@@ -83,7 +83,10 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if not isinstance(tokenizer, PreTrainedTokenizerFast):
+            raise ModelError(f"model {self.name!r} needs a tokenizer.json")
+        return tokenizer
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -95,7 +98,7 @@ class Checkpoint:
             shards = [single]
         else:
             raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
-        files = {}
+        files: dict[str, Path] = {}
         for shard in shards:
             try:
                 with safe_open(shard, "pt") as tensors:

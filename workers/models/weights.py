@@ -77,12 +77,8 @@ class _Reader:
 
     def layer(self, at: str) -> Layer:
         model, heads = self.description, self.description.heads
-        width, mlp, queries, kv = (
-            model.width,
-            model.mlp_width,
-            heads.queries * heads.size,
-            heads.kv * heads.size,
-        )
+        width, mlp = model.width, model.mlp_width
+        queries, kv = heads.queries * heads.size, heads.kv * heads.size
         head_norms = attention_output_norm = mlp_output_norm = None
         if model.family.head_norms:
             query, key = (self.norm(f"{at}self_attn.{x}_norm", heads.size) for x in "qk")

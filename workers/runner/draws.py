@@ -36,6 +36,9 @@ _MODES = {False: int(Mode.VERIFY), True: int(Mode.REFUSE)}
 class DrawInputs:
     """What comes from the rules is rewritten only when the batch's rules change."""
 
+    _rules: tuple[Rule, ...]
+    _viewed: tuple[int, int]  # the rows and draws that `_views` was cut for
+
     def __init__(self, rows: int, draws: int, vocabulary: int, device: torch.device) -> None:
         self._device, self._words = device, -(-vocabulary // 32)
         self._fields = (
@@ -87,7 +90,7 @@ class DrawInputs:
 
     def _allocate(self) -> None:
         self._staging = Staging(self._fields, self._device)
-        self._rules: tuple[Rule, ...] = ()
+        self._rules = ()
         self._viewed = (0, 0)
 
     def _outgrows(self, columns: dict[str, np.ndarray | list]) -> bool:

@@ -1,7 +1,6 @@
 """From logits to tokens and logprobs on the host, with one copy from the device."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -46,7 +45,7 @@ class Sampler:
             return tokens, {}
         return tokens, {
             row: self._read_logprobs(start, start + emitted[row], draws[row].rule.logprobs)
-            for row, (start, _) in enumerate(pairwise(starts))
+            for row, start in enumerate(starts[:-1])
             if draws[row].rule.logprobs >= 0
         }
 

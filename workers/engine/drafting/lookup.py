@@ -114,9 +114,11 @@ class LookupDrafter:
             for length, corpus, position, source in trail.followed
             if length >= _LENGTH_CLASSES[3] and corpus.tokens[position : position + len(new)] == new
         }
-        history = self._history and self._history.corpora.get(sequence.job.hasher.root)
+        history = self._history.corpora.get(sequence.job.hasher.root) if self._history else None
         for source, corpus in enumerate((trail.own, trail.prediction, history)):
-            for position, length in corpus.matches(tokens).items() if corpus else ():
+            if corpus is None:
+                continue
+            for position, length in corpus.matches(tokens).items():
                 matches.setdefault((corpus, position), (length, source))
         found = [(length, *place, source) for place, (length, source) in matches.items()]
         found.sort(key=lambda match: (-match[0], match[3] != _PREDICTION))
