@@ -8,6 +8,10 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 
+def _numbers(cell):
+    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", cell)]
+
+
 def read_ratios(page):
     """{work: {model: (median, least, most, target)}}, from tables with Model and Ratio columns."""
     ratios = {}
@@ -15,8 +19,9 @@ def read_ratios(page):
         header, _, *rows = (re.split(r"\s*\|\s*", line)[1:-1] for line in table.splitlines())
         for row in rows if {"Model", "Ratio"} <= set(header) else ():
             cells = dict(zip(header, row, strict=True))
-            numbers = re.findall(r"\d+(?:\.\d+)?", f"{cells['Ratio']} {cells['Target']}")
-            ratios.setdefault(row[0], {})[cells["Model"]] = tuple(map(float, numbers))
+            ratio, (target,) = (_numbers(cells[name]) for name in ("Ratio", "Target"))
+            spread = (ratio[0], min(ratio), max(ratio))
+            ratios.setdefault(row[0], {})[cells["Model"]] = (*spread, target)
     return ratios
 
 
