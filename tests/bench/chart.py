@@ -37,7 +37,7 @@ def draw(ratios):
         axes.hlines(ys, least, most, color="dimgrey")
         label = "target" if index == len(models) - 1 else None
         axes.scatter(targets, ys, marker="|", color="black", zorder=3, label=label)
-        for y, median, end in zip(ys, medians, most, strict=True):
+        for y, median, end in zip(ys, medians, map(max, most, targets), strict=True):
             axes.text(end + 0.03, y, f"{median:.2f}", va="center", fontsize=8)
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.invert_yaxis()
