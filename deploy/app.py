@@ -27,7 +27,10 @@ STOP_MARGIN_S = 5
 HEALTH_PERIOD_S = 2
 MAX_HEALTH_TIMEOUT_S = 10
 
-_QUIET_REPLICA = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_EVERY_REPLICA = {
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_worker_niceness": "0",  # at Ray's default, 15, any other busy process starves a replica
+}
 _ONE_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -132,7 +135,7 @@ def _actor_options(each: ModelSettings | EncoderSettings, cpus: float) -> dict[s
 def _runtime_env(variables: dict[str, str]) -> dict[str, Any]:
     """Serve lets a deployment's own replace the application's, so the two are merged here."""
     given = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return given | {"env_vars": _QUIET_REPLICA | variables | given.get("env_vars", {})}
+    return given | {"env_vars": _EVERY_REPLICA | variables | given.get("env_vars", {})}
 
 
 def _health_checks(stall_s: float) -> dict[str, Any]:

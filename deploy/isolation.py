@@ -13,6 +13,7 @@ LEAN_RAY = {
     "RAY_raylet_check_gc_period_milliseconds": "2000",
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_worker_niceness": "0",  # for Serve's controller, which replaces failed workers
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "RAY_DEDUP_LOGS": "0",  # or the routers' request lines would be folded together
 }

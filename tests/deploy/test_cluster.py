@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import resource
 import shutil
 import signal
@@ -212,3 +213,7 @@ def test_restarted_routers_recover_who_holds_what(cluster):
     assert [worker_id for worker_id, _ in replies] == holders
     assert cluster.metric("predicted_cached_tokens_total") == cluster.metric("cached_tokens_total")
     assert cluster.metric("cached_tokens_total") > 0
+
+
+def test_workers_run_at_the_priority_of_whoever_started_them(cluster):
+    assert {os.getpriority(os.PRIO_PROCESS, w["pid"]) for w in cluster.workers()} == {os.nice(0)}
