@@ -13,6 +13,7 @@ from ..protocol.card import Capacity
 from .inputs import Inputs, Shape
 
 _EXACT_RECORDINGS = 256
+_COMMON_TOKENS = 64  # steps up to this size are recorded ahead, where there are no buckets
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Replays:
     def record_buckets(self, adapters: bool) -> None:
         """Record every bucket and compile for the largest step, so that no request waits for it."""
         if self.shapes is None:
+            for tokens in range(1, 1 + min(_COMMON_TOKENS, self._capacity.step_tokens)):
+                self._recorded(self.fit(tokens, 1, adapters=False))
             return
         # A step of nothing but padding is also such a step for every smaller shape.
         largest = Shape(self._capacity.step_tokens, self._capacity.sequences)

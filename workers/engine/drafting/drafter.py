@@ -24,16 +24,17 @@ class Kind(NamedTuple):
 class Odds:
     """Measured acceptance: by kind of draft over all sequences, and each sequence's own luck."""
 
-    __slots__ = ("_counts", "_luck")
+    __slots__ = ("_counts", "_luck", "_sampled")
 
-    def __init__(self, counts: dict[Kind, tuple[float, float]]) -> None:
+    def __init__(self, counts: dict[Kind, tuple[float, float]], sampled: bool) -> None:
         self._counts = counts  # (accepted, judged), shared among sequences
-        self._luck = 1.0
+        self._luck, self._sampled = 1.0, sampled
 
     def chance(self, kind: Kind) -> float:
         """That a draft is accepted, if those before it are."""
         accepted, judged = self._counts.get(kind, (0.0, 0.0))
-        usual = (accepted + _PRIOR_WEIGHT * kind.prior) / (judged + _PRIOR_WEIGHT)
+        prior = kind.prior**2 if self._sampled else kind.prior  # a sample strays more often
+        usual = (accepted + _PRIOR_WEIGHT * prior) / (judged + _PRIOR_WEIGHT)
         return usual * self._luck / (usual * self._luck + 1 - usual)
 
     def observe(self, kind: Kind, hit: bool) -> None:

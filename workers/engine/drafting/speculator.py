@@ -101,7 +101,8 @@ class Speculator:
                 continue
             odds = self._odds[sequence.job]
             if sequence not in odds:
-                odds[sequence] = Odds(self._acceptance[rule.temperature > 0])
+                sampled = rule.temperature > 0
+                odds[sequence] = Odds(self._acceptance[sampled], sampled)
             limit = min(self._max_drafts, rule.max_length - len(sequence.tokens) - 1)
             if limit > 0:
                 proposals.append(Proposal(sequence, rule, odds[sequence], limit, floor))
