@@ -51,7 +51,7 @@ bench: .venv/installed-dev
 	$(BENCH)/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
 	$(BENCH)/speculation.py $(SPEC_BENCH) --model $(MODEL)
 	$(BENCH)/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
-		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 8 --rounds 1
+		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 7 --rounds 1
 	$(BENCH)/http_overhead.py $(SPEC_BENCH)
 	$(BENCH)/scheduling.py
 
