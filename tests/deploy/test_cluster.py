@@ -203,16 +203,14 @@ def test_a_frozen_worker_is_left_behind_and_replaced(cluster):
 def test_restarted_routers_recover_who_holds_what(cluster):
     prompts = [user(f"{topic} is remembered, " * 40) for topic in range(6)]
     holders = [chat(cluster, prompt)[0] for prompt in prompts]
-    routers = [p for p in cluster.process.family() if p.cmdline()[0].strip().endswith(":router")]
-    assert len(routers) == 2
-    for router in routers:
-        router.kill()
-    wait_for(lambda: not any(router.is_running() for router in routers) and cluster.is_ready())
-    wait_for(lambda: len({s.labels.get("router") for s in cluster.samples()} - {None}) == 2)
+    cluster.restart_routers()
     replies = [chat(cluster, prompt) for prompt in prompts]
     assert [worker_id for worker_id, _ in replies] == holders
-    assert cluster.metric("predicted_cached_tokens_total") == cluster.metric("cached_tokens_total")
-    assert cluster.metric("cached_tokens_total") > 0
+    hits = [reply.usage.prompt_tokens_details.cached_tokens for _, reply in replies]
+    assert hits == [(reply.usage.prompt_tokens - 1) // 16 * 16 for _, reply in replies]
+    # A page leaves out a router that takes over a second to answer.
+    wait_for(lambda: cluster.metric("cached_tokens_total") == sum(hits), 20)
+    wait_for(lambda: cluster.metric("predicted_cached_tokens_total") == sum(hits), 20)
 
 
 def test_workers_run_at_the_priority_of_whoever_started_them(cluster):

@@ -1,7 +1,7 @@
 import torch
 
 from support.adapters import peft_model, save_adapter
-from support.cluster import kill, wait_for
+from support.cluster import kill
 
 PROMPT = list(range(10, 50))
 
@@ -27,16 +27,9 @@ def test_a_loaded_adapter_reaches_every_router_and_worker_and_their_successors(
     try:
         assert cluster.http.post("/v1/load_lora_adapter", json=load).status_code == 400
         first = served_by()
-        routers = [
-            p for p in cluster.process.family() if p.cmdline()[0].strip().endswith(":router")
-        ]
-        assert len(routers) == 2
         for worker in cluster.workers("tiny"):
             kill(worker)
-        for router in routers:
-            router.kill()
-        wait_for(lambda: not any(router.is_running() for router in routers) and cluster.is_ready())
-        wait_for(lambda: len({s.labels.get("router") for s in cluster.samples()} - {None}) == 2)
+        cluster.restart_routers()
         cluster.wait_for_workers("tiny", 2)
         assert served_by().isdisjoint(first)
         assert "poet" in [model.id for model in cluster.client.models.list()]

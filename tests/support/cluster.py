@@ -143,6 +143,18 @@ class Server(Endpoint):
         self.process.kill()
         self._folder.cleanup()
 
+    def restart_routers(self):
+        """Kill both, and wait until a run of scrapes agrees: each has to learn of the other."""
+        routers = [p for p in self.process.family() if p.cmdline()[0].strip().endswith(":router")]
+        assert len(routers) == 2
+        for router in routers:
+            router.kill()
+        wait_for(lambda: not any(router.is_running() for router in routers) and self.is_ready())
+        wait_for(lambda: all(self._routers_on_the_page() == 2 for _ in range(20)))
+
+    def _routers_on_the_page(self):
+        return len({sample.labels.get("router") for sample in self.samples()} - {None})
+
     def _has_started(self):
         assert self.process.popen.poll() is None, "the server exited"
         return "prefixserve: serving" in self.process.output()
