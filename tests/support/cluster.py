@@ -145,7 +145,7 @@ class Server(Endpoint):
 
     def restart_routers(self):
         """Kill both, and wait until a run of scrapes agrees: each has to learn of the other."""
-        routers = [p for p in self.process.family() if p.cmdline()[0].strip().endswith(":router")]
+        routers = [p for p in self.process.family() if _is_router(p)]
         assert len(routers) == 2
         for router in routers:
             router.kill()
@@ -158,6 +158,12 @@ class Server(Endpoint):
     def _has_started(self):
         assert self.process.popen.poll() is None, "the server exited"
         return "prefixserve: serving" in self.process.output()
+
+
+def _is_router(process):
+    with suppress(psutil.NoSuchProcess):  # such as a worker that was just killed
+        return "".join(process.cmdline()[:1]).strip().endswith(":router")
+    return False
 
 
 def kill(worker, number=signal.SIGKILL):
