@@ -1,5 +1,6 @@
 import copy
 from hashlib import sha256
+from itertools import count
 
 import pytest
 
@@ -51,6 +52,14 @@ def start(tiny_vision_model):
         return made
 
     return engine
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Turns are timed. With a second between readings, they are equal on any machine."""
+    ticks = count()
+    for module in ("engine", "features"):
+        monkeypatch.setattr(f"prefixserve.workers.engine.{module}.perf_counter", ticks.__next__)
 
 
 def one(engine, request):
@@ -144,7 +153,7 @@ def test_preempted_forks_with_images_answer_as_alone(start, ask, fields):
     assert tight.stats.preemptions > 0
 
 
-def test_others_decode_while_an_image_is_encoded(start, ask):
+def test_others_decode_while_an_image_is_encoded(start, ask, steady_clock):
     engine, text, image, merged = start(), ask("Text", max_tokens=1500), ask(A, "What?"), {}
     for request in (image, text):
         engine.add(engine.prepare(request))
@@ -154,14 +163,14 @@ def test_others_decode_while_an_image_is_encoded(start, ask):
     assert image.id not in merged
 
 
-def test_a_cancelled_request_is_encoded_no_further(start, ask):
+def test_a_cancelled_request_is_encoded_no_further(start, ask, steady_clock):
     engine, request = start(), ask(A, "and", B, "?")
     engine.add(engine.prepare(request))
     while not engine.tiles:
         engine.step()
     engine.cancel(request.id)
     one(engine, ask("Text"))
-    assert engine.tiles <= TILES
+    assert engine.tiles == 1
     assert engine.load().blocks_used == 0
 
 
