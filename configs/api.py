@@ -91,7 +91,18 @@ SETTABLE = (
 
 
 class Defaults(Section, Parameters):
-    """What a request gets where it says nothing."""
+    """What a request gets where it says nothing. Each route takes the fields that it has."""
+
+    logprobs: NonNegativeInt | None = Field(None, description="Alternatives, on both routes.")
+    echo: bool | None = None
+    return_token_ids: bool | None = None
+    reasoning_effort: str | None = None
+    tool_choice: Literal["auto", "none", "required"] | None = None
+    parallel_tool_calls: bool | None = None
+    # The router checks these when it starts, as it would a request's.
+    tools: list[dict[str, Any]] | None = None
+    response_format: dict[str, Any] | None = None
+    stream_options: dict[str, Any] | None = None
 
 
 class Bounds(Section):
@@ -139,7 +150,7 @@ class RequestSettings(Section):
 
     @model_validator(mode="after")
     def _defaults_can_work(self) -> Self:
-        for name in ("top_k", "n", "beam_width", "max_tokens"):
+        for name in ("top_k", "n", "beam_width", "max_tokens", "logprobs"):
             value, bound = getattr(self.defaults, name), getattr(self.bounds, name)
             if value is not None and bound is not None and value > bound:
                 raise ValueError(f"defaults.{name} is {value}, above bounds.{name}, {bound}")

@@ -58,7 +58,10 @@ def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:
         for name, value in _load(data, settings.limits).items()
         if value is not None
     }
-    lenient = settings.ignore_unknown_fields
+    return validated(shape, fields, lenient=settings.ignore_unknown_fields)
+
+
+def validated(shape: type[Shape], fields: dict[str, Any], lenient: bool = False) -> Shape:
     if not lenient:
         _check_known(fields, shape)
     try:

@@ -19,6 +19,7 @@ from .reasoning import ReasoningParser, Thinking
 from .reply import Reply
 from .responses import ChatCompletion
 from .schemas import ChatBody
+from .template import effort_variables
 from .tools import ToolUse, tool_use
 from .vision import Images, read_images
 
@@ -35,7 +36,6 @@ async def create_chat_completion(http: HttpRequest) -> Response:
 class Chat:
     def __init__(self, job: Job[ChatBody], images: Images) -> None:
         body, template = job.body, job.model.template
-        check_count("messages", len(body.messages), job.limits.messages)
         check_count("tools", len(body.tools or ()), job.limits.tools)
         self._job, self._use = job, tool_use(body)
         text = template.render(body.messages, body.tools if self._use else None, _variables(job))
@@ -101,9 +101,8 @@ class MessageWriter:
 
 def _variables(job: Job[ChatBody]) -> dict[str, Any]:
     variables = job.model.template_variables(job.body.chat_template_kwargs)
-    if (effort := job.body.reasoning_effort) is None:
-        return variables
-    return variables | {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    effort = job.body.reasoning_effort
+    return variables if effort is None else variables | effort_variables(effort)
 
 
 def _logprobs(body: ChatBody, bound: int) -> int | None:

@@ -6,17 +6,22 @@ from typing import Any, Self
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from ...configs.api import RequestSettings
+from ...configs.api import Limits, RequestSettings
 from ...configs.base import Checkpointed
 from ...configs.images import ImageSettings
+from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter
 from ..service import Generator
-from .reasoning import CLOSER
+from .defaults import RouteDefaults
+from .grammars import Grammar
+from .reasoning import CLOSER, Thinking
+from .schemas import ChatBody
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
+from .tools import tool_use
 from .vision import Vision
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_UNLIMITED = Limits(schema_bytes=2**62, schema_properties=2**62)
 
 
 class GeneratingModel:
@@ -45,7 +50,11 @@ class GeneratingModel:
         self.template = ChatTemplate(pretrained, settings.tool_format)
         self.thinks = self.template.mentions_thinking or self.tokenizer.tag_id(CLOSER) is not None
         config = _generation_config(checkpoint)
-        self.defaults = _own_defaults(config) | settings.defaults.model_dump(exclude_none=True)
+        try:
+            self.defaults = RouteDefaults(config, settings.defaults)
+            self._check_default_schemas()
+        except InvalidRequest as error:
+            raise ValueError(f"requests.defaults: {error}") from None
         own_ends = _as_set(config.eos_token_id) | _as_set(pretrained.eos_token_id)
         ends = settings.end_token_ids
         self.end_token_ids = own_ends if ends is None else frozenset(ends)
@@ -57,7 +66,13 @@ class GeneratingModel:
         return adapted
 
     def template_variables(self, given: dict[str, Any] | None) -> dict[str, Any]:
-        return self.defaults.get("chat_template_kwargs", {}) | (given or {})
+        return self.defaults.chat.get("chat_template_kwargs", {}) | (given or {})
+
+    def _check_default_schemas(self) -> None:
+        body = ChatBody.model_construct(**self.defaults.chat)
+        use = tool_use(body) if body.tools else None
+        grammar = Grammar(self.tokenizer, _UNLIMITED)
+        grammar.of_chat(body, Thinking.OVER, use, self.template.tool_format)
 
     def _check_token_settings(self) -> None:
         for key in ("start_token_id", "end_token_ids", "extra_stop_token_ids"):
@@ -79,14 +94,6 @@ def _generation_config(checkpoint: Checkpointed) -> Any:
             checkpoint.model, revision=checkpoint.revision, trust_remote_code=False
         )
         return GenerationConfig.from_model_config(config)
-
-
-def _own_defaults(config: Any) -> dict[str, Any]:
-    defaults = {name: getattr(config, name) for name in _SAMPLING}
-    defaults["max_tokens"] = config.max_new_tokens
-    if config.do_sample is False:
-        defaults["temperature"] = 0.0
-    return {name: value for name, value in defaults.items() if value is not None}
 
 
 def _as_set(ids: int | list[int] | tuple[int, ...] | None) -> frozenset[int]:

@@ -29,8 +29,7 @@ def with_defaults(body: Given, model: GeneratingModel) -> Given:
     for field in given & {"top_k", "n", "beam_width", "max_tokens", "max_completion_tokens"}:
         bound = getattr(model.settings.bounds, _SYNONYMS.get(field, field))
         check_bound(field, getattr(body, field), bound)
-    defaults = body.route_defaults | model.defaults
-    values = {name: value for name, value in defaults.items() if name not in given}
+    values = model.defaults.missing_from(body)
     if "max_completion_tokens" in given:
         values["max_tokens"] = body.max_completion_tokens
         given.add("max_tokens")

@@ -119,8 +119,6 @@ Bookkeeping = Annotated[Any, Field(description="Accepted, with no effect.")]
 
 
 class Generation(Body, Parameters):
-    route_defaults: ClassVar[dict[str, int]] = {}  # beneath the model's and the deployment's
-
     model: str | None = Field(None, description="By default the first that generates.")
     max_completion_tokens: Count | None = Field(None, description="Overrides `max_tokens`.")
     stream: bool | None = None
@@ -159,8 +157,6 @@ class ChatBody(Generation):
 
 
 class CompletionBody(Generation):
-    route_defaults: ClassVar[dict[str, int]] = {"max_tokens": 16}  # as at OpenAI
-
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
     echo: bool | None = None

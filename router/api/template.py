@@ -106,6 +106,10 @@ class ChatTemplate:
         return "llama3" if "ipython" in self._source else None
 
 
+def effort_variables(reasoning_effort: str) -> dict[str, Any]:
+    return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+
+
 def _turn(message: Message) -> Turn:
     turn = message.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
     turn["content"] = text_of(message.content)

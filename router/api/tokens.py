@@ -66,10 +66,10 @@ def _tokens(
         if body.add_special_tokens is False:
             return model.tokenizer.encode(text)
         return model.tokenizer.encode_prompt(text, templated=False)
-    check_count("messages", len(body.messages), limits.messages)
-    check_count("tools", len(body.tools or ()), limits.tools)
+    tools = model.defaults.chat.get("tools") if body.tools is None else body.tools
+    check_count("tools", len(tools or ()), limits.tools)
     variables = model.template_variables(body.chat_template_kwargs)
     prompted = body.add_generation_prompt is not False
-    text = model.template.render(body.messages, body.tools, variables, prompted)
+    text = model.template.render(body.messages, tools, variables, prompted)
     check_count("messages", len(text), _MOST_CHARACTERS, "characters")
     return images.prompt(text, partial(model.tokenizer.encode_prompt, templated=True))[0]

@@ -54,12 +54,13 @@ class _Stream:
 
 
 @contextmanager
-def local_server(model, name="tiny", **engine_settings):
+def local_server(model, name="tiny", requests=None, **engine_settings):
     """An `ApiServer` for one engine, which it offers as `engine`."""
     generator = LocalGenerator(make_engine(model, **engine_settings))
     generator.loop.start()
     try:
-        served = generating_model(model, generator, name, engine_settings.get("images"))
+        images = engine_settings.get("images")
+        served = generating_model(model, generator, name, images, **requests or {})
         with ApiServer(served) as server:
             server.engine = generator.engine
             yield server
