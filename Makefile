@@ -49,6 +49,7 @@ bench: .venv/installed-dev
 	$(BENCH)/against_transformers.py --model $(MODEL)
 	$(BENCH)/against_llama_cpp.py $(LLAMA) --model $(MODEL) --gguf $(GGUF)
 	$(BENCH)/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/precision.py $(SPEC_BENCH) --model $(MODEL)
 	$(BENCH)/speculation.py $(SPEC_BENCH) --model $(MODEL)
 	$(BENCH)/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
 		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 7 --rounds 1

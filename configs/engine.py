@@ -60,6 +60,10 @@ class LoraSettings(Section):
 
 
 class EngineSettings(Checkpointed):
+    cpu_products: Literal["float32", "bfloat16"] = Field(
+        "float32",
+        description="`bfloat16` [trades precision for speed](performance.md#bfloat16-products).",
+    )
     kv_cache_gb: PositiveFloat | None = Field(
         None, description="In GiB. By default 2 on the CPU, and what is left of the GPU's share."
     )

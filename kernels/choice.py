@@ -17,7 +17,9 @@ class BackendUnavailable(RuntimeError):
     """This machine lacks what a back end needs."""
 
 
-def load_kernels(device: Device, weight_dtype: torch.dtype, threads: int) -> Kernels:
+def load_kernels(
+    device: Device, weight_dtype: torch.dtype, threads: int, cpu_products: str = "float32"
+) -> Kernels:
     """A back end is imported only when chosen: each needs tools that the others do not."""
     torch.set_num_threads(threads)
     if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
@@ -34,12 +36,23 @@ def load_kernels(device: Device, weight_dtype: torch.dtype, threads: int) -> Ker
                 "'cpu'"
             ) from error
         return CudaKernels(weight_dtype)
-    if device != "reference":
-        from .cpu.backend import CpuKernels
-        from .cpu.build import BuildError
+    if device == "reference":
+        return ReferenceKernels()
+    return _cpu_kernels(weight_dtype, threads, round_inputs=cpu_products == "bfloat16")
 
-        try:
-            return CpuKernels(weight_dtype, threads)
-        except BuildError as error:
-            logger.warning("Falling back to the slow torch reference kernels: %s", error)
-    return ReferenceKernels()
+
+def _cpu_kernels(weight_dtype: torch.dtype, threads: int, round_inputs: bool) -> Kernels:
+    from .cpu.backend import CpuKernels
+    from .cpu.build import BuildError
+
+    try:
+        kernels = CpuKernels(weight_dtype, threads, round_inputs)
+    except BuildError as error:
+        logger.warning("Falling back to the slow torch reference kernels: %s", error)
+        return ReferenceKernels()
+    if round_inputs and not kernels.rounds_inputs:
+        logger.warning(
+            "cpu_products is 'bfloat16', which needs bfloat16 weights and a CPU with AVX512-BF16; "
+            "using float32"
+        )
+    return kernels

@@ -42,7 +42,7 @@ def build_engine(
     checkpoint, speculation = models[0][0], settings.speculation
     dtype = checkpoint.weight_dtype(settings.dtype)
     threads = settings.threads or len(os.sched_getaffinity(0))
-    kernels = kernels or load_kernels(settings.device, dtype, threads)
+    kernels = kernels or load_kernels(settings.device, dtype, threads, settings.cpu_products)
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
     decoders = [
         Decoder(model, load_weights(files, model, kernels), kernels, step_tokens)

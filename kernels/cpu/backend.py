@@ -23,15 +23,18 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, weight_dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, weight_dtype: torch.dtype, threads: int, round_inputs: bool = False) -> None:
+        """`round_inputs` asks `linear` for bfloat16 products; `rounds_inputs` says if it can."""
         if weight_dtype not in _WEIGHT_TYPES:
             raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")
         if threads < 1:
             raise ValueError(f"threads is {threads}; use at least 1")
         self.weight_dtype = weight_dtype
         self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else torch.float16
-        library = load_library(_WEIGHT_TYPES[weight_dtype])
+        library = load_library(_WEIGHT_TYPES[weight_dtype], round_inputs)
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
+        self._row_inputs = ctypes.c_int64.in_dll(library, "panel_row_inputs").value
+        self.rounds_inputs = self._row_inputs > 1
         self._page_tokens = ctypes.c_int64.in_dll(library, "page_tokens").value
         self._launcher = Launcher(library, threads)
         self._launch = self._launcher.launch
@@ -39,8 +42,8 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         outputs, inputs = weight.shape
-        panels = -(-outputs // self.panel_width)
-        data = self._weights.zeros((panels, inputs, self.panel_width), self.weight_dtype)
+        panels, padded = -(-outputs // self.panel_width), inputs + -inputs % self._row_inputs
+        data = self._weights.zeros((panels, padded, self.panel_width), self.weight_dtype)
         if bias is not None:
             bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
         matrix = Matrix(data, bias, outputs, inputs)

@@ -25,9 +25,10 @@ class BuildError(RuntimeError):
     """The kernels cannot be compiled or loaded on this machine."""
 
 
-def load_library(weight_type: str) -> ctypes.CDLL:
-    """`weight_type` names one of the number formats of `simd.h`."""
-    command = [*compiler(), *_FLAGS, f"-DWEIGHT={weight_type}", "-x", "c++"]
+def load_library(weight_type: str, round_inputs: bool = False) -> ctypes.CDLL:
+    """`weight_type` names one of the number formats of `simd.h`. `matrix.h` explains the rest."""
+    macros = [f"-DWEIGHT={weight_type}", *["-DROUND_INPUTS"] * round_inputs]
+    command = [*compiler(), *_FLAGS, *macros, "-x", "c++"]
     try:
         name = f"kernels-{_fingerprint(command)}.so"
         if folder := _cache_folder():

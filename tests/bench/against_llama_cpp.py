@@ -17,6 +17,8 @@ from llama_cpp import (
 from measure import interleave, print_table, verdict
 from transformers import AutoConfig
 
+ROUNDED = ", our bfloat16 products"
+
 
 class Comparison:
     def __init__(self, args):
@@ -25,23 +27,25 @@ class Comparison:
         self.limits = Limits.measure(args.threads)
         self.share = partial(self.limits.share, AutoConfig.from_pretrained(args.model))
         self.engine = plain_engine(args.model, args.threads)
+        rounding = plain_engine(args.model, args.threads, cpu_products="bfloat16")
+        self.rounding = rounding if rounding.parts.runner.decoder.kernels.rounds_inputs else None
 
     def decode(self, sequences, target):
         def peer(options):
             return self.peer.decode_rate(options, sequences, PROMPT_TOKENS, DECODE_TOKENS)
 
         options = best_options(peer, self.choices + [KV_LAYOUTS] * (sequences > 1))
-        ours = partial(decode_rate, self.engine, sequences)
-        arms = {"ours": ours, "peer": partial(peer, options)}
+        ours = partial(decode_rate, sequences=sequences)
+        arms = {"peer": partial(peer, options)}
         if sequences > 1:
-            arms["sampled"] = partial(ours, temperature=1.0, top_p=0.95)
-        rates = interleave(arms, self.rounds)
+            arms["sampled"] = partial(ours, self.engine, temperature=1.0, top_p=0.95)
+        rates = self.race(ours, arms)
         shape = (1, sequences, PROMPT_TOKENS + DECODE_TOKENS / 2)
-        yield self.row(f"Decode, batch of {sequences}", rates["ours"], rates["peer"], target, shape)
+        yield self.row(f"Decode, batch of {sequences}", rates, "ours", "peer", target, shape)
         if sequences > 1:
-            yield self.row(
-                "Sampled, against our greedy", rates["sampled"], rates["ours"], 0.9, shape
-            )
+            yield self.row("Sampled, against our greedy", rates, "sampled", "ours", 0.9, shape)
+        if self.rounding:
+            yield self.row(f"Decode, batch of {sequences}{ROUNDED}", rates, ROUNDED, "peer", target)
 
     def prefill(self, target):
         choices = [*self.choices, ["-ub 512", "-ub 1024"]]
@@ -52,15 +56,23 @@ class Comparison:
         each_file = {f", {Path(file).name}": file + settings for file in files}
         for length, peers in ((512, each_file), (4096, {"": best})):
             arms = {name: partial(self.peer.prefill_rate, o, length) for name, o in peers.items()}
-            arms["ours"] = partial(prefill_rate, self.engine, length)
-            rates = interleave(arms, self.rounds)
+            rates = self.race(partial(prefill_rate, length=length), arms)
+            work = f"Prefill, {length:,} tokens"
             for name in peers:
-                work, shape = f"Prefill, {length:,} tokens{name}", (length, 1, length / 2)
-                yield self.row(work, rates["ours"], rates[name], target, shape)
+                yield self.row(work + name, rates, "ours", name, target, (length, 1, length / 2))
+            if self.rounding:
+                fastest = max(peers, key=lambda name: rates[name].median)
+                yield self.row(work + ROUNDED, rates, ROUNDED, fastest, target)
 
-    def row(self, work, ours, theirs, target, shape):
-        ratio = ours / theirs
-        return [work, ours, theirs, ratio, verdict(ratio, target), self.share(ours.median, *shape)]
+    def race(self, rate, others):
+        engines = {"ours": self.engine, ROUNDED: self.rounding}
+        ours = {name: partial(rate, engine) for name, engine in engines.items() if engine}
+        return interleave(others | ours, self.rounds)
+
+    def row(self, work, rates, ours, theirs, target, shape=None):
+        ratio = rates[ours] / rates[theirs]
+        share = self.share(rates[ours].median, *shape) if shape else ""
+        return [work, rates[ours], rates[theirs], ratio, verdict(ratio, target), share]
 
 
 def main():

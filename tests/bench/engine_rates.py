@@ -15,8 +15,9 @@ PROMPT_TOKENS, DECODE_TOKENS = 128, 64
 _random = random.Random(0)
 
 
-def plain_engine(model, threads):
-    engine = make_engine(model, threads=threads, kv_cache_gb=None, speculation={"drafter": "none"})
+def plain_engine(model, threads, **settings):
+    settings |= {"kv_cache_gb": None, "speculation": {"drafter": "none"}}
+    engine = make_engine(model, threads=threads, **settings)
     calm_collector()  # as a worker does
     return engine
 

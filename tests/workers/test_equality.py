@@ -60,11 +60,16 @@ def answers(outputs):
     return [(output.deltas, output.prefill.logprobs) for output in outputs]
 
 
-@pytest.fixture(scope="module", params=[{}, WINDOWED], ids=["llama", "windowed"])
+@pytest.fixture(
+    scope="module",
+    params=[({}, "float32"), (WINDOWED, "float32"), ({}, "bfloat16")],
+    ids=["llama", "windowed", "bfloat16-products"],
+)
 def engine(request, tmp_path_factory):
+    config, products = request.param
     dtype = torch.float32 if ON_GPU else torch.bfloat16
-    model = save_tiny_model(tmp_path_factory.mktemp("model"), dtype=dtype, **request.param)
-    return make_engine(model, threads=2, max_step_tokens=256)
+    model = save_tiny_model(tmp_path_factory.mktemp("model"), dtype=dtype, **config)
+    return make_engine(model, threads=2, max_step_tokens=256, cpu_products=products)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ struct Embed {
       auto column = table.column(std::clamp<Int>(tokens[row], 0, table.outputs - 1));
       for_vectors(table.inputs, [&] VECTOR_BODY {
         Weight gathered[LANES] = {};
-        for (Int lane = 0; lane < lanes; lane++) gathered[lane] = *column[at + lane];
+        for (Int lane = 0; lane < lanes; lane++) gathered[lane] = column[at + lane];
         store(out[row] + at, load(gathered) * float(scale), lanes);
       });
     });

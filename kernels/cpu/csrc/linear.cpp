@@ -8,29 +8,42 @@ struct Linear {
 
   // A task is one panel for one band of rows. A band stays in the L2 cache while the panels pass.
   void run(Pool& pool) const {
-    constexpr Int BAND_VALUES = 96 << 10;
+    constexpr Int BAND_LANES = 96 << 10;
+    Rows left = PAIRED ? rounded(pool) : x;
     Int tiles = ceil_div(rows, TILE_ROWS);
-    Int bands = ceil_div(tiles, std::max<Int>(8, BAND_VALUES / TILE_ROWS / matrix.inputs));
+    Int bands = ceil_div(tiles, std::max<Int>(8, BAND_LANES / TILE_ROWS / matrix.depth()));
     Int panels = matrix.panels();
     pool.run(bands * panels, [&](Int task) {
       auto edge = [&](Int band) { return std::min(rows, tiles * band / bands * TILE_ROWS); };
-      multiply_panel(task % panels, edge(task / panels), edge(task / panels + 1));
+      multiply_panel(left, task % panels, edge(task / panels), edge(task / panels + 1));
     });
   }
 
-  void multiply_panel(Int index, Int row, Int end) const {
+  // `x` as pairs of bfloat16, in the calling thread's scratch memory.
+  Rows rounded(Pool& pool) const {
+    Int stride = round_up(matrix.depth(), LANES);
+    Rows pairs{scratch(rows * stride), stride};
+    pool.run_rows(rows, matrix.depth(), [&](Int row) {
+      const float* from = x[row];
+      auto to = (BFloat16*)pairs[row];
+      for_vectors(matrix.inputs, [&] VECTOR_BODY { store(to + at, load(from + at, lanes)); });
+    });
+    return pairs;
+  }
+
+  void multiply_panel(Rows left, Int index, Int row, Int end) const {
     Int column = index * TILE_WIDTH, width = std::min(TILE_WIDTH, matrix.outputs - column);
-    Int passes = ceil_div(end - row, TILE_ROWS);
+    Int passes = ceil_div(end - row, TILE_ROWS), depth = matrix.depth();
     Rows bias{matrix.bias ? matrix.bias + column : nullptr, 0};
     alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
     for (Panel panel = open(index, passes); passes; passes--) {
       Int count = ceil_div(end - row, passes);
       Rows target = width == TILE_WIDTH ? out.from(row, column) : Rows{spare[0], TILE_WIDTH};
-      multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, matrix.inputs, 0, bias, target},
+      multiply<TILE_VECTORS>(Product<Panel>{left.from(row), panel, 0, depth, 0, bias, target},
                              count);
       if (width < TILE_WIDTH)
         for (Int r = 0; r < count; r++) std::copy_n(spare[r], width, out[row + r] + column);
-      panel.ahead += panel.step * matrix.inputs;
+      panel.ahead += panel.step * depth;
       row += count;
     }
   }

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 EXPORT const Int panel_width = TILE_WIDTH;
+EXPORT const Int panel_row_inputs = ROW_INPUTS;
 
 struct Pack {
   const Weight* source;  // [outputs][inputs]
@@ -15,7 +16,7 @@ struct Pack {
           auto column = matrix.column(output);
           const Weight* row = source + output * matrix.inputs;
           for (Int k = band, last = std::min(matrix.inputs, band + BAND); k < last; k++)
-            *column[k] = row[k];
+            column[k] = row[k];
         }
     });
   }

@@ -137,6 +137,13 @@ INLINE Floats load(const Float16* from) {
 
 INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 
+// To the nearest even, for finite values.
+INLINE void store(BFloat16* to, Floats x) {
+  Words bits = Words(x);
+  auto halves = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Shorts);
+  memcpy(to, &halves, sizeof halves);
+}
+
 // Saturates: an infinite value would turn a masked position's weight of 0 into NaN.
 INLINE void store(Float16* to, Floats x) {
   x = min(max(x, splat(-65504.f)), splat(65504.f));

@@ -19,6 +19,12 @@ struct Product {
   Rows start, out;
 };
 
+// An operand whose lanes are not floats overloads this.
+template <class Operand>
+INLINE Floats multiply_add(const Operand&, Floats x, Floats w, Floats sum) {
+  return fma(x, w, sum);
+}
+
 template <int ROWS, int VECTORS, class Operand>
 __attribute__((noinline)) void multiply_tile(const Product<Operand>& p) {
   Floats sums[ROWS][VECTORS];
@@ -31,7 +37,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Operand>& p) {
     p.w.read(k, p.column, w);
     UNROLL for (int r = 0; r < ROWS; r++) {
       Floats x = splat(p.x[r][k]);
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, w[v], sums[r][v]);
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(p.w, x, w[v], sums[r][v]);
     }
   }
 
