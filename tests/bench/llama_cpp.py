@@ -16,6 +16,7 @@ from support.cluster import Process, free_port, wait_for
 
 FLASH_ATTENTION = ["-fa on", "-fa off"]
 KV_LAYOUTS = ["--kv-unified", "--no-kv-unified"]
+CLEAR_WIN = 1.25
 
 
 def add_arguments(parser):
@@ -30,7 +31,10 @@ def model_files(paths):
 
 
 def best_options(rate, choices):
-    """Start from the first of each list of choices, and keep any other that raises `rate`."""
+    """Start from the first of each list of choices, and keep any other that raises `rate`.
+
+    A narrow winner must win a rematch too, or one lucky run could saddle the peer with it.
+    """
     chosen = [options[0] for options in choices]
     if all(len(options) == 1 for options in choices):
         return " ".join(chosen)
@@ -43,8 +47,12 @@ def best_options(rate, choices):
     best = tried(chosen)
     for at, options in enumerate(choices):
         for option in options[1:]:
-            if (result := tried([*chosen[:at], option, *chosen[at + 1 :]])) > best:
-                best, chosen[at] = result, option
+            other = [*chosen[:at], option, *chosen[at + 1 :]]
+            result = tried(other)
+            if best < result < CLEAR_WIN * best:
+                best, result = (best + tried(chosen)) / 2, (result + tried(other)) / 2
+            if result > best:
+                best, chosen = result, other
     return " ".join(chosen)
 
 
