@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+ATTEMPTS, MOST_STOLEN = 3, 0.03
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -37,8 +39,23 @@ def interleave(arms, rounds, warm_up=False):
             arm()
     for turn in range(rounds):
         for name in reversed(arms) if turn % 2 else arms:
-            samples[name].append(arms[name]())
+            samples[name].append(_undisturbed(arms[name]))
     return {name: Figure(tuple(values)) for name, values in samples.items()}
+
+
+def _undisturbed(arm):
+    """Repeat a run from which a virtual machine's host took much time, whatever its result."""
+    for _ in range(ATTEMPTS):
+        before, result, after = _ticks(), arm(), _ticks()
+        spent = [end - start for start, end in zip(before, after, strict=True)]
+        if spent[-1] <= 1 + MOST_STOLEN * sum(spent):
+            break
+    return result
+
+
+def _ticks():
+    """Time in each state of all cores. The last is stolen time."""
+    return [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
 
 
 def seconds(function):

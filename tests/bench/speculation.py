@@ -136,14 +136,15 @@ class Streams:
 def many_streams(benches, questions, rounds):
     """The shortest prompts, which give drafts the least to copy, and answers of up to 48 tokens.
 
-    A difference of 3% is below a shared machine's drift, so two engines take turns of 50 ms.
+    A difference of 3% is below a shared machine's drift, so two engines take turns of 50 ms, and
+    change sides each round. Short runs get more rounds.
     """
     texts = sorted((text for _, text in questions), key=len)[: len(questions) // 2]
     rows = []
     for name, temperature in {"greedy": 0.0, "temperature 1": 1.0}.items():
-        for streams in (1, 4, 16, 64):
+        for streams, repeats in {1: 2, 4: 4, 16: 4, 64: 2}.items():
             ratios, count = [], max(8, streams)
-            for turn in range(rounds):
+            for turn in range(repeats * rounds):
                 chosen = [
                     texts[(turn + i * len(texts) // count) % len(texts)] for i in range(count)
                 ]
