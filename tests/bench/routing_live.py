@@ -1,7 +1,7 @@
 """Multi-turn chats on two real workers: the default policy, round robin and Ray's own router.
 
-The chats overflow one worker's cache and fit in two. Before the run, the simulator is calibrated
-from the workers and predicts it.
+The chats overflow one worker's cache and fit in two. The simulator is calibrated from the workers
+before the runs, and again during each: the second tells its own error from the machine's drift.
 
 One server has a model on two workers, for the default policy, and the same model twice more on one
 worker each, for the others. Ray's router picks between two stand-in replicas, each of which stays
@@ -39,6 +39,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK, OUTPUT_TOKENS = 16, 16
 CACHE_SHARE = 0.65  # of all the chats' tokens, in one worker's cache
 LOAD = 0.6  # of round robin's capacity
+CALIBRATION_S = 4
 RAY_ROUTER = (
     "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router"
     ":PrefixCacheAffinityRouter"
@@ -169,6 +170,18 @@ async def play(server, choose, turns, speed, salt):
     return mean(ttfts_s), sum(cached) / sum(len(turn.ids) for turn in turns)
 
 
+async def profile_during(run, url, models):
+    """The mean of what the workers measure of themselves until `run` is done."""
+    profiles = []
+    for model in cycle(models):
+        await asyncio.wait([run], timeout=CALIBRATION_S)
+        profiles.append(await asyncio.to_thread(calibrate, url, model))
+        if run.done():
+            break
+    terms = ("step_s", "token_s", "pair_s", "context_s")
+    return profiles[0].model_copy(update={t: mean(getattr(p, t) for p in profiles) for t in terms})
+
+
 async def compare(server, handle, turns, rounds):
     arms, salts, trace = choosers(handle), map(str, count()), as_trace(turns)
     await play(server, arms["ray"], turns[:4], 1, next(salts))
@@ -177,20 +190,27 @@ async def compare(server, handle, turns, rounds):
     profile = calibrate(server.url, "pair")
     speed = LOAD * capacity_speed(trace, profile, 2)
     print(f"{profile}\n{len(turns)} requests over {trace.duration_s / speed:.0f} s", flush=True)
+
+    def simulate(name, profile):
+        policy = "after_ray" if name == "ray" else name
+        return measure(trace, Scenario(profile, 2, policy, speed), Goal())
+
     runs = {name: [] for name in arms}
     for turn in range(rounds):
         for name in reversed(arms) if turn % 2 else arms:
-            runs[name].append(await play(server, arms[name], turns, speed, next(salts)))
+            run = asyncio.create_task(play(server, arms[name], turns, speed, next(salts)))
+            models = ["pair"] if name == "predicted_time" else ["0", "1"]
+            during = await profile_during(run, server.url, models)
+            runs[name].append((*run.result(), simulate(name, during).ttft_mean_s))
             print(name, *(f"{figure:.3f}" for figure in runs[name][-1]), flush=True)
-    print(f"Afterwards: {calibrate(server.url, 'pair')}")
     rows = []
     for name, figures in runs.items():
-        ttft_s, hit_rate = map(mean, zip(*figures, strict=True))
-        policy = "after_ray" if name == "ray" else name
-        guess = measure(trace, Scenario(profile, 2, policy, speed), Goal())
-        times = (f"{1000 * seconds:.0f} ms" for seconds in (ttft_s, guess.ttft_mean_s))
-        rows.append((name, *times, f"{hit_rate:.1%}", f"{guess.hit_rate:.1%}"))
-    print_table(("Policy", "Mean TTFT", "Predicted", "Hit rate", "Predicted"), rows)
+        ttft_s, hit_rate, during_s = map(mean, zip(*figures, strict=True))
+        before = simulate(name, profile)
+        times = (f"{1000 * seconds:.0f} ms" for seconds in (ttft_s, before.ttft_mean_s, during_s))
+        rows.append((name, *times, f"{hit_rate:.1%}", f"{before.hit_rate:.1%}"))
+    header = ("Policy", "Mean TTFT", "Calibrated before", "During", "Hit rate", "Simulated")
+    print_table(header, rows)
 
 
 def main():
@@ -198,7 +218,7 @@ def main():
     parser.add_argument("spec_bench", help="Spec-Bench's question.jsonl")
     parser.add_argument("--chats", type=int, default=12)
     parser.add_argument("--turns", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     logging.disable(logging.INFO)
     turns = make_turns(options.spec_bench, options.chats, options.turns, Random(0))
