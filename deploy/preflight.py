@@ -1,12 +1,16 @@
 """Finds, before Ray starts, what would otherwise fail in a replica."""
 
+from typing import cast
+
 from ray._common.utils import get_system_memory
 from ray.serve.schema import HTTPOptionsSchema
 
 from ..configs.encoder import EncoderSettings
 from ..configs.keys import ConfigError
 from ..configs.settings import ModelSettings, Settings
+from ..router.api.model import GeneratingModel
 from ..router.listener import bind
+from ..router.service import Generator
 from ..workers.assembly import describe_models
 from ..workers.models.checkpoint import Checkpoint
 from ..workers.sizing import CPU_CACHE_GB
@@ -28,6 +32,8 @@ def check(settings: Settings, http: HTTPOptionsSchema, hardware: Hardware) -> No
             f"the workers' weights and caches need {needed / GIB:.1f} GiB, but there is "
             f"{memory / GIB:.1f} GiB of memory; lower `workers` or `kv_cache_gb`"
         )
+    for model in settings.models:  # a router's view of it checks `requests`, and needs no workers
+        GeneratingModel(model.name, model, model.requests, cast(Generator, None), model.images)
 
 
 def _check_reservations(settings: Settings, hardware: Hardware) -> None:

@@ -76,6 +76,8 @@ def test_a_busy_port_gives_one_line_and_a_failing_status():
         ({"device": "cuda"}, "no GPU"),
         ({"device": "cuda", "gpus_per_worker": 1}, "need 1 GPUs, but there are 0"),
         ({"cpus_per_worker": 3}, "need 3 CPUs, but there are 2"),
+        ({"requests": {"defaults": {"tools": [{}]}}}, r"requests.defaults: tools\[0\]"),
+        ({"requests": {"end_token_ids": [9000]}}, "end_token_ids holds 9000"),
     ],
 )
 def test_what_cannot_work_is_found_before_ray_starts(tiny_model, model, message):
