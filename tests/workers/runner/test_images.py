@@ -145,7 +145,7 @@ def test_a_burst_about_one_image_encodes_it_once(start, ask):
 
 @exact
 @pytest.mark.parametrize("fields", [{"n": 2, "temperature": 1.0}, {"beams": Beams(2)}])
-def test_preempted_forks_with_images_answer_as_alone(start, ask, fields):
+def test_preempted_forks_with_images_answer_as_alone(start, ask, steady_clock, fields):
     requests = [ask(image, "What?", max_tokens=60, **fields) for image in (A, B)]
     roomy, tight = start(), start(kv_cache_gb=20 * 16 * 1024 / 2**30)
     alone = [one(roomy, request).deltas for request in requests]
