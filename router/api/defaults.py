@@ -4,7 +4,7 @@ from typing import Any
 
 from ...configs.api import Defaults
 from .body import validated
-from .schemas import ChatBody, CompletionBody, Generation
+from .schemas import ChatBody, CompletionBody, Generation, Tool
 from .template import effort_variables
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -31,13 +31,16 @@ class RouteDefaults:
             | _as_fields(CompletionBody, values | {"prompt": ""}, "prompt")
         )
 
+    def tools(self, given: list[Tool] | None) -> list[Tool] | None:
+        return self.chat.get("tools") if given is None else given
+
     def missing_from(self, body: Generation) -> dict[str, Any]:
         if not isinstance(body, ChatBody):
             return _without(self.completion, body.model_fields_set)
         unwanted = set(body.model_fields_set)
         if body.logprobs is False:
             unwanted.add("top_logprobs")
-        if not (self.chat.get("tools") if body.tools is None else body.tools):
+        if not self.tools(body.tools):
             unwanted.add("tool_choice")
         return _without(self.chat, unwanted)
 

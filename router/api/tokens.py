@@ -66,7 +66,7 @@ def _tokens(
         if body.add_special_tokens is False:
             return model.tokenizer.encode(text)
         return model.tokenizer.encode_prompt(text, templated=False)
-    tools = model.defaults.chat.get("tools") if body.tools is None else body.tools
+    tools = model.defaults.tools(body.tools)
     check_count("tools", len(tools or ()), limits.tools)
     variables = model.template_variables(body.chat_template_kwargs)
     prompted = body.add_generation_prompt is not False
