@@ -16,16 +16,16 @@ from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
 from ..workers.protocol.garbage import calm_collector
-from ..workers.protocol.link import Address
+from ..workers.transport.link import Address
 from . import cluster
-from .adapters import AdapterRegistry
-from .balancer import Balancer
+from .api.listener import Listener
 from .dispatch.dispatcher import Dispatcher
+from .dispatch.encoders import EncoderClient, EncoderInstruments
 from .dispatch.meter import Instruments, Meter, request_log
-from .encoders import EncoderClient, EncoderInstruments
-from .listener import Listener
-from .metrics import Page
-from .policies import POLICIES
+from .dispatch.metrics import Page
+from .frontend.adapters import AdapterRegistry
+from .routing.balancer import Balancer
+from .routing.policies import POLICIES
 
 if TYPE_CHECKING:
     from .api.model import GeneratingModel

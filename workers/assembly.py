@@ -15,12 +15,12 @@ from .engine.drafting.lookup import History, LookupDrafter
 from .engine.drafting.model import ModelDrafter
 from .engine.drafting.speculator import Speculator
 from .engine.engine import Engine, Parts
-from .engine.grammar import GrammarCompiler
-from .engine.search import Vocabulary
+from .engine.search.base import Vocabulary
+from .engine.search.grammar import GrammarCompiler
 from .engine.warmup import calibrate
 from .models.checkpoint import Checkpoint, ModelError, read_json
 from .models.decoder import Decoder
-from .models.families import Description, describe
+from .models.families import ModelSpec, describe
 from .models.lora import check_adapters
 from .models.weights import load_weights
 from .protocol.card import Capacity, WorkerCard
@@ -82,7 +82,7 @@ def build_engine(
     return Engine(WorkerCard(identity, capacities[0], size, kernels.name, targets), parts)
 
 
-def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, Description]]:
+def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpec]]:
     """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
     target = Checkpoint.open(settings.model, settings.revision)
     model = describe(target)

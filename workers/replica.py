@@ -7,9 +7,9 @@ import ray
 from ray import serve
 
 from ..configs.settings import ModelSettings
-from .host import WorkerHost
 from .protocol.garbage import calm_collector
-from .protocol.link import Address
+from .transport.host import WorkerHost
+from .transport.link import Address
 
 
 class WorkerReplica:

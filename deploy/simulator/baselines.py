@@ -6,14 +6,14 @@ from functools import partial
 from itertools import takewhile
 from random import Random
 
-from ...router.policies import POLICIES, Policy, Situation, least_loaded
+from ...router.routing.policies import POLICIES, Policy, RoutingContext, least_loaded
 
 LLM_D_MATCH = 0.8
 LLM_D_PATIENCE_S = 2.0
 RAY_MATCH = 0.1
 
 # Costs from the share of the prompt that each worker was sent before, and its remembered blocks.
-Rule = Callable[[Situation, list[float], list[int]], Sequence[float]]
+Rule = Callable[[RoutingContext, list[float], list[int]], Sequence[float]]
 
 
 class PastPrompts:
@@ -24,36 +24,36 @@ class PastPrompts:
         self._rng = rng
         self._sent: defaultdict[str, set[bytes]] = defaultdict(set)
 
-    def __call__(self, situation: Situation) -> list[float]:
-        demand = situation.demand
-        sent = [self._sent[candidate.worker_id] for candidate in situation.candidates]
+    def __call__(self, context: RoutingContext) -> list[float]:
+        demand = context.demand
+        sent = [self._sent[candidate.worker_id] for candidate in context.candidates]
         depths = [len(list(takewhile(blocks.__contains__, demand.hashes))) for blocks in sent]
-        matches = [depth * situation.block_size / demand.prompt_tokens for depth in depths]
-        costs = self._rule(situation, matches, [len(blocks) for blocks in sent])
+        matches = [depth * context.block_size / demand.prompt_tokens for depth in depths]
+        costs = self._rule(context, matches, [len(blocks) for blocks in sent])
         chosen = min(range(len(sent)), key=lambda at: (costs[at], self._rng.random()))
         sent[chosen].update(demand.hashes)
         return [at != chosen for at in range(len(sent))]
 
 
-def after_ray(situation: Situation, matches: list[float], sizes: list[int]) -> Sequence[float]:
+def after_ray(context: RoutingContext, matches: list[float], sizes: list[int]) -> Sequence[float]:
     return [-match for match in matches] if max(matches) >= RAY_MATCH else sizes
 
 
 def after_sglang(
-    situation: Situation,
+    context: RoutingContext,
     matches: list[float],
     sizes: list[int],
     gap: int = 64,
     ratio: float = 1.5,
     threshold: float = 0.3,
 ) -> list[float]:
-    loads = least_loaded(situation)
+    loads = least_loaded(context)
     imbalanced = max(loads) - min(loads) > gap and max(loads) > ratio * min(loads)
     return loads if imbalanced or max(matches) <= threshold else [-match for match in matches]
 
 
-def after_llm_d(situation: Situation) -> list[float]:
-    candidates, enough = situation.candidates, LLM_D_MATCH * situation.demand.prompt_tokens
+def after_llm_d(context: RoutingContext) -> list[float]:
+    candidates, enough = context.candidates, LLM_D_MATCH * context.demand.prompt_tokens
     waits_s = [c.load.prefill_tokens * c.load.rates.token_s for c in candidates]
     longest_s = min(waits_s) + LLM_D_PATIENCE_S
     kept = [
@@ -67,20 +67,20 @@ def after_llm_d(situation: Situation) -> list[float]:
     ]
 
 
-def after_dynamo(situation: Situation) -> list[float]:
-    demand = situation.demand
+def after_dynamo(context: RoutingContext) -> list[float]:
+    demand = context.demand
     return [
-        (c.load.prefill_tokens + demand.prompt_tokens - c.cached_tokens) / situation.block_size
+        (c.load.prefill_tokens + demand.prompt_tokens - c.cached_tokens) / context.block_size
         + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.account.bookings]))
-        for c in situation.candidates
+        for c in context.candidates
     ]
 
 
-def after_lmetric(situation: Situation) -> list[float]:
+def after_lmetric(context: RoutingContext) -> list[float]:
     return [
-        (c.load.prefill_tokens + situation.demand.prompt_tokens - c.cached_tokens)
+        (c.load.prefill_tokens + context.demand.prompt_tokens - c.cached_tokens)
         * (c.load.running + c.load.waiting + 1)
-        for c in situation.candidates
+        for c in context.candidates
     ]
 
 

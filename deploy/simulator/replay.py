@@ -7,9 +7,9 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from ...router.balancer import Balancer
-from ...router.ledger import Booking, Demand
-from ...workers.engine.sequence import Job
+from ...router.routing.balancer import Balancer
+from ...router.routing.ledger import Booking, Demand
+from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity
 from ...workers.protocol.events import Report
 from .baselines import make_policy
@@ -134,13 +134,16 @@ class Replay:
 
     def _turn(self, worker: Worker, now_s: float) -> None:
         started, finished = worker.end_run()
-        for job in started:
-            served = self._served(job)
-            served.first_token_at_s, served.cached_tokens = now_s, job.cached_tokens or 0
-        for job in finished:
-            self._served(job).finished_at_s = now_s
+        for seq_group in started:
+            served = self._served(seq_group)
+            served.first_token_at_s, served.cached_tokens = now_s, seq_group.cached_tokens or 0
+        for seq_group in finished:
+            self._served(seq_group).finished_at_s = now_s
         self._held[worker.id] -= len(finished)
-        changed = ([self._served(job) for job in jobs] for jobs in (started, finished))
+        changed = (
+            [self._served(seq_group) for seq_group in seq_groups]
+            for seq_groups in (started, finished)
+        )
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
         self._news.append(_News(now_s + REPORT_DELAY_S, worker.report(), *changed))
@@ -157,5 +160,5 @@ class Replay:
         if worker.ends_at_s is not None:
             heappush(self._ends, (worker.ends_at_s, worker.id))
 
-    def _served(self, job: Job) -> Served:
-        return self.served[int(job.request.id)]
+    def _served(self, seq_group: SequenceGroup) -> Served:
+        return self.served[int(seq_group.request.id)]

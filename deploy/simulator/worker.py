@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from ...router.ledger import prefill_pairs
+from ...router.routing.ledger import prefill_pairs
 from ...workers.engine.scheduler import Plan, Scheduler
-from ...workers.engine.sequence import Job
+from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity
 from ...workers.protocol.events import Rates, Report
 from ...workers.protocol.hashing import BlockHasher
@@ -42,45 +42,45 @@ class Worker:
         self.work_s = 0.0  # time in steps, without their fixed cost
         self.ends_at_s: float | None = None
         self._rates = rates
-        self._inbox: list[Job] = []
+        self._inbox: list[SequenceGroup] = []
         self._reports = 0
         self._plan = Plan(0)
         self._steps = 0
         self._began_at_s = self._first_step_s = 0.0
 
     def submit(self, request_id: str, arrival: Arrival, now_s: float) -> None:
-        """The job joins when the step in progress ends, so the run may now end sooner."""
+        """The request joins when the step in progress ends, so the run may now end sooner."""
         request = Request(request_id, TOKEN * arrival.prompt_tokens, Stops(arrival.output_tokens))
         block_size = self.scheduler.capacity.block_size
         hasher = _TraceHasher(arrival.hashes, request_id.encode(), block_size)
-        job = Job(request, cast(BlockHasher, hasher))
-        job.add_sequence()
-        self._inbox.append(job)
+        seq_group = SequenceGroup(request, cast(BlockHasher, hasher))
+        seq_group.add_sequence()
+        self._inbox.append(seq_group)
         if self.ends_at_s is None:
             self._plan, self._steps, self.ends_at_s = Plan(0), 0, now_s
         elif self._steps > 1:
             self._steps = bisect_left(range(self._steps), now_s, lo=1, key=self._end_of)
             self.ends_at_s = self._end_of(self._steps)
 
-    def end_run(self) -> tuple[list[Job], list[Job]]:
-        """Commit the run. Returns the jobs that got their first token, and those that finished."""
+    def end_run(self) -> tuple[list[SequenceGroup], list[SequenceGroup]]:
+        """Commit the run. Returns those that got their first token, and those that finished."""
         started, finished = [], []
         steps, scheduler = self._steps, self.scheduler
         for sequence, count in zip(self._plan.sequences, self._plan.counts, strict=True):
-            job, tokens = sequence.job, sequence.tokens
+            seq_group, tokens = sequence.seq_group, sequence.tokens
             computed = sequence.computed + count * steps
             if computed >= len(tokens):
-                if len(tokens) == len(job.request.prompt):
-                    started.append(job)
+                if len(tokens) == len(seq_group.request.prompt):
+                    started.append(seq_group)
                 tokens.extend(TOKEN * steps)
             scheduler.advance(sequence, computed)
-            if len(tokens) == len(job.request.prompt) + job.request.stops.max_tokens:
-                scheduler.remove(job)
-                finished.append(job)
+            if len(tokens) == len(seq_group.request.prompt) + seq_group.request.stops.max_tokens:
+                scheduler.remove(seq_group)
+                finished.append(seq_group)
         if steps:
             self.work_s += self._end_of(steps) - self._began_at_s - steps * self._rates.step_s
-        for job in self._inbox:
-            scheduler.add(job)
+        for seq_group in self._inbox:
+            scheduler.add(seq_group)
         self._inbox.clear()
         self.ends_at_s = None
         return started, finished
@@ -94,7 +94,7 @@ class Worker:
         pairs = context = 0
         steps = scheduler.capacity.block_size
         for sequence, count in zip(plan.sequences, plan.counts, strict=True):
-            start, request = sequence.computed, sequence.job.request
+            start, request = sequence.computed, sequence.seq_group.request
             if count == 1 and start + 1 == len(sequence.tokens) > len(request.prompt):
                 context += start + 1
                 last = len(request.prompt) + request.stops.max_tokens - 1

@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ...workers.protocol.errors import InvalidRequest
-from ..adapters import MAX_NAME_LENGTH, AdapterRegistry
+from ..frontend.adapters import MAX_NAME_LENGTH, AdapterRegistry
 from .body import Body, read_body
 from .catalog import Catalog
 from .checks import shown

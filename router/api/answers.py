@@ -9,7 +9,7 @@ from typing import Any
 from ...workers.protocol.errors import TimedOut
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
-from ..service import Generator
+from ..frontend.service import Generator
 
 _PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 
 from ...configs.api import ApiSettings
-from ..adapters import AdapterRegistry
+from ..frontend.adapters import AdapterRegistry
 from . import adapters, chat, completions, encoders, status, tokens
 from .access import AdminKey, ApiKey
 from .catalog import Catalog, Served

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
-from ..adapters import AdapterRegistry
+from ..frontend.adapters import AdapterRegistry
 from .catalog import Catalog
 from .operations import Operations
 

@@ -115,7 +115,7 @@ class Job(Generic[Given]):
         if bound := self.model.settings.bounds.prompt_tokens:
             check_count(field, len(prompt), bound, "tokens")
         check_token_ids(field, prompt, self.card.vocabulary)
-        room = capacity.most_new_tokens(len(prompt), common.width)
+        room = capacity.most_new_tokens(len(prompt), common.num_sequences)
         least, most = lengths_of(self.body, self.model, room)
         stops = replace(common.stops, min_tokens=least, max_tokens=most)
         request = replace(common, prompt=prompt, media=media, stops=stops)

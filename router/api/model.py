@@ -11,7 +11,7 @@ from ...configs.base import Checkpointed
 from ...configs.images import ImageSettings
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter
-from ..service import Generator
+from ..frontend.service import Generator
 from .defaults import RouteDefaults
 from .grammars import Grammar
 from .reasoning import CLOSER, Thinking

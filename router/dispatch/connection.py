@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
-from ...workers.protocol import link
 from ...workers.protocol.events import Load, Stats
-from .flight import Flight
+from ...workers.transport import link
+from .request_state import RequestState
 
 SILENT_BEATS = 10  # missed in a row, after which the worker counts as frozen
 
@@ -23,7 +23,7 @@ class Connection:
         self.address = address
         self.id = address.worker_id
         self.state = "joining"
-        self.flights: dict[str, Flight] = {}  # by attempt, oldest first
+        self.requests: dict[str, RequestState] = {}  # by attempt, oldest first
         self.snapshot_due = False
         self._reader, self._writer = reader, writer
         self._missed_beats = 0

@@ -4,17 +4,17 @@ import asyncio
 from dataclasses import replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
-from ...workers.protocol import link
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import Overloaded, RequestError, TimedOut, Unavailable
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
-from ..balancer import Balancer
-from ..ledger import Demand
+from ...workers.transport import link
+from ..routing.balancer import Balancer
+from ..routing.ledger import Demand
 from .connection import Connection
 from .fleet import Discover, Fleet
-from .flight import Attempt, Flight
 from .meter import Meter
+from .request_state import Attempt, RequestState
 
 # Workers serve in order, so of the requests that a lost one never answered, only the oldest few
 # can have killed it. One that is among them three times in a row goes no further.
@@ -39,132 +39,132 @@ class Dispatcher:
         self._max_requests = model.max_requests
         self._failover = failover
         self._meter = meter
-        self._parked: dict[Flight, asyncio.TimerHandle] = {}  # until a worker is ready
+        self._parked: dict[RequestState, asyncio.TimerHandle] = {}  # until a worker is ready
 
     async def card(self) -> WorkerCard:
         return self._card
 
-    async def generate(self, request: Request, timeout_s: float | None) -> Flight:
-        flight = Flight(request, Demand.of(request, self._card.identity), self._end)
+    async def generate(self, request: Request, timeout_s: float | None) -> RequestState:
+        state = RequestState(request, Demand.of(request, self._card.identity), self._end)
         if timeout_s is not None:
             error = TimedOut("The request did not finish within its timeout.", "timeout")
-            flight.timeout = asyncio.get_running_loop().call_later(
-                timeout_s, self._end, flight, error
+            state.timeout = asyncio.get_running_loop().call_later(
+                timeout_s, self._end, state, error
             )
-        self._place(flight)
+        self._place(state)
         try:
-            await flight.accepted()
+            await state.accepted()
         except BaseException:
-            flight.close()
+            state.close()
             raise
-        return flight
+        return state
 
     def joined(self) -> None:
         cards = [worker.address.card for worker in self.fleet.workers.values()]
         self._card = min(cards, key=lambda card: card.capacity.blocks)  # so any can take over
         parked, self._parked = self._parked, {}
-        for flight, deadline in parked.items():
+        for state, deadline in parked.items():
             deadline.cancel()
-            self._place(flight)
+            self._place(state)
 
     def heard(self, worker: Connection, update: link.Update) -> None:
-        if update.accepted and (flight := worker.flights.get(update.accepted)):
-            flight.accept(worker.id)
+        if update.accepted and (state := worker.requests.get(update.accepted)):
+            state.accept(worker.id)
         for output in update.outputs:
-            if flight := worker.flights.get(output.request_id):
+            if state := worker.requests.get(output.request_id):
                 if output.error:
-                    self._fail(flight, worker, output.error)
+                    self._fail(state, worker, output.error)
                 else:
-                    self._advance(flight, output)
+                    self._advance(state, output)
 
     def lost(self, worker: Connection) -> None:
-        flights = list(worker.flights.values())
-        for flight in [f for f in flights if f.attempt and not f.attempt.answered][:SUSPECTS]:
-            flight.suspicion += 1
-        for flight in flights:
-            self._move(flight)
+        requests = list(worker.requests.values())
+        for state in [f for f in requests if f.attempt and not f.attempt.answered][:SUSPECTS]:
+            state.suspicion += 1
+        for state in requests:
+            self._move(state)
 
-    def _place(self, flight: Flight) -> None:
+    def _place(self, state: RequestState) -> None:
         ready = self.fleet.ready
-        moved = flight.moves > 0
+        moved = state.moves > 0
         allowed = [
             worker.id
             for worker in ready
-            if worker.id not in flight.refused_by
-            and (moved or len(worker.flights) < self._max_requests)
+            if worker.id not in state.refused_by
+            and (moved or len(worker.requests) < self._max_requests)
         ]
-        flight.attempts += 1
-        attempt_id = f"{flight.transcript.request.id}/{flight.attempts}"
-        if booking := self.balancer.book(replace(flight.demand, id=attempt_id), allowed):
-            flight.attempt = Attempt(attempt_id, booking)
+        state.attempts += 1
+        attempt_id = f"{state.transcript.request.id}/{state.attempts}"
+        if booking := self.balancer.book(replace(state.demand, id=attempt_id), allowed):
+            state.attempt = Attempt(attempt_id, booking)
             worker = self.fleet.workers[booking.worker_id]
-            worker.flights[attempt_id] = flight
-            worker.send(link.Submit(flight.transcript.remainder(attempt_id), moved))
+            worker.requests[attempt_id] = state
+            worker.send(link.Submit(state.transcript.remainder(attempt_id), moved))
         elif not ready and (moved or len(self._parked) < self._max_requests):
             wait_s = self._failover.worker_wait_s
             error = Unavailable(f"No worker for {self.name!r} was ready within {wait_s:g} seconds.")
-            self._parked[flight] = asyncio.get_running_loop().call_later(
-                wait_s, self._end, flight, error
+            self._parked[state] = asyncio.get_running_loop().call_later(
+                wait_s, self._end, state, error
             )
         else:
-            self._end(flight, Overloaded(f"The queue for {self.name!r} is full; try again soon."))
+            self._end(state, Overloaded(f"The queue for {self.name!r} is full; try again soon."))
 
-    def _advance(self, flight: Flight, output: Output) -> None:
-        attempt, transcript = flight.attempt, flight.transcript
+    def _advance(self, state: RequestState, output: Output) -> None:
+        attempt, transcript = state.attempt, state.transcript
         assert attempt
         if not attempt.answered:
-            attempt.answered, flight.suspicion = True, 0
+            attempt.answered, state.suspicion = True, 0
             self.balancer.first_token(attempt.booking)
         try:
             transcript.record(output)
         except RequestError as error:
-            self._end(flight, error)
+            self._end(state, error)
             return
-        self._meter.output(flight, output, attempt.booking.cached_tokens)
-        flight.put(output)
+        self._meter.output(state, output, attempt.booking.cached_tokens)
+        state.put(output)
         if output.finished:
-            self._withdraw(flight, transcript.tokens)
-            self._end(flight, finished=True)
+            self._withdraw(state, transcript.tokens)
+            self._end(state, finished=True)
 
-    def _fail(self, flight: Flight, worker: Connection, error: RequestError) -> None:
+    def _fail(self, state: RequestState, worker: Connection, error: RequestError) -> None:
         if isinstance(error, Overloaded):  # other routers have filled it
-            flight.refused_by.add(worker.id)
-            self._withdraw(flight)
-            self._place(flight)
+            state.refused_by.add(worker.id)
+            self._withdraw(state)
+            self._place(state)
         elif isinstance(error, Unavailable):
-            self._move(flight)
+            self._move(state)
         else:
-            self._end(flight, error)
+            self._end(state, error)
 
-    def _move(self, flight: Flight) -> None:
-        self._withdraw(flight)
-        if flight.moves >= self._failover.max_moves or flight.suspicion >= MAX_SUSPICION:
-            message = f"The request was given up after the loss of {flight.moves + 1} workers."
-            self._end(flight, Unavailable(message))
+    def _move(self, state: RequestState) -> None:
+        self._withdraw(state)
+        if state.moves >= self._failover.max_moves or state.suspicion >= MAX_SUSPICION:
+            message = f"The request was given up after the loss of {state.moves + 1} workers."
+            self._end(state, Unavailable(message))
         else:
-            flight.moves += 1
-            flight.refused_by.clear()
+            state.moves += 1
+            state.refused_by.clear()
             self._meter.failover()
-            self._place(flight)
+            self._place(state)
 
-    def _withdraw(self, flight: Flight, output_tokens: int | None = None) -> None:
-        """Take the flight off its worker. `output_tokens` says that it ran to its end there."""
-        if attempt := flight.attempt:
-            flight.attempt = None
+    def _withdraw(self, state: RequestState, output_tokens: int | None = None) -> None:
+        """Take the request off its worker. `output_tokens` says that it ran to its end there."""
+        if attempt := state.attempt:
+            state.attempt = None
             self.balancer.release(attempt.booking, output_tokens)
             if worker := self.fleet.workers.get(attempt.booking.worker_id):
-                del worker.flights[attempt.id]
+                del worker.requests[attempt.id]
                 if output_tokens is None:
                     worker.send(link.Cancel(attempt.id))
 
     def _end(
-        self, flight: Flight, error: RequestError | None = None, *, finished: bool = False
+        self, state: RequestState, error: RequestError | None = None, *, finished: bool = False
     ) -> None:
         """With neither an error nor `finished`, the reader has gone."""
-        if flight.ended:
+        if state.ended:
             return
-        self._withdraw(flight)
-        if deadline := self._parked.pop(flight, None):
+        self._withdraw(state)
+        if deadline := self._parked.pop(state, None):
             deadline.cancel()
-        flight.end(error)
-        self._meter.ended(flight, error, finished)
+        state.end(error)
+        self._meter.ended(state, error, finished)

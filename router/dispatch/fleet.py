@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from ...workers.protocol import link
-from ..balancer import Balancer
+from ...workers.transport import link
+from ..routing.balancer import Balancer
 from .connection import Connection
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Fleet:
             if worker := self.workers.pop(worker_id, None):
                 if worker.state != "draining" and self._search:
                     logger.warning(
-                        "Lost worker %s with %d requests.", worker_id, len(worker.flights)
+                        "Lost worker %s with %d requests.", worker_id, len(worker.requests)
                     )
                 self._observer.lost(worker)
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from ...workers.protocol.errors import RequestError
 from ...workers.protocol.outputs import Output
-from .flight import Flight
+from .request_state import RequestState
 
 request_log = logging.getLogger("prefixserve.requests")
 
@@ -58,51 +58,51 @@ class Meter:
         self._histograms = {name: h.labels(model) for name, h in instruments.histograms.items()}
         self._outcomes = {name: instruments.requests.labels(model, name) for name in OUTCOMES}
 
-    def output(self, flight: Flight, output: Output, predicted_cached_tokens: int) -> None:
+    def output(self, state: RequestState, output: Output, predicted_cached_tokens: int) -> None:
         counters = self._counters
         if prefill := output.prefill:
-            flight.first_output_at = time.monotonic()
-            counters["prompt_tokens"].inc(flight.demand.prompt_tokens)
+            state.first_output_at = time.monotonic()
+            counters["prompt_tokens"].inc(state.demand.prompt_tokens)
             counters["cached_tokens"].inc(prefill.cached_tokens)
             counters["predicted_cached_tokens"].inc(predicted_cached_tokens)
             self._histograms["queue_wait"].observe(prefill.queue_s)
             self._histograms["time_to_first_token"].observe(
-                flight.first_output_at - flight.arrived_at
+                state.first_output_at - state.arrived_at
             )
         counters["generation_tokens"].inc(sum(len(delta.token_ids) for delta in output.deltas))
 
     def failover(self) -> None:
         self._counters["failovers"].inc()
 
-    def ended(self, flight: Flight, error: RequestError | None, finished: bool) -> None:
-        now, transcript = time.monotonic(), flight.transcript
+    def ended(self, state: RequestState, error: RequestError | None, finished: bool) -> None:
+        now, transcript = time.monotonic(), state.transcript
         if finished:
             outcome = transcript.finish_reason
-            self._histograms["request_duration"].observe(now - flight.arrived_at)
+            self._histograms["request_duration"].observe(now - state.arrived_at)
             later_tokens = transcript.tokens / transcript.request.n - 1
-            if flight.first_output_at and later_tokens > 0:
-                per_token_s = (now - flight.first_output_at) / later_tokens
+            if state.first_output_at and later_tokens > 0:
+                per_token_s = (now - state.first_output_at) / later_tokens
                 self._histograms["time_per_output_token"].observe(per_token_s)
         else:
             outcome = _FAILURES.get(error.status, "error") if error else "cancelled"
         self._outcomes[outcome].inc()
         if request_log.isEnabledFor(logging.INFO):
-            self._log(flight, outcome, now)
+            self._log(state, outcome, now)
 
-    def _log(self, flight: Flight, outcome: str, now: float) -> None:
-        prefill, first = flight.transcript.prefill, flight.first_output_at
+    def _log(self, state: RequestState, outcome: str, now: float) -> None:
+        prefill, first = state.transcript.prefill, state.first_output_at
         line = {
             "time": round(time.time(), 3),
-            "id": flight.transcript.request.id,
+            "id": state.transcript.request.id,
             "model": self._model,
-            "worker": flight.worker_id or None,
+            "worker": state.worker_id or None,
             "outcome": outcome,
-            "prompt_tokens": flight.demand.prompt_tokens,
+            "prompt_tokens": state.demand.prompt_tokens,
             "cached_tokens": prefill.cached_tokens if prefill else 0,
-            "completion_tokens": flight.transcript.tokens,
-            "failovers": flight.moves,
+            "completion_tokens": state.transcript.tokens,
+            "failovers": state.moves,
             "queue_s": round(prefill.queue_s, 4) if prefill else None,
-            "first_token_s": round(first - flight.arrived_at, 4) if first else None,
-            "total_s": round(now - flight.arrived_at, 4),
+            "first_token_s": round(first - state.arrived_at, 4) if first else None,
+            "total_s": round(now - state.arrived_at, 4),
         }
         request_log.info(orjson.dumps(line).decode())

@@ -7,9 +7,9 @@ from random import Random
 
 from measure import interleave, print_table
 
-from prefixserve.router.balancer import Balancer
-from prefixserve.router.ledger import Demand
-from prefixserve.router.policies import predicted_time
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.requests import Request, Stops

@@ -25,7 +25,7 @@ from types import SimpleNamespace
 from measure import print_table, spec_bench
 from transformers import AutoConfig, AutoTokenizer
 
-from prefixserve.deploy.isolation import LEAN_RAY, isolated_environment
+from prefixserve.deploy.cli.isolation import LEAN_RAY, isolated_environment
 from prefixserve.deploy.simulator.bounds import capacity_speed
 from prefixserve.deploy.simulator.profile import calibrate
 from prefixserve.deploy.simulator.replay import Scenario

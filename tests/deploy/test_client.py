@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from prefixserve.configs.api import API_KEYS_VARIABLE
-from prefixserve.deploy import client
+from prefixserve.deploy.cli import client
 from prefixserve.workers.protocol.errors import Unavailable
 from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer

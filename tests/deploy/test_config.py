@@ -5,7 +5,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from prefixserve.configs.keys import ConfigError, parse
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy.config import DEFAULT_CONFIG, application, load
+from prefixserve.deploy.cli.config import DEFAULT_CONFIG, application, load
 from support import manual
 
 TEXT = DEFAULT_CONFIG.read_text()

@@ -1,4 +1,4 @@
-from prefixserve.deploy import config
+from prefixserve.deploy.cli import config
 from prefixserve.deploy.placement import Hardware, place
 
 EXAMPLE = config.DEFAULT_CONFIG.with_name("gpu.yaml")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
-from prefixserve.deploy.config import application, load
+from prefixserve.deploy.cli.config import application, load
 from support.cluster import START_TIMEOUT_S, Endpoint, free_port, wait_for
 from support.nodes import Nodes
 

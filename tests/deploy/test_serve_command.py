@@ -8,7 +8,7 @@ import pytest
 from ray.serve.schema import HTTPOptionsSchema
 
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy import preflight
+from prefixserve.deploy.cli import preflight
 from prefixserve.deploy.placement import Hardware, place
 from support.cluster import ENCODER, Server, free_port, script, wait_for
 

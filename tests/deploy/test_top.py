@@ -5,9 +5,8 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
-from prefixserve.deploy import top
-from prefixserve.deploy.cli import app
-from prefixserve.deploy.client import Failure
+from prefixserve.deploy.cli import app, top
+from prefixserve.deploy.cli.client import Failure
 from support.api_server import ApiServer
 from support.cluster import ENCODER, free_port, script
 

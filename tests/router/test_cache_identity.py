@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from prefixserve.configs.routing import RoutingSettings
-from prefixserve.router.balancer import Balancer
-from prefixserve.router.ledger import Demand
-from prefixserve.router.policies import POLICIES
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.policies import POLICIES
 from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops

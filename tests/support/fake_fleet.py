@@ -7,16 +7,16 @@ from random import Random
 from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
-from prefixserve.router.balancer import Balancer
 from prefixserve.router.dispatch.dispatcher import Dispatcher
 from prefixserve.router.dispatch.meter import Instruments, Meter
-from prefixserve.router.policies import POLICIES
-from prefixserve.workers.host import WorkerHost
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.policies import POLICIES
 from prefixserve.workers.protocol.card import Capacity, WorkerCard
 from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Stats
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.outputs import Delta, Output, Prefill
 from prefixserve.workers.protocol.requests import Request, Sampling, Stops
+from prefixserve.workers.transport.host import WorkerHost
 
 CARD = WorkerCard(
     CacheIdentity("fake", "float32", 16), Capacity(4096, 256, 512, 4096, 16), 1000, "fake"

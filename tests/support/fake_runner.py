@@ -8,7 +8,7 @@ from functools import lru_cache
 from prefixserve.workers.engine.costs import StepCosts, Work
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine, Parts
-from prefixserve.workers.engine.search import Vocabulary
+from prefixserve.workers.engine.search.base import Vocabulary
 from prefixserve.workers.engine.step import Result
 from prefixserve.workers.protocol.card import WorkerCard
 from prefixserve.workers.protocol.hashing import CacheIdentity

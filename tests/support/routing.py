@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import count
 from random import Random
 
-from prefixserve.router.balancer import Balancer
-from prefixserve.router.ledger import Demand
-from prefixserve.router.policies import predicted_time
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
 
 BLOCK = 512

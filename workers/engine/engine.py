@@ -10,15 +10,15 @@ from ..protocol.errors import InvalidRequest, RequestError
 from ..protocol.events import Load, Stats
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
-from .beams import BeamSearch
 from .costs import StepCosts, Work
 from .drafting.speculator import Speculator
 from .features import Turns
-from .grammar import Grammar
-from .samples import Samples
 from .scheduler import Plan, Scheduler
-from .search import Search, Vocabulary
-from .sequence import Job, Sequence
+from .search.base import Search, Vocabulary
+from .search.beams import BeamSearch
+from .search.grammar import Grammar
+from .search.samples import Samples
+from .sequence import Sequence, SequenceGroup
 from .step import Result, Runner, Span, Step
 
 _NO_DRAFTS: list[int] = []
@@ -43,15 +43,15 @@ class Engine:
     def __init__(self, card: WorkerCard, parts: Parts) -> None:
         self.card, self.parts = card, parts
         self.scheduler = Scheduler(card.capacity, parts.max_adapters)
-        self._searches: dict[Job, Search] = {}
-        self._jobs: dict[str, Job] = {}
+        self._searches: dict[SequenceGroup, Search] = {}
+        self._seq_groups: dict[str, SequenceGroup] = {}
         self._turns = Turns()
         self._batch_sizes: Counter[int] = Counter()
         self._sequences, self._busy_s = 0, 0.0
 
     @property
     def idle(self) -> bool:
-        return not self._jobs
+        return not self._seq_groups
 
     @property
     def stats(self) -> Stats:
@@ -74,25 +74,25 @@ class Engine:
         """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
         self._check(request)
         parts = self.parts
-        job = Job(request, self.card.identity.hasher(request))
+        seq_group = SequenceGroup(request, self.card.identity.hasher(request))
         extras = parts.runner.prepare(request)
-        job.features = getattr(extras, "features", None)
+        seq_group.features = getattr(extras, "features", None)
         if request.beams:
-            return BeamSearch(job, parts.vocabulary, extras, request.beams)
+            return BeamSearch(seq_group, parts.vocabulary, extras, request.beams)
         grammar = parts.compile_grammar(request.grammar) if request.grammar else None
-        return Samples(job, parts.vocabulary, extras, grammar)
+        return Samples(seq_group, parts.vocabulary, extras, grammar)
 
     def add(self, search: Search) -> None:
         self.cancel(search.request.id)  # a router may retry here before its cancellation arrives
-        self._jobs[search.request.id] = search.job
-        self._searches[search.job] = search
-        self.scheduler.add(search.job)
+        self._seq_groups[search.request.id] = search.seq_group
+        self._searches[search.seq_group] = search
+        self.scheduler.add(search.seq_group)
 
     def cancel(self, request_id: str) -> None:
-        if job := self._jobs.pop(request_id, None):
-            del self._searches[job]
-            self.parts.speculator.forget(job)
-            self.scheduler.remove(job)
+        if seq_group := self._seq_groups.pop(request_id, None):
+            del self._searches[seq_group]
+            self.parts.speculator.forget(seq_group)
+            self.scheduler.remove(seq_group)
 
     def step(self) -> list[Output]:
         return self.run(self.scheduler.schedule())
@@ -100,16 +100,18 @@ class Engine:
     def run(self, plan: Plan) -> list[Output]:
         started = perf_counter()
         outputs = self._run_step(plan) if plan.sequences else []
-        if (job := plan.unready) and job.features:
+        if (seq_group := plan.unready) and seq_group.features:
             try:
-                self._turns.take(job.features, perf_counter() - started if plan.sequences else None)
+                self._turns.take(
+                    seq_group.features, perf_counter() - started if plan.sequences else None
+                )
             except RequestError as error:
-                self.cancel(job.request.id)
-                outputs.append(Output(job.request.id, finished=True, error=error))
+                self.cancel(seq_group.request.id)
+                outputs.append(Output(seq_group.request.id, finished=True, error=error))
         return outputs
 
     def _run_step(self, plan: Plan) -> list[Output]:
-        searches = [self._searches[sequence.job] for sequence in plan.sequences]
+        searches = [self._searches[sequence.seq_group] for sequence in plan.sequences]
         step = self._build(plan, searches)
         started = perf_counter()
         result = self.parts.runner.run(step)

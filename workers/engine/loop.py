@@ -10,7 +10,7 @@ from ..protocol.events import CacheEvents, Load, Stats
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
 from .engine import Engine
-from .search import Search
+from .search.base import Search
 
 logger = logging.getLogger(__name__)
 

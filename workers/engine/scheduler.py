@@ -8,7 +8,7 @@ from ..cache.pool import BlockPool
 from ..cache.table import BlockTable
 from ..protocol.card import Capacity
 from ..protocol.events import Load, Rates
-from .sequence import Job, Sequence
+from .sequence import Sequence, SequenceGroup
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
-    unready: Job | None = None  # the first that waits for the features of its media
+    unready: SequenceGroup | None = None  # the first that waits for the features of its media
 
 
 class Scheduler:
@@ -29,34 +29,36 @@ class Scheduler:
         self.capacity = capacity
         self.max_adapters = max_adapters
         self.pool = BlockPool(capacity.blocks, len(capacity.windows))
-        self.running: list[Job] = []  # oldest first
-        self.waiting: deque[Job] = deque()
+        self.running: list[SequenceGroup] = []  # oldest first
+        self.waiting: deque[SequenceGroup] = deque()
         self.preemptions = 0
 
     @property
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
-    def add(self, job: Job) -> None:
+    def add(self, seq_group: SequenceGroup) -> None:
         """The request must have passed `Capacity.check`."""
-        for sequence in job.sequences:
+        for sequence in seq_group.sequences:
             sequence.table = BlockTable(self.pool, self.capacity.block_size, self.capacity.windows)
-        blocks = job.sequences[0].table.match(self._shareable_hashes(job))
-        job.expected_tokens = blocks * self.capacity.block_size
-        self.waiting.append(job)
+        blocks = seq_group.sequences[0].table.match(self._shareable_hashes(seq_group))
+        seq_group.expected_tokens = blocks * self.capacity.block_size
+        self.waiting.append(seq_group)
 
-    def remove(self, job: Job) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
-        self._release(job)
-        job.sequences.clear()
+    def remove(self, seq_group: SequenceGroup) -> None:
+        (self.running if seq_group in self.running else self.waiting).remove(seq_group)
+        self._release(seq_group)
+        seq_group.sequences.clear()
 
-    def branch(self, job: Job, pairs: list[tuple[Sequence, list[int]]]) -> list[Sequence]:
+    def branch(
+        self, seq_group: SequenceGroup, pairs: list[tuple[Sequence, list[int]]]
+    ) -> list[Sequence]:
         """Continue each parent with its tokens. One named twice is forked; one not named, freed."""
-        children, unnamed = [], dict.fromkeys(job.sequences)
+        children, unnamed = [], dict.fromkeys(seq_group.sequences)
         for parent, _ in pairs:
             child = parent
             if parent not in unnamed:
-                child = Sequence(job, parent.tokens, parent.hashes[:])
+                child = Sequence(seq_group, parent.tokens, parent.hashes[:])
                 child.table, child.computed = parent.table.fork(), parent.computed
             unnamed.pop(parent, None)
             children.append(child)
@@ -64,20 +66,20 @@ class Scheduler:
             sequence.table.release()
         for child, (_, tokens) in zip(children, pairs, strict=True):
             child.tokens.extend(tokens)
-        job.sequences = children[:]
+        seq_group.sequences = children[:]
         return children
 
     def free(self, sequence: Sequence) -> None:
         sequence.table.release()
-        sequence.job.sequences.remove(sequence)
+        sequence.seq_group.sequences.remove(sequence)
 
     def schedule(self) -> Plan:
         plan = Plan(self.capacity.step_tokens)
         preemptions = self.preemptions
-        for job in self.running:  # preemption shortens this list from its end
+        for seq_group in self.running:  # preemption shortens this list from its end
             copied = len(plan.copies)
-            while not self._plan(job, plan):
-                if self._preempt_newest() is job:
+            while not self._plan(seq_group, plan):
+                if self._preempt_newest() is seq_group:
                     del plan.copies[copied:]
                     break
         if self.waiting and self.preemptions == preemptions:
@@ -96,22 +98,27 @@ class Scheduler:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Record that the first `computed` tokens, all of them committed, have valid KV."""
         sequence.computed = computed
-        job, table, size = sequence.job, sequence.table, self.capacity.block_size
+        seq_group, table, size = sequence.seq_group, sequence.table, self.capacity.block_size
         if computed // size > table.published or table.writable - computed >= size:
-            table.commit(computed, job.hasher.extend(sequence.hashes, sequence.tokens))
-        if computed == job.trunk:
-            self._fork_trunk(job)
+            table.commit(computed, seq_group.hasher.extend(sequence.hashes, sequence.tokens))
+        if computed == seq_group.trunk:
+            self._fork_trunk(seq_group)
 
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
         decoding = context_tokens = 0
-        prefills = [(job.expected_tokens, len(job.sequences[0].tokens)) for job in self.waiting]
-        prefilling = [job.request.id for job in self.waiting]
-        for job in self.running:
-            for sequence in job.sequences if job.trunk is None else job.sequences[:1]:
+        prefills = [
+            (seq_group.expected_tokens, len(seq_group.sequences[0].tokens))
+            for seq_group in self.waiting
+        ]
+        prefilling = [seq_group.request.id for seq_group in self.waiting]
+        for seq_group in self.running:
+            for sequence in (
+                seq_group.sequences if seq_group.trunk is None else seq_group.sequences[:1]
+            ):
                 length = len(sequence.tokens)
                 if length - sequence.computed > 1:
                     prefills.append((sequence.computed, length))
-                    prefilling.append(job.request.id)
+                    prefilling.append(seq_group.request.id)
                 else:
                     decoding += 1
                     context_tokens += length
@@ -131,10 +138,10 @@ class Scheduler:
             max_sequences=self.capacity.sequences,
         )
 
-    def _plan(self, job: Job, plan: Plan) -> bool:
-        """Add what the budget allows of a job. If blocks run out, only its copies stay planned."""
-        trunk, planned = job.trunk, len(plan.counts)
-        for sequence in job.sequences if trunk is None else job.sequences[:1]:
+    def _plan(self, seq_group: SequenceGroup, plan: Plan) -> bool:
+        """Add what the budget allows of a request. If blocks run out, only its copies stay."""
+        trunk, planned = seq_group.trunk, len(plan.counts)
+        for sequence in seq_group.sequences if trunk is None else seq_group.sequences[:1]:
             start, table = sequence.computed, sequence.table
             end = min(trunk or len(sequence.tokens), start + plan.budget)
             if end == start:
@@ -148,76 +155,84 @@ class Scheduler:
             plan.budget -= end - start
         return True
 
-    def _preempt_newest(self) -> Job:
-        job = self.running.pop()
-        job.expected_tokens = job.sequences[0].computed
-        self._release(job)
-        self.waiting.appendleft(job)
+    def _preempt_newest(self) -> SequenceGroup:
+        seq_group = self.running.pop()
+        seq_group.expected_tokens = seq_group.sequences[0].computed
+        self._release(seq_group)
+        self.waiting.appendleft(seq_group)
         self.preemptions += 1
-        return job
+        return seq_group
 
     def _admit(self, plan: Plan) -> None:
-        seats = self.capacity.sequences - sum(job.request.width for job in self.running)
+        seats = self.capacity.sequences - sum(
+            seq_group.request.num_sequences for seq_group in self.running
+        )
         planned = zip(plan.sequences, plan.counts, strict=True)
         computing = {_next_hash(sequence) for sequence, count in planned if count > 1}
-        deferred: list[Job] = []
+        deferred: list[SequenceGroup] = []
         while self.waiting and plan.budget:
-            job = self.waiting[0]
-            if job.request.width > seats or not self._has_adapter_slot(job):
+            seq_group = self.waiting[0]
+            if seq_group.request.num_sequences > seats or not self._has_adapter_slot(seq_group):
                 break
-            hashes = self._shareable_hashes(job)
-            count = job.sequences[0].table.match(hashes)
+            hashes = self._shareable_hashes(seq_group)
+            count = seq_group.sequences[0].table.match(hashes)
             if count < len(hashes) and hashes[count] in computing:
                 # This step computes its next block for another request. Wait, and reuse that.
                 deferred.append(self.waiting.popleft())
-            elif job.features and not job.features.ready(count * self.capacity.block_size):
-                plan.unready = plan.unready or job
+            elif seq_group.features and not seq_group.features.ready(
+                count * self.capacity.block_size
+            ):
+                plan.unready = plan.unready or seq_group
                 deferred.append(self.waiting.popleft())
-            elif self._start(job, hashes[:count], plan):
+            elif self._start(seq_group, hashes[:count], plan):
                 self.running.append(self.waiting.popleft())
-                seats -= job.request.width
-                computing.add(_next_hash(job.sequences[0]))
+                seats -= seq_group.request.num_sequences
+                computing.add(_next_hash(seq_group.sequences[0]))
             else:
                 break
         self.waiting.extendleft(reversed(deferred))
 
-    def _start(self, job: Job, hit: list[bytes], plan: Plan) -> bool:
-        """Run a job only if all its tokens so far fit: a lone first chunk would be preempted."""
-        first, prompt_tokens = job.sequences[0], len(job.request.prompt)
-        new_tokens = max(len(sequence.tokens) for sequence in job.sequences) - prompt_tokens
-        needed = self.capacity.blocks_needed(prompt_tokens, new_tokens, len(job.sequences))
+    def _start(self, seq_group: SequenceGroup, hit: list[bytes], plan: Plan) -> bool:
+        """Run a request only if all its tokens so far fit: a lone first chunk would be preempted."""
+        first, prompt_tokens = seq_group.sequences[0], len(seq_group.request.prompt)
+        new_tokens = max(len(sequence.tokens) for sequence in seq_group.sequences) - prompt_tokens
+        needed = self.capacity.blocks_needed(prompt_tokens, new_tokens, len(seq_group.sequences))
         first.table.adopt(hit)
         first.computed = cached = len(hit) * self.capacity.block_size
-        job.trunk = job.shared_length() if len(job.sequences) > 1 else None
-        if cached == job.trunk:
-            self._fork_trunk(job)
-        if needed - len(first.table) > self.pool.available or not self._plan(job, plan):
-            self._release(job)
+        seq_group.trunk = seq_group.shared_length() if len(seq_group.sequences) > 1 else None
+        if cached == seq_group.trunk:
+            self._fork_trunk(seq_group)
+        if needed - len(first.table) > self.pool.available or not self._plan(seq_group, plan):
+            self._release(seq_group)
             return False
-        if job.cached_tokens is None:
-            job.cached_tokens, job.admitted_at = min(cached, prompt_tokens), monotonic()
+        if seq_group.cached_tokens is None:
+            seq_group.cached_tokens, seq_group.admitted_at = min(cached, prompt_tokens), monotonic()
         return True
 
-    def _shareable_hashes(self, job: Job) -> list[bytes]:
-        first, tokens = job.sequences[0], job.shared_length()
-        if job.reusable_tokens is not None:
-            tokens = min(tokens, job.reusable_tokens)
-        return job.hasher.extend(first.hashes, first.tokens)[: tokens // self.capacity.block_size]
+    def _shareable_hashes(self, seq_group: SequenceGroup) -> list[bytes]:
+        first, tokens = seq_group.sequences[0], seq_group.shared_length()
+        if seq_group.reusable_tokens is not None:
+            tokens = min(tokens, seq_group.reusable_tokens)
+        return seq_group.hasher.extend(first.hashes, first.tokens)[
+            : tokens // self.capacity.block_size
+        ]
 
-    def _has_adapter_slot(self, job: Job) -> bool:
-        if job.request.adapter is None:
+    def _has_adapter_slot(self, seq_group: SequenceGroup) -> bool:
+        if seq_group.request.adapter is None:
             return True
-        adapters = {j.request.adapter.digest for j in (*self.running, job) if j.request.adapter}
+        adapters = {
+            j.request.adapter.digest for j in (*self.running, seq_group) if j.request.adapter
+        }
         return len(adapters) <= self.max_adapters
 
-    def _fork_trunk(self, job: Job) -> None:
-        first, *others = job.sequences
+    def _fork_trunk(self, seq_group: SequenceGroup) -> None:
+        first, *others = seq_group.sequences
         for sequence in others:
             sequence.table, sequence.computed = first.table.fork(), first.computed
-        job.trunk = None
+        seq_group.trunk = None
 
-    def _release(self, job: Job) -> None:
-        for sequence in job.sequences:
+    def _release(self, seq_group: SequenceGroup) -> None:
+        for sequence in seq_group.sequences:
             sequence.table.release()
             sequence.computed = 0
 

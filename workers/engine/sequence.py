@@ -10,18 +10,20 @@ from .features import Features
 
 
 class Sequence:
-    __slots__ = ("computed", "hashes", "job", "table", "tokens")
+    __slots__ = ("computed", "hashes", "seq_group", "table", "tokens")
 
     table: BlockTable  # given by the scheduler
 
-    def __init__(self, job: "Job", tokens: Iterable[int], hashes: list[bytes]) -> None:
-        self.job = job
+    def __init__(
+        self, seq_group: "SequenceGroup", tokens: Iterable[int], hashes: list[bytes]
+    ) -> None:
+        self.seq_group = seq_group
         self.tokens = array("i", tokens)
         self.hashes = hashes  # of the leading full blocks of `tokens`
         self.computed = 0
 
 
-class Job:
+class SequenceGroup:
     """A request's live sequences. They are admitted, preempted and resumed together."""
 
     def __init__(self, request: Request, hasher: BlockHasher) -> None:
@@ -37,7 +39,7 @@ class Job:
         self.expected_tokens = 0  # found when it last joined the queue
 
     def add_sequence(self, output: Iterable[int] = ()) -> Sequence:
-        """A sequence of the prompt and `output`. Call this before the job is scheduled."""
+        """A sequence of the prompt and `output`. Call this before the request is scheduled."""
         sequence = Sequence(self, self.request.prompt, self.prompt_hashes[:])
         sequence.tokens.extend(output)
         self.sequences.append(sequence)

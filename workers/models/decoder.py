@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Kernels, Pages
-from .families import Description
+from .families import ModelSpec
 from .layout import CacheLayout
 from .weights import Projection, Weights
 
@@ -23,7 +23,7 @@ class Decoder:
     """Activations live in buffers that never move, so that `run_layers` can be recorded."""
 
     def __init__(
-        self, model: Description, weights: Weights, kernels: Kernels, step_tokens: int
+        self, model: ModelSpec, weights: Weights, kernels: Kernels, step_tokens: int
     ) -> None:
         self.model, self.weights, self.kernels = model, weights, kernels
         self.layout = CacheLayout.of(model.windows)

@@ -56,7 +56,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelSpec:
     family: Family
     vocabulary: int
     width: int
@@ -71,7 +71,7 @@ class Description:
     rotaries: tuple[Rotary, ...]  # one for each layer
 
 
-def describe(checkpoint: Checkpoint) -> Description:
+def describe(checkpoint: Checkpoint) -> ModelSpec:
     """Reads only the config, and raises `ModelError` for a model that the decoder cannot run."""
 
     def require(what: str, value: object, supported: tuple[object, ...]) -> None:
@@ -103,7 +103,7 @@ def describe(checkpoint: Checkpoint) -> Description:
         require("partial_rotary_factor", parameters.get("partial_rotary_factor", 1), (1,))
         rotaries[kind] = _rotary(config, kind, parameters, size)
 
-    return Description(
+    return ModelSpec(
         family=family,
         vocabulary=config.vocab_size,
         width=config.hidden_size,

@@ -13,7 +13,7 @@ from ...kernels.interface import LoraBank
 from ..protocol.adapters import AdapterError, AdapterFiles, LoraModule, LoraTargets
 from .checkpoint import ModelError
 from .decoder import Decoder
-from .families import Description
+from .families import ModelSpec
 from .weights import Projection
 
 Place = tuple[int, str]  # a layer, and a module's name within it
@@ -21,7 +21,7 @@ Place = tuple[int, str]  # a layer, and a module's name within it
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-def lora_targets(model: Description, settings: LoraSettings) -> LoraTargets:
+def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
     width, mlp, heads = model.width, model.mlp_width, model.heads
     queries, kv = heads.queries * heads.size, heads.kv * heads.size
     modules = {
@@ -36,7 +36,7 @@ def lora_targets(model: Description, settings: LoraSettings) -> LoraTargets:
     return LoraTargets(len(model.windows), modules, settings.max_rank)
 
 
-def check_adapters(model: Description, settings: LoraSettings) -> None:
+def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
     """Of the config, so that one which cannot be served stops the start-up."""
     for name, folder in settings.adapters.items():
         try:

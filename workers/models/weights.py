@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from ...kernels.interface import HeadNorms, Kernels, LoraBank, Matrix
 from .checkpoint import Checkpoint, ModelError
-from .families import Description
+from .families import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Weights:
     output: Matrix
 
 
-def load_weights(checkpoint: Checkpoint, description: Description, kernels: Kernels) -> Weights:
+def load_weights(checkpoint: Checkpoint, description: ModelSpec, kernels: Kernels) -> Weights:
     reader = _Reader(checkpoint, description, kernels)
     embedding = reader.table("embed_tokens.weight")
     indices = tqdm(
@@ -61,7 +61,7 @@ def load_weights(checkpoint: Checkpoint, description: Description, kernels: Kern
 
 
 class _Reader:
-    def __init__(self, checkpoint: Checkpoint, description: Description, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, description: ModelSpec, kernels: Kernels) -> None:
         self.checkpoint, self.description, self.kernels = checkpoint, description, kernels
         self.prefix = self._full_name("embed_tokens.weight").removesuffix("embed_tokens.weight")
 

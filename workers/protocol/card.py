@@ -20,26 +20,34 @@ class Capacity:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # one for each cache group
 
-    def blocks_needed(self, prompt_tokens: int, new_tokens: int, width: int) -> int:
+    def blocks_needed(self, prompt_tokens: int, new_tokens: int, num_sequences: int) -> int:
         size = self.block_size
         shared = (prompt_tokens - 1) // size
         own = -(-(prompt_tokens + new_tokens) // size) - shared
-        full = shared + width * own
+        full = shared + num_sequences * own
         return sum(
-            full if window is None else min(full, width * ((window + self.step_tokens) // size + 3))
+            full
+            if window is None
+            else min(full, num_sequences * ((window + self.step_tokens) // size + 3))
             for window in self.windows
         )
 
-    def most_new_tokens(self, prompt_tokens: int, width: int) -> int:
+    def most_new_tokens(self, prompt_tokens: int, num_sequences: int) -> int:
         """The largest `max_tokens` that fits; -1 if the prompt itself does not."""
         lengths = range(self.context_tokens - prompt_tokens + 1)
         fitting = bisect_right(
-            lengths, self.blocks, key=lambda new: self.blocks_needed(prompt_tokens, new, width)
+            lengths,
+            self.blocks,
+            key=lambda new: self.blocks_needed(prompt_tokens, new, num_sequences),
         )
         return fitting - 1
 
     def check(self, request: Request) -> None:
-        prompt, new, width = len(request.prompt), request.stops.max_tokens, request.width
+        prompt, new, num_sequences = (
+            len(request.prompt),
+            request.stops.max_tokens,
+            request.num_sequences,
+        )
         if prompt == 0:
             raise InvalidRequest("The prompt is empty; it needs at least one token.", "prompt")
         if prompt + new > self.context_tokens:
@@ -49,14 +57,15 @@ class Capacity:
                 "max_tokens" if prompt < self.context_tokens else "prompt",
             )
         field = "beam_width" if request.beams else "n"
-        if width > self.sequences:
+        if num_sequences > self.sequences:
             raise InvalidRequest(
-                f"{field} is {width}, but a worker runs at most {self.sequences} sequences.", field
+                f"{field} is {num_sequences}, but a worker runs at most {self.sequences} sequences.",
+                field,
             )
-        needed = self.blocks_needed(prompt, new, width)
+        needed = self.blocks_needed(prompt, new, num_sequences)
         if needed > self.blocks:
             raise InvalidRequest(
-                f"A prompt of {prompt} tokens with {field} {width} and max_tokens {new} needs "
+                f"A prompt of {prompt} tokens with {field} {num_sequences} and max_tokens {new} needs "
                 f"{needed} blocks of KV cache, but a worker has {self.blocks}.",
                 "max_tokens",
             )

@@ -91,6 +91,6 @@ class Request:
         return len(self.sampling.temperatures)
 
     @property
-    def width(self) -> int:
+    def num_sequences(self) -> int:
         """How many sequences may run at once."""
         return self.beams.width if self.beams else self.n

@@ -1,6 +1,6 @@
 // Sampling and verification, by the rules of draws.py. Draws are judged in parallel, each as if the
 // drafts before it were accepted; then each row walks its own.
-#include "lottery.h"
+#include "gumbel.h"
 
 template <class T>
 struct Slice {
@@ -78,10 +78,10 @@ struct Sample {
     float temperature = strategy == GREEDY ? 0 : draws.temperatures[row];
     if (temperature == 0) return judgement;
 
-    Lottery lottery(scores, best[0], temperature, draws.top_ks[row], draws.top_ps[row],
+    GumbelSampler sampler(scores, best[0], temperature, draws.top_ks[row], draws.top_ps[row],
                     draws.min_ps[row]);
-    judgement.winner = lottery.winner(Noise(draws.keys[row], draws.position(row, draw)));
-    judgement.keeps_draft = strategy == NUCLEUS && is_token(draft) && lottery.keeps(scores[draft]);
+    judgement.winner = sampler.winner(Noise(draws.keys[row], draws.position(row, draw)));
+    judgement.keeps_draft = strategy == NUCLEUS && is_token(draft) && sampler.keeps(scores[draft]);
     return judgement;
   }
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prefixserve.configs.engine import LoraSettings
-from prefixserve.router.adapters import AdapterRegistry, LocalStore
+from prefixserve.router.frontend.adapters import AdapterRegistry, LocalStore
 from support.adapters import peft_model, save_adapter
 from support.api_server import ApiServer, generating_model
 from support.engines import make_engine

@@ -1,8 +1,7 @@
 import pytest
 
 from prefixserve.router.dispatch import connection, fleet
-from prefixserve.workers import host
-from prefixserve.workers.protocol import link
+from prefixserve.workers.transport import host, link
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from prefixserve.router.dispatch import dispatcher
-from prefixserve.workers.protocol import link
 from prefixserve.workers.protocol.errors import RequestError, Unavailable
 from prefixserve.workers.protocol.outputs import Output
 from prefixserve.workers.protocol.requests import Beams
+from prefixserve.workers.transport import link
 from support.fake_fleet import FakeFleet, answer, request, text_of, until
 
 pytestmark = pytest.mark.anyio

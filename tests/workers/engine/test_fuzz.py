@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
-from prefixserve.workers.engine.search import noise_key
+from prefixserve.workers.engine.search.base import noise_key
 from prefixserve.workers.protocol.card import Capacity
 from prefixserve.workers.protocol.requests import Adapter, Beams, Progress
 from support.engines import make_request, merge, run
@@ -87,8 +87,8 @@ def check(request, output, windows):
 
 def assert_references_are_exact(engine):
     counted = [0] * engine.scheduler.pool.size
-    for job in engine.scheduler.running:
-        for sequence in job.sequences:
+    for seq_group in engine.scheduler.running:
+        for sequence in seq_group.sequences:
             for block in (b for blocks in sequence.table.groups for b in blocks if b >= 0):
                 counted[block] += 1
     assert counted == engine.scheduler.pool.references
@@ -102,7 +102,9 @@ def fuzz(seed):
     width = rng.choice([1, 2, 3])
     requests = [random_request(rng, stem, windows, width) for _ in range(rng.randint(2, 12))]
     roomy = Capacity(99, rng.choice([3, 24, 24]), step_tokens, 0, size, windows)
-    least = max(roomy.blocks_needed(len(r.prompt), r.stops.max_tokens, r.width) for r in requests)
+    least = max(
+        roomy.blocks_needed(len(r.prompt), r.stops.max_tokens, r.num_sequences) for r in requests
+    )
     blocks = least + rng.choice([0, 0, 2, 5, 30])
     capacity = Capacity(99, roomy.sequences, step_tokens, blocks, size, windows)
     drafters = [LookupDrafter(History(1 << 20))]
@@ -120,7 +122,9 @@ def fuzz(seed):
             cancelled.add(victim.id)
         merge(outputs, engine.step())
         assert_references_are_exact(engine)
-        assert len({job.request.adapter for job in engine.scheduler.running} - {None}) <= 1
+        assert (
+            len({seq_group.request.adapter for seq_group in engine.scheduler.running} - {None}) <= 1
+        )
         events = engine.scheduler.pool.drain_events()
         held = (held - set(events.removed)) | set(events.stored)
         assert held == set(engine.scheduler.pool.published[0])

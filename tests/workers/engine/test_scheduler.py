@@ -80,7 +80,7 @@ def test_pressure_preempts_the_newest_request_and_recomputing_is_no_cache_hit():
     submit(engine, old, new)
     while not engine.stats.preemptions:
         merge(outputs, engine.step())
-    assert [job.request for job in engine.scheduler.running] == [old]
+    assert [seq_group.request for seq_group in engine.scheduler.running] == [old]
     while not engine.idle:
         merge(outputs, engine.step())
     assert outputs[new.id].prefill.cached_tokens == 0

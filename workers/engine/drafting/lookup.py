@@ -62,7 +62,7 @@ class LookupDrafter:
         first = self._turn % len(proposals)
         for proposal in proposals[first:] + proposals[:first]:
             trail = self._trails.get(proposal.sequence)
-            if not (trail.promising if trail else proposal.sequence.job.request.prediction):
+            if not (trail.promising if trail else proposal.sequence.seq_group.request.prediction):
                 if self._spare_s <= 0:
                     continue
                 self._turn += 1
@@ -77,11 +77,11 @@ class LookupDrafter:
     def forget(self, sequence: Sequence) -> None:
         self._trails.pop(sequence, None)
         if self._history:
-            output = sequence.tokens[len(sequence.job.request.prompt) :]
-            self._history.add(sequence.job.hasher.root, output)
+            output = sequence.tokens[len(sequence.seq_group.request.prompt) :]
+            self._history.add(sequence.seq_group.hasher.root, output)
 
     def _start(self, sequence: Sequence) -> _Trail:
-        request = sequence.job.request
+        request = sequence.seq_group.request
         trail = self._trails[sequence] = _Trail(
             Corpus(sequence.tokens[: len(request.prompt)]), None, []
         )
@@ -114,7 +114,9 @@ class LookupDrafter:
             for length, corpus, position, source in trail.followed
             if length >= _LENGTH_CLASSES[3] and corpus.tokens[position : position + len(new)] == new
         }
-        history = self._history.corpora.get(sequence.job.hasher.root) if self._history else None
+        history = (
+            self._history.corpora.get(sequence.seq_group.hasher.root) if self._history else None
+        )
         for source, corpus in enumerate((trail.own, trail.prediction, history)):
             if corpus is None:
                 continue

@@ -89,7 +89,7 @@ class ModelDrafter:
                 break
             mirror.computed += 1
         mirror.guessed.clear()
-        hashes = sequence.job.hasher.extend(sequence.hashes, sequence.tokens)
+        hashes = sequence.seq_group.hasher.extend(sequence.hashes, sequence.tokens)
         mirror.table.commit(mirror.computed, hashes)
 
     def _run(self, feeds: list[tuple[Proposal, "array[int]"]]) -> list[Proposal]:

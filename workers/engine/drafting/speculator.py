@@ -6,8 +6,8 @@ from time import perf_counter
 
 from ..costs import StepCosts, Work
 from ..scheduler import Plan, Scheduler
-from ..search import Search
-from ..sequence import Job, Sequence
+from ..search.base import Search
+from ..sequence import Sequence, SequenceGroup
 from ..step import MAX_STEP_DRAFTS
 from .drafter import Drafter, Kind, Odds, Proposal
 
@@ -30,7 +30,7 @@ class Speculator:
         self.counts = DraftCounts()
         self._drafters, self._costs, self._max_drafts = drafters, costs, max_drafts
         self._acceptance: dict[bool, dict[Kind, tuple[float, float]]] = {False: {}, True: {}}
-        self._odds: defaultdict[Job, dict[Sequence, Odds]] = defaultdict(dict)
+        self._odds: defaultdict[SequenceGroup, dict[Sequence, Odds]] = defaultdict(dict)
         self._pending: dict[Sequence, tuple[Proposal, int]] = {}  # with how many are verified
         self._steps_saved = self._steps_spent = 1.0  # recent, in plain decoding steps
 
@@ -77,8 +77,8 @@ class Speculator:
         search.output.accepted_prediction_tokens += sum(proposal.from_prediction[:hits])
         search.output.rejected_prediction_tokens += sum(proposal.from_prediction[hits:verified])
 
-    def forget(self, job: Job) -> None:
-        for sequence in self._odds.pop(job, ()):
+    def forget(self, seq_group: SequenceGroup) -> None:
+        for sequence in self._odds.pop(seq_group, ()):
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
@@ -99,7 +99,7 @@ class Speculator:
         for search, sequence in drawing:
             if (rule := search.drafting_rule(sequence)) is None:
                 continue
-            odds = self._odds[sequence.job]
+            odds = self._odds[sequence.seq_group]
             if sequence not in odds:
                 sampled = rule.temperature > 0
                 odds[sequence] = Odds(self._acceptance[sampled], sampled)

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ..configs.engine import LoraSettings
-from ..workers.protocol.adapters import (
+from ...configs.engine import LoraSettings
+from ...workers.protocol.adapters import (
     CONFIG_FILE,
     WEIGHTS_FILE,
     AdapterError,
     AdapterFiles,
     LoraTargets,
 )
-from ..workers.protocol.errors import InvalidRequest, NotFound
-from ..workers.protocol.requests import Adapter
+from ...workers.protocol.errors import InvalidRequest, NotFound
+from ...workers.protocol.requests import Adapter
 
 MAX_NAME_LENGTH = 256
 

@@ -11,13 +11,13 @@ from ray.exceptions import RayActorError, TaskCancelledError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from ..configs.encoder import EncoderSettings
-from ..configs.settings import FailoverSettings
-from ..workers.protocol.encoding import Encoded, EncoderRequest, EncoderStatus
-from ..workers.protocol.errors import Overloaded, RequestError, Unavailable
-from .cluster import ask_all
-from .dispatch.dispatcher import MAX_SUSPICION
-from .dispatch.fleet import SEARCH_S
+from ...configs.encoder import EncoderSettings
+from ...configs.settings import FailoverSettings
+from ...workers.protocol.encoding import Encoded, EncoderRequest, EncoderStatus
+from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
+from ..cluster import ask_all
+from .dispatcher import MAX_SUSPICION
+from .fleet import SEARCH_S
 
 _CLIENT_LEFT = 499
 _STATUS_TIMEOUT_S = 5.0

@@ -46,9 +46,9 @@ class Noise {
   uint32_t low_, high_;
 };
 
-class Lottery {
+class GumbelSampler {
  public:
-  Lottery(const Scores& scores, Int best, float temperature, Int top_k, float top_p, float min_p)
+  GumbelSampler(const Scores& scores, Int best, float temperature, Int top_k, float top_p, float min_p)
       : scores_(scores),
         best_(best),
         peak_(scores[best]),

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from ..workers.protocol.card import WorkerCard
-from ..workers.protocol.outputs import Output
-from ..workers.protocol.requests import Request
+from ...workers.protocol.card import WorkerCard
+from ...workers.protocol.outputs import Output
+from ...workers.protocol.requests import Request
 
 
 class Stream(Protocol):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ..workers.protocol.events import Load
-from ..workers.protocol.hashing import CacheIdentity
-from ..workers.protocol.requests import Request
+from ...workers.protocol.events import Load
+from ...workers.protocol.hashing import CacheIdentity
+from ...workers.protocol.requests import Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +16,7 @@ class Demand:
     id: str
     hashes: Sequence[bytes]  # of the prompt's full blocks
     prompt_tokens: int
-    width: int = 1
+    num_sequences: int = 1
     adapter: bytes | None = None  # its digest
     reuses: bool = True
 
@@ -26,7 +26,7 @@ class Demand:
             request.id,
             identity.prompt_hashes(request),
             len(request.prompt),
-            request.width,
+            request.num_sequences,
             request.adapter.digest if request.adapter else None,
             reuses=not request.prompt_logprobs,
         )

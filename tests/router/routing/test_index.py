@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixserve.router.index import PrefixIndex
+from prefixserve.router.routing.index import PrefixIndex
 from support.routing import blocks
 
 texts = st.text("ab", max_size=4)

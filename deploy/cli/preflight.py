@@ -5,16 +5,16 @@ from typing import cast
 from ray._common.utils import get_system_memory
 from ray.serve.schema import HTTPOptionsSchema
 
-from ..configs.encoder import EncoderSettings
-from ..configs.keys import ConfigError
-from ..configs.settings import ModelSettings, Settings
-from ..router.api.model import GeneratingModel
-from ..router.listener import bind
-from ..router.service import Generator
-from ..workers.assembly import describe_models
-from ..workers.models.checkpoint import Checkpoint
-from ..workers.sizing import CPU_CACHE_GB
-from .placement import Hardware
+from ...configs.encoder import EncoderSettings
+from ...configs.keys import ConfigError
+from ...configs.settings import ModelSettings, Settings
+from ...router.api.listener import bind
+from ...router.api.model import GeneratingModel
+from ...router.frontend.service import Generator
+from ...workers.assembly import describe_models
+from ...workers.models.checkpoint import Checkpoint
+from ...workers.sizing import CPU_CACHE_GB
+from ..placement import Hardware
 
 GIB = 2**30
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from random import Random
 
-from ..workers.protocol.events import Report
-from .habits import Habits
+from ...workers.protocol.events import Report
 from .index import PrefixIndex
 from .ledger import Account, Booking, Demand
-from .policies import Candidate, Policy, Situation
+from .policies import Candidate, Policy, RoutingContext
+from .traffic import TrafficStats
 
 BACKLOG_REPORTS = 256
 
@@ -31,7 +31,7 @@ class Balancer:
         self._rng = rng or Random()
         self._workers: dict[str, _Worker] = {}
         self._turns = 0
-        self._habits = Habits()
+        self._traffic = TrafficStats()
         self._rank, self._routers = 0, 1
 
     def set_rank(self, rank: int, routers: int) -> None:
@@ -99,7 +99,7 @@ class Balancer:
             account.release(booking)
             self.index.withdraw(booking.worker_id, booking.demand.hashes)
             if output_tokens is not None:
-                self._habits.finished(output_tokens / booking.demand.width)
+                self._traffic.finished(output_tokens / booking.demand.num_sequences)
 
     def _account(self, booking: Booking) -> Account | None:
         worker = self._workers.get(booking.worker_id)
@@ -124,16 +124,16 @@ class Balancer:
         names = sorted(self._workers)
         return set(names).difference(names[self._rank % shares :: shares])
 
-    def _observe(self, demand: Demand, candidates: list[Candidate]) -> Situation:
+    def _observe(self, demand: Demand, candidates: list[Candidate]) -> RoutingContext:
         """The other routers' traffic is taken to be like this one's."""
-        habits, size = self._habits, self._block_size
+        traffic, size = self._traffic, self._block_size
         depth = max(candidate.cached_tokens for candidate in candidates) // size
         last = demand.hashes[depth - 1] if depth else None
-        sharers = max(habits.matches(last), self.index.promises(last)) if last else 0
+        sharers = max(traffic.matches(last), self.index.promises(last)) if last else 0
         unreported = sum([candidate.account.unreported_tokens for candidate in candidates])
-        habits.arrived(last, unreported / len(candidates))
-        sharers, unseen = self._routers * sharers, self._routers * habits.unreported_tokens
-        return Situation(demand, candidates, size, habits.output_tokens, sharers, unseen)
+        traffic.arrived(last, unreported / len(candidates))
+        sharers, unseen = self._routers * sharers, self._routers * traffic.unreported_tokens
+        return RoutingContext(demand, candidates, size, traffic.output_tokens, sharers, unseen)
 
     def _index(self, report: Report) -> None:
         self.index.evict(report.worker_id, report.events.removed)

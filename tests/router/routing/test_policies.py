@@ -4,7 +4,7 @@ from dataclasses import astuple
 import pytest
 
 from prefixserve.configs.routing import RoutingSettings
-from prefixserve.router.policies import POLICIES, least_loaded, round_robin
+from prefixserve.router.routing.policies import POLICIES, least_loaded, round_robin
 from prefixserve.workers.protocol.events import Rates
 from support.routing import RATES, decoding, demand, load, make_balancer, queue
 

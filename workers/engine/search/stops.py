@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from copy import copy
 
-from ..protocol.outputs import FinishReason
-from ..protocol.requests import Stops
+from ...protocol.outputs import FinishReason
+from ...protocol.requests import Stops
 from .text import Decode, Detokenizer
 
 
-class Answer:
+class StopChecker:
     """What `add` returns depends on the tokens alone, so replaying them rebuilds this state."""
 
     __slots__ = ("_held", "_sizes", "_stops", "_tail", "_text", "finish_reason", "length")
@@ -22,7 +22,7 @@ class Answer:
         self._tail: tuple[int, ...] = ()  # the last tokens, while they begin a stop sequence
         self._sizes: tuple[int, ...] = ()  # the length of each one's text
 
-    def fork(self) -> "Answer":
+    def fork(self) -> "StopChecker":
         twin = copy(self)
         twin._text = copy(self._text)
         return twin

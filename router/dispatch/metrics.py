@@ -13,8 +13,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from .dispatch.connection import Connection
-from .dispatch.fleet import Fleet
+from .connection import Connection
+from .fleet import Fleet
 
 _LABELS = ["model", "worker"]
 _BATCH_SIZES = [2**power for power in range(11)]

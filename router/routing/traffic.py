@@ -6,7 +6,7 @@ RECENT_REQUESTS = 256
 MEMORY_REQUESTS = 32
 
 
-class Habits:
+class TrafficStats:
     def __init__(self) -> None:
         self.output_tokens = 256.0  # of an answer
         self.unreported_tokens = 0.0  # for each worker, when a request arrives

@@ -3,28 +3,30 @@
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
 
-from ..protocol.errors import RequestError
-from ..protocol.outputs import Delta, TokenLogprobs
-from ..protocol.requests import Beams, Sampling
-from .answer import Answer
-from .scheduler import Scheduler
-from .search import Search, Vocabulary
-from .sequence import Job, Sequence
-from .step import Draw
+from ...protocol.errors import RequestError
+from ...protocol.outputs import Delta, TokenLogprobs
+from ...protocol.requests import Beams, Sampling
+from ..scheduler import Scheduler
+from ..sequence import Sequence, SequenceGroup
+from ..step import Draw
+from .base import Search, Vocabulary
+from .stops import StopChecker
 
 
 @dataclass(slots=True)
 class _Beam:
-    answer: Answer
+    answer: StopChecker
     unsent: tuple[tuple[int, TokenLogprobs], ...] = ()
     score: float = 0.0  # summed logprobs; over a power of the length once finished
     candidates: tuple[tuple[int, float], ...] = ()  # for its next token, best first
 
 
 class BeamSearch(Search):
-    def __init__(self, job: Job, vocabulary: Vocabulary, extras: object, beams: Beams) -> None:
-        super().__init__(job, vocabulary, extras)
-        self._beams, stops = beams, job.request.stops
+    def __init__(
+        self, seq_group: SequenceGroup, vocabulary: Vocabulary, extras: object, beams: Beams
+    ) -> None:
+        super().__init__(seq_group, vocabulary, extras)
+        self._beams, stops = beams, seq_group.request.stops
         # Enough that `width` are left if the best of each beam are all stop tokens.
         self._considered = max(2, 1 + len(stops.token_ids)) * beams.width
         asked = max(self._considered, self._alternatives())
@@ -34,9 +36,9 @@ class BeamSearch(Search):
             temperature=0.0,
             logprobs=min(asked, vocabulary.size),
         )
-        start = Answer(stops, vocabulary.decode, job.request.prompt)
+        start = StopChecker(stops, vocabulary.decode, seq_group.request.prompt)
         self._sent = start.fork()  # has seen the tokens that every candidate shares
-        self._live = {job.add_sequence(): _Beam(start)}
+        self._live = {seq_group.add_sequence(): _Beam(start)}
         self._finished: list[_Beam] = []  # best first
 
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
@@ -57,11 +59,11 @@ class BeamSearch(Search):
             return  # the step's budget ended among the beams
         chosen = self._select()
         if not chosen or self._is_decided(chosen[0][1]):
-            scheduler.branch(self.job, [])
+            scheduler.branch(self.seq_group, [])
             self._send_finished()
             return
         pairs = [(parent, [beam.unsent[-1][0]]) for parent, beam in chosen]
-        sequences = scheduler.branch(self.job, pairs)
+        sequences = scheduler.branch(self.seq_group, pairs)
         self._live = {child: beam for child, (_, beam) in zip(sequences, chosen, strict=True)}
         if self.request.n == 1:
             self._send_shared()
@@ -128,7 +130,7 @@ class BeamSearch(Search):
     def _send(
         self,
         index: int,
-        answer: Answer,
+        answer: StopChecker,
         entries: tuple[tuple[int, TokenLogprobs], ...],
         score: float | None = None,
     ) -> None:

@@ -14,12 +14,12 @@ import torch
 from ray import serve
 from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
-from ..configs.keys import ConfigError, parse
-from ..configs.settings import Settings
-from ..router import cluster
+from ...configs.keys import ConfigError, parse
+from ...configs.settings import Settings
+from ...router import cluster
+from ..placement import Hardware, place
 from . import preflight
 from .config import application
-from .placement import Hardware, place
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only the encoders' inputs and vectors pass through it
 SHUTDOWN_MARGIN_S = 15

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from prefixserve.router.ledger import Demand
+from prefixserve.router.routing.ledger import Demand
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops
 from support.routing import BLOCK, IDLE, blocks, demand, load, make_balancer, queue, report
@@ -16,9 +16,9 @@ def credit(balancer, text, worker="w"):
 class Spy:
     """A policy that remembers the load that it was shown."""
 
-    def __call__(self, situation):
-        self.load = situation.candidates[0].load
-        return [0] * len(situation.candidates)
+    def __call__(self, context):
+        self.load = context.candidates[0].load
+        return [0] * len(context.candidates)
 
     def look(self, balancer):
         balancer.release(balancer.book(demand("")))

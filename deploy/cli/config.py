@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from ..configs.keys import ConfigError, all_keys, parse, unknown_key
-from ..configs.settings import ModelSettings, Settings
+from ...configs.keys import ConfigError, all_keys, parse, unknown_key
+from ...configs.settings import ModelSettings, Settings
 
-DEFAULT_CONFIG = Path(__file__).parents[1] / "configs" / "app.yaml"
+DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 IMPORT_PATH = "prefixserve.deploy.app:build"
 _ADDRESS_KEYS = ["host", "port"]
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from prefixserve.workers.engine.answer import Answer
+from prefixserve.workers.engine.search.stops import StopChecker
 from prefixserve.workers.protocol.requests import Stops
 from support.checkpoints import VOCABULARY, tiny_tokenizer
 
@@ -16,7 +16,7 @@ def join(tokens):
 
 
 def stream(tokens, decode=join, prompt=(), max_tokens=99, **stops):
-    answer, pieces = Answer(Stops(max_tokens, **stops), decode, prompt), []
+    answer, pieces = StopChecker(Stops(max_tokens, **stops), decode, prompt), []
     for token in tokens:
         pieces.append(answer.add(token))
         if answer.finish_reason:

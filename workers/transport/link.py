@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from hmac import compare_digest
 from typing import Any
 
-from .card import WorkerCard
-from .events import Report, Stats
-from .hashing import CacheIdentity
-from .outputs import Output
-from .requests import Adapter, Media, Request, Stops
+from ..protocol.card import WorkerCard
+from ..protocol.events import Report, Stats
+from ..protocol.hashing import CacheIdentity
+from ..protocol.outputs import Output
+from ..protocol.requests import Adapter, Media, Request, Stops
 
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0

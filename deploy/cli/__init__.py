@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from ..simulator.command import simulate
 from .client import chat, generate
 from .config import load
 from .isolation import LEAN_RAY, isolated_environment
-from .simulator.command import simulate
 from .top import top
 
 app = typer.Typer(

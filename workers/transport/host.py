@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from .engine.loop import EngineLoop
-from .outlet import Outlet
-from .protocol import link
-from .protocol.card import WorkerCard
-from .protocol.errors import Overloaded, RequestError
-from .protocol.events import Report
-from .protocol.outputs import Output
-from .protocol.requests import Request
+from ..engine.loop import EngineLoop
+from ..protocol.card import WorkerCard
+from ..protocol.errors import Overloaded, RequestError
+from ..protocol.events import Report
+from ..protocol.outputs import Output
+from ..protocol.requests import Request
+from . import link
+from .socket_writer import SocketWriter
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ class WorkerHost:
         self._engine = make_loop(self._deliver)
         self._max_requests = max_requests
         self._stall_timeout_s = stall_timeout_s
-        self._owners: dict[str, Outlet] = {}  # of each unfinished request
+        self._owners: dict[str, SocketWriter] = {}  # of each unfinished request
         self._tasks: set[asyncio.Task] = set()
         self._draining = False
         self._lock = threading.Lock()  # reports must leave in the order of their numbers
-        self._routers: set[Outlet] = set()
+        self._routers: set[SocketWriter] = set()
         self._incarnation = secrets.token_hex(8)
         self._sequence = 0
         self._reported_at = 0.0
@@ -111,7 +111,7 @@ class WorkerHost:
             router.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        router = Outlet(writer)
+        router = SocketWriter(writer)
         try:
             with suppress(EOFError, OSError):
                 await link.expect_secret(reader, self._address.router_secret)
@@ -119,7 +119,7 @@ class WorkerHost:
                     router.send(self._address.worker_secret)
                     self._report({}, router)
                     while True:
-                        self._obey(router, await link.receive(reader))
+                        self._handle(router, await link.receive(reader))
         finally:
             with self._lock:
                 self._routers.discard(router)
@@ -128,7 +128,9 @@ class WorkerHost:
                 if owner is router:
                     self._cancel(request_id)
 
-    def _obey(self, router: Outlet, message: link.Submit | link.Cancel | link.AskSnapshot) -> None:
+    def _handle(
+        self, router: SocketWriter, message: link.Submit | link.Cancel | link.AskSnapshot
+    ) -> None:
         match message:
             case link.Submit(request, moved) if moved or self.requests < self._max_requests:
                 self._owners[request.id] = router
@@ -142,7 +144,7 @@ class WorkerHost:
             case link.AskSnapshot():
                 self._report({}, router)
 
-    async def _admit(self, router: Outlet, request: Request) -> None:
+    async def _admit(self, router: SocketWriter, request: Request) -> None:
         try:
             if _is_slow_to_prepare(request):
                 job = await asyncio.to_thread(self._engine.prepare, request)
@@ -158,7 +160,7 @@ class WorkerHost:
             logger.exception("Request %s could not be prepared.", request.id)
             self._refuse(router, request, RequestError("The worker could not start the request."))
 
-    def _refuse(self, router: Outlet, request: Request, error: RequestError) -> None:
+    def _refuse(self, router: SocketWriter, request: Request, error: RequestError) -> None:
         self._owners.pop(request.id, None)
         router.send(link.encode(link.Update([Output(request.id, finished=True, error=error)])))
 
@@ -167,7 +169,7 @@ class WorkerHost:
             self._engine.cancel(request_id)
 
     def _deliver(self, outputs: list[Output]) -> None:
-        by_router: dict[Outlet, list[Output]] = defaultdict(list)
+        by_router: dict[SocketWriter, list[Output]] = defaultdict(list)
         news, self._admitting = self._admitting or not outputs, False
         for output in outputs:
             if router := self._owners.get(output.request_id):
@@ -182,7 +184,9 @@ class WorkerHost:
             for router, own in by_router.items():
                 router.send(link.encode(link.Update(own)))
 
-    def _report(self, outputs: Mapping[Outlet, list[Output]], asker: Outlet | None = None) -> None:
+    def _report(
+        self, outputs: Mapping[SocketWriter, list[Output]], asker: SocketWriter | None = None
+    ) -> None:
         """Send every router its outputs and the next report, and `asker` a snapshot too."""
         with self._lock:
             events, load = self._engine.drain()

@@ -7,8 +7,8 @@ from threading import Lock
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from ..protocol.errors import InvalidRequest
-from ..protocol.stack import on_deep_stack
+from ...protocol.errors import InvalidRequest
+from ...protocol.stack import on_deep_stack
 
 
 class Grammar:

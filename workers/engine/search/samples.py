@@ -3,42 +3,46 @@
 from collections.abc import Reversible
 from dataclasses import dataclass
 
-from ..protocol.errors import InvalidRequest
-from ..protocol.outputs import Delta, TokenLogprobs
-from ..protocol.requests import Progress
-from .answer import Answer
+from ...protocol.errors import InvalidRequest
+from ...protocol.outputs import Delta, TokenLogprobs
+from ...protocol.requests import Progress
+from ..scheduler import Scheduler
+from ..sequence import Sequence, SequenceGroup
+from ..step import Draw, Rule
+from .base import Search, Vocabulary
 from .grammar import Grammar
-from .scheduler import Scheduler
-from .search import Search, Vocabulary
-from .sequence import Job, Sequence
-from .step import Draw, Rule
+from .stops import StopChecker
 
 
 @dataclass(slots=True)
 class _Sample:
     index: int
     rule: Rule
-    answer: Answer
+    answer: StopChecker
     grammar: Grammar | None
     reasoning: bool = False
 
 
 class Samples(Search):
     def __init__(
-        self, job: Job, vocabulary: Vocabulary, extras: object, grammar: Grammar | None
+        self,
+        seq_group: SequenceGroup,
+        vocabulary: Vocabulary,
+        extras: object,
+        grammar: Grammar | None,
     ) -> None:
-        super().__init__(job, vocabulary, extras)
-        request = job.request
+        super().__init__(seq_group, vocabulary, extras)
+        request = seq_group.request
         self._penalised = request.sampling.penalised
         self._samples: dict[Sequence, _Sample] = {}
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
             if progress.finished:
                 continue
-            answer = Answer(request.stops, vocabulary.decode, request.prompt)
+            answer = StopChecker(request.stops, vocabulary.decode, request.prompt)
             sample = _Sample(index, self._rule(index), answer, grammar and grammar.fork())
             self._follow_reasoning(sample, request.prompt)
             self._add(sample, list(progress.token_ids))
-            self._samples[job.add_sequence(progress.token_ids)] = sample
+            self._samples[seq_group.add_sequence(progress.token_ids)] = sample
 
     def drafting_rule(self, sequence: Sequence) -> Rule | None:
         sample = self._samples[sequence]

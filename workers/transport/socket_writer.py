@@ -8,7 +8,7 @@ from contextlib import suppress
 MAX_BACKLOG_BYTES = 256 * 2**20
 
 
-class Outlet:
+class SocketWriter:
     """The sending half of a stream. What the socket cannot take at once, the event loop sends."""
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:

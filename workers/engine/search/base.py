@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from time import monotonic
 
-from ..protocol.outputs import Delta, Output, Prefill, TokenLogprobs
-from .scheduler import Scheduler
-from .sequence import Job, Sequence
-from .step import Draw, Rule, Scoring, Span
+from ...protocol.outputs import Delta, Output, Prefill, TokenLogprobs
+from ..scheduler import Scheduler
+from ..sequence import Sequence, SequenceGroup
+from ..step import Draw, Rule, Scoring, Span
 from .text import Decode
 
 _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the answer is greedy anyway
@@ -29,8 +29,13 @@ def noise_key(seed: int, sample: int) -> int:
 class Search(ABC):
     """A request from its arrival to its last output."""
 
-    def __init__(self, job: Job, vocabulary: Vocabulary, extras: object) -> None:
-        self.job, self.request, self.vocabulary, self.extras = job, job.request, vocabulary, extras
+    def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary, extras: object) -> None:
+        self.seq_group, self.request, self.vocabulary, self.extras = (
+            seq_group,
+            seq_group.request,
+            vocabulary,
+            extras,
+        )
         self.output = Output(self.request.id)
         self.draws = self.request.stops.max_tokens > 0
         self.scoring = self.request.prompt_logprobs and len(self.request.prompt) > 1
@@ -38,7 +43,7 @@ class Search(ABC):
         self._arrived = monotonic()
         self._announced = False
         if self.scoring:
-            job.reusable_tokens = 0
+            seq_group.reusable_tokens = 0
 
     @abstractmethod
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw: ...
@@ -68,7 +73,7 @@ class Search(ABC):
             Delta(index, [], "", [] if logprobs else None, "length")
             for index in range(self.request.n)
         ]
-        scheduler.branch(self.job, [])
+        scheduler.branch(self.seq_group, [])
 
     def scoring_of(self, span: Span, index: int) -> Scoring | None:
         """The part of a span whose next prompt tokens are not scored yet."""
@@ -80,7 +85,7 @@ class Search(ABC):
     def add_scores(self, scores: list[TokenLogprobs]) -> None:
         self._scores += scores
         self.scoring = len(self._scores) < len(self.request.prompt) - 1
-        self.job.reusable_tokens = len(self._scores) if self.scoring else None
+        self.seq_group.reusable_tokens = len(self._scores) if self.scoring else None
 
     @property
     def has_news(self) -> bool:
@@ -88,12 +93,12 @@ class Search(ABC):
 
     def take_output(self) -> Output:
         output, self.output = self.output, Output(self.request.id)
-        output.finished = not self.job.sequences or output.error is not None
+        output.finished = not self.seq_group.sequences or output.error is not None
         if not self._announced:
             self._announced = True
             output.prefill = Prefill(
-                cached_tokens=self.job.cached_tokens or 0,
-                queue_s=max(0.0, self.job.admitted_at - self._arrived),
+                cached_tokens=self.seq_group.cached_tokens or 0,
+                queue_s=max(0.0, self.seq_group.admitted_at - self._arrived),
                 logprobs=self._scores if self.request.prompt_logprobs else None,
             )
         return output

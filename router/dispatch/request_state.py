@@ -8,23 +8,23 @@ from dataclasses import dataclass
 from ...workers.protocol.errors import RequestError
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
-from ..ledger import Booking, Demand
+from ..routing.ledger import Booking, Demand
 from .transcript import Transcript
 
 
 @dataclass(slots=True)
 class Attempt:
-    """A flight's stay at one worker. Its id is its own, so no output of an earlier one gets in."""
+    """A request's stay at one worker. Its id is its own, so no output of an earlier one gets in."""
 
     id: str
     booking: Booking
     answered: bool = False
 
 
-class Flight:
+class RequestState:
     """Outputs that the reader has not taken merge into one, so it holds at most the answer."""
 
-    def __init__(self, request: Request, demand: Demand, abandon: Callable[["Flight"], None]):
+    def __init__(self, request: Request, demand: Demand, abandon: Callable[["RequestState"], None]):
         self.transcript = Transcript(request)
         self.demand = demand
         self.worker_id = ""  # the last to accept it

@@ -10,8 +10,8 @@ from ray.exceptions import ActorDiedError
 
 from prefixserve.configs.encoder import EncoderSettings
 from prefixserve.configs.settings import FailoverSettings
-from prefixserve.router import encoders
-from prefixserve.router.encoders import EncoderClient, EncoderInstruments
+from prefixserve.router.dispatch import encoders
+from prefixserve.router.dispatch.encoders import EncoderClient, EncoderInstruments
 from prefixserve.workers.protocol.encoding import EmbedRequest, Encoded, Pass
 from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, Unavailable
 

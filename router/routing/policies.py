@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..workers.protocol.events import Load, Rates
+from ...workers.protocol.events import Load, Rates
 from .ledger import Account, Demand, prefill_pairs
 
 # What a second of delay to someone else, or of another kind, weighs against one of this request's
@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
     foreign: bool  # in another router's share of the workers
 
 
-class Situation(NamedTuple):
+class RoutingContext(NamedTuple):
     demand: Demand
     candidates: Sequence[Candidate]
     block_size: int
@@ -37,37 +37,39 @@ class Situation(NamedTuple):
     unseen_tokens: float  # typically on their way from another router to one of its workers
 
 
-Policy = Callable[[Situation], Sequence[float]]
+Policy = Callable[[RoutingContext], Sequence[float]]
 
 
-def round_robin(situation: Situation) -> list[float]:
-    return [candidate.account.last_turn for candidate in situation.candidates]
+def round_robin(context: RoutingContext) -> list[float]:
+    return [candidate.account.last_turn for candidate in context.candidates]
 
 
-def least_loaded(situation: Situation) -> list[float]:
-    return [candidate.load.running + candidate.load.waiting for candidate in situation.candidates]
+def least_loaded(context: RoutingContext) -> list[float]:
+    return [candidate.load.running + candidate.load.waiting for candidate in context.candidates]
 
 
-def predicted_time(situation: Situation) -> list[float]:
+def predicted_time(context: RoutingContext) -> list[float]:
     """Recomputing a popular prefix makes a copy for its later users, who share the cost."""
-    longest = max(candidate.cached_tokens for candidate in situation.candidates)
-    copies = sum([candidate.cached_tokens == longest for candidate in situation.candidates])
-    own_share = 1 / (1 + (situation.sharers / HOT_SHARERS / copies**0.5) ** 3)
-    best_pace_s = min([_pace_s(candidate.load) for candidate in situation.candidates])
+    longest = max(candidate.cached_tokens for candidate in context.candidates)
+    copies = sum([candidate.cached_tokens == longest for candidate in context.candidates])
+    own_share = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
+    best_pace_s = min([_pace_s(candidate.load) for candidate in context.candidates])
     costs = []
-    for candidate in situation.candidates:
+    for candidate in context.candidates:
         speed = best_pace_s / _pace_s(candidate.load)
-        cost_s = _cost_s(situation, candidate, candidate.cached_tokens, speed)
-        if situation.sharers and candidate.cached_tokens < longest:
-            warm_s = _cost_s(situation, candidate, longest, speed)
+        cost_s = _cost_s(context, candidate, candidate.cached_tokens, speed)
+        if context.sharers and candidate.cached_tokens < longest:
+            warm_s = _cost_s(context, candidate, longest, speed)
             cost_s = warm_s + own_share * (cost_s - warm_s)
         costs.append(cost_s)
     return costs
 
 
-def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int, speed: float) -> float:
+def _cost_s(
+    context: RoutingContext, candidate: Candidate, cached_tokens: int, speed: float
+) -> float:
     """`speed` is relative to the fastest worker: a slow one's time is worth less to others."""
-    demand, load, rates = situation.demand, candidate.load, candidate.load.rates
+    demand, load, rates = context.demand, candidate.load, candidate.load.rates
     new_tokens = demand.prompt_tokens - cached_tokens
     prefill_s = _feed_s(rates, new_tokens, prefill_pairs(cached_tokens, demand.prompt_tokens))
     if demand.adapter and demand.adapter not in load.adapters:
@@ -76,13 +78,13 @@ def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int, spee
     full_step_s = load.step_tokens * rates.token_s
     step_s = _decode_step_s(rates, load.decoding, load.context_tokens)
     steps = 1 + (load.prefill_tokens + new_tokens) / load.step_tokens
-    steps += _steps_until_room(situation, load, new_tokens)
+    steps += _steps_until_room(context, load, new_tokens)
     first_token_s = backlog_s + prefill_s + steps * step_s
     late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
 
     sequences = load.decoding + len(load.prefilling)
     context_tokens = load.context_tokens + load.prefill_tokens + demand.prompt_tokens
-    token_time_s = _decode_step_s(rates, sequences + demand.width, context_tokens)
+    token_time_s = _decode_step_s(rates, sequences + demand.num_sequences, context_tokens)
     # A sequence that is about to finish, or is already being stalled, feels a stall the most.
     stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * backlog_s
     batched_s = len(load.prefilling) * prefill_s * min(1, _last_step_room(candidate) / new_tokens)
@@ -92,10 +94,10 @@ def _cost_s(situation: Situation, candidate: Candidate, cached_tokens: int, spee
         + TOKEN_TIME_WEIGHT * token_time_s
         + STALL_WEIGHT * stalled_s
         + BATCHMATE_WEIGHT * batched_s
-        + _later_requests(len(situation.candidates)) * prefill_s * speed
+        + _later_requests(len(context.candidates)) * prefill_s * speed
     )
     if candidate.foreign:
-        cost_s += UNSEEN_WEIGHT * situation.unseen_tokens * rates.token_s + SEAT_WEIGHT * prefill_s
+        cost_s += UNSEEN_WEIGHT * context.unseen_tokens * rates.token_s + SEAT_WEIGHT * prefill_s
     return cost_s
 
 
@@ -117,13 +119,15 @@ def _later_requests(workers: int) -> float:
     return 1 + 180 / (workers + 12)
 
 
-def _steps_until_room(situation: Situation, load: Load, new_tokens: int) -> float:
+def _steps_until_room(context: RoutingContext, load: Load, new_tokens: int) -> float:
     """Until enough of what runs there has finished to free this request's blocks and seats."""
-    wanted = (load.prefill_tokens + new_tokens) / situation.block_size
+    wanted = (load.prefill_tokens + new_tokens) / context.block_size
     blocks_short = load.blocks_used + wanted - load.blocks_total
-    seats_short = load.decoding + len(load.prefilling) + situation.demand.width - load.max_sequences
+    seats_short = (
+        load.decoding + len(load.prefilling) + context.demand.num_sequences - load.max_sequences
+    )
     turnovers = max(0.0, blocks_short / max(1, load.blocks_used), seats_short / load.max_sequences)
-    return turnovers * situation.output_tokens
+    return turnovers * context.output_tokens
 
 
 def _last_step_room(candidate: Candidate) -> int:
