@@ -5,16 +5,12 @@ from typing import Literal
 
 import torch
 
-from .interface import Kernels
+from .interface import BackendUnavailable, Kernels
 from .reference.backend import ReferenceKernels
 
 logger = logging.getLogger(__name__)
 
 Device = Literal["auto", "cuda", "cpu", "reference"]
-
-
-class BackendUnavailable(RuntimeError):
-    """This machine lacks what a back end needs."""
 
 
 def load_kernels(

@@ -19,6 +19,10 @@ from .draws import Draws, Logprobs, Strategy, Verdicts
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
+class BackendUnavailable(RuntimeError):
+    """This machine lacks what a back end needs."""
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer's weight, in the layout of the back end that packed it."""

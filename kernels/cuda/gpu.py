@@ -9,7 +9,7 @@ import cupy
 import torch
 from torch import Tensor
 
-from ..choice import BackendUnavailable
+from ..interface import BackendUnavailable
 
 
 @dataclass(frozen=True)

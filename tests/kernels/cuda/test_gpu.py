@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from prefixserve.kernels.choice import BackendUnavailable, load_kernels
+from prefixserve.kernels.choice import load_kernels
 from prefixserve.kernels.cuda.gpu import Gpu, Memory
+from prefixserve.kernels.interface import BackendUnavailable
 
 REPLACED = [
     *("current_device", "current_stream", "get_device_properties", "Stream", "stream"),
