@@ -1,0 +1,143 @@
+"""A model's files, from the Hugging Face hub or a folder, for routers and workers alike.
+
+Routers import this package, so it imports neither torch nor the kernels.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from safetensors import SafetensorError, safe_open
+
+from . import hub
+from .digest import content_digest
+from .files import ModelError, first_line, read_json
+
+if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
+    import torch
+    from torch import Tensor
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
+
+__all__ = ["Checkpoint", "ModelError", "read_json"]
+
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path  # of the config, the tokenizer and any processor's files
+    commit: str | None = None  # on the hub
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> Self:
+        """Download the model if need be, or all but its weights. Reads no weights."""
+        folder, commit = Path(model).expanduser(), None
+        if not folder.is_dir():
+            folder = hub.snapshot(model, revision, weights)
+            commit = folder.name
+        if not (folder / "config.json").is_file():
+            raise ModelError(f"model {model!r} has no config.json")
+        return cls(model, folder, commit)
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with the weights, and is the same on every machine that has them."""
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        return f"folder@{content_digest(self.folder, self.weight_files)}"
+
+    @cached_property
+    def raw_config(self) -> dict:
+        return read_json(self.folder / "config.json")
+
+    @cached_property
+    def config(self) -> "PreTrainedConfig":
+        from transformers import AutoConfig
+
+        if quantisation := self.raw_config.get("quantization_config"):
+            method = quantisation.get("quant_method", "unknown")
+            raise ModelError(
+                f"model {self.name!r} is quantised ({method}); "
+                "supported weights are bfloat16, float16 and float32"
+            )
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError, KeyError) as error:
+            raise ModelError(
+                f"model {self.name!r} has an unusable config: {first_line(error)}"
+            ) from error
+
+    @cached_property
+    def generation_config(self) -> "GenerationConfig":
+        """Without a file of its own, it is what the model's config implies."""
+        from transformers import GenerationConfig
+
+        try:
+            return GenerationConfig.from_pretrained(self.folder)
+        except OSError:
+            return GenerationConfig.from_model_config(self.config)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if not isinstance(tokenizer, PreTrainedTokenizerFast):
+            raise ModelError(f"model {self.name!r} needs a tokenizer.json")
+        return tokenizer
+
+    @cached_property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokenizer's first, then the generation config's."""
+        listed = self.generation_config.eos_token_id
+        ids = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        return tuple(each for each in dict.fromkeys(ids) if each is not None)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        index, single = (self.folder / f"model.safetensors{end}" for end in (".index.json", ""))
+        if index.is_file():
+            return sorted({self.folder / f for f in read_json(index)["weight_map"].values()})
+        if single.is_file():
+            return [single]
+        raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        files: dict[str, Path] = {}
+        for shard in self.weight_files:
+            try:
+                with safe_open(shard, "pt") as tensors:
+                    files |= dict.fromkeys(tensors.keys(), shard)
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {shard}: {error}") from error
+        return files
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def tensor(self, name: str) -> "Tensor":
+        """Each read maps the file anew, so a tensor's pages go when the tensor does."""
+        if name not in self:
+            raise ModelError(f"model {self.name!r} lacks the tensor {name}")
+        with safe_open(self.files[name], "pt") as tensors:
+            return tensors.get_tensor(name)
+
+    def weight_dtype(self, setting: str = "auto") -> "torch.dtype":
+        """For `auto`, the type in which the checkpoint stores its word embeddings."""
+        import torch
+
+        if setting != "auto":
+            return getattr(torch, setting)
+        names = [n for n in self.files if "embed_tokens" in n or "word_embeddings" in n]
+        name = (names or list(self.files))[0]
+        with safe_open(self.files[name], "pt") as tensors:
+            stored = tensors.get_slice(name).get_dtype()
+        if stored not in _DTYPES:
+            raise ModelError(
+                f"model {self.name!r} stores {stored} weights; supported are {', '.join(_DTYPES)}"
+            )
+        return getattr(torch, _DTYPES[stored])
