@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
-from ..models.encoder_recipe import Recipe
+from ..models.encoders.recipe import Recipe
 from ..protocol.encoding import EmbedRequest, RerankRequest
 from ..protocol.errors import InvalidRequest
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ...kernels.interface import Kernels
 from ..models.checkpoint import Checkpoint
-from ..models.encoder import Encoder, Segments
-from ..models.encoder_head import normalize
-from ..models.encoder_recipe import read_recipe
+from ..models.encoders.base import Segments
+from ..models.encoders.families import family_of
+from ..models.encoders.head import normalize
+from ..models.encoders.recipe import read_recipe
 from ..protocol.encoding import EncoderRequest, RerankRequest
 from ..protocol.errors import InvalidRequest, RequestError
 from .inputs import InputReader, Item
@@ -23,7 +24,8 @@ class EncoderModel:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int) -> None:
         self.recipe = recipe = read_recipe(checkpoint)
         self._reader = InputReader(checkpoint.tokenizer, recipe, checkpoint.config.vocab_size)
-        self.encoder = Encoder(checkpoint, kernels, max(batch_tokens, recipe.max_tokens))
+        capacity_tokens = max(batch_tokens, recipe.max_tokens)
+        self.encoder = family_of(checkpoint)(checkpoint, kernels, capacity_tokens)
 
     def read(self, request: EncoderRequest) -> list[Item]:
         if isinstance(request, RerankRequest):

@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from prefixserve.kernels.reference.backend import ReferenceKernels
 from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
-from prefixserve.workers.models.encoder_head import POOLINGS
+from prefixserve.workers.models.encoders.head import POOLINGS
 from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
 from support.backends import CUDA, backend
 from support.encoders import (

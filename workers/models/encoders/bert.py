@@ -1,4 +1,4 @@
-"""BERT and its RoBERTa relatives, on segments that lie end to end with no padding."""
+"""BERT and its RoBERTa relatives."""
 
 import time
 from dataclasses import dataclass
@@ -6,59 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Activation, Heads, Kernels, Matrix
-from .checkpoint import Checkpoint, ModelError
+from ....kernels.interface import Activation, Heads, Kernels, Matrix
+from ..checkpoint import Checkpoint
+from .base import Encoder, Segments, require
 
-
-@dataclass(frozen=True)
-class Family:
-    prefix: str  # of the tensors' names, in a checkpoint that has a head
-    classifier: tuple[str, str]  # a cross-encoder's two dense layers
-    counts_from_pad: bool  # positions start after the pad id, and pad tokens take that id
-
-
-_BERT = Family("bert.", ("bert.pooler.dense", "classifier"), counts_from_pad=False)
-_ROBERTA = Family("roberta.", ("classifier.dense", "classifier.out_proj"), counts_from_pad=True)
-_FAMILIES = {"bert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _ROBERTA, "camembert": _ROBERTA}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "silu": "silu",
 }
-
-
-def family_of(checkpoint: Checkpoint) -> Family:
-    """Refuses any variant that `Encoder` would compute wrongly."""
-    config = checkpoint.raw_config
-    for key, default, supported in (
-        ("model_type", None, list(_FAMILIES)),
-        ("hidden_act", "gelu", list(_ACTIVATIONS)),
-        ("position_embedding_type", "absolute", ["absolute"]),
-        ("is_decoder", False, [False]),
-    ):
-        if (value := config.get(key, default)) not in supported:
-            raise ModelError(
-                f"encoder {checkpoint.name!r} has {key} {value!r}; supported: "
-                + ", ".join(map(str, supported))
-            )
-    return _FAMILIES[config["model_type"]]
-
-
-def most_tokens(checkpoint: Checkpoint) -> int:
-    """How long a segment the model has positions for."""
-    config = checkpoint.config
-    unused = config.pad_token_id + 1 if family_of(checkpoint).counts_from_pad else 0
-    return config.max_position_embeddings - unused
-
-
-@dataclass(frozen=True)
-class Segments:
-    """A batch, as int32 tensors on the host."""
-
-    tokens: Tensor
-    starts: Tensor  # [segments + 1]
-    type_starts: Tensor  # [segments] the offset from which a segment's tokens have type 1
 
 
 @dataclass(frozen=True)
@@ -78,8 +35,7 @@ class _Layer:
 
 
 class _Weights:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        prefix = family_of(checkpoint).prefix
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
         self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in checkpoint else ""
         self._checkpoint = checkpoint
         self._kernels = kernels
@@ -113,18 +69,19 @@ class _Weights:
         )
 
 
-class Encoder:
-    """Runs one batch at a time, of at most `capacity_tokens`."""
+class Bert(Encoder):
+    classifier = ("bert.pooler.dense", "classifier")
+    prefix = "bert."  # of the tensors' names, in a checkpoint that has a head
+    counts_from_pad = False  # positions start after the pad id, and pad tokens take that id
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
-        weights, config = _Weights(checkpoint, kernels), checkpoint.config
-        width, heads = config.hidden_size, config.num_attention_heads
-        self.progress_at = 0.0  # when a layer last began: a long pass is not a stalled one
+        weights, config = _Weights(checkpoint, kernels, self.prefix), checkpoint.config
+        size, heads = config.hidden_size, config.num_attention_heads
         self._kernels = kernels
-        self._heads = Heads(heads, heads, width // heads)
+        self._heads = Heads(heads, heads, size // heads)
         self._activation = _ACTIVATIONS[config.hidden_act]
         self._eps = config.layer_norm_eps
-        self._pad = config.pad_token_id if family_of(checkpoint).counts_from_pad else None
+        self._pad = config.pad_token_id if self.counts_from_pad else None
 
         self._words = kernels.pack(weights.tensor("embeddings.word_embeddings.weight"))
         positions = weights.tensor("embeddings.position_embeddings.weight").float()
@@ -136,11 +93,22 @@ class Encoder:
 
         self._buffers = [
             torch.empty(capacity_tokens, columns, dtype=kernels.dtype, device=kernels.device)
-            for columns in (width, width, width, 3 * width, config.intermediate_size)
+            for columns in (size, size, size, 3 * size, config.intermediate_size)
         ]
 
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        require(checkpoint, "hidden_act", "gelu", list(_ACTIVATIONS))
+        require(checkpoint, "position_embedding_type", "absolute", ["absolute"])
+        require(checkpoint, "is_decoder", False, [False])
+
+    @classmethod
+    def most_tokens(cls, checkpoint: Checkpoint) -> int:
+        config = checkpoint.config
+        unused = config.pad_token_id + 1 if cls.counts_from_pad else 0
+        return config.max_position_embeddings - unused
+
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
-        """The last hidden states, valid until the next call: of every token, or each first one."""
         kernels = self._kernels
         tokens, places, starts = (
             x.to(kernels.device) for x in (segments.tokens, self._place(segments), segments.starts)
@@ -178,3 +146,9 @@ class Encoder:
             seen = real.cumsum(0)
             positions = (seen - seen[first] + real[first]) * real + self._pad
         return (positions * self._types + types * (self._types > 1)).int()
+
+
+class Roberta(Bert):
+    classifier = ("classifier.dense", "classifier.out_proj")
+    prefix = "roberta."
+    counts_from_pad = True

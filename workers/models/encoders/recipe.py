@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .checkpoint import Checkpoint, ModelError, read_json
-from .encoder import family_of, most_tokens
-from .encoder_head import POOLINGS, Dense, Head, normalize
+from ..checkpoint import Checkpoint, ModelError, read_json
+from .families import family_of
+from .head import POOLINGS, Dense, Head, normalize
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda rows: rows,
@@ -46,7 +46,7 @@ class Recipe:
 
 def read_recipe(checkpoint: Checkpoint) -> Recipe:
     """Without such files, a classifier reranks and any other model is mean-pooled."""
-    positions = most_tokens(checkpoint)
+    positions = family_of(checkpoint).most_tokens(checkpoint)
     general = _optional(checkpoint.folder / "config_sentence_transformers.json")
     text = _optional(checkpoint.folder / "sentence_bert_config.json")
     prompt = general.get("prompts", {}).get(general.get("default_prompt_name")) or ""
