@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
-from ..workers.protocol.garbage import calm_collector
+from ..workers.gc_tuning import calm_collector
 from ..workers.transport.link import Address
 from . import cluster
 from .api.listener import Listener

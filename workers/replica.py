@@ -7,7 +7,7 @@ import ray
 from ray import serve
 
 from ..configs.settings import ModelSettings
-from .protocol.garbage import calm_collector
+from .gc_tuning import calm_collector
 from .transport.host import WorkerHost
 from .transport.link import Address
 

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from ...configs.api import Limits
 from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.stack import on_deep_stack
+from ...workers.readers.grammars import on_deep_stack
 from .checks import check_count
 from .reasoning import CLOSER, OPENER, Thinking
 from .schemas import Function, Generation, SchemaFormat

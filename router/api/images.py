@@ -10,7 +10,7 @@ from PIL.Image import DecompressionBombError
 
 from ...configs.images import ImageSettings
 from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.images import upright_size
+from ...workers.readers.images import upright_size
 from .checks import check_count, shown
 from .fetch import Fetcher
 from .schemas import ImagePart, ImageUrl, Message

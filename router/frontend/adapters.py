@@ -7,15 +7,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ...configs.engine import LoraSettings
-from ...workers.protocol.adapters import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    AdapterError,
-    AdapterFiles,
-    LoraTargets,
-)
+from ...workers.protocol.card import LoraTargets
 from ...workers.protocol.errors import InvalidRequest, NotFound
 from ...workers.protocol.requests import Adapter
+from ...workers.readers.peft import CONFIG_FILE, WEIGHTS_FILE, AdapterError, AdapterFiles
 
 MAX_NAME_LENGTH = 256
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from measure import seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from prefixserve.workers.protocol.garbage import calm_collector
+from prefixserve.workers.gc_tuning import calm_collector
 from support.engines import make_engine, make_request, run
 
 PROMPT_TOKENS, DECODE_TOKENS = 128, 64

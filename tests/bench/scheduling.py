@@ -12,7 +12,7 @@ from pathlib import Path
 from measure import Figure, interleave, print_table, seconds
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from prefixserve.workers.protocol.garbage import calm_collector
+from prefixserve.workers.gc_tuning import calm_collector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.checkpoints import VOCABULARY, save_tiny_model

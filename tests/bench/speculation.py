@@ -13,8 +13,8 @@ from pathlib import Path
 
 from measure import Figure, print_table, spec_bench, verdict
 
+from prefixserve.workers.gc_tuning import calm_collector
 from prefixserve.workers.models.checkpoint import Checkpoint
-from prefixserve.workers.protocol.garbage import calm_collector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.engines import REAL_MODEL, make_engine, make_request, merge, run

@@ -15,7 +15,7 @@ from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
 from ..protocol.encoding import Encoded, EncoderRequest, Pass
 from ..protocol.errors import RequestError
-from .batcher import Batcher, Job, Pick
+from .batcher import Batcher, Pick, QueuedRequest
 from .inputs import Item
 from .model import EncoderModel
 
@@ -33,7 +33,7 @@ _INLINE_SIZE = 4096  # so small a request must not queue for a thread behind lar
 class _Waiter:
     items: list[Item]
     done: asyncio.Future[None]
-    rows: list[np.ndarray] = field(default_factory=list)  # a job's items are run in order
+    rows: list[np.ndarray] = field(default_factory=list)  # its items are run in order
 
 
 class EncoderWorker:
@@ -49,7 +49,7 @@ class EncoderWorker:
         self.backend = kernels.name
         self._passes: deque[Pass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self._waiters: dict[Job, _Waiter] = {}
+        self._waiters: dict[QueuedRequest, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
         self._pass_began: float | None = None
         self._failures = 0  # in a row
@@ -72,6 +72,9 @@ class EncoderWorker:
         progress_at = max(self._pass_began, self.model.encoder.progress_at)
         return time.monotonic() - progress_at < stall_timeout_s
 
+    def close(self, wait: bool) -> None:
+        self._thread.shutdown(wait)
+
     async def encode(self, request: EncoderRequest) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
         if request.size <= _INLINE_SIZE:
@@ -79,18 +82,18 @@ class EncoderWorker:
         else:
             items = await asyncio.to_thread(self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
-        job = self._batcher.add(lengths)
-        waiter = self._waiters[job] = _Waiter(items, asyncio.get_running_loop().create_future())
+        queued = self._batcher.add(lengths)
+        waiter = self._waiters[queued] = _Waiter(items, asyncio.get_running_loop().create_future())
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         try:
             await waiter.done
         finally:
-            self._batcher.remove(job)
-            del self._waiters[job]
+            self._batcher.remove(queued)
+            del self._waiters[queued]
         rows = self.model.finish(request, np.stack(waiter.rows))
         passes = [self._passes.popleft() for _ in range(len(self._passes))]
-        return Encoded(rows, sum(lengths), passes)
+        return Encoded(rows, sum(lengths), passes, [item.token_ids for item in items])
 
     def _warm_up(self) -> None:
         """Kernels compile now, and a model that they cannot run fails before it takes traffic."""
@@ -104,7 +107,7 @@ class EncoderWorker:
             await self._run(batch)
 
     async def _run(self, batch: list[Pick]) -> None:
-        waiters = [self._waiters[job] for job, _ in batch]
+        waiters = [self._waiters[queued] for queued, _ in batch]
         items = [waiter.items[pick.item] for waiter, pick in zip(waiters, batch, strict=True)]
         self._pass_began = began = time.monotonic()
         try:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...configs.engine import LoraSettings
 from ...kernels.interface import LoraBank
-from ..protocol.adapters import AdapterError, AdapterFiles, LoraModule, LoraTargets
+from ..protocol.card import LoraTargets
+from ..readers.peft import AdapterError, AdapterFiles, LoraModule
 from .checkpoint import ModelError
 from .decoder import Decoder
 from .families import ModelSpec

@@ -14,7 +14,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from ...kernels.interface import Heads, Kernels
-from ..protocol.images import decode
+from ..readers.images import decode
 from .checkpoint import Checkpoint, ModelError
 
 _ATTENTION = "prefixserve"

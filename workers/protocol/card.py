@@ -1,9 +1,9 @@
 """What a worker tells the routers about itself, once."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .adapters import LoraTargets
 from .errors import InvalidRequest
 from .hashing import CacheIdentity
 from .requests import Request
@@ -59,16 +59,26 @@ class Capacity:
         field = "beam_width" if request.beams else "n"
         if num_sequences > self.sequences:
             raise InvalidRequest(
-                f"{field} is {num_sequences}, but a worker runs at most {self.sequences} sequences.",
+                f"{field} is {num_sequences}, but a worker runs at most "
+                f"{self.sequences} sequences.",
                 field,
             )
         needed = self.blocks_needed(prompt, new, num_sequences)
         if needed > self.blocks:
             raise InvalidRequest(
-                f"A prompt of {prompt} tokens with {field} {num_sequences} and max_tokens {new} needs "
-                f"{needed} blocks of KV cache, but a worker has {self.blocks}.",
+                f"A prompt of {prompt} tokens with {field} {num_sequences} and max_tokens {new} "
+                f"needs {needed} blocks of KV cache, but a worker has {self.blocks}.",
                 "max_tokens",
             )
+
+
+@dataclass(frozen=True, slots=True)
+class LoraTargets:
+    """What a model's adapters may change."""
+
+    layers: int
+    modules: Mapping[str, tuple[int, int]]  # inputs and outputs, by names like "self_attn.q_proj"
+    max_rank: int
 
 
 @dataclass(frozen=True, slots=True)

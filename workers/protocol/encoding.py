@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True)
 class EmbedRequest:
-    inputs: Sequence[str] | Sequence[Sequence[int]]
+    inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
     truncate_tokens: int | None = None  # -1 is the model's limit
     dimensions: int | None = None
 
@@ -45,6 +45,7 @@ class Encoded:
     rows: NDArray[np.float32]  # [inputs, dimensions] or [documents, 1], in the request's order
     tokens: int  # fed to the model: after truncation, special tokens included
     passes: Sequence[Pass] = ()  # all of the worker's since its previous answer, for the metrics
+    token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; no link carries them
 
 
 @dataclass(frozen=True, slots=True)

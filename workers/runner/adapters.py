@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 from ...configs.engine import LoraSettings
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights, Banks, lora_targets
-from ..protocol.adapters import AdapterError
 from ..protocol.errors import InvalidRequest
 from ..protocol.requests import Adapter
+from ..readers.peft import AdapterError
 
 _ON_HOST_PER_SLOT = 4
 

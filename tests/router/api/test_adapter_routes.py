@@ -7,10 +7,10 @@ import torch
 
 from prefixserve.configs.engine import LoraSettings
 from prefixserve.router.frontend.adapters import AdapterRegistry, LocalStore
+from prefixserve.workers.transport.in_process import InProcessGenerator
 from support.adapters import peft_model, save_adapter
 from support.api_server import ApiServer, generating_model
 from support.engines import make_engine
-from support.local import LocalGenerator
 
 PROMPT = list(range(10, 50))
 
@@ -33,7 +33,7 @@ def adapters(tiny_model, root):
 def routers(tiny_model, root, adapters):
     """Starts routers over one engine and one store."""
     lora = LoraSettings(adapters={"fixed": adapters["fixed"].path}, folder=str(root / "allowed"))
-    generator, store = LocalGenerator(make_engine(tiny_model, lora=lora)), LocalStore()
+    generator, store = InProcessGenerator(make_engine(tiny_model, lora=lora)), LocalStore()
     model = generating_model(tiny_model, generator)
 
     @contextmanager
@@ -45,9 +45,8 @@ def routers(tiny_model, root, adapters):
         for name in store.names():
             store.delete(name)
 
-    generator.loop.start()
-    yield start
-    generator.loop.stop()
+    with generator:
+        yield start
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_every_input_runs_once_in_its_order_and_no_batch_overflows(max_length, s
             batches.append(batcher.next_batch())
     batches += iter(batcher.next_batch, [])
     for job in jobs:
-        items = [pick.item for batch in batches for pick in batch if pick.job is job]
+        items = [pick.item for batch in batches for pick in batch if pick.queued is job]
         assert items == list(range(len(job.lengths)))
     for batch in batches:
         assert sum(lengths_of(batch)) <= max_length * streams or len(batch) == 1

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ...protocol.errors import InvalidRequest
-from ...protocol.stack import on_deep_stack
+from ...readers.grammars import on_deep_stack
 
 
 class Grammar:

@@ -11,6 +11,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from safetensors import SafetensorError, deserialize
 
+from ..protocol.card import LoraTargets
+
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(
@@ -35,15 +37,6 @@ _WITHOUT_EFFECT = {*_CHOOSE_MODULES, *_FOR_TRAINING, *_FOR_INITIALISING, *_NOTES
 
 class AdapterError(ValueError):
     """The message continues a sentence that starts with the adapter's name."""
-
-
-@dataclass(frozen=True, slots=True)
-class LoraTargets:
-    """What a model's adapters may change."""
-
-    layers: int
-    modules: Mapping[str, tuple[int, int]]  # inputs and outputs, by names like "self_attn.q_proj"
-    max_rank: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from prefixserve.configs.engine import LoraSettings
 from prefixserve.workers.models.checkpoint import Checkpoint
 from prefixserve.workers.models.families import describe
 from prefixserve.workers.models.lora import lora_targets
-from prefixserve.workers.protocol.adapters import AdapterError, AdapterFiles
+from prefixserve.workers.readers.peft import AdapterError, AdapterFiles
 from support.adapters import save_adapter
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
