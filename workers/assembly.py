@@ -14,7 +14,7 @@ from .engine.drafting.drafter import Drafter
 from .engine.drafting.lookup import History, LookupDrafter
 from .engine.drafting.model import ModelDrafter
 from .engine.drafting.speculator import Speculator
-from .engine.engine import Engine, Parts
+from .engine.engine import Engine
 from .engine.search.base import Vocabulary
 from .engine.search.grammar import GrammarCompiler
 from .engine.warmup import calibrate
@@ -25,7 +25,8 @@ from .models.lora import check_adapters
 from .models.weights import load_weights
 from .protocol.card import Capacity, WorkerCard
 from .protocol.hashing import CacheIdentity
-from .runner.extras import Extras
+from .runner.adapters import Adapters
+from .runner.images import load_image_encoder
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
 from .sizing import size_cache
@@ -48,10 +49,11 @@ def build_engine(
         Decoder(model, load_weights(files, model, kernels), kernels, step_tokens)
         for files, model in models
     ]
-    extras = Extras.load(checkpoint, decoders[0], settings)
+    adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
+    images = load_image_encoder(checkpoint, kernels, settings)
     capacities = size_cache(settings, decoders, step_tokens, gpu_share)
 
-    runner = ModelRunner(decoders[0], capacities[0], extras, _buckets(settings, kernels))
+    runner = ModelRunner(decoders[0], capacities[0], _buckets(settings, kernels), adapters, images)
     runner.replays.record_buckets(settings.lora.enabled)
     costs = calibrate(runner, capacities[0])
     runner.sampler.strategy = Strategy[speculation.strategy.upper()]
@@ -65,7 +67,9 @@ def build_engine(
 
     size = decoders[0].model.vocabulary
     identity = CacheIdentity(checkpoint.identity, str(dtype), settings.block_size)
-    parts = Parts(
+    targets = adapters.targets if adapters else None
+    return Engine(
+        card=WorkerCard(identity, capacities[0], size, kernels.name, targets),
         runner=runner,
         costs=costs,
         speculator=Speculator(drafters, costs, speculation.max_drafts),
@@ -78,8 +82,6 @@ def build_engine(
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
-    targets = extras.adapters.targets if extras.adapters else None
-    return Engine(WorkerCard(identity, capacities[0], size, kernels.name, targets), parts)
 
 
 def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpec]]:
@@ -112,7 +114,7 @@ def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
 
 
 def _model_drafter(decoder: Decoder, capacity: Capacity, buckets: Buckets | None) -> ModelDrafter:
-    runner = ModelRunner(decoder, capacity, Extras(), buckets)
+    runner = ModelRunner(decoder, capacity, buckets)
     runner.replays.record_buckets(adapters=False)
     return ModelDrafter(runner, capacity, calibrate(runner, capacity))
 

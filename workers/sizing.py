@@ -11,7 +11,6 @@ from .engine.warmup import synthetic_step
 from .models.checkpoint import ModelError
 from .models.decoder import Decoder
 from .protocol.card import Capacity
-from .runner.extras import Extras
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
 
@@ -94,10 +93,11 @@ def _left_on_gpu(
 def _run_largest_steps(decoders: Sequence[Decoder], capacities: Sequence[Capacity]) -> None:
     """On runners like the real ones, all alive at once, but with one block of cache."""
     runners = [
-        ModelRunner(decoder, capacity, Extras(), Buckets((), ()))
+        ModelRunner(decoder, capacity, Buckets((), ()))
         for decoder, capacity in zip(decoders, capacities, strict=True)
     ]
     for runner, capacity in zip(runners, capacities, strict=True):
         for sequences in (1, capacity.sequences):
             drafts = MAX_STEP_DRAFTS // sequences
-            runner.run(synthetic_step(capacity, sequences, capacity.step_tokens, drafts))
+            step = synthetic_step(capacity, sequences, capacity.step_tokens, drafts)
+            runner.submit(step).result()

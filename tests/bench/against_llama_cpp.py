@@ -28,7 +28,7 @@ class Comparison:
         self.share = partial(self.limits.share, AutoConfig.from_pretrained(args.model))
         self.engine = plain_engine(args.model, args.threads)
         rounding = plain_engine(args.model, args.threads, cpu_products="bfloat16")
-        self.rounding = rounding if rounding.parts.runner.decoder.kernels.rounds_inputs else None
+        self.rounding = rounding if rounding.runner.decoder.kernels.rounds_inputs else None
 
     def decode(self, sequences, target):
         def peer(options):

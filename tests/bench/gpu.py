@@ -226,7 +226,7 @@ def report_steps(engine, peer, steps, sizes, bandwidth, matrix_rate):
     """Returns the seconds of a decoding step, by the number of sequences."""
     rows, decode_s = [], {}
     for step, (sequences, tokens, earlier) in steps.items():
-        read, computed = least_work(engine.parts.runner.decoder, sequences, tokens, earlier)
+        read, computed = least_work(engine.runner.decoder, sequences, tokens, earlier)
         if earlier:
             ours, theirs = time_decode(engine, peer, sequences, sizes)
             limit_s, target, decode_s[sequences] = read / bandwidth, DECODE_TARGET, ours.median
@@ -271,7 +271,7 @@ def report(kernels, models, sizes):
         engine, peer = build(kernels, shape, sizes)
         decode_s = report_steps(engine, peer, steps, sizes, *limits)
         print()
-        report_kernels(engine.parts.runner, steps, sizes, *limits)
+        report_kernels(engine.runner, steps, sizes, *limits)
         print()
         report_sampling(kernels, shape["vocab_size"], decode_s, sizes)
         del engine, peer

@@ -55,7 +55,7 @@ def decoding(model, sequences):
         prompt = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + seed % 16)
         search = engine.prepare(make_request(prompt, 1024, 1.0, seed=seed, token_ids={2}))
         for sample in search._samples.values():
-            sample.answer._text = Silence()
+            sample.stop_checker._text = Silence()
         engine.add(search)
     while len(engine.step()) < sequences:
         pass

@@ -21,7 +21,7 @@ def bytes_held(layer_types):
     engine.add(engine.prepare(make_request([5 + at % 200 for at in range(8 * WINDOW - 1)], 2)))
     while not engine.step():
         pass
-    return engine.load().blocks_used * engine.parts.runner.decoder.block_bytes(16)
+    return engine.load().blocks_used * engine.runner.decoder.block_bytes(16)
 
 
 if __name__ == "__main__":

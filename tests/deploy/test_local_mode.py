@@ -10,7 +10,7 @@ from ray.serve.config import HTTPOptions
 
 from prefixserve.deploy.app import build
 from prefixserve.router import cluster
-from prefixserve.workers.engine.engine import Engine
+from prefixserve.workers.runner.runner import ModelRunner
 from support.cluster import Endpoint, free_port, wait_for
 
 
@@ -65,8 +65,8 @@ def test_a_refused_request_is_counted_once(local):
 
 
 def test_readiness_fails_while_the_engine_loop_is_frozen(local, monkeypatch):
-    thaw, run = threading.Event(), Engine.run
-    monkeypatch.setattr(Engine, "run", lambda *args: thaw.wait() and run(*args))
+    thaw, submit = threading.Event(), ModelRunner.submit
+    monkeypatch.setattr(ModelRunner, "submit", lambda *args: thaw.wait() and submit(*args))
     with pytest.raises(openai.APIStatusError) as raised:
         complete(local)
     assert raised.value.status_code == 503
@@ -80,7 +80,7 @@ def test_readiness_fails_while_the_engine_loop_is_frozen(local, monkeypatch):
 def test_an_engine_that_dies_mid_stream_gives_an_error_event(local, monkeypatch):
     stream = complete(local, max_tokens=900, stream=True)
     next(stream)
-    monkeypatch.setattr(Engine, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelRunner, "submit", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="No worker"):
         list(stream)
     assert not local.is_ready()

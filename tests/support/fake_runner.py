@@ -4,12 +4,13 @@ import math
 import random
 from array import array
 from functools import lru_cache
+from types import SimpleNamespace
 
 from prefixserve.workers.engine.costs import StepCosts, Work
 from prefixserve.workers.engine.drafting.speculator import Speculator
-from prefixserve.workers.engine.engine import Engine, Parts
+from prefixserve.workers.engine.engine import Engine
 from prefixserve.workers.engine.search.base import Vocabulary
-from prefixserve.workers.engine.step import Result
+from prefixserve.workers.engine.step import ImageKey, ImageRows, Result
 from prefixserve.workers.protocol.card import WorkerCard
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.outputs import TokenLogprobs
@@ -44,7 +45,26 @@ def letters(tokens):
     return "".join(chr(ord("a") + token) for token in tokens)
 
 
+class FakeImages:
+    """Each medium takes `length` calls to encode. They mark every span with the request's salt."""
+
+    def __init__(self, request):
+        self.salt, self.calls_left = request.salt, sum(media.length for media in request.media)
+
+    def ready(self, cached_tokens):
+        return not self.calls_left
+
+    def encode(self):
+        self.calls_left -= 1
+        return False
+
+    def rows(self, start, end):
+        return (ImageRows(ImageKey(self.salt, b"", 0), 0, []),)
+
+
 class FakeRunner:
+    asynchronous = False
+
     def __init__(self, capacity):
         self.capacity = capacity
         self.pages = [[None] * capacity.block_size for _ in range(capacity.blocks)]
@@ -52,10 +72,17 @@ class FakeRunner:
         self.steps = []
 
     def prepare(self, request):
-        return request.salt, request.adapter
+        return SimpleNamespace(images=FakeImages(request))
 
     def resident_adapters(self):
         return frozenset()
+
+    def submit(self, step):
+        """If asynchronous, it touches its pages as late as a device might."""
+        if self.asynchronous:
+            return SimpleNamespace(result=lambda: self.run(step))
+        result = self.run(step)
+        return SimpleNamespace(result=lambda: result)
 
     def run(self, step):
         self.steps.append(step)
@@ -67,7 +94,7 @@ class FakeRunner:
         for span in step.spans:
             self._write(span)
         drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
-        logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].rule.logprobs >= 0}
+        logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].params.logprobs >= 0}
         scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
         return Result([tokens for tokens, _ in drawn], logprobs, scores)
 
@@ -82,14 +109,15 @@ class FakeRunner:
             places = self._places(span, group, span.start, span.start + len(span.tokens))
             for (block, offset, at), token in zip(places, span.tokens, strict=True):
                 assert self.pool is None or self.pool.is_writable(block)
-                self.pages[block][offset] = (token, at, group, span.extras)
+                self.pages[block][offset] = (token, at, group, span.adapter, span.images)
 
     def _read(self, span, length):
         seen = []
         for group, window in enumerate(self.capacity.windows):
             places = self._places(span, group, max(0, length - (window or length)), length)
             cells = [self.pages[block][offset] for block, offset, _ in places]
-            assert [cell[1:] for cell in cells] == [(at, group, span.extras) for *_, at in places]
+            expected = [(at, group, span.adapter, span.images) for *_, at in places]
+            assert [cell[1:] for cell in cells] == expected
             seen.append(tuple(cell[0] for cell in cells))
         return distribution(tuple(seen))
 
@@ -97,8 +125,8 @@ class FakeRunner:
         tokens, entries, end = [], [], span.start + len(span.tokens)
         for length in range(end - draw.drafts, end + 1):
             logprobs = self._read(span, length)
-            tokens.append(pick(logprobs, draw.rule.temperature, draw.rule.key, length))
-            entries.append(entry(logprobs, tokens[-1], draw.rule.logprobs))
+            tokens.append(pick(logprobs, draw.params.temperature, draw.params.key, length))
+            entries.append(entry(logprobs, tokens[-1], draw.params.logprobs))
             if length == end or span.tokens[length - span.start] != tokens[-1]:
                 break
         return tokens, entries
@@ -125,11 +153,11 @@ class FixedCosts(StepCosts):
 _VARIED = ((0, 0, 0), (1, 0, 0), (0, 9, 0), (0, 0, 9))
 
 
-def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=None, **parts):
+def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=None, **options):
     runner, costs = FakeRunner(capacity), costs or FixedCosts()
     card = WorkerCard(CacheIdentity("fake", "int", capacity.block_size), capacity, SIZE, "fake")
     speculator = Speculator(list(drafters), costs, max_drafts=5)
     vocabulary = Vocabulary(SIZE, decode, reasoning)
-    engine = Engine(card, Parts(runner, costs, speculator, vocabulary, None, **parts))
+    engine = Engine(card, runner, costs, speculator, vocabulary, None, **options)
     runner.pool = engine.scheduler.pool
     return engine

@@ -49,8 +49,11 @@ def traffic():
 def fresh(engine, drafts=False, **capacity):
     """The same runner behind an empty scheduler, for which drafts cost nothing."""
     drafters = [LookupDrafter(History(1 << 20))] if drafts else []
-    parts = replace(engine.parts, speculator=Speculator(drafters, FixedCosts(), 7))
-    return Engine(replace(engine.card, capacity=replace(engine.card.capacity, **capacity)), parts)
+    card = replace(engine.card, capacity=replace(engine.card.capacity, **capacity))
+    speculator = Speculator(drafters, FixedCosts(), 7)
+    return Engine(
+        card, engine.runner, engine.costs, speculator, engine.vocabulary, engine.compile_grammar
+    )
 
 
 def answers(outputs):
@@ -136,7 +139,7 @@ def test_a_draft_model_changes_no_answer(tiny_model, tmp_path):
     expected = answers(run(make_engine(tiny_model, speculation={"drafter": "none"}), *traffic()))
     for model, least_accepted in ((draft, 0), (tiny_model, 100)):
         engine = make_engine(tiny_model, speculation={"drafter": "model", "draft_model": model})
-        speculator = engine.parts.speculator
+        speculator = engine.speculator
         speculator._costs, speculator._drafters[1]._costs = FixedCosts(), FixedCosts(0.001)
         assert answers(run(engine, *traffic())) == expected
         assert engine.stats.drafts > 100 and engine.stats.accepted_drafts >= least_accepted

@@ -1,1 +1,1 @@
-"""Continuous batching: draft, schedule, run, verify, commit."""
+"""Continuous batching: schedule a step, submit it, commit its result."""

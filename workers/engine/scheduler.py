@@ -8,6 +8,8 @@ from ..cache.pool import BlockPool
 from ..cache.table import BlockTable
 from ..protocol.card import Capacity
 from ..protocol.events import Load, Rates
+from .adapter_slots import AdapterSlots
+from .admission import AdmissionPolicy, first_come_first_served
 from .sequence import Sequence, SequenceGroup
 
 
@@ -19,15 +21,20 @@ class Plan:
     sequences: list[Sequence] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
-    unready: SequenceGroup | None = None  # the first that waits for the features of its media
+    needs_images: SequenceGroup | None = None  # the first that waits for image features
 
 
 class Scheduler:
-    """A step is `schedule`, then any `make_room` for drafts, then `advance` for each sequence."""
+    """A step is `schedule`, then any `reserve_drafts`, then `advance` for each sequence."""
 
-    def __init__(self, capacity: Capacity, max_adapters: int = 0) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        max_adapters: int = 0,
+        admission: AdmissionPolicy = first_come_first_served,
+    ) -> None:
         self.capacity = capacity
-        self.max_adapters = max_adapters
+        self._max_adapters, self._admission = max_adapters, admission
         self.pool = BlockPool(capacity.blocks, len(capacity.windows))
         self.running: list[SequenceGroup] = []  # oldest first
         self.waiting: deque[SequenceGroup] = deque()
@@ -86,7 +93,7 @@ class Scheduler:
             self._admit(plan)
         return plan
 
-    def make_room(self, plan: Plan, sequence: Sequence, drafts: int) -> int:
+    def reserve_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> int:
         """How many drafts fit after a sequence's last token. Drafts never displace anything."""
         end, table = len(sequence.tokens), sequence.table
         drafts = min(drafts, plan.budget)
@@ -106,15 +113,10 @@ class Scheduler:
 
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
         decoding = context_tokens = 0
-        prefills = [
-            (seq_group.expected_tokens, len(seq_group.sequences[0].tokens))
-            for seq_group in self.waiting
-        ]
-        prefilling = [seq_group.request.id for seq_group in self.waiting]
+        prefills = [(each.expected_tokens, len(each.sequences[0].tokens)) for each in self.waiting]
+        prefilling = [each.request.id for each in self.waiting]
         for seq_group in self.running:
-            for sequence in (
-                seq_group.sequences if seq_group.trunk is None else seq_group.sequences[:1]
-            ):
+            for sequence in seq_group.computing():
                 length = len(sequence.tokens)
                 if length - sequence.computed > 1:
                     prefills.append((sequence.computed, length))
@@ -141,7 +143,7 @@ class Scheduler:
     def _plan(self, seq_group: SequenceGroup, plan: Plan) -> bool:
         """Add what the budget allows of a request. If blocks run out, only its copies stay."""
         trunk, planned = seq_group.trunk, len(plan.counts)
-        for sequence in seq_group.sequences if trunk is None else seq_group.sequences[:1]:
+        for sequence in seq_group.computing():
             start, table = sequence.computed, sequence.table
             end = min(trunk or len(sequence.tokens), start + plan.budget)
             if end == start:
@@ -164,36 +166,40 @@ class Scheduler:
         return seq_group
 
     def _admit(self, plan: Plan) -> None:
-        seats = self.capacity.sequences - sum(
-            seq_group.request.num_sequences for seq_group in self.running
-        )
+        """A request that waits for something of its own steps aside.
+
+        One that lacks sequences or blocks ends the round, or smaller ones would pass it forever.
+        """
+        room = self.capacity.sequences - sum(each.request.num_sequences for each in self.running)
+        if not room or not plan.budget:
+            return
+        slots = AdapterSlots(self._max_adapters, [each.adapter for each in self.running])
         planned = zip(plan.sequences, plan.counts, strict=True)
         computing = {_next_hash(sequence) for sequence, count in planned if count > 1}
-        deferred: list[SequenceGroup] = []
-        while self.waiting and plan.budget:
-            seq_group = self.waiting[0]
-            if seq_group.request.num_sequences > seats or not self._has_adapter_slot(seq_group):
+        admitted = []
+        for seq_group in self._admission(self.waiting, self.running):
+            if not slots.claim(seq_group.adapter):
+                continue
+            if seq_group.request.num_sequences > room or not plan.budget:
                 break
             hashes = self._shareable_hashes(seq_group)
-            count = seq_group.sequences[0].table.match(hashes)
-            if count < len(hashes) and hashes[count] in computing:
-                # This step computes its next block for another request. Wait, and reuse that.
-                deferred.append(self.waiting.popleft())
-            elif seq_group.features and not seq_group.features.ready(
-                count * self.capacity.block_size
-            ):
-                plan.unready = plan.unready or seq_group
-                deferred.append(self.waiting.popleft())
-            elif self._start(seq_group, hashes[:count], plan):
-                self.running.append(self.waiting.popleft())
-                seats -= seq_group.request.num_sequences
-                computing.add(_next_hash(seq_group.sequences[0]))
-            else:
+            hits = seq_group.sequences[0].table.match(hashes)
+            if hits < len(hashes) and hashes[hits] in computing:
+                continue  # this step computes its next block for another request
+            if seq_group.images and not seq_group.images.ready(hits * self.capacity.block_size):
+                plan.needs_images = plan.needs_images or seq_group
+                continue
+            if not self._start(seq_group, hashes[:hits], plan):
                 break
-        self.waiting.extendleft(reversed(deferred))
+            admitted.append(seq_group)
+            room -= seq_group.request.num_sequences
+            computing.add(_next_hash(seq_group.sequences[0]))
+        for seq_group in admitted:
+            self.waiting.remove(seq_group)
+        self.running += admitted
 
     def _start(self, seq_group: SequenceGroup, hit: list[bytes], plan: Plan) -> bool:
-        """Run a request only if all its tokens so far fit: a lone first chunk would be preempted."""
+        """Start only if all its tokens so far fit: a lone first chunk would be preempted."""
         first, prompt_tokens = seq_group.sequences[0], len(seq_group.request.prompt)
         new_tokens = max(len(sequence.tokens) for sequence in seq_group.sequences) - prompt_tokens
         needed = self.capacity.blocks_needed(prompt_tokens, new_tokens, len(seq_group.sequences))
@@ -213,17 +219,8 @@ class Scheduler:
         first, tokens = seq_group.sequences[0], seq_group.shared_length()
         if seq_group.reusable_tokens is not None:
             tokens = min(tokens, seq_group.reusable_tokens)
-        return seq_group.hasher.extend(first.hashes, first.tokens)[
-            : tokens // self.capacity.block_size
-        ]
-
-    def _has_adapter_slot(self, seq_group: SequenceGroup) -> bool:
-        if seq_group.request.adapter is None:
-            return True
-        adapters = {
-            j.request.adapter.digest for j in (*self.running, seq_group) if j.request.adapter
-        }
-        return len(adapters) <= self.max_adapters
+        hashes = seq_group.hasher.extend(first.hashes, first.tokens)
+        return hashes[: tokens // self.capacity.block_size]
 
     def _fork_trunk(self, seq_group: SequenceGroup) -> None:
         first, *others = seq_group.sequences

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..cache.table import BlockTable
 from ..protocol.hashing import BlockHasher
 from ..protocol.requests import Request
-from .features import Features
+from .runner import Resources
 
 
 class Sequence:
@@ -26,12 +26,16 @@ class Sequence:
 class SequenceGroup:
     """A request's live sequences. They are admitted, preempted and resumed together."""
 
-    def __init__(self, request: Request, hasher: BlockHasher) -> None:
+    def __init__(
+        self, request: Request, hasher: BlockHasher, resources: Resources | None = None
+    ) -> None:
         self.request = request
         self.hasher = hasher
         self.prompt_hashes = hasher.extend([], request.prompt)
         self.sequences: list[Sequence] = []
-        self.features: Features | None = None
+        self.resources = resources
+        self.adapter = request.adapter.digest if request.adapter else None
+        self.images = resources.images if resources else None
         self.trunk: int | None = None  # the first sequence computes this far alone, then all fork
         self.reusable_tokens: int | None = None  # a limit on cache hits
         self.cached_tokens: int | None = None  # found at first admission
@@ -44,6 +48,10 @@ class SequenceGroup:
         sequence.tokens.extend(output)
         self.sequences.append(sequence)
         return sequence
+
+    def computing(self) -> list[Sequence]:
+        """The sequences that a step may feed: only the first until the trunk has forked."""
+        return self.sequences if self.trunk is None else self.sequences[:1]
 
     def shared_length(self) -> int:
         """How many tokens all sequences have in common, leaving each at least one to feed."""

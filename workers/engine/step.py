@@ -1,31 +1,43 @@
-"""A step is immutable data: blocks to copy, spans of tokens to feed, and draws to sample.
+"""A step is blocks to copy, spans of tokens to feed, and draws to sample.
 
 Prefill is a long span, a chunk is a span without a draw, decode is a span of one token, and
-verification is a span whose last tokens are drafts.
+verification is a span whose last tokens are drafts. Steps and results hold only plain values, so
+msgspec can carry them to another process as they are.
 """
 
-from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
-import numpy as np
+from msgspec import Struct
 
 from ..protocol.outputs import TokenLogprobs
-from ..protocol.requests import Request, Sampling
+from ..protocol.requests import Sampling
 
 MAX_STEP_DRAFTS = 256  # bounds the rows of logits
 
 
-class Span(NamedTuple):
-    tokens: "array[int]"
+class ImageKey(Struct, frozen=True):
+    salt: str
+    digest: bytes
+    tokens: int
+
+
+class ImageRows(Struct, frozen=True):
+    """An image's features, from row `first` on, stand for a span's tokens at `offsets`."""
+
+    image: ImageKey
+    first: int
+    offsets: list[int]
+
+
+class Span(Struct, frozen=True, gc=False):
+    tokens: list[int]
     start: int  # the position of its first token
     tables: tuple[bytes, ...]  # int32 block ids, for each cache group
-    extras: object = None  # the adapter and images, as `Runner.prepare` made them
+    adapter: bytes | None = None  # its digest
+    images: tuple[ImageRows, ...] = ()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Rule:
+class DrawParams(Struct, frozen=True):
     """The part of a draw that stays the same for a sequence's whole life."""
 
     sampling: Sampling
@@ -38,46 +50,34 @@ class Rule:
     logprobs: int = -1  # alternatives to report; -1 reports nothing
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """Samples after each of a span's last `1 + drafts` tokens."""
 
     span: int
-    rule: Rule
+    params: DrawParams
     drafts: int = 0
-    history: "array[int] | None" = None  # the whole sequence, if the rule has a penalty
-    masks: np.ndarray | None = None  # [1 + drafts, words] bits of the allowed tokens
+    history: bytes = b""  # the whole sequence as int32, if there is a penalty
+    masks: bytes = b""  # int32 [1 + drafts, words] bits of the allowed tokens, under a grammar
     refuses_drafts: bool = False
 
 
-class Scoring(NamedTuple):
+class Scoring(Struct, frozen=True):
     """Asks how likely `targets` are to follow a span's tokens from `offset` on."""
 
     span: int
     offset: int
-    targets: Sequence[int]
+    targets: list[int]
     logprobs: int
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
     spans: Sequence[Span]
     draws: Sequence[Draw]  # in the order of their spans
     scorings: Sequence[Scoring] = ()
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True):
     tokens: list[list[int]]  # for each draw: accepted drafts, then its own; none if none is allowed
-    logprobs: dict[int, list[TokenLogprobs]]  # by draw, for the rules that ask
+    logprobs: dict[int, list[TokenLogprobs]]  # by draw, for those that ask
     scores: list[list[TokenLogprobs]]  # for each scoring
-
-
-class Runner(Protocol):
-    def prepare(self, request: Request) -> object:
-        """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread.
-
-        For a request with media, the result has an attribute `features`.
-        """
-
-    def run(self, step: Step) -> Result: ...
-
-    def resident_adapters(self) -> frozenset[bytes]: ...

@@ -6,7 +6,8 @@ from time import perf_counter
 from ..protocol.card import Capacity
 from ..protocol.requests import Sampling
 from .costs import StepCosts, Work
-from .step import Draw, Rule, Runner, Span, Step
+from .runner import Runner
+from .step import Draw, DrawParams, Span, Step
 
 # (sequences, tokens fed by each, of which drafts, earlier tokens)
 _SHAPES = (
@@ -33,23 +34,23 @@ def synthetic_step(
     blocks, groups = -(-(earlier + tokens) // capacity.block_size), len(capacity.windows)
     ids = array("i", (at % capacity.blocks for at in range(sequences * groups * blocks)))
     tables = [ids[at : at + blocks].tobytes() for at in range(0, len(ids), blocks)]
-    rule = Rule(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
-    feed = array("i", [0] * tokens)
+    params = DrawParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
+    feed = [0] * tokens
     return Step(
         copies=(),
         spans=[Span(feed, earlier, tuple(tables[at::sequences])) for at in range(sequences)],
-        draws=[Draw(at, rule, min(drafts, tokens - 1)) for at in range(sequences)],
+        draws=[Draw(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
     )
 
 
 def calibrate(runner: Runner, capacity: Capacity) -> StepCosts:
     steps = [synthetic_step(capacity, *shape) for shape in _SHAPES]
     durations: list[list[float]] = [[] for _ in steps]
-    runner.run(steps[0])
+    runner.submit(steps[0]).result()
     for repeat in range(_MOST_REPEATS):  # in rounds, so that a busy moment spoils no shape
         for step, seconds in zip(steps, durations, strict=True):
             if repeat < 2 or min(seconds) < _REPEAT_S:
                 started = perf_counter()
-                runner.run(step)
+                runner.submit(step).result()
                 seconds.append(perf_counter() - started)
     return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True))

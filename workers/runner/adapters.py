@@ -31,19 +31,19 @@ class Adapters:
         self._in_use: WeakValueDictionary[bytes, AdapterWeights] = WeakValueDictionary()
         self._reading = Lock()  # a burst of requests reads its adapter once
 
-    def slots(self, wanted: Sequence[AdapterWeights | None]) -> list[int] | None:
-        """Make the adapters resident, and return their slots; None if there are no adapters."""
+    def slots(self, wanted: Sequence[bytes | None]) -> list[int] | None:
+        """Make loaded adapters resident, by digest. Return their slots; None if there are none."""
         distinct = dict.fromkeys(filter(None, wanted))
         if not distinct:
             return None
         assert len(distinct) <= self._slot_count, "the scheduler admits no more"
-        for adapter in distinct:  # first, so that none of these makes room for another
-            if adapter.digest in self._slots:
-                self._slots.move_to_end(adapter.digest)
-        for adapter in distinct:
-            if adapter.digest not in self._slots:
-                self._install(adapter)
-        return [self._slots[adapter.digest] if adapter else -1 for adapter in wanted]
+        for digest in distinct:  # first, so that none of these makes room for another
+            if digest in self._slots:
+                self._slots.move_to_end(digest)
+        for digest in distinct:
+            if digest not in self._slots:
+                self._install(self._in_use[digest])
+        return [self._slots[digest] if digest else -1 for digest in wanted]
 
     def _install(self, adapter: AdapterWeights) -> None:
         full = len(self._slots) == self._slot_count

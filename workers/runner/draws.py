@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.draws import Draws, Mode
-from ..engine.step import Draw, Rule, Span
+from ..engine.step import Draw, DrawParams, Span
 from .staging import Staging
 
 _INT, _FLOAT = torch.int32, torch.float32
-_OF_RULE: dict[str, tuple[torch.dtype, Callable[[Rule], float]]] = {
+_OF_PARAMS: dict[str, tuple[torch.dtype, Callable[[DrawParams], float]]] = {
     "keys": (torch.int64, attrgetter("key")),
     "temperatures": (_FLOAT, attrgetter("temperature")),
     "top_ks": (_INT, attrgetter("sampling.top_k")),
@@ -26,7 +26,7 @@ _OF_RULE: dict[str, tuple[torch.dtype, Callable[[Rule], float]]] = {
     "min_lengths": (_INT, attrgetter("min_length")),
     "max_lengths": (_INT, attrgetter("max_length")),
 }
-_PER_ROW = {"modes": _INT, "positions": _INT} | {name: of[0] for name, of in _OF_RULE.items()}
+_PER_ROW = {"modes": _INT, "positions": _INT} | {name: of[0] for name, of in _OF_PARAMS.items()}
 _PER_DRAW = ("drafts", "mask_rows", "logprob_counts")
 _CUTS = ("starts", "stop_starts", "bias_starts", "history_starts")
 _RAGGED = {"stops": _INT, "bias_tokens": _INT, "biases": _FLOAT, "history": _INT, "masks": _INT}
@@ -34,9 +34,9 @@ _MODES = {False: int(Mode.VERIFY), True: int(Mode.REFUSE)}
 
 
 class DrawInputs:
-    """What comes from the rules is rewritten only when the batch's rules change."""
+    """What comes from `DrawParams` is rewritten only when the batch's change."""
 
-    _rules: tuple[Rule, ...]
+    _params: list[DrawParams]
     _viewed: tuple[int, int]  # the rows and draws that `_views` was cut for
 
     def __init__(self, rows: int, draws: int, vocabulary: int, device: torch.device) -> None:
@@ -51,24 +51,24 @@ class DrawInputs:
 
     def fill(self, draws: Sequence[Draw], spans: Sequence[Span]) -> list[int]:
         """Upload the draws, and return where each row starts among the rows of logits."""
-        indices, rules, drafts, histories, masks, refusals = zip(*draws, strict=True)
+        params, drafts = [draw.params for draw in draws], [draw.drafts for draw in draws]
         starts = list(accumulate([count + 1 for count in drafts], initial=0))
-        fed = [spans[index] for index in indices]
+        fed = [spans[draw.span] for draw in draws]
         columns: dict[str, np.ndarray | list] = {
             "starts": starts,
-            "modes": [_MODES[refuses] for refuses in refusals],
+            "modes": [_MODES[draw.refuses_drafts] for draw in draws],
             "positions": [s.start + len(s.tokens) - n for s, n in zip(fed, drafts, strict=True)],
             **_drafts(fed, drafts, starts),
-            **_histories(histories),
-            **_masks(masks, starts),
+            **_histories([draw.history for draw in draws]),
+            **_masks([draw.masks for draw in draws], starts),
         }
-        if rules != self._rules or self._outgrows(columns):
-            columns |= _of_rules(rules)
+        if params != self._params or self._outgrows(columns):
+            columns |= _of_params(params)
             self._make_room(columns)
-            self._rules = rules
-            self.most_logprobs = max(rule.logprobs for rule in rules)
+            self._params = params
+            self.most_logprobs = max(each.logprobs for each in params)
         if self.most_logprobs >= 0:
-            columns["logprob_counts"] = np.repeat([r.logprobs for r in rules], np.diff(starts))
+            columns["logprob_counts"] = np.repeat([p.logprobs for p in params], np.diff(starts))
         for name, values in columns.items():
             self._staging.write(name, values)
         self._staging.upload()
@@ -90,7 +90,7 @@ class DrawInputs:
 
     def _allocate(self) -> None:
         self._staging = Staging(self._fields, self._device)
-        self._rules = ()
+        self._params = []
         self._viewed = (0, 0)
 
     def _outgrows(self, columns: dict[str, np.ndarray | list]) -> bool:
@@ -104,10 +104,10 @@ class DrawInputs:
             self._allocate()
 
 
-def _of_rules(rules: Sequence[Rule]) -> dict[str, list]:
-    stops = [rule.stop_tokens for rule in rules]
-    biases = [rule.sampling.logit_bias for rule in rules]
-    return {name: list(map(read, rules)) for name, (_, read) in _OF_RULE.items()} | {
+def _of_params(params: Sequence[DrawParams]) -> dict[str, list]:
+    stops = [each.stop_tokens for each in params]
+    biases = [each.sampling.logit_bias for each in params]
+    return {name: list(map(read, params)) for name, (_, read) in _OF_PARAMS.items()} | {
         "stop_starts": list(accumulate(map(len, stops), initial=0)),
         "stops": list(chain.from_iterable(stops)),
         "bias_starts": list(accumulate(map(len, biases), initial=0)),
@@ -124,23 +124,22 @@ def _drafts(fed: Sequence[Span], counts: Sequence[int], starts: list[int]) -> di
     return {"drafts": drafts}
 
 
-def _histories(histories: Sequence) -> dict[str, np.ndarray | list]:
+def _histories(histories: Sequence[bytes]) -> dict[str, np.ndarray | list]:
     if not any(histories):
         return {"history_starts": [0] * (len(histories) + 1)}
     return {
-        "history_starts": list(accumulate([len(h or ()) for h in histories], initial=0)),
-        "history": np.frombuffer(b"".join(filter(None, histories)), np.int32),
+        "history_starts": list(accumulate([len(h) // 4 for h in histories], initial=0)),
+        "history": np.frombuffer(b"".join(histories), np.int32),
     }
 
 
-def _masks(masks: Sequence[np.ndarray | None], starts: list[int]) -> dict[str, np.ndarray | list]:
-    given = [mask for mask in masks if mask is not None]
+def _masks(masks: Sequence[bytes], starts: list[int]) -> dict[str, np.ndarray | list]:
     rows = [-1] * starts[-1]
-    if not given:
+    if not any(masks):
         return {"mask_rows": rows}
     used = 0
     for mask, (start, end) in zip(masks, pairwise(starts), strict=True):
-        if mask is not None:
+        if mask:
             rows[start:end] = range(used, used + end - start)
             used += end - start
-    return {"mask_rows": rows, "masks": np.concatenate(given).ravel()}
+    return {"mask_rows": rows, "masks": np.frombuffer(b"".join(masks), np.int32)}

@@ -5,11 +5,16 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...configs.engine import EngineSettings
+from ...kernels.interface import Kernels
+from ..engine.step import ImageKey, ImageRows
+from ..models.checkpoint import Checkpoint
 from ..protocol.errors import InvalidRequest
 from ..protocol.requests import Media, Request
 
@@ -18,15 +23,13 @@ if TYPE_CHECKING:
 
 _RESIZING_POLL_S = 0.005
 
-Key = tuple[str, bytes, int]  # salt, digest, rows
-
 
 @dataclass(slots=True)
 class _Image:
     number: int  # in its request, from 1
     media: Media
     positions: np.ndarray  # of the tokens that its features replace
-    key: Key
+    key: ImageKey
     features: Tensor | None = None
 
 
@@ -35,14 +38,20 @@ class ImageEncoder:
 
     def __init__(self, tower: "VisionTower", cache_bytes: int) -> None:
         self.tower = tower
-        self._recent: OrderedDict[Key, Tensor] = OrderedDict()
+        self._recent: OrderedDict[ImageKey, Tensor] = OrderedDict()
+        self._held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()  # by anyone
         self._spare_bytes = cache_bytes
         self._resizer = ThreadPoolExecutor(1, "images")
 
-    def recall(self, key: Key) -> Tensor | None:
+    def recall(self, key: ImageKey) -> Tensor | None:
         if key in self._recent:
             self._recent.move_to_end(key)
-        return self._recent.get(key)
+        return self._held.get(key)
+
+    def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
+        """Put features that a request still holds among the embeddings of a span's tokens."""
+        features = self._held[rows.image][rows.first : rows.first + len(rows.offsets)]
+        embeddings[torch.tensor(rows.offsets)] = features.to(embeddings.device)
 
     def encode(self, images: list[_Image]) -> Iterator[None]:
         """Pauses often. Each tile is computed alone, so nothing else can change its features."""
@@ -52,7 +61,7 @@ class ImageEncoder:
                 parts = []
                 for tile in (yield from self._tiles(image)):
                     parts.append((yield from self.tower.encode(tile)))
-                image.features = torch.cat(parts)
+                image.features = self._held.setdefault(image.key, torch.cat(parts))
                 self._remember(image.key, image.features)
 
     def _tiles(self, image: _Image) -> Generator[None, None, np.ndarray]:
@@ -72,7 +81,7 @@ class ImageEncoder:
             )
         return resizing.result()
 
-    def _remember(self, key: Key, features: Tensor) -> None:
+    def _remember(self, key: ImageKey, features: Tensor) -> None:
         if key not in self._recent:
             self._recent[key] = features
             self._spare_bytes -= features.nbytes
@@ -81,7 +90,7 @@ class ImageEncoder:
 
 
 class RequestImages:
-    """The engine's `Features` of one request. Any thread may make one; the engine's uses it."""
+    """The `ImageFeatures` of one request. Any thread may make them; the engine's uses them."""
 
     def __init__(self, encoder: ImageEncoder, request: Request) -> None:
         self._encoder, self._images = encoder, []
@@ -92,7 +101,7 @@ class RequestImages:
             # The last token may be fed by several forks, after the first has let the features go.
             if not len(places) or end >= len(prompt):
                 raise InvalidRequest(f"Image {number} has no place in the prompt.", "messages")
-            key = (request.salt, media.digest, len(places))
+            key = ImageKey(request.salt, media.digest, len(places))
             self._images.append(_Image(number, media, places + media.offset, key))
         self._missing: list[_Image] = []
         self._work: Iterator[None] | None = None
@@ -111,20 +120,31 @@ class RequestImages:
         self._missing, self._work = [], None
         return True
 
-    def work(self) -> bool:
+    def encode(self) -> bool:
         self._work = self._work or self._encoder.encode(self._missing)
         for _ in self._work:
             return True
         self._work = None
         return False
 
-    def overwrite(self, start: int, embeddings: Tensor) -> None:
-        """`embeddings` are those of the tokens from `start` on."""
+    def rows(self, start: int, end: int) -> tuple[ImageRows, ...]:
+        found = []
         for image in self._images:
             if image.features is not None:
-                first, end = image.positions.searchsorted((start, start + len(embeddings)))
-                if first < end:
-                    rows = torch.from_numpy(image.positions[first:end] - start)
-                    embeddings[rows] = image.features[first:end].to(embeddings.device)
-                if end == len(image.positions):
+                first, last = image.positions.searchsorted((start, end)).tolist()
+                if first < last:
+                    offsets = image.positions[first:last] - start
+                    found.append(ImageRows(image.key, first, offsets.tolist()))
+                elif first == len(image.positions):
                     image.features = None
+        return tuple(found)
+
+
+def load_image_encoder(
+    checkpoint: Checkpoint, kernels: Kernels, settings: EngineSettings
+) -> ImageEncoder | None:
+    if checkpoint.config.model_type != "idefics3" or not settings.images.max_count:
+        return None
+    from ..models.vision import VisionTower  # its imports take seconds
+
+    return ImageEncoder(VisionTower(checkpoint, kernels), settings.images.feature_cache_mb << 20)

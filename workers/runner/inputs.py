@@ -1,6 +1,7 @@
 """Spans to the tensors of a forward pass."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -39,16 +40,17 @@ class Inputs:
     def fill(self, spans: Sequence[Span], shape: Shape, adapters: list[int] | None) -> np.ndarray:
         """Return where each span starts. Padding is token 0 at position 0, stored nowhere."""
         size, write = self._capacity.block_size, self.staging.write
-        tokens, firsts, tables, _ = zip(*spans, strict=True) if spans else ((), (), (), ())
+        tokens = [span.tokens for span in spans]
         counts = np.fromiter(map(len, tokens), np.int32, len(spans))
         starts = np.zeros(shape.spans + 1, np.int32)
         starts[1 : len(spans) + 1] = counts
         starts.cumsum(out=starts)
         owners = np.arange(len(spans)).repeat(counts)
-        shifts = np.array(firsts, np.int32) - starts[: len(spans)]
+        shifts = np.array([span.start for span in spans], np.int32) - starts[: len(spans)]
         positions = np.arange(len(owners)) + shifts[owners]
 
-        write("tokens", _padded(np.frombuffer(b"".join(tokens), np.int32), shape.tokens, 0))
+        fed = np.fromiter(chain.from_iterable(tokens), np.int32, len(owners))
+        write("tokens", _padded(fed, shape.tokens, 0))
         write("positions", _padded(positions, shape.tokens, 0))
         write("starts", starts)
         write("lengths", _padded(shifts + starts[1 : len(spans) + 1], shape.spans, 0))
@@ -56,7 +58,7 @@ class Inputs:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
 
         groups = range(len(self._capacity.windows))
-        packed = [table[group] for group in groups for table in tables]
+        packed = [span.tables[group] for group in groups for span in spans]
         blocks = np.frombuffer(b"".join(packed), np.int32)
         sizes = np.fromiter(map(len, packed), np.int32, len(packed)) // 4
         table_starts = (sizes.cumsum() - sizes).reshape(len(groups), len(spans))

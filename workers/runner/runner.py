@@ -1,27 +1,57 @@
 """Runs a step on a decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..engine.step import MAX_STEP_DRAFTS, Result, Scoring, Step
 from ..models.decoder import Decoder
+from ..models.lora import AdapterWeights
 from ..protocol.card import Capacity
+from ..protocol.errors import InvalidRequest
 from ..protocol.outputs import TokenLogprobs
 from ..protocol.requests import Request
-from .extras import Extras
+from .adapters import Adapters
+from .images import ImageEncoder, RequestImages
 from .inputs import Inputs
 from .replay import Buckets, Replays
 from .sampler import Sampler
 
 
+class RequestResources(NamedTuple):
+    adapter: AdapterWeights | None
+    images: RequestImages | None
+
+
+class StepFuture:
+    """Reads back on the thread that asks, so that no token waits for a hand-over."""
+
+    def __init__(self, read: Callable[[], Result]) -> None:
+        self._outcome: Callable[[], Result] | Result = read
+
+    def result(self) -> Result:
+        if not isinstance(self._outcome, Result):
+            self._outcome = self._outcome()
+        return self._outcome
+
+
 class ModelRunner:
     def __init__(
-        self, decoder: Decoder, capacity: Capacity, extras: Extras, buckets: Buckets | None = None
+        self,
+        decoder: Decoder,
+        capacity: Capacity,
+        buckets: Buckets | None = None,
+        adapters: Adapters | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
-        self.decoder, self.capacity, self.extras = decoder, capacity, extras
+        self.decoder, self.capacity = decoder, capacity
+        self.adapters, self.images = adapters, images
+        self.asynchronous = decoder.kernels.device.type != "cpu"
+        self._last: StepFuture | None = None
         kernels, vocabulary = decoder.kernels, decoder.model.vocabulary
         draws = min(capacity.step_tokens, capacity.sequences + MAX_STEP_DRAFTS)
         self.cache = decoder.allocate_cache(capacity.blocks, capacity.block_size)
@@ -30,16 +60,35 @@ class ModelRunner:
         self.inputs = Inputs(capacity, kernels.device)
         self.replays = Replays(decoder, self.inputs, self.cache, capacity, buckets)
 
-    def prepare(self, request: Request) -> object:
-        return self.extras.prepare(request)
+    def prepare(self, request: Request) -> RequestResources:
+        adapter = images = None
+        if request.adapter:
+            if not self.adapters:
+                raise InvalidRequest("This model serves no LoRA adapters.", "model")
+            adapter = self.adapters.load(request.adapter)
+        if request.media:
+            if not self.images:
+                raise InvalidRequest("This model takes no images.", "messages")
+            images = RequestImages(self.images, request)
+        return RequestResources(adapter, images)
 
     def resident_adapters(self) -> frozenset[bytes]:
-        return self.extras.resident_adapters()
+        return self.adapters.resident if self.adapters else frozenset()
 
-    def run(self, step: Step) -> Result:
+    def submit(self, step: Step) -> StepFuture:
+        """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
+        if self._last:
+            self._last.result()  # all steps share one set of buffers
         starts, states = self._forward(step)
+        draw_starts = []
         if step.draws:
-            tokens, logprobs = self.sampler.sample(self._logits(states), step.draws, step.spans)
+            draw_starts = self.sampler.launch(self._logits(states), step.draws, step.spans)
+        self._last = StepFuture(partial(self._read, step, starts, draw_starts))
+        return self._last
+
+    def _read(self, step: Step, starts: list[int], draw_starts: list[int]) -> Result:
+        if step.draws:
+            tokens, logprobs = self.sampler.read(step.draws, draw_starts)
         else:
             tokens, logprobs = [], {}
             self.sampler.wait()
@@ -48,7 +97,7 @@ class ModelRunner:
     def _forward(self, step: Step) -> tuple[list[int], Tensor]:
         """Return where each span starts, and the final states of the rows that are drawn from."""
         decoder, staging = self.decoder, self.inputs.staging
-        adapters = self.extras.adapter_slots(step.spans)
+        adapters = self.adapters.slots([s.adapter for s in step.spans]) if self.adapters else None
         tokens = sum([len(span.tokens) for span in step.spans])
         shape = self.replays.fit(tokens, len(step.spans), adapters is not None)
         starts = self.inputs.fill(step.spans, shape, adapters).tolist()
@@ -64,7 +113,10 @@ class ModelRunner:
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
         decoder.embed(batch.tokens)
-        self.extras.overwrite_embeddings(step.spans, starts, decoder.residual)
+        if self.images:
+            for span, start in zip(step.spans, starts, strict=False):
+                for rows in span.images:
+                    self.images.overwrite(rows, decoder.residual[start:])
         run_layers()
         if drawn < tokens:
             return starts, decoder.hidden.index_select(0, staging.device["rows"][:drawn])

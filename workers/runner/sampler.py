@@ -22,9 +22,8 @@ class Sampler:
         self._inputs = DrawInputs(rows, draws, vocabulary, kernels.device)
         self._allocate(alternatives=1)
 
-    def sample(
-        self, logits: Tensor, draws: Sequence[Draw], spans: Sequence[Span]
-    ) -> tuple[list[list[int]], dict[int, list[TokenLogprobs]]]:
+    def launch(self, logits: Tensor, draws: Sequence[Draw], spans: Sequence[Span]) -> list[int]:
+        """Queue the sampling, without waiting. Return each draw's first row, for `read`."""
         starts = self._inputs.fill(draws, spans)
         rows, total, alternatives = len(draws), starts[-1], self._inputs.most_logprobs
         tensors, counts = self._inputs.tensors(rows, total)
@@ -34,26 +33,35 @@ class Sampler:
         verdicts = Verdicts(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
         self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
         if alternatives >= 0:
-            self._fetch_logprobs(logits, verdicts.tokens, counts)
+            self._launch_logprobs(logits, verdicts.tokens, counts)
+        return starts
+
+    def read(
+        self, draws: Sequence[Draw], starts: list[int]
+    ) -> tuple[list[list[int]], dict[int, list[TokenLogprobs]]]:
+        """Wait for the last `launch`, and return its tokens and logprobs."""
+        rows, total, alternatives = len(draws), starts[-1], self._inputs.most_logprobs
+        if alternatives >= 0:
+            self._download_logprobs(total)
         else:
             self._outputs.download("tokens", total)
-
         flat = self._outputs.host["tokens"][:total].tolist()
         emitted = self._outputs.host["counts"][:rows].tolist()
         tokens = [flat[start : start + n] for start, n in zip(starts, emitted, strict=False)]
         if alternatives < 0:
             return tokens, {}
         return tokens, {
-            row: self._read_logprobs(start, start + emitted[row], draws[row].rule.logprobs)
+            row: self._read_logprobs(start, start + emitted[row], draws[row].params.logprobs)
             for row, start in enumerate(starts[:-1])
-            if draws[row].rule.logprobs >= 0
+            if draws[row].params.logprobs >= 0
         }
 
     def score(self, logits: Tensor, targets: Sequence[int], count: int) -> list[TokenLogprobs]:
         if count > self._alternatives:
             self._allocate(count)
         asked = torch.from_numpy(np.array([targets, [count] * len(targets)], np.int32))
-        self._fetch_logprobs(logits, *asked.to(self._kernels.device))
+        self._launch_logprobs(logits, *asked.to(self._kernels.device))
+        self._download_logprobs(len(logits))
         return self._read_logprobs(0, len(targets), count)
 
     def wait(self) -> None:
@@ -72,10 +80,12 @@ class Sampler:
         }
         self._outputs = Staging(fields, self._kernels.device)
 
-    def _fetch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> None:
+    def _launch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> None:
         out, rows = self._outputs.device, len(logits)
         top = (out[name].view(self._draws, -1)[:rows] for name in ("top_tokens", "top_values"))
         self._kernels.logprobs(logits, tokens, counts, Logprobs(out["chosen"][:rows], *top))
+
+    def _download_logprobs(self, rows: int) -> None:
         self._outputs.download("top_values", rows * self._alternatives)
 
     def _read_logprobs(self, start: int, end: int, count: int) -> list[TokenLogprobs]:

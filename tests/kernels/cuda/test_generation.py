@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec import structs
 from torch.overrides import TorchFunctionMode
 
 from prefixserve.workers import assembly
@@ -77,7 +78,7 @@ def test_tokens_are_the_references_with_drafts_padding_windows_forks_and_an_adap
     guess[5] += 1
     requests[0] = replace(requests[0], prediction=guess)
     engine = start(model, f"{CUDA}-float32", graphs=BUCKETS | {"batch_sizes": (4,)}, lora=lora)
-    gpu = engine.parts.runner.decoder.kernels.gpu
+    gpu = engine.runner.decoder.kernels.gpu
     with mock.patch.object(gpu, "capture", side_effect=AssertionError("captured while serving")):
         outputs = run(engine, *requests)
     assert tokens_of(outputs) == tokens_of(expected)
@@ -107,16 +108,16 @@ def test_graphs_equal_eager_steps_of_the_same_shapes(model, dtype):
     [(1, 1, (1, 1)), (2, 1, (6, 1)), (3, 3, (6, 4)), (16, 2, (16, 4)), (17, 2, (17, 2))],
 )
 def test_a_step_takes_the_smallest_bucket_that_holds_it(engine, tokens, spans, shape):
-    assert engine.parts.runner.replays.fit(tokens, spans, False) == Shape(*shape)
+    assert engine.runner.replays.fit(tokens, spans, False) == Shape(*shape)
 
 
 def test_padding_writes_nothing_even_after_a_fuller_step(engine):
-    runner = engine.parts.runner
-    runner.run(synthetic_step(runner.capacity, sequences=4, tokens=4))
+    runner = engine.runner
+    runner.submit(synthetic_step(runner.capacity, sequences=4, tokens=4)).result()
     runner.cache.fill_(7)
     tables = [tuple(array("i", [block]).tobytes() for block in own) for own in ((2, 3), (5, 6))]
-    spans = [Span(array("i", [9] * 4), 0, tables[0]), Span(array("i", [9] * 3), 0, tables[1])]
-    runner.run(Step((), spans, ()))
+    spans = [Span([9] * 4, 0, tables[0]), Span([9] * 3, 0, tables[1])]
+    runner.submit(Step((), spans, ())).result()
     written = (runner.cache != 7).any(-1).any(3).any(2)[0].nonzero().tolist()
     counts = {2: 4, 3: 4, 5: 3, 6: 3}
     assert written == [[block, at] for block, count in counts.items() for at in range(count)]
@@ -153,10 +154,13 @@ def waits_for_device():
 
 @pytest.mark.parametrize("logprobs", [-1, 1])
 @pytest.mark.parametrize("shape", [(1, 1, 0), (2, 3, 2), (2, 20, 0)], ids=str)
-def test_a_step_waits_for_the_device_once(engine, shape, logprobs):
-    runner = engine.parts.runner
+def test_a_step_waits_for_the_device_once_and_only_in_its_future(engine, shape, logprobs):
+    runner = engine.runner
     step = synthetic_step(runner.capacity, *shape)
-    draws = [draw._replace(rule=replace(draw.rule, logprobs=logprobs)) for draw in step.draws]
+    params = structs.replace(step.draws[0].params, logprobs=logprobs)
+    draws = [structs.replace(draw, params=params) for draw in step.draws]
     with waits_for_device() as waits:
-        runner.run(step._replace(draws=draws, copies=[(7, 8)]))
+        future = runner.submit(Step([(7, 8)], step.spans, draws))
+        assert not waits
+        future.result()
     assert len(waits) == 1

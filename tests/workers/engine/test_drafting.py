@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from prefixserve.workers.engine.costs import StepCosts, Work
 from prefixserve.workers.engine.drafting.corpus import Corpus
-from prefixserve.workers.engine.drafting.drafter import Kind
+from prefixserve.workers.engine.drafting.drafter import DraftKind
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.protocol.card import Capacity
@@ -29,7 +29,7 @@ class Scripted:
     def propose(self, proposals, token_s):
         for proposal in proposals:
             for token in self.script[len(proposal.sequence.tokens) - len(PROMPT) :]:
-                if not proposal.add(token, Kind("scripted", 0.5)):
+                if not proposal.add(token, DraftKind("scripted", 0.5)):
                     break
 
     def forget(self, sequence):
@@ -139,7 +139,7 @@ def test_drafts_are_refused_inside_a_reasoning_block():
     engine = fake_engine(ROOMY, [Scripted(right)], reasoning=(4, 5))
     steps_of(engine, temperature=1.0)
     refusals = set()
-    for step in engine.parts.runner.steps:
+    for step in engine.runner.steps:
         [span], [draw] = step.spans, step.draws
         so_far = (PROMPT + right)[: span.start + len(span.tokens) - draw.drafts]
         inside = [token for token in (5, *so_far) if token >= 4][-1] == 4

@@ -43,7 +43,7 @@ def test_a_frozen_or_failed_engine_is_not_healthy(running):
         thaw.wait(30)
         raise RuntimeError("the device is gone")
 
-    loop.engine.parts.runner.run = freeze_then_fail
+    loop._engine.runner.run = freeze_then_fail
     loop.submit(loop.prepare(make_request([1])))
     assert entered.wait(30)
     assert loop.healthy(stall_s=60) and not loop.healthy(stall_s=0)

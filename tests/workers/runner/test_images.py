@@ -46,7 +46,7 @@ def start(tiny_vision_model):
         images = {"feature_cache_mb": feature_cache_mb}
         made = make_engine(tiny_vision_model, images=images, **settings)
         made.tiles = 0
-        made.parts.runner.extras.images.tower.tower.embeddings.register_forward_hook(
+        made.runner.images.tower.tower.embeddings.register_forward_hook(
             lambda *_: setattr(made, "tiles", made.tiles + 1)
         )
         return made
@@ -56,9 +56,9 @@ def start(tiny_vision_model):
 
 @pytest.fixture
 def steady_clock(monkeypatch):
-    """Turns are timed. With a second between readings, they are equal on any machine."""
+    """Encoding is timed. With a second between readings, its share is equal on any machine."""
     ticks = count()
-    for module in ("engine", "features"):
+    for module in ("engine", "encoder_budget"):
         monkeypatch.setattr(f"prefixserve.workers.engine.{module}.perf_counter", ticks.__next__)
 
 

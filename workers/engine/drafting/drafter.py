@@ -6,40 +6,43 @@ from math import exp
 from typing import NamedTuple, Protocol
 
 from ..sequence import Sequence
-from ..step import Rule
+from ..step import DrawParams
 
 _PRIOR_WEIGHT = 4.0
 _MEMORY = 0.998
-_LUCK_RATE = 0.1
-_MOST_LUCK = 8.0
+_FACTOR_RATE = 0.1
+_LARGEST_FACTOR = 8.0
 
 
-class Kind(NamedTuple):
+class DraftKind(NamedTuple):
     """Drafts that are about equally likely to be accepted."""
 
     label: Hashable
     prior: float  # the chance assumed until some have been judged
 
 
-class Odds:
-    """Measured acceptance: by kind of draft over all sequences, and each sequence's own luck."""
+KindCounts = dict[DraftKind, tuple[float, float]]  # (accepted, judged)
 
-    __slots__ = ("_counts", "_luck", "_sampled")
 
-    def __init__(self, counts: dict[Kind, tuple[float, float]], sampled: bool) -> None:
-        self._counts = counts  # (accepted, judged), shared among sequences
-        self._luck, self._sampled = 1.0, sampled
+class AcceptanceRate:
+    """Measured by kind of draft over all sequences, with a factor on the odds for this one."""
 
-    def chance(self, kind: Kind) -> float:
+    __slots__ = ("_counts", "_factor", "_sampled")
+
+    def __init__(self, counts: KindCounts, sampled: bool) -> None:
+        self._counts = counts  # shared among sequences
+        self._factor, self._sampled = 1.0, sampled
+
+    def chance(self, kind: DraftKind) -> float:
         """That a draft is accepted, if those before it are."""
         accepted, judged = self._counts.get(kind, (0.0, 0.0))
         prior = kind.prior**2 if self._sampled else kind.prior  # a sample strays more often
         usual = (accepted + _PRIOR_WEIGHT * prior) / (judged + _PRIOR_WEIGHT)
-        return usual * self._luck / (usual * self._luck + 1 - usual)
+        return usual * self._factor / (usual * self._factor + 1 - usual)
 
-    def observe(self, kind: Kind, hit: bool) -> None:
-        luck = self._luck * exp(_LUCK_RATE * (hit - self.chance(kind)))
-        self._luck = min(max(luck, 1 / _MOST_LUCK), _MOST_LUCK)
+    def observe(self, kind: DraftKind, hit: bool) -> None:
+        factor = self._factor * exp(_FACTOR_RATE * (hit - self.chance(kind)))
+        self._factor = min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
         accepted, judged = self._counts.get(kind, (0.0, 0.0))
         self._counts[kind] = (_MEMORY * accepted + hit, _MEMORY * judged + 1)
 
@@ -49,12 +52,12 @@ class Proposal:
     """Drafts for one sequence, filled in by a drafter."""
 
     sequence: Sequence
-    rule: Rule
-    odds: Odds
+    params: DrawParams
+    acceptance: AcceptanceRate
     limit: int
     floor: float  # a draft with a lower chance would cost more to verify than it saves
     tokens: list[int] = field(default_factory=list)
-    kinds: list[Kind] = field(default_factory=list)
+    kinds: list[DraftKind] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that all drafts up to each are accepted
     from_prediction: list[bool] = field(default_factory=list)
 
@@ -62,11 +65,11 @@ class Proposal:
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    def add(self, token: int, kind: Kind, from_prediction: bool = False) -> bool:
+    def add(self, token: int, kind: DraftKind, from_prediction: bool = False) -> bool:
         """Return whether another draft could be of use."""
-        if token in self.rule.stop_tokens:  # the draw that would judge it ends the answer anyway
+        if token in self.params.stop_tokens:  # the draw that would judge it ends the answer anyway
             return False
-        self.chances.append(self.chance * self.odds.chance(kind))
+        self.chances.append(self.chance * self.acceptance.chance(kind))
         self.tokens.append(token)
         self.kinds.append(kind)
         self.from_prediction.append(from_prediction)

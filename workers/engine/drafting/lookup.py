@@ -9,7 +9,7 @@ from time import perf_counter
 
 from ..sequence import Sequence
 from .corpus import LONGEST_MATCH, SEPARATOR, Corpus
-from .drafter import Kind, Proposal
+from .drafter import DraftKind, Proposal
 
 _OWN, _PREDICTION, _HISTORY = range(3)
 _LENGTH_CLASSES = (1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH)
@@ -41,7 +41,9 @@ class History:
 
 
 @dataclass(slots=True)
-class _Trail:
+class _LookupState:
+    """Where one sequence's drafts are looked up."""
+
     own: Corpus
     prediction: Corpus | None
     followed: list[_Match]  # the best matches when the sequence had `len(own)` tokens
@@ -51,7 +53,7 @@ class _Trail:
 class LookupDrafter:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
-        self._trails: dict[Sequence, _Trail] = {}
+        self._states: dict[Sequence, _LookupState] = {}
         self._spare_s = 0.0
         self._turn = 0
 
@@ -61,37 +63,37 @@ class LookupDrafter:
         self._spare_s = min(max(self._spare_s, -step_s) + _SPARE_TIME * step_s, step_s)
         first = self._turn % len(proposals)
         for proposal in proposals[first:] + proposals[:first]:
-            trail = self._trails.get(proposal.sequence)
-            if not (trail.promising if trail else proposal.sequence.seq_group.request.prediction):
+            sequence = proposal.sequence
+            state = self._states.get(sequence)
+            if not (state.promising if state else sequence.seq_group.request.prediction):
                 if self._spare_s <= 0:
                     continue
                 self._turn += 1
             started = perf_counter()
-            trail = trail or self._start(proposal.sequence)
-            self._fill(proposal, trail)
+            state = state or self._start(sequence)
+            self._fill(proposal, state)
             gain = sum([max(0.0, chance - proposal.floor) for chance in proposal.chances])
             saved_s = gain * token_s - (perf_counter() - started)
             self._spare_s += saved_s
-            trail.promising = saved_s > 0
+            state.promising = saved_s > 0
 
     def forget(self, sequence: Sequence) -> None:
-        self._trails.pop(sequence, None)
+        self._states.pop(sequence, None)
         if self._history:
             output = sequence.tokens[len(sequence.seq_group.request.prompt) :]
             self._history.add(sequence.seq_group.hasher.root, output)
 
-    def _start(self, sequence: Sequence) -> _Trail:
+    def _start(self, sequence: Sequence) -> _LookupState:
         request = sequence.seq_group.request
-        trail = self._trails[sequence] = _Trail(
-            Corpus(sequence.tokens[: len(request.prompt)]), None, []
-        )
+        prompt = Corpus(sequence.tokens[: len(request.prompt)])
+        state = self._states[sequence] = _LookupState(prompt, None, [])
         if request.prediction:  # trust it from its first token
-            trail.prediction = Corpus(request.prediction)
-            trail.followed = [(LONGEST_MATCH // 2, trail.prediction, trail.own.first, _PREDICTION)]
-        return trail
+            state.prediction = Corpus(request.prediction)
+            state.followed = [(LONGEST_MATCH // 2, state.prediction, state.own.first, _PREDICTION)]
+        return state
 
-    def _fill(self, proposal: Proposal, trail: _Trail) -> None:
-        matches = trail.followed = self._matches(proposal.sequence, trail)
+    def _fill(self, proposal: Proposal, state: _LookupState) -> None:
+        matches = state.followed = self._matches(proposal.sequence, state)
         ahead = 0
         while votes := _votes(matches, ahead):
             token = max(votes, key=votes.__getitem__)
@@ -104,20 +106,19 @@ class LookupDrafter:
                 break
             ahead += 1
 
-    def _matches(self, sequence: Sequence, trail: _Trail) -> list[_Match]:
+    def _matches(self, sequence: Sequence, state: _LookupState) -> list[_Match]:
         """Longest first. A copy in progress is followed, however many look-alikes are newer."""
         tokens = sequence.tokens
-        new = tokens[len(trail.own) :]
-        trail.own.extend(new)
+        new = tokens[len(state.own) :]
+        state.own.extend(new)
         matches = {
             (corpus, position + len(new)): (length + len(new), source)
-            for length, corpus, position, source in trail.followed
+            for length, corpus, position, source in state.followed
             if length >= _LENGTH_CLASSES[3] and corpus.tokens[position : position + len(new)] == new
         }
-        history = (
-            self._history.corpora.get(sequence.seq_group.hasher.root) if self._history else None
-        )
-        for source, corpus in enumerate((trail.own, trail.prediction, history)):
+        root = sequence.seq_group.hasher.root
+        history = self._history.corpora.get(root) if self._history else None
+        for source, corpus in enumerate((state.own, state.prediction, history)):
             if corpus is None:
                 continue
             for position, length in corpus.matches(tokens).items():
@@ -144,6 +145,6 @@ def _votes(matches: list[_Match], ahead: int) -> dict[int, float]:
 
 
 @cache
-def _kind(source: int, length_class: int, agreement: int) -> Kind:
+def _kind(source: int, length_class: int, agreement: int) -> DraftKind:
     length = _LENGTH_CLASSES[length_class - 1]
-    return Kind((source, length_class, agreement), length / (length + 5 - agreement))
+    return DraftKind((source, length_class, agreement), length / (length + 5 - agreement))

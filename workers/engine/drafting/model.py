@@ -1,38 +1,43 @@
 """Drafts from a smaller model, which has a paged cache of its own and shares the target's noise."""
 
 from array import array
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import exp
 from time import perf_counter
+
+from msgspec.structs import replace
 
 from ...cache.pool import BlockPool
 from ...cache.table import BlockTable
 from ...protocol.card import Capacity
 from ..costs import StepCosts, Work
+from ..runner import Runner
 from ..sequence import Sequence
-from ..step import Draw, Result, Rule, Runner, Span, Step
-from .drafter import Kind, Proposal
+from ..step import Draw, DrawParams, Result, Span, Step
+from .drafter import DraftKind, Proposal
 
-_CONFIDENCES = tuple(Kind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
-_UNSEEN = Kind("model", 0.7)  # a draft whose confidence is not known yet
+_CONFIDENCES = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
+_UNSEEN = DraftKind("model", 0.7)  # a draft whose confidence is not known yet
 _GOOD_ENOUGH = 0.7  # a first draft this likely, from another drafter, is left alone
 
 
 @dataclass(slots=True)
-class _Mirror:
+class _DraftState:
+    """What the draft model has computed of one sequence."""
+
     table: BlockTable
-    rule: Rule
+    params: DrawParams
     computed: int = 0  # of the sequence's committed tokens
-    guessed: list[int] = field(default_factory=list)  # drafts whose KV follows those
+    drafts: list[int] = field(default_factory=list)  # drafts whose KV follows those
 
 
 class ModelDrafter:
-    """A mirror catches up only when it is asked to draft, so an unused drafter costs nothing."""
+    """Its KV catches up only when it is asked to draft, so an unused drafter costs nothing."""
 
     def __init__(self, runner: Runner, capacity: Capacity, costs: StepCosts) -> None:
         self.pool = BlockPool(capacity.blocks, len(capacity.windows))
         self._runner, self._capacity, self._costs = runner, capacity, costs
-        self._mirrors: dict[Sequence, _Mirror] = {}
+        self._states: dict[Sequence, _DraftState] = {}
         self._accepted, self._judged = _UNSEEN.prior, 1.0
 
     def propose(self, proposals: list[Proposal], token_s: float) -> None:
@@ -41,12 +46,12 @@ class ModelDrafter:
             return
         active = self._catch_up(active)
         while self._pays(active, token_s):
-            active = self._run([(p, array("i", p.tokens[-1:])) for p in active])
+            active = self._run([(p, p.tokens[-1:]) for p in active])
 
     def forget(self, sequence: Sequence) -> None:
-        if mirror := self._mirrors.pop(sequence, None):
-            self._settle(sequence, mirror)
-            mirror.table.release()
+        if state := self._states.pop(sequence, None):
+            self._settle(sequence, state)
+            state.table.release()
         self.pool.drain_events()  # nobody follows this pool
 
     def _pays(self, proposals: list[Proposal], token_s: float, fresh: bool = False) -> bool:
@@ -62,67 +67,68 @@ class ModelDrafter:
             tokens = proposal.sequence.tokens
             proposal.limit = min(proposal.limit, self._capacity.context_tokens - len(tokens))
             if proposal.limit > 0 and budget:
-                mirror = self._mirror(proposal)
-                feed = tokens[mirror.computed : mirror.computed + budget]
+                state = self._state_of(proposal)
+                feed = tokens[state.computed : state.computed + budget].tolist()
                 feeds.append((proposal, feed))
                 budget -= len(feed)
         return self._run(feeds)
 
-    def _mirror(self, proposal: Proposal) -> _Mirror:
+    def _state_of(self, proposal: Proposal) -> _DraftState:
         sequence, capacity = proposal.sequence, self._capacity
-        if mirror := self._mirrors.get(sequence):
-            self._settle(sequence, mirror)
-            return mirror
+        if state := self._states.get(sequence):
+            self._settle(sequence, state)
+            return state
         table = BlockTable(self.pool, capacity.block_size, capacity.windows)
         hashes = sequence.hashes[: (len(sequence.tokens) - 1) // capacity.block_size]
         table.adopt(hashes[: table.match(hashes)])
-        rule = replace(proposal.rule, logprobs=0)
-        mirror = self._mirrors[sequence] = _Mirror(table, rule, table.published * table.block_size)
-        return mirror
+        params = replace(proposal.params, logprobs=0)
+        computed = table.published * table.block_size
+        state = self._states[sequence] = _DraftState(table, params, computed)
+        return state
 
-    def _settle(self, sequence: Sequence, mirror: _Mirror) -> None:
+    def _settle(self, sequence: Sequence, state: _DraftState) -> None:
         """Keep the KV of the drafts that came true."""
-        for guess, token in zip(
-            mirror.guessed, sequence.tokens[mirror.computed : -1], strict=False
-        ):
-            if guess != token:
+        committed = sequence.tokens[state.computed : -1]
+        for draft, token in zip(state.drafts, committed, strict=False):
+            if draft != token:
                 break
-            mirror.computed += 1
-        mirror.guessed.clear()
+            state.computed += 1
+        state.drafts.clear()
         hashes = sequence.seq_group.hasher.extend(sequence.hashes, sequence.tokens)
-        mirror.table.commit(mirror.computed, hashes)
+        state.table.commit(state.computed, hashes)
 
-    def _run(self, feeds: list[tuple[Proposal, "array[int]"]]) -> list[Proposal]:
+    def _run(self, feeds: list[tuple[Proposal, list[int]]]) -> list[Proposal]:
         """Feed one step. Return the proposals that got a draft and could use another."""
         spans, draws, drawing = [], [], []
         for proposal, feed in feeds:
-            mirror, tokens = self._mirrors[proposal.sequence], proposal.sequence.tokens
-            start = mirror.computed + len(mirror.guessed)
-            if not mirror.table.reserve(start, start + len(feed), []):
+            state, tokens = self._states[proposal.sequence], proposal.sequence.tokens
+            start = state.computed + len(state.drafts)
+            if not state.table.reserve(start, start + len(feed), []):
                 continue
-            spans.append(Span(feed, start, mirror.table.packed))
+            spans.append(Span(feed, start, state.table.packed))
             if start < len(tokens):
-                mirror.computed += len(feed)
+                state.computed += len(feed)
             else:
-                mirror.guessed += feed
-            if mirror.computed == len(tokens):
-                penalised = mirror.rule.sampling.penalised
-                history = tokens + array("i", mirror.guessed) if penalised else None
-                draws.append(Draw(len(spans) - 1, mirror.rule, history=history))
+                state.drafts += feed
+            if state.computed == len(tokens):
+                history = b""
+                if state.params.sampling.penalised:
+                    history = (tokens + array("i", state.drafts)).tobytes()
+                draws.append(Draw(len(spans) - 1, state.params, history=history))
                 drawing.append(proposal)
         if not spans:
             return []
         step, started = Step((), spans, draws), perf_counter()
-        result = self._runner.run(step)
+        result = self._runner.submit(step).result()
         self._costs.observe(Work.of(step), perf_counter() - started)
         return [p for row, p in enumerate(drawing) if self._take(p, result, row)]
 
     def _take(self, proposal: Proposal, result: Result, row: int) -> bool:
         if not result.tokens[row]:
             return False
-        if not self._mirrors[proposal.sequence].guessed:
+        if not self._states[proposal.sequence].drafts:
             proposal.clear()
         kind = _CONFIDENCES[min(9, int(10 * exp(result.logprobs[row][0].logprob)))]
-        self._accepted = 0.99 * self._accepted + proposal.odds.chance(kind)
+        self._accepted = 0.99 * self._accepted + proposal.acceptance.chance(kind)
         self._judged = 0.99 * self._judged + 1
         return proposal.add(result.tokens[row][0], kind)

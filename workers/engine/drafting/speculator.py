@@ -9,7 +9,7 @@ from ..scheduler import Plan, Scheduler
 from ..search.base import Search
 from ..sequence import Sequence, SequenceGroup
 from ..step import MAX_STEP_DRAFTS
-from .drafter import Drafter, Kind, Odds, Proposal
+from .drafter import AcceptanceRate, Drafter, KindCounts, Proposal
 
 _MEMORY = 0.98
 _SLOWEST_GAIN, _FASTEST_GAIN = 1.0, 2.0
@@ -29,8 +29,8 @@ class Speculator:
     def __init__(self, drafters: list[Drafter], costs: StepCosts, max_drafts: int) -> None:
         self.counts = DraftCounts()
         self._drafters, self._costs, self._max_drafts = drafters, costs, max_drafts
-        self._acceptance: dict[bool, dict[Kind, tuple[float, float]]] = {False: {}, True: {}}
-        self._odds: defaultdict[SequenceGroup, dict[Sequence, Odds]] = defaultdict(dict)
+        self._counts_by_kind: dict[bool, KindCounts] = {False: {}, True: {}}  # greedy, sampled
+        self._acceptance: dict[SequenceGroup, dict[Sequence, AcceptanceRate]] = defaultdict(dict)
         self._pending: dict[Sequence, tuple[Proposal, int]] = {}  # with how many are verified
         self._steps_saved = self._steps_spent = 1.0  # recent, in plain decoding steps
 
@@ -53,7 +53,7 @@ class Speculator:
         lengths, expected, added_s = self._choose(proposals, fed, token_s)
         drafts = {}
         for proposal, length in zip(proposals, lengths, strict=True):
-            length = length and scheduler.make_room(plan, proposal.sequence, length)
+            length = length and scheduler.reserve_drafts(plan, proposal.sequence, length)
             self._pending[proposal.sequence] = proposal, length
             if length:
                 drafts[proposal.sequence] = proposal.tokens[:length]
@@ -62,14 +62,14 @@ class Speculator:
         self._steps_spent = _MEMORY * self._steps_spent + 1 + added_s / plain_s
         return drafts
 
-    def judge(self, search: Search, sequence: Sequence, emitted: list[int]) -> None:
+    def observe(self, search: Search, sequence: Sequence, emitted: list[int]) -> None:
         """Learn from what was emitted. That also tells of the first draft left unverified."""
         if sequence not in self._pending:
             return
         proposal, verified = self._pending[sequence]
         hits = 0
         for draft, kind, token in zip(proposal.tokens, proposal.kinds, emitted, strict=False):
-            proposal.odds.observe(kind, draft == token)
+            proposal.acceptance.observe(kind, draft == token)
             hits += draft == token
         accepted = min(hits, verified)
         self.counts.drafted += verified
@@ -78,7 +78,7 @@ class Speculator:
         search.output.rejected_prediction_tokens += sum(proposal.from_prediction[hits:verified])
 
     def forget(self, seq_group: SequenceGroup) -> None:
-        for sequence in self._odds.pop(seq_group, ()):
+        for sequence in self._acceptance.pop(seq_group, ()):
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
@@ -97,15 +97,15 @@ class Speculator:
     ) -> list[Proposal]:
         proposals, searches = [], []
         for search, sequence in drawing:
-            if (rule := search.drafting_rule(sequence)) is None:
+            if (params := search.drafting_params(sequence)) is None:
                 continue
-            odds = self._odds[sequence.seq_group]
-            if sequence not in odds:
-                sampled = rule.temperature > 0
-                odds[sequence] = Odds(self._acceptance[sampled], sampled)
-            limit = min(self._max_drafts, rule.max_length - len(sequence.tokens) - 1)
+            rates = self._acceptance[sequence.seq_group]
+            if sequence not in rates:
+                sampled = params.temperature > 0
+                rates[sequence] = AcceptanceRate(self._counts_by_kind[sampled], sampled)
+            limit = min(self._max_drafts, params.max_length - len(sequence.tokens) - 1)
             if limit > 0:
-                proposals.append(Proposal(sequence, rule, odds[sequence], limit, floor))
+                proposals.append(Proposal(sequence, params, rates[sequence], limit, floor))
                 searches.append(search)
         for drafter in self._drafters if proposals else ():
             drafter.propose(proposals, token_s)

@@ -8,7 +8,7 @@ from time import monotonic
 from ...protocol.outputs import Delta, Output, Prefill, TokenLogprobs
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
-from ..step import Draw, Rule, Scoring, Span
+from ..step import Draw, DrawParams, Scoring, Span
 from .text import Decode
 
 _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the answer is greedy anyway
@@ -29,13 +29,8 @@ def noise_key(seed: int, sample: int) -> int:
 class Search(ABC):
     """A request from its arrival to its last output."""
 
-    def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary, extras: object) -> None:
-        self.seq_group, self.request, self.vocabulary, self.extras = (
-            seq_group,
-            seq_group.request,
-            vocabulary,
-            extras,
-        )
+    def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary) -> None:
+        self.seq_group, self.request, self.vocabulary = seq_group, seq_group.request, vocabulary
         self.output = Output(self.request.id)
         self.draws = self.request.stops.max_tokens > 0
         self.scoring = self.request.prompt_logprobs and len(self.request.prompt) > 1
@@ -58,8 +53,8 @@ class Search(ABC):
     ) -> None:
         """Take what a sequence drew: extend, fork or free sequences, and add to `output`."""
 
-    def drafting_rule(self, sequence: Sequence) -> Rule | None:
-        """The sequence's rule, if it can use drafts."""
+    def drafting_params(self, sequence: Sequence) -> DrawParams | None:
+        """What the sequence draws with, if it can use drafts."""
         return None
 
     def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
@@ -78,7 +73,7 @@ class Search(ABC):
     def scoring_of(self, span: Span, index: int) -> Scoring | None:
         """The part of a span whose next prompt tokens are not scored yet."""
         first, end = len(self._scores), span.start + len(span.tokens)
-        targets = self.request.prompt[first + 1 : end + 1]
+        targets = list(self.request.prompt[first + 1 : end + 1])
         offset = first - span.start
         return Scoring(index, offset, targets, self._alternatives()) if targets else None
 
@@ -88,7 +83,7 @@ class Search(ABC):
         self.seq_group.reusable_tokens = len(self._scores) if self.scoring else None
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         return bool(self.output.deltas or self.output.error) or not self._announced
 
     def take_output(self) -> Output:
@@ -107,10 +102,10 @@ class Search(ABC):
         asked = self.request.logprobs
         return -1 if asked is None else min(asked, self.vocabulary.size)
 
-    def _rule(self, sample: int) -> Rule:
+    def _draw_params(self, sample: int) -> DrawParams:
         request, prompt = self.request, len(self.request.prompt)
         temperature = request.sampling.temperatures[sample]
-        return Rule(
+        return DrawParams(
             sampling=request.sampling,
             temperature=temperature if temperature >= _LOWEST_TEMPERATURE else 0.0,
             key=noise_key(request.sampling.seed, sample),

@@ -1,7 +1,9 @@
 """Beam search, with the finishing and early-stopping rules of transformers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter, itemgetter
+
+from msgspec.structs import replace
 
 from ...protocol.errors import RequestError
 from ...protocol.outputs import Delta, TokenLogprobs
@@ -15,23 +17,21 @@ from .stops import StopChecker
 
 @dataclass(slots=True)
 class _Beam:
-    answer: StopChecker
+    stop_checker: StopChecker
     unsent: tuple[tuple[int, TokenLogprobs], ...] = ()
     score: float = 0.0  # summed logprobs; over a power of the length once finished
     candidates: tuple[tuple[int, float], ...] = ()  # for its next token, best first
 
 
 class BeamSearch(Search):
-    def __init__(
-        self, seq_group: SequenceGroup, vocabulary: Vocabulary, extras: object, beams: Beams
-    ) -> None:
-        super().__init__(seq_group, vocabulary, extras)
+    def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary, beams: Beams) -> None:
+        super().__init__(seq_group, vocabulary)
         self._beams, stops = beams, seq_group.request.stops
         # Enough that `width` are left if the best of each beam are all stop tokens.
         self._considered = max(2, 1 + len(stops.token_ids)) * beams.width
         asked = max(self._considered, self._alternatives())
-        self._top = replace(
-            self._rule(0),
+        self._params = replace(
+            self._draw_params(0),
             sampling=Sampling(),
             temperature=0.0,
             logprobs=min(asked, vocabulary.size),
@@ -42,7 +42,7 @@ class BeamSearch(Search):
         self._finished: list[_Beam] = []  # best first
 
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
-        return Draw(span, self._top)
+        return Draw(span, self._params)
 
     def commit(
         self,
@@ -76,7 +76,7 @@ class BeamSearch(Search):
                 (beam.score + logprob, sequence, token, logprob)
                 for sequence, beam in self._live.items()
                 for token, logprob in beam.candidates
-                if beam.answer.length >= stops.min_tokens or token not in stops.token_ids
+                if beam.stop_checker.length >= stops.min_tokens or token not in stops.token_ids
             ),
             key=itemgetter(0),
             reverse=True,
@@ -85,14 +85,14 @@ class BeamSearch(Search):
         for rank, (score, sequence, token, logprob) in enumerate(ranked[: self._considered]):
             parent = self._live[sequence]
             entry = token, TokenLogprobs(logprob, parent.candidates[: self.request.logprobs or 0])
-            beam = _Beam(parent.answer.fork(), (*parent.unsent, entry), score)
-            beam.answer.add(token)
-            if not beam.answer.finish_reason:
+            beam = _Beam(parent.stop_checker.fork(), (*parent.unsent, entry), score)
+            beam.stop_checker.add(token)
+            if not beam.stop_checker.finish_reason:
                 chosen.append((sequence, beam))
                 if len(chosen) == width:
                     break
             elif rank < width:
-                beam.score /= beam.answer.length**self._beams.length_penalty
+                beam.score /= beam.stop_checker.length**self._beams.length_penalty
                 self._finished.append(beam)
         self._finished.sort(key=attrgetter("score"), reverse=True)
         del self._finished[width:]
@@ -105,7 +105,7 @@ class BeamSearch(Search):
         if beams.early_stopping is True or beams.width == 1:  # one beam is greedy search
             return True
         lengthens = beams.early_stopping == "never" and beams.length_penalty > 0
-        length = self.request.stops.max_tokens if lengthens else best.answer.length
+        length = self.request.stops.max_tokens if lengthens else best.stop_checker.length
         return best.score / length**beams.length_penalty <= self._finished[-1].score
 
     def _send_shared(self) -> None:
@@ -130,11 +130,13 @@ class BeamSearch(Search):
     def _send(
         self,
         index: int,
-        answer: StopChecker,
+        stop_checker: StopChecker,
         entries: tuple[tuple[int, TokenLogprobs], ...],
         score: float | None = None,
     ) -> None:
         tokens = [token for token, _ in entries]
-        text = "".join([answer.add(token) for token in tokens])
+        text = "".join([stop_checker.add(token) for token in tokens])
         logprobs = None if self.request.logprobs is None else [entry for _, entry in entries]
-        self.output.deltas.append(Delta(index, tokens, text, logprobs, answer.finish_reason, score))
+        self.output.deltas.append(
+            Delta(index, tokens, text, logprobs, stop_checker.finish_reason, score)
+        )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Lock
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ...protocol.errors import InvalidRequest
@@ -23,15 +22,15 @@ class Grammar:
         """How many of `tokens` could follow one another from here."""
         return self._matcher.validate_tokens(tokens)
 
-    def masks(self, drafts: Sequence[int]) -> np.ndarray:
+    def masks(self, drafts: Sequence[int]) -> bytes:
         """A row of bits for the next token, and one for the token after each allowed draft."""
         rows = [self._matcher.compute_bitmask()]
         for draft in drafts:
             self._matcher.consume_token(draft)
             rows.append(self._matcher.compute_bitmask())
         self._matcher.rollback(len(drafts))
-        words = np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), -1)
-        return words[:, : -(-self._vocabulary // 32)]
+        row_bytes = 4 * -(-self._vocabulary // 32)  # the tokenizer's may be longer
+        return b"".join([row[:row_bytes] for row in rows])
 
     def add(self, token: int) -> bool:
         """Return whether nothing more can follow."""

@@ -8,7 +8,7 @@ from ...protocol.outputs import Delta, TokenLogprobs
 from ...protocol.requests import Progress
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
-from ..step import Draw, Rule
+from ..step import Draw, DrawParams
 from .base import Search, Vocabulary
 from .grammar import Grammar
 from .stops import StopChecker
@@ -17,36 +17,33 @@ from .stops import StopChecker
 @dataclass(slots=True)
 class _Sample:
     index: int
-    rule: Rule
-    answer: StopChecker
+    params: DrawParams
+    stop_checker: StopChecker
     grammar: Grammar | None
     reasoning: bool = False
 
 
-class Samples(Search):
+class ParallelSampling(Search):
     def __init__(
-        self,
-        seq_group: SequenceGroup,
-        vocabulary: Vocabulary,
-        extras: object,
-        grammar: Grammar | None,
+        self, seq_group: SequenceGroup, vocabulary: Vocabulary, grammar: Grammar | None
     ) -> None:
-        super().__init__(seq_group, vocabulary, extras)
+        super().__init__(seq_group, vocabulary)
         request = seq_group.request
         self._penalised = request.sampling.penalised
         self._samples: dict[Sequence, _Sample] = {}
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
             if progress.finished:
                 continue
-            answer = StopChecker(request.stops, vocabulary.decode, request.prompt)
-            sample = _Sample(index, self._rule(index), answer, grammar and grammar.fork())
+            stop_checker = StopChecker(request.stops, vocabulary.decode, request.prompt)
+            own_grammar = grammar and grammar.fork()
+            sample = _Sample(index, self._draw_params(index), stop_checker, own_grammar)
             self._follow_reasoning(sample, request.prompt)
             self._add(sample, list(progress.token_ids))
             self._samples[seq_group.add_sequence(progress.token_ids)] = sample
 
-    def drafting_rule(self, sequence: Sequence) -> Rule | None:
+    def drafting_params(self, sequence: Sequence) -> DrawParams | None:
         sample = self._samples[sequence]
-        return sample.rule if self.request.speculative and not sample.reasoning else None
+        return sample.params if self.request.speculative and not sample.reasoning else None
 
     def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
         if self.vocabulary.reasoning and self.vocabulary.reasoning[0] in drafts:
@@ -56,9 +53,9 @@ class Samples(Search):
 
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
         sample = self._samples[sequence]
-        history = sequence.tokens[:] if self._penalised else None
-        masks = sample.grammar.masks(drafts) if sample.grammar else None
-        return Draw(span, sample.rule, len(drafts), history, masks, sample.reasoning)
+        history = sequence.tokens.tobytes() if self._penalised else b""
+        masks = sample.grammar.masks(drafts) if sample.grammar else b""
+        return Draw(span, sample.params, len(drafts), history, masks, sample.reasoning)
 
     def commit(
         self,
@@ -78,7 +75,7 @@ class Samples(Search):
         text = self._add(sample, tokens)
         sequence.tokens.extend(tokens)
         scheduler.advance(sequence, len(sequence.tokens) - 1)
-        reason = sample.answer.finish_reason
+        reason = sample.stop_checker.finish_reason
         self.output.deltas.append(
             Delta(sample.index, tokens, text, logprobs and logprobs[: len(tokens)], reason)
         )
@@ -87,10 +84,10 @@ class Samples(Search):
 
     def _add(self, sample: _Sample, tokens: list[int]) -> str:
         """Return the new text, and cut `tokens` after the one that ends the answer."""
-        answer, grammar, text = sample.answer, sample.grammar, ""
+        stop_checker, grammar, text = sample.stop_checker, sample.grammar, ""
         for count, token in enumerate(tokens, 1):
-            text += answer.add(token, grammar is not None and grammar.add(token))
-            if answer.finish_reason:
+            text += stop_checker.add(token, grammar is not None and grammar.add(token))
+            if stop_checker.finish_reason:
                 del tokens[count:]
                 break
         self._follow_reasoning(sample, tokens)

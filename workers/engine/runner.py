@@ -1,0 +1,46 @@
+"""What the engine asks of whatever runs its steps."""
+
+from typing import Protocol
+
+from ..protocol.requests import Request
+from .step import ImageRows, Result, Step
+
+
+class ImageFeatures(Protocol):
+    """What stands for a request's images in the decoder's input."""
+
+    def ready(self, cached_tokens: int) -> bool:
+        """Whether all are at hand that a cache hit of so many tokens leaves to feed."""
+
+    def encode(self) -> bool:
+        """Compute a little of what `ready` missed, and say if there is more.
+
+        Raises `InvalidRequest`.
+        """
+
+    def rows(self, start: int, end: int) -> tuple[ImageRows, ...]:
+        """Name those of the tokens `start:end`. Those of earlier tokens are let go."""
+
+
+class Resources(Protocol):
+    """While this lives, the runner keeps the adapter and images that a request's spans name."""
+
+    @property
+    def images(self) -> ImageFeatures | None: ...
+
+
+class Future(Protocol):
+    def result(self) -> Result:
+        """Wait for the device, and read the result back. For the thread that submitted."""
+
+
+class Runner(Protocol):
+    asynchronous: bool  # whether `submit` returns before the step is computed
+
+    def prepare(self, request: Request) -> Resources:
+        """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread."""
+
+    def submit(self, step: Step) -> Future:
+        """Steps run in the order of their submission."""
+
+    def resident_adapters(self) -> frozenset[bytes]: ...
