@@ -1,41 +1,86 @@
 """Turns tokens into text as they come."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import islice
+from os.path import commonprefix
 
 Decode = Callable[[list[int]], str]
 
-_CONTEXT_TOKENS = 4
+_CHARACTER_TOKENS = 4  # the most that one character can take: a token for each byte
 _MOST_OPEN_TOKENS = 64  # bounds the work for an endless run of invalid bytes
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
-    """Decodes each token after a few earlier ones, since its text can depend on them."""
+    """Decodes each token after a few earlier ones, since its text can depend on them.
 
-    __slots__ = ("_context", "_decode", "_given", "_open")
+    A character that the prompt begins and the answer completes belongs to the answer.
+    """
+
+    __slots__ = ("_context", "_context_text", "_decode", "_given", "_open")
 
     _open: list[int]  # the tokens after the context
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._restart(list(prompt[-_CONTEXT_TOKENS:]))
+        self._restart_after(prompt)
 
     def add(self, token: int) -> str:
         """The new text, less any unfinished character at its end."""
         self._open = [*self._open, token]  # never changed in place: beams copy this object
         text = self._decode(self._context + self._open)
-        whole = text if len(self._open) > _MOST_OPEN_TOKENS else text.rstrip(_BROKEN)
-        piece = whole[self._given :]
-        self._given += len(piece)
-        if (piece and whole == text) or len(self._open) > _MOST_OPEN_TOKENS:
-            self._restart(self._open)
+        overlong = len(self._open) > _MOST_OPEN_TOKENS
+        whole = text if overlong else text.rstrip(_BROKEN)
+        if piece := self._unsent(whole):
+            self._given = len(whole)
+        elif not _has_text(self._decode, token):
+            self._open = self._open[:-1]
+            return ""
+        if overlong or (piece and whole == text):
+            alone = self._decode(self._open)
+            if overlong or _BROKEN in alone:
+                self._restart_after(self._context + self._open)
+            else:
+                self._restart(self._open, alone, len(alone))
         return piece
 
     def flush(self) -> str:
         """What `add` held back, at the end of the output."""
-        return self._decode(self._context + self._open)[self._given :] if self._open else ""
+        return self._unsent(self._decode(self._context + self._open)) if self._open else ""
 
-    def _restart(self, context: list[int]) -> None:
-        text = self._decode(context)
-        self._context, self._given = ([], 0) if text.endswith(_BROKEN) else (context, len(text))
-        self._open = []
+    def _unsent(self, text: str) -> str:
+        if self._given >= len(self._context_text):
+            return text[self._given :]
+        # The context ends in broken bytes, which are not ours unless we have mended them.
+        return text[max(self._given, len(commonprefix([self._context_text, text]))) :]
+
+    def _restart(self, context: list[int], text: str, given: int) -> None:
+        self._context, self._context_text, self._given, self._open = context, text, given, []
+
+    def _restart_after(self, tokens: Sequence[int]) -> None:
+        context = _context(self._decode, tokens)
+        text = whole = self._decode(context)
+        if text.endswith(_BROKEN):
+            shorter = (self._decode(context[:-cut]) for cut in range(1, _CHARACTER_TOKENS))
+            whole = max((each.rstrip(_BROKEN) for each in (text, *shorter)), key=len)
+        self._restart(context, text, len(whole))
+
+
+def _has_text(decode: Decode, token: int) -> bool:
+    return bool(decode([token, token]))  # alone, a space would be dropped
+
+
+def _context(decode: Decode, tokens: Sequence[int]) -> list[int]:
+    """The last few tokens that have text, from the start of a character.
+
+    SentencePiece drops the space before the first token that has text. Its byte fallback breaks
+    a whole run of bytes if the run starts or ends inside a character.
+    """
+    has_text = cache(partial(_has_text, decode))
+    last = list(islice(filter(has_text, reversed(tokens)), 2 * _CHARACTER_TOKENS))[::-1]
+    for start in range(min(_CHARACTER_TOKENS, len(last))):
+        ends = range(start + 1, start + _CHARACTER_TOKENS + 1)
+        if any(not decode(last[start:end]).startswith(_BROKEN) for end in ends):
+            return last[start:]
+    return last
