@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from .base import Section
+from .base import FileName, Section
 
 API_KEYS_VARIABLE = "PREFIXSERVE_API_KEYS"
 ADMIN_KEY_VARIABLE = "PREFIXSERVE_ADMIN_KEY"
@@ -133,7 +133,7 @@ class RequestSettings(Section):
     extra_stop_token_ids: tuple[TokenId, ...] = Field(
         (), description="End every answer, even under `ignore_eos`."
     )
-    chat_template: str | None = Field(
+    chat_template: FileName | None = Field(
         None, description="A Jinja file, in place of the model's own template."
     )
     tool_format: Literal["auto", "hermes", "llama3"] = Field(
@@ -178,10 +178,10 @@ class Limits(Section):
 
 
 class AccessSettings(Section):
-    api_keys_file: str | None = Field(
+    api_keys_file: FileName | None = Field(
         None, description=f"One key a line. Adds to those in ${API_KEYS_VARIABLE}."
     )
-    admin_key_file: str | None = Field(
+    admin_key_file: FileName | None = Field(
         None, description=f"The same for admin keys and ${ADMIN_KEY_VARIABLE}."
     )
     share_cache: bool = Field(False, description="Lets different API keys reuse each other's KV.")

@@ -1,8 +1,11 @@
 """What every section of the settings has in common."""
 
-from typing import Literal
+from os.path import expanduser
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
+
+FileName = Annotated[str, AfterValidator(expanduser)]
 
 
 class Section(BaseModel):

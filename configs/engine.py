@@ -16,6 +16,7 @@ class SpeculationSettings(Section):
         description="`ngram` looks in the request itself; `suffix` also in earlier outputs.",
     )
     draft_model: str | None = Field(None, description="For `drafter: model`.")
+    draft_revision: str | None = Field(None, description="As `revision`, for `draft_model`.")
     max_drafts: int = Field(16, ge=1, le=64, description="For one sequence in one step.")
     strategy: Literal["target_match", "greedy", "nucleus"] = Field(
         "target_match", description="`nucleus` changes the output distribution."
@@ -26,6 +27,8 @@ class SpeculationSettings(Section):
     def _is_consistent(self) -> Self:
         if (self.drafter == "model") != (self.draft_model is not None):
             raise ValueError("draft_model and `drafter: model` go together; set both or neither")
+        if self.draft_revision and not self.draft_model:
+            raise ValueError(f"draft_revision is {self.draft_revision!r}, but needs a draft_model")
         if self.verify_window and self.strategy != "nucleus":
             raise ValueError(f"verify_window needs `strategy: nucleus`, not {self.strategy!r}")
         return self

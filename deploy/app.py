@@ -19,6 +19,7 @@ from ..router.replica import RouterReplica
 from ..workers.encoder_replica import EncoderReplica
 from ..workers.replica import WorkerReplica
 from .placement import Hardware, place
+from .revisions import pin
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ _ONE_LOOP = {
 
 
 def build(args: dict[str, Any]) -> Application:
-    settings = place(parse(Settings, args), Hardware.of_cluster())
+    settings = pin(place(parse(Settings, args), Hardware.of_cluster()))
     workers = [_workers(model, settings, n) for n, model in enumerate(settings.models)]
     encoders = [_encoders(each, settings, n) for n, each in enumerate(settings.encoders)]
     http, proxied = cluster.http_options()

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from support.checkpoints import save_tiny_model
+from support.hub import hub  # noqa: F401
 
 if not os.environ.get("PREFIXSERVE_TEST_GPU"):  # those tests need neither Ray nor a client
     from support.cluster import cluster  # noqa: F401

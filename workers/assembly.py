@@ -18,7 +18,7 @@ from .engine.engine import Engine
 from .engine.search.base import Vocabulary
 from .engine.search.grammar import GrammarCompiler
 from .engine.warmup import calibrate
-from .models.checkpoint import Checkpoint, ModelError, read_json
+from .models.checkpoint import Checkpoint, ModelError
 from .models.decoder import Decoder
 from .models.families import ModelSpec, describe
 from .models.lora import check_adapters
@@ -97,7 +97,9 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
-        draft = Checkpoint.open(settings.speculation.draft_model)
+        draft = Checkpoint.open(
+            settings.speculation.draft_model, settings.speculation.draft_revision
+        )
         small = describe(draft)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise ModelError(
@@ -128,8 +130,5 @@ def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
 def _grammar_tokenizer(checkpoint: Checkpoint, size: int) -> LLTokenizer:
     from llguidance.hf import from_tokenizer
 
-    generation = checkpoint.folder / "generation_config.json"
-    listed = read_json(generation).get("eos_token_id") if generation.is_file() else None
-    ends = [checkpoint.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    ends = [end for end in dict.fromkeys(ends) if end is not None]
+    ends = list(checkpoint.eos_token_ids)
     return from_tokenizer(checkpoint.tokenizer, max(size, len(checkpoint.tokenizer)), ends)

@@ -64,7 +64,7 @@ def application(config: dict[str, Any]) -> dict[str, Any]:
 
 def read(file: Path) -> dict[str, Any]:
     try:
-        text = _decode(file.read_bytes()).replace("\xa0", " ").rstrip("\x1a")
+        text = _decode(file.expanduser().read_bytes()).replace("\xa0", " ").rstrip("\x1a")
         text = re.sub(r"[ \t]+(?=[\r\n]|$)", "", text)
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except OSError as error:

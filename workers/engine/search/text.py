@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import islice
-from os.path import commonprefix
 
 Decode = Callable[[list[int]], str]
 
@@ -18,7 +17,7 @@ class Detokenizer:
     A character that the prompt begins and the answer completes belongs to the answer.
     """
 
-    __slots__ = ("_context", "_context_text", "_decode", "_given", "_open")
+    __slots__ = ("_context", "_context_chars", "_decode", "_given", "_open")
 
     _open: list[int]  # the tokens after the context
 
@@ -50,13 +49,14 @@ class Detokenizer:
         return self._unsent(self._decode(self._context + self._open)) if self._open else ""
 
     def _unsent(self, text: str) -> str:
-        if self._given >= len(self._context_text):
-            return text[self._given :]
-        # The context ends in broken bytes, which are not ours unless we have mended them.
-        return text[max(self._given, len(commonprefix([self._context_text, text]))) :]
+        start = self._given
+        # Broken bytes at the context's end are not ours, unless we have mended them.
+        while start < self._context_chars and text.startswith(_BROKEN, start):
+            start += 1
+        return text[start:]
 
     def _restart(self, context: list[int], text: str, given: int) -> None:
-        self._context, self._context_text, self._given, self._open = context, text, given, []
+        self._context, self._context_chars, self._given, self._open = context, len(text), given, []
 
     def _restart_after(self, tokens: Sequence[int]) -> None:
         context = _context(self._decode, tokens)
