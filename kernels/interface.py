@@ -9,12 +9,16 @@ operations can be recorded once and replayed on new contents.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from .draws import Draws, Logprobs, Strategy, Verdicts
+
+_SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
@@ -81,6 +85,26 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations
     weight_dtype: torch.dtype
     cache_dtype: torch.dtype
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """To which `linear` rounds its inputs."""
+        return self.dtype
+
+    @property
+    def instruction_set(self) -> str:
+        """On a GPU its name, since its size also decides how sums are split."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return torch.backends.cpu.get_cpu_capability().lower()
+
+    @property
+    def version(self) -> str:
+        """A digest of this back end's source, and torch's version."""
+        files = (Path(__file__).parent / self.name).rglob("*")
+        sources = sorted(file for file in files if file.suffix in _SOURCE_SUFFIXES)
+        digest = sha256(b"".join(file.read_bytes() for file in sources))
+        return f"{digest.hexdigest()[:12]}, torch {torch.__version__}"
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:

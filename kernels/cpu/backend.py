@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
-from .build import load_library
+from .build import instruction_sets, load_library
 from .launcher import Argument, Launcher
 from .memory import Arena
 
@@ -39,6 +39,14 @@ class CpuKernels(Kernels):
         self._launcher = Launcher(library, threads)
         self._launch = self._launcher.launch
         self._weights = Arena()
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.rounds_inputs else self.dtype
+
+    @property
+    def instruction_set(self) -> str:
+        return " ".join(instruction_sets()) or "portable"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         outputs, inputs = weight.shape

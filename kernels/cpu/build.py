@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -47,6 +48,14 @@ def compiler() -> list[str]:
     if any(word.startswith(("-march=", "-mcpu=")) for word in command):
         return command
     return [*command, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+
+
+def instruction_sets() -> list[str]:
+    """Those that the sources test for, and that the compiler will use here."""
+    sources = "".join(path.read_text() for path in SOURCES.iterdir())
+    tested = set(re.findall(r"defined\((__\w+)\)", sources)) - {"__linux__"}
+    macros = _run([*compiler(), "-x", "c++", "-dM", "-E", "-"], "").split()
+    return sorted(name.strip("_").lower() for name in tested.intersection(macros))
 
 
 def _fingerprint(command: list[str]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import InvalidRequest
-from .hashing import CacheIdentity
+from .hashing import CacheIdentity, WorkerIdentity
 from .requests import Request
 
 
@@ -88,3 +88,4 @@ class WorkerCard:
     vocabulary: int
     backend: str
     lora: LoraTargets | None = None
+    worker_identity: WorkerIdentity | None = None

@@ -4,7 +4,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from hashlib import sha256
 
 from .requests import Media, Request
@@ -55,7 +55,7 @@ class BlockHasher:
 
 @dataclass(frozen=True, slots=True)
 class CacheIdentity:
-    """What all of a worker's KV has in common."""
+    """What the KV of all of a model's workers has in common. Routers hash with it."""
 
     model: str
     dtype: str
@@ -73,3 +73,26 @@ class CacheIdentity:
 
     def prompt_hashes(self, request: Request) -> list[bytes]:
         return self.hasher(request).extend([], request.prompt)
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerIdentity:
+    """All that can change a bit of KV. Only workers that agree on it give the same answers."""
+
+    cache: CacheIdentity
+    backend: str
+    instruction_set: str
+    kernel_version: str
+    products: str  # the type to which a matrix product's inputs are rounded
+    kv_dtype: str
+    layout: str  # the shape of one block
+
+    def describe(self) -> dict[str, str | int]:
+        fields = asdict(self)
+        return fields.pop("cache") | fields
+
+    def differences(self, other: "WorkerIdentity") -> list[str]:
+        ours, theirs = self.describe(), other.describe()
+        return [
+            f"{key} is {ours[key]}, not {theirs[key]}" for key in ours if ours[key] != theirs[key]
+        ]
