@@ -1,6 +1,7 @@
 """Builds an engine from its settings. Needs no Ray."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +25,7 @@ from .models.families import ModelSpec, describe
 from .models.lora import check_adapters
 from .models.weights import load_weights
 from .protocol.card import Capacity, WorkerCard
-from .protocol.hashing import CacheIdentity
+from .protocol.hashing import CacheIdentity, WorkerIdentity
 from .runner.adapters import Adapters
 from .runner.images import load_image_encoder
 from .runner.replay import Buckets
@@ -68,8 +69,9 @@ def build_engine(
     size = decoders[0].model.vocabulary
     identity = CacheIdentity(checkpoint.identity, str(dtype), settings.block_size)
     targets = adapters.targets if adapters else None
+    worker = _worker_identity(identity, kernels, runner.cache.shape[2:])
     return Engine(
-        card=WorkerCard(identity, capacities[0], size, kernels.name, targets),
+        card=WorkerCard(identity, capacities[0], size, kernels.name, targets, worker),
         runner=runner,
         costs=costs,
         speculator=Speculator(drafters, costs, speculation.max_drafts),
@@ -109,6 +111,20 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
         context = min(context, small.context_tokens)
         models.append((draft, replace(small, vocabulary=model.vocabulary, context_tokens=context)))
     return models
+
+
+def _worker_identity(
+    cache: CacheIdentity, kernels: Kernels, block_shape: Sequence[int]
+) -> WorkerIdentity:
+    return WorkerIdentity(
+        cache,
+        backend=kernels.name,
+        instruction_set=kernels.instruction_set,
+        kernel_version=kernels.version,
+        products=str(kernels.product_dtype),
+        kv_dtype=str(kernels.cache_dtype),
+        layout="x".join(map(str, block_shape)),
+    )
 
 
 def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:

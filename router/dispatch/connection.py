@@ -70,12 +70,14 @@ class Connection:
 
     def describe(self) -> dict[str, Any]:
         address, load, capacity = self.address, self.load, self.address.card.capacity
+        identity = address.card.worker_identity
         return {
             "id": self.id,
             "pid": address.pid,
             "node": address.node,
             "state": self.state,
             "backend": address.card.backend,
+            "identity": identity and identity.describe(),
             "requests_running": load.running,
             "requests_waiting": load.waiting,
             "prefill_tokens": load.prefill_tokens,

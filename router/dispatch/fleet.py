@@ -109,7 +109,22 @@ class Fleet:
                 worker.send(link.AskSnapshot())
             worker.snapshot_due = due
             if worker.id not in self.workers:
+                self._warn_if_unlike(worker)
                 self.workers[worker.id] = worker
                 self._grown.set()
                 self._observer.joined()
         self._observer.heard(worker, update)
+
+    def _warn_if_unlike(self, new: Connection) -> None:
+        ours = new.address.card.worker_identity
+        for worker in self.workers.values():
+            theirs = worker.address.card.worker_identity
+            if ours and theirs and ours != theirs:
+                logger.warning(
+                    "Worker %s differs from worker %s: %s. An answer may depend on which one "
+                    "gives it, and may change course in a failover.",
+                    new.id,
+                    worker.id,
+                    "; ".join(ours.differences(theirs)),
+                )
+                return

@@ -85,7 +85,7 @@ class WorkerIdentity:
     kernel_version: str
     products: str  # the type to which a matrix product's inputs are rounded
     kv_dtype: str
-    layout: str  # the shape of one block
+    layout: str  # the shape of one layer's block
 
     def describe(self) -> dict[str, str | int]:
         fields = asdict(self)
