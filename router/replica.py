@@ -28,7 +28,7 @@ from .routing.balancer import Balancer
 from .routing.policies import POLICIES
 
 if TYPE_CHECKING:
-    from .api.model import GeneratingModel
+    from .frontend.model import GeneratingModel
 
 
 class RouterReplica:
@@ -118,16 +118,16 @@ class RouterReplica:
 
     def _generating_models(self) -> list["GeneratingModel"]:
         # Not at the top: whoever builds the application has no need of transformers.
-        from .api.model import GeneratingModel
+        from .frontend.model import GeneratingModel
 
         return [
-            GeneratingModel(model.name, model, model.requests, dispatcher, model.images)
+            GeneratingModel(model, dispatcher)
             for model, dispatcher in zip(self._settings.models, self._dispatchers, strict=True)
         ]
 
     def _build_api(self, generating: Sequence["GeneratingModel"]) -> ASGIApp:
         from .api.app import create_app
-        from .api.encoders import Embedder, Reranker
+        from .frontend.encoders import Embedder, Reranker
 
         encoding = [(Reranker if e.reranks else Embedder)(e.name, e.encode) for e in self._encoders]
         return create_app(self._settings.api, [*generating, *encoding], self, self._adapters)

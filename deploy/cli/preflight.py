@@ -1,7 +1,5 @@
 """Finds, before Ray starts, what would otherwise fail in a replica."""
 
-from typing import cast
-
 from ray._common.utils import get_system_memory
 from ray.serve.schema import HTTPOptionsSchema
 
@@ -9,8 +7,7 @@ from ...configs.encoder import EncoderSettings
 from ...configs.keys import ConfigError
 from ...configs.settings import ModelSettings, Settings
 from ...router.api.listener import bind
-from ...router.api.model import GeneratingModel
-from ...router.frontend.service import Generator
+from ...router.frontend.model import GeneratingModel
 from ...workers.assembly import describe_models
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.sizing import CPU_CACHE_GB
@@ -33,7 +30,7 @@ def check(settings: Settings, http: HTTPOptionsSchema, hardware: Hardware) -> No
             f"{memory / GIB:.1f} GiB of memory; lower `workers` or `kv_cache_gb`"
         )
     for model in settings.models:  # a router's view of it checks `requests`, and needs no workers
-        GeneratingModel(model.name, model, model.requests, cast(Generator, None), model.images)
+        GeneratingModel(model)
 
 
 def _check_reservations(settings: Settings, hardware: Hardware) -> None:

@@ -1,1 +1,1 @@
-"""OpenAI's protocol over HTTP, as an ASGI application that knows nothing of Ray."""
+"""The front end over HTTP, as an ASGI application that knows nothing of Ray."""

@@ -46,11 +46,5 @@ class AdminKey(_Guard):
             )
 
 
-def effective_salt(http: HTTPConnection, cache_salt: str | None) -> str:
-    """Tenants' digests are of one length, so no `cache_salt` can imitate another tenant."""
-    salt = http.state.tenant + (cache_salt or "").encode()
-    return sha256(salt).hexdigest() if salt else ""
-
-
 def _among(digest: bytes, digests: list[bytes]) -> bool:
     return sum(compare_digest(digest, known) for known in digests) > 0

@@ -7,21 +7,22 @@ from fastapi import Depends, FastAPI
 
 from ...configs.api import ApiSettings
 from ..frontend.adapters import AdapterRegistry
-from . import adapters, chat, completions, encoders, status, tokens
+from . import admin, probes
 from .access import AdminKey, ApiKey
-from .catalog import Catalog, Served
-from .context import Context
+from .context import Catalog, Context, Served
 from .errors import handle_errors
-from .openapi import ERRORS, Application
+from .openai import chat, completions, embeddings, models, rerank, tokenize
+from .openai.errors import ERRORS, error_body
+from .openapi import Application
 from .operations import Operations
 
-ROUTERS = [chat.router, completions.router, encoders.router, tokens.router, status.router]
-ADMIN_ROUTERS = [status.admin, adapters.admin]
+ROUTERS = [each.router for each in (chat, completions, embeddings, rerank, tokenize, models)]
+ADMIN_ROUTERS = [admin.router]
 
 
 def create_app(
     settings: ApiSettings,
-    models: Sequence[Served],
+    served: Sequence[Served],
     operations: Operations,
     registry: AdapterRegistry | None = None,
 ) -> FastAPI:
@@ -29,12 +30,12 @@ def create_app(
         title="prefixserve", version=version("prefixserve"), responses=ERRORS, redoc_url=None
     )
     app.state.context = Context(
-        settings, Catalog(models), operations, registry or AdapterRegistry({})
+        settings, Catalog(served), operations, registry or AdapterRegistry({})
     )
-    handle_errors(app)
+    handle_errors(app, error_body)
     for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
         dependencies = [Depends(guard(settings.access))]
         for router in routers:
             app.include_router(router, dependencies=dependencies)
-    app.include_router(status.probes)
+    app.include_router(probes.router)
     return app

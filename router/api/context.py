@@ -1,13 +1,71 @@
-"""What every route can reach."""
+"""What every route can reach: the models by name, the settings and the deployment."""
 
+import copy
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
 
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
+from ...workers.protocol.errors import InvalidRequest, NotFound
 from ..frontend.adapters import AdapterRegistry
-from .catalog import Catalog
+from ..frontend.checks import shown
+from ..frontend.model import GeneratingModel
 from .operations import Operations
+
+
+class Served(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Kind = TypeVar("Kind")
+
+
+class Catalog:
+    def __init__(self, models: Sequence[Served]) -> None:
+        self._models = {model.name: model for model in models}
+        self._created = int(time.time())
+        assert len(self._models) == len(models), "the settings give each model its own name"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._models
+
+    def plus(self, models: Sequence[Served]) -> Self:
+        more = copy.copy(self)
+        more._models = self._models | {each.name: each for each in models if each.name not in self}
+        return more
+
+    def find(self, name: str | None, kind: type[Kind]) -> Kind:
+        """The model of this name, or with no name the first that is of this kind."""
+        model = None if name is None else self._named(name)
+        if isinstance(model, kind):
+            return model
+        fitting = {name: each for name, each in self._models.items() if isinstance(each, kind)}
+        if not fitting:
+            raise NotFound("This server has no model for this route.", "model")
+        if name is None:
+            return next(iter(fitting.values()))
+        raise InvalidRequest(
+            f"model is {shown(name)}, which does not serve this route; use {', '.join(fitting)}.",
+            "model",
+        )
+
+    def describe(self, name: str) -> dict[str, Any]:
+        parent = getattr(self._named(name), "parent", None)
+        fields = {"object": "model", "created": self._created, "owned_by": "prefixserve"}
+        return {"id": name, **fields} | ({"parent": parent} if parent else {})
+
+    def describe_all(self) -> list[dict[str, Any]]:
+        return [self.describe(name) for name in self._models]
+
+    def _named(self, name: str) -> Served:
+        if name not in self._models:
+            served = ", ".join(self._models)
+            raise NotFound(f"The model {shown(name)} does not exist; served: {served}.", "model")
+        return self._models[name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +74,19 @@ class Context:
     catalog: Catalog
     operations: Operations
     adapters: AdapterRegistry
+
+    async def with_adapters(self, name: str | None = None) -> Catalog:
+        """The models, and the adapter of this name if there is one, or else every adapter."""
+        entry = await self.adapters.find(name) if name else None
+        entries = [entry] if entry else await self.adapters.entries()
+        return self.catalog.plus(
+            [self.catalog.find(model, GeneratingModel).under(adapter) for model, adapter in entries]
+        )
+
+    async def generating_model(self, name: str | None) -> GeneratingModel:
+        is_base = name is None or name in self.catalog
+        catalog = self.catalog if is_base else await self.with_adapters(name)
+        return catalog.find(name, GeneratingModel)
 
 
 def context_of(http: HttpRequest) -> Context:

@@ -1,5 +1,6 @@
-"""Every failure, in OpenAI's error shape."""
+"""The status and headers of every failure. Its protocol gives the body."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,18 +10,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ...workers.protocol.errors import RequestError
-from .checks import shown
+from ..frontend.checks import shown
 from .context import context_of
 from .transport import json_response
 
 UNEXPECTED = RequestError("The server failed unexpectedly; its log has the cause.")
 
-_KINDS = {  # type and code
-    401: ("authentication_error", "invalid_api_key"),
-    403: ("permission_error", None),
-    429: ("rate_limit_error", "rate_limit_exceeded"),
-    408: ("timeout_error", "timeout"),
-}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -40,15 +35,7 @@ class TooLarge(RequestError):
     status = 413
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    general = "invalid_request_error" if error.status < 500 else "server_error"
-    kind, code = _KINDS.get(error.status, (general, None))
-    if error.status == 404 and error.param == "model":
-        code = "model_not_found"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
-
-
-def handle_errors(app: FastAPI) -> None:
+def handle_errors(app: FastAPI, error_body: Callable[[RequestError], dict[str, Any]]) -> None:
     @app.exception_handler(RequestError)
     async def refuse(http: HttpRequest, error: RequestError) -> Response:
         if error.status < 500 and not getattr(http.state, "dispatched", False):

@@ -5,13 +5,6 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from .responses import ErrorResponse
-
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorResponse, "description": "The request was refused."},
-    "5XX": {"model": ErrorResponse, "description": "No worker finished the request."},
-}
-
 
 def documented(
     body: type[BaseModel], response: type[BaseModel], streams: bool = False

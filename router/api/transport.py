@@ -1,4 +1,4 @@
-"""Writing JSON, and noticing that a client has left."""
+"""Writing JSON and server-sent events, and noticing that a client has left."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -8,8 +8,15 @@ import orjson
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
+from starlette.types import Send
 
 Result = TypeVar("Result")
+
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 def json_response(
@@ -17,6 +24,26 @@ def json_response(
 ) -> Response:
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(body, status, headers, "application/json")
+
+
+class EventStream:
+    """A response of server-sent events. Until `start`, a failure can still get its own status."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    async def start(self, headers: dict[str, str]) -> None:
+        raw = [
+            (name.encode(), value.encode()) for name, value in (_EVENT_HEADERS | headers).items()
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    def write(self, events: bytes, last: bool = False) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+
+def event(content: object) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(content)
 
 
 async def unless_disconnected(http: HttpRequest, work: Awaitable[Result]) -> Result:

@@ -1,4 +1,4 @@
-"""What the HTTP layer needs of the workers behind it. Failures are `RequestError`s."""
+"""What the front end needs of the workers behind it. Failures are `RequestError`s."""
 
 from collections.abc import AsyncIterator
 from typing import Protocol

@@ -8,16 +8,17 @@ import httpx
 import openai
 import uvicorn
 
-from prefixserve.configs.api import ApiSettings, RequestSettings
-from prefixserve.configs.base import Checkpointed
-from prefixserve.configs.images import ImageSettings
+from prefixserve.configs.api import ApiSettings
+from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.api.app import create_app
-from prefixserve.router.api.model import GeneratingModel
+from prefixserve.router.frontend.model import GeneratingModel
 
 
-def generating_model(folder, generator, name="tiny", images=None, **settings):
-    checkpoint, images = Checkpointed(model=folder), ImageSettings(**images or {})
-    return GeneratingModel(name, checkpoint, RequestSettings(**settings), generator, images)
+def generating_model(folder, generator, name="tiny", images=None, speculation=None, **requests):
+    sections = {"images": images or {}, "speculation": speculation or {}, "requests": requests}
+    return GeneratingModel(
+        ModelSettings(model=folder, served_model_name=name, **sections), generator
+    )
 
 
 def wait_until(condition, patience_s=60):

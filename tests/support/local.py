@@ -11,8 +11,8 @@ from support.engines import make_engine
 def local_server(model, name="tiny", requests=None, **engine_settings):
     """An `ApiServer` for one engine, which it offers as `engine`."""
     with InProcessGenerator(make_engine(model, **engine_settings)) as generator:
-        images = engine_settings.get("images")
-        served = generating_model(model, generator, name, images, **requests or {})
+        images, speculation = engine_settings.get("images"), engine_settings.get("speculation")
+        served = generating_model(model, generator, name, images, speculation, **requests or {})
         with ApiServer(served) as server:
             server.engine = generator.engine
             yield server

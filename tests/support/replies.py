@@ -6,7 +6,7 @@ import json
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from prefixserve.router.api import responses
+from prefixserve.router.api.openai import errors, shapes
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,10 +23,10 @@ def whole(server, route, **body):
     reply = response.json()
     if route == CHAT:
         ChatCompletion.model_validate(reply, strict=True)
-        responses.ChatCompletion.model_validate(reply, strict=True, extra="forbid")
+        shapes.ChatCompletion.model_validate(reply, strict=True, extra="forbid")
     else:
         Completion.model_validate(_without_legacy_nulls(reply), strict=True)
-        responses.Completion.model_validate(reply, strict=True, extra="forbid")
+        shapes.Completion.model_validate(reply, strict=True, extra="forbid")
     return reply
 
 
@@ -63,7 +63,7 @@ def joined(found):
 
 def refusal(response, status=400):
     assert response.status_code == status, response.text
-    return responses.ErrorResponse.model_validate(response.json(), strict=True).error
+    return errors.ErrorResponse.model_validate(response.json(), strict=True).error
 
 
 def _add(total, piece):

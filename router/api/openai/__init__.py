@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with vLLM's additions to it: a file for each route."""

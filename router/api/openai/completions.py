@@ -1,0 +1,85 @@
+"""POST /v1/completions"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ....configs.api import Count, Many
+from ....workers.protocol.errors import InvalidRequest
+from ...frontend.events import Choice
+from ...frontend.generation import Generation
+from ...frontend.model import GeneratingModel
+from ...frontend.options import Options
+from ..openapi import documented
+from .bodies import GenerationBody, read_generation
+from .logprobs import TextLogprobs
+from .reply import Reply
+from .shapes import Completion
+
+router = APIRouter()
+
+
+class CompletionBody(GenerationBody):
+    id_prefix = "cmpl"
+
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
+    echo: bool | None = None
+    best_of: Count | None = Field(None, description="Must equal `n`.")
+    suffix: Literal[""] | None = None
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(str | list[int], self.prompt)]
+        return cast(list[str] | list[list[int]], self.prompt)
+
+    def as_options(self, **translated: Any) -> Options:
+        if self.logprobs is not None:
+            translated |= {"logprobs": True, "top_logprobs": self.logprobs}
+        return super().as_options(**translated)
+
+    def option_names(self) -> dict[str, str]:
+        return super().option_names() | {"top_logprobs": "logprobs"}
+
+
+@router.post("/v1/completions", **documented(CompletionBody, Completion, streams=True))
+async def create_completion(http: HttpRequest) -> Response:
+    body, model, caller = await read_generation(http, CompletionBody)
+    generation = await model.complete(body.prompts(), body.as_options(), caller)
+    if body.best_of not in (None, generation.n):
+        raise InvalidRequest(
+            f"best_of is {body.best_of}, but it must equal n; see use_beam_search.", "best_of"
+        )
+    return CompletionReply(model, generation, bool(body.stream))
+
+
+class CompletionReply(Reply):
+    def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
+        super().__init__(model, generation, streams, "text_completion")
+        self._begun: dict[int, TextLogprobs | None] = {}
+
+    def _fields(self, choice: Choice) -> dict[str, Any] | None:
+        text, finish, logprobs = choice.text, choice.finish_reason, None
+        if first := choice.index not in self._begun:
+            text, self._begun[choice.index] = choice.prompt.text + text, self._columns(choice)
+        if columns := self._begun[choice.index]:
+            columns.add(choice.token_ids, choice.logprobs or ())
+            logprobs = columns.take()
+        elif not (text or finish or self._token_ids):
+            return None
+        fields: dict[str, Any] = {"text": text, "logprobs": logprobs, "finish_reason": finish}
+        if first and self._token_ids:
+            fields["prompt_token_ids"] = choice.prompt.token_ids
+        return fields
+
+    def _columns(self, choice: Choice) -> TextLogprobs | None:
+        if not self._logprobs:
+            return None
+        columns, prompt = TextLogprobs(self._tokenizer), choice.prompt
+        if self._generation.options.echo:
+            columns.add_prompt(prompt.text, prompt.token_ids, prompt.logprobs or ())
+        return columns

@@ -1,0 +1,57 @@
+"""POST /v1/embeddings"""
+
+from base64 import b64encode
+from typing import Any, Literal, cast
+
+import numpy as np
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ....configs.api import Count, Many
+from ...frontend.encoders import Embedder
+from ..body import read_body
+from ..context import context_of
+from ..openapi import documented
+from .encoders import EncoderBody, EncoderUsage, dispatch, with_usage
+
+router = APIRouter()
+
+
+class EmbeddingsBody(EncoderBody):
+    input: str | Many[int] | Many[str] | Many[Many[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = Field(None, description="Keep this many leading dimensions.")
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(BaseModel):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: EncoderUsage
+
+
+@router.post("/v1/embeddings", **documented(EmbeddingsBody, Embeddings))
+async def embeddings(http: HttpRequest) -> Response:
+    """A vector for each input. Token ids are fed as they are, with no special tokens added."""
+    body = await read_body(http, EmbeddingsBody)
+    model = context_of(http).catalog.find(body.model, Embedder)
+    given = body.input
+    single = isinstance(given, str) or (given and isinstance(given[0], int))
+    inputs = cast(list[str] | list[list[int]], [given] if single else given)
+    limits = context_of(http).settings.limits
+    work = model.embed(inputs, limits, body.truncate_prompt_tokens, body.dimensions)
+    encoded = await dispatch(http, work)
+    if body.encoding_format == "base64":
+        vectors: Any = [b64encode(row.tobytes()).decode() for row in encoded.rows.astype("<f4")]
+    else:  # widened, or the shortest decimals would parse to other numbers than base64 gives
+        vectors = encoded.rows.astype(np.float64, order="C")
+    data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
+    return with_usage({"object": "list", "data": data}, model, encoded)

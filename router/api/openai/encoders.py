@@ -1,0 +1,37 @@
+"""What the embedding and reranking routes share."""
+
+from collections.abc import Awaitable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ....configs.api import Count
+from ....workers.protocol.encoding import Encoded
+from ...frontend.encoders import Encoder
+from ...frontend.validation import Strict
+from ..transport import json_response, unless_disconnected
+
+
+class EncoderBody(Strict):
+    model: str | None = None
+    truncate_prompt_tokens: Count | Literal[-1] | None = Field(
+        None, description="Cut each item to this many tokens; -1 is the model's limit."
+    )
+    user: str | None = None
+
+
+class EncoderUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+async def dispatch(http: HttpRequest, work: Awaitable[Encoded]) -> Encoded:
+    http.state.dispatched = True
+    return await unless_disconnected(http, work)
+
+
+def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:
+    usage = {"prompt_tokens": encoded.tokens, "total_tokens": encoded.tokens}
+    return json_response(content | {"model": model.name, "usage": usage})

@@ -1,0 +1,126 @@
+"""Sending a generation's choices, whole or as chunks."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from contextlib import aclosing, suppress
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ....workers.protocol.errors import RequestError
+from ...frontend.events import Choice
+from ...frontend.generation import Generation
+from ...frontend.model import GeneratingModel
+from ...frontend.options import StreamOptions
+from ..errors import UNEXPECTED
+from ..transport import EventStream, event, json_response, unless_disconnected
+from .errors import error_body
+
+logger = logging.getLogger(__name__)
+
+_NO_OPTIONS = StreamOptions.model_construct()
+
+
+class Reply(Response, ABC):
+    """Nothing is sent before the first output, so any earlier failure gets its true status."""
+
+    def __init__(
+        self, model: GeneratingModel, generation: Generation, streams: bool, object: str
+    ) -> None:
+        super().__init__()
+        self._generation, self._streams, self._tokenizer = generation, streams, model.tokenizer
+        self._logprobs = generation.options.logprobs
+        self._token_ids = generation.options.return_token_ids
+        self._usage_options = generation.options.stream_options or _NO_OPTIONS
+        self._envelope = {"id": generation.id, "created": int(time.time()), "model": model.name}
+        self._envelope["object"] = object
+        self._opening: dict[str, Any] = {}  # for a whole response, or a stream's first chunk
+
+    @abstractmethod
+    def _fields(self, choice: Choice) -> dict[str, Any] | None:
+        """The route's own fields of a choice; None if there is nothing to say yet."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http = HttpRequest(scope, receive)
+        http.state.dispatched = True
+        work = self._stream if self._streams else self._gather
+        with suppress(ClientDisconnect):
+            await unless_disconnected(http, work(http, send))
+
+    async def _gather(self, http: HttpRequest, send: Send) -> None:
+        choices = await self._generation.gather()
+        if self._logprobs:
+            response = await asyncio.to_thread(self._whole, choices)
+        else:
+            response = self._whole(choices)
+        await response(http.scope, http.receive, send)
+
+    def _whole(self, choices: list[Choice]) -> Response:
+        content = {"choices": list(map(self._choice, choices)), "usage": self._usage()}
+        return json_response(self._envelope | content | self._opening, self._identifiers())
+
+    async def _stream(self, http: HttpRequest, send: Send) -> None:
+        stream = EventStream(send)
+        async with aclosing(self._generation.stream()) as pieces:
+            chunks = self._chunks(await anext(pieces))
+            await stream.start(self._identifiers())
+            await stream.write(chunks)
+            try:
+                async for choices in pieces:
+                    if chunks := self._chunks(choices):
+                        await stream.write(chunks)
+                ending = self._usage_chunk()
+            except RequestError as error:
+                ending = event(error_body(error))
+            except Exception:
+                logger.exception("The stream of %s failed", self._generation.id)
+                ending = event(error_body(UNEXPECTED))
+            await stream.write(ending + b"data: [DONE]\n\n", last=True)
+
+    def _chunks(self, choices: list[Choice]) -> bytes:
+        chunks = b""
+        for choice in choices:
+            if fields := self._choice(choice):
+                chunk = {**self._envelope, "choices": [fields], **self._opening}
+                self._opening = {}
+                if self._usage_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                chunks += event(chunk)
+        return chunks
+
+    def _usage_chunk(self) -> bytes:
+        if not self._usage_options.include_usage:
+            return b""
+        return event(self._envelope | {"choices": [], "usage": self._usage()})
+
+    def _choice(self, choice: Choice) -> dict[str, Any] | None:
+        if fields := self._fields(choice):
+            fields["index"] = choice.index
+            if self._token_ids:
+                fields["token_ids"] = choice.token_ids
+            if choice.score is not None:
+                fields["score"] = choice.score
+        return fields
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self._generation.usage
+        fields: dict[str, Any] = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+        if self._generation.options.prediction:
+            fields["completion_tokens_details"] = {
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            }
+        return fields
+
+    def _identifiers(self) -> dict[str, str]:
+        return {"x-worker-id": self._generation.worker_id, "x-request-id": self._generation.id}

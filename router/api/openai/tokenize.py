@@ -1,0 +1,82 @@
+"""POST /tokenize and /detokenize"""
+
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ....configs.api import Many
+from ....workers.protocol.errors import InvalidRequest
+from ...frontend.conversation import Conversation, Message, Tool
+from ...frontend.options import Caller, Options
+from ...frontend.validation import Strict
+from ..body import read_body
+from ..context import context_of
+from ..openapi import documented
+from ..transport import json_response, unless_disconnected
+from .bodies import given_as
+
+router = APIRouter()
+
+
+class TokenizeBody(Strict):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = Field(None, description="To `prompt`. By default true.")
+    messages: Many[Message] | None = Field(None, min_length=1)
+    tools: Many[Tool] | None = None
+    add_generation_prompt: bool | None = Field(None, description="To `messages`. By default true.")
+    chat_template_kwargs: dict[str, Any] | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(Strict):
+    model: str | None = None
+    tokens: Many[int]
+
+
+class Tokenized(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+@router.post("/tokenize", **documented(TokenizeBody, Tokenized))
+async def tokenize(http: HttpRequest) -> Response:
+    """The tokens that `prompt` would be on /v1/completions, or `messages` in a chat."""
+    body, context = await read_body(http, TokenizeBody), context_of(http)
+    model = await context.generating_model(body.model)
+    caller = Caller(limits=context.settings.limits)
+    model.rules.check_allowed(body.model_fields_set, caller)
+    card = await model.generator.card()
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("Give either prompt or messages.", "prompt")
+    if body.messages is None:
+        tokens = await model.tokenize(body.prompt or "", body.add_special_tokens is not False)
+    else:
+        work = model.tokenize_chat(given_as(Conversation, body), given_as(Options, body), caller)
+        tokens = await unless_disconnected(http, work)
+    pieces = list(map(model.tokenizer.piece, tokens)) if body.return_token_strs else None
+    return json_response(
+        {
+            "count": len(tokens),
+            "max_model_len": card.capacity.context_tokens,
+            "tokens": tokens,
+            "token_strs": pieces,
+        }
+    )
+
+
+@router.post("/detokenize", **documented(DetokenizeBody, Detokenized))
+async def detokenize(http: HttpRequest) -> Response:
+    """The text of `tokens`, special ones included."""
+    body = await read_body(http, DetokenizeBody)
+    model = await context_of(http).generating_model(body.model)
+    return json_response({"prompt": await model.detokenize(body.tokens)})

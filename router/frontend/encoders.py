@@ -1,0 +1,45 @@
+"""Embedding and reranking models. Their methods check at once, and return the work to await."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from ...configs.api import Limits
+from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
+from ...workers.protocol.errors import InvalidRequest
+from .checks import check_count
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    encode: Callable[[EncoderRequest], Awaitable[Encoded]]
+
+
+class Embedder(Encoder):
+    def embed(
+        self,
+        inputs: Sequence[str] | Sequence[Sequence[int]],
+        limits: Limits,
+        truncate_tokens: int | None = None,
+        dimensions: int | None = None,
+    ) -> Awaitable[Encoded]:
+        _check_size("input", len(inputs), limits)
+        return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions))
+
+
+class Reranker(Encoder):
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        limits: Limits,
+        truncate_tokens: int | None = None,
+    ) -> Awaitable[Encoded]:
+        _check_size("documents", len(documents), limits)
+        return self.encode(RerankRequest(query, documents, truncate_tokens))
+
+
+def _check_size(field: str, count: int, limits: Limits) -> None:
+    if not count:
+        raise InvalidRequest(f"{field} is empty; it needs at least one item.", field)
+    check_count(field, count, limits.inputs)

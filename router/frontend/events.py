@@ -1,0 +1,73 @@
+"""What a generation gives back. Each protocol words these in its own way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...workers.protocol.outputs import FinishReason, TokenLogprobs
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+
+
+@dataclass(slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(slots=True)
+class CallStart:
+    index: int  # among the choice's calls
+    id: str
+    name: str
+
+
+@dataclass(slots=True)
+class CallArguments:
+    index: int
+    text: str  # the next piece of a JSON object
+
+
+@dataclass(slots=True)
+class Finish:
+    reason: FinishReason | Literal["tool_calls"]
+
+
+Event = Text | Reasoning | CallStart | CallArguments | Finish
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of all prompts and choices, so far."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Prompt:
+    """As the model saw it. The last two fields are filled in before its first `Choice`."""
+
+    token_ids: Sequence[int]
+    text: str = ""  # with `echo`
+    cached_tokens: int = 0
+    logprobs: list[TokenLogprobs] | None = None  # with `echo`, from the second token on
+
+
+@dataclass(slots=True)
+class Choice:
+    """One answer, or in a stream its next piece: as the model wrote it, and read as events."""
+
+    index: int  # the prompt's index times `n`, plus the answer's
+    prompt: Prompt
+    events: list[Event]  # in the order of the text, none of them empty
+    text: str  # markup included
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: FinishReason | None
+    score: float | None  # of a finished beam

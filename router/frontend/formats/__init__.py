@@ -1,0 +1,1 @@
+"""How models write calls and reasoning: described once, then prompted, parsed and constrained."""

@@ -1,0 +1,112 @@
+"""Running one call's requests, and reading their outputs as events."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, closing
+
+from ...workers.protocol.errors import TimedOut
+from ...workers.protocol.outputs import Output
+from ...workers.protocol.requests import Request
+from .events import Choice, Prompt, Usage
+from .formats.parsing import ChoiceParser
+from .options import Caller, Options
+from .service import Generator
+
+_PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
+
+_Numbered = tuple[int, Output]  # with the index of its prompt
+
+
+class Generation:
+    """Checked, and ready to run once. Nothing reaches a worker before `stream` or `gather`."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        requests: list[Request],
+        options: Options,
+        caller: Caller,
+        parser: Callable[[], ChoiceParser] = ChoiceParser,
+    ) -> None:
+        self.id = caller.id
+        self.options = options  # with the deployment's defaults
+        self.prompts = [Prompt(request.prompt) for request in requests]
+        self.usage = Usage(sum(len(request.prompt) for request in requests))
+        self.n = requests[0].n  # choices for each prompt
+        self.worker_id = ""  # that sent the latest output
+        self._generator, self._requests = generator, requests
+        self._deadline = options.timeout and caller.arrival + options.timeout
+        self._parsers: defaultdict[int, ChoiceParser] = defaultdict(parser)
+
+    async def stream(self) -> AsyncGenerator[list[Choice], None]:
+        """The pieces that each output adds. Closing this stops all the work."""
+        async with aclosing(self._outputs()) as outputs:
+            async for at, output in outputs:
+                yield self._read(at, output)
+
+    async def gather(self) -> list[Choice]:
+        """The whole choices, in order. Cancelling this stops all the work."""
+        merged = [Output(request.id) for request in self._requests]
+        async with aclosing(self._outputs()) as outputs:
+            async for at, output in outputs:
+                merged[at].extend(output)
+        choices = [choice for item in enumerate(merged) for choice in self._read(*item)]
+        return sorted(choices, key=lambda choice: choice.index)
+
+    def _read(self, at: int, output: Output) -> list[Choice]:
+        prompt, usage, choices = self.prompts[at], self.usage, []
+        if (prefill := output.prefill) is not None:
+            prompt.cached_tokens, prompt.logprobs = prefill.cached_tokens, prefill.logprobs
+            usage.cached_tokens += prefill.cached_tokens
+        usage.accepted_prediction_tokens += output.accepted_prediction_tokens
+        usage.rejected_prediction_tokens += output.rejected_prediction_tokens
+        for delta in output.deltas:
+            index, text, finish = at * self.n + delta.index, delta.text, delta.finish_reason
+            ids, events = delta.token_ids, self._parsers[index].feed(text, finish)
+            choices.append(
+                Choice(index, prompt, events, text, ids, delta.logprobs, finish, delta.score)
+            )
+            usage.completion_tokens += len(ids)
+        return choices
+
+    def _outputs(self) -> AsyncGenerator[_Numbered, None]:
+        return self._of_one(0) if len(self._requests) == 1 else self._of_all()
+
+    async def _of_one(self, at: int) -> AsyncGenerator[_Numbered, None]:
+        timeout_s = None if self._deadline is None else self._deadline - time.monotonic()
+        if timeout_s is not None and timeout_s <= 0:
+            raise TimedOut("The timeout passed before the request reached a worker.", "timeout")
+        with closing(await self._generator.generate(self._requests[at], timeout_s)) as stream:
+            async for output in stream:
+                self.worker_id = stream.worker_id
+                yield at, output
+
+    async def _of_all(self) -> AsyncGenerator[_Numbered, None]:
+        unstarted, unfinished = iter(range(len(self._requests))), len(self._requests)
+        queue: asyncio.Queue[_Numbered | Exception] = asyncio.Queue(_PROMPTS_AT_ONCE)
+        lanes = range(min(unfinished, _PROMPTS_AT_ONCE))
+        tasks = [asyncio.create_task(self._forward(unstarted, queue)) for _ in lanes]
+        try:
+            while unfinished:
+                item = await queue.get()
+                if isinstance(item, Exception):
+                    raise item
+                unfinished -= item[1].finished
+                yield item
+            await asyncio.wait(tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _forward(
+        self, unstarted: Iterator[int], queue: asyncio.Queue[_Numbered | Exception]
+    ) -> None:
+        try:
+            for at in unstarted:
+                async with aclosing(self._of_one(at)) as outputs:
+                    async for item in outputs:
+                        await queue.put(item)
+        except Exception as error:
+            await queue.put(error)

@@ -1,0 +1,94 @@
+"""Building an llguidance grammar, within the limits on its schemas."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ...configs.api import Limits
+from ...workers.protocol.errors import InvalidRequest
+from ...workers.readers.grammars import on_deep_stack
+from .checks import check_count
+from .options import Language
+from .tokenizer import Tokenizer
+
+_SPACE = r"[\x20\x0A\x0D\x09]{1,16}"
+
+
+class Grammar:
+    """Lark rules, collected as each part of an answer is described."""
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._tokenizer, self._limits = tokenizer, limits
+        self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
+        self._bytes = self._properties = 0
+        self._rules = [r"TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
+
+    def tag(self, tag: str) -> str:
+        """llguidance matches an added token only by its id, never by its text."""
+        token = self._tokenizer.tag_id(tag)
+        return json.dumps(tag) if token is None else f"<[{token}]>"
+
+    def text_until(self, tag: str) -> str:
+        text = f"TEXT {self.tag(tag)}"
+        return self.rule(text, "[lazy]") if self._tokenizer.tag_id(tag) is None else text
+
+    def json(self, schema: dict[str, Any], field: str, whose: str = "") -> str:
+        if "x-guidance" in schema:
+            raise _unenforceable(field, whose, "the keyword x-guidance is not supported")
+        self._bytes += len(json.dumps(schema))
+        check_count(field, self._bytes, self._limits.schema_bytes, "bytes of schema")
+        self._properties += _count_properties(schema)
+        check_count(field, self._properties, self._limits.schema_properties, "schema properties")
+        text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
+        self._schemas.append((field, whose, text))
+        return self.rule(f"%json {text}")
+
+    def language(self, language: Language, field: str) -> str:
+        size = len(language.model_dump_json(exclude_none=True))
+        check_count(field, size, self._limits.schema_bytes, "bytes")
+        if language.choice is not None:
+            return self.rule(
+                " | ".join(json.dumps(each, ensure_ascii=False) for each in language.choice)
+            )
+        if language.grammar is None:
+            return self.rule(f"/{regex_to_lark(language.regex or '', use_ascii='')}/")
+        try:
+            return self.rule(f"%lark {{\n{any_to_lark(language.grammar)}\n}}")
+        except Exception as error:  # the converter raises the base class
+            raise _unenforceable(field, "", str(error)[:500]) from None
+
+    def rule(self, definition: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {definition}")
+        return name
+
+    def start(self, definition: str, field: str) -> str:
+        grammar = "\n".join([f"start: {definition}", *self._rules])
+        if (problem := _problem(grammar)) is None:
+            return grammar
+        for own_field, whose, text in self._schemas:
+            if own_problem := _problem(f'{{"grammars": [{{"json_schema": {text}}}]}}'):
+                raise _unenforceable(own_field, whose, own_problem)
+        raise _unenforceable(field, "", problem)
+
+
+def _count_properties(value: Any) -> int:
+    """The time to compile an object grows faster than the number of names in it."""
+    if isinstance(value, list):
+        return sum(map(_count_properties, value))
+    if not isinstance(value, dict):
+        return 0
+    names = (value.get("properties"), value.get("required"))
+    own = max(len(each) if isinstance(each, (dict, list)) else 0 for each in names)
+    return own + sum(map(_count_properties, value.values()))
+
+
+def _problem(grammar: str) -> str | None:
+    failed, problems = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
+    return problems[0][:500] if failed else None
+
+
+def _unenforceable(field: str, whose: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"The schema{whose} in {field} cannot be enforced: {reason}", field)

@@ -1,0 +1,1 @@
+"""From a conversation's image URLs to files, and to their places among its tokens."""

@@ -1,0 +1,79 @@
+"""Fetching images, from the hosts that the operator allows and from no others."""
+
+import asyncio
+from collections.abc import Mapping
+
+import httpx
+
+from ....configs.images import ImageSettings
+from ....workers.protocol.errors import InvalidRequest
+from ..checks import shown
+
+_MOST_REDIRECTS = 3
+_PORTS = {"http": 80, "https": 443}
+_HEADERS = {
+    "accept": "image/png, image/jpeg, image/webp",
+    "accept-encoding": "identity",  # and nothing is decompressed, so the limit holds
+    "user-agent": "prefixserve",
+}
+
+
+class _Refusal(Exception):
+    pass
+
+
+class Fetcher:
+    def __init__(self, settings: ImageSettings) -> None:
+        self._settings = settings
+        self._tls = httpx.create_ssl_context() if settings.allowed_hosts else None
+
+    async def fetch(self, urls: Mapping[str, str], total_bytes: int) -> dict[str, bytes]:
+        """The file for each field's URL."""
+        settings, files = self._settings, {}
+        deadline = asyncio.get_running_loop().time() + settings.fetch_timeout_s
+        for field, url in urls.items():
+            try:
+                async with asyncio.timeout_at(deadline):
+                    files[field] = await self._get(url, min(settings.max_bytes, total_bytes))
+            except (_Refusal, TimeoutError, httpx.HTTPError, httpx.InvalidURL, UnicodeError) as e:
+                late = f"no whole answer came within {settings.fetch_timeout_s:g} seconds"
+                cause = late if isinstance(e, TimeoutError) else str(e)[:300] or type(e).__name__
+                raise InvalidRequest(
+                    f"{field} is {shown(url)}, which was not fetched: {cause}.", field
+                ) from None
+            total_bytes -= len(files[field])
+        return files
+
+    async def _get(self, address: str, most_bytes: int) -> bytes:
+        if self._tls is None:
+            raise _Refusal("this server takes only data URLs, as images.allowed_hosts is empty")
+        url = httpx.URL(address)
+        async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
+            for _ in range(1 + _MOST_REDIRECTS):
+                self._check_allowed(url)
+                async with client.stream("GET", url, headers=_HEADERS) as response:
+                    if response.next_request is None:
+                        return await _body(response, most_bytes)
+                    url = response.next_request.url
+        raise _Refusal(f"it redirects more than {_MOST_REDIRECTS} times")
+
+    def _check_allowed(self, url: httpx.URL) -> None:
+        if url.scheme not in _PORTS:
+            raise _Refusal("its scheme should be data, http or https")
+        host = url.raw_host.decode()
+        host, usual = f"[{host}]" if ":" in host else host, _PORTS[url.scheme]
+        port = usual if url.port is None else url.port
+        names = {f"{host}:{port}", host} if port == usual else {f"{host}:{port}"}
+        if names.isdisjoint(self._settings.allowed_hosts):
+            raise _Refusal(f"{host}:{port} is not among images.allowed_hosts")
+
+
+async def _body(response: httpx.Response, most_bytes: int) -> bytes:
+    if response.status_code != 200:
+        raise _Refusal(f"its server answered {response.status_code}")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > most_bytes:
+            raise _Refusal(f"it is larger than the {most_bytes} bytes that this server allows")
+    return bytes(body)

@@ -1,0 +1,197 @@
+"""A generating model's front end: everything but its weights."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from ...configs.api import Limits
+from ...configs.settings import ModelSettings
+from ...workers.models.checkpoint import Checkpoint
+from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.requests import Adapter, Media
+from .checks import check_count, check_token_ids
+from .conversation import Conversation, Message
+from .formats.constraints import chat_grammar, completion_grammar
+from .formats.parsing import ChoiceParser
+from .formats.reasoning import CLOSER, Thinking
+from .generation import Generation
+from .grammar import Grammar
+from .images.files import ImageFile
+from .images.vision import Vision
+from .options import Caller, OptionRules, Options
+from .requests import RequestBuilder
+from .sampling import beams_of, sampling_of, stops_of
+from .service import Generator
+from .template import ChatTemplate
+from .tokenizer import Tokenizer
+
+_UNLIMITED = Limits(
+    **dict.fromkeys(("schema_bytes", "schema_properties", "stops", "stop_length"), 2**62)
+)
+_MOST_CHARACTERS = 2**21  # to tokenize whole, which needs some hundred bytes of memory for each
+
+
+class GeneratingModel:
+    """Making one checks its settings, and needs no workers. Bad input raises `InvalidRequest`."""
+
+    def __init__(self, model: ModelSettings, generator: Generator | None = None) -> None:
+        self.name, self._generator = model.name, generator
+        self.settings = settings = model.requests
+        self.adapter: Adapter | None = None
+        self.parent: str | None = None  # of an adapter
+        checkpoint = Checkpoint.open(model.model, model.revision, weights=False)
+        self._vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
+        if self._vision:
+            pretrained.chat_template = self._vision.chat_template or pretrained.chat_template
+        if settings.chat_template is not None:
+            pretrained.chat_template = Path(settings.chat_template).read_text("utf-8-sig")
+        self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
+        self.template = ChatTemplate(pretrained, settings.tool_format)
+        self._thinks = self.template.mentions_thinking or self.tokenizer.tag_id(CLOSER) is not None
+        ends = settings.end_token_ids
+        self.end_token_ids = frozenset(checkpoint.eos_token_ids if ends is None else ends)
+        self._check_token_settings()
+        try:
+            greedy = model.speculation.strategy == "greedy"
+            self.rules = OptionRules(settings, checkpoint.generation_config, greedy)
+            self._check_defaults(checkpoint.config.get_text_config().vocab_size)
+        except InvalidRequest as error:
+            raise ValueError(f"requests.defaults: {error}") from None
+
+    @property
+    def generator(self) -> Generator:
+        assert self._generator is not None, "this front end was made without workers"
+        return self._generator
+
+    def under(self, adapter: Adapter) -> Self:
+        adapted = copy.copy(self)
+        adapted.name, adapted.adapter, adapted.parent = adapter.name, adapter, self.name
+        return adapted
+
+    async def chat(
+        self, conversation: Conversation, options: Options, caller: Caller
+    ) -> Generation:
+        conversation, options = self.rules.for_chat(conversation, options, caller)
+        builder = await self._builder(options, caller)
+        images = await self._read_images(conversation, caller.limits)
+        return await asyncio.to_thread(self._chat, conversation, images, builder)
+
+    async def complete(
+        self, prompts: Sequence[str | list[int]], options: Options, caller: Caller
+    ) -> Generation:
+        """Each of one or more prompts is a text, or token ids to be fed as they are."""
+        options = self.rules.for_completion(options, caller)
+        check_count("prompt", len(prompts), caller.limits.inputs)
+        return await asyncio.to_thread(
+            self._complete, prompts, await self._builder(options, caller)
+        )
+
+    async def tokenize_chat(
+        self, conversation: Conversation, options: Options, caller: Caller
+    ) -> list[int]:
+        """With all its tools, and however long."""
+        conversation, options = self.rules.for_chat(conversation, options, caller)
+        images = await self._read_images(conversation, caller.limits)
+        check_count("tools", len(conversation.tools or ()), caller.limits.tools)
+        text = await asyncio.to_thread(
+            self.template.render, conversation, options.template_variables
+        )
+        check_count("messages", len(text), _MOST_CHARACTERS, "characters")
+        tokenize = partial(self.tokenizer.encode_prompt, templated=True)
+        return (await asyncio.to_thread(self._with_images, text, images, tokenize))[0]
+
+    async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_count("prompt", len(text), _MOST_CHARACTERS, "characters")
+        if add_special_tokens:
+            return await asyncio.to_thread(self.tokenizer.encode_prompt, text, templated=False)
+        return await asyncio.to_thread(self.tokenizer.encode, text)
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        check_token_ids("tokens", tokens, (await self.generator.card()).vocabulary)
+        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+
+    async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
+        card = await self.generator.card()
+        return RequestBuilder(
+            options, caller, card, self.settings, self.tokenizer, self.end_token_ids, self.adapter
+        )
+
+    def _chat(
+        self, conversation: Conversation, images: list[ImageFile], builder: RequestBuilder
+    ) -> Generation:
+        options, caller, form = builder.options, builder.caller, self.template.tool_format
+        check_count("tools", len(conversation.tools or ()), caller.limits.tools)
+        use = conversation.tool_use()
+        text = self.template.render(conversation, options.template_variables, use is not None)
+        thinking = Thinking.after(text) if self._thinks else Thinking.OVER
+        tokenize = partial(builder.tokenize, field="messages", templated=True)
+        prompt, media = self._with_images(text, images, tokenize)
+        grammar, wanted = None, options.answer_format
+        if use or wanted is not None:
+            grammar = chat_grammar(
+                Grammar(self.tokenizer, caller.limits), wanted, thinking, use, form
+            )
+        requests = builder.requests([prompt], "messages", grammar, media)
+        parser = partial(ChoiceParser, thinking, use, form)
+        return Generation(self.generator, requests, options, caller, parser)
+
+    def _complete(self, given: Sequence[str | list[int]], builder: RequestBuilder) -> Generation:
+        options, caller = builder.options, builder.caller
+        prompts = [
+            builder.tokenize(each, f"prompt[{at}]" if len(given) > 1 else "prompt", templated=False)
+            if isinstance(each, str)
+            else each
+            for at, each in enumerate(given)
+        ]
+        grammar, wanted = None, options.answer_format
+        if wanted is not None:
+            grammar = completion_grammar(Grammar(self.tokenizer, caller.limits), wanted)
+        requests = builder.requests(prompts, "prompt", grammar)
+        generation = Generation(self.generator, requests, options, caller)
+        if options.echo:
+            for each, tokens, prompt in zip(given, prompts, generation.prompts, strict=True):
+                if isinstance(each, str) and len(prompt.token_ids) == len(tokens):
+                    prompt.text = each
+                else:
+                    prompt.text = self.tokenizer.decode(list(prompt.token_ids))
+        return generation
+
+    async def _read_images(self, conversation: Conversation, limits: Limits) -> list[ImageFile]:
+        check_count("messages", len(conversation.messages), limits.messages)
+        if not (urls := conversation.image_urls()):
+            return []
+        if self._vision is None:
+            field = next(iter(urls))
+            raise InvalidRequest(f"{field} is an image, but this model takes only text.", field)
+        return await self._vision.reader.read(urls, fetched_bytes=limits.body_bytes)
+
+    def _with_images(
+        self, text: str, images: list[ImageFile], tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], tuple[Media, ...]]:
+        if self._vision and images:
+            return self._vision.prompt(text, images, tokenize)
+        return tokenize(text), ()
+
+    def _check_defaults(self, vocabulary: int) -> None:
+        """As far as it can go without workers, make a request that names nothing."""
+        bare = Conversation(messages=[Message(role="user")])
+        conversation, options = self.rules.for_chat(bare, Options(), Caller())
+        use, wanted = conversation.tool_use(), options.answer_format
+        grammar = Grammar(self.tokenizer, _UNLIMITED)
+        chat_grammar(grammar, wanted, Thinking.OVER, use, self.template.tool_format)
+        sampling_of(options, vocabulary)
+        beams_of(options, self.settings, constrained=wanted is not None)
+        stops_of(options, self.settings, self.end_token_ids, _UNLIMITED, vocabulary)
+
+    def _check_token_settings(self) -> None:
+        for key in ("start_token_id", "end_token_ids", "extra_stop_token_ids"):
+            ids = getattr(self.settings, key) or 0
+            highest = ids if isinstance(ids, int) else max(ids)
+            if highest >= self.tokenizer.size:
+                raise ValueError(
+                    f"requests.{key} holds {highest}, but the ids of {self.name} are 0 to "
+                    f"{self.tokenizer.size - 1}"
+                )

@@ -1,0 +1,128 @@
+"""From one call's prompts and resolved options to workers' requests."""
+
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from ...configs.api import RequestSettings
+from ...workers.protocol.card import WorkerCard
+from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.requests import Adapter, Media, Request
+from .checks import check_count, check_token_ids
+from .options import Caller, Options
+from .sampling import beams_of, lengths_of, sampling_of, stops_of
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class RequestBuilder:
+    """Its methods tokenize, so they belong off the event loop."""
+
+    options: Options  # with the deployment's defaults
+    caller: Caller
+    card: WorkerCard
+    settings: RequestSettings
+    tokenizer: Tokenizer
+    end_token_ids: frozenset[int]
+    adapter: Adapter | None
+
+    def tokenize(self, text: str, field: str, templated: bool) -> list[int]:
+        """A text that is far too long is never tokenized whole, nor are those after it."""
+        context = self.card.capacity.context_tokens
+        tail = self.tokenizer.tail(text, context)
+        tokens = self.tokenizer.encode_prompt(tail, templated)
+        if len(tokens) > context and self.options.truncate_prompt_tokens is None:
+            count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
+            raise InvalidRequest(
+                f"{field} has {count} tokens, but the model's maximum context length is "
+                f"{context} tokens.",
+                field,
+            )
+        return tokens
+
+    def requests(
+        self,
+        prompts: list[list[int]],
+        field: str,
+        grammar: str | None,
+        media: tuple[Media, ...] = (),
+    ) -> list[Request]:
+        """One for each prompt, all checked before any is sent."""
+        options, limits, vocabulary = self.options, self.caller.limits, self.card.vocabulary
+        check_count("n", len(prompts) * (options.n or 1), limits.choices, "choices in all")
+        if options.max_tokens == 0 and not options.echo:
+            raise InvalidRequest("max_tokens is 0; without echo, the least is 1.", "max_tokens")
+        common = Request(
+            self.caller.id,
+            prompt=(),
+            stops=stops_of(options, self.settings, self.end_token_ids, limits, vocabulary),
+            sampling=sampling_of(options, vocabulary),
+            beams=beams_of(options, self.settings, constrained=grammar is not None),
+            logprobs=(options.top_logprobs or 0) if options.logprobs else None,
+            prompt_logprobs=bool(options.echo and options.logprobs),
+            grammar=grammar,
+            salt=self._salt(),
+            adapter=self.adapter,
+            media=media,
+            speculative=options.speculative is not False,
+            prediction=self._prediction(),
+        )
+        if len(prompts) == 1:
+            return [self._for_prompt(common, prompts[0], field)]
+        return [
+            self._for_prompt(self._numbered(common, at), prompt, f"{field}[{at}]")
+            for at, prompt in enumerate(prompts)
+        ]
+
+    def _numbered(self, common: Request, at: int) -> Request:
+        """With a seed, each prompt is answered as if alone. Without one, equal prompts differ."""
+        seed = common.sampling.seed + (at if self.options.seed is None else 0)
+        return replace(
+            common, id=f"{self.caller.id}-{at}", sampling=replace(common.sampling, seed=seed)
+        )
+
+    def _for_prompt(self, common: Request, prompt: list[int], field: str) -> Request:
+        capacity = self.card.capacity
+        prompt, media = _last_tokens(prompt, common.media, len(self._truncated(prompt)))
+        if bound := self.settings.bounds.prompt_tokens:
+            check_count(field, len(prompt), bound, "tokens")
+        check_token_ids(field, prompt, self.card.vocabulary)
+        room = capacity.most_new_tokens(len(prompt), common.num_sequences)
+        least, most = lengths_of(self.options, self.settings, room)
+        stops = replace(common.stops, min_tokens=least, max_tokens=most)
+        request = replace(common, prompt=prompt, media=media, stops=stops)
+        try:
+            capacity.check(request)
+        except InvalidRequest as error:
+            item = f"{field}: " if field.endswith("]") else ""
+            param = field if error.param == "prompt" else error.param
+            raise InvalidRequest(item + error.message, param) from None
+        return request
+
+    def _truncated(self, prompt: list[int]) -> list[int]:
+        keep = self.options.truncate_prompt_tokens
+        if keep == -1:
+            answer = 1 if self.options.max_tokens is None else self.options.max_tokens
+            room = self.card.capacity.context_tokens - answer
+            keep = min(room, self.settings.bounds.prompt_tokens or room)
+        return prompt if keep is None else prompt[-max(keep, 1) :]
+
+    def _prediction(self) -> tuple[int, ...]:
+        if self.options.prediction is None:
+            return ()
+        most = self.card.capacity.context_tokens
+        return tuple(self.tokenizer.encode(self.options.prediction[: 8 * most])[:most])
+
+    def _salt(self) -> str:
+        """Tenants' digests are of one length, so no `cache_salt` can imitate another tenant."""
+        salt = self.caller.tenant + (self.options.cache_salt or "").encode()
+        return sha256(salt).hexdigest() if salt else ""
+
+
+def _last_tokens(
+    prompt: list[int], media: tuple[Media, ...], count: int
+) -> tuple[list[int], tuple[Media, ...]]:
+    """The prompt's last `count` tokens, less what they hold of an image that would be cut."""
+    start = len(prompt) - count
+    start = max([start, *(each.offset + each.length for each in media if each.offset < start)])
+    kept = (replace(each, offset=each.offset - start) for each in media if each.offset >= start)
+    return prompt[start:] if start else prompt, tuple(kept)
