@@ -111,8 +111,12 @@ class Kernels(ABC):
         """Copy a host `[outputs, inputs]` weight of any float type to the device."""
 
     @abstractmethod
-    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        """`[layers, blocks, ...]`, with 2 x block_size x kv heads x head size values in a block."""
+    def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
+        """`[levels, blocks, block_size x values]`, where a level keeps `values` of each token.
+
+        One layer's cache is block_size x 2 x kv heads x head size columns of a level, in an order
+        that is the back end's own.
+        """
 
     @abstractmethod
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
@@ -191,7 +195,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
-        """Copy `[n, 2]` (source, target) blocks in every layer. No target is also a source."""
+        """Copy `[n, 2]` (source, target) blocks in every level. No target is also a source."""
 
     @abstractmethod
     def sample(

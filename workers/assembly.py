@@ -19,11 +19,12 @@ from .engine.engine import Engine
 from .engine.search.base import Vocabulary
 from .engine.search.grammar import GrammarCompiler
 from .engine.warmup import calibrate
+from .models.architectures.registry import describe
 from .models.checkpoint import Checkpoint, ModelError
 from .models.decoder import Decoder
-from .models.families import ModelSpec, describe
+from .models.loading.safetensors import SafetensorsFiles, SafetensorsSource
 from .models.lora import check_adapters
-from .models.weights import load_weights
+from .models.spec import ModelSpec
 from .protocol.card import Capacity, WorkerCard
 from .protocol.hashing import CacheIdentity, WorkerIdentity
 from .runner.adapters import Adapters
@@ -42,14 +43,11 @@ def build_engine(
     """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given."""
     models = describe_models(settings)
     checkpoint, speculation = models[0][0], settings.speculation
-    dtype = checkpoint.weight_dtype(settings.dtype)
+    dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
     threads = settings.threads or len(os.sched_getaffinity(0))
     kernels = kernels or load_kernels(settings.device, dtype, threads, settings.cpu_products)
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
-    decoders = [
-        Decoder(model, load_weights(files, model, kernels), kernels, step_tokens)
-        for files, model in models
-    ]
+    decoders = [load_decoder(files, model, kernels, step_tokens) for files, model in models]
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = load_image_encoder(checkpoint, kernels, settings)
     capacities = size_cache(settings, decoders, step_tokens, gpu_share)
@@ -102,14 +100,14 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
         draft = Checkpoint.open(
             settings.speculation.draft_model, settings.speculation.draft_revision
         )
-        small = describe(draft)
+        small = describe(draft).with_vocabulary(model.vocabulary)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise ModelError(
                 f"draft_model {draft.name!r} has another tokenizer than model {target.name!r}; "
                 "the two must give every token the same id"
             )
         context = min(context, small.context_tokens)
-        models.append((draft, replace(small, vocabulary=model.vocabulary, context_tokens=context)))
+        models.append((draft, replace(small, context_tokens=context)))
     return models
 
 
@@ -125,6 +123,13 @@ def _worker_identity(
         kv_dtype=str(kernels.cache_dtype),
         layout="x".join(map(str, block_shape)),
     )
+
+
+def load_decoder(
+    checkpoint: Checkpoint, model: ModelSpec, kernels: Kernels, step_tokens: int
+) -> Decoder:
+    source = SafetensorsSource(checkpoint, kernels, model.embeddings.name)
+    return Decoder(model, source, kernels, step_tokens)
 
 
 def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:

@@ -10,6 +10,7 @@ from ...router.api.listener import bind
 from ...router.frontend.model import GeneratingModel
 from ...workers.assembly import describe_models
 from ...workers.models.checkpoint import Checkpoint
+from ...workers.models.loading.safetensors import SafetensorsFiles
 from ...workers.sizing import CPU_CACHE_GB
 from ..placement import Hardware
 
@@ -60,5 +61,6 @@ def _encoder_bytes(encoder: EncoderSettings) -> float:
 
 
 def _weight_bytes(checkpoint: Checkpoint, dtype: str) -> float:
-    stored = sum(file.stat().st_size for file in set(checkpoint.files.values()))
-    return stored * checkpoint.weight_dtype(dtype).itemsize / checkpoint.weight_dtype().itemsize
+    stored = sum(file.stat().st_size for file in checkpoint.weight_files)
+    files = SafetensorsFiles(checkpoint)
+    return stored * files.weight_dtype(dtype).itemsize / files.weight_dtype().itemsize

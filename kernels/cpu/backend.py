@@ -58,12 +58,10 @@ class CpuKernels(Kernels):
         self._launch("pack", weight.to(self.weight_dtype).contiguous(), *_matrix(matrix))
         return matrix
 
-    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        pages, rest = divmod(block_size, self._page_tokens)
-        if rest:
+    def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
+        if block_size % self._page_tokens:
             raise ValueError(f"block_size is {block_size}; use a multiple of {self._page_tokens}")
-        shape = (layers, blocks, heads.kv, pages, 2, self._page_tokens * heads.size)
-        return Arena().zeros(shape, self.cache_dtype)
+        return Arena().zeros((levels, blocks, block_size * values), self.cache_dtype)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return self._launcher.record(launches)
@@ -115,13 +113,13 @@ class CpuKernels(Kernels):
     ) -> None:
         tokens = (*_rows(qkv), qkv.shape[0], _ints(positions), _ints(pages.slots))
         scales = (norms.query, norms.key, float(norms.eps)) if norms else (None, None, 0.0)
-        store = (cache, pages.block_size, *_heads(heads))
+        store = _cache(cache, pages, heads)
         self._launch("rotate_and_store", *tokens, *_rows(rotary), *scales, *store)
 
     def paged_attention(
         self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
     ) -> None:
-        tensors = (*_rows(queries), *_rows(out), cache, pages.block_size, *_heads(heads))
+        tensors = (*_rows(queries), *_rows(out), *_cache(cache, pages, heads))
         spans = map(_ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
         options = (pages.lengths.shape[0], pages.window, float(scale))
         self._launch("paged_attention", *tensors, *spans, *options)
@@ -169,6 +167,10 @@ def _matrix(matrix: Matrix) -> tuple[Argument, ...]:
 
 def _bank(side: Tensor) -> tuple[Argument, ...]:
     return side, side.stride(0), side.stride(1)
+
+
+def _cache(cache: Tensor, pages: Pages, heads: Heads) -> tuple[Argument, ...]:
+    return cache, cache.stride(0), pages.block_size, *_heads(heads)
 
 
 def _heads(heads: Heads) -> tuple[int, int, int]:

@@ -36,9 +36,8 @@ class CudaKernels(Kernels):
 
         return Matrix(moved(weight), None if bias is None else moved(bias), *weight.shape)
 
-    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        shape = (layers, blocks, 2, heads.kv, block_size, heads.size)
-        return self.gpu.empty(*shape, dtype=self.cache_dtype)
+    def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
+        return self.gpu.empty(levels, blocks, block_size * values, dtype=self.cache_dtype)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return self.gpu.capture(launches)

@@ -26,8 +26,8 @@ class ReferenceKernels(Kernels):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight.float(), None if bias is None else bias.float(), *weight.shape)
 
-    def allocate_cache(self, layers: int, blocks: int, block_size: int, heads: Heads) -> Tensor:
-        return torch.empty(layers, blocks, block_size, 2, heads.kv, heads.size)
+    def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
+        return torch.empty(levels, blocks, block_size * values)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return launches
@@ -86,7 +86,9 @@ class ReferenceKernels(Kernels):
             low, high = x.chunk(2, -1)
             x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
         real = pages.slots >= 0
-        cache.flatten(0, 1)[pages.slots[real]] = torch.stack([keys, values], 1)[real]
+        slots = pages.slots[real]
+        blocks, offsets = slots // pages.block_size, slots % pages.block_size
+        _by_token(cache, heads)[blocks, offsets] = torch.stack([keys, values], 1)[real]
 
     def paged_attention(
         self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
@@ -100,7 +102,7 @@ class ReferenceKernels(Kernels):
             first = length - (end - start)
             seen = torch.arange(max(0, first - window + 1), length)
             blocks = pages.tables[pages.table_starts[span] + seen // pages.block_size]
-            keys, values = cache[blocks, seen % pages.block_size].unbind(1)
+            keys, values = _by_token(cache, heads)[blocks, seen % pages.block_size].unbind(1)
             distance = torch.arange(first, length)[:, None] - seen
             visible = (distance >= 0) & (distance < window)
             out[start:end] = _attend(queries[start:end], keys, values, scale, visible)
@@ -127,6 +129,10 @@ def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
     by_head = qkv.unflatten(1, (heads.queries + 2 * heads.kv, heads.size))
     queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv], 1)
     return queries, keys, values
+
+
+def _by_token(cache: Tensor, heads: Heads) -> Tensor:
+    return cache.unflatten(1, (-1, 2, heads.kv, heads.size))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:

@@ -1,5 +1,8 @@
 """Tiny random-weight checkpoints, built by transformers, with a byte-level tokenizer."""
 
+import json
+import shutil
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -29,9 +32,8 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard="1GB", **config):
-    """Write a causal model and its tokenizer to `folder`, and return the folder's name."""
-    config = {
+def tiny_config(model_type="llama", **fields):
+    fields = {
         "vocab_size": VOCABULARY,
         "hidden_size": 96,
         "intermediate_size": 160,
@@ -44,16 +46,36 @@ def save_tiny_model(folder, model_type="llama", seed=0, dtype=torch.float32, sha
         "bos_token_id": 1,
         "eos_token_id": 2,
         "pad_token_id": 0,
-    } | config
+    } | fields
+    return transformers.AutoConfig.for_model(model_type, **fields)
+
+
+def random_model(config, seed=0, auto=transformers.AutoModelForCausalLM):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(model_type, **config)
-        )
+        model = auto.from_config(config)
         # Norm weights and biases start as constants, which would hide a mix-up among them.
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.data += 0.1 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def save_model(folder, model, **options):
+    """Write a model and the tiny tokenizer to `folder`, and return the folder's name."""
+    model.save_pretrained(folder, **options)
     tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_tiny_model(folder, model_type="llama", seed=0, dtype=torch.float32, shard="1GB", **fields):
+    model = random_model(tiny_config(model_type, **fields), seed)
+    return save_model(folder, model.to(dtype), max_shard_size=shard)
+
+
+def edited(model, folder, **changes):
+    """A copy of a checkpoint, with some fields of its config.json changed."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
     return str(folder)

@@ -28,7 +28,8 @@ class PagedSequences:
         self.spare = sum(needs)  # the first of as many blocks again, which no table names
         free = random.Random(0).sample(range(self.spare), self.spare)
         self.tables = [[free.pop() for _ in range(need)] for need in needs]
-        self.cache = kernels.allocate_cache(2, 2 * self.spare, block_size, heads).fill_(math.nan)
+        values = 2 * heads.kv * heads.size
+        self.cache = kernels.allocate_cache(2, 2 * self.spare, block_size, values).fill_(math.nan)
         self.rotary = rotary_table(max(map(len, sequences)), heads.size).to(kernels.device)
         self.fed = [0] * len(sequences)
 

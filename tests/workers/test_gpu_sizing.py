@@ -8,10 +8,8 @@ import torch
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.cuda.gpu import Memory
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from prefixserve.workers.assembly import describe_models
+from prefixserve.workers.assembly import describe_models, load_decoder
 from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.models.decoder import Decoder
-from prefixserve.workers.models.weights import load_weights
 from prefixserve.workers.sizing import size_cache
 from support.engines import ON_GPU, answer, make_engine
 
@@ -42,7 +40,7 @@ class MeasuredKernels(ReferenceKernels):
 def cache_gb(model, kernels, share=1.0, graphs=NO_GRAPHS, step_tokens=32, **fields):
     settings = EngineSettings(model=model, max_running_sequences=4, graphs=graphs, **fields)
     decoders = [
-        Decoder(description, load_weights(files, description, kernels), kernels, step_tokens)
+        load_decoder(files, description, kernels, step_tokens)
         for files, description in describe_models(settings)
     ]
     capacities = size_cache(settings, decoders, step_tokens, share)

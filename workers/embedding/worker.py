@@ -13,6 +13,7 @@ import torch
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
+from ..models.loading.safetensors import SafetensorsFiles
 from ..protocol.encoding import Encoded, EncoderRequest, Pass
 from ..protocol.errors import RequestError
 from .batcher import Batcher, Pick, QueuedRequest
@@ -39,7 +40,7 @@ class _Waiter:
 class EncoderWorker:
     def __init__(self, settings: EncoderSettings) -> None:
         checkpoint = Checkpoint.open(settings.model, settings.revision)
-        dtype, threads = checkpoint.weight_dtype(settings.dtype), settings.threads
+        dtype, threads = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype), settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
         default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
         self._batcher = Batcher(

@@ -1,29 +1,74 @@
 """How a model's layers share one pool of blocks."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a layer keeps of each token, and for how long."""
+
+    kv_heads: int
+    head_size: int
+    window: int | None = None
+
+    @property
+    def token_values(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+
+class Place(NamedTuple):
+    """Where a layer lies in the blocks of its group. `start` and `stop` count a token's values."""
+
+    group: int
+    level: int
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Layers with equal windows form groups of equal depth, so any block serves any group."""
+    """Layers with equal windows form groups of equal size, so any block serves any group.
 
-    depth: int  # layers that a block holds
+    A block is a stack of levels. A level fits the widest layer, or several narrower ones.
+    """
+
+    depth: int  # levels in a block
+    level_values: int  # for each token
     windows: tuple[int | None, ...]  # of each group, full attention first
-    places: tuple[tuple[int, int], ...]  # each layer's group, and its level within a block
+    places: Mapping[int, Place]  # by layer
 
     @classmethod
-    def of(cls, layer_windows: Sequence[int | None]) -> Self:
-        counts = Counter(layer_windows)
-        depth = min(counts.values())
+    def of(cls, specs: Mapping[int, CacheSpec]) -> Self:
+        level_values = max(spec.token_values for spec in specs.values())
+        levels: dict[int | None, list[dict[int, range]]] = {}  # by window
+        for layer, spec in specs.items():
+            stack = levels.setdefault(spec.window, [{}])
+            start = sum(map(len, stack[-1].values()))
+            if start + spec.token_values > level_values:
+                stack.append({})
+                start = 0
+            stack[-1][layer] = range(start, start + spec.token_values)
+
+        depth = min(map(len, levels.values()))
         windows: list[int | None] = []
         places = {}
-        for window in sorted(counts, key=lambda window: window is not None):
-            layers = [layer for layer, own in enumerate(layer_windows) if own == window]
-            for rank, layer in enumerate(layers):
+        for window in sorted(levels, key=lambda window: window is not None):
+            for rank, level in enumerate(levels[window]):
                 if rank % depth == 0:
                     windows.append(window)
-                places[layer] = (len(windows) - 1, rank % depth)
-        return cls(depth, tuple(windows), tuple(places[layer] for layer in sorted(places)))
+                for layer, values in level.items():
+                    places[layer] = Place(len(windows) - 1, rank % depth, values.start, values.stop)
+        return cls(depth, level_values, tuple(windows), places)
+
+    def block_values(self, block_size: int) -> int:
+        return self.depth * self.level_values * block_size
+
+    def layer_cache(self, pool: Tensor, layer: int) -> Tensor:
+        """A layer's `[blocks, values]` of the pool."""
+        _, level, start, stop = self.places[layer]
+        block_size = pool.shape[2] // self.level_values
+        return pool[level, :, start * block_size : stop * block_size]

@@ -1,6 +1,6 @@
 """LoRA adapters as tensors: read to the host, then copied to a slot in every projection's bank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,27 +14,19 @@ from ..protocol.card import LoraTargets
 from ..readers.peft import AdapterError, AdapterFiles, LoraModule
 from .checkpoint import ModelError
 from .decoder import Decoder
-from .families import ModelSpec
-from .weights import Projection
+from .layers.layer import Layer
+from .layers.linear import Linear
+from .loading.safetensors import DTYPES
+from .spec import ModelSpec
 
 Place = tuple[int, str]  # a layer, and a module's name within it
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-
 
 def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
-    width, mlp, heads = model.width, model.mlp_width, model.heads
-    queries, kv = heads.queries * heads.size, heads.kv * heads.size
-    modules = {
-        "self_attn.q_proj": (width, queries),
-        "self_attn.k_proj": (width, kv),
-        "self_attn.v_proj": (width, kv),
-        "self_attn.o_proj": (queries, width),
-        "mlp.gate_proj": (width, mlp),
-        "mlp.up_proj": (width, mlp),
-        "mlp.down_proj": (mlp, width),
-    }
-    return LoraTargets(len(model.windows), modules, settings.max_rank)
+    layers: list[dict[str, tuple[int, int]]] = [{} for _ in model.layers]
+    for (index, module), name, linear in _places(model.layers):
+        layers[index][module] = linear.inputs, linear.outputs[name]
+    return LoraTargets(tuple(layers), settings.max_rank)
 
 
 def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
@@ -64,15 +56,15 @@ class Banks:
 
     def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:
         device, dtype = decoder.kernels.device, decoder.kernels.weight_dtype
-        places = list(_places(decoder))
+        places = list(_places(decoder.layers))
         self._ranks = torch.zeros(len(places), slots, dtype=torch.int32, device=device)
         self._banks: dict[Place, LoraBank] = {}
-        for (layer, name, projection), ranks in zip(places, self._ranks, strict=True):
+        for (place, name, linear), ranks in zip(places, self._ranks, strict=True):
             down, up = (
-                torch.zeros(slots, targets.max_rank, width, dtype=dtype, device=device)
-                for width in targets.modules[name]
+                torch.zeros(slots, targets.max_rank, size, dtype=dtype, device=device)
+                for size in (linear.inputs, linear.outputs[name])
             )
-            projection.banks[name] = self._banks[layer, name] = LoraBank(down, up, ranks)
+            linear.banks[name] = self._banks[place] = LoraBank(down, up, ranks)
 
     def install(self, slot: int, adapter: AdapterWeights) -> None:
         ranks = []
@@ -89,11 +81,10 @@ class Banks:
         self._ranks[:, slot] = torch.tensor(ranks)
 
 
-def _places(decoder: Decoder) -> Iterator[tuple[int, str, Projection]]:
-    for index, layer in enumerate(decoder.weights.layers):
-        for projection in layer.projections:
-            for name in projection.columns:
-                yield index, name, projection
+def _places(layers: Sequence[Layer]) -> Iterator[tuple[Place, str, Linear]]:
+    for index, layer in enumerate(layers):
+        for name, linear in layer.adapter_targets().items():
+            yield (index, name.removeprefix(f"layers.{index}.")), name, linear
 
 
 def _factors(module: LoraModule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -107,5 +98,5 @@ def _factors(module: LoraModule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _tensor(stored: dict[str, Any]) -> Tensor:
-    values = torch.frombuffer(stored["data"], dtype=_DTYPES[stored["dtype"]])
+    values = torch.frombuffer(stored["data"], dtype=DTYPES[stored["dtype"]])
     return values.view(stored["shape"])

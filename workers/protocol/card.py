@@ -76,8 +76,8 @@ class Capacity:
 class LoraTargets:
     """What a model's adapters may change."""
 
-    layers: int
-    modules: Mapping[str, tuple[int, int]]  # inputs and outputs, by names like "self_attn.q_proj"
+    # For each layer: inputs and outputs, by names like "self_attn.q_proj".
+    layers: tuple[Mapping[str, tuple[int, int]], ...]
     max_rank: int
 
 

@@ -132,7 +132,7 @@ def _modules(
     tensors: dict[str, dict[str, Any]], scaling: _Scaling, targets: LoraTargets
 ) -> Iterator[LoraModule]:
     for path, layer, name in sorted({_locate(tensor, targets) for tensor in sorted(tensors)}):
-        (rank, scale), (inputs, outputs) = scaling.of(path), targets.modules[name]
+        (rank, scale), (inputs, outputs) = scaling.of(path), targets.layers[layer][name]
         if rank > targets.max_rank:
             raise AdapterError(
                 f"has rank {rank} at {path}, above lora.max_rank, {targets.max_rank}"
@@ -144,10 +144,12 @@ def _modules(
 
 def _locate(tensor: str, targets: LoraTargets) -> tuple[str, int, str]:
     found = _TENSOR.fullmatch(tensor)
-    if not found or found["module"] not in targets.modules or int(found["layer"]) >= targets.layers:
+    layers = dict(enumerate(targets.layers))
+    if not found or found["module"] not in layers.get(int(found["layer"]), ()):
+        modules = dict.fromkeys(name for layer in targets.layers for name in layer)
         raise AdapterError(
-            f"holds {tensor:.200}; supported are lora_A and lora_B of {', '.join(targets.modules)} "
-            f"in the decoder's {targets.layers} layers"
+            f"holds {tensor:.200}; supported are lora_A and lora_B of {', '.join(modules)} "
+            f"in the decoder's {len(layers)} layers"
         )
     return found["path"], int(found["layer"]), found["module"]
 

@@ -19,7 +19,7 @@ from ..protocol.errors import InvalidRequest
 from ..protocol.requests import Media, Request
 
 if TYPE_CHECKING:
-    from ..models.vision import VisionTower
+    from ..models.vision.idefics3 import VisionTower
 
 _RESIZING_POLL_S = 0.005
 
@@ -145,6 +145,6 @@ def load_image_encoder(
 ) -> ImageEncoder | None:
     if checkpoint.config.model_type != "idefics3" or not settings.images.max_count:
         return None
-    from ..models.vision import VisionTower  # its imports take seconds
+    from ..models.vision.idefics3 import VisionTower  # its imports take seconds
 
     return ImageEncoder(VisionTower(checkpoint, kernels), settings.images.feature_cache_mb << 20)

@@ -9,7 +9,7 @@ import torch
 
 from ...kernels.interface import Pages
 from ..engine.step import Span
-from ..models.decoder import Batch
+from ..models.layers.base import Batch
 from ..protocol.card import Capacity
 from .staging import Staging
 

@@ -8,7 +8,8 @@ from typing import Self
 from torch import Tensor
 
 from ...configs.engine import GraphSettings
-from ..models.decoder import Batch, Decoder
+from ..models.decoder import Decoder
+from ..models.layers.base import Batch
 from ..protocol.card import Capacity
 from .inputs import Inputs, Shape
 

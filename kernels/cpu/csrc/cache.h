@@ -8,11 +8,11 @@ constexpr Int PAGE = 16;
 
 struct Cache {
   Cached* data;
-  Int block_size;
+  Int block_stride, block_size;
   Heads heads;
 
   Cached* page(Int block, Int head, Int offset) const {
-    return data + ((block * heads.kv + head) * block_size + offset / PAGE * PAGE) * 2 * heads.size;
+    return data + block * block_stride + (head * block_size + offset / PAGE * PAGE) * 2 * heads.size;
   }
 
   RowsOf<Cached> values(Cached* page) const { return {page, heads.size}; }

@@ -35,7 +35,8 @@ def launch_triton_kernels(kernels, heads, tokens, spans, window=None, offset=0):
     qkv, out = floats(tokens, width + 2 * heads.kv * heads.size), floats(tokens, width)
     pages = Pages(ints(spans + 1), ints(spans), ints(spans), ints(9), ints(tokens), 16, window)
     bank = LoraBank(floats(2, 64, width), floats(2, 64, width), ints(2))
-    kernels.paged_attention(qkv, heads, 1.0, kernels.allocate_cache(1, 1, 16, heads)[0], pages, out)
+    [cache] = kernels.allocate_cache(1, 1, 16, 2 * heads.kv * heads.size)
+    kernels.paged_attention(qkv, heads, 1.0, cache, pages, out)
     kernels.segment_attention(qkv, heads, 1.0, pages.starts, out)
     kernels.add_lora(out, bank, ints(tokens), qkv[:, :width])
 

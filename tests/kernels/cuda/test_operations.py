@@ -111,9 +111,9 @@ def test_adapters_of_several_tiles_match_the_reference(kernels, reference, token
 
 def test_offsets_in_a_large_cache_do_not_wrap(kernels, reference, tmp_path):
     heads, far = Heads(2, 2, 32), 2**20  # this block begins 2**31 values into its layer
-    shape = (2, far + 4, 2, heads.kv, 16, heads.size)
+    shape = (2, far + 4, 16 * 2 * heads.kv * heads.size)
     if ON_GPU:
-        cache = kernels.allocate_cache(2, far + 4, 16, heads)
+        cache = kernels.allocate_cache(2, far + 4, 16, 2 * heads.kv * heads.size)
     else:  # a sparse file takes no memory
         with open(tmp_path / "cache", "wb") as file:
             file.truncate(2 * math.prod(shape))
@@ -131,7 +131,8 @@ def test_an_empty_batch_changes_nothing(kernels):
     heads, none = Heads(2, 1, 32), ints(kernels, [])
     rows = torch.ones(1, 128, dtype=kernels.dtype, device=kernels.device)
     x, weight = rows[:0], torch.ones(128, device=kernels.device)
-    matrix, cache = kernels.pack(torch.ones(128, 128)), kernels.allocate_cache(1, 1, 16, heads)
+    matrix = kernels.pack(torch.ones(128, 128))
+    cache = kernels.allocate_cache(1, 1, 16, 2 * heads.kv * heads.size)
     pages = Pages(ints(kernels, [0]), none, none, none, none, 16, None)
     cache.fill_(1)
     kernels.embed(none, matrix, 2.0, x)

@@ -1,17 +1,15 @@
-import json
-import random
-import shutil
-
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.workers.assembly import describe_models
-from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.models.layout import CacheLayout
-from support.checkpoints import VOCABULARY, save_tiny_model, tiny_tokenizer
-from support.engines import ON_GPU, make_engine, make_request, run
+from prefixserve.workers.models.architectures.registry import describe
+from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
+from support.checkpoints import edited, save_model, save_tiny_model, tiny_config, tiny_tokenizer
+from support.engines import make_engine
+from support.families import BACKENDS, assert_matches_transformers
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 LLAMA3 = {
@@ -43,51 +41,65 @@ MODELS = {
 }
 
 
-def assert_logprobs_match(folder, oracle, device):
-    """Over a chunked prompt several windows long, and the tokens decoded after it."""
-    prompt = random.Random(0).choices(range(3, VOCABULARY - 9), k=120)
-    engine = make_engine(folder, device=device, max_step_tokens=50, max_running_sequences=4)
-    [output] = run(engine, make_request(prompt, 20, logprobs=VOCABULARY, prompt_logprobs=True))
-    entries = output.prefill.logprobs + output.deltas[0].logprobs
-    ours = torch.tensor([[value for _, value in sorted(entry.top)] for entry in entries])
-    with torch.no_grad():
-        logits = oracle.eval()(torch.tensor([prompt + output.deltas[0].token_ids])).logits
-    torch.testing.assert_close(ours, logits[0, :-1].log_softmax(-1), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("device", ["cuda"] if ON_GPU else ["cpu", "reference"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_match_transformers(name, device, tmp_path):
+def test_logits_match_transformers(name, backend, tmp_path):
     folder = save_tiny_model(tmp_path, MODELS[name][0], **MODELS[name][1])
-    assert_logprobs_match(folder, transformers.AutoModelForCausalLM.from_pretrained(folder), device)
+    assert_matches_transformers(folder, backend)
 
 
 def test_the_text_model_of_a_multimodal_gemma_matches_transformers(tmp_path):
-    text = transformers.AutoConfig.from_pretrained(
-        save_tiny_model(tmp_path / "t", "gemma3_text", **GEMMA)
-    )
+    text = tiny_config("gemma3_text", **GEMMA)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4
     )
     model = transformers.Gemma3ForConditionalGeneration(config)
-    model.save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
-    assert_logprobs_match(str(tmp_path), model, "cuda" if ON_GPU else "cpu")
+    assert_matches_transformers(save_model(tmp_path, model), oracle=model)
 
 
-def test_layers_of_each_window_form_groups_of_equal_depth():
-    layout = CacheLayout.of([8, 8, None, 8, 8, None, 8])
-    assert (layout.depth, layout.windows) == (2, (None, 8, 8, 8))
-    assert layout.places == ((1, 0), (1, 1), (0, 0), (2, 0), (2, 1), (0, 1), (3, 0))
+@pytest.mark.parametrize("stored", ["two tables", "one table twice", "only lm_head"])
+def test_a_config_that_says_tied_gets_the_tables_that_transformers_uses(
+    tiny_model, tmp_path, stored
+):
+    folder = edited(tiny_model, tmp_path, tie_word_embeddings=True)
+    tensors = load_file(f"{tiny_model}/model.safetensors")
+    if stored == "one table twice":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    if stored == "only lm_head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    embeddings = assert_matches_transformers(folder).runner.decoder.embeddings
+    assert (embeddings.output is embeddings.input) == (stored != "two tables")
 
 
-def edited(model, folder, **changes):
-    shutil.copytree(model, folder, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
-    return str(folder)
+@pytest.mark.parametrize("original", [{}, {"original_max_position_embeddings": 40}])
+def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path, original):
+    rope = {"rope_type": "yarn", "factor": 4.0} | original
+    folder = save_tiny_model(tmp_path, "qwen2", max_position_embeddings=40, rope_parameters=rope)
+    assert assert_matches_transformers(folder).card.capacity.context_tokens == 160
+    with pytest.raises(ModelError, match="only 160 positions"):
+        make_engine(folder, max_context_tokens=161)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_config_alone_tells_the_weights_and_the_kv_of_a_token(name, tmp_path):
+    fields = {field: value for field, value in MODELS[name][1].items() if field != "shard"}
+    config = tiny_config(MODELS[name][0], **fields)
+    config.save_pretrained(tmp_path)
+    model = describe(Checkpoint.open(str(tmp_path)))
+    with torch.device("meta"):
+        oracle = transformers.AutoModelForCausalLM.from_config(config)
+    assert model.weight_shapes() == {
+        key.removeprefix("model."): tuple(weight.shape)
+        for key, weight in oracle.named_parameters()
+        if not key.endswith(".bias")
+    }
+    assert [spec.token_values for spec in model.caches.values()] == [
+        layer.self_attn.k_proj.out_features + layer.self_attn.v_proj.out_features
+        for layer in oracle.model.layers
+    ]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +112,8 @@ def edited(model, folder, **changes):
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "rotary type 'dynamic'; supported: default, linear, llama3",
         ),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0; supported: None"),
+        ({"hidden_act": "relu"}, "activation 'relu'; supported: silu, gelu"),
         ({"intermediate_size": 64}, r"gate_proj.weight has the shape \(160, 96\)"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
     ],

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load, save
 
 from prefixserve.configs.engine import LoraSettings
+from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint
-from prefixserve.workers.models.families import describe
 from prefixserve.workers.models.lora import lora_targets
 from prefixserve.workers.readers.peft import AdapterError, AdapterFiles
 from support.adapters import save_adapter

@@ -8,20 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from safetensors import SafetensorError, safe_open
-
 from . import hub
 from .digest import content_digest
 from .files import ModelError, first_line, read_json
 
 if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
-    import torch
-    from torch import Tensor
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 __all__ = ["Checkpoint", "ModelError", "read_json"]
-
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -103,41 +97,3 @@ class Checkpoint:
         if single.is_file():
             return [single]
         raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
-
-    @cached_property
-    def files(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
-        files: dict[str, Path] = {}
-        for shard in self.weight_files:
-            try:
-                with safe_open(shard, "pt") as tensors:
-                    files |= dict.fromkeys(tensors.keys(), shard)
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read {shard}: {error}") from error
-        return files
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.files
-
-    def tensor(self, name: str) -> "Tensor":
-        """Each read maps the file anew, so a tensor's pages go when the tensor does."""
-        if name not in self:
-            raise ModelError(f"model {self.name!r} lacks the tensor {name}")
-        with safe_open(self.files[name], "pt") as tensors:
-            return tensors.get_tensor(name)
-
-    def weight_dtype(self, setting: str = "auto") -> "torch.dtype":
-        """For `auto`, the type in which the checkpoint stores its word embeddings."""
-        import torch
-
-        if setting != "auto":
-            return getattr(torch, setting)
-        names = [n for n in self.files if "embed_tokens" in n or "word_embeddings" in n]
-        name = (names or list(self.files))[0]
-        with safe_open(self.files[name], "pt") as tensors:
-            stored = tensors.get_slice(name).get_dtype()
-        if stored not in _DTYPES:
-            raise ModelError(
-                f"model {self.name!r} stores {stored} weights; supported are {', '.join(_DTYPES)}"
-            )
-        return getattr(torch, _DTYPES[stored])

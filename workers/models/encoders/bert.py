@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....kernels.interface import Activation, Heads, Kernels, Matrix
 from ..checkpoint import Checkpoint
+from ..loading.safetensors import SafetensorsFiles
 from .base import Encoder, Segments, require
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -36,12 +37,12 @@ class _Layer:
 
 class _Weights:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
-        self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in checkpoint else ""
-        self._checkpoint = checkpoint
+        self._files = files = SafetensorsFiles(checkpoint)
+        self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in files else ""
         self._kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
-        return self._checkpoint.tensor(self._prefix + name)
+        return self._files.tensor(self._prefix + name)
 
     def matrix(self, *names: str) -> Matrix:
         weight, bias = (
@@ -52,7 +53,7 @@ class _Weights:
 
     def norm(self, name: str) -> _Norm:
         name += ".LayerNorm."
-        from_tensorflow = f"{self._prefix}{name}gamma" in self._checkpoint
+        from_tensorflow = f"{self._prefix}{name}gamma" in self._files
         parts = ("gamma", "beta") if from_tensorflow else ("weight", "bias")
         device = self._kernels.device
         return _Norm(*(self.tensor(name + p).to(device, torch.float32, copy=True) for p in parts))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..checkpoint import Checkpoint, ModelError, read_json
+from ..loading.safetensors import SafetensorsFiles
 from .families import family_of
 from .head import POOLINGS, Dense, Head, normalize
 
@@ -135,10 +136,11 @@ def _scorer(checkpoint: Checkpoint, general: dict) -> Head:
         or config.get("sbert_ce_default_activation_function")
         or "Sigmoid"
     )
+    files = SafetensorsFiles(checkpoint)
     steps = [
         Dense(
-            checkpoint.tensor(f"{name}.weight").double(),
-            checkpoint.tensor(f"{name}.bias").double(),
+            files.tensor(f"{name}.weight").double(),
+            files.tensor(f"{name}.bias").double(),
             _activation(activation),
         )
         for name, activation in zip(family_of(checkpoint).classifier, ("Tanh", last), strict=True)

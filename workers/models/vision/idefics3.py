@@ -13,9 +13,10 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
-from ...kernels.interface import Heads, Kernels
-from ..readers.images import decode
-from .checkpoint import Checkpoint, ModelError
+from ....kernels.interface import Heads, Kernels
+from ...readers.images import decode
+from ..checkpoint import Checkpoint, ModelError
+from ..loading.safetensors import SafetensorsFiles
 
 _ATTENTION = "prefixserve"
 
@@ -37,8 +38,9 @@ class VisionTower:
             self._connector = Idefics3Connector(config)
         if kernels.name == "cpu":
             _use_kernels(self.tower, kernels)
-        _load(self.tower.eval(), "model.vision_model", checkpoint, kernels)
-        _load(self._connector, "model.connector", checkpoint, kernels)
+        files = SafetensorsFiles(checkpoint)
+        _load(self.tower.eval(), "model.vision_model", files, kernels)
+        _load(self._connector, "model.connector", files, kernels)
 
     def tiles(self, data: bytes, split: bool) -> np.ndarray:
         """`[tiles, 3, edge, edge]`. Uses no torch, so it may run on any thread."""
@@ -57,18 +59,13 @@ class VisionTower:
         return self._connector(self.tower.post_layernorm(states))[0].cpu()
 
 
-def _load(module: nn.Module, name: str, checkpoint: Checkpoint, kernels: Kernels) -> None:
+def _load(module: nn.Module, name: str, files: SafetensorsFiles, kernels: Kernels) -> None:
     for key, blank in list(module.named_parameters(recurse=False)):
-        weight = checkpoint.tensor(f"{name}.{key}")
-        if weight.shape != blank.shape:
-            raise ModelError(
-                f"model {checkpoint.name!r}: {name}.{key} has the shape {tuple(weight.shape)}, "
-                f"but its config implies {tuple(blank.shape)}"
-            )
+        weight = files.tensor(f"{name}.{key}", blank.shape)
         weight = weight.to(kernels.device, kernels.dtype, copy=True)
         setattr(module, key, nn.Parameter(weight, requires_grad=False))
     for key, child in list(module.named_children()):
-        _load(child, f"{name}.{key}", checkpoint, kernels)
+        _load(child, f"{name}.{key}", files, kernels)
         if kernels.name == "cpu" and isinstance(child, nn.Linear):
             setattr(module, key, _Linear(child, kernels))
 

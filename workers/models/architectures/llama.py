@@ -1,0 +1,15 @@
+"""Llama and SmolLM2. Qwen2 differs only in its biases and windows, which its files tell."""
+
+from ..layers.layer import Layer
+from ..spec import ModelSpec
+from . import parts
+from .config import ModelConfig
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    return parts.model(config, (layer(config, *each) for each in enumerate(config.layer_types())))
+
+
+def layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
+    attention = parts.attention(config, index, layer_type)
+    return parts.layer(config, index, attention, parts.gated_mlp(config, index))

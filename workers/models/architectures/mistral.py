@@ -1,0 +1,10 @@
+"""Mistral: Llama, with any `sliding_window` in every layer."""
+
+from ..spec import ModelSpec
+from . import llama, parts
+from .config import SLIDING, ModelConfig
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    layer_types = config.layer_types(usual=SLIDING)
+    return parts.model(config, (llama.layer(config, *each) for each in enumerate(layer_types)))

@@ -1,0 +1,33 @@
+"""The served families, by `model_type`."""
+
+from collections.abc import Callable
+
+from ..checkpoint import Checkpoint
+from ..spec import ModelSpec
+from . import gemma3, llama, mistral, qwen3
+from .config import ModelConfig, require
+
+ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "qwen2": llama.describe,
+    "qwen3": qwen3.describe,
+    "gemma3_text": gemma3.describe,
+}
+WRAPPERS = (  # hold a decoder's config under `text_config`
+    "gemma3",
+    "idefics3",
+)
+_HEADS = ("CausalLM", "ConditionalGeneration")
+
+
+def describe(checkpoint: Checkpoint) -> ModelSpec:
+    """Reads only the config, and raises `ModelError` for a model that the decoder cannot run."""
+    name, raw = checkpoint.name, checkpoint.raw_config
+    require(name, "the architecture", raw.get("model_type"), (*ARCHITECTURES, *WRAPPERS))
+    for architecture in raw.get("architectures") or ():
+        require(name, "the head", architecture.rpartition("For")[2], _HEADS)
+    text = checkpoint.config.get_text_config()
+    require(name, "the text architecture", text.model_type, ARCHITECTURES)
+    tied = getattr(checkpoint.config, "tie_word_embeddings", False)
+    return ARCHITECTURES[text.model_type](ModelConfig(name, text, tied))

@@ -1,0 +1,97 @@
+"""What every part of a decoder has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ....kernels.interface import Kernels, Pages
+from ..layout import CacheSpec
+from ..loading.source import WeightSource
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    pages: tuple[Pages, ...]  # one for each cache group
+    adapters: Tensor | None = None  # [tokens] LoRA slot, or -1
+
+
+@dataclass
+class Workspace:
+    """The tensors that layers share. None ever moves, so a forward pass can be recorded."""
+
+    kernels: Kernels
+    step_tokens: int
+    context_tokens: int
+    _tensors: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """Made once for each key, and kept on the device."""
+        if key not in self._tensors:
+            self._tensors[key] = make().to(self.kernels.device)
+        return self._tensors[key]
+
+    def scratch(self, name: str, columns: int) -> Tensor:
+        """Activations, a row for each token of a step. The next layer may overwrite them."""
+        size, kernels = (self.step_tokens, columns), self.kernels
+        return self.shared(
+            (name, columns), lambda: torch.zeros(size, dtype=kernels.dtype, device=kernels.device)
+        )
+
+
+@dataclass
+class Forward:
+    """One pass through the layers.
+
+    A branch leaves its output in `hidden`, and the next norm adds it to `residual` on the way,
+    which saves a launch.
+    """
+
+    kernels: Kernels
+    batch: Batch
+    kv: Callable[[int], tuple[Tensor, Pages]]  # a layer's cache, and this step's place in it
+    residual: Tensor
+    hidden: Tensor
+    pending: bool = False  # `hidden` has yet to be added to `residual`
+
+
+class Module:
+    """Built from a config alone, and given its weights by `load`.
+
+    Attributes that are modules, or tuples of them, are its parts, and load in that order.
+    """
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        for part in self._parts():
+            part.load(source, workspace)
+
+    def weight_shapes(self) -> Shapes:
+        """Without the biases of linear layers, which only the checkpoint tells."""
+        return {k: shape for part in self._parts() for k, shape in part.weight_shapes().items()}
+
+    def modules(self) -> Iterator["Module"]:
+        yield self
+        for part in self._parts():
+            yield from part.modules()
+
+    def _parts(self) -> list["Module"]:
+        values = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return [part for parts in values for part in parts if isinstance(part, Module)]
+
+
+class Sublayer(Module, ABC):
+    """A mixer or a feed-forward."""
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return None
+
+    @abstractmethod
+    def run(self, x: Tensor, forward: Forward) -> None:
+        """Replace `x` with the output. This is recorded, so use only kernels and views."""

@@ -1,0 +1,41 @@
+"""The two ends of a decoder: tokens to states, and states to logits."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ....kernels.interface import Kernels
+from ..loading.source import OUTPUT_LAYER, WeightSource
+from .base import Module, Shapes, Workspace
+
+
+@dataclass
+class Embeddings(Module):
+    name: str
+    vocabulary: int
+    hidden_size: int
+    tied: bool  # the config says that one table serves both ends
+    scale: float = 1.0
+
+    def weight_shapes(self) -> Shapes:
+        names = [self.name] if self.tied else [self.name, OUTPUT_LAYER]
+        return {f"{name}.weight": (self.vocabulary, self.hidden_size) for name in names}
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        names = self._stored_names(source)
+        tables = [source.table(name, self.vocabulary, self.hidden_size) for name in names]
+        self.input, self.output = tables[0], tables[-1]
+
+    def embed(self, tokens: Tensor, out: Tensor, kernels: Kernels) -> None:
+        kernels.embed(tokens, self.input, self.scale, out)
+
+    def logits(self, states: Tensor, out: Tensor, kernels: Kernels) -> None:
+        kernels.linear(states, self.output, out)
+
+    def _stored_names(self, source: WeightSource) -> list[str]:
+        """As in transformers, tying fills in for either table, but never replaces a stored one."""
+        names = [self.name, OUTPUT_LAYER]
+        if not self.tied:
+            return names
+        stored = [name for name in names if source.has_table(name)] or [self.name]
+        return stored[:1] if stored == names and source.equal_tables(*names) else stored

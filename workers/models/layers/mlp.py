@@ -1,0 +1,28 @@
+"""The dense feed-forward."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ....kernels.interface import Activation
+from ..loading.source import WeightSource
+from .base import Forward, Sublayer, Workspace
+from .linear import Linear
+
+
+@dataclass
+class GatedMlp(Sublayer):
+    gate_up: Linear
+    activation: Activation
+    down: Linear
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._gate_up = workspace.scratch("gate_up", self.gate_up.matrix.outputs)
+
+    def run(self, x: Tensor, forward: Forward) -> None:
+        gate_up = self._gate_up[: x.shape[0]]
+        gate, up = gate_up.chunk(2, 1)
+        self.gate_up.run(x, gate_up, forward)
+        forward.kernels.activate(gate, self.activation, gate, up)
+        self.down.run(gate, x, forward)

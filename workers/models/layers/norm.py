@@ -1,0 +1,35 @@
+"""RMSNorm."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..loading.source import WeightSource
+from .base import Forward, Module, Shapes, Workspace
+
+
+@dataclass
+class RmsNorm(Module):
+    name: str
+    size: int
+    eps: float
+    offset: float = 0.0  # added to the stored weight
+
+    def weight_shapes(self) -> Shapes:
+        return {f"{self.name}.weight": (self.size,)}
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        self.weight = source.vector(f"{self.name}.weight", self.size) + self.offset
+
+    def run(self, x: Tensor, forward: Forward) -> None:
+        forward.kernels.rms_norm(x, self.weight, self.eps, x)
+
+    def read_residual(self, forward: Forward) -> Tensor:
+        """Bring the residual up to date, and return its norm, in `forward.hidden`."""
+        x, residual = forward.hidden, forward.residual
+        if forward.pending:
+            forward.kernels.rms_norm(x, self.weight, self.eps, x, residual)
+        else:
+            forward.kernels.rms_norm(residual, self.weight, self.eps, x)
+        forward.pending = False
+        return x

@@ -1,0 +1,39 @@
+"""A decoder as its config describes it, before any weight is read."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from .layers.base import Module
+from .layers.embeddings import Embeddings
+from .layers.layer import Layer
+from .layers.norm import RmsNorm
+from .layout import CacheLayout, CacheSpec
+
+
+@dataclass(frozen=True)
+class ModelSpec(Module):
+    embeddings: Embeddings
+    layers: tuple[Layer, ...]
+    final_norm: RmsNorm
+    context_tokens: int
+
+    @property
+    def vocabulary(self) -> int:
+        return self.embeddings.vocabulary
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embeddings.hidden_size
+
+    @property
+    def caches(self) -> dict[int, CacheSpec]:
+        """Of the layers that keep one."""
+        return {index: spec for index, layer in enumerate(self.layers) if (spec := layer.cache)}
+
+    @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout.of(self.caches)
+
+    def with_vocabulary(self, size: int) -> Self:
+        """A draft model takes its target's."""
+        return replace(self, embeddings=replace(self.embeddings, vocabulary=size))
