@@ -7,6 +7,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
+from prefixserve.workers.engine.admission import first_come_first_served
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
@@ -46,14 +47,13 @@ def traffic():
     ]
 
 
-def fresh(engine, drafts=False, **capacity):
+def fresh(engine, drafts=False, admission=first_come_first_served, **capacity):
     """The same runner behind an empty scheduler, for which drafts cost nothing."""
     drafters = [LookupDrafter(History(1 << 20))] if drafts else []
     card = replace(engine.card, capacity=replace(engine.card.capacity, **capacity))
     speculator = Speculator(drafters, FixedCosts(), 7)
-    return Engine(
-        card, engine.runner, engine.costs, speculator, engine.vocabulary, engine.compile_grammar
-    )
+    shared = engine.vocabulary, engine.compile_grammar
+    return Engine(card, engine.runner, engine.costs, speculator, *shared, admission=admission)
 
 
 def answers(outputs):
@@ -82,6 +82,11 @@ def alone(engine):
 
 def test_batched_equals_alone(engine, alone):
     assert answers(run(fresh(engine), *traffic())) == answers(alone)
+
+
+def test_the_order_of_admission_changes_no_answer(engine, alone):
+    newest_first = fresh(engine, admission=lambda waiting, running: reversed(waiting), sequences=4)
+    assert answers(run(newest_first, *traffic())) == answers(alone)
 
 
 def test_warm_equals_cold(engine, alone):

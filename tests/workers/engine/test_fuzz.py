@@ -5,6 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefixserve.workers.engine.admission import first_come_first_served
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.search.base import noise_key
@@ -111,20 +112,27 @@ def fuzz(seed):
     if rng.random() < 0.3:
         small = Capacity(rng.choice([20, 99]), 9, 16, rng.choice([6, 99]), size, windows)
         drafters.append(ModelDrafter(FakeRunner(small), small, FixedCosts(0.01)))
-    engine = fake_engine(capacity, drafters, max_adapters=1)
-
+    admission = rng.choice(
+        [first_come_first_served, lambda waiting, _: rng.sample(waiting, len(waiting))]
+    )
+    engine = fake_engine(capacity, drafters, max_adapters=1, admission=admission)
+    engine.runner.asynchronous = rng.random() < 0.5
     arriving, outputs, cancelled, held = requests[:], {}, set(), set()
-    for _ in range(5000):
+
+    def arrive_and_cancel():
         while arriving and rng.random() < 0.7:
             engine.add(engine.prepare(arriving.pop()))
         if rng.random() < 0.02 and (victim := rng.choice(requests)) not in arriving:
             engine.cancel(victim.id)
             cancelled.add(victim.id)
-        merge(outputs, engine.step())
+
+    for _ in range(5000):
+        arrive_and_cancel()
+        stepped = engine.step(arrive_and_cancel)
+        assert not cancelled & {output.request_id for output in stepped}
+        merge(outputs, stepped)
         assert_references_are_exact(engine)
-        assert (
-            len({seq_group.request.adapter for seq_group in engine.scheduler.running} - {None}) <= 1
-        )
+        assert len({each.adapter for each in engine.scheduler.running} - {None}) <= 1
         events = engine.scheduler.pool.drain_events()
         held = (held - set(events.removed)) | set(events.stored)
         assert held == set(engine.scheduler.pool.published[0])

@@ -4,11 +4,13 @@ from itertools import count
 
 import pytest
 
+from prefixserve.workers.engine.step import ImageKey
 from prefixserve.workers.protocol.errors import InvalidRequest
 from prefixserve.workers.protocol.requests import Beams, Media
 from support.adapters import save_adapter
 from support.engines import ON_GPU, make_engine, make_request, merge, run
 from support.images import TILE_TOKENS, Oracle, encoded, noise, turn
+from support.runner_pair import RunnerPair
 
 exact = pytest.mark.skipif(ON_GPU, reason="a GPU's matrix products vary with the batch")
 A, B = noise(1), noise(2)  # of the same size, and five tiles each
@@ -200,6 +202,27 @@ def test_an_adapter_of_the_decoder_works_with_images(start, ask, oracle, tmp_pat
     adapter = save_adapter(tmp_path, adapted.model, target_modules=r".*text_model.*[qv]_proj")
     output = one(start(lora={"folder": "."}), ask(A, "What?", adapter=adapter))
     assert_matches(adapted, (A, "What?"), output.deltas[0])
+
+
+@exact
+def test_steps_with_images_give_the_same_results_on_a_second_runner(start, ask, steady_clock):
+    engine = start(max_step_tokens=50)
+    pair = engine.runner = RunnerPair(engine.runner, start(max_step_tokens=50).runner)
+    outputs = run(engine, ask(A, "and", B, "?", n=2), ask("See", B, "!"), ask("Text"))
+    assert not any(output.error for output in outputs)
+    named = [rows for step in pair.steps for span in step.spans for rows in span.images]
+    assert len({rows.image for rows in named}) == 2 and any(rows.first for rows in named)
+
+
+def test_features_are_let_go_once_they_are_fed(start, ask):
+    engine, request = start(), ask(A, "What?", max_tokens=50)
+    engine.add(engine.prepare(request))
+    while not engine.step():
+        pass
+    key = ImageKey("", request.media[0].digest, TILES * TILE_TOKENS)
+    assert engine.runner.images.recall(key) is not None
+    engine.step()
+    assert engine.runner.images.recall(key) is None
 
 
 def test_an_adapter_of_the_tower_is_refused(start, ask, oracle, tmp_path):

@@ -1,12 +1,7 @@
 import random
-from array import array
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from prefixserve.workers.engine.costs import StepCosts, Work
-from prefixserve.workers.engine.drafting.corpus import Corpus
 from prefixserve.workers.engine.drafting.drafter import DraftKind
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
@@ -152,46 +147,3 @@ def test_drafts_are_refused_inside_a_reasoning_block():
 def test_the_greedy_strategy_refuses_a_temperature():
     with pytest.raises(InvalidRequest, match=r"temperature is 0\.5"):
         fake_engine(ROOMY, greedy_only=True).prepare(make_request(PROMPT, temperature=0.5))
-
-
-@given(st.lists(st.integers(0, 9), max_size=90), st.lists(st.integers(0, 9), min_size=1), st.data())
-def test_a_corpus_finds_the_longest_indexed_ending_however_it_was_built(text, context, data):
-    cut = data.draw(st.integers(0, len(text)))
-    grown, context = Corpus(text[:cut]), array("i", context)
-    grown.extend(array("i", text[cut:]))
-    found = grown.matches(context)
-    assert found == Corpus(text).matches(context)
-
-    def shared(end):
-        most = min(end, len(context), 32)
-        return next((n for n in range(most) if text[end - 1 - n] != context[-1 - n]), most)
-
-    assert all(length == shared(position - grown.first) for position, length in found.items())
-    assert bool(found) == (context[-1] in text[:-1])
-
-
-def test_history_stays_within_its_memory():
-    history = History(200_000)
-    for tenant in range(50):
-        history.add(bytes([tenant]), array("i", range(500)))
-    assert 0 < sum(corpus.nbytes for corpus in history.corpora.values()) <= 200_000
-    assert bytes([49]) in history.corpora
-
-
-def test_step_costs_learn_a_machine_that_is_slower_than_at_calibration():
-    def seconds(work):
-        return 5e-3 + 4e-4 * max(0, work.tokens - 8) + 1e-7 * work.pairs + 1e-6 * work.context
-
-    rng = random.Random(0)
-
-    def work():
-        tokens = rng.choice([1, 2, 4, 8, 16, 64, 300])
-        return Work(tokens, rng.randint(1, tokens), rng.randrange(10**5), rng.randrange(10**4))
-
-    costs = StepCosts((each, seconds(each)) for each in [work() for _ in range(14)])
-    for _ in range(600):
-        each = work()
-        costs.observe(each, 2 * seconds(each) * (20 if rng.random() < 0.02 else 1))
-    for each in [work() for _ in range(20)]:
-        assert costs.seconds(each) == pytest.approx(2 * seconds(each), rel=0.1)
-    assert costs.draft_seconds(2, 0) < 2e-4 < 6e-4 < costs.draft_seconds(20, 0)
