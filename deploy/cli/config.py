@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Sequence
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...configs.settings import ModelSettings, Settings
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 IMPORT_PATH = "prefixserve.deploy.app:build"
 _ADDRESS_KEYS = ["host", "port"]
+_TLS_FILES = ["ssl_keyfile", "ssl_certfile", "ssl_ca_certs"]
 
 
 class _Loader(yaml.SafeLoader):
@@ -41,6 +43,8 @@ def load(
             http_options = content.get("http_options") or {}
             if isinstance(http_options, dict):
                 content["http_options"] = config["http_options"] | http_options
+                for key in filter(http_options.get, _TLS_FILES):
+                    content["http_options"][key] = expanduser(str(http_options[key]))
             config = config | {"applications": None} | content
         else:
             application(config)["args"] = content

@@ -5,6 +5,7 @@ Routers import this package, so it imports neither torch nor the kernels.
 
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -27,7 +28,7 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> Self:
         """Download the model if need be, or all but its weights. Reads no weights."""
-        folder, commit = Path(model).expanduser(), None
+        folder, commit = Path(expanduser(model)), None
         if not folder.is_dir():
             folder = hub.snapshot(model, revision, weights)
             commit = folder.name
