@@ -1,18 +1,19 @@
 """A configured default works as if the request had given it, and the request's own value wins."""
 
 import json
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
 from support.api_server import ApiServer, generating_model
 from support.local import local_server
-from support.replies import CHAT, COMPLETIONS, HELLO, chunks, post, whole
-from support.scripted import Scripted
+from support.replies import CHAT, COMPLETIONS, HELLO, chunks, post, refusal, whole
 
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 OTHER_TOOLS = [{"type": "function", "function": {"name": "later"}}]
 JSON = {"type": "json_object"}
+GREEDY = {"strategy": "greedy"}
 
 
 @pytest.fixture
@@ -100,8 +101,32 @@ def test_tokenize_sees_the_defaults_that_shape_a_prompt(with_defaults, script, t
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
             "cannot be enforced.*not",
         ),
+        ({"stop_token_ids": [320]}, "token id 320"),
+        ({"logit_bias": {"the": 1}}, "keys are token ids"),
+        ({"use_beam_search": True, "beam_width": 2, "n": 3}, "at most beam_width, 2"),
+        ({"use_beam_search": True, "response_format": JSON}, "Beam search cannot enforce"),
     ],
 )
 def test_a_default_that_no_request_could_give_fails_at_start_up(tiny_model, defaults, said):
     with pytest.raises(ValueError, match=rf"(?s)^requests\.defaults: .*{said}"):
-        generating_model(tiny_model, Scripted(), defaults=defaults)
+        generating_model(tiny_model, None, defaults=defaults)
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_under_the_greedy_strategy_a_request_without_a_temperature_gets_0(
+    live, tiny_model, tmp_path, route
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.7}')
+    body = {"n": 2, "max_tokens": 4}
+    with local_server(str(folder), speculation=GREEDY, kv_cache_gb=0.05) as server:
+        ours, plain = whole(server, route, **body), whole(live, route, temperature=0, **body)
+        assert ours["choices"] == plain["choices"]
+        assert refusal(post(server, route, temperature=0.7)).param == "temperature"
+
+
+def test_under_the_greedy_strategy_a_default_temperature_above_0_fails_at_start_up(tiny_model):
+    generating_model(tiny_model, None, speculation=GREEDY, defaults={"temperature": 0})
+    for defaults in {"temperature": 0.5}, {"temperature": [0, 1], "n": 2}:
+        with pytest.raises(ValueError, match=r"^requests\.defaults: temperature is .* greedy"):
+            generating_model(tiny_model, None, speculation=GREEDY, defaults=defaults)
