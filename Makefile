@@ -9,13 +9,7 @@ COMMA := ,
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
 TEST_MODELS := cross-encoder/ms-marco-MiniLM-L6-v2 HuggingFaceTB/SmolVLM-256M-Instruct
 
-GPU_TESTS := \
-	$(addprefix tests/kernels/,test_layers.py test_sampling.py test_verification.py) \
-	$(addprefix tests/kernels/cuda/,test_operations.py test_generation.py test_benchmark.py) \
-	$(addprefix tests/workers/,test_equality.py test_gpu_sizing.py runner models/test_families.py) \
-	tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference
-
-.PHONY: install models serve test test-gpu bench bench-gpu lint typecheck links
+.PHONY: install models serve test test-gpu bench bench-gpu gpu-kit lint typecheck links
 
 install: .venv/installed
 
@@ -58,10 +52,14 @@ bench: .venv/installed-dev
 
 # These two install nothing, and need no Ray and no download. BIN picks the environment.
 test-gpu:
-	PREFIXSERVE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(BIN)/pytest $(GPU_TESTS) $(ARGS)
+	PREFIXSERVE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(BIN)/pytest $$($(BIN)/python tests/gpu_kit/plan.py) $(ARGS)
 
 bench-gpu:
 	HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu.py $(ARGS)
+
+# For a GPU machine with no network.
+gpu-kit: .venv/installed-dev
+	$(BIN)/python tests/gpu_kit/pack.py $(ARGS)
 
 lint: .venv/installed-dev links
 	$(BIN)/ruff check .

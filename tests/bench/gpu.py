@@ -18,22 +18,21 @@ import torch
 import transformers
 from measure import Figure, print_table, seconds, verdict
 
-from prefixserve.kernels.choice import load_kernels
 from prefixserve.kernels.draws import Strategy
+from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.models.checkpoint import Checkpoint
 from prefixserve.workers.runner.inputs import Shape
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from gpu_kit.events import emit
+from gpu_kit.plan import MODELS
+from support.backends import backend
 from support.checkpoints import tiny_tokenizer
 from support.draws import Row, stage
 from support.engines import make_engine, make_request
+from support.fake_runner import FixedCosts
 
-LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
-MODELS = {
-    "1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "8b": LLAMA | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
-}
 SAMPLING = {
     "greedy": {},
     "top-p": {"temperature": 0.7, "top_p": 0.9},
@@ -57,6 +56,18 @@ class Sizes:
     rounds: int = 20
     stream_bytes: int = 1 << 30  # far more than the card's caches hold
     matrix_side: int = 8192
+
+
+# What emulation can afford.
+TINY_SIZES = Sizes((2,), 5, prefill=8, drafts=1, rounds=1, stream_bytes=4096, matrix_side=16)
+TINY_SHAPE = {
+    "vocab_size": 400,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+}
 
 
 def timed(work, rounds):
@@ -89,7 +100,7 @@ def measure_card(kernels, sizes):
 def build(kernels, shape, sizes):
     """A model of transformers, and an engine with a copy of its weights."""
     context = 32 + max(sizes.context + 2 * sizes.rounds, sizes.prefill)
-    config = transformers.LlamaConfig(**shape, max_position_embeddings=context)
+    config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=context)
     with kernels.device:
         peer = transformers.AutoModelForCausalLM.from_config(config, dtype=kernels.dtype).eval()
     weights = peer.state_dict()
@@ -217,8 +228,12 @@ def report_kernels(runner, steps, sizes, bandwidth, matrix_rate):
     for step, shape in steps.items():
         for name, (launches, moved, computed) in operations(runner, *shape).items():
             took = device_seconds(runner.decoder.kernels, launches, sizes.rounds)
-            shares = (f"{moved / took / bandwidth:.0%}", f"{computed / took / matrix_rate:.0%}")
-            rows.append((step, name, f"{took * 1e6:,.1f}", *shares))
+            shares = {
+                "of_bandwidth": moved / took / bandwidth,
+                "of_matrix_rate": computed / took / matrix_rate,
+            }
+            emit(result={"step": step, "kernel": name, "s": took} | shares)
+            rows.append((step, name, f"{took * 1e6:,.1f}", *map("{:.0%}".format, shares.values())))
     print_table(("Step", "Kernel", "µs", "Of bandwidth", "Of matrix rate"), rows)
 
 
@@ -234,7 +249,9 @@ def report_steps(engine, peer, steps, sizes, bandwidth, matrix_rate):
             ours, theirs = time_prefill(engine, peer, sizes)
             limit_s, target = computed / matrix_rate, PREFILL_TARGET
         share = Figure(tuple(limit_s / took for took in ours.samples))
-        times = (f"{took * 1e3:.2f}" for took in (ours.median, limit_s, theirs.median))
+        medians = {"s": ours.median, "limit_s": limit_s, "transformers_s": theirs.median}
+        emit(result={"step": step, **medians, "of_limit": share.median, "samples_s": ours.samples})
+        times = (f"{took * 1e3:.2f}" for took in medians.values())
         rows.append((step, *times, theirs / ours, share, verdict(share, target)))
     header = ("Step", "ms", "Limit, ms", "transformers, ms", "Speed-up", "Of the limit", "Target")
     print_table(header, rows)
@@ -252,6 +269,8 @@ def report_sampling(kernels, vocabulary, decode_s, sizes):
                 launch = partial(kernels.sample, staged, draws, Strategy.ACCEPT_ALL, 0, out)
                 took = device_seconds(kernels, [launch] * 4, sizes.rounds)
                 share = took / step_s
+                case = {"sampling": name, "sequences": sequences, "drafts": drafts}
+                emit(result=case | {"s": took, "of_step": share})
                 met = f"{SAMPLING_TARGET:.0%}, {'met' if share < SAMPLING_TARGET else 'MISSED'}"
                 rows.append((sequences, drafts, name, f"{took * 1e6:,.1f}", f"{share:.1%}", met))
     print_table(("Sequences", "Drafts", "Sampling", "µs", "Of a step", "Target"), rows)
@@ -260,6 +279,7 @@ def report_sampling(kernels, vocabulary, decode_s, sizes):
 @torch.no_grad()
 def report(kernels, models, sizes):
     limits = measure_card(kernels, sizes)
+    emit(result={"bytes_per_s": limits[0], "operations_per_s": limits[1]})
     print(f"Measured: {limits[0] / 1e9:,.0f} GB/s and {limits[1] / 1e12:,.0f} TFLOP/s")
     print("The targets are those of the 8B model in bfloat16 on an H100.")
     steps = {
@@ -278,11 +298,23 @@ def report(kernels, models, sizes):
         gc.collect()
 
 
+def report_tiny(kernels, models):
+    """The same steps at sizes whose figures mean nothing."""
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
+        report(kernels, {name: shape | TINY_SHAPE for name, shape in models.items()}, TINY_SIZES)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--emulate", action="store_true", help="rehearse, with no card")
     arguments = parser.parse_args()
-    cuda = load_kernels("cuda", getattr(torch, arguments.dtype), torch.get_num_threads())
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.dtype}")
-    report(cuda, {name: MODELS[name] for name in arguments.models}, Sizes())
+    chosen = {name: MODELS[name] for name in arguments.models}
+    if arguments.emulate:
+        print("Emulated on the CPU, at tiny sizes: these figures say nothing of a GPU.")
+        report_tiny(backend(f"emulated-{arguments.dtype}"), chosen)
+    else:
+        cuda = backend(f"cuda-{arguments.dtype}")
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.dtype}")
+        report(cuda, chosen, Sizes())

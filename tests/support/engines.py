@@ -7,7 +7,7 @@ from prefixserve.configs.engine import EngineSettings
 from prefixserve.workers.assembly import build_engine
 from prefixserve.workers.protocol.requests import Request, Sampling, Stops
 
-ON_GPU = bool(os.environ.get("PREFIXSERVE_TEST_GPU"))
+ON_GPU = os.environ.get("PREFIXSERVE_TEST_GPU") == "1"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _ids = count()

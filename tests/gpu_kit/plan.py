@@ -1,0 +1,44 @@
+"""What runs on a GPU. A test file or a benchmark case is one row here."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+WHEELS = ROOT / ".gpu-kit"
+
+# Each stage is under 9 minutes. With the look at the card, they are under 20 in all.
+CARD_S = 45
+STAGE_S = {"kernels": 240, "engine": 390, "benchmark": 480}
+
+TESTS = {
+    "kernels": [
+        "tests/kernels/test_layers.py",
+        "tests/kernels/test_sampling.py",
+        "tests/kernels/test_verification.py",
+        "tests/kernels/cuda/test_operations.py",
+        "tests/kernels/cuda/test_generation.py",
+        "tests/kernels/cuda/test_benchmark.py",
+    ],
+    "engine": [
+        "tests/workers/test_equality.py",
+        "tests/workers/test_gpu_sizing.py",
+        "tests/workers/runner/test_adapters.py",
+        "tests/workers/runner/test_images.py",
+        "tests/workers/models/test_families.py",
+        "tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference",
+    ],
+}
+
+# The benchmark's models, as fields of a transformers config.
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+MODELS = {
+    "1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    "8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
+}
+
+if __name__ == "__main__":
+    print(*(path for paths in TESTS.values() for path in paths))
