@@ -17,11 +17,12 @@ from unittest import mock
 import torch
 import transformers
 from measure import Figure, print_table, seconds, verdict
+from safetensors.torch import save_file
 
 from prefixserve.kernels.draws import Strategy
 from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
-from prefixserve.workers.models.checkpoint import Checkpoint
+from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
 from prefixserve.workers.runner.inputs import Shape
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -108,8 +109,10 @@ def build(kernels, shape, sizes):
     tokens = max(sizes.batches) * (sizes.context + 2 * sizes.rounds + 32) + context
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(Checkpoint, files=weights, tensor=lambda _, name: weights[name]),
+        mock.patch.object(SafetensorsFiles, "tensor", lambda _, name, shape=None: weights[name]),
     ):
+        # The file holds only the names. The weights never leave the card.
+        save_file({name: torch.zeros(1) for name in weights}, f"{folder}/model.safetensors")
         config.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
         engine = make_engine(
@@ -124,20 +127,38 @@ def build(kernels, shape, sizes):
     return engine, peer
 
 
+def sublayers(decoder):
+    """Each layer's attention, and each layer's feed-forward."""
+    return ([layer.branches[at].sublayer for layer in decoder.layers] for at in (0, 1))
+
+
+def projections(decoder):
+    """{name: its matrix in each layer}"""
+    attentions, mlps = sublayers(decoder)
+    return {
+        "qkv": [attention.qkv.matrix for attention in attentions],
+        "attention_output": [attention.output.matrix for attention in attentions],
+        "gate_up": [mlp.gate_up.matrix for mlp in mlps],
+        "down": [mlp.down.matrix for mlp in mlps],
+    }
+
+
 def operations(runner, sequences, tokens, earlier):
     """For one step, {name: (a launch for each layer, bytes that one moves, its operations)}.
 
     Each launch has its own layer's weights and cache, so that none finds them in the card's L2.
     """
     decoder, rows = runner.decoder, sequences * tokens
-    kernels, model, heads = decoder.kernels, decoder.model, decoder.model.heads
-    layers, size, shape = decoder.weights.layers, kernels.dtype.itemsize, Shape(rows, sequences)
+    [attention, *_], [mlp, *_] = sublayers(decoder)
+    kernels, model, heads = decoder.kernels, decoder.model, attention.heads
+    layers, size, shape = decoder.layers, kernels.dtype.itemsize, Shape(rows, sequences)
     runner.inputs.fill(
         synthetic_step(runner.capacity, sequences, tokens, 0, earlier).spans, shape, None
     )
     runner.inputs.staging.upload()
-    batch, levels = runner.inputs.batch(shape), runner.cache.normal_().unbind()
-    rotary = model.rotaries[0].table(model.context_tokens).to(kernels.device)
+    batch, cache = runner.inputs.batch(shape), runner.cache.normal_()
+    levels = [decoder.layout.layer_cache(cache, layer) for layer in range(len(layers))]
+    rotary = attention.rotary.table(model.context_tokens).to(kernels.device)
     [pages], query_width, kv_width = batch.pages, heads.queries * heads.size, heads.kv * heads.size
 
     def tensor(width, count=rows):
@@ -148,16 +169,16 @@ def operations(runner, sequences, tokens, earlier):
         launches = [partial(kernels.linear, x, matrix, out) for matrix in matrices]
         return launches, weights * size + x.nbytes + out.nbytes, 2 * weights * len(out)
 
-    x, residual, normed = (tensor(model.width) for _ in range(3))
-    gate, up, gated = (tensor(model.mlp_width) for _ in range(3))
+    x, residual, normed = (tensor(model.hidden_size) for _ in range(3))
+    gate, up, gated = (tensor(mlp.down.inputs) for _ in range(3))
     qkv, mixed = tensor(query_width + 2 * kv_width), tensor(query_width)
     found = {}
-    for name in ("qkv", "attention_output", "gate_up", "down"):
-        matrices = [getattr(layer, name).matrix for layer in layers]
+    for name, matrices in projections(decoder).items():
         found[f"linear: {name}"] = product(matrices, tensor(matrices[0].outputs))
-    found["linear: logits"] = product([decoder.weights.output] * 2, runner.logits[:sequences])
+    found["linear: logits"] = product([decoder.embeddings.output] * 2, runner.logits[:sequences])
+    norms = [layer.branches[1].norm.weight for layer in layers]
     found["rms_norm"] = (
-        [partial(kernels.rms_norm, x, layer.mlp_norm, 1e-5, normed, residual) for layer in layers],
+        [partial(kernels.rms_norm, x, norm, 1e-5, normed, residual) for norm in norms],
         *(4 * x.nbytes, 0),
     )
     found["activate"] = (
@@ -166,7 +187,7 @@ def operations(runner, sequences, tokens, earlier):
     )
     rotate = partial(kernels.rotate_and_store, qkv, heads, batch.positions, rotary)
     found["rotate_and_store"] = [partial(rotate, kv, pages) for kv in levels], 2 * qkv.nbytes, 0
-    attend = partial(kernels.paged_attention, qkv[:, :query_width], heads, model.attention_scale)
+    attend = partial(kernels.paged_attention, qkv[:, :query_width], heads, attention.scale)
     found["paged_attention"] = (
         [partial(attend, kv, pages, mixed) for kv in levels],
         2 * sequences * (earlier + tokens) * kv_width * size + 2 * mixed.nbytes,
@@ -177,11 +198,12 @@ def operations(runner, sequences, tokens, earlier):
 
 def least_work(decoder, sequences, tokens, earlier):
     """What any implementation of a step has to do: bytes read, and operations."""
-    model, weights, rows = decoder.model, decoder.weights, sequences * tokens
-    body = sum(p.matrix.data.numel() for layer in weights.layers for p in layer.projections)
-    head, per_head = weights.output.data.numel(), len(weights.layers) * model.heads.size
-    cached = 2 * sequences * earlier * model.heads.kv * per_head
-    attention = 4 * rows * (earlier + (tokens + 1) / 2) * model.heads.queries * per_head
+    attentions, _ = sublayers(decoder)
+    heads, rows = attentions[0].heads, sequences * tokens
+    body = sum(matrix.data.numel() for each in projections(decoder).values() for matrix in each)
+    head, per_head = decoder.embeddings.output.data.numel(), len(attentions) * heads.size
+    cached = 2 * sequences * earlier * heads.kv * per_head
+    attention = 4 * rows * (earlier + (tokens + 1) / 2) * heads.queries * per_head
     return (
         (body + head + cached) * decoder.kernels.dtype.itemsize,
         2 * (body * rows + head * sequences) + attention,

@@ -23,6 +23,7 @@ TESTS = {
         "tests/workers/test_gpu_sizing.py",
         "tests/workers/runner/test_adapters.py",
         "tests/workers/runner/test_images.py",
+        "tests/workers/runner/test_steps.py",
         "tests/workers/models/test_families.py",
         "tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference",
     ],
