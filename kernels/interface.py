@@ -85,6 +85,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations
     weight_dtype: torch.dtype
     cache_dtype: torch.dtype
+    cache_order: str  # of one layer's values in a block, outermost first
 
     @property
     def product_dtype(self) -> torch.dtype:
@@ -114,8 +115,8 @@ class Kernels(ABC):
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
         """`[levels, blocks, block_size x values]`, where a level keeps `values` of each token.
 
-        One layer's cache is block_size x 2 x kv heads x head size columns of a level, in an order
-        that is the back end's own.
+        One layer's cache is block_size x 2 x kv heads x head size columns of a level, in
+        `cache_order`.
         """
 
     @abstractmethod

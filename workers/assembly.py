@@ -67,7 +67,7 @@ def build_engine(
     size = decoders[0].model.vocabulary
     identity = CacheIdentity(checkpoint.identity, str(dtype), settings.block_size)
     targets = adapters.targets if adapters else None
-    worker = _worker_identity(identity, kernels, runner.cache.shape[2:])
+    worker = _worker_identity(identity, kernels, runner.cache[:, 0].shape)
     return Engine(
         card=WorkerCard(identity, capacities[0], size, kernels.name, targets, worker),
         runner=runner,
@@ -121,7 +121,7 @@ def _worker_identity(
         kernel_version=kernels.version,
         products=str(kernels.product_dtype),
         kv_dtype=str(kernels.cache_dtype),
-        layout="x".join(map(str, block_shape)),
+        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}",
     )
 
 

@@ -20,6 +20,7 @@ _DRAW_FIELDS = [field.name for field in fields(Draws)]
 
 class CpuKernels(Kernels):
     name = "cpu"
+    cache_order = "head,page,vk"
     device = torch.device("cpu")
     dtype = torch.float32
 

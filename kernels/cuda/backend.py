@@ -22,6 +22,7 @@ _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 class CudaKernels(Kernels):
     name = "cuda"
+    cache_order = "kv,head,token"
 
     def __init__(self, weight_dtype: torch.dtype, gpu: Gpu | None = None) -> None:
         self.gpu = gpu or Gpu()

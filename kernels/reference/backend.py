@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 class ReferenceKernels(Kernels):
     name = "reference"
+    cache_order = "token,kv,head"
     device = torch.device("cpu")
     dtype = weight_dtype = cache_dtype = torch.float32
 

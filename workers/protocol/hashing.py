@@ -85,7 +85,7 @@ class WorkerIdentity:
     kernel_version: str
     products: str  # the type to which a matrix product's inputs are rounded
     kv_dtype: str
-    layout: str  # the shape of one layer's block
+    layout: str  # the shape of a block, and the order of a layer's values in it
 
     def describe(self) -> dict[str, str | int]:
         fields = asdict(self)
