@@ -25,6 +25,7 @@ TESTS = {
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
         "tests/workers/models/test_families.py",
+        "tests/workers/models/test_layout.py",
         "tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference",
     ],
 }
