@@ -118,7 +118,8 @@ def test_padding_writes_nothing_even_after_a_fuller_step(engine):
     tables = [tuple(array("i", [block]).tobytes() for block in own) for own in ((2, 3), (5, 6))]
     spans = [Span([9] * 4, 0, tables[0]), Span([9] * 3, 0, tables[1])]
     runner.submit(Step((), spans, ())).result()
-    written = (runner.cache != 7).any(-1).any(3).any(2)[0].nonzero().tolist()
+    pages = runner.cache[0].unflatten(-1, (2, runner.capacity.block_size, -1))  # of one KV head
+    written = (pages != 7).any(-1).any(1).nonzero().tolist()
     counts = {2: 4, 3: 4, 5: 3, 6: 3}
     assert written == [[block, at] for block, count in counts.items() for at in range(count)]
 
