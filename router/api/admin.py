@@ -10,9 +10,8 @@ from starlette.responses import Response
 
 from ...workers.protocol.errors import InvalidRequest
 from ..frontend.adapters import MAX_NAME_LENGTH, AdapterRegistry
-from ..frontend.checks import shown
 from ..frontend.model import GeneratingModel
-from ..frontend.validation import Strict
+from ..frontend.validation import Strict, shown
 from .body import read_body
 from .context import context_of
 from .errors import Forbidden

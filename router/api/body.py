@@ -9,8 +9,7 @@ from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings, Limits
 from ...workers.protocol.errors import InvalidRequest
-from ..frontend.checks import shown
-from ..frontend.validation import Shape, validated
+from ..frontend.validation import Shape, shown, validated
 from .context import context_of
 from .errors import TooLarge
 

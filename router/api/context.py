@@ -11,8 +11,8 @@ from starlette.requests import Request as HttpRequest
 from ...configs.api import ApiSettings
 from ...workers.protocol.errors import InvalidRequest, NotFound
 from ..frontend.adapters import AdapterRegistry
-from ..frontend.checks import shown
 from ..frontend.model import GeneratingModel
+from ..frontend.validation import shown
 from .operations import Operations
 
 

@@ -10,7 +10,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ...workers.protocol.errors import RequestError
-from ..frontend.checks import shown
+from ..frontend.validation import shown
 from .context import context_of
 from .transport import json_response
 

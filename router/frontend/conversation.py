@@ -8,8 +8,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from ...configs.api import Many
 from ...workers.protocol.errors import InvalidRequest
-from .checks import shown
-from .validation import Strict
+from .validation import Strict, shown
 
 IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...configs.api import Limits
 from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
 from ...workers.protocol.errors import InvalidRequest
-from .checks import check_count
+from .validation import check_count
 
 
 @dataclass(frozen=True)

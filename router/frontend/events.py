@@ -1,45 +1,40 @@
 """What a generation gives back. Each protocol words these in its own way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct  # built faster than a dataclass, and these are built for each token
 
 from ...workers.protocol.outputs import FinishReason, TokenLogprobs
 
 
-@dataclass(slots=True)
-class Text:
+class Text(Struct):
     text: str
 
 
-@dataclass(slots=True)
-class Reasoning:
+class Reasoning(Struct):
     text: str
 
 
-@dataclass(slots=True)
-class CallStart:
+class CallStart(Struct):
     index: int  # among the choice's calls
     id: str
     name: str
 
 
-@dataclass(slots=True)
-class CallArguments:
+class CallArguments(Struct):
     index: int
     text: str  # the next piece of a JSON object
 
 
-@dataclass(slots=True)
-class Finish:
+class Finish(Struct):
     reason: FinishReason | Literal["tool_calls"]
 
 
 Event = Text | Reasoning | CallStart | CallArguments | Finish
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     """Of all prompts and choices, so far."""
 
     prompt_tokens: int
@@ -49,8 +44,7 @@ class Usage:
     rejected_prediction_tokens: int = 0
 
 
-@dataclass(slots=True)
-class Prompt:
+class Prompt(Struct):
     """As the model saw it. The last two fields are filled in before its first `Choice`."""
 
     token_ids: Sequence[int]
@@ -59,8 +53,7 @@ class Prompt:
     logprobs: list[TokenLogprobs] | None = None  # with `echo`, from the second token on
 
 
-@dataclass(slots=True)
-class Choice:
+class Choice(Struct):
     """One answer, or in a stream its next piece: as the model wrote it, and read as events."""
 
     index: int  # the prompt's index times `n`, plus the answer's

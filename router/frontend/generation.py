@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing
+from typing import TypeVar
 
 from ...workers.protocol.errors import TimedOut
 from ...workers.protocol.outputs import Output
@@ -16,6 +17,7 @@ from .service import Generator
 
 _PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
 
+Item = TypeVar("Item")
 _Numbered = tuple[int, Output]  # with the index of its prompt
 
 
@@ -40,16 +42,14 @@ class Generation:
         self._deadline = options.timeout and caller.arrival + options.timeout
         self._parsers: defaultdict[int, ChoiceParser] = defaultdict(parser)
 
-    async def stream(self) -> AsyncGenerator[list[Choice], None]:
+    def stream(self) -> AsyncGenerator[list[Choice], None]:
         """The pieces that each output adds. Closing this stops all the work."""
-        async with aclosing(self._outputs()) as outputs:
-            async for at, output in outputs:
-                yield self._read(at, output)
+        return self._outputs(self._read)
 
     async def gather(self) -> list[Choice]:
         """The whole choices, in order. Cancelling this stops all the work."""
         merged = [Output(request.id) for request in self._requests]
-        async with aclosing(self._outputs()) as outputs:
+        async with aclosing(self._outputs(_numbered)) as outputs:
             async for at, output in outputs:
                 merged[at].extend(output)
         choices = [choice for item in enumerate(merged) for choice in self._read(*item)]
@@ -71,19 +71,21 @@ class Generation:
             usage.completion_tokens += len(ids)
         return choices
 
-    def _outputs(self) -> AsyncGenerator[_Numbered, None]:
-        return self._of_one(0) if len(self._requests) == 1 else self._of_all()
+    def _outputs(self, read: Callable[[int, Output], Item]) -> AsyncGenerator[Item, None]:
+        return self._of_one(0, read) if len(self._requests) == 1 else self._of_all(read)
 
-    async def _of_one(self, at: int) -> AsyncGenerator[_Numbered, None]:
+    async def _of_one(
+        self, at: int, read: Callable[[int, Output], Item]
+    ) -> AsyncGenerator[Item, None]:
         timeout_s = None if self._deadline is None else self._deadline - time.monotonic()
         if timeout_s is not None and timeout_s <= 0:
             raise TimedOut("The timeout passed before the request reached a worker.", "timeout")
         with closing(await self._generator.generate(self._requests[at], timeout_s)) as stream:
             async for output in stream:
                 self.worker_id = stream.worker_id
-                yield at, output
+                yield read(at, output)
 
-    async def _of_all(self) -> AsyncGenerator[_Numbered, None]:
+    async def _of_all(self, read: Callable[[int, Output], Item]) -> AsyncGenerator[Item, None]:
         unstarted, unfinished = iter(range(len(self._requests))), len(self._requests)
         queue: asyncio.Queue[_Numbered | Exception] = asyncio.Queue(_PROMPTS_AT_ONCE)
         lanes = range(min(unfinished, _PROMPTS_AT_ONCE))
@@ -94,7 +96,7 @@ class Generation:
                 if isinstance(item, Exception):
                     raise item
                 unfinished -= item[1].finished
-                yield item
+                yield read(*item)
             await asyncio.wait(tasks)
         finally:
             for task in tasks:
@@ -105,8 +107,12 @@ class Generation:
     ) -> None:
         try:
             for at in unstarted:
-                async with aclosing(self._of_one(at)) as outputs:
+                async with aclosing(self._of_one(at, _numbered)) as outputs:
                     async for item in outputs:
                         await queue.put(item)
         except Exception as error:
             await queue.put(error)
+
+
+def _numbered(at: int, output: Output) -> _Numbered:
+    return at, output

@@ -9,9 +9,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from ...configs.api import Limits
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.readers.grammars import on_deep_stack
-from .checks import check_count
 from .options import Language
 from .tokenizer import Tokenizer
+from .validation import check_count
 
 _SPACE = r"[\x20\x0A\x0D\x09]{1,16}"
 

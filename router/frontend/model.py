@@ -12,7 +12,6 @@ from ...configs.settings import ModelSettings
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter, Media
-from .checks import check_count, check_token_ids
 from .conversation import Conversation, Message
 from .formats.constraints import chat_grammar, completion_grammar
 from .formats.parsing import ChoiceParser
@@ -27,6 +26,7 @@ from .sampling import beams_of, sampling_of, stops_of
 from .service import Generator
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
+from .validation import check_count, check_token_ids
 
 _UNLIMITED = Limits(
     **dict.fromkeys(("schema_bytes", "schema_properties", "stops", "stop_length"), 2**62)
@@ -43,9 +43,9 @@ class GeneratingModel:
         self.adapter: Adapter | None = None
         self.parent: str | None = None  # of an adapter
         checkpoint = Checkpoint.open(model.model, model.revision, weights=False)
-        self._vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
-        if self._vision:
-            pretrained.chat_template = self._vision.chat_template or pretrained.chat_template
+        self.vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
+        if self.vision:
+            pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
         if settings.chat_template is not None:
             pretrained.chat_template = Path(settings.chat_template).read_text("utf-8-sig")
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
@@ -163,16 +163,16 @@ class GeneratingModel:
         check_count("messages", len(conversation.messages), limits.messages)
         if not (urls := conversation.image_urls()):
             return []
-        if self._vision is None:
+        if self.vision is None:
             field = next(iter(urls))
             raise InvalidRequest(f"{field} is an image, but this model takes only text.", field)
-        return await self._vision.reader.read(urls, fetched_bytes=limits.body_bytes)
+        return await self.vision.reader.read(urls, fetched_bytes=limits.body_bytes)
 
     def _with_images(
         self, text: str, images: list[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Media, ...]]:
-        if self._vision and images:
-            return self._vision.prompt(text, images, tokenize)
+        if self.vision and images:
+            return self.vision.prompt(text, images, tokenize)
         return tokenize(text), ()
 
     def _check_defaults(self, vocabulary: int) -> None:

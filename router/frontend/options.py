@@ -10,9 +10,8 @@ from pydantic import Field, model_validator
 
 from ...configs.api import SETTABLE, Limits, Many, Parameters, RequestSettings
 from ...workers.protocol.errors import InvalidRequest
-from .checks import check_bound
 from .conversation import Conversation
-from .validation import Shape, Strict, validated
+from .validation import Shape, Strict, check_bound, validated
 
 _OF_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _BOUNDED = ("top_k", "n", "beam_width", "max_tokens", "top_logprobs")

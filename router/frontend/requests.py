@@ -7,10 +7,10 @@ from ...configs.api import RequestSettings
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter, Media, Request
-from .checks import check_count, check_token_ids
 from .options import Caller, Options
 from .sampling import beams_of, lengths_of, sampling_of, stops_of
 from .tokenizer import Tokenizer
+from .validation import check_count, check_token_ids
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ import secrets
 from ...configs.api import Limits, RequestSettings
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Beams, Sampling, Stops
-from .checks import check_bound, check_count, check_token_ids, shown
 from .options import Options
+from .validation import check_bound, check_count, check_token_ids, shown
 
 _NOT_FOR_BEAMS = {  # with their neutral values
     "repetition_penalty": 1,

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, field_validator
@@ -77,4 +78,9 @@ def given_as(shape: type[Shape], body: Strict, **translated: Any) -> Shape:
     given = {
         name: getattr(body, name) for name in body.model_fields_set & shape.model_fields.keys()
     }
-    return shape.model_construct(**given | translated)
+    return _blank(shape).model_copy(update=given | translated)
+
+
+@cache
+def _blank(shape: type[Strict]) -> Any:
+    return shape.model_construct()

@@ -40,7 +40,9 @@ class ChatBody(GenerationBody):
 async def create_chat_completion(http: HttpRequest) -> Response:
     body, model, caller = await read_generation(http, ChatBody)
     work = model.chat(given_as(Conversation, body), body.as_options(), caller)
-    return ChatReply(model, await unless_disconnected(http, work), bool(body.stream))
+    if model.vision:  # fetching images may take long
+        work = unless_disconnected(http, work)
+    return ChatReply(model, await work, bool(body.stream))
 
 
 class ChatReply(Reply):

@@ -36,10 +36,15 @@ class Reply(Response, ABC):
         self._generation, self._streams, self._tokenizer = generation, streams, model.tokenizer
         self._logprobs = generation.options.logprobs
         self._token_ids = generation.options.return_token_ids
-        self._usage_options = generation.options.stream_options or _NO_OPTIONS
-        self._envelope = {"id": generation.id, "created": int(time.time()), "model": model.name}
-        self._envelope["object"] = object
-        self._opening: dict[str, Any] = {}  # for a whole response, or a stream's first chunk
+        usage = generation.options.stream_options or _NO_OPTIONS
+        self._usage_at_end, self._usage_always = usage.include_usage, usage.continuous_usage_stats
+        self._envelope: dict[str, Any] = {
+            "id": generation.id,
+            "created": int(time.time()),
+            "model": model.name,
+            "object": object,
+        }
+        self._opening: dict[str, Any] | None = None  # for a whole response, or a first chunk
 
     @abstractmethod
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
@@ -62,7 +67,7 @@ class Reply(Response, ABC):
 
     def _whole(self, choices: list[Choice]) -> Response:
         content = {"choices": list(map(self._choice, choices)), "usage": self._usage()}
-        return json_response(self._envelope | content | self._opening, self._identifiers())
+        return json_response(self._envelope | content | (self._opening or {}), self._identifiers())
 
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)
@@ -83,18 +88,18 @@ class Reply(Response, ABC):
             await stream.write(ending + b"data: [DONE]\n\n", last=True)
 
     def _chunks(self, choices: list[Choice]) -> bytes:
-        chunks = b""
+        chunks, chunk = b"", self._envelope  # written over, as this runs for each token
         for choice in choices:
             if fields := self._choice(choice):
-                chunk = {**self._envelope, "choices": [fields], **self._opening}
-                self._opening = {}
-                if self._usage_options.continuous_usage_stats:
+                chunk["choices"] = [fields]
+                if self._usage_always:
                     chunk["usage"] = self._usage()
-                chunks += event(chunk)
+                chunks += event(chunk | self._opening if self._opening else chunk)
+                self._opening = None
         return chunks
 
     def _usage_chunk(self) -> bytes:
-        if not self._usage_options.include_usage:
+        if not self._usage_at_end:
             return b""
         return event(self._envelope | {"choices": [], "usage": self._usage()})
 

@@ -7,7 +7,7 @@ import httpx
 
 from ....configs.images import ImageSettings
 from ....workers.protocol.errors import InvalidRequest
-from ..checks import shown
+from ..validation import shown
 
 _MOST_REDIRECTS = 3
 _PORTS = {"http": 80, "https": 443}

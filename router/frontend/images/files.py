@@ -10,8 +10,8 @@ from PIL.Image import DecompressionBombError
 from ....configs.images import ImageSettings
 from ....workers.protocol.errors import InvalidRequest
 from ....workers.readers.images import upright_size
-from ..checks import check_count, shown
 from ..conversation import ImageUrl
+from ..validation import check_count, shown
 from .fetch import Fetcher
 
 _LONGEST_EDGE = 2**16  # resizing needs memory in proportion to an edge, however thin the image
