@@ -102,7 +102,7 @@ def _encoders(encoder: EncoderSettings, settings: Settings, position: int) -> Ap
         **_health_checks(stall_s),
         **_lifecycle(settings),
     )
-    return deployment.bind(encoder, stall_s)
+    return deployment.bind(encoder, stall_s, settings.shutdown_grace_s)
 
 
 def _name(kind: str, position: int, model: str) -> str:

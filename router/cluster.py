@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayTaskError
 from ray.experimental import internal_kv
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
@@ -13,6 +14,9 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
+from ..workers.protocol.messages import Introduction
+
+ASK_TIMEOUT_S = 1.0
 HEAD_NODE = {"node:__internal_head__": 0.001}
 
 
@@ -37,18 +41,34 @@ class SharedStore:
         return [name.decode() for name in internal_kv._internal_kv_list(b"", namespace=self._space)]
 
 
-async def ask_all(handle: DeploymentHandle, method: str, timeout_s: float = 1.0) -> list[Any]:
+async def ask_all(handle: DeploymentHandle, method: str) -> list[Any]:
     """The answers of those replicas that give one in time."""
+    return [
+        each for each in await _broadcast(handle, method) if not isinstance(each, BaseException)
+    ]
+
+
+async def introductions(handle: DeploymentHandle) -> list[Introduction]:
+    """Those of a deployment's workers. One of protocol 1 lacks the method, and so gives no id."""
+    found = []
+    for answer in await _broadcast(handle, "introduce"):
+        if not isinstance(answer, BaseException):
+            found.append(answer)
+        elif isinstance(answer, RayTaskError) and "that does not exist" in str(answer.cause):
+            found.append((1, f"{handle.deployment_name} (pid {answer.pid} on {answer.ip})", b""))
+    return found
+
+
+async def _broadcast(handle: DeploymentHandle, method: str) -> list[Any]:
+    """Each replica's answer or error."""
     try:
         # The public way to wait returns nothing at all if a single replica hangs.
-        async with asyncio.timeout(timeout_s):
+        async with asyncio.timeout(ASK_TIMEOUT_S):
             calls = await handle.broadcast(method)._fetch_replica_results_async()
     except (TimeoutError, DeploymentUnavailableError):
         return []
-    answers = await asyncio.gather(
-        *(asyncio.wait_for(call.get_async(), timeout_s) for call in calls), return_exceptions=True
-    )
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
+    answers = (asyncio.wait_for(call.get_async(), ASK_TIMEOUT_S) for call in calls)
+    return await asyncio.gather(*answers, return_exceptions=True)
 
 
 def own_rank() -> tuple[int, int]:

@@ -16,13 +16,14 @@ from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
 from ..workers.gc_tuning import calm_collector
-from ..workers.transport.link import Address
+from ..workers.protocol.messages import Introduction
 from . import cluster
 from .api.listener import Listener
-from .dispatch.dispatcher import Dispatcher
-from .dispatch.encoders import EncoderClient, EncoderInstruments
+from .dispatch.encoder_meter import EncoderInstruments
+from .dispatch.encoders import EncoderDispatcher
+from .dispatch.generators import GeneratorDispatcher
 from .dispatch.meter import Instruments, Meter, request_log
-from .dispatch.metrics import Page
+from .dispatch.metrics import MetricsPage
 from .frontend.adapters import AdapterRegistry
 from .routing.balancer import Balancer
 from .routing.policies import POLICIES
@@ -46,21 +47,23 @@ class RouterReplica:
         self._registry = CollectorRegistry()
         self._refusals = _refusal_counter(self._registry)
         instruments = Instruments(self._registry)
-        self._dispatchers = [
+        self._generators = [
             self._dispatcher(model, handle, instruments)
             for model, handle in zip(settings.models, workers, strict=True)
         ]
         encoder_instruments = EncoderInstruments(self._registry)
         self._encoders = [
-            EncoderClient(encoder, settings.failover, handle, encoder_instruments)
+            EncoderDispatcher(
+                encoder,
+                settings.failover,
+                partial(cluster.introductions, handle),
+                encoder_instruments,
+            )
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
         generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
-        await asyncio.gather(
-            *(each.fleet.start() for each in self._dispatchers),
-            *(each.start() for each in self._encoders),
-        )
+        await asyncio.gather(*(each.fleet.start() for each in (*self._generators, *self._encoders)))
         self._api = self._build_api(generating)
         calm_collector()
         if settings.log_requests:
@@ -76,31 +79,25 @@ class RouterReplica:
     async def __del__(self) -> None:
         if self._listener:
             await self._listener.stop()
-        for dispatcher in self._dispatchers:
+        for dispatcher in (*self._generators, *self._encoders):
             dispatcher.fleet.stop()
 
     async def ready(self) -> bool:
-        if self._dispatchers:
-            return any(each.fleet.ready for each in self._dispatchers)
-        return bool(await self.encoders())
+        return any(each.fleet.ready for each in self._generators or self._encoders)
 
     async def workers(self) -> list[dict[str, Any]]:
-        return [
-            {"model": dispatcher.name} | worker.describe()
-            for dispatcher in self._dispatchers
-            for worker in dispatcher.fleet.workers.values()
-        ]
+        return [worker for each in self._generators for worker in each.workers()]
 
     async def encoders(self) -> list[dict[str, Any]]:
-        listed = await asyncio.gather(*(each.workers() for each in self._encoders))
-        return [worker for workers in listed for worker in workers]
+        return [worker for each in self._encoders for worker in each.workers()]
 
     async def metrics(self) -> bytes:
         routers = [await self.samples()]
         if self._settings.routers > 1 and ray.is_initialized():
             peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
             routers += await cluster.ask_all(peers, "samples")
-        return Page({each.name: each.fleet for each in self._dispatchers}, dict(routers)).render()
+        fleets = {each.name: each.fleet for each in self._generators}
+        return MetricsPage(fleets, dict(routers)).render()
 
     async def samples(self) -> tuple[str, list[Metric]]:
         return str(cluster.own_rank()[0]), list(self._registry.collect())
@@ -110,11 +107,11 @@ class RouterReplica:
 
     def _dispatcher(
         self, model: ModelSettings, handle: DeploymentHandle, instruments: Instruments
-    ) -> Dispatcher:
+    ) -> GeneratorDispatcher:
         balancer = Balancer(POLICIES[self._settings.routing.policy], model.block_size)
         discover = partial(_discover, handle, balancer)
         meter = Meter(instruments, model.name)
-        return Dispatcher(model, self._settings.failover, balancer, discover, meter)
+        return GeneratorDispatcher(model, self._settings.failover, balancer, discover, meter)
 
     def _generating_models(self) -> list["GeneratingModel"]:
         # Not at the top: whoever builds the application has no need of transformers.
@@ -122,7 +119,7 @@ class RouterReplica:
 
         return [
             GeneratingModel(model, dispatcher)
-            for model, dispatcher in zip(self._settings.models, self._dispatchers, strict=True)
+            for model, dispatcher in zip(self._settings.models, self._generators, strict=True)
         ]
 
     def _build_api(self, generating: Sequence["GeneratingModel"]) -> ASGIApp:
@@ -140,9 +137,9 @@ def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
     return AdapterRegistry({model.name: model.lora for model in models}, store)
 
 
-async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Address]:
+async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Introduction]:
     balancer.set_rank(*cluster.own_rank())
-    return await cluster.ask_all(handle, "address")
+    return await cluster.introductions(handle)
 
 
 def _refusal_counter(registry: CollectorRegistry) -> Counter:

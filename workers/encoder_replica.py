@@ -1,47 +1,27 @@
 """An encoder worker, as a Ray Serve replica."""
 
-import os
-
-import ray
-from ray import serve
-
 from ..configs.encoder import EncoderSettings
-from .protocol.encoding import Encoded, EncoderRequest, EncoderStatus
 from .protocol.errors import RequestError
+from .replica import LinkedReplica, own_worker_id
+from .transport import protocol_1
+from .transport.encoder_host import EncoderHost
 
 
-class EncoderReplica:
-    def __init__(self, settings: EncoderSettings, stall_timeout_s: float) -> None:
+class EncoderReplica(LinkedReplica):
+    async def __init__(  # type: ignore[misc]
+        self, settings: EncoderSettings, stall_timeout_s: float, grace_s: float
+    ) -> None:
         # Not at the top: whoever builds the application has no need of torch.
         from .embedding.worker import EncoderWorker
 
-        self._worker = EncoderWorker(settings)
-        self._stall_timeout_s = stall_timeout_s
+        host = EncoderHost(own_worker_id(), EncoderWorker(settings), stall_timeout_s)
+        await self._listen(host, grace_s)
 
-    async def encode(self, request: EncoderRequest) -> Encoded | RequestError:
-        """A refusal is returned: Ray would log a raised one, and wrap it in a class of its own."""
-        try:
-            return await self._worker.encode(request)
-        except RequestError as error:
-            return error
+    # Only a router of protocol 1 calls the two below. The first refusal goes to this worker's
+    # log, and the second to the client.
 
-    async def status(self) -> EncoderStatus:
-        worker, recipe = self._worker, self._worker.model.recipe
-        worker_id, node = "local", "local"  # in Serve's local testing mode
-        if ray.is_initialized():
-            worker_id = serve.get_replica_context().replica_id.unique_id
-            node = ray.get_runtime_context().get_node_id()
-        return EncoderStatus(
-            worker_id,
-            os.getpid(),
-            node,
-            worker.backend,
-            recipe.reranks,
-            recipe.max_tokens,
-            worker.requests,
-            worker.waiting_tokens,
-        )
+    async def status(self) -> None:
+        raise protocol_1.refusal(self._host.worker_id)
 
-    async def check_health(self) -> None:
-        if not self._worker.healthy(self._stall_timeout_s):
-            raise RuntimeError("The encoder has stalled or keeps failing.")
+    async def encode(self, request: object) -> RequestError:
+        return protocol_1.refusal(self._host.worker_id)

@@ -1,4 +1,4 @@
-"""A generating worker, as a Ray Serve replica."""
+"""A worker, as a Ray Serve replica."""
 
 import os
 from functools import partial
@@ -8,41 +8,58 @@ from ray import serve
 
 from ..configs.settings import ModelSettings
 from .gc_tuning import calm_collector
-from .transport.host import WorkerHost
-from .transport.link import Address
+from .protocol.messages import Introduction
+from .transport import link, protocol_1
+from .transport.generator_host import GeneratorHost
+from .transport.host import Host
 
 
-class WorkerReplica:
+def own_worker_id() -> str:
+    if ray.is_initialized():
+        return serve.get_replica_context().replica_id.unique_id
+    return f"local-{os.urandom(4).hex()}"  # Serve's local testing mode
+
+
+class LinkedReplica:
     """Serve starts, checks, counts and stops it. Its requests come over links, not handles."""
 
+    async def _listen(self, host: Host, grace_s: float) -> None:
+        interface, node = "127.0.0.1", "local"
+        if ray.is_initialized():
+            interface = ray.util.get_node_ip_address()
+            node = ray.get_runtime_context().get_node_id()
+        calm_collector()
+        self._host, self._grace_s = host, grace_s
+        self._introduction = link.introduce(await host.start(interface, node))
+
+    async def introduce(self) -> Introduction:
+        return self._introduction
+
+    async def check_health(self) -> None:
+        if not self._host.healthy:
+            raise RuntimeError("The worker has died, has stalled or keeps failing.")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_introduction"):
+            await self._host.stop(self._grace_s)
+
+
+class WorkerReplica(LinkedReplica):
     async def __init__(self, model: ModelSettings, stall_timeout_s: float, grace_s: float) -> None:  # type: ignore[misc]
         # Not at the top: whoever builds the application has no need of torch.
         from .assembly import build_engine
         from .engine.loop import EngineLoop
 
-        if ray.is_initialized():
-            worker_id = serve.get_replica_context().replica_id.unique_id
-            host, node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        else:  # Serve's local testing mode
-            worker_id, host, node = f"local-{os.urandom(4).hex()}", "127.0.0.1", "local"
         engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0)
-        calm_collector()
-        self._grace_s = grace_s
-        self._host = WorkerHost(
-            worker_id, engine.card, partial(EngineLoop, engine), model.max_requests, stall_timeout_s
+        make_loop = partial(EngineLoop, engine)
+        host = GeneratorHost(
+            own_worker_id(), engine.card, make_loop, model.max_requests, stall_timeout_s
         )
-        self._address = await self._host.start(host, node)
-
-    async def address(self) -> Address:
-        return self._address
-
-    async def check_health(self) -> None:
-        if not self._host.healthy:
-            raise RuntimeError("The engine loop has died or stalled.")
+        await self._listen(host, grace_s)
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {"requests": self._host.requests}
 
-    async def __del__(self) -> None:
-        if hasattr(self, "_address"):
-            await self._host.stop(self._grace_s)
+    async def address(self) -> object:
+        """Only a router of protocol 1 calls this."""
+        return protocol_1.refused_address(self._host.worker_id)

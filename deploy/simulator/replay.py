@@ -51,7 +51,7 @@ class Served:
         return decoding_s / max(1, self.arrival.output_tokens - 1)
 
 
-class _News(NamedTuple):
+class _Update(NamedTuple):
     """What a worker sent when a run ended, on its way to the routers."""
 
     due_at_s: float
@@ -84,7 +84,7 @@ class Replay:
         self._rng = Random(scenario.seed)
         self._now_s = 0.0
         self._ends: list[tuple[float, str]] = []  # a heap; entries of shortened runs stay in it
-        self._news: deque[_News] = deque()
+        self._updates: deque[_Update] = deque()
         self.workers: dict[str, Worker] = {}
         for at in range(scenario.workers):
             rates = profile.rates(scenario.slowdowns[at % len(scenario.slowdowns)])
@@ -92,7 +92,7 @@ class Replay:
         self._held = dict.fromkeys(self.workers, 0)
         self._routers = [self._router(scenario, rank) for rank in range(scenario.routers)]
         for worker in self.workers.values():
-            self._deliver(_News(0.0, worker.report(), [], []))
+            self._deliver(_Update(0.0, worker.report(), [], []))
         for arrival in trace.arrivals:
             self._advance_to(arrival.at_s / scenario.speed)
             self._dispatch(arrival)
@@ -112,9 +112,9 @@ class Replay:
             ends_at_s, worker_id = heappop(self._ends)
             if (worker := self.workers[worker_id]).ends_at_s == ends_at_s:
                 self._turn(worker, ends_at_s)
-        while self._news and self._news[0].due_at_s <= time_s:
-            self._now_s = self._news[0].due_at_s
-            self._deliver(self._news.popleft())
+        while self._updates and self._updates[0].due_at_s <= time_s:
+            self._now_s = self._updates[0].due_at_s
+            self._deliver(self._updates.popleft())
         self._now_s = time_s
 
     def _dispatch(self, arrival: Arrival) -> None:
@@ -146,14 +146,14 @@ class Replay:
         )
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
-        self._news.append(_News(now_s + REPORT_DELAY_S, worker.report(), *changed))
+        self._updates.append(_Update(now_s + REPORT_DELAY_S, worker.report(), *changed))
 
-    def _deliver(self, news: _News) -> None:
+    def _deliver(self, update: _Update) -> None:
         for router in self._routers:
-            router.apply(news.report)
-        for served in news.started:
+            router.apply(update.report)
+        for served in update.started:
             served.router.first_token(served.booking)
-        for served in news.finished:
+        for served in update.finished:
             served.router.release(served.booking, served.arrival.output_tokens)
 
     def _expect_end(self, worker: Worker) -> None:

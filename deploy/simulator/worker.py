@@ -43,7 +43,6 @@ class Worker:
         self.ends_at_s: float | None = None
         self._rates = rates
         self._inbox: list[SequenceGroup] = []
-        self._reports = 0
         self._plan = Plan(0)
         self._steps = 0
         self._began_at_s = self._first_step_s = 0.0
@@ -109,9 +108,8 @@ class Worker:
         self.ends_at_s = self._end_of(self._steps)
 
     def report(self) -> Report:
-        self._reports += 1
         events, load = self.scheduler.pool.drain_events(), self.scheduler.load(self._rates)
-        return Report(self.id, "", self._reports, events, load, snapshot=self._reports == 1)
+        return Report(self.id, events, load)
 
     def _end_of(self, steps: int) -> float:
         """Each step reads one more token of each sequence's context than the last."""

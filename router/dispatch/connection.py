@@ -1,35 +1,43 @@
 """A router's end of its link to one worker."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+from ...workers.protocol.encoding import EncoderStatus
 from ...workers.protocol.events import Load, Stats
+from ...workers.protocol.messages import (
+    Address,
+    Command,
+    EncoderUpdate,
+    GeneratorAddress,
+    GeneratorUpdate,
+)
 from ...workers.transport import link
-from .request_state import RequestState
+from ...workers.transport.codec import unpack
 
 SILENT_BEATS = 10  # missed in a row, after which the worker counts as frozen
 
 
-class Connection:
-    load: Load
-    stats: Stats
+class Connection(ABC):
+    address_type: ClassVar[type[Address]]
+    update_type: ClassVar[type]
 
     def __init__(
-        self, address: link.Address, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, address: Address, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self.address = address
         self.id = address.worker_id
-        self.state = "joining"
-        self.requests: dict[str, RequestState] = {}  # by attempt, oldest first
-        self.snapshot_due = False
+        self.draining = False
+        self.requests: dict[str, Any] = {}  # their states by attempt, oldest first
         self._reader, self._writer = reader, writer
         self._missed_beats = 0
 
     @classmethod
-    async def open(cls, address: link.Address) -> Self:
+    async def open(cls, address: Address) -> Self:
         """Raises EOFError or OSError if the worker is gone or unwell."""
         async with asyncio.timeout(link.HANDSHAKE_TIMEOUT_S):
             reader, writer = await asyncio.open_connection(address.host, address.port, limit=2**20)
@@ -41,25 +49,32 @@ class Connection:
             raise
         return cls(address, reader, writer)
 
-    def send(self, message: link.Submit | link.Cancel | link.AskSnapshot) -> None:
+    def send(self, command: Command) -> None:
         if not self._writer.is_closing():
-            self._writer.write(link.encode(message))
+            self._writer.write(link.frame(command))
 
-    async def follow(self, take: Callable[[Self, link.Update], None]) -> None:
+    async def follow(self, take: Callable[[Self, Any], None]) -> None:
         """Return when the worker has hung up, died or fallen silent."""
         watchdog = asyncio.create_task(self._watch())
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    update = await link.receive(self._reader)
+                    update = unpack(await link.read_frame(self._reader), self.update_type)
                     self._missed_beats = 0
-                    if update.report:
-                        self.load, self.stats = update.report.load, update.stats
-                        self.state = "draining" if update.draining else "ready"
+                    self._note(update)
                     take(self, update)
         finally:
             watchdog.cancel()
             self._writer.transport.abort()
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry in /workers."""
+        state = "draining" if self.draining else "ready"
+        return {"id": self.id, "pid": self.address.pid, "node": self.address.node, "state": state}
+
+    @abstractmethod
+    def _note(self, update: Any) -> None:
+        """Keep what the update says of the worker itself."""
 
     async def _watch(self) -> None:
         # Beats are counted, not timed, so a router that was itself held up blames nobody.
@@ -68,14 +83,17 @@ class Connection:
             self._missed_beats += 1
         self._writer.transport.abort()
 
+
+class GeneratorConnection(Connection):
+    address_type, update_type = GeneratorAddress, GeneratorUpdate
+    address: GeneratorAddress
+    load: Load
+    stats: Stats
+
     def describe(self) -> dict[str, Any]:
         address, load, capacity = self.address, self.load, self.address.card.capacity
         identity = address.card.worker_identity
-        return {
-            "id": self.id,
-            "pid": address.pid,
-            "node": address.node,
-            "state": self.state,
+        return super().describe() | {
             "backend": address.card.backend,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
@@ -88,3 +106,18 @@ class Connection:
             "max_running_sequences": capacity.sequences,
             "rates": asdict(load.rates),
         }
+
+    def _note(self, update: GeneratorUpdate) -> None:
+        if update.report and update.stats:
+            self.load, self.stats, self.draining = update.report.load, update.stats, update.draining
+
+
+class EncoderConnection(Connection):
+    address_type, update_type = Address, EncoderUpdate
+    status: EncoderStatus
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | asdict(self.status)
+
+    def _note(self, update: EncoderUpdate) -> None:
+        self.status, self.draining = update.status, update.draining

@@ -93,7 +93,7 @@ class Meter:
         prefill, first = state.transcript.prefill, state.first_output_at
         line = {
             "time": round(time.time(), 3),
-            "id": state.transcript.request.id,
+            "id": state.request_id,
             "model": self._model,
             "worker": state.worker_id or None,
             "outcome": outcome,

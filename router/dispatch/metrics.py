@@ -13,7 +13,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from .connection import Connection
+from .connection import GeneratorConnection
 from .fleet import Fleet
 
 _LABELS = ["model", "worker"]
@@ -34,8 +34,12 @@ _COUNTERS = {
 }
 
 
-class Page(Collector):
-    def __init__(self, fleets: Mapping[str, Fleet], routers: Mapping[str, Sequence[Metric]]):
+class MetricsPage(Collector):
+    def __init__(
+        self,
+        fleets: Mapping[str, Fleet[GeneratorConnection]],
+        routers: Mapping[str, Sequence[Metric]],
+    ) -> None:
         self._fleets = fleets
         self._routers = routers
 
@@ -58,7 +62,7 @@ class Page(Collector):
                 yield family
         yield self._batch_sizes()
 
-    def _workers(self) -> Iterator[tuple[list[str], Connection]]:
+    def _workers(self) -> Iterator[tuple[list[str], GeneratorConnection]]:
         for model, fleet in self._fleets.items():
             for worker in fleet.workers.values():
                 yield [model, worker.id], worker

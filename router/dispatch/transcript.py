@@ -8,7 +8,9 @@ from ...workers.protocol.requests import Progress, Request
 
 
 @dataclass(slots=True)
-class _Answer:
+class _Choice:
+    """What has arrived of one of the request's `n` answers."""
+
     token_ids: list[int] = field(default_factory=list)
     characters: int = 0
     finish_reason: str | None = None
@@ -38,11 +40,11 @@ class Transcript:
         self.request = request
         self.prefill: Prefill | None = None  # from the first worker to send one
         self.tokens = 0
-        self._answers = [_Answer() for _ in range(request.n)]
+        self._choices = [_Choice() for _ in range(request.n)]
 
     @property
     def finish_reason(self) -> str:
-        return "length" if any(a.finish_reason == "length" for a in self._answers) else "stop"
+        return "length" if any(c.finish_reason == "length" for c in self._choices) else "stop"
 
     def record(self, output: Output) -> None:
         """Note the output, after cutting from it all that an earlier worker has sent."""
@@ -51,12 +53,12 @@ class Transcript:
         else:
             self.prefill = output.prefill
         for delta in output.deltas:
-            answer = self._answers[delta.index]
-            if answer.tokens_owed or answer.characters_owed:
-                answer.skip_repeated(delta)
-            answer.token_ids += delta.token_ids
-            answer.characters += len(delta.text)
-            answer.finish_reason = delta.finish_reason
+            choice = self._choices[delta.index]
+            if choice.tokens_owed or choice.characters_owed:
+                choice.skip_repeated(delta)
+            choice.token_ids += delta.token_ids
+            choice.characters += len(delta.text)
+            choice.finish_reason = delta.finish_reason
             self.tokens += len(delta.token_ids)
 
     def remainder(self, request_id: str) -> Request:
@@ -66,9 +68,9 @@ class Transcript:
             return request
         request = replace(request, prompt_logprobs=False)
         if request.beams:
-            for answer in self._answers:
-                answer.tokens_owed = len(answer.token_ids)
-                answer.characters_owed = answer.characters
+            for choice in self._choices:
+                choice.tokens_owed = len(choice.token_ids)
+                choice.characters_owed = choice.characters
             return request
-        progress = (Progress(tuple(a.token_ids), bool(a.finish_reason)) for a in self._answers)
+        progress = (Progress(tuple(c.token_ids), bool(c.finish_reason)) for c in self._choices)
         return replace(request, resume=tuple(progress))

@@ -1,57 +1,18 @@
 """The LoRA adapters that a server offers. A request carries its own, so workers need no list."""
 
 import asyncio
-import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 from ...configs.engine import LoraSettings
 from ...workers.protocol.card import LoraTargets
-from ...workers.protocol.errors import InvalidRequest, NotFound
+from ...workers.protocol.errors import InvalidRequest, NotFound, RequestError
 from ...workers.protocol.requests import Adapter
 from ...workers.readers.peft import CONFIG_FILE, WEIGHTS_FILE, AdapterError, AdapterFiles
+from .adapter_table import Entry, LocalStore, Store, read_entry, write_entry
 
 MAX_NAME_LENGTH = 256
-
-
-class Entry(NamedTuple):
-    model: str
-    adapter: Adapter
-
-
-class Store(Protocol):
-    """What all routers share. Each call is atomic, and may block."""
-
-    def get(self, name: str) -> bytes | None: ...
-
-    def put(self, name: str, value: bytes, replace: bool) -> bool:
-        """Whether it was stored."""
-
-    def delete(self, name: str) -> bool: ...
-
-    def names(self) -> list[str]: ...
-
-
-class LocalStore:
-    """For a router that has no peers and no successors."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, bytes] = {}
-
-    def get(self, name: str) -> bytes | None:
-        return self._values.get(name)
-
-    def put(self, name: str, value: bytes, replace: bool) -> bool:
-        if replace:
-            self._values[name] = value
-        return self._values.setdefault(name, value) is value
-
-    def delete(self, name: str) -> bool:
-        return self._values.pop(name, None) is not None
-
-    def names(self) -> list[str]:
-        return list(self._values)
 
 
 class AdapterRegistry:
@@ -81,7 +42,7 @@ class AdapterRegistry:
     ) -> None:
         self._check_changeable(name)
         entry = Entry(model, await asyncio.to_thread(self._read, name, path, model, targets))
-        if not await asyncio.to_thread(self._store.put, name, pickle.dumps(entry), replace):
+        if not await asyncio.to_thread(self._store.put, name, write_entry(entry), replace):
             raise InvalidRequest(
                 f"lora_name is {name!r}, which is loaded already; unload it, or set load_inplace.",
                 "lora_name",
@@ -94,10 +55,14 @@ class AdapterRegistry:
 
     def _loaded(self, name: str) -> Entry | None:
         value = self._store.get(name)
-        return None if value is None else pickle.loads(value)
+        return None if value is None else read_entry(name, value)
 
     def _all_loaded(self) -> list[Entry]:
-        return [entry for name in sorted(self._store.names()) if (entry := self._loaded(name))]
+        entries = []
+        for name in sorted(self._store.names()):
+            with suppress(RequestError):  # one in a later format must not hide the rest
+                entries.append(self._loaded(name))
+        return [entry for entry in entries if entry]
 
     def _check_changeable(self, name: str) -> None:
         if name in self._configured:

@@ -1,8 +1,6 @@
 """One router's view of its workers, and its choice among them. Nothing here waits or does I/O."""
 
-from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from random import Random
 
 from ...workers.protocol.events import Report
@@ -11,17 +9,6 @@ from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, RoutingContext
 from .traffic import TrafficStats
 
-BACKLOG_REPORTS = 256
-
-
-@dataclass(slots=True)
-class _Worker:
-    account: Account = field(default_factory=Account)
-    incarnation: str | None = None
-    sequence: int = -1
-    # While a snapshot is due: the unbroken run of reports that it may have to be replayed under.
-    backlog: deque[Report] | None = None
-
 
 class Balancer:
     def __init__(self, policy: Policy, block_size: int, rng: Random | None = None) -> None:
@@ -29,7 +16,7 @@ class Balancer:
         self._policy = policy
         self._block_size = block_size
         self._rng = rng or Random()
-        self._workers: dict[str, _Worker] = {}
+        self._accounts: dict[str, Account] = {}
         self._turns = 0
         self._traffic = TrafficStats()
         self._rank, self._routers = 0, 1
@@ -40,42 +27,29 @@ class Balancer:
 
     def add_worker(self, worker_id: str) -> None:
         """The worker can be chosen once a report of it has been applied."""
-        if worker_id not in self._workers:
-            self._workers[worker_id] = _Worker()
+        if worker_id not in self._accounts:
+            self._accounts[worker_id] = Account()
             self.index.add_worker(worker_id)
 
     def remove_worker(self, worker_id: str) -> None:
-        if self._workers.pop(worker_id, None):
+        if self._accounts.pop(worker_id, None):
             self.index.remove_worker(worker_id)
 
     def in_flight(self, worker_id: str) -> int:
         """This router's requests at the worker."""
-        worker = self._workers.get(worker_id)
-        return len(worker.account.bookings) if worker else 0
+        account = self._accounts.get(worker_id)
+        return len(account.bookings) if account else 0
 
-    def apply(self, report: Report) -> bool:
-        """Take in a report, and say whether the worker should be asked for a snapshot."""
-        worker = self._workers.get(report.worker_id)
-        if worker is None:
-            return False
-        same = report.incarnation == worker.incarnation
-        if same and report.sequence <= worker.sequence:
-            if report.snapshot and worker.backlog is not None:
-                self._catch_up(worker, report, worker.backlog)
-        else:
-            if report.snapshot or not same or report.sequence > worker.sequence + 1:
-                self.index.evict_all(report.worker_id)
-                worker.backlog = None if report.snapshot else deque(maxlen=BACKLOG_REPORTS)
-            if worker.backlog is not None:
-                worker.backlog.append(report)
-            self._index(report)
-            worker.incarnation, worker.sequence = report.incarnation, report.sequence
-            worker.account.report(report.load)
-        return worker.backlog is not None
+    def apply(self, report: Report) -> None:
+        """Take in a worker's reports in order, from its snapshot on."""
+        if account := self._accounts.get(report.worker_id):
+            self.index.evict(report.worker_id, report.events.removed)
+            self.index.store(report.worker_id, report.events.stored)
+            account.report(report.load)
 
     def book(self, demand: Demand, allowed: Iterable[str] | None = None) -> Booking | None:
         """Choose a worker and count the request against it; None if there is none to choose."""
-        candidates = self._candidates(demand, self._workers if allowed is None else allowed)
+        candidates = self._candidates(demand, self._accounts if allowed is None else allowed)
         if not candidates:
             return None
         costs = self._policy(self._observe(demand, candidates))
@@ -102,8 +76,8 @@ class Balancer:
                 self._traffic.finished(output_tokens / booking.demand.num_sequences)
 
     def _account(self, booking: Booking) -> Account | None:
-        worker = self._workers.get(booking.worker_id)
-        return worker.account if worker and booking in worker.account.bookings else None
+        account = self._accounts.get(booking.worker_id)
+        return account if account and booking in account.bookings else None
 
     def _candidates(self, demand: Demand, allowed: Iterable[str]) -> list[Candidate]:
         size = self._block_size
@@ -111,17 +85,17 @@ class Balancer:
         depths = self.index.match(demand.hashes[:reusable])
         foreign = self._foreign_workers()
         return [
-            Candidate(name, depths[name] * size, load, worker.account, name in foreign)
+            Candidate(name, depths[name] * size, load, account, name in foreign)
             for name in allowed
-            if (worker := self._workers.get(name)) and (load := worker.account.load)
+            if (account := self._accounts.get(name)) and (load := account.load)
         ]
 
     def _foreign_workers(self) -> set[str]:
         """Routers deal the workers out among themselves, all in the same order."""
-        shares = min(self._routers, len(self._workers))
+        shares = min(self._routers, len(self._accounts))
         if shares <= 1:
             return set()
-        names = sorted(self._workers)
+        names = sorted(self._accounts)
         return set(names).difference(names[self._rank % shares :: shares])
 
     def _observe(self, demand: Demand, candidates: list[Candidate]) -> RoutingContext:
@@ -134,15 +108,3 @@ class Balancer:
         traffic.arrived(last, unreported / len(candidates))
         sharers, unseen = self._routers * sharers, self._routers * traffic.unreported_tokens
         return RoutingContext(demand, candidates, size, traffic.output_tokens, sharers, unseen)
-
-    def _index(self, report: Report) -> None:
-        self.index.evict(report.worker_id, report.events.removed)
-        self.index.store(report.worker_id, report.events.stored)
-
-    def _catch_up(self, worker: _Worker, snapshot: Report, backlog: deque[Report]) -> None:
-        """Apply a snapshot that later reports have overtaken, unless some between are lost."""
-        if snapshot.sequence >= backlog[0].sequence - 1:
-            self.index.evict_all(snapshot.worker_id)
-            for report in (snapshot, *(r for r in backlog if r.sequence > snapshot.sequence)):
-                self._index(report)
-            worker.backlog = None

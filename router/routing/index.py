@@ -36,9 +36,6 @@ class PrefixIndex:
         promised = self._promised[worker]
         self._drop(worker, [block for block in hashes if block not in promised])
 
-    def evict_all(self, worker: str) -> None:
-        self.evict(worker, list(self._stored[worker]))
-
     def promise(self, worker: str, hashes: Sequence[bytes]) -> None:
         """Count a prompt in flight as held, until it is withdrawn."""
         self._promised[worker].update(hashes)

@@ -14,7 +14,9 @@ BATCHMATE_WEIGHT = 2.0  # for each prompt whose last step this one lengthens
 STALL_WEIGHT = 0.14  # for each sequence whose decoding waits for a prefill
 TOKEN_TIME_WEIGHT = 12  # for the time between this request's own tokens
 UNSEEN_WEIGHT = 8.0  # for what other routers have probably just sent
-SEAT_WEIGHT = 5.0  # extra, for a prefill on another router's share of the workers
+FOREIGN_WEIGHT = 5.0  # extra, for a prefill on another router's share of the workers
+LATER_WEIGHT = 180  # for the requests still to come, over the fleet's size plus `LATER_WORKERS`
+LATER_WORKERS = 12
 
 HOT_SHARERS = 4  # so many users of a prefix that one worker holds pay for half of a copy
 ADAPTER_LOAD_S = 0.05
@@ -97,7 +99,8 @@ def _cost_s(
         + _later_requests(len(context.candidates)) * prefill_s * speed
     )
     if candidate.foreign:
-        cost_s += UNSEEN_WEIGHT * context.unseen_tokens * rates.token_s + SEAT_WEIGHT * prefill_s
+        unseen_s = context.unseen_tokens * rates.token_s
+        cost_s += UNSEEN_WEIGHT * unseen_s + FOREIGN_WEIGHT * prefill_s
     return cost_s
 
 
@@ -116,17 +119,17 @@ def _decode_step_s(rates: Rates, sequences: int, context_tokens: int) -> float:
 
 def _later_requests(workers: int) -> float:
     """What a prefill costs those still to come. In a large fleet they can go elsewhere."""
-    return 1 + 180 / (workers + 12)
+    return 1 + LATER_WEIGHT / (workers + LATER_WORKERS)
 
 
 def _steps_until_room(context: RoutingContext, load: Load, new_tokens: int) -> float:
-    """Until enough of what runs there has finished to free this request's blocks and seats."""
+    """Until enough of what runs there has finished to free this request's blocks and slots."""
     wanted = (load.prefill_tokens + new_tokens) / context.block_size
     blocks_short = load.blocks_used + wanted - load.blocks_total
-    seats_short = (
+    slots_short = (
         load.decoding + len(load.prefilling) + context.demand.num_sequences - load.max_sequences
     )
-    turnovers = max(0.0, blocks_short / max(1, load.blocks_used), seats_short / load.max_sequences)
+    turnovers = max(0.0, blocks_short / max(1, load.blocks_used), slots_short / load.max_sequences)
     return turnovers * context.output_tokens
 
 

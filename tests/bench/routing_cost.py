@@ -28,7 +28,7 @@ def full_fleet(rng, prompt):
         held += [rng.randbytes(16) for _ in range(BLOCKS - len(held))]
         load = Load(20, 1, rng.randrange(9000), 10**7, 20, 200_000, 13_000, BLOCKS, RATES)
         balancer.add_worker(str(at))
-        balancer.apply(Report(str(at), "", 0, CacheEvents(tuple(held)), load, snapshot=True))
+        balancer.apply(Report(str(at), CacheEvents(tuple(held)), load))
     return balancer
 
 

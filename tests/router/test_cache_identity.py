@@ -30,7 +30,7 @@ def balancer_of(workers, seed=0):
     balancer = Balancer(POLICIES[RoutingSettings().policy], 16, Random(seed))
     for name, (blocks, load) in workers.items():
         balancer.add_worker(name)
-        balancer.apply(Report(name, "first", 1, CacheEvents(tuple(blocks)), load, snapshot=True))
+        balancer.apply(Report(name, CacheEvents(tuple(blocks)), load))
     return balancer
 
 

@@ -7,7 +7,7 @@ from random import Random
 from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
-from prefixserve.router.dispatch.dispatcher import Dispatcher
+from prefixserve.router.dispatch.generators import GeneratorDispatcher
 from prefixserve.router.dispatch.meter import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
@@ -16,7 +16,8 @@ from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Stats
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.outputs import Delta, Output, Prefill
 from prefixserve.workers.protocol.requests import Request, Sampling, Stops
-from prefixserve.workers.transport.host import WorkerHost
+from prefixserve.workers.transport import link
+from prefixserve.workers.transport.generator_host import GeneratorHost
 
 CARD = WorkerCard(
     CacheIdentity("fake", "float32", 16), Capacity(4096, 256, 512, 4096, 16), 1000, "fake"
@@ -130,18 +131,18 @@ class FakeFleet:
         def make_loop(deliver):
             return self.engines.setdefault(name, FakeLoop(deliver))
 
-        self.hosts[name] = WorkerHost(name, CARD, make_loop, self.model.max_requests, 30)
+        self.hosts[name] = GeneratorHost(name, CARD, make_loop, self.model.max_requests, 30)
         self.addresses[name] = await self.hosts[name].start("127.0.0.1", "node")
         await until(lambda: all(name in router.fleet.workers for router in self.routers))
         return name
 
     async def add_router(self):
         async def discover():
-            return list(self.addresses.values())
+            return [link.introduce(address) for address in self.addresses.values()]
 
         balancer = Balancer(POLICIES["predicted_time"], 16, Random(0))
         meter = Meter(self.instruments, "fake")
-        router = Dispatcher(self.model, self.failover, balancer, discover, meter)
+        router = GeneratorDispatcher(self.model, self.failover, balancer, discover, meter)
         await router.fleet.start()
         self.routers.append(router)
         return router

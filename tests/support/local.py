@@ -10,9 +10,10 @@ from support.engines import make_engine
 @contextmanager
 def local_server(model, name="tiny", requests=None, **engine_settings):
     """An `ApiServer` for one engine, which it offers as `engine`."""
-    with InProcessGenerator(make_engine(model, **engine_settings)) as generator:
+    engine = make_engine(model, **engine_settings)
+    with InProcessGenerator(engine) as generator:
         images, speculation = engine_settings.get("images"), engine_settings.get("speculation")
         served = generating_model(model, generator, name, images, speculation, **requests or {})
         with ApiServer(served) as server:
-            server.engine = generator.engine
+            server.engine = engine
             yield server

@@ -41,9 +41,8 @@ def decoding(sequences, tokens_each, **fields):
     return load(running=sequences, decoding=sequences, context_tokens=context, **fields)
 
 
-def report(worker, sequence, stored=(), removed=(), load=IDLE, incarnation="first", snapshot=False):
-    events = CacheEvents(tuple(stored), tuple(removed))
-    return Report(worker, incarnation, sequence, events, load, snapshot)
+def report(worker, stored=(), removed=(), load=IDLE):
+    return Report(worker, CacheEvents(tuple(stored), tuple(removed)), load)
 
 
 def make_balancer(workers, policy=predicted_time, seed=0):
@@ -52,5 +51,5 @@ def make_balancer(workers, policy=predicted_time, seed=0):
     for worker, state in workers.items():
         text, its_load = (state, IDLE) if isinstance(state, str) else state
         balancer.add_worker(worker)
-        balancer.apply(report(worker, 0, blocks(text), load=its_load, snapshot=True))
+        balancer.apply(report(worker, blocks(text), load=its_load))
     return balancer

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
 from ..models.loading.safetensors import SafetensorsFiles
-from ..protocol.encoding import Encoded, EncoderRequest, Pass
+from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass
 from ..protocol.errors import RequestError
 from .batcher import Batcher, Pick, QueuedRequest
 from .inputs import Item
@@ -48,7 +49,7 @@ class EncoderWorker:
         )
         self.model = EncoderModel(checkpoint, kernels, self._batcher.capacity_tokens)
         self.backend = kernels.name
-        self._passes: deque[Pass] = deque(maxlen=_UNREPORTED_PASSES)
+        self._passes: deque[ForwardPass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._waiters: dict[QueuedRequest, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
@@ -76,7 +77,9 @@ class EncoderWorker:
     def close(self, wait: bool) -> None:
         self._thread.shutdown(wait)
 
-    async def encode(self, request: EncoderRequest) -> Encoded:
+    async def encode(
+        self, request: EncoderRequest, on_queued: Callable[[], None] = lambda: None
+    ) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
         if request.size <= _INLINE_SIZE:
             items = self.model.read(request)
@@ -88,6 +91,7 @@ class EncoderWorker:
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         try:
+            on_queued()
             await waiter.done
         finally:
             self._batcher.remove(queued)
@@ -129,4 +133,4 @@ class EncoderWorker:
                 waiter.done.set_result(None)
         tokens = sum(len(item.token_ids) for item in items)
         fill = min(1.0, tokens / self._batcher.capacity_tokens)
-        self._passes.append(Pass(fill, time.monotonic() - began))
+        self._passes.append(ForwardPass(fill, time.monotonic() - began))

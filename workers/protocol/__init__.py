@@ -1,1 +1,1 @@
-"""What crosses the wire between routers and workers."""
+"""The messages between routers and workers, and the hashes that name blocks in them."""

@@ -35,7 +35,7 @@ EncoderRequest = EmbedRequest | RerankRequest
 
 
 @dataclass(frozen=True, slots=True)
-class Pass:
+class ForwardPass:
     fill: float  # the share of the batch's capacity that held tokens
     duration_s: float
 
@@ -44,15 +44,12 @@ class Pass:
 class Encoded:
     rows: NDArray[np.float32]  # [inputs, dimensions] or [documents, 1], in the request's order
     tokens: int  # fed to the model: after truncation, special tokens included
-    passes: Sequence[Pass] = ()  # all of the worker's since its previous answer, for the metrics
+    passes: Sequence[ForwardPass] = ()  # the worker's since its previous answer, for the metrics
     token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; no link carries them
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderStatus:
-    id: str
-    pid: int
-    node: str
     backend: str
     reranks: bool
     max_input_tokens: int

@@ -1,4 +1,4 @@
-"""Why a request was not served. These cross process boundaries, so they must pickle."""
+"""Why a request was not served. A link tells the kinds apart by their status."""
 
 
 class RequestError(Exception):

@@ -56,11 +56,8 @@ class CacheEvents:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """One of an ordered series. A router that sees a gap or a new incarnation needs a snapshot."""
+    """A link's first is a snapshot: its `events.stored` is all that the worker holds."""
 
     worker_id: str
-    incarnation: str
-    sequence: int
     events: CacheEvents
     load: Load
-    snapshot: bool = False  # `events.stored` is all that the worker holds as of `sequence`

@@ -1,1 +1,1 @@
-"""How messages travel between a router and a worker."""
+"""How messages travel to a worker: over a link between processes, or within one."""

@@ -29,7 +29,6 @@ class InProcessGenerator:
     """A `service.Generator` over one engine. Any number of event loops may use it at once."""
 
     def __init__(self, engine: Engine, stall_timeout_s: float = math.inf) -> None:
-        self.engine = engine
         self._loop = EngineLoop(engine, self._deliver)
         self._stall_timeout_s = stall_timeout_s
         self._streams: dict[str, OutputStream] = {}  # of the unfinished requests
@@ -48,15 +47,15 @@ class InProcessGenerator:
         self.close()
 
     def close(self) -> None:
-        """Fail the unfinished requests, and wait for the step in progress. Safe to call twice."""
+        """Fail the unfinished requests, and let go of the engine. Safe to call twice."""
         self._closed.set()
         self._watchdog.join()
         self._fail_all("The engine has been closed.")
-        if self._loop.healthy(self._stall_timeout_s):
-            self._loop.stop()
+        if self._loop.done.done() or self._loop.healthy(self._stall_timeout_s):
+            self._loop.stop()  # a stalled one would never return
 
     async def card(self) -> WorkerCard:
-        return self.engine.card
+        return self._loop.card
 
     async def generate(self, request: Request, timeout_s: float | None) -> OutputStream:
         # The engine gets an id of its own, so that callers' ids may repeat.

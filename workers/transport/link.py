@@ -1,66 +1,53 @@
 """The connection between one router and one worker.
 
-It carries all of their requests, so a whole step's outputs cost one write and one read. A message
-is a pickle, and so neither side reads one before the other has shown its half of a secret.
+It carries all of their requests, so a whole step's outputs cost one write and one read. A router
+connects only to a worker of its own version, and each side then shows its half of a secret.
 """
 
 import asyncio
-import pickle
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from hmac import compare_digest
-from typing import Any
+from typing import TypeVar
 
-from ..protocol.card import WorkerCard
-from ..protocol.events import Report, Stats
+from ..protocol import messages
 from ..protocol.hashing import CacheIdentity
-from ..protocol.outputs import Output
+from ..protocol.messages import Address, GeneratorAddress, Introduction
 from ..protocol.requests import Adapter, Media, Request, Stops
+from .codec import pack, unpack
+
+AddressT = TypeVar("AddressT", bound=Address)
 
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0
+SAME_VERSION = "install the same version of prefixserve on every node"
 _LENGTH_BYTES = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
-    """All that a router needs to use a worker. It travels through Ray, never over a link."""
-
-    worker_id: str
-    pid: int
-    node: str
-    host: str
-    port: int
-    card: WorkerCard
-    fingerprint: bytes
-    router_secret: bytes = field(repr=False)
-    worker_secret: bytes = field(repr=False)
+class Incompatible(RuntimeError):
+    """The two sides cannot work together."""
 
 
-@dataclass(slots=True)
-class Submit:
-    request: Request
-    moved: bool = False  # another worker had accepted it, so a full queue does not refuse it
+def version_mismatch(worker_id: str, worker_version: int, router_version: int) -> str:
+    return (
+        f"worker {worker_id} speaks protocol {worker_version}, but the router speaks protocol "
+        f"{router_version}; {SAME_VERSION}"
+    )
 
 
-@dataclass(slots=True)
-class Cancel:
-    request_id: str
+def introduce(address: Address) -> Introduction:
+    return messages.VERSION, address.worker_id, pack(address)
 
 
-class AskSnapshot:
-    pass
-
-
-@dataclass(slots=True)
-class Update:
-    """From the worker. A refusal is an output with an error, for a request never `accepted`."""
-
-    outputs: Sequence[Output] = ()
-    accepted: str | None = None
-    report: Report | None = None
-    stats: Stats | None = None
-    draining: bool = False
+def read_address(introduction: Introduction, kind: type[AddressT]) -> AddressT:
+    version, worker_id, packed = introduction
+    if version != messages.VERSION:
+        raise Incompatible(version_mismatch(worker_id, version, messages.VERSION))
+    address = unpack(packed, kind)
+    generates = isinstance(address, GeneratorAddress)
+    if generates and address.fingerprint != fingerprint(address.card.identity):
+        raise Incompatible(
+            f"worker {worker_id} hashes blocks differently from the router; {SAME_VERSION}"
+        )
+    return address
 
 
 def fingerprint(identity: CacheIdentity) -> bytes:
@@ -76,15 +63,15 @@ def fingerprint(identity: CacheIdentity) -> bytes:
     return identity.prompt_hashes(probe)[-1]
 
 
-def encode(message: Submit | Cancel | AskSnapshot | Update) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+def frame(message: object) -> bytes:
+    body = pack(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-async def receive(reader: asyncio.StreamReader) -> Any:
-    """The next message. A closed link raises EOFError or OSError."""
+async def read_frame(reader: asyncio.StreamReader) -> bytes:
+    """The next message, still packed. A closed link raises EOFError or OSError."""
     length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-    return pickle.loads(await reader.readexactly(length))
+    return await reader.readexactly(length)
 
 
 async def expect_secret(reader: asyncio.StreamReader, secret: bytes) -> None:

@@ -21,6 +21,10 @@ class SocketWriter:
         self._backlog = bytearray()
         self._closed = False
 
+    @property
+    def behind(self) -> bool:
+        return bool(self._backlog) and not self._closed
+
     def send(self, data: bytes) -> None:
         """Safe on any thread. A reader that has fallen too far behind is cut off."""
         with self._lock:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from prefixserve.configs.engine import LoraSettings
-from prefixserve.router.frontend.adapters import AdapterRegistry, LocalStore
+from prefixserve.router.frontend.adapter_table import LocalStore
+from prefixserve.router.frontend.adapters import AdapterRegistry
 from prefixserve.workers.transport.in_process import InProcessGenerator
 from support.adapters import peft_model, save_adapter
 from support.api_server import ApiServer, generating_model

@@ -1,12 +1,15 @@
 import asyncio
 import json
 import logging
+import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from prefixserve.router.dispatch.meter import OUTCOMES
-from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, TimedOut
+from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, RequestError, TimedOut
+from prefixserve.workers.protocol.requests import Sampling, Stops
 from support.fake_fleet import FakeFleet, answer, request, text_of, until
 
 pytestmark = pytest.mark.anyio
@@ -50,14 +53,40 @@ async def test_a_router_that_starts_late_learns_what_the_workers_hold():
         assert (await late.generate(request(prompt=range(220)), None)).worker_id == first.worker_id
 
 
-async def test_a_lost_report_is_made_good_by_a_snapshot():
+async def test_a_link_that_is_opened_again_starts_from_a_snapshot():
     async with FakeFleet(workers=1) as fleet:
         await fleet.finish(await fleet.router.generate(request(prompt=range(64)), None))
         await until(lambda: len(fleet.router.balancer.index) == 4)
-        fleet.engines["w0"].held = {b"only this"}
-        fleet.hosts["w0"]._sequence += 1
+        await fleet.kill("w0")
+        fleet.engines["w0"].held, fleet.engines["w0"].alive = {b"only this"}, True
         await until(lambda: fleet.router.balancer.index.match([b"only this"]) == {"w0": 1})
         assert len(fleet.router.balancer.index) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"salt": "\ud800", "stops": Stops(2, strings=("\udfff",))},
+        {"sampling": Sampling(seed=2**64, top_k=10**30, logit_bias={7: -math.inf})},
+    ],
+)
+async def test_what_messagepack_cannot_hold_reaches_the_worker_unchanged(fields):
+    asked = replace(request(), **fields)
+    async with FakeFleet(workers=1) as fleet:
+        await fleet.router.generate(asked, None)
+        assert fleet.engines["w0"].jobs["r/1"][0] == replace(asked, id="r/1")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "message"), [(object(), "could not be sent"), (5, r"request\.grammar")]
+)
+async def test_a_request_that_cannot_cross_the_link_fails_alone(grammar, message):
+    async with FakeFleet(workers=1) as fleet:
+        other = await fleet.router.generate(request("other"), None)
+        with pytest.raises(RequestError, match=message):
+            await fleet.router.generate(request(grammar=grammar), None)
+        assert (await fleet.finish(other)).deltas[0].token_ids == answer(request())
+        assert fleet.count("failovers_total") == 0 and fleet.is_idle()
 
 
 async def test_a_burst_of_unrelated_prompts_is_split_evenly():

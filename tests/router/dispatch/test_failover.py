@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from prefixserve.router.dispatch import dispatcher
+from prefixserve.router.dispatch import generators
 from prefixserve.workers.protocol.errors import RequestError, Unavailable
+from prefixserve.workers.protocol.messages import VERSION, Generate
 from prefixserve.workers.protocol.outputs import Output
 from prefixserve.workers.protocol.requests import Beams
 from prefixserve.workers.transport import link
@@ -52,7 +53,7 @@ async def test_a_worker_that_falls_silent_loses_its_requests():
         frozen = fleet.engines.pop(stream.worker_id)
         frozen.step(2)
         del fleet.addresses[stream.worker_id]
-        fleet.hosts[stream.worker_id]._pulse.cancel()
+        fleet.hosts[stream.worker_id]._heartbeat.cancel()
         assert (await fleet.finish(stream)).deltas[0].token_ids == answer(request())
 
 
@@ -85,7 +86,7 @@ async def test_a_request_that_kills_workers_is_stopped_after_three():
 
 
 async def test_requests_far_back_in_the_queue_are_not_blamed(monkeypatch):
-    monkeypatch.setattr(dispatcher, "SUSPECTS", 1)
+    monkeypatch.setattr(generators, "SUSPECTS", 1)
     async with FakeFleet(workers=1) as fleet:
         head, behind = [await fleet.router.generate(request(name), None) for name in "ab"]
         for _ in range(3):
@@ -151,11 +152,26 @@ async def test_a_router_does_not_start_with_a_worker_that_hashes_differently():
             await fleet.add_router()
 
 
+@pytest.mark.parametrize("version", [1, VERSION + 1])
+async def test_a_worker_of_another_version_is_refused_by_name(version, monkeypatch, caplog):
+    named = f"worker w1 speaks protocol {version}, but the router speaks protocol {VERSION};"
+    async with FakeFleet(workers=1) as fleet:
+        introduce, other = link.introduce, (version, "w1", b"any format")
+        monkeypatch.setattr(link, "introduce", lambda own: introduce(own) if own else other)
+        fleet.addresses["w1"] = None
+        await until(lambda: named in caplog.text)
+        assert (await fleet.finish(await fleet.router.generate(request(), None))).finished
+        assert caplog.text.count(named) == 1
+        del fleet.addresses["w0"]
+        with pytest.raises(RuntimeError, match=named):
+            await fleet.add_router()
+
+
 async def test_a_worker_reads_nothing_from_a_stranger():
     async with FakeFleet(workers=1) as fleet:
         address = fleet.addresses["w0"]
         reader, writer = await asyncio.open_connection(address.host, address.port)
-        writer.write(bytes(len(address.router_secret)) + link.encode(link.Submit(request())))
+        writer.write(bytes(len(address.router_secret)) + link.frame(Generate("r", request())))
         assert await reader.read() == b""
         writer.close()
         assert fleet.is_idle()

@@ -27,51 +27,27 @@ class Spy:
 
 def test_an_evicted_block_earns_no_credit():
     balancer = make_balancer({"w": "abc"})
-    assert not balancer.apply(report("w", 1, removed=blocks("abc")[1:]))
+    balancer.apply(report("w", removed=blocks("abc")[1:]))
     assert credit(balancer, "abc") == 1
 
 
-@pytest.mark.parametrize("news", [{"sequence": 2}, {"sequence": 0, "incarnation": "second"}])
-def test_a_lost_report_or_a_restart_voids_all_credit_until_a_snapshot(news):
-    balancer = make_balancer({"w": "abc"})
-    first = report("w", stored=blocks("x"), **news)
-    assert balancer.apply(first)
-    assert (credit(balancer, "abc"), credit(balancer, "x")) == (0, 1)
-    assert balancer.apply(replace(first, sequence=3))
-    held = report("w", 3, blocks("ab"), incarnation=first.incarnation, snapshot=True)
-    assert not balancer.apply(held)
-    assert (credit(balancer, "abc"), credit(balancer, "x")) == (2, 0)
-
-
-def test_a_new_router_asks_for_a_snapshot_and_serves_meanwhile():
+def test_a_worker_is_chosen_only_once_its_snapshot_has_come():
     balancer = make_balancer({})
     balancer.add_worker("w")
     assert balancer.book(demand("a")) is None
-    assert balancer.apply(report("w", 57))
+    balancer.apply(report("w"))
     assert balancer.book(demand("a")).worker_id == "w"
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_index_is_exact_whenever_no_snapshot_is_due(seed):
-    """Reports are lost and repeated, and snapshots come late. Credit is never too high."""
+@pytest.mark.parametrize("seed", range(5))
+def test_the_index_is_exact_after_every_report(seed):
     rng, names = Random(seed), [bytes([n]) for n in range(12)]
-    balancer, held, snapshots, exact = make_balancer({"w": ""}), set(), [], 0
-    for sequence in range(1, 200):
+    balancer, held = make_balancer({"w": ""}), set()
+    for _ in range(200):
         flipped = set(rng.sample(names, 3))
-        news = report("w", sequence, flipped - held, flipped & held)
+        balancer.apply(report("w", flipped - held, flipped & held))
         held ^= flipped
-        if rng.random() < 0.15:
-            continue
-        for _ in range(rng.choice([1, 1, 2])):
-            due = balancer.apply(news)
-        if due:
-            snapshots.append(report("w", sequence, held, snapshot=True))
-        if snapshots and rng.random() < 0.4:
-            due = balancer.apply(snapshots.pop(rng.randrange(len(snapshots))))
-        credited = {name for name in names if balancer.index.match([name])["w"]}
-        assert credited <= held if due else credited == held
-        exact += not due
-    assert exact > 5
+        assert {name for name in names if balancer.index.match([name])["w"]} == held
 
 
 def test_a_prompt_in_flight_counts_as_held_until_it_is_released():
@@ -91,11 +67,11 @@ def test_a_booking_counts_once_before_and_after_a_report_shows_it():
     booking = balancer.book(demand("ab"))
     both = 7000 + BLOCK + 100
     assert spy.look(balancer).prefill_tokens == both
-    balancer.apply(report("w", 1, load=queue(7000)))
+    balancer.apply(report("w", load=queue(7000)))
     assert spy.look(balancer).prefill_tokens == both
-    balancer.apply(report("w", 2, load=queue(both, prefilling=frozenset({booking.demand.id}))))
+    balancer.apply(report("w", load=queue(both, prefilling=frozenset({booking.demand.id}))))
     assert spy.look(balancer).prefill_tokens == both
-    balancer.apply(report("w", 3))
+    balancer.apply(report("w"))
     assert spy.look(balancer) == IDLE
 
 
@@ -107,11 +83,11 @@ def test_a_booking_that_no_report_showed_leaves_no_load(ending):
     assert spy.look(balancer) == IDLE
 
 
-def test_a_removed_worker_leaves_nothing_and_its_late_news_is_harmless():
+def test_a_removed_worker_leaves_nothing_and_its_late_report_is_harmless():
     balancer = make_balancer({"w": "abc"})
     booking = balancer.book(demand("xyz"))
     balancer.remove_worker("w")
-    assert not balancer.apply(report("w", 1, blocks("q")))
+    balancer.apply(report("w", blocks("q")))
     assert balancer.book(demand("a"), ["w"]) is None
     balancer.add_worker("w")
     balancer.first_token(booking)
@@ -141,6 +117,6 @@ def test_the_prediction_follows_the_cache_identity(change, cached_blocks):
     extras = {"adapter": Adapter("lora", b"first", ""), "media": (Media(b"cat", BLOCK, 8),)}
     request = Request("id", [7] * (3 * BLOCK), Stops(5), **extras)
     balancer = make_balancer({"w": ""})
-    balancer.apply(report("w", 1, identity.prompt_hashes(request)))
+    balancer.apply(report("w", identity.prompt_hashes(request)))
     booking = balancer.book(Demand.of(replace(request, **change), identity))
     assert booking.cached_tokens == cached_blocks * BLOCK

@@ -5,7 +5,7 @@ from prefixserve.router.routing.index import PrefixIndex
 from support.routing import blocks
 
 texts = st.text("ab", max_size=4)
-actions = st.sampled_from(["store", "evict", "evict_all", "promise", "withdraw", "restart"])
+actions = st.sampled_from(["store", "evict", "promise", "withdraw", "restart"])
 
 
 @given(st.lists(st.tuples(actions, st.sampled_from("xyz"), texts), max_size=40))
@@ -23,9 +23,6 @@ def test_matches_and_memory_equal_those_of_plain_sets(history):
         elif action == "evict":
             index.evict(worker, hashes[-1:])
             stored[worker].difference_update(hashes[-1:])
-        elif action == "evict_all":
-            index.evict_all(worker)
-            stored[worker].clear()
         elif action == "promise":
             index.promise(worker, hashes)
             promised[worker].append(hashes)

@@ -1,0 +1,80 @@
+"""What a link carries, and the address at which a router finds it.
+
+Fields travel by name. A side that ignored one could answer wrongly, so any change to a message,
+or to a class inside one, takes a new `VERSION`, and only equal versions connect.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from .card import WorkerCard
+from .encoding import EmbedRequest, Encoded, EncoderStatus, RerankRequest
+from .errors import RequestError
+from .events import Report, Stats
+from .outputs import Output
+from .requests import Request
+
+VERSION = 2
+
+Introduction = tuple[int, str, bytes]
+"""A worker's version, id and packed address. It travels through Ray, in every version's shape."""
+
+
+@dataclass(frozen=True)
+class Address:
+    worker_id: str
+    pid: int
+    node: str
+    host: str
+    port: int
+    router_secret: bytes = field(repr=False)
+    worker_secret: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class GeneratorAddress(Address):
+    card: WorkerCard
+    fingerprint: bytes  # of the way in which it hashes blocks
+
+
+class Command(Struct, tag=True):
+    """From a router, about one request."""
+
+    request_id: str
+
+
+class Generate(Command):
+    request: Request
+    moved: bool = False  # another worker had accepted it, so a full queue does not refuse it
+
+
+class Embed(Command):
+    request: EmbedRequest
+
+
+class Rerank(Command):
+    request: RerankRequest
+
+
+class Cancel(Command):
+    pass
+
+
+class GeneratorUpdate(Struct, omit_defaults=True):
+    """A refusal is an output with an error, for a request never `accepted`."""
+
+    outputs: Sequence[Output] = ()
+    accepted: str | None = None
+    report: Report | None = None  # comes with the two fields below
+    stats: Stats | None = None
+    draining: bool = False
+
+
+class EncoderUpdate(Struct, omit_defaults=True):
+    status: EncoderStatus
+    draining: bool = False
+    request_id: str | None = None  # comes with one of the two fields below
+    answer: Encoded | None = None
+    error: RequestError | None = None

@@ -1,0 +1,123 @@
+"""Offers one engine loop to the routers."""
+
+import asyncio
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+
+from ..engine.loop import EngineLoop
+from ..protocol.card import WorkerCard
+from ..protocol.errors import Overloaded, RequestError
+from ..protocol.events import Report
+from ..protocol.messages import Cancel, Generate, GeneratorAddress, GeneratorUpdate
+from ..protocol.outputs import Output
+from ..protocol.requests import Request
+from . import link
+from .host import Host
+from .preparation import prepare
+from .socket_writer import SocketWriter
+
+DECODING_REPORT_S = 0.1
+
+
+class GeneratorHost(Host):
+    """Requests arrive on the event loop. Outputs leave straight from the engine thread."""
+
+    commands = Generate | Cancel
+
+    def __init__(
+        self,
+        worker_id: str,
+        card: WorkerCard,
+        make_loop: Callable[..., EngineLoop],
+        max_requests: int,
+        stall_timeout_s: float,
+    ) -> None:
+        super().__init__(worker_id)
+        self._card = card
+        self._loop = make_loop(self._deliver)
+        self._max_requests = max_requests
+        self._stall_timeout_s = stall_timeout_s
+        self._lock = threading.Lock()  # cache events must leave in the order in which they came
+        self._admitting = self._prefilling = False
+
+    @property
+    def healthy(self) -> bool:
+        return self._loop.healthy(self._stall_timeout_s)
+
+    async def start(self, host: str, node: str) -> GeneratorAddress:
+        self._loop.start()
+        address = await super().start(host, node)
+        fingerprint = link.fingerprint(self._card.identity)
+        return GeneratorAddress(**asdict(address), card=self._card, fingerprint=fingerprint)
+
+    async def stop(self, grace_s: float) -> None:
+        await super().stop(grace_s)
+        if self.healthy:
+            await asyncio.to_thread(self._loop.stop)
+
+    def _admit(self, router: SocketWriter, command: Generate) -> None:
+        if command.moved or self.requests < self._max_requests:
+            self._owners[command.request_id] = router
+            self._spawn(self._submit(router, command.request))
+        else:
+            self._refuse(router, command.request_id, Overloaded("The worker's queue is full."))
+
+    async def _submit(self, router: SocketWriter, request: Request) -> None:
+        try:
+            search = await prepare(self._loop, request)
+        except RequestError as error:
+            self._refuse(router, request.id, error)
+            return
+        if request.id in self._owners:  # it may have been cancelled meanwhile
+            router.send(link.frame(GeneratorUpdate(accepted=request.id)))
+            self._loop.submit(search)
+            self._admitting = True
+
+    def _refuse(self, router: SocketWriter, request_id: str, error: RequestError) -> None:
+        self._owners.pop(request_id, None)
+        router.send(link.frame(GeneratorUpdate([Output(request_id, finished=True, error=error)])))
+
+    def _cancel(self, request_id: str) -> None:
+        self._loop.cancel(request_id)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        by_router: dict[SocketWriter, list[Output]] = defaultdict(list)
+        changed, self._admitting = self._admitting or not outputs, False
+        for output in outputs:
+            if router := self._owners.get(output.request_id):
+                by_router[router].append(output)
+                if output.finished:
+                    self._owners.pop(output.request_id, None)
+                    changed = True
+        # A report travels with a last token, so the next turn of a chat finds this one's blocks.
+        if changed or self._prefilling or time.monotonic() - self._reported_at > DECODING_REPORT_S:
+            with self._lock:
+                self._broadcast(by_router)
+        else:
+            for router, own in by_router.items():
+                router.send(link.frame(GeneratorUpdate(own)))
+
+    def _report(self) -> None:
+        with self._lock:
+            self._broadcast({})
+
+    def _join(self, router: SocketWriter) -> None:
+        with self._lock:
+            load = self._broadcast({}).load  # the snapshot is as of this report
+            snapshot = Report(self.worker_id, self._loop.snapshot(), load)
+            router.send(link.frame(self._update(snapshot, [])))
+            self._routers.add(router)
+
+    def _broadcast(self, outputs: Mapping[SocketWriter, list[Output]]) -> Report:
+        """Send every router its outputs and the next report. Call with the lock held."""
+        report = Report(self.worker_id, *self._loop.drain())
+        self._reported_at, self._prefilling = time.monotonic(), report.load.prefill_tokens > 0
+        for router in tuple(self._routers):
+            router.send(link.frame(self._update(report, outputs.get(router, []))))
+        return report
+
+    def _update(self, report: Report, outputs: list[Output]) -> GeneratorUpdate:
+        return GeneratorUpdate(outputs, None, report, self._loop.stats, self._draining)
