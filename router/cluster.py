@@ -1,16 +1,16 @@
 """All that the project asks of Ray Serve beyond its stable interface."""
 
 import asyncio
+import re
 from hashlib import sha256
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayTaskError
 from ray.experimental import internal_kv
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
-from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
@@ -54,8 +54,9 @@ async def introductions(handle: DeploymentHandle) -> list[Introduction]:
     for answer in await _broadcast(handle, "introduce"):
         if not isinstance(answer, BaseException):
             found.append(answer)
-        elif isinstance(answer, RayTaskError) and "that does not exist" in str(answer.cause):
-            found.append((1, f"{handle.deployment_name} (pid {answer.pid} on {answer.ip})", b""))
+        elif isinstance(answer, RayServeException) and "that does not exist" in str(answer):
+            process = re.findall(r"\b(?:pid|ip)=[\w.:]+", str(answer))  # only the text has them
+            found.append((1, " ".join([handle.deployment_name, *process[:2]]), b""))
     return found
 
 

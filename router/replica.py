@@ -19,6 +19,7 @@ from ..workers.gc_tuning import calm_collector
 from ..workers.protocol.messages import Introduction
 from . import cluster
 from .api.listener import Listener
+from .dispatch.dispatcher import Dispatcher
 from .dispatch.encoder_meter import EncoderInstruments
 from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
@@ -48,7 +49,7 @@ class RouterReplica:
         self._refusals = _refusal_counter(self._registry)
         instruments = Instruments(self._registry)
         self._generators = [
-            self._dispatcher(model, handle, instruments)
+            self._generator(model, handle, instruments)
             for model, handle in zip(settings.models, workers, strict=True)
         ]
         encoder_instruments = EncoderInstruments(self._registry)
@@ -63,7 +64,7 @@ class RouterReplica:
         ]
         generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
-        await asyncio.gather(*(each.fleet.start() for each in (*self._generators, *self._encoders)))
+        await asyncio.gather(*(each.fleet.start() for each in self._dispatchers()))
         self._api = self._build_api(generating)
         calm_collector()
         if settings.log_requests:
@@ -79,7 +80,7 @@ class RouterReplica:
     async def __del__(self) -> None:
         if self._listener:
             await self._listener.stop()
-        for dispatcher in (*self._generators, *self._encoders):
+        for dispatcher in self._dispatchers():
             dispatcher.fleet.stop()
 
     async def ready(self) -> bool:
@@ -105,7 +106,10 @@ class RouterReplica:
     def refused(self, status: int) -> None:
         self._refusals.labels(status).inc()
 
-    def _dispatcher(
+    def _dispatchers(self) -> list[Dispatcher]:
+        return [*self._generators, *self._encoders]
+
+    def _generator(
         self, model: ModelSettings, handle: DeploymentHandle, instruments: Instruments
     ) -> GeneratorDispatcher:
         balancer = Balancer(POLICIES[self._settings.routing.policy], model.block_size)
