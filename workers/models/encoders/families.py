@@ -12,6 +12,12 @@ FAMILIES: dict[str, type[Encoder]] = {
 }
 
 
+def is_encoder(checkpoint: Checkpoint) -> bool:
+    """Whether it is meant to embed or rerank, and not to generate."""
+    listed = checkpoint.raw_config.get("model_type") in FAMILIES
+    return listed or (checkpoint.folder / "modules.json").is_file()
+
+
 def family_of(checkpoint: Checkpoint) -> type[Encoder]:
     require(checkpoint, "model_type", None, list(FAMILIES))
     family = FAMILIES[checkpoint.raw_config["model_type"]]

@@ -1,0 +1,78 @@
+"""Runs a call's items on an event loop of their own, so that a notebook's loop is no obstacle."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from threading import Thread
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from ...workers.protocol.errors import InvalidRequest, RequestError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Progress = bool | Callable[..., tqdm]
+
+
+class BatchRunner:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = Thread(target=self._loop.run_forever, name="llm", daemon=True)
+        self._thread.start()
+
+    def map(
+        self,
+        work: Callable[[Item], Awaitable[Result]],
+        items: Sequence[Item],
+        lanes: int,
+        progress: Progress = False,
+    ) -> list[Result]:
+        """In order, `lanes` at a time. A failure or Ctrl-C cancels the rest."""
+        make_bar = progress if callable(progress) else tqdm
+        with make_bar(total=len(items), desc="Processed prompts", disable=not progress) as bar:
+            return self._run(_map(work, items, lanes, bar))
+
+    def close(self) -> None:
+        self._run(_cancel_others())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+
+async def _map(
+    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item], lanes: int, bar: tqdm
+) -> list[Result]:
+    results: dict[int, Result] = {}
+    unstarted = enumerate(items)
+
+    async def lane() -> None:
+        for at, item in unstarted:
+            try:
+                results[at] = await work(item)
+            except RequestError as error:
+                kind = ValueError if isinstance(error, InvalidRequest) else RuntimeError
+                raise kind(f"Item {at}: {error}" if len(items) > 1 else str(error)) from None
+            bar.update()
+
+    tasks = [asyncio.create_task(lane()) for _ in range(min(lanes, len(items)))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return [results[at] for at in range(len(items))]
+
+
+async def _cancel_others() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+    await asyncio.get_running_loop().shutdown_default_executor()

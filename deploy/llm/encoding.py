@@ -1,0 +1,51 @@
+"""An embedding or reranking model in this process."""
+
+from typing import Any
+
+import numpy as np
+
+from ...configs.api import Limits
+from ...configs.encoder import EncoderSettings
+from ...router.frontend.encoders import Embedder, Reranker
+from ...workers.embedding.worker import EncoderWorker
+from ...workers.protocol.encoding import Encoded
+from ...workers.protocol.errors import InvalidRequest
+from ...workers.transport.in_process import InProcessEncoder
+from .inputs import content_of
+from .params import PoolingParams
+
+_LIMITS = Limits()
+
+
+class LocalEncoder:
+    """Each input is a request of its own: the worker packs those that wait into its passes."""
+
+    def __init__(self, settings: EncoderSettings) -> None:
+        self.settings = settings
+        unbounded = settings.model_copy(update={"max_waiting_tokens": 2**62})
+        self._worker = InProcessEncoder(EncoderWorker(unbounded))
+        self.reranks = self._worker.reranks
+
+    def close(self) -> None:
+        self._worker.close()
+
+    async def embed(self, prompt: Any, params: PoolingParams) -> Encoded:
+        inputs: Any = [content_of(prompt)]
+        return await Embedder(self.settings.name, self._worker.encode).embed(
+            inputs, _LIMITS, params.truncate_prompt_tokens, params.dimensions
+        )
+
+    async def score(self, pair: tuple[Any, Any], params: PoolingParams) -> tuple[float, list[int]]:
+        """With the ids that were fed. An embedding model gives the cosine of the two vectors."""
+        if not self.reranks:
+            first, second = [await self.embed(each, params) for each in pair]
+            x, y = first.rows[0].astype(float), second.rows[0].astype(float)
+            cosine = x @ y / (np.linalg.norm(x) * np.linalg.norm(y))
+            return float(cosine), [*first.token_ids[0], *second.token_ids[0]]
+        query, document = map(content_of, pair)
+        if not (isinstance(query, str) and isinstance(document, str)):
+            raise InvalidRequest("A reranker scores texts, not token ids.")
+        scored = await Reranker(self.settings.name, self._worker.encode).rerank(
+            query, [document], _LIMITS, params.truncate_prompt_tokens
+        )
+        return float(scored.rows[0, 0]), list(scored.token_ids[0])

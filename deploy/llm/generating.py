@@ -1,0 +1,83 @@
+"""A generating model in this process: its front end, straight on its engine."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from ...configs.settings import ModelSettings
+from ...router.frontend.conversation import Conversation
+from ...router.frontend.generation import Generation
+from ...router.frontend.model import GeneratingModel
+from ...router.frontend.options import Caller, Options
+from ...router.frontend.validation import validated
+from ...workers.assembly import build_engine
+from ...workers.protocol.requests import Adapter
+from ...workers.readers.peft import AdapterError, AdapterFiles
+from ...workers.transport.in_process import InProcessGenerator
+from .inputs import content_of, salt_of
+from .params import LoRARequest
+
+# From a model's front end, a prompt and the fields of its options.
+Starter = Callable[[GeneratingModel, Any, dict[str, Any]], Awaitable[Generation]]
+
+_OPTION_NAMES = {"top_logprobs": "logprobs"}
+
+
+class LocalModel:
+    def __init__(self, settings: ModelSettings, seed: int | None, shares_cache: bool) -> None:
+        self.settings = settings
+        self._seeds = None if seed is None else Random(seed)
+        self._shares_cache = shares_cache
+        engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1.0)
+        self.vocabulary = engine.card.vocabulary
+        self.generator = InProcessGenerator(engine)
+        try:
+            self.front = GeneratingModel(settings, self.generator)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.generator.close()
+
+    def own_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """What the keywords of `LLM` add to one prompt's options."""
+        if self._seeds and fields.get("seed") is None:
+            fields = fields | {"seed": self._seeds.getrandbits(63)}
+        return fields if self._shares_cache else fields | {"cache_salt": secrets.token_hex()}
+
+    def fronts(self, wanted: Iterable[LoRARequest | None]) -> dict[Any, GeneratingModel]:
+        """Reads each adapter's files once, so that a call sees them as they are now."""
+        return {
+            each: self.front.under(self._adapter(each)) if each else self.front
+            for each in set(wanted)
+        }
+
+    def _adapter(self, request: LoRARequest) -> Adapter:
+        name, lora = request.lora_name, self.settings.lora
+        if not lora.enabled:
+            raise ValueError(f"the adapter {name!r} needs LLM(..., enable_lora=True)")
+        if not (path := request.lora_path or lora.adapters.get(name)):
+            raise ValueError(f"the adapter {name!r} has no lora_path, and is not in lora.adapters")
+        folder = Path(path).expanduser().resolve()
+        try:
+            return Adapter(name, AdapterFiles.read(folder).digest(), str(folder))
+        except AdapterError as error:
+            raise ValueError(f"the adapter {name!r} in {path} {error}") from None
+
+
+async def start_completion(
+    front: GeneratingModel, prompt: Any, fields: dict[str, Any]
+) -> Generation:
+    content = content_of(prompt)
+    options = validated(Options, salt_of(prompt) | fields)
+    return await front.complete([content], options, Caller(names=_OPTION_NAMES))
+
+
+async def start_chat(
+    front: GeneratingModel, conversation: dict[str, Any], fields: dict[str, Any]
+) -> Generation:
+    checked = validated(Conversation, conversation), validated(Options, fields)
+    return await front.chat(*checked, Caller(names=_OPTION_NAMES))

@@ -1,0 +1,98 @@
+"""From vLLM's prompts, messages and parameters to the front end's."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from numbers import Integral
+from typing import Any, TypeVar
+
+from ...router.frontend.checks import shown
+from ...workers.protocol.errors import InvalidRequest
+from .params import PromptType, SamplingParams, StructuredOutputsParams
+
+Item = TypeVar("Item")
+
+_OF_RESULTS = {
+    "detokenize",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+}
+_TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
+
+
+def as_prompts(prompts: PromptType | Sequence[PromptType]) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
+
+
+def for_each(name: str, given: Item | Sequence[Item], count: int) -> list[Item]:
+    """One value for all prompts, or one for each."""
+    if not isinstance(given, list | tuple):
+        return [given] * count  # type: ignore[list-item]
+    if len(given) != count:
+        raise ValueError(f"{name} has {len(given)} items, but there are {count} prompts")
+    return list(given)
+
+
+def content_of(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        if unknown := sorted({*prompt} - {"prompt", "prompt_token_ids", "cache_salt", "type"}):
+            raise InvalidRequest(
+                f"A prompt has the key {unknown[0]!r}; it takes prompt or prompt_token_ids, and "
+                "cache_salt. For images, use chat."
+            )
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if isinstance(prompt, str):
+        return str(prompt)
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, list | tuple) or not all(isinstance(id, Integral) for id in ids):
+        raise InvalidRequest(f"A prompt is {shown(repr(prompt))}; give a text or token ids.")
+    return [int(id) for id in ids]
+
+
+def salt_of(prompt: Any) -> dict[str, Any]:
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    return {} if salt is None else {"cache_salt": salt}
+
+
+def with_image_urls(message: Any) -> Any:
+    """vLLM also takes a PIL image as a part."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list):
+        return message
+    return {**message, "content": [_as_url_part(part) for part in message["content"]]}
+
+
+def _as_url_part(part: Any) -> Any:
+    if not isinstance(part, Mapping) or "image_pil" not in part:
+        return part
+    file = BytesIO()
+    part["image_pil"].convert("RGBA").save(file, "PNG", compress_level=1)
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, Any]:
+    if params is None:
+        return {}
+    names = (params.model_fields_set | {"max_tokens"}) - _OF_RESULTS - _TRANSLATED
+    fields = {name: getattr(params, name) for name in names}
+    counts = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
+    if counts:
+        fields |= {"logprobs": True, "top_logprobs": vocabulary if -1 in counts else max(counts)}
+    if params.prompt_logprobs is not None:
+        fields["echo"] = True
+    if params.structured_outputs:
+        fields |= _answer_format(params.structured_outputs)
+    return fields
+
+
+def _answer_format(wanted: StructuredOutputsParams) -> dict[str, Any]:
+    if wanted.json_schema is not None:
+        schema = {"schema": wanted.json_schema}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+    if wanted.json_object:
+        return {"response_format": {"type": "json_object"}}
+    return {"structured_outputs": wanted.model_dump(include={"regex", "choice", "grammar"})}

@@ -1,0 +1,85 @@
+"""What the methods of `LLM` return."""
+
+from dataclasses import dataclass
+
+from .params import LoRARequest
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # from 1; None for a token that is not among the alternatives
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: int | str | None  # the request's own stop that ended it
+    lora_request: LoRARequest | None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    lora_request: LoRARequest | None
+    finished: bool = True
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's too, as in `text`
+    text: str
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    finish_reason: str | None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True

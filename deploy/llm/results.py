@@ -1,0 +1,93 @@
+"""From the front end's choices to vLLM's result objects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...router.frontend.events import Choice
+from ...router.frontend.tokenizer import Tokenizer
+from ...workers.protocol.outputs import TokenLogprobs
+from .outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+from .params import LoRARequest, SamplingParams
+
+
+@dataclass(frozen=True)
+class ResultWriter:
+    tokenizer: Tokenizer
+    end_token_ids: frozenset[int]
+    params: SamplingParams
+    lora_request: LoRARequest | None
+
+    def request(self, request_id: str, choices: list[Choice]) -> RequestOutput:
+        prompt, scored = choices[0].prompt, None
+        ids = list(prompt.token_ids)
+        if (count := self.params.prompt_logprobs) is not None:
+            scored = [None, *self._logprobs(ids[1:], prompt.logprobs, count)]
+        outputs = [self._completion(choice) for choice in choices]
+        return RequestOutput(
+            request_id, None, ids, scored, outputs, prompt.cached_tokens, self.lora_request
+        )
+
+    def beam(self, choice: Choice) -> BeamSearchSequence:
+        tokens = [*choice.prompt.token_ids, *choice.token_ids]
+        return BeamSearchSequence(
+            tokens=tokens,
+            text=self.tokenizer.decode(tokens),
+            logprobs=self._logprobs(choice.token_ids, choice.logprobs, 0),
+            cum_logprob=_total(choice),
+            finish_reason=choice.finish_reason,
+        )
+
+    def _completion(self, choice: Choice) -> CompletionOutput:
+        count, ids, stop = self.params.logprobs, choice.token_ids, self._stop_reason(choice)
+        return CompletionOutput(
+            index=choice.index,
+            text=self._text(choice, stop) if self.params.detokenize else "",
+            token_ids=ids,
+            cumulative_logprob=None if count is None else _total(choice),
+            logprobs=None if count is None else self._logprobs(ids, choice.logprobs, count),
+            finish_reason=choice.finish_reason,
+            stop_reason=stop,
+            lora_request=self.lora_request,
+        )
+
+    def _stop_reason(self, choice: Choice) -> int | str | None:
+        params, ids = self.params, choice.token_ids
+        if choice.finish_reason != "stop" or ids[-1] in self.end_token_ids:
+            return None
+        if ids[-1] in (params.stop_token_ids or ()):
+            return ids[-1]
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
+        # Decoding may drop the answer's leading space, and so shift what follows by one.
+        rest = self.tokenizer.decode(ids)[max(0, len(choice.text) - 1) :] if stops else ""
+        return min((stop for stop in stops if stop in rest), key=rest.find, default=None)
+
+    def _text(self, choice: Choice, stop: int | str | None) -> str:
+        text, ids = choice.text, choice.token_ids
+        if not self.params.skip_special_tokens:
+            ends = bool(ids) and (ids[-1] == stop or ids[-1] in self.end_token_ids)
+            shown = ids[:-1] if ends and choice.finish_reason == "stop" else ids
+            if not self.tokenizer.special_ids.isdisjoint(shown):
+                text = self.tokenizer.decode(shown)
+                text = text[: text.rfind(stop)] if isinstance(stop, str) else text
+        if self.params.include_stop_str_in_output and stop is not None:
+            text += stop if isinstance(stop, str) else self._piece(stop)
+        return text
+
+    def _logprobs(
+        self, ids: Sequence[int], entries: list[TokenLogprobs] | None, count: int
+    ) -> list[dict[int, Logprob]]:
+        rows = []
+        for token, entry in zip(ids, entries or (), strict=True):
+            row = {token: Logprob(entry.logprob, None, self._piece(token))}
+            for rank, (other, logprob) in enumerate(entry.top, 1):
+                if rank <= count or count == -1 or other == token:
+                    row[other] = Logprob(logprob, rank, self._piece(other))
+            rows.append(row)
+        return rows
+
+    def _piece(self, token: int) -> str:
+        return self.tokenizer.token_bytes(token).decode(errors="replace")
+
+
+def _total(choice: Choice) -> float:
+    return sum(entry.logprob for entry in choice.logprobs or ())
