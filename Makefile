@@ -9,7 +9,7 @@ COMMA := ,
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
 TEST_MODELS := cross-encoder/ms-marco-MiniLM-L6-v2 HuggingFaceTB/SmolVLM-256M-Instruct
 
-.PHONY: install models serve test test-gpu bench bench-gpu gpu-kit lint typecheck links
+.PHONY: install models serve test test-quick test-gpu bench bench-gpu gpu-kit lint typecheck links
 
 install: .venv/installed
 
@@ -34,6 +34,12 @@ serve: install
 
 test: .venv/installed-dev models
 	HF_HUB_OFFLINE=1 $(BIN)/pytest $(ARGS)
+
+# No Ray, real weights or CUDA.
+QUICK := $(addprefix tests/,router/routing router/frontend workers/engine workers/protocol) \
+	$(addprefix tests/,workers/test_equality.py deploy/test_config.py deploy/llm/test_generating.py)
+test-quick: .venv/installed-dev
+	HF_HUB_OFFLINE=1 $(BIN)/pytest $(QUICK) $(ARGS)
 
 # docs/performance.md says how to get LLAMA, GGUF and SPEC_BENCH.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

@@ -6,7 +6,7 @@ from io import BytesIO
 from numbers import Integral
 from typing import Any, TypeVar
 
-from ...router.frontend.checks import shown
+from ...router.frontend.validation import shown
 from ...workers.protocol.errors import InvalidRequest
 from .params import PromptType, SamplingParams, StructuredOutputsParams
 
