@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import instruction_sets, load_library
-from .launcher import Argument, Launcher
+from .launcher import Launcher
 from .memory import Arena
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
@@ -56,7 +57,7 @@ class CpuKernels(Kernels):
         if bias is not None:
             bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
         matrix = Matrix(data, bias, outputs, inputs)
-        self._launch("pack", weight.to(self.weight_dtype).contiguous(), *_matrix(matrix))
+        self._launch("pack", weight.to(self.weight_dtype).contiguous(), *of_matrix(matrix))
         return matrix
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
@@ -69,21 +70,21 @@ class CpuKernels(Kernels):
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         self._launch(
-            "embed", _ints(tokens), len(tokens), *_matrix(table), float(scale), *_rows(out)
+            "embed", ints(tokens), len(tokens), *of_matrix(table), float(scale), *rows(out)
         )
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         assert out.shape == (x.shape[0], matrix.outputs) and x.shape[1] == matrix.inputs
-        self._launch("linear", *_rows(x), x.shape[0], *_matrix(matrix), *_rows(out))
+        self._launch("linear", *rows(x), x.shape[0], *of_matrix(matrix), *rows(out))
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
-        adapters = (*_bank(bank.down), *_bank(bank.up), _ints(bank.ranks), _ints(slots))
-        self._launch("add_lora", *_rows(x), *x.shape, *adapters, *_rows(out), out.shape[1])
+        adapters = (*of_bank(bank.down), *of_bank(bank.up), ints(bank.ranks), ints(slots))
+        self._launch("add_lora", *rows(x), *x.shape, *adapters, *rows(out), out.shape[1])
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
     ) -> None:
-        tensors = (*_rows(x), *_rows(residual), *_rows(out))
+        tensors = (*rows(x), *rows(residual), *rows(out))
         self._launch("rms_norm", *tensors, *x.shape, weight, float(eps))
 
     def layer_norm(
@@ -95,11 +96,11 @@ class CpuKernels(Kernels):
         out: Tensor,
         residual: Tensor | None = None,
     ) -> None:
-        tensors = (*_rows(x), *_rows(residual), *_rows(out))
+        tensors = (*rows(x), *rows(residual), *rows(out))
         self._launch("layer_norm", *tensors, *x.shape, weight, bias, float(eps))
 
     def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
-        tensors = (*_rows(x), *_rows(up), *_rows(out))
+        tensors = (*rows(x), *rows(up), *rows(out))
         self._launch("activate", *tensors, *x.shape, get_args(Activation).index(kind))
 
     def rotate_and_store(
@@ -112,29 +113,29 @@ class CpuKernels(Kernels):
         pages: Pages,
         norms: HeadNorms | None = None,
     ) -> None:
-        tokens = (*_rows(qkv), qkv.shape[0], _ints(positions), _ints(pages.slots))
+        tokens = (*rows(qkv), qkv.shape[0], ints(positions), ints(pages.slots))
         scales = (norms.query, norms.key, float(norms.eps)) if norms else (None, None, 0.0)
-        store = _cache(cache, pages, heads)
-        self._launch("rotate_and_store", *tokens, *_rows(rotary), *scales, *store)
+        store = of_cache(cache, pages, heads)
+        self._launch("rotate_and_store", *tokens, *rows(rotary), *scales, *store)
 
     def paged_attention(
         self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
     ) -> None:
-        tensors = (*_rows(queries), *_rows(out), *_cache(cache, pages, heads))
-        spans = map(_ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
+        tensors = (*rows(queries), *rows(out), *of_cache(cache, pages, heads))
+        spans = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
         options = (pages.lengths.shape[0], pages.window, float(scale))
         self._launch("paged_attention", *tensors, *spans, *options)
 
     def segment_attention(
         self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
     ) -> None:
-        tensors = (*_rows(qkv), *_rows(out), *_heads(heads))
-        self._launch("segment_attention", *tensors, _ints(starts), len(starts) - 1, float(scale))
+        tensors = (*rows(qkv), *rows(out), *of_heads(heads))
+        self._launch("segment_attention", *tensors, ints(starts), len(starts) - 1, float(scale))
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
         layer_bytes, block_bytes = (step * cache.itemsize for step in cache.stride()[:2])
         blocks = (cache, len(cache), layer_bytes, block_bytes)
-        self._launch("copy_blocks", *blocks, _ints(pairs), len(pairs))
+        self._launch("copy_blocks", *blocks, ints(pairs), len(pairs))
 
     def sample(
         self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
@@ -142,37 +143,9 @@ class CpuKernels(Kernels):
         rules = [getattr(draws, name) for name in _DRAW_FIELDS]
         options = (draws.starts.shape[0] - 1, int(strategy), window)
         results = (out.tokens, out.counts, out.reasons, out.tokens.shape[0])
-        self._launch("sample", *_rows(logits), logits.shape[1], *rules, *options, *results)
+        self._launch("sample", *rows(logits), logits.shape[1], *rules, *options, *results)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
-        asked = (*_rows(logits), *logits.shape, _ints(tokens), _ints(counts))
+        asked = (*rows(logits), *logits.shape, ints(tokens), ints(counts))
         top_tokens = (out.top_tokens, out.top_tokens.stride(0))
-        self._launch("logprobs", *asked, out.chosen, *top_tokens, *_rows(out.top_values))
-
-
-def _rows(x: Tensor | None) -> tuple[Argument, Argument]:
-    if x is None:
-        return None, 0
-    assert x.dtype == torch.float32, f"activations are float32, not {x.dtype}"
-    return x, x.stride(0)
-
-
-def _ints(x: Tensor) -> Tensor:
-    assert x.dtype == torch.int32 and x.is_contiguous(), "indices are contiguous int32"
-    return x
-
-
-def _matrix(matrix: Matrix) -> tuple[Argument, ...]:
-    return matrix.data, matrix.bias, matrix.outputs, matrix.inputs
-
-
-def _bank(side: Tensor) -> tuple[Argument, ...]:
-    return side, side.stride(0), side.stride(1)
-
-
-def _cache(cache: Tensor, pages: Pages, heads: Heads) -> tuple[Argument, ...]:
-    return cache, cache.stride(0), pages.block_size, *_heads(heads)
-
-
-def _heads(heads: Heads) -> tuple[int, int, int]:
-    return heads.queries, heads.kv, heads.size
+        self._launch("logprobs", *asked, out.chosen, *top_tokens, *rows(out.top_values))

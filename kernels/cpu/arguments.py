@@ -1,0 +1,35 @@
+"""Tensors as the fields of the structs in `csrc/`."""
+
+import torch
+from torch import Tensor
+
+from ..interface import Heads, Matrix, Pages
+from .launcher import Argument
+
+
+def rows(x: Tensor | None) -> tuple[Argument, Argument]:
+    if x is None:
+        return None, 0
+    assert x.dtype == torch.float32, f"activations are float32, not {x.dtype}"
+    return x, x.stride(0)
+
+
+def ints(x: Tensor) -> Tensor:
+    assert x.dtype == torch.int32 and x.is_contiguous(), "indices are contiguous int32"
+    return x
+
+
+def of_matrix(matrix: Matrix) -> tuple[Argument, ...]:
+    return matrix.data, matrix.bias, matrix.outputs, matrix.inputs
+
+
+def of_bank(side: Tensor) -> tuple[Argument, ...]:
+    return side, side.stride(0), side.stride(1)
+
+
+def of_cache(cache: Tensor, pages: Pages, heads: Heads) -> tuple[Argument, ...]:
+    return cache, cache.stride(0), pages.block_size, *of_heads(heads)
+
+
+def of_heads(heads: Heads) -> tuple[int, int, int]:
+    return heads.queries, heads.kv, heads.size
