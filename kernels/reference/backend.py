@@ -10,6 +10,7 @@ from torch import Tensor
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
 from . import sampling
+from .recurrent import ReferenceRecurrent
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -18,7 +19,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(Kernels):
+class ReferenceKernels(ReferenceRecurrent, Kernels):
     name = "reference"
     cache_order = "token,kv,head"
     device = torch.device("cpu")
