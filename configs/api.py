@@ -22,6 +22,7 @@ Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 StopString = Annotated[str, Field(min_length=1)]
 
@@ -85,6 +86,7 @@ SETTABLE = (
     "reasoning_effort",
     "response_format",
     "return_token_ids",
+    "thinking_token_budget",
     "tools",
 )
 """What an allow-list governs. Clients may always send the other fields."""
@@ -97,6 +99,7 @@ class Defaults(Section, Parameters):
     echo: bool | None = None
     return_token_ids: bool | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: TokenBudget | None = None
     tool_choice: Literal["auto", "none", "required"] | None = None
     parallel_tool_calls: bool | None = None
     # The router checks these when it starts, as it would a request's.

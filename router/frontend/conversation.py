@@ -1,16 +1,18 @@
 """A conversation as chat templates know it. Every protocol is translated to this."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from ...configs.api import Many
 from ...workers.protocol.errors import InvalidRequest
 from .validation import Strict, shown
 
 IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
+_REASONING = ("reasoning", "thinking", "reasoning_text")  # other names of `reasoning_content`
 
 
 class Echoed(Strict):
@@ -64,9 +66,45 @@ class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        None, description="Also read from `reasoning`, `thinking` and content parts of those types."
+    )
     tool_calls: Many[PastCall] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_of_the_functions_api(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if fields.get("function_call") and not fields.get("tool_calls"):
+            return fields | {"tool_calls": [{"function": fields["function_call"]}]}
+        return fields | {"role": "tool"} if fields.get("role") == "function" else fields
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gathers_reasoning(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        thoughts = [fields.get(name) for name in _REASONING]
+        if isinstance(parts := fields.get("content"), list):
+            thoughts.append([part for part in parts if _is_thought(part)])
+            fields = fields | {"content": [part for part in parts if not _is_thought(part)]}
+        reasoning = fields.get("reasoning_content") or next(filter(None, map(_said, thoughts)), "")
+        return fields | {"reasoning_content": reasoning} if reasoning else fields
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_REASONING, "redacted_thinking")
+
+
+def _said(thought: Any) -> str:
+    """A text, a part that holds one, or a list of such parts, which Mistral nests."""
+    if isinstance(thought, list):
+        return "".join(map(_said, thought))
+    if isinstance(thought, dict):
+        return _said([thought.get(name) for name in (*_REASONING, "text")])
+    return thought if isinstance(thought, str) else ""
 
 
 class Function(Echoed):
@@ -90,7 +128,24 @@ class NamedTool(Strict):
     function: FunctionName
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
+class ListedTool(Echoed):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Allowance(Strict):
+    mode: Literal["auto", "required"]
+    tools: Many[ListedTool] = Field(min_length=1)
+
+
+class AllowedTools(Strict):
+    """The model is shown all the tools, so the prompt stays the same, and can call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowance
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +155,7 @@ class ToolUse:
     functions: list[Function]
     required: bool
     parallel: bool
+    narrowed: bool = False  # the prompt shows more tools than these
 
 
 class Conversation(Strict):
@@ -110,6 +166,7 @@ class Conversation(Strict):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None  # by default true
+    continue_final_message: bool | None = None
 
     def image_urls(self) -> dict[str, ImageUrl]:
         """In order, by the field that holds each."""
@@ -121,28 +178,50 @@ class Conversation(Strict):
             if isinstance(part, ImagePart)
         }
 
+    def open_text(self) -> str | None:
+        """The final message's text, if the answer is to continue it."""
+        if not self.continue_final_message:
+            return None
+        if self.add_generation_prompt:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt are both true; at most one may "
+                "be.",
+                "continue_final_message",
+            )
+        return text_of(self.messages[-1].content)
+
     def tool_use(self) -> ToolUse | None:
         choice = self.tool_choice or "auto"
         functions = {tool.function.name: tool.function for tool in self.tools or ()}
         if len(functions) < len(self.tools or ()):
             raise InvalidRequest("Two tools have the same name; each needs its own.", "tools")
+        parallel = self.parallel_tool_calls is not False
         if isinstance(choice, NamedTool):
-            name = choice.function.name
-            if name not in functions:
-                raise InvalidRequest(
-                    f"tool_choice names {shown(name)}, but tools has only "
-                    f"{shown(list(functions))}.",
-                    "tool_choice",
-                )
-            return ToolUse([functions[name]], required=True, parallel=False)
+            return ToolUse(_chosen([choice], functions), required=True, parallel=False)
+        if isinstance(choice, AllowedTools):
+            chosen = _chosen(choice.allowed_tools.tools, functions)
+            required = choice.allowed_tools.mode == "required"
+            return ToolUse(chosen, required, parallel, narrowed=len(chosen) < len(functions))
         if choice == "required" and not functions:
             raise InvalidRequest(
                 "tool_choice is 'required', but there are no tools.", "tool_choice"
             )
         if choice == "none" or not functions:
             return None
-        parallel = self.parallel_tool_calls is not False
         return ToolUse(list(functions.values()), choice == "required", parallel)
+
+
+def _chosen(
+    tools: Sequence[NamedTool | ListedTool], functions: dict[str, Function]
+) -> list[Function]:
+    names = dict.fromkeys(tool.function.name for tool in tools)
+    for name in names:
+        if name not in functions:
+            raise InvalidRequest(
+                f"tool_choice names {shown(name)}, but tools has only {shown(list(functions))}.",
+                "tool_choice",
+            )
+    return [functions[name] for name in names]
 
 
 def text_of(content: str | list[Part] | list[TextPart] | None, separator: str = "\n") -> str:

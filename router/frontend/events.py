@@ -40,6 +40,7 @@ class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0  # those of the completion's that lie between reasoning's markers
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ...configs.api import SETTABLE, Limits, Many, Parameters, RequestSettings
+from ...configs.api import SETTABLE, Limits, Many, Parameters, RequestSettings, TokenBudget
 from ...workers.protocol.errors import InvalidRequest
 from .conversation import Conversation
 from .validation import Shape, Strict, check_bound, validated
@@ -71,6 +71,7 @@ class Options(Strict, Parameters):
     response_format: ResponseFormat | None = None
     structured_outputs: Language | None = None  # overrides `response_format`
     reasoning_effort: str | None = None
+    thinking_token_budget: TokenBudget | None = None
     prediction: str | None = None
     cache_salt: str | None = None
     # These two are for the views. They are here because the config gives them defaults.
@@ -89,7 +90,8 @@ class Options(Strict, Parameters):
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        return (self.chat_template_kwargs or {}) | _effort_variables(self.reasoning_effort)
+        """Once `OptionRules` has resolved them, they include the effort."""
+        return self.chat_template_kwargs or {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +114,9 @@ class OptionRules:
     def __init__(self, settings: RequestSettings, generation_config: Any, greedy: bool) -> None:
         self._settings = settings
         values = settings.defaults.model_dump(exclude_none=True)
-        # As variables, it gives way to a client's own variables too.
+        # As variables, it gives way to a client's own effort and variables.
         effort = _effort_variables(values.pop("reasoning_effort", None))
-        self._variables = values.pop("chat_template_kwargs", {}) | effort
+        self._variables = effort | values.pop("chat_template_kwargs", {})
         if "logprobs" in values:
             values |= {"logprobs": True, "top_logprobs": values["logprobs"]}
         own = _of_model(generation_config)
@@ -134,7 +136,8 @@ class OptionRules:
         if not filled.tools:
             filled.tool_choice = conversation.tool_choice
         options = self._resolved(options, self._chat, caller)
-        variables = self._variables | (options.chat_template_kwargs or {})
+        effort = _effort_variables(options.reasoning_effort)
+        variables = self._variables | effort | (options.chat_template_kwargs or {})
         options.chat_template_kwargs = variables
         return filled, options
 

@@ -51,11 +51,14 @@ class ChatTemplate:
                 "chat_template_kwargs",
             )
         described = [_described(tool) for tool in conversation.tools or ()] if with_tools else []
+        continues = conversation.open_text() is not None
         try:
             return self._render(
                 self._adapted(list(map(_turn, conversation.messages)), described),
                 tools=described if described and self._has_tools else None,
-                add_generation_prompt=conversation.add_generation_prompt is not False,
+                add_generation_prompt=not continues
+                and conversation.add_generation_prompt is not False,
+                continue_final_message=continues,
                 **variables,
             )
         except Exception as error:  # a template is a program, and may fail in any way

@@ -7,7 +7,7 @@ from pydantic import Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ....configs.api import Many
+from ....configs.api import Many, TokenBudget
 from ...frontend.conversation import Conversation, Message, Tool, ToolChoice
 from ...frontend.events import CallArguments, CallStart, Choice, Reasoning, Text
 from ...frontend.generation import Generation
@@ -32,6 +32,7 @@ class ChatBody(GenerationBody):
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = Field(None, description="`none` turns thinking off.")
+    thinking_token_budget: TokenBudget | None = Field(None, description="The most reasoning.")
     modalities: Many[Literal["text"]] | None = None
     verbosity: Bookkeeping = None
 

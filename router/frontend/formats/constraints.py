@@ -26,7 +26,7 @@ def chat_grammar(
     answer = None
     if wanted is not None and not (use and use.required):
         answer = _formatted(grammar, wanted)
-    if use and (use.required or answer or any(f.strict for f in use.functions)):
+    if use and (use.required or use.narrowed or answer or any(f.strict for f in use.functions)):
         answer = _with_calls(grammar, answer, use, form)
     if answer is None:
         return None
