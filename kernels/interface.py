@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .draws import Draws, Logprobs, Strategy, Verdicts
+from .quantised import Weight
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 
@@ -108,8 +109,8 @@ class Kernels(ABC):
         return f"{digest.hexdigest()[:12]}, torch {torch.__version__}"
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Copy a host `[outputs, inputs]` weight of any float type to the device."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Copy a host `[outputs, inputs]` weight, quantised or of any float type, to the device."""
 
     @abstractmethod
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..quantised import Weight, dequantised
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import instruction_sets, load_library
 from .launcher import Launcher
@@ -50,7 +51,8 @@ class CpuKernels(Kernels):
     def instruction_set(self) -> str:
         return " ".join(instruction_sets()) or "portable"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        weight = dequantised(weight)
         outputs, inputs = weight.shape
         panels, padded = -(-outputs // self.panel_width), inputs + -inputs % self._row_inputs
         data = self._weights.zeros((panels, padded, self.panel_width), self.weight_dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..quantised import Weight, dequantised
 from . import attention, lora
 from .gpu import Gpu
 from .programs import ACTIVATIONS, layer_program, sampling_program
@@ -31,10 +32,11 @@ class CudaKernels(Kernels):
         self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
         self._layers: dict[int, dict[str, RawKernel]] = {}  # by the elements in a pack
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         def moved(tensor: Tensor) -> Tensor:
             return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
 
+        weight = dequantised(weight)
         return Matrix(moved(weight), None if bias is None else moved(bias), *weight.shape)
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..quantised import Weight, dequantised
 from . import sampling
 from .recurrent import ReferenceRecurrent
 
@@ -25,7 +26,8 @@ class ReferenceKernels(ReferenceRecurrent, Kernels):
     device = torch.device("cpu")
     dtype = weight_dtype = cache_dtype = torch.float32
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        weight = dequantised(weight)
         return Matrix(weight.float(), None if bias is None else bias.float(), *weight.shape)
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
