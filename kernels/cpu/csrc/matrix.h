@@ -67,4 +67,39 @@ struct Matrix {
     if (INTERLEAVED) at = at / (2 * LANES) * (2 * LANES) + at % LANES * 2 + at / LANES % 2;
     return {panel(output / TILE_WIDTH) + at * ROW_INPUTS};
   }
+
+  // A product reads each row of inputs as `prepare` wrote it, in this many floats.
+  Int prepared_width() const { return round_up(depth(), LANES); }
+
+  void prepare(const float* x, float* to) const {
+    if (!PAIRED) return (void)std::copy_n(x, inputs, to);
+    for_vectors(inputs, [&] VECTOR_BODY { store((BFloat16*)to + at, load(x + at, lanes)); });
+  }
+
+  // out = x @ panel(index), while the panel that the caller will ask for next is fetched.
+  void multiply(Rows x, Int rows, Int index, Rows out, const Matrix& next, Int next_index) const {
+    Int column = index * TILE_WIDTH, width = std::min(TILE_WIDTH, outputs - column);
+    Int passes = ceil_div(rows, TILE_ROWS), row = 0;
+    Rows start{bias ? bias + column : nullptr, 0};
+    alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
+    for (Panel panel = open(index, passes, next.panel(next_index)); passes; passes--) {
+      Int count = ceil_div(rows - row, passes);
+      Rows target = width == TILE_WIDTH ? out.from(row) : Rows{spare[0], TILE_WIDTH};
+      ::multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, depth(), 0, start, target},
+                               count);
+      if (width < TILE_WIDTH)
+        for (Int r = 0; r < count; r++) std::copy_n(spare[r], width, out[row + r]);
+      panel.ahead += panel.step * depth();
+      row += count;
+    }
+  }
+
+  // Memory and arithmetic must overlap. A lone pass fetches just ahead of itself; several passes
+  // share the fetching of the next panel.
+  Panel open(Int index, Int passes, const Weight* next) const {
+    constexpr Int NEAR_BYTES = 4096;
+    const Weight* data = panel(index);
+    if (passes == 1) return {data, (const char*)data + NEAR_BYTES, Panel::ROW_BYTES};
+    return {data, (const char*)next, ceil_div(Panel::ROW_BYTES, passes)};
+  }
 };
