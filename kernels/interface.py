@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .draws import Draws, Logprobs, Strategy, Verdicts
+from .elementwise import ElementwiseKernels
 from .quantised import Weight
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
@@ -44,6 +45,11 @@ class Heads:
     kv: int
     size: int
 
+    @property
+    def width(self) -> int:
+        """Of a token's queries, keys and values."""
+        return (self.queries + 2 * self.kv) * self.size
+
 
 @dataclass(frozen=True)
 class Pages:
@@ -64,11 +70,25 @@ class Pages:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """RMSNorm over each query and key head, applied before the rotation."""
+    """RMSNorm over each head, applied before the rotation."""
 
     query: Tensor  # [head size] float32
-    key: Tensor
+    key: Tensor | None
     eps: float
+    value: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Turns the first r dimensions of each query and key, pairing dimension i with i + r / 2."""
+
+    table: Tensor | None  # [positions, r] float32, cosines and then sines; None for r = 0
+    neighbours: bool = False  # pair 2i with 2i + 1 instead
+    query_scales: Tensor | None = None  # [positions] float32, for whole queries
+
+    @property
+    def pairs(self) -> int:
+        return 0 if self.table is None else self.table.shape[1] // 2
 
 
 @dataclass(frozen=True)
@@ -80,7 +100,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ABC):
+class Kernels(ElementwiseKernels, ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
@@ -171,23 +191,32 @@ class Kernels(ABC):
         qkv: Tensor,
         heads: Heads,
         positions: Tensor,
-        rotary: Tensor,
+        rotation: Rotation,
         cache: Tensor,
         pages: Pages,
         norms: HeadNorms | None = None,
     ) -> None:
         """Rotate the queries in place, and store rotated keys and values in one layer's cache.
 
-        A row of `qkv` holds the query, key and value heads in that order; its keys may be
-        overwritten. `rotary` is float32 `[positions, head size]`, cosines and then sines, and
-        pairs dimension i with i + size / 2.
+        A row of `qkv` holds the query, key and value heads in that order; its keys and values may
+        be overwritten. With no KV heads, nothing is stored.
         """
 
     @abstractmethod
     def paged_attention(
-        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: Pages,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
-        """Causal attention over the keys and values as stored. Padding rows get any value."""
+        """Causal attention over the keys and values as stored. Padding rows get any value.
+
+        `sinks` is a float32 logit for each query head, which joins only the softmax's denominator.
+        """
 
     @abstractmethod
     def segment_attention(

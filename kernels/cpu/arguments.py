@@ -14,6 +14,10 @@ def rows(x: Tensor | None) -> tuple[Argument, Argument]:
     return x, x.stride(0)
 
 
+def by_head(x: Tensor) -> tuple[Argument, ...]:
+    return *rows(x), x.stride(1)
+
+
 def ints(x: Tensor) -> Tensor:
     assert x.dtype == torch.int32 and x.is_contiguous(), "indices are contiguous int32"
     return x

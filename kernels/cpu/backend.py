@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
 from ..quantised import Weight, dequantised
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import instruction_sets, load_library
+from .elementwise import CpuElementwise
 from .launcher import Launcher
 from .memory import Arena
 
@@ -20,7 +21,7 @@ _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.flo
 _DRAW_FIELDS = [field.name for field in fields(Draws)]
 
 
-class CpuKernels(Kernels):
+class CpuKernels(CpuElementwise, Kernels):
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")
@@ -110,22 +111,30 @@ class CpuKernels(Kernels):
         qkv: Tensor,
         heads: Heads,
         positions: Tensor,
-        rotary: Tensor,
+        rotation: Rotation,
         cache: Tensor,
         pages: Pages,
         norms: HeadNorms | None = None,
     ) -> None:
         tokens = (*rows(qkv), qkv.shape[0], ints(positions), ints(pages.slots))
-        scales = (norms.query, norms.key, float(norms.eps)) if norms else (None, None, 0.0)
+        turns = (*rows(rotation.table), rotation.pairs, rotation.neighbours, rotation.query_scales)
+        scales = (norms.query, norms.key, norms.value, float(norms.eps)) if norms else (None,) * 4
         store = of_cache(cache, pages, heads)
-        self._launch("rotate_and_store", *tokens, *rows(rotary), *scales, *store)
+        self._launch("rotate_and_store", *tokens, *turns, *scales, *store)
 
     def paged_attention(
-        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: Pages,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         tensors = (*rows(queries), *rows(out), *of_cache(cache, pages, heads))
         spans = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
-        options = (pages.lengths.shape[0], pages.window, float(scale))
+        options = (pages.lengths.shape[0], pages.window, float(scale), sinks)
         self._launch("paged_attention", *tensors, *spans, *options)
 
     def segment_attention(

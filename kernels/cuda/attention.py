@@ -28,7 +28,14 @@ _WIDE = Tiling(128, 8, 3, 1)  # for prefill, which waits for the tensor cores
 
 
 def paged_attention(
-    gpu: Gpu, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+    gpu: Gpu,
+    queries: Tensor,
+    heads: Heads,
+    scale: float,
+    cache: Tensor,
+    pages: Pages,
+    out: Tensor,
+    sinks: Tensor | None,
 ) -> None:
     tokens, spans = len(queries), len(pages.lengths)
     if not tokens or not spans:
@@ -48,6 +55,7 @@ def paged_attention(
         *(parts, log_masses, pages.starts, pages.lengths, pages.table_starts, pages.tables, spans),
         min(pages.window or _NO_WINDOW, _NO_WINDOW),
         scale * _LOG2_E,
+        sinks,
         BLOCK=pages.block_size,
         **constants,
     )

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 _SEARCHED = tl.constexpr(256)  # spans looked at in one load
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _LOW = tl.constexpr(-1e30)  # below any score, yet finite, so that no -inf is taken from -inf
 
 
@@ -94,6 +95,7 @@ def attend_pages(
     spans,
     window,
     scale,
+    sinks,  # [heads], or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -121,6 +123,9 @@ def attend_pages(
     peak = tl.full([ROWS], _LOW, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
+    if sinks is not None:  # counted once, by the first split
+        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        mass = tl.where(split == 0, 1.0, mass)
     for step in range(begin, tl.minimum(begin + share, tl.cdiv(high, KEYS))):
         seen = step * KEYS + tl.arange(0, KEYS)
         stored = (seen >= low) & (seen < high)

@@ -4,14 +4,16 @@ With float32 as that type nothing is rounded to 16 bits, and nothing uses the te
 """
 
 from collections.abc import Callable
+from math import gcd
 
 import torch
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
 from ..quantised import Weight, dequantised
 from . import attention, lora
+from .elementwise import CudaElementwise
 from .gpu import Gpu
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
@@ -21,7 +23,7 @@ _PACK_BYTES = 16
 _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 
-class CudaKernels(Kernels):
+class CudaKernels(CudaElementwise, Kernels):
     name = "cuda"
     cache_order = "kv,head,token"
 
@@ -88,31 +90,38 @@ class CudaKernels(Kernels):
         qkv: Tensor,
         heads: Heads,
         positions: Tensor,
-        rotary: Tensor,
+        rotation: Rotation,
         cache: Tensor,
         pages: Pages,
         norms: HeadNorms | None = None,
     ) -> None:
-        query_norm, key_norm, eps = (
-            (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
-        )
+        weights = (norms.query, norms.key, norms.value) if norms else (None,) * 3
+        aligned = gcd(heads.size // 2, rotation.pairs)
         kernel, packs = self._layer_kernel(
-            "rotate_and_store", heads.size // 2, qkv, rotary, cache, query_norm, key_norm
+            "rotate_and_store", aligned, qkv, rotation.table, cache, *weights
         )
-        team = min(_WARP, 1 << (packs - 1).bit_length())
-        needed = team * (heads.queries + 2 * heads.kv)
+        team = min(_WARP, 1 << (heads.size // 2 // aligned * packs - 1).bit_length())
+        needed = team * heads.width // heads.size
         threads = _threads(needed, 128)
         kernel(
             (len(qkv), -(-needed // threads)),
             threads,
-            *(qkv, positions, rotary, query_norm, key_norm, eps),
+            *(qkv, positions, rotation.table, rotation.pairs, rotation.neighbours),
+            *(rotation.query_scales, *weights, norms.eps if norms else 0),
             *(cache, pages.slots, pages.block_size, heads.queries, heads.kv, heads.size, team),
         )
 
     def paged_attention(
-        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: Pages,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
-        attention.paged_attention(self.gpu, queries, heads, scale, cache, pages, out)
+        attention.paged_attention(self.gpu, queries, heads, scale, cache, pages, out, sinks)
 
     def segment_attention(
         self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor

@@ -1,60 +1,77 @@
 // Writes to the paged cache. A block is [keys then values, kv heads, block size, head size].
 
-__device__ Floats load_normed(const T* head, const float* norm, float factor, int column) {
-  Floats values = load(head + column);
-  if (norm) {
-    Floats weights = load(norm + column);
-    EACH_LANE(i) values[i] *= factor * weights[i];
+// One head's values, normed if it has a norm, and scaled.
+struct Head {
+  const T* data;
+  const float* norm;
+  float factor, scale;
+
+  __device__ Floats operator[](int column) const {
+    Floats values = load(data + column);
+    if (norm) {
+      Floats weights = load(norm + column);
+      EACH_LANE(i) values[i] *= factor * weights[i];
+    }
+    EACH_LANE(i) values[i] *= scale;
+    return values;
   }
-  return values;
+};
+
+__device__ void turn(float& low, float& high, float cosine, float sine) {
+  const float turned = low * cosine - high * sine;
+  high = high * cosine + low * sine;
+  low = turned;
 }
 
 // A team of lanes handles one head of the token blockIdx.x.
 extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
     T* qkv, long long qkv_stride, const int* positions, const float* rotary, long long rotary_stride,
-    const float* query_norm, const float* key_norm, float eps,
+    int pairs, int neighbours, const float* query_scales,
+    const float* query_norm, const float* key_norm, const float* value_norm, float eps,
     T* cache, long long cache_stride, const int* slots, int block_size,
     int query_heads, int kv_heads, int size, int team) {
   const int token = blockIdx.x, index = (blockIdx.y * blockDim.x + threadIdx.x) / team;
-  const int first = threadIdx.x % team * LANES, step = team * LANES, half = size / 2;
+  const int first = threadIdx.x % team * LANES, step = team * LANES;
   const int stored = index - query_heads;  // among the key heads and then the value heads
-  const bool rotates = stored < kv_heads;
-  const float* norm = stored < 0 ? query_norm : key_norm;
-  T* head = qkv + token * qkv_stride + index * size;
+  const bool real = stored < 2 * kv_heads;
+  T* target = qkv + token * qkv_stride + index * size;
+  Head head{target, stored < 0 ? query_norm : stored < kv_heads ? key_norm : value_norm, 1, 1};
 
-  float factor = 1;
   if (query_norm) {
     float squares = 0;
-    for (int column = first; rotates && column < size; column += step)
-      squares += sum_of_squares(load(head + column));
+    for (int column = first; real && head.norm && column < size; column += step)
+      squares += sum_of_squares(load(head.data + column));
     // No lane may leave before this shuffle, which also orders these reads before the writes.
-    factor = rsqrtf(team_reduce(squares, Sum(), team) / size + eps);
+    head.factor = rsqrtf(team_reduce(squares, Sum(), team) / size + eps);
   }
 
-  const int slot = slots[token];
-  if (stored >= 2 * kv_heads || (stored >= 0 && slot < 0)) return;
-  T* target = head;
+  const int slot = slots[token], position = positions[token];
+  if (!real || (stored >= 0 && slot < 0)) return;
   if (stored >= 0)
     target = cache + slot / block_size * cache_stride +
              (stored * block_size + slot % block_size) * size;
+  else if (query_scales)
+    head.scale = query_scales[position];
+  if (stored >= kv_heads) pairs = 0;
 
-  if (!rotates) {
-    for (int column = first; column < size; column += step) copy(target + column, head + column);
-    return;
-  }
-  rotary += positions[token] * rotary_stride;
-  for (int column = first; column < half; column += step) {
-    Floats low = load_normed(head, norm, factor, column);
-    Floats high = load_normed(head, norm, factor, half + column);
-    Floats cosines = load(rotary + column), sines = load(rotary + half + column);
+  for (int pair = first; pair < pairs; pair += step) {
+    const float* angles = rotary + position * rotary_stride + pair;
+    const int columns[2] = {neighbours ? 2 * pair : pair,
+                            neighbours ? 2 * pair + LANES : pairs + pair};
+    Floats x[2] = {head[columns[0]], head[columns[1]]};
+    Floats cosines = load(angles), sines = load(angles + pairs);
     EACH_LANE(i) {
-      const float turned = low[i] * cosines[i] - high[i] * sines[i];
-      high[i] = high[i] * cosines[i] + low[i] * sines[i];
-      low[i] = turned;
+      const int even = 2 * i, odd = even + 1;
+      if (neighbours)
+        turn(x[even / LANES][even % LANES], x[odd / LANES][odd % LANES], cosines[i], sines[i]);
+      else
+        turn(x[0][i], x[1][i], cosines[i], sines[i]);
     }
-    store(target + column, low);
-    store(target + half + column, high);
+    store(target + columns[0], x[0]);
+    store(target + columns[1], x[1]);
   }
+  for (int column = 2 * pairs + first; column < size; column += step)
+    store(target + column, head[column]);
 }
 
 // blockIdx.x is the pair and blockIdx.y the layer.

@@ -23,7 +23,7 @@ def layer_program(dtype: torch.dtype, lanes: int) -> str:
         f"constexpr int LANES = {lanes};",
         _constants((kind.upper(), code) for code, kind in enumerate(ACTIVATIONS)),
     ]
-    return _joined(prelude, "block.cuh", "packs.cuh", "layers.cu", "cache.cu")
+    return _joined(prelude, "block.cuh", "packs.cuh", "layers.cu", "cache.cu", "elementwise.cu")
 
 
 def sampling_program() -> str:

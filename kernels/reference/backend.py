@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages
+from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
 from ..quantised import Weight, dequantised
 from . import sampling
+from .elementwise import ReferenceElementwise
 from .recurrent import ReferenceRecurrent
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -20,7 +21,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(ReferenceRecurrent, Kernels):
+class ReferenceKernels(ReferenceElementwise, ReferenceRecurrent, Kernels):
     name = "reference"
     cache_order = "token,kv,head"
     device = torch.device("cpu")
@@ -76,26 +77,37 @@ class ReferenceKernels(ReferenceRecurrent, Kernels):
         qkv: Tensor,
         heads: Heads,
         positions: Tensor,
-        rotary: Tensor,
+        rotation: Rotation,
         cache: Tensor,
         pages: Pages,
         norms: HeadNorms | None = None,
     ) -> None:
         queries, keys, values = _split(qkv, heads)
         if norms:
-            self.rms_norm(queries, norms.query, norms.eps, queries)
-            self.rms_norm(keys, norms.key, norms.eps, keys)
-        cos, sin = rotary[positions, None].chunk(2, -1)
-        for x in (queries, keys):
-            low, high = x.chunk(2, -1)
-            x.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+            for x, weight in ((queries, norms.query), (keys, norms.key), (values, norms.value)):
+                if weight is not None:
+                    self.rms_norm(x, weight, norms.eps, x)
+        if rotation.table is not None:
+            for x in (queries, keys):
+                _rotate(x, rotation.table[positions, None], rotation.neighbours)
+        if rotation.query_scales is not None:
+            queries *= rotation.query_scales[positions, None, None]
+        if not heads.kv:
+            return
         real = pages.slots >= 0
         slots = pages.slots[real]
         blocks, offsets = slots // pages.block_size, slots % pages.block_size
         _by_token(cache, heads)[blocks, offsets] = torch.stack([keys, values], 1)[real]
 
     def paged_attention(
-        self, queries: Tensor, heads: Heads, scale: float, cache: Tensor, pages: Pages, out: Tensor
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: Pages,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         queries = queries.unflatten(1, (heads.queries, heads.size))
         for span, (start, end) in enumerate(pairwise(pages.starts.tolist())):
@@ -109,7 +121,12 @@ class ReferenceKernels(ReferenceRecurrent, Kernels):
             keys, values = _by_token(cache, heads)[blocks, seen % pages.block_size].unbind(1)
             distance = torch.arange(first, length)[:, None] - seen
             visible = (distance >= 0) & (distance < window)
-            out[start:end] = _attend(queries[start:end], keys, values, scale, visible)
+            mask = torch.where(visible, 0.0, -torch.inf)
+            if sinks is not None:  # a position whose key and value are zero
+                keys, values = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
+                mask = F.pad(mask, (0, 1)).repeat(heads.queries, 1, 1)
+                mask[:, :, -1] = sinks[:, None]
+            out[start:end] = _attend(queries[start:end], keys, values, scale, mask)
 
     def segment_attention(
         self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
@@ -133,6 +150,13 @@ def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
     by_head = qkv.unflatten(1, (heads.queries + 2 * heads.kv, heads.size))
     queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv], 1)
     return queries, keys, values
+
+
+def _rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
+    cos, sin = angles.chunk(2, -1)
+    x = x[..., : angles.shape[-1]]
+    low, high = (x[..., ::2], x[..., 1::2]) if neighbours else x.chunk(2, -1)
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
 def _by_token(cache: Tensor, heads: Heads) -> Tensor:

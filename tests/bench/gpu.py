@@ -20,6 +20,7 @@ from measure import Figure, print_table, seconds, verdict
 from safetensors.torch import save_file
 
 from prefixserve.kernels.draws import Strategy
+from prefixserve.kernels.interface import Rotation
 from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
@@ -158,7 +159,7 @@ def operations(runner, sequences, tokens, earlier):
     runner.inputs.staging.upload()
     batch, cache = runner.inputs.batch(shape), runner.cache.normal_()
     levels = [decoder.layout.layer_cache(cache, layer) for layer in range(len(layers))]
-    rotary = attention.rotary.table(model.context_tokens).to(kernels.device)
+    rotary = Rotation(attention.rotary.table(model.context_tokens).to(kernels.device))
     [pages], query_width, kv_width = batch.pages, heads.queries * heads.size, heads.kv * heads.size
 
     def tensor(width, count=rows):

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from prefixserve.kernels.interface import Pages
+from prefixserve.kernels.interface import Pages, Rotation
 
 
 def rotary_table(positions, size):
@@ -30,7 +30,8 @@ class PagedSequences:
         self.tables = [[free.pop() for _ in range(need)] for need in needs]
         values = 2 * heads.kv * heads.size
         self.cache = kernels.allocate_cache(2, 2 * self.spare, block_size, values).fill_(math.nan)
-        self.rotary = rotary_table(max(map(len, sequences)), heads.size).to(kernels.device)
+        table = rotary_table(max(map(len, sequences)), heads.size)
+        self.rotation = Rotation(table.to(kernels.device))
         self.fed = [0] * len(sequences)
 
     def feed(self, counts, padding=0):
@@ -44,7 +45,7 @@ class PagedSequences:
         pages, layer = self._pages(spans, padding), self.cache[1]
         queries = qkv[:, : heads.queries * heads.size]
         out = torch.full_like(queries, math.nan)
-        kernels.rotate_and_store(qkv, heads, positions, self.rotary, layer, pages, self.norms)
+        kernels.rotate_and_store(qkv, heads, positions, self.rotation, layer, pages, self.norms)
         kernels.paged_attention(queries, heads, heads.size**-0.5, layer, pages, out)
         return out[: sum(counts)]
 

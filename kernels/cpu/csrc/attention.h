@@ -22,12 +22,13 @@ class Attention {
   static Int floats_needed(Int size) { return 2 * MAX_QUERIES * round_up(size, LANES); }
 
   // The query sees positions [first, end). Neither bound may be less than the last query's.
-  void add_query(const float* query, Int first, Int end, float* out) {
+  // Its `sink` is a score that has no value.
+  void add_query(const float* query, Int first, Int end, float* out, float sink = -INF) {
     for_vectors(size_, [&] VECTOR_BODY {
       store(queries_[count_] + at, load(query + at, lanes) * scale_);
       store(mixed_[count_] + at, Floats{});
     });
-    states_[count_++] = {Floats{}, -1e30f, first, end, out};
+    states_[count_++] = {Floats{}, -1e30f, sink, first, end, out};
   }
 
   // Takes in the chunk that starts at position `base`, as operands of [size][CHUNK] and
@@ -49,9 +50,11 @@ class Attention {
 
   void finish() {
     for (Int row = 0; row < count_; row++) {
-      float share = 1 / sum_of(states_[row].mass);
+      const State& state = states_[row];
+      float sunk = exp(min(splat(87.f), splat(state.sink - state.peak)))[0];
+      float share = 1 / (sum_of(state.mass) + sunk);
       for_vectors(size_, [&] VECTOR_BODY {
-        store(states_[row].out + at, load(mixed_[row] + at) * share, lanes);
+        store(state.out + at, load(mixed_[row] + at) * share, lanes);
       });
     }
   }
@@ -59,7 +62,7 @@ class Attention {
  private:
   struct State {
     Floats mass;
-    float peak;
+    float peak, sink;
     Int first, end;
     float* out;
   };

@@ -41,6 +41,7 @@ struct PagedAttention {
   const int32_t *starts, *lengths, *table_starts, *tables;
   Int spans, window;  // a window of 0 is unbounded
   double scale;
+  const float* sinks;
 
   void run(Pool& pool) const {
     auto batches = batch_queries(starts, spans, cache.heads, pool.threads());
@@ -82,9 +83,9 @@ struct PagedAttention {
     Attention attention(size, scale, scratch(Attention::floats_needed(size)));
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
-      Int column = (batch.head * group + query % group) * size;
+      Int head = batch.head * group + query % group, column = head * size;
       attention.add_query(queries[token] + column, first_seen(position), position + 1,
-                          out[token] + column);
+                          out[token] + column, sinks ? sinks[head] : -INF);
     }
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
     for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {

@@ -8,18 +8,22 @@ struct RotateAndStore {
   Int tokens;
   const int32_t *positions, *slots;
   Rows rotary;
-  const float *query_norm, *key_norm;
+  Int pairs, neighbours;
+  const float *query_scales, *query_norm, *key_norm, *value_norm;
   double eps;
   Cache cache;
 
   void run(Pool& pool) const {
     const Heads& heads = cache.heads;
-    pool.run_rows(tokens, (heads.queries + 2 * heads.kv) * heads.size, [&](Int token) {
-      for (Int head = 0; head < heads.queries + heads.kv; head++) {
+    Int turned = heads.queries + heads.kv;
+    pool.run_rows(tokens, (turned + heads.kv) * heads.size, [&](Int token) {
+      for (Int head = 0; head < turned + heads.kv; head++) {
         float* x = qkv[token] + head * heads.size;
-        const float* norm = head < heads.queries ? query_norm : key_norm;
+        bool query = head < heads.queries;
+        const float* norm = query ? query_norm : head < turned ? key_norm : value_norm;
         if (norm) rms_norm_row(x, norm, heads.size, eps, x);
-        rotate(x, rotary[positions[token]]);
+        if (head < turned) rotate(x, rotary[positions[token]]);
+        if (query && query_scales) scale(x, query_scales[positions[token]]);
       }
       if (slots[token] < 0) return;
       for (Int head = 0; head < heads.kv; head++) {
@@ -30,13 +34,26 @@ struct RotateAndStore {
   }
 
   void rotate(float* x, const float* angles) const {
-    Int half = cache.heads.size / 2;
-    for_vectors(half, [&] VECTOR_BODY {
-      Floats cos = load(angles + at, lanes), sin = load(angles + half + at, lanes);
-      Floats low = load(x + at, lanes), high = load(x + half + at, lanes);
+    if (neighbours) return rotate_neighbours(x, angles);
+    for_vectors(pairs, [&] VECTOR_BODY {
+      Floats cos = load(angles + at, lanes), sin = load(angles + pairs + at, lanes);
+      Floats low = load(x + at, lanes), high = load(x + pairs + at, lanes);
       store(x + at, low * cos - high * sin, lanes);
-      store(x + half + at, high * cos + low * sin, lanes);
+      store(x + pairs + at, high * cos + low * sin, lanes);
     });
+  }
+
+  void rotate_neighbours(float* x, const float* angles) const {
+    for (Int pair = 0; pair < pairs; pair++, x += 2) {
+      float cos = angles[pair], sin = angles[pairs + pair], low = x[0], high = x[1];
+      x[0] = low * cos - high * sin;
+      x[1] = high * cos + low * sin;
+    }
+  }
+
+  void scale(float* x, float factor) const {
+    for_vectors(cache.heads.size,
+                [&] VECTOR_BODY { store(x + at, load(x + at, lanes) * factor, lanes); });
   }
 
   void keep(const float* key, const float* value, Int head, Int slot) const {

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, Pages
+from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, Pages, Rotation
 from support.backends import CUDA, ON_GPU, assert_close, backend
 from support.paged import PagedSequences, random_qkv
 
@@ -141,7 +141,7 @@ def test_an_empty_batch_changes_nothing(kernels):
     kernels.rms_norm(x, weight, 1.0, x)
     kernels.layer_norm(x, weight, weight, 1.0, x)
     kernels.activate(x, "silu", x)
-    kernels.rotate_and_store(x, heads, none, weight.view(4, 32), cache[0], pages)
+    kernels.rotate_and_store(x, heads, none, Rotation(weight.view(4, 32)), cache[0], pages)
     kernels.paged_attention(x[:, :64], heads, 1.0, cache[0], pages, x[:, :64])
     kernels.segment_attention(x, heads, 1.0, pages.starts, x[:, :64])
     kernels.copy_blocks(cache, none.view(0, 2))

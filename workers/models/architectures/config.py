@@ -11,11 +11,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ....kernels.interface import Activation, Heads
 from ..checkpoint import ModelError
-from ..layers.rotary import Rotary
+from ..layers.rotary import LongRotary, Rotary
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
-_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+_ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu": "gelu",
@@ -67,20 +67,31 @@ class ModelConfig:
         return self.text.sliding_window if layer_type == SLIDING else None
 
     def rope_parameters(self, layer_type: str) -> dict[str, Any]:
-        return self.text.rope_parameters.get(layer_type, self.text.rope_parameters)
+        parameters = self.get("rope_parameters", {})
+        return parameters.get(layer_type, parameters)
 
-    def rotary(self, layer_type: str, head_size: int) -> Rotary:
+    def rotary(self, layer_type: str, head_size: int, partial: bool = False) -> Rotary:
+        """Only a `partial` family reads `partial_rotary_factor`. For text, M-RoPE is plain."""
         parameters = self.rope_parameters(layer_type)
-        self.require("the rotary type", parameters["rope_type"], _ROTARY_TYPES)
-        self.require("partial_rotary_factor", parameters.get("partial_rotary_factor", 1), (1,))
-        if parameters["rope_type"] == "default":
-            exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-            frequencies, amplitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
-        else:
+        kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1)
+        self.require("the rotary type", kind, _ROTARY_TYPES)
+        if not partial and kind != "proportional":
+            self.require("partial_rotary_factor", share, (1,))
+        if kind == "default":
+            size = int(head_size * share)
+            exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+            return Rotary(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
+
+        def scaled(context: int | None = None) -> tuple[tuple[float, ...], float]:
             own = layer_type if parameters is not self.text.rope_parameters else None
-            scaled = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
-            frequencies, amplitude = scaled(self.text, layer_type=own)
-        return Rotary(tuple(frequencies.tolist()), amplitude)
+            compute = ROPE_INIT_FUNCTIONS[kind]
+            frequencies, amplitude = compute(self.text, seq_len=context, layer_type=own)
+            return tuple(frequencies.tolist()), amplitude
+
+        if kind == "longrope":
+            short = parameters["original_max_position_embeddings"]
+            return LongRotary(*scaled(), short_context=short, long_frequencies=scaled(short + 1)[0])
+        return Rotary(*scaled())
 
     @property
     def context_tokens(self) -> int:

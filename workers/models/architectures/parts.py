@@ -5,13 +5,15 @@ A family that differs in a field changes it with `dataclasses.replace`.
 
 from collections.abc import Iterable
 
-from ..layers.attention import Attention
+from ....kernels.interface import Activation
+from ..layers.attention import Attention, GatedAttention, ProjectionNormedAttention
 from ..layers.base import Sublayer
 from ..layers.embeddings import Embeddings
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
-from ..layers.mlp import GatedMlp
+from ..layers.mlp import GatedMlp, Mlp
 from ..layers.norm import RmsNorm
+from ..layers.vector import Vector
 from ..spec import ModelSpec
 from .config import ModelConfig
 
@@ -25,32 +27,88 @@ def head_norms(config: ModelConfig, index: int, offset: float = 0.0) -> tuple[Rm
     return RmsNorm(f"{at}.q_norm", size, eps, offset), RmsNorm(f"{at}.k_norm", size, eps, offset)
 
 
-def attention(config: ModelConfig, index: int, layer_type: str) -> Attention:
+def sinks(config: ModelConfig, index: int) -> Vector:
+    return Vector(f"layers.{index}.self_attn.sinks", config.heads.queries)
+
+
+def attention(
+    config: ModelConfig,
+    index: int,
+    layer_type: str,
+    at: str | None = None,
+    *,
+    rotary: bool = True,
+    partial: bool = False,
+) -> Attention:
     config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
-    at, hidden, heads = f"layers.{index}.self_attn", config.text.hidden_size, config.heads
+    at, hidden, heads = at or f"layers.{index}.self_attn", config.text.hidden_size, config.heads
     queries, kv = heads.queries * heads.size, heads.kv * heads.size
     return Attention(
         layer=index,
         heads=heads,
         scale=heads.size**-0.5,
         window=config.window(layer_type),
-        rotary=config.rotary(layer_type, heads.size),
+        rotary=config.rotary(layer_type, heads.size, partial) if rotary else None,
         qkv=Linear(at, hidden, q_proj=queries, k_proj=kv, v_proj=kv),
         output=Linear(at, queries, o_proj=hidden),
     )
 
 
-def gated_mlp(config: ModelConfig, index: int) -> GatedMlp:
-    at, hidden, size = f"layers.{index}.mlp", config.text.hidden_size, config.text.intermediate_size
+def projection_normed_attention(config: ModelConfig, index: int, layer_type: str) -> Attention:
+    at, heads, eps = f"layers.{index}.self_attn", config.heads, config.text.rms_norm_eps
+    return ProjectionNormedAttention.like(
+        attention(config, index, layer_type, partial=True),
+        query_norm=RmsNorm(f"{at}.q_norm", heads.queries * heads.size, eps),
+        key_norm=RmsNorm(f"{at}.k_norm", heads.kv * heads.size, eps),
+    )
+
+
+def gated_attention(
+    config: ModelConfig, index: int, layer_type: str, norm_offset: float
+) -> Attention:
+    at, hidden, heads = f"layers.{index}.self_attn", config.text.hidden_size, config.heads
+    queries, kv = heads.queries * heads.size, heads.kv * heads.size
+    return GatedAttention.like(
+        attention(config, index, layer_type, partial=True),
+        qkv=Linear(at, hidden, k_proj=kv, v_proj=kv, q_proj=2 * queries),
+        head_norms=head_norms(config, index, norm_offset),
+    )
+
+
+def gated_mlp(
+    config: ModelConfig, index: int, name: str = "mlp", size: int | None = None
+) -> GatedMlp:
+    at, hidden = f"layers.{index}.{name}", config.text.hidden_size
+    size = size or config.text.intermediate_size
     gate_up = Linear(at, hidden, gate_proj=size, up_proj=size)
     return GatedMlp(gate_up, config.activation, Linear(at, size, down_proj=hidden))
 
 
-def layer(config: ModelConfig, index: int, mixer: Sublayer, feed_forward: Sublayer) -> Layer:
-    return Layer(
-        Branch(norm(config, f"layers.{index}.input_layernorm"), mixer),
-        Branch(norm(config, f"layers.{index}.post_attention_layernorm"), feed_forward),
-    )
+def fused_mlp(
+    config: ModelConfig, at: str, size: int, names: tuple[str, str] = ("gate_up_proj", "down_proj")
+) -> GatedMlp:
+    """The gate and the up projection are stored as one matrix, the gate first."""
+    hidden, (gate_up, down) = config.text.hidden_size, names
+    first, second = Linear(at, hidden, **{gate_up: 2 * size}), Linear(at, size, **{down: hidden})
+    return GatedMlp(first, config.activation, second)
+
+
+def mlp(config: ModelConfig, at: str, size: int, activation: Activation) -> Mlp:
+    hidden = config.text.hidden_size
+    return Mlp(Linear(at, hidden, up_proj=size), activation, Linear(at, size, down_proj=hidden))
+
+
+def layer(
+    config: ModelConfig,
+    index: int,
+    mixer: Sublayer,
+    feed_forward: Sublayer,
+    multiplier: float = 1.0,
+) -> Layer:
+    def branch(name: str, sublayer: Sublayer) -> Branch:
+        return Branch(norm(config, f"layers.{index}.{name}"), sublayer, multiplier=multiplier)
+
+    return Layer(branch("input_layernorm", mixer), branch("post_attention_layernorm", feed_forward))
 
 
 def embeddings(config: ModelConfig, scale: float = 1.0) -> Embeddings:

@@ -1,17 +1,18 @@
-"""Grouped-query attention over the paged cache, full or windowed."""
+"""Grouped-query attention over the paged cache, full or windowed, and its variants."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from torch import Tensor
 
-from ....kernels.interface import HeadNorms, Heads
+from ....kernels.interface import HeadNorms, Heads, Rotation
 from ..layout import CacheSpec
 from ..loading.source import WeightSource
 from .base import Forward, Sublayer, Workspace
 from .linear import Linear
 from .norm import RmsNorm
 from .rotary import Rotary
+from .vector import Vector
 
 
 @dataclass
@@ -19,11 +20,17 @@ class Attention(Sublayer):
     layer: int  # whose cache it uses
     heads: Heads
     scale: float
-    rotary: Rotary
+    rotary: Rotary | None
     window: int | None
     qkv: Linear
     output: Linear
-    head_norms: tuple[RmsNorm, RmsNorm] | None = None  # of queries and of keys
+    head_norms: tuple[RmsNorm, ...] = ()  # of queries, then of keys, then of values
+    sinks: Vector | None = None  # a logit for each head, which takes attention and gives nothing
+
+    @classmethod
+    def like(cls, other: "Attention", **changes: Any) -> Self:
+        """`dataclasses.replace`, into a variant."""
+        return cls(**{field.name: getattr(other, field.name) for field in fields(other)} | changes)
 
     @property
     def cache(self) -> CacheSpec | None:
@@ -31,21 +38,94 @@ class Attention(Sublayer):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        table = partial(self.rotary.table, workspace.context_tokens)
-        self._angles = workspace.shared(self.rotary, table)
-        self._qkv = workspace.scratch("qkv", self.qkv.matrix.outputs)
+        self._rotation = self.rotary.rotation(workspace) if self.rotary else Rotation(None)
+        self._row = workspace.scratch("qkv", self._row_width)
         self._mixed = workspace.scratch("mixed", self.output.inputs)
         self._norms = None
         if self.head_norms:
-            query, key = self.head_norms
-            self._norms = HeadNorms(query.weight, key.weight, query.eps)
+            query, key, value = [*(norm.weight for norm in self.head_norms), None, None][:3]
+            self._norms = HeadNorms(query, key, self.head_norms[0].eps, value)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        kernels, heads, positions = forward.kernels, self.heads, forward.batch.positions
-        qkv, mixed = self._qkv[: x.shape[0]], self._mixed[: x.shape[0]]
-        queries = qkv[:, : heads.queries * heads.size]
-        cache, pages = forward.kv(self.layer)
-        self.qkv.run(x, qkv, forward)
-        kernels.rotate_and_store(qkv, heads, positions, self._angles, cache, pages, self._norms)
-        kernels.paged_attention(queries, heads, self.scale, cache, pages, mixed)
+        row, mixed = self._row[: x.shape[0]], self._mixed[: x.shape[0]]
+        self._project(x, row, forward)
+        self._attend(row, mixed, forward)
         self.output.run(mixed, x, forward)
+
+    @property
+    def _projected(self) -> Heads:
+        """The heads that `_project` leaves at the start of a row."""
+        return self.heads
+
+    @property
+    def _row_width(self) -> int:
+        return self._projected.width
+
+    def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
+        self.qkv.run(x, row, forward)
+
+    def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
+        kernels, heads, positions = forward.kernels, self._projected, forward.batch.positions
+        qkv, queries = row[:, : heads.width], row[:, : heads.queries * heads.size]
+        cache, pages = forward.kv(self.layer)
+        sinks = self.sinks.values if self.sinks else None
+        kernels.rotate_and_store(qkv, heads, positions, self._rotation, cache, pages, self._norms)
+        kernels.paged_attention(queries, self.heads, self.scale, cache, pages, mixed, sinks)
+
+
+@dataclass(kw_only=True)
+class ProjectionNormedAttention(Attention):
+    """Norms all of a token's queries as one vector, and its keys as another."""
+
+    query_norm: RmsNorm
+    key_norm: RmsNorm
+
+    def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
+        super()._project(x, row, forward)
+        queries, keys, _ = row.split([self.query_norm.size, *[self.key_norm.size] * 2], 1)
+        self.query_norm.run(queries, forward)
+        self.key_norm.run(keys, forward)
+
+
+class GatedAttention(Attention):
+    """`qkv` gives the keys, the values, and then each head's query and the gate of its output."""
+
+    @property
+    def _row_width(self) -> int:
+        return self.heads.width + 2 * self.output.inputs
+
+    def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
+        queries, projected = row[:, : self.output.inputs], row[:, self.output.inputs :]
+        self.qkv.run(x, projected, forward)
+        forward.kernels.copy_heads(self._pairs(row)[:, :, 0], self._by_head(queries))
+
+    def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
+        super()._attend(row, mixed, forward)
+        forward.kernels.gate_heads(self._pairs(row)[:, :, 1], self._by_head(mixed))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.heads.queries, -1))
+
+    def _pairs(self, row: Tensor) -> Tensor:
+        return self._by_head(row[:, self.heads.width :]).unflatten(2, (2, -1))
+
+
+class KeyValuedAttention(Attention):
+    """`qkv` gives no values: they start as copies of the keys, before any norm or rotation."""
+
+    def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
+        width = self.heads.kv * self.heads.size
+        self.qkv.run(x, row[:, :-width], forward)
+        forward.kernels.copy_heads(row[:, None, -2 * width : -width], row[:, None, -width:])
+
+
+class BorrowingAttention(Attention):
+    """`qkv` gives only queries, which read what an earlier `layer` has cached."""
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return None
+
+    @property
+    def _projected(self) -> Heads:
+        return replace(self.heads, kv=0)

@@ -16,6 +16,7 @@ class Embeddings(Module):
     hidden_size: int
     tied: bool  # the config says that one table serves both ends
     scale: float = 1.0
+    logit_cap: float | None = None
 
     def weight_shapes(self) -> Shapes:
         names = [self.name] if self.tied else [self.name, OUTPUT_LAYER]
@@ -31,6 +32,8 @@ class Embeddings(Module):
 
     def logits(self, states: Tensor, out: Tensor, kernels: Kernels) -> None:
         kernels.linear(states, self.output, out)
+        if self.logit_cap:
+            kernels.soft_cap(out, self.logit_cap)
 
     def _stored_names(self, source: WeightSource) -> list[str]:
         """As in transformers, tying fills in for either table, but never replaces a stored one."""

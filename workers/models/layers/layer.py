@@ -10,18 +10,21 @@ from .norm import RmsNorm
 
 @dataclass
 class Branch(Module):
-    """residual += output_norm(sublayer(norm(residual)))"""
+    """residual += multiplier * output_norm(sublayer(norm(residual)))"""
 
     norm: RmsNorm
     sublayer: Sublayer
     output_norm: RmsNorm | None = None
+    multiplier: float = 1.0
 
     def run(self, forward: Forward) -> None:
         x = self.norm.read_residual(forward)
         self.sublayer.run(x, forward)
         if self.output_norm:
             self.output_norm.run(x, forward)
-        forward.pending = True
+        forward.pending = self.multiplier == 1
+        if not forward.pending:
+            forward.kernels.add_scaled(x, self.multiplier, forward.residual, forward.residual)
 
 
 class Layer(Module):

@@ -1,4 +1,4 @@
-"""The dense feed-forward."""
+"""The dense feed-forwards."""
 
 from dataclasses import dataclass
 
@@ -26,3 +26,20 @@ class GatedMlp(Sublayer):
         self.gate_up.run(x, gate_up, forward)
         forward.kernels.activate(gate, self.activation, gate, up)
         self.down.run(gate, x, forward)
+
+
+@dataclass
+class Mlp(Sublayer):
+    up: Linear
+    activation: Activation
+    down: Linear
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._up = workspace.scratch("up", self.down.inputs)
+
+    def run(self, x: Tensor, forward: Forward) -> None:
+        up = self._up[: x.shape[0]]
+        self.up.run(x, up, forward)
+        forward.kernels.activate(up, self.activation, up)
+        self.down.run(up, x, forward)

@@ -14,12 +14,13 @@ class RmsNorm(Module):
     size: int
     eps: float
     offset: float = 0.0  # added to the stored weight
+    scale: float = 1.0  # of the output
 
     def weight_shapes(self) -> Shapes:
         return {f"{self.name}.weight": (self.size,)}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        self.weight = source.vector(f"{self.name}.weight", self.size) + self.offset
+        self.weight = (source.vector(f"{self.name}.weight", self.size) + self.offset) * self.scale
 
     def run(self, x: Tensor, forward: Forward) -> None:
         forward.kernels.rms_norm(x, self.weight, self.eps, x)
