@@ -70,6 +70,11 @@ class EngineSettings(Checkpointed):
     kv_cache_gb: PositiveFloat | None = Field(
         None, description="In GiB. By default 2 on the CPU, and what is left of the GPU's share."
     )
+    state_cache_gb: PositiveFloat | None = Field(
+        None,
+        description="The part of that for [recurrent state](models.md#recurrent-state), if the "
+        "model has any. By default half, or all if it has no attention.",
+    )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="Of the worker's share of its GPU."
     )

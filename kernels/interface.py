@@ -140,6 +140,10 @@ class Kernels(ElementwiseKernels, ABC):
         `cache_order`.
         """
 
+    def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:
+        """Float32, for the slots or the log of recurrent layers."""
+        return torch.empty(rows, layers, values, dtype=torch.float32, device=self.device)
+
     @abstractmethod
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         """Return a function that repeats `launches` on the same tensors.

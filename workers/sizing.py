@@ -1,15 +1,16 @@
-"""How many blocks of KV a worker gets, and so how long a context it can serve."""
+"""How much KV and recurrent state a worker gets, and so how long a context it can serve."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..configs.engine import EngineSettings
 from .engine.step import MAX_STEP_DRAFTS
 from .engine.warmup import synthetic_step
 from .models.checkpoint import ModelError
 from .models.decoder import Decoder
+from .models.layout import StateLayout
 from .protocol.card import Capacity
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
@@ -24,6 +25,14 @@ CPU_CACHE_GB = 2.0
 # Allowances for what the driver holds outside torch, which it does not report for each process.
 _CONTEXT_BYTES = _GIB
 _GRAPH_BYTES = 4 << 20
+_LOG_SHARE = 1 / 8  # at most, of the room for recurrent state
+_EMPTY_BLOCKS = 1 << 18  # for a model without attention, whose blocks only name prefixes
+
+
+class StateShare(NamedTuple):
+    slots: int
+    log_rows: int
+    bytes: int
 
 
 def size_cache(
@@ -39,6 +48,7 @@ def size_cache(
             blocks=1,
             block_size=size,
             windows=decoder.layout.windows,
+            states=1 if decoder.states.levels else 0,
         )
         for decoder in decoders
     ]
@@ -49,7 +59,21 @@ def size_cache(
         cache_bytes, remedy = int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB), "kv_cache_gb"
 
     row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
-    capacities = [replace(c, blocks=cache_bytes * len(c.windows) // row_bytes) for c in smallest]
+    states = StateShare(0, 0, 0)
+    if any(capacity.states for capacity in smallest):
+        layouts = [decoder.states for decoder in decoders]
+        states = share_for_states(settings, layouts, cache_bytes, row_bytes > 0, remedy)
+    cache_bytes -= states.bytes
+    capacities = [
+        replace(
+            c,
+            blocks=cache_bytes * len(c.windows) // row_bytes if row_bytes else _EMPTY_BLOCKS,
+            sequences=min(c.sequences, states.slots) if c.states else c.sequences,
+            states=states.slots if c.states else 0,
+            log_rows=states.log_rows if c.states else 0,
+        )
+        for c in smallest
+    ]
     wanted, fitting = capacities[0].context_tokens, 1 + capacities[0].most_new_tokens(1, 1)
     if fitting < (settings.max_context_tokens or min(size, wanted)):
         raise ModelError(
@@ -60,6 +84,39 @@ def size_cache(
     if fitting < wanted:
         logger.warning("The KV cache limits the context to %d of %d tokens", fitting, wanted)
     return [replace(c, context_tokens=min(c.context_tokens, fitting)) for c in capacities]
+
+
+def share_for_states(
+    settings: EngineSettings,
+    layouts: Sequence[StateLayout],
+    cache_bytes: int,
+    attends: bool,
+    remedy: str,
+) -> StateShare:
+    """The model and any draft model get as many slots and log rows as each other."""
+    slot_bytes = sum(layout.slot_bytes for layout in layouts)
+    row_bytes = sum(layout.row_bytes for layout in layouts)
+    budget = min(cache_bytes, max(slot_bytes, cache_bytes // 2)) if attends else cache_bytes
+    if settings.state_cache_gb:
+        budget = int(settings.state_cache_gb * _GIB)
+        if budget > cache_bytes:
+            raise ModelError(
+                f"state_cache_gb is {settings.state_cache_gb:g}, but it is a part of the cache, "
+                f"which has {cache_bytes / _GIB:.3g} GiB; lower it or raise {remedy}"
+            )
+        remedy = "state_cache_gb"
+    if budget < slot_bytes:
+        raise ModelError(
+            f"A sequence of {settings.model!r} has {slot_bytes / _GIB:.3g} GiB of recurrent state, "
+            f"and there is room for {budget / _GIB:.3g} GiB; raise {remedy}"
+        )
+    rows = 0
+    if settings.speculation.drafter != "none":  # a step replays the last one's rows, and logs anew
+        rows = min(2 * MAX_STEP_DRAFTS, int(_LOG_SHARE * (budget - slot_bytes)) // row_bytes)
+    slots = (budget - rows * row_bytes) // slot_bytes
+    if slots < settings.max_running_sequences:
+        logger.info("The room for recurrent state limits a batch to %d sequences", slots)
+    return StateShare(slots, rows, slots * slot_bytes + rows * row_bytes)
 
 
 def _left_on_gpu(

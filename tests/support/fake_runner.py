@@ -1,9 +1,13 @@
-"""A runner whose pages hold token ids, so that a wrong block table gives a wrong token."""
+"""A runner whose pages hold token ids, so that a wrong block table gives a wrong token.
+
+Its recurrent state is a hash of the tokens fed, so a wrong resume or rollback does too.
+"""
 
 import math
 import random
 from array import array
-from functools import lru_cache
+from collections import Counter
+from functools import lru_cache, reduce
 from types import SimpleNamespace
 
 from prefixserve.workers.engine.costs import StepCosts, Work
@@ -26,8 +30,13 @@ def distribution(seen):
     return [math.log(weight / sum(weights)) for weight in weights]
 
 
-def visible(tokens, windows):
-    return tuple(tuple(tokens[-(window or len(tokens)) :]) for window in windows)
+def visible(tokens, windows, recurrent=False):
+    seen = tuple(tuple(tokens[-(window or len(tokens)) :]) for window in windows)
+    return (*seen, reduce(absorb, tokens, 0)) if recurrent else seen
+
+
+def absorb(state, token):
+    return hash((state, token))
 
 
 def pick(logprobs, temperature, key, position):
@@ -68,7 +77,8 @@ class FakeRunner:
     def __init__(self, capacity):
         self.capacity = capacity
         self.pages = [[None] * capacity.block_size for _ in range(capacity.blocks)]
-        self.pool = None  # if set, writes are checked against it
+        self.slots, self.log = [None] * capacity.states, [None] * capacity.log_rows
+        self.pool = self.state_pool = None  # if set, writes are checked against them
         self.steps = []
 
     def prepare(self, request):
@@ -93,6 +103,7 @@ class FakeRunner:
             self.pages[target] = self.pages[source][:]
         for span in step.spans:
             self._write(span)
+        self._states = self._recur(step.spans) if self.capacity.states else None
         drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
         logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].params.logprobs >= 0}
         scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
@@ -111,6 +122,30 @@ class FakeRunner:
                 assert self.pool is None or self.pool.is_writable(block)
                 self.pages[block][offset] = (token, at, group, span.adapter, span.images)
 
+    def _recur(self, spans):
+        """Return the state after each token, by the span's id and the sequence's length."""
+        states, touched = {}, Counter()
+        for span in spans:
+            plan, owner = span.state, (span.adapter, span.images)
+            sure = len(span.tokens) - len(plan.logs)
+            saves = [*plan.snapshots, *[(sure, plan.target)] * bool(sure)]
+            written = {slot for _, slot in saves}
+            assert len(written) == len(saves)
+            assert not self.state_pool or all(map(self.state_pool.is_writable, written))
+            assert not any(other.state.source in written for other in spans if other is not span)
+            touched.update([*written, *(("row", row) for row in (*plan.replays, *plan.logs))])
+            state, length, saved_by = self.slots[plan.source] if plan.source >= 0 else (0, 0, owner)
+            assert (length + len(plan.replays), saved_by) == (span.start, owner)
+            state = reduce(absorb, [self.log[row] for row in plan.replays], state)
+            for length, token in enumerate(span.tokens, span.start + 1):
+                state = states[id(span), length] = absorb(state, token)
+            for count, slot in saves:
+                self.slots[slot] = states[id(span), span.start + count], span.start + count, owner
+            for row, token in zip(plan.logs, span.tokens[sure:], strict=True):
+                self.log[row] = token
+        assert max(touched.values(), default=1) == 1
+        return states
+
     def _read(self, span, length):
         seen = []
         for group, window in enumerate(self.capacity.windows):
@@ -119,6 +154,8 @@ class FakeRunner:
             expected = [(at, group, span.adapter, span.images) for *_, at in places]
             assert [cell[1:] for cell in cells] == expected
             seen.append(tuple(cell[0] for cell in cells))
+        if self._states:
+            seen.append(self._states[id(span), length])
         return distribution(tuple(seen))
 
     def _draw(self, span, draw):
@@ -160,4 +197,5 @@ def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=Non
     vocabulary = Vocabulary(SIZE, decode, reasoning)
     engine = Engine(card, runner, costs, speculator, vocabulary, None, **options)
     runner.pool = engine.scheduler.pool
+    runner.state_pool = engine.scheduler.cache.states if capacity.states else None
     return engine

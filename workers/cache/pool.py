@@ -12,7 +12,7 @@ class BlockPool:
     Events cover the first cache group, which is a full-attention group if the model has one.
     """
 
-    def __init__(self, blocks: int, groups: int = 1) -> None:
+    def __init__(self, blocks: int, groups: int = 1, changes: ChangeLog | None = None) -> None:
         self.size = blocks
         self.evictions = 0
         self.references = [0] * blocks
@@ -20,7 +20,7 @@ class BlockPool:
         self._keys: list[tuple[bytes, int] | None] = [None] * blocks
         self._empty = list(reversed(range(blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._changes = ChangeLog()
+        self._changes = changes or ChangeLog()
 
     @property
     def available(self) -> int:
@@ -70,13 +70,16 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
+        self._unpublish(block)
+        return block
+
+    def _unpublish(self, block: int) -> None:
         key, self._keys[block] = self._keys[block], None
         assert key is not None
         block_hash, group = key
         del self.published[group][block_hash]
         self._note(block_hash, group, stored=False)
         self.evictions += 1
-        return block
 
     def _note(self, block_hash: bytes, group: int, stored: bool) -> None:
         if group == 0:

@@ -1,8 +1,9 @@
 """One sequence's blocks, in every cache group."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import takewhile
+from typing import Self
 
 from .pool import BlockPool
 
@@ -10,7 +11,10 @@ RELEASED = -1  # a table entry that has left its group's window
 
 
 class BlockTable:
-    __slots__ = ("block_size", "groups", "packed", "pool", "published", "windows", "writable")
+    __slots__ = (
+        *("block_size", "pool", "windows"),
+        *("commit_at", "groups", "packed", "published", "writable"),
+    )
 
     def __init__(self, pool: BlockPool, block_size: int, windows: Sequence[int | None]) -> None:
         self.pool = pool
@@ -20,6 +24,7 @@ class BlockTable:
         self.packed = (b"",) * len(windows)  # `groups` as a step carries them
         self.published = 0  # leading blocks that are full and hashed
         self.writable = 0  # writing up to this position needs no `reserve`
+        self.commit_at = 0  # computing fewer tokens than this fills no block, and needs no `commit`
 
     def match(self, hashes: Sequence[bytes]) -> int:
         """The most leading blocks that can be reused: every group needs its whole window."""
@@ -30,6 +35,10 @@ class BlockTable:
         while (missing := self._last_missing(hashes, count)) is not None:
             count = missing
         return count
+
+    def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
+        """Whether to wait for those who are `computing` blocks, given the hashes that missed."""
+        return bool(hashes) and hashes[0] in computing
 
     def adopt(self, hashes: Sequence[bytes]) -> None:
         """Start an empty table from blocks that `match` found."""
@@ -61,6 +70,10 @@ class BlockTable:
         self._pack()
         return True
 
+    def reserve_log(self, drafts: int) -> int:
+        """How many of these drafts could be taken back. KV is simply overwritten."""
+        return drafts
+
     def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
         """Publish the blocks that `computed` tokens fill, and give back those no longer needed."""
         full, touched = computed // self.block_size, -(-computed // self.block_size)
@@ -72,13 +85,13 @@ class BlockTable:
             for at in range(*(self._first_needed(n, window) for n in (self.published, full))):
                 self.pool.release(blocks[at])
                 blocks[at] = RELEASED
-        self.published = full
+        self.published, self.commit_at = full, (full + 1) * self.block_size
         self.writable = min(self.writable, touched * self.block_size)
         self._pack()
 
-    def fork(self) -> "BlockTable":
+    def fork(self) -> Self:
         """Share every block. Whichever table writes first gets a copy from `reserve`."""
-        twin = BlockTable(self.pool, self.block_size, self.windows)
+        twin = self._empty()
         twin.groups = [blocks[:] for blocks in self.groups]
         twin.packed, twin.published = self.packed, self.published
         self.writable = 0
@@ -91,12 +104,19 @@ class BlockTable:
         for block in self._tail_first():
             self.pool.release(block)
         self.groups = [array("i") for _ in self.windows]
-        self.published = self.writable = 0
+        self.published = self.writable = self.commit_at = 0
         self._pack()
+
+    def abandon(self, survivors: Sequence[Self]) -> None:
+        """Release a beam. If others survive it, no request will go on from its tokens."""
+        self.release()
 
     def __len__(self) -> int:
         """Blocks held, in all groups."""
         return sum(len(blocks) - blocks.count(RELEASED) for blocks in self.groups)
+
+    def _empty(self) -> Self:
+        return type(self)(self.pool, self.block_size, self.windows)
 
     def _tail_first(self) -> list[int]:
         rows = zip(*map(reversed, self.groups), strict=True)

@@ -156,6 +156,11 @@ class Engine:
                 tokens = spans[index].tokens + drafts
                 spans[index] = replace(spans[index], tokens=tokens, tables=sequence.table.packed)
             draws.append(search.draw(sequence, index, drafts))
+        if self.card.capacity.states:
+            spans = [
+                replace(span, state=each.feed_state(each.table, span.start, len(span.tokens)))
+                for span, each in zip(spans, plan.sequences, strict=True)
+            ]
         return Step(plan.copies, spans, draws, scorings)
 
     def _commit(self, submitted: _Submitted) -> list[Output]:

@@ -4,12 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from time import monotonic
 
-from ..cache.pool import BlockPool
-from ..cache.table import BlockTable
+from ..cache.cache import make_cache
 from ..protocol.card import Capacity
 from ..protocol.events import Load, Rates
 from .adapter_slots import AdapterSlots
-from .admission import AdmissionPolicy, first_come_first_served
+from .admission import AdmissionPolicy, Room, first_come_first_served
 from .sequence import Sequence, SequenceGroup
 
 
@@ -35,7 +34,8 @@ class Scheduler:
     ) -> None:
         self.capacity = capacity
         self._max_adapters, self._admission = max_adapters, admission
-        self.pool = BlockPool(capacity.blocks, len(capacity.windows))
+        self.cache = make_cache(capacity)
+        self.pool = self.cache.blocks
         self.running: list[SequenceGroup] = []  # oldest first
         self.waiting: deque[SequenceGroup] = deque()
         self.preemptions = 0
@@ -47,7 +47,8 @@ class Scheduler:
     def add(self, seq_group: SequenceGroup) -> None:
         """The request must have passed `Capacity.check`."""
         for sequence in seq_group.sequences:
-            sequence.table = BlockTable(self.pool, self.capacity.block_size, self.capacity.windows)
+            sequence.table = self.cache.table()
+        self.cache.expect(seq_group, seq_group.request, seq_group.prompt_hashes)
         blocks = seq_group.sequences[0].table.match(self._shareable_hashes(seq_group))
         seq_group.expected_tokens = blocks * self.capacity.block_size
         self.waiting.append(seq_group)
@@ -55,6 +56,7 @@ class Scheduler:
     def remove(self, seq_group: SequenceGroup) -> None:
         (self.running if seq_group in self.running else self.waiting).remove(seq_group)
         self._release(seq_group)
+        self.cache.forget(seq_group)
         seq_group.sequences.clear()
 
     def branch(
@@ -69,8 +71,9 @@ class Scheduler:
                 child.table, child.computed = parent.table.fork(), parent.computed
             unnamed.pop(parent, None)
             children.append(child)
+        survivors = [child.table for child in children]
         for sequence in unnamed:
-            sequence.table.release()
+            sequence.table.abandon(survivors)
         for child, (_, tokens) in zip(children, pairs, strict=True):
             child.tokens.extend(tokens)
         seq_group.sequences = children[:]
@@ -96,7 +99,7 @@ class Scheduler:
     def reserve_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> int:
         """How many drafts fit after a sequence's last token. Drafts never displace anything."""
         end, table = len(sequence.tokens), sequence.table
-        drafts = min(drafts, plan.budget)
+        drafts = table.reserve_log(min(drafts, plan.budget))
         if end + drafts > table.writable and not table.reserve(end, end + drafts, plan.copies):
             drafts = table.writable - end
         plan.budget -= drafts
@@ -106,7 +109,7 @@ class Scheduler:
         """Record that the first `computed` tokens, all of them committed, have valid KV."""
         sequence.computed = computed
         seq_group, table, size = sequence.seq_group, sequence.table, self.capacity.block_size
-        if computed // size > table.published or table.writable - computed >= size:
+        if computed >= table.commit_at or table.writable - computed >= size:
             table.commit(computed, seq_group.hasher.extend(sequence.hashes, sequence.tokens))
         if computed == seq_group.trunk:
             self._fork_trunk(seq_group)
@@ -168,10 +171,10 @@ class Scheduler:
     def _admit(self, plan: Plan) -> None:
         """A request that waits for something of its own steps aside.
 
-        One that lacks sequences or blocks ends the round, or smaller ones would pass it forever.
+        One that lacks room or blocks ends the round, or smaller ones would pass it forever.
         """
-        room = self.capacity.sequences - sum(each.request.num_sequences for each in self.running)
-        if not room or not plan.budget:
+        room = Room(self.capacity, self.running)
+        if not room.fits(1) or not plan.budget:
             return
         slots = AdapterSlots(self._max_adapters, [each.adapter for each in self.running])
         planned = zip(plan.sequences, plan.counts, strict=True)
@@ -180,11 +183,11 @@ class Scheduler:
         for seq_group in self._admission(self.waiting, self.running):
             if not slots.claim(seq_group.adapter):
                 continue
-            if seq_group.request.num_sequences > room or not plan.budget:
+            if not room.fits(seq_group.request.num_sequences) or not plan.budget:
                 break
-            hashes = self._shareable_hashes(seq_group)
-            hits = seq_group.sequences[0].table.match(hashes)
-            if hits < len(hashes) and hashes[hits] in computing:
+            hashes, table = self._shareable_hashes(seq_group), seq_group.sequences[0].table
+            hits = table.match(hashes)
+            if table.awaits(hashes[hits:], computing):
                 continue  # this step computes its next block for another request
             if seq_group.images and not seq_group.images.ready(hits * self.capacity.block_size):
                 plan.needs_images = plan.needs_images or seq_group
@@ -192,7 +195,7 @@ class Scheduler:
             if not self._start(seq_group, hashes[:hits], plan):
                 break
             admitted.append(seq_group)
-            room -= seq_group.request.num_sequences
+            room.take(seq_group.request.num_sequences)
             computing.add(_next_hash(seq_group.sequences[0]))
         for seq_group in admitted:
             self.waiting.remove(seq_group)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable
 
+from ..cache.recurrent import ANSWER_SNAPSHOTS, RecurrentTable, StateSpan
 from ..cache.table import BlockTable
 from ..protocol.hashing import BlockHasher
 from ..protocol.requests import Request
@@ -21,6 +22,14 @@ class Sequence:
         self.tokens = array("i", tokens)
         self.hashes = hashes  # of the leading full blocks of `tokens`
         self.computed = 0
+
+    def feed_state(self, table: BlockTable, start: int, fed: int) -> StateSpan:
+        """For a span of `fed` tokens, of which those beyond the sequence's own are drafts."""
+        assert isinstance(table, RecurrentTable)
+        count = max(0, min(fed, len(self.tokens) - start))
+        recent = len(self.tokens) - ANSWER_SNAPSHOTS * table.block_size
+        answer_start = max(len(self.seq_group.request.prompt), recent)
+        return table.feed(start, count, fed - count, self.hashes, answer_start)
 
 
 class SequenceGroup:

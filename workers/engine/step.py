@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from ..cache.recurrent import StateSpan
 from ..protocol.outputs import TokenLogprobs
 from ..protocol.requests import Sampling
 
@@ -35,6 +36,7 @@ class Span(Struct, frozen=True, gc=False):
     tables: tuple[bytes, ...]  # int32 block ids, for each cache group
     adapter: bytes | None = None  # its digest
     images: tuple[ImageRows, ...] = ()
+    state: StateSpan | None = None  # if the model has recurrent layers
 
 
 class DrawParams(Struct, frozen=True):

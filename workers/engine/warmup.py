@@ -3,6 +3,7 @@
 from array import array
 from time import perf_counter
 
+from ..cache.recurrent import StateSpan
 from ..protocol.card import Capacity
 from ..protocol.requests import Sampling
 from .costs import StepCosts, Work
@@ -27,7 +28,7 @@ _REPEAT_S = 0.05
 def synthetic_step(
     capacity: Capacity, sequences: int, tokens: int, drafts: int = 0, earlier: int = 0
 ) -> Step:
-    """A step of about that shape, cut to fit. It overwrites blocks that it does not own."""
+    """A step of about that shape, cut to fit. It overwrites memory that it does not own."""
     sequences = min(sequences, capacity.sequences, capacity.step_tokens)
     tokens = min(tokens, capacity.step_tokens // sequences, capacity.context_tokens - 1)
     earlier = min(earlier, capacity.context_tokens - 1 - tokens)
@@ -35,10 +36,14 @@ def synthetic_step(
     ids = array("i", (at % capacity.blocks for at in range(sequences * groups * blocks)))
     tables = [ids[at : at + blocks].tobytes() for at in range(0, len(ids), blocks)]
     params = DrawParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
-    feed = [0] * tokens
+    feed, slots = [0] * tokens, capacity.states
+    states = [StateSpan(at % slots, at % slots) if slots else None for at in range(sequences)]
     return Step(
         copies=(),
-        spans=[Span(feed, earlier, tuple(tables[at::sequences])) for at in range(sequences)],
+        spans=[
+            Span(feed, earlier, tuple(tables[at::sequences]), state=state)
+            for at, state in enumerate(states)
+        ],
         draws=[Draw(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
     )
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...kernels.interface import Kernels, Pages
+from ...kernels.recurrent import Memory, Walk
 from .layers.base import Batch, Forward, Workspace
 from .loading.source import WeightSource
 from .spec import ModelSpec
@@ -18,6 +19,7 @@ class Decoder:
         self, model: ModelSpec, source: WeightSource, kernels: Kernels, step_tokens: int
     ) -> None:
         self.model, self.layout, self.kernels = model, model.layout, kernels
+        self.states = model.states
         # Copies take the weights, so that whoever holds the description holds no memory.
         self.embeddings, self.final_norm = deepcopy(model.embeddings), deepcopy(model.final_norm)
         self.layers = [deepcopy(layer) for layer in model.layers]
@@ -37,19 +39,32 @@ class Decoder:
         layout = self.layout
         return self.kernels.allocate_cache(layout.depth, blocks, block_size, layout.level_values)
 
+    def allocate_states(self, slots: int, log_rows: int) -> Memory:
+        """Of all recurrent layers: the second dimension counts them."""
+        states, allocate = self.states, self.kernels.allocate_states
+        return Memory(
+            allocate(slots, len(states.levels), states.state_values),
+            allocate(log_rows, len(states.levels), states.log_values),
+        )
+
     def embed(self, tokens: Tensor) -> None:
         """Fill the first rows of `residual`."""
         self.embeddings.embed(tokens, self.residual[: len(tokens)], self.kernels)
 
-    def run_layers(self, batch: Batch, cache: Tensor) -> None:
+    def run_layers(self, batch: Batch, cache: Tensor, memory: Memory | None = None) -> None:
         """Take the embeddings in `residual` to normed final states in `hidden`."""
 
         def kv(layer: int) -> tuple[Tensor, Pages]:
             group = self.layout.places[layer].group
             return self.layout.layer_cache(cache, layer), batch.pages[group]
 
-        tokens = len(batch.tokens)
-        forward = Forward(self.kernels, batch, kv, self.residual[:tokens], self.hidden[:tokens])
+        def state(layer: int) -> tuple[Memory, Walk]:
+            assert memory and batch.walk
+            level = self.states.levels[layer]
+            return Memory(memory.slots[:, level], memory.log[:, level]), batch.walk
+
+        residual, hidden = self.residual[: len(batch.tokens)], self.hidden[: len(batch.tokens)]
+        forward = Forward(self.kernels, batch, kv, state, residual, hidden)
         for layer in self.layers:
             layer.run(forward)
         self.final_norm.read_residual(forward)

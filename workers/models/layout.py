@@ -1,10 +1,12 @@
-"""How a model's layers share one pool of blocks."""
+"""How a model's layers share one pool of blocks, and one of recurrent states."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from torch import Tensor
+
+from ...kernels.recurrent import Recurrence
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class CacheLayout:
 
     @classmethod
     def of(cls, specs: Mapping[int, CacheSpec]) -> Self:
+        if not specs:  # blocks hold nothing, and still name the prefixes
+            return cls(0, 0, (None,), {})
         level_values = max(spec.token_values for spec in specs.values())
         levels: dict[int | None, list[dict[int, range]]] = {}  # by window
         for layer, spec in specs.items():
@@ -72,3 +76,31 @@ class CacheLayout:
         _, level, start, stop = self.places[layer]
         block_size = pool.shape[2] // self.level_values
         return pool[level, :, start * block_size : stop * block_size]
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """A slot holds one sequence's state in all recurrent layers, and a log row one draft's inputs.
+
+    Both are float32, `[layers, values]`. A model without such layers has sizes of 0.
+    """
+
+    levels: Mapping[int, int]  # by layer
+    state_values: int
+    log_values: int
+
+    @classmethod
+    def of(cls, shapes: Mapping[int, Recurrence]) -> Self:
+        return cls(
+            {layer: level for level, layer in enumerate(shapes)},
+            max((shape.state_values for shape in shapes.values()), default=0),
+            max((shape.log_values for shape in shapes.values()), default=0),
+        )
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * len(self.levels) * self.state_values
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * len(self.levels) * self.log_values

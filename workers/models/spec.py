@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from .layers.base import Module
+from .layers.base import Module, Sublayer
 from .layers.embeddings import Embeddings
 from .layers.layer import Layer
 from .layers.norm import RmsNorm
-from .layout import CacheLayout, CacheSpec
+from .layout import CacheLayout, CacheSpec, StateLayout
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,17 @@ class ModelSpec(Module):
     @property
     def layout(self) -> CacheLayout:
         return CacheLayout.of(self.caches)
+
+    @property
+    def states(self) -> StateLayout:
+        return StateLayout.of(
+            {
+                index: module.recurrence
+                for index, layer in enumerate(self.layers)
+                for module in layer.modules()
+                if isinstance(module, Sublayer) and module.recurrence
+            }
+        )
 
     def with_vocabulary(self, size: int) -> Self:
         """A draft model takes its target's."""

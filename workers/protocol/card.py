@@ -19,6 +19,12 @@ class Capacity:
     blocks: int
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # one for each cache group
+    states: int = 0  # slots of recurrent state; none if the model has no recurrent layers
+    log_rows: int = 0  # drafts whose effect on recurrent state can be pending at once
+
+    def states_needed(self, num_sequences: int) -> int:
+        """Forks read their parent's state while they write their own."""
+        return num_sequences + num_sequences // 2 if self.states else 0
 
     def blocks_needed(self, prompt_tokens: int, new_tokens: int, num_sequences: int) -> int:
         size = self.block_size
@@ -61,6 +67,12 @@ class Capacity:
             raise InvalidRequest(
                 f"{field} is {num_sequences}, but a worker runs at most "
                 f"{self.sequences} sequences.",
+                field,
+            )
+        if (needed := self.states_needed(num_sequences)) > self.states:
+            raise InvalidRequest(
+                f"{field} is {num_sequences}, which needs {needed} recurrent states, but a worker "
+                f"has room for {self.states}.",
                 field,
             )
         needed = self.blocks_needed(prompt, new, num_sequences)

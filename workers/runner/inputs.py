@@ -12,6 +12,7 @@ from ..engine.step import Span
 from ..models.layers.base import Batch
 from ..protocol.card import Capacity
 from .staging import Staging
+from .walk import fill_walk, walk_counts, walk_of
 
 
 class Shape(NamedTuple):
@@ -32,6 +33,8 @@ class Inputs:
         counts |= {"starts": spans + 1, "lengths": spans}
         for group in range(len(capacity.windows)):
             counts |= {f"slots{group}": tokens, f"table_starts{group}": spans}
+        if capacity.states:
+            counts |= walk_counts(capacity)
         table_blocks = -(-capacity.context_tokens // capacity.block_size)
         counts["copies"] = 2 * spans * len(capacity.windows)
         counts["tables"] = spans * table_blocks * len(capacity.windows)
@@ -56,6 +59,8 @@ class Inputs:
         write("lengths", _padded(shifts + starts[1 : len(spans) + 1], shape.spans, 0))
         if adapters is not None:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
+        if self._capacity.states:
+            fill_walk(self.staging, spans, starts, shape.tokens)
 
         groups = range(len(self._capacity.windows))
         packed = [span.tables[group] for group in groups for span in spans]
@@ -87,7 +92,8 @@ class Inputs:
         tokens, positions, adapters = (
             tensors[name][: shape.tokens] for name in ("tokens", "positions", "adapters")
         )
-        return Batch(tokens, positions, pages, adapters if shape.adapters else None)
+        walk = walk_of(tensors, shape.tokens, shape.spans) if self._capacity.states else None
+        return Batch(tokens, positions, pages, adapters if shape.adapters else None, walk)
 
 
 def _padded(values: np.ndarray, size: int, filler: int) -> np.ndarray:

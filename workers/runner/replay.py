@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Self
 
-from torch import Tensor
-
 from ...configs.engine import GraphSettings
 from ..models.decoder import Decoder
 from ..models.layers.base import Batch
@@ -42,11 +40,11 @@ class Replays:
         self,
         decoder: Decoder,
         inputs: Inputs,
-        cache: Tensor,
+        run_layers: Callable[[Batch], None],
         capacity: Capacity,
         buckets: Buckets | None,
     ) -> None:
-        self._decoder, self._inputs, self._cache = decoder, inputs, cache
+        self._decoder, self._inputs, self._run_layers = decoder, inputs, run_layers
         self._capacity = capacity
         self.shapes = None if buckets is None else buckets.shapes(capacity)
         self._recorded = lru_cache(None if buckets else _EXACT_RECORDINGS)(self._record)
@@ -83,7 +81,7 @@ class Replays:
 
     def _unrecorded(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
         batch = self._inputs.batch(shape)
-        return batch, partial(self._decoder.run_layers, batch, self._cache)
+        return batch, partial(self._run_layers, batch)
 
     def _record(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
         batch, launches = self._unrecorded(shape)

@@ -20,6 +20,7 @@ from .images import ImageEncoder, RequestImages
 from .inputs import Inputs
 from .replay import Buckets, Replays
 from .sampler import Sampler
+from .walk import copy_last_states
 
 
 class RequestResources(NamedTuple):
@@ -55,10 +56,14 @@ class ModelRunner:
         kernels, vocabulary = decoder.kernels, decoder.model.vocabulary
         draws = min(capacity.step_tokens, capacity.sequences + MAX_STEP_DRAFTS)
         self.cache = decoder.allocate_cache(capacity.blocks, capacity.block_size)
+        self.states = None
+        if capacity.states:
+            self.states = decoder.allocate_states(capacity.states, capacity.log_rows)
         self.logits = torch.empty(draws, vocabulary, dtype=torch.float32, device=kernels.device)
         self.sampler = Sampler(kernels, capacity.sequences, draws, vocabulary)
         self.inputs = Inputs(capacity, kernels.device)
-        self.replays = Replays(decoder, self.inputs, self.cache, capacity, buckets)
+        run_layers = partial(decoder.run_layers, cache=self.cache, memory=self.states)
+        self.replays = Replays(decoder, self.inputs, run_layers, capacity, buckets)
 
     def prepare(self, request: Request) -> RequestResources:
         adapter = images = None
@@ -108,7 +113,7 @@ class ModelRunner:
             staging.write("copies", list(chain.from_iterable(step.copies)))
         staging.upload()
 
-        if step.copies:
+        if step.copies and decoder.layout.depth:
             pairs = staging.device["copies"][: 2 * len(step.copies)].view(-1, 2)
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
@@ -118,6 +123,8 @@ class ModelRunner:
                 for rows in span.images:
                     self.images.overwrite(rows, decoder.residual[start:])
         run_layers()
+        if self.states:
+            copy_last_states(step.spans, self.states.slots)
         if drawn < tokens:
             return starts, decoder.hidden.index_select(0, staging.device["rows"][:drawn])
         return starts, decoder.hidden[:tokens]

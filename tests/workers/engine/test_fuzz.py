@@ -1,7 +1,11 @@
 """The real scheduler, pool and searches under random traffic, against plain loops."""
 
 import random
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -27,19 +31,27 @@ from support.fake_runner import (
 ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
 
 
-def expected_tokens(request, sample, windows):
+class Model(NamedTuple):
+    windows: tuple
+    recurrent: bool
+
+    def visible(self, tokens):
+        return visible(tokens, self.windows, self.recurrent)
+
+
+def expected_tokens(request, sample, model):
     tokens, stops = list(request.prompt), request.stops
     temperature = request.sampling.temperatures[sample]
     key, output = noise_key(request.sampling.seed, sample), []
     while len(output) < stops.max_tokens:
-        output.append(pick(distribution(visible(tokens, windows)), temperature, key, len(tokens)))
+        output.append(pick(distribution(model.visible(tokens)), temperature, key, len(tokens)))
         tokens.append(output[-1])
         if output[-1] in stops.token_ids or any(s in letters(output) for s in stops.strings):
             break
     return output
 
 
-def random_request(rng, stem, windows, width):
+def random_request(rng, stem, model, width):
     prompt = stem[: rng.randint(1, len(stem))] + rng.choices(range(SIZE), k=rng.choice([0, 0, 5]))
     fields = {
         "token_ids": frozenset(rng.choice([[], [], [], [0]])),
@@ -48,6 +60,7 @@ def random_request(rng, stem, windows, width):
         "adapter": rng.choice(ADAPTERS),
         "seed": rng.randrange(2),
         "logprobs": rng.choice([None, 2]),
+        "stable_tokens": rng.choice([None, rng.randrange(len(prompt))]),
     }
     if width > 1 and rng.random() < 0.4:
         return make_request(
@@ -59,7 +72,7 @@ def random_request(rng, stem, windows, width):
         "temperature": rng.choice([0.0, 1.0]),
     }
     request = make_request(prompt, n=rng.choice([1, width, width]), **fields)
-    outputs = [expected_tokens(request, sample, windows) for sample in range(request.n)]
+    outputs = [expected_tokens(request, sample, model) for sample in range(request.n)]
     if rng.random() < 0.5:  # mostly right, so that runs of drafts are accepted
         fields["prediction"] = tuple(t if rng.random() < 0.9 else 1 for t in outputs[0])
     if rng.random() < 0.2 and all(outputs):
@@ -67,21 +80,22 @@ def random_request(rng, stem, windows, width):
     return make_request(prompt, n=request.n, **fields)
 
 
-def check(request, output, windows):
+def check(request, output, model):
     assert output.finished and output.error is None
     assert output.prefill.cached_tokens <= len(request.prompt)
     assert [delta.index for delta in output.deltas] == list(range(request.n))
     if request.beams:
-        [alone] = run(fake_engine(Capacity(99, 9, 99, 999, 4, windows), max_adapters=1), request)
+        roomy = Capacity(99, 9, 99, 999, 4, model.windows, states=99 * model.recurrent)
+        [alone] = run(fake_engine(roomy, max_adapters=1), request)
         assert output.deltas == alone.deltas
         return
     for delta, done in zip(output.deltas, request.resume or [Progress()] * request.n, strict=True):
-        assert [*done.token_ids, *delta.token_ids] == expected_tokens(request, delta.index, windows)
+        assert [*done.token_ids, *delta.token_ids] == expected_tokens(request, delta.index, model)
         assert delta.finish_reason is not None
     if request.prompt_logprobs:
         prompt = request.prompt
         assert output.prefill.logprobs == [
-            entry(distribution(visible(prompt[:at], windows)), prompt[at], 2)
+            entry(distribution(model.visible(prompt[:at])), prompt[at], 2)
             for at in range(1, len(prompt))
         ]
 
@@ -95,22 +109,49 @@ def assert_references_are_exact(engine):
     assert counted == engine.scheduler.pool.references
 
 
-def fuzz(seed):
+def assert_states_are_exact(engine):
+    """Between steps a sequence holds one slot at most, and snapshots hold none."""
+    states = engine.scheduler.cache.states
+    tables = [each.table for group in engine.scheduler.running for each in group.sequences]
+    slots = Counter(table._slot for table in tables)
+    assert states.references == [slots[slot] for slot in range(states.size)]
+    rows = states.free_rows + [row for table in tables for row in table._logged]
+    assert sorted(rows) == list(range(engine.card.capacity.log_rows))
+
+
+def assert_nothing_is_held(cache, capacity):
+    assert cache.blocks.used == 0
+    if capacity.states:
+        assert cache.states.used == 0 and len(cache.states.free_rows) == capacity.log_rows
+        assert not cache.states.wanted and not cache._prompt_blocks
+
+
+def with_states(rng, capacity, least):
+    states, rows = least + rng.choice([0, 1, 4, 50]), rng.choice([0, 3, 40, 40])
+    return replace(capacity, states=states, log_rows=rows)
+
+
+def fuzz(seed, recurrent):
     rng = random.Random(seed)
     windows = rng.choice([*[(None,)] * 3, (None, 5), (None, 3, 3), (6,)])
+    model = Model(windows, recurrent)
     size, step_tokens = rng.choice([1, 2, 4]), rng.choice([2, 5, 16, 64, 64])
     stem = rng.choices(range(SIZE), k=rng.choice([6, 24]))
     width = rng.choice([1, 2, 3])
-    requests = [random_request(rng, stem, windows, width) for _ in range(rng.randint(2, 12))]
+    requests = [random_request(rng, stem, model, width) for _ in range(rng.randint(2, 12))]
     roomy = Capacity(99, rng.choice([3, 24, 24]), step_tokens, 0, size, windows)
     least = max(
         roomy.blocks_needed(len(r.prompt), r.stops.max_tokens, r.num_sequences) for r in requests
     )
     blocks = least + rng.choice([0, 0, 2, 5, 30])
     capacity = Capacity(99, roomy.sequences, step_tokens, blocks, size, windows)
+    if recurrent:
+        capacity = with_states(rng, capacity, least=width + width // 2)
     drafters = [LookupDrafter(History(1 << 20))]
     if rng.random() < 0.3:
         small = Capacity(rng.choice([20, 99]), 9, 16, rng.choice([6, 99]), size, windows)
+        if recurrent ^ (rng.random() < 0.2):
+            small = with_states(rng, small, least=1)
         drafters.append(ModelDrafter(FakeRunner(small), small, FixedCosts(0.01)))
     admission = rng.choice(
         [first_come_first_served, lambda waiting, _: rng.sample(waiting, len(waiting))]
@@ -135,26 +176,32 @@ def fuzz(seed):
         assert len({each.adapter for each in engine.scheduler.running} - {None}) <= 1
         events = engine.scheduler.pool.drain_events()
         held = (held - set(events.removed)) | set(events.stored)
-        assert held == set(engine.scheduler.pool.published[0])
+        snapshots = engine.scheduler.cache.states.published[0] if recurrent else ()
+        assert held == {*engine.scheduler.pool.published[0], *snapshots}
+        if recurrent:
+            assert_states_are_exact(engine)
         if engine.idle and not arriving:
             break
 
     assert engine.idle and engine.scheduler.idle
-    assert engine.scheduler.pool.used == 0
-    assert all(drafter.pool.used == 0 for drafter in drafters[1:])
+    assert_nothing_is_held(engine.scheduler.cache, capacity)
+    for drafter in drafters[1:]:
+        assert_nothing_is_held(drafter.cache, small)
     for request in requests:
         if request.id not in cancelled:
-            check(request, outputs[request.id], windows)
+            check(request, outputs[request.id], model)
     return engine.stats
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @settings(max_examples=150)
 @given(st.integers(0, 2**32))
-def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(seed):
-    fuzz(seed)
+def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(recurrent, seed):
+    fuzz(seed, recurrent)
 
 
-def test_the_fuzz_reaches_preemption_eviction_and_drafts():
-    stats = [fuzz(seed) for seed in range(30)]
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
+    stats = [fuzz(seed, recurrent) for seed in range(40)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10

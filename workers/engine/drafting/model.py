@@ -7,7 +7,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
-from ...cache.pool import BlockPool
+from ...cache.cache import make_cache
 from ...cache.table import BlockTable
 from ...protocol.card import Capacity
 from ..costs import StepCosts, Work
@@ -35,7 +35,8 @@ class ModelDrafter:
     """Its KV catches up only when it is asked to draft, so an unused drafter costs nothing."""
 
     def __init__(self, runner: Runner, capacity: Capacity, costs: StepCosts) -> None:
-        self.pool = BlockPool(capacity.blocks, len(capacity.windows))
+        self.cache = make_cache(capacity)
+        self.pool = self.cache.blocks
         self._runner, self._capacity, self._costs = runner, capacity, costs
         self._states: dict[Sequence, _DraftState] = {}
         self._accepted, self._judged = _UNSEEN.prior, 1.0
@@ -52,6 +53,7 @@ class ModelDrafter:
         if state := self._states.pop(sequence, None):
             self._settle(sequence, state)
             state.table.release()
+            self.cache.forget(sequence)
         self.pool.drain_events()  # nobody follows this pool
 
     def _pays(self, proposals: list[Proposal], token_s: float, fresh: bool = False) -> bool:
@@ -66,7 +68,7 @@ class ModelDrafter:
         for proposal in proposals:
             tokens = proposal.sequence.tokens
             proposal.limit = min(proposal.limit, self._capacity.context_tokens - len(tokens))
-            if proposal.limit > 0 and budget:
+            if proposal.limit > 0 and budget and len(feeds) < self._capacity.sequences:
                 state = self._state_of(proposal)
                 feed = tokens[state.computed : state.computed + budget].tolist()
                 feeds.append((proposal, feed))
@@ -78,7 +80,8 @@ class ModelDrafter:
         if state := self._states.get(sequence):
             self._settle(sequence, state)
             return state
-        table = BlockTable(self.pool, capacity.block_size, capacity.windows)
+        table, seq_group = self.cache.table(), sequence.seq_group
+        self.cache.expect(sequence, seq_group.request, seq_group.prompt_hashes)
         hashes = sequence.hashes[: (len(sequence.tokens) - 1) // capacity.block_size]
         table.adopt(hashes[: table.match(hashes)])
         params = replace(proposal.params, logprobs=0)
@@ -105,7 +108,14 @@ class ModelDrafter:
             start = state.computed + len(state.drafts)
             if not state.table.reserve(start, start + len(feed), []):
                 continue
-            spans.append(Span(feed, start, state.table.packed))
+            if start >= len(tokens) and not state.table.reserve_log(len(feed)):
+                continue
+            span = Span(feed, start, state.table.packed)
+            if self._capacity.states:
+                span = replace(
+                    span, state=proposal.sequence.feed_state(state.table, start, len(feed))
+                )
+            spans.append(span)
             if start < len(tokens):
                 state.computed += len(feed)
             else:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.interface import Kernels, Pages
+from ....kernels.recurrent import Memory, Recurrence, Walk
 from ..layout import CacheSpec
 from ..loading.source import WeightSource
 
@@ -20,6 +21,7 @@ class Batch:
     positions: Tensor  # [tokens]
     pages: tuple[Pages, ...]  # one for each cache group
     adapters: Tensor | None = None  # [tokens] LoRA slot, or -1
+    walk: Walk | None = None  # if the model has recurrent layers
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Forward:
     kernels: Kernels
     batch: Batch
     kv: Callable[[int], tuple[Tensor, Pages]]  # a layer's cache, and this step's place in it
+    state: Callable[[int], tuple[Memory, Walk]]  # the same for a recurrent layer
     residual: Tensor
     hidden: Tensor
     pending: bool = False  # `hidden` has yet to be added to `residual`
@@ -90,6 +93,11 @@ class Sublayer(Module, ABC):
 
     @property
     def cache(self) -> CacheSpec | None:
+        return None
+
+    @property
+    def recurrence(self) -> Recurrence | None:
+        """The shape of the state that it keeps for each sequence."""
         return None
 
     @abstractmethod

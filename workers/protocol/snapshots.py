@@ -1,0 +1,22 @@
+"""Where a recurrent model can resume, for routers and workers alike.
+
+Such a model needs the state that it had at the end of a prefix, besides the prefix's KV. A
+snapshot keeps that state, and lies at the end of a block.
+"""
+
+from .requests import Request
+
+
+def snapshot_key(block_hash: bytes) -> bytes:
+    """Names the state after a block. Cache events list these keys among the blocks' hashes."""
+    return block_hash + b"s"
+
+
+def snapshot_depths(request: Request, block_size: int) -> set[int]:
+    """The blocks of a prompt that its next turn will reuse, and those that a retry will.
+
+    Without a chat template to say, the next turn is taken to differ in the last block or so.
+    """
+    last = len(request.prompt) - 1
+    stable = last - block_size if request.stable_tokens is None else request.stable_tokens
+    return {tokens // block_size for tokens in (stable, last) if tokens >= block_size}
