@@ -18,11 +18,12 @@ from torch import Tensor
 
 from .draws import Draws, Logprobs, Strategy, Verdicts
 from .elementwise import ElementwiseKernels
+from .experts import ExpertKernels
 from .quantised import Weight
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 
 
 class BackendUnavailable(RuntimeError):
@@ -100,7 +101,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ElementwiseKernels, ABC):
+class Kernels(ElementwiseKernels, ExpertKernels, ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations

@@ -14,6 +14,7 @@ from ..quantised import Weight, dequantised
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import instruction_sets, load_library
 from .elementwise import CpuElementwise
+from .experts import CpuExperts
 from .launcher import Launcher
 from .memory import Arena
 
@@ -21,7 +22,7 @@ _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.flo
 _DRAW_FIELDS = [field.name for field in fields(Draws)]
 
 
-class CpuKernels(CpuElementwise, Kernels):
+class CpuKernels(CpuElementwise, CpuExperts, Kernels):
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")

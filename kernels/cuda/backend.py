@@ -14,6 +14,7 @@ from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix,
 from ..quantised import Weight, dequantised
 from . import attention, lora
 from .elementwise import CudaElementwise
+from .experts import CudaExperts
 from .gpu import Gpu
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
@@ -23,7 +24,7 @@ _PACK_BYTES = 16
 _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 
-class CudaKernels(CudaElementwise, Kernels):
+class CudaKernels(CudaElementwise, CudaExperts, Kernels):
     name = "cuda"
     cache_order = "kv,head,token"
 

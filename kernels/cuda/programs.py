@@ -7,6 +7,7 @@ from typing import get_args
 import torch
 
 from ..draws import MAX_SCORE, Mode, Reason, Strategy
+from ..experts import MAX_EXPERTS
 from ..interface import Activation
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
@@ -32,6 +33,11 @@ def sampling_program() -> str:
         _constants((member.name, member.value) for member in (*Strategy, *Mode, *Reason)),
     ]
     return _joined(prelude, "block.cuh", "scores.cuh", "sampling.cu", "logprobs.cu")
+
+
+def experts_program(dtype: torch.dtype) -> str:
+    prelude = [ELEMENT_TYPES[dtype], _constants([("MAX_EXPERTS", MAX_EXPERTS)])]
+    return _joined(prelude, "block.cuh", "experts.cu")
 
 
 def _constants(values: Iterable[tuple[str, int]]) -> str:

@@ -12,16 +12,18 @@ from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix,
 from ..quantised import Weight, dequantised
 from . import sampling
 from .elementwise import ReferenceElementwise
+from .experts import ReferenceExperts
 from .recurrent import ReferenceRecurrent
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
-class ReferenceKernels(ReferenceElementwise, ReferenceRecurrent, Kernels):
+class ReferenceKernels(ReferenceElementwise, ReferenceExperts, ReferenceRecurrent, Kernels):
     name = "reference"
     cache_order = "token,kv,head"
     device = torch.device("cpu")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..checkpoint import Checkpoint
 from ..spec import ModelSpec
-from . import gemma3, llama, mistral, qwen3
+from . import gemma3, llama, mistral, mixtral, qwen3, qwen3_moe
 from .config import ModelConfig, require
 
 ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
@@ -12,11 +12,15 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "mistral": mistral.describe,
     "qwen2": llama.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
+    "qwen3_vl_moe_text": qwen3_moe.describe,
+    "mixtral": mixtral.describe,
     "gemma3_text": gemma3.describe,
 }
 WRAPPERS = (  # hold a decoder's config under `text_config`
     "gemma3",
     "idefics3",
+    "qwen3_vl_moe",
 )
 _HEADS = ("CausalLM", "ConditionalGeneration")
 

@@ -1,6 +1,6 @@
 """Reads safetensors one matrix at a time, so that two copies of a model are never held."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....kernels.interface import Kernels, Matrix
 from ..checkpoint import Checkpoint, ModelError
-from .source import OUTPUT_LAYER, WeightSource
+from .source import OUTPUT_LAYER, ExpertWeights, WeightSource
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -73,6 +73,21 @@ class SafetensorsSource(WeightSource):
         if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
         return self._kernels.pack(torch.cat(weights), bias)
+
+    def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
+        name, count, outputs, inputs = weights.name, weights.count, weights.outputs, weights.inputs
+        if weights.parts and not self._has(name):
+            yield from (self.matrix(weights.unstacked(expert), inputs) for expert in range(count))
+            return
+        stored = self._files.tensor(self._stored_name(name)).shape
+        transposed = weights.transposed or (stored[1:] == (inputs, outputs) and inputs != outputs)
+        shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
+        rows = torch.arange(outputs).view(-1, 2).T.flatten() if weights.interleaved else slice(None)
+        biases = self._tensor(f"{name}_bias", count, outputs) if self._has(f"{name}_bias") else None
+        for expert in range(count):
+            weight = self._tensor(name, *shape)[expert]
+            bias = None if biases is None else biases[expert, rows]
+            yield self._kernels.pack((weight.T if transposed else weight)[rows], bias)
 
     def vector(self, name: str, size: int) -> Tensor:
         return self._tensor(name, size).to(self._kernels.device, torch.float32, copy=True)

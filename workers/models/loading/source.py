@@ -1,13 +1,32 @@
 """What a layer may ask of a checkpoint, whatever its file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from ....kernels.interface import Matrix
 
 OUTPUT_LAYER = "lm_head"
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """The same linear layer of each of a layer's experts, stored stacked or as a tensor each."""
+
+    name: str  # of the stack, [count, outputs, inputs]. Any biases add `_bias` to it.
+    count: int
+    outputs: int
+    inputs: int
+    parts: tuple[str, ...] = ()  # unstacked, the linear layers that share an expert's outputs
+    transposed: bool = False  # the stack is [count, inputs, outputs], which a square cannot show
+    interleaved: bool = False  # the stack has the gate in its even outputs, and not first
+
+    def unstacked(self, expert: int) -> dict[str, int]:
+        """As `WeightSource.matrix` takes them: they lie beside the stack, under each one's id."""
+        at = self.name.rpartition(".")[0]
+        return {f"{at}.{expert}.{part}": self.outputs // len(self.parts) for part in self.parts}
 
 
 class WeightSource(ABC):
@@ -22,6 +41,10 @@ class WeightSource(ABC):
     @abstractmethod
     def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
         """The named linear layers as one, their outputs in order, with any biases they have."""
+
+    @abstractmethod
+    def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
+        """Each expert's matrix in turn, with a gate's outputs first. One is read at a time."""
 
     @abstractmethod
     def vector(self, name: str, size: int) -> Tensor:

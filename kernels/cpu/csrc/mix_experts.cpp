@@ -1,0 +1,124 @@
+// A pick is one token's choice of one expert. Picks are sorted by expert, so that each chosen
+// expert is read once, and are taken in waves whose activations stay in the cache. Waves follow the
+// experts' ids, so a token's outputs are added in one order however they are cut.
+#include "activations.h"
+#include "matrix.h"
+
+struct MixExperts {
+  Rows x;
+  Int tokens, chosen;
+  const int32_t* experts;  // of each pick
+  const float* weights;
+  Int count;
+  const Matrix *up, *down;
+  Activation activation;
+  double alpha, limit;  // of the clipped SwiGLU, which a limit above 0 asks for
+  Rows out;
+
+  static constexpr Int RUN_ROWS = 24 * TILE_ROWS, WAVE_ROWS_PER_THREAD = 2 * RUN_ROWS;
+
+  // Consecutive places in the sorted order, all of one expert.
+  struct Run {
+    Int expert, start, end;
+  };
+
+  struct Sorted {
+    std::vector<Run> runs;
+    std::vector<int32_t> picks, places;  // each is the other's inverse
+  };
+
+  struct Wave {
+    const Run* runs;
+    Int count, start, end;
+  };
+
+  void run(Pool& pool) const {
+    Sorted sorted = sort();
+    Int most = std::min(tokens * chosen, WAVE_ROWS_PER_THREAD * pool.threads()), widest = 0;
+    for (Run run : sorted.runs)
+      widest = std::max({widest, up[run.expert].prepared_width(), down[run.expert].prepared_width()});
+    // Rows a power of two apart would compete for the same few cache lines.
+    auto stride = [](Int width) { return round_up(width, 2 * LANES) + LANES; };
+    Int left = stride(widest), right = stride(std::max(up->outputs, down->outputs));
+    bool overwritten = out.data == x.data && most < tokens * chosen;
+    float* memory = scratch(most * (left + right) + overwritten * tokens * up->inputs);
+    Rows inputs{memory, left}, products{inputs[most], right};
+    Rows source = overwritten ? Rows{products[most], up->inputs} : x;
+    if (overwritten)
+      pool.run_rows(tokens, up->inputs, [&](Int t) { std::copy_n(x[t], up->inputs, source[t]); });
+
+    for (const Run *next = sorted.runs.data(), *last = next + sorted.runs.size(); next < last;) {
+      Wave wave{next, 0, next->start, 0};
+      for (; next < last && next->end - wave.start <= most; wave.count++) wave.end = next++->end;
+      const int32_t* picks = &sorted.picks[wave.start];
+      pool.run_rows(wave.end - wave.start, up->inputs / 2, [&](Int row) {
+        up[experts[picks[row]]].prepare(source[picks[row] / chosen], inputs[row]);
+      });
+      multiply(pool, wave, up, inputs, products);
+      pool.run_rows(wave.end - wave.start, up->outputs, [&](Int row) {
+        activate(products[row]);
+        down[experts[picks[row]]].prepare(products[row], inputs[row]);
+      });
+      multiply(pool, wave, down, inputs, products);
+      pool.run_rows(tokens, down->outputs, [&](Int token) { add(token, sorted, wave, products); });
+    }
+  }
+
+  Sorted sort() const {
+    Int picks = tokens * chosen;
+    Sorted sorted{{}, std::vector<int32_t>(picks), std::vector<int32_t>(picks)};
+    std::vector<int32_t> next(count);
+    for (Int pick = 0; pick < picks; pick++) next[experts[pick]]++;
+    for (Int expert = 0, start = 0; expert < count; expert++) {
+      Int end = start + next[expert];
+      next[expert] = start;
+      for (Int runs = ceil_div(end - start, RUN_ROWS); runs; runs--) {
+        Int rows = std::min(end - start, round_up(ceil_div(end - start, runs), TILE_ROWS));
+        sorted.runs.push_back({expert, start, start + rows});
+        start += rows;
+      }
+    }
+    for (Int pick = 0; pick < picks; pick++)
+      sorted.picks[sorted.places[pick] = next[experts[pick]]++] = pick;
+    return sorted;
+  }
+
+  // A task is one panel for one run.
+  static void multiply(Pool& pool, Wave wave, const Matrix* stack, Rows inputs, Rows products) {
+    Int panels = stack->panels(), tasks = wave.count * panels;
+    pool.run(tasks, [&](Int task) {
+      Run run = wave.runs[task / panels];
+      Int row = run.start - wave.start, panel = task % panels, next = std::min(task + 1, tasks - 1);
+      stack[run.expert].multiply(inputs.from(row), run.end - run.start, panel,
+                                 products.from(row, panel * TILE_WIDTH),
+                                 stack[wave.runs[next / panels].expert], next % panels);
+    });
+  }
+
+  void activate(float* row) const {
+    Int size = down->inputs;
+    if (!limit) return activate_row(activation, row, up->outputs > size ? row + size : 0, row, size);
+    Floats most = splat(limit);
+    for_vectors(size, [&] VECTOR_BODY {
+      Floats gates = min(most, load(row + at, lanes));
+      Floats ups = max(-most, min(most, load(row + size + at, lanes)));
+      store(row + at, gate(gates, gates * float(alpha)) * (ups + 1.f), lanes);
+    });
+  }
+
+  void add(Int token, const Sorted& sorted, Wave wave, Rows products) const {
+    float* sums = out[token];
+    for (Int rank = 0, pick = token * chosen; rank < chosen; rank++, pick++) {
+      Int place = sorted.places[pick];
+      if (place < wave.start || place >= wave.end) continue;
+      const float* product = products[place - wave.start];
+      Floats weight = splat(weights[pick]);
+      for_vectors(down->outputs, [&] VECTOR_BODY {
+        Floats sum = rank ? load(sums + at, lanes) : Floats{};
+        store(sums + at, fma(weight, load(product + at, lanes), sum), lanes);
+      });
+    }
+  }
+};
+
+OPERATION(mix_experts, MixExperts);

@@ -1,0 +1,99 @@
+"""Operations on a mixture of experts: choosing a token's experts, and running only those."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .interface import Activation, Matrix
+
+MAX_EXPERTS = 1024
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token takes its `chosen` best experts. Of equal experts or groups, the lowest id wins.
+
+    Softmax ranks experts by their logits, and sigmoid by their scores plus any bias. With groups,
+    only the `kept_groups` whose two best experts add up to most are open to choice.
+    """
+
+    experts: int
+    chosen: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalise: bool = True  # the chosen scores, to a sum of one
+    scale: float = 1.0  # of the weights, after that
+    groups: int = 1  # of consecutive experts
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Routes:
+    experts: Tensor  # [tokens, chosen] int32, ascending in each row
+    weights: Tensor  # [tokens, chosen] float32
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The same linear layer of every expert, in the layout of the back end that stacked it."""
+
+    matrices: tuple[Matrix, ...]
+    data: Tensor  # by which a kernel finds an expert's matrix
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ClippedSwiglu:
+    """(up + 1) x gate x sigmoid(alpha x gate), with gate at most `limit` and up within ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    up: Stack  # where it is twice as wide as `down` reads, a gate's outputs come first
+    activation: Activation | ClippedSwiglu
+    down: Stack
+
+    @property
+    def inner_size(self) -> int:
+        return self.down.matrices[0].inputs
+
+    @property
+    def gated(self) -> bool:
+        return self.up.matrices[0].outputs == 2 * self.inner_size
+
+
+class ExpertKernels(ABC):
+    @abstractmethod
+    def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
+        """Take `count` packed matrices of one shape, one at a time, so that none is held twice."""
+
+    @abstractmethod
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        out: Routes,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> None:
+        """Choose and weigh experts. `logits`, `bias` and `scales` are float32.
+
+        `bias` sways only the choice, and `scales` multiplies each expert's weight. Whatever a row
+        holds, NaN included, it gets distinct experts.
+        """
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
+        """out[t] = the weighted sum of its experts' outputs, in their order. `out` may be `x`."""
+
+    @abstractmethod
+    def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
+        """shared = shared * sigmoid(gate) + routed. `gate` is [tokens, 1], or None for no gate."""

@@ -1,0 +1,66 @@
+"""Experts in plain torch, one after another."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
+from ..interface import Kernels, Matrix
+
+
+class ReferenceExperts(Kernels):
+    def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
+        return Stack(tuple(matrices), torch.arange(count))
+
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        out: Routes,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> None:
+        softmax = routing.scores == "softmax"
+        scores = logits.softmax(1) if softmax else logits.sigmoid()
+        merits = ((logits if softmax else scores) + (0 if bias is None else bias)).nan_to_num()
+        if routing.kept_groups < routing.groups:
+            groups = merits.unflatten(1, (routing.groups, -1))
+            closed = _ranked(groups.topk(2).values.sum(2))[:, routing.kept_groups :]
+            groups[torch.arange(len(groups))[:, None], closed] = -torch.inf
+        experts = _ranked(merits)[:, : routing.chosen].sort().values
+        weights = scores.gather(1, experts)
+        if routing.normalise:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        out.experts.copy_(experts)
+        out.weights.copy_(weights * routing.scale * (1 if scales is None else scales[experts]))
+
+    def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
+        sums = torch.zeros_like(out)
+        for expert in routes.experts.unique().tolist():
+            tokens, picks = (routes.experts == expert).nonzero().unbind(1)
+            inner = self._activated(self._product(x[tokens], mlps.up.matrices[expert]), mlps)
+            outputs = self._product(inner, mlps.down.matrices[expert])
+            sums[tokens] += outputs * routes.weights[tokens, picks, None]
+        out.copy_(sums)
+
+    def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
+        shared.mul_(1 if gate is None else F.sigmoid(gate)).add_(routed)
+
+    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = torch.empty(len(x), matrix.outputs)
+        self.linear(x, matrix, out)
+        return out
+
+    def _activated(self, x: Tensor, mlps: ExpertMlps) -> Tensor:
+        gate, up, kind = x[:, : mlps.inner_size], x[:, mlps.inner_size :], mlps.activation
+        if isinstance(kind, ClippedSwiglu):
+            gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
+            return (up + 1) * gate * F.sigmoid(kind.alpha * gate)
+        self.activate(gate, kind, gate, up if mlps.gated else None)
+        return gate
+
+
+def _ranked(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)

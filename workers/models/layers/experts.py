@@ -1,0 +1,115 @@
+"""A mixture of experts: a router sends each token through a few of many MLPs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
+from ....kernels.interface import Activation
+from ..loading.source import ExpertWeights, WeightSource
+from .base import Forward, Module, Shapes, Sublayer, Workspace
+from .linear import Linear
+
+
+@dataclass
+class Router(Module):
+    """Its matrix is no `Linear`, so no adapter can target it."""
+
+    name: str
+    inputs: int
+    routing: Routing
+    choice_bias: str | None = None  # names a vector that sways the choice and not the weights
+    expert_scales: str | None = None  # names a vector that multiplies the weights
+
+    def weight_shapes(self) -> Shapes:
+        count, names = self.routing.experts, (self.choice_bias, self.expert_scales)
+        return {f"{self.name}.weight": (count, self.inputs)} | {n: (count,) for n in names if n}
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        def buffer(name: str, columns: int, dtype: torch.dtype) -> Tensor:
+            size = workspace.step_tokens, columns
+            return workspace.shared((name, columns), lambda: torch.zeros(size, dtype=dtype))
+
+        count, chosen = self.routing.experts, self.routing.chosen
+        self.matrix = source.matrix({self.name: count}, self.inputs)
+        self._bias = source.vector(self.choice_bias, count) if self.choice_bias else None
+        self._scales = source.vector(self.expert_scales, count) if self.expert_scales else None
+        self._logits = buffer("router_logits", count, torch.float32)
+        self._experts = buffer("route_experts", chosen, torch.int32)
+        self._weights = buffer("route_weights", chosen, torch.float32)
+
+    def run(self, x: Tensor, forward: Forward) -> Routes:
+        tokens = x.shape[0]
+        logits = self._logits[:tokens]
+        routes = Routes(self._experts[:tokens], self._weights[:tokens])
+        forward.kernels.linear(x, self.matrix, logits)
+        forward.kernels.route(logits, self.routing, routes, self._bias, self._scales)
+        return routes
+
+
+@dataclass(kw_only=True)
+class ResidualRouter(Router):
+    """Gemma 4's. It reads the residual through a norm of its own, and not the experts' input."""
+
+    input_scale: str  # names the norm's weight, which is stored times the root of its size
+    eps: float
+
+    def weight_shapes(self) -> Shapes:
+        return super().weight_shapes() | {self.input_scale: (self.inputs,)}
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._norm = source.vector(self.input_scale, self.inputs) * self.inputs**-0.5
+        self._normed = workspace.scratch("router_input", self.inputs)
+
+    def run(self, x: Tensor, forward: Forward) -> Routes:
+        normed = self._normed[: x.shape[0]]
+        forward.kernels.rms_norm(forward.residual, self._norm, self.eps, normed)
+        return super().run(normed, forward)
+
+
+@dataclass
+class Experts(Sublayer):
+    router: Router
+    up: ExpertWeights  # with the gate, if there is one
+    activation: Activation | ClippedSwiglu
+    down: ExpertWeights
+    shared: Sublayer | None = None  # an MLP that every token takes too
+    shared_gate: Linear | None = None  # one output, whose sigmoid multiplies the shared MLP's
+    latent: tuple[Linear, Linear] | None = None  # to the routed experts' own width, and back
+
+    def weight_shapes(self) -> Shapes:
+        stacks = {f.name: (f.count, f.outputs, f.inputs) for f in (self.up, self.down)}
+        return super().weight_shapes() | stacks
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        stack, sides = workspace.kernels.stack, (self.up, self.down)
+        up, down = (stack(source.experts(weights), weights.count) for weights in sides)
+        self.mlps = ExpertMlps(up, self.activation, down)
+        if self.shared:
+            self._routed = workspace.scratch("routed", self.router.inputs)
+        if self.shared_gate:
+            self._gate = workspace.scratch("shared_gate", 1)
+        if self.latent:
+            self._latent = workspace.scratch("experts_latent", self.up.inputs)
+
+    def run(self, x: Tensor, forward: Forward) -> None:
+        kernels, tokens = forward.kernels, x.shape[0]
+        routed = self._routed[:tokens] if self.shared else x
+        routes = self.router.run(x, forward)
+        if self.latent:
+            (narrow, widen), latent = self.latent, self._latent[:tokens]
+            narrow.run(x, latent, forward)
+            kernels.mix_experts(latent, routes, self.mlps, latent)
+            widen.run(latent, routed, forward)
+        else:
+            kernels.mix_experts(x, routes, self.mlps, routed)
+        if self.shared:
+            gate = None
+            if self.shared_gate:
+                gate = self._gate[:tokens]
+                self.shared_gate.run(x, gate, forward)
+            self.shared.run(x, forward)
+            kernels.add_routed(x, gate, routed)
