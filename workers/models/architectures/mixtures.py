@@ -3,11 +3,14 @@
 A family that differs in a field changes it with `dataclasses.replace`.
 """
 
+from dataclasses import replace
+
 from ....kernels.experts import MAX_EXPERTS, Routing
 from ....kernels.interface import Activation
 from ..checkpoint import ModelError
 from ..layers.experts import Experts, Router
 from ..loading.source import ExpertWeights
+from . import parts
 from .config import ModelConfig
 
 
@@ -49,6 +52,15 @@ def experts(
         activation,
         ExpertWeights(f"{at}.down_proj", count, width, size, (down,)),
     )
+
+
+def deepseek_experts(config: ModelConfig, index: int) -> Experts:
+    """With a sigmoid router and shared experts, which are stored as one wide MLP."""
+    at, size = f"layers.{index}.mlp", config.text.moe_intermediate_size
+    routed = experts(sigmoid_router(config, f"{at}.gate"), f"{at}.experts", size, config.activation)
+    if not (shared_size := size * config.get("n_shared_experts", 0)):
+        return routed
+    return replace(routed, shared=parts.gated_mlp(config, index, "mlp.shared_experts", shared_size))
 
 
 def counts(config: ModelConfig) -> tuple[int, int]:

@@ -4,7 +4,18 @@ from collections.abc import Callable
 
 from ..checkpoint import Checkpoint
 from ..spec import ModelSpec
-from . import gemma3, llama, mistral, mixtral, qwen3, qwen3_moe
+from . import (
+    gemma3,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    mistral,
+    mixtral,
+    qwen3,
+    qwen3_moe,
+)
 from .config import ModelConfig, require
 
 ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
@@ -15,6 +26,11 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_vl_moe_text": qwen3_moe.describe,
     "mixtral": mixtral.describe,
+    "granite": granite.describe,
+    "granitemoe": granite.describe,
+    "glm4_moe": glm4_moe.describe,
+    "minimax_m2": minimax_m2.describe,
+    "gpt_oss": gpt_oss.describe,
     "gemma3_text": gemma3.describe,
 }
 WRAPPERS = (  # hold a decoder's config under `text_config`

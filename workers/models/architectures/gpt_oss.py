@@ -1,0 +1,31 @@
+"""gpt-oss: attention sinks, windows in alternate layers, and experts with biases and clipping."""
+
+from dataclasses import replace
+
+from ....kernels.experts import ClippedSwiglu
+from ..layers.experts import Experts
+from ..layers.layer import Layer
+from ..loading.source import ExpertWeights
+from ..spec import ModelSpec
+from . import mixtures, parts
+from .config import ModelConfig
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    return parts.model(config, (_layer(config, *each) for each in enumerate(config.layer_types())))
+
+
+def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
+    attention = parts.attention(config, index, layer_type)
+    attention = replace(attention, sinks=parts.sinks(config, index))
+    return parts.layer(config, index, attention, _experts(config, f"layers.{index}.mlp"))
+
+
+def _experts(config: ModelConfig, at: str) -> Experts:
+    router, text = mixtures.softmax_router(config, f"{at}.router"), config.text
+    count, hidden, size = router.routing.experts, text.hidden_size, text.intermediate_size
+    up = ExpertWeights(f"{at}.experts.gate_up_proj", count, 2 * size, hidden, interleaved=True)
+    down = ExpertWeights(f"{at}.experts.down_proj", count, hidden, size)
+    # Whatever `hidden_act` says.
+    activation = ClippedSwiglu(config.get("swiglu_alpha", 1.702), config.get("swiglu_limit", 7.0))
+    return Experts(router, replace(up, transposed=True), activation, replace(down, transposed=True))

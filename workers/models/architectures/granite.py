@@ -1,0 +1,49 @@
+"""Granite, dense or with experts: Llama, with constants that scale its embeddings, attention
+scores, branches and logits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..layers.attention import Attention
+from ..layers.base import Sublayer
+from ..layers.experts import Experts
+from ..layers.layer import Layer
+from ..loading.source import ExpertWeights
+from ..spec import ModelSpec
+from . import mixtures, parts
+from .config import FULL, ModelConfig
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    feed_forward = parts.gated_mlp if config.text.model_type == "granite" else experts
+    indices = range(config.text.num_hidden_layers)
+    return model(
+        config, (layer(config, i, attention(config, i), feed_forward(config, i)) for i in indices)
+    )
+
+
+def attention(config: ModelConfig, index: int, rotary: bool = True) -> Attention:
+    plain = parts.attention(config, index, FULL, rotary=rotary)
+    return replace(plain, scale=config.text.attention_multiplier)
+
+
+def experts(config: ModelConfig, index: int) -> Experts:
+    at = f"layers.{index}.block_sparse_moe"
+    router = mixtures.softmax_router(config, f"{at}.router.layer")
+    count, hidden, size = router.routing.experts, router.inputs, config.text.intermediate_size
+    up = ExpertWeights(f"{at}.input_linear.weight", count, 2 * size, hidden)
+    down = ExpertWeights(f"{at}.output_linear.weight", count, hidden, size)
+    return Experts(router, up, config.activation, down)
+
+
+def layer(config: ModelConfig, index: int, mixer: Sublayer, feed_forward: Sublayer) -> Layer:
+    return parts.layer(config, index, mixer, feed_forward, config.text.residual_multiplier)
+
+
+def model(config: ModelConfig, layers: Iterable[Layer]) -> ModelSpec:
+    return ModelSpec(
+        embeddings=parts.embeddings(config, config.text.embedding_multiplier),
+        layers=tuple(layers),
+        final_norm=replace(parts.norm(config, "norm"), scale=1 / config.text.logits_scaling),
+        context_tokens=config.context_tokens,
+    )
