@@ -44,7 +44,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         return self._card
 
     async def generate(self, request: Request, timeout_s: float | None) -> RequestState:
-        state = RequestState(request, Demand.of(request, self._card.identity), timeout_s, self._end)
+        demand = Demand.of(request, self._card.identity, recurrent=self._card.capacity.states > 0)
+        state = RequestState(request, demand, timeout_s, self._end)
         self._place(state)
         await state.accepted()
         return state

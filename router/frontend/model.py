@@ -20,6 +20,7 @@ from .generation import Generation
 from .grammar import Grammar
 from .images.files import ImageFile
 from .images.vision import Vision
+from .next_turn import unstable_ends
 from .options import Caller, OptionRules, Options
 from .requests import RequestBuilder
 from .sampling import beams_of, sampling_of, stops_of
@@ -125,7 +126,10 @@ class GeneratingModel:
         options, caller, form = builder.options, builder.caller, self.template.tool_format
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
         use = conversation.tool_use()
-        text = self.template.render(conversation, options.template_variables, use is not None)
+        render = partial(
+            self.template.render, variables=options.template_variables, with_tools=use is not None
+        )
+        text = render(conversation)
         thinking = Thinking.after(text) if self._thinks else Thinking.OVER
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
@@ -135,6 +139,9 @@ class GeneratingModel:
                 Grammar(self.tokenizer, caller.limits), wanted, thinking, use, form
             )
         requests = builder.requests([prompt], "messages", grammar, media)
+        if builder.card.capacity.states:
+            ends = unstable_ends(conversation, text, render)
+            requests = [builder.with_stable_tokens(each, ends) for each in requests]
         parser = partial(ChoiceParser, thinking, use, form)
         return Generation(self.generator, requests, options, caller, parser)
 

@@ -1,5 +1,6 @@
 """From one call's prompts and resolved options to workers' requests."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -72,6 +73,12 @@ class RequestBuilder:
             self._for_prompt(self._numbered(common, at), prompt, f"{field}[{at}]")
             for at, prompt in enumerate(prompts)
         ]
+
+    def with_stable_tokens(self, request: Request, unstable_ends: Iterable[str]) -> Request:
+        """The token before each end counts as unstable too, since it may merge with other text."""
+        length, tokenizer = len(request.prompt), self.tokenizer
+        counts = {1 + len(tokenizer.encode(tokenizer.tail(end, length))) for end in unstable_ends}
+        return replace(request, stable_tokens=tuple(max(0, length - n) for n in sorted(counts)))
 
     def _numbered(self, common: Request, at: int) -> Request:
         """With a seed, each prompt is answered as if alone. Without one, equal prompts differ."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from random import Random
 
 from ...workers.protocol.events import Report
+from ...workers.protocol.snapshots import snapshot_key
 from .index import PrefixIndex
 from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, RoutingContext
@@ -17,6 +18,7 @@ class Balancer:
         self._block_size = block_size
         self._rng = rng or Random()
         self._accounts: dict[str, Account] = {}
+        self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
         self._traffic = TrafficStats()
         self._rank, self._routers = 0, 1
@@ -32,7 +34,9 @@ class Balancer:
             self.index.add_worker(worker_id)
 
     def remove_worker(self, worker_id: str) -> None:
-        if self._accounts.pop(worker_id, None):
+        if account := self._accounts.pop(worker_id, None):
+            for booking in account.bookings:
+                self._withdraw_snapshots(booking)
             self.index.remove_worker(worker_id)
 
     def in_flight(self, worker_id: str) -> int:
@@ -60,17 +64,21 @@ class Balancer:
         booking = Booking(demand, chosen.worker_id, chosen.cached_tokens)
         self._turns += 1
         chosen.account.book(booking, self._turns)
+        if demand.snapshot_depths is not None:
+            self._promise_snapshots(booking, demand.snapshot_depths)
         self.index.promise(chosen.worker_id, demand.hashes)
         return booking
 
     def first_token(self, booking: Booking) -> None:
         if account := self._account(booking):
             account.settle_prefill(booking)
+            self._withdraw_snapshots(booking)  # those that the worker kept are reported by now
 
     def release(self, booking: Booking, output_tokens: int | None = None) -> None:
         """Safe to call twice. Give `output_tokens`, of all answers, if the request finished."""
         if account := self._account(booking):
             account.release(booking)
+            self._withdraw_snapshots(booking)
             self.index.withdraw(booking.worker_id, booking.demand.hashes)
             if output_tokens is not None:
                 self._traffic.finished(output_tokens / booking.demand.num_sequences)
@@ -79,10 +87,25 @@ class Balancer:
         account = self._accounts.get(booking.worker_id)
         return account if account and booking in account.bookings else None
 
+    def _promise_snapshots(self, booking: Booking, depths: frozenset[int]) -> None:
+        """The worker adds one where the prompt parts from those that it already has."""
+        hashes, cached = booking.demand.hashes, booking.cached_tokens // self._block_size
+        parting = self.index.match(hashes)[booking.worker_id]
+        keys = [snapshot_key(hashes[depth - 1]) for depth in depths | {parting} if depth > cached]
+        self._snapshots[booking] = keys
+        self.index.promise(booking.worker_id, keys)
+
+    def _withdraw_snapshots(self, booking: Booking) -> None:
+        if keys := self._snapshots.pop(booking, None):
+            self.index.withdraw(booking.worker_id, keys)
+
     def _candidates(self, demand: Demand, allowed: Iterable[str]) -> list[Candidate]:
         size = self._block_size
         reusable = (demand.prompt_tokens - 1) // size if demand.reuses else 0
         depths = self.index.match(demand.hashes[:reusable])
+        if demand.snapshot_depths is not None:
+            resumable = self.index.resumable
+            depths = {name: resumable(name, demand.hashes, depth) for name, depth in depths.items()}
         foreign = self._foreign_workers()
         return [
             Candidate(name, depths[name] * size, load, account, name in foreign)

@@ -4,9 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
 
+from ...workers.protocol.snapshots import snapshot_key
+
 
 class PrefixIndex:
-    """Maps a block to the set of its holders, as bits, so one walk matches every worker."""
+    """Maps a block to the set of its holders, as bits, so one walk matches every worker.
+
+    A snapshot of recurrent state is held like a block, under its `snapshot_key`.
+    """
 
     def __init__(self) -> None:
         self._holders: dict[bytes, int] = {}
@@ -72,6 +77,13 @@ class PrefixIndex:
                 depths[workers[bit]] = depth
                 ended ^= bit
         return depths
+
+    def resumable(self, worker: str, hashes: Sequence[bytes], depth: int) -> int:
+        """The most leading blocks, up to `depth`, after which the worker has a snapshot."""
+        holders, bit = self._holders, self._bits[worker]
+        while depth and not holders.get(snapshot_key(hashes[depth - 1]), 0) & bit:
+            depth -= 1
+        return depth
 
     def _hold(self, worker: str, hashes: Iterable[bytes]) -> None:
         holders, bit = self._holders, self._bits[worker]

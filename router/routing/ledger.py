@@ -7,6 +7,7 @@ from typing import Self
 from ...workers.protocol.events import Load
 from ...workers.protocol.hashing import CacheIdentity
 from ...workers.protocol.requests import Request
+from ...workers.protocol.snapshots import snapshot_depths
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +20,11 @@ class Demand:
     num_sequences: int = 1
     adapter: bytes | None = None  # its digest
     reuses: bool = True
+    snapshot_depths: frozenset[int] | None = None  # that it leaves, if the model is recurrent
 
     @classmethod
-    def of(cls, request: Request, identity: CacheIdentity) -> Self:
+    def of(cls, request: Request, identity: CacheIdentity, recurrent: bool = False) -> Self:
+        depths = frozenset(snapshot_depths(request, identity.block_size)) if recurrent else None
         return cls(
             request.id,
             identity.prompt_hashes(request),
@@ -29,6 +32,7 @@ class Demand:
             request.num_sequences,
             request.adapter.digest if request.adapter else None,
             reuses=not request.prompt_logprobs,
+            snapshot_depths=depths,
         )
 
 

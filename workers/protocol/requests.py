@@ -82,7 +82,7 @@ class Request:
     media: tuple[Media, ...] = ()  # in order of offset
     speculative: bool = True
     prediction: tuple[int, ...] = ()
-    stable_tokens: int | None = None  # of the prompt: how many the chat's next turn will start with
+    stable_tokens: tuple[int, ...] = ()  # lengths of the prefixes that later turns will start with
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""
 

@@ -13,10 +13,10 @@ def snapshot_key(block_hash: bytes) -> bytes:
 
 
 def snapshot_depths(request: Request, block_size: int) -> set[int]:
-    """The blocks of a prompt that its next turn will reuse, and those that a retry will.
+    """How many blocks of a prompt its later turns will reuse, and how many a retry will.
 
     Without a chat template to say, the next turn is taken to differ in the last block or so.
     """
     last = len(request.prompt) - 1
-    stable = last - block_size if request.stable_tokens is None else request.stable_tokens
-    return {tokens // block_size for tokens in (stable, last) if tokens >= block_size}
+    stable = request.stable_tokens or (last - block_size,)
+    return {min(tokens, last) // block_size for tokens in (*stable, last) if tokens > 0} - {0}

@@ -60,7 +60,7 @@ def random_request(rng, stem, model, width):
         "adapter": rng.choice(ADAPTERS),
         "seed": rng.randrange(2),
         "logprobs": rng.choice([None, 2]),
-        "stable_tokens": rng.choice([None, rng.randrange(len(prompt))]),
+        "stable_tokens": rng.choice([(), (rng.randrange(len(prompt) + 1),)]),
     }
     if width > 1 and rng.random() < 0.4:
         return make_request(
