@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..interface import Heads, Matrix, Pages
 from .launcher import Argument
+from .quantised import PartedMatrix
 
 
 def rows(x: Tensor | None) -> tuple[Argument, Argument]:
@@ -24,7 +25,8 @@ def ints(x: Tensor) -> Tensor:
 
 
 def of_matrix(matrix: Matrix) -> tuple[Argument, ...]:
-    return matrix.data, matrix.bias, matrix.outputs, matrix.inputs
+    parts = matrix.parts if isinstance(matrix, PartedMatrix) else 0
+    return matrix.data, matrix.bias, matrix.outputs, matrix.inputs, parts
 
 
 def of_bank(side: Tensor) -> tuple[Argument, ...]:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
-from ..quantised import Weight, dequantised
+from ..quantised import Quantised, Weight
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
-from .build import instruction_sets, load_library
+from .build import compiler, instruction_sets, load_library
 from .elementwise import CpuElementwise
 from .experts import CpuExperts
 from .launcher import Launcher
 from .memory import Arena
+from .quantised import Packer
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
 _DRAW_FIELDS = [field.name for field in fields(Draws)]
@@ -44,6 +45,7 @@ class CpuKernels(CpuElementwise, CpuExperts, Kernels):
         self._launcher = Launcher(library, threads)
         self._launch = self._launcher.launch
         self._weights = Arena()
+        self._compiler = compiler()
 
     @property
     def product_dtype(self) -> torch.dtype:
@@ -54,15 +56,24 @@ class CpuKernels(CpuElementwise, CpuExperts, Kernels):
         return " ".join(instruction_sets()) or "portable"
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        weight = dequantised(weight)
         outputs, inputs = weight.shape
-        panels, padded = -(-outputs // self.panel_width), inputs + -inputs % self._row_inputs
-        data = self._weights.zeros((panels, padded, self.panel_width), self.weight_dtype)
         if bias is not None:
             bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
-        matrix = Matrix(data, bias, outputs, inputs)
+        if isinstance(weight, Quantised):
+            row_bytes = self._depth(inputs) * self.weight_dtype.itemsize
+            packer = Packer(self._compiler, self.panel_width, row_bytes, self._pack_plain)
+            return packer.pack(weight, bias, self._weights)
+        shape = (-(-outputs // self.panel_width), self._depth(inputs), self.panel_width)
+        data = self._weights.zeros(shape, self.weight_dtype)
+        self._pack_plain(weight, data)
+        return Matrix(data, bias, outputs, inputs)
+
+    def _depth(self, inputs: int) -> int:
+        return inputs + -inputs % self._row_inputs
+
+    def _pack_plain(self, weight: Tensor, data: Tensor) -> None:
+        matrix = Matrix(data, None, *weight.shape)
         self._launch("pack", weight.to(self.weight_dtype).contiguous(), *of_matrix(matrix))
-        return matrix
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
         if block_size % self._page_tokens:

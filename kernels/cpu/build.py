@@ -11,6 +11,8 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -29,13 +31,23 @@ class BuildError(RuntimeError):
 def load_library(weight_type: str, round_inputs: bool = False) -> ctypes.CDLL:
     """`weight_type` names one of the number formats of `simd.h`. `matrix.h` explains the rest."""
     macros = [f"-DWEIGHT={weight_type}", *["-DROUND_INPUTS"] * round_inputs]
-    command = [*compiler(), *_FLAGS, *macros, "-x", "c++"]
+    return _library(SOURCES, compiler(), macros)
+
+
+@cache
+def load_quantised_library(*command: str) -> ctypes.CDLL:
+    """`command` must be the compiler of the first library, whose vectors decide the layout."""
+    return _library(SOURCES / "quantised", command, ["-DWEIGHT=float"])
+
+
+def _library(sources: Path, command: Sequence[str], macros: list[str]) -> ctypes.CDLL:
+    command = [*command, *_FLAGS, *macros, "-x", "c++"]
     try:
-        name = f"kernels-{_fingerprint(command)}.so"
+        name = f"kernels-{_fingerprint(command, sources)}.so"
         if folder := _cache_folder():
-            return _load(command, folder / name)
+            return _load(command, sources, folder / name)
         with tempfile.TemporaryDirectory() as temporary:
-            return _load(command, Path(temporary, name))
+            return _load(command, sources, Path(temporary, name))
     except OSError as error:
         raise BuildError(f"cannot build the CPU kernels with {command[0]}: {error}") from error
 
@@ -52,16 +64,16 @@ def compiler() -> list[str]:
 
 def instruction_sets() -> list[str]:
     """Those that the sources test for, and that the compiler will use here."""
-    sources = "".join(path.read_text() for path in SOURCES.iterdir())
+    sources = "".join(path.read_text() for path in SOURCES.rglob("*.*"))
     tested = set(re.findall(r"defined\((__\w+)\)", sources)) - {"__linux__"}
     macros = _run([*compiler(), "-x", "c++", "-dM", "-E", "-"], "").split()
     return sorted(name.strip("_").lower() for name in tested.intersection(macros))
 
 
-def _fingerprint(command: list[str]) -> str:
+def _fingerprint(command: list[str], folder: Path) -> str:
     # The predefined macros name the compiler's version and each instruction set it will use.
     macros = sorted(_run([*command, "-dM", "-E", "-"], "").splitlines())
-    sources = [path.read_text() for path in sorted(SOURCES.iterdir())]
+    sources = [path.read_text() for path in sorted({*folder.glob("*.*"), *SOURCES.glob("*.h")})]
     return hashlib.sha256(repr((command, macros, sources)).encode()).hexdigest()[:24]
 
 
@@ -74,15 +86,15 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _load(command: list[str], path: Path) -> ctypes.CDLL:
+def _load(command: list[str], sources: Path, path: Path) -> ctypes.CDLL:
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
             logger.info("Compiling the CPU kernels into %s", path)
             # One translation unit parses the intrinsics' headers once.
-            unit = "".join(f'#include "{file.name}"\n' for file in sorted(SOURCES.glob("*.cpp")))
+            unit = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cpp")))
             partial = path.with_suffix(".partial")
-            _run([*command, "-shared", "-I", str(SOURCES), "-o", str(partial), "-"], unit)
+            _run([*command, "-shared", "-I", str(sources), "-o", str(partial), "-"], unit)
             partial.replace(path)
     return ctypes.CDLL(str(path))
 

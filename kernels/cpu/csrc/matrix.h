@@ -2,7 +2,7 @@
 // a product reads the whole matrix as one stream.
 #pragma once
 
-#include "tile.h"
+#include "part.h"
 
 // With ROUND_INPUTS, where the CPU has a bfloat16 dot product, a panel is instead
 // [inputs / 2][TILE_WIDTH][2]. Each lane of either operand then holds two inputs in place of a float.
@@ -53,12 +53,15 @@ struct Column {
   }
 };
 
-struct Matrix {
-  Weight* data;
-  float* bias;  // padded to whole panels, or null
-  Int outputs, inputs;
+// Memory and arithmetic must overlap. A lone pass over a panel fetches this far ahead of itself;
+// several passes share the fetching of the next panel.
+constexpr Int NEAR_BYTES = 4096;
 
-  Int panels() const { return ceil_div(outputs, TILE_WIDTH); }
+// Weights that are not quantised.
+struct Plain {
+  Weight* data;
+  Int inputs;
+
   Int depth() const { return ceil_div(inputs, ROW_INPUTS); }  // a panel's rows
   Weight* panel(Int index) const { return data + index * depth() * ROW_INPUTS * TILE_WIDTH; }
 
@@ -68,38 +71,95 @@ struct Matrix {
     return {panel(output / TILE_WIDTH) + at * ROW_INPUTS};
   }
 
-  // A product reads each row of inputs as `prepare` wrote it, in this many floats.
-  Int prepared_width() const { return round_up(depth(), LANES); }
+  void read_row(Int output, float scale, float* out) const {
+    Column weights = column(output);
+    for_vectors(inputs, [&] VECTOR_BODY {
+      Weight gathered[LANES] = {};
+      for (Int lane = 0; lane < lanes; lane++) gathered[lane] = weights[at + lane];
+      store(out + at, load(gathered) * scale, lanes);
+    });
+  }
 
   void prepare(const float* x, float* to) const {
     if (!PAIRED) return (void)std::copy_n(x, inputs, to);
     for_vectors(inputs, [&] VECTOR_BODY { store((BFloat16*)to + at, load(x + at, lanes)); });
   }
 
-  // out = x @ panel(index), while the panel that the caller will ask for next is fetched.
-  void multiply(Rows x, Int rows, Int index, Rows out, const Matrix& next, Int next_index) const {
-    Int column = index * TILE_WIDTH, width = std::min(TILE_WIDTH, outputs - column);
-    Int passes = ceil_div(rows, TILE_ROWS), row = 0;
-    Rows start{bias ? bias + column : nullptr, 0};
+  void multiply(const PanelProduct& p) const {
+    Int passes = ceil_div(p.rows, TILE_ROWS);
+    bool whole = p.end - p.first == TILE_WIDTH;
+    Panel panel{(const Weight*)p.panel, p.ahead, ceil_div(Panel::ROW_BYTES, passes)};
+    Rows bias{(float*)p.bias, 0};
     alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
-    for (Panel panel = open(index, passes, next.panel(next_index)); passes; passes--) {
-      Int count = ceil_div(rows - row, passes);
-      Rows target = width == TILE_WIDTH ? out.from(row) : Rows{spare[0], TILE_WIDTH};
-      ::multiply<TILE_VECTORS>(Product<Panel>{x.from(row), panel, 0, depth(), 0, start, target},
+    for (Int row = 0, count; passes; passes--, row += count) {
+      count = ceil_div(p.rows - row, passes);
+      Rows target = whole ? p.out.from(row) : Rows{spare[0], TILE_WIDTH};
+      ::multiply<TILE_VECTORS>(Product<Panel>{p.x.from(row), panel, 0, depth(), 0, bias, target},
                                count);
-      if (width < TILE_WIDTH)
-        for (Int r = 0; r < count; r++) std::copy_n(spare[r], width, out[row + r]);
+      for (Int r = 0; r < count && !whole; r++)
+        std::copy(spare[r] + p.first, spare[r] + p.end, p.out[row + r] + p.first);
       panel.ahead += panel.step * depth();
-      row += count;
+    }
+  }
+};
+
+struct Matrix {
+  void* data;   // plain weights, or else its parts
+  float* bias;  // padded to whole panels, or null
+  Int outputs, inputs, parts;
+
+  Int panels() const { return ceil_div(outputs, TILE_WIDTH); }
+  Plain plain() const { return {(Weight*)data, inputs}; }
+  const Part* begin() const { return (const Part*)data; }
+  const Part* end() const { return begin() + parts; }
+
+  // The last part stands for any output beyond it.
+  const Part& part_of(Int output) const {
+    return *std::partition_point(begin(), end() - 1, [&](auto& part) { return part.end <= output; });
+  }
+
+  const char* panel(Int index) const {
+    return parts ? part_of(index * TILE_WIDTH).panel(index) : (const char*)plain().panel(index);
+  }
+
+  void read_row(Int output, float scale, float* out) const {
+    if (!parts) return plain().read_row(output, scale, out);
+    const Part& part = part_of(output);
+    char* panel = part.panel(output / TILE_WIDTH);
+    if (part.routines) return part.routines->read_row(part, panel, output % TILE_WIDTH, scale, out);
+    Plain{(Weight*)panel, inputs}.read_row(output % TILE_WIDTH, scale, out);
+  }
+
+  // A product reads each row of inputs as `prepare` wrote it, in this many floats.
+  Int prepared_width() const {
+    return round_up(parts ? end()[-1].prepared_end : plain().depth(), LANES);
+  }
+
+  void prepare(const float* x, float* to) const {
+    if (!parts) return plain().prepare(x, to);
+    Int done = 0;
+    for (const Part& part : *this) {
+      if (part.prepared_end == done) continue;
+      if (part.routines)
+        part.routines->prepare(part, x, to + part.prepared_at);
+      else
+        plain().prepare(x, to + part.prepared_at);
+      done = part.prepared_end;
     }
   }
 
-  // Memory and arithmetic must overlap. A lone pass fetches just ahead of itself; several passes
-  // share the fetching of the next panel.
-  Panel open(Int index, Int passes, const Weight* next) const {
-    constexpr Int NEAR_BYTES = 4096;
-    const Weight* data = panel(index);
-    if (passes == 1) return {data, (const char*)data + NEAR_BYTES, Panel::ROW_BYTES};
-    return {data, (const char*)next, ceil_div(Panel::ROW_BYTES, passes)};
+  // out = x @ panel(index), while the panel that the caller will ask for next is fetched.
+  void multiply(Rows x, Int rows, Int index, Rows out, const Matrix& next, Int next_index) const {
+    Int column = index * TILE_WIDTH;
+    auto product = [&](Rows x, const char* panel, Int first, Int end) {
+      const char* ahead = rows <= TILE_ROWS ? panel + NEAR_BYTES : next.panel(next_index);
+      first = std::max<Int>(first - column, 0), end = std::min(end - column, TILE_WIDTH);
+      return PanelProduct{x, rows, panel, ahead, bias ? bias + column : nullptr, out, first, end};
+    };
+    if (!parts) return plain().multiply(product(x, panel(index), 0, outputs));
+    for (auto part = &part_of(column); part < end() && part->first < column + TILE_WIDTH; part++) {
+      auto p = product(x.from(0, part->prepared_at), part->panel(index), part->first, part->end);
+      part->routines ? part->routines->multiply(*part, p) : plain().multiply(p);
+    }
   }
 };

@@ -13,7 +13,7 @@ struct Pack {
       Int end = std::min(matrix.outputs, (panel + 1) * TILE_WIDTH);
       for (Int band = 0; band < matrix.inputs; band += BAND)
         for (Int output = panel * TILE_WIDTH; output < end; output++) {
-          auto column = matrix.column(output);
+          auto column = matrix.plain().column(output);
           const Weight* row = source + output * matrix.inputs;
           for (Int k = band, last = std::min(matrix.inputs, band + BAND); k < last; k++)
             column[k] = row[k];

@@ -1,0 +1,52 @@
+// Consecutive outputs of a matrix that share a format. quantised.py fills these structs, and the
+// library in quantised/ has the routines, so that a model without such weights never compiles it.
+//
+// A part has whole panels, aligned with the matrix's. A panel is a run of chunks of CHUNK_INPUTS, and
+// a chunk holds its factors, each as [spans][TILE_WIDTH], and then its codes: all one stream.
+#pragma once
+
+#include "tile.h"
+
+constexpr Int CHUNK_INPUTS = 256;
+
+struct Factor {
+  enum Number : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0 };  // as SCALE_DTYPES
+
+  Number number;
+  Int shift;  // its span is 1 << shift inputs
+  Int at;     // in a chunk, or -1 if the format has no such factor
+};
+
+// out[:, first:end] = bias + x @ panel, while `ahead` is fetched
+struct PanelProduct {
+  Rows x;
+  Int rows;
+  const char *panel, *ahead;
+  const float* bias;
+  Rows out;
+  Int first, end;
+};
+
+struct Part;
+
+struct Routines {
+  void (*prepare)(const Part&, const float* x, float* to);
+  void (*multiply)(const Part&, const PanelProduct&);
+  void (*read_row)(const Part&, const char* panel, Int column, float scale, float* out);
+};
+
+struct Part {
+  const Routines* routines;  // null if the part is not quantised
+  char* data;
+  Int first, end, inputs;
+  Int panel_bytes, chunk_bytes, codes_at;
+  Factor scales[2], offsets[2];
+  Int centre;  // what a stored value lacks of its table's
+  const uint8_t* table;
+  const int32_t* order;
+  // In a prepared row: where its inputs are, and how far this and all earlier parts have filled it.
+  // Parts that round their inputs alike share them.
+  Int prepared_at, prepared_end;
+
+  char* panel(Int index) const { return data + (index - first / TILE_WIDTH) * panel_bytes; }
+};

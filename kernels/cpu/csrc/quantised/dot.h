@@ -1,0 +1,109 @@
+// Integer dot products of four bytes in each lane, for each instruction set. All are exact.
+//
+// A weight is stored as its value plus a zero, since most instructions take one unsigned operand.
+// A sum therefore starts at -zero x the sum of its inputs.
+#pragma once
+
+#include "../simd.h"
+
+typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
+typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
+typedef uint16_t WrappingHalves __attribute__((vector_size(4 * LANES)));
+
+INLINE Words splat_word(uint32_t x) { return x + Words{}; }
+
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || \
+    defined(__ARM_FEATURE_DOTPROD)
+
+constexpr bool PAIRED_SUMS = false;
+#if defined(__ARM_FEATURE_DOTPROD)
+constexpr int WIDE_ZERO = 0;  // of weights that need all eight bits
+#else
+constexpr int WIDE_ZERO = 128;
+#endif
+
+// In assembly, since GCC copies the sum to another register around each of these intrinsics.
+template <bool WIDE>
+INLINE Words add_dot(Words sum, Words w, Words x) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#else
+  sum = Words(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
+#endif
+  return sum;
+}
+
+// From what the first and the last two bytes of each lane would start at.
+inline uint32_t start_of(int32_t low, int32_t high) { return low + high; }
+
+template <bool WIDE>
+INLINE Ints total_of(Words sum) {
+  return Ints(sum);
+}
+
+#else  // Products come in pairs, in 16 bits.
+
+constexpr bool PAIRED_SUMS = true;
+constexpr int WIDE_ZERO = 0;
+
+// Each pair of bytes, multiplied and added. Unless WIDE, w is below 128.
+template <bool WIDE>
+INLINE Words pair_products(Words w, Words x) {
+#if defined(__AVX512BW__)
+  if (WIDE) x = Words(Bytes(w) < 0 ? -Bytes(x) : Bytes(x)), w = Words(_mm512_abs_epi8(__m512i(w)));
+  return Words(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  if (WIDE) x = Words(_mm256_sign_epi8(__m256i(x), __m256i(w)));
+  return Words(_mm256_maddubs_epi16(WIDE ? _mm256_abs_epi8(__m256i(w)) : __m256i(w), __m256i(x)));
+#else
+  auto low = [](Words pairs) { return Halves(WrappingHalves(pairs) << 8) >> 8; };
+  return Words(low(w) * low(x) + (Halves(w) >> 8) * (Halves(x) >> 8));
+#endif
+}
+
+INLINE Words add_halves(Words x) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return Words(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+#else
+  return Words((Ints(x << 16) >> 16) + (Ints(x) >> 16));
+#endif
+}
+
+// A narrow sum stays in 16 bits. It may wrap on the way, but ends within 256 x 127 of 0.
+template <bool WIDE>
+INLINE Words add_dot(Words sum, Words w, Words x) {
+  Words pairs = pair_products<WIDE>(w, x);
+  sum = WIDE ? sum + add_halves(pairs) : Words(WrappingHalves(sum) + WrappingHalves(pairs));
+#if defined(__x86_64__)
+  asm("" : "+v"(sum));  // or GCC adds a group's products last, and spills them all
+#endif
+  return sum;
+}
+
+inline uint32_t start_of(int32_t low, int32_t high) { return uint16_t(low) | uint32_t(high) << 16; }
+
+template <bool WIDE>
+INLINE Ints total_of(Words sum) {
+  return Ints(WIDE ? sum : add_halves(sum));
+}
+
+#endif
+
+// table[byte] for each byte below 16, where the table repeats to fill the vector.
+INLINE Words look_up(Words table, Words bytes) {
+#if defined(__AVX512BW__)
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(bytes)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(bytes)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(bytes)));
+#else
+  Bytes values = Bytes(bytes);
+  for (int at = 0; at < 4 * LANES; at++) values[at] = Bytes(table)[values[at]];
+  return Words(values);
+#endif
+}

@@ -1,0 +1,55 @@
+"""Random quantised weights, shaped like each family of formats."""
+
+import torch
+
+from prefixserve.kernels.quantised import (
+    E2M1_DOUBLED,
+    E4M3,
+    INT8,
+    Codes,
+    Factor,
+    Quantised,
+    counting,
+)
+
+ROW = 1 << 20
+HALF, BYTE, FLOAT = torch.float16, torch.int8, torch.float32
+UNEVEN = (-127, -99, -80, -61, -47, -33, -20, -9, 1, 11, 23, 37, 55, 71, 90, 117)
+# A table, the factors of its scales, and those of its offsets
+SHAPES = {
+    "q4_0": (counting(4, 8), [(HALF, 32)], []),
+    "q5_0": (counting(5, 16), [(HALF, 32)], []),
+    "q5_1": (counting(5), [(HALF, 32)], [(HALF, 32)]),
+    "q8_0": (INT8, [(HALF, 32)], []),
+    "q4_k": (counting(4), [(BYTE, 32), (HALF, 256)], [(BYTE, 32), (HALF, 256)]),
+    "q6_k": (counting(6, 32), [(BYTE, 16), (HALF, 256)], []),
+    "iq4_xs": (UNEVEN, [(BYTE, 32), (HALF, 256)], []),
+    "mxfp4": (E2M1_DOUBLED, [(torch.float8_e8m0fnu, 32), (FLOAT, ROW)], []),
+    "nvfp4": (E2M1_DOUBLED, [(torch.float8_e4m3fn, 16), (FLOAT, ROW)], []),
+    "gptq": (counting(4), [(torch.bfloat16, 96)], [(BYTE, 96), (torch.bfloat16, 96)]),
+    "gptq8": (counting(8, 128), [(HALF, 128)], [(BYTE, 128), (HALF, 128)]),
+    "w8a8": (INT8, [(FLOAT, ROW)], []),
+    "fp8": (E4M3, [(FLOAT, 128)], []),
+}
+
+
+def random_quantised(shape, outputs, inputs, generator=None):
+    """Those named gptq have their inputs in another order."""
+    table, scales, offsets = SHAPES[shape]
+    codes = torch.randint(len(table), (outputs, inputs), dtype=torch.uint8, generator=generator)
+    if table == E4M3:
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    order = torch.randperm(inputs, generator=generator) if "gptq" in shape else None
+
+    def factor(dtype, span):
+        size = {BYTE: 60, torch.float8_e8m0fnu: 4, torch.float8_e4m3fn: 9}.get(dtype, 0.01)
+        values = (torch.rand(outputs, -(-inputs // span), generator=generator) * 2 - 1) * size
+        return Factor((values.abs() if dtype == torch.float8_e8m0fnu else values).to(dtype), span)
+
+    factors = [[factor(*each) for each in product] for product in (scales, offsets)]
+
+    def read(rows):
+        cut = (tuple(Factor(f.values[rows], f.span) for f in product) for product in factors)
+        return Codes(codes[rows], table, *cut, order)
+
+    return Quantised.of(read, outputs, inputs)
