@@ -76,6 +76,8 @@ def size_cache(
     ]
     wanted, fitting = capacities[0].context_tokens, 1 + capacities[0].most_new_tokens(1, 1)
     if fitting < (settings.max_context_tokens or min(size, wanted)):
+        if states.slots:
+            remedy += " or lower state_cache_gb,"
         raise ModelError(
             f"{cache_bytes / _GIB:.3g} GiB of KV cache holds {fitting} tokens of "
             f"{settings.model!r}, and its context is {wanted}; raise {remedy} or lower "

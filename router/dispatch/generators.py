@@ -55,7 +55,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         self.balancer.add_worker(worker.id)
         self.heard(worker, snapshot)
         cards = [each.address.card for each in self.fleet.workers.values()]
-        self._card = min(cards, key=lambda card: card.capacity.blocks)  # so any can take over
+        # The smallest, so that any can take over.
+        self._card = min(cards, key=lambda card: (card.capacity.blocks, card.capacity.states))
         super().joined(worker, snapshot)
 
     def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:

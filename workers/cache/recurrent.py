@@ -81,11 +81,12 @@ class RecurrentTable(BlockTable):
             self._slot, self._saved = self._target, start + count
             self._replayed, self._logged = self._replayed + replays, []
         self._logged = self._logged + logs
-        ends = self._snapshot_ends(start, count, drafts, hashes, answer_start)
-        snapshots = [(end, self.states.allocate()) for end in ends[::-1][: self.states.available]]
-        self._snapshots += reversed(snapshots)
-        offsets = [(end - start, slot) for end, slot in snapshots]
-        return StateSpan(source, self._target, replays, logs, offsets)
+        snapshots = []
+        for end in self._snapshot_ends(start, count, drafts, hashes, answer_start):
+            if (slot := self.states.allocate_spare()) is not None:
+                self._snapshots.append((end, slot))
+                snapshots.append((end - start, slot))
+        return StateSpan(source, self._target, replays, logs, snapshots)
 
     def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
         super().commit(computed, hashes)

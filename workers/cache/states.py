@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ..protocol.snapshots import snapshot_key
+from ..protocol.snapshots import block_of, snapshot_key
 from .changes import ChangeLog
 from .pool import BlockPool
 
@@ -18,10 +18,14 @@ class StatePool(BlockPool):
     def __init__(self, slots: int, log_rows: int, changes: ChangeLog) -> None:
         super().__init__(slots, changes=changes)
         self.free_rows = list(range(log_rows))
-        self.wanted: Counter[bytes] = Counter()  # blocks after which requests want a snapshot
+        self.wanted: Counter[bytes] = Counter()  # blocks whose snapshots unfinished requests want
 
     def snapshot(self, block_hash: bytes) -> int | None:
         return self.published[0].get(snapshot_key(block_hash))
+
+    def allocate_spare(self) -> int | None:
+        """A slot for a new snapshot, unless that would evict one that a request wants."""
+        return self.allocate() if self._empty or self._oldest_unwanted() is not None else None
 
     def withdraw(self, slot: int) -> None:
         """Let the only holder of a snapshot write to it."""
@@ -35,6 +39,17 @@ class StatePool(BlockPool):
     def evict_first(self, hashes: Iterable[bytes]) -> None:
         for slot in self._idle(hashes):
             self._evictable.move_to_end(slot, last=False)
+
+    def _evict(self) -> int:
+        if (slot := self._oldest_unwanted()) is not None:
+            self._evictable.move_to_end(slot, last=False)
+        return super()._evict()
+
+    def _oldest_unwanted(self) -> int | None:
+        keys = ((slot, self._keys[slot]) for slot in self._evictable)
+        return next(
+            (slot for slot, key in keys if key and block_of(key[0]) not in self.wanted), None
+        )
 
     def _idle(self, hashes: Iterable[bytes]) -> Sequence[int]:
         slots = map(self.snapshot, hashes)

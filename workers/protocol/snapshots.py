@@ -12,6 +12,10 @@ def snapshot_key(block_hash: bytes) -> bytes:
     return block_hash + b"s"
 
 
+def block_of(key: bytes) -> bytes:
+    return key[:-1]
+
+
 def snapshot_depths(request: Request, block_size: int) -> set[int]:
     """How many blocks of a prompt its later turns will reuse, and how many a retry will.
 

@@ -79,6 +79,13 @@ def test_a_long_answer_does_not_flush_the_snapshots_of_others():
     assert cached(engine, conversation(0)) == [68]
 
 
+def test_answers_in_progress_do_not_evict_where_their_chats_will_resume():
+    engine, prompts = engine_with(states=14), [text(seed, 30) for seed in range(4)]
+    run(engine, *(make_request(prompt, 60, stable_tokens=(22,)) for prompt in prompts))
+    next_turns = [make_request(prompt[:22] + text("next", 9)) for prompt in prompts]
+    assert cached(engine, *next_turns) == [20] * 4
+
+
 def test_running_sequences_take_the_slots_of_all_snapshots():
     engine = engine_with(states=4)
     run(engine, conversation(0))
