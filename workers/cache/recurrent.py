@@ -39,6 +39,17 @@ class RecurrentTable(BlockTable):
         self.states = states
         self._clear()
 
+    def _clear(self) -> None:
+        self._slot = NO_SLOT  # has the state after `_saved` tokens; may be shared
+        self._saved = 0
+        self._target = NO_SLOT  # the sequence's own slot
+        self._left = NO_SLOT  # another's slot that the step in progress reads
+        self._logged: list[int] = []  # the rows of the tokens after `_saved`
+        self._replayed: list[int] = []  # rows that the step in progress reads for the last time
+        self._draft_rows: list[int] = []  # reserved for the next span
+        self._snapshots: list[tuple[int, int]] = []  # (tokens, slot), not published yet
+        self._trail: list[bytes] = []  # the answer's last snapshots
+
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
         """Whoever computes any of these blocks leaves a snapshot where the two prompts part."""
         return any(block_hash in computing for block_hash in hashes)
@@ -77,7 +88,7 @@ class RecurrentTable(BlockTable):
         self._draft_rows = self._draft_rows[drafts:]
         if count:
             if source not in (NO_SLOT, self._target):
-                self._left = source  # the step has yet to read it
+                self._left = source
             self._slot, self._saved = self._target, start + count
             self._replayed, self._logged = self._replayed + replays, []
         self._logged = self._logged + logs
@@ -122,17 +133,6 @@ class RecurrentTable(BlockTable):
 
     def _empty(self) -> Self:
         return type(self)(self.pool, self.block_size, self.windows, self.states)
-
-    def _clear(self) -> None:
-        self._slot = NO_SLOT  # has the state after `_saved` tokens; may be shared
-        self._saved = 0
-        self._target = NO_SLOT  # the sequence's own slot
-        self._left = NO_SLOT
-        self._logged: list[int] = []  # the rows of the tokens after `_saved`
-        self._replayed: list[int] = []
-        self._draft_rows: list[int] = []
-        self._snapshots: list[tuple[int, int]] = []  # (tokens, slot), not published yet
-        self._trail: list[bytes] = []  # the answer's last snapshots
 
     def _settle(self, accepted: int) -> None:
         """Give back what only the last step needed."""

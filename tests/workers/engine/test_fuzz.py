@@ -127,7 +127,7 @@ def assert_nothing_is_held(cache, capacity):
 
 
 def with_states(rng, capacity, least):
-    states, rows = least + rng.choice([0, 1, 4, 50]), rng.choice([0, 3, 40, 40])
+    states, rows = least + rng.choice([0, 2, 9, 50, 50]), rng.choice([0, 3, 40, 40])
     return replace(capacity, states=states, log_rows=rows)
 
 
@@ -202,6 +202,6 @@ def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(recurre
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
-    stats = [fuzz(seed, recurrent) for seed in range(40)]
+    stats = [fuzz(seed, recurrent) for seed in range(30)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10

@@ -64,7 +64,8 @@ class ModelDrafter:
         return count > 0 and gain * token_s > self._costs.seconds(Work(count, count, 0, context))
 
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
-        budget, feeds = self._capacity.step_tokens, []
+        budget = self._capacity.step_tokens
+        feeds: list[tuple[Proposal, list[int]]] = []
         for proposal in proposals:
             tokens = proposal.sequence.tokens
             proposal.limit = min(proposal.limit, self._capacity.context_tokens - len(tokens))
