@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import pytest
@@ -20,6 +21,7 @@ from support.fake_runner import (
     SIZE,
     FakeRunner,
     FixedCosts,
+    absorb,
     distribution,
     entry,
     fake_engine,
@@ -112,7 +114,12 @@ def assert_references_are_exact(engine):
 def assert_states_are_exact(engine):
     """Between steps a sequence holds one slot at most, and snapshots hold none."""
     states = engine.scheduler.cache.states
-    tables = [each.table for group in engine.scheduler.running for each in group.sequences]
+    sequences = [each for group in engine.scheduler.running for each in group.sequences]
+    for each in (each for each in sequences if each.hashes):
+        if (slot := states.snapshot(each.hashes[-1])) is not None:
+            tokens = each.tokens[: len(each.hashes) * engine.card.capacity.block_size]
+            assert engine.runner.slots[slot][:2] == (reduce(absorb, tokens, 0), len(tokens))
+    tables = [each.table for each in sequences]
     slots = Counter(table._slot for table in tables)
     assert states.references == [slots[slot] for slot in range(states.size)]
     rows = states.free_rows + [row for table in tables for row in table._logged]
