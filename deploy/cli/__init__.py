@@ -12,7 +12,7 @@ from ..simulator.command import simulate
 from .client import chat, generate
 from .config import load
 from .isolation import LEAN_RAY, isolated_environment
-from .top import top
+from .top import show_fleet
 
 app = typer.Typer(
     help="An LLM inference server that computes each prefix once.",
@@ -57,7 +57,8 @@ def serve(
         raise typer.Exit(1) from None
 
 
-for command in (generate, chat, top, simulate):
+app.command("top")(show_fleet)
+for command in (generate, chat, simulate):
     app.command()(command)
 
 

@@ -86,7 +86,7 @@ class Window:
         return self.ratio(f"{histogram}_sum", f"{histogram}_count", **labels)
 
 
-def top(
+def show_fleet(
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between readings.")] = 1.0,
     once: Annotated[bool, typer.Option("--once", help="Print one interval and leave.")] = False,
     url: Url = DEFAULT_URL,

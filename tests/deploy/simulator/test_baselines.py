@@ -28,7 +28,7 @@ def test_after_ray_follows_past_prompts_whatever_the_load_or_else_takes_the_empt
 def test_after_sglang_follows_a_good_match_unless_the_load_is_far_apart(text, requests, chosen):
     balancer = balancer_of("after_sglang", x="", y="")
     send(balancer, "abc", "x")
-    balancer.apply(report("x", 1, load=load(running=requests)))
+    balancer.apply(report("x", load=load(running=requests)))
     assert send(balancer, text) == chosen
 
 
