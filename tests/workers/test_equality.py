@@ -23,6 +23,12 @@ WINDOWED = {
     "sliding_window": 24,
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
 }
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 11,
+    "num_experts_per_tok": 5,
+    "moe_intermediate_size": 44,
+}
 
 
 def traffic():
@@ -65,8 +71,8 @@ def answers(outputs):
 
 @pytest.fixture(
     scope="module",
-    params=[({}, "float32"), (WINDOWED, "float32"), ({}, "bfloat16")],
-    ids=["llama", "windowed", "bfloat16-products"],
+    params=[({}, "float32"), (WINDOWED, "float32"), ({}, "bfloat16"), (EXPERTS, "float32")],
+    ids=["llama", "windowed", "bfloat16-products", "experts"],
 )
 def engine(request, tmp_path_factory):
     config, products = request.param
