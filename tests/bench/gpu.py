@@ -1,7 +1,8 @@
 """Each CUDA kernel and the whole step, beside the card's measured limits and beside transformers.
 
-The weights are random, in the shapes of Llama 3.2 1B and Llama 3.1 8B, so nothing is downloaded.
-Both copies of the 8B model, with their caches, need about 60 GB.
+The weights are random, in the shapes of Llama 3.2 1B, Llama 3.1 8B and a quarter of the layers of
+Qwen3-30B-A3B, so nothing is downloaded. Both copies of the 8B model, with their caches, need
+about 60 GB.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 import transformers
+from gpu_experts import expert_operations, expert_work
 from measure import Figure, print_table, seconds, verdict
 from safetensors.torch import save_file
 
@@ -23,6 +25,7 @@ from prefixserve.kernels.draws import Strategy
 from prefixserve.kernels.interface import Rotation
 from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
+from prefixserve.workers.models.layers.experts import Experts
 from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
 from prefixserve.workers.runner.inputs import Shape
 
@@ -70,6 +73,7 @@ TINY_SHAPE = {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
 }
+TINY_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def timed(work, rounds):
@@ -136,9 +140,13 @@ def sublayers(decoder):
 def projections(decoder):
     """{name: its matrix in each layer}"""
     attentions, mlps = sublayers(decoder)
-    return {
+    found = {
         "qkv": [attention.qkv.matrix for attention in attentions],
         "attention_output": [attention.output.matrix for attention in attentions],
+    }
+    if isinstance(mlps[0], Experts):
+        return found | {"router": [mlp.router.matrix for mlp in mlps]}
+    return found | {
         "gate_up": [mlp.gate_up.matrix for mlp in mlps],
         "down": [mlp.down.matrix for mlp in mlps],
     }
@@ -150,7 +158,7 @@ def operations(runner, sequences, tokens, earlier):
     Each launch has its own layer's weights and cache, so that none finds them in the card's L2.
     """
     decoder, rows = runner.decoder, sequences * tokens
-    [attention, *_], [mlp, *_] = sublayers(decoder)
+    [attention, *_], mlps = sublayers(decoder)
     kernels, model, heads = decoder.kernels, decoder.model, attention.heads
     layers, size, shape = decoder.layers, kernels.dtype.itemsize, Shape(rows, sequences)
     runner.inputs.fill(
@@ -171,7 +179,6 @@ def operations(runner, sequences, tokens, earlier):
         return launches, weights * size + x.nbytes + out.nbytes, 2 * weights * len(out)
 
     x, residual, normed = (tensor(model.hidden_size) for _ in range(3))
-    gate, up, gated = (tensor(mlp.down.inputs) for _ in range(3))
     qkv, mixed = tensor(query_width + 2 * kv_width), tensor(query_width)
     found = {}
     for name, matrices in projections(decoder).items():
@@ -182,10 +189,12 @@ def operations(runner, sequences, tokens, earlier):
         [partial(kernels.rms_norm, x, norm, 1e-5, normed, residual) for norm in norms],
         *(4 * x.nbytes, 0),
     )
-    found["activate"] = (
-        [partial(kernels.activate, gate, "silu", gated, up)] * len(layers),
-        *(3 * gate.nbytes, 0),
-    )
+    if isinstance(mlps[0], Experts):
+        found |= expert_operations(kernels, mlps, x)
+    else:
+        gate, up, gated = (tensor(mlps[0].down.inputs) for _ in range(3))
+        activate = partial(kernels.activate, gate, "silu", gated, up)
+        found["activate"] = [activate] * len(layers), 3 * gate.nbytes, 0
     rotate = partial(kernels.rotate_and_store, qkv, heads, batch.positions, rotary)
     found["rotate_and_store"] = [partial(rotate, kv, pages) for kv in levels], 2 * qkv.nbytes, 0
     attend = partial(kernels.paged_attention, qkv[:, :query_width], heads, attention.scale)
@@ -199,15 +208,16 @@ def operations(runner, sequences, tokens, earlier):
 
 def least_work(decoder, sequences, tokens, earlier):
     """What any implementation of a step has to do: bytes read, and operations."""
-    attentions, _ = sublayers(decoder)
+    attentions, mlps = sublayers(decoder)
     heads, rows = attentions[0].heads, sequences * tokens
     body = sum(matrix.data.numel() for each in projections(decoder).values() for matrix in each)
     head, per_head = decoder.embeddings.output.data.numel(), len(attentions) * heads.size
     cached = 2 * sequences * earlier * heads.kv * per_head
     attention = 4 * rows * (earlier + (tokens + 1) / 2) * heads.queries * per_head
+    read, multiplied = expert_work(mlps, rows) if isinstance(mlps[0], Experts) else (0, 0)
     return (
-        (body + head + cached) * decoder.kernels.dtype.itemsize,
-        2 * (body * rows + head * sequences) + attention,
+        (body + read + head + cached) * decoder.kernels.dtype.itemsize,
+        2 * ((body + multiplied) * rows + head * sequences) + attention,
     )
 
 
@@ -321,10 +331,14 @@ def report(kernels, models, sizes):
         gc.collect()
 
 
+def shrunk(shape):
+    return shape | TINY_SHAPE | (TINY_EXPERTS if "num_experts" in shape else {})
+
+
 def report_tiny(kernels, models):
     """The same steps at sizes whose figures mean nothing."""
     with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
-        report(kernels, {name: shape | TINY_SHAPE for name, shape in models.items()}, TINY_SIZES)
+        report(kernels, {name: shrunk(shape) for name, shape in models.items()}, TINY_SIZES)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ STAGE_S = {"kernels": 240, "engine": 390, "benchmark": 480}
 TESTS = {
     "kernels": [
         "tests/kernels/test_layers.py",
+        "tests/kernels/test_experts.py",
         "tests/kernels/test_sampling.py",
         "tests/kernels/test_verification.py",
         "tests/kernels/cuda/test_operations.py",
@@ -25,6 +26,7 @@ TESTS = {
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
         "tests/workers/models/test_families.py",
+        "tests/workers/models/test_expert_families.py",
         "tests/workers/models/test_layout.py",
         "tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference",
     ],
@@ -40,6 +42,18 @@ _LLAMA = {
 MODELS = {
     "1b": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
+    "experts": {  # 12 of Qwen3-30B-A3B's 48 layers
+        "model_type": "qwen3_moe",
+        "vocab_size": 151_936,
+        "hidden_size": 2048,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
 }
 
 if __name__ == "__main__":

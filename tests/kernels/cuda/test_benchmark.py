@@ -4,18 +4,21 @@ import importlib
 import json
 from pathlib import Path
 
+import pytest
+
 from gpu_kit.events import EVENTS_VARIABLE
 from support.backends import CUDA, backend
 
 
+@pytest.mark.parametrize("model", ["1b", "experts"])
 def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
-    monkeypatch, capsys, tmp_path
+    model, monkeypatch, capsys, tmp_path
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
     bench = importlib.import_module("gpu")
     with monkeypatch.context() as patch:
         patch.setenv(EVENTS_VARIABLE, str(tmp_path / "events"))
-        bench.report_tiny(backend(f"{CUDA}-float16"), {"tiny": bench.MODELS["1b"]})
+        bench.report_tiny(backend(f"{CUDA}-float16"), {"tiny": bench.MODELS[model]})
     lines = capsys.readouterr().out.splitlines()
     assert sum("decode, 2 x 5" in line for line in lines) == 1 + 9
     assert sum("prefill, 8" in line for line in lines) == 1 + 9

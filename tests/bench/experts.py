@@ -1,0 +1,63 @@
+"""A mixture of experts against llama.cpp at 16 bits, drafts off, with the peer at its best.
+
+The peer's benchmarks feed random tokens. Ours are sampled at a high temperature, because sequences
+that repeat one another would share experts, and so read fewer weights.
+"""
+
+import argparse
+from functools import partial
+
+from engine_rates import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, plain_engine, prefill_rate
+from llama_cpp import (
+    FLASH_ATTENTION,
+    KV_LAYOUTS,
+    LlamaCpp,
+    add_arguments,
+    best_options,
+    model_files,
+)
+from measure import interleave, print_table, verdict
+
+TARGETS = {"decode-1": 1.15, "decode-16": 1.5, "prefill-512": 1.3}
+PRODUCTS = ["float32", "bfloat16"]
+
+
+def rates(work, peer):
+    """Ours as a function of the engine, the peer's as one of its options, and their choices."""
+    kind, count = work.split("-")[0], int(work.split("-")[1])
+    if kind == "prefill":
+        return partial(prefill_rate, length=count), partial(peer.prefill_rate, length=count), []
+    ours = partial(decode_rate, sequences=count, temperature=100.0)
+    theirs = partial(peer.decode_rate, sequences=count, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS)
+    return ours, theirs, [KV_LAYOUTS] * (count > 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
+    parser.add_argument("--work", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS)
+    add_arguments(parser)
+    parser.set_defaults(model="ibm-granite/granite-3.1-1b-a400m-instruct")
+    args = parser.parse_args()
+    if not args.gguf:
+        parser.error("--gguf is required")
+
+    peer, rows = LlamaCpp(args.peer, args.threads), []
+    engine = partial(plain_engine, args.model, args.threads, max_context_tokens=4096)
+    engines = {products: engine(cpu_products=products) for products in args.products}
+    for work in args.work:
+        ours, theirs, choices = rates(work, peer)
+        options = best_options(theirs, [model_files(args.gguf), FLASH_ATTENTION, *choices])
+        arms = {products: partial(ours, engine) for products, engine in engines.items()}
+        found = interleave({"peer": partial(theirs, options)} | arms, args.rounds)
+        for products in engines:
+            ratio = found[products] / found["peer"]
+            figures = found[products], found["peer"], ratio, verdict(ratio, TARGETS[work])
+            rows.append([work, products, *figures, options])
+    header = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Target", "Its best"]
+    print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
