@@ -30,7 +30,7 @@ class RequestBuilder:
         """A text that is far too long is never tokenized whole, nor are those after it."""
         context = self.card.capacity.context_tokens
         tail = self.tokenizer.tail(text, context)
-        tokens = self.tokenizer.encode_prompt(tail, templated)
+        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt())
         if len(tokens) > context and self.options.truncate_prompt_tokens is None:
             count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
             raise InvalidRequest(

@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from .token_cache import TokenCache
+
 _SLICE = 2**16  # characters
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -18,6 +20,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._start = start_token_id
+        self._turns = TokenCache(self._backend)
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder
         self._byte_level = bool(decoder) and _is_byte_level(json.loads(decoder.__getstate__()))
@@ -29,12 +32,15 @@ class Tokenizer:
         # Only the batch forms release the interpreter's lock.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_prompt(self, text: str, templated: bool) -> list[int]:
+    def encode_prompt(self, text: str, templated: bool, salt: str = "") -> list[int]:
         """A chat template writes its own start token; plain text gets the tokenizer's."""
-        if self._start is None:
-            return self.encode(text, add_special_tokens=not templated)
-        tokens = self.encode(text)
-        return tokens if tokens[:1] == [self._start] else [self._start, *tokens]
+        if templated:
+            tokens = self._turns.encode(text, salt)
+        else:
+            tokens = self.encode(text, add_special_tokens=self._start is None)
+        if self._start is None or tokens[:1] == [self._start]:
+            return tokens
+        return [self._start, *tokens]
 
     def tail(self, text: str, tokens: int) -> str:
         """`text`, or else an end of it with well over `tokens` tokens, found at a bounded cost."""

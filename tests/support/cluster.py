@@ -143,9 +143,12 @@ class Server(Endpoint):
         self.process.kill()
         self._folder.cleanup()
 
+    def routers(self):
+        return [process for process in self.process.family() if _is_router(process)]
+
     def restart_routers(self):
         """Kill both, and wait until a run of scrapes agrees: each has to learn of the other."""
-        routers = [p for p in self.process.family() if _is_router(p)]
+        routers = self.routers()
         assert len(routers) == 2
         for router in routers:
             router.kill()
