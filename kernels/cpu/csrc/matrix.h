@@ -53,10 +53,6 @@ struct Column {
   }
 };
 
-// Memory and arithmetic must overlap. A lone pass over a panel fetches this far ahead of itself;
-// several passes share the fetching of the next panel.
-constexpr Int NEAR_BYTES = 4096;
-
 // Weights that are not quantised.
 struct Plain {
   Weight* data;
@@ -86,9 +82,11 @@ struct Plain {
   }
 
   void multiply(const PanelProduct& p) const {
+    constexpr Int NEAR_BYTES = 4096;
     Int passes = ceil_div(p.rows, TILE_ROWS);
     bool whole = p.end - p.first == TILE_WIDTH;
-    Panel panel{(const Weight*)p.panel, p.ahead, ceil_div(Panel::ROW_BYTES, passes)};
+    const char* ahead = passes == 1 ? p.panel + NEAR_BYTES : p.next;
+    Panel panel{(const Weight*)p.panel, ahead, ceil_div(Panel::ROW_BYTES, passes)};
     Rows bias{(float*)p.bias, 0};
     alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
     for (Int row = 0, count; passes; passes--, row += count) {
@@ -151,8 +149,8 @@ struct Matrix {
   // out = x @ panel(index), while the panel that the caller will ask for next is fetched.
   void multiply(Rows x, Int rows, Int index, Rows out, const Matrix& next, Int next_index) const {
     Int column = index * TILE_WIDTH;
+    const char* ahead = next.panel(next_index);
     auto product = [&](Rows x, const char* panel, Int first, Int end) {
-      const char* ahead = rows <= TILE_ROWS ? panel + NEAR_BYTES : next.panel(next_index);
       first = std::max<Int>(first - column, 0), end = std::min(end - column, TILE_WIDTH);
       return PanelProduct{x, rows, panel, ahead, bias ? bias + column : nullptr, out, first, end};
     };

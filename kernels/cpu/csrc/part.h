@@ -17,11 +17,12 @@ struct Factor {
   Int at;     // in a chunk, or -1 if the format has no such factor
 };
 
-// out[:, first:end] = bias + x @ panel, while `ahead` is fetched
+// out[:, first:end] = bias + x @ panel. Memory and arithmetic must overlap: a lone pass over the
+// panel fetches just ahead of itself, and several passes share the fetching of the next panel.
 struct PanelProduct {
   Rows x;
   Int rows;
-  const char *panel, *ahead;
+  const char *panel, *next;
   const float* bias;
   Rows out;
   Int first, end;

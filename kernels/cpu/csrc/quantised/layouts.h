@@ -4,6 +4,12 @@
 #include "dot.h"
 #include "factors.h"
 
+// These kernels ask for memory in bursts, and the L2 cache can have more reads in flight than the L1.
+template <Int BYTES>
+INLINE void prefetch_to_l2(const char* from) {
+  UNROLL for (Int at = 0; at < BYTES; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
+}
+
 // sums += x @ chunk, for one tile of rows
 struct ChunkProduct {
   Rows x;  // at the chunk's first group
@@ -104,8 +110,8 @@ struct Integers {
       UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (Words& dot : dots[r]) dot = splat_word(x(r)->start);
       UNROLL for (int step = 0; step < STEPS; step++, ahead += stride) {
-        asm volatile("" ::: "memory");  // to load again is cheaper than to spill
-        prefetch<GROUP_BYTES / STEPS * 5 / 4>(ahead);
+        asm volatile("" : "+r"(ahead)::"memory");  // to load again is cheaper than to spill
+        prefetch_to_l2<GROUP_BYTES / STEPS * 5 / 4>(ahead);
         Words w[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = read(codes, step, v, table);
         UNROLL for (int r = 0; r < ROWS; r++) {
@@ -138,7 +144,7 @@ struct Float8 {
     const ChunkProduct& p;
 
     INLINE void read(size_t k, Int, Across& row) const {
-      prefetch<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
+      prefetch_to_l2<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
       UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         row[v] = load_e4m3_256ths(p.codes + k * TILE_WIDTH + v * LANES) *
                  p.factors.scales[k / GROUP][v];

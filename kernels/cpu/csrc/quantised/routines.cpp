@@ -113,11 +113,11 @@ struct RoutinesOf {
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
   static void multiply(const Part& part, const PanelProduct& p) {
-    constexpr Int BAND = 24 * TILE_ROWS;
+    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 10 << 10;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
     Int step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
-    const char* ahead = p.ahead;
+    const char* ahead = passes == 1 ? p.panel + NEAR_BYTES : p.next;
     for (Int top = 0, rows; top < p.rows; top += rows) {
       rows = ceil_div(p.rows - top, bands--);
       Int tiles = ceil_div(rows, TILE_ROWS), fewest = rows / tiles, taller = rows % tiles;
