@@ -14,7 +14,11 @@ Device = Literal["auto", "cuda", "cpu", "reference"]
 
 
 def load_kernels(
-    device: Device, weight_dtype: torch.dtype, threads: int, cpu_products: str = "float32"
+    device: Device,
+    weight_dtype: torch.dtype,
+    threads: int,
+    cpu_products: str = "float32",
+    cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     """A back end is imported only when chosen: each needs tools that the others do not."""
     torch.set_num_threads(threads)
@@ -31,21 +35,23 @@ def load_kernels(
                 f"the CUDA back end needs {error.name}; install the 'cuda' extra or set device to "
                 "'cpu'"
             ) from error
-        return CudaKernels(weight_dtype)
+        return CudaKernels(weight_dtype, cache_dtype=cache_dtype)
     if device == "reference":
-        return ReferenceKernels()
-    return _cpu_kernels(weight_dtype, threads, round_inputs=cpu_products == "bfloat16")
+        return ReferenceKernels(cache_dtype)
+    return _cpu_kernels(weight_dtype, threads, cpu_products == "bfloat16", cache_dtype)
 
 
-def _cpu_kernels(weight_dtype: torch.dtype, threads: int, round_inputs: bool) -> Kernels:
+def _cpu_kernels(
+    weight_dtype: torch.dtype, threads: int, round_inputs: bool, cache_dtype: torch.dtype | None
+) -> Kernels:
     from .cpu.backend import CpuKernels
     from .cpu.build import BuildError
 
     try:
-        kernels = CpuKernels(weight_dtype, threads, round_inputs)
+        kernels = CpuKernels(weight_dtype, threads, round_inputs, cache_dtype)
     except BuildError as error:
         logger.warning("Falling back to the slow torch reference kernels: %s", error)
-        return ReferenceKernels()
+        return ReferenceKernels(cache_dtype)
     if round_inputs and not kernels.rounds_inputs:
         logger.warning(
             "cpu_products is 'bfloat16', which needs bfloat16 weights and a CPU with AVX512-BF16; "

@@ -22,6 +22,7 @@ from .experts import ExpertKernels
 from .quantised import Weight
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
+SCALE_BYTES = 8  # for each KV head of a token, in an int8 cache
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 
@@ -45,11 +46,21 @@ class Heads:
     queries: int
     kv: int
     size: int
+    latent: int = 0  # if not 0, a value is this many of its key's last dimensions, and is kept once
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def cached(self) -> int:
+        """For one KV head of a token."""
+        return self.size if self.latent else 2 * self.size
 
     @property
     def width(self) -> int:
         """Of a token's queries, keys and values."""
-        return (self.queries + 2 * self.kv) * self.size
+        return self.queries * self.size + self.kv * self.cached
 
 
 @dataclass(frozen=True)
@@ -137,8 +148,9 @@ class Kernels(ElementwiseKernels, ExpertKernels, ABC):
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
         """`[levels, blocks, block_size x values]`, where a level keeps `values` of each token.
 
-        One layer's cache is block_size x 2 x kv heads x head size columns of a level, in
-        `cache_order`.
+        One layer's cache is block_size x kv heads x `Heads.cached` columns of a level, in
+        `cache_order`. In int8, each head of a token also has two float32 scales: for its value,
+        and for its key or what that has besides the value. Each maps the largest magnitude to 127.
         """
 
     def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:

@@ -34,7 +34,7 @@ def of_bank(side: Tensor) -> tuple[Argument, ...]:
 
 
 def of_cache(cache: Tensor, pages: Pages, heads: Heads) -> tuple[Argument, ...]:
-    return cache, cache.stride(0), pages.block_size, *of_heads(heads)
+    return cache, cache.stride(0), pages.block_size, *of_heads(heads), heads.latent
 
 
 def of_heads(heads: Heads) -> tuple[int, int, int]:

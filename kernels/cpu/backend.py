@@ -15,29 +15,39 @@ from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import compiler, instruction_sets, load_library
 from .elementwise import CpuElementwise
 from .experts import CpuExperts
+from .latent import CpuLatent
 from .launcher import Launcher
 from .memory import Arena
 from .quantised import Packer
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
+_CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
 _DRAW_FIELDS = [field.name for field in fields(Draws)]
 
 
-class CpuKernels(CpuElementwise, CpuExperts, Kernels):
+class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, Kernels):
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, weight_dtype: torch.dtype, threads: int, round_inputs: bool = False) -> None:
+    def __init__(
+        self,
+        weight_dtype: torch.dtype,
+        threads: int,
+        round_inputs: bool = False,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         """`round_inputs` asks `linear` for bfloat16 products; `rounds_inputs` says if it can."""
         if weight_dtype not in _WEIGHT_TYPES:
             raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")
         if threads < 1:
             raise ValueError(f"threads is {threads}; use at least 1")
         self.weight_dtype = weight_dtype
-        self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else torch.float16
-        library = load_library(_WEIGHT_TYPES[weight_dtype], round_inputs)
+        usual = torch.float32 if weight_dtype == torch.float32 else torch.float16
+        self.cache_dtype = cache_dtype or usual
+        cache_type = _CACHE_TYPES[self.cache_dtype]
+        library = load_library(_WEIGHT_TYPES[weight_dtype], round_inputs, cache_type)
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
         self._row_inputs = ctypes.c_int64.in_dll(library, "panel_row_inputs").value
         self.rounds_inputs = self._row_inputs > 1

@@ -28,9 +28,12 @@ class BuildError(RuntimeError):
     """The kernels cannot be compiled or loaded on this machine."""
 
 
-def load_library(weight_type: str, round_inputs: bool = False) -> ctypes.CDLL:
-    """`weight_type` names one of the number formats of `simd.h`. `matrix.h` explains the rest."""
-    macros = [f"-DWEIGHT={weight_type}", *["-DROUND_INPUTS"] * round_inputs]
+def load_library(
+    weight_type: str, round_inputs: bool = False, cache_type: str = "Float16"
+) -> ctypes.CDLL:
+    """The types name number formats of `simd.h` and `cache.h`. `matrix.h` explains the rest."""
+    macros = [f"-DWEIGHT={weight_type}", f"-DCACHED={cache_type}"]
+    macros += ["-DROUND_INPUTS"] * round_inputs
     return _library(SOURCES, compiler(), macros)
 
 

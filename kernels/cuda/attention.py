@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
 
 _NARROW = Tiling(16, 4, 5, 3)  # for decoding and verification, which wait for memory
 _MEDIUM = Tiling(64, 4, 3, 2)
+_DEEP = Tiling(32, 8, 3, 1)  # for prefill with heads of over 256
 _WIDE = Tiling(128, 8, 3, 1)  # for prefill, which waits for the tensor cores
 
 
@@ -45,8 +46,11 @@ def paged_attention(
     busy = max(spans, rows // tiling.rows) * heads.kv
     splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
     places = tokens * heads.queries * splits if splits > 1 else 1
-    parts, log_masses = gpu.empty(places, heads.size), gpu.empty(places)
+    parts, log_masses = gpu.empty(places, heads.value_size), gpu.empty(places)
     constants = _constants(queries, heads, tiling)
+    extra, scales = heads.size - heads.value_size, None
+    if cache.dtype == torch.int8:
+        scales = cache[:, heads.kv * heads.cached * pages.block_size :].view(torch.float32)
 
     gpu.launch_triton(
         attend_pages,
@@ -55,8 +59,10 @@ def paged_attention(
         *(parts, log_masses, pages.starts, pages.lengths, pages.table_starts, pages.tables, spans),
         min(pages.window or _NO_WINDOW, _NO_WINDOW),
         scale * _LOG2_E,
-        sinks,
+        *(sinks, scales),
         BLOCK=pages.block_size,
+        EXTRA=extra,
+        EXTRA_PADDED=_padded(extra),
         **constants,
     )
     if splits > 1:
@@ -64,7 +70,7 @@ def paged_attention(
             merge_splits,
             (tokens, heads.queries),
             *(parts, log_masses, splits, out, out.stride(0)),
-            SIZE=heads.size,
+            SIZE=heads.value_size,
             PADDED=constants["PADDED"],
             MAX_SPLITS=_MAX_SPLITS,
         )
@@ -90,18 +96,23 @@ def _prefill_tiling(queries: Tensor, heads: Heads) -> Tiling:
     """The most rows whose sums stay in registers. Float32 does not run on the tensor cores."""
     if queries.itemsize == 4:
         return _NARROW
-    return _WIDE if heads.size <= 128 else _MEDIUM
+    return _WIDE if heads.size <= 128 else _MEDIUM if heads.size <= 256 else _DEEP
 
 
 def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:
-    padded = max(16, 1 << (heads.size - 1).bit_length())
+    padded = _padded(heads.value_size)
+    keys = _KEY_TILE_BYTES // (padded * queries.itemsize)
     return {
         "KV_HEADS": heads.kv,
         "GROUP": heads.queries // heads.kv,
-        "SIZE": heads.size,
+        "SIZE": heads.value_size,
         "PADDED": padded,
         "ROWS": tiling.rows,
-        "KEYS": max(16, min(64, _KEY_TILE_BYTES // (padded * queries.itemsize))),
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
+        "KEYS": max(16, min(64, keys)),
+        "num_warps": tiling.warps if padded <= 256 else _DEEP.warps,
+        "num_stages": tiling.stages if keys >= 16 else 1,
     }
+
+
+def _padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())

@@ -65,10 +65,24 @@ def _store_heads(base, offsets, real, heads, SIZE: tl.constexpr, PADDED: tl.cons
 
 
 @triton.jit
-def _absorb(q, k, v, visible, scale, peak, mass, mixed):
-    """One step of the online softmax, in base 2. "ieee" affects only float32."""
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-    scores = tl.where(visible, scores, float("-inf"))
+def _load_cached(
+    base, offsets, scales, at, real, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
+):
+    heads = _load_heads(base, offsets, real, SIZE, PADDED)
+    if scales is not None:
+        heads = (heads.to(tl.float32) * tl.load(scales + at, real, 0.0)[:, None]).to(dtype)
+    return heads
+
+
+@triton.jit
+def _scores(q, k):
+    return tl.dot(q, tl.trans(k), input_precision="ieee")  # "ieee" affects only float32
+
+
+@triton.jit
+def _absorb(scores, v, visible, scale, peak, mass, mixed):
+    """One step of the online softmax, in base 2."""
+    scores = tl.where(visible, scores * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
@@ -96,6 +110,7 @@ def attend_pages(
     window,
     scale,
     sinks,  # [heads], or None
+    scales,  # of the first block of an int8 cache, or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -103,13 +118,18 @@ def attend_pages(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EXTRA: tl.constexpr,  # if not 0, a key is this many dimensions and then its value
+    EXTRA_PADDED: tl.constexpr,
 ):
     span, start, count, first_row = _locate(starts, spans, GROUP, ROWS)
     if first_row >= count * GROUP:
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
-    q = _load_heads(queries, tokens * queries_stride + heads * SIZE, real, SIZE, PADDED)
+    query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
+    q = _load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
+    if EXTRA:
+        q_extra = _load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
 
     # The tile sees positions low to high. Outside them, tables hold -1 and the cache anything.
     before = tl.load(lengths + span) - count
@@ -130,12 +150,22 @@ def attend_pages(
         seen = step * KEYS + tl.arange(0, KEYS)
         stored = (seen >= low) & (seen < high)
         blocks = tl.load(table + seen // BLOCK, stored, 0).to(tl.int64)
-        offsets = blocks * cache_stride + (kv_head * BLOCK + seen % BLOCK) * SIZE
-        k = _load_heads(cache, offsets, stored, SIZE, PADDED)
-        v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
+        entries = kv_head * BLOCK + seen % BLOCK
+        offsets = blocks * cache_stride + entries * (EXTRA + SIZE)
+        k_at = blocks * (cache_stride // 4) + entries
+        v_at = k_at + KV_HEADS * BLOCK
+        if EXTRA:
+            k = _load_cached(cache, offsets, scales, k_at, stored, q.dtype, EXTRA, EXTRA_PADDED)
+            v = _load_cached(cache + EXTRA, offsets, scales, v_at, stored, q.dtype, SIZE, PADDED)
+            scores = _scores(q_extra, k) + _scores(q, v)
+        else:
+            values = cache + KV_HEADS * BLOCK * SIZE
+            k = _load_cached(cache, offsets, scales, k_at, stored, q.dtype, SIZE, PADDED)
+            v = _load_cached(values, offsets, scales, v_at, stored, q.dtype, SIZE, PADDED)
+            scores = _scores(q, k)
         # As unsigned, a negative distance is huge: one comparison covers causality and the window.
         visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
-        peak, mass, mixed = _absorb(q, k, v, visible, scale, peak, mass, mixed)
+        peak, mass, mixed = _absorb(scores, v, visible, scale, peak, mass, mixed)
 
     found = mass > 0
     mass = tl.where(found, mass, 1.0)
@@ -202,6 +232,6 @@ def attend_segments(
         offsets = (start + seen).to(tl.int64) * qkv_stride + (KV_HEADS * GROUP + kv_head) * SIZE
         k = _load_heads(qkv, offsets, inside, SIZE, PADDED)
         v = _load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
-        peak, mass, mixed = _absorb(q, k, v, inside[None, :], scale, peak, mass, mixed)
+        peak, mass, mixed = _absorb(_scores(q, k), v, inside[None, :], scale, peak, mass, mixed)
     mixed = mixed * (1 / mass)[:, None]
     _store_heads(out, tokens * out_stride + heads * SIZE, real, mixed, SIZE, PADDED)

@@ -10,12 +10,23 @@ import torch
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
+from ..interface import (
+    Activation,
+    BackendUnavailable,
+    HeadNorms,
+    Heads,
+    Kernels,
+    LoraBank,
+    Matrix,
+    Pages,
+    Rotation,
+)
 from ..quantised import Weight, dequantised
 from . import attention, lora
 from .elementwise import CudaElementwise
 from .experts import CudaExperts
 from .gpu import Gpu
+from .latent import CudaLatent
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 
@@ -24,14 +35,25 @@ _PACK_BYTES = 16
 _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 
-class CudaKernels(CudaElementwise, CudaExperts, Kernels):
+class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, Kernels):
     name = "cuda"
     cache_order = "kv,head,token"
 
-    def __init__(self, weight_dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+    def __init__(
+        self,
+        weight_dtype: torch.dtype,
+        gpu: Gpu | None = None,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
+        if cache_dtype not in (None, weight_dtype, torch.int8):
+            raise BackendUnavailable(
+                f"kv_cache_dtype is {cache_dtype}, but on CUDA it must be auto, int8 or the "
+                f"weights' own {weight_dtype}"
+            )
         self.gpu = gpu or Gpu()
         self.device = self.gpu.device
-        self.dtype = self.weight_dtype = self.cache_dtype = weight_dtype
+        self.dtype = self.weight_dtype = weight_dtype
+        self.cache_dtype = cache_dtype or weight_dtype
         self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
         self._layers: dict[int, dict[str, RawKernel]] = {}  # by the elements in a pack
 
@@ -97,20 +119,30 @@ class CudaKernels(CudaElementwise, CudaExperts, Kernels):
         norms: HeadNorms | None = None,
     ) -> None:
         weights = (norms.query, norms.key, norms.value) if norms else (None,) * 3
+        plain = None if cache.dtype == torch.int8 else cache
         aligned = gcd(heads.size // 2, rotation.pairs)
         kernel, packs = self._layer_kernel(
-            "rotate_and_store", aligned, qkv, rotation.table, cache, *weights
+            "rotate_and_store", aligned, qkv, rotation.table, plain, *weights
         )
         team = min(_WARP, 1 << (heads.size // 2 // aligned * packs - 1).bit_length())
-        needed = team * heads.width // heads.size
+        stored = heads.kv * heads.cached // heads.size
+        needed = team * (heads.queries + stored)
         threads = _threads(needed, 128)
         kernel(
             (len(qkv), -(-needed // threads)),
             threads,
             *(qkv, positions, rotation.table, rotation.pairs, rotation.neighbours),
             *(rotation.query_scales, *weights, norms.eps if norms else 0),
-            *(cache, pages.slots, pages.block_size, heads.queries, heads.kv, heads.size, team),
+            *(plain, pages.slots, pages.block_size),
+            *(heads.queries, heads.kv, stored, heads.size, team),
         )
+        if plain is None:
+            self._layer_kernel("store_bytes", 0)[0](
+                (len(qkv), 2 * heads.kv),
+                _WARP,
+                *(qkv[:, heads.queries * heads.size :], cache, pages.slots, pages.block_size),
+                *(heads.kv, heads.size, heads.latent),
+            )
 
     def paged_attention(
         self,
@@ -130,6 +162,7 @@ class CudaKernels(CudaElementwise, CudaExperts, Kernels):
         attention.segment_attention(self.gpu, qkv, heads, scale, starts, out)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
+        cache = cache.view(self.dtype)
         width = cache.stride(1)
         kernel, packs = self._layer_kernel("copy_blocks", width, cache)
         kernel((len(pairs), len(cache)), _threads(packs), cache, pairs, width)

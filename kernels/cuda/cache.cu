@@ -1,4 +1,5 @@
 // Writes to the paged cache. A block is [keys then values, kv heads, block size, head size].
+// Latent heads have no values. A block of bytes ends with [2, kv heads, block size] float scales.
 
 // One head's values, normed if it has a norm, and scaled.
 struct Head {
@@ -23,17 +24,18 @@ __device__ void turn(float& low, float& high, float cosine, float sine) {
   low = turned;
 }
 
-// A team of lanes handles one head of the token blockIdx.x.
+// A team of lanes handles one head of the token blockIdx.x. Without a cache, keys and values stay
+// in `qkv`.
 extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
     T* qkv, long long qkv_stride, const int* positions, const float* rotary, long long rotary_stride,
     int pairs, int neighbours, const float* query_scales,
     const float* query_norm, const float* key_norm, const float* value_norm, float eps,
     T* cache, long long cache_stride, const int* slots, int block_size,
-    int query_heads, int kv_heads, int size, int team) {
+    int query_heads, int kv_heads, int stored_heads, int size, int team) {
   const int token = blockIdx.x, index = (blockIdx.y * blockDim.x + threadIdx.x) / team;
   const int first = threadIdx.x % team * LANES, step = team * LANES;
   const int stored = index - query_heads;  // among the key heads and then the value heads
-  const bool real = stored < 2 * kv_heads;
+  const bool real = stored < stored_heads;
   T* target = qkv + token * qkv_stride + index * size;
   Head head{target, stored < 0 ? query_norm : stored < kv_heads ? key_norm : value_norm, 1, 1};
 
@@ -47,11 +49,10 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
 
   const int slot = slots[token], position = positions[token];
   if (!real || (stored >= 0 && slot < 0)) return;
-  if (stored >= 0)
+  if (stored >= 0 && cache)
     target = cache + slot / block_size * cache_stride +
              (stored * block_size + slot % block_size) * size;
-  else if (query_scales)
-    head.scale = query_scales[position];
+  if (stored < 0 && query_scales) head.scale = query_scales[position];
   if (stored >= kv_heads) pairs = 0;
 
   for (int pair = first; pair < pairs; pair += step) {
@@ -72,6 +73,30 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
   }
   for (int column = 2 * pairs + first; column < size; column += step)
     store(target + column, head[column]);
+}
+
+// A warp handles a key or a value of the token blockIdx.x, or one of a latent head's two parts.
+extern "C" __global__ void __launch_bounds__(32) store_bytes(
+    const T* kv, long long kv_stride, signed char* cache, long long cache_stride, const int* slots,
+    int block_size, int kv_heads, int size, int latent) {
+  const int slot = slots[blockIdx.x], part = blockIdx.y;
+  if (slot < 0) return;
+  const int head = latent ? part % kv_heads : part, offset = slot % block_size;
+  const int first = latent && part >= kv_heads ? size - latent : 0;
+  const int end = part < kv_heads ? size - latent : size;
+  kv += blockIdx.x * kv_stride + head * size;
+  cache += slot / block_size * cache_stride;
+
+  float peak = 1e-30f;
+  for (int column = first + threadIdx.x; column < end; column += WARP)
+    peak = fmaxf(peak, fabsf(float(kv[column])));
+  peak = team_reduce(peak, Max());
+  for (int column = first + threadIdx.x; column < end; column += WARP) {
+    const float stretched = fmaxf(float(kv[column]) * (127 / peak), -127.0f);  // never NaN
+    cache[(head * block_size + offset) * size + column] = (signed char)rintf(stretched);
+  }
+  float* scales = reinterpret_cast<float*>(cache + (latent ? 1 : 2) * kv_heads * block_size * size);
+  if (threadIdx.x == 0) scales[part * block_size + offset] = peak / 127;
 }
 
 // blockIdx.x is the pair and blockIdx.y the layer.

@@ -72,6 +72,9 @@ class Gpu:
         else:
             torch.addmm(bias, x, weight.T, out=out)
 
+    def multiply_batch(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+        torch.bmm(x, weights, out=out)
+
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         # Compilers, and cuBLAS for each stream, set up on first use, which a capture forbids.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))

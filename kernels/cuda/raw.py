@@ -19,7 +19,12 @@ from .gpu import Gpu
 _KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\(\d+\) (\w+)\(([^)]*)\)')
 _DECLARATION = re.compile(r"(?:const )?([\w ]+?)(\*?) (\w+)")
 _SCALARS = {"int": np.int32, "float": np.float32}
-_ELEMENTS = {"int": torch.int32, "long long": torch.int64, "float": torch.float32}
+_ELEMENTS = {
+    "signed char": torch.int8,
+    "int": torch.int32,
+    "long long": torch.int64,
+    "float": torch.float32,
+}
 
 Converter = Callable[[Any], tuple[Any, ...]]
 

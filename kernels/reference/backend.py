@@ -11,8 +11,10 @@ from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
 from ..quantised import Weight, dequantised
 from . import sampling
+from .cache import load, store
 from .elementwise import ReferenceElementwise
 from .experts import ReferenceExperts
+from .latent import ReferenceLatent
 from .recurrent import ReferenceRecurrent
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -23,18 +25,23 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(ReferenceElementwise, ReferenceExperts, ReferenceRecurrent, Kernels):
+class ReferenceKernels(
+    ReferenceLatent, ReferenceElementwise, ReferenceExperts, ReferenceRecurrent, Kernels
+):
     name = "reference"
-    cache_order = "token,kv,head"
+    cache_order = "token,head,kv"
     device = torch.device("cpu")
-    dtype = weight_dtype = cache_dtype = torch.float32
+    dtype = weight_dtype = torch.float32
+
+    def __init__(self, cache_dtype: torch.dtype | None = None) -> None:
+        self.cache_dtype = cache_dtype or torch.float32
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         weight = dequantised(weight)
         return Matrix(weight.float(), None if bias is None else bias.float(), *weight.shape)
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
-        return torch.empty(levels, blocks, block_size * values)
+        return torch.empty(levels, blocks, block_size * values, dtype=self.cache_dtype)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return launches
@@ -98,8 +105,8 @@ class ReferenceKernels(ReferenceElementwise, ReferenceExperts, ReferenceRecurren
             return
         real = pages.slots >= 0
         slots = pages.slots[real]
-        blocks, offsets = slots // pages.block_size, slots % pages.block_size
-        _by_token(cache, heads)[blocks, offsets] = torch.stack([keys, values], 1)[real]
+        places = slots // pages.block_size, slots % pages.block_size
+        store(cache, heads, places, keys[real], values[real])
 
     def paged_attention(
         self,
@@ -120,7 +127,7 @@ class ReferenceKernels(ReferenceElementwise, ReferenceExperts, ReferenceRecurren
             first = length - (end - start)
             seen = torch.arange(max(0, first - window + 1), length)
             blocks = pages.tables[pages.table_starts[span] + seen // pages.block_size]
-            keys, values = _by_token(cache, heads)[blocks, seen % pages.block_size].unbind(1)
+            keys, values = load(cache, heads, (blocks, seen % pages.block_size))
             distance = torch.arange(first, length)[:, None] - seen
             visible = (distance >= 0) & (distance < window)
             mask = torch.where(visible, 0.0, -torch.inf)
@@ -149,8 +156,8 @@ class ReferenceKernels(ReferenceElementwise, ReferenceExperts, ReferenceRecurren
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
-    by_head = qkv.unflatten(1, (heads.queries + 2 * heads.kv, heads.size))
-    queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv], 1)
+    by_head = qkv.unflatten(1, (heads.width // heads.size, heads.size))
+    queries, keys, values = by_head.tensor_split([heads.queries, heads.queries + heads.kv], 1)
     return queries, keys, values
 
 
@@ -159,10 +166,6 @@ def _rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
     x = x[..., : angles.shape[-1]]
     low, high = (x[..., ::2], x[..., 1::2]) if neighbours else x.chunk(2, -1)
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-
-
-def _by_token(cache: Tensor, heads: Heads) -> Tensor:
-    return cache.unflatten(1, (-1, 2, heads.kv, heads.size))
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:

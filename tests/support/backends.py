@@ -20,18 +20,18 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 @cache
 def backend(name):
-    """`name` is a device or `emulated`, a hyphen, and the type of the weights."""
-    device, _, dtype_name = name.partition("-")
-    dtype = getattr(torch, dtype_name or "float32")
+    """`name` is a device or `emulated`, then after hyphens the weights' type and the cache's."""
+    device, *types = name.split("-")
+    dtype, cache_dtype = [*(getattr(torch, each) for each in types or ["float32"]), None][:2]
     if device == "emulated":
         from .emulator import emulated_kernels
 
-        return emulated_kernels(dtype)
+        return emulated_kernels(dtype, cache_dtype)
     if device == "cpu":
         from prefixserve.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(dtype, 2)
-    return load_kernels(device, dtype, torch.get_num_threads())
+        return CpuKernels(dtype, 2, cache_dtype=cache_dtype)
+    return load_kernels(device, dtype, torch.get_num_threads(), cache_dtype=cache_dtype)
 
 
 def assert_close(actual, expected, *dtypes):

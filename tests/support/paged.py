@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from prefixserve.kernels.interface import Pages, Rotation
+from prefixserve.kernels.interface import SCALE_BYTES, Pages, Rotation
 
 
 def rotary_table(positions, size):
@@ -15,7 +15,7 @@ def rotary_table(positions, size):
 
 
 def random_qkv(tokens, heads, dtype=torch.float32):
-    return torch.randn(tokens, (heads.queries + 2 * heads.kv) * heads.size).to(dtype)
+    return torch.randn(tokens, heads.width).to(dtype)
 
 
 class PagedSequences:
@@ -28,10 +28,12 @@ class PagedSequences:
         self.spare = sum(needs)  # the first of as many blocks again, which no table names
         free = random.Random(0).sample(range(self.spare), self.spare)
         self.tables = [[free.pop() for _ in range(need)] for need in needs]
-        values = 2 * heads.kv * heads.size
-        self.cache = kernels.allocate_cache(2, 2 * self.spare, block_size, values).fill_(math.nan)
+        values = heads.kv * (heads.cached + SCALE_BYTES * (kernels.cache_dtype == torch.int8))
+        self.cache = kernels.allocate_cache(2, 2 * self.spare, block_size, values)
+        self.cache.view(torch.int8).fill_(-1)  # NaN in every float type
         table = rotary_table(max(map(len, sequences)), heads.size)
         self.rotation = Rotation(table.to(kernels.device))
+        self.sinks = None
         self.fed = [0] * len(sequences)
 
     def feed(self, counts, padding=0):
@@ -44,9 +46,9 @@ class PagedSequences:
         positions = self._ints([position for span in spans for position in span] + [0] * padding)
         pages, layer = self._pages(spans, padding), self.cache[1]
         queries = qkv[:, : heads.queries * heads.size]
-        out = torch.full_like(queries, math.nan)
+        out = qkv.new_full((len(qkv), heads.queries * heads.value_size), math.nan)
         kernels.rotate_and_store(qkv, heads, positions, self.rotation, layer, pages, self.norms)
-        kernels.paged_attention(queries, heads, heads.size**-0.5, layer, pages, out)
+        kernels.paged_attention(queries, heads, heads.size**-0.5, layer, pages, out, self.sinks)
         return out[: sum(counts)]
 
     def _pages(self, spans, padding):

@@ -8,13 +8,29 @@
 
 constexpr Int CHUNK = 64;
 
+// Keys or values that are floats in plain rows.
+struct Dense {
+  Rows rows;
+
+  template <int VECTORS>
+  INLINE void read(Int k, Int column, Floats (&row)[VECTORS]) const {
+    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(rows[k] + column + v * LANES);
+  }
+};
+
+// What each position's key and value are to be multiplied by.
+struct ChunkScales {
+  float keys[CHUNK], values[CHUNK];
+};
+
 class Attention {
  public:
   static constexpr Int MAX_QUERIES = 16 * TILE_ROWS;
 
-  // `memory` has room for `floats_needed(size)`.
-  Attention(Int size, float scale, float* memory)
+  // `memory` has room for `floats_needed(size)`. Values may be shorter than keys.
+  Attention(Int size, Int value_size, float scale, float* memory)
       : size_(size),
+        value_size_(value_size),
         scale_(scale),
         queries_{memory, round_up(size, LANES)},
         mixed_(queries_.from(MAX_QUERIES)) {}
@@ -32,9 +48,9 @@ class Attention {
   }
 
   // Takes in the chunk that starts at position `base`, as operands of [size][CHUNK] and
-  // [CHUNK][size]. Values are read only where some query can see; keys may be anything elsewhere.
+  // [CHUNK][value size]. Values are read only where some query can see; the rest may be anything.
   template <class Keys, class Values>
-  void absorb(Int base, const Keys& keys, const Values& values) {
+  void absorb(Int base, const Keys& keys, const Values& values, const ChunkScales* scales = nullptr) {
     for (Int row = 0; row < count_; row += TILE_ROWS) {
       Int rows = std::min<Int>(TILE_ROWS, count_ - row);
       Int first = std::max<Int>(states_[row].first - base, 0);
@@ -43,8 +59,9 @@ class Attention {
       alignas(Floats) float scores[TILE_ROWS][CHUNK];
       Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
       multiply_across(Product<Keys>{queries_.from(row), keys, 0, size_, 0, {}, weights}, rows, end);
-      for (Int r = 0; r < rows; r++) soften(scores[r], base, states_[row + r], mixed[r]);
-      multiply_across(Product<Values>{weights, values, first, end, 0, mixed, mixed}, rows, size_);
+      for (Int r = 0; r < rows; r++) soften(scores[r], scales, base, states_[row + r], mixed[r]);
+      multiply_across(Product<Values>{weights, values, first, end, 0, mixed, mixed}, rows,
+                      value_size_);
     }
   }
 
@@ -53,7 +70,7 @@ class Attention {
       const State& state = states_[row];
       float sunk = exp(min(splat(87.f), splat(state.sink - state.peak)))[0];
       float share = 1 / (sum_of(state.mass) + sunk);
-      for_vectors(size_, [&] VECTOR_BODY {
+      for_vectors(value_size_, [&] VECTOR_BODY {
         store(state.out + at, load(mixed_[row] + at) * share, lanes);
       });
     }
@@ -68,7 +85,11 @@ class Attention {
   };
 
   // Turns scores into weights relative to the running peak, and rescales what came before.
-  INLINE void soften(float* scores, Int base, State& state, float* mixed) const {
+  INLINE void soften(float* scores, const ChunkScales* scales, Int base, State& state,
+                     float* mixed) const {
+    if (scales)
+      UNROLL for (Int at = 0; at < CHUNK; at += LANES)
+        store(scores + at, load(scores + at) * load(scales->keys + at));
     if (state.first > base || state.end < base + CHUNK)
       hide(scores, state.first - base, state.end - base);
     Floats peaks = load(scores);
@@ -76,15 +97,17 @@ class Attention {
     if (any_reaches(peaks, splat(state.peak))) {
       float peak = max_of(peaks);
       Floats fade = exp(splat(state.peak - peak));
-      for (Int at = 0; at < size_; at += LANES) store(mixed + at, load(mixed + at) * fade);
+      for (Int at = 0; at < value_size_; at += LANES) store(mixed + at, load(mixed + at) * fade);
       state.mass *= fade;
       state.peak = peak;
     }
     Floats mass = state.mass, peak = splat(state.peak);
     UNROLL for (Int at = 0; at < CHUNK; at += LANES) {
       Floats weights = exp(load(scores + at) - peak);
-      store(scores + at, weights);
       mass += weights;
+      // A hidden position's scale may be NaN.
+      if (scales) weights = weights > 0.f ? weights * load(scales->values + at) : weights;
+      store(scores + at, weights);
     }
     state.mass = mass;
   }
@@ -97,7 +120,7 @@ class Attention {
     }
   }
 
-  Int size_, count_ = 0;
+  Int size_, value_size_, count_ = 0;
   float scale_;
   Rows queries_, mixed_;
   State states_[MAX_QUERIES];
@@ -109,10 +132,10 @@ struct QueryBatch {
 };
 
 inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences,
-                                             const Heads& heads, Int threads) {
-  // Batches shrink until every thread has an equal part, down to one tile.
+                                             const Heads& heads, Int parts) {
+  // Batches shrink until there are `parts` of them, down to one tile.
   Int all = (starts[sequences] - starts[0]) * heads.queries;
-  Int most = std::min(Attention::MAX_QUERIES, round_up(ceil_div(all, 3 * threads), TILE_ROWS));
+  Int most = std::min(Attention::MAX_QUERIES, round_up(ceil_div(all, parts), TILE_ROWS));
   std::vector<QueryBatch> batches;
   for (Int sequence = 0; sequence < sequences; sequence++) {
     Int queries = (starts[sequence + 1] - starts[sequence]) * heads.group();

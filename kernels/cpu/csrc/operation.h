@@ -18,7 +18,6 @@ struct Operation {
       sizeof(Arguments)}
 
 using Weight = WEIGHT;
-using Cached = std::conditional_t<std::is_same_v<Weight, float>, float, Float16>;
 
 template <class T>
 struct RowsOf {

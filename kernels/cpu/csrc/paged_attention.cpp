@@ -1,10 +1,9 @@
-#include "attention.h"
-#include "cache.h"
+#include "latent.h"
 
 // The pages of one chunk. They are scattered, so the hardware cannot guess the next: reading a
 // place in one chunk prefetches the same place in the chunk that follows.
 struct ChunkPages {
-  const Cached* pages[CHUNK / PAGE];
+  Cached* pages[CHUNK / PAGE];
 };
 
 struct PagedKeys {
@@ -44,7 +43,9 @@ struct PagedAttention {
   const float* sinks;
 
   void run(Pool& pool) const {
-    auto batches = batch_queries(starts, spans, cache.heads, pool.threads());
+    // Each batch unpacks a latent anew, so there are as few as keep the threads busy.
+    Int parts = (cache.latent ? 1 : 3) * pool.threads();
+    auto batches = batch_queries(starts, spans, cache.heads, parts);
     pool.run(batches.size(), [&](size_t task) {
       attend(batches[task], batches[std::min(task + 1, batches.size() - 1)]);
     });
@@ -80,20 +81,43 @@ struct PagedAttention {
 
   void attend(const QueryBatch& batch, const QueryBatch& following) const {
     Int size = cache.heads.size, group = cache.heads.group();
-    Attention attention(size, scale, scratch(Attention::floats_needed(size)));
+    Int own = Attention::floats_needed(size);
+    float* memory = scratch(own + LatentChunk::floats_needed(cache));
+    Attention attention(size, cache.value_size(), scale, memory);
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
-      Int head = batch.head * group + query % group, column = head * size;
-      attention.add_query(queries[token] + column, first_seen(position), position + 1,
-                          out[token] + column, sinks ? sinks[head] : -INF);
+      Int head = batch.head * group + query % group;
+      attention.add_query(queries[token] + head * size, first_seen(position), position + 1,
+                          out[token] + head * cache.value_size(), sinks ? sinks[head] : -INF);
     }
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
     for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {
       next = base + CHUNK <= last ? chunk(batch, base + CHUNK)
                                   : chunk(following, first_seen(following) / CHUNK * CHUNK);
-      attention.absorb(base, PagedKeys{now, next, size}, PagedValues{now, next, size});
+      if (cache.latent) absorb_latents(attention, base, last, now, next, {cache, memory + own});
+      else absorb_pages(attention, base, now, next);
     }
     attention.finish();
+  }
+
+  INLINE void absorb_pages(Attention& attention, Int base, const ChunkPages& now,
+                           const ChunkPages& next) const {
+    Int size = cache.heads.size;
+    ChunkScales scales;
+    for (Int i = 0; SCALED && i < CHUNK / PAGE; i++) {
+      std::copy_n(cache.key_scales(now.pages[i]), PAGE, scales.keys + i * PAGE);
+      std::copy_n(cache.value_scales(now.pages[i]), PAGE, scales.values + i * PAGE);
+      prefetch<2 * PAGE * sizeof(float)>(cache.key_scales(next.pages[i]));
+    }
+    attention.absorb(base, PagedKeys{now, next, size}, PagedValues{now, next, size},
+                     SCALED ? &scales : nullptr);
+  }
+
+  static void absorb_latents(Attention& attention, Int base, Int last, const ChunkPages& now,
+                             const ChunkPages& next, const LatentChunk& chunk) {
+    for (Int i = 0; i < CHUNK / PAGE && base + i * PAGE <= last; i++)
+      chunk.unpack(now.pages[i], i * PAGE, next.pages[i]);
+    attention.absorb(base, chunk.keys(), chunk.values());
   }
 };
 

@@ -15,20 +15,21 @@ struct RotateAndStore {
 
   void run(Pool& pool) const {
     const Heads& heads = cache.heads;
-    Int turned = heads.queries + heads.kv;
-    pool.run_rows(tokens, (turned + heads.kv) * heads.size, [&](Int token) {
-      for (Int head = 0; head < turned + heads.kv; head++) {
+    Int turned = heads.queries + heads.kv, all = turned + (cache.latent ? 0 : heads.kv);
+    pool.run_rows(tokens, all * heads.size, [&](Int token) {
+      for (Int head = 0; head < all; head++) {
         float* x = qkv[token] + head * heads.size;
         bool query = head < heads.queries;
         const float* norm = query ? query_norm : head < turned ? key_norm : value_norm;
         if (norm) rms_norm_row(x, norm, heads.size, eps, x);
         if (head < turned) rotate(x, rotary[positions[token]]);
-        if (query && query_scales) scale(x, query_scales[positions[token]]);
+        if (query && query_scales) scale(x, heads.size, query_scales[positions[token]]);
       }
       if (slots[token] < 0) return;
       for (Int head = 0; head < heads.kv; head++) {
-        const float* key = qkv[token] + (heads.queries + head) * heads.size;
-        keep(key, key + heads.kv * heads.size, head, slots[token]);
+        float* key = qkv[token] + (heads.queries + head) * heads.size;
+        keep(key, key + (cache.latent ? heads.size - cache.latent : heads.kv * heads.size), head,
+             slots[token]);
       }
     });
   }
@@ -51,17 +52,32 @@ struct RotateAndStore {
     }
   }
 
-  void scale(float* x, float factor) const {
-    for_vectors(cache.heads.size,
-                [&] VECTOR_BODY { store(x + at, load(x + at, lanes) * factor, lanes); });
+  static void scale(float* x, Int size, float factor) {
+    for_vectors(size, [&] VECTOR_BODY { store(x + at, load(x + at, lanes) * factor, lanes); });
   }
 
-  void keep(const float* key, const float* value, Int head, Int slot) const {
+  // Stretches x to the range of a byte, and returns the scale that undoes it.
+  static float fill_byte(float* x, Int size) {
+    Floats peaks = splat(1e-30f);
+    for_vectors(size, [&] VECTOR_BODY {
+      Floats values = load(x + at, lanes);
+      peaks = max(max(values, -values), peaks);
+    });
+    float peak = max_of(peaks);
+    scale(x, size, 127 / peak);
+    return peak / 127;
+  }
+
+  void keep(float* key, float* value, Int head, Int slot) const {
     Cached* page = cache.page(slot / cache.block_size, head, slot % cache.block_size);
+    if (SCALED) {
+      cache.key_scales(page)[slot % PAGE] = fill_byte(key, cache.heads.size - cache.latent);
+      cache.value_scales(page)[slot % PAGE] = fill_byte(value, cache.value_size());
+    }
     auto keys = cache.keys(page).from(0, slot % PAGE);
     Cached* values = cache.values(page)[slot % PAGE];
     for_vectors(cache.heads.size, [&] VECTOR_BODY {
-      store(values + at, load(value + at, lanes), lanes);
+      if (!cache.latent) store(values + at, load(value + at, lanes), lanes);
       Cached narrowed[LANES];
       store(narrowed, load(key + at, lanes));
       for (Int lane = 0; lane < lanes; lane++) *keys[at + lane] = narrowed[lane];

@@ -1,14 +1,5 @@
 #include "attention.h"
 
-struct Dense {
-  Rows rows;
-
-  template <int VECTORS>
-  INLINE void read(Int k, Int column, Floats (&row)[VECTORS]) const {
-    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(rows[k] + column + v * LANES);
-  }
-};
-
 struct SegmentAttention {
   Rows qkv, out;
   Heads heads;
@@ -17,7 +8,7 @@ struct SegmentAttention {
   double scale;
 
   void run(Pool& pool) const {
-    auto batches = batch_queries(starts, segments, heads, pool.threads());
+    auto batches = batch_queries(starts, segments, heads, 3 * pool.threads());
     pool.run(batches.size(), [&](Int task) { attend(batches[task]); });
   }
 
@@ -27,7 +18,7 @@ struct SegmentAttention {
     Int padded = round_up(size, LANES);
     Rows chunk_keys{scratch(2 * CHUNK * padded + Attention::floats_needed(size)), CHUNK};
     Rows chunk_values{chunk_keys[padded], padded};
-    Attention attention(size, scale, chunk_values[CHUNK]);
+    Attention attention(size, size, scale, chunk_values[CHUNK]);
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = start + query / group, column = (batch.head * group + query % group) * size;
       attention.add_query(qkv[token] + column, 0, length, out[token] + column);

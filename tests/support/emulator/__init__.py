@@ -20,8 +20,8 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("mm.dtype_out", lambda a, b, dtype, *, out: out.copy_(a.float() @ b.float()), "CPU")
 
 
-def emulated_kernels(dtype, **options):
-    return CudaKernels(dtype, EmulatedGpu(**options))
+def emulated_kernels(dtype, cache_dtype=None, **options):
+    return CudaKernels(dtype, EmulatedGpu(**options), cache_dtype)
 
 
 class EmulatedGpu(Gpu):
@@ -40,7 +40,7 @@ class EmulatedGpu(Gpu):
         return super().address(tensor)
 
     def empty(self, *shape, dtype=torch.float32):
-        poison = float("nan") if dtype.is_floating_point else 2**30 - 1
+        poison = float("nan") if dtype.is_floating_point else min(2**30 - 1, torch.iinfo(dtype).max)
         return torch.full(shape, poison, dtype=dtype)
 
     def load(self, source, name):
@@ -59,6 +59,9 @@ class EmulatedGpu(Gpu):
 
     def multiply(self, *tensors):
         self._enqueue(partial(super().multiply, *tensors))
+
+    def multiply_batch(self, *tensors):
+        self._enqueue(partial(super().multiply_batch, *tensors))
 
     def capture(self, launches):
         """As in a real graph, addresses, grids and scalars are frozen and no Python runs again."""
