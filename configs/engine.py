@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from .base import Checkpointed, Section
 from .images import ImageSettings
@@ -75,6 +75,9 @@ class EngineSettings(Checkpointed):
         description="The part of that for [recurrent state](models.md#recurrent-state), if the "
         "model has any. By default half, or all if it has no attention.",
     )
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "int8"] = Field(
+        "auto", description="`int8` [holds about twice the tokens](models.md#8-bit-kv)."
+    )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="Of the worker's share of its GPU."
     )
@@ -92,3 +95,8 @@ class EngineSettings(Checkpointed):
     graphs: GraphSettings = GraphSettings()
     lora: LoraSettings = LoraSettings()
     images: ImageSettings = ImageSettings()
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _takes_vllm_names(cls, name: object) -> object:
+        return "int8" if name in ("fp8", "int8_per_token_head") else name

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from llguidance import LLTokenizer
 
 from ..configs.engine import EngineSettings
@@ -45,7 +46,12 @@ def build_engine(
     checkpoint, speculation = models[0][0], settings.speculation
     dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
     threads = settings.threads or len(os.sched_getaffinity(0))
-    kernels = kernels or load_kernels(settings.device, dtype, threads, settings.cpu_products)
+    kv_dtype = (
+        None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+    )
+    kernels = kernels or load_kernels(
+        settings.device, dtype, threads, settings.cpu_products, kv_dtype
+    )
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
     decoders = [load_decoder(files, model, kernels, step_tokens) for files, model in models]
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
@@ -65,7 +71,8 @@ def build_engine(
         drafters.append(_model_drafter(decoders[1], capacities[1], _buckets(settings, kernels)))
 
     size = decoders[0].model.vocabulary
-    identity = CacheIdentity(checkpoint.identity, str(dtype), settings.block_size)
+    types = f"{dtype}, KV {kv_dtype}" if kv_dtype else str(dtype)
+    identity = CacheIdentity(checkpoint.identity, types, settings.block_size)
     targets = adapters.targets if adapters else None
     worker = _worker_identity(identity, kernels, runner.cache[:, 0].shape)
     return Engine(

@@ -45,6 +45,10 @@ class GeneratingModel:
         self.parent: str | None = None  # of an adapter
         checkpoint = Checkpoint.open(model.model, model.revision, weights=False)
         self.vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
+        self._why_no_images = ""
+        if checkpoint.raw_config.get("vision_config"):
+            kind = checkpoint.raw_config.get("model_type")
+            self._why_no_images = f" here: the vision tower of {kind} is not supported"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
         if settings.chat_template is not None:
@@ -172,7 +176,9 @@ class GeneratingModel:
             return []
         if self.vision is None:
             field = next(iter(urls))
-            raise InvalidRequest(f"{field} is an image, but this model takes only text.", field)
+            raise InvalidRequest(
+                f"{field} is an image, but this model takes only text{self._why_no_images}.", field
+            )
         return await self.vision.reader.read(urls, fetched_bytes=limits.body_bytes)
 
     def _with_images(

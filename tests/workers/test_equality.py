@@ -13,6 +13,7 @@ from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
 from prefixserve.workers.protocol.requests import Beams, Progress
 from support.checkpoints import VOCABULARY, save_tiny_model
+from support.configs import DEEPSEEK, SMALL_GEMMA4
 from support.engines import ON_GPU, make_engine, make_request, run
 from support.fake_runner import FixedCosts
 
@@ -28,6 +29,14 @@ EXPERTS = {
     "num_experts": 11,
     "num_experts_per_tok": 5,
     "moe_intermediate_size": 44,
+}
+SETUPS = {
+    "llama": ({}, {}),
+    "windowed": (WINDOWED, {}),
+    "bfloat16-products": ({}, {"cpu_products": "bfloat16"}),
+    "experts": (EXPERTS, {}),
+    "latent": (DEEPSEEK, {}),
+    "shared-kv-int8": (SMALL_GEMMA4, {"kv_cache_dtype": "int8"}),
 }
 
 
@@ -71,14 +80,14 @@ def answers(outputs):
 
 @pytest.fixture(
     scope="module",
-    params=[({}, "float32"), (WINDOWED, "float32"), ({}, "bfloat16"), (EXPERTS, "float32")],
-    ids=["llama", "windowed", "bfloat16-products", "experts"],
+    params=list(SETUPS.values()),
+    ids=list(SETUPS),
 )
 def engine(request, tmp_path_factory):
-    config, products = request.param
+    config, settings = request.param
     dtype = torch.float32 if ON_GPU else torch.bfloat16
     model = save_tiny_model(tmp_path_factory.mktemp("model"), dtype=dtype, **config)
-    return make_engine(model, threads=2, max_step_tokens=256, cpu_products=products)
+    return make_engine(model, threads=2, max_step_tokens=256, **settings)
 
 
 @pytest.fixture(scope="module")

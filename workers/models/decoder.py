@@ -2,12 +2,14 @@
 
 from copy import deepcopy
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ...kernels.interface import Kernels, Pages
 from ...kernels.recurrent import Memory, Walk
 from .layers.base import Batch, Forward, Workspace
+from .layout import CacheLayout
 from .loading.source import WeightSource
 from .spec import ModelSpec
 
@@ -18,7 +20,8 @@ class Decoder:
     def __init__(
         self, model: ModelSpec, source: WeightSource, kernels: Kernels, step_tokens: int
     ) -> None:
-        self.model, self.layout, self.kernels = model, model.layout, kernels
+        self.model, self.kernels = model, kernels
+        self.layout = CacheLayout.of(model.caches, scaled=kernels.cache_dtype == torch.int8)
         self.states = model.states
         # Copies take the weights, so that whoever holds the description holds no memory.
         self.embeddings, self.final_norm = deepcopy(model.embeddings), deepcopy(model.final_norm)

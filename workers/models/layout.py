@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from ...kernels.interface import SCALE_BYTES
 from ...kernels.recurrent import Recurrence
 
 
@@ -16,10 +17,11 @@ class CacheSpec:
     kv_heads: int
     head_size: int
     window: int | None = None
+    latent: bool = False  # one vector serves as both key and value
 
     @property
     def token_values(self) -> int:
-        return 2 * self.kv_heads * self.head_size
+        return (1 if self.latent else 2) * self.kv_heads * self.head_size
 
 
 class Place(NamedTuple):
@@ -44,18 +46,22 @@ class CacheLayout:
     places: Mapping[int, Place]  # by layer
 
     @classmethod
-    def of(cls, specs: Mapping[int, CacheSpec]) -> Self:
+    def of(cls, specs: Mapping[int, CacheSpec], scaled: bool = False) -> Self:
+        """A `scaled` cache is of int8, and its scales count among its values."""
         if not specs:  # blocks hold nothing, and still name the prefixes
             return cls(0, 0, (None,), {})
-        level_values = max(spec.token_values for spec in specs.values())
+        widths = {i: s.token_values + scaled * SCALE_BYTES * s.kv_heads for i, s in specs.items()}
+        # Layers that would share a level without their scales must still fit it with them.
+        widest = max(spec.token_values for spec in specs.values())
+        level_values = max(widest // spec.token_values * widths[i] for i, spec in specs.items())
         levels: dict[int | None, list[dict[int, range]]] = {}  # by window
         for layer, spec in specs.items():
             stack = levels.setdefault(spec.window, [{}])
             start = sum(map(len, stack[-1].values()))
-            if start + spec.token_values > level_values:
+            if start + widths[layer] > level_values:
                 stack.append({})
                 start = 0
-            stack[-1][layer] = range(start, start + spec.token_values)
+            stack[-1][layer] = range(start, start + widths[layer])
 
         depth = min(map(len, levels.values()))
         windows: list[int | None] = []

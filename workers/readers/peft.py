@@ -17,7 +17,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 _TENSOR = re.compile(
     r"base_model\.model\.(?P<path>(?:(?:model|text_model|language_model)\.)*"
-    r"layers\.(?P<layer>0|[1-9]\d{0,5})\.(?P<module>\w+(?:\.\w+)+))\.lora_[AB]\.weight"
+    r"layers\.(?P<layer>0|[1-9]\d{0,5})\.(?P<module>[\w.]+))\.lora_[AB]\.weight"
 )
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _ACCEPTED: dict[str, tuple[Any, ...]] = {

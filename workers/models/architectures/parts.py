@@ -40,7 +40,9 @@ def attention(
     rotary: bool = True,
     partial: bool = False,
 ) -> Attention:
-    config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
+    config.refuse("attn_logit_softcapping")
+    if config.get("use_bidirectional_attention") != "vision":  # which leaves text causal
+        config.refuse("use_bidirectional_attention")
     at, hidden, heads = at or f"layers.{index}.self_attn", config.text.hidden_size, config.heads
     queries, kv = heads.queries * heads.size, heads.kv * heads.size
     return Attention(

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, ModelError
 from ..spec import ModelSpec
 from . import (
+    deepseek_v3,
     gemma3,
+    gemma4,
+    glm4,
     glm4_moe,
     gpt_oss,
     granite,
     llama,
     minimax_m2,
+    ministral3,
     mistral,
     mixtral,
+    phi3,
     qwen3,
     qwen3_moe,
 )
@@ -23,6 +28,7 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "mistral": mistral.describe,
     "qwen2": llama.describe,
     "qwen3": qwen3.describe,
+    "qwen3_vl_text": qwen3.describe,
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_vl_moe_text": qwen3_moe.describe,
     "mixtral": mixtral.describe,
@@ -32,10 +38,20 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "minimax_m2": minimax_m2.describe,
     "gpt_oss": gpt_oss.describe,
     "gemma3_text": gemma3.describe,
+    "gemma4_text": gemma4.describe,
+    "phi3": phi3.describe,
+    "ministral3": ministral3.describe,
+    "glm4": glm4.describe,
+    "deepseek_v3": deepseek_v3.describe,
+    "glm4_moe_lite": deepseek_v3.describe,
 }
 WRAPPERS = (  # hold a decoder's config under `text_config`
     "gemma3",
+    "gemma4",
     "idefics3",
+    "kimi_k25",
+    "mistral3",
+    "qwen3_vl",
     "qwen3_vl_moe",
 )
 _HEADS = ("CausalLM", "ConditionalGeneration")
@@ -44,10 +60,17 @@ _HEADS = ("CausalLM", "ConditionalGeneration")
 def describe(checkpoint: Checkpoint) -> ModelSpec:
     """Reads only the config, and raises `ModelError` for a model that the decoder cannot run."""
     name, raw = checkpoint.name, checkpoint.raw_config
+    if chosen := (raw.get("text_config") or raw).get("index_topk"):
+        raise ModelError(
+            f"model {name!r} has the architecture {raw.get('model_type')!r} with index_topk "
+            f"{chosen}; an indexer that chooses which keys to attend to is not supported"
+        )
     require(name, "the architecture", raw.get("model_type"), (*ARCHITECTURES, *WRAPPERS))
     for architecture in raw.get("architectures") or ():
         require(name, "the head", architecture.rpartition("For")[2], _HEADS)
     text = checkpoint.config.get_text_config()
     require(name, "the text architecture", text.model_type, ARCHITECTURES)
+    if text.is_heterogeneous and text.model_type != "gemma4_text":
+        raise ModelError(f"model {name!r} has per_layer_config; supported only for Gemma 4")
     tied = getattr(checkpoint.config, "tie_word_embeddings", False)
     return ARCHITECTURES[text.model_type](ModelConfig(name, text, tied))

@@ -34,7 +34,7 @@ class Attention(Sublayer):
 
     @property
     def cache(self) -> CacheSpec | None:
-        return CacheSpec(self.heads.kv, self.heads.size, self.window)
+        return CacheSpec(self.heads.kv, self.heads.size, self.window, bool(self.heads.latent))
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
@@ -72,6 +72,9 @@ class Attention(Sublayer):
         kernels.rotate_and_store(qkv, heads, positions, self._rotation, cache, pages, self._norms)
         kernels.paged_attention(queries, self.heads, self.scale, cache, pages, mixed, sinks)
 
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (self.heads.queries, -1))
+
 
 @dataclass(kw_only=True)
 class ProjectionNormedAttention(Attention):
@@ -102,9 +105,6 @@ class GatedAttention(Attention):
     def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
         super()._attend(row, mixed, forward)
         forward.kernels.gate_heads(self._pairs(row)[:, :, 1], self._by_head(mixed))
-
-    def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self.heads.queries, -1))
 
     def _pairs(self, row: Tensor) -> Tensor:
         return self._by_head(row[:, self.heads.width :]).unflatten(2, (2, -1))

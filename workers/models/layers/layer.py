@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..layout import CacheSpec
-from .base import Forward, Module, Sublayer
+from ..loading.source import WeightSource
+from .base import Forward, Module, Sublayer, Workspace
 from .linear import Linear
 from .norm import RmsNorm
 
@@ -25,6 +28,30 @@ class Branch(Module):
         forward.pending = self.multiplier == 1
         if not forward.pending:
             forward.kernels.add_scaled(x, self.multiplier, forward.residual, forward.residual)
+
+
+@dataclass
+class SideBySide(Sublayer):
+    """The sum of two sublayers' normed outputs. The second reads the residual by its own norm."""
+
+    first: Sublayer
+    first_output_norm: RmsNorm
+    second_norm: RmsNorm
+    second: Sublayer
+    second_output_norm: RmsNorm
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._beside = workspace.scratch("beside", self.second_norm.size)
+
+    def run(self, x: Tensor, forward: Forward) -> None:
+        beside, norm = self._beside[: x.shape[0]], self.second_norm
+        self.first.run(x, forward)
+        self.first_output_norm.run(x, forward)
+        forward.kernels.rms_norm(forward.residual, norm.weight, norm.eps, beside)
+        self.second.run(beside, forward)
+        self.second_output_norm.run(beside, forward)
+        forward.kernels.add_scaled(x, 1, x, beside)
 
 
 class Layer(Module):

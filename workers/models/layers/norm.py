@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..loading.source import WeightSource
@@ -34,3 +35,14 @@ class RmsNorm(Module):
             forward.kernels.rms_norm(residual, self.weight, self.eps, x)
         forward.pending = False
         return x
+
+
+class UnweightedNorm(RmsNorm):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__("", size, eps)
+
+    def weight_shapes(self) -> Shapes:
+        return {}
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        self.weight = workspace.shared(("ones", self.size), lambda: torch.ones(self.size))

@@ -89,6 +89,9 @@ class SafetensorsSource(WeightSource):
             bias = None if biases is None else biases[expert, rows]
             yield self._kernels.pack((weight.T if transposed else weight)[rows], bias)
 
+    def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
+        return self._tensor(f"{name}.weight", outputs, inputs)
+
     def vector(self, name: str, size: int) -> Tensor:
         return self._tensor(name, size).to(self._kernels.device, torch.float32, copy=True)
 

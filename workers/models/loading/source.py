@@ -47,6 +47,10 @@ class WeightSource(ABC):
         """Each expert's matrix in turn, with a gate's outputs first. One is read at a time."""
 
     @abstractmethod
+    def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
+        """A linear layer's weight as floats on the host, for a layer that rearranges it."""
+
+    @abstractmethod
     def vector(self, name: str, size: int) -> Tensor:
         """In float32, on the device."""
 

@@ -1,0 +1,54 @@
+"""DeepSeek-V3, Kimi K2.5 and GLM-4.7-Flash: latent attention, and experts after dense layers."""
+
+from dataclasses import replace
+
+from transformers.modeling_rope_utils import yarn_apply_mscale
+
+from ....kernels.interface import Heads
+from ..layers.latent import Expansion, LatentAttention
+from ..layers.layer import Layer
+from ..layers.linear import Linear
+from ..layers.norm import RmsNorm
+from ..spec import ModelSpec
+from . import mixtures, parts
+from .config import FULL, ModelConfig
+
+_LATENT_EPS = 1e-6  # as in transformers, whatever `rms_norm_eps` is
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    config.require("moe_layer_freq", config.get("moe_layer_freq", 1), (1,))
+    kinds = config.get("mlp_layer_types") or [
+        "dense" if index < config.get("first_k_dense_replace", 0) else "sparse"
+        for index in range(config.text.num_hidden_layers)
+    ]
+    return parts.model(config, (_layer(config, *each) for each in enumerate(kinds)))
+
+
+def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
+    config.require("the MLP type", kind, ("dense", "sparse"))
+    feed_forward = parts.gated_mlp if kind == "dense" else mixtures.deepseek_experts
+    return parts.layer(config, index, _attention(config, index), feed_forward(config, index))
+
+
+def _attention(config: ModelConfig, index: int) -> LatentAttention:
+    config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
+    at, text, hidden = f"layers.{index}.self_attn", config.text, config.text.hidden_size
+    heads, latent, turned = text.num_attention_heads, text.kv_lora_rank, text.qk_rope_head_dim
+    plain, values = text.qk_nope_head_dim, text.v_head_dim
+    queries, widen = {"q_proj": heads * (plain + turned)}, None
+    if rank := text.q_lora_rank:
+        norm = RmsNorm(f"{at}.q_a_layernorm", rank, _LATENT_EPS)
+        queries, widen = {"q_a_proj": rank}, (norm, Linear(at, rank, q_b_proj=queries["q_proj"]))
+    return LatentAttention(
+        layer=index,
+        heads=Heads(heads, 1, turned + latent, latent),
+        scale=yarn_apply_mscale(text.rope_parameters, (plain + turned) ** -0.5),
+        rotary=replace(config.rotary(FULL, turned), neighbours=bool(text.rope_interleave)),
+        window=None,
+        qkv=Linear(at, hidden, **queries, kv_a_proj_with_mqa=latent + turned),
+        output=Linear(at, heads * values, o_proj=hidden),
+        widen_queries=widen,
+        latent_norm=RmsNorm(f"{at}.kv_a_layernorm", latent, _LATENT_EPS),
+        expansion=Expansion(f"{at}.kv_b_proj", heads, latent, plain, values),
+    )

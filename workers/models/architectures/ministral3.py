@@ -1,0 +1,23 @@
+"""Ministral 3: Mistral, with queries that grow each time the original context is passed."""
+
+from dataclasses import asdict, replace
+
+from ..layers.layer import Layer
+from ..layers.rotary import SharpeningRotary
+from ..spec import ModelSpec
+from . import parts
+from .config import SLIDING, ModelConfig
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    layer_types = config.layer_types(usual=SLIDING)
+    return parts.model(config, (_layer(config, *each) for each in enumerate(layer_types)))
+
+
+def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
+    attention, rope = parts.attention(config, index, layer_type), config.rope_parameters(layer_type)
+    if attention.rotary and (beta := rope.get("llama_4_scaling_beta")):
+        period = rope.get("original_max_position_embeddings") or config.context_tokens
+        rotary = SharpeningRotary(**asdict(attention.rotary), beta=beta, period=period)
+        attention = replace(attention, rotary=rotary)
+    return parts.layer(config, index, attention, parts.gated_mlp(config, index))
