@@ -19,6 +19,7 @@ from torch import Tensor
 from .draws import Draws, Logprobs, Strategy, Verdicts
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
+from .latent import LatentKernels
 from .quantised import Weight
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
@@ -112,7 +113,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ElementwiseKernels, ExpertKernels, ABC):
+class Kernels(ElementwiseKernels, ExpertKernels, LatentKernels, ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations

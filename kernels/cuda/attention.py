@@ -43,14 +43,17 @@ def paged_attention(
     if not tokens or not spans:
         return
     rows = tokens * heads.queries // heads.kv
-    tiling = _NARROW if rows <= 2 * _NARROW.rows * spans else _prefill_tiling(queries, heads)
+    in_bytes = cache.dtype == torch.int8
+    # Bytes are widened in registers, which leaves room for as many rows as heads of twice the size.
+    wide = _prefill_tiling(queries, heads.size * (2 if in_bytes else 1))
+    tiling = _NARROW if rows <= 2 * _NARROW.rows * spans else wide
     busy = max(spans, rows // tiling.rows) * heads.kv
     splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
     places = tokens * heads.queries * splits if splits > 1 else 1
     parts, log_masses = gpu.empty(places, heads.value_size), gpu.empty(places)
     constants = _constants(queries, heads, tiling)
     extra, scales = heads.size - heads.value_size, None
-    if cache.dtype == torch.int8:
+    if in_bytes:
         scales = cache[:, heads.kv * heads.cached * pages.block_size :].view(torch.float32)
 
     gpu.launch_triton(
@@ -84,7 +87,7 @@ def segment_attention(
     if not rows or not spans:
         return
     # Most segments are short, and no table takes up stages.
-    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=3)
+    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads.size))._replace(stages=3)
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + spans, heads.kv),
@@ -93,11 +96,11 @@ def segment_attention(
     )
 
 
-def _prefill_tiling(queries: Tensor, heads: Heads) -> Tiling:
+def _prefill_tiling(queries: Tensor, size: int) -> Tiling:
     """The most rows whose sums stay in registers. Float32 does not run on the tensor cores."""
     if queries.itemsize == 4:
         return _NARROW
-    return _WIDE if heads.size <= 128 else _MEDIUM if heads.size <= 256 else _DEEP
+    return _WIDE if size <= 128 else _MEDIUM if size <= 256 else _DEEP
 
 
 def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:

@@ -65,29 +65,26 @@ def _store_heads(base, offsets, real, heads, SIZE: tl.constexpr, PADDED: tl.cons
 
 
 @triton.jit
-def _load_cached(
-    base, offsets, scales, at, real, dtype: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
-):
-    heads = _load_heads(base, offsets, real, SIZE, PADDED)
+def _scores(q, k, scales):
+    # "ieee" affects only float32.
+    scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
     if scales is not None:
-        heads = (heads.to(tl.float32) * tl.load(scales + at, real, 0.0)[:, None]).to(dtype)
-    return heads
+        scores *= scales[None, :]
+    return scores
 
 
 @triton.jit
-def _scores(q, k):
-    return tl.dot(q, tl.trans(k), input_precision="ieee")  # "ieee" affects only float32
-
-
-@triton.jit
-def _absorb(scores, v, visible, scale, peak, mass, mixed):
+def _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed):
     """One step of the online softmax, in base 2."""
     scores = tl.where(visible, scores * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - new_peak[:, None])
     decay = tl.exp2(peak - new_peak)
+    mass = mass * decay + tl.sum(weights, 1)
+    if v_scales is not None:
+        weights *= v_scales[None, :]
     mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-    return new_peak, mass * decay + tl.sum(weights, 1), mixed
+    return new_peak, mass, mixed
 
 
 @triton.jit(
@@ -152,20 +149,24 @@ def attend_pages(
         blocks = tl.load(table + seen // BLOCK, stored, 0).to(tl.int64)
         entries = kv_head * BLOCK + seen % BLOCK
         offsets = blocks * cache_stride + entries * (EXTRA + SIZE)
-        k_at = blocks * (cache_stride // 4) + entries
-        v_at = k_at + KV_HEADS * BLOCK
+        k_scales, v_scales = None, None
+        if scales is not None:
+            own = scales + blocks * (cache_stride // 4) + entries
+            k_scales = tl.load(own, stored, 0.0)
+            v_scales = tl.load(own + KV_HEADS * BLOCK, stored, 0.0)
         if EXTRA:
-            k = _load_cached(cache, offsets, scales, k_at, stored, q.dtype, EXTRA, EXTRA_PADDED)
-            v = _load_cached(cache + EXTRA, offsets, scales, v_at, stored, q.dtype, SIZE, PADDED)
-            scores = _scores(q_extra, k) + _scores(q, v)
+            k = _load_heads(cache, offsets, stored, EXTRA, EXTRA_PADDED)
+            v = _load_heads(cache + EXTRA, offsets, stored, SIZE, PADDED).to(q.dtype)
+            scores = _scores(q_extra, k, k_scales) + _scores(q, v, v_scales)
         else:
-            values = cache + KV_HEADS * BLOCK * SIZE
-            k = _load_cached(cache, offsets, scales, k_at, stored, q.dtype, SIZE, PADDED)
-            v = _load_cached(values, offsets, scales, v_at, stored, q.dtype, SIZE, PADDED)
-            scores = _scores(q, k)
+            k = _load_heads(cache, offsets, stored, SIZE, PADDED)
+            v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
+            scores = _scores(q, k, k_scales)
+        if scales is not None:  # a weight times a small scale would vanish in float16
+            v, v_scales = v.to(q.dtype) * (1 / 128), v_scales * 128
         # As unsigned, a negative distance is huge: one comparison covers causality and the window.
         visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
-        peak, mass, mixed = _absorb(scores, v, visible, scale, peak, mass, mixed)
+        peak, mass, mixed = _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed)
 
     found = mass > 0
     mass = tl.where(found, mass, 1.0)
@@ -232,6 +233,8 @@ def attend_segments(
         offsets = (start + seen).to(tl.int64) * qkv_stride + (KV_HEADS * GROUP + kv_head) * SIZE
         k = _load_heads(qkv, offsets, inside, SIZE, PADDED)
         v = _load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
-        peak, mass, mixed = _absorb(_scores(q, k), v, inside[None, :], scale, peak, mass, mixed)
+        peak, mass, mixed = _absorb(
+            _scores(q, k, None), v, None, inside[None, :], scale, peak, mass, mixed
+        )
     mixed = mixed * (1 / mass)[:, None]
     _store_heads(out, tokens * out_stride + heads * SIZE, real, mixed, SIZE, PADDED)

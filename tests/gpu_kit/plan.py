@@ -13,6 +13,7 @@ TESTS = {
     "kernels": [
         "tests/kernels/test_layers.py",
         "tests/kernels/test_experts.py",
+        "tests/kernels/test_attention_variants.py",
         "tests/kernels/test_sampling.py",
         "tests/kernels/test_verification.py",
         "tests/kernels/cuda/test_operations.py",
@@ -27,7 +28,9 @@ TESTS = {
         "tests/workers/runner/test_steps.py",
         "tests/workers/models/test_families.py",
         "tests/workers/models/test_expert_families.py",
+        "tests/workers/models/test_attention_families.py",
         "tests/workers/models/test_layout.py",
+        "tests/workers/test_kv_cache_dtype.py",
         "tests/workers/models/test_encoder.py::test_the_cuda_back_end_agrees_with_the_reference",
     ],
 }

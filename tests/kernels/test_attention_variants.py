@@ -95,6 +95,8 @@ def test_attention_matches_its_definition(name, variant):
 @pytest.mark.parametrize("variant", list(VARIANTS)[2:4] + list(VARIANTS)[5:])
 def test_an_int8_cache_attends_to_keys_and_values_as_rounded(name, variant):
     heads, options = VARIANTS[variant]
+    if options["turned"]:  # rounded to float16 first, many keys would become other bytes
+        name = name.replace("-float16", "-float32")
     check(backend(f"{name}-int8"), heads, **options)
 
 

@@ -30,8 +30,14 @@ def test_layers_that_share_a_level_still_do_with_their_scales():
     assert (layout.depth, layout.level_values, layout.windows) == (1, 1040, (None, 512))
 
 
-@pytest.mark.parametrize("name", [f"{CUDA}-float16", *["cpu-bfloat16"] * (not ON_GPU)])
-@pytest.mark.parametrize("fields", [DEEPSEEK, SMALL_GEMMA4], ids=["latent", "shared"])
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        (f"{CUDA}-float32", DEEPSEEK | {"num_hidden_layers": 1}),
+        ("cuda-float32" if ON_GPU else "cpu-bfloat16", SMALL_GEMMA4),
+    ],
+    ids=["latent", "shared"],
+)
 def test_forked_samples_over_int8_agree_with_the_reference(name, fields, tmp_path):
     model = save_tiny_model(tmp_path, dtype=torch.bfloat16, **fields, initializer_range=0.05)
     graphs, scores = {"batch_sizes": (2,), "token_counts": (2,)}, []

@@ -15,7 +15,7 @@ SHARED_BYTES = 99 << 10
 SHAPES = {
     "gemma 4": (Heads(16, 2, 512), torch.bfloat16, False),
     "deepseek, int8": (Heads(128, 1, 576, 512), torch.int8, False),
-    "gpt-oss, int8": (Heads(64, 8, 64), torch.int8, True),
+    "sinks, int8": (Heads(32, 8, 128), torch.int8, True),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
@@ -96,18 +96,20 @@ def test_a_multimodal_checkpoint_serves_its_text_model(name, tmp_path):
     config = transformers.AutoConfig.for_model(name, **parts, tie_word_embeddings=False)
     model = randomised(config, auto=transformers.AutoModelForImageTextToText)
     folder = save_model(tmp_path, model)
-    with safe_open(tmp_path / "model.safetensors", "pt") as tensors:
-        assert f"{prefix}embed_tokens.weight" in list(tensors.keys())
+    # For Kimi, transformers writes `blocks` where the hub has `layers`.
+    stored = load_file(file := tmp_path / "model.safetensors")
+    tensors = {k.replace(f"{prefix}blocks", f"{prefix}layers"): v for k, v in stored.items()}
+    save_file(tensors, file)
+    assert f"{prefix}layers.0.input_layernorm.weight" in tensors
     assert_matches_transformers(folder, oracle=model)
 
 
 @pytest.mark.parametrize("name", list(FAMILIES)[:5])
 def test_a_config_alone_tells_the_weights(name, tmp_path):
     model = describe(Checkpoint.open(saved(tmp_path, FAMILIES[name])))
-    with safe_open(tmp_path / "model.safetensors", "pt") as tensors:
-        stored = {k: tuple(tensors.get_slice(k).get_shape()) for k in list(tensors.keys())}
+    stored = load_file(tmp_path / "model.safetensors")
     assert model.weight_shapes() == {
-        key.removeprefix("model."): shape for key, shape in stored.items() if key[-5:] != ".bias"
+        key.removeprefix("model."): x.shape for key, x in stored.items() if key[-5:] != ".bias"
     }
 
 

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from support.api_server import ApiServer, generating_model
+from support.checkpoints import edited
 from support.engines import ON_GPU
 from support.images import REAL_VISION_MODEL, Oracle, encoded, image_part, noise, shapes, turn
 from support.local import local_server
@@ -197,6 +198,15 @@ def test_a_bad_image_is_refused_before_any_worker_sees_it(limited, message):
 def test_a_model_of_text_refuses_images(api):
     with pytest.raises(openai.BadRequestError, match="this model takes only text"):
         chat(api, turn(A, "?"))
+
+
+def test_a_checkpoint_whose_vision_tower_is_not_served_says_so(tiny_model, tmp_path):
+    folder = edited(tiny_model, tmp_path, vision_config={"hidden_size": 16})
+    with (
+        ApiServer(generating_model(folder, Scripted())) as server,
+        pytest.raises(openai.BadRequestError, match="the vision tower of llama is not supported"),
+    ):
+        chat(server, turn(A, "?"))
 
 
 @pytest.mark.skipif(ON_GPU, reason="the oracle computes in float32")
