@@ -44,9 +44,8 @@ def paged_attention(
         return
     rows = tokens * heads.queries // heads.kv
     in_bytes = cache.dtype == torch.int8
-    # Bytes are widened in registers, which leaves room for as many rows as heads of twice the size.
-    wide = _prefill_tiling(queries, heads.size * (2 if in_bytes else 1))
-    tiling = _NARROW if rows <= 2 * _NARROW.rows * spans else wide
+    few = rows <= 2 * _NARROW.rows * spans
+    tiling = _NARROW if few else _prefill_tiling(queries, heads, in_bytes)
     busy = max(spans, rows // tiling.rows) * heads.kv
     splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
     places = tokens * heads.queries * splits if splits > 1 else 1
@@ -87,7 +86,7 @@ def segment_attention(
     if not rows or not spans:
         return
     # Most segments are short, and no table takes up stages.
-    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads.size))._replace(stages=3)
+    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=3)
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + spans, heads.kv),
@@ -96,11 +95,13 @@ def segment_attention(
     )
 
 
-def _prefill_tiling(queries: Tensor, size: int) -> Tiling:
+def _prefill_tiling(queries: Tensor, heads: Heads, in_bytes: bool = False) -> Tiling:
     """The most rows whose sums stay in registers. Float32 does not run on the tensor cores."""
     if queries.itemsize == 4:
         return _NARROW
-    return _WIDE if size <= 128 else _MEDIUM if size <= 256 else _DEEP
+    if in_bytes and heads.size > 64:  # they are widened in registers too
+        return _WIDE._replace(rows=64) if heads.size <= 128 else _DEEP
+    return _WIDE if heads.size <= 128 else _MEDIUM if heads.size <= 256 else _DEEP
 
 
 def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:
