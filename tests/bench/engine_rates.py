@@ -31,10 +31,10 @@ def prefill_rate(engine, length):
     return length / seconds(lambda: run(engine, request))
 
 
-def decode_rate(engine, sequences, **sampling):
+def decode_rate(engine, sequences, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS, **sampling):
     """Whole steps, from scheduling to detokenizing, once every prompt has been computed."""
     requests = [
-        make_request(random_prompt(engine, PROMPT_TOKENS), 4 * DECODE_TOKENS, seed=seed, **sampling)
+        make_request(random_prompt(engine, prompt), 4 * tokens, seed=seed, **sampling)
         for seed in range(sequences)
     ]
     for request in requests:
@@ -42,7 +42,7 @@ def decode_rate(engine, sequences, **sampling):
     while len(engine.step()) < sequences:
         pass
     outputs = []
-    taken = seconds(lambda: [outputs.extend(engine.step()) for _ in range(DECODE_TOKENS)])
+    taken = seconds(lambda: [outputs.extend(engine.step()) for _ in range(tokens)])
     for request in requests:
         engine.cancel(request.id)
     return sum(len(delta.token_ids) for output in outputs for delta in output.deltas) / taken

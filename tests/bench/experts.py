@@ -7,7 +7,7 @@ that repeat one another would share experts, and so read fewer weights.
 import argparse
 from functools import partial
 
-from engine_rates import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, plain_engine, prefill_rate
+from engine_rates import decode_rate, plain_engine, prefill_rate
 from llama_cpp import (
     FLASH_ATTENTION,
     KV_LAYOUTS,
@@ -20,6 +20,8 @@ from measure import interleave, print_table, verdict
 
 TARGETS = {"decode-1": 1.15, "decode-16": 1.5, "prefill-512": 1.3}
 PRODUCTS = ["float32", "bfloat16"]
+HEADER = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Target", "Its best"]
+DECODING = {"prompt": 32, "tokens": 32}
 
 
 def rates(work, peer):
@@ -27,8 +29,8 @@ def rates(work, peer):
     kind, count = work.split("-")[0], int(work.split("-")[1])
     if kind == "prefill":
         return partial(prefill_rate, length=count), partial(peer.prefill_rate, length=count), []
-    ours = partial(decode_rate, sequences=count, temperature=100.0)
-    theirs = partial(peer.decode_rate, sequences=count, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS)
+    ours = partial(decode_rate, sequences=count, temperature=100.0, **DECODING)
+    theirs = partial(peer.decode_rate, sequences=count, **DECODING)
     return ours, theirs, [KV_LAYOUTS] * (count > 1)
 
 
@@ -36,7 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
     parser.add_argument("--work", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS)
+    parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS[:1])
     add_arguments(parser)
     parser.set_defaults(model="ibm-granite/granite-3.1-1b-a400m-instruct")
     args = parser.parse_args()
@@ -55,8 +57,7 @@ def main():
             ratio = found[products] / found["peer"]
             figures = found[products], found["peer"], ratio, verdict(ratio, TARGETS[work])
             rows.append([work, products, *figures, options])
-    header = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Target", "Its best"]
-    print_table(header, rows)
+    print_table(HEADER, rows)
 
 
 if __name__ == "__main__":
