@@ -12,6 +12,7 @@ from ..configs.engine import EngineSettings
 from ..kernels.choice import load_kernels
 from ..kernels.draws import Strategy
 from ..kernels.interface import Kernels
+from .engine.costs import StepCosts
 from .engine.drafting.drafter import Drafter
 from .engine.drafting.lookup import History, LookupDrafter
 from .engine.drafting.model import ModelDrafter
@@ -60,7 +61,7 @@ def build_engine(
 
     runner = ModelRunner(decoders[0], capacities[0], _buckets(settings, kernels), adapters, images)
     runner.replays.record_buckets(settings.lora.enabled)
-    costs = calibrate(runner, capacities[0])
+    costs = _step_costs(runner, capacities[0])
     runner.sampler.strategy = Strategy[speculation.strategy.upper()]
     runner.sampler.window = speculation.verify_window
     drafters: list[Drafter] = []
@@ -146,7 +147,12 @@ def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
 def _model_drafter(decoder: Decoder, capacity: Capacity, buckets: Buckets | None) -> ModelDrafter:
     runner = ModelRunner(decoder, capacity, buckets)
     runner.replays.record_buckets(adapters=False)
-    return ModelDrafter(runner, capacity, calibrate(runner, capacity))
+    return ModelDrafter(runner, capacity, _step_costs(runner, capacity))
+
+
+def _step_costs(runner: ModelRunner, capacity: Capacity) -> StepCosts:
+    model = runner.decoder.model
+    return calibrate(runner, capacity, model.vocabulary, model.has_experts)
 
 
 def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:

@@ -11,6 +11,8 @@ from .step import Step
 # A few rows ride on the memory traffic of one; many are bound by arithmetic. So the cost of one
 # more token may rise after each of these counts.
 _KNOTS = (0, 2, 4, 8, 16, 64, 256)
+# With experts it may fall too: each token reads more of them, until the step reads them all.
+_PLATEAUS = (2, 4, 8, 16, 64)
 _LONG_PREFILL_TOKENS = 512
 _REFIT_STEPS = 16
 _MEMORY = 0.97  # what a refit keeps of the older steps' weight
@@ -35,10 +37,11 @@ class Work(NamedTuple):
         return cls(tokens, len(step.draws) + sum([d.drafts for d in step.draws]), pairs, context)
 
 
-def _features(works: Iterable[Work]) -> np.ndarray:
+def _features(works: Iterable[Work], plateaus: tuple[int, ...]) -> np.ndarray:
     columns = np.array(list(works), dtype=np.float64)
     hinges = np.maximum(columns[:, :1] - _KNOTS, 0)
-    return np.hstack([np.ones((len(columns), 1)), hinges, columns[:, 1:]])
+    ramps = np.minimum(columns[:, :1], plateaus)
+    return np.hstack([np.ones((len(columns), 1)), hinges, ramps, columns[:, 1:]])
 
 
 def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
@@ -56,14 +59,15 @@ def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 
 class StepCosts:
-    """A convex fit by relative error, times a factor that follows the machine's current speed.
+    """A fit by relative error, times a factor that follows the machine's current speed.
 
     The calibration is never forgotten: traffic alone may not vary enough to tell the terms apart.
     """
 
-    def __init__(self, calibration: Iterable[tuple[Work, float]]) -> None:
+    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool = False) -> None:
+        self._plateaus = _PLATEAUS if experts else ()
         works, seconds = zip(*calibration, strict=True)
-        rows = _features(works) / np.array(seconds)[:, None]
+        rows = _features(works, self._plateaus) / np.array(seconds)[:, None]
         self._prior = _CALIBRATION_WEIGHT * rows.T @ rows, _CALIBRATION_WEIGHT * rows.sum(0)
         self._gram, self._moments = np.zeros_like(self._prior[0]), np.zeros_like(self._prior[1])
         self._slowdown = 1.0
@@ -76,7 +80,7 @@ class StepCosts:
             return
         works, durations = zip(*self._recent, strict=True)
         self._recent.clear()
-        features = _features(works)
+        features = _features(works, self._plateaus)
         predicted = features @ self._shape
         ratios = np.array(durations) / predicted
         self._slowdown = (self._slowdown * float(np.median(ratios))) ** 0.5
@@ -105,6 +109,10 @@ class StepCosts:
             self._prior[0] + self._gram, self._prior[1] + self._moments
         )
         step_s, *slopes, self._draw_s, pair_s, context_s = (self._shape * self._slowdown).tolist()
+        slopes, ramps = slopes[: len(_KNOTS)], slopes[len(_KNOTS) :]
+        for plateau, slope in zip(self._plateaus, ramps, strict=True):
+            slopes[0] += slope
+            slopes[_KNOTS.index(plateau)] -= slope
         self._hinges = [(knot, slope) for knot, slope in zip(_KNOTS, slopes, strict=True) if slope]
         token_s = sum(slope * (1 - knot / _LONG_PREFILL_TOKENS) for knot, slope in self._hinges)
         self.rates = Rates(step_s, token_s, pair_s, context_s)

@@ -1,6 +1,7 @@
 """Warms a runner up, and measures what its steps cost, before its cache holds anything."""
 
 from array import array
+from random import Random
 from time import perf_counter
 
 from ..cache.recurrent import StateSpan
@@ -26,7 +27,12 @@ _REPEAT_S = 0.05
 
 
 def synthetic_step(
-    capacity: Capacity, sequences: int, tokens: int, drafts: int = 0, earlier: int = 0
+    capacity: Capacity,
+    sequences: int,
+    tokens: int,
+    drafts: int = 0,
+    earlier: int = 0,
+    vocabulary: int = 1,
 ) -> Step:
     """A step of about that shape, cut to fit. It overwrites memory that it does not own."""
     sequences = min(sequences, capacity.sequences, capacity.step_tokens)
@@ -36,20 +42,26 @@ def synthetic_step(
     ids = array("i", (at % capacity.blocks for at in range(sequences * groups * blocks)))
     tables = [ids[at : at + blocks].tobytes() for at in range(0, len(ids), blocks)]
     params = DrawParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
-    feed, slots = [0] * tokens, capacity.states
+    choices, slots = Random(0).choices, capacity.states
     states = [StateSpan(at % slots, at % slots) if slots else None for at in range(sequences)]
     return Step(
         copies=(),
         spans=[
-            Span(feed, earlier, tuple(tables[at::sequences]), state=state)
+            Span(
+                choices(range(vocabulary), k=tokens),
+                earlier,
+                tuple(tables[at::sequences]),
+                state=state,
+            )
             for at, state in enumerate(states)
         ],
         draws=[Draw(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
     )
 
 
-def calibrate(runner: Runner, capacity: Capacity) -> StepCosts:
-    steps = [synthetic_step(capacity, *shape) for shape in _SHAPES]
+def calibrate(runner: Runner, capacity: Capacity, vocabulary: int, experts: bool) -> StepCosts:
+    # Equal tokens would choose the same experts, and so cost too little.
+    steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
     durations: list[list[float]] = [[] for _ in steps]
     runner.submit(steps[0]).result()
     for repeat in range(_MOST_REPEATS):  # in rounds, so that a busy moment spoils no shape
@@ -58,4 +70,4 @@ def calibrate(runner: Runner, capacity: Capacity) -> StepCosts:
                 started = perf_counter()
                 runner.submit(step).result()
                 seconds.append(perf_counter() - started)
-    return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True))
+    return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True), experts)

@@ -5,6 +5,7 @@ from typing import Self
 
 from .layers.base import Module, Sublayer
 from .layers.embeddings import Embeddings
+from .layers.experts import Experts
 from .layers.layer import Layer
 from .layers.norm import RmsNorm
 from .layout import CacheLayout, CacheSpec, StateLayout
@@ -44,6 +45,10 @@ class ModelSpec(Module):
                 if isinstance(module, Sublayer) and module.recurrence
             }
         )
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(module, Experts) for module in self.modules())
 
     def with_vocabulary(self, size: int) -> Self:
         """A draft model takes its target's."""
