@@ -1,6 +1,7 @@
 """Settings of the HTTP layer: for the whole server, and for each generating model."""
 
 import os
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -25,6 +26,31 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 StopString = Annotated[str, Field(min_length=1)]
+ToolFormatName = Literal[
+    "auto",
+    "harmony",
+    "gemma4",
+    "kimi_k3",
+    "kimi_k2",
+    "deepseek_v32",
+    "deepseek_v4",
+    "deepseek_v41",
+    "deepseek_v3",
+    "deepseek_v31",
+    "minimax_m2",
+    "glm47",
+    "glm45",
+    "qwen3_coder",
+    "hermes",
+    "mistral_with_ids",
+    "mistral",
+    "mistral_nemo",
+    "lfm2",
+    "llama4",
+    "llama3",
+    "granite3",
+    "phi4_mini",
+]
 
 
 class Parameters(BaseModel):
@@ -139,8 +165,11 @@ class RequestSettings(Section):
     chat_template: FileName | None = Field(
         None, description="A Jinja file, in place of the model's own template."
     )
-    tool_format: Literal["auto", "hermes", "llama3"] = Field(
+    tool_format: ToolFormatName = Field(
         "auto", description="How the model writes tool calls. `auto` reads the chat template."
+    )
+    template_date: date | None = Field(
+        None, description="What a chat template prints as today's date. By default, the real one."
     )
 
     @field_validator("allowed")

@@ -74,6 +74,7 @@ def build_engine(
     size = decoders[0].model.vocabulary
     types = f"{dtype}, KV {kv_dtype}" if kv_dtype else str(dtype)
     identity = CacheIdentity(checkpoint.identity, types, settings.block_size)
+    added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
     worker = _worker_identity(identity, kernels, runner.cache[:, 0].shape)
     return Engine(
@@ -85,6 +86,7 @@ def build_engine(
             size,
             checkpoint.tokenizer.backend_tokenizer.decode,
             _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
+            frozenset(id for id, token in added.items() if token.special),
         ),
         compile_grammar=GrammarCompiler(partial(_grammar_tokenizer, checkpoint, size), size),
         max_adapters=settings.lora.max_resident,

@@ -12,6 +12,7 @@ from ...workers.protocol.errors import InvalidRequest
 from .validation import Strict, shown
 
 IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
+NAME = "[A-Za-z0-9_.:/-]{1,128}"  # of a tool
 _REASONING = ("reasoning", "thinking", "reasoning_text")  # other names of `reasoning_content`
 
 
@@ -108,7 +109,7 @@ def _said(thought: Any) -> str:
 
 
 class Function(Echoed):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -155,7 +156,7 @@ class ToolUse:
     functions: list[Function]
     required: bool
     parallel: bool
-    narrowed: bool = False  # the prompt shows more tools than these
+    enforced: bool = False  # by a grammar
 
 
 class Conversation(Strict):
@@ -190,25 +191,28 @@ class Conversation(Strict):
             )
         return text_of(self.messages[-1].content)
 
-    def tool_use(self) -> ToolUse | None:
+    def tool_use(self, formatted: bool = False) -> ToolUse | None:
+        """`formatted` says that an answer with no calls has a format to keep."""
         choice = self.tool_choice or "auto"
         functions = {tool.function.name: tool.function for tool in self.tools or ()}
         if len(functions) < len(self.tools or ()):
             raise InvalidRequest("Two tools have the same name; each needs its own.", "tools")
         parallel = self.parallel_tool_calls is not False
         if isinstance(choice, NamedTool):
-            return ToolUse(_chosen([choice], functions), required=True, parallel=False)
+            return ToolUse(_chosen([choice], functions), True, parallel=False, enforced=True)
+        chosen = list(functions.values())
         if isinstance(choice, AllowedTools):
             chosen = _chosen(choice.allowed_tools.tools, functions)
-            required = choice.allowed_tools.mode == "required"
-            return ToolUse(chosen, required, parallel, narrowed=len(chosen) < len(functions))
+            choice = choice.allowed_tools.mode
         if choice == "required" and not functions:
             raise InvalidRequest(
                 "tool_choice is 'required', but there are no tools.", "tool_choice"
             )
         if choice == "none" or not functions:
             return None
-        return ToolUse(list(functions.values()), choice == "required", parallel)
+        required, narrowed = choice == "required", len(chosen) < len(functions)
+        enforced = required or narrowed or formatted or any(each.strict for each in chosen)
+        return ToolUse(chosen, required, parallel, enforced)
 
 
 def _chosen(

@@ -11,7 +11,7 @@ from ...workers.protocol.errors import TimedOut
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
 from .events import Choice, Prompt, Usage
-from .formats.parsing import ChoiceParser
+from .formats.parsing import TextParser
 from .options import Caller, Options
 from .service import Generator
 
@@ -30,7 +30,7 @@ class Generation:
         requests: list[Request],
         options: Options,
         caller: Caller,
-        parser: Callable[[], ChoiceParser] = ChoiceParser,
+        parser: Callable[[], TextParser] = TextParser,
     ) -> None:
         self.id = caller.id
         self.options = options  # with the deployment's defaults
@@ -40,7 +40,7 @@ class Generation:
         self.worker_id = ""  # that sent the latest output
         self._generator, self._requests = generator, requests
         self._deadline = options.timeout and caller.arrival + options.timeout
-        self._parsers: defaultdict[int, ChoiceParser] = defaultdict(parser)
+        self._parsers: defaultdict[int, TextParser] = defaultdict(parser)
 
     def stream(self) -> AsyncGenerator[list[Choice], None]:
         """The pieces that each output adds. Closing this stops all the work."""
@@ -64,7 +64,10 @@ class Generation:
         usage.rejected_prediction_tokens += output.rejected_prediction_tokens
         for delta in output.deltas:
             index, text, finish = at * self.n + delta.index, delta.text, delta.finish_reason
-            ids, events = delta.token_ids, self._parsers[index].feed(text, finish)
+            ids, parser = delta.token_ids, self._parsers[index]
+            counted = parser.reasoning_tokens
+            events = parser.feed(text, ids, finish)
+            usage.reasoning_tokens += parser.reasoning_tokens - counted
             choices.append(
                 Choice(index, prompt, events, text, ids, delta.logprobs, finish, delta.score)
             )

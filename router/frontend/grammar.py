@@ -1,5 +1,6 @@
 """Building an llguidance grammar, within the limits on its schemas."""
 
+import itertools
 import json
 from typing import Any
 
@@ -23,27 +24,23 @@ class Grammar:
         self._tokenizer, self._limits = tokenizer, limits
         self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
         self._bytes = self._properties = 0
+        self._numbers = itertools.count()
         self._rules = [r"TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
-
-    def tag(self, tag: str) -> str:
-        """llguidance matches an added token only by its id, never by its text."""
-        token = self._tokenizer.tag_id(tag)
-        return json.dumps(tag) if token is None else f"<[{token}]>"
-
-    def text_until(self, tag: str) -> str:
-        text = f"TEXT {self.tag(tag)}"
-        return self.rule(text, "[lazy]") if self._tokenizer.tag_id(tag) is None else text
 
     def json(self, schema: dict[str, Any], field: str, whose: str = "") -> str:
         if "x-guidance" in schema:
             raise _unenforceable(field, whose, "the keyword x-guidance is not supported")
+        self.count(schema, field)
+        text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
+        self._schemas.append((field, whose, text))
+        return self.rule(f"%json {text}")
+
+    def count(self, schema: dict[str, Any], field: str) -> None:
+        """Against the limits."""
         self._bytes += len(json.dumps(schema))
         check_count(field, self._bytes, self._limits.schema_bytes, "bytes of schema")
         self._properties += _count_properties(schema)
         check_count(field, self._properties, self._limits.schema_properties, "schema properties")
-        text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
-        self._schemas.append((field, whose, text))
-        return self.rule(f"%json {text}")
 
     def language(self, language: Language, field: str) -> str:
         size = len(language.model_dump_json(exclude_none=True))
@@ -60,7 +57,15 @@ class Grammar:
             raise _unenforceable(field, "", str(error)[:500]) from None
 
     def rule(self, definition: str, attributes: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
+        return self.define(self.new_name(), definition, attributes)
+
+    def terminal(self, definition: str) -> str:
+        return self.define(self.new_name().upper(), definition)
+
+    def new_name(self) -> str:
+        return f"rule_{next(self._numbers)}"
+
+    def define(self, name: str, definition: str, attributes: str = "") -> str:
         self._rules.append(f"{name}{attributes}: {definition}")
         return name
 

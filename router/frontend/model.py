@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,8 +16,9 @@ from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter, Media
 from .conversation import Conversation, Message
 from .formats.constraints import chat_grammar, completion_grammar
-from .formats.parsing import ChoiceParser
-from .formats.reasoning import CLOSER, Thinking
+from .formats.dialect import Dialect
+from .formats.parsing import ChoiceParser, TextParser
+from .formats.reasoning import Thinking
 from .generation import Generation
 from .grammar import Grammar
 from .images.files import ImageFile
@@ -28,6 +31,8 @@ from .service import Generator
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 from .validation import check_count, check_token_ids
+
+logger = logging.getLogger(__name__)
 
 _UNLIMITED = Limits(
     **dict.fromkeys(("schema_bytes", "schema_properties", "stops", "stop_length"), 2**62)
@@ -54,10 +59,15 @@ class GeneratingModel:
         if settings.chat_template is not None:
             pretrained.chat_template = Path(settings.chat_template).read_text("utf-8-sig")
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
-        self.template = ChatTemplate(pretrained, settings.tool_format)
-        self._thinks = self.template.mentions_thinking or self.tokenizer.tag_id(CLOSER) is not None
+        self.template = template = ChatTemplate(
+            pretrained, settings.tool_format, settings.template_date
+        )
+        self.dialect = Dialect(template.tool_format, self.tokenizer, template.source)
+        if template.fallback:
+            logger.warning("%s: %s", self.name, template.fallback)
         ends = settings.end_token_ids
         self.end_token_ids = frozenset(checkpoint.eos_token_ids if ends is None else ends)
+        self._turn_ends = self.end_token_ids.union(self.dialect.stop_ids if ends is None else ())
         self._check_token_settings()
         try:
             greedy = model.speculation.strategy == "greedy"
@@ -80,7 +90,7 @@ class GeneratingModel:
         self, conversation: Conversation, options: Options, caller: Caller
     ) -> Generation:
         conversation, options = self.rules.for_chat(conversation, options, caller)
-        builder = await self._builder(options, caller)
+        builder = replace(await self._builder(options, caller), end_token_ids=self._turn_ends)
         images = await self._read_images(conversation, caller.limits)
         return await asyncio.to_thread(self._chat, conversation, images, builder)
 
@@ -127,26 +137,30 @@ class GeneratingModel:
     def _chat(
         self, conversation: Conversation, images: list[ImageFile], builder: RequestBuilder
     ) -> Generation:
-        options, caller, form = builder.options, builder.caller, self.template.tool_format
+        options, caller, dialect = builder.options, builder.caller, self.dialect
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        use = conversation.tool_use()
+        wanted, started = options.answer_format, conversation.open_text()
+        use = conversation.tool_use(formatted=wanted is not None)
         render = partial(
             self.template.render, variables=options.template_variables, with_tools=use is not None
         )
         text = render(conversation)
-        thinking = Thinking.after(text) if self._thinks else Thinking.OVER
+        thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
-        grammar, wanted = None, options.answer_format
+        grammar = None
         if use or wanted is not None:
-            grammar = chat_grammar(
-                Grammar(self.tokenizer, caller.limits), wanted, thinking, use, form
-            )
-        requests = builder.requests([prompt], "messages", grammar, media)
+            rules = Grammar(self.tokenizer, caller.limits)
+            grammar = chat_grammar(rules, wanted, thinking, use, dialect)
+        budget = dialect.budget(options.thinking_token_budget, thinking, use, grammar is not None)
+        shown = dialect.markers(use).shown
+        requests = builder.requests([prompt], "messages", grammar, media, shown, budget)
         if builder.card.capacity.states:
             ends = unstable_ends(conversation, text, render)
             requests = [builder.with_stable_tokens(each, ends) for each in requests]
-        parser = partial(ChoiceParser, thinking, use, form)
+        parser: Callable[[], TextParser] = TextParser
+        if use or dialect.block:
+            parser = partial(ChoiceParser, dialect, thinking, use, started is not None)
         return Generation(self.generator, requests, options, caller, parser)
 
     def _complete(self, given: Sequence[str | list[int]], builder: RequestBuilder) -> Generation:
@@ -192,9 +206,10 @@ class GeneratingModel:
         """As far as it can go without workers, make a request that names nothing."""
         bare = Conversation(messages=[Message(role="user")])
         conversation, options = self.rules.for_chat(bare, Options(), Caller())
-        use, wanted = conversation.tool_use(), options.answer_format
+        wanted = options.answer_format
+        use = conversation.tool_use(formatted=wanted is not None)
         grammar = Grammar(self.tokenizer, _UNLIMITED)
-        chat_grammar(grammar, wanted, Thinking.OVER, use, self.template.tool_format)
+        chat_grammar(grammar, wanted, Thinking.OVER, use, self.dialect)
         sampling_of(options, vocabulary)
         beams_of(options, self.settings, constrained=wanted is not None)
         stops_of(options, self.settings, self.end_token_ids, _UNLIMITED, vocabulary)

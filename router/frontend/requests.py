@@ -7,7 +7,7 @@ from hashlib import sha256
 from ...configs.api import RequestSettings
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.requests import Adapter, Media, Request
+from ...workers.protocol.requests import Adapter, Media, Request, ThinkingBudget
 from .options import Caller, Options
 from .sampling import beams_of, lengths_of, sampling_of, stops_of
 from .tokenizer import Tokenizer
@@ -46,6 +46,8 @@ class RequestBuilder:
         field: str,
         grammar: str | None,
         media: tuple[Media, ...] = (),
+        shown_ids: frozenset[int] = frozenset(),
+        thinking: ThinkingBudget | None = None,
     ) -> list[Request]:
         """One for each prompt, all checked before any is sent."""
         options, limits, vocabulary = self.options, self.caller.limits, self.card.vocabulary
@@ -66,7 +68,14 @@ class RequestBuilder:
             media=media,
             speculative=options.speculative is not False,
             prediction=self._prediction(),
+            shown_ids=shown_ids,
+            thinking=thinking,
         )
+        if thinking and common.beams:
+            raise InvalidRequest(
+                "Beam search cannot keep to a thinking_token_budget; turn one of them off.",
+                "use_beam_search",
+            )
         if len(prompts) == 1:
             return [self._for_prompt(common, prompts[0], field)]
         return [

@@ -3,6 +3,7 @@
 import inspect
 import re
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import orjson
@@ -10,35 +11,73 @@ from jinja2 import TemplateSyntaxError
 
 from ...workers.protocol.errors import InvalidRequest
 from .conversation import IMAGE_MARK, Conversation, Message, PastCall, Tool, text_of
-from .formats.prompting import Turn, as_plain_turns, instructions, one_call_a_turn
+from .formats import history
+from .formats.prompting import Turn, instructions, results_as_user_turns, with_calls_as_text
 from .formats.tools import FALLBACK, FORMATS, format_of
+from .formats.values import dumped
+from .template_source import edited
 
-_PROBE = "probe_4f1c"
-_QUESTION = {"role": "user", "content": "?"}
+_PROBE, _ID = "probe_4f1c", "probe4f1c"
+_QUESTION, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "probe_0"}
+_SYSTEM = {"role": "system", "content": _PROBE}
+_FUNCTION = {"name": _PROBE, "description": "", "parameters": {"properties": {}}}
+_CALL = {"id": _ID, "type": "function", "function": {"name": _PROBE, "arguments": {"a": _PROBE}}}
+_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "name": "f", "content": "3", "tool_call_id": "123456789"}
 
 
 class ChatTemplate:
     """Templates differ in what they accept, so each is tried out once."""
 
-    def __init__(self, pretrained: Any, tool_format: str) -> None:
+    def __init__(self, pretrained: Any, tool_format: str, today: date | None = None) -> None:
         self._apply = pretrained.apply_chat_template
         self._reserved = {"messages", *inspect.signature(self._apply).parameters}
-        source = pretrained.chat_template or ""
-        self._source = "".join(source.values()) if isinstance(source, dict) else source
-        self._needs_parts = False  # for the probe on the next line
-        self._needs_parts = not self._shows([{"role": "user", "content": _PROBE}])
-        self._has_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
-        known = format_of(self._source) if tool_format == "auto" else FORMATS[tool_format]
-        function = {"name": _PROBE, "description": "", "parameters": {"properties": {}}}
-        tools = [{"type": "function", "function": function}]
-        self._has_tools = known is not None and self._shows([_QUESTION], tools=tools)
-        self.tool_format = known or FALLBACK
-        self.mentions_thinking = "think>" in self._source
+        if isinstance(given := pretrained.chat_template, dict):
+            pretrained.chat_template = {name: edited(each, today) for name, each in given.items()}
+        elif given:
+            pretrained.chat_template = edited(given, today)
+        self.source = "".join(given.values()) if isinstance(given, dict) else given or ""
+        known = format_of(self.source) if tool_format == "auto" else tool_format
+        self.tool_format = FORMATS[known or FALLBACK]
+        self._needs_parts = self._thinks_in_parts = False  # for the probes
+        self._no_tools: list[Any] | None = None
+        asked = [{"role": "user", "content": _PROBE}]
+        if not self._probe(asked):  # it may loop over its tools without looking for any
+            self._no_tools = []
+            self._no_tools = [] if self._probe(asked) else None
+        self._needs_parts = _PROBE not in self._probe(asked)
+        self._has_system = _PROBE in self._probe([_SYSTEM, _QUESTION])
+        late = self._probe([_QUESTION, _REPLY, _SYSTEM, _QUESTION])
+        self._has_late_system = 0 <= late.find(_REPLY["content"]) < late.find(_PROBE)
+        self._try_tools(known is not None)
+
+    def _try_tools(self, known: bool) -> None:
+        tools = [{"type": "function", "function": _FUNCTION}]
+        lists_tools = _PROBE in self._probe([_QUESTION], tools=tools)
+        offered = [{"type": "function", "function": _FUNCTION | {"name": "f"}}]
+        loop = self._probe([_QUESTION, _CALLS, _RESULT], tools=offered)
+        self._lists_tools = known and lists_tools
+        self._has_calls, self._shows_ids = known and _PROBE in loop, _ID in loop
+        # A template that prints any role would print "tool" too, to a model that never saw it.
+        self._has_results = known and (lists_tools or format_of(self.source) is not None)
+        later = self._probe([_SYSTEM, _QUESTION, _REPLY])
+        self._loses_system = self._has_system and bool(later) and _PROBE not in later
+        thought = [_QUESTION, _CALLS | {"reasoning_content": "thought_4f1c"}, _RESULT]
+        self._thinks_in_parts = "[THINK]" in self.source and "thought_4f1c" not in self._probe(
+            thought
+        )
+        self.fallback = None
+        if self.source and not known:
+            cause = "lists tools in an unknown format" if lists_tools else "has no tools"
+            self.fallback = (
+                f"its chat template {cause}, so requests with tools will teach it the Hermes "
+                "format. requests.tool_format can name another."
+            )
 
     def render(
         self, conversation: Conversation, variables: dict[str, Any], with_tools: bool = True
     ) -> str:
-        if not self._source:
+        if not self.source:
             raise InvalidRequest(
                 "This model has no chat template; use /v1/completions, or have the operator set "
                 "requests.chat_template.",
@@ -52,28 +91,70 @@ class ChatTemplate:
             )
         described = [_described(tool) for tool in conversation.tools or ()] if with_tools else []
         continues = conversation.open_text() is not None
+        options = variables | {
+            "add_generation_prompt": not continues
+            and conversation.add_generation_prompt is not False,
+            "continue_final_message": continues,
+        }
+        tools = described if self._lists_tools else []
         try:
-            return self._render(
-                self._adapted(list(map(_turn, conversation.messages)), described),
-                tools=described if described and self._has_tools else None,
-                add_generation_prompt=not continues
-                and conversation.add_generation_prompt is not False,
-                continue_final_message=continues,
-                **variables,
-            )
+            turns = self._adapted(list(map(_turn, conversation.messages)), described)
+            try:
+                return self._render(turns, tools, **options)
+            except Exception:
+                completed = [_completed(tool) for tool in tools]
+                return self._render(self._mended(turns), completed, **options)
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidRequest(
                 f"The model's chat template refused the messages: {str(error)[:500]}", "messages"
             ) from None
 
     def _adapted(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        if not self._has_tools:
-            turns = as_plain_turns(turns, self.tool_format)
-            if tools:
-                turns = self._instructed(turns, instructions(tools, self.tool_format))
-        elif self.tool_format.one_call_a_turn:
-            turns = one_call_a_turn(turns)
+        """For what the template would get wrong without a word."""
+        form = self.tool_format
+        if not self._has_late_system:
+            turns = history.with_one_system_turn(turns)
+        turns = self._with_own_calls(history.with_results_in_order(turns))
+        if not self._has_results:
+            turns = results_as_user_turns(turns)
+        elif form.result_role != "tool":
+            turns = [t | {"role": form.result_role} if t["role"] == "tool" else t for t in turns]
+        if tools and form.tools_in_system_turn:
+            first, *rest = (
+                turns if turns[0]["role"] == "system" else [_SYSTEM | {"content": ""}, *turns]
+            )
+            turns = [first | {"tools": dumped([tool["function"] for tool in tools])}, *rest]
+        elif tools and not self._lists_tools:
+            turns = self._instructed(turns, instructions(tools, form.syntax))
+        return history.without_system_turn(turns, last=True) if self._loses_system else turns
+
+    def _with_own_calls(self, turns: list[Turn]) -> list[Turn]:
+        form = self.tool_format
+        if form.ids == "nine characters":
+            turns = history.with_ids(turns, history.nine_characters)
+        elif form.ids == "numbered":
+            turns = history.with_ids(turns, self._numbered)
+        if not form.syntax.takes_any_arguments:
+            turns = list(map(history.with_objects_for_arguments, turns))
+        if not self._has_calls:
+            gap = "\n" if form is FORMATS[FALLBACK] else ""
+            return [with_calls_as_text(turn, form.syntax, gap) for turn in turns]
+        if form.text_as_reasoning:
+            turns = list(map(history.with_text_as_reasoning, turns))
+        if form.calls_a_turn != "any":
+            turns = history.one_call_a_turn(turns, paired=form.calls_a_turn != "one")
         return turns
+
+    def _numbered(self, call: Turn, place: int, number: int) -> str:
+        """A template that makes the calls' ids itself counts within each turn."""
+        return f"functions.{call['function']['name']}:{number if self._shows_ids else place}"
+
+    def _mended(self, turns: list[Turn]) -> list[Turn]:
+        """For a history that the template has refused."""
+        turns = history.with_one_system_turn(turns)
+        if not self._has_system:
+            turns = history.without_system_turn(turns, last=False)
+        return history.alternating(turns)
 
     def _instructed(self, turns: list[Turn], text: str) -> list[Turn]:
         first, *rest = turns
@@ -83,22 +164,31 @@ class ChatTemplate:
             return [{"role": "system", "content": text}, *turns]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
-    def _render(self, turns: list[Turn], **options: Any) -> str:
-        turns = [
-            turn | {"content": _parts(turn["content"])}
-            if self._needs_parts or IMAGE_MARK in turn["content"]
-            else turn
-            for turn in turns
-        ]
-        return self._apply(turns, tokenize=False, **options)
+    def _render(self, turns: list[Turn], tools: list[Any] | None = None, **options: Any) -> str:
+        shaped = list(map(self._shaped, turns))
+        return self._apply(shaped, tools=tools or self._no_tools, tokenize=False, **options)
 
-    def _shows(self, turns: list[Turn], **options: Any) -> bool:
+    def _shaped(self, turn: Turn) -> Turn:
+        content, reasoning = turn["content"], turn.get("reasoning_content")
+        if reasoning and self._thinks_in_parts:
+            return turn | {
+                "content": [{"type": "thinking", "thinking": reasoning}, *_parts(content)]
+            }
+        if reasoning:
+            turn = turn | {"thinking": reasoning, "reasoning": reasoning}
+        return (
+            turn | {"content": _parts(content)}
+            if self._needs_parts or IMAGE_MARK in content
+            else turn
+        )
+
+    def _probe(self, turns: list[Turn], **options: Any) -> str:
         try:
-            return _PROBE in self._render(turns, **options)
+            return self._render(turns, **options)
         except TemplateSyntaxError as error:
             raise ValueError(f"The chat_template is not valid Jinja: {error}") from None
         except Exception:
-            return False
+            return ""
 
 
 def _turn(message: Message) -> Turn:
@@ -132,3 +222,9 @@ def _call(call: PastCall) -> dict[str, Any]:
 
 def _described(tool: Tool) -> dict[str, Any]:
     return tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that are optional to clients, and not to some templates."""
+    function = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": function | tool["function"]}

@@ -25,6 +25,7 @@ class Tokenizer:
         decoder = self._backend.decoder
         self._byte_level = bool(decoder) and _is_byte_level(json.loads(decoder.__getstate__()))
         self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.added_ids: dict[str, int] = {token.content: id for id, token in self._added.items()}
         self.size: int = self._backend.get_vocab_size()
         self.token_bytes = cache(self._token_bytes)
 
@@ -58,11 +59,6 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """As the vocabulary spells it. A model may have more ids than its tokenizer."""
         return self._backend.id_to_token(token) or ""
-
-    def tag_id(self, tag: str) -> int | None:
-        """The added token that stands for `tag` and shows in an answer's text, if there is one."""
-        token = self._backend.token_to_id(tag)
-        return token if token in self._added and token not in self.special_ids else None
 
     def _token_bytes(self, token: int) -> bytes:
         piece = self.piece(token)

@@ -43,6 +43,16 @@ class Beams:
 
 
 @dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """After this many tokens of reasoning, an answer has to go on with `closing`."""
+
+    tokens: int
+    opener: str  # an answer that starts with this reasons; empty if the prompt has opened the block
+    closers: tuple[int | str, ...]  # each ends the reasoning: a token, or a text that has none
+    closing: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Adapter:
     name: str
     digest: bytes  # of the adapter's config and weights
@@ -83,6 +93,8 @@ class Request:
     speculative: bool = True
     prediction: tuple[int, ...] = ()
     stable_tokens: tuple[int, ...] = ()  # lengths of the prefixes that later turns will start with
+    shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text
+    thinking: ThinkingBudget | None = None  # not with beams
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""
 

@@ -61,7 +61,7 @@ class ChatReply(Reply):
             if isinstance(event, Text):
                 message["content"] = message.get("content", "") + event.text
             elif isinstance(event, Reasoning):
-                message["reasoning_content"] = event.text
+                message["reasoning_content"] = message.get("reasoning_content", "") + event.text
             elif isinstance(event, (CallStart, CallArguments)):
                 _add_to_calls(message.setdefault("tool_calls", []), event)
             else:

@@ -1,15 +1,11 @@
 """The grammar of a whole answer: its reasoning, then text of some format or tool calls."""
 
-import json
-from typing import Any
-
-from ..conversation import Function, ToolUse
+from ..conversation import ToolUse
 from ..grammar import Grammar
 from ..options import AnswerFormat, Language
-from .reasoning import CLOSER, OPENER, Thinking
-from .tools import ToolFormat
-
-_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+from .dialect import Dialect
+from .reasoning import Block, Thinking
+from .rules import Rules
 
 
 def completion_grammar(grammar: Grammar, wanted: AnswerFormat) -> str:
@@ -21,17 +17,18 @@ def chat_grammar(
     wanted: AnswerFormat | None,
     thinking: Thinking,
     use: ToolUse | None,
-    form: ToolFormat,
+    dialect: Dialect,
 ) -> str | None:
-    answer = None
+    rules, syntax, choices = Rules(grammar, dialect.markers(use)), dialect.form.syntax, []
     if wanted is not None and not (use and use.required):
-        answer = _formatted(grammar, wanted)
-    if use and (use.required or use.narrowed or answer or any(f.strict for f in use.functions)):
-        answer = _with_calls(grammar, answer, use, form)
-    if answer is None:
+        choices.append(syntax.answer_rule(rules, _formatted(grammar, wanted)))
+    if use and use.enforced:
+        rule = syntax.required_rule if use.required or choices else syntax.optional_rule
+        choices.append(rule(rules, syntax.calls_rule(rules, use)))
+    if not choices:
         return None
-    field = "tools" if use else _field(wanted)
-    return grammar.start(f"{_reasoning(grammar, thinking)} ({answer})", field)
+    start = f"{_reasoning(rules, thinking, dialect.block)} ({' | '.join(choices)})"
+    return grammar.start(start, "tools" if use else _field(wanted))
 
 
 def _formatted(grammar: Grammar, wanted: AnswerFormat) -> str:
@@ -44,43 +41,8 @@ def _field(wanted: AnswerFormat | None) -> str:
     return "structured_outputs" if isinstance(wanted, Language) else "response_format"
 
 
-def _with_calls(grammar: Grammar, formatted: str | None, use: ToolUse, form: ToolFormat) -> str:
-    call = grammar.rule(" | ".join(_call(grammar, function, form) for function in use.functions))
-    opener = ""
-    if form.opener:
-        opener = grammar.tag(form.opener)
-        call = grammar.rule(f'"\\n" {call} "\\n" {grammar.tag(form.closer)}')
-    calls = f"{call} ({json.dumps(form.separator)} {opener} {call})*" if use.parallel else call
-    if use.required:
-        return f"{opener} {calls}"
-    if formatted:
-        return f"{formatted} | {opener} {calls}"
-    if form.opener:
-        return f"TEXT | {grammar.text_until(form.opener)} {calls}"
-    return rf"/\s*[^{{\s](?s:.*)/ | {calls}"
-
-
-def _call(grammar: Grammar, function: Function, form: ToolFormat) -> str:
-    schema = {"type": "object"} | (function.parameters or {"properties": {}})
-    if _lists_all_its_arguments(schema):
-        schema["additionalProperties"] = False
-    arguments = grammar.json(schema, "tools", f" of {function.name}")
-    return f'{json.dumps(form.head(function.name))} {arguments} "}}"'
-
-
-def _reasoning(grammar: Grammar, thinking: Thinking) -> str:
-    if thinking is Thinking.OVER:
+def _reasoning(rules: Rules, thinking: Thinking, block: Block | None) -> str:
+    if block is None or thinking is Thinking.OVER:
         return ""
-    rest = f"{grammar.text_until(CLOSER)} SPACE?"
-    return rest if thinking is Thinking.OPEN else f"({grammar.tag(OPENER)} {rest})?"
-
-
-def _lists_all_its_arguments(schema: dict[str, Any]) -> bool:
-    """Then no others are allowed: JSON Schema would let a model invent some."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    return (
-        schema.keys() <= _PLAIN_OBJECT
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )
+    rest = f"{rules.text_until(block.closer)} SPACE?"
+    return rest if thinking is Thinking.OPEN else f"({rules.literal(block.opener)} {rest})?"

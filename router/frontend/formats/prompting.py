@@ -1,48 +1,42 @@
 """Writing tools, calls and results into turns, where a chat template cannot."""
 
-import json
 from itertools import groupby
 from typing import Any
 
-from .tools import RESULT_CLOSER, RESULT_OPENER, ToolFormat
+from .syntaxes.base import Syntax
+from .tools import RESULT_CLOSER, RESULT_OPENER
+from .values import dumped
 
 Turn = dict[str, Any]
 
 
-def instructions(tools: list[dict[str, Any]], form: ToolFormat) -> str:
-    described = "\n".join(_json(tool["function"]) for tool in tools)
+def instructions(tools: list[dict[str, Any]], syntax: Syntax) -> str:
+    described = "\n".join(dumped(tool["function"]) for tool in tools)
+    arguments = {"ARGUMENT": "VALUE"}
+    call = {"id": "a1B2c3D4e", "function": {"name": "FUNCTION", "arguments": arguments}}
+    example = syntax.write([call]).replace(dumped(arguments), "{ARGUMENTS}").strip()
     return (
         f"You can call these functions, whose arguments are given as JSON Schema:\n{described}\n\n"
-        f"To call one, answer in this form:\n{form.write('FUNCTION', '{ARGUMENTS}')}"
+        f"To call one, answer in this form:\n{example}"
     )
 
 
-def as_plain_turns(turns: list[Turn], form: ToolFormat) -> list[Turn]:
-    """Write calls into the assistant's text, and each run of results as one user turn."""
+def results_as_user_turns(turns: list[Turn]) -> list[Turn]:
+    """One for each run of results."""
     plain: list[Turn] = []
     for is_result, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
             results = (f"{RESULT_OPENER}{turn['content']}\n{RESULT_CLOSER}" for turn in run)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += (_with_calls_as_text(turn, form) for turn in run)
+            plain += run
     return plain
 
 
-def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    split: list[Turn] = []
-    for turn in turns:
-        split += [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
-    return split
-
-
-def _with_calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+def with_calls_as_text(turn: Turn, syntax: Syntax, gap: str) -> Turn:
     if "tool_calls" not in turn:
         return turn
-    functions = (call["function"] for call in turn["tool_calls"])
-    calls = form.separator.join(form.write(f["name"], _json(f["arguments"])) for f in functions)
-    return {"role": turn["role"], "content": "\n".join(filter(None, (turn["content"], calls)))}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    content = gap.join(filter(None, (turn["content"], syntax.write(turn["tool_calls"]))))
+    return {key: turn[key] for key in ("role", "reasoning_content") if key in turn} | {
+        "content": content
+    }

@@ -1,10 +1,11 @@
 """Parting a model's reasoning block from its answer."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 
-from .markup import split_at_tag
-
-OPENER, CLOSER = "<think>", "</think>"
+from .answer import Answer
+from .reader import Reader, Step
+from .syntaxes.base import tags
 
 
 class Thinking(Enum):
@@ -14,53 +15,45 @@ class Thinking(Enum):
     OPEN = auto()
     OVER = auto()
 
-    @classmethod
-    def after(cls, prompt: str) -> "Thinking":
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """The markup round reasoning, which comes first in an answer."""
+
+    opener: str
+    closer: str
+
+    def after(self, prompt: str) -> Thinking:
         """Templates open the block to force reasoning, and close it to prevent it."""
         end = prompt.rstrip()
-        if end.endswith(OPENER):
-            return cls.OPEN
-        return cls.OVER if end.endswith(CLOSER) else cls.POSSIBLE
+        if end.endswith(self.opener):
+            return Thinking.OPEN
+        return Thinking.OVER if end.endswith(tags(self.closer)) else Thinking.POSSIBLE
+
+    def within(self, started: str) -> Thinking:
+        """For an answer that continues `started`."""
+        opened = started.rfind(self.opener) > started.rfind(self.closer)
+        return Thinking.OPEN if opened else Thinking.OVER
+
+    def read(
+        self, reader: Reader, answer: Answer, state: Thinking, call: str | None, ends: bool
+    ) -> Step[None]:
+        """`call` opens calls. In a block it `ends` the block, or else counts if none closes."""
+        if state is Thinking.POSSIBLE:
+            space = yield from reader.skip()
+            if not (yield from reader.take(self.opener)):
+                reader.put_back(space)
+                return
+        answer.open_reasoning(reader.position)
+        closers = tags(self.closer)
+        tag = yield from reader.until((*closers, call) if call else closers, answer.think)
+        if call and tag == call:
+            rest, tag = ("", None) if ends else (yield from reader.text_until(*closers))
+            if ends or not (tag or reader.cut):
+                reader.put_back(call + rest)
+            else:
+                answer.think(call + rest)
+        answer.close_reasoning(reader.position - len(tag or ""))
 
 
-class ReasoningParser:
-    """However the text is cut into pieces, the parts add up to the same."""
-
-    def __init__(self, state: Thinking) -> None:
-        self._state = state
-        self._held = ""
-        self._after_tag = state is Thinking.OPEN
-
-    def feed(self, text: str, last: bool) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
-        text, self._held, reasoning = self._held + text, "", ""
-        if self._state is Thinking.POSSIBLE:
-            text = self._open(text, last)
-        if self._state is Thinking.OPEN:
-            reasoning, text = self._read(self._trimmed(text), last)
-        return reasoning, self._trimmed(text)
-
-    def _open(self, text: str, last: bool) -> str:
-        start = text.lstrip()
-        if start.startswith(OPENER):
-            self._state, self._after_tag = Thinking.OPEN, True
-            return start.removeprefix(OPENER)
-        if OPENER.startswith(start) and not last:
-            self._held = text
-            return ""
-        self._state = Thinking.OVER
-        return text
-
-    def _read(self, text: str, last: bool) -> tuple[str, str]:
-        reasoning, tag, rest = split_at_tag(text, CLOSER)
-        if tag:
-            self._state, self._after_tag = Thinking.OVER, True
-            return reasoning, rest
-        self._held = rest
-        return reasoning + rest.rstrip() if last else reasoning, ""
-
-    def _trimmed(self, text: str) -> str:
-        if self._after_tag:
-            text = text.lstrip()
-            self._after_tag = not text
-        return text
+THINK = Block("<think>", "</think>")

@@ -68,7 +68,9 @@ def test_events_come_in_the_order_of_the_text_beside_the_raw_text(tiny_model, sc
     expected = [Reasoning("hm"), Text("A"), start, CallArguments(0, "{}"), Text("B")]
     assert choice.events == [*expected, Finish("tool_calls")]
     assert (choice.text, choice.finish_reason) == ("".join(script.script), "stop")
-    assert generation.usage == Usage(len(script.last.prompt), completion_tokens=2)
+    assert generation.usage == Usage(
+        len(script.last.prompt), completion_tokens=2, reasoning_tokens=2
+    )
 
 
 def test_work_starts_with_the_stream_and_stops_when_it_is_closed(scripted, script):

@@ -1,7 +1,9 @@
 """What sampling and beam search have in common: they turn a request's draws into its output."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from time import monotonic
 
@@ -17,8 +19,18 @@ _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the answe
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
-    decode: Decode
+    decode: Callable[..., str]
     reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
+    special: frozenset[int] = frozenset()  # what `decode` leaves out, unless it is told not to
+
+    def decoder(self, shown: frozenset[int]) -> Decode:
+        """One that keeps these special tokens."""
+        if not shown:
+            return self.decode
+        special, decode = self.special, partial(self.decode, skip_special_tokens=False)
+        return lambda tokens: decode(
+            [each for each in tokens if each in shown or each not in special]
+        )
 
 
 def noise_key(seed: int, sample: int) -> int:
@@ -31,6 +43,7 @@ class Search(ABC):
 
     def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary) -> None:
         self.seq_group, self.request, self.vocabulary = seq_group, seq_group.request, vocabulary
+        self.decode = vocabulary.decoder(self.request.shown_ids)
         self.output = Output(self.request.id)
         self.draws = self.request.stops.max_tokens > 0
         self.scoring = self.request.prompt_logprobs and len(self.request.prompt) > 1

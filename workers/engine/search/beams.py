@@ -36,7 +36,7 @@ class BeamSearch(Search):
             temperature=0.0,
             logprobs=min(asked, vocabulary.size),
         )
-        start = StopChecker(stops, vocabulary.decode, seq_group.request.prompt)
+        start = StopChecker(stops, self.decode, seq_group.request.prompt)
         self._sent = start.fork()  # has seen the tokens that every candidate shares
         self._live = {seq_group.add_sequence(): _Beam(start)}
         self._finished: list[_Beam] = []  # best first

@@ -12,6 +12,7 @@ from ..step import Draw, DrawParams
 from .base import Search, Vocabulary
 from .grammar import Grammar
 from .stops import StopChecker
+from .thinking import ThinkingLimit
 
 
 @dataclass(slots=True)
@@ -20,6 +21,7 @@ class _Sample:
     params: DrawParams
     stop_checker: StopChecker
     grammar: Grammar | None
+    thinking: ThinkingLimit | None
     reasoning: bool = False
 
 
@@ -34,9 +36,10 @@ class ParallelSampling(Search):
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
             if progress.finished:
                 continue
-            stop_checker = StopChecker(request.stops, vocabulary.decode, request.prompt)
+            stop_checker = StopChecker(request.stops, self.decode, request.prompt)
             own_grammar = grammar and grammar.fork()
-            sample = _Sample(index, self._draw_params(index), stop_checker, own_grammar)
+            thinking = request.thinking and ThinkingLimit(request.thinking, self.decode)
+            sample = _Sample(index, self._draw_params(index), stop_checker, own_grammar, thinking)
             self._follow_reasoning(sample, request.prompt)
             self._add(sample, list(progress.token_ids))
             self._samples[seq_group.add_sequence(progress.token_ids)] = sample
@@ -48,13 +51,19 @@ class ParallelSampling(Search):
     def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
         if self.vocabulary.reasoning and self.vocabulary.reasoning[0] in drafts:
             drafts = drafts[: drafts.index(self.vocabulary.reasoning[0])]
-        grammar = self._samples[sequence].grammar
+        grammar, thinking = self._samples[sequence].grammar, self._samples[sequence].thinking
+        if thinking:
+            drafts = drafts[: thinking.free_run(drafts)]
         return grammar.allowed_run(drafts) if grammar else len(drafts)
 
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
         sample = self._samples[sequence]
         history = sequence.tokens.tobytes() if self._penalised else b""
         masks = sample.grammar.masks(drafts) if sample.grammar else b""
+        forced = sample.thinking.forced if sample.thinking else None
+        # Inside a character, a grammar allows only the rest of it.
+        if forced is not None and (not sample.grammar or sample.grammar.allowed_run([forced])):
+            masks = (1 << forced).to_bytes(4 * -(-self.vocabulary.size // 32), "little")
         return Draw(span, sample.params, len(drafts), history, masks, sample.reasoning)
 
     def commit(
@@ -87,6 +96,8 @@ class ParallelSampling(Search):
         stop_checker, grammar, text = sample.stop_checker, sample.grammar, ""
         for count, token in enumerate(tokens, 1):
             text += stop_checker.add(token, grammar is not None and grammar.add(token))
+            if sample.thinking:
+                sample.thinking.add(token)
             if stop_checker.finish_reason:
                 del tokens[count:]
                 break

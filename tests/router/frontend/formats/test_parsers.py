@@ -6,34 +6,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixserve.router.frontend.conversation import Function, ToolUse
-from prefixserve.router.frontend.events import CallArguments, CallStart, Text
-from prefixserve.router.frontend.formats.json_calls import CallParser
-from prefixserve.router.frontend.formats.reasoning import ReasoningParser, Thinking
-from prefixserve.router.frontend.formats.tools import FORMATS
+from prefixserve.router.frontend.events import CallArguments, Finish
+from prefixserve.router.frontend.formats.reasoning import Thinking
+from support.formats import parser_for, read
 
-FUNCTIONS = [Function(name="f"), Function(name="g")]
+FUNCTIONS = [{"name": "f"}, {"name": "g"}]
 TRICKY = json.dumps({"s": '}</tool_call>"\\', "o": {"a": [1, {}]}})
 
 
 def parse(form, pieces, finish="stop", parallel=True):
-    parser = CallParser(FORMATS[form], ToolUse(FUNCTIONS, required=False, parallel=parallel))
-    content, calls = "", {}
-    for text, reason in [*((piece, None) for piece in pieces), ("", finish)]:
-        for event in parser.feed(text, reason):
-            if isinstance(event, Text):
-                content += event.text
-            elif isinstance(event, CallStart):
-                calls[event.index] = [event.name, ""]
-            else:
-                calls[event.index][1] += event.text
-    return content, [tuple(calls[index]) for index in range(len(calls))], parser.called
+    result = read(parser_for(form, FUNCTIONS, parallel=parallel), pieces, finish)
+    return result.content, result.calls, result.finish == "tool_calls"
 
 
 def think(state, pieces):
-    parser = ReasoningParser(state)
-    parts = [parser.feed(piece, last=False) for piece in pieces] + [parser.feed("", last=True)]
-    return tuple(map("".join, zip(*parts, strict=True)))
+    result = read(parser_for("hermes", None, state), pieces)
+    return result.reasoning, result.content
 
 
 def tagged(call):
@@ -82,11 +70,11 @@ def test_a_call_cut_at_any_point_leaves_no_markup_in_the_content(form, text):
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
-    parser = CallParser(FORMATS["hermes"], ToolUse(FUNCTIONS, required=False, parallel=True))
-    start, first = parser.feed('<tool_call>{"name": "f", "arguments": {"x', None)
+    parser = parser_for("hermes", FUNCTIONS)
+    start, first = parser.feed('<tool_call>{"name": "f", "arguments": {"x', [], None)
     assert (start.name, first) == ("f", CallArguments(0, '{"x'))
-    assert parser.feed('": 1', None) == [CallArguments(0, '": 1')]
-    assert not parser.called
+    assert parser.feed('": 1', [], None) == [CallArguments(0, '": 1')]
+    assert parser.feed("", [], "stop") == [Finish("stop")]
 
 
 def test_only_the_first_call_counts_when_parallel_calls_are_off():
@@ -119,7 +107,7 @@ FRAGMENTS += [', "arguments": ', '"k"', *'{}[]"\\<; \nx']
 )
 def test_no_cutting_of_any_text_changes_what_is_read(text, size, finish):
     pieces = [text[at : at + size] for at in range(0, len(text), size)]
-    for form in FORMATS:
+    for form in ("hermes", "llama3"):
         assert parse(form, pieces, finish) == parse(form, [text], finish)
     for state in Thinking:
         assert think(state, pieces) == think(state, [text])

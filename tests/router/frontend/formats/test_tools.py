@@ -234,3 +234,11 @@ def test_a_random_model_makes_valid_calls_when_they_are_required(live):
     assert {choice["finish_reason"] for choice in choices} == {"tool_calls"}
     made = {(name, str(json.loads(text))) for c in choices for name, text in calls_of(c)}
     assert made == {("now", "{}"), ("weather", "{'city': 'Oslo'}"), ("weather", "{'city': 'Rome'}")}
+
+
+def test_an_explicit_enable_thinking_wins_over_the_effort(templated):
+    with templated(HERMES) as server:
+        for effort, thinks in [("none", True), ("high", False)]:
+            variables = {"enable_thinking": thinks}
+            whole(server, CHAT, reasoning_effort=effort, chat_template_kwargs=variables)
+            assert server.prompt().endswith("<think></think>") != thinks
