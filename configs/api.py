@@ -1,6 +1,7 @@
 """Settings of the HTTP layer: for the whole server, and for each generating model."""
 
 import os
+import re
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -229,6 +230,20 @@ class ApiSettings(Section):
     access: AccessSettings = AccessSettings()
     limits: Limits = Limits()
     ignore_unknown_fields: bool = Field(False, description="By default they get a 400.")
+    cors_origins: tuple[str, ...] = Field(
+        (), description="Web pages that may call the server, besides local ones. `*` is all."
+    )
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _are_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        """As browsers send them: in lower case, and with no slash at the end."""
+        for origin in origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", origin):
+                raise ValueError(
+                    f"{origin!r} is not `*` or an origin like https://example.com:8443"
+                )
+        return tuple(origin.lower().removesuffix("/") for origin in origins)
 
 
 def _keys(variable: str, setting: str, file: str | None) -> list[str]:

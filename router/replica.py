@@ -130,7 +130,10 @@ class RouterReplica:
         from .api.app import create_app
         from .frontend.encoders import Embedder, Reranker
 
-        encoding = [(Reranker if e.reranks else Embedder)(e.name, e.encode) for e in self._encoders]
+        encoding = [
+            (Reranker if e.reranks else Embedder)(e.name, e.encode, e.max_tokens)
+            for e in self._encoders
+        ]
         return create_app(self._settings.api, [*generating, *encoding], self, self._adapters)
 
 

@@ -19,19 +19,24 @@ class _Guard(HTTPBearer):
         self._admin_keys = [sha256(key.encode()).digest() for key in settings.admin_keys()]
         self._share_cache = settings.share_cache
 
-    def _known_key(self, http: HTTPConnection) -> bytes:
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise Unauthenticated("Send an API key in the header `Authorization: Bearer KEY`.")
-        digest = sha256(key.strip().encode("latin-1")).digest()
-        if not _among(digest, self._api_keys + self._admin_keys):
+    def _known_keys(self, http: HTTPConnection) -> list[bytes]:
+        """Claude Code may send both headers, with a placeholder in one."""
+        scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
+        keys = [bearer] if scheme.lower() == "bearer" else []
+        if not (keys := keys + http.headers.getlist("x-api-key")[:1]):
+            raise Unauthenticated(
+                "Send an API key in the header `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
+        digests = [sha256(key.strip().encode("latin-1")).digest() for key in keys]
+        known = [each for each in digests if _among(each, self._api_keys + self._admin_keys)]
+        if not known:
             raise Unauthenticated("The API key is not one of this server's.")
-        return digest
+        return known
 
 
 class ApiKey(_Guard):
     async def __call__(self, request: HTTPConnection) -> None:
-        key = self._known_key(request) if self._api_keys else b""
+        key = self._known_keys(request)[0] if self._api_keys else b""
         request.state.tenant = b"" if self._share_cache else key
 
 
@@ -40,7 +45,7 @@ class AdminKey(_Guard):
 
     async def __call__(self, request: HTTPConnection) -> None:
         guarded = self._api_keys or self._admin_keys
-        if guarded and not _among(self._known_key(request), self._admin_keys):
+        if guarded and not any(_among(key, self._admin_keys) for key in self._known_keys(request)):
             raise Forbidden(
                 f"This route needs the admin key, which the operator sets in ${ADMIN_KEY_VARIABLE}."
             )

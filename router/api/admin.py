@@ -65,7 +65,8 @@ async def load_lora_adapter(http: HttpRequest) -> Response:
     targets = (await base.generator.card()).lora
     assert targets, "a model with a folder has room for adapters"
     await registry.load(name, body.lora_path, base.name, targets, body.load_inplace)
-    return json_response((await context_of(http).with_adapters(name)).describe(name))
+    catalog = await context_of(http).with_adapters(name)
+    return json_response(await catalog.describe(name))
 
 
 @router.post("/v1/unload_lora_adapter", **documented(UnloadBody, Unloaded))

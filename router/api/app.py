@@ -4,20 +4,35 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
+from starlette.requests import Request as HttpRequest
+from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
 from ..frontend.adapters import AdapterRegistry
 from . import admin, probes
 from .access import AdminKey, ApiKey
+from .anthropic import errors as anthropic_errors
+from .anthropic import messages
 from .context import Catalog, Context, Served
-from .errors import handle_errors
+from .errors import ErrorBody, handle_errors
+from .headers import Headers
 from .openai import chat, completions, embeddings, models, rerank, tokenize
 from .openai.errors import ERRORS, error_body
-from .openapi import Application
+from .openai.responses import route as responses
+from .openapi import Documented
 from .operations import Operations
 
-ROUTERS = [each.router for each in (chat, completions, embeddings, rerank, tokenize, models)]
+ROUTERS = [
+    each.router
+    for each in (chat, completions, responses, messages, embeddings, rerank, tokenize, models)
+]
 ADMIN_ROUTERS = [admin.router]
+
+
+class Application(Documented):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Outermost, since added middleware never sees the response to an unexpected failure."""
+        return Headers(super().build_middleware_stack(), self.state.context.settings)
 
 
 def create_app(
@@ -32,10 +47,15 @@ def create_app(
     app.state.context = Context(
         settings, Catalog(served), operations, registry or AdapterRegistry({})
     )
-    handle_errors(app, error_body)
+    handle_errors(app, _error_body_for)
     for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
         dependencies = [Depends(guard(settings.access))]
         for router in routers:
             app.include_router(router, dependencies=dependencies)
     app.include_router(probes.router)
     return app
+
+
+def _error_body_for(http: HttpRequest) -> ErrorBody:
+    is_anthropic = messages.PATH in http.scope["path"] or "anthropic-version" in http.headers
+    return anthropic_errors.error_body if is_anthropic else error_body

@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings, Limits
 from ...workers.protocol.errors import InvalidRequest
+from ..frontend.json_text import read_json
 from ..frontend.validation import Shape, shown, validated
 from .context import context_of
 from .errors import TooLarge
@@ -35,6 +36,11 @@ async def _read(http: HttpRequest, limit: int) -> bytes:
                 break
     if max(size, len(data)) > limit:
         raise TooLarge(f"The body is larger than this server's limit of {limit} bytes.")
+    if size and not data and "upgrade" in http.headers:
+        raise InvalidRequest(
+            "Ray Serve's proxy drops the body of a request with an Upgrade header. Make the "
+            "client use HTTP/1.1, or start the server with `prefixserve serve`."
+        )
     return bytes(data).removeprefix(codecs.BOM_UTF8)
 
 
@@ -45,14 +51,15 @@ def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:
         for name, value in _load(data, settings.limits).items()
         if value is not None
     }
-    return validated(shape, fields, lenient=settings.ignore_unknown_fields)
+    lenient = settings.ignore_unknown_fields or shape.model_config.get("extra") == "ignore"
+    return validated(shape, fields, lenient)
 
 
 def _load(data: bytes, limits: Limits) -> dict[str, Any]:
     if data.count(b"[") + data.count(b"{") + data.count(b",") > limits.json_values:
         raise TooLarge(f"The body has more than this server's {limits.json_values} JSON values.")
     try:
-        value = orjson.loads(data)  # refuses NaN, infinities, lone surrogates and invalid UTF-8
+        value = read_json(data)
     except orjson.JSONDecodeError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

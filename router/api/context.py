@@ -53,13 +53,26 @@ class Catalog:
             "model",
         )
 
-    def describe(self, name: str) -> dict[str, Any]:
-        parent = getattr(self._named(name), "parent", None)
-        fields = {"object": "model", "created": self._created, "owned_by": "prefixserve"}
-        return {"id": name, **fields} | ({"parent": parent} if parent else {})
+    def means(self, name: str | None, kind: type) -> bool:
+        """Whether the model of this name, or with no name every model, is of this kind."""
+        models = self._models.values() if name is None else [self._models.get(name)]
+        return all(isinstance(model, kind) for model in models)
 
-    def describe_all(self) -> list[dict[str, Any]]:
-        return [self.describe(name) for name in self._models]
+    async def describe(self, name: str) -> dict[str, Any]:
+        model = self._named(name)
+        fields = {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "prefixserve",
+        }
+        if not isinstance(model, GeneratingModel):
+            return fields | {"max_model_len": getattr(model, "max_tokens", None)}
+        fields["max_model_len"] = (await model.generator.card()).capacity.context_tokens
+        return fields | ({"parent": model.parent} if model.parent else {})
+
+    async def describe_all(self) -> list[dict[str, Any]]:
+        return [await self.describe(name) for name in self._models]
 
     def _named(self, name: str) -> Served:
         if name not in self._models:

@@ -16,8 +16,11 @@ from .transport import json_response
 
 UNEXPECTED = RequestError("The server failed unexpectedly; its log has the cause.")
 
+ErrorBody = Callable[[RequestError], dict[str, Any]]
+
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
+    408: {"x-should-retry": "false"},  # the SDKs would send it, and wait for it, twice more
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
@@ -35,18 +38,18 @@ class TooLarge(RequestError):
     status = 413
 
 
-def handle_errors(app: FastAPI, error_body: Callable[[RequestError], dict[str, Any]]) -> None:
+def handle_errors(app: FastAPI, body_for: Callable[[HttpRequest], ErrorBody]) -> None:
     @app.exception_handler(RequestError)
     async def refuse(http: HttpRequest, error: RequestError) -> Response:
         if error.status < 500 and not getattr(http.state, "dispatched", False):
             context_of(http).operations.refused(error.status)
-        return json_response(error_body(error), _HEADERS.get(error.status), error.status)
+        return json_response(body_for(http)(error), _HEADERS.get(error.status), error.status)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: HttpRequest, cause: HTTPException) -> Response:
         error = RequestError(f"{cause.detail}: {http.method} {shown(http.scope['path'])}.")
         error.status = cause.status_code
-        return json_response(error_body(error), cause.headers, error.status)
+        return json_response(body_for(http)(error), cause.headers, error.status)
 
     @app.exception_handler(ClientDisconnect)
     async def gone(http: HttpRequest, cause: ClientDisconnect) -> Response:
@@ -54,4 +57,4 @@ def handle_errors(app: FastAPI, error_body: Callable[[RequestError], dict[str, A
 
     @app.exception_handler(Exception)
     async def fail(http: HttpRequest, cause: Exception) -> Response:
-        return json_response(error_body(UNEXPECTED), status=500)
+        return json_response(body_for(http)(UNEXPECTED), status=500)

@@ -7,6 +7,8 @@ import uvicorn
 from ray.serve.config import HTTPOptions
 from starlette.types import ASGIApp
 
+from .http1 import Http1
+
 BACKLOG = 4096
 PORT_WAIT_S = 5  # for a router that this one replaces
 
@@ -40,6 +42,7 @@ class Listener:
             ssl_ca_certs=options.ssl_ca_certs,
             backlog=BACKLOG,
             lifespan="off",
+            http=Http1,
             ws="none",
             proxy_headers=False,
             server_header=False,

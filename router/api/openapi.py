@@ -20,7 +20,14 @@ def documented(
     }
 
 
-class Application(FastAPI):
+def failures(body: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    return {
+        "4XX": {"model": body, "description": "The request was refused."},
+        "5XX": {"model": body, "description": "No worker finished the request."},
+    }
+
+
+class Documented(FastAPI):
     def openapi(self) -> dict[str, Any]:
         """Move the definitions of each request body to where its references point."""
         document = super().openapi()

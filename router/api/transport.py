@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import orjson
 from starlette.requests import ClientDisconnect
@@ -12,7 +12,7 @@ from starlette.types import Send
 
 Result = TypeVar("Result")
 
-_EVENT_HEADERS = {
+EVENT_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
@@ -33,9 +33,7 @@ class EventStream:
         self._send = send
 
     async def start(self, headers: dict[str, str]) -> None:
-        raw = [
-            (name.encode(), value.encode()) for name, value in (_EVENT_HEADERS | headers).items()
-        ]
+        raw = [(name.encode(), value.encode()) for name, value in (EVENT_HEADERS | headers).items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
     def write(self, events: bytes, last: bool = False) -> Awaitable[None]:
@@ -44,6 +42,10 @@ class EventStream:
 
 def event(content: object) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(content)
+
+
+def named_event(content: Mapping[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (content["type"].encode(), event(content))
 
 
 async def unless_disconnected(http: HttpRequest, work: Awaitable[Result]) -> Result:

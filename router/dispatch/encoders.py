@@ -7,9 +7,9 @@ import time
 
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import FailoverSettings
-from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest
+from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
 from ...workers.protocol.errors import RequestError
-from ...workers.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank
+from ...workers.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
 from .connection import EncoderConnection
 from .dispatcher import Dispatcher, Movable
 from .encoder_meter import CLIENT_LEFT, EncoderInstruments
@@ -24,9 +24,10 @@ class EncoderRequestState(Movable):
 
 
 class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
-    """Knows whether its model reranks once its fleet has started."""
+    """Knows whether its model reranks, and its limit, once its fleet has started."""
 
     reranks: bool
+    max_tokens: int
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         return answer
 
     def joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
-        self.reranks = snapshot.status.reranks
+        self.reranks, self.max_tokens = snapshot.status.reranks, snapshot.status.max_input_tokens
         super().joined(worker, snapshot)
 
     def heard(self, worker: EncoderConnection, update: EncoderUpdate) -> None:
@@ -83,8 +84,10 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         state.attempt = worker, attempt_id
         if isinstance(request, EmbedRequest):
             self._send(worker, state, Embed(attempt_id, request))
-        else:
+        elif isinstance(request, RerankRequest):
             self._send(worker, state, Rerank(attempt_id, request))
+        else:
+            self._send(worker, state, Tokenize(attempt_id, request))
 
     def _suspects(self, states: list[EncoderRequestState]) -> list[EncoderRequestState]:
         """All of them, since they take turns and are answered all at once."""

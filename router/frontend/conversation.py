@@ -108,8 +108,11 @@ def _said(thought: Any) -> str:
     return thought if isinstance(thought, str) else ""
 
 
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
+
+
 class Function(Echoed):
-    name: str = Field(pattern=f"^{NAME}$")
+    name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None

@@ -4,7 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from ...configs.api import Limits
-from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
+from ...workers.protocol.encoding import (
+    EmbedRequest,
+    Encoded,
+    EncoderRequest,
+    RerankRequest,
+    TokenizeRequest,
+)
 from ...workers.protocol.errors import InvalidRequest
 from .validation import check_count
 
@@ -13,6 +19,10 @@ from .validation import check_count
 class Encoder:
     name: str
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
+    max_tokens: int | None = None  # of one input
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> Awaitable[Encoded]:
+        return self.encode(TokenizeRequest(text, add_special_tokens))
 
 
 class Embedder(Encoder):

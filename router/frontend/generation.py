@@ -37,7 +37,7 @@ class Generation:
         self.prompts = [Prompt(request.prompt) for request in requests]
         self.usage = Usage(sum(len(request.prompt) for request in requests))
         self.n = requests[0].n  # choices for each prompt
-        self.worker_id = ""  # that sent the latest output
+        self.worker_id = ""  # that accepted it, or sent the latest output
         self._generator, self._requests = generator, requests
         self._deadline = options.timeout and caller.arrival + options.timeout
         self._parsers: defaultdict[int, TextParser] = defaultdict(parser)
@@ -84,6 +84,7 @@ class Generation:
         if timeout_s is not None and timeout_s <= 0:
             raise TimedOut("The timeout passed before the request reached a worker.", "timeout")
         with closing(await self._generator.generate(self._requests[at], timeout_s)) as stream:
+            self.worker_id = stream.worker_id
             async for output in stream:
                 self.worker_id = stream.worker_id
                 yield read(at, output)

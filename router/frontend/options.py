@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from ...configs.api import SETTABLE, Limits, Many, Parameters, RequestSettings, TokenBudget
+from ...configs.api import SETTABLE, Count, Limits, Many, Parameters, RequestSettings, TokenBudget
 from ...workers.protocol.errors import InvalidRequest
 from .conversation import Conversation
 from .validation import Shape, Strict, check_bound, validated
@@ -16,7 +16,12 @@ from .validation import Shape, Strict, check_bound, validated
 _OF_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _BOUNDED = ("top_k", "n", "beam_width", "max_tokens", "top_logprobs")
 # Where one key of the config governs two options.
-_IN_CONFIG = {"top_logprobs": "logprobs", "structured_outputs": "response_format"}
+_IN_CONFIG = {
+    "top_logprobs": "logprobs",
+    "structured_outputs": "response_format",
+    "enable_thinking": "reasoning_effort",
+    "token_ceiling": "max_tokens",
+}
 _COMPLETION_TOKENS = 16  # as at OpenAI
 
 
@@ -42,7 +47,18 @@ class StreamOptions(Strict):
     include_obfuscation: bool | None = Field(None, description="Has no effect.")
 
 
-ResponseFormat = Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")]
+def _with_schema_nested(form: Any) -> Any:
+    """llama.cpp and the Responses API put the schema beside the type."""
+    match form:
+        case {"type": "json_object" | "json_schema", "schema": schema, **rest}:
+            if "json_schema" not in rest:
+                return {"type": "json_schema", "json_schema": rest | {"schema": schema}}
+    return form
+
+
+ResponseFormat = Annotated[
+    PlainFormat | SchemaFormat, Field(discriminator="type"), BeforeValidator(_with_schema_nested)
+]
 
 
 class Language(Strict):
@@ -71,7 +87,9 @@ class Options(Strict, Parameters):
     response_format: ResponseFormat | None = None
     structured_outputs: Language | None = None  # overrides `response_format`
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None  # wins over `reasoning_effort`
     thinking_token_budget: TokenBudget | None = None
+    token_ceiling: Count | None = None  # a `max_tokens` that shrinks to fit
     prediction: str | None = None
     cache_salt: str | None = None
     # These two are for the views. They are here because the config gives them defaults.
@@ -137,6 +155,8 @@ class OptionRules:
             filled.tool_choice = conversation.tool_choice
         options = self._resolved(options, self._chat, caller)
         effort = _effort_variables(options.reasoning_effort)
+        if options.enable_thinking is not None:
+            effort["enable_thinking"] = options.enable_thinking
         variables = self._variables | effort | (options.chat_template_kwargs or {})
         options.chat_template_kwargs = variables
         return filled, options

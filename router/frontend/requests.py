@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from ...configs.api import RequestSettings
 from ...workers.protocol.card import WorkerCard
-from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.errors import InvalidRequest, TooLong
 from ...workers.protocol.requests import Adapter, Media, Request, ThinkingBudget
 from .options import Caller, Options
 from .sampling import beams_of, lengths_of, sampling_of, stops_of
@@ -33,11 +33,7 @@ class RequestBuilder:
         tokens = self.tokenizer.encode_prompt(tail, templated, self._salt())
         if len(tokens) > context and self.options.truncate_prompt_tokens is None:
             count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
-            raise InvalidRequest(
-                f"{field} has {count} tokens, but the model's maximum context length is "
-                f"{context} tokens.",
-                field,
-            )
+            raise TooLong(len(tokens), context, f"{field} has {count} tokens.", field)
         return tokens
 
     def requests(
@@ -99,11 +95,13 @@ class RequestBuilder:
     def _for_prompt(self, common: Request, prompt: list[int], field: str) -> Request:
         capacity = self.card.capacity
         prompt, media = _last_tokens(prompt, common.media, len(self._truncated(prompt)))
-        if bound := self.settings.bounds.prompt_tokens:
-            check_count(field, len(prompt), bound, "tokens")
+        if (bound := self.settings.bounds.prompt_tokens) and len(prompt) > bound:
+            however = f"{field} has {len(prompt)} tokens, and this server allows at most {bound}."
+            raise TooLong(len(prompt), bound, however, field)
         check_token_ids(field, prompt, self.card.vocabulary)
         room = capacity.most_new_tokens(len(prompt), common.num_sequences)
         least, most = lengths_of(self.options, self.settings, room)
+        self._check_fit(len(prompt), most, field)
         stops = replace(common.stops, min_tokens=least, max_tokens=most)
         request = replace(common, prompt=prompt, media=media, stops=stops)
         try:
@@ -113,6 +111,21 @@ class RequestBuilder:
             param = field if error.param == "prompt" else error.param
             raise InvalidRequest(item + error.message, param) from None
         return request
+
+    def _check_fit(self, prompt: int, new: int, field: str) -> None:
+        """A cache that is smaller than the context takes its place."""
+        capacity = self.card.capacity
+        longest = prompt + capacity.most_new_tokens(prompt, 1)
+        if prompt + new <= longest or not prompt:
+            return
+        limit = longest if longest >= prompt else capacity.most_new_tokens(1, 1) + 1
+        however = (
+            f"you requested {prompt + new} tokens: {field} has {prompt} tokens and max_tokens is "
+            f"{new}."
+        )
+        if limit < capacity.context_tokens:
+            however += " The limit is the size of a worker's KV cache."
+        raise TooLong(prompt + new, limit, however, "max_tokens" if prompt < limit else field)
 
     def _truncated(self, prompt: list[int]) -> list[int]:
         keep = self.options.truncate_prompt_tokens

@@ -86,10 +86,10 @@ def stops_of(
 
 
 def lengths_of(options: Options, settings: RequestSettings, room: int) -> tuple[int, int]:
-    """`min_tokens` and `max_tokens`. A default shrinks to fit; a client's own value never does."""
+    """`min_tokens` and `max_tokens`. A default shrinks to fit; so does a ceiling."""
     least, most = options.min_tokens or 0, options.max_tokens
     if most is None or "max_tokens" not in options.model_fields_set:
-        caps = (most, settings.bounds.max_tokens, max(room, 1))
+        caps = (options.token_ceiling or most, settings.bounds.max_tokens, max(room, 1))
         most = min(cap for cap in caps if cap is not None)
     if least > most and "min_tokens" in options.model_fields_set:
         raise InvalidRequest(f"min_tokens is {least}, above max_tokens, {most}.", "min_tokens")

@@ -11,6 +11,7 @@ import uvicorn
 from prefixserve.configs.api import ApiSettings
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.api.app import create_app
+from prefixserve.router.api.http1 import Http1
 from prefixserve.router.frontend.model import GeneratingModel
 
 
@@ -57,7 +58,9 @@ class ApiServer:
         app = create_app(ApiSettings(**settings), models, self.operations, registry)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+        self._server = uvicorn.Server(
+            uvicorn.Config(app, http=Http1, ws="none", log_level="warning", lifespan="off")
+        )
         self._thread = threading.Thread(target=self._server.run, args=([self._socket],))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=False)

@@ -4,16 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+import numpy as np
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
 from ..models.encoders.recipe import Recipe
-from ..protocol.encoding import EmbedRequest, RerankRequest
-from ..protocol.errors import InvalidRequest
+from ..protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
+from ..protocol.errors import InvalidRequest, TooLong
 
 # The tokenizer has one pool of threads for all requests. Small pieces let them take turns.
 _PIECE_CHARACTERS = 2**16
 _MOST_CHARACTERS = 2**21  # of one text: tokenizing takes some hundred bytes for each
+_SEND_TEXT = (
+    "Send text, or the ids that /tokenize gives. LangChain's OpenAIEmbeddings sends tiktoken's ids "
+    "unless check_embedding_ctx_length=False."
+)
 
 
 class Item(NamedTuple):
@@ -56,21 +61,24 @@ class _Limit:
 
     def check(self, length: int, field: str, index: int, subject: str = "has") -> None:
         if length > self.tokens and not self.truncates:
-            raise InvalidRequest(
+            however = (
                 f"{field}[{index}] {subject} {length} tokens, but the model takes at most "
-                f"{self.tokens}. Shorten it, or set truncate_prompt_tokens.",
-                field,
+                f"{self.tokens}. Shorten it, or set truncate_prompt_tokens."
             )
+            raise TooLong(length, self.tokens, however, field)
 
 
 class InputReader:
     """Safe to use from several threads at once."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, recipe: Recipe, vocabulary: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, recipe: Recipe, vocabulary: int, truncates: bool
+    ) -> None:
         self._single = _Frame.of(tokenizer, "a")
         self._pair = _Frame.of(tokenizer, "a", "a")
         self._recipe = recipe
         self._vocabulary = vocabulary
+        self._truncates = truncates  # where a request does not say
         self._tokenizer = backend = tokenizer.backend_tokenizer
         # A tokenizer file can ask for both, and would then cut inputs silently.
         backend.no_truncation()
@@ -105,10 +113,19 @@ class InputReader:
             items.append(self._pair.around(query[:first], document[:second]))
         return items
 
+    def tokenize(self, request: TokenizeRequest) -> Encoded:
+        """With its special tokens, the text as `read_inputs` would feed it uncut."""
+        prompt = self._recipe.prompt if request.add_special_tokens else ""
+        [ids] = self._tokenize([prompt + request.text], "prompt")
+        if request.add_special_tokens:
+            ids = list(self._single.around(ids).token_ids)
+        pieces = [self._tokenizer.id_to_token(token) for token in ids]
+        return Encoded(np.empty((0, 0), np.float32), 0, token_ids=[ids], pieces=pieces)
+
     def _limit(self, asked: int | None, least: int) -> _Limit:
         most = self._recipe.max_tokens
         if asked is None or asked == -1:
-            return _Limit(most, truncates=asked is not None)
+            return _Limit(most, truncates=self._truncates or asked is not None)
         if not least <= asked <= most:
             raise InvalidRequest(
                 f"truncate_prompt_tokens is {asked}, but this model accepts {least} to {most}, "
@@ -121,7 +138,7 @@ class InputReader:
         piece, size = [], 0
         for index, text in enumerate(texts):
             if len(text) > _MOST_CHARACTERS:
-                name = field if field == "query" else f"{field}[{index}]"
+                name = field if field in ("query", "prompt") else f"{field}[{index}]"
                 raise InvalidRequest(
                     f"{name} has {len(text)} characters, but a text may have at most "
                     f"{_MOST_CHARACTERS}, even to be truncated.",
@@ -135,19 +152,24 @@ class InputReader:
                 piece, size = [], 0
 
     def _from_ids(self, index: int, ids: Sequence[int], limit: _Limit) -> Item:
-        """Ids are fed as they are: the client adds the special tokens."""
+        """Ids are fed as they are: without the special tokens, they are another tokenizer's."""
         for token in (min(ids), max(ids)):
             if not 0 <= token < self._vocabulary:
                 raise InvalidRequest(
                     f"input[{index}] has the token id {token}, but this model's ids run from 0 to "
-                    f"{self._vocabulary - 1}.",
+                    f"{self._vocabulary - 1}. {_SEND_TEXT}",
                     "input",
                 )
+        opening, closing = self._single.opening, self._single.closing
+        if [*ids[: len(opening)], *ids[len(ids) - len(closing) :]] != opening + closing:
+            raise InvalidRequest(
+                f"input[{index}] does not begin with the ids {opening} and end with {closing}, as "
+                f"this model's tokenizer would make it. {_SEND_TEXT}",
+                "input",
+            )
         limit.check(len(ids), "input", index)
         if len(ids) > limit.tokens:
-            closing = self._single.closing
-            kept = closing if list(ids[len(ids) - len(closing) :]) == closing else []
-            ids = [*ids[: limit.tokens - len(kept)], *kept]
+            ids = [*ids[: limit.tokens - len(closing)], *closing]
         return Item(ids, len(ids))
 
 

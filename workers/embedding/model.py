@@ -13,7 +13,7 @@ from ..models.encoders.base import Segments
 from ..models.encoders.families import family_of
 from ..models.encoders.head import normalize
 from ..models.encoders.recipe import read_recipe
-from ..protocol.encoding import EncoderRequest, RerankRequest
+from ..protocol.encoding import EmbedRequest, RerankRequest
 from ..protocol.errors import InvalidRequest, RequestError
 from .inputs import InputReader, Item
 
@@ -21,22 +21,26 @@ Rows = NDArray[np.float32]
 
 
 class EncoderModel:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int, truncates: bool = False
+    ) -> None:
         self.recipe = recipe = read_recipe(checkpoint)
-        self._reader = InputReader(checkpoint.tokenizer, recipe, checkpoint.config.vocab_size)
+        self.reader = InputReader(
+            checkpoint.tokenizer, recipe, checkpoint.config.vocab_size, truncates
+        )
         capacity_tokens = max(batch_tokens, recipe.max_tokens)
         self.encoder = family_of(checkpoint)(checkpoint, kernels, capacity_tokens)
 
-    def read(self, request: EncoderRequest) -> list[Item]:
+    def read(self, request: EmbedRequest | RerankRequest) -> list[Item]:
         if isinstance(request, RerankRequest):
-            return self._reader.read_pairs(request)
+            return self.reader.read_pairs(request)
         most = self.recipe.head.dimensions
         if request.dimensions is not None and not 1 <= request.dimensions <= most:
             raise InvalidRequest(
                 f"dimensions is {request.dimensions}, but this model gives 1 to {most}.",
                 "dimensions",
             )
-        return self._reader.read_inputs(request)
+        return self.reader.read_inputs(request)
 
     @torch.inference_mode()
     def run(self, items: Sequence[Item]) -> Rows:
@@ -47,7 +51,7 @@ class EncoderModel:
         head = self.recipe.head
         return head(self.encoder.forward(segments, head.first_only), segments.starts).numpy()
 
-    def finish(self, request: EncoderRequest, rows: Rows) -> Rows:
+    def finish(self, request: EmbedRequest | RerankRequest, rows: Rows) -> Rows:
         """Keep the dimensions that were asked for. A unit vector stays one."""
         if not np.isfinite(rows).all():
             raise RequestError("The model's output is not finite; serve it with dtype float32.")

@@ -15,7 +15,7 @@ from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
 from ..models.loading.safetensors import SafetensorsFiles
-from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass
+from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
 from ..protocol.errors import RequestError
 from .batcher import Batcher, Pick, QueuedRequest
 from .inputs import Item
@@ -47,7 +47,9 @@ class EncoderWorker:
         self._batcher = Batcher(
             settings.max_length, settings.streams_per_batch or default, settings.max_waiting_tokens
         )
-        self.model = EncoderModel(checkpoint, kernels, self._batcher.capacity_tokens)
+        self.model = EncoderModel(
+            checkpoint, kernels, self._batcher.capacity_tokens, settings.truncate
+        )
         self.backend = kernels.name
         self._passes: deque[ForwardPass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
@@ -81,6 +83,8 @@ class EncoderWorker:
         self, request: EncoderRequest, on_queued: Callable[[], None] = lambda: None
     ) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
+        if isinstance(request, TokenizeRequest):
+            return await asyncio.to_thread(self.model.reader.tokenize, request)
         if request.size <= _INLINE_SIZE:
             items = self.model.read(request)
         else:

@@ -31,7 +31,15 @@ class RerankRequest:
         return sum(len(self.query) + len(document) for document in self.documents)
 
 
-EncoderRequest = EmbedRequest | RerankRequest
+@dataclass(frozen=True, slots=True)
+class TokenizeRequest:
+    """Answered with `token_ids` and `pieces`, however many, and no rows."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+EncoderRequest = EmbedRequest | RerankRequest | TokenizeRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +53,8 @@ class Encoded:
     rows: NDArray[np.float32]  # [inputs, dimensions] or [documents, 1], in the request's order
     tokens: int  # fed to the model: after truncation, special tokens included
     passes: Sequence[ForwardPass] = ()  # the worker's since its previous answer, for the metrics
-    token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; no link carries them
+    token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; on a link, only to tokenize
+    pieces: Sequence[str] = ()  # of a tokenized text, as the vocabulary spells them
 
 
 @dataclass(frozen=True, slots=True)

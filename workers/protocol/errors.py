@@ -19,6 +19,17 @@ class InvalidRequest(RequestError):
     status = 400
 
 
+class TooLong(InvalidRequest):
+    """Clients know this failure by its first words, and then shorten their history."""
+
+    WORDS = "This model's maximum context length is"
+
+    def __init__(self, tokens: int, limit: int, however: str, param: str) -> None:
+        super().__init__(f"{self.WORDS} {limit} tokens. However, {however}", param)
+        self.args = tokens, limit, however, param  # for pickle
+        self.tokens, self.limit = tokens, limit
+
+
 class NotFound(RequestError):
     status = 404
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from .card import WorkerCard
-from .encoding import EmbedRequest, Encoded, EncoderStatus, RerankRequest
+from .encoding import EmbedRequest, Encoded, EncoderStatus, RerankRequest, TokenizeRequest
 from .errors import RequestError
 from .events import Report, Stats
 from .outputs import Output
@@ -56,6 +56,10 @@ class Embed(Command):
 
 class Rerank(Command):
     request: RerankRequest
+
+
+class Tokenize(Command):
+    request: TokenizeRequest
 
 
 class Cancel(Command):

@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..protocol.encoding import Encoded, EncoderRequest, EncoderStatus
+from ..protocol.encoding import Encoded, EncoderRequest, EncoderStatus, TokenizeRequest
 from ..protocol.errors import RequestError
-from ..protocol.messages import Cancel, Embed, EncoderUpdate, Rerank
+from ..protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
 from . import link
 from .host import Host
 from .socket_writer import SocketWriter
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class EncoderHost(Host):
     """Routers hear of its queue whenever a request joins or leaves it."""
 
-    commands = Embed | Rerank | Cancel
+    commands = Embed | Rerank | Tokenize | Cancel
 
     def __init__(self, worker_id: str, worker: "EncoderWorker", stall_timeout_s: float) -> None:
         super().__init__(worker_id)
@@ -34,7 +34,7 @@ class EncoderHost(Host):
     def healthy(self) -> bool:
         return self._worker.healthy(self._stall_timeout_s)
 
-    def _admit(self, router: SocketWriter, command: Embed | Rerank) -> None:
+    def _admit(self, router: SocketWriter, command: Embed | Rerank | Tokenize) -> None:
         request_id = command.request_id
         self._owners[request_id] = router
         task = self._spawn(self._answer(router, request_id, command.request))
@@ -43,7 +43,9 @@ class EncoderHost(Host):
 
     async def _answer(self, router: SocketWriter, request_id: str, request: EncoderRequest) -> None:
         try:
-            answer = replace(await self._worker.encode(request, self._report), token_ids=())
+            answer = await self._worker.encode(request, self._report)
+            if not isinstance(request, TokenizeRequest):
+                answer = replace(answer, token_ids=())
             router.send(link.frame(self._update(request_id, answer=answer)))
         except RequestError as error:
             self._refuse(router, request_id, error)

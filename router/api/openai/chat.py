@@ -8,31 +8,36 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Many, TokenBudget
-from ...frontend.conversation import Conversation, Message, Tool, ToolChoice
+from ...frontend.conversation import Conversation
+from ...frontend.custom_tools import custom_names
 from ...frontend.events import CallArguments, CallStart, Choice, Reasoning, Text
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
+from ..generating import chat, given_as, read_generation
 from ..openapi import documented
-from ..transport import unless_disconnected
-from .bodies import Bookkeeping, GenerationBody, given_as, read_generation
+from .bodies import Bookkeeping, GenerationBody
+from .chat_tools import CallWriter, ChatMessage, ChatTool, ChatToolChoice
 from .logprobs import chat_logprobs
-from .reply import Reply
+from .reply import ChoicesReply
 from .shapes import ChatCompletion
 
 router = APIRouter()
 
 
 class ChatBody(GenerationBody):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
 
-    messages: Many[Message] = Field(min_length=1)
+    messages: Many[ChatMessage] = Field(min_length=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
-    tools: Many[Tool] | None = None
-    tool_choice: ToolChoice | None = None
+    tools: Many[ChatTool] | None = None
+    tool_choice: ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = Field(None, description="`none` turns thinking off.")
+    enable_thinking: bool | None = Field(None, description="Wins over `reasoning_effort`.")
     thinking_token_budget: TokenBudget | None = Field(None, description="The most reasoning.")
+    add_generation_prompt: bool | None = Field(None, description="Opens the assistant's turn.")
+    continue_final_message: bool | None = Field(None, description="Leaves the last turn open.")
     modalities: Many[Literal["text"]] | None = None
     verbosity: Bookkeeping = None
 
@@ -40,17 +45,19 @@ class ChatBody(GenerationBody):
 @router.post("/v1/chat/completions", **documented(ChatBody, ChatCompletion, streams=True))
 async def create_chat_completion(http: HttpRequest) -> Response:
     body, model, caller = await read_generation(http, ChatBody)
-    work = model.chat(given_as(Conversation, body), body.as_options(), caller)
-    if model.vision:  # fetching images may take long
-        work = unless_disconnected(http, work)
-    return ChatReply(model, await work, bool(body.stream))
+    conversation = given_as(Conversation, body)
+    generation = await chat(http, model, conversation, body.as_options(), caller)
+    return ChatReply(model, generation, bool(body.stream), custom_names(conversation.tools))
 
 
-class ChatReply(Reply):
-    def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
+class ChatReply(ChoicesReply):
+    def __init__(
+        self, model: GeneratingModel, generation: Generation, streams: bool, custom: set[str]
+    ) -> None:
         object = "chat.completion.chunk" if streams else "chat.completion"
         super().__init__(model, generation, streams, object)
         self._unsent = {at: {"role": "assistant", "content": ""} for at in range(generation.n)}
+        self._calls = [CallWriter(custom) for _ in range(generation.n)]
         if self._token_ids:
             self._opening = {"prompt_token_ids": generation.prompts[0].token_ids}
 
@@ -63,9 +70,10 @@ class ChatReply(Reply):
             elif isinstance(event, Reasoning):
                 message["reasoning_content"] = message.get("reasoning_content", "") + event.text
             elif isinstance(event, (CallStart, CallArguments)):
-                _add_to_calls(message.setdefault("tool_calls", []), event)
+                self._calls[choice.index].add(message, event)
             else:
-                finish = event.reason
+                if (finish := event.reason) != "length":
+                    self._calls[choice.index].end(message)
         if not (message or finish or self._logprobs or self._token_ids):
             return None
         if self._logprobs:
@@ -76,16 +84,3 @@ class ChatReply(Reply):
             del call["index"]
             message["content"] = message["content"] or None
         return {"message": message, "logprobs": logprobs, "finish_reason": finish}
-
-
-def _add_to_calls(calls: list[dict[str, Any]], event: CallStart | CallArguments) -> None:
-    """A chunk has at most one entry for each call."""
-    if isinstance(event, CallStart):
-        function = {"name": event.name, "arguments": ""}
-        calls.append(
-            {"index": event.index, "id": event.id, "type": "function", "function": function}
-        )
-    elif calls:
-        calls[-1]["function"]["arguments"] += event.text
-    else:
-        calls.append({"index": event.index, "function": {"arguments": event.text}})

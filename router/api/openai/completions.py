@@ -14,17 +14,18 @@ from ...frontend.events import Choice
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
 from ...frontend.options import Options
+from ..generating import read_generation
 from ..openapi import documented
-from .bodies import GenerationBody, read_generation
+from .bodies import GenerationBody
 from .logprobs import TextLogprobs
-from .reply import Reply
+from .reply import ChoicesReply
 from .shapes import Completion
 
 router = APIRouter()
 
 
 class CompletionBody(GenerationBody):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
@@ -57,7 +58,7 @@ async def create_completion(http: HttpRequest) -> Response:
     return CompletionReply(model, generation, bool(body.stream))
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
         super().__init__(model, generation, streams, "text_completion")
         self._begun: dict[int, TextLogprobs | None] = {}

@@ -40,7 +40,7 @@ class Embeddings(BaseModel):
 
 @router.post("/v1/embeddings", **documented(EmbeddingsBody, Embeddings))
 async def embeddings(http: HttpRequest) -> Response:
-    """A vector for each input. Token ids are fed as they are, with no special tokens added."""
+    """A vector for each input. Token ids are the model's own, with its special tokens."""
     body = await read_body(http, EmbeddingsBody)
     model = context_of(http).catalog.find(body.model, Embedder)
     given = body.input

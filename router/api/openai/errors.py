@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ....workers.protocol.errors import RequestError
+from ....workers.protocol.errors import RequestError, TooLong
+from ..openapi import failures
 
 _KINDS = {  # type and code
     401: ("authentication_error", "invalid_api_key"),
@@ -25,10 +26,7 @@ class ErrorResponse(BaseModel):
     error: Error
 
 
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorResponse, "description": "The request was refused."},
-    "5XX": {"model": ErrorResponse, "description": "No worker finished the request."},
-}
+ERRORS = failures(ErrorResponse)
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -36,4 +34,6 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind, code = _KINDS.get(error.status, (general, None))
     if error.status == 404 and error.param == "model":
         code = "model_not_found"
+    if error.message.startswith(TooLong.WORDS):  # a link keeps an error's words, not its class
+        code = "context_length_exceeded"
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}

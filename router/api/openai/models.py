@@ -18,6 +18,7 @@ class Model(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int | None  # in tokens
     parent: str | None = None  # the base model of an adapter
 
 
@@ -29,9 +30,10 @@ class ModelList(BaseModel):
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: HttpRequest) -> Response:
     catalog = await context_of(http).with_adapters()
-    return json_response({"object": "list", "data": catalog.describe_all()})
+    return json_response({"object": "list", "data": await catalog.describe_all()})
 
 
 @router.get("/v1/models/{model:path}", response_model=Model)
 async def retrieve_model(http: HttpRequest, model: str) -> Response:
-    return json_response((await context_of(http).with_adapters(model)).describe(model))
+    catalog = await context_of(http).with_adapters(model)
+    return json_response(await catalog.describe(model))

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
-from contextlib import aclosing, suppress
+from abc import abstractmethod
+from contextlib import aclosing
 from typing import Any
 
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from ....workers.protocol.errors import RequestError
 from ...frontend.events import Choice
@@ -18,7 +17,8 @@ from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
 from ...frontend.options import StreamOptions
 from ..errors import UNEXPECTED
-from ..transport import EventStream, event, json_response, unless_disconnected
+from ..generating import Reply
+from ..transport import EventStream, event, json_response
 from .errors import error_body
 
 logger = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ logger = logging.getLogger(__name__)
 _NO_OPTIONS = StreamOptions.model_construct()
 
 
-class Reply(Response, ABC):
+class ChoicesReply(Reply):
     """Nothing is sent before the first output, so any earlier failure gets its true status."""
 
     def __init__(
         self, model: GeneratingModel, generation: Generation, streams: bool, object: str
     ) -> None:
-        super().__init__()
-        self._generation, self._streams, self._tokenizer = generation, streams, model.tokenizer
+        super().__init__(generation, streams)
+        self._tokenizer = model.tokenizer
         self._logprobs = generation.options.logprobs
         self._token_ids = generation.options.return_token_ids
         usage = generation.options.stream_options or _NO_OPTIONS
@@ -49,13 +49,6 @@ class Reply(Response, ABC):
     @abstractmethod
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
         """The route's own fields of a choice; None if there is nothing to say yet."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http = HttpRequest(scope, receive)
-        http.state.dispatched = True
-        work = self._stream if self._streams else self._gather
-        with suppress(ClientDisconnect):
-            await unless_disconnected(http, work(http, send))
 
     async def _gather(self, http: HttpRequest, send: Send) -> None:
         choices = await self._generation.gather()
@@ -120,12 +113,10 @@ class Reply(Response, ABC):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+        details = {"reasoning_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else {}
         if self._generation.options.prediction:
-            fields["completion_tokens_details"] = {
+            details |= {
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             }
-        return fields
-
-    def _identifiers(self) -> dict[str, str]:
-        return {"x-worker-id": self._generation.worker_id, "x-request-id": self._generation.id}
+        return fields | {"completion_tokens_details": details} if details else fields

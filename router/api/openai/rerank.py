@@ -1,4 +1,4 @@
-"""POST /v1/rerank"""
+"""POST /v1/rerank, also at /rerank and /v2/rerank"""
 
 import secrets
 
@@ -42,6 +42,8 @@ class Ranking(BaseModel):
     usage: EncoderUsage
 
 
+@router.post("/rerank", include_in_schema=False)
+@router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", **documented(RerankBody, Ranking))
 async def rerank(http: HttpRequest) -> Response:
     """The documents, from the most relevant to the query down."""

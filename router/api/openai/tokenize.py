@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize"""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter
@@ -9,14 +10,17 @@ from starlette.responses import Response
 
 from ....configs.api import Many
 from ....workers.protocol.errors import InvalidRequest
-from ...frontend.conversation import Conversation, Message, Tool
+from ...frontend.conversation import Conversation
+from ...frontend.encoders import Encoder
 from ...frontend.options import Caller, Options
 from ...frontend.validation import Strict
 from ..body import read_body
 from ..context import context_of
+from ..generating import given_as
 from ..openapi import documented
 from ..transport import json_response, unless_disconnected
-from .bodies import given_as
+from .chat_tools import ChatMessage, ChatTool
+from .encoders import dispatch
 
 router = APIRouter()
 
@@ -25,9 +29,11 @@ class TokenizeBody(Strict):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = Field(None, description="To `prompt`. By default true.")
-    messages: Many[Message] | None = Field(None, min_length=1)
-    tools: Many[Tool] | None = None
+    messages: Many[ChatMessage] | None = Field(None, min_length=1)
+    tools: Many[ChatTool] | None = None
     add_generation_prompt: bool | None = Field(None, description="To `messages`. By default true.")
+    continue_final_message: bool | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     return_token_strs: bool | None = None
 
@@ -50,27 +56,36 @@ class Detokenized(BaseModel):
 
 @router.post("/tokenize", **documented(TokenizeBody, Tokenized))
 async def tokenize(http: HttpRequest) -> Response:
-    """The tokens that `prompt` would be on /v1/completions, or `messages` in a chat."""
+    """The tokens that `prompt` would be on /v1/completions, `messages` in a chat, or an input."""
     body, context = await read_body(http, TokenizeBody), context_of(http)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("Give either prompt or messages.", "prompt")
+    if context.catalog.means(body.model, Encoder):
+        return await _for_encoder(http, body, context.catalog.find(body.model, Encoder))
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits)
     model.rules.check_allowed(body.model_fields_set, caller)
     card = await model.generator.card()
-    if (body.prompt is None) == (body.messages is None):
-        raise InvalidRequest("Give either prompt or messages.", "prompt")
     if body.messages is None:
         tokens = await model.tokenize(body.prompt or "", body.add_special_tokens is not False)
     else:
         work = model.tokenize_chat(given_as(Conversation, body), given_as(Options, body), caller)
         tokens = await unless_disconnected(http, work)
     pieces = list(map(model.tokenizer.piece, tokens)) if body.return_token_strs else None
+    return _tokenized(tokens, card.capacity.context_tokens, pieces)
+
+
+async def _for_encoder(http: HttpRequest, body: TokenizeBody, model: Encoder) -> Response:
+    if body.prompt is None:
+        raise InvalidRequest(f"messages is given, but {model.name} takes a prompt.", "messages")
+    found = await dispatch(http, model.tokenize(body.prompt, body.add_special_tokens is not False))
+    pieces = found.pieces if body.return_token_strs else None
+    return _tokenized(found.token_ids[0], model.max_tokens, pieces)
+
+
+def _tokenized(tokens: Sequence[int], limit: int | None, pieces: Sequence[str] | None) -> Response:
     return json_response(
-        {
-            "count": len(tokens),
-            "max_model_len": card.capacity.context_tokens,
-            "tokens": tokens,
-            "token_strs": pieces,
-        }
+        {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces}
     )
 
 

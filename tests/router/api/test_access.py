@@ -76,7 +76,6 @@ def test_the_salt_covers_the_key_and_cache_salt(model, script, monkeypatch, shar
         b"[]",
         b'{"prompt": "a"',
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "top_p": 1e999}',
         b'{"prompt": "a", "seed": 1' + b"0" * 40 + b"}",
@@ -165,4 +164,8 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(live):
 def test_every_reference_in_the_openapi_document_resolves(api):
     document = api.http.get("/openapi.json")
     names = {part.split('"')[0] for part in document.text.split('"#/components/schemas/')[1:]}
-    assert {"Message", "ChatCompletion"} <= names <= document.json()["components"]["schemas"].keys()
+    assert (
+        {"ChatMessage", "ChatCompletion"}
+        <= names
+        <= document.json()["components"]["schemas"].keys()
+    )

@@ -46,9 +46,9 @@ def test_texts_and_pairs_are_framed_and_cut_as_transformers_does(family, first, 
     assert [types] == expected.get("token_type_ids", [[0] * len(types)])
 
 
-def test_cut_ids_keep_their_closing_token_if_they_have_one(embedder):
-    items = embedder.read(EmbedRequest([[2, 7, 8, 9, 3], [7, 8, 9, 10], [2, 3]], 3))
-    assert [item.token_ids for item in items] == [[2, 7, 3], [7, 8, 9], [2, 3]]
+def test_cut_ids_keep_their_closing_token(embedder):
+    items = embedder.read(EmbedRequest([[2, 7, 8, 9, 3], [2, 3]], 3))
+    assert [item.token_ids for item in items] == [[2, 7, 3], [2, 3]]
 
 
 def test_minus_one_cuts_to_the_models_limit(embedder):
@@ -68,10 +68,16 @@ def test_a_tokenizer_file_cannot_switch_on_cutting_or_padding(tmp_path):
     ("request_", "param", "message"),
     [
         (EmbedRequest(["a " * 64, "a " * 65]), "input", r"input\[1\] has 67 tokens, .* most 66"),
-        (EmbedRequest([[5] * 66, [5] * 67]), "input", r"input\[1\] has 67 tokens, .* most 66"),
+        (
+            EmbedRequest([[2, *[5] * 64, 3], [2, *[5] * 65, 3]]),
+            "input",
+            r"input\[1\] has 67 tokens, .* most 66",
+        ),
         (EmbedRequest(["a", ""]), "input", r"input\[1\] is empty"),
         (EmbedRequest([[5], []]), "input", r"input\[1\] is empty"),
-        (EmbedRequest([[5], [5, -1]]), "input", r"input\[1\] has the token id -1"),
+        (EmbedRequest([[2, 3], [5, -1]]), "input", r"input\[1\] has the token id -1"),
+        (EmbedRequest([[2, 3], [5, 6, 3]]), "input", r"input\[1\] does not begin .* LangChain"),
+        (EmbedRequest([[2, 5, 6]]), "input", r"ids \[2\] and end with \[3\]"),
         (EmbedRequest([[109]]), "input", "token id 109, .* from 0 to 108"),
         (EmbedRequest(["a"], 2), "truncate_prompt_tokens", "is 2, .* accepts 3 to 66"),
         (EmbedRequest(["a"], 67), "truncate_prompt_tokens", "is 67, .* accepts 3 to 66"),

@@ -8,7 +8,7 @@ from prefixserve.workers.protocol.encoding import EmbedRequest
 from prefixserve.workers.protocol.errors import InvalidRequest, RequestError
 from support.encoders import encode, save_tiny_encoder, start_worker
 
-HUGE = EmbedRequest([[7] * 16] * 200)
+HUGE = EmbedRequest([[2, *[7] * 14, 3]] * 200)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ class Gate:
 
 
 def test_a_lone_request_starts_at_once_and_those_behind_it_share_a_pass(worker):
-    requests = [EmbedRequest([[5 + i] * 3, [9 + i] * 2]) for i in range(4)]
+    requests = [EmbedRequest([[2, 5 + i, 3], [2, 3]]) for i in range(4)]
     alone = [encode(worker, request).rows for request in requests]
     gate = Gate(worker)
 
@@ -66,7 +66,7 @@ def test_a_small_request_overtakes_a_huge_one_and_a_bad_one_harms_neither(worker
     async def race():
         huge, small = await gate.queue(HUGE), await gate.queue(EmbedRequest(["a"]))
         with pytest.raises(InvalidRequest):
-            await worker.encode(EmbedRequest([[7] * 67]))
+            await worker.encode(EmbedRequest([[2, *[7] * 65, 3]]))
         gate.open()
         await small
         assert len(gate.sizes) <= 4
@@ -124,6 +124,6 @@ def test_a_vector_that_is_not_finite_is_an_error(worker, monkeypatch):
 
 
 def test_inputs_beyond_the_packing_budget_give_the_same_vectors(folder, worker):
-    request = EmbedRequest([list(range(5, 5 + length)) for length in (3, 20, 66, 4)])
+    request = EmbedRequest([[2, *range(5, 3 + length), 3] for length in (3, 20, 66, 4)])
     roomy = start_worker(folder)
     assert np.array_equal(encode(worker, request).rows, encode(roomy, request).rows)

@@ -109,18 +109,18 @@ def encoder(tmp_path):
 
 
 def test_an_encoder_answers_with_the_ids_that_it_was_fed_until_it_is_closed(encoder):
-    answer = asyncio.run(encoder.encode(EmbedRequest([[5, 6, 7], [8]])))
-    assert (len(answer.rows), answer.tokens, answer.token_ids) == (2, 4, [[5, 6, 7], [8]])
+    answer = asyncio.run(encoder.encode(EmbedRequest([[2, 6, 3], [2, 3]])))
+    assert (len(answer.rows), answer.tokens, answer.token_ids) == (2, 5, [[2, 6, 3], [2, 3]])
     encoder.close()
     with pytest.raises(Unavailable, match="closed"):
-        asyncio.run(encoder.encode(EmbedRequest([[5]])))
+        asyncio.run(encoder.encode(EmbedRequest([[2, 3]])))
 
 
 @pytest.mark.parametrize(("timeout_s", "error"), [(0.02, TimedOut), (None, Unavailable)])
 def test_a_stuck_encoder_leaves_nobody_waiting(encoder, monkeypatch, timeout_s, error):
     go = hold(monkeypatch, encoder.worker.model, "run")
     with pytest.raises(error):
-        asyncio.run(encoder.encode(EmbedRequest([[5]]), timeout_s))
+        asyncio.run(encoder.encode(EmbedRequest([[2, 3]]), timeout_s))
     go.set()
     assert encoder.worker.requests == 0
 

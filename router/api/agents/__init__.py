@@ -1,0 +1,1 @@
+"""What the Responses and Messages APIs share: histories and answers that are lists of blocks."""

@@ -1,0 +1,78 @@
+"""From a history of blocks to the messages that a chat completion would have sent."""
+
+from typing import Any
+
+from ....workers.protocol.errors import InvalidRequest
+from ...frontend.conversation import (
+    Conversation,
+    ImagePart,
+    ImageUrl,
+    Message,
+    Part,
+    PastCall,
+    TextPart,
+)
+from ...frontend.validation import shown
+
+
+class History:
+    """Adjacent reasoning, text and calls join into one assistant turn.
+
+    What the model cannot read is refused, unless a tool returned it. Then the model is told so:
+    its client cannot take that back, and every later turn would fail.
+    """
+
+    def __init__(self, sees_images: bool) -> None:
+        self.messages: list[Message] = []
+        self._sees_images = sees_images
+        self._image_fields: list[str] = []
+
+    def add(self, role: Any, parts: list[Part]) -> None:
+        if role == "assistant":
+            content = self._answer().content
+            assert isinstance(content, list)
+            content += (part for part in parts if part.text)
+        else:
+            self.messages.append(Message(role=role, content=parts))
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            answer = self._answer()
+            answer.reasoning_content = "\n".join(filter(None, (answer.reasoning_content, text)))
+
+    def add_call(self, call: PastCall) -> None:
+        answer = self._answer()
+        answer.tool_calls = answer.tool_calls or []
+        answer.tool_calls.append(call)
+
+    def add_result(self, call_id: str, parts: list[Part]) -> None:
+        self.messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
+
+    def image(self, url: ImageUrl, field: str, of_tool: bool) -> Part:
+        if of_tool and not self._sees_images:
+            return unreadable("image", field, of_tool)
+        self._image_fields.append(field)
+        return ImagePart(type="image_url", image_url=url)
+
+    def image_names(self, conversation: Conversation) -> dict[str, str]:
+        """The client's field for each of the conversation's images."""
+        return dict(zip(conversation.image_urls(), self._image_fields, strict=True))
+
+    def _answer(self) -> Message:
+        if not self.messages or self.messages[-1].role != "assistant":
+            self.messages.append(Message(role="assistant", content=[]))
+        return self.messages[-1]
+
+
+def text_part(text: str) -> Part:
+    return TextPart(type="text", text=text)
+
+
+def unreadable(kind: str, field: str, of_tool: bool) -> Part:
+    if of_tool:
+        return text_part(f"[The tool's {kind} is left out: this model cannot read it.]")
+    raise InvalidRequest(
+        f"{field} is of the type {shown(kind)}, but this server reads only text, and images "
+        "given as data or by URL.",
+        field,
+    )

@@ -1,0 +1,152 @@
+"""Sending an answer as blocks of reasoning, text and calls: whole, or as named events."""
+
+import asyncio
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Send
+
+from ....workers.protocol.errors import RequestError
+from ...frontend.events import CallStart, Choice, Finish, Reasoning, Text
+from ...frontend.generation import Generation
+from ..errors import UNEXPECTED
+from ..generating import Reply
+from ..transport import EventStream, json_response, named_event
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 5.0
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Block:
+    index: int
+    kind: Literal["reasoning", "text", "call"]
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    cut: bool = False  # by the length limit
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(Reply):
+    """A stream starts with the first token, or with the first keep-alive if that comes sooner.
+
+    Until then a failure gets its true status.
+    """
+
+    def __init__(self, generation: Generation, streams: bool) -> None:
+        super().__init__(generation, streams)
+        self._blocks: list[Block] = []
+        self._token_ids: list[int] = []
+        self._finish: str | None = None
+        self._started = self._quiet = False
+        self._writing = asyncio.Lock()
+
+    @abstractmethod
+    def _whole(self) -> Json: ...
+
+    @abstractmethod
+    def _began(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _grew(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _waiting(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _ended(self) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _failed(self, error: RequestError) -> Iterable[Json]: ...
+
+    def _encoded(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(named_event, events))
+
+    async def _gather(self, http: HttpRequest, send: Send) -> None:
+        for _ in self._read(await self._generation.gather()):
+            pass
+        await json_response(self._whole(), self._identifiers())(http.scope, http.receive, send)
+
+    async def _stream(self, http: HttpRequest, send: Send) -> None:
+        stream = EventStream(send)
+        keeper = asyncio.create_task(self._keep_alive(stream))
+        try:
+            async with aclosing(self._generation.stream()) as pieces:
+                async for choices in pieces:
+                    await self._write(stream, self._read(choices))
+            ending = list(self._ended())
+        except Exception as error:
+            if not self._started:
+                raise
+            if not isinstance(error, RequestError):
+                logger.exception("The stream of %s failed", self._generation.id)
+            ending = list(self._failed(error if isinstance(error, RequestError) else UNEXPECTED))
+        finally:
+            keeper.cancel()
+        await self._write(stream, ending, last=True)
+
+    async def _keep_alive(self, stream: EventStream) -> None:
+        while True:
+            self._quiet = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._quiet:
+                await self._write(stream, self._waiting())
+
+    async def _write(self, stream: EventStream, events: Iterable[Json], last: bool = False) -> None:
+        async with self._writing:
+            if not self._started:
+                self._started = True
+                await stream.start(self._identifiers())
+                await stream.write(self._encoded(self._began()))
+            if data := self._encoded(events):
+                self._quiet = False
+                await stream.write(data, last)
+
+    def _read(self, choices: list[Choice]) -> Iterator[Json]:
+        for choice in choices:
+            if choice.index:  # the config's default may ask for more answers
+                continue
+            self._token_ids += choice.token_ids
+            for event in choice.events:
+                if isinstance(event, Finish):
+                    self._finish = event.reason
+                    yield from self._close()
+                elif isinstance(event, CallStart):
+                    yield from self._open(Block(len(self._blocks), "call", event.id, event.name))
+                else:
+                    if isinstance(event, (Text, Reasoning)):
+                        yield from self._turn_to("text" if isinstance(event, Text) else "reasoning")
+                    self._blocks[-1].pieces.append(event.text)
+                    yield from self._grew(self._blocks[-1], event.text)
+
+    def _turn_to(self, kind: Literal["reasoning", "text"]) -> Iterator[Json]:
+        if not self._blocks or self._blocks[-1].kind != kind:
+            yield from self._open(Block(len(self._blocks), kind))
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        yield from self._close()
+        self._blocks.append(block)
+        yield from self._opened(block)
+
+    def _close(self) -> Iterator[Json]:
+        if self._blocks:
+            self._blocks[-1].cut = self._finish == "length"
+            yield from self._closed(self._blocks[-1])

@@ -1,0 +1,136 @@
+"""The body of a request for a message, and what it asks of the front end."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ....configs.api import Count, Many, StopString
+from ....workers.protocol.errors import InvalidRequest
+from ...frontend.conversation import (
+    Conversation,
+    Echoed,
+    Function,
+    FunctionName,
+    Name,
+    NamedTool,
+    TextPart,
+    Tool,
+    text_of,
+)
+from ...frontend.options import JsonSchema, Options, SchemaFormat
+from ..agents.bodies import BY_TYPE, AgentBody, Other
+from ..agents.history import History
+from ..generating import given_as
+from .history import InputMessage, add_message, add_system
+
+NAMES = {
+    "stop": "stop_sequences",
+    "token_ceiling": "max_tokens",
+    "response_format": "output_config.format",
+    "reasoning_effort": "thinking",
+    "enable_thinking": "thinking",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
+
+
+class ClientTool(Echoed):
+    type: Literal["custom", None] = None
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+    def as_tool(self) -> Tool:
+        function = Function(
+            name=self.name,
+            description=self.description,
+            parameters=self.input_schema,
+            strict=self.strict,
+        )
+        return Tool(type="function", function=function)
+
+
+class MessagesToolChoice(Echoed):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def as_fields(self) -> dict[str, Any]:
+        choice: Any = "required" if self.type == "any" else self.type
+        if self.type == "tool":
+            if self.name is None:
+                raise InvalidRequest("tool_choice.name is required.", "tool_choice.name")
+            choice = NamedTool(type="function", function=FunctionName(name=self.name))
+        if self.disable_parallel_tool_use is None:
+            return {"tool_choice": choice}
+        return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
+
+
+class ThinkingConfig(Echoed):
+    type: str = Field(description="Anything but `disabled` lets the model think.")
+    budget_tokens: Count | None = None
+
+
+class OutputFormat(Echoed):
+    type: Literal["json_schema"]
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Echoed):
+    effort: str | None = Field(None, description="With `thinking`, the `reasoning_effort`.")
+    format: OutputFormat | None = None
+
+
+class CountBody(AgentBody):
+    id_prefix = "msg_"
+
+    messages: Many[InputMessage] = Field(min_length=1)
+    system: str | Many[TextPart] = ""
+    tools: Many[Annotated[ClientTool | Other, BY_TYPE]] | None = Field(
+        None, description="Those that Anthropic defines or hosts are left out."
+    )
+    tool_choice: MessagesToolChoice | None = None
+    thinking: ThinkingConfig | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
+
+    def as_conversation(self, history: History) -> Conversation:
+        add_system(history, self.system)
+        for at, message in enumerate(self.messages):
+            add_message(history, message, f"messages[{at}]")
+        if not history.messages:
+            raise InvalidRequest("messages has no content; it needs some text.", "messages")
+        fields = self.tool_choice.as_fields() if self.tool_choice else {}
+        if self.tools is not None:
+            fields["tools"] = [t.as_tool() for t in self.tools if isinstance(t, ClientTool)]
+        last = history.messages[-1]
+        if last.role == "assistant" and not last.tool_calls:  # the answer's given beginning
+            if text_of(last.content):
+                fields["continue_final_message"] = True
+            elif len(history.messages) > 1:
+                history.messages.pop()
+        return Conversation(messages=history.messages, **fields)
+
+    def as_options(self, **translated: Any) -> Options:
+        if self.thinking and self.thinking.type == "disabled":
+            translated["reasoning_effort"] = "none"
+        elif self.thinking:
+            translated["enable_thinking"] = True
+            if self.output_config.effort:
+                translated["reasoning_effort"] = self.output_config.effort
+            if self.thinking.budget_tokens:
+                translated["thinking_token_budget"] = self.thinking.budget_tokens
+        if form := self.output_config.format or self.output_format:
+            schema = JsonSchema(schema=form.definition)
+            translated["response_format"] = SchemaFormat(type="json_schema", json_schema=schema)
+        return given_as(Options, self, **translated)
+
+
+class MessagesBody(CountBody):
+    max_tokens: Count = Field(description="It shrinks to what fits, and to the server's bound.")
+    stop_sequences: Many[StopString] | None = None
+
+    def as_options(self, **translated: Any) -> Options:
+        if self.stop_sequences is not None:
+            translated["stop"] = self.stop_sequences
+        return super().as_options(max_tokens=None, token_ceiling=self.max_tokens, **translated)

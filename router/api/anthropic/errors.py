@@ -1,0 +1,42 @@
+"""A failure in Anthropic's shape."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from ....workers.protocol.errors import RequestError, TooLong
+from ..openapi import failures
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class MessagesError(BaseModel):
+    type: str
+    message: str
+
+
+class MessagesErrorResponse(BaseModel):
+    type: Literal["error"]
+    error: MessagesError
+
+
+ERRORS = failures(MessagesErrorResponse)
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    general = "invalid_request_error" if error.status < 500 else "api_error"
+    message = error.message
+    if isinstance(error, TooLong):  # Claude Code compacts when it reads these words
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+    return {
+        "type": "error",
+        "error": {"type": _KINDS.get(error.status, general), "message": message},
+    }

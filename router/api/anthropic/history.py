@@ -1,0 +1,126 @@
+"""The blocks of `system` and `messages`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ....configs.api import Many
+from ...frontend.conversation import Echoed, ImageUrl, Part, PastCall, PastFunction, TextPart
+from ..agents.bodies import BY_TYPE, Other
+from ..agents.history import History, text_part, unreadable
+
+_BILLING = "x-anthropic-billing-header:"  # differs by conversation, and would end all sharing
+
+
+class InlineSource(Echoed):
+    type: Literal["base64", "text"]
+    media_type: str = "text/plain"
+    data: str
+
+
+class UrlSource(Echoed):
+    type: Literal["url"]
+    url: str
+
+
+class MediaBlock(Echoed):
+    type: Literal["image", "document"]
+    source: Annotated[InlineSource | UrlSource | Other, BY_TYPE]
+    title: str | None = None
+
+
+class SearchResultBlock(Echoed):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Many[TextPart]
+
+
+class ToolReferenceBlock(Echoed):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+Readable = TextPart | MediaBlock | SearchResultBlock | ToolReferenceBlock | Other
+
+
+class ThinkingBlock(Echoed):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str | None = Field(None, description="Never checked.")
+
+
+class ToolUseBlock(Echoed):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ToolResultBlock(Echoed):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | Many[Annotated[Readable, BY_TYPE]] | None = None
+
+
+class InputMessage(Echoed):
+    role: Literal["user", "assistant", "system"]
+    content: (
+        str | Many[Annotated[Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock, BY_TYPE]]
+    )
+
+
+def add_system(history: History, system: str | list[TextPart]) -> None:
+    texts = [system] if isinstance(system, str) else [block.text for block in system]
+    texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+    if parts := [text_part(text) for text in texts if text]:
+        history.add("system", parts)
+
+
+def add_message(history: History, message: InputMessage, field: str) -> None:
+    """A turn's results come first, each as a message of its own."""
+    if isinstance(message.content, str):
+        history.add(message.role, [text_part(message.content)])
+        return
+    rest = []
+    for at, block in enumerate(message.content):
+        where = f"{field}.content[{at}]"
+        if isinstance(block, ToolResultBlock):
+            history.add_result(block.tool_use_id, _result(history, block, where))
+        elif isinstance(block, ThinkingBlock):
+            history.add_reasoning(block.thinking)
+        elif isinstance(block, ToolUseBlock):
+            function = PastFunction(name=block.name, arguments=block.input)
+            history.add_call(PastCall(id=block.id, function=function))
+        elif message.role == "user" or not isinstance(block, Other):
+            rest.append((block, where))  # not another server's redacted thinking or hosted calls
+    if rest:
+        history.add(message.role, [_part(history, block, where, False) for block, where in rest])
+
+
+def _result(history: History, result: ToolResultBlock, field: str) -> list[Part]:
+    if not isinstance(result.content, list):
+        return [text_part(result.content or "")]
+    return [
+        _part(history, block, f"{field}.content[{at}]", True)
+        for at, block in enumerate(result.content)
+    ]
+
+
+def _part(history: History, block: Readable, field: str, of_tool: bool) -> Part:
+    match block:
+        case TextPart():
+            return block
+        case MediaBlock(type="image", source=InlineSource(type="base64") as source):
+            url = ImageUrl(url=f"data:{source.media_type};base64,{source.data}")
+            return history.image(url, field, of_tool)
+        case MediaBlock(type="image", source=UrlSource(url=address)):
+            return history.image(ImageUrl(url=address), field, of_tool)
+        case MediaBlock(source=InlineSource(type="text", data=text)):
+            return text_part(f"{block.title}\n{text}" if block.title else text)
+        case SearchResultBlock():
+            lines = [block.title, block.source, *(part.text for part in block.content)]
+            return text_part("\n".join(lines))
+        case ToolReferenceBlock():
+            return text_part(block.tool_name)
+    return unreadable(block.type, field, of_tool)

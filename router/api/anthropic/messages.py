@@ -1,0 +1,73 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ...frontend.conversation import TextPart
+from ..agents.bodies import renamed
+from ..agents.history import History
+from ..generating import chat, read_generation
+from ..openapi import documented
+from ..transport import json_response, unless_disconnected
+from .bodies import NAMES, CountBody, MessagesBody
+from .errors import ERRORS
+from .history import ThinkingBlock, ToolUseBlock
+from .reply import MessageReply
+
+PATH = "/v1/messages"
+
+router = APIRouter(responses=ERRORS)
+
+
+class ThinkingTokens(BaseModel):
+    thinking_tokens: int
+
+
+class MessageUsage(BaseModel):
+    input_tokens: int = Field(description="Those that were not cached.")
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: Literal[0]
+    output_tokens: int
+    output_tokens_details: ThinkingTokens
+
+
+class OutputMessage(BaseModel):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[Annotated[TextPart | ThinkingBlock | ToolUseBlock, Field(discriminator="type")]]
+    stop_reason: Literal["end_turn", "tool_use", "max_tokens", "stop_sequence"]
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+@router.post(PATH, **documented(MessagesBody, OutputMessage, streams=True))
+async def create_message(http: HttpRequest) -> Response:
+    body, model, caller = await read_generation(http, MessagesBody)
+    history = History(sees_images=model.vision is not None)
+    conversation = body.as_conversation(history)
+    with renamed(history.image_names(conversation) | NAMES):
+        generation = await chat(http, model, conversation, body.as_options(), caller)
+    return MessageReply(model, generation, bool(body.stream))
+
+
+@router.post(f"{PATH}/count_tokens", **documented(CountBody, TokenCount))
+async def count_tokens(http: HttpRequest) -> Response:
+    """The length of the prompt that /v1/messages would make, whether or not it fits."""
+    body, model, caller = await read_generation(http, CountBody)
+    history = History(sees_images=model.vision is not None)
+    conversation = body.as_conversation(history)
+    if conversation.tool_choice == "none":
+        conversation.tools = None
+    with renamed(history.image_names(conversation) | NAMES):
+        work = model.tokenize_chat(conversation, body.as_options(), caller)
+        return json_response({"input_tokens": len(await unless_disconnected(http, work))})

@@ -1,0 +1,121 @@
+"""An answer as a message, and as its events."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import pydantic_core
+
+from ....workers.protocol.errors import RequestError
+from ...frontend.generation import Generation
+from ...frontend.json_text import read_json
+from ...frontend.model import GeneratingModel
+from ..agents.reply import Block, BlockReply, Json
+from .errors import error_body
+
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessageReply(BlockReply):
+    def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
+        super().__init__(generation, streams)
+        self._model = model
+
+    def _whole(self) -> Json:
+        return self._message() | {"content": list(map(_content, self._blocks))} | self._stop()
+
+    def _began(self) -> Iterator[Json]:
+        message = self._message()
+        message["usage"]["output_tokens"] = 0
+        yield {"type": "message_start", "message": message}
+
+    def _opened(self, block: Block) -> Iterator[Json]:
+        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
+
+    def _grew(self, block: Block, text: str) -> Iterator[Json]:
+        kind, field = _DELTAS[block.kind]
+        yield _delta(block, {"type": kind, field: text})
+
+    def _closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def _waiting(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
+    def _ended(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def _failed(self, error: RequestError) -> Iterator[Json]:
+        yield error_body(error)
+
+    def _identifiers(self) -> dict[str, str]:
+        return super()._identifiers() | {"request-id": self._generation.id}
+
+    def _message(self) -> Json:
+        return {
+            "id": self._generation.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._model.name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _usage(self) -> Json:
+        usage = self._generation.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+    def _stop(self) -> Json:
+        assert self._finish
+        sequence = self._stop_sequence() if self._finish == "stop" else None
+        reason = "stop_sequence" if sequence else _STOP_REASONS[self._finish]
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _stop_sequence(self) -> str | None:
+        """An answer's tokens include its stop, and no character takes more than four."""
+        stop, tokenizer = self._generation.options.stop, self._model.tokenizer
+        if not (stops := [stop] if isinstance(stop, str) else stop):
+            return None
+        last = self._token_ids[-4 * max(map(len, stops)) - 1 :]
+        end = tokenizer.decode([token for token in last if token not in tokenizer.special_ids])
+        return min((stop for stop in stops if stop in end), key=end.find, default=None)
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+
+
+def _input(call: Block) -> Json:
+    """Of a call that was cut short, the arguments that are whole, as the SDKs read a stream."""
+    arguments = None
+    try:
+        arguments = read_json(call.text.encode())
+    except ValueError:
+        with suppress(ValueError):
+            arguments = pydantic_core.from_json(call.text, allow_partial=True, allow_inf_nan=False)
+    return arguments if isinstance(arguments, dict) else {}

@@ -1,0 +1,99 @@
+"""How any protocol's request reaches the front end, and how its answer leaves."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...configs.api import Parameters
+from ..frontend.conversation import Conversation
+from ..frontend.generation import Generation
+from ..frontend.model import GeneratingModel
+from ..frontend.options import Caller, Options
+from ..frontend.validation import Shape, Strict
+from .body import read_body
+from .context import context_of
+from .transport import unless_disconnected
+
+
+class Body(Strict, Parameters):
+    id_prefix: ClassVar[str]
+
+    model: str | None = Field(None, description="By default the first that generates.")
+    stream: bool | None = None
+    cache_salt: str | None = Field(None, description="Only equal salts share cache and drafts.")
+
+    def option_names(self) -> dict[str, str]:
+        """This protocol's own names for options, for errors."""
+        return {}
+
+
+Given = TypeVar("Given", bound=Body)
+
+
+async def read_generation(
+    http: HttpRequest, shape: type[Given]
+) -> tuple[Given, GeneratingModel, Caller]:
+    arrival, context = time.monotonic(), context_of(http)
+    body = await read_body(http, shape)
+    id, limits = shape.id_prefix + secrets.token_hex(16), context.settings.limits
+    caller = Caller(id, limits, http.state.tenant, arrival, body.option_names())
+    return body, await context.generating_model(body.model), caller
+
+
+def given_as(shape: type[Shape], body: Strict, **translated: Any) -> Shape:
+    """The fields of `shape` that the client gave. They have been validated as part of `body`."""
+    given = {
+        name: getattr(body, name) for name in body.model_fields_set & shape.model_fields.keys()
+    }
+    return _blank(shape).model_copy(update=given | translated)
+
+
+@cache
+def _blank(shape: type[Strict]) -> Any:
+    return shape.model_construct()
+
+
+async def chat(
+    http: HttpRequest,
+    model: GeneratingModel,
+    conversation: Conversation,
+    options: Options,
+    caller: Caller,
+) -> Generation:
+    work = model.chat(conversation, options, caller)
+    if model.vision:  # fetching images may take long
+        return await unless_disconnected(http, work)
+    return await work
+
+
+class Reply(Response, ABC):
+    """Runs a generation as it is sent, and stops it if the client leaves."""
+
+    def __init__(self, generation: Generation, streams: bool) -> None:
+        super().__init__()
+        self._generation, self._streams = generation, streams
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http = HttpRequest(scope, receive)
+        http.state.dispatched = True
+        work = self._stream if self._streams else self._gather
+        with suppress(ClientDisconnect):
+            await unless_disconnected(http, work(http, send))
+
+    @abstractmethod
+    async def _gather(self, http: HttpRequest, send: Send) -> None: ...
+
+    @abstractmethod
+    async def _stream(self, http: HttpRequest, send: Send) -> None: ...
+
+    def _identifiers(self) -> dict[str, str]:
+        return {"x-worker-id": self._generation.worker_id, "x-request-id": self._generation.id}

@@ -1,0 +1,101 @@
+"""Tools in a chat completion: custom ones on the way in, and calls on the way out."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ....configs.api import Many
+from ...frontend.conversation import Echoed, Message, Name, PastCall, Tool, ToolChoice
+from ...frontend.custom_tools import InputGrammar, InputReader, custom_tool, past_custom_call
+from ...frontend.events import CallArguments, CallStart
+
+
+class CustomFormat(Echoed):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class Custom(Echoed):
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class CustomTool(Echoed):
+    type: Literal["custom"]
+    custom: Custom
+
+
+class CustomInput(Echoed):
+    name: str
+    input: str
+
+
+class PastCustomCall(Echoed):
+    id: str | None = None
+    custom: CustomInput
+
+
+def _as_tool(tool: Tool | CustomTool) -> Tool:
+    if isinstance(tool, Tool):
+        return tool
+    custom = tool.custom
+    return custom_tool(custom.name, custom.description, custom.format and custom.format.grammar)
+
+
+def _as_call(call: PastCall | PastCustomCall) -> PastCall:
+    if isinstance(call, PastCall):
+        return call
+    return past_custom_call(call.id, call.custom.name, call.custom.input)
+
+
+def _naming_functions(choice: Any) -> Any:
+    """A choice names a custom tool as it does a function, but for the word."""
+    match choice:
+        case {"type": "custom", "custom": named}:
+            return {"type": "function", "function": named}
+        case {"allowed_tools": {"tools": list(tools)} as allowed}:
+            return choice | {"allowed_tools": allowed | {"tools": [*map(_naming_functions, tools)]}}
+    return choice
+
+
+ChatTool = Annotated[Tool | CustomTool, Field(discriminator="type"), AfterValidator(_as_tool)]
+ChatToolChoice = Annotated[ToolChoice, BeforeValidator(_naming_functions)]
+
+
+class ChatMessage(Message):
+    tool_calls: Many[Annotated[PastCall | PastCustomCall, AfterValidator(_as_call)]] | None = None  # type: ignore[assignment]
+
+
+class CallWriter:
+    """Writes one choice's calls. A chunk has at most one entry for each."""
+
+    def __init__(self, custom_names: set[str]) -> None:
+        self._custom_names = custom_names
+        self._reader: InputReader | None = None  # of the open call, if it is a custom tool's
+        self._index = 0
+
+    def add(self, message: dict[str, Any], event: CallStart | CallArguments) -> None:
+        if isinstance(event, CallArguments):
+            self._extend(message, self._reader.feed(event.text) if self._reader else event.text)
+            return
+        self.end(message)
+        self._index = event.index
+        self._reader = InputReader() if event.name in self._custom_names else None
+        kind, field = self._names()
+        call = {"index": event.index, "id": event.id, "type": kind}
+        message.setdefault("tool_calls", []).append(call | {kind: {"name": event.name, field: ""}})
+
+    def end(self, message: dict[str, Any]) -> None:
+        """The open call is whole."""
+        if self._reader:
+            self._extend(message, self._reader.rest())
+
+    def _extend(self, message: dict[str, Any], text: str) -> None:
+        if text:
+            kind, field = self._names()
+            calls = message.setdefault("tool_calls", [{"index": self._index, kind: {field: ""}}])
+            calls[-1][kind][field] += text
+
+    def _names(self) -> tuple[str, str]:
+        return ("custom", "input") if self._reader else ("function", "arguments")

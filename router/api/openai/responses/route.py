@@ -1,0 +1,72 @@
+"""POST /v1/responses"""
+
+from itertools import count
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from .....workers.protocol.errors import TooLong
+from ...agents.bodies import renamed
+from ...agents.history import History
+from ...context import context_of
+from ...generating import chat, read_generation
+from ...openapi import documented
+from ...transport import EVENT_HEADERS
+from .body import NAMES, ResponseBody
+from .reply import ResponseReply, failed, new_response, numbered
+from .tools import Toolbox
+
+router = APIRouter()
+
+
+class InputTokensDetails(BaseModel):
+    cached_tokens: int
+    cache_write_tokens: Literal[0]
+
+
+class OutputTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int = Field(description="Cached ones included.")
+    input_tokens_details: InputTokensDetails
+    output_tokens: int
+    output_tokens_details: OutputTokensDetails
+    total_tokens: int
+
+
+class ResponseObject(BaseModel):
+    """It also repeats the request's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]] = Field(description="Items, which `input` takes back.")
+    usage: ResponseUsage
+
+
+@router.post("/v1/responses", **documented(ResponseBody, ResponseObject, streams=True))
+async def create_response(http: HttpRequest) -> Response:
+    body, model, caller = await read_generation(http, ResponseBody)
+    history, toolbox = History(sees_images=model.vision is not None), Toolbox()
+    conversation = body.as_conversation(history, toolbox)
+    response = new_response(caller.id, model.name, body.echo())
+    try:
+        with renamed(history.image_names(conversation) | NAMES):
+            generation = await chat(http, model, conversation, body.as_options(), caller)
+    except TooLong as error:
+        if not (body.stream and http.headers.get("originator", "").startswith("codex")):
+            raise
+        # Older releases of Codex compact only when they read this in a stream.
+        context_of(http).operations.refused(error.status)
+        events = {"type": "response.created", "response": response}, failed(response, error)
+        return Response(numbered(events, count()), headers=EVENT_HEADERS)
+    return ResponseReply(generation, bool(body.stream), response, toolbox)

@@ -1,0 +1,136 @@
+"""The tools of a request, and the flat list of functions that the model is shown."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from .....configs.api import Many
+from ....frontend.conversation import (
+    Allowance,
+    AllowedTools,
+    Echoed,
+    Function,
+    FunctionName,
+    ListedTool,
+    Name,
+    NamedTool,
+    Tool,
+    ToolChoice,
+)
+from ....frontend.custom_tools import InputGrammar, custom_tool
+from ...agents.bodies import BY_TYPE, Other
+
+
+class FunctionTool(Echoed):
+    type: Literal["function"]
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class GrammarFormat(InputGrammar):
+    type: Literal["grammar"]
+
+
+class FreeformTool(Echoed):
+    type: Literal["custom"]
+    name: Name
+    description: str | None = None
+    format: Annotated[GrammarFormat | Other, BY_TYPE] | None = None
+
+
+class NamespaceTool(Echoed):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: Many[Annotated[FunctionTool | FreeformTool | Other, BY_TYPE]]
+
+
+AnyTool = Annotated[FunctionTool | FreeformTool | NamespaceTool | Other, BY_TYPE]
+
+
+class ChosenTool(Echoed):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class ChosenTools(Echoed):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[Annotated[ChosenTool | Other, BY_TYPE]] = Field(min_length=1)
+
+
+AnyChoice = (
+    Literal["auto", "none", "required"]
+    | Annotated[ChosenTool | ChosenTools, Field(discriminator="type")]
+)
+
+
+class Address(NamedTuple):
+    """What the client calls a tool."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+
+class Toolbox:
+    """Hosted tools, such as `web_search`, are left out."""
+
+    def __init__(self) -> None:
+        self.tools: list[Tool] = []
+        self._addresses: dict[str, Address] = {}
+
+    def add(self, tools: list[AnyTool]) -> None:
+        for tool in tools:
+            if isinstance(tool, NamespaceTool):
+                members = [each for each in tool.tools if not isinstance(each, Other)]
+                for at, member in enumerate(members):  # its description is shown once
+                    self._add(member, tool.name, "" if at else tool.description)
+            elif not isinstance(tool, Other):
+                self._add(tool)
+
+    def address(self, name: str) -> Address:
+        return self._addresses.get(name) or Address(name)
+
+    def choice(self, choice: AnyChoice) -> ToolChoice:
+        if isinstance(choice, str):
+            return choice
+        if isinstance(choice, ChosenTool):
+            return NamedTool(type="function", function=self._chosen(choice))
+        listed = [
+            ListedTool(type="function", function=self._chosen(each))
+            for each in choice.tools
+            if isinstance(each, ChosenTool)
+        ]
+        if not listed:
+            return "none"
+        allowance = Allowance(mode=choice.mode, tools=listed)
+        return AllowedTools(type="allowed_tools", allowed_tools=allowance)
+
+    def _chosen(self, tool: ChosenTool) -> FunctionName:
+        """A choice need not give the namespace of a name that only one tool has."""
+        name = flat_name(tool.name, tool.namespace)
+        alike = [flat for flat, address in self._addresses.items() if address.name == name]
+        return FunctionName(name=alike[0] if len(alike) == 1 else name)
+
+    def _add(
+        self, tool: FunctionTool | FreeformTool, namespace: str | None = None, preface: str = ""
+    ) -> None:
+        name = flat_name(tool.name, namespace)
+        description = f"{preface}\n\n{tool.description or ''}" if preface else tool.description
+        self._addresses[name] = Address(tool.name, namespace, isinstance(tool, FreeformTool))
+        if isinstance(tool, FreeformTool):
+            grammar = tool.format if isinstance(tool.format, GrammarFormat) else None
+            self.tools.append(custom_tool(name, description, grammar))
+        else:
+            function = Function.model_construct(
+                name=name, description=description, parameters=tool.parameters, strict=tool.strict
+            )
+            self.tools.append(Tool(type="function", function=function))
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
