@@ -21,6 +21,7 @@ from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .latent import LatentKernels
 from .quantised import Weight
+from .recurrent import RecurrentKernels
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 SCALE_BYTES = 8  # for each KV head of a token, in an int8 cache
@@ -113,7 +114,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ElementwiseKernels, ExpertKernels, LatentKernels, ABC):
+class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels, ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations

@@ -26,13 +26,16 @@ from typing import Literal
 from torch import Tensor
 
 LENGTH_EPS = 1e-6  # under the root of a query's or a key's length
+MAX_KEY_SIZE = 512
+
+Rule = Literal["delta", "mamba2"]
 
 
 @dataclass(frozen=True)
 class Recurrence:
     """The shape of a recurrent layer. Neighbouring heads form a group."""
 
-    rule: Literal["delta", "mamba2"]
+    rule: Rule
     groups: int
     heads: int
     key_size: int
@@ -73,8 +76,8 @@ class Recurrence:
 class Walk:
     """What the spans of a step do with slots and the log. It is the same in every layer.
 
-    A span loads its source, replays its rows and feeds its tokens. It may have rows and no tokens.
-    A padding span has neither, and a padding token follows the last span and has -1 everywhere.
+    A span loads its source, replays its rows and feeds its tokens. A padding span has neither,
+    and a padding token follows the last span and has -1 everywhere.
 
     Spans run in any order. Several may read one slot or row. A span may save to its own source,
     but not to a slot that another span reads or saves to. No row is both replayed and logged to.
@@ -84,9 +87,8 @@ class Walk:
     sources: Tensor  # [spans] the slot to start from, or -1 at the start of a sequence
     saves: Tensor  # [tokens] the slot that gets the state after this token, or -1
     logs: Tensor  # [tokens] the row of the log that gets this token, or -1
-    replay_starts: Tensor  # [spans + 1] cuts the next two, which may be longer than it needs
+    replay_starts: Tensor  # [spans + 1] cuts `replays`, which may be longer than it needs
     replays: Tensor  # rows of the log, oldest first
-    replay_saves: Tensor  # the slot that gets the state after that row, or -1
 
 
 @dataclass(frozen=True)

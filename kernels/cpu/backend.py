@@ -19,13 +19,14 @@ from .latent import CpuLatent
 from .launcher import Launcher
 from .memory import Arena
 from .quantised import Packer
+from .recurrent import CpuRecurrent
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
 _CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
 _DRAW_FIELDS = [field.name for field in fields(Draws)]
 
 
-class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, Kernels):
+class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")

@@ -29,13 +29,14 @@ from .gpu import Gpu
 from .latent import CudaLatent
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
+from .recurrent import CudaRecurrent
 
 _WARP = 32
 _PACK_BYTES = 16
 _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 
-class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, Kernels):
+class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kernels):
     name = "cuda"
     cache_order = "kv,head,token"
 

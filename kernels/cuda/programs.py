@@ -9,6 +9,7 @@ import torch
 from ..draws import MAX_SCORE, Mode, Reason, Strategy
 from ..experts import MAX_EXPERTS
 from ..interface import Activation
+from ..recurrent import LENGTH_EPS, Recurrence
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 ELEMENT_TYPES = {
@@ -38,6 +39,30 @@ def sampling_program() -> str:
 def experts_program(dtype: torch.dtype) -> str:
     prelude = [ELEMENT_TYPES[dtype], _constants([("MAX_EXPERTS", MAX_EXPERTS)])]
     return _joined(prelude, "block.cuh", "experts.cu")
+
+
+def recurrent_program(dtype: torch.dtype, shape: Recurrence) -> str:
+    team, teams = recurrent_teams(shape)
+    sizes = ("groups", "heads", "key_size", "value_size", "taps", "channels", "prepared_values")
+    values = (
+        {name.upper(): getattr(shape, name) for name in sizes}
+        | dict(zip(("QUERIES_AT", "KEYS_AT", "VALUES_AT"), shape.offsets, strict=True))
+        | {"DELTA": int(shape.rule == "delta"), "TEAM": team, "TEAMS": teams}
+        | {"LANES": 1 if any(size % 4 for size in (shape.key_size, *shape.offsets)) else 4}
+    )
+    eps = f"constexpr float LENGTH_EPS = {LENGTH_EPS}f;"
+    prelude = [ELEMENT_TYPES[dtype], _constants(values.items()), eps]
+    return _joined(prelude, "block.cuh", "packs.cuh", "recurrent.cu")
+
+
+def gated_norm_program(dtype: torch.dtype) -> str:
+    return _joined([ELEMENT_TYPES[dtype]], "block.cuh", "gated_norm.cu")
+
+
+def recurrent_teams(shape: Recurrence) -> tuple[int, int]:
+    """The threads that share a column of a matrix, and the columns in a block."""
+    team = min(32, 1 << ((shape.key_size - 1) // 16).bit_length())  # 16 rows in each thread
+    return team, min(32, 128 // team)
 
 
 def _constants(values: Iterable[tuple[str, int]]) -> str:

@@ -30,12 +30,11 @@ class ReferenceRecurrent(RecurrentKernels):
     ) -> None:
         tokens, replays = pairwise(walk.starts.tolist()), pairwise(walk.replay_starts.tolist())
         for span, (fed, replayed) in enumerate(zip(tokens, replays, strict=True)):
-            if fed[0] == fed[1] and replayed[0] == replayed[1]:
+            if fed[0] == fed[1]:
                 continue
             state = _State(shape, weights, memory.slots, int(walk.sources[span]))
             for at in range(*replayed):
                 state.advance(memory.log[int(walk.replays[at])])
-                state.save(int(walk.replay_saves[at]))
             for token in range(*fed):
                 row = state.prepare(signals, token)
                 if walk.logs[token] >= 0:

@@ -14,7 +14,7 @@ from .staging import Staging
 def walk_counts(capacity: Capacity) -> dict[str, int]:
     tokens, spans, rows = capacity.step_tokens, capacity.sequences, max(1, capacity.log_rows)
     counts = {"sources": spans, "replay_starts": spans + 1, "saves": tokens, "logs": tokens}
-    return counts | {"replays": rows, "replay_saves": rows}
+    return counts | {"replays": rows}
 
 
 def fill_walk(staging: Staging, spans: Sequence[Span], starts: np.ndarray, tokens: int) -> None:
@@ -39,7 +39,6 @@ def fill_walk(staging: Staging, spans: Sequence[Span], starts: np.ndarray, token
     staging.write("logs", logs)
     staging.write("replay_starts", replay_starts.cumsum())
     staging.write("replays", replays)
-    staging.write("replay_saves", [-1] * len(replays))
 
 
 def walk_of(tensors: Mapping[str, Tensor], tokens: int, spans: int) -> Walk:
@@ -50,7 +49,6 @@ def walk_of(tensors: Mapping[str, Tensor], tokens: int, spans: int) -> Walk:
         logs=tensors["logs"][:tokens],
         replay_starts=tensors["replay_starts"][: spans + 1],
         replays=tensors["replays"],
-        replay_saves=tensors["replay_saves"],
     )
 
 

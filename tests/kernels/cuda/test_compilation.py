@@ -6,8 +6,14 @@ import pytest
 import torch
 import triton
 
-from prefixserve.kernels.cuda.programs import layer_program, sampling_program
+from prefixserve.kernels.cuda.programs import (
+    gated_norm_program,
+    layer_program,
+    recurrent_program,
+    sampling_program,
+)
 from prefixserve.kernels.interface import Heads, LoraBank, Pages
+from prefixserve.kernels.recurrent import Recurrence
 from support.emulator import emulated_kernels
 from support.gpu_compilers import ARCHITECTURES, assembler_report, triton_target
 
@@ -18,6 +24,9 @@ PROGRAMS = {
     "float16": layer_program(torch.float16, 8),
     "float32": layer_program(torch.float32, 4),
     "unaligned": layer_program(torch.bfloat16, 1),
+    "delta": recurrent_program(torch.bfloat16, Recurrence("delta", 16, 48, 128, 128, 4)),
+    "mamba2": recurrent_program(torch.float16, Recurrence("mamba2", 8, 256, 256, 64, 4)),
+    "gated_norm": gated_norm_program(torch.bfloat16),
 }
 # sm_86 and sm_89 run the code of sm_80 with less shared memory.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}

@@ -1,0 +1,48 @@
+"""Recurrent layers on the CPU."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..recurrent import (
+    LENGTH_EPS,
+    Coefficients,
+    Memory,
+    Recurrence,
+    RecurrentKernels,
+    Signals,
+    Walk,
+)
+from .arguments import ints, rows
+
+
+class CpuRecurrent(RecurrentKernels):
+    _launch: Callable[..., None]
+
+    def recur(
+        self,
+        signals: Signals,
+        shape: Recurrence,
+        weights: Coefficients,
+        memory: Memory,
+        walk: Walk,
+        prepared: Tensor,
+        out: Tensor,
+    ) -> None:
+        shared = (
+            *(shape.rule == "delta", shape.groups, shape.heads, shape.key_size, shape.value_size),
+            *(shape.taps, shape.channels, *shape.offsets, shape.prepared_values),
+            *(*rows(memory.slots), *rows(memory.log), *rows(prepared)),
+            *map(ints, vars(walk).values()),
+            len(walk.sources),
+        )
+        inputs = (*rows(signals.channels), *rows(signals.steps), *rows(signals.strengths))
+        filters = (*rows(weights.filters), weights.filter_bias)
+        self._launch("convolve", *shared, *inputs, *filters, weights.step_bias, weights.rates)
+        self._launch("scan", *shared, weights.skips, LENGTH_EPS, *rows(out))
+
+    def gated_norm(
+        self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
+    ) -> None:
+        options = (size, weight, float(eps), gate_first)
+        self._launch("gated_norm", *rows(x), *rows(gates), *x.shape, *options)

@@ -1,0 +1,59 @@
+"""Recurrent layers on CUDA. Their program is compiled for a layer's shape."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from ..recurrent import Coefficients, Memory, Recurrence, RecurrentKernels, Signals, Walk
+from .gpu import Gpu
+from .programs import gated_norm_program, recurrent_program, recurrent_teams
+from .raw import RawKernel, load_program
+
+_WARP = 32
+_THREADS = 128
+_NORM_THREADS = 1024
+
+
+class CudaRecurrent(RecurrentKernels):
+    gpu: Gpu
+    dtype: torch.dtype
+
+    def recur(
+        self,
+        signals: Signals,
+        shape: Recurrence,
+        weights: Coefficients,
+        memory: Memory,
+        walk: Walk,
+        prepared: Tensor,
+        out: Tensor,
+    ) -> None:
+        kernels, spans = self._recurrent(shape), len(walk.sources)
+        stores = (memory.slots, memory.log, walk)
+        kernels["convolve"](
+            (-(-(shape.channels + 2 * shape.heads) // _THREADS), spans),
+            _THREADS,
+            *(signals.channels, signals.steps, signals.strengths),
+            *(weights.filters, weights.filter_bias, weights.step_bias, weights.rates),
+            *(*stores, prepared),
+        )
+        team, teams = recurrent_teams(shape)
+        blocks = shape.heads * -(-shape.value_size // teams)
+        kernels["scan"]((blocks, spans), team * teams, prepared, weights.skips, *stores, out)
+
+    def gated_norm(
+        self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
+    ) -> None:
+        grid, threads = (len(x), x.shape[1] // size), min(_NORM_THREADS, size + -size % _WARP)
+        self._gated_norm(grid, threads, x, gates, weight, size, eps, gate_first)
+
+    @cached_property
+    def _recurrent(self) -> Callable[[Recurrence], dict[str, RawKernel]]:
+        gpu, dtype = self.gpu, self.dtype
+        return cache(lambda shape: load_program(gpu, recurrent_program(dtype, shape), dtype))
+
+    @cached_property
+    def _gated_norm(self) -> RawKernel:
+        return load_program(self.gpu, gated_norm_program(self.dtype), self.dtype)["gated_norm"]

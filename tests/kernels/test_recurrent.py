@@ -1,0 +1,141 @@
+"""Recurrent kernels against the reference, and their bits however a sequence is cut."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from prefixserve.kernels.recurrent import Coefficients, Memory, Recurrence, Signals, Walk
+from support.backends import ON_GPU, assert_close
+
+# A whole panel and a part of one on the CPU; teams with and without packs on CUDA.
+DELTA, MAMBA2 = Recurrence("delta", 1, 2, 20, 67, 4), Recurrence("mamba2", 2, 4, 7, 9, 3)
+both_rules = pytest.mark.parametrize("shape", [DELTA, MAMBA2], ids=["delta", "mamba2"])
+
+
+class Span(NamedTuple):
+    """`saves` and `logs` are by token."""
+
+    tokens: range
+    source: int = -1
+    saves: dict = {}  # noqa: RUF012
+    logs: dict = {}  # noqa: RUF012
+    replays: tuple = ()
+
+
+class Layer:
+    """Random weights and tokens, the same on each back end, and a memory full of NaN."""
+
+    def __init__(self, kernels, shape, dtype=None, tokens=40):
+        def random(*size):
+            return torch.randn(size, generator=generator).to(kernels.device)
+
+        self.kernels, self.shape = kernels, shape
+        generator, channels, heads = torch.Generator().manual_seed(0), shape.channels, shape.heads
+        skips = random(heads) if shape.rule == "mamba2" else None
+        filters, rates = random(shape.taps, channels), -(random(heads) - 2).exp()
+        self.weights = Coefficients(filters, random(channels), random(heads), rates, skips)
+        self.tokens = random(tokens, 1 + channels + 2 * heads).to(dtype or kernels.dtype)
+        self.tokens[5, -2 * heads :] = 100  # softplus must not overflow
+        self.tokens[7, -2 * heads :] = -100
+        slots, log = (random(6, 2, n) * torch.nan for n in (shape.state_values, shape.log_values))
+        self.memory = Memory(slots[:, 0], log[:, 1])
+
+    def step(self, *spans, padding=0):
+        """Each span's outputs. With `padding`, so many empty spans and unused tokens follow."""
+
+        def ints(values, *tail):
+            return torch.tensor([*values, *tail], dtype=torch.int32, device=self.kernels.device)
+
+        shape, unused = self.shape, [-1] * padding
+        spans = (*spans, *[Span(range(0))] * padding)
+        walk = Walk(
+            ints(accumulate((len(span.tokens) for span in spans), initial=0)),
+            ints(span.source for span in spans),
+            ints((span.saves.get(at, -1) for span in spans for at in span.tokens), *unused),
+            ints((span.logs.get(at, -1) for span in spans for at in span.tokens), *unused),
+            ints(accumulate((len(span.replays) for span in spans), initial=0)),
+            ints((row for span in spans for row in span.replays), -1),
+        )
+        fed = self.tokens[[at for span in spans for at in span.tokens] + unused]
+        fed = fed.to(self.kernels.dtype)
+        channels, steps, strengths = fed[:, 1:].split([shape.channels, *[shape.heads] * 2], 1)
+        signals = Signals(channels, steps, strengths if shape.rule == "delta" else None)
+        prepared = fed.new_empty(len(fed), shape.prepared_values, dtype=torch.float32)
+        out = fed.new_empty(len(fed), shape.heads * shape.value_size)
+        self.kernels.recur(signals, shape, self.weights, self.memory, walk, prepared, out)
+        return out.split([*(len(span.tokens) for span in spans), padding])[: len(spans) - padding]
+
+    def state(self, slot):
+        shape = self.shape
+        return self.memory.slots[slot, : shape.matrix_values + (shape.taps - 1) * shape.channels]
+
+
+@both_rules
+def test_outputs_match_the_reference(kernels, reference, shape):
+    outputs = []
+    for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
+        first = layer.step(Span(range(35), saves={34: 2}), Span(range(9, 10), saves={9: 0}))
+        second = layer.step(Span(range(35, 38), 2), Span(range(3), 0), padding=2)
+        outputs.append(torch.cat([*first, *second]))
+    assert_close(*outputs)
+
+
+@both_rules
+def test_no_bit_depends_on_cuts_forks_snapshots_or_drafts(sampler, shape):
+    layer = Layer(sampler, shape)
+    [whole] = layer.step(Span(range(14), saves={9: 5, 13: 4}))
+
+    def assert_continues(*spans, padding=0):
+        for span, out in zip(spans, layer.step(*spans, padding=padding), strict=True):
+            right = [at for at in span.tokens if at < len(whole)]
+            assert torch.equal(out[: len(right)], whole[right])
+
+    assert_continues(Span(range(1), saves={0: 0}), padding=1)
+    # In place, and then a snapshot that needs tokens from the state just overwritten.
+    assert_continues(Span(range(1, 3), 0, saves={1: 0, 2: 1}))
+    assert_continues(Span(range(2, 6), 0), Span(range(3, 5), 1), Span(range(3, 7), 1, {6: 2}))
+    # Token 7 is sure. The drafts 8 and 9 are right, and 30 and 31 are not.
+    assert_continues(Span([7, 8, 9, 30, 31], 2, {7: 2}, {8: 3, 9: 0, 30: 1, 31: 2}))
+    assert_continues(
+        Span(range(10, 14), 2, {13: 0}, replays=(3, 0)),
+        Span(range(9, 12), 2, {9: 1}, replays=(3,)),
+    )
+    for slot, expected in [(0, 4), (1, 5)]:
+        assert torch.equal(layer.state(slot), layer.state(expected))
+
+
+def test_only_the_slots_and_rows_named_are_written(kernels):
+    layer = Layer(kernels, MAMBA2)
+    layer.step(Span(range(3), saves={1: 4}, logs={2: 1}), padding=3)
+    for stored, written in [(layer.memory.slots, [4]), (layer.memory.log, [1])]:
+        assert stored.isfinite().any(1).nonzero().flatten().tolist() == written
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [Recurrence("delta", 2, 6, 128, 128, 4), Recurrence("mamba2", 1, 10, 256, 64, 4)],
+    ids=["qwen3_5", "nemotron_h"],
+)
+def test_heads_of_real_sizes_match_the_reference(kernels, reference, shape):
+    if kernels.name == "cuda" and not ON_GPU:
+        shape = replace(shape, groups=1, heads=1, value_size=20)  # emulation is slow
+    outputs = []
+    for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
+        first = layer.step(Span(range(18), saves={17: 0}), Span(range(1), saves={0: 1}))
+        outputs.append(torch.cat([*first, *layer.step(Span([18], 0), Span([1], 1))]))
+    assert_close(*outputs)
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize(("runs", "size"), [(3, 21), (1, 1100)])
+def test_gated_norm_matches_the_reference(kernels, reference, runs, size, gate_first):
+    both = (3 * torch.randn(2, 2 * runs * size)).to(kernels.dtype)
+    weight, outputs = torch.randn(runs * size), []
+    for each in (kernels, reference):
+        x, gates = both.to(each.device, each.dtype, copy=True).chunk(2, 1)
+        each.gated_norm(x, gates, weight.to(each.device), size, 0.1, gate_first)
+        outputs.append(x)
+    assert_close(*outputs)
