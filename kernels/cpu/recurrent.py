@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..recurrent import (
@@ -14,10 +15,14 @@ from ..recurrent import (
     Walk,
 )
 from .arguments import ints, rows
+from .memory import Arena
 
 
 class CpuRecurrent(RecurrentKernels):
     _launch: Callable[..., None]
+
+    def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:
+        return Arena().zeros((rows, layers, values), torch.float32)
 
     def recur(
         self,

@@ -12,13 +12,16 @@ from . import (
     glm4_moe,
     gpt_oss,
     granite,
+    granitemoehybrid,
     llama,
     minimax_m2,
     ministral3,
     mistral,
     mixtral,
+    nemotron_h,
     phi3,
     qwen3,
+    qwen3_5,
     qwen3_moe,
 )
 from .config import ModelConfig, require
@@ -44,6 +47,10 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "glm4": glm4.describe,
     "deepseek_v3": deepseek_v3.describe,
     "glm4_moe_lite": deepseek_v3.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe,
+    "granitemoehybrid": granitemoehybrid.describe,
+    "nemotron_h": nemotron_h.describe,
 }
 WRAPPERS = (  # hold a decoder's config under `text_config`
     "gemma3",
@@ -52,6 +59,8 @@ WRAPPERS = (  # hold a decoder's config under `text_config`
     "kimi_k25",
     "mistral3",
     "qwen3_vl",
+    "qwen3_5",
+    "qwen3_5_moe",
     "qwen3_vl_moe",
 )
 _HEADS = ("CausalLM", "ConditionalGeneration")

@@ -48,7 +48,8 @@ class SafetensorsFiles:
         """For `auto`, the type in which the checkpoint stores its word embeddings."""
         if setting != "auto":
             return getattr(torch, setting)
-        names = [n for n in self.files if "embed_tokens" in n or "word_embeddings" in n]
+        tables = ("embed_tokens", "word_embeddings", "backbone.embeddings")
+        names = [name for name in self.files if any(table in name for table in tables)]
         name = (names or list(self.files))[0]
         with safe_open(self.files[name], "pt") as tensors:
             stored = tensors.get_slice(name).get_dtype()
@@ -92,8 +93,8 @@ class SafetensorsSource(WeightSource):
     def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
         return self._tensor(f"{name}.weight", outputs, inputs)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._tensor(name, size).to(self._kernels.device, torch.float32, copy=True)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self._tensor(name, *shape).to(self._kernels.device, torch.float32, copy=True)
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
         weight = self._tensor(f"{name}.weight", len(self._stored_table(name)), columns)[:rows]
@@ -125,4 +126,5 @@ class SafetensorsSource(WeightSource):
     def _prefix_of(self, table: str, usual: str) -> str:
         ending = f"{table}.weight"
         found = [name.removesuffix(ending) for name in self._files.files if name.endswith(ending)]
-        return min(found, key=len, default=usual)
+        own = [prefix for prefix in found if prefix != "mtp."]  # a head that drafts, never run
+        return min(own, key=len, default=usual)

@@ -51,7 +51,7 @@ class WeightSource(ABC):
         """A linear layer's weight as floats on the host, for a layer that rearranges it."""
 
     @abstractmethod
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, *shape: int) -> Tensor:
         """In float32, on the device."""
 
     @abstractmethod

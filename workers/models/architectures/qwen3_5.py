@@ -1,0 +1,54 @@
+"""Qwen3.5 and 3.6, dense or with experts: gated delta nets, and gated attention in some layers."""
+
+from dataclasses import replace
+
+from ..layers.base import Sublayer
+from ..layers.layer import Branch, Layer
+from ..layers.linear import Linear
+from ..layers.norm import RmsNorm
+from ..layers.recurrent import DeltaNet
+from ..spec import ModelSpec
+from . import hybrids, mixtures, parts
+from .config import FULL, ModelConfig
+
+_OFFSET = 1.0  # norms are stored less one, except the delta net's
+_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    config.refuse("mlp_only_layers")
+    config.require("attn_output_gate", config.get("attn_output_gate", True), (True,))
+    config.require("output_gate_type", config.get("output_gate_type", "silu"), hybrids.SILU)
+    layers = (_layer(config, *each) for each in enumerate(hybrids.layer_types(config)))
+    return replace(parts.model(config, layers), final_norm=parts.norm(config, "norm", _OFFSET))
+
+
+def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
+    def norm(name: str) -> RmsNorm:
+        return parts.norm(config, f"layers.{index}.{name}_layernorm", _OFFSET)
+
+    feed_forward = _experts if config.text.model_type == "qwen3_5_moe_text" else parts.gated_mlp
+    return Layer(
+        Branch(norm("input"), _mixer(config, index, layer_type)),
+        Branch(norm("post_attention"), feed_forward(config, index)),
+    )
+
+
+def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
+    if layer_type == FULL:
+        return parts.gated_attention(config, index, FULL, _OFFSET)
+    shape = hybrids.recurrence(config, "delta", "hidden_act", *(f"linear_{s}" for s in _SIZES))
+    at = f"layers.{index}.linear_attn"
+    return DeltaNet(index, at, shape, config.text.hidden_size, config.text.rms_norm_eps)
+
+
+def _experts(config: ModelConfig, index: int) -> Sublayer:
+    config.require("norm_topk_prob", config.get("norm_topk_prob", True), (True,))
+    at, text = f"layers.{index}.mlp", config.text
+    router = mixtures.softmax_router(config, f"{at}.gate")
+    shared_size = text.shared_expert_intermediate_size
+    return replace(
+        mixtures.experts(router, f"{at}.experts", text.moe_intermediate_size, config.activation),
+        shared=parts.gated_mlp(config, index, "mlp.shared_expert", shared_size),
+        shared_gate=Linear(at, text.hidden_size, shared_expert_gate=1),
+    )
