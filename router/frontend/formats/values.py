@@ -103,7 +103,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 def _by_type(schema: Schema) -> Iterator[Schema]:
     named = schema.get("type")
     types = [each for each in (named if isinstance(named, list) else [named]) if each]
-    values = [schema.pop("const")] if "const" in schema else schema.get("enum")
+    values = [schema.pop("const")] if "const" in schema else schema.pop("enum", None)
     if not isinstance(values, list):
         implied = ["object" if "properties" in schema else None]
         known = [each for each in _TYPES.values() if each in types]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from .....workers.protocol.errors import InvalidRequest
 from ..answer import Answer
 from ..reader import Reader, Step
 from ..rules import Arguments, repeats
@@ -83,7 +84,13 @@ class GemmaCalls(Syntax):
                 return f'"[" {_items(schema, value(schema.get("items") or {}))} "]"'
             return arguments.json(schema)
 
-        return value(arguments.root)
+        try:
+            return value(arguments.root)
+        except RecursionError:
+            raise InvalidRequest(
+                "A schema in tools has too long a chain of references for this model's format.",
+                "tools",
+            ) from None
 
 
 def _key(key: str) -> str:

@@ -244,3 +244,24 @@ def test_a_budget_ends_reasoning_exactly_also_with_drafts_and_after_a_failover(s
         resume = (Progress(tuple(choice.token_ids[:done])),)
         (output,) = run(engine, replace(generation._requests[0], resume=resume))
         assert output.deltas[0].token_ids == choice.token_ids[done:]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4", "lfm2"])
+def test_arguments_outside_json_may_be_500_optional_properties(name):
+    properties = {f"p{at:03}": {"type": "string"} for at in range(500)}
+    accepts = allows(name, True, True, [{"name": "f", "parameters": {"properties": properties}}])
+    assert accepts(written(name, ("f", {"p003": "a", "p499": "b"})))
+    assert not accepts(written(name, ("f", {"p500": "a"})))
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "mistral", "kimi_k3"])
+def test_a_budget_counts_from_where_the_model_opens_its_block(speaker, name):
+    block, tokenizer = FORMATS[name].blocks[0], speaker[2]
+    (letter,), opening = tokenizer.encode("a"), tokenizer.encode(block.opener)
+    options = {"logit_bias": {str(letter): 100.0}, "max_tokens": 80, "thinking_token_budget": 4}
+    (request,) = generation_of(speaker, name, {}, **options)._requests
+    resumed = replace(request, resume=(Progress(tuple(opening)),))
+    (delta,) = run(make_engine(speaker[0]), resumed)[0].deltas
+    assert delta.text.startswith("aaaa" + block.closer) and delta.text.endswith("aaaa")
+    result = read(parser_for(name, None, Thinking.POSSIBLE), [block.opener, delta.text], "length")
+    assert (result.reasoning, set(result.content)) == ("aaaa", {"a"})
