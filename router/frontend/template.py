@@ -22,8 +22,8 @@ _QUESTION, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "con
 _SYSTEM = {"role": "system", "content": _PROBE}
 _FUNCTION = {"name": _PROBE, "description": "", "parameters": {"properties": {}}}
 _CALL = {"id": _ID, "type": "function", "function": {"name": _PROBE, "arguments": {"a": _PROBE}}}
-_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "name": "f", "content": "3", "tool_call_id": "123456789"}
+_CALLS: Turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT: Turn = {"role": "tool", "name": "f", "content": "3", "tool_call_id": "123456789"}
 
 
 class ChatTemplate:

@@ -116,7 +116,8 @@ class Arguments:
         """An object's members in order, each by `member`. A key of None is one not listed."""
         self.check(schema)
         required = dict.fromkeys(required_of(schema), True)
-        listed = properties_of(schema) | {n: {} for n in required if n not in properties_of(schema)}
+        listed = dict(properties_of(schema))
+        listed |= {name: {} for name in required if name not in listed}
         self._grammar.count({"properties": dict.fromkeys(listed, True)}, "tools")
         comma, rule = separator and dumped(separator), self._grammar.rule
         some, more = None, ""  # rules for the members from here on: before any, and after one

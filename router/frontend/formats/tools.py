@@ -56,7 +56,7 @@ def _dsml(block: str, space: str = "") -> Tagged:
         before=f"\n\n<{dsml}{block}>\n",
         head=f'<{dsml}invoke name="{{name}}">\n',
         parameter=f'<{dsml}parameter name="{{key}}" string="{{kind}}">'
-        f'{{value}}</{dsml}parameter>\n',
+        f"{{value}}</{dsml}parameter>\n",
         kinds=("true", "false"),
         tail=f"</{dsml}invoke>\n",
         after=f"</{dsml}{block}>",

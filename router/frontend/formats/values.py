@@ -66,7 +66,8 @@ def types_by_argument(root: Schema) -> dict[str | None, set[str | None]]:
         others = branch.get("additionalProperties") or {}
         for key, schema in [*properties_of(branch).items(), (None, others)]:
             types.setdefault(key, set()).update(each["type"] for each in branches(schema, root))
-    return {None: {None}} | types
+    types.setdefault(None, {None})
+    return types
 
 
 def properties_of(schema: Schema) -> dict[str, Any]:

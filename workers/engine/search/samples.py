@@ -38,7 +38,7 @@ class ParallelSampling(Search):
                 continue
             stop_checker = StopChecker(request.stops, self.decode, request.prompt)
             own_grammar = grammar and grammar.fork()
-            thinking = request.thinking and ThinkingLimit(request.thinking, self.decode)
+            thinking = ThinkingLimit(request.thinking, self.decode) if request.thinking else None
             sample = _Sample(index, self._draw_params(index), stop_checker, own_grammar, thinking)
             self._follow_reasoning(sample, request.prompt)
             self._add(sample, list(progress.token_ids))

@@ -63,11 +63,11 @@ class Tagged(Syntax):
             yield from reader.text_until(tag)
         if middle.endswith("\n"):
             yield from reader.take("\n")
-        kind = None
+        kind: set[str | None] | None = None
         if has_kind and attribute in key:
             key, _, named = key.rpartition(attribute)
             kind = {"string" if named == self._kind("string") else "object"}
-        return html.unescape(key) if '"' in self._pieces[0] else key.strip(), kind  # type: ignore
+        return html.unescape(key) if '"' in self._pieces[0] else key.strip(), kind
 
     def _read_value(
         self, reader: Reader, enforced: bool, types: set[str | None]
