@@ -107,3 +107,17 @@ INLINE Words look_up(Words table, Words bytes) {
   return Words(values);
 #endif
 }
+
+INLINE void store_low_bytes(void* to, Ints x) {
+#if defined(__AVX512F__)
+  __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(x));
+#elif defined(__AVX2__)
+  __m256i fours = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400));
+  __m128i bytes =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+#else
+  int8_t bytes[LANES];
+  UNROLL for (int lane = 0; lane < LANES; lane++) bytes[lane] = x[lane];
+#endif
+  memcpy(to, &bytes, LANES);
+}

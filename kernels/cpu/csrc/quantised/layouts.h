@@ -31,7 +31,6 @@ struct RoundedGroup {
 
   // Returns the sum of the inputs as rounded.
   INLINE float round(const float* x, int zero) {
-    typedef int8_t Few __attribute__((vector_size(LANES)));
     Ints sizes = Ints(splat(1e-30f));  // compared as integers, so that NaN wins
     auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
     UNROLL for (int at = 0; at < GROUP; at += LANES)
@@ -42,8 +41,7 @@ struct RoundedGroup {
     Floats inverse = splat(127 / peak), sums{};
     UNROLL for (int at = 0; at < GROUP; at += LANES) {
       Floats shifted = load(x + at) * inverse + 0x1.8p23f;  // its low bits are the nearest integer
-      Few bytes = __builtin_convertvector(Ints(shifted), Few);
-      memcpy((char*)steps + at, &bytes, LANES);
+      store_low_bytes((char*)steps + at, Ints(shifted));
       sums += shifted - 0x1.8p23f;
     }
     float sum = sum_of(sums);

@@ -23,6 +23,26 @@ struct Bases {
   }
 };
 
+INLINE void begin(const float* bias, Int rows, Across* sums) {
+  for (Int r = 0; r < rows; r++)
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = bias ? load(bias + v * LANES) : Floats{};
+}
+
+// sums += totals @ bases, where a total is the sum of a group's inputs
+inline void add_bases(Rows totals, Int rows, const Expanded& factors, Int groups, Across* sums) {
+  Rows into{(float*)sums, TILE_WIDTH};
+  multiply<TILE_VECTORS>(Product<Bases>{totals, {factors.bases}, 0, groups, 0, into, into}, rows);
+}
+
+INLINE void finish(const Across* sums, Int rows, Int first, Int end, Rows out) {
+  for (Int r = 0; r < rows; r++) {
+    if (end - first == TILE_WIDTH)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(out[r] + v * LANES, sums[r][v]);
+    else
+      std::copy((float*)sums[r] + first, (float*)sums[r] + end, out[r] + first);
+  }
+}
+
 template <class Number>
 void copy_column(const char* from, Int stride, char* to) {
   for (Int row = 0; row < TILE_WIDTH; row++) ((Number*)to)[row] = ((Number*)from)[row * stride];
@@ -113,7 +133,7 @@ struct RoutinesOf {
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
   static void multiply(const Part& part, const PanelProduct& p) {
-    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 10 << 10;
+    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 8192;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
     Int step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
@@ -122,34 +142,25 @@ struct RoutinesOf {
       rows = ceil_div(p.rows - top, bands--);
       Int tiles = ceil_div(rows, TILE_ROWS), fewest = rows / tiles, taller = rows % tiles;
       Across sums[BAND];
-      for (Int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-          sums[r][v] = p.bias ? load(p.bias + v * LANES) : Floats{};
-
-      for_chunks(part, [&](Int at, Int first, Int groups) {
+      for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
         Expanded factors;
         factors.read(part, p.panel + at, GROUP, groups);
+        const char* codes = p.panel + at + part.codes_at;
+        bool last = first + groups == all_groups;
         for (Int tile = 0, r = 0, count; tile < tiles; tile++, r += count) {
           count = fewest + (tile < taller);
-          multiply_rows({p.x.from(top + r, first * GROUP_WIDTH), p.panel + at + part.codes_at,
-                         factors, groups, part.table, ahead, step, sums + r},
+          Rows x = p.x.from(top + r), out = p.out.from(top + r);
+          if (first == 0) begin(p.bias, count, sums + r);
+          for (Int row = 0; last && row < count; row++) prefetch<sizeof(Across)>(out[row]);
+          multiply_rows({x.from(0, first * GROUP_WIDTH), codes, factors, groups, part.table, ahead,
+                         step, sums + r},
                         count);
           ahead += groups * (GROUP / 4) * step;
-          if (!Expanded::has_bases(part)) continue;
-          Rows totals = p.x.from(top + r, all_groups * GROUP_WIDTH + first);
-          Rows into{(float*)sums[r], TILE_WIDTH};
-          ::multiply<TILE_VECTORS>(Product<Bases>{totals, {factors.bases}, 0, groups, 0, into, into},
-                                   count);
+          if (Expanded::has_bases(part))
+            add_bases(x.from(0, all_groups * GROUP_WIDTH + first), count, factors, groups, sums + r);
+          if (last) finish(sums + r, count, p.first, p.end, out);
         }
       });
-
-      for (Int r = 0; r < rows; r++) {
-        float *from = (float*)sums[r], *to = p.out[top + r];
-        if (p.end - p.first == TILE_WIDTH)
-          UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(to + v * LANES, sums[r][v]);
-        else
-          std::copy(from + p.first, from + p.end, to + p.first);
-      }
     }
   }
 };
