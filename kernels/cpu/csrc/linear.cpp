@@ -14,7 +14,7 @@ struct Linear {
     Int width = matrix.parts ? matrix.prepared_width() : matrix.plain().depth();
     Int bands = ceil_div(tiles, std::max<Int>(8, BAND_LANES / TILE_ROWS / width));
     Int panels = matrix.panels();
-    pool.run(bands * panels, [&](Int task) {
+    pool.run(bands * panels, [=](Int task) {
       auto edge = [&](Int band) { return std::min(rows, tiles * band / bands * TILE_ROWS); };
       Int panel = task % panels, row = edge(task / panels), end = edge(task / panels + 1);
       matrix.multiply(left.from(row), end - row, panel, out.from(row, panel * TILE_WIDTH), matrix,

@@ -91,6 +91,7 @@ struct Plain {
     alignas(Floats) float spare[TILE_ROWS][TILE_WIDTH];
     for (Int row = 0, count; passes; passes--, row += count) {
       count = ceil_div(p.rows - row, passes);
+      prefetch_outputs(p.out.from(row), count);
       Rows target = whole ? p.out.from(row) : Rows{spare[0], TILE_WIDTH};
       ::multiply<TILE_VECTORS>(Product<Panel>{p.x.from(row), panel, 0, depth(), 0, bias, target},
                                count);

@@ -28,6 +28,12 @@ struct PanelProduct {
   Int first, end;
 };
 
+// A panel's outputs were last read by another core, or long ago.
+INLINE void prefetch_outputs(Rows out, Int rows) {
+  for (Int r = 0; r < rows; r++)
+    UNROLL for (Int at = 0; at < TILE_WIDTH; at += CACHE_LINE / 4) __builtin_prefetch(out[r] + at, 1);
+}
+
 struct Part;
 
 struct Routines {

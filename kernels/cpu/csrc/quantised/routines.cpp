@@ -133,7 +133,7 @@ struct RoutinesOf {
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
   static void multiply(const Part& part, const PanelProduct& p) {
-    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 8192;
+    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 8 << 10;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
     Int step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
@@ -151,7 +151,7 @@ struct RoutinesOf {
           count = fewest + (tile < taller);
           Rows x = p.x.from(top + r), out = p.out.from(top + r);
           if (first == 0) begin(p.bias, count, sums + r);
-          for (Int row = 0; last && row < count; row++) prefetch<sizeof(Across)>(out[row]);
+          if (last) prefetch_outputs(out, count);
           multiply_rows({x.from(0, first * GROUP_WIDTH), codes, factors, groups, part.table, ahead,
                          step, sums + r},
                         count);
