@@ -21,7 +21,7 @@ from llama_cpp import (
     best_options,
     model_files,
 )
-from measure import Figure, interleave, print_table, spec_bench, verdict
+from measure import Figure, interleave, print_table, save_json, spec_bench
 
 from support.cluster import Server
 
@@ -50,7 +50,6 @@ class Work:
     chats: list[Chat]
     streams: int
     max_tokens: int
-    target: float
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Reply:
     first_token_s: float
 
 
-def workloads(path, questions):
+def workloads(path, questions, batch_questions):
     def first_turns(count):
         return [Chat(None, question["turns"][:1]) for question in spec_bench(path, count)]
 
@@ -73,9 +72,9 @@ def workloads(path, questions):
         for i in range(16)
     ]
     return {
-        "single": Work("Spec-Bench, 1 stream", first_turns(questions), 1, 128, 1.25),
-        "batch": Work("Spec-Bench, 16 streams", first_turns(max(32, 2 * questions)), 16, 128, 1.25),
-        "chats": Work("16 chats of 3 turns", chats, 16, 48, 1.3),
+        "single": Work("Spec-Bench, 1 stream", first_turns(questions), 1, 128),
+        "batch": Work("Spec-Bench, 16 streams", first_turns(batch_questions), 16, 128),
+        "chats": Work("16 chats of 3 turns", chats, 16, 48),
     }
 
 
@@ -146,8 +145,7 @@ def peer_driver(args, work, options):
 def row(work, ours, theirs):
     rate, wait = map(Figure, zip(*ours, strict=True))
     peer_rate, peer_wait = map(Figure, zip(*theirs, strict=True))
-    ratio = rate / peer_rate
-    return [work.name, rate, peer_rate, ratio, verdict(ratio, work.target), wait, peer_wait]
+    return [work.name, rate, peer_rate, rate / peer_rate, wait, peer_wait]
 
 
 def main():
@@ -157,6 +155,8 @@ def main():
     add_arguments(parser)
     parser.add_argument("--url", help="of prefixserve; by default one is started")
     parser.add_argument("--questions", type=int, default=12, help="for one stream, evenly spaced")
+    parser.add_argument("--batch-questions", type=int, default=32, help="for 16 streams")
+    parser.add_argument("--json", help="where to save every round")
     parser.add_argument("--work", nargs="+", choices=["single", "batch", "chats"])
     parser.add_argument(
         "--peer-options", action="append", help="in place of a search; once, or for each work"
@@ -165,14 +165,16 @@ def main():
     if not (args.gguf or args.peer_options or args.peer.startswith("http://")):
         parser.error("--gguf is required to start llama-server")
 
-    named = workloads(args.spec_bench, args.questions)
+    named = workloads(args.spec_bench, args.questions, args.batch_questions)
     works = [named[name] for name in args.work or named]
     peers = list(map(partial(peer_driver, args), works, cycle(args.peer_options or [None])))
     arms = {"ours": partial(drive_ours, args, works), "peer": lambda: [peer() for peer in peers]}
     by_work = (zip(*side.samples, strict=True) for side in interleave(arms, args.rounds).values())
     rows = list(map(row, works, *by_work))
-    header = ["Output tokens/s", "prefixserve", "llama-server", "Ratio", "Target"]
-    print_table([*header, "p90 first token, s", "llama-server's"], rows)
+    header = ["Output tokens/s", "prefixserve", "llama-server", "Ratio"]
+    header += ["p90 first token, s", "llama-server's"]
+    save_json(args.json, [dict(zip(header, row, strict=True)) for row in rows])
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Tokens a second of a bare engine with drafts off. Every prompt is new, so nothing is cached."""
+"""Tokens a second of a bare engine with drafts off. No timed token is cached."""
 
 import random
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from measure import seconds
@@ -22,8 +23,8 @@ def plain_engine(model, threads, **settings):
     return engine
 
 
-def random_prompt(engine, length):
-    return _random.choices(range(engine.card.vocabulary), k=length)
+def random_prompt(engine, length, source=_random):
+    return source.choices(range(engine.card.vocabulary), k=length)
 
 
 def prefill_rate(engine, length):
@@ -31,18 +32,30 @@ def prefill_rate(engine, length):
     return length / seconds(lambda: run(engine, request))
 
 
-def decode_rate(engine, sequences, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS, **sampling):
-    """Whole steps, from scheduling to detokenizing, once every prompt has been computed."""
+@contextmanager
+def decoding(engine, sequences, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS, **sampling):
+    """Each sequence has a prompt of its own, which later runs find in the cache."""
     requests = [
-        make_request(random_prompt(engine, prompt), 4 * tokens, seed=seed, **sampling)
+        make_request(
+            random_prompt(engine, prompt, random.Random(f"{seed}")),
+            4 * tokens,
+            seed=seed,
+            **sampling,
+        )
         for seed in range(sequences)
     ]
     for request in requests:
         engine.add(engine.prepare(request))
     while len(engine.step()) < sequences:
         pass
-    outputs = []
-    taken = seconds(lambda: [outputs.extend(engine.step()) for _ in range(tokens)])
+    yield
     for request in requests:
         engine.cancel(request.id)
+
+
+def decode_rate(engine, sequences, prompt=PROMPT_TOKENS, tokens=DECODE_TOKENS, **sampling):
+    """Whole steps, from scheduling to detokenizing, once every prompt has been computed."""
+    outputs = []
+    with decoding(engine, sequences, prompt, tokens, **sampling):
+        taken = seconds(lambda: [outputs.extend(engine.step()) for _ in range(tokens)])
     return sum(len(delta.token_ids) for output in outputs for delta in output.deltas) / taken

@@ -1,4 +1,5 @@
 // Prints the machine's limits on N threads: bytes read from memory, and float32 operations, a second.
+// Then, for each line of input, it prints the rate of one more pass over the memory.
 #include <sys/mman.h>
 
 #include <chrono>
@@ -10,9 +11,9 @@
 volatile float sink;
 
 template <class Work>
-double best_seconds(Pool& pool, Work work) {
+double best_seconds(Pool& pool, int rounds, Work work) {
   double best = INF;
-  for (int round = 0; round < 12; round++) {
+  for (int round = 0; round < rounds; round++) {
     auto start = std::chrono::steady_clock::now();
     pool.run(pool.threads(), work);
     std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
@@ -24,7 +25,7 @@ double best_seconds(Pool& pool, Work work) {
 template <int STREAMS>
 double read_rate(Pool& pool, const float* memory, Int floats) {
   Int each = floats / pool.threads() / STREAMS / 1024 * 1024 - 1040;  // streams start in different cache sets
-  return 4. * each * STREAMS * pool.threads() / best_seconds(pool, [&](Int self) {
+  return 4. * each * STREAMS * pool.threads() / best_seconds(pool, 1, [&](Int self) {
     Floats sums[STREAMS] = {};
     const float* own = memory + self * STREAMS * each;
     for (Int at = 0; at < each; at += LANES)
@@ -35,7 +36,7 @@ double read_rate(Pool& pool, const float* memory, Int floats) {
 
 double arithmetic_rate(Pool& pool) {
   constexpr Int CHAINS = 12, STEPS = 1 << 22;
-  return 2. * LANES * CHAINS * STEPS * pool.threads() / best_seconds(pool, [](Int) {
+  return 2. * LANES * CHAINS * STEPS * pool.threads() / best_seconds(pool, 12, [](Int) {
     Floats sums[CHAINS], factor = splat(sink);
     UNROLL for (Floats& sum : sums) sum = splat(sink);
     for (Int step = 0; step < STEPS; step++)
@@ -52,10 +53,14 @@ int main(int, char** arguments) {
   madvise(memory, BYTES, MADV_HUGEPAGE);
 #endif
   std::fill_n(memory, BYTES / 4, 1.f);
-  double bandwidth = std::max({read_rate<1>(pool, memory, BYTES / 4),
-                               read_rate<2>(pool, memory, BYTES / 4),
-                               read_rate<4>(pool, memory, BYTES / 4),
-                               read_rate<8>(pool, memory, BYTES / 4)});
+  auto readers = {read_rate<1>, read_rate<2>, read_rate<4>, read_rate<8>};
+  auto fastest = *readers.begin();
+  double bandwidth = 0;
+  for (int round = 0; round < 12; round++)
+    for (auto reader : readers)
+      if (double rate = reader(pool, memory, BYTES / 4); rate > bandwidth)
+        bandwidth = rate, fastest = reader;
   sink = 0.5f;
   printf("%g %g\n", bandwidth, arithmetic_rate(pool));
+  while (!fflush(stdout) && getchar() != EOF) printf("%g\n", fastest(pool, memory, BYTES / 4));
 }

@@ -2,10 +2,28 @@
 
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 from prefixserve.kernels.cpu.build import SOURCES, compiler
+
+
+@contextmanager
+def probe(threads):
+    """The limits at their best, and a function that measures the bandwidth of the moment."""
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = f"{folder}/limits", Path(__file__).with_suffix(".cpp")
+        flags = ["-std=c++17", "-O2", "-pthread", "-I", SOURCES]
+        subprocess.run([*compiler(), *flags, source, "-o", program], check=True)
+        with subprocess.Popen([program, str(threads)], 0, stdin=PIPE, stdout=PIPE) as process:
+
+            def bandwidth():
+                process.stdin.write(b"\n")
+                return float(process.stdout.readline())
+
+            yield Limits(*map(float, process.stdout.readline().split())), bandwidth
 
 
 @dataclass(frozen=True)
@@ -15,11 +33,8 @@ class Limits:
 
     @classmethod
     def measure(cls, threads):
-        with tempfile.TemporaryDirectory() as folder:
-            program, source = f"{folder}/limits", Path(__file__).with_suffix(".cpp")
-            flags = ["-std=c++17", "-O2", "-pthread", "-I", SOURCES]
-            subprocess.run([*compiler(), *flags, source, "-o", program], check=True)
-            return cls(*map(float, subprocess.check_output([program, str(threads)]).split()))
+        with probe(threads) as (limits, _):
+            return limits
 
     def __str__(self):
         return f"{self.bytes_per_s / 1e9:.0f} GB/s and {self.flops_per_s / 1e9:.0f} float32 GFLOP/s"

@@ -21,7 +21,7 @@ CLEAR_WIN = 1.25
 
 def add_arguments(parser):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", nargs="+", default=[], help="the same weights as BF16 or F16")
+    parser.add_argument("--gguf", nargs="+", default=[], help="the same weights, for the peer")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
 
@@ -63,8 +63,8 @@ class LlamaCpp:
         self._folder, self._threads = Path(folder), f"-t {threads} -C {mask:#x} --cpu-strict 1"
 
     def prefill_rate(self, options, length):
-        warm_up = "--no-warmup" if length > 1024 else ""  # it would repeat the whole prompt
-        return self._bench(f"{options} -p {length} -n 0 {warm_up}")
+        """A short prompt warms it up, where it would repeat the whole one."""
+        return self._bench(f"{options} -p 32,{length} -n 0 --no-warmup")
 
     def decode_rate(self, options, sequences, prompt, tokens):
         """Its benchmarks feed fixed tokens: unlike ours, they neither sample nor detokenize."""
@@ -103,4 +103,4 @@ class LlamaCpp:
     def _run(self, program, options):
         done = subprocess.run(self._command(program, options), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]
-        return json.loads(done.stdout[done.stdout.index("{") :])
+        return json.loads(done.stdout[done.stdout.rindex("{") :])

@@ -77,6 +77,12 @@ def print_table(header, rows):
         print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
 
 
+def save_json(path, results):
+    """Each figure becomes the list of its rounds."""
+    if path:
+        Path(path).write_text(json.dumps(results, indent=1, default=lambda each: each.samples))
+
+
 def spec_bench(path, count=None):
     """`count` evenly spaced questions of a Spec-Bench file, each with `category` and `turns`."""
     questions = [json.loads(line) for line in Path(path).read_text().splitlines()]
