@@ -77,6 +77,7 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
     require(name, "the architecture", raw.get("model_type"), (*ARCHITECTURES, *WRAPPERS))
     for architecture in raw.get("architectures") or ():
         require(name, "the head", architecture.rpartition("For")[2], _HEADS)
+    checkpoint.quantisation  # noqa: B018 (refuses a kind that cannot be read)
     text = checkpoint.config.get_text_config()
     require(name, "the text architecture", text.model_type, ARCHITECTURES)
     if text.is_heterogeneous and text.model_type != "gemma4_text":

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from . import hub
 from .digest import content_digest
 from .files import ModelError, first_line, read_json
+from .quantisation import Quantisation, read_quantisation
 
 if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
@@ -48,15 +49,16 @@ class Checkpoint:
         return read_json(self.folder / "config.json")
 
     @cached_property
+    def quantisation(self) -> Quantisation | None:
+        """Raises `ModelError` for a kind that cannot be read."""
+        file = self.folder / "hf_quant_config.json"
+        of_modelopt = read_json(file) if file.is_file() else None
+        return read_quantisation(self.name, self.raw_config, of_modelopt)
+
+    @cached_property
     def config(self) -> "PreTrainedConfig":
         from transformers import AutoConfig
 
-        if quantisation := self.raw_config.get("quantization_config"):
-            method = quantisation.get("quant_method", "unknown")
-            raise ModelError(
-                f"model {self.name!r} is quantised ({method}); "
-                "supported weights are bfloat16, float16 and float32"
-            )
         try:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError, KeyError) as error:

@@ -1,15 +1,18 @@
 """Reads safetensors one matrix at a time, so that two copies of a model are never held."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ....kernels.interface import Kernels, Matrix
+from ....kernels.quantised import Weight, concatenate, dequantised
 from ..checkpoint import Checkpoint, ModelError
+from .schemes import CODES, read_quantised
+from .schemes.stored import StoredLinear
 from .source import OUTPUT_LAYER, ExpertWeights, WeightSource
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -31,12 +34,22 @@ class SafetensorsFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def tensor(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+    def find(self, name: str) -> Tensor | None:
         """Each read maps the file anew, so a tensor's pages go when the tensor does."""
         if name not in self:
-            raise ModelError(f"model {self.name!r} lacks the tensor {name}")
+            return None
         with safe_open(self.files[name], "pt") as tensors:
-            tensor = tensors.get_tensor(name)
+            return tensors.get_tensor(name)
+
+    def tensor(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+        """One that is not quantised."""
+        if (tensor := self.find(name)) is None:
+            raise ModelError(f"model {self.name!r} lacks the tensor {name}")
+        if tensor.dtype not in (*DTYPES.values(), torch.float64):
+            raise ModelError(
+                f"model {self.name!r} stores {name} as {tensor.dtype}; supported there: "
+                f"{', '.join(DTYPES)}"
+            )
         if shape is not None and tensor.shape != tuple(shape):
             raise ModelError(
                 f"model {self.name!r}: {name} has the shape {tuple(tensor.shape)}, "
@@ -64,55 +77,88 @@ class SafetensorsSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, embedding: str) -> None:
         """A multimodal model nests its decoder, which is found by the name of its `embedding`."""
         self.name, self._kernels = checkpoint.name, kernels
-        self._files = SafetensorsFiles(checkpoint)
+        self._files, self._checkpoint = SafetensorsFiles(checkpoint), checkpoint
         self._prefix = self._prefix_of(embedding, usual="model.")
         self._output_prefix = self._prefix_of(OUTPUT_LAYER, usual="")
 
     def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
-        weights = [self._tensor(f"{name}.weight", count, inputs) for name, count in outputs.items()]
+        weights = [self._linear(name, count, inputs) for name, count in outputs.items()]
         bias = None
         if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
-        return self._kernels.pack(torch.cat(weights), bias)
+        return self._kernels.pack(concatenate(weights), bias)
 
     def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
         name, count, outputs, inputs = weights.name, weights.count, weights.outputs, weights.inputs
         if weights.parts and not self._has(name):
             yield from (self.matrix(weights.unstacked(expert), inputs) for expert in range(count))
             return
-        stored = self._files.tensor(self._stored_name(name)).shape
-        transposed = weights.transposed or (stored[1:] == (inputs, outputs) and inputs != outputs)
-        shape = (count, inputs, outputs) if transposed else (count, outputs, inputs)
         rows = torch.arange(outputs).view(-1, 2).T.flatten() if weights.interleaved else slice(None)
         biases = self._tensor(f"{name}_bias", count, outputs) if self._has(f"{name}_bias") else None
         for expert in range(count):
-            weight = self._tensor(name, *shape)[expert]
             bias = None if biases is None else biases[expert, rows]
-            yield self._kernels.pack((weight.T if transposed else weight)[rows], bias)
+            yield self._kernels.pack(self._stacked(weights, expert)[rows], bias)
 
     def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return self._tensor(f"{name}.weight", outputs, inputs)
+        return dequantised(self._linear(name, outputs, inputs))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self._tensor(name, *shape).to(self._kernels.device, torch.float32, copy=True)
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
-        weight = self._tensor(f"{name}.weight", len(self._stored_table(name)), columns)[:rows]
-        missing = rows - len(weight)
-        return self._kernels.pack(F.pad(weight, (0, 0, 0, missing)) if missing else weight)
+        weight = self._table(name, columns)[:rows]
+        if missing := rows - len(weight):
+            weight = concatenate([weight, torch.zeros(missing, columns, dtype=torch.bfloat16)])
+        return self._kernels.pack(weight)
 
     def has_table(self, name: str) -> bool:
-        return self._has(f"{name}.weight")
+        return any(self._has(f"{name}.{codes}") for codes in CODES)
 
     def equal_tables(self, first: str, second: str) -> bool:
-        return torch.equal(self._stored_table(first), self._stored_table(second))
+        one, other = (self._find(first, "weight"), self._find(second, "weight"))
+        plain = one is not None and other is not None and one.dtype == other.dtype
+        return plain and torch.equal(one, other)  # type: ignore[arg-type]
+
+    def _linear(self, name: str, outputs: int, inputs: int) -> Weight:
+        weight = self._quantised(name, partial(self._find, name), outputs, inputs)
+        return self._tensor(f"{name}.weight", outputs, inputs) if weight is None else weight
+
+    def _table(self, name: str, columns: int) -> Weight:
+        if (weight := self._find(name, "weight")) is None:
+            return self._linear(name, self._checkpoint.config.get_text_config().vocab_size, columns)
+        return self._linear(name, len(weight), columns)
+
+    def _stacked(self, weights: ExpertWeights, expert: int) -> Weight:
+        """A stack's name stands where a layer's `weight` does, and its scales turn with it."""
+        name, outputs, inputs = weights.name, weights.outputs, weights.inputs
+        stack = self._files.find(self._stored_name(name))
+        turned = stack is not None and stack.shape[1:] == (inputs, outputs)
+        transposed = turned and (weights.transposed or inputs != outputs)
+
+        def find(part: str) -> Tensor | None:
+            tensor = self._files.find(self._stored_name(name + part.removeprefix("weight")))
+            if tensor is None or tensor.shape[:1] != (weights.count,):
+                return None
+            return tensor[expert].T if transposed and tensor.ndim == 3 else tensor[expert]
+
+        if (weight := self._quantised(name, find, outputs, inputs)) is not None:
+            return weight
+        if transposed:
+            return self._tensor(name, weights.count, inputs, outputs)[expert].T
+        return self._tensor(name, weights.count, outputs, inputs)[expert]
+
+    def _quantised(
+        self, name: str, find: Callable[[str], Tensor | None], outputs: int, inputs: int
+    ) -> Weight | None:
+        title, declared = f"model {self.name!r}: {name}", self._checkpoint.quantisation
+        return read_quantised(StoredLinear(title, find, outputs, inputs, declared))
+
+    def _find(self, name: str, part: str) -> Tensor | None:
+        return self._files.find(self._stored_name(f"{name}.{part}"))
 
     def _bias(self, name: str, size: int) -> Tensor:
         name += ".bias"
         return self._tensor(name, size) if self._has(name) else torch.zeros(size)
-
-    def _stored_table(self, name: str) -> Tensor:
-        return self._files.tensor(self._stored_name(f"{name}.weight"))
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
         return self._files.tensor(self._stored_name(name), shape)
@@ -124,7 +170,7 @@ class SafetensorsSource(WeightSource):
         return (self._output_prefix if name.startswith(OUTPUT_LAYER) else self._prefix) + name
 
     def _prefix_of(self, table: str, usual: str) -> str:
-        ending = f"{table}.weight"
-        found = [name.removesuffix(ending) for name in self._files.files if name.endswith(ending)]
+        endings, names = [f"{table}.{codes}" for codes in CODES], self._files.files
+        found = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
         own = [prefix for prefix in found if prefix != "mtp."]  # a head that drafts, never run
         return min(own, key=len, default=usual)

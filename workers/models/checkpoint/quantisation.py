@@ -1,0 +1,167 @@
+"""What a safetensors checkpoint declares of its quantisation. The rest is read off its tensors."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .files import ModelError
+
+Config = dict[str, Any]
+
+_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
+_EVERY_LAYER = ("Linear",)
+_MODELOPT = {"FP8": (8, None), "FP8_PER_CHANNEL_PER_TOKEN": (8, None), "FP8_PB_WO": (8, 128)}
+_MODELOPT |= {"NVFP4": (4, 16), "W4A16_NVFP4": (4, 16)}
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
+)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group: int | None  # inputs that share a scale; None is a row or more
+    targets: Sequence[str] = _EVERY_LAYER
+    scale_bits: float = 16  # for each group, with any zero point
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str
+    schemes: Sequence[Scheme]
+    ignored: Sequence[str] = ()
+
+    def bits_of(self, module: str) -> float | None:
+        """For each weight of a linear layer, scales included; None if it is not quantised."""
+        if not _matches(module, self.ignored):
+            for scheme in self.schemes:
+                if _EVERY_LAYER[0] in scheme.targets or _matches(module, scheme.targets):
+                    return scheme.bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
+        return None
+
+
+def read_quantisation(name: str, config: Config, of_modelopt: Config | None) -> Quantisation | None:
+    """`of_modelopt` is hf_quant_config.json, the only place where some checkpoints declare it."""
+    try:
+        own = config.get("quantization_config") or config.get("compression_config")
+        own = own or (config.get("text_config") or {}).get("quantization_config")
+        if not (declared := own or (of_modelopt or {}).get("quantization")):
+            return None
+        method = declared.get("quant_method", "modelopt" if "quant_algo" in declared else None)
+        _require({"quant_method": method}, "quant_method", tuple(METHODS))
+        return METHODS[method](declared)
+    except _Unsupported as error:
+        raise ModelError(f"model {name!r} is quantised with {error}") from None
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ModelError(f"model {name!r} has an unusable quantization_config: {error!r}") from None
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _require(config: Config, field: str, supported: Sequence[object]) -> Any:
+    """A field that is missing has the first value."""
+    if (value := config.get(field, supported[0])) not in supported:
+        raise _Unsupported(f"{field} {value!r:.80}; supported: {', '.join(map(str, supported))}")
+    return value
+
+
+def _refuse(config: Config, *fields: str) -> None:
+    for field in filter(config.get, fields):
+        raise _Unsupported(f"{field} {config[field]!r:.80}, which is not supported")
+
+
+def _group(size: int | None, sixteen: bool = False) -> int | None:
+    if size is None or size < 0:
+        return None
+    if size % 32 and not (sixteen and size == 16):
+        raise _Unsupported(f"group_size {size}; supported are multiples of 32, and -1")
+    return size
+
+
+def _left_alone(config: Config) -> list[str]:
+    listed = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
+    return [*listed] if config.get("lm_head") else ["lm_head", *listed]
+
+
+def _fp8(config: Config) -> Quantisation:
+    _require(config, "fmt", ("e4m3", "float8_e4m3fn"))
+    *_, block = config.get("weight_block_size") or [None]
+    return Quantisation("fp8", [Scheme(8, _group(block), scale_bits=32)], _left_alone(config))
+
+
+def _awq(config: Config) -> Quantisation:
+    _require({"version": str(config.get("version") or "gemm").lower()}, "version", ("gemm",))
+    scheme = Scheme(_require(config, "bits", (4,)), _group(config.get("group_size")), scale_bits=40)
+    return Quantisation("awq", [scheme], _left_alone(config))
+
+
+def _gptq(config: Config) -> Quantisation:
+    _refuse(config, "is_marlin_format", "dynamic", "rotation")
+    _require(config, "pack_dtype", ("int32",))
+    method = _require(config, "checkpoint_format", ("gptq", "gptq_v2"))
+    scheme = Scheme(_require(config, "bits", (4, 8)), _group(config.get("group_size")))
+    return Quantisation(method, [scheme], _left_alone(config))
+
+
+def _mxfp4(config: Config) -> Quantisation:
+    return Quantisation("mxfp4", [Scheme(4, 32, ["experts"], scale_bits=8)], _left_alone(config))
+
+
+def _compressed_tensors(config: Config) -> Quantisation:
+    _refuse(config, "transform_config")
+    _require(config.get("sparsity_config") or {}, "format", ("dense",))
+    _require(config, "format", _COMPRESSED_FORMATS)
+    _require(config, "quantization_status", ("compressed", "frozen"))
+    return Quantisation("compressed-tensors", _schemes(config), config.get("ignore") or ())
+
+
+def _schemes(config: Config) -> list[Scheme]:
+    schemes = []
+    for each in config["config_groups"].values():
+        if weights := each.get("weights"):
+            bits = _require(weights, "num_bits", (8, 4))
+            fp4 = bits == 4 and weights.get("type") == "float"
+            *_, size = weights.get("block_structure") or [weights.get("group_size")]
+            targets = each.get("targets") or _EVERY_LAYER
+            schemes.append(Scheme(bits, _group(size, fp4), targets, 8 if fp4 else 16))
+    return schemes
+
+
+def _modelopt(config: Config) -> Quantisation:
+    def scheme(of: Config, targets: Sequence[str]) -> Scheme:
+        return Scheme(*_MODELOPT[_require(of, "quant_algo", tuple(_MODELOPT))], targets, 8)
+
+    ignored = config.get("ignore") or config.get("exclude_modules") or ()
+    if config.get("quant_algo") != "MIXED_PRECISION":
+        return Quantisation("modelopt", [scheme(config, _EVERY_LAYER)], ignored)
+    layers = config["quantized_layers"].items()
+    return Quantisation("modelopt", [scheme(of, [name]) for name, of in layers], ignored)
+
+
+def _matches(module: str, patterns: Sequence[str]) -> bool:
+    """By a regular expression, a glob, or some of the parts of the module's name."""
+    names = [prefix + module for prefix in _PREFIXES]
+
+    def match(pattern: str, name: str) -> bool:
+        if pattern.startswith("re:"):
+            return bool(re.match(pattern[3:], name))
+        if "*" in pattern:
+            return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        return f".{pattern}." in f".{name}."
+
+    return any(match(pattern, name) for pattern in patterns for name in names)
+
+
+METHODS: dict[str, Callable[[Config], Quantisation]] = {
+    "fp8": _fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mxfp4": _mxfp4,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+}

@@ -1,0 +1,70 @@
+"""FP8, int8 and FP4: a weight is its code's value times a scale."""
+
+import torch
+from torch import Tensor
+
+from .....kernels.quantised import E2M1_DOUBLED, E4M3, INT8, Codes, Factor, Quantised
+from .stored import StoredLinear, unpacked
+
+_MX_GROUP = 32
+
+
+def bytes_times_scales(stored: StoredLinear) -> Quantised:
+    """With one scale for the tensor, or for each row, group or block. Despite its name,
+    `weight_scale_inv` multiplies too."""
+    outputs, inputs = stored.outputs, stored.inputs
+    weight = stored.tensor("weight", shape=(outputs, inputs))
+    scales = _as_grid(stored.scales("weight_scale", "weight_scale_inv"))
+    height, span = stored.span(outputs, len(scales)), stored.span(inputs, scales.shape[1])
+    table, zeros = INT8 if weight.dtype == torch.int8 else E4M3, stored.find("weight_zero_point")
+    if zeros is not None:
+        zeros = zeros.float().to(torch.int8).reshape(scales.shape) if zeros.float().any() else None
+    if (groups := stored.find("weight_g_idx")) is not None and groups.diff().lt(0).any():
+        raise stored.error("has weight_g_idx, which is supported only on packed integers")
+
+    def read(rows: Tensor) -> Codes:
+        scale = Factor(scales[rows // height], span)
+        offsets = () if zeros is None else (Factor(zeros[rows // height], span), scale)
+        return Codes(weight.view(torch.uint8)[rows], table, (scale,), offsets)
+
+    return Quantised.of(read, outputs, inputs)
+
+
+def fp4(stored: StoredLinear) -> Quantised:
+    """NVFP4, whose second scale compressed-tensors stores as its inverse, or MXFP4."""
+    codes = stored.tensor("weight_packed", "weight", shape=(stored.outputs, stored.inputs // 2))
+    scales = stored.scales("weight_scale")
+    if scales.dtype == torch.float8_e8m0fnu:
+        overall = 1.0
+    elif stored.find("weight_global_scale") is not None:
+        overall = 1 / stored.scales("weight_global_scale").float().item()
+    else:
+        overall = stored.scales("weight_scale_2").float().item()
+    return _fp4(stored, codes, scales, overall)
+
+
+def fp4_blocks(stored: StoredLinear) -> Quantised:
+    """gpt-oss's MXFP4."""
+    groups = stored.outputs, stored.inputs // _MX_GROUP
+    codes = stored.tensor("weight_blocks", shape=(*groups, _MX_GROUP // 2)).flatten(1)
+    return _fp4(stored, codes, stored.scales("weight_scales", shape=groups), 1.0)
+
+
+def _fp4(stored: StoredLinear, codes: Tensor, scales: Tensor, overall: float) -> Quantised:
+    outputs, inputs = stored.outputs, stored.inputs
+    if scales.shape not in ((outputs, inputs // 16), (outputs, inputs // _MX_GROUP)):
+        raise stored.error(
+            f"has scales of the shape {tuple(scales.shape)}, not for 16 or 32 inputs"
+        )
+    span = inputs // scales.shape[1]
+
+    def read(rows: Tensor) -> Codes:
+        halved = Factor(torch.full((len(rows), 1), overall / 2), inputs)
+        return Codes(unpacked(codes[rows], 4), E2M1_DOUBLED, (Factor(scales[rows], span), halved))
+
+    return Quantised.of(read, outputs, inputs)
+
+
+def _as_grid(scales: Tensor) -> Tensor:
+    """ModelOpt's blocks are [rows, 1, columns, 1]."""
+    return scales.reshape(len(scales) if scales.ndim else 1, -1)
