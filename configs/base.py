@@ -15,7 +15,9 @@ class Section(BaseModel):
 class Checkpointed(Section):
     """A model, and where it runs."""
 
-    model: str = Field(min_length=1, description="A Hugging Face hub name or a folder.")
+    model: str = Field(
+        min_length=1, description="A Hugging Face hub name, a folder, a GGUF file or `REPO:TYPE`."
+    )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     device: Literal["auto", "cuda", "cpu", "reference"] = Field(
         "auto", description="`auto` is `cuda` if there is a GPU, else `cpu`."

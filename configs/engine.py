@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from .base import Checkpointed, Section
 from .images import ImageSettings
@@ -63,6 +70,9 @@ class LoraSettings(Section):
 
 
 class EngineSettings(Checkpointed):
+    quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
+        None, description="`q8_0` or `q4_0` [quantises the weights](quantisation.md) as they load."
+    )
     cpu_products: Literal["float32", "bfloat16"] = Field(
         "float32",
         description="`bfloat16` [trades precision for speed](performance.md#bfloat16-products).",

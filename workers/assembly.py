@@ -24,7 +24,7 @@ from .engine.warmup import calibrate
 from .models.architectures.registry import describe
 from .models.checkpoint import Checkpoint, ModelError
 from .models.decoder import Decoder
-from .models.loading.safetensors import SafetensorsFiles, SafetensorsSource
+from .models.loading.opening import at_load, open_source, weight_dtype
 from .models.lora import check_adapters
 from .models.spec import ModelSpec
 from .protocol.card import Capacity, WorkerCard
@@ -45,7 +45,7 @@ def build_engine(
     """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given."""
     models = describe_models(settings)
     checkpoint, speculation = models[0][0], settings.speculation
-    dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
+    dtype = weight_dtype(checkpoint, settings.dtype)
     threads = settings.threads or len(os.sched_getaffinity(0))
     kv_dtype = (
         None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
@@ -54,7 +54,8 @@ def build_engine(
         settings.device, dtype, threads, settings.cpu_products, kv_dtype
     )
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
-    decoders = [load_decoder(files, model, kernels, step_tokens) for files, model in models]
+    quantization = at_load(checkpoint, settings.quantization)
+    decoders = [load_decoder(*each, kernels, step_tokens, quantization) for each in models]
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = load_image_encoder(checkpoint, kernels, settings)
     capacities = size_cache(settings, decoders, step_tokens, gpu_share)
@@ -72,7 +73,7 @@ def build_engine(
         drafters.append(_model_drafter(decoders[1], capacities[1], _buckets(settings, kernels)))
 
     size = decoders[0].model.vocabulary
-    types = f"{dtype}, KV {kv_dtype}" if kv_dtype else str(dtype)
+    types = ", ".join(filter(None, (str(dtype), quantization, kv_dtype and f"KV {kv_dtype}")))
     identity = CacheIdentity(checkpoint.identity, types, settings.block_size)
     added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
@@ -104,6 +105,7 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
             f"max_context_tokens is {context}, but model {target.name!r} has only "
             f"{model.context_tokens} positions"
         )
+    at_load(target, settings.quantization)
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
@@ -136,9 +138,13 @@ def _worker_identity(
 
 
 def load_decoder(
-    checkpoint: Checkpoint, model: ModelSpec, kernels: Kernels, step_tokens: int
+    checkpoint: Checkpoint,
+    model: ModelSpec,
+    kernels: Kernels,
+    step_tokens: int,
+    quantization: str | None = None,
 ) -> Decoder:
-    source = SafetensorsSource(checkpoint, kernels, model.embeddings.name)
+    source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
     return Decoder(model, source, kernels, step_tokens)
 
 

@@ -105,8 +105,12 @@ def _fp8(**fields):
 
 _NVFP4 = compressed(
     "nvfp4-pack-quantized",
-    num_bits=4, type="float", strategy="tensor_group", group_size=16,
-    scale_dtype=E4M3, zp_dtype=E4M3,
+    num_bits=4,
+    type="float",
+    strategy="tensor_group",
+    group_size=16,
+    scale_dtype=E4M3,
+    zp_dtype=E4M3,
 )
 FORMATS = {
     "W4A16": compressed("pack-quantized", num_bits=4, group_size=GROUP),

@@ -107,7 +107,10 @@ def test_a_config_alone_tells_the_weights_and_the_kv_of_a_token(name, tmp_path):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'; supported: llama, mistral, qwen2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with quant_method .hqq.; supported"),
+        (
+            {"quantization_config": {"quant_method": "hqq"}},
+            "quantised with quant_method .hqq.; supported",
+        ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "rotary type 'dynamic'; supported: default, linear, llama3",

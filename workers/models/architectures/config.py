@@ -81,7 +81,8 @@ class ModelConfig:
         if kind == "default":
             size = int(head_size * share)
             exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-            return Rotary(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
+            divisors = torch.tensor(self.get("rope_divisors", 1.0))  # a GGUF file's Llama 3 scaling
+            return Rotary(tuple((1.0 / parameters["rope_theta"] ** exponents / divisors).tolist()))
 
         def scaled(context: int | None = None) -> tuple[tuple[float, ...], float]:
             own = layer_type if parameters is not self.text.rope_parameters else None

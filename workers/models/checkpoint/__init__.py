@@ -1,4 +1,4 @@
-"""A model's files, from the Hugging Face hub or a folder, for routers and workers alike.
+"""A model's files, from the hub, a folder or a GGUF file, for routers and workers alike.
 
 Routers import this package, so it imports neither torch nor the kernels.
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os.path import expanduser
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from . import hub
 from .digest import content_digest
@@ -27,10 +27,14 @@ class Checkpoint:
     commit: str | None = None  # on the hub
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> Self:
+    def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> "Checkpoint":
         """Download the model if need be, or all but its weights. Reads no weights."""
         folder, commit = Path(expanduser(model)), None
         if not folder.is_dir():
+            if folder.is_file() or model.endswith(".gguf") or ":" in model:
+                from .gguf.checkpoint import GgufCheckpoint
+
+                return GgufCheckpoint.open(model, revision, weights=weights)
             folder = hub.snapshot(model, revision, weights)
             commit = folder.name
         if not (folder / "config.json").is_file():

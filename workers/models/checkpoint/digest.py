@@ -30,15 +30,20 @@ def content_digest(folder: Path, weight_files: Sequence[Path]) -> str:
     return digest.hexdigest()[:40]
 
 
+def sample_ranges(size: int) -> list[tuple[int, int]]:
+    """Offsets and lengths, spread over a tensor of so many bytes from end to end."""
+    length, gaps = min(SAMPLE_BYTES, size), SAMPLES_PER_TENSOR - 1
+    offsets = {(size - length) * n // gaps for n in range(SAMPLES_PER_TENSOR)}
+    return [(offset, length) for offset in sorted(offsets)]
+
+
 def _samples(path: Path, size: int) -> Iterator[bytes]:
-    """A safetensors file's header, and pieces spread over each tensor from end to end."""
+    """A safetensors file's header, and pieces of each tensor."""
     with path.open("rb") as file:
         header = file.read(min(size, int.from_bytes(file.read(8), "little")))
         yield header
         tensors = json.loads(header)
         tensors.pop("__metadata__", None)
         for start, end in sorted(tensor["data_offsets"] for tensor in tensors.values()):
-            length = min(SAMPLE_BYTES, end - start)
-            span, gaps = end - start - length, SAMPLES_PER_TENSOR - 1
-            for offset in sorted({span * n // gaps for n in range(SAMPLES_PER_TENSOR)}):
+            for offset, length in sample_ranges(end - start):
                 yield os.pread(file.fileno(), length, 8 + len(header) + start + offset)

@@ -8,9 +8,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ....kernels.interface import Kernels, Matrix
+from ....kernels.interface import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
 from ..checkpoint import Checkpoint, ModelError
+from .packing import Packer
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
 from .source import OUTPUT_LAYER, ExpertWeights, WeightSource
@@ -74,9 +75,9 @@ class SafetensorsFiles:
 
 
 class SafetensorsSource(WeightSource):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, embedding: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, packer: Packer, embedding: str) -> None:
         """A multimodal model nests its decoder, which is found by the name of its `embedding`."""
-        self.name, self._kernels = checkpoint.name, kernels
+        self.name, self._packer = checkpoint.name, packer
         self._files, self._checkpoint = SafetensorsFiles(checkpoint), checkpoint
         self._prefix = self._prefix_of(embedding, usual="model.")
         self._output_prefix = self._prefix_of(OUTPUT_LAYER, usual="")
@@ -86,7 +87,7 @@ class SafetensorsSource(WeightSource):
         bias = None
         if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
-        return self._kernels.pack(concatenate(weights), bias)
+        return self._packer.linear(next(iter(outputs)), concatenate(weights), bias)
 
     def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
         name, count, outputs, inputs = weights.name, weights.count, weights.outputs, weights.inputs
@@ -97,19 +98,16 @@ class SafetensorsSource(WeightSource):
         biases = self._tensor(f"{name}_bias", count, outputs) if self._has(f"{name}_bias") else None
         for expert in range(count):
             bias = None if biases is None else biases[expert, rows]
-            yield self._kernels.pack(self._stacked(weights, expert)[rows], bias)
+            yield self._packer.linear(name, self._stacked(weights, expert)[rows], bias)
 
     def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
         return dequantised(self._linear(name, outputs, inputs))
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self._tensor(name, *shape).to(self._kernels.device, torch.float32, copy=True)
+        return self._tensor(name, *shape).to(self._packer.device, torch.float32, copy=True)
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
-        weight = self._table(name, columns)[:rows]
-        if missing := rows - len(weight):
-            weight = concatenate([weight, torch.zeros(missing, columns, dtype=torch.bfloat16)])
-        return self._kernels.pack(weight)
+        return self._packer.table(self._table(name, columns), rows)
 
     def has_table(self, name: str) -> bool:
         return any(self._has(f"{name}.{codes}") for codes in CODES)

@@ -1,0 +1,137 @@
+"""One model's GGUF file, or all the splits of it."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from math import prod
+from pathlib import Path
+from typing import Any, Self
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from ..digest import sample_ranges
+from ..files import ModelError
+from .header import Read, read_header
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+TYPES = (
+    *FLOAT_TYPES,
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+)
+SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+
+
+def splits(name: str) -> list[str]:
+    """Every split's name, from that of any one."""
+    if not (match := SPLIT.search(name)):
+        return [name]
+    return [SPLIT.sub(rf"-{n + 1:05}-of-\1", name) for n in range(int(match[1]))] or [name]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, here or on the hub."""
+
+    name: str
+    size: int
+    read: Read
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file:
+                return cls(str(path), file.seek(0, os.SEEK_END), partial(_read, path))
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _read(path: Path, offset: int, length: int) -> bytes:
+    """Not mapped, since mapped pages would count as a second copy of the weights."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    part: Part
+    offset: int
+    type: str
+    shape: tuple[int, ...]  # outermost first
+
+    @property
+    def row_bytes(self) -> int:
+        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
+        return self.shape[-1] // weights * size
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape[:-1]) * self.row_bytes
+
+    def rows(self, start: int, count: int) -> bytes:
+        """Every dimension but the last counts as rows."""
+        return self.part.read(self.offset + start * self.row_bytes, count * self.row_bytes)
+
+
+class GgufFile:
+    """Opening it checks that every tensor is whole and of a supported type."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.name, self.parts = parts[0].name, parts
+        self.metadata: dict[str, Any] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        self._header_sizes: list[int] = []
+        for index, part in enumerate(parts):
+            try:
+                self._add(index, part)
+            except (ValueError, RecursionError) as error:
+                raise ModelError(f"{part.name} {error}") from error
+        if (listed := self.metadata.get("split.tensors.count")) not in (None, len(self.tensors)):
+            raise ModelError(f"{self.name} lists {listed} tensors, but has {len(self.tensors)}")
+        self.architecture: str = self.require("general.architecture")
+
+    def require(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise ModelError(f"{self.name} lacks the key {key}")
+        return self.metadata[key]
+
+    def digest(self) -> str:
+        """Covers no path and no time, so every copy has the same one."""
+        digest = sha256()
+        for piece in self._samples():
+            digest.update(piece)
+        return digest.hexdigest()[:40]
+
+    def _samples(self) -> Iterator[bytes]:
+        for part, size in zip(self.parts, self._header_sizes, strict=True):
+            yield part.read(0, size)
+        for tensor in self.tensors.values():
+            for offset, length in sample_ranges(tensor.size):
+                yield tensor.part.read(tensor.offset + offset, length)
+
+    def _add(self, index: int, part: Part) -> None:
+        header = read_header(part.read, part.size)
+        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if (number, count) != (index, len(self.parts)):
+            raise ValueError(
+                f"is split {number + 1} of {count}, so its name must end in "
+                f"-{number + 1:05}-of-{count:05}.gguf, beside the others"
+            )
+        self.metadata = header.metadata | self.metadata
+        self._header_sizes.append(header.size)
+        for name, shape, number, offset in header.tensors:
+            if (kind := _TYPE_NAMES.get(number, f"number {number}")) not in TYPES:
+                raise ValueError(f"stores {name} as {kind}; supported: {', '.join(TYPES)}")
+            block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
+            if not shape or shape[-1] % block or name in self.tensors:
+                raise ValueError(f"is damaged: {name} is repeated, or is no whole {kind} blocks")
+            tensor = self.tensors[name] = StoredTensor(part, header.size + offset, kind, shape)
+            if (end := tensor.offset + tensor.size) > part.size:
+                raise ValueError(
+                    f"is cut short: it has {part.size:,} bytes, and {name} ends at {end:,}"
+                )

@@ -1,0 +1,213 @@
+"""The tokenizer that a GGUF file's metadata describes.
+
+transformers' converter splits text as GPT-2 does wherever it does not know the rule, as for SmolLM2
+and Granite, which gives other tokens without a word.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gguf import TokenType
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from ..files import ModelError, first_line
+from .file import GgufFile
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_KEY, _TEMPLATE, _SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "▁"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# A file names one end token where the original may have listed several.
+_END_TOKENS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How byte-level BPE cuts text into words."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
+    composed: bool = False  # text is put in NFC first
+    starts: bool = False  # plain text gets a start token, unless the file says otherwise
+
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES
+)
+
+
+def _words(number: str, letters: str = r"\p{L}") -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(number: str, suffix: str = "", lead: str = "", slash: str = "/") -> str:
+    upper, lower = (f"[{each}&&[^\\p{{Han}}]]" if lead else each for each in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
+    return rf"{lead}{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|{_SPACES}"
+
+
+_RULES = {
+    "gpt-2 granite-docling": Rule((_GPT2,)),
+    "smollm refact starcoder": Rule((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3": Rule((_words(_DIGITS),), whole_words=True, starts=True),
+    "dbrx smaug-bpe chatglm-bpe": Rule((_words(_DIGITS),)),
+    "glm4": Rule((_words(_DIGITS),), whole_words=True),
+    "qwen2 deepseek-r1-qwen": Rule((_words(_DIGIT),), composed=True),
+    "qwen35": Rule((_words(_DIGIT, r"\p{L}\p{M}"),), composed=True),
+    "tekken pixtral": Rule((_cased_words(_DIGIT),), whole_words=True, starts=True),
+    "gpt-4o": Rule((_cased_words(_DIGITS, _SUFFIX + "?"),), whole_words=True),
+    "minimax-m2": Rule((_cased_words(_DIGITS, _SUFFIX + "?"),), composed=True),
+    "kimi-k2": Rule((_cased_words(_DIGITS, _SUFFIX + "?", r"\p{Han}+|", ""),), whole_words=True),
+    "deepseek-v3": Rule((_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK)),
+}
+RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
+
+
+def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
+    from transformers import PreTrainedTokenizerFast
+
+    kind = file.require(_KEY + "model")
+    if kind not in _BUILDERS:
+        raise ModelError(
+            f"{file.name} has the tokenizer {kind!r}; supported: {', '.join(_BUILDERS)}"
+        )
+    try:
+        tokens, types = _vocabulary(file)
+        backend, starts = _BUILDERS[kind](file, tokens, types)
+        _add_whole_tokens(backend, file, tokens, types)
+        ids = {role: file.metadata.get(f"{_KEY}{key}_token_id") for role, key in _ROLES.items()}
+        named = {f"{r}_token": tokens[id] for r, id in ids.items() if id in range(len(tokens))}
+        if file.metadata.get(_KEY + "add_bos_token", starts) and "bos_token" in named:
+            start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
+            backend.post_processor = processors.TemplateProcessing(
+                single="start $A", special_tokens=[start]
+            )
+    except ModelError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing narrower
+        raise ModelError(f"{file.name} has a damaged tokenizer: {first_line(error)}") from error
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_template(file), **named)
+
+
+def end_token_ids(file: GgufFile) -> list[int]:
+    tokens, types = _vocabulary(file)
+    ids = [file.metadata.get(f"{_KEY}{role}_token_id") for role in ("eos", "eot", "eom")]
+    marked = {tokens[id]: id for id, kind in enumerate(types) if kind != TokenType.NORMAL}
+    if "<|return|>" in marked:  # in gpt-oss, these end only a message and a document
+        marked.pop("<|end|>", None)
+    ids += [marked.get(token) for token in _END_TOKENS]
+    return [id for id in dict.fromkeys(ids) if id is not None]
+
+
+def _vocabulary(file: GgufFile) -> tuple[list[str], list[int]]:
+    """Without the names that the converter made up for the embedding's spare rows."""
+    tokens = file.require(_KEY + "tokens")
+    types = list(file.metadata.get(_KEY + "token_type") or [TokenType.NORMAL] * len(tokens))
+    while types and types[-1] == TokenType.UNUSED:
+        types.pop()
+    return tokens[: len(types)], types
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    return {token: id for id, token in enumerate(tokens)}
+
+
+def _listed_merges(file: GgufFile) -> list[tuple[str, str]]:
+    return [tuple(merge.split(" ", 1)) for merge in file.require(_KEY + "merges")]
+
+
+def _byte_level(file: GgufFile, tokens: list[str], types: list[int]) -> tuple[Tokenizer, bool]:
+    if (name := file.require(_KEY + "pre")) not in RULES:
+        raise ModelError(
+            f"{file.name} has the pre-tokenizer {name!r}; supported: {', '.join(RULES)}"
+        )
+    rule = RULES[name]
+    merges = _listed_merges(file)
+    tokenizer = Tokenizer(models.BPE(_ids(tokens), merges, ignore_merges=rule.whole_words))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, spell])
+    tokenizer.decoder = decoders.ByteLevel()
+    if rule.composed:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer, rule.starts
+
+
+def _sentencepiece(file: GgufFile, tokens: list[str], types: list[int]) -> tuple[Tokenizer, bool]:
+    ids = _ids(tokens)
+    listed = _KEY + "merges" in file.metadata
+    merges = _listed_merges(file) if listed else _implied_merges(file, ids, types)
+    unknown = tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if file.metadata.get(_KEY + "add_space_prefix", True):
+        decoding.append(decoders.Strip(" ", left=1))
+        if file.architecture == "phi3":  # also after every special token
+            encoding.insert(0, normalizers.Prepend(_SPACE))
+        else:
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    return tokenizer, True
+
+
+def _implied_merges(file: GgufFile, ids: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours whose union scores highest."""
+    scores = file.require(_KEY + "scores")
+    pieces = [piece for piece, id in ids.items() if types[id] == TokenType.NORMAL]
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -scores[ids[piece]])
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+
+
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}
+
+
+def _add_whole_tokens(
+    tokenizer: Tokenizer, file: GgufFile, tokens: list[str], types: list[int]
+) -> None:
+    special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    strips = file.architecture == "phi3" and file.metadata[_KEY + "model"] == "llama"
+    keeps_spaces = ("<unk>", "<s>", "<|endoftext|>")
+    tokenizer.add_tokens(
+        [
+            AddedToken(
+                token,
+                special=special[kind],
+                normalized=False,
+                rstrip=strips and token not in keeps_spaces,
+            )
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in special
+        ]
+    )
+
+
+def _template(file: GgufFile) -> str | dict[str, str] | None:
+    default = file.metadata.get(_TEMPLATE)
+    tools = file.metadata.get(_TEMPLATE + ".tool_use")
+    return {"default": default, "tool_use": tools} if default and tools else default

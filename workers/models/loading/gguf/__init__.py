@@ -1,0 +1,1 @@
+"""Weights from GGUF files, and in their block types."""
