@@ -91,7 +91,7 @@ def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, A
 
 def _answer_format(wanted: StructuredOutputsParams) -> dict[str, Any]:
     if wanted.json_schema is not None:
-        schema = {"schema": wanted.json_schema}
+        schema = {"schema": wanted.json_schema, "strict": True}  # no header could name what is left
         return {"response_format": {"type": "json_schema", "json_schema": schema}}
     if wanted.json_object:
         return {"response_format": {"type": "json_object"}}

@@ -95,5 +95,9 @@ class Reply(Response, ABC):
     @abstractmethod
     async def _stream(self, http: HttpRequest, send: Send) -> None: ...
 
-    def _identifiers(self) -> dict[str, str]:
-        return {"x-worker-id": self._generation.worker_id, "x-request-id": self._generation.id}
+    def _own_headers(self) -> dict[str, str]:
+        generation = self._generation
+        headers = {"x-worker-id": generation.worker_id, "x-request-id": generation.id}
+        if generation.unenforced:
+            headers["x-unenforced-keywords"] = ", ".join(generation.unenforced)
+        return headers

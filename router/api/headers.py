@@ -6,7 +6,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...configs.api import ApiSettings
 
 _LOCAL_ORIGIN = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
-_EXPOSED = ("request-id", "retry-after", "x-request-id", "x-should-retry", "x-worker-id")
+_EXPOSED = (
+    "request-id",
+    "retry-after",
+    "x-request-id",
+    "x-should-retry",
+    "x-unenforced-keywords",
+    "x-worker-id",
+)
 _ID = b"x-request-id"
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import aclosing, closing
 from typing import TypeVar
 
@@ -31,8 +31,10 @@ class Generation:
         options: Options,
         caller: Caller,
         parser: Callable[[], TextParser] = TextParser,
+        unenforced: Collection[str] = (),
     ) -> None:
         self.id = caller.id
+        self.unenforced = sorted(unenforced)  # keywords of its schemas
         self.options = options  # with the deployment's defaults
         self.prompts = [Prompt(request.prompt) for request in requests]
         self.usage = Usage(sum(len(request.prompt) for request in requests))

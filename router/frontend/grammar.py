@@ -4,13 +4,15 @@ import itertools
 import json
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ...configs.api import Limits
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.readers.grammars import on_deep_stack
 from .options import Language
+from .schemas.enforcing import enforceable, problem_of
+from .schemas.tree import Schema
 from .tokenizer import Tokenizer
 from .validation import check_count
 
@@ -22,20 +24,45 @@ class Grammar:
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
+        self.unenforced: set[str] = set()  # keywords
         self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
         self._bytes = self._properties = 0
         self._numbers = itertools.count()
         self._rules = [r"TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
 
-    def json(self, schema: dict[str, Any], field: str, whose: str = "") -> str:
-        if "x-guidance" in schema:
-            raise _unenforceable(field, whose, "the keyword x-guidance is not supported")
+    def enforceable(
+        self,
+        schema: Schema,
+        field: str,
+        strict: bool,
+        whose: str = "",
+        otherwise: Schema | None = None,
+    ) -> Schema:
+        """What `json` can take of a client's schema. With `strict`, all of it or an error."""
+        Grammar(self._tokenizer, self._limits).count(schema, field)  # before any work on it
+        most, unenforced, problem = enforceable(schema)
+        if problem:
+            if strict or otherwise is None:
+                raise _unenforceable(field, whose, problem)
+            self.unenforced.add("parameters")
+            return otherwise
+        for keyword, reason in unenforced.items():
+            self.leave_out(keyword, reason, field, strict, whose)
+        return most
+
+    def leave_out(self, keyword: str, reason: str, field: str, strict: bool, whose: str) -> None:
+        if strict:
+            remedy = f"Leave out {keyword}, or turn strict off."
+            raise _unenforceable(field, whose, f"{reason.rstrip('.')}. {remedy}")
+        self.unenforced.add(keyword)
+
+    def json(self, schema: Schema, field: str, whose: str = "") -> str:
         self.count(schema, field)
         text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
         self._schemas.append((field, whose, text))
         return self.rule(f"%json {text}")
 
-    def count(self, schema: dict[str, Any], field: str) -> None:
+    def count(self, schema: Schema, field: str) -> None:
         """Against the limits."""
         self._bytes += len(json.dumps(schema))
         check_count(field, self._bytes, self._limits.schema_bytes, "bytes of schema")
@@ -91,8 +118,7 @@ def _count_properties(value: Any) -> int:
 
 
 def _problem(grammar: str) -> str | None:
-    failed, problems = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
-    return problems[0][:500] if failed else None
+    return on_deep_stack(lambda: problem_of(grammar))
 
 
 def _unenforceable(field: str, whose: str, reason: str) -> InvalidRequest:

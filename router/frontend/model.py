@@ -148,9 +148,8 @@ class GeneratingModel:
         thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
-        grammar = None
+        rules, grammar = Grammar(self.tokenizer, caller.limits), None
         if use or wanted is not None:
-            rules = Grammar(self.tokenizer, caller.limits)
             grammar = chat_grammar(rules, wanted, thinking, use, dialect)
         budget = dialect.budget(options.thinking_token_budget, thinking, use, grammar is not None)
         shown = dialect.markers(use).shown
@@ -161,7 +160,7 @@ class GeneratingModel:
         parser: Callable[[], TextParser] = TextParser
         if use or dialect.block:
             parser = partial(ChoiceParser, dialect, thinking, use, started is not None)
-        return Generation(self.generator, requests, options, caller, parser)
+        return Generation(self.generator, requests, options, caller, parser, rules.unenforced)
 
     def _complete(self, given: Sequence[str | list[int]], builder: RequestBuilder) -> Generation:
         options, caller = builder.options, builder.caller
@@ -171,11 +170,12 @@ class GeneratingModel:
             else each
             for at, each in enumerate(given)
         ]
-        grammar, wanted = None, options.answer_format
-        if wanted is not None:
-            grammar = completion_grammar(Grammar(self.tokenizer, caller.limits), wanted)
+        rules, wanted = Grammar(self.tokenizer, caller.limits), options.answer_format
+        grammar = None if wanted is None else completion_grammar(rules, wanted)
         requests = builder.requests(prompts, "prompt", grammar)
-        generation = Generation(self.generator, requests, options, caller)
+        generation = Generation(
+            self.generator, requests, options, caller, TextParser, rules.unenforced
+        )
         if options.echo:
             for each, tokens, prompt in zip(given, prompts, generation.prompts, strict=True):
                 if isinstance(each, str) and len(prompt.token_ids) == len(tokens):

@@ -29,7 +29,7 @@ class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = Field(None, description="A schema is always enforced.")
+    strict: bool | None = Field(None, description="Refuses a schema that cannot be enforced whole.")
 
 
 class PlainFormat(Strict):
@@ -75,7 +75,7 @@ class Language(Strict):
         return self
 
 
-AnswerFormat = dict[str, Any] | Language  # a JSON schema, or not
+AnswerFormat = JsonSchema | Language
 
 
 class Options(Strict, Parameters):
@@ -103,8 +103,7 @@ class Options(Strict, Parameters):
         form = self.response_format
         if form is None or form.type == "text":
             return None
-        schema = form.json_schema.definition if isinstance(form, SchemaFormat) else None
-        return {"type": "object"} if schema is None else schema
+        return form.json_schema if isinstance(form, SchemaFormat) else JsonSchema()
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class BlockReply(Reply):
     async def _gather(self, http: HttpRequest, send: Send) -> None:
         for _ in self._read(await self._generation.gather()):
             pass
-        await json_response(self._whole(), self._identifiers())(http.scope, http.receive, send)
+        await json_response(self._whole(), self._own_headers())(http.scope, http.receive, send)
 
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)
@@ -114,7 +114,7 @@ class BlockReply(Reply):
         async with self._writing:
             if not self._started:
                 self._started = True
-                await stream.start(self._identifiers())
+                await stream.start(self._own_headers())
                 await stream.write(self._encoded(self._began()))
             if data := self._encoded(events):
                 self._quiet = False

@@ -57,8 +57,8 @@ class MessageReply(BlockReply):
     def _failed(self, error: RequestError) -> Iterator[Json]:
         yield error_body(error)
 
-    def _identifiers(self) -> dict[str, str]:
-        return super()._identifiers() | {"request-id": self._generation.id}
+    def _own_headers(self) -> dict[str, str]:
+        return super()._own_headers() | {"request-id": self._generation.id}
 
     def _message(self) -> Json:
         return {

@@ -60,13 +60,13 @@ class ChoicesReply(Reply):
 
     def _whole(self, choices: list[Choice]) -> Response:
         content = {"choices": list(map(self._choice, choices)), "usage": self._usage()}
-        return json_response(self._envelope | content | (self._opening or {}), self._identifiers())
+        return json_response(self._envelope | content | (self._opening or {}), self._own_headers())
 
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)
         async with aclosing(self._generation.stream()) as pieces:
             chunks = self._chunks(await anext(pieces))
-            await stream.start(self._identifiers())
+            await stream.start(self._own_headers())
             await stream.write(chunks)
             try:
                 async for choices in pieces:

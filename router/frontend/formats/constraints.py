@@ -34,7 +34,9 @@ def chat_grammar(
 def _formatted(grammar: Grammar, wanted: AnswerFormat) -> str:
     if isinstance(wanted, Language):
         return grammar.language(wanted, _field(wanted))
-    return grammar.json(wanted, _field(wanted))
+    schema = {"type": "object"} if wanted.definition is None else wanted.definition
+    field = _field(wanted)
+    return grammar.json(grammar.enforceable(schema, field, bool(wanted.strict)), field)
 
 
 def _field(wanted: AnswerFormat | None) -> str:

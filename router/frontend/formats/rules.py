@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-from ....workers.protocol.errors import InvalidRequest
 from ..conversation import Function
 from ..grammar import Grammar
 from .markers import Markers
@@ -73,10 +72,14 @@ class Arguments:
     """The rules for one function's arguments, from its schema."""
 
     def __init__(self, rules: Rules, function: Function) -> None:
-        self.rules, self._grammar, self._function = rules, rules.grammar, function
-        self.root: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
-        if _lists_all_its_arguments(self.root):
-            self.root["additionalProperties"] = False
+        self.rules, self._grammar = rules, rules.grammar
+        self._strict, self._whose = bool(function.strict), f" of {function.name}"
+        root: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
+        if _lists_all_its_arguments(root):
+            root["additionalProperties"] = False
+        self.root = self._grammar.enforceable(
+            root, "tools", self._strict, self._whose, otherwise={"type": "object"}
+        )
 
     def branches(self, schema: object) -> list[Schema]:
         return branches(schema, self.root)
@@ -86,7 +89,7 @@ class Arguments:
         if schema is not self.root and '"$ref": "#' in json.dumps(schema):
             text = json.dumps(schema | {"$defs": {"root": self.root}})
             schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return self._grammar.json(schema, "tools", f" of {self._function.name}")
+        return self._grammar.json(schema, "tools", self._whose)
 
     def string(self, schema: Schema, closer: str, text: str = "TEXT") -> str:
         """A string that is written as it is, and the marker that ends it."""
@@ -102,7 +105,7 @@ class Arguments:
         if (name := str(schema.get("format"))) in _STRING_FORMATS:
             demands.append(_regex(_STRING_FORMATS[name]))
         elif "format" in schema:
-            self._unenforced(f"the format {name[:80]}")
+            self._unenforced("format", f"the format {name[:80]}")
         text = self._grammar.terminal(" & ".join(demands))
         return self.rules.text_until(closer, self.rules.text_without(closer.strip(), text))
 
@@ -124,7 +127,7 @@ class Arguments:
         if others := schema.get("additionalProperties", not listed):
             other = rule(member(None, others))
             if listed:  # or else a listed key could come again, with any value
-                self._unenforced("additionalProperties beside properties")
+                self._unenforced("additionalProperties", "additionalProperties beside properties")
             more = rule(f"({comma} {other})*")
             some = f"{other} {more}"
         for key in reversed(sorted(listed, key=str.lower) if sorts else listed):
@@ -138,15 +141,11 @@ class Arguments:
     def check(self, schema: Schema) -> None:
         for keyword in _BEYOND_MARKUP:
             if schema.get(keyword):
-                self._unenforced(f"the keyword {keyword}")
+                self._unenforced(keyword, f"the keyword {keyword}")
 
-    def _unenforced(self, what: str) -> None:
-        if self._function.strict:
-            raise InvalidRequest(
-                f"The schema of {self._function.name} in tools cannot be enforced: {what} is not "
-                "supported in this model's tool format. Leave it out, or turn strict off.",
-                "tools",
-            )
+    def _unenforced(self, keyword: str, what: str) -> None:
+        reason = f"{what} is not supported in this model's tool format"
+        self._grammar.leave_out(keyword, reason, "tools", self._strict, self._whose)
 
 
 def repeats(least: object, most: object) -> str:

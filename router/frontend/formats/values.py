@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from ..schemas.tree import Schema
 
 _TYPES = {
     bool: "boolean",

@@ -98,7 +98,12 @@ def test_tokenize_sees_the_defaults_that_shape_a_prompt(with_defaults, script, t
         ({"tools": TOOLS * 2}, "the same name"),
         ({"stream_options": {"usage": True}}, "stream_options.usage is unknown"),
         (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": {"not": {"const": 1}}, "strict": True},
+                }
+            },
             "cannot be enforced.*not",
         ),
         ({"stop_token_ids": [320]}, "token id 320"),

@@ -42,8 +42,8 @@ SCHEMAS = {
 }
 
 
-def format_of(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def format_of(schema, **fields):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, **fields}}
 
 
 def bias(text, amount):
@@ -86,7 +86,7 @@ def test_a_model_that_prefers_white_space_still_closes_its_object(live, through)
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         (closed(a={"not": {"const": 1}}), '"not"'),
         ({"if": {"type": "string"}, "then": {"minLength": 1}}, '"if"'),
-        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
+        ({"propertyNames": {"format": "uuid"}}, "propertyNames"),
         (closed(a={"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
         (closed(a={"type": "string", "format": "colour"}), "colour"),
         (closed(a={"type": "string", "pattern": "(?=a)"}), "look-around"),
@@ -94,11 +94,11 @@ def test_a_model_that_prefers_white_space_still_closes_its_object(live, through)
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
     ],
 )
-def test_an_unsupported_keyword_is_named_and_never_dropped(api, script, schema, named):
-    error = refusal(post(api, CHAT, response_format=format_of(schema), stream=True))
+def test_with_strict_an_unsupported_keyword_is_named_and_never_dropped(api, script, schema, named):
+    error = refusal(post(api, CHAT, response_format=format_of(schema, strict=True), stream=True))
     assert error.param == "response_format" and named in error.message
     if schema.get("type") != "array":
-        tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
         error = refusal(post(api, CHAT, tools=[tool], tool_choice="required"))
         assert error.param == "tools" and named in error.message and "of f" in error.message
     assert not script.requests

@@ -9,6 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from ...protocol.errors import InvalidRequest
 from ...readers.grammars import on_deep_stack
 
+_ITEMS_IN_ROW = 2**15  # the parser holds four for each optional property that may come next
+
 
 class Grammar:
     def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
@@ -57,7 +59,9 @@ class GrammarCompiler:
     def __call__(self, source: str) -> Grammar:
         with self._lock:
             self._tokenizer = self._tokenizer or self._index_vocabulary()
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=_ITEMS_IN_ROW, step_max_items=8 * _ITEMS_IN_ROW, verbose_errors=False
+        )
         compile_source = partial(LLMatcher, self._tokenizer, source, log_level=0, limits=limits)
         grammar = Grammar(on_deep_stack(compile_source), self._vocabulary)
         grammar.check()

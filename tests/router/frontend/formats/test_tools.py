@@ -109,7 +109,7 @@ def test_tool_choice_none_neither_shows_nor_parses_tools(api, script):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
-        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [{"type": "retrieval"}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "function": {"name": '"'}}]}, "tools[0].function.name"),
     ],
 )

@@ -1,0 +1,47 @@
+"""Walking a JSON schema."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_HOLD_ONE_OR_A_LIST = {
+    *("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+}
+_HOLD_BY_NAME = {"$defs", "definitions", "patternProperties", "properties"}
+
+
+def with_children(schema: Schema, change: Callable[[Schema], Any]) -> Schema:
+    """A copy in which each subschema that can be enforced is changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _HOLD_ONE_OR_A_LIST:
+            copy[keyword] = changed(value)
+        elif keyword in _HOLD_BY_NAME and isinstance(value, dict):
+            copy[keyword] = {name: changed(each) for name, each in value.items()}
+    return copy
+
+
+def transformed(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """From the root down, so that a change may bring subschemas of its own."""
+    return with_children(change(schema), lambda child: transformed(child, change))
+
+
+def target(reference: object, root: Schema) -> Any:
+    """What a pointer within the document names, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(at): item for at, item in enumerate(found)}
+        name = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
