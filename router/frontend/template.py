@@ -15,6 +15,7 @@ from .formats import history
 from .formats.prompting import Turn, instructions, results_as_user_turns, with_calls_as_text
 from .formats.tools import FALLBACK, FORMATS, format_of
 from .formats.values import dumped
+from .json_text import read_json
 from .template_source import edited
 
 _PROBE, _ID = "probe_4f1c", "probe4f1c"
@@ -215,7 +216,7 @@ def _call(call: PastCall) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
         with suppress(orjson.JSONDecodeError):
-            arguments = orjson.loads(arguments)
+            arguments = read_json(arguments.encode(errors="replace"))
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}
 

@@ -39,6 +39,16 @@ _MISTRAL = NamedJson(
     header=_NAME + r"(?:\[CALL_ID\](?:(?P<id>[A-Za-z0-9]{9})|\w*))?(?:\[ARGS\])?",
     strays=("[CALL_ID]", "[ARGS]"),
 )
+_GRANITE = JsonObjects(
+    before="<|tool_call|>[",
+    head=_CALL,
+    tail="}",
+    between=", ",
+    after="]",
+    bare="[",
+    starts=("<|tool_call|>", "<tool_call>"),
+    strays=("</tool_call>",),
+)
 _DEEPSEEK = NamedJson(
     before="<｜tool▁calls▁begin｜>",
     head="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
@@ -221,28 +231,12 @@ FORMATS = {  # a template gets the first that it shows the signs of
         stops=("<|eom_id|>", "<|eot_id|>"),
         calls_a_turn="one",
     ),
-    "granite3": ToolFormat(
-        ("<|tool_call|>", "<|start_of_role|>"),
-        JsonObjects(
-            before="<|tool_call|>[",
-            head=_CALL,
-            tail="}",
-            between=", ",
-            after="]",
-            bare="[",
-            starts=("<|tool_call|>", "<tool_call>"),
-            strays=("</tool_call>",),
-        ),
-    ),
+    "granite3": ToolFormat(("<|tool_call|>", "<|start_of_role|>"), _GRANITE),
     "phi4_mini": ToolFormat(
         ("<|/tool|>",),
-        JsonObjects(
-            before="<|tool_call|>[",
-            head=_CALL,
-            tail="}",
-            between=", ",
+        replace(
+            _GRANITE,
             after="]<|/tool_call|>",
-            bare="[",
             starts=("<|tool_call|>", "functools["),
             strays=("<|/tool_call|>",),
         ),
