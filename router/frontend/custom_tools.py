@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from .conversation import Echoed, Function, PastCall, PastFunction, Tool
 from .json_text import read_json
+from .lark_regex import regex_of
 
 _HEAD = re.compile(r'\s*\{\s*"\w*"\s*:\s*"')  # models sometimes give the argument another name
 # Whole characters of a JSON string: a high surrogate counts once what follows it is known.
@@ -25,13 +26,18 @@ class CustomFunction(Function):
 
 
 def custom_tool(name: str, description: str | None, grammar: InputGrammar | None) -> Tool:
+    """A grammar is always shown to the model, and enforced if it is regular."""
     text: dict[str, Any] = {"type": "string"}
     if grammar:
         text["description"] = f"Follows this {grammar.syntax} grammar:\n{grammar.definition}"
+        regex = grammar.definition if grammar.syntax == "regex" else regex_of(grammar.definition)
+        if regex is not None:
+            text["pattern"] = f"^({regex})$"
     function = CustomFunction.model_construct(
         name=name,
         description=description,
         parameters={"type": "object", "properties": {"input": text}, "required": ["input"]},
+        strict="pattern" in text,
     )
     return Tool(type="function", function=function)
 

@@ -131,3 +131,30 @@ def test_a_bad_request_names_its_field(server, route, fields, status, param):
     reply = server.http.post(f"/v1/{route}", json=good | fields)
     assert reply.status_code == status
     assert reply.json()["error"]["param"].startswith(param)
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
+def test_reranking_has_vllms_other_paths(server, path):
+    reply = server.http.post(path, json={"query": "q", "documents": TEXTS}).json()
+    assert reply["results"] == rerank(server).json()["results"]
+
+
+def test_an_encoder_tokenizes_any_length_to_ids_that_it_takes_back(server, folder):
+    def tokenize(text, **fields):
+        return server.http.post("/tokenize", json={"prompt": text, **fields}).json()
+
+    tokenizer, long = AutoTokenizer.from_pretrained(folder), "a " * 500
+    assert tokenize(long, model="embedder")["tokens"] == tokenizer.encode(long)
+    bare = tokenize("one", add_special_tokens=False, return_token_strs=True)
+    assert bare["token_strs"] == tokenizer.tokenize("one")
+    assert vectors(server, tokenize("one")["tokens"]) == vectors(server, "one")
+    error = server.http.post("/v1/embeddings", json={"input": long}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+
+
+def test_an_encoder_can_be_set_to_truncate_by_default(server, folder):
+    with ApiServer(Embedder("embedder", start_worker(folder, truncate=True).encode)) as cutting:
+        cut = vectors(cutting, "a " * 500)
+    assert cut == [
+        embed(server, "a " * 500, extra_body={"truncate_prompt_tokens": -1}).data[0].embedding
+    ]

@@ -1,0 +1,87 @@
+"""A Lark grammar as a regular expression, which a JSON schema can demand of a string."""
+
+import json
+import re
+
+_TOKEN = re.compile(
+    r"""(?://|\#)[^\n]* | "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\\n]|\\.)+/[a-z]*
+    | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{\d+(?:,\d*)?\} | %?\w+(?:\.\w+)? | ->[ ]*\w+ | \S | \n""",
+    re.VERBOSE,
+)
+_COMMON = {
+    "DIGIT": "[0-9]",
+    "HEXDIGIT": "[0-9a-fA-F]",
+    "INT": "[0-9]+",
+    "LETTER": "[a-zA-Z]",
+    "WORD": "[a-zA-Z]+",
+    "CNAME": "[_a-zA-Z][_a-zA-Z0-9]*",
+    "WS_INLINE": r"[ \t]+",
+    "WS": r"[ \t\f\r\n]+",
+    "CR": r"\r",
+    "LF": r"\n",
+    "NEWLINE": r"(\r?\n)+",
+}
+_OPERATORS = {"(": "(", ")": ")", "[": "(", "]": ")?", "|": "|", "?": "?", "*": "*", "+": "+"}
+_MOST_CHARACTERS = 2**13  # rules that use each other twice grow exponentially
+_MOST_DEPTH = 32
+
+
+def regex_of(grammar: str) -> str | None:
+    """None if a rule is recursive, or the grammar uses more of Lark, such as `%ignore`."""
+    try:
+        return _Rules(grammar).regex("start", 0)
+    except (LookupError, ValueError):
+        return None
+
+
+class _Rules:
+    def __init__(self, grammar: str) -> None:
+        self._bodies: dict[str, list[str]] = {}
+        self._regexes: dict[str, str] = {}
+        lines: list[list[str]] = [[]]
+        for token in _TOKEN.findall(grammar):
+            if token == "|" and not lines[-1]:  # a rule goes on
+                lines.pop()
+            if token == "\n":
+                lines += [[]] if lines[-1] else []
+            elif not token.startswith(("//", "#")):
+                lines[-1].append(token)
+        for line in filter(None, lines):
+            self._define(line)
+
+    def regex(self, name: str, depth: int) -> str:
+        if name not in self._regexes:
+            if depth > _MOST_DEPTH:
+                raise ValueError(name)
+            regex = ""
+            for token in self._bodies[name]:
+                if len(regex := regex + self._piece(token, depth)) > _MOST_CHARACTERS:
+                    raise ValueError(name)
+            self._regexes[name] = regex
+        return self._regexes[name]
+
+    def _define(self, line: list[str]) -> None:
+        match line:
+            case ["%import", path] if path.startswith("common."):
+                name = path.removeprefix("common.")
+                self._regexes[name] = _COMMON[name]
+            case [name, ":", *body] | ["?" | "!", name, ":", *body]:
+                self._bodies[name.partition(".")[0]] = body
+            case _:
+                raise ValueError(line)
+
+    def _piece(self, token: str, depth: int) -> str:
+        if token.startswith("->"):  # a name for the tree, which is not built
+            return ""
+        if token in _OPERATORS:
+            return _OPERATORS[token]
+        if token[0] in "~{":
+            return "{" + re.sub(r"[\s~{}]", "", token).replace("..", ",") + "}"
+        if token[0] == '"':
+            text = json.loads(token.removesuffix("i"))
+            escaped = re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", text).replace("\n", r"\n")
+            return f"(?i:{escaped})" if token.endswith("i") else f"({escaped})"
+        if token[0] == "/" and len(token) > 1:
+            regex, _, flags = token[1:].rpartition("/")
+            return f"(?{flags}:{regex})" if flags else f"({regex})"
+        return f"({self.regex(token, depth + 1)})"
