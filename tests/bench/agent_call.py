@@ -40,13 +40,16 @@ async def main():
     parser.add_argument("url")
     parser.add_argument("model")
     parser.add_argument("--tool-choice", default="required")
+    parser.add_argument("--api", choices=["responses", "chat_completions"], default="responses")
     options = parser.parse_args()
     agents.set_tracing_disabled(True)  # or it uploads every run to OpenAI
     client = AsyncOpenAI(base_url=f"{options.url}/v1", api_key="none")
+    agents.set_default_openai_client(client, use_for_tracing=False)
+    agents.set_default_openai_api(options.api)
     agent = agents.Agent(
         name="Weather",
         instructions="Answer the user's question in one sentence.",
-        model=agents.OpenAIChatCompletionsModel(options.model, client),
+        model=agents.OpenAIProvider().get_model(options.model),
         model_settings=agents.ModelSettings(
             temperature=0, max_tokens=80, tool_choice=options.tool_choice
         ),
