@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator
 
 from ....configs.api import Many
 from ...frontend.conversation import Echoed, Message, Name, PastCall, Tool, ToolChoice
@@ -59,7 +59,7 @@ def _naming_functions(choice: Any) -> Any:
     return choice
 
 
-ChatTool = Annotated[Tool | CustomTool, Field(discriminator="type"), AfterValidator(_as_tool)]
+ChatTool = Annotated[Tool | CustomTool, AfterValidator(_as_tool)]
 ChatToolChoice = Annotated[ToolChoice, BeforeValidator(_naming_functions)]
 
 
