@@ -49,8 +49,9 @@ class Attention {
 
   // Takes in the chunk that starts at position `base`, as operands of [size][CHUNK] and
   // [CHUNK][value size]. Values are read only where some query can see; the rest may be anything.
-  template <class Keys, class Values>
-  void absorb(Int base, const Keys& keys, const Values& values, const ChunkScales* scales = nullptr) {
+  template <bool SCALES = false, class Keys, class Values>
+  void absorb(Int base, const Keys& keys, const Values& values,
+              const ChunkScales* scales = nullptr) {
     for (Int row = 0; row < count_; row += TILE_ROWS) {
       Int rows = std::min<Int>(TILE_ROWS, count_ - row);
       Int first = std::max<Int>(states_[row].first - base, 0);
@@ -59,7 +60,8 @@ class Attention {
       alignas(Floats) float scores[TILE_ROWS][CHUNK];
       Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
       multiply_across(Product<Keys>{queries_.from(row), keys, 0, size_, 0, {}, weights}, rows, end);
-      for (Int r = 0; r < rows; r++) soften(scores[r], scales, base, states_[row + r], mixed[r]);
+      for (Int r = 0; r < rows; r++)
+        soften<SCALES>(scores[r], scales, base, states_[row + r], mixed[r]);
       multiply_across(Product<Values>{weights, values, first, end, 0, mixed, mixed}, rows,
                       value_size_);
     }
@@ -68,8 +70,9 @@ class Attention {
   void finish() {
     for (Int row = 0; row < count_; row++) {
       const State& state = states_[row];
-      float sunk = exp(min(splat(87.f), splat(state.sink - state.peak)))[0];
-      float share = 1 / (sum_of(state.mass) + sunk);
+      float mass = sum_of(state.mass);
+      if (state.sink > -INF) mass += exp(splat(std::min(87.f, state.sink - state.peak)))[0];
+      float share = 1 / mass;
       for_vectors(value_size_, [&] VECTOR_BODY {
         store(state.out + at, load(mixed_[row] + at) * share, lanes);
       });
@@ -85,9 +88,10 @@ class Attention {
   };
 
   // Turns scores into weights relative to the running peak, and rescales what came before.
+  template <bool SCALES>
   INLINE void soften(float* scores, const ChunkScales* scales, Int base, State& state,
                      float* mixed) const {
-    if (scales)
+    if (SCALES)
       UNROLL for (Int at = 0; at < CHUNK; at += LANES)
         store(scores + at, load(scores + at) * load(scales->keys + at));
     if (state.first > base || state.end < base + CHUNK)
@@ -106,7 +110,7 @@ class Attention {
       Floats weights = exp(load(scores + at) - peak);
       mass += weights;
       // A hidden position's scale may be NaN.
-      if (scales) weights = weights > 0.f ? weights * load(scales->values + at) : weights;
+      if (SCALES) weights = weights > 0.f ? weights * load(scales->values + at) : weights;
       store(scores + at, weights);
     }
     state.mass = mass;

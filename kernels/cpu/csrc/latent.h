@@ -41,11 +41,12 @@ class LatentChunk {
   // Puts a page at `offset` in the chunk, and meanwhile fetches the `next`.
   void unpack(Cached* page, Int offset, const Cached* next) const {
     Int size = cache_.heads.size, own = size - cache_.latent;
+    const float* scales[] = {cache_.key_scales(page), cache_.value_scales(page)};
     for (Int at = 0; at < PAGE; at += LANES) {
       Rows keys = keys_.from(0, offset + at);
       for (Int d = 0; d < size; d++) {
         Floats row = load(page + d * PAGE + at);
-        if (SCALED) row *= load((d < own ? cache_.key_scales(page) : cache_.value_scales(page)) + at);
+        if (SCALED) row *= load(scales[d >= own] + at);
         store(keys[d], row);
         __builtin_prefetch(next + d * PAGE);
       }

@@ -109,8 +109,8 @@ struct PagedAttention {
       std::copy_n(cache.value_scales(now.pages[i]), PAGE, scales.values + i * PAGE);
       prefetch<2 * PAGE * sizeof(float)>(cache.key_scales(next.pages[i]));
     }
-    attention.absorb(base, PagedKeys{now, next, size}, PagedValues{now, next, size},
-                     SCALED ? &scales : nullptr);
+    attention.absorb<SCALED>(base, PagedKeys{now, next, size}, PagedValues{now, next, size},
+                             &scales);
   }
 
   static void absorb_latents(Attention& attention, Int base, Int last, const ChunkPages& now,
