@@ -162,7 +162,7 @@ def attend_pages(
             k = _load_heads(cache, offsets, stored, SIZE, PADDED)
             v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
             scores = _scores(q, k, k_scales)
-        if scales is not None:  # a weight times a small scale would vanish in float16
+        if v_scales is not None:  # a weight times a small scale would vanish in float16
             v, v_scales = v.to(q.dtype) * (1 / 128), v_scales * 128
         # As unsigned, a negative distance is huge: one comparison covers causality and the window.
         visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
