@@ -12,7 +12,7 @@ from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
 from prefixserve.workers.protocol.requests import Beams, Progress
-from support.checkpoints import VOCABULARY, save_tiny_model
+from support.checkpoints import HYBRID, VOCABULARY, save_tiny_model
 from support.configs import DEEPSEEK, SMALL_GEMMA4
 from support.engines import ON_GPU, make_engine, make_request, run
 from support.fake_runner import FixedCosts
@@ -37,6 +37,7 @@ SETUPS = {
     "experts": (EXPERTS, {}),
     "latent": (DEEPSEEK, {}),
     "shared-kv-int8": (SMALL_GEMMA4, {"kv_cache_dtype": "int8"}),
+    "hybrid": (HYBRID, {}),
 }
 
 
@@ -154,11 +155,13 @@ def test_a_resumed_request_sends_exactly_the_rest(engine, alone, sent):
             assert ON_GPU or delta == expected
 
 
-def test_a_draft_model_changes_no_answer(tiny_model, tmp_path):
-    draft = save_tiny_model(tmp_path, vocab_size=VOCABULARY + 64, num_hidden_layers=1)
-    expected = answers(run(make_engine(tiny_model, speculation={"drafter": "none"}), *traffic()))
-    for model, least_accepted in ((draft, 0), (tiny_model, 100)):
-        engine = make_engine(tiny_model, speculation={"drafter": "model", "draft_model": model})
+@pytest.mark.parametrize("config", [{}, HYBRID], ids=["llama", "hybrid"])
+def test_a_draft_model_changes_no_answer(config, tmp_path):
+    target = save_tiny_model(tmp_path / "target", **config)
+    draft = save_tiny_model(tmp_path / "draft", vocab_size=VOCABULARY + 64, num_hidden_layers=1)
+    expected = answers(run(make_engine(target, speculation={"drafter": "none"}), *traffic()))
+    for model, least_accepted in ((draft, 0), (target, 100)):
+        engine = make_engine(target, speculation={"drafter": "model", "draft_model": model})
         speculator = engine.speculator
         speculator._costs, speculator._drafters[1]._costs = FixedCosts(), FixedCosts(0.001)
         assert answers(run(engine, *traffic())) == expected
