@@ -12,13 +12,13 @@ from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
 from ..quantised import Quantised, Weight
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
-from .build import compiler, instruction_sets, load_library
+from .build import compiler, instruction_sets, load_library, load_quantised_library
 from .elementwise import CpuElementwise
 from .experts import CpuExperts
 from .latent import CpuLatent
 from .launcher import Launcher
 from .memory import Arena
-from .quantised import Packer
+from .quantised import PlainFormat, pack_parts
 from .recurrent import CpuRecurrent
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
@@ -70,17 +70,15 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         outputs, inputs = weight.shape
         if bias is not None:
             bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
+        width, depth = self.panel_width, inputs + -inputs % self._row_inputs
         if isinstance(weight, Quantised):
-            row_bytes = self._depth(inputs) * self.weight_dtype.itemsize
-            packer = Packer(self._compiler, self.panel_width, row_bytes, self._pack_plain)
-            return packer.pack(weight, bias, self._weights)
-        shape = (-(-outputs // self.panel_width), self._depth(inputs), self.panel_width)
-        data = self._weights.zeros(shape, self.weight_dtype)
+            panel_bytes = depth * width * self.weight_dtype.itemsize
+            plain = PlainFormat(panel_bytes, inputs + -inputs % 16, self._pack_plain)
+            library = load_quantised_library(*self._compiler)
+            return pack_parts(weight, bias, library, plain, self._weights)
+        data = self._weights.zeros((-(-outputs // width), depth, width), self.weight_dtype)
         self._pack_plain(weight, data)
         return Matrix(data, bias, outputs, inputs)
-
-    def _depth(self, inputs: int) -> int:
-        return inputs + -inputs % self._row_inputs
 
     def _pack_plain(self, weight: Tensor, data: Tensor) -> None:
         matrix = Matrix(data, None, *weight.shape)

@@ -114,7 +114,8 @@ struct Matrix {
 
   // The last part stands for any output beyond it.
   const Part& part_of(Int output) const {
-    return *std::partition_point(begin(), end() - 1, [&](auto& part) { return part.end <= output; });
+    auto earlier = [&](const Part& part) { return part.end <= output; };
+    return *std::partition_point(begin(), end() - 1, earlier);
   }
 
   const char* panel(Int index) const {

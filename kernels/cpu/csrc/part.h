@@ -1,8 +1,8 @@
 // Consecutive outputs of a matrix that share a format. quantised.py fills these structs, and the
 // library in quantised/ has the routines, so that a model without such weights never compiles it.
 //
-// A part has whole panels, aligned with the matrix's. A panel is a run of chunks of CHUNK_INPUTS, and
-// a chunk holds its factors, each as [spans][TILE_WIDTH], and then its codes: all one stream.
+// A part has whole panels, aligned with the matrix's. A panel is a run of chunks of CHUNK_INPUTS.
+// A chunk holds its factors, each as [spans][TILE_WIDTH], and then its codes: all one stream.
 #pragma once
 
 #include "tile.h"
@@ -31,7 +31,8 @@ struct PanelProduct {
 // A panel's outputs were last read by another core, or long ago.
 INLINE void prefetch_outputs(Rows out, Int rows) {
   for (Int r = 0; r < rows; r++)
-    UNROLL for (Int at = 0; at < TILE_WIDTH; at += CACHE_LINE / 4) __builtin_prefetch(out[r] + at, 1);
+    UNROLL for (Int at = 0; at < TILE_WIDTH; at += CACHE_LINE / 4)
+      __builtin_prefetch(out[r] + at, 1);
 }
 
 struct Part;

@@ -14,7 +14,8 @@ int random_int(int least, int most) { return least + generator() % (most - least
 
 float e4m3(int code) {
   int exponent = code >> 3 & 15, mantissa = code & 7;
-  return std::ldexp(mantissa + 8 * (exponent > 0), std::max(exponent, 1) - 10) * (code > 127 ? -1 : 1);
+  float size = std::ldexp(mantissa + 8 * (exponent > 0), std::max(exponent, 1) - 10);
+  return code > 127 ? -size : size;
 }
 
 bool check(const char* name, const Description& layout) {
@@ -43,12 +44,15 @@ bool check(const char* name, const Description& layout) {
 
   alignas(CACHE_LINE) static char panel[2 * TILE_WIDTH * INPUTS];
   Int codes_at = 8 * 5 * TILE_WIDTH, chunk_bytes = codes_at + 32 * layout.bits * TILE_WIDTH;
+  Factor scale{Factor::FLOAT32, 5, 0}, offset{Factor::INT8, 5, 8 * 4 * TILE_WIDTH};
   Factor none{Factor::FLOAT32, 0, -1};
   Part part{&layout.routines, panel, 0, TILE_WIDTH, INPUTS, 3 * chunk_bytes, chunk_bytes, codes_at,
-            {{Factor::FLOAT32, 5, 0}, none}, {{Factor::INT8, 5, 8 * 4 * TILE_WIDTH}, none}, 0, table};
-  layout.pack(part, {codes[0], tabled ? nullptr : stored, 0, 1,
+            {scale, none}, {offset, none}, 0, table};
+  layout.pack(part, {codes[0], tabled ? nullptr : stored, TILE_WIDTH, panel,
                      {{(char*)scales, SPANS, 32}, {}, {(char*)offsets, SPANS, 32}}});
-  auto weight = [&](Int o, Int k) { return scales[o][k / 32] * values[codes[o][k]] - offsets[o][k / 32]; };
+  auto weight = [&](Int o, Int k) {
+    return scales[o][k / 32] * values[codes[o][k]] - offsets[o][k / 32];
+  };
 
   float together[ROWS][TILE_WIDTH], alone[TILE_WIDTH], row[INPUTS];
   auto multiply = [&](Int first, Int rows, float* out) {
@@ -63,7 +67,8 @@ bool check(const char* name, const Description& layout) {
     good &= !memcmp(alone, together[r], sizeof alone);
     for (Int o = 0; o < TILE_WIDTH; o++) {
       double sum = 0, size = 0;
-      for (Int k = 0; k < INPUTS; k++) sum += weight(o, k) * x[r][k], size += fabs(weight(o, k) * x[r][k]);
+      for (Int k = 0; k < INPUTS; k++)
+        sum += weight(o, k) * x[r][k], size += fabs(weight(o, k) * x[r][k]);
       good &= fabs(alone[o] - sum) <= 1e-5 * size;
     }
   }

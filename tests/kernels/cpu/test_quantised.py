@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.cpu.build import compiler
+from prefixserve.kernels.experts import ExpertMlps, Routes
 from prefixserve.kernels.quantised import INT8, Codes, Factor, Quantised, concatenate, counting
 from support.quantised import SHAPES, random_quantised
 
@@ -89,6 +90,24 @@ def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
     for count in range(1, 15):
         rows = torch.randperm(len(x))[:count]
         assert torch.equal(product(single, x[rows], matrix), whole[rows])
+
+
+def test_quantised_experts_have_the_same_bits_in_any_batch(pair, reference):
+    ups = [concatenate([random_quantised(s, 96, 64) for s in ("q4_k", "q5_0")]) for _ in range(5)]
+    downs = [random_quantised("q6_k", 64, 96) for _ in ups]
+    x, weights = torch.randn(50, 64), torch.rand(50, 2)
+    experts = torch.rand(50, 5).topk(2).indices.sort().values.int()
+
+    def mix(kernels, rows):
+        up, down = (kernels.stack(map(kernels.pack, side), 5) for side in (ups, downs))
+        out, routes = torch.empty_like(x[rows]), Routes(experts[rows], weights[rows])
+        kernels.mix_experts(x[rows], routes, ExpertMlps(up, "silu", down), out)
+        return out
+
+    whole = mix(pair[1], slice(None))
+    assert_near(whole, mix(reference, slice(None)), 0.03)
+    for rows in (slice(0, 1), slice(7, 20)):
+        assert torch.equal(mix(pair[0], rows), whole[rows])
 
 
 def test_a_quantised_table_embeds_its_rows(pair):

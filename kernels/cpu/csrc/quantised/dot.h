@@ -12,6 +12,14 @@ typedef uint16_t WrappingHalves __attribute__((vector_size(4 * LANES)));
 
 INLINE Words splat_word(uint32_t x) { return x + Words{}; }
 
+// Computed here and now. GCC would put off a group's additions, and spill all their operands.
+INLINE Words settled(Words x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || \
     defined(__ARM_FEATURE_DOTPROD)
 
@@ -78,10 +86,7 @@ template <bool WIDE>
 INLINE Words add_dot(Words sum, Words w, Words x) {
   Words pairs = pair_products<WIDE>(w, x);
   sum = WIDE ? sum + add_halves(pairs) : Words(WrappingHalves(sum) + WrappingHalves(pairs));
-#if defined(__x86_64__)
-  asm("" : "+v"(sum));  // or GCC adds a group's products last, and spills them all
-#endif
-  return sum;
+  return settled(sum);
 }
 
 inline uint32_t start_of(int32_t low, int32_t high) { return uint16_t(low) | uint32_t(high) << 16; }

@@ -67,8 +67,9 @@ struct Expanded {
              [&](Int g, int v, Floats scale) { scales[g][v] = scale; });
     if (!has_bases(part)) return;
     Floats centre = splat(part.centre);
-    multiply(part.offsets, chunk, group, groups,
-             [&](Int g, int v, Floats offset) { bases[g][v] = fma(centre, scales[g][v], -offset); });
+    multiply(part.offsets, chunk, group, groups, [&](Int g, int v, Floats offset) {
+      bases[g][v] = fma(centre, scales[g][v], -offset);
+    });
   }
 
   template <class Use>

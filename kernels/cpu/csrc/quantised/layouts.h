@@ -4,7 +4,7 @@
 #include "dot.h"
 #include "factors.h"
 
-// These kernels ask for memory in bursts, and the L2 cache can have more reads in flight than the L1.
+// These kernels ask for memory in bursts, and L2 can have more reads in flight than L1.
 template <Int BYTES>
 INLINE void prefetch_to_l2(const char* from) {
   UNROLL for (Int at = 0; at < BYTES; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
@@ -71,7 +71,8 @@ struct Integers {
       if (BITS < 8) words[step / 2] |= (four & 15 * ONES) << step % 2 * 4;
       if (HIGH) words[WORDS - 1] |= (four >> 4 & 15 * ONES) << step * HIGH;
     }
-    UNROLL for (int at = 0; at < WORDS; at++) ((uint32_t*)group)[at * TILE_WIDTH + column] = words[at];
+    UNROLL for (int at = 0; at < WORDS; at++)
+      ((uint32_t*)group)[at * TILE_WIDTH + column] = words[at];
   }
 
   static INLINE Words read(const char* group, int step, int v, Words table) {
@@ -105,8 +106,10 @@ struct Integers {
     for (Int g = 0; g < p.groups; g++, codes += GROUP_BYTES, rows.data += sizeof(Prepared) / 4) {
       auto x = [&](int r) { return (const Prepared*)rows[r]; };
       Words dots[ROWS][TILE_VECTORS];
-      UNROLL for (int r = 0; r < ROWS; r++)
-        UNROLL for (Words& dot : dots[r]) dot = splat_word(x(r)->start);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        Words start = settled(splat_word(x(r)->start));
+        UNROLL for (Words& dot : dots[r]) dot = start;
+      }
       UNROLL for (int step = 0; step < STEPS; step++, ahead += stride) {
         asm volatile("" : "+r"(ahead)::"memory");  // to load again is cheaper than to spill
         prefetch_to_l2<GROUP_BYTES / STEPS * 5 / 4>(ahead);
@@ -172,6 +175,7 @@ struct Float8 {
   template <int ROWS>
   static void multiply(const ChunkProduct& p) {
     Rows sums{(float*)p.sums, TILE_WIDTH};
-    multiply_tile<ROWS, TILE_VECTORS>(Product<Operand>{p.x, {p}, 0, p.groups * GROUP, 0, sums, sums});
+    Operand w{p};
+    multiply_tile<ROWS, TILE_VECTORS, Operand>({p.x, w, 0, p.groups * GROUP, 0, sums, sums});
   }
 };

@@ -11,7 +11,8 @@ struct GivenFactor {
 struct Piece {
   const uint8_t* codes;
   const uint8_t* stored;  // what to store for each code, or null for the code itself
-  Int panel, panels;
+  Int rows;
+  char* panels;
   GivenFactor factors[4];
 };
 
@@ -25,7 +26,8 @@ struct Bases {
 
 INLINE void begin(const float* bias, Int rows, Across* sums) {
   for (Int r = 0; r < rows; r++)
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = bias ? load(bias + v * LANES) : Floats{};
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+      sums[r][v] = bias ? load(bias + v * LANES) : Floats{};
 }
 
 // sums += totals @ bases, where a total is the sum of a group's inputs
@@ -75,9 +77,9 @@ struct RoutinesOf {
   }
 
   static void pack(const Part& part, const Piece& piece) {
-    for (Int panel = 0; panel < piece.panels; panel++)
+    for (Int panel = 0; panel < piece.rows / TILE_WIDTH; panel++)
       for_chunks(part, [&](Int at, Int first, Int groups) {
-        char* chunk = part.data + (piece.panel + panel) * part.panel_bytes + at;
+        char* chunk = piece.panels + panel * part.panel_bytes + at;
         for (int i = 0; i < 4; i++)
           if (const Factor& factor = (i < 2 ? part.scales : part.offsets)[i % 2]; factor.at >= 0)
             pack_factor(factor, piece.factors[i], panel * TILE_WIDTH, first * GROUP, chunk);
@@ -89,8 +91,9 @@ struct RoutinesOf {
             for (Int k = 0; k < count; k++) codes[k] = stored[from[k]];
           else
             memcpy(codes, from, count);
+          char* to = chunk + part.codes_at;
           for (Int g = 0; g < groups; g++)
-            Layout::pack(codes + g * GROUP, column, chunk + part.codes_at + g * Layout::GROUP_BYTES);
+            Layout::pack(codes + g * GROUP, column, to + g * Layout::GROUP_BYTES);
         }
       });
   }
@@ -156,8 +159,8 @@ struct RoutinesOf {
                          step, sums + r},
                         count);
           ahead += groups * (GROUP / 4) * step;
-          if (Expanded::has_bases(part))
-            add_bases(x.from(0, all_groups * GROUP_WIDTH + first), count, factors, groups, sums + r);
+          Rows totals = x.from(0, all_groups * GROUP_WIDTH + first);
+          if (Expanded::has_bases(part)) add_bases(totals, count, factors, groups, sums + r);
           if (last) finish(sums + r, count, p.first, p.end, out);
         }
       });
@@ -165,7 +168,7 @@ struct RoutinesOf {
   }
 };
 
-// As `_Layout` in quantised.py.
+// As `Layout` in codings.py.
 struct Description {
   Routines routines;
   void (*pack)(const Part&, const Piece&);
@@ -179,6 +182,7 @@ constexpr Description describe() {
 }
 
 EXPORT const Int chunk_inputs = CHUNK_INPUTS;
+EXPORT const Int panel_width = TILE_WIDTH;
 EXPORT const Description four_bits = describe<Integers<4, 32>>();
 EXPORT const Description five_bits = describe<Integers<5, 32>>();
 EXPORT const Description six_bits = describe<Integers<6, 16>>();

@@ -1,0 +1,55 @@
+"""Which of the layouts in `csrc/quantised/` stores a table's codes, and how."""
+
+from ctypes import CDLL, CFUNCTYPE, Structure, c_char_p, c_int64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from ..quantised import E4M3, Table
+
+_NARROWEST_FIRST = (
+    *("four_bits", "table_of_32s", "table_of_16s"),
+    *("five_bits", "six_bits", "eight_bits"),
+)
+
+
+class Layout(Structure):
+    _fields_ = (
+        ("routines", c_void_p * 3),
+        ("pack", CFUNCTYPE(None, c_void_p, c_char_p)),
+        *((name, c_int64) for name in ("bits", "group", "zero", "group_width")),
+    )
+
+
+@dataclass(frozen=True)
+class Coding:
+    layout: Layout
+    centre: int = 0  # taken from each value, so that all fit the layout's signed range
+    stored: np.ndarray | None = None  # what to store for each code, if not the code
+    table: bytes = bytes(16)  # for the layouts that look codes up
+
+
+@cache
+def choose_coding(library: CDLL, table: Table, span: int) -> Coding:
+    """The narrowest for these values, whose factors change every `span` inputs."""
+    if table == E4M3 and span % 16 == 0:
+        return Coding(Layout.in_dll(library, "float8"))
+    values = np.array(table).astype(np.int8).astype(int)
+    for name in _NARROWEST_FIRST if tuple(values) == table else ():
+        layout = Layout.in_dll(library, name)
+        half = 1 << (layout.bits - 1)
+        if span % layout.group:
+            continue
+        if name.startswith("table"):
+            if len(values) <= 16:
+                return Coding(layout, table=bytes(np.resize(values + layout.zero, 16).astype("B")))
+        elif np.ptp(values) < 2 * half:
+            centre = 0 if -half <= values.min() and values.max() < half else values.min() + half
+            stored = (values - centre + layout.zero).astype("B")
+            same = np.array_equal(stored, np.arange(len(values)))
+            return Coding(layout, int(centre), None if same else np.resize(stored, 256))
+    raise ValueError(
+        f"no CPU kernel takes {len(table)} values from {min(table)} to {max(table)} with a scale "
+        f"for each {span} inputs; use FP8 or int8 values, with a scale for a multiple of 32"
+    )
