@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..simulator.command import simulate
+from .check import check_model
 from .client import chat, generate
 from .config import load
 from .isolation import LEAN_RAY, isolated_environment
@@ -57,6 +58,7 @@ def serve(
         raise typer.Exit(1) from None
 
 
+app.command("check")(check_model)
 app.command("top")(show_fleet)
 for command in (generate, chat, simulate):
     app.command()(command)

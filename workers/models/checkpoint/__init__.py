@@ -9,6 +9,8 @@ from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from huggingface_hub.errors import StrictDataclassError
+
 from . import hub
 from .digest import content_digest
 from .files import ModelError, first_line, read_json
@@ -65,9 +67,11 @@ class Checkpoint:
 
         try:
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, StrictDataclassError) as error:
+            cause = error.__context__  # such as a byte order mark, or a field's wrong type
+            detail = f" ({first_line(cause)})" if isinstance(cause, TypeError | ValueError) else ""
             raise ModelError(
-                f"model {self.name!r} has an unusable config: {first_line(error)}"
+                f"model {self.name!r} has an unusable config: {first_line(error)}{detail}"
             ) from error
 
     @cached_property

@@ -1,0 +1,125 @@
+"""`prefixserve check`: whether a model can be served, and in how much memory."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from textwrap import fill
+from typing import TYPE_CHECKING, Annotated
+
+import psutil
+import typer
+
+from ...configs.settings import ModelSettings
+from .config import load
+
+if TYPE_CHECKING:
+    from ...workers.models.checkpoint import Checkpoint
+
+_GIB = 2**30
+_STEP_TOKENS = 512
+
+
+def check_model(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A hub name, a folder, a config.json, a GGUF file or REPO:TYPE."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Such as quantization=q4_0.", show_default=False
+        ),
+    ] = None,
+    memory_gb: Annotated[
+        float | None,
+        typer.Option(min=0, help="For weights and cache, in GiB. By default this machine's."),
+    ] = None,
+    list_supported: Annotated[
+        bool, typer.Option("--list", help="List the supported families and formats.")
+    ] = False,
+) -> None:
+    """Say whether a model can be served, and in how much memory. Loads no weights."""
+    if list_supported:
+        for kind, names in _supported().items():
+            typer.echo(fill(f"{kind}: {', '.join(names)}", 100, subsequent_indent="  "))
+        return
+    if model is None:
+        raise typer.BadParameter("name a model, or give --list")
+    memory = psutil.virtual_memory().total if memory_gb is None else memory_gb * _GIB
+    try:
+        wanted = load(None, model, ["encoders=[]", *(settings or ())])[1].models[0]
+        with _opened(wanted) as checkpoint:
+            rows = dict(_facts(checkpoint, wanted, memory))
+    except (ValueError, OSError) as error:
+        typer.echo(f"{model} cannot be served: {error}")
+        raise typer.Exit(1) from None
+    typer.echo(f"{model} can be served.")
+    for name, value in rows.items():
+        typer.echo(f"  {name:<16} {value}")
+
+
+def _supported() -> dict[str, list[str]]:
+    from ...workers.models.architectures.registry import ARCHITECTURES, WRAPPERS
+    from ...workers.models.checkpoint.gguf import families as gguf_families
+    from ...workers.models.checkpoint.gguf.file import TYPES
+    from ...workers.models.checkpoint.quantisation import METHODS
+    from ...workers.models.encoders.families import FAMILIES
+
+    return {
+        "Generating": sorted(ARCHITECTURES),
+        "Multimodal, around one of those": sorted(WRAPPERS),
+        "Embedding and reranking": sorted(FAMILIES),
+        "Quantised safetensors": sorted(METHODS),
+        "GGUF architectures": sorted(gguf_families.FAMILIES),
+        "GGUF types": list(TYPES),
+    }
+
+
+@contextmanager
+def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
+    from ...workers.models.checkpoint import Checkpoint
+
+    path = Path(settings.model).expanduser()
+    if path.suffix != ".json":
+        yield Checkpoint.open(settings.model, settings.revision, weights=False)
+    elif path.name == "config.json":  # other files beside it may add to it
+        yield Checkpoint(settings.model, path.parent)
+    else:
+        with TemporaryDirectory() as folder:
+            shutil.copyfile(path, Path(folder, "config.json"))
+            yield Checkpoint(settings.model, Path(folder))
+
+
+def _facts(
+    checkpoint: "Checkpoint", settings: ModelSettings, memory: float
+) -> Iterator[tuple[str, str]]:
+    from ...workers.footprint import Footprint
+    from ...workers.models.architectures.registry import describe
+    from ...workers.models.encoders.families import family_of, is_encoder
+
+    yield "Family", str(checkpoint.raw_config.get("model_type"))
+    if is_encoder(checkpoint):
+        yield "Use", "embedding or reranking, with no cache; list it under `encoders`"
+        yield "Context", f"{family_of(checkpoint).most_tokens(checkpoint):,} tokens"
+        return
+    model = describe(checkpoint)
+    footprint = Footprint.of(checkpoint, model, settings)
+    parameters = f"{footprint.parameters / 1e9:,.2f} billion in {footprint.weight_type}"
+    yield "Weights", f"{_size(footprint.weight_bytes)} ({parameters})"
+    yield "KV for a token", _size(footprint.token_bytes)
+    if footprint.state_bytes:
+        yield "Recurrent state", f"{_size(footprint.state_bytes)} for a sequence"
+    yield "Context", f"{model.context_tokens:,} tokens"
+    step_tokens = settings.max_step_tokens or _STEP_TOKENS
+    longest = footprint.longest_context_in(memory, settings.block_size, step_tokens)
+    fitting = f"{footprint.tokens_in(memory):,} tokens of cache, and a context of {longest:,}"
+    yield f"In {_size(memory)}", fitting if longest else "0 tokens: the weights leave no room"
+
+
+def _size(count: float) -> str:
+    unit, scale = next(
+        (each for each in (("GiB", _GIB), ("MiB", 2**20)) if count >= each[1]), ("KiB", 2**10)
+    )
+    return f"{count / scale:.4g} {unit}"
