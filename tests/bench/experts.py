@@ -39,6 +39,7 @@ def main():
     parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
     parser.add_argument("--work", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS[:1])
+    parser.add_argument("--target", type=float, help="for all work, with another kind of model")
     add_arguments(parser)
     parser.set_defaults(model="ibm-granite/granite-3.1-1b-a400m-instruct")
     args = parser.parse_args()
@@ -50,12 +51,13 @@ def main():
     engines = {products: engine(cpu_products=products) for products in args.products}
     for work in args.work:
         ours, theirs, choices = rates(work, peer)
+        target = args.target or TARGETS[work]
         options = best_options(theirs, [model_files(args.gguf), FLASH_ATTENTION, *choices])
         arms = {products: partial(ours, engine) for products, engine in engines.items()}
         found = interleave({"peer": partial(theirs, options)} | arms, args.rounds)
         for products in engines:
             ratio = found[products] / found["peer"]
-            figures = found[products], found["peer"], ratio, verdict(ratio, TARGETS[work])
+            figures = found[products], found["peer"], ratio, verdict(ratio, target)
             rows.append([work, products, *figures, options])
     print_table(HEADER, rows)
 

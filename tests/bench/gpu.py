@@ -1,8 +1,8 @@
 """Each CUDA kernel and the whole step, beside the card's measured limits and beside transformers.
 
-The weights are random, in the shapes of Llama 3.2 1B, Llama 3.1 8B and a quarter of the layers of
-Qwen3-30B-A3B, so nothing is downloaded. Both copies of the 8B model, with their caches, need
-about 60 GB.
+The weights are random, in the shapes of Llama 3.2 1B, Llama 3.1 8B, a quarter of the layers of
+Qwen3-30B-A3B and half of Qwen3.5-9B's, so nothing is downloaded. Both copies of the 8B model, with
+their caches, need about 60 GB.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 import transformers
 from gpu_experts import expert_operations, expert_work
+from gpu_recurrent import recurrent_operations, recurrent_work
 from measure import Figure, print_table, seconds, verdict
 from safetensors.torch import save_file
 
@@ -26,6 +27,7 @@ from prefixserve.kernels.interface import Rotation
 from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.models.layers.experts import Experts
+from prefixserve.workers.models.layers.recurrent import Recurrent
 from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
 from prefixserve.workers.runner.inputs import Shape
 
@@ -74,6 +76,15 @@ TINY_SHAPE = {
     "num_key_value_heads": 1,
 }
 TINY_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+TINY_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 
 
 def timed(work, rounds):
@@ -133,17 +144,22 @@ def build(kernels, shape, sizes):
 
 
 def sublayers(decoder):
-    """Each layer's attention, and each layer's feed-forward."""
-    return ([layer.branches[at].sublayer for layer in decoder.layers] for at in (0, 1))
+    """The attention mixers, the recurrent ones, and each layer's feed-forward."""
+    mixers, mlps = ([layer.branches[at].sublayer for layer in decoder.layers] for at in (0, 1))
+    recurrent = [mixer for mixer in mixers if isinstance(mixer, Recurrent)]
+    return [mixer for mixer in mixers if not isinstance(mixer, Recurrent)], recurrent, mlps
 
 
 def projections(decoder):
     """{name: its matrix in each layer}"""
-    attentions, mlps = sublayers(decoder)
+    attentions, recurrent, mlps = sublayers(decoder)
     found = {
         "qkv": [attention.qkv.matrix for attention in attentions],
         "attention_output": [attention.output.matrix for attention in attentions],
     }
+    if recurrent:
+        found["recurrent_input"] = [mixer.project.matrix for mixer in recurrent]
+        found["recurrent_output"] = [mixer.output.matrix for mixer in recurrent]
     if isinstance(mlps[0], Experts):
         return found | {"router": [mlp.router.matrix for mlp in mlps]}
     return found | {
@@ -158,7 +174,7 @@ def operations(runner, sequences, tokens, earlier):
     Each launch has its own layer's weights and cache, so that none finds them in the card's L2.
     """
     decoder, rows = runner.decoder, sequences * tokens
-    [attention, *_], mlps = sublayers(decoder)
+    [attention, *_], recurrent, mlps = sublayers(decoder)
     kernels, model, heads = decoder.kernels, decoder.model, attention.heads
     layers, size, shape = decoder.layers, kernels.dtype.itemsize, Shape(rows, sequences)
     runner.inputs.fill(
@@ -166,7 +182,7 @@ def operations(runner, sequences, tokens, earlier):
     )
     runner.inputs.staging.upload()
     batch, cache = runner.inputs.batch(shape), runner.cache.normal_()
-    levels = [decoder.layout.layer_cache(cache, layer) for layer in range(len(layers))]
+    levels = [decoder.layout.layer_cache(cache, layer) for layer in model.caches]
     rotary = Rotation(attention.rotary.table(model.context_tokens).to(kernels.device))
     [pages], query_width, kv_width = batch.pages, heads.queries * heads.size, heads.kv * heads.size
 
@@ -195,6 +211,8 @@ def operations(runner, sequences, tokens, earlier):
         gate, up, gated = (tensor(mlps[0].down.inputs) for _ in range(3))
         activate = partial(kernels.activate, gate, "silu", gated, up)
         found["activate"] = [activate] * len(layers), 3 * gate.nbytes, 0
+    if recurrent:
+        found |= recurrent_operations(kernels, recurrent, sequences, tokens)
     rotate = partial(kernels.rotate_and_store, qkv, heads, batch.positions, rotary)
     found["rotate_and_store"] = [partial(rotate, kv, pages) for kv in levels], 2 * qkv.nbytes, 0
     attend = partial(kernels.paged_attention, qkv[:, :query_width], heads, attention.scale)
@@ -208,16 +226,17 @@ def operations(runner, sequences, tokens, earlier):
 
 def least_work(decoder, sequences, tokens, earlier):
     """What any implementation of a step has to do: bytes read, and operations."""
-    attentions, mlps = sublayers(decoder)
+    attentions, recurrent, mlps = sublayers(decoder)
     heads, rows = attentions[0].heads, sequences * tokens
     body = sum(matrix.data.numel() for each in projections(decoder).values() for matrix in each)
     head, per_head = decoder.embeddings.output.data.numel(), len(attentions) * heads.size
     cached = 2 * sequences * earlier * heads.kv * per_head
     attention = 4 * rows * (earlier + (tokens + 1) / 2) * heads.queries * per_head
     read, multiplied = expert_work(mlps, rows) if isinstance(mlps[0], Experts) else (0, 0)
+    state_bytes, recurrence = recurrent_work(recurrent, sequences, rows)
     return (
-        (body + read + head + cached) * decoder.kernels.dtype.itemsize,
-        2 * ((body + multiplied) * rows + head * sequences) + attention,
+        (body + read + head + cached) * decoder.kernels.dtype.itemsize + state_bytes,
+        2 * ((body + multiplied) * rows + head * sequences) + attention + recurrence,
     )
 
 
@@ -332,7 +351,8 @@ def report(kernels, models, sizes):
 
 
 def shrunk(shape):
-    return shape | TINY_SHAPE | (TINY_EXPERTS if "num_experts" in shape else {})
+    experts = TINY_EXPERTS if "num_experts" in shape else {}
+    return shape | TINY_SHAPE | experts | (TINY_HYBRID if "layer_types" in shape else {})
 
 
 def report_tiny(kernels, models):

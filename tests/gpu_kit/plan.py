@@ -59,6 +59,12 @@ MODELS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
+    "hybrid": {  # 16 of Qwen3.5-9B's 32 layers, whose sizes are the config's defaults
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "num_hidden_layers": 16,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4,
+    },
 }
 
 if __name__ == "__main__":

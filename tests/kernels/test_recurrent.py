@@ -1,6 +1,5 @@
 """Recurrent kernels against the reference, and their bits however a sequence is cut."""
 
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from prefixserve.kernels.recurrent import Coefficients, Memory, Recurrence, Sign
 from support.backends import ON_GPU, assert_close
 
 # A whole panel and a part of one on the CPU; teams with and without packs on CUDA.
-DELTA, MAMBA2 = Recurrence("delta", 1, 2, 20, 67, 4), Recurrence("mamba2", 2, 4, 7, 9, 3)
+DELTA, MAMBA2 = Recurrence("delta", 1, 2, 36, 67, 4), Recurrence("mamba2", 2, 4, 7, 9, 3)
 both_rules = pytest.mark.parametrize("shape", [DELTA, MAMBA2], ids=["delta", "mamba2"])
 
 
@@ -121,7 +120,7 @@ def test_only_the_slots_and_rows_named_are_written(kernels):
 )
 def test_heads_of_real_sizes_match_the_reference(kernels, reference, shape):
     if kernels.name == "cuda" and not ON_GPU:
-        shape = replace(shape, groups=1, heads=1, value_size=20)  # emulation is slow
+        pytest.skip("too slow to emulate")
     outputs = []
     for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
         first = layer.step(Span(range(18), saves={17: 0}), Span(range(1), saves={0: 1}))

@@ -10,9 +10,9 @@ from gpu_kit.events import EVENTS_VARIABLE
 from support.backends import CUDA, backend
 
 
-@pytest.mark.parametrize("model", ["1b", "experts"])
+@pytest.mark.parametrize("model, kernels", [("1b", 9), ("experts", 9), ("hybrid", 13)])
 def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
-    model, monkeypatch, capsys, tmp_path
+    model, kernels, monkeypatch, capsys, tmp_path
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
     bench = importlib.import_module("gpu")
@@ -20,9 +20,9 @@ def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
         patch.setenv(EVENTS_VARIABLE, str(tmp_path / "events"))
         bench.report_tiny(backend(f"{CUDA}-float16"), {"tiny": bench.MODELS[model]})
     lines = capsys.readouterr().out.splitlines()
-    assert sum("decode, 2 x 5" in line for line in lines) == 1 + 9
-    assert sum("prefill, 8" in line for line in lines) == 1 + 9
+    assert sum("decode, 2 x 5" in line for line in lines) == 1 + kernels
+    assert sum("prefill, 8" in line for line in lines) == 1 + kernels
     assert sum("met" in line or "MISSED" in line for line in lines) == 2 + 2 * len(bench.SAMPLING)
     events = map(json.loads, (tmp_path / "events").read_text().splitlines())
     _, *timed = (event["result"] for event in events)
-    assert len(timed) == 2 * (1 + 9) + 2 * len(bench.SAMPLING) and all(r["s"] > 0 for r in timed)
+    assert len(timed) == 2 * (1 + kernels) + 2 * len(bench.SAMPLING) and all(r["s"] > 0 for r in timed)
