@@ -105,13 +105,14 @@ def main():
     parser.add_argument("model", help="Its tool format must be Hermes, or the fallback.")
     options = parser.parse_args()
     tokenizer = Checkpoint.open(options.model, None, weights=False).tokenizer
-    with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         model, home, work = (Path(scratch, name) for name in ("model", "home", "work"))
         sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
         config = tiny_config(vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **sizes)
         random_model(config).save_pretrained(model)
         tokenizer.save_pretrained(model)
-        home.mkdir(), work.mkdir()
+        home.mkdir()
+        work.mkdir()
         (work / "a.txt").write_text("See the other note.\n")
         (work / "b.txt").write_text(f"{SECRET}\n")
         with InProcessGenerator(make_engine(str(model), kv_cache_gb=0.2)) as generator:

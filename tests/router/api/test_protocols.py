@@ -1,6 +1,9 @@
 """What holds across chat completions, Responses and Messages."""
 
 import asyncio
+from base64 import b64encode
+from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -12,10 +15,11 @@ from prefixserve.router.dispatch import connection
 from prefixserve.workers.protocol.errors import RequestError, Unavailable
 from prefixserve.workers.transport import link
 from support.agent_replies import CITY, MESSAGES, RESPONSES, USUAL, checked, post, streamed, whole
-from support.api_server import FixedOperations, generating_model, wait_until
+from support.api_server import ApiServer, FixedOperations, generating_model, wait_until
 from support.fake_fleet import FakeFleet, until
-from support.replies import CHAT
-from support.scripted import HANG
+from support.images import encoded, noise
+from support.replies import CHAT, HELLO
+from support.scripted import HANG, Scripted
 
 both = pytest.mark.parametrize("route", [RESPONSES, MESSAGES])
 RESULTS = {"a": "wet", "b": "dry"}
@@ -197,3 +201,46 @@ def test_a_failover_is_invisible(tiny_model, monkeypatch, route):
             await until(fleet.is_idle)
 
     asyncio.run(compare())
+
+
+def test_an_image_gives_one_request_in_a_message_and_in_a_tools_result(tiny_vision_model):
+    script, data = Scripted(), b64encode(encoded(noise())).decode()
+    script.vocabulary, url = 400, f"data:image/png;base64,{data}"
+    chat, response, message = _as_chat(), _as_response(), _as_message()
+    for turn in chat["messages"][1], chat["messages"][3]:
+        turn["content"] = [{"type": "image_url", "image_url": {"url": url}}]
+    response["input"][0]["content"] = [{"type": "input_image", "image_url": url}]
+    response["input"][5]["output"] = response["input"][0]["content"]
+    source = {"type": "base64", "media_type": "image/png", "data": data}
+    for block in message["messages"][0], message["messages"][2]["content"][0]:
+        block["content"] = [{"type": "image", "source": source}]
+    with ApiServer(generating_model(tiny_vision_model, script)) as server:
+        server.http.post(CHAT, json=chat).raise_for_status()
+        whole(server, RESPONSES, **response)
+        whole(server, MESSAGES, **message)
+        counted = server.http.post(f"{MESSAGES}/count_tokens", json=message).json()
+    first, *others = [(each.prompt, [m.digest for m in each.media]) for each in script.requests]
+    assert others == [first, first] and len(set(first[1])) < len(first[1])
+    assert counted == {"input_tokens": len(first[0])}
+
+
+def test_each_protocol_counts_the_reasoning_tokens_and_takes_a_budget(thinker):
+    script = thinker.script
+    script.script = ["<think>", "One", " two", "</think>", "Three"]
+    chat = thinker.http.post(CHAT, json={"messages": HELLO, "thinking_token_budget": 7}).json()
+    response = whole(thinker, RESPONSES, thinking_token_budget=7)
+    message = whole(thinker, MESSAGES, thinking={"type": "enabled", "budget_tokens": 7})
+    count = chat["usage"]["completion_tokens_details"]["reasoning_tokens"]
+    assert count > 0 and response["usage"]["output_tokens_details"] == {"reasoning_tokens": count}
+    assert message["usage"]["output_tokens_details"] == {"thinking_tokens": count}
+    first, *others = [request.thinking for request in script.requests]
+    assert first and others == [first, first]
+
+
+def test_a_cache_smaller_than_the_context_overflows_as_the_context_would(api, script, monkeypatch):
+    card = asyncio.run(script.card())
+    small = replace(card, capacity=replace(card.capacity, blocks=4))
+    monkeypatch.setattr(script, "card", AsyncMock(return_value=small))
+    long = [{"role": "user", "content": "7" * 64}]
+    assert post(api, RESPONSES, input=long).json()["error"]["code"] == "context_length_exceeded"
+    assert post(api, MESSAGES, messages=long).json()["error"]["message"].endswith("> 64 maximum")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from prefixserve.router.frontend.custom_tools import InputReader
 from prefixserve.router.frontend.lark_regex import regex_of
 from support.agent_replies import RESPONSES, call, pieces, whole
+from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer
 
 EDITS = r"""
@@ -86,3 +87,22 @@ def test_a_custom_tools_grammar_is_enforced_inside_its_call(api, script, accepts
     good = '*** Begin\nAdd: a.py\n+print("\\t")\nDelete: b\n*** End\n'
     assert accepts(script.last.grammar, "Here.\n" + call("patch", input=good))
     assert not accepts(script.last.grammar, call("patch", input=good.replace("+", "-")))
+
+
+def test_and_in_a_format_that_writes_strings_as_they_are(tiny_model, script, accepts):
+    def written(text):
+        inside = f"<function=patch>\n<parameter=input>\n{text}\n</parameter>\n</function>"
+        return f"<tool_call>\n{inside}\n</tool_call>"
+
+    good, form = (
+        '*** Begin\nAdd: a.py\n+"a"\n*** End',
+        {"type": "grammar", "syntax": "lark", "definition": EDITS},
+    )
+    script.script = pieces(written(good))
+    with ApiServer(generating_model(tiny_model, script, tool_format="qwen3_coder")) as server:
+        reply = whole(
+            server, RESPONSES, tools=[{"type": "custom", "name": "patch", "format": form}]
+        )
+    assert [item["input"] for item in reply["output"]] == [good]
+    assert accepts(script.last.grammar, written(good))
+    assert not accepts(script.last.grammar, written(good.replace("+", "-")))
