@@ -1,6 +1,9 @@
 """What a worker tells the routers about its cache and its load."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+HOST, DISK, PEER = "host", "disk", "peer"  # the tiers beyond the device, nearest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,6 +14,17 @@ class Rates:
     token_s: float  # for each token fed
     pair_s: float  # for each (prefill token, earlier token) pair
     context_s: float  # for each token of context that a decoding sequence reads
+
+
+@dataclass(frozen=True, slots=True)
+class TierRate:
+    """How long a load from a tier takes, until its blocks are on the device."""
+
+    latency_s: float
+    token_s: float
+
+    def seconds(self, tokens: int) -> float:
+        return self.latency_s + tokens * self.token_s
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +44,23 @@ class Load:
     prefilling: frozenset[str] = frozenset()  # ids of the requests that `prefill_tokens` covers
     step_tokens: int = 8192  # the most that one step feeds
     max_sequences: int = 256
+    tier_rates: Mapping[str, TierRate] = field(default_factory=dict)  # of each tier that it has
+    loading_s: float = 0.0  # how long the loads that have begun should still take
+
+
+@dataclass(frozen=True, slots=True)
+class TierStats:
+    """The first two are as of now, and 0 for `PEER`, whose stores are what peers fetched here."""
+
+    bytes_held: int = 0
+    bytes_total: int = 0
+    loads: int = 0
+    hit_tokens: int = 0  # loaded rather than computed
+    loaded_bytes: int = 0
+    load_s: float = 0.0  # summed over loads
+    stored_bytes: int = 0
+    evictions: int = 0
+    failures: int = 0  # reads and writes that failed, were corrupt or timed out
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +75,7 @@ class Stats:
     accepted_drafts: int = 0
     preemptions: int = 0
     evictions: int = 0
+    tiers: dict[str, TierStats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +88,11 @@ class CacheEvents:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A link's first is a snapshot: its `events.stored` is all that the worker holds."""
+    """A link's first is a snapshot: what its events have stored is all that the worker holds."""
 
     worker_id: str
-    events: CacheEvents
+    events: CacheEvents  # on the device
     load: Load
+    tier_events: Mapping[str, CacheEvents] = field(
+        default_factory=dict
+    )  # a block may be in several

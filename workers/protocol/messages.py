@@ -14,6 +14,7 @@ from .encoding import EmbedRequest, Encoded, EncoderStatus, RerankRequest, Token
 from .errors import RequestError
 from .events import Report, Stats
 from .outputs import Output
+from .peers import Peer
 from .requests import Request
 
 VERSION = 2
@@ -37,6 +38,7 @@ class Address:
 class GeneratorAddress(Address):
     card: WorkerCard
     fingerprint: bytes  # of the way in which it hashes blocks
+    peer: Peer | None = None  # where other workers fetch its KV
 
 
 class Command(Struct, tag=True):
@@ -66,6 +68,20 @@ class Cancel(Command):
     pass
 
 
+class TakeOver(Command):
+    """Fetch the hottest prefixes of a draining peer: those of share `index`, out of `shares`."""
+
+    peer: Peer
+    index: int = 0
+    shares: int = 1
+
+
+class Reset(Command):
+    """Empty every tier, of one tenant's blocks or of all. An update's `reset` answers it."""
+
+    tenant: str | None = None
+
+
 class GeneratorUpdate(Struct, omit_defaults=True):
     """A refusal is an output with an error, for a request never `accepted`."""
 
@@ -74,6 +90,7 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     report: Report | None = None  # comes with the two fields below
     stats: Stats | None = None
     draining: bool = False
+    reset: str | None = None  # the id of a `Reset` that is done, and that reports have told of
 
 
 class EncoderUpdate(Struct, omit_defaults=True):
