@@ -25,6 +25,7 @@ Many = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items mak
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 StopString = Annotated[str, Field(min_length=1)]
 ToolFormatName = Literal[
@@ -91,6 +92,7 @@ class Parameters(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     speculative: bool | None = Field(None, description="False turns drafts off.")
     timeout: float | None = Field(None, gt=0, le=1e6, description="In seconds.")
+    priority: Priority | None = Field(None, description="Of a tenant's requests, lowest first.")
 
     @field_validator("stop_token_sequences", mode="before")
     @classmethod

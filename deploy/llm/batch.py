@@ -26,11 +26,13 @@ class BatchRunner:
         items: Sequence[Item],
         lanes: int,
         progress: Progress = False,
+        priorities: Sequence[int] = (),
     ) -> list[Result]:
-        """In order, `lanes` at a time. A failure or Ctrl-C cancels the rest."""
+        """`lanes` at a time, lowest priority first. A failure or Ctrl-C cancels the rest."""
+        order = sorted(range(len(items)), key=priorities.__getitem__ if priorities else None)
         make_bar = progress if callable(progress) else tqdm
         with make_bar(total=len(items), desc="Processed prompts", disable=not progress) as bar:
-            return self._run(_map(work, items, lanes, bar))
+            return self._run(_map(work, [(at, items[at]) for at in order], lanes, bar))
 
     def close(self) -> None:
         self._run(_cancel_others())
@@ -47,10 +49,10 @@ class BatchRunner:
 
 
 async def _map(
-    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item], lanes: int, bar: tqdm
+    work: Callable[[Item], Awaitable[Result]], items: list[tuple[int, Item]], lanes: int, bar: tqdm
 ) -> list[Result]:
     results: dict[int, Result] = {}
-    unstarted = enumerate(items)
+    unstarted = iter(items)
 
     async def lane() -> None:
         for at, item in unstarted:

@@ -78,11 +78,16 @@ class LLM:
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: Progress = True,
         lora_request: Adapted = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
+        """Of the prompts, that with the lowest `priority` runs first."""
         if (given := prompt_token_ids if prompts is None else prompts) is None:
             raise ValueError("generate needs prompts or prompt_token_ids")
         listed = as_prompts(given)
-        outputs = self._sample(start_completion, listed, sampling_params, lora_request, use_tqdm)
+        own = [_given(priority=each) for each in for_each("priority", priority, len(listed))]
+        outputs = self._sample(
+            start_completion, listed, sampling_params, lora_request, use_tqdm, own
+        )
         for prompt, output in zip(listed, outputs, strict=True):
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
             output.prompt = text if isinstance(text, str) else None
@@ -103,7 +108,7 @@ class LLM:
         chats: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         common = {"add_generation_prompt": add_generation_prompt} | _given(tools=tools)
         listed = [common | {"messages": [*map(with_image_urls, chat)]} for chat in chats]
-        extra = _given(chat_template_kwargs=chat_template_kwargs)
+        extra = [_given(chat_template_kwargs=chat_template_kwargs)] * len(listed)
         outputs = self._sample(start_chat, listed, sampling_params, lora_request, use_tqdm, extra)
         for output in outputs:
             output.prompt = self._model().front.tokenizer.decode(output.prompt_token_ids)
@@ -184,11 +189,14 @@ class LLM:
         sampling_params: Sampled,
         lora_request: Adapted,
         progress: Progress,
-        extra: dict[str, Any] | None = None,
+        extras: list[dict[str, Any]],
     ) -> list[RequestOutput]:
         params: list[Any] = for_each("sampling_params", sampling_params, len(prompts))
         adapters: list[Any] = for_each("lora_request", lora_request, len(prompts))
-        fields = [option_fields(each, self._model().vocabulary) | (extra or {}) for each in params]
+        fields = [
+            option_fields(each, self._model().vocabulary) | extra
+            for each, extra in zip(params, extras, strict=True)
+        ]
         answers = self._run(start, prompts, fields, adapters, progress)
         return [
             self._writer(own, adapter).request(next(self._ids), choices)
@@ -210,7 +218,8 @@ class LLM:
             for adapter, prompt, own in zip(adapters, prompts, fields, strict=True)
         ]
         checked = self._runner.map(lambda item: start(*item), items, lanes)
-        return self._runner.map(Generation.gather, checked, lanes, progress)
+        priorities = [each.options.priority or 0 for each in checked]
+        return self._runner.map(Generation.gather, checked, lanes, progress, priorities)
 
     def _writer(self, params: SamplingParams | None, adapter: LoRARequest | None) -> ResultWriter:
         front = self._model().front

@@ -7,6 +7,7 @@ from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
 from ...configs.api import ADMIN_KEY_VARIABLE, AccessSettings
+from ...workers.protocol.requests import Tenant
 from .errors import Forbidden, Unauthenticated
 
 
@@ -37,7 +38,8 @@ class _Guard(HTTPBearer):
 class ApiKey(_Guard):
     async def __call__(self, request: HTTPConnection) -> None:
         key = self._known_keys(request)[0] if self._api_keys else b""
-        request.state.tenant = b"" if self._share_cache else key
+        request.state.tenant = Tenant(sha256(key).hexdigest()[:12] if key else "")
+        request.state.salt = b"" if self._share_cache else key
 
 
 class AdminKey(_Guard):

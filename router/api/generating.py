@@ -45,7 +45,7 @@ async def read_generation(
     arrival, context = time.monotonic(), context_of(http)
     body = await read_body(http, shape)
     id, limits = shape.id_prefix + secrets.token_hex(16), context.settings.limits
-    caller = Caller(id, limits, http.state.tenant, arrival, body.option_names())
+    caller = Caller(id, limits, http.state.tenant, http.state.salt, arrival, body.option_names())
     return body, await context.generating_model(body.model), caller
 
 

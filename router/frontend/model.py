@@ -115,7 +115,7 @@ class GeneratingModel:
             self.template.render, conversation, options.template_variables
         )
         check_count("messages", len(text), _MOST_CHARACTERS, "characters")
-        tokenize = partial(self.tokenizer.encode_prompt, templated=True, salt=caller.tenant.hex())
+        tokenize = partial(self.tokenizer.encode_prompt, templated=True, salt=caller.salt.hex())
         return (await asyncio.to_thread(self._with_images, text, images, tokenize))[0]
 
     async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ...configs.api import SETTABLE, Count, Limits, Many, Parameters, RequestSettings, TokenBudget
 from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.requests import Tenant
 from .conversation import Conversation
 from .validation import Shape, Strict, check_bound, validated
 
@@ -117,7 +118,8 @@ class Caller:
 
     id: str = field(default_factory=lambda: secrets.token_hex(16))  # unique
     limits: Limits = field(default_factory=Limits)
-    tenant: bytes = b""  # a digest; only equal tenants share cache
+    tenant: Tenant = field(default_factory=Tenant)
+    salt: bytes = b""  # a digest; only callers with equal ones share cache
     arrival: float = field(default_factory=time.monotonic)  # from which `timeout` counts
     names: Mapping[str, str] = field(default_factory=dict)  # its own for options, in errors
 

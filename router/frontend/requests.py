@@ -60,6 +60,8 @@ class RequestBuilder:
             prompt_logprobs=bool(options.echo and options.logprobs),
             grammar=grammar,
             salt=self._salt(),
+            tenant=self.caller.tenant,
+            priority=options.priority or 0,
             adapter=self.adapter,
             media=media,
             speculative=options.speculative is not False,
@@ -143,7 +145,7 @@ class RequestBuilder:
 
     def _salt(self) -> str:
         """Tenants' digests are of one length, so no `cache_salt` can imitate another tenant."""
-        salt = self.caller.tenant + (self.options.cache_salt or "").encode()
+        salt = self.caller.salt + (self.options.cache_salt or "").encode()
         return sha256(salt).hexdigest() if salt else ""
 
 

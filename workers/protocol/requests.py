@@ -78,6 +78,14 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class Tenant:
+    """Whose share of the service a request uses. Only the salt decides whose cache it sees."""
+
+    id: str = ""  # safe to log; empty on a server without keys
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str  # made by the router, and unique
     prompt: Sequence[int]
@@ -88,6 +96,8 @@ class Request:
     prompt_logprobs: bool = False  # needs `logprobs`, and reuses no cached prefix
     grammar: str | None = None  # in any form that llguidance's matcher takes
     salt: str = ""
+    tenant: Tenant = Tenant()
+    priority: int = 0  # among its tenant's requests, the lowest goes first
     adapter: Adapter | None = None
     media: tuple[Media, ...] = ()  # in order of offset
     speculative: bool = True
