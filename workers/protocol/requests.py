@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .peers import Fetch
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -105,6 +107,8 @@ class Request:
     stable_tokens: tuple[int, ...] = ()  # lengths of the prefixes that later turns will start with
     shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text
     thinking: ThinkingBudget | None = None  # not with beams
+    fetch: Fetch | None = None
+    prefill_only: bool = False  # its blocks are kept a while for the worker that will fetch them
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""
 
@@ -117,3 +121,19 @@ class Request:
     def num_sequences(self) -> int:
         """How many sequences may run at once."""
         return self.beams.width if self.beams else self.n
+
+    def for_prefill(self) -> "Request":
+        """A request that only computes this one's prompt, for another worker to fetch."""
+        return Request(
+            self.id,
+            self.prompt,
+            Stops(0),
+            salt=self.salt,
+            tenant=self.tenant,
+            priority=self.priority,
+            adapter=self.adapter,
+            media=self.media,
+            stable_tokens=self.stable_tokens,
+            fetch=self.fetch,
+            prefill_only=True,
+        )
