@@ -21,8 +21,8 @@ from ..interface import (
     Pages,
     Rotation,
 )
-from ..quantised import Weight, dequantised
-from . import attention, lora
+from ..quantised import Codes, Quantised, Weight
+from . import attention, layouts, lora, products
 from .elementwise import CudaElementwise
 from .experts import CudaExperts
 from .gpu import Gpu
@@ -62,8 +62,12 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         def moved(tensor: Tensor) -> Tensor:
             return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
 
-        weight = dequantised(weight)
-        return Matrix(moved(weight), None if bias is None else moved(bias), *weight.shape)
+        bias = None if bias is None else moved(bias)
+        if isinstance(weight, Quantised):
+            if any(isinstance(part.sample, Codes) for part in weight.parts):
+                return layouts.pack(weight, bias, self.dtype, self.device)
+            weight = weight.dequantised()
+        return Matrix(moved(weight), bias, *weight.shape)
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
         return self.gpu.empty(levels, blocks, block_size * values, dtype=self.cache_dtype)
@@ -72,12 +76,20 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         return self.gpu.capture(launches)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        if isinstance(table, layouts.PackedMatrix):
+            if len(out):
+                products.embed(self.gpu, tokens, table, scale, out)
+            return
         width = table.inputs
         kernel, packs = self._layer_kernel("embed", width, table.data, out)
         kernel((len(out),), _threads(packs), tokens, table.data, scale, out, width)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if len(x):
+        if not len(x):
+            return
+        if isinstance(matrix, layouts.PackedMatrix):
+            products.linear(self.gpu, x, matrix, out, False)
+        else:
             self.gpu.multiply(x, matrix.data, matrix.bias, out)
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:

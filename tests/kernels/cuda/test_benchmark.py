@@ -25,4 +25,6 @@ def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
     assert sum("met" in line or "MISSED" in line for line in lines) == 2 + 2 * len(bench.SAMPLING)
     events = map(json.loads, (tmp_path / "events").read_text().splitlines())
     _, *timed = (event["result"] for event in events)
-    assert len(timed) == 2 * (1 + kernels) + 2 * len(bench.SAMPLING) and all(r["s"] > 0 for r in timed)
+    assert len(timed) == 2 * (1 + kernels) + 2 * len(bench.SAMPLING) and all(
+        r["s"] > 0 for r in timed
+    )

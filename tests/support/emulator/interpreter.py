@@ -72,9 +72,14 @@ def _widened(handle):
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f"), tl.float32)
 
 
-def _dot(a, b, *rest):
+def _dot(a, b, sums, *_):
+    """As the tensor cores do it: 16 products at a time join a sum, whatever the tile's shape."""
     assert min(*a.data.shape, *b.data.shape) >= 16
-    return type(_BUILDER).create_dot(_BUILDER, _widened(a), _widened(b), *rest)
+    left, right = (_widened(each).data.astype(np.float64) for each in (a, b))
+    total = sums.data
+    for at in range(0, len(right), 16):
+        total = (total + left[:, at : at + 16] @ right[at : at + 16]).astype(np.float32)
+    return interpreter.TensorHandle(total, tl.float32)
 
 
 def _cast(source, target):
