@@ -18,6 +18,7 @@ TESTS = {
         "tests/kernels/test_sampling.py",
         "tests/kernels/test_verification.py",
         "tests/kernels/cuda/test_operations.py",
+        "tests/kernels/cuda/test_quantised_products.py",
         "tests/kernels/cuda/test_generation.py",
         "tests/kernels/cuda/test_benchmark.py",
     ],

@@ -54,17 +54,18 @@ def test_raw_kernels_compile_without_spills(architecture):
 def test_products_compile_onto_the_tensor_cores_without_spills(architecture, tmp_path):
     decode = launch(architecture, [1])
     prefill = launch(architecture, [512], ClippedSwiglu(1.702, 7.0), biased=True)
-    for kernels, instruction in (decode, "mma.sync"), (prefill, TENSOR_CORES[architecture]):
+    instruction = TENSOR_CORES[architecture]
+    for kernels in decode, prefill:
         assert len(kernels) == 2
         for kernel in kernels:
             assert instruction in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
             assert kernel.metadata.shared <= SHARED_BYTES and not spilled_bytes(kernel, tmp_path)
 
 
-def test_only_the_two_tile_heights_make_triton_compile_again(monkeypatch):
+def test_only_the_three_tile_heights_make_triton_compile_again(monkeypatch):
     variants = set()
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda key, **_: variants.add(key) or True
     )
     launch(90, [1, 2, 5, 16, 33, 256, 999], dtype=torch.float16)
-    assert len(variants) == 2 * 2  # up and down
+    assert len(variants) == 3 * 2  # up and down
