@@ -57,7 +57,7 @@ def after_llm_d(context: RoutingContext) -> list[float]:
     waits_s = [c.load.prefill_tokens * c.load.rates.token_s for c in candidates]
     longest_s = min(waits_s) + LLM_D_PATIENCE_S
     kept = [
-        candidate.cached_tokens >= enough and wait_s <= longest_s
+        candidate.reuse.own_tokens >= enough and wait_s <= longest_s
         for candidate, wait_s in zip(candidates, waits_s, strict=True)
     ]
     any_kept = any(kept)
@@ -70,7 +70,7 @@ def after_llm_d(context: RoutingContext) -> list[float]:
 def after_dynamo(context: RoutingContext) -> list[float]:
     demand = context.demand
     return [
-        (c.load.prefill_tokens + demand.prompt_tokens - c.cached_tokens) / context.block_size
+        (c.load.prefill_tokens + demand.prompt_tokens - c.reuse.own_tokens) / context.block_size
         + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.account.bookings]))
         for c in context.candidates
     ]
@@ -78,7 +78,7 @@ def after_dynamo(context: RoutingContext) -> list[float]:
 
 def after_lmetric(context: RoutingContext) -> list[float]:
     return [
-        (c.load.prefill_tokens + context.demand.prompt_tokens - c.cached_tokens)
+        (c.load.prefill_tokens + context.demand.prompt_tokens - c.reuse.own_tokens)
         * (c.load.running + c.load.waiting + 1)
         for c in context.candidates
     ]

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
-from ...router.routing.ledger import prefill_pairs
+from ...router.routing.estimates import prefill_pairs
 from .profile import Profile
 from .trace import Arrival, Trace
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from ...router.routing.ledger import prefill_pairs
+from ...router.routing.estimates import prefill_pairs
 from ...workers.engine.scheduler import Plan, Scheduler
 from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity

@@ -1,13 +1,15 @@
 """One router's view of its workers, and its choice among them. Nothing here waits or does I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from random import Random
 
 from ...workers.protocol.events import Report
 from ...workers.protocol.snapshots import snapshot_key
-from .index import PrefixIndex
+from .index import DEVICE, Match, PrefixIndex
 from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, RoutingContext
+from .reuse import Offer, offer_of, plan_reuse
+from .split import choose_prefiller
 from .traffic import TrafficStats
 
 
@@ -18,6 +20,7 @@ class Balancer:
         self._block_size = block_size
         self._rng = rng or Random()
         self._accounts: dict[str, Account] = {}
+        self._identities: dict[str, Hashable] = {}  # of the workers that serve their peers
         self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
         self._traffic = TrafficStats()
@@ -27,13 +30,16 @@ class Balancer:
         """Say which of several routers this is, so that they do not all pick the same worker."""
         self._rank, self._routers = rank, routers
 
-    def add_worker(self, worker_id: str) -> None:
-        """The worker can be chosen once a report of it has been applied."""
+    def add_worker(self, worker_id: str, identity: Hashable = None) -> None:
+        """It can be chosen after its first report. Workers of one `identity` fetch from each other."""
+        if identity is not None:
+            self._identities[worker_id] = identity
         if worker_id not in self._accounts:
             self._accounts[worker_id] = Account()
             self.index.add_worker(worker_id)
 
     def remove_worker(self, worker_id: str) -> None:
+        self._identities.pop(worker_id, None)
         if account := self._accounts.pop(worker_id, None):
             for booking in account.bookings:
                 self._withdraw_snapshots(booking)
@@ -47,27 +53,34 @@ class Balancer:
     def apply(self, report: Report) -> None:
         """Take in a worker's reports in order, from its snapshot on."""
         if account := self._accounts.get(report.worker_id):
-            self.index.evict(report.worker_id, report.events.removed)
-            self.index.store(report.worker_id, report.events.stored)
+            for tier, events in ((DEVICE, report.events), *report.tier_events.items()):
+                self.index.evict(report.worker_id, events.removed, tier)
+                self.index.store(report.worker_id, events.stored, tier)
             account.report(report.load)
 
-    def book(self, demand: Demand, allowed: Iterable[str] | None = None) -> Booking | None:
-        """Choose a worker and count the request against it; None if there is none to choose."""
-        candidates = self._candidates(demand, self._accounts if allowed is None else allowed)
-        if not candidates:
+    def book(
+        self, demand: Demand, allowed: Iterable[str] | None = None, prefillers: Sequence[str] = ()
+    ) -> Booking | None:
+        """Choose a worker and count the request against it; None if none is `allowed`.
+
+        A long uncached prompt may be booked at one of the `prefillers` instead.
+        """
+        matches = self._match(demand)
+        offers = self._offers(matches)
+        names = self._accounts if allowed is None else allowed
+        if not (candidates := self._candidates(demand, names, matches, offers)):
             return None
         costs = self._policy(self._observe(demand, candidates))
         lowest = min(costs)
         chosen = self._rng.choice(
             [candidate for candidate, cost in zip(candidates, costs, strict=True) if cost == lowest]
         )
-        booking = Booking(demand, chosen.worker_id, chosen.cached_tokens)
-        self._turns += 1
-        chosen.account.book(booking, self._turns)
-        if demand.snapshot_depths is not None:
-            self._promise_snapshots(booking, demand.snapshot_depths)
-        self.index.promise(chosen.worker_id, demand.hashes)
-        return booking
+        if prefillers and (identity := self._identities.get(chosen.worker_id)) is not None:
+            alike = [name for name in prefillers if self._identities.get(name) == identity]
+            others = self._candidates(demand, alike, matches, offers)
+            if prefiller := choose_prefiller(demand, chosen, others):
+                return self._book(demand, prefiller, prefill_only=True)
+        return self._book(demand, chosen)
 
     def first_token(self, booking: Booking) -> None:
         if account := self._account(booking):
@@ -83,6 +96,15 @@ class Balancer:
             if output_tokens is not None:
                 self._traffic.finished(output_tokens / booking.demand.num_sequences)
 
+    def _book(self, demand: Demand, chosen: Candidate, prefill_only: bool = False) -> Booking:
+        booking = Booking(demand, chosen.worker_id, chosen.reuse, prefill_only)
+        self._turns += 1
+        chosen.account.book(booking, self._turns)
+        if demand.snapshot_depths is not None:
+            self._promise_snapshots(booking, demand.snapshot_depths)
+        self.index.promise(chosen.worker_id, demand.hashes)
+        return booking
+
     def _account(self, booking: Booking) -> Account | None:
         account = self._accounts.get(booking.worker_id)
         return account if account and booking in account.bookings else None
@@ -90,7 +112,7 @@ class Balancer:
     def _promise_snapshots(self, booking: Booking, depths: frozenset[int]) -> None:
         """The worker adds one where the prompt parts from those that it already has."""
         hashes, cached = booking.demand.hashes, booking.cached_tokens // self._block_size
-        parting = self.index.match(hashes)[booking.worker_id]
+        parting = self.index.match(hashes)[booking.worker_id].depth
         keys = [snapshot_key(hashes[depth - 1]) for depth in depths | {parting} if depth > cached]
         self._snapshots[booking] = keys
         self.index.promise(booking.worker_id, keys)
@@ -99,19 +121,38 @@ class Balancer:
         if keys := self._snapshots.pop(booking, None):
             self.index.withdraw(booking.worker_id, keys)
 
-    def _candidates(self, demand: Demand, allowed: Iterable[str]) -> list[Candidate]:
-        size = self._block_size
-        reusable = (demand.prompt_tokens - 1) // size if demand.reuses else 0
-        depths = self.index.match(demand.hashes[:reusable])
-        if demand.snapshot_depths is not None:
-            resumable = self.index.resumable
-            depths = {name: resumable(name, demand.hashes, depth) for name, depth in depths.items()}
-        foreign = self._foreign_workers()
-        return [
-            Candidate(name, depths[name] * size, load, account, name in foreign)
-            for name in allowed
-            if (account := self._accounts.get(name)) and (load := account.load)
-        ]
+    def _match(self, demand: Demand) -> dict[str, Match]:
+        reusable = (demand.prompt_tokens - 1) // self._block_size if demand.reuses else 0
+        return self.index.match(demand.hashes[:reusable], demand.snapshot_depths is not None)
+
+    def _offers(self, matches: dict[str, Match]) -> dict[Hashable, Offer]:
+        """For each identity, the longest stored prefix, from the nearest tier that has it."""
+        ranked = sorted(
+            [name for name in self._identities if matches[name].stored_depth],
+            key=lambda name: (matches[name].stored_depth, -matches[name].disk, -matches[name].host),
+        )
+        best = {self._identities[name]: name for name in ranked}
+        return {
+            identity: offer_of(name, matches[name], load, self._block_size)
+            for identity, name in best.items()
+            if (load := self._accounts[name].load)
+        }
+
+    def _candidates(
+        self,
+        demand: Demand,
+        names: Iterable[str],
+        matches: dict[str, Match],
+        offers: dict[Hashable, Offer],
+    ) -> list[Candidate]:
+        foreign, candidates = self._foreign_workers(), []
+        for name in names:
+            if (account := self._accounts.get(name)) and (load := account.load):
+                match, offer = matches[name], offers.get(self._identities.get(name))
+                reuse = plan_reuse(match, load, self._block_size, offer)
+                wanted = self.index.promised_blocks(name) + len(demand.hashes) - match.active
+                candidates.append(Candidate(name, reuse, load, account, name in foreign, wanted))
+        return candidates
 
     def _foreign_workers(self) -> set[str]:
         """Routers deal the workers out among themselves, all in the same order."""
@@ -124,7 +165,7 @@ class Balancer:
     def _observe(self, demand: Demand, candidates: list[Candidate]) -> RoutingContext:
         """The other routers' traffic is taken to be like this one's."""
         traffic, size = self._traffic, self._block_size
-        depth = max(candidate.cached_tokens for candidate in candidates) // size
+        depth = max(candidate.reuse.own_tokens for candidate in candidates) // size
         last = demand.hashes[depth - 1] if depth else None
         sharers = max(traffic.matches(last), self.index.promises(last)) if last else 0
         unreported = sum([candidate.account.unreported_tokens for candidate in candidates])

@@ -8,6 +8,8 @@ from ...workers.protocol.events import Load
 from ...workers.protocol.hashing import CacheIdentity
 from ...workers.protocol.requests import Request
 from ...workers.protocol.snapshots import snapshot_depths
+from .estimates import prefill_pairs
+from .reuse import Reuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +42,13 @@ class Demand:
 class Booking:
     demand: Demand
     worker_id: str
-    cached_tokens: int  # predicted
+    reuse: Reuse
+    prefill_only: bool = False  # the request then needs a second booking, to decode
 
-
-def prefill_pairs(cached_tokens: int, prompt_tokens: int) -> int:
-    """The (token, earlier token) pairs among a prompt's uncached tokens."""
-    return (prompt_tokens - cached_tokens) * (prompt_tokens + cached_tokens - 1) // 2
+    @property
+    def cached_tokens(self) -> int:
+        """As predicted."""
+        return self.reuse.tokens
 
 
 class Account:
@@ -55,6 +58,7 @@ class Account:
         self.bookings: set[Booking] = set()
         self.load: Load | None = None
         self.unreported_tokens = 0
+        self.starting: set[Booking] = set()  # that have no first token yet
         self.last_turn = 0  # of this router's bookings, the number of this worker's latest
         self._reported: Load | None = None
         self._unreported: set[Booking] = set()
@@ -67,11 +71,13 @@ class Account:
     def book(self, booking: Booking, turn: int) -> None:
         self.last_turn = turn
         self.bookings.add(booking)
+        self.starting.add(booking)
         self._unreported.add(booking)
         self._total()
 
     def settle_prefill(self, booking: Booking) -> None:
         """A short prefill can begin and end between two reports."""
+        self.starting.discard(booking)
         if booking in self._unreported:
             self._unreported.remove(booking)
             self._total()
@@ -91,6 +97,7 @@ class Account:
                 waiting=load.waiting + len(bookings),
                 prefill_tokens=load.prefill_tokens + self.unreported_tokens,
                 prefill_pairs=load.prefill_pairs + sum(prefill_pairs(*span) for span in spans),
+                loading_s=load.loading_s + sum(b.reuse.load_s for b in bookings),
                 prefilling=load.prefilling.union(b.demand.id for b in bookings),
                 adapters=load.adapters.union(
                     b.demand.adapter for b in bookings if b.demand.adapter

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...workers.protocol.events import Load, Rates
-from .ledger import Account, Demand, prefill_pairs
+from ...workers.protocol.events import Load
+from .estimates import backlog_s, compute_s, decode_step_s, pace_s
+from .ledger import Account, Demand
+from .reuse import Reuse
 
 # What a second of delay to someone else, or of another kind, weighs against one of this request's
 # own wait. They were fitted together in the simulator, and hold no machine's speed.
@@ -24,10 +26,11 @@ ADAPTER_LOAD_S = 0.05
 
 class Candidate(NamedTuple):
     worker_id: str
-    cached_tokens: int
+    reuse: Reuse
     load: Load
     account: Account
     foreign: bool  # in another router's share of the workers
+    wanted_blocks: int = 0  # by this router's prompts in flight there, and this one
 
 
 class RoutingContext(NamedTuple):
@@ -51,44 +54,43 @@ def least_loaded(context: RoutingContext) -> list[float]:
 
 
 def predicted_time(context: RoutingContext) -> list[float]:
-    """Recomputing a popular prefix makes a copy for its later users, who share the cost."""
-    longest = max(candidate.cached_tokens for candidate in context.candidates)
-    copies = sum([candidate.cached_tokens == longest for candidate in context.candidates])
+    """Recomputing or fetching a popular prefix makes a copy, whose later users share the cost."""
+    longest = max(candidate.reuse.own_tokens for candidate in context.candidates)
+    copies = sum([candidate.reuse.own_tokens == longest for candidate in context.candidates])
     own_share = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
-    best_pace_s = min([_pace_s(candidate.load) for candidate in context.candidates])
+    best_pace_s = min([pace_s(candidate.load) for candidate in context.candidates])
     costs = []
     for candidate in context.candidates:
-        speed = best_pace_s / _pace_s(candidate.load)
-        cost_s = _cost_s(context, candidate, candidate.cached_tokens, speed)
-        if context.sharers and candidate.cached_tokens < longest:
-            warm_s = _cost_s(context, candidate, longest, speed)
+        speed = best_pace_s / pace_s(candidate.load)
+        cost_s = _cost_s(context, candidate, candidate.reuse, speed)
+        if context.sharers and candidate.reuse.own_tokens < longest:
+            warm_s = _cost_s(context, candidate, Reuse(longest, longest), speed)
             cost_s = warm_s + own_share * (cost_s - warm_s)
         costs.append(cost_s)
     return costs
 
 
-def _cost_s(
-    context: RoutingContext, candidate: Candidate, cached_tokens: int, speed: float
-) -> float:
+def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: float) -> float:
     """`speed` is relative to the fastest worker: a slow one's time is worth less to others."""
     demand, load, rates = context.demand, candidate.load, candidate.load.rates
-    new_tokens = demand.prompt_tokens - cached_tokens
-    prefill_s = _feed_s(rates, new_tokens, prefill_pairs(cached_tokens, demand.prompt_tokens))
+    new_tokens = demand.prompt_tokens - reuse.tokens
+    prefill_s = compute_s(rates, reuse.tokens, demand.prompt_tokens)
     if demand.adapter and demand.adapter not in load.adapters:
         prefill_s += ADAPTER_LOAD_S
-    backlog_s = _feed_s(rates, load.prefill_tokens, load.prefill_pairs)
+    queue_s = backlog_s(load)
+    loaded_s = reuse.load_s and load.loading_s + reuse.load_s
     full_step_s = load.step_tokens * rates.token_s
-    step_s = _decode_step_s(rates, load.decoding, load.context_tokens)
+    step_s = decode_step_s(rates, load.decoding, load.context_tokens)
     steps = 1 + (load.prefill_tokens + new_tokens) / load.step_tokens
-    steps += _steps_until_room(context, load, new_tokens)
-    first_token_s = backlog_s + prefill_s + steps * step_s
+    steps += _steps_until_room(context, candidate, new_tokens)
+    first_token_s = max(queue_s, loaded_s) + prefill_s + steps * step_s
     late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
 
     sequences = load.decoding + len(load.prefilling)
     context_tokens = load.context_tokens + load.prefill_tokens + demand.prompt_tokens
-    token_time_s = _decode_step_s(rates, sequences + demand.num_sequences, context_tokens)
+    token_time_s = decode_step_s(rates, sequences + demand.num_sequences, context_tokens)
     # A sequence that is about to finish, or is already being stalled, feels a stall the most.
-    stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * backlog_s
+    stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * queue_s
     batched_s = len(load.prefilling) * prefill_s * min(1, _last_step_room(candidate) / new_tokens)
     cost_s = (
         first_token_s
@@ -104,28 +106,16 @@ def _cost_s(
     return cost_s
 
 
-def _pace_s(load: Load) -> float:
-    """For each token of a full step."""
-    return max(1e-9, load.rates.token_s + load.rates.step_s / load.step_tokens)
-
-
-def _feed_s(rates: Rates, tokens: int, pairs: int) -> float:
-    return tokens * rates.token_s + pairs * rates.pair_s
-
-
-def _decode_step_s(rates: Rates, sequences: int, context_tokens: int) -> float:
-    return rates.step_s + sequences * rates.token_s + context_tokens * rates.context_s
-
-
 def _later_requests(workers: int) -> float:
     """What a prefill costs those still to come. In a large fleet they can go elsewhere."""
     return 1 + LATER_WEIGHT / (workers + LATER_WORKERS)
 
 
-def _steps_until_room(context: RoutingContext, load: Load, new_tokens: int) -> float:
+def _steps_until_room(context: RoutingContext, candidate: Candidate, new_tokens: int) -> float:
     """Until enough of what runs there has finished to free this request's blocks and slots."""
-    wanted = (load.prefill_tokens + new_tokens) / context.block_size
-    blocks_short = load.blocks_used + wanted - load.blocks_total
+    load = candidate.load
+    wanted = load.blocks_used + (load.prefill_tokens + new_tokens) / context.block_size
+    blocks_short = max(wanted, candidate.wanted_blocks) - load.blocks_total
     slots_short = (
         load.decoding + len(load.prefilling) + context.demand.num_sequences - load.max_sequences
     )

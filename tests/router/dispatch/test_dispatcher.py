@@ -59,7 +59,8 @@ async def test_a_link_that_is_opened_again_starts_from_a_snapshot():
         await until(lambda: len(fleet.router.balancer.index) == 4)
         await fleet.kill("w0")
         fleet.engines["w0"].held, fleet.engines["w0"].alive = {b"only this"}, True
-        await until(lambda: fleet.router.balancer.index.match([b"only this"]) == {"w0": 1})
+        match = fleet.router.balancer.index.match
+        await until(lambda: {w: m.depth for w, m in match([b"only this"]).items()} == {"w0": 1})
         assert len(fleet.router.balancer.index) == 1
 
 

@@ -10,7 +10,7 @@ from support.routing import BLOCK, IDLE, blocks, demand, load, make_balancer, qu
 
 
 def credit(balancer, text, worker="w"):
-    return balancer.index.match(blocks(text))[worker]
+    return balancer.index.match(blocks(text))[worker].depth
 
 
 class Spy:
@@ -47,7 +47,7 @@ def test_the_index_is_exact_after_every_report(seed):
         flipped = set(rng.sample(names, 3))
         balancer.apply(report("w", flipped - held, flipped & held))
         held ^= flipped
-        assert {name for name in names if balancer.index.match([name])["w"]} == held
+        assert {name for name in names if balancer.index.match([name])["w"].depth} == held
 
 
 def test_a_prompt_in_flight_counts_as_held_until_it_is_released():

@@ -8,13 +8,14 @@ import pytest
 
 from prefixserve.router.routing.ledger import Account, Demand
 from prefixserve.router.routing.policies import Candidate, RoutingContext, predicted_time
+from prefixserve.router.routing.reuse import Reuse
 from prefixserve.workers.protocol.events import Rates
 from support.routing import load
 
 
 def worker(cached=0, foreign=False, **fields):
     fields = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100} | fields
-    return Candidate("w", cached, load(**fields), Account(), foreign)
+    return Candidate("w", Reuse(cached, cached), load(**fields), Account(), foreign)
 
 
 def price(first=None, others=(0, 0), prompt=100, adapter=None, sharers=0):
