@@ -10,6 +10,7 @@ from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, RoutingContext
 from .reuse import Offer, offer_of, plan_reuse
 from .split import choose_prefiller
+from .staleness import StaleRates
 from .traffic import TrafficStats
 
 
@@ -23,7 +24,7 @@ class Balancer:
         self._identities: dict[str, Hashable] = {}  # of the workers that serve their peers
         self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
-        self._traffic = TrafficStats()
+        self._traffic, self._stale_rates = TrafficStats(), StaleRates()
         self._rank, self._routers = 0, 1
 
     def set_rank(self, rank: int, routers: int) -> None:
@@ -31,12 +32,13 @@ class Balancer:
         self._rank, self._routers = rank, routers
 
     def add_worker(self, worker_id: str, identity: Hashable = None) -> None:
-        """It can be chosen after its first report. Workers of one `identity` fetch from each other."""
+        """It can be chosen after its first report. Workers of one `identity` are peers."""
         if identity is not None:
             self._identities[worker_id] = identity
         if worker_id not in self._accounts:
             self._accounts[worker_id] = Account()
             self.index.add_worker(worker_id)
+            self._stale_rates.add_worker(worker_id)
 
     def remove_worker(self, worker_id: str) -> None:
         self._identities.pop(worker_id, None)
@@ -44,6 +46,7 @@ class Balancer:
             for booking in account.bookings:
                 self._withdraw_snapshots(booking)
             self.index.remove_worker(worker_id)
+            self._stale_rates.remove_worker(worker_id)
 
     def in_flight(self, worker_id: str) -> int:
         """This router's requests at the worker."""
@@ -57,6 +60,7 @@ class Balancer:
                 self.index.evict(report.worker_id, events.removed, tier)
                 self.index.store(report.worker_id, events.stored, tier)
             account.report(report.load)
+            self._stale_rates.report(report.worker_id, report.load)
 
     def book(
         self, demand: Demand, allowed: Iterable[str] | None = None, prefillers: Sequence[str] = ()
@@ -70,6 +74,7 @@ class Balancer:
         names = self._accounts if allowed is None else allowed
         if not (candidates := self._candidates(demand, names, matches, offers)):
             return None
+        candidates = self._stale_rates.revise(candidates)
         costs = self._policy(self._observe(demand, candidates))
         lowest = min(costs)
         chosen = self._rng.choice(
@@ -100,6 +105,8 @@ class Balancer:
         booking = Booking(demand, chosen.worker_id, chosen.reuse, prefill_only)
         self._turns += 1
         chosen.account.book(booking, self._turns)
+        new_tokens = demand.prompt_tokens - booking.cached_tokens
+        self._stale_rates.book(chosen, new_tokens + self._traffic.output_tokens)
         if demand.snapshot_depths is not None:
             self._promise_snapshots(booking, demand.snapshot_depths)
         self.index.promise(chosen.worker_id, demand.hashes)

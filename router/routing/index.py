@@ -1,4 +1,4 @@
-"""Who holds what, and where: the blocks in each worker's tiers, and those it is about to compute."""
+"""Who holds what: the blocks in each worker's tiers, and those that it is about to compute."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

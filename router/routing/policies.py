@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...workers.protocol.events import Load
-from .estimates import backlog_s, compute_s, decode_step_s, pace_s
+from .estimates import backlog_s, compute_s, decode_step_s
 from .ledger import Account, Demand
 from .reuse import Reuse
 
@@ -58,10 +58,10 @@ def predicted_time(context: RoutingContext) -> list[float]:
     longest = max(candidate.reuse.own_tokens for candidate in context.candidates)
     copies = sum([candidate.reuse.own_tokens == longest for candidate in context.candidates])
     own_share = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
-    best_pace_s = min([pace_s(candidate.load) for candidate in context.candidates])
-    costs = []
-    for candidate in context.candidates:
-        speed = best_pace_s / pace_s(candidate.load)
+    colds_s = [_cold_s(context.demand, candidate.load) for candidate in context.candidates]
+    costs, fastest_s = [], min(colds_s)
+    for candidate, cold_s in zip(context.candidates, colds_s, strict=True):
+        speed = fastest_s / cold_s
         cost_s = _cost_s(context, candidate, candidate.reuse, speed)
         if context.sharers and candidate.reuse.own_tokens < longest:
             warm_s = _cost_s(context, candidate, Reuse(longest, longest), speed)
@@ -104,6 +104,11 @@ def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: 
         unseen_s = context.unseen_tokens * rates.token_s
         cost_s += UNSEEN_WEIGHT * unseen_s + FOREIGN_WEIGHT * prefill_s
     return cost_s
+
+
+def _cold_s(demand: Demand, load: Load) -> float:
+    steps = demand.prompt_tokens / load.step_tokens
+    return max(1e-9, compute_s(load.rates, 0, demand.prompt_tokens) + steps * load.rates.step_s)
 
 
 def _later_requests(workers: int) -> float:

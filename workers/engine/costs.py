@@ -15,6 +15,8 @@ _KNOTS = (0, 2, 4, 8, 16, 64, 256)
 _PLATEAUS = (2, 4, 8, 16, 64)
 _LONG_PREFILL_TOKENS = 512
 _REFIT_STEPS = 16
+_REFIT_S = 0.5  # or sooner, so that one long prompt is enough to correct the rates
+_PREFILL_TOKENS_PER_DRAW = 4  # from here on, a step is mostly prompts
 _MEMORY = 0.97  # what a refit keeps of the older steps' weight
 _CALIBRATION_WEIGHT = 4.0
 _OUTLIER = 1.5
@@ -58,13 +60,13 @@ def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return weights / norms
 
 
-class StepCosts:
+class _Fit:
     """A fit by relative error, times a factor that follows the machine's current speed.
 
     The calibration is never forgotten: traffic alone may not vary enough to tell the terms apart.
     """
 
-    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool = False) -> None:
+    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool) -> None:
         self._plateaus = _PLATEAUS if experts else ()
         works, seconds = zip(*calibration, strict=True)
         rows = _features(works, self._plateaus) / np.array(seconds)[:, None]
@@ -72,14 +74,17 @@ class StepCosts:
         self._gram, self._moments = np.zeros_like(self._prior[0]), np.zeros_like(self._prior[1])
         self._slowdown = 1.0
         self._recent: list[tuple[Work, float]] = []
+        self._recent_s = 0.0
         self._fit()
 
     def observe(self, work: Work, seconds: float) -> None:
         self._recent.append((work, seconds))
-        if len(self._recent) < _REFIT_STEPS:
+        self._recent_s += seconds
+        wanted = _REFIT_STEPS if self._recent_s < _REFIT_S else 3  # a median needs three
+        if len(self._recent) < wanted:
             return
         works, durations = zip(*self._recent, strict=True)
-        self._recent.clear()
+        self._recent, self._recent_s = [], 0.0
         features = _features(works, self._plateaus)
         predicted = features @ self._shape
         ratios = np.array(durations) / predicted
@@ -116,3 +121,22 @@ class StepCosts:
         self._hinges = [(knot, slope) for knot, slope in zip(_KNOTS, slopes, strict=True) if slope]
         token_s = sum(slope * (1 - knot / _LONG_PREFILL_TOKENS) for knot, slope in self._hinges)
         self.rates = Rates(step_s, token_s, pair_s, context_s)
+
+
+class StepCosts:
+    """Prompts have a fit of their own, so that costly decoding does not make them look slow."""
+
+    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool = False) -> None:
+        calibration = list(calibration)
+        self._steps, self._prefills = _Fit(calibration, experts), _Fit(calibration, experts)
+        self.seconds, self.draft_seconds = self._steps.seconds, self._steps.draft_seconds
+
+    @property
+    def rates(self) -> Rates:
+        steps, prefills = self._steps.rates, self._prefills.rates
+        return Rates(steps.step_s, prefills.token_s, prefills.pair_s, steps.context_s)
+
+    def observe(self, work: Work, seconds: float) -> None:
+        self._steps.observe(work, seconds)
+        if work.tokens >= _PREFILL_TOKENS_PER_DRAW * work.draws:
+            self._prefills.observe(work, seconds)

@@ -52,7 +52,7 @@ PRICES = {
     "an adapter to load": ({"adapter": b"lora"}, 3.05 + 12 * 1.01 + 13 * 1.05 + 4 * 0.05),
     "attention over 4,950 pairs and 100 tokens of context": (
         {"first": worker(rates=Rates(1, 0.01, 1e-4, 1e-3))},
-        3.495 + 12 * 1.11 + 13 * 1.495 + 4 * 0.495,
+        3.495 + 12 * 1.11 + 13 * 1.495 * 2 / 2.495 + 4 * 0.495,
     ),
     "half the speed": ({"first": worker(rates=Rates(2, 0.02, 0, 0))}, 6 + 12 * 2.02 + 13 * 2 / 2),
     "a fleet of six": ({"others": [0] * 5}, 3 + 12 * 1.01 + 11),

@@ -33,3 +33,29 @@ def test_with_experts_the_first_drafts_cost_the_most():
     assert costs.draft_seconds(1, 0) == pytest.approx(seconds(2) - seconds(1), rel=0.1)
     for tokens in counts:
         assert costs.seconds(Work(tokens)) == pytest.approx(seconds(tokens), rel=0.1)
+
+
+def cpu_seconds(work):
+    return 9e-3 + 2e-3 * work.tokens + 7e-7 * work.pairs + 2.5e-6 * work.context
+
+
+def calibrated(slowdown=1):
+    works = [Work(n, n, 0, c) for n in (1, 4, 8, 32) for c in (16, 8000)]
+    works += [Work(n, 1, n * (start + n // 2), start) for n in (32, 1024) for start in (0, 2048)]
+    return StepCosts((work, slowdown * cpu_seconds(work)) for work in works)
+
+
+def test_costly_beam_searches_do_not_make_prompts_look_slow():
+    costs, beams = calibrated(), Work(96, 96, 0, 5000)
+    for _ in range(200):
+        costs.observe(beams, 3 * cpu_seconds(beams))
+    assert costs.seconds(beams) == pytest.approx(3 * cpu_seconds(beams), rel=0.1)
+    assert (costs.rates.token_s, costs.rates.pair_s) == pytest.approx((2e-3, 7e-7), rel=0.05)
+
+
+def test_one_long_prompt_corrects_a_calibration_on_a_busy_machine():
+    costs = calibrated(slowdown=3)
+    for start in range(0, 6000, 512):
+        chunk = Work(512, 0, 511 * (start + 256), start)
+        costs.observe(chunk, cpu_seconds(chunk))
+    assert (costs.rates.token_s, costs.rates.pair_s) == pytest.approx((2e-3, 7e-7), rel=0.15)

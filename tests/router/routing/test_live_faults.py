@@ -1,0 +1,46 @@
+"""Cases from live servers, at the rates that a small model has on one core."""
+
+from dataclasses import astuple, replace
+from random import Random
+
+import pytest
+
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.policies import predicted_time
+from prefixserve.workers.protocol.events import Rates
+from support.routing import load, report
+
+CPU = Rates(step_s=9e-3, token_s=1e-3, pair_s=5e-7, context_s=2.5e-6)
+
+
+def slowed(times):
+    return Rates(*(times * seconds for seconds in astuple(CPU)))
+
+
+def prompt(name, tokens, prefix=(), **fields):
+    own = [f"{name}/{at}".encode() for at in range(len(prefix), tokens // 16)]
+    return Demand(name, [*prefix, *own], tokens, **fields)
+
+
+def pair(other_rates=CPU, held=()):
+    balancer = Balancer(predicted_time, 16, Random(0))
+    for name, rates, stored in (("first", CPU, held), ("other", other_rates, ())):
+        balancer.add_worker(name)
+        balancer.apply(report(name, stored, load=load(rates=rates, step_tokens=512)))
+    return balancer
+
+
+@pytest.mark.parametrize("rates", [replace(CPU, pair_s=2 * CPU.pair_s), slowed(4)])
+def test_two_long_prompts_use_both_workers_though_the_idle_one_last_looked_slow(rates):
+    balancer = pair(rates)
+    assert [balancer.book(prompt(name, 6000)).worker_id for name in "ab"] == ["first", "other"]
+
+
+def test_a_worker_that_stays_slow_is_tried_ever_more_rarely():
+    balancer, tried = pair(slowed(10)), []
+    for turn in range(300):
+        booking = balancer.book(prompt(str(turn), 200))
+        balancer.release(booking)
+        tried += [turn] * (booking.worker_id == "other")
+    assert 2 <= len(tried) <= 5
