@@ -83,6 +83,20 @@ class Pages:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """Which keys of its segment a query sees: its own, and this many on each side."""
+
+    before: int = 2**30
+    after: int = 2**30
+    # [query heads, 2n + 1] contiguous float32, where no key is further than n. Column
+    # n + key - query is added to the scaled score.
+    bias: Tensor | None = None
+
+
+EVERYWHERE = Reach()
+
+
+@dataclass(frozen=True)
 class HeadNorms:
     """RMSNorm over each head, applied before the rotation."""
 
@@ -211,14 +225,15 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         heads: Heads,
         positions: Tensor,
         rotation: Rotation,
-        cache: Tensor,
-        pages: Pages,
+        cache: Tensor | None,
+        pages: Pages | None,
         norms: HeadNorms | None = None,
     ) -> None:
         """Rotate the queries in place, and store rotated keys and values in one layer's cache.
 
         A row of `qkv` holds the query, key and value heads in that order; its keys and values may
-        be overwritten. With no KV heads, nothing is stored.
+        be overwritten. With no KV heads, nothing is stored. With no cache and no pages, keys and
+        values are left in `qkv`.
         """
 
     @abstractmethod
@@ -239,9 +254,15 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
 
     @abstractmethod
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        starts: Tensor,
+        out: Tensor,
+        reach: Reach = EVERYWHERE,
     ) -> None:
-        """An encoder's attention: both ways, within rows `starts[i]:starts[i + 1]`."""
+        """An encoder's attention, within rows `starts[i]:starts[i + 1]`."""
 
     @abstractmethod
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:

@@ -33,8 +33,9 @@ def of_bank(side: Tensor) -> tuple[Argument, ...]:
     return side, side.stride(0), side.stride(1)
 
 
-def of_cache(cache: Tensor, pages: Pages, heads: Heads) -> tuple[Argument, ...]:
-    return cache, cache.stride(0), pages.block_size, *of_heads(heads), heads.latent
+def of_cache(cache: Tensor | None, pages: Pages | None, heads: Heads) -> tuple[Argument, ...]:
+    blocks = (0, 0) if cache is None or pages is None else (cache.stride(0), pages.block_size)
+    return cache, *blocks, *of_heads(heads), heads.latent
 
 
 def of_heads(heads: Heads) -> tuple[int, int, int]:

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
+from ..interface import (
+    EVERYWHERE,
+    Activation,
+    HeadNorms,
+    Heads,
+    Kernels,
+    LoraBank,
+    Matrix,
+    Pages,
+    Reach,
+    Rotation,
+)
 from ..quantised import Quantised, Weight
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import compiler, instruction_sets, load_library, load_quantised_library
@@ -133,11 +144,11 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         heads: Heads,
         positions: Tensor,
         rotation: Rotation,
-        cache: Tensor,
-        pages: Pages,
+        cache: Tensor | None,
+        pages: Pages | None,
         norms: HeadNorms | None = None,
     ) -> None:
-        tokens = (*rows(qkv), qkv.shape[0], ints(positions), ints(pages.slots))
+        tokens = (*rows(qkv), qkv.shape[0], ints(positions), pages and ints(pages.slots))
         turns = (*rows(rotation.table), rotation.pairs, rotation.neighbours, rotation.query_scales)
         scales = (norms.query, norms.key, norms.value, float(norms.eps)) if norms else (None,) * 4
         store = of_cache(cache, pages, heads)
@@ -159,10 +170,18 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         self._launch("paged_attention", *tensors, *spans, *options)
 
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        starts: Tensor,
+        out: Tensor,
+        reach: Reach = EVERYWHERE,
     ) -> None:
         tensors = (*rows(qkv), *rows(out), *of_heads(heads))
-        self._launch("segment_attention", *tensors, ints(starts), len(starts) - 1, float(scale))
+        centred = None if reach.bias is None else reach.bias[:, reach.bias.shape[1] // 2 :]
+        options = (float(scale), reach.before, reach.after, *rows(centred))
+        self._launch("segment_attention", *tensors, ints(starts), len(starts) - 1, *options)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
         layer_bytes, block_bytes = (step * cache.itemsize for step in cache.stride()[:2])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Heads, Pages
+from ..interface import Heads, Pages, Reach
 from .attention_kernels import attend_pages, attend_segments, merge_splits
 from .gpu import Gpu
 
@@ -80,17 +80,20 @@ def paged_attention(
 
 
 def segment_attention(
-    gpu: Gpu, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+    gpu: Gpu, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor, reach: Reach
 ) -> None:
     rows, spans = len(qkv) * heads.queries // heads.kv, len(starts) - 1
     if not rows or not spans:
         return
-    # Most segments are short, and no table takes up stages.
-    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=3)
+    # Most segments are short, and no table takes up stages. Three of wide heads would not fit.
+    stages = 3 if heads.size <= 128 else 2
+    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=stages)
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + spans, heads.kv),
         *(qkv, qkv.stride(0), out, out.stride(0), starts, spans, scale * _LOG2_E),
+        *(reach.before, reach.after, reach.bias),
+        0 if reach.bias is None else reach.bias.shape[1],
         **_constants(qkv, heads, tiling),
     )
 

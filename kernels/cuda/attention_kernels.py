@@ -201,7 +201,7 @@ def merge_splits(
     tl.store(target, mixed.to(out.dtype.element_ty), columns < SIZE)
 
 
-@triton.jit(do_not_specialize=["starts", "spans"])
+@triton.jit(do_not_specialize=["starts", "spans", "before", "after"])
 def attend_segments(
     qkv,
     qkv_stride,
@@ -210,6 +210,10 @@ def attend_segments(
     starts,
     spans,
     scale,
+    before,
+    after,
+    bias,  # [heads, distances], or None
+    distances,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -227,14 +231,21 @@ def attend_segments(
     peak = tl.full([ROWS], _LOW, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
-    for first in range(0, count, KEYS):
+    places = (tokens - start).to(tl.int32)
+    low = tl.maximum(first_row // GROUP - before, 0)
+    high = tl.minimum((first_row + ROWS - 1) // GROUP + 1 + after, count)
+    for first in range(low // KEYS * KEYS, high, KEYS):
         seen = first + tl.arange(0, KEYS)
         inside = seen < count
         offsets = (start + seen).to(tl.int64) * qkv_stride + (KV_HEADS * GROUP + kv_head) * SIZE
         k = _load_heads(qkv, offsets, inside, SIZE, PADDED)
         v = _load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
-        peak, mass, mixed = _absorb(
-            _scores(q, k, None), v, None, inside[None, :], scale, peak, mass, mixed
-        )
-    mixed = mixed * (1 / mass)[:, None]
+        ahead = seen[None, :] - places[:, None]
+        visible = inside[None, :] & (ahead >= -before) & (ahead <= after)
+        scores = _scores(q, k, None)
+        if bias is not None:
+            own = bias + heads[:, None] * distances + distances // 2 + ahead
+            scores += tl.load(own, visible & real[:, None], 0.0) * (_LOG2_E / scale)
+        peak, mass, mixed = _absorb(scores, v, None, visible, scale, peak, mass, mixed)
+    mixed = mixed * (1 / tl.where(real, mass, 1.0))[:, None]
     _store_heads(out, tokens * out_stride + heads * SIZE, real, mixed, SIZE, PADDED)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import (
+    EVERYWHERE,
     Activation,
     BackendUnavailable,
     HeadNorms,
@@ -19,6 +20,7 @@ from ..interface import (
     LoraBank,
     Matrix,
     Pages,
+    Reach,
     Rotation,
 )
 from ..quantised import Codes, Quantised, Weight
@@ -127,12 +129,12 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         heads: Heads,
         positions: Tensor,
         rotation: Rotation,
-        cache: Tensor,
-        pages: Pages,
+        cache: Tensor | None,
+        pages: Pages | None,
         norms: HeadNorms | None = None,
     ) -> None:
         weights = (norms.query, norms.key, norms.value) if norms else (None,) * 3
-        plain = None if cache.dtype == torch.int8 else cache
+        plain = None if cache is None or cache.dtype == torch.int8 else cache
         aligned = gcd(heads.size // 2, rotation.pairs)
         kernel, packs = self._layer_kernel(
             "rotate_and_store", aligned, qkv, rotation.table, plain, *weights
@@ -146,10 +148,10 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
             threads,
             *(qkv, positions, rotation.table, rotation.pairs, rotation.neighbours),
             *(rotation.query_scales, *weights, norms.eps if norms else 0),
-            *(plain, pages.slots, pages.block_size),
+            *(plain, pages and pages.slots, pages.block_size if pages else 0),
             *(heads.queries, heads.kv, stored, heads.size, team),
         )
-        if plain is None:
+        if pages and plain is None:
             self._layer_kernel("store_bytes", 0)[0](
                 (len(qkv), 2 * heads.kv),
                 _WARP,
@@ -170,9 +172,15 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         attention.paged_attention(self.gpu, queries, heads, scale, cache, pages, out, sinks)
 
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        starts: Tensor,
+        out: Tensor,
+        reach: Reach = EVERYWHERE,
     ) -> None:
-        attention.segment_attention(self.gpu, qkv, heads, scale, starts, out)
+        attention.segment_attention(self.gpu, qkv, heads, scale, starts, out, reach)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
         cache = cache.view(self.dtype)

@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
     head.factor = rsqrtf(team_reduce(squares, Sum(), team) / size + eps);
   }
 
-  const int slot = slots[token], position = positions[token];
+  const int slot = slots ? slots[token] : 0, position = positions[token];
   if (!real || (stored >= 0 && slot < 0)) return;
   if (stored >= 0 && cache)
     target = cache + slot / block_size * cache_stride +

@@ -8,7 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..draws import Draws, Logprobs, Strategy, Verdicts
-from ..interface import Activation, HeadNorms, Heads, Kernels, LoraBank, Matrix, Pages, Rotation
+from ..interface import (
+    EVERYWHERE,
+    Activation,
+    HeadNorms,
+    Heads,
+    Kernels,
+    LoraBank,
+    Matrix,
+    Pages,
+    Reach,
+    Rotation,
+)
 from ..quantised import Weight, dequantised
 from . import sampling
 from .cache import load, store
@@ -87,8 +98,8 @@ class ReferenceKernels(
         heads: Heads,
         positions: Tensor,
         rotation: Rotation,
-        cache: Tensor,
-        pages: Pages,
+        cache: Tensor | None,
+        pages: Pages | None,
         norms: HeadNorms | None = None,
     ) -> None:
         queries, keys, values = _split(qkv, heads)
@@ -101,7 +112,7 @@ class ReferenceKernels(
                 _rotate(x, rotation.table[positions, None], rotation.neighbours)
         if rotation.query_scales is not None:
             queries *= rotation.query_scales[positions, None, None]
-        if not heads.kv:
+        if not heads.kv or cache is None or pages is None:
             return
         real = pages.slots >= 0
         slots = pages.slots[real]
@@ -138,10 +149,17 @@ class ReferenceKernels(
             out[start:end] = _attend(queries[start:end], keys, values, scale, mask)
 
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        starts: Tensor,
+        out: Tensor,
+        reach: Reach = EVERYWHERE,
     ) -> None:
         for start, end in pairwise(starts.tolist()):
-            out[start:end] = _attend(*_split(qkv[start:end], heads), scale, None)
+            mask = None if reach is EVERYWHERE else _segment_mask(end - start, reach)
+            out[start:end] = _attend(*_split(qkv[start:end], heads), scale, mask)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
         cache[:, pairs[:, 1]] = cache[:, pairs[:, 0]]
@@ -166,6 +184,14 @@ def _rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
     x = x[..., : angles.shape[-1]]
     low, high = (x[..., ::2], x[..., 1::2]) if neighbours else x.chunk(2, -1)
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+
+def _segment_mask(length: int, reach: Reach) -> Tensor:
+    ahead = torch.arange(length) - torch.arange(length)[:, None]
+    visible = (-reach.before <= ahead) & (ahead <= reach.after)
+    if reach.bias is None:
+        return visible
+    return reach.bias[:, reach.bias.shape[1] // 2 + ahead * visible].where(visible, -torch.inf)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank
+from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, Reach
 from support.backends import assert_close
 from support.paged import PagedSequences, random_qkv
 
@@ -184,6 +184,20 @@ def test_no_token_attends_across_segments(kernels, reference, heads):
     out = blank(kernels, *expected.shape)
     kernels.segment_attention(placed(kernels, qkv), heads, 0.2, ints(starts, kernels.device), out)
     reference.segment_attention(qkv, heads, 0.2, ints(starts), expected)
+    assert_result(out, expected)
+
+
+@pytest.mark.parametrize(("before", "after", "biased"), [(999, 0, False), (7, 9, True)])
+def test_a_query_sees_as_far_as_it_reaches(kernels, reference, before, after, biased):
+    heads, starts = Heads(4, 2, 24), [0, *accumulate([1, 18, 0, 140])]
+    qkv = random_qkv(starts[-1], heads, kernels.dtype).float()
+    bias = values(torch.float32, 4, 2 * 139 + 1) if biased else None
+    expected = torch.empty(starts[-1], heads.queries * heads.size)
+    reference.segment_attention(qkv, heads, 0.2, ints(starts), expected, Reach(before, after, bias))
+    out = blank(kernels, *expected.shape)
+    reach = Reach(before, after, bias.to(kernels.device) if biased else None)
+    arguments = placed(kernels, qkv), heads, 0.2, ints(starts, kernels.device)
+    kernels.segment_attention(*arguments, out, reach)
     assert_result(out, expected)
 
 

@@ -38,13 +38,14 @@ class Attention {
   static Int floats_needed(Int size) { return 2 * MAX_QUERIES * round_up(size, LANES); }
 
   // The query sees positions [first, end). Neither bound may be less than the last query's.
-  // Its `sink` is a score that has no value.
-  void add_query(const float* query, Int first, Int end, float* out, float sink = -INF) {
+  // Its `sink` is a score that has no value, and `bias[position]` joins that position's score.
+  void add_query(const float* query, Int first, Int end, float* out, float sink = -INF,
+                 const float* bias = nullptr) {
     for_vectors(size_, [&] VECTOR_BODY {
       store(queries_[count_] + at, load(query + at, lanes) * scale_);
       store(mixed_[count_] + at, Floats{});
     });
-    states_[count_++] = {Floats{}, -1e30f, sink, first, end, out};
+    states_[count_++] = {Floats{}, -1e30f, sink, first, end, out, bias};
   }
 
   // Takes in the chunk that starts at position `base`, as operands of [size][CHUNK] and
@@ -85,6 +86,7 @@ class Attention {
     float peak, sink;
     Int first, end;
     float* out;
+    const float* bias;
   };
 
   // Turns scores into weights relative to the running peak, and rescales what came before.
@@ -94,6 +96,7 @@ class Attention {
     if (SCALES)
       UNROLL for (Int at = 0; at < CHUNK; at += LANES)
         store(scores + at, load(scores + at) * load(scales->keys + at));
+    if (state.bias) add_bias(scores, base, state);
     if (state.first > base || state.end < base + CHUNK)
       hide(scores, state.first - base, state.end - base);
     Floats peaks = load(scores);
@@ -114,6 +117,12 @@ class Attention {
       store(scores + at, weights);
     }
     state.mass = mass;
+  }
+
+  static void add_bias(float* scores, Int base, const State& state) {
+    Int end = std::min(state.end - base, CHUNK);
+    for (Int at = std::max<Int>(state.first - base, 0); at < end; at++)
+      scores[at] += state.bias[base + at];
   }
 
   static void hide(float* scores, int32_t first, int32_t end) {

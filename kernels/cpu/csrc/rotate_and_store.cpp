@@ -25,7 +25,7 @@ struct RotateAndStore {
         if (head < turned) rotate(x, rotary[positions[token]]);
         if (query && query_scales) scale(x, heads.size, query_scales[positions[token]]);
       }
-      if (slots[token] < 0) return;
+      if (!slots || slots[token] < 0) return;
       for (Int head = 0; head < heads.kv; head++) {
         float* key = qkv[token] + (heads.queries + head) * heads.size;
         keep(key, key + (cache.latent ? heads.size - cache.latent : heads.kv * heads.size), head,

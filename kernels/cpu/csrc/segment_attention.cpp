@@ -6,6 +6,8 @@ struct SegmentAttention {
   const int32_t* starts;
   Int segments;
   double scale;
+  Int before, after;
+  Rows bias;  // each row starts at distance 0
 
   void run(Pool& pool) const {
     auto batches = batch_queries(starts, segments, heads, 3 * pool.threads());
@@ -15,18 +17,23 @@ struct SegmentAttention {
   void attend(const QueryBatch& batch) const {
     Int start = starts[batch.sequence], length = starts[batch.sequence + 1] - start;
     Int size = heads.size, group = heads.group();
+    auto first_seen = [&](Int place) { return std::max<Int>(place - before, 0); };
+    auto end_seen = [&](Int place) { return std::min(place + after + 1, length); };
     Int padded = round_up(size, LANES);
     Rows chunk_keys{scratch(2 * CHUNK * padded + Attention::floats_needed(size)), CHUNK};
     Rows chunk_values{chunk_keys[padded], padded};
     Attention attention(size, size, scale, chunk_values[CHUNK]);
     for (Int query = batch.first; query < batch.end; query++) {
-      Int token = start + query / group, column = (batch.head * group + query % group) * size;
-      attention.add_query(qkv[token] + column, 0, length, out[token] + column);
+      Int place = query / group, head = batch.head * group + query % group;
+      attention.add_query(qkv[start + place] + head * size, first_seen(place), end_seen(place),
+                          out[start + place] + head * size, -INF,
+                          bias.data ? bias[head] - place : nullptr);
     }
     Rows keys = qkv.from(start, (heads.queries + batch.head) * size);
     Rows values = keys.from(0, heads.kv * size);
-    for (Int base = 0; base < length; base += CHUNK) {
-      for (Int offset = 0; offset < std::min(CHUNK, length - base); offset++) {
+    Int end = end_seen((batch.end - 1) / group);
+    for (Int base = first_seen(batch.first / group) / CHUNK * CHUNK; base < end; base += CHUNK) {
+      for (Int offset = 0; offset < std::min(CHUNK, end - base); offset++) {
         for (Int d = 0; d < size; d++) chunk_keys[d][offset] = keys[base + offset][d];
         for_vectors(size, [&] VECTOR_BODY {
           store(chunk_values[offset] + at, load(values[base + offset] + at, lanes));

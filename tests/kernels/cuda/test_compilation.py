@@ -12,7 +12,7 @@ from prefixserve.kernels.cuda.programs import (
     recurrent_program,
     sampling_program,
 )
-from prefixserve.kernels.interface import Heads, LoraBank, Pages
+from prefixserve.kernels.interface import Heads, LoraBank, Pages, Reach
 from prefixserve.kernels.recurrent import Recurrence
 from support.emulator import emulated_kernels
 from support.gpu_compilers import ARCHITECTURES, assembler_report, triton_target
@@ -71,6 +71,16 @@ def test_triton_kernels_compile_onto_the_tensor_cores(architecture):
     assert "mma.sync" in decode and TENSOR_CORES[architecture] in prefill
     for ptx in (decode, prefill):
         assert "cp.async.cg" in ptx, "K and V are not loaded ahead, 16 bytes at a time"
+
+
+def test_segment_attention_fits_the_least_shared_memory_with_a_bias_or_wide_heads():
+    kernels, starts = emulated_kernels(torch.bfloat16), torch.zeros(2, dtype=torch.int32)
+    with triton_target(kernels.gpu, 80) as compiled:
+        for heads, bias in (Heads(12, 12, 64), torch.empty(12, 1023)), (Heads(3, 1, 256), None):
+            qkv = torch.empty(512, heads.width, dtype=kernels.dtype)
+            kernels.segment_attention(qkv, heads, 1.0, starts, qkv, Reach(256, 256, bias))
+    assert len(compiled) == 2
+    assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_BYTES[80]
 
 
 def test_no_batch_shape_makes_triton_compile_again(monkeypatch):
