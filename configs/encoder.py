@@ -19,6 +19,9 @@ class EncoderSettings(Checkpointed):
     streams_per_batch: PositiveInt | None = Field(
         None, description="Streams in one forward pass. By default 2 on the CPU and 32 on a GPU."
     )
+    max_context_tokens: int | None = Field(
+        None, ge=8, description="The longest input. By default the model's limit."
+    )
     truncate: bool = Field(
         False, description="Cut an input that is over the model's limit, in place of a 400."
     )

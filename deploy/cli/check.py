@@ -97,12 +97,17 @@ def _facts(
 ) -> Iterator[tuple[str, str]]:
     from ...workers.footprint import Footprint
     from ...workers.models.architectures.registry import describe
-    from ...workers.models.encoders.families import family_of, is_encoder
+    from ...workers.models.encoders.families import is_encoder
+    from ...workers.models.encoders.recipe import Usage
 
     yield "Family", str(checkpoint.raw_config.get("model_type"))
     if is_encoder(checkpoint):
-        yield "Use", "embedding or reranking, with no cache; list it under `encoders`"
-        yield "Context", f"{family_of(checkpoint).most_tokens(checkpoint):,} tokens"
+        usage = Usage(checkpoint)
+        use = "reranking" if usage.reranks else "embedding"
+        yield "Use", f"{use}, with no cache; list it under `encoders`"
+        yield "Context", f"{usage.max_tokens:,} tokens"
+        if named := [name for name, text in usage.prompts.items() if text and not usage.reranks]:
+            yield "Prompts", ", ".join(named)
         return
     model = describe(checkpoint)
     footprint = Footprint.of(checkpoint, model, settings)

@@ -30,9 +30,11 @@ class LocalEncoder:
         self._worker.close()
 
     async def embed(self, prompt: Any, params: PoolingParams) -> Encoded:
+        if params.instruction:
+            raise InvalidRequest("instruction is for a reranker; use prompt_name.")
         inputs: Any = [content_of(prompt)]
         return await Embedder(self.settings.name, self._worker.encode).embed(
-            inputs, _LIMITS, params.truncate_prompt_tokens, params.dimensions
+            inputs, _LIMITS, params.truncate_prompt_tokens, params.dimensions, params.prompt_name
         )
 
     async def score(self, pair: tuple[Any, Any], params: PoolingParams) -> tuple[float, list[int]]:
@@ -42,10 +44,12 @@ class LocalEncoder:
             x, y = first.rows[0].astype(float), second.rows[0].astype(float)
             cosine = x @ y / (np.linalg.norm(x) * np.linalg.norm(y))
             return float(cosine), [*first.token_ids[0], *second.token_ids[0]]
+        if params.prompt_name:
+            raise InvalidRequest("prompt_name is for an embedding model; use instruction.")
         query, document = map(content_of, pair)
         if not (isinstance(query, str) and isinstance(document, str)):
             raise InvalidRequest("A reranker scores texts, not token ids.")
         scored = await Reranker(self.settings.name, self._worker.encode).rerank(
-            query, [document], _LIMITS, params.truncate_prompt_tokens
+            query, [document], _LIMITS, params.truncate_prompt_tokens, params.instruction
         )
         return float(scored.rows[0, 0]), list(scored.token_ids[0])

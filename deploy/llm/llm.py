@@ -131,6 +131,7 @@ class LLM:
         self,
         prompts: Prompts,
         *,
+        prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
@@ -138,7 +139,9 @@ class LLM:
         encoder, listed = self._encoder(), as_prompts(prompts)
         if encoder.reranks:
             raise ValueError(f"{encoder.settings.name!r} is a reranker; use score")
-        params = _pooling(pooling_params, truncate_prompt_tokens, len(listed))
+        params = _pooling(
+            pooling_params, len(listed), truncate_prompt_tokens, prompt_name=prompt_name
+        )
         items, lanes = [*zip(listed, params, strict=True)], encoder.settings.max_waiting_requests
         return [
             EmbeddingRequestOutput(
@@ -153,6 +156,7 @@ class LLM:
         data_2: Prompts,
         /,
         *,
+        instruction: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         pooling_params: PoolingParams | None = None,
@@ -161,7 +165,7 @@ class LLM:
         encoder, queries, documents = self._encoder(), as_prompts(data_1), as_prompts(data_2)
         if len(queries) not in (1, len(documents)):
             raise ValueError(f"there are {len(queries)} queries for {len(documents)} documents")
-        [params] = _pooling(pooling_params, truncate_prompt_tokens, 1)
+        [params] = _pooling(pooling_params, 1, truncate_prompt_tokens, instruction=instruction)
         pairs, lanes = [*zip(cycle(queries), documents)], encoder.settings.max_waiting_requests
         scored = self._runner.map(partial(encoder.score, params=params), pairs, lanes, use_tqdm)
         return [ScoringRequestOutput(next(self._ids), ScoringOutput(s), ids) for s, ids in scored]
@@ -255,9 +259,12 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _pooling(given: Any, truncate: int | None, prompts: int) -> list[PoolingParams]:
+def _pooling(
+    given: Any, prompts: int, truncate: int | None, **texts: str | None
+) -> list[PoolingParams]:
     listed = for_each("pooling_params", given or PoolingParams(), prompts)
-    return [each.model_copy(update=_given(truncate_prompt_tokens=truncate)) for each in listed]
+    changes = _given(truncate_prompt_tokens=truncate, **texts)
+    return [each.model_copy(update=changes) for each in listed]
 
 
 def _close(owned: list[_Closeable]) -> None:

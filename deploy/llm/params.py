@@ -84,6 +84,8 @@ class BeamSearchParams:
 class PoolingParams(_Params):
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = None
+    prompt_name: str | None = None  # of an embedding model's prompts
+    instruction: str | None = None  # for a language model that reranks
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,10 @@ class Embedder(Encoder):
         limits: Limits,
         truncate_tokens: int | None = None,
         dimensions: int | None = None,
+        prompt_name: str | None = None,
     ) -> Awaitable[Encoded]:
         _check_size("input", len(inputs), limits)
-        return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions))
+        return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions, prompt_name))
 
 
 class Reranker(Encoder):
@@ -44,9 +45,10 @@ class Reranker(Encoder):
         documents: Sequence[str],
         limits: Limits,
         truncate_tokens: int | None = None,
+        instruction: str | None = None,
     ) -> Awaitable[Encoded]:
         _check_size("documents", len(documents), limits)
-        return self.encode(RerankRequest(query, documents, truncate_tokens))
+        return self.encode(RerankRequest(query, documents, truncate_tokens, instruction))
 
 
 def _check_size(field: str, count: int, limits: Limits) -> None:

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from prefixserve.deploy.cli import app
 from support.checkpoints import save_tiny_model
 from support.cluster import ENCODER
+from support.decoder_encoders import save_embedding_gemma, save_qwen3_embedding
 from support.engines import make_engine
 from support.quantised_checkpoints import save_quantised
 
@@ -71,6 +72,19 @@ def test_quantised_weights_are_sized_as_their_file_is(tiny_model, tmp_path):
 def test_an_encoder_can_be_served():
     status, output = check(ENCODER)
     assert status == 0 and "embedding" in output
+
+
+@pytest.mark.parametrize(
+    ("save", "limit"), [(save_qwen3_embedding, 512), (save_embedding_gemma, 200)]
+)
+def test_a_language_model_that_embeds_is_told_by_its_small_files(save, limit, tmp_path):
+    (save(tmp_path) / "model.safetensors").unlink()
+    status, output = check(tmp_path)
+    assert status == 0 and re.search("Prompts +query", output)
+    assert number(output, r"Context +(\d+)") == limit
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "median"}))
+    status, output = check(tmp_path)
+    assert status == 1 and "median" in output
 
 
 @pytest.mark.parametrize(

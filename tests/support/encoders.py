@@ -28,6 +28,9 @@ def _tokenizer(model_type):
         special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
         pieces = special + [start + c for start in ("", "##") for c in ascii_letters]
         return transformers.BertTokenizer(vocab=_numbered(pieces), do_lower_case=False)
+    if model_type == "mpnet":
+        pieces = [*_ROBERTA_SPECIAL, "[UNK]", *(s + c for s in ("", "##") for c in ascii_letters)]
+        return transformers.MPNetTokenizer(vocab=_numbered(pieces), do_lower_case=False)
     if model_type == "roberta":
         pieces = _ROBERTA_SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
         return transformers.RobertaTokenizer(vocab=_numbered(pieces), merges=[])

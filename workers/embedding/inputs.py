@@ -10,11 +10,12 @@ from transformers import PreTrainedTokenizerFast
 
 from ..models.encoders.recipe import Recipe
 from ..protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
-from ..protocol.errors import InvalidRequest, TooLong
+from ..protocol.errors import InvalidRequest
+from .limits import Limit, check_characters, share
+from .prompted_pairs import prompted_pairs
 
 # The tokenizer has one pool of threads for all requests. Small pieces let them take turns.
 _PIECE_CHARACTERS = 2**16
-_MOST_CHARACTERS = 2**21  # of one text: tokenizing takes some hundred bytes for each
 _SEND_TEXT = (
     "Send text, or the ids that /tokenize gives. LangChain's OpenAIEmbeddings sends tiktoken's ids "
     "unless check_embedding_ctx_length=False."
@@ -54,20 +55,6 @@ class _Frame:
         return Item(ids, len(ids) - typed)
 
 
-@dataclass(frozen=True)
-class _Limit:
-    tokens: int
-    truncates: bool
-
-    def check(self, length: int, field: str, index: int, subject: str = "has") -> None:
-        if length > self.tokens and not self.truncates:
-            however = (
-                f"{field}[{index}] {subject} {length} tokens, but the model takes at most "
-                f"{self.tokens}. Shorten it, or set truncate_prompt_tokens."
-            )
-            raise TooLong(length, self.tokens, however, field)
-
-
 class InputReader:
     """Safe to use from several threads at once."""
 
@@ -93,9 +80,12 @@ class InputReader:
             if not entry:
                 raise InvalidRequest(f"input[{index}] is empty; it needs text or tokens.", "input")
         if not isinstance(request.inputs[0], str):
+            if request.prompt_name is not None:
+                raise InvalidRequest("prompt_name needs texts, not token ids.", "prompt_name")
             rows = cast(Sequence[Sequence[int]], request.inputs)
             return [self._from_ids(index, ids, limit) for index, ids in enumerate(rows)]
-        texts = [self._recipe.prompt + cast(str, text) for text in request.inputs]
+        prompt = self._prompt(request.prompt_name)
+        texts = [prompt + cast(str, text) for text in request.inputs]
         items = []
         for index, ids in enumerate(self._tokenize(texts, "input")):
             limit.check(len(ids) + len(self._single), "input", index)
@@ -104,46 +94,66 @@ class InputReader:
 
     def read_pairs(self, request: RerankRequest) -> list[Item]:
         limit = self._limit(request.truncate_tokens, len(self._pair) + 2)
+        prompt, instruction = self._recipe.pair_prompt, request.instruction
+        if instruction and not (prompt and prompt.takes_instruction):
+            raise InvalidRequest("This reranker takes no instruction.", "instruction")
+        if prompt:
+            instruction = instruction or self._recipe.prompt
+            rows = prompted_pairs(self._tokenizer, prompt, instruction, request, limit)
+            return [Item(ids, len(ids)) for ids in rows]
         [query] = self._tokenize([self._recipe.prompt + request.query], "query")
         items = []
         for index, document in enumerate(self._tokenize(request.documents, "documents")):
             length = len(query) + len(document) + len(self._pair)
             limit.check(length, "documents", index, "and the query have")
-            first, second = _share(len(query), len(document), limit.tokens - len(self._pair))
+            first, second = share(len(query), len(document), limit.tokens - len(self._pair))
             items.append(self._pair.around(query[:first], document[:second]))
         return items
 
     def tokenize(self, request: TokenizeRequest) -> Encoded:
         """With its special tokens, the text as `read_inputs` would feed it uncut."""
-        prompt = self._recipe.prompt if request.add_special_tokens else ""
+        prompt = (
+            self._recipe.prompt
+            if request.add_special_tokens and not self._recipe.pair_prompt
+            else ""
+        )
         [ids] = self._tokenize([prompt + request.text], "prompt")
         if request.add_special_tokens:
             ids = list(self._single.around(ids).token_ids)
         pieces = [self._tokenizer.id_to_token(token) for token in ids]
         return Encoded(np.empty((0, 0), np.float32), 0, token_ids=[ids], pieces=pieces)
 
-    def _limit(self, asked: int | None, least: int) -> _Limit:
+    def _prompt(self, name: str | None) -> str:
+        recipe = self._recipe
+        if name is None:
+            return recipe.prompt
+        if name not in recipe.prompts:
+            raise InvalidRequest(
+                f"prompt_name is {name!r:.80}, but this model has {', '.join(recipe.prompts)}.",
+                "prompt_name",
+            )
+        if recipe.prompts[name] and not recipe.pools_prompt:
+            raise InvalidRequest(
+                "This model leaves its prompts out of pooling, which is unsupported.", "prompt_name"
+            )
+        return recipe.prompts[name]
+
+    def _limit(self, asked: int | None, least: int) -> Limit:
         most = self._recipe.max_tokens
         if asked is None or asked == -1:
-            return _Limit(most, truncates=self._truncates or asked is not None)
+            return Limit(most, truncates=self._truncates or asked is not None)
         if not least <= asked <= most:
             raise InvalidRequest(
                 f"truncate_prompt_tokens is {asked}, but this model accepts {least} to {most}, "
                 f"or -1 for {most}.",
                 "truncate_prompt_tokens",
             )
-        return _Limit(asked, truncates=True)
+        return Limit(asked, truncates=True)
 
     def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
         piece, size = [], 0
         for index, text in enumerate(texts):
-            if len(text) > _MOST_CHARACTERS:
-                name = field if field in ("query", "prompt") else f"{field}[{index}]"
-                raise InvalidRequest(
-                    f"{name} has {len(text)} characters, but a text may have at most "
-                    f"{_MOST_CHARACTERS}, even to be truncated.",
-                    field,
-                )
+            check_characters(text, field, index)
             piece.append(text)
             size += len(text)
             if size >= _PIECE_CHARACTERS or index == len(texts) - 1:
@@ -151,7 +161,7 @@ class InputReader:
                     yield encoding.ids
                 piece, size = [], 0
 
-    def _from_ids(self, index: int, ids: Sequence[int], limit: _Limit) -> Item:
+    def _from_ids(self, index: int, ids: Sequence[int], limit: Limit) -> Item:
         """Ids are fed as they are: without the special tokens, they are another tokenizer's."""
         for token in (min(ids), max(ids)):
             if not 0 <= token < self._vocabulary:
@@ -171,9 +181,3 @@ class InputReader:
         if len(ids) > limit.tokens:
             ids = [*ids[: limit.tokens - len(closing)], *closing]
         return Item(ids, len(ids))
-
-
-def _share(first: int, second: int, room: int) -> tuple[int, int]:
-    """The most that each text may keep when the longer is cut first, as in transformers."""
-    shorter = min(first, second, room // 2)
-    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)

@@ -1,6 +1,7 @@
 """An encoder checkpoint, loaded: it reads requests and runs batches. Both calls block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...kernels.interface import Kernels
-from ..models.checkpoint import Checkpoint
+from ..models.checkpoint import Checkpoint, ModelError
 from ..models.encoders.base import Segments
 from ..models.encoders.families import family_of
 from ..models.encoders.head import normalize
@@ -22,9 +23,20 @@ Rows = NDArray[np.float32]
 
 class EncoderModel:
     def __init__(
-        self, checkpoint: Checkpoint, kernels: Kernels, batch_tokens: int, truncates: bool = False
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        batch_tokens: int,
+        truncates: bool = False,
+        max_tokens: int | None = None,
     ) -> None:
-        self.recipe = recipe = read_recipe(checkpoint)
+        recipe = read_recipe(checkpoint)
+        if max_tokens and max_tokens > recipe.max_tokens:
+            raise ModelError(
+                f"max_context_tokens is {max_tokens}, but encoder {checkpoint.name!r} takes at "
+                f"most {recipe.max_tokens}"
+            )
+        self.recipe = recipe = replace(recipe, max_tokens=max_tokens or recipe.max_tokens)
         self.reader = InputReader(
             checkpoint.tokenizer, recipe, checkpoint.config.vocab_size, truncates
         )

@@ -14,6 +14,7 @@ import torch
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..models.checkpoint import Checkpoint
+from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
 from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
 from ..protocol.errors import RequestError
@@ -41,6 +42,7 @@ class _Waiter:
 class EncoderWorker:
     def __init__(self, settings: EncoderSettings) -> None:
         checkpoint = Checkpoint.open(settings.model, settings.revision)
+        family_of(checkpoint)  # names what it refuses, before any weights are opened
         dtype, threads = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype), settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
         default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
@@ -48,7 +50,11 @@ class EncoderWorker:
             settings.max_length, settings.streams_per_batch or default, settings.max_waiting_tokens
         )
         self.model = EncoderModel(
-            checkpoint, kernels, self._batcher.capacity_tokens, settings.truncate
+            checkpoint,
+            kernels,
+            self._batcher.capacity_tokens,
+            settings.truncate,
+            settings.max_context_tokens,
         )
         self.backend = kernels.name
         self._passes: deque[ForwardPass] = deque(maxlen=_UNREPORTED_PASSES)

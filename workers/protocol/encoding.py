@@ -12,6 +12,7 @@ class EmbedRequest:
     inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
     truncate_tokens: int | None = None  # -1 is the model's limit
     dimensions: int | None = None
+    prompt_name: str | None = None  # None is the model's default prompt
 
     @property
     def size(self) -> int:
@@ -24,11 +25,13 @@ class RerankRequest:
     query: str
     documents: Sequence[str]
     truncate_tokens: int | None = None
+    instruction: str | None = None
 
     @property
     def size(self) -> int:
-        """In characters, counting the query for each document."""
-        return sum(len(self.query) + len(document) for document in self.documents)
+        """In characters, counting the query and the instruction for each document."""
+        shared = len(self.query) + len(self.instruction or "")
+        return sum(shared + len(document) for document in self.documents)
 
 
 @dataclass(frozen=True, slots=True)

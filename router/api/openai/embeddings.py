@@ -23,6 +23,9 @@ class EmbeddingsBody(EncoderBody):
     input: str | Many[int] | Many[str] | Many[Many[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = Field(None, description="Keep this many leading dimensions.")
+    prompt_name: str | None = Field(
+        None, description="Which of the model's prompts goes first, such as `query` or `document`."
+    )
 
 
 class Embedding(BaseModel):
@@ -47,7 +50,9 @@ async def embeddings(http: HttpRequest) -> Response:
     single = isinstance(given, str) or (given and isinstance(given[0], int))
     inputs = cast(list[str] | list[list[int]], [given] if single else given)
     limits = context_of(http).settings.limits
-    work = model.embed(inputs, limits, body.truncate_prompt_tokens, body.dimensions)
+    work = model.embed(
+        inputs, limits, body.truncate_prompt_tokens, body.dimensions, body.prompt_name
+    )
     encoded = await dispatch(http, work)
     if body.encoding_format == "base64":
         vectors: Any = [b64encode(row.tobytes()).decode() for row in encoded.rows.astype("<f4")]

@@ -27,6 +27,7 @@ class RerankBody(EncoderBody):
     documents: Many[str | Document]
     top_n: int = Field(0, ge=0, description="How many of the best to return; 0 is all.")
     return_documents: bool = True
+    instruction: str | None = Field(None, description="What relevant means, for Qwen3-Reranker.")
 
 
 class RankedDocument(BaseModel):
@@ -52,7 +53,7 @@ async def rerank(http: HttpRequest) -> Response:
     limits = context_of(http).settings.limits
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     encoded = await dispatch(
-        http, model.rerank(body.query, texts, limits, body.truncate_prompt_tokens)
+        http, model.rerank(body.query, texts, limits, body.truncate_prompt_tokens, body.instruction)
     )
     scores = encoded.rows[:, 0].tolist()
     best = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: body.top_n or None]

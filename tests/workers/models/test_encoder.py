@@ -15,6 +15,7 @@ from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoders.head import POOLINGS
 from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
+from prefixserve.workers.protocol.errors import InvalidRequest
 from support.backends import CUDA, backend
 from support.encoders import (
     EMBEDDER,
@@ -26,7 +27,7 @@ from support.encoders import (
     start_worker,
 )
 
-FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert"]
+FAMILIES = ["bert", "roberta", "xlm-roberta", "camembert", "mpnet"]
 WORDS = ["a", "Some Longer text", "<pad> in <pad> it", " spaced out ", "x" * 40]
 QUERY = "How do bees find flowers?"
 PASSAGES = [
@@ -120,6 +121,25 @@ def test_the_cuda_back_end_agrees_with_the_reference(tmp_path, reranks, dtype):
     np.testing.assert_allclose(actual, expected, atol=1e-2 if dtype == "float16" else 1e-5)
 
 
+@pytest.mark.parametrize("name", ["cpu", "reference", CUDA])
+def test_mpnet_biases_scores_by_distance_up_to_the_last_bucket(tmp_path, name):
+    sizes = {"hidden_size": 60, "num_attention_heads": 3, "max_position_embeddings": 160}
+    folder = save_tiny_encoder(tmp_path, "mpnet", initializer_range=0.2, **sizes)
+    texts = ["near", " ".join(random.Random(0).choices("abcdefgh", k=156)), "x <pad> y"]
+    oracle = SentenceTransformer(folder).encode(texts, output_value="token_embeddings")
+    model = EncoderModel(Checkpoint.open(folder), backend(name), 256)
+    rows = model.run(model.read(EmbedRequest(texts)))
+    np.testing.assert_allclose(rows, [states.mean(0).numpy() for states in oracle], atol=1e-5)
+
+
+def test_a_prompt_that_pooling_must_leave_out_is_refused_and_plain_text_is_served(tmp_path):
+    folder = save_with_modules(tmp_path, Pooling(64, include_prompt=False))
+    edit_json(folder / "config_sentence_transformers.json", prompts={"query": "Q "})
+    assert_embeds_alike(folder)
+    with pytest.raises(InvalidRequest, match="out of pooling"):
+        encode(start_worker(folder), EmbedRequest(WORDS, prompt_name="query"))
+
+
 def test_robertas_limit_leaves_out_its_unused_positions(tmp_path):
     worker = start_worker(save_tiny_encoder(tmp_path, "roberta"))
     assert encode(worker, EmbedRequest(["a" * 100], -1)).tokens == POSITIONS - 2
@@ -161,8 +181,9 @@ def test_norms_under_their_tensorflow_names_are_found(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mpnet"}, "model_type 'mpnet'; supported: bert, roberta, xlm-roberta"),
+        ({"model_type": "electra"}, "model_type 'electra'; supported: bert, roberta, xlm-roberta"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type 'relative_key'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"id2label": {0: "no", 1: "yes"}}, "classifies into 2 labels"),
     ],

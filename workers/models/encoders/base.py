@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from ....kernels.interface import Kernels
@@ -19,11 +20,20 @@ class Segments:
     starts: Tensor  # [segments + 1]
     type_starts: Tensor  # [segments] the offset from which a segment's tokens have type 1
 
+    @property
+    def firsts(self) -> Tensor:
+        """For each token, the first row of its segment."""
+        return self.starts[:-1].repeat_interleave(self.starts.diff())
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.arange(len(self.tokens), dtype=torch.int32) - self.firsts
+
 
 class Encoder(ABC):
     """Runs one batch at a time, of at most `capacity_tokens`."""
 
-    classifier: ClassVar[tuple[str, str]]  # the names of a cross-encoder's two dense layers
+    classifier: ClassVar[tuple[str, ...]] = ()  # the names of a cross-encoder's two dense layers
     progress_at = 0.0  # when a layer last began: a long pass is not a stalled one
 
     @abstractmethod
@@ -33,6 +43,11 @@ class Encoder(ABC):
     @abstractmethod
     def check(cls, checkpoint: Checkpoint) -> None:
         """Refuse, from the config alone, any variant that this class would compute wrongly."""
+
+    @classmethod
+    def may_generate(cls, checkpoint: Checkpoint) -> bool:
+        """Whether its config is also that of a language model."""
+        return False
 
     @classmethod
     @abstractmethod

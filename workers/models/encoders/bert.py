@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Activation, Heads, Kernels, Matrix
-from ..checkpoint import Checkpoint
+from ....kernels.interface import EVERYWHERE, Activation, Heads, Kernels, Matrix, Reach
+from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
 from .base import Encoder, Segments, require
 
@@ -35,7 +35,7 @@ class _Layer:
     output_norm: _Norm
 
 
-class _Weights:
+class Weights:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
         self._files = files = SafetensorsFiles(checkpoint)
         self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in files else ""
@@ -58,12 +58,13 @@ class _Weights:
         device = self._kernels.device
         return _Norm(*(self.tensor(name + p).to(device, torch.float32, copy=True) for p in parts))
 
-    def layer(self, index: int) -> _Layer:
+    def layer(self, index: int, attention: tuple[str, ...]) -> _Layer:
         at = f"encoder.layer.{index}"
+        *qkv, mix, norm = (f"{at}.{name}" for name in attention)
         return _Layer(
-            qkv=self.matrix(*(f"{at}.attention.self.{p}" for p in ("query", "key", "value"))),
-            mix=self.matrix(f"{at}.attention.output.dense"),
-            attention_norm=self.norm(f"{at}.attention.output"),
+            qkv=self.matrix(*qkv),
+            mix=self.matrix(mix),
+            attention_norm=self.norm(norm),
             up=self.matrix(f"{at}.intermediate.dense"),
             down=self.matrix(f"{at}.output.dense"),
             output_norm=self.norm(f"{at}.output"),
@@ -74,9 +75,13 @@ class Bert(Encoder):
     classifier = ("bert.pooler.dense", "classifier")
     prefix = "bert."  # of the tensors' names, in a checkpoint that has a head
     counts_from_pad = False  # positions start after the pad id, and pad tokens take that id
+    attention = (  # the names of a layer's projections, and of the module that holds their norm
+        *("attention.self.query", "attention.self.key", "attention.self.value"),
+        *("attention.output.dense", "attention.output"),
+    )
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
-        weights, config = _Weights(checkpoint, kernels, self.prefix), checkpoint.config
+        weights, config = Weights(checkpoint, kernels, self.prefix), checkpoint.config
         size, heads = config.hidden_size, config.num_attention_heads
         self._kernels = kernels
         self._heads = Heads(heads, heads, size // heads)
@@ -85,12 +90,12 @@ class Bert(Encoder):
         self._pad = config.pad_token_id if self.counts_from_pad else None
 
         self._words = kernels.pack(weights.tensor("embeddings.word_embeddings.weight"))
-        positions = weights.tensor("embeddings.position_embeddings.weight").float()
-        types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
-        self._types = len(types)
-        self._places = kernels.pack((positions[:, None] + types).flatten(0, 1))
+        places = self._place_table(weights)
+        self._types = places.shape[1]
+        self._places = kernels.pack(places.flatten(0, 1))
+        self._reach = self._attention_reach(weights, self.most_tokens(checkpoint))
         self._embedding_norm = weights.norm("embeddings")
-        self._layers = [weights.layer(index) for index in range(config.num_hidden_layers)]
+        self._layers = [weights.layer(i, self.attention) for i in range(config.num_hidden_layers)]
 
         self._buffers = [
             torch.empty(capacity_tokens, columns, dtype=kernels.dtype, device=kernels.device)
@@ -102,6 +107,11 @@ class Bert(Encoder):
         require(checkpoint, "hidden_act", "gelu", list(_ACTIVATIONS))
         require(checkpoint, "position_embedding_type", "absolute", ["absolute"])
         require(checkpoint, "is_decoder", False, [False])
+        if quantisation := checkpoint.quantisation:
+            raise ModelError(
+                f"encoder {checkpoint.name!r} is quantised with {quantisation.method}; "
+                f"{checkpoint.raw_config['model_type']} needs weights that are not quantised"
+            )
 
     @classmethod
     def most_tokens(cls, checkpoint: Checkpoint) -> int:
@@ -110,7 +120,7 @@ class Bert(Encoder):
         return config.max_position_embeddings - unused
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
-        kernels = self._kernels
+        kernels, heads = self._kernels, self._heads
         tokens, places, starts = (
             x.to(kernels.device) for x in (segments.tokens, self._place(segments), segments.starts)
         )
@@ -121,7 +131,7 @@ class Bert(Encoder):
         for layer in self._layers:
             self.progress_at = time.monotonic()
             kernels.linear(hidden, layer.qkv, qkv)
-            kernels.segment_attention(qkv, self._heads, self._heads.size**-0.5, starts, attended)
+            kernels.segment_attention(qkv, heads, heads.size**-0.5, starts, attended, self._reach)
             if first_only and layer is self._layers[-1]:
                 hidden, attended = hidden[starts[:-1]], attended[starts[:-1]]
                 change, wide = change[: len(hidden)], wide[: len(hidden)]
@@ -133,15 +143,22 @@ class Bert(Encoder):
             self._add_and_norm(hidden, change, layer.output_norm)
         return hidden
 
+    def _place_table(self, weights: Weights) -> Tensor:
+        """[positions, token types, hidden size]"""
+        positions = weights.tensor("embeddings.position_embeddings.weight").float()
+        types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
+        return positions[:, None] + types
+
+    def _attention_reach(self, weights: Weights, most_tokens: int) -> Reach:
+        return EVERYWHERE
+
     def _add_and_norm(self, hidden: Tensor, change: Tensor, norm: _Norm) -> None:
         self._kernels.layer_norm(change, norm.weight, norm.bias, self._eps, hidden, hidden)
 
     def _place(self, segments: Segments) -> Tensor:
         """Each token's row in the table of summed position and type embeddings."""
-        lengths = segments.starts.diff()
-        first = segments.starts[:-1].repeat_interleave(lengths)
-        positions = torch.arange(len(first)) - first
-        types = positions >= segments.type_starts.repeat_interleave(lengths)
+        first, positions = segments.firsts, segments.positions
+        types = positions >= segments.type_starts.repeat_interleave(segments.starts.diff())
         if self._pad is not None:
             real = segments.tokens != self._pad
             seen = real.cumsum(0)

@@ -1,24 +1,35 @@
 """The encoder for each `model_type`."""
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, ModelError
+from ..checkpoint.gguf.checkpoint import GgufCheckpoint
 from .base import Encoder, require
 from .bert import Bert, Roberta
+from .decoders import DecoderEncoder
+from .mpnet import Mpnet
 
 FAMILIES: dict[str, type[Encoder]] = {
     "bert": Bert,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
     "camembert": Roberta,
+    "mpnet": Mpnet,
+    "qwen3": DecoderEncoder,
+    "gemma3_text": DecoderEncoder,
 }
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
     """Whether it is meant to embed or rerank, and not to generate."""
-    listed = checkpoint.raw_config.get("model_type") in FAMILIES
-    return listed or (checkpoint.folder / "modules.json").is_file()
+    family = FAMILIES.get(checkpoint.raw_config.get("model_type", ""))
+    if family and not family.may_generate(checkpoint):
+        return True
+    has_modules = (checkpoint.folder / "modules.json").is_file()
+    return has_modules and not isinstance(checkpoint, GgufCheckpoint)
 
 
 def family_of(checkpoint: Checkpoint) -> type[Encoder]:
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise ModelError(f"encoder {checkpoint.name!r} is a GGUF file; encoders need safetensors")
     require(checkpoint, "model_type", None, list(FAMILIES))
     family = FAMILIES[checkpoint.raw_config["model_type"]]
     family.check(checkpoint)

@@ -13,6 +13,7 @@ from prefixserve.router.api.openai.rerank import Ranking
 from prefixserve.router.frontend.encoders import Embedder, Reranker
 from prefixserve.workers.protocol.encoding import RerankRequest
 from support.api_server import ApiServer
+from support.decoder_encoders import QWEN_QUERY, save_qwen3_embedding, save_qwen3_reranker
 from support.encoders import encode, save_tiny_encoder, start_worker
 
 TEXTS = ["one", "a much longer text", "two"]
@@ -53,6 +54,22 @@ def test_the_sdks_default_base64_is_little_endian_float32_equal_to_the_float_for
     assert vectors(server, TEXTS) == floats
     encoded = vectors(server, TEXTS, encoding_format="base64")
     assert [list(struct.unpack("<64f", base64.b64decode(each))) for each in encoded] == floats
+
+
+def test_a_request_chooses_a_prompt_or_gives_an_instruction(tmp_path, reranker):
+    embedder = start_worker(save_qwen3_embedding(tmp_path / "embedder"))
+    judge = start_worker(save_qwen3_reranker(tmp_path / "judge"))
+    rerankers = Reranker("judge", judge.encode), Reranker("bert", reranker.encode)
+    with ApiServer(Embedder("embedder", embedder.encode), *rerankers) as server:
+        query = {"prompt_name": "query"}
+        assert vectors(server, "one", extra_body=query) == vectors(server, QWEN_QUERY + "one")
+        with pytest.raises(openai.BadRequestError, match="prompt_name needs texts"):
+            embed(server, [7, 0], extra_body=query)
+        results = rerank(server, instruction="Count").json()["results"]
+        expected = encode(judge, RerankRequest("q", TEXTS, instruction="Count")).rows[:, 0]
+        assert [each["relevance_score"] for each in results] == sorted(expected, reverse=True)
+        refused = rerank(server, model="bert", instruction="Count")
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "instruction")
 
 
 def test_all_four_forms_of_input_agree_and_usage_counts_the_tokens_fed(server, folder):

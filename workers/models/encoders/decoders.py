@@ -1,0 +1,123 @@
+"""A language model's layers, run with no cache: Qwen3-Embedding, its reranker, EmbeddingGemma."""
+
+import time
+from copy import copy
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ....kernels.interface import EVERYWHERE, Kernels, Reach
+from ..architectures.config import ModelConfig
+from ..architectures.registry import ARCHITECTURES
+from ..checkpoint import Checkpoint, ModelError
+from ..layers.attention import Attention
+from ..layers.base import Batch, Forward, Workspace
+from ..loading.opening import open_source
+from ..spec import ModelSpec
+from .base import Encoder, Segments, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PackedBatch(Batch):
+    starts: Tensor
+
+
+@dataclass(kw_only=True)
+class _SegmentAttention(Attention):
+    reach: Reach
+
+    def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
+        kernels, batch, heads = forward.kernels, forward.batch, self.heads
+        assert isinstance(batch, _PackedBatch)
+        kernels.rotate_and_store(
+            row, heads, batch.positions, self._rotation, None, None, self._norms
+        )
+        kernels.segment_attention(row, heads, self.scale, batch.starts, mixed, self.reach)
+
+
+class _LazyWorkspace(Workspace):
+    """It has room for the longest input, whose pages a CPU need not hold until one comes."""
+
+    def scratch(self, name: str, columns: int) -> Tensor:
+        size, kernels = (self.step_tokens, columns), self.kernels
+        return self.shared(
+            (name, columns), lambda: torch.empty(size, dtype=kernels.dtype, device=kernels.device)
+        )
+
+
+class DecoderEncoder(Encoder):
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
+        self._kernels = kernels
+        self._model = model = _describe(checkpoint)
+        source = open_source(checkpoint, kernels, model.embeddings.name)
+        workspace = _LazyWorkspace(kernels, capacity_tokens, capacity_tokens)
+        self._words = source.table(model.embeddings.name, model.vocabulary, model.hidden_size)
+        for part in (*model.layers, model.final_norm):
+            part.load(source, workspace)
+        self._buffers = [workspace.scratch(n, model.hidden_size) for n in ("residual", "hidden")]
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        checkpoint.quantisation  # noqa: B018 (refuses a kind that cannot be read)
+        require(checkpoint, "is_causal", None, [None, not _is_bidirectional(checkpoint)])
+        require(checkpoint, "per_layer_config", None, [None])
+        if remote := (checkpoint.raw_config.get("auto_map") or {}).get("AutoModel"):
+            raise ModelError(
+                f"encoder {checkpoint.name!r} has an auto_map to its own code, {remote}, "
+                "which is never run"
+            )
+        _describe(checkpoint)
+
+    @classmethod
+    def may_generate(cls, checkpoint: Checkpoint) -> bool:
+        listed = checkpoint.raw_config.get("architectures") or ()
+        headless = any(name.endswith("Model") for name in listed)
+        return not headless and not _is_bidirectional(checkpoint)
+
+    @classmethod
+    def most_tokens(cls, checkpoint: Checkpoint) -> int:
+        return _describe(checkpoint).context_tokens
+
+    def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
+        kernels, model = self._kernels, self._model
+        tokens, positions, starts = (
+            x.to(kernels.device) for x in (segments.tokens, segments.positions, segments.starts)
+        )
+        residual, hidden = (buffer[: len(tokens)] for buffer in self._buffers)
+        batch = _PackedBatch(tokens, positions, (), starts=starts)
+        forward = Forward(kernels, batch, _no_memory, _no_memory, residual, hidden)
+        kernels.embed(tokens, self._words, model.embeddings.scale, residual)
+        for layer in model.layers:
+            self.progress_at = time.monotonic()
+            layer.run(forward)
+        model.final_norm.read_residual(forward)
+        return hidden[starts[:-1]] if first_only else hidden
+
+
+def _is_bidirectional(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.raw_config
+    return config["model_type"] == "gemma3_text" and bool(config.get("use_bidirectional_attention"))
+
+
+def _describe(checkpoint: Checkpoint) -> ModelSpec:
+    text, both_ways = copy(checkpoint.config), _is_bidirectional(checkpoint)
+    if both_ways:
+        text.use_bidirectional_attention = False  # which a family refuses for a cached layer
+    model = ARCHITECTURES[text.model_type](ModelConfig(checkpoint.name, text, tied=True))
+    for branch in (branch for layer in model.layers for branch in layer.branches):
+        if isinstance(attention := branch.sublayer, Attention):
+            reach = _reach(attention.window, both_ways)
+            branch.sublayer = _SegmentAttention.like(attention, reach=reach)
+    return model
+
+
+def _reach(window: int | None, both_ways: bool) -> Reach:
+    if both_ways:  # transformers has already halved the file's window
+        return EVERYWHERE if window is None else Reach(window, window)
+    return Reach(after=0) if window is None else Reach(window - 1, 0)
+
+
+def _no_memory(layer: int) -> NoReturn:
+    raise AssertionError(f"layer {layer} of an encoder has no cache")

@@ -1,0 +1,101 @@
+"""The sentence-transformers modules that follow a transformer."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..checkpoint import Checkpoint, ModelError, read_json
+from .head import POOLINGS, Dense
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Identity": lambda rows: rows,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "ReLU": F.relu,
+    "GELU": F.gelu,
+}
+# Older files switch each pooling on by a flag, and concatenate them in this order.
+_POOLING_FLAGS = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+
+
+class Module(NamedTuple):
+    kind: str  # its class name
+    folder: Path
+
+    @property
+    def config(self) -> dict:
+        return read_json(self.folder / "config.json")
+
+
+def read_modules(checkpoint: Checkpoint) -> list[Module]:
+    path = checkpoint.folder / "modules.json"
+    if not path.is_file():
+        return []
+    try:
+        listed = json.loads(path.read_bytes())
+        modules = [Module(m["type"].rpartition(".")[2], path.parent / m["path"]) for m in listed]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ModelError(f"cannot read {path}: {error!r}") from error
+    kinds = [module.kind for module in modules]
+    pools = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize"}
+    if not pools and kinds not in (["Transformer"], ["Transformer", "LogitScore"]):
+        raise ModelError(
+            f"encoder {checkpoint.name!r} has the modules {', '.join(kinds)}; supported: "
+            "Transformer, then LogitScore, or Pooling and any of Dense and Normalize"
+        )
+    return modules[1:]
+
+
+def poolings(module: Module) -> list[str]:
+    config = module.config
+    flagged = [name for flag, name in _POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
+    named = config.get("pooling_mode") or flagged or "mean"
+    names = [named] if isinstance(named, str) else named
+    if set(names) - set(POOLINGS):
+        raise ModelError(
+            f"{module.folder} has pooling_mode {named!r}; supported: {', '.join(POOLINGS)}"
+        )
+    return names
+
+
+def dense(module: Module) -> Dense:
+    path = module.folder / "model.safetensors"
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if extra := set(tensors) - {"linear.weight", "linear.bias"}:
+        raise ModelError(f"{path} has {', '.join(sorted(extra))}; supported: a weight and a bias")
+    bias = tensors["linear.bias"].double() if "linear.bias" in tensors else None
+    return Dense(tensors["linear.weight"].double(), bias, dense_activation(module))
+
+
+def dense_activation(module: Module) -> Callable[[Tensor], Tensor]:
+    if module.config.get("use_residual"):
+        raise ModelError(
+            f"{module.folder} is a Dense module with use_residual, which is unsupported"
+        )
+    return activation(module.config.get("activation_function", "Tanh"))
+
+
+def activation(class_path: str) -> Callable[[Tensor], Tensor]:
+    name = class_path.rpartition(".")[2]
+    if name not in _ACTIVATIONS:
+        raise ModelError(
+            f"the activation {class_path!r} is unsupported; supported: {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]

@@ -1,0 +1,83 @@
+"""How a language model that reranks is shown a query and a document, and how it answers."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from jinja2 import TemplateError
+from torch import Tensor
+
+from ..checkpoint import Checkpoint, ModelError
+from ..loading.safetensors import SafetensorsFiles
+
+# Spaces at the ends show whether a template would trim what it is given.
+_MARKS = {role: f" \0{role}\0 " for role in ("system", "query", "document")}
+_QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_QWEN_PROMPT = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
+    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {system}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
+
+@dataclass(frozen=True)
+class PairPrompt:
+    plain: str  # what comes before the query, unless there is an instruction
+    instructed: tuple[str, ...]  # otherwise these, with the instruction between them
+    between: str
+    closing: str
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, **options: object) -> Self:
+        """From a chat template with the roles `query` and `document`, or else Qwen3-Reranker's."""
+        plain = _render(checkpoint, ("query", "document"), options)
+        if _MARKS["document"].strip() in plain and _MARKS["query"].strip() in plain:
+            instructed = _render(checkpoint, tuple(_MARKS), options)
+        elif checkpoint.raw_config["model_type"] == "qwen3":
+            plain = _QWEN_PROMPT.format_map(_MARKS | {"system": _QWEN_INSTRUCTION})
+            instructed = _QWEN_PROMPT.format_map(_MARKS)
+        else:
+            instructed = ""
+        parts = re.fullmatch("([^\0]*){query}([^\0]*){document}([^\0]*)".format_map(_MARKS), plain)
+        if parts is None:
+            raise ModelError(
+                f"encoder {checkpoint.name!r} is a language model, and to rerank it needs a chat "
+                "template that shows the role query and then the role document, each unchanged"
+            )
+        opening = instructed.partition(_MARKS["query"])[0].split(_MARKS["system"])
+        return cls(parts[1], tuple(opening), parts[2], parts[3])
+
+    @property
+    def takes_instruction(self) -> bool:
+        return len(self.instructed) > 1
+
+    def opening(self, instruction: str) -> str:
+        return instruction.join(self.instructed) if instruction else self.plain
+
+
+def _render(checkpoint: Checkpoint, roles: tuple[str, ...], options: dict) -> str:
+    if not checkpoint.tokenizer.chat_template:
+        return ""
+    messages = [{"role": role, "content": _MARKS[role]} for role in roles]
+    try:
+        return str(checkpoint.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    except TemplateError:  # one for chats may reject these roles
+        return ""
+
+
+def answer_weight(checkpoint: Checkpoint, config: dict | None) -> Tensor:
+    """Gives the logit of yes less that of no. `config` is that of a LogitScore module."""
+    if config is None:
+        vocabulary = checkpoint.tokenizer.get_vocab()
+        if not {"yes", "no"} <= vocabulary.keys():
+            raise ModelError(f"encoder {checkpoint.name!r} needs the tokens yes and no to rerank")
+        yes, no = vocabulary["yes"], vocabulary["no"]
+    else:
+        yes, no = config["true_token_id"], config.get("false_token_id")
+    files = SafetensorsFiles(checkpoint)
+    own = any(name.startswith("lm_head.") for name in files.files)
+    tied = checkpoint.config.tie_word_embeddings and not own
+    inputs = next((name for name in files.files if name.endswith("embed_tokens.weight")), None)
+    table = files.tensor(inputs if tied and inputs else "lm_head.weight")
+    return (table[yes].double() - (0 if no is None else table[no].double()))[None]
