@@ -108,13 +108,19 @@ class Parameters(BaseModel):
 
 SETTABLE = (
     *Parameters.model_fields,
+    "add_special_tokens",
+    "allowed_token_ids",
+    "bad_words",
     "cache_salt",
     "echo",
+    "include_stop_str_in_output",
     "logprobs",
     "prediction",
     "reasoning_effort",
     "response_format",
     "return_token_ids",
+    "return_tokens_as_token_ids",
+    "skip_special_tokens",
     "thinking_token_budget",
     "tools",
 )
@@ -206,7 +212,7 @@ class Limits(Section):
     schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
     messages: PositiveInt = Field(4096, description="In one chat.")
     tools: PositiveInt = Field(512, description="Offered in one request.")
-    stops: PositiveInt = Field(256, description="Entries in each of the three lists of stops.")
+    stops: PositiveInt = Field(256, description="Entries in each list of stops or bad words.")
     stop_length: PositiveInt = Field(1024, description="Characters or token ids in one stop.")
     inputs: PositiveInt = Field(2048, description="Prompts, texts to embed or documents to rank.")
     choices: PositiveInt = Field(2048, description="Prompts times `n`.")

@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
+from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings, Limits
@@ -16,13 +17,20 @@ from .errors import TooLarge
 
 _INLINE_BYTES = 2**16  # a larger body is parsed off the event loop
 
+RequestId = Annotated[
+    str, Field(pattern=r"^[!-~]{1,256}$", description="Names the response, as X-Request-Id does.")
+]
+
 
 async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
     settings = context_of(http).settings
     data = await _read(http, settings.limits.body_bytes)
     if len(data) <= _INLINE_BYTES:
-        return _parse(data, shape, settings)
-    return await asyncio.to_thread(_parse, data, shape, settings)
+        body = _parse(data, shape, settings)
+    else:
+        body = await asyncio.to_thread(_parse, data, shape, settings)
+    http.state.request_id = getattr(body, "request_id", None)
+    return body
 
 
 async def _read(http: HttpRequest, limit: int) -> bytes:

@@ -19,7 +19,7 @@ from ..frontend.generation import Generation
 from ..frontend.model import GeneratingModel
 from ..frontend.options import Caller, Options
 from ..frontend.validation import Shape, Strict
-from .body import read_body
+from .body import RequestId, read_body
 from .context import context_of
 from .transport import unless_disconnected
 
@@ -30,6 +30,7 @@ class Body(Strict, Parameters):
     model: str | None = Field(None, description="By default the first that generates.")
     stream: bool | None = None
     cache_salt: str | None = Field(None, description="Only equal salts share cache and drafts.")
+    request_id: RequestId | None = None
 
     def option_names(self) -> dict[str, str]:
         """This protocol's own names for options, for errors."""
@@ -45,7 +46,9 @@ async def read_generation(
     arrival, context = time.monotonic(), context_of(http)
     body = await read_body(http, shape)
     id, limits = shape.id_prefix + secrets.token_hex(16), context.settings.limits
-    caller = Caller(id, limits, http.state.tenant, http.state.salt, arrival, body.option_names())
+    shown_id = shape.id_prefix + body.request_id if body.request_id else ""
+    tenant, salt = http.state.tenant, http.state.salt
+    caller = Caller(id, limits, tenant, salt, arrival, body.option_names(), shown_id)
     return body, await context.generating_model(body.model), caller
 
 

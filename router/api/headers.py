@@ -1,4 +1,7 @@
-"""The headers that any response may need, a failure's too: CORS, and the client's own id."""
+"""The headers that any response may need, a failure's too: CORS, and the request's id."""
+
+import secrets
+from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -32,13 +35,17 @@ class Headers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope.get("headers", ()))
         app = self._for_browsers if b"origin" in headers else self._app
-        await app(scope, receive, _with_id(send, headers[_ID]) if headers.get(_ID) else send)
+        await app(scope, receive, _with_id(send, headers.get(_ID), scope.setdefault("state", {})))
 
 
-def _with_id(send: Send, id: bytes) -> Send:
+def _with_id(send: Send, given: bytes | None, state: dict[str, Any]) -> Send:
+    """The client's header wins over its field, and that over the route's own id."""
+
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
             others = [pair for pair in message["headers"] if pair[0] != _ID]
+            id = given or (state.get("request_id") or "").encode()
+            id = id or dict(message["headers"]).get(_ID) or secrets.token_hex(16).encode()
             message = {**message, "headers": [*others, (_ID, id)]}
         await send(message)
 

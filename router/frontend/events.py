@@ -51,7 +51,7 @@ class Prompt(Struct):
     token_ids: Sequence[int]
     text: str = ""  # with `echo`
     cached_tokens: int = 0
-    logprobs: list[TokenLogprobs] | None = None  # with `echo`, from the second token on
+    logprobs: list[TokenLogprobs] | None = None  # if asked for, from the second token on
 
 
 class Choice(Struct):

@@ -33,7 +33,7 @@ class Generation:
         parser: Callable[[], TextParser] = TextParser,
         unenforced: Collection[str] = (),
     ) -> None:
-        self.id = caller.id
+        self.id = caller.shown_id or caller.id
         self.unenforced = sorted(unenforced)  # keywords of its schemas
         self.options = options  # with the deployment's defaults
         self.prompts = [Prompt(request.prompt) for request in requests]

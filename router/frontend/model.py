@@ -120,9 +120,9 @@ class GeneratingModel:
 
     async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_count("prompt", len(text), _MOST_CHARACTERS, "characters")
-        if add_special_tokens:
-            return await asyncio.to_thread(self.tokenizer.encode_prompt, text, templated=False)
-        return await asyncio.to_thread(self.tokenizer.encode, text)
+        return await asyncio.to_thread(
+            self.tokenizer.encode_prompt, text, False, add_special_tokens=add_special_tokens
+        )
 
     async def detokenize(self, tokens: list[int]) -> str:
         check_token_ids("tokens", tokens, (await self.generator.card()).vocabulary)

@@ -6,19 +6,30 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, Json, model_validator
 
-from ...configs.api import SETTABLE, Count, Limits, Many, Parameters, RequestSettings, TokenBudget
+from ...configs.api import (
+    SETTABLE,
+    Count,
+    Limits,
+    Many,
+    Parameters,
+    RequestSettings,
+    StopString,
+    TokenBudget,
+    TokenId,
+)
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Tenant
 from .conversation import Conversation
 from .validation import Shape, Strict, check_bound, validated
 
 _OF_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_BOUNDED = ("top_k", "n", "beam_width", "max_tokens", "top_logprobs")
+_BOUNDED = ("top_k", "n", "beam_width", "max_tokens", "top_logprobs", "prompt_logprobs")
 # Where one key of the config governs two options.
 _IN_CONFIG = {
     "top_logprobs": "logprobs",
+    "prompt_logprobs": "logprobs",
     "structured_outputs": "response_format",
     "enable_thinking": "reasoning_effort",
     "token_ceiling": "max_tokens",
@@ -69,17 +80,48 @@ class Language(Strict):
     choice: Many[str] | None = Field(None, min_length=1)
     grammar: str | None = None  # in Lark or GBNF
 
-    @model_validator(mode="after")
-    def _has_one_form(self) -> Self:
-        if [self.regex, self.choice, self.grammar].count(None) != 2:
-            raise ValueError("structured_outputs needs exactly one of regex, choice and grammar.")
-        return self
-
 
 AnswerFormat = JsonSchema | Language
+JsonText = dict[str, Any] | Json[dict[str, Any]]
 
 
-class Options(Strict, Parameters):
+class StructuredOutputs(Language):
+    """vLLM's form of both."""
+
+    json_schema: JsonText | None = Field(None, alias="json")
+    json_object: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        forms = [self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar]
+        if forms.count(None) != len(forms) - 1:
+            raise ValueError(
+                "structured_outputs needs exactly one of json, json_object, regex, choice and "
+                "grammar."
+            )
+        return self
+
+    def as_options(self, strict: bool = False) -> dict[str, Any]:
+        if self.json_schema is None and not self.json_object:
+            return {"structured_outputs": self}
+        schema = JsonSchema.model_validate({"schema": self.json_schema, "strict": strict})
+        form = SchemaFormat(type="json_schema", json_schema=schema)
+        return {"structured_outputs": None, "response_format": form}
+
+
+class TextOptions(Strict):
+    """Those of chat and completions that the config gives no defaults."""
+
+    add_special_tokens: bool | None = Field(None, description="By default only to plain text.")
+    allowed_token_ids: Many[TokenId] | None = Field(None, min_length=1)
+    bad_words: Many[StopString] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
+    return_tokens_as_token_ids: bool | None = None
+
+
+class Options(TextOptions, Parameters):
     """A field that is left unset gets the model's default. One set to None gets no default."""
 
     logprobs: bool | None = None
@@ -122,6 +164,7 @@ class Caller:
     salt: bytes = b""  # a digest; only callers with equal ones share cache
     arrival: float = field(default_factory=time.monotonic)  # from which `timeout` counts
     names: Mapping[str, str] = field(default_factory=dict)  # its own for options, in errors
+    shown_id: str = ""  # in place of `id`, if the client chose one
 
 
 class OptionRules:

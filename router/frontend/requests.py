@@ -9,7 +9,7 @@ from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import InvalidRequest, TooLong
 from ...workers.protocol.requests import Adapter, Media, Request, ThinkingBudget
 from .options import Caller, Options
-from .sampling import beams_of, lengths_of, sampling_of, stops_of
+from .sampling import bans_of, beams_of, lengths_of, sampling_of, stops_of
 from .tokenizer import Tokenizer
 from .validation import check_count, check_token_ids
 
@@ -30,7 +30,8 @@ class RequestBuilder:
         """A text that is far too long is never tokenized whole, nor are those after it."""
         context = self.card.capacity.context_tokens
         tail = self.tokenizer.tail(text, context)
-        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt())
+        special = self.options.add_special_tokens
+        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt(), special)
         if len(tokens) > context and self.options.truncate_prompt_tokens is None:
             count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
             raise TooLong(len(tokens), context, f"{field} has {count} tokens.", field)
@@ -48,16 +49,22 @@ class RequestBuilder:
         """One for each prompt, all checked before any is sent."""
         options, limits, vocabulary = self.options, self.caller.limits, self.card.vocabulary
         check_count("n", len(prompts) * (options.n or 1), limits.choices, "choices in all")
-        if options.max_tokens == 0 and not options.echo:
+        if options.max_tokens == 0 and not options.echo and options.prompt_logprobs is None:
             raise InvalidRequest("max_tokens is 0; without echo, the least is 1.", "max_tokens")
+        logprobs = (options.top_logprobs or 0) if options.logprobs else None
+        of_prompt = {logprobs if options.echo else None, options.prompt_logprobs}
+        if options.skip_special_tokens is False:
+            shown_ids |= self.tokenizer.special_ids
         common = Request(
             self.caller.id,
             prompt=(),
             stops=stops_of(options, self.settings, self.end_token_ids, limits, vocabulary),
             sampling=sampling_of(options, vocabulary),
             beams=beams_of(options, self.settings, constrained=grammar is not None),
-            logprobs=(options.top_logprobs or 0) if options.logprobs else None,
-            prompt_logprobs=bool(options.echo and options.logprobs),
+            logprobs=logprobs,
+            prompt_logprobs=of_prompt != {None},
+            prompt_alternatives=max(count or 0 for count in of_prompt),
+            bans=bans_of(options, self.tokenizer, limits, vocabulary),
             grammar=grammar,
             salt=self._salt(),
             tenant=self.caller.tenant,

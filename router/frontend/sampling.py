@@ -4,8 +4,9 @@ import secrets
 
 from ...configs.api import Limits, RequestSettings
 from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.requests import Beams, Sampling, Stops
+from ...workers.protocol.requests import Bans, Beams, Sampling, Stops
 from .options import Options
+from .tokenizer import Tokenizer
 from .validation import check_bound, check_count, check_token_ids, shown
 
 _NOT_FOR_BEAMS = {  # with their neutral values
@@ -13,7 +14,10 @@ _NOT_FOR_BEAMS = {  # with their neutral values
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "logit_bias": {},
+    "allowed_token_ids": None,
+    "bad_words": [],
 }
+_BAD_WORD_TOKENS = 32  # each length costs a look-up for each token drawn
 
 
 def sampling_of(options: Options, vocabulary: int) -> Sampling:
@@ -47,7 +51,7 @@ def beams_of(options: Options, settings: RequestSettings, constrained: bool) -> 
             "use_beam_search",
         )
     for field, neutral in _NOT_FOR_BEAMS.items():
-        if field in options.model_fields_set and getattr(options, field) != neutral:
+        if field in options.model_fields_set and getattr(options, field) not in (neutral, None):
             raise InvalidRequest(
                 f"{field} is {shown(getattr(options, field))}, but beam search ranks the model's "
                 "own log-probabilities; leave it out.",
@@ -82,7 +86,23 @@ def stops_of(
         token_ids=ends.union(ids, settings.extra_stop_token_ids),
         token_sequences=tuple(map(tuple, sequences)),
         strings=tuple(strings),
+        in_text=bool(options.include_stop_str_in_output),
     )
+
+
+def bans_of(options: Options, tokenizer: Tokenizer, limits: Limits, vocabulary: int) -> Bans | None:
+    """A bad word is banned as the tokenizer spells it, alone and after a space."""
+    allowed, words = options.allowed_token_ids or [], options.bad_words or []
+    check_token_ids("allowed_token_ids", allowed, vocabulary)
+    check_count("bad_words", len(words), limits.stops)
+    runs = set()
+    for at, word in enumerate(words):
+        check_count(f"bad_words[{at}]", len(word), limits.stop_length, "characters")
+        for spelling in {word, word.lstrip(), " " + word.lstrip()} if word.strip() else {word}:
+            runs.add(run := tuple(tokenizer.encode(spelling)))
+            check_count(f"bad_words[{at}]", len(run), _BAD_WORD_TOKENS, "tokens")
+    runs.discard(())
+    return Bans(tuple(set(allowed)), tuple(runs)) if allowed or runs else None
 
 
 def lengths_of(options: Options, settings: RequestSettings, room: int) -> tuple[int, int]:

@@ -33,9 +33,13 @@ class Tokenizer:
         # Only the batch forms release the interpreter's lock.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_prompt(self, text: str, templated: bool, salt: str = "") -> list[int]:
-        """A chat template writes its own start token; plain text gets the tokenizer's."""
-        if templated:
+    def encode_prompt(
+        self, text: str, templated: bool, salt: str = "", add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """By default a chat template writes its own start token, and plain text gets one."""
+        if add_special_tokens is False and not templated:
+            return self.encode(text)
+        if templated and not add_special_tokens:
             tokens = self._turns.encode(text, salt)
         else:
             tokens = self.encode(text, add_special_tokens=self._start is None)
@@ -59,6 +63,9 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """As the vocabulary spells it. A model may have more ids than its tokenizer."""
         return self._backend.id_to_token(token) or ""
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
 
     def _token_bytes(self, token: int) -> bytes:
         piece = self.piece(token)

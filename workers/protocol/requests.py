@@ -26,13 +26,20 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Stops:
-    """What ends an answer. Its ids and usage include the stop; its text does not."""
+    """What ends an answer. Its ids and usage include the stop; its text only if `in_text`."""
 
     max_tokens: int  # 0 only computes the prompt
     min_tokens: int = 0  # until then stop tokens are never drawn and other stops are ignored
     token_ids: frozenset[int] = frozenset()  # EOS is one of these, unless it is ignored
     token_sequences: tuple[tuple[int, ...], ...] = ()
     strings: tuple[str, ...] = ()
+    in_text: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Bans:
+    all_but: tuple[int, ...] = ()  # if there are any, only these tokens may be drawn
+    runs: tuple[tuple[int, ...], ...] = ()  # of tokens, which an answer may not complete
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +102,9 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     beams: Beams | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token's own
-    prompt_logprobs: bool = False  # needs `logprobs`, and reuses no cached prefix
+    prompt_logprobs: bool = False  # reuses no cached prefix
+    prompt_alternatives: int | None = None  # by default as many as `logprobs`
+    bans: Bans | None = None  # not with beams
     grammar: str | None = None  # in any form that llguidance's matcher takes
     salt: str = ""
     tenant: Tenant = Tenant()

@@ -1,6 +1,6 @@
 """What the bodies of chat and completions share, and how they reach the front end."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -9,8 +9,7 @@ from ...frontend.conversation import TextPart, text_of
 from ...frontend.options import Options, ResponseFormat, StreamOptions
 from ...frontend.validation import Strict
 from ..generating import Body, given_as
-
-Bookkeeping = Annotated[Any, Field(description="Accepted, with no effect.")]
+from .vllm_fields import Bookkeeping, VllmFields
 
 
 class Prediction(Strict):
@@ -18,7 +17,7 @@ class Prediction(Strict):
     content: str | Many[TextPart]
 
 
-class GenerationBody(Body):
+class GenerationBody(Body, VllmFields):
     max_tokens: int | None = Field(
         None,
         ge=-1,
@@ -51,7 +50,7 @@ class GenerationBody(Body):
             translated["max_tokens"] = None if most == -1 else most
         if self.prediction is not None:
             translated["prediction"] = text_of(self.prediction.content, separator="")
-        return given_as(Options, self, **translated)
+        return given_as(Options, self, **translated | self.constraint())
 
     def option_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}

@@ -15,11 +15,12 @@ from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
 from ..generating import chat, given_as, read_generation
 from ..openapi import documented
-from .bodies import Bookkeeping, GenerationBody
+from .bodies import GenerationBody
 from .chat_tools import CallWriter, ChatMessage, ChatTool, ChatToolChoice
 from .logprobs import chat_logprobs
 from .reply import ChoicesReply
 from .shapes import ChatCompletion
+from .vllm_fields import Bookkeeping
 
 router = APIRouter()
 
@@ -58,10 +59,10 @@ class ChatReply(ChoicesReply):
         super().__init__(model, generation, streams, object)
         self._unsent = {at: {"role": "assistant", "content": ""} for at in range(generation.n)}
         self._calls = [CallWriter(custom) for _ in range(generation.n)]
-        if self._token_ids:
-            self._opening = {"prompt_token_ids": generation.prompts[0].token_ids}
 
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
+        if len(self._unsent) == len(self._calls):  # the first of any choice
+            self._opening = self._of_prompt(choice.prompt)
         message: dict[str, Any] = self._unsent.pop(choice.index, {})
         finish = logprobs = None
         for event in choice.events:
@@ -77,7 +78,8 @@ class ChatReply(ChoicesReply):
         if not (message or finish or self._logprobs or self._token_ids):
             return None
         if self._logprobs:
-            logprobs = chat_logprobs(self._tokenizer, choice.token_ids, choice.logprobs or ())
+            scored = choice.token_ids, choice.logprobs or ()
+            logprobs = chat_logprobs(self._tokenizer, self._options, *scored)
         if self._streams:
             return {"delta": message, "logprobs": logprobs, "finish_reason": finish}
         for call in message.get("tool_calls", ()):

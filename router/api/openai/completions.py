@@ -67,20 +67,18 @@ class CompletionReply(ChoicesReply):
         text, finish, logprobs = choice.text, choice.finish_reason, None
         if first := choice.index not in self._begun:
             text, self._begun[choice.index] = choice.prompt.text + text, self._columns(choice)
+        opening = self._of_prompt(choice.prompt) if first else {}
         if columns := self._begun[choice.index]:
             columns.add(choice.token_ids, choice.logprobs or ())
             logprobs = columns.take()
-        elif not (text or finish or self._token_ids):
+        elif not (text or finish or opening or self._token_ids):
             return None
-        fields: dict[str, Any] = {"text": text, "logprobs": logprobs, "finish_reason": finish}
-        if first and self._token_ids:
-            fields["prompt_token_ids"] = choice.prompt.token_ids
-        return fields
+        return {"text": text, "logprobs": logprobs, "finish_reason": finish, **opening}
 
     def _columns(self, choice: Choice) -> TextLogprobs | None:
         if not self._logprobs:
             return None
-        columns, prompt = TextLogprobs(self._tokenizer), choice.prompt
-        if self._generation.options.echo:
+        columns, prompt = TextLogprobs(self._tokenizer, self._options), choice.prompt
+        if self._options.echo:
             columns.add_prompt(prompt.text, prompt.token_ids, prompt.logprobs or ())
         return columns

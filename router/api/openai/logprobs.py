@@ -1,21 +1,24 @@
-"""Log-probabilities in the two forms of OpenAI's protocol."""
+"""Log-probabilities in the two forms of OpenAI's protocol, and a prompt's in vLLM's."""
 
 import codecs
 from collections.abc import Sequence
 from typing import Any
 
 from ....workers.protocol.outputs import TokenLogprobs
+from ...frontend.events import Prompt
+from ...frontend.options import Options
+from ...frontend.ranks import ranked
 from ...frontend.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # JSON has no -inf
 
 
 def chat_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
+    tokenizer: Tokenizer, options: Options, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
 ) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        data = tokenizer.token_bytes(token)
-        return {"token": _spelled(data), "bytes": list(data), "logprob": max(_LEAST, logprob)}
+        name, data = _name(tokenizer, options, token), tokenizer.token_bytes(token)
+        return {"token": name, "bytes": list(data), "logprob": max(_LEAST, logprob)}
 
     return {
         "content": [
@@ -25,11 +28,22 @@ def chat_logprobs(
     }
 
 
+def prompt_logprobs(tokenizer: Tokenizer, count: int, prompt: Prompt) -> list[Any]:
+    rows = ranked(tokenizer, prompt.token_ids[1:], prompt.logprobs or (), count)
+    return [None] + [
+        {
+            str(token): {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": text}
+            for token, (logprob, rank, text) in row.items()
+        }
+        for row in rows
+    ]
+
+
 class TextLogprobs:
     """The legacy form, for one choice. It says where in the choice's text each token begins."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        self._tokenizer, self._options = tokenizer, options
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = 0
         self._unsent = _columns()
@@ -48,7 +62,8 @@ class TextLogprobs:
     def add(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> None:
         for token, entry in zip(tokens, logprobs, strict=True):
             piece = self._add(token, entry)
-            if token not in self._tokenizer.special_ids:
+            shown = self._options.skip_special_tokens is False
+            if shown or token not in self._tokenizer.special_ids:
                 self._offset += len(piece)
 
     def take(self) -> dict[str, list[Any]]:
@@ -57,7 +72,7 @@ class TextLogprobs:
 
     def _add(self, token: int, entry: TokenLogprobs | None) -> str:
         data = self._tokenizer.token_bytes(token)
-        self._unsent["tokens"].append(_spelled(data))
+        self._unsent["tokens"].append(_name(self._tokenizer, self._options, token))
         self._unsent["text_offset"].append(self._offset)
         self._unsent["token_logprobs"].append(entry and max(_LEAST, entry.logprob))
         self._unsent["top_logprobs"].append(entry and self._alternatives(token, entry))
@@ -65,8 +80,8 @@ class TextLogprobs:
 
     def _alternatives(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (*entry.top, (chosen, entry.logprob)):
-            top.setdefault(_spelled(self._tokenizer.token_bytes(token)), max(_LEAST, logprob))
+        for token, logprob in (*entry.top[: self._options.top_logprobs], (chosen, entry.logprob)):
+            top.setdefault(_name(self._tokenizer, self._options, token), max(_LEAST, logprob))
         return top
 
 
@@ -74,7 +89,10 @@ def _columns() -> dict[str, list[Any]]:
     return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
 
-def _spelled(data: bytes) -> str:
+def _name(tokenizer: Tokenizer, options: Options, token: int) -> str:
+    if options.return_tokens_as_token_ids:
+        return f"token_id:{token}"
+    data = tokenizer.token_bytes(token)
     try:
         return data.decode()
     except UnicodeDecodeError:

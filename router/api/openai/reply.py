@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from ....workers.protocol.errors import RequestError
-from ...frontend.events import Choice
+from ...frontend.events import Choice, Prompt
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
 from ...frontend.options import StreamOptions
@@ -20,6 +20,7 @@ from ..errors import UNEXPECTED
 from ..generating import Reply
 from ..transport import EventStream, event, json_response
 from .errors import error_body
+from .logprobs import prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class ChoicesReply(Reply):
     ) -> None:
         super().__init__(generation, streams)
         self._tokenizer = model.tokenizer
+        self._options = generation.options
         self._logprobs = generation.options.logprobs
         self._token_ids = generation.options.return_token_ids
         usage = generation.options.stream_options or _NO_OPTIONS
@@ -50,9 +52,15 @@ class ChoicesReply(Reply):
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
         """The route's own fields of a choice; None if there is nothing to say yet."""
 
+    def _of_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prompt_token_ids": prompt.token_ids} if self._token_ids else {}
+        if (count := self._options.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(self._tokenizer, count, prompt)
+        return fields
+
     async def _gather(self, http: HttpRequest, send: Send) -> None:
         choices = await self._generation.gather()
-        if self._logprobs:
+        if self._logprobs or self._options.prompt_logprobs is not None:
             response = await asyncio.to_thread(self._whole, choices)
         else:
             response = self._whole(choices)

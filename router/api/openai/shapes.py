@@ -43,11 +43,21 @@ class TextLogprobs(BaseModel):
     text_offset: list[int]
 
 
+class RankedLogprob(BaseModel):
+    logprob: float
+    rank: int | None = Field(description="Null outside the alternatives that were asked for.")
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
 class TextChoice(_Choice):
     text: str
     logprobs: TextLogprobs | None
     finish_reason: Literal["stop", "length"]
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Completion(_Generation):
@@ -108,3 +118,4 @@ class ChatCompletion(_Generation):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None

@@ -226,7 +226,7 @@ def test_an_image_gives_one_request_in_a_message_and_in_a_tools_result(tiny_visi
 
 def test_each_protocol_counts_the_reasoning_tokens_and_takes_a_budget(thinker):
     script = thinker.script
-    script.script = ["<think>", "One", " two", "</think>", "Three"]
+    script.script = list("<think>One two</think>Three")  # a token for each character
     chat = thinker.http.post(CHAT, json={"messages": HELLO, "thinking_token_budget": 7}).json()
     response = whole(thinker, RESPONSES, thinking_token_budget=7)
     message = whole(thinker, MESSAGES, thinking={"type": "enabled", "budget_tokens": 7})

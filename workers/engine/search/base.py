@@ -88,7 +88,9 @@ class Search(ABC):
         first, end = len(self._scores), span.start + len(span.tokens)
         targets = list(self.request.prompt[first + 1 : end + 1])
         offset = first - span.start
-        return Scoring(index, offset, targets, self._alternatives()) if targets else None
+        asked = self.request.prompt_alternatives
+        count = self._alternatives() if asked is None else min(asked, self.vocabulary.size)
+        return Scoring(index, offset, targets, count) if targets else None
 
     def add_scores(self, scores: list[TokenLogprobs]) -> None:
         self._scores += scores

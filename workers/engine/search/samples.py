@@ -9,6 +9,7 @@ from ...protocol.requests import Progress
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
 from ..step import Draw, DrawParams
+from .bans import TokenFilter
 from .base import Search, Vocabulary
 from .grammar import Grammar
 from .stops import StopChecker
@@ -20,7 +21,7 @@ class _Sample:
     index: int
     params: DrawParams
     stop_checker: StopChecker
-    grammar: Grammar | None
+    grammar: Grammar | TokenFilter | None
     thinking: ThinkingLimit | None
     reasoning: bool = False
 
@@ -33,11 +34,12 @@ class ParallelSampling(Search):
         request = seq_group.request
         self._penalised = request.sampling.penalised
         self._samples: dict[Sequence, _Sample] = {}
+        rules = TokenFilter(request.bans, vocabulary.size, grammar) if request.bans else grammar
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
             if progress.finished:
                 continue
             stop_checker = StopChecker(request.stops, self.decode, request.prompt)
-            own_grammar = grammar and grammar.fork()
+            own_grammar = rules and rules.fork()
             thinking = ThinkingLimit(request.thinking, self.decode) if request.thinking else None
             sample = _Sample(index, self._draw_params(index), stop_checker, own_grammar, thinking)
             self._follow_reasoning(sample, request.prompt)
@@ -78,8 +80,8 @@ class ParallelSampling(Search):
             if sample.grammar:
                 sample.grammar.check()
             raise InvalidRequest(
-                "No token can follow: min_tokens and the output format exclude them all, or the "
-                "model's logits are not finite."
+                "No token can follow: min_tokens, banned tokens and the output format exclude them "
+                "all, or the model's logits are not finite."
             )
         text = self._add(sample, tokens)
         sequence.tokens.extend(tokens)

@@ -32,7 +32,8 @@ class StopChecker:
         stops = self._stops
         self.length += 1
         if token in stops.token_ids:
-            self.finish_reason, piece = "stop", self._text.flush()
+            self.finish_reason = "stop"
+            piece = (self._text.add(token) if stops.in_text else "") + self._text.flush()
         else:
             piece = self._text.add(token)
             if completes or self.length >= stops.max_tokens:
@@ -47,11 +48,12 @@ class StopChecker:
         tail, sizes = (*self._tail, token), (*self._sizes, len(piece))
         strings, runs = self._stops.strings, self._stops.token_sequences
         if self.length > self._stops.min_tokens:
-            cuts = [text.find(stop, max(0, old - len(stop) + 1)) for stop in strings]
-            cuts += [len(text) - sum(sizes[-len(r) :]) for r in runs if tail[-len(r) :] == r]
-            if found := [cut for cut in cuts if cut >= 0]:
-                self.finish_reason = "stop"
-                return text[: min(found)]
+            cuts = [(text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in strings]
+            lengths = [sum(sizes[-len(run) :]) for run in runs if tail[-len(run) :] == run]
+            cuts += [(len(text) - length, length) for length in lengths]
+            if found := [cut for cut in cuts if cut[0] >= 0]:
+                self.finish_reason, (start, length) = "stop", min(found)
+                return text[: start + length if self._stops.in_text else start]
         if self.finish_reason:
             return text
         first = _earliest_opening(tail, runs)
