@@ -33,6 +33,10 @@ class ModelSettings(EngineSettings):
         None, min_length=1, description="What requests call it. By default `model`."
     )
     workers: PositiveInt = Field(1, description="Each holds the weights and a cache of its own.")
+    prefill_workers: NonNegativeInt = Field(
+        0,
+        description="Further workers, that only [compute long prompts](routing.md#split-prefill).",
+    )
     autoscaling: AutoscalingSettings | None = Field(None, description="Adds workers under load.")
     cpus_per_worker: NonNegativeFloat | None = Field(
         None, description="What Ray reserves for a worker. By default its share of the cores."
@@ -52,6 +56,11 @@ class ModelSettings(EngineSettings):
     @property
     def max_workers(self) -> int:
         return self.autoscaling.max_workers if self.autoscaling else self.workers
+
+    @property
+    def max_replicas(self) -> int:
+        """The most workers of both kinds."""
+        return self.max_workers + self.prefill_workers
 
     @property
     def max_requests(self) -> int:

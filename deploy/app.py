@@ -41,6 +41,11 @@ _ONE_LOOP = {
 def build(args: dict[str, Any]) -> Application:
     settings = pin(place(parse(Settings, args), Hardware.of_cluster()))
     workers = [_workers(model, settings, n) for n, model in enumerate(settings.models)]
+    prefillers = {
+        model.name: _workers(model, settings, n, prefills_only=True)
+        for n, model in enumerate(settings.models)
+        if model.prefill_workers
+    }
     encoders = [_encoders(each, settings, n) for n, each in enumerate(settings.encoders)]
     http, proxied = cluster.http_options()
     if http and http.host and not _is_loopback(http.host) and not settings.api.access.api_keys():
@@ -61,7 +66,7 @@ def build(args: dict[str, Any]) -> Application:
         },
         **_lifecycle(settings),
     )
-    return deployment.bind(settings, workers, encoders, None if proxied else http)
+    return deployment.bind(settings, workers, prefillers, encoders, None if proxied else http)
 
 
 def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
@@ -79,13 +84,15 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _workers(model: ModelSettings, settings: Settings, position: int) -> Application:
+def _workers(
+    model: ModelSettings, settings: Settings, position: int, prefills_only: bool = False
+) -> Application:
     stall_s = settings.failover.stall_timeout_s
     deployment = serve.deployment(
         WorkerReplica,
-        name=_name("worker", position, model.name),
+        name=_name("prefill" if prefills_only else "worker", position, model.name),
         ray_actor_options=_actor_options(model, model.cpus_per_worker or 0),
-        **_size(model),
+        **({"num_replicas": model.prefill_workers} if prefills_only else _size(model)),
         **_health_checks(stall_s),
         **_lifecycle(settings),
     )

@@ -52,7 +52,7 @@ def place(settings: Settings, hardware: Hardware) -> Settings:
     gpu_share = _gpu_share(settings.models, encoders, hardware)
     models = [_with_gpus(model, gpu_share, hardware) for model in settings.models]
     # Encoders work in bursts, so they take no cores away from the models.
-    workers = sum(m.max_workers for m in models) or sum(each.workers for each in encoders)
+    workers = sum(m.max_replicas for m in models) or sum(each.workers for each in encoders)
     cores = hardware.cores_each(workers)
     threads = max(1, floor(cores))
     models = [
@@ -83,8 +83,8 @@ def _gpu_share(
     models: Sequence[ModelSettings], encoders: Sequence[EncoderSettings], hardware: Hardware
 ) -> float:
     wanting = [model for model in models if _may_use_gpu(model)]
-    workers = sum(model.max_workers for model in wanting if not model.gpus_per_worker)
-    taken = [m.gpus_per_worker for m in wanting for _ in range(m.max_workers) if m.gpus_per_worker]
+    workers = sum(model.max_replicas for model in wanting if not model.gpus_per_worker)
+    taken = [m.gpus_per_worker for m in wanting for _ in range(m.max_replicas) if m.gpus_per_worker]
     taken += [e.gpus_per_worker for e in encoders for _ in range(e.workers) if e.gpus_per_worker]
     gpus = hardware.gpus - taken.count(1)
     parts = [share for share in taken if share < 1]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,7 @@ class RouterReplica:
         self,
         settings: Settings,
         workers: Sequence[DeploymentHandle],
+        prefillers: Mapping[str, DeploymentHandle],
         encoders: Sequence[DeploymentHandle],
         http: HTTPOptions | None,
     ) -> None:
@@ -49,7 +50,7 @@ class RouterReplica:
         self._refusals = _refusal_counter(self._registry)
         instruments = Instruments(self._registry)
         self._generators = [
-            self._generator(model, handle, instruments)
+            self._generator(model, handle, prefillers.get(model.name), instruments)
             for model, handle in zip(settings.models, workers, strict=True)
         ]
         encoder_instruments = EncoderInstruments(self._registry)
@@ -64,7 +65,7 @@ class RouterReplica:
         ]
         generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
-        await asyncio.gather(*(each.fleet.start() for each in self._dispatchers()))
+        await asyncio.gather(*(each.start() for each in self._dispatchers()))
         self._api = self._build_api(generating)
         calm_collector()
         if settings.log_requests:
@@ -81,7 +82,7 @@ class RouterReplica:
         if self._listener:
             await self._listener.stop()
         for dispatcher in self._dispatchers():
-            dispatcher.fleet.stop()
+            dispatcher.stop()
 
     async def ready(self) -> bool:
         return any(each.fleet.ready for each in self._generators or self._encoders)
@@ -92,12 +93,17 @@ class RouterReplica:
     async def encoders(self) -> list[dict[str, Any]]:
         return [worker for each in self._encoders for worker in each.workers()]
 
+    async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
+        chosen = [each for each in self._generators if model in (None, each.name)]
+        resets = await asyncio.gather(*(each.reset_cache(tenant) for each in chosen))
+        return [worker for workers in resets for worker in workers]
+
     async def metrics(self) -> bytes:
         routers = [await self.samples()]
         if self._settings.routers > 1 and ray.is_initialized():
             peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
             routers += await cluster.ask_all(peers, "samples")
-        fleets = {each.name: each.fleet for each in self._generators}
+        fleets = {each.name: each.connections() for each in self._generators}
         return MetricsPage(fleets, dict(routers)).render()
 
     async def samples(self) -> tuple[str, list[Metric]]:
@@ -110,12 +116,19 @@ class RouterReplica:
         return [*self._generators, *self._encoders]
 
     def _generator(
-        self, model: ModelSettings, handle: DeploymentHandle, instruments: Instruments
+        self,
+        model: ModelSettings,
+        handle: DeploymentHandle,
+        prefillers: DeploymentHandle | None,
+        instruments: Instruments,
     ) -> GeneratorDispatcher:
         balancer = Balancer(POLICIES[self._settings.routing.policy], model.block_size)
         discover = partial(_discover, handle, balancer)
         meter = Meter(instruments, model.name)
-        return GeneratorDispatcher(model, self._settings.failover, balancer, discover, meter)
+        discover_prefillers = partial(cluster.introductions, prefillers) if prefillers else None
+        return GeneratorDispatcher(
+            model, self._settings.failover, balancer, discover, meter, discover_prefillers
+        )
 
     def _generating_models(self) -> list["GeneratingModel"]:
         # Not at the top: whoever builds the application has no need of transformers.

@@ -12,6 +12,7 @@ import httpx
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
@@ -21,6 +22,7 @@ from .client import DEFAULT_URL, Failure, Url
 WINDOW_S = 10
 TIMEOUT_S = 10
 BAR_CELLS = 10
+TIERS = ("host", "disk", "peer")
 
 Labels = frozenset[tuple[str, str]]
 
@@ -136,7 +138,7 @@ def _read(http: httpx.Client, page: str) -> Reading:
 def render(window: Window) -> RenderableType:
     parts: list[RenderableType] = []
     for model in window.names("model", "workers_ready"):
-        parts += [_model(window, model), _workers(window, model), Text()]
+        parts += [_model(window, model), _workers(window, model), *_tiers(window, model), Text()]
     for model in window.names("model", "encoder_requests_total"):
         parts += [_encoder(window, model), Text()]
     return Group(*parts, Text(f"Rates and shares cover the last {window.seconds:.0f} s.", "dim"))
@@ -181,6 +183,35 @@ def _workers(window: Window, model: str) -> Table:
             _bar(_divide(used, blocks) or 0),
         )
     return table
+
+
+def _tiers(window: Window, model: str) -> list[Table]:
+    """Of those that are configured or have been used. Workers may share one disk."""
+    figures = ("Hits", "Loaded", "Each load", "Stored", "Failed", "Holds", "Full")
+    columns = (Column(name, justify="right") for name in figures)
+    table = Table("Tier", *columns, box=None, pad_edge=False, header_style="bold cyan")
+    prompt_tokens = window.growth("prompt_tokens_total", model=model)
+    for tier in TIERS:
+        labels = {"model": model, "tier": tier}
+        held, room, loads, failed = (
+            window.now(f"kv_tier_{name}", **labels)
+            for name in ("bytes_used", "bytes_capacity", "loads_total", "failures_total")
+        )
+        if room or loads or failed:
+            hits = _divide(window.growth("kv_tier_hit_tokens_total", **labels), prompt_tokens)
+            load_s = window.ratio("kv_tier_load_seconds_total", "kv_tier_loads_total", **labels)
+            table.add_row(
+                tier,
+                # A load is counted before its request's prompt is.
+                _show(hits and min(1, hits), "{:.0%}"),
+                f"{decimal(round(window.rate('kv_tier_loaded_bytes_total', **labels)))}/s",
+                _milliseconds(load_s),
+                f"{decimal(round(window.rate('kv_tier_stored_bytes_total', **labels)))}/s",
+                f"{failed:,.0f}",
+                decimal(round(held)) if room else "-",
+                _show(_divide(held, room), "{:.0%}"),
+            )
+    return [table] if table.row_count else []
 
 
 def _encoder(window: Window, model: str) -> Text:

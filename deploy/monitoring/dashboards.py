@@ -93,6 +93,7 @@ def routing() -> dict[str, list[Panel]]:
             _by_worker("Evictions", _PER_SECOND, "Cached blocks given up.", "kv_evictions_total"),
             _by_worker("Preemptions", "reqps", "Set back for lack of blocks.", "preemptions_total"),
         ],
+        **_tiers(),
     }
 
 
@@ -118,6 +119,36 @@ def speculation() -> dict[str, list[Panel]]:
             graph("Depth", "short", "Drafts for a sequence in a step. Load lowers it.", depth),
             _batch_size(),
             _time_per_token(),
+        ],
+    }
+
+
+def _tiers() -> dict[str, list[Panel]]:
+    def by_tier(title: str, unit: str, description: str, counter: str) -> Panel:
+        rates = rate(of_worker(f"kv_tier_{counter}_total"), "tier")
+        return graph(title, unit, description, {"{{tier}}": rates})
+
+    spent, loads = (
+        rate(of_worker(f"kv_tier_{n}_total"), "tier") for n in ("load_seconds", "loads")
+    )
+    load_s = f"{spent} / clamp_min({loads}, 1e-9)"
+    held = {"{{worker}} {{tier}}": of_worker("kv_tier_bytes_used")}
+    return {
+        "Loads from tiers": [
+            by_tier("Tier hits", _PER_SECOND, "Tokens loaded rather than computed.", "hit_tokens"),
+            by_tier("Loaded", "Bps", "KV that was brought to the device.", "loaded_bytes"),
+            graph("Load time", "s", "Of one prefix, on average.", {"{{tier}}": load_s}),
+            _by_model(
+                "Split prefills", "reqps", "Done by prefill workers.", "split_prefills_total"
+            ),
+        ],
+        "Stores in tiers": [
+            graph("Held", "bytes", "Workers that share a disk each count all of it.", held),
+            by_tier("Stored", "Bps", "Written, or sent to peers.", "stored_bytes"),
+            by_tier("Tier evictions", _PER_SECOND, "Entries given up for new ones.", "evictions"),
+            by_tier(
+                "Tier failures", _PER_SECOND, "Each is a miss, and fails no request.", "failures"
+            ),
         ],
     }
 

@@ -1,4 +1,4 @@
-"""The routes that need the admin key: /workers, and loading and unloading adapters."""
+"""The routes that need the admin key: /workers, emptying the cache, and changing adapters."""
 
 import asyncio
 from typing import Annotated, Any, Literal
@@ -12,7 +12,7 @@ from ...workers.protocol.errors import InvalidRequest
 from ..frontend.adapters import MAX_NAME_LENGTH, AdapterRegistry
 from ..frontend.model import GeneratingModel
 from ..frontend.validation import Strict, shown
-from .body import read_body
+from .body import read_body, read_optional_body
 from .context import context_of
 from .errors import Forbidden
 from .openai.models import Model
@@ -20,6 +20,8 @@ from .openapi import documented
 from .transport import json_response
 
 router = APIRouter()
+
+_VLLM_RESET_PARAMETERS = ("reset_running_requests", "reset_external")  # they change nothing here
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
@@ -41,6 +43,16 @@ class Unloaded(BaseModel):
     deleted: Literal[True]
 
 
+class ResetBody(Strict):
+    tenant: str | None = Field(None, max_length=256, description="By default every tenant's.")
+    model: str | None = Field(None, description="By default every model's.")
+
+
+class WasReset(BaseModel):
+    success: bool
+    workers: list[str]
+
+
 class Workers(BaseModel):
     workers: list[dict[str, Any]]
     encoders: list[dict[str, Any]]
@@ -52,6 +64,20 @@ async def workers(http: HttpRequest) -> Response:
     operations = context_of(http).operations
     generating, encoders = await asyncio.gather(operations.workers(), operations.encoders())
     return json_response({"workers": generating, "encoders": encoders})
+
+
+@router.post("/reset_prefix_cache", **documented(ResetBody, WasReset, body_required=False))
+async def reset_prefix_cache(http: HttpRequest) -> Response:
+    """Once this returns, no tier has the blocks. Requests under way go on."""
+    for name in http.query_params:
+        if name not in _VLLM_RESET_PARAMETERS:
+            message = f"The URL has the parameter {shown(name)}; give tenant and model as JSON."
+            raise InvalidRequest(message, name[:80])
+    context, body = context_of(http), await read_optional_body(http, ResetBody)
+    if body.model is not None:
+        context.catalog.find(body.model, GeneratingModel)
+    workers = await context.operations.reset_cache(body.model, body.tenant)
+    return json_response({"success": True, "workers": workers})
 
 
 @router.post("/v1/load_lora_adapter", **documented(LoadBody, Model))

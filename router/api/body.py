@@ -33,6 +33,13 @@ async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
     return body
 
 
+async def read_optional_body(http: HttpRequest, shape: type[Shape]) -> Shape:
+    """A small one, whose unknown fields are refused on any server: no field means "everything"."""
+    settings = context_of(http).settings.model_copy(update={"ignore_unknown_fields": False})
+    data = await _read(http, min(_INLINE_BYTES, settings.limits.body_bytes))
+    return _parse(data.strip() or b"{}", shape, settings)
+
+
 async def _read(http: HttpRequest, limit: int) -> bytes:
     declared = http.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else 0

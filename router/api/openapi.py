@@ -7,7 +7,10 @@ from pydantic import BaseModel
 
 
 def documented(
-    body: type[BaseModel], response: type[BaseModel], streams: bool = False
+    body: type[BaseModel],
+    response: type[BaseModel],
+    streams: bool = False,
+    body_required: bool = True,
 ) -> dict[str, Any]:
     """Arguments for a route's decorator."""
     schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
@@ -15,7 +18,10 @@ def documented(
     return {
         "responses": {200: {"model": response, **events}},
         "openapi_extra": {
-            "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+            "requestBody": {
+                "required": body_required,
+                "content": {"application/json": {"schema": schema}},
+            }
         },
     }
 

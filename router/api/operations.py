@@ -10,6 +10,9 @@ class Operations(Protocol):
 
     async def encoders(self) -> list[dict[str, Any]]: ...
 
+    async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
+        """None stands for all. Returns the ids of the workers, once they have emptied it."""
+
     async def metrics(self) -> bytes:
         """In Prometheus's text format."""
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
 from ...workers.protocol.encoding import EncoderStatus
-from ...workers.protocol.events import Load, Stats
+from ...workers.protocol.events import Load, Stats, TierStats
 from ...workers.protocol.messages import (
     Address,
     Command,
@@ -89,11 +89,14 @@ class GeneratorConnection(Connection):
     address: GeneratorAddress
     load: Load
     stats: Stats
+    prefills_only = False
+    handed_over = False
 
     def describe(self) -> dict[str, Any]:
         address, load, capacity = self.address, self.load, self.address.card.capacity
         identity = address.card.worker_identity
         return super().describe() | {
+            "role": "prefill" if self.prefills_only else "generate",
             "backend": address.card.backend,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
@@ -105,11 +108,21 @@ class GeneratorConnection(Connection):
             "max_step_tokens": capacity.step_tokens,
             "max_running_sequences": capacity.sequences,
             "rates": asdict(load.rates),
+            "tiers": {
+                tier: asdict(self.stats.tiers.get(tier, TierStats())) | {"rates": asdict(rate)}
+                for tier, rate in load.tier_rates.items()
+            },
         }
 
     def _note(self, update: GeneratorUpdate) -> None:
         if update.report and update.stats:
             self.load, self.stats, self.draining = update.report.load, update.stats, update.draining
+
+
+class PrefillConnection(GeneratorConnection):
+    """The worker is like any other. Only the routers treat it differently."""
+
+    prefills_only = True
 
 
 class EncoderConnection(Connection):

@@ -40,9 +40,18 @@ class Dispatcher(ABC, Generic[Worker, State]):
         self._failover = failover
         self._parked: dict[State, asyncio.TimerHandle] = {}  # until a worker is ready
 
+    async def start(self) -> None:
+        await self.fleet.start()
+
+    def stop(self) -> None:
+        self.fleet.stop()
+
+    def connections(self) -> list[Worker]:
+        return list(self.fleet.workers.values())
+
     def workers(self) -> list[dict[str, Any]]:
         """As entries of /workers."""
-        return [{"model": self.name} | worker.describe() for worker in self.fleet.workers.values()]
+        return [{"model": self.name} | worker.describe() for worker in self.connections()]
 
     def joined(self, worker: Worker, snapshot: Any) -> None:
         parked, self._parked = self._parked, {}

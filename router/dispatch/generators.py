@@ -1,21 +1,24 @@
 """A router's way to the workers of one generating model."""
 
+import asyncio
 import logging
 from dataclasses import replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
-from ...workers.protocol.messages import Cancel, Generate, GeneratorUpdate
+from ...workers.protocol.messages import Cancel, Generate, GeneratorUpdate, TakeOver
 from ...workers.protocol.outputs import Output
+from ...workers.protocol.peers import Fetch
 from ...workers.protocol.requests import Request
 from ..routing.balancer import Balancer
-from ..routing.ledger import Demand
-from .connection import GeneratorConnection
+from ..routing.ledger import Booking, Demand
+from .connection import GeneratorConnection, PrefillConnection
 from .dispatcher import Dispatcher
-from .fleet import Discover
+from .fleet import Discover, Fleet
 from .meter import Meter
-from .request_state import Attempt, RequestState
+from .request_state import Attempt, RequestState, Split
+from .resets import Resets
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +37,36 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         balancer: Balancer,
         discover: Discover,
         meter: Meter,
+        discover_prefillers: Discover | None = None,
     ) -> None:
         super().__init__(model.name, failover, GeneratorConnection, discover, model.workers)
         self.balancer = balancer
         self._max_requests = model.max_requests
         self._meter = meter
+        self._resets = Resets()
+        self._prefillers: Fleet[GeneratorConnection] | None = None
+        if discover_prefillers:
+            size = model.prefill_workers
+            self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
+        self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
+
+    async def start(self) -> None:
+        """Requests can do without the prefill workers."""
+        extra = [self._prefillers.start(least=0)] if self._prefillers else []
+        await asyncio.gather(super().start(), *extra)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._prefillers:
+            self._prefillers.stop()
+
+    def connections(self) -> list[GeneratorConnection]:
+        return list(self._connections.values())
+
+    async def reset_cache(self, tenant: str | None) -> list[str]:
+        if not self._connections:
+            raise Unavailable(f"{self.name!r} has no worker that could empty its cache.")
+        return await self._resets.run(self.connections(), tenant)
 
     async def card(self) -> WorkerCard:
         return self._card
@@ -52,8 +80,12 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
 
     def joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
         self._warn_if_unlike(worker)
-        self.balancer.add_worker(worker.id)
+        self._connections[worker.id] = worker
+        identity = worker.address.card.worker_identity if worker.address.peer else None
+        self.balancer.add_worker(worker.id, identity, worker.prefills_only)
         self.heard(worker, snapshot)
+        if worker.prefills_only:
+            return
         cards = [each.address.card for each in self.fleet.workers.values()]
         # The smallest, so that any can take over.
         self._card = min(cards, key=lambda card: (card.capacity.blocks, card.capacity.states))
@@ -62,22 +94,47 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
         if update.report:
             self.balancer.apply(update.report)
-        if update.accepted and (state := worker.requests.get(update.accepted)):
+        if update.reset:
+            self._resets.confirm(worker.id, update.reset)
+        if worker.draining and not worker.handed_over:
+            self._hand_over(worker)
+        # Only the worker that will answer can say that the whole request is good.
+        state = worker.requests.get(update.accepted) if update.accepted else None
+        if state and not worker.prefills_only:
             state.accept(worker.id)
         for output in update.outputs:
             if state := worker.requests.get(output.request_id):
-                if output.error:
+                if worker.prefills_only:
+                    self._prefilled(state, output)
+                elif output.error:
                     self._fail(state, worker, output.error)
                 else:
                     self._advance(state, output)
 
     def lost(self, worker: GeneratorConnection) -> None:
+        del self._connections[worker.id]
         self.balancer.remove_worker(worker.id)
-        super().lost(worker)
+        self._resets.lost(worker.id)
+        if worker.prefills_only:
+            for state in list(worker.requests.values()):
+                self._withdraw(state)
+                self._place(state)
+        else:
+            super().lost(worker)
+
+    def _hand_over(self, worker: GeneratorConnection) -> None:
+        """Its peers each fetch a share of a draining worker's hottest prefixes."""
+        worker.handed_over = True
+        if self.balancer.leads and (peer := worker.address.peer):
+            heirs = self.balancer.peers(worker.id, [each.id for each in self.fleet.ready])
+            for index, heir in enumerate(heirs):
+                self._connections[heir].send(
+                    TakeOver(f"drain/{worker.id}", peer, index, len(heirs))
+                )
 
     def _warn_if_unlike(self, new: GeneratorConnection) -> None:
         ours = new.address.card.worker_identity
-        for worker in self.fleet.workers.values():
+        for worker in self.connections():
             theirs = worker.address.card.worker_identity
             if ours and theirs and ours != theirs:
                 logger.warning(
@@ -91,7 +148,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
 
     def _place(self, state: RequestState) -> None:
         ready = self.fleet.ready
-        moved = state.moves > 0
+        moved = state.moves > 0 or state.was_split  # then no full queue refuses it
         allowed = [
             worker.id
             for worker in ready
@@ -100,14 +157,38 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         ]
         state.attempts += 1
         attempt_id = f"{state.request_id}/{state.attempts}"
-        if booking := self.balancer.book(replace(state.demand, id=attempt_id), allowed):
-            state.attempt = Attempt(attempt_id, booking)
-            command = Generate(attempt_id, state.transcript.remainder(attempt_id), moved)
-            self._send(self.fleet.workers[booking.worker_id], state, command)
+        demand = replace(state.demand, id=attempt_id)
+        if booking := self.balancer.book(demand, allowed, self._free_prefillers(state)):
+            worker = self._connections[booking.worker_id]
+            state.attempt = Attempt(attempt_id, worker, booking)
+            state.was_split |= booking.prefill_only
+            self._send(worker, state, Generate(attempt_id, self._request(state, booking), moved))
         elif not ready and (moved or len(self._parked) < self._max_requests):
             self._park(state)
         else:
             self._end(state, self._overloaded())
+
+    def _free_prefillers(self, state: RequestState) -> list[str]:
+        is_new = not (state.moves or state.was_split)
+        ready = self._prefillers.ready if self._prefillers and is_new else []
+        return [worker.id for worker in ready if len(worker.requests) < self._max_requests]
+
+    def _request(self, state: RequestState, booking: Booking) -> Request:
+        request, reuse = state.transcript.remainder(booking.demand.id), booking.reuse
+        if reuse.peer_id and (peer := self._connections[reuse.peer_id].address.peer):
+            blocks = reuse.tokens // self._card.identity.block_size
+            request = replace(request, fetch=Fetch(peer, blocks))
+        return request.for_prefill() if booking.prefill_only else request
+
+    def _prefilled(self, state: RequestState, output: Output) -> None:
+        """However the prefill ends, the request goes on: at worst the prompt is computed again."""
+        assert state.attempt
+        if output.prefill:
+            state.split = Split(output.prefill, state.attempt.booking.cached_tokens)
+            self._meter.split_prefill()
+        if output.finished:
+            self._withdraw(state, output_tokens=0)
+            self._place(state)
 
     def _advance(self, state: RequestState, output: Output) -> None:
         attempt, transcript = state.attempt, state.transcript
@@ -115,12 +196,16 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         if not attempt.answered:
             attempt.answered, state.suspicion = True, 0
             self.balancer.first_token(attempt.booking)
+        predicted_tokens = attempt.booking.cached_tokens
+        if state.split and output.prefill:
+            state.split.credit(output.prefill)
+            predicted_tokens = min(predicted_tokens, state.split.predicted_cached_tokens)
         try:
             transcript.record(output)
         except RequestError as error:
             self._end(state, error)
             return
-        self._meter.output(state, output, attempt.booking.cached_tokens)
+        self._meter.output(state, output, predicted_tokens)
         state.put(output)
         if output.finished:
             self._withdraw(state, transcript.tokens)
@@ -149,10 +234,9 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         if attempt := state.attempt:
             state.attempt = None
             self.balancer.release(attempt.booking, output_tokens)
-            if worker := self.fleet.workers.get(attempt.booking.worker_id):
-                del worker.requests[attempt.id]
-                if output_tokens is None:
-                    worker.send(Cancel(attempt.id))
+            del attempt.worker.requests[attempt.id]
+            if output_tokens is None:
+                attempt.worker.send(Cancel(attempt.id))
 
     def _end(
         self, state: RequestState, error: RequestError | None, *, finished: bool = False

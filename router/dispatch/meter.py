@@ -23,6 +23,7 @@ _COUNTERS = {
     "predicted_cached_tokens": "Prompt tokens that the router expected to find there.",
     "generation_tokens": "Tokens generated.",
     "failovers": "Requests moved from a lost worker.",
+    "split_prefills": "Prompts that a prefill worker computed.",
 }
 _HISTOGRAMS = {
     "time_to_first_token": "From dispatch to a request's first output.",
@@ -73,6 +74,9 @@ class Meter:
 
     def failover(self) -> None:
         self._counters["failovers"].inc()
+
+    def split_prefill(self) -> None:
+        self._counters["split_prefills"].inc()
 
     def ended(self, state: RequestState, error: RequestError | None, finished: bool) -> None:
         now, transcript = time.monotonic(), state.transcript

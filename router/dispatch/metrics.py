@@ -6,15 +6,15 @@ reset.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import attrgetter
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from ...workers.protocol.events import DISK, HOST, PEER, TierStats
 from .connection import GeneratorConnection
-from .fleet import Fleet
 
 _LABELS = ["model", "worker"]
 _BATCH_SIZES = [2**power for power in range(11)]
@@ -33,11 +33,25 @@ _COUNTERS = {
     "busy_seconds": ("stats.busy_s", "Time that the engine spent in steps."),
 }
 
+_TIER_GAUGES = {
+    "bytes_used": ("bytes_held", "KV that the tier holds."),
+    "bytes_capacity": ("bytes_total", "The most that the tier may hold."),
+}
+_TIER_COUNTERS = {
+    "loads": ("loads", "Loads of a prefix from the tier."),
+    "hit_tokens": ("hit_tokens", "Tokens that were loaded from the tier rather than computed."),
+    "loaded_bytes": ("loaded_bytes", "KV that was loaded from the tier."),
+    "load_seconds": ("load_s", "Time that those loads took."),
+    "stored_bytes": ("stored_bytes", "KV that was written to the tier, or sent to peers."),
+    "evictions": ("evictions", "Entries given up for new ones."),
+    "failures": ("failures", "Reads and writes that failed, were corrupt or timed out."),
+}
+
 
 class MetricsPage(Collector):
     def __init__(
         self,
-        fleets: Mapping[str, Fleet[GeneratorConnection]],
+        fleets: Mapping[str, Sequence[GeneratorConnection]],
         routers: Mapping[str, Sequence[Metric]],
     ) -> None:
         self._fleets = fleets
@@ -52,7 +66,7 @@ class MetricsPage(Collector):
             "prefixserve_workers_ready", "Workers that take traffic.", labels=["model"]
         )
         for model, fleet in self._fleets.items():
-            ready.add_metric([model], len(fleet.ready))
+            ready.add_metric([model], sum(not (w.draining or w.prefills_only) for w in fleet))
         yield ready
         for kind, series in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (path, text) in series.items():
@@ -61,10 +75,11 @@ class MetricsPage(Collector):
                     family.add_metric(labels, attrgetter(path)(worker))
                 yield family
         yield self._batch_sizes()
+        yield from self._tiers()
 
     def _workers(self) -> Iterator[tuple[list[str], GeneratorConnection]]:
         for model, fleet in self._fleets.items():
-            for worker in fleet.workers.values():
+            for worker in fleet:
                 yield [model, worker.id], worker
 
     def _router_series(self) -> Iterable[Metric]:
@@ -78,6 +93,17 @@ class MetricsPage(Collector):
                     if not sample.name.endswith("_created")
                 ]
         return merged.values()
+
+    def _tiers(self) -> Iterable[Metric]:
+        """A tier that a worker lacks has zeros, so every series exists from start-up."""
+        kinds = (GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)
+        for kind, series in kinds:
+            for name, (field, text) in series.items():
+                family = kind(f"prefixserve_kv_tier_{name}", text, labels=[*_LABELS, "tier"])
+                for (labels, worker), tier in product(self._workers(), (HOST, DISK, PEER)):
+                    stats = worker.stats.tiers.get(tier, TierStats())
+                    family.add_metric([*labels, tier], getattr(stats, field))
+                yield family
 
     def _batch_sizes(self) -> Metric:
         family = HistogramMetricFamily(

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...workers.protocol.errors import RequestError
+from ...workers.protocol.outputs import Prefill
 from ...workers.protocol.requests import Request
 from ...workers.transport.stream import OutputStream
 from ..routing.ledger import Booking, Demand
+from .connection import GeneratorConnection
 from .dispatcher import Movable
 from .transcript import Transcript
 
@@ -17,8 +19,22 @@ class Attempt:
     """A request's stay at one worker. Its id is its own, so no output of an earlier one gets in."""
 
     id: str
+    worker: GeneratorConnection
     booking: Booking
     answered: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """What a prefill worker found and did."""
+
+    prefill: Prefill
+    predicted_cached_tokens: int
+
+    def credit(self, later: Prefill) -> None:
+        """What was computed for this very request does not count as cached."""
+        later.cached_tokens = min(later.cached_tokens, self.prefill.cached_tokens)
+        later.queue_s += self.prefill.queue_s
 
 
 class RequestState(OutputStream, Movable):
@@ -34,6 +50,8 @@ class RequestState(OutputStream, Movable):
         self.demand = demand
         self.attempt: Attempt | None = None
         self.attempts = 0
+        self.was_split = False  # it went to a prefill worker, whatever came of that
+        self.split: Split | None = None
         self.refused_by: set[str] = set()
         self.arrived_at = time.monotonic()
         self.first_output_at: float | None = None

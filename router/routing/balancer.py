@@ -22,6 +22,7 @@ class Balancer:
         self._rng = rng or Random()
         self._accounts: dict[str, Account] = {}
         self._identities: dict[str, Hashable] = {}  # of the workers that serve their peers
+        self._prefillers: set[str] = set()
         self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
         self._traffic, self._stale_rates = TrafficStats(), StaleRates()
@@ -31,10 +32,25 @@ class Balancer:
         """Say which of several routers this is, so that they do not all pick the same worker."""
         self._rank, self._routers = rank, routers
 
-    def add_worker(self, worker_id: str, identity: Hashable = None) -> None:
+    @property
+    def leads(self) -> bool:
+        """Whether this router does what only one of them should."""
+        return self._rank == 0
+
+    def peers(self, worker_id: str, among: Iterable[str]) -> list[str]:
+        """Those that can exchange KV with the worker."""
+        identity = self._identities.get(worker_id)
+        alike = [name for name in among if self._identities.get(name) == identity]
+        return [] if identity is None else alike
+
+    def add_worker(
+        self, worker_id: str, identity: Hashable = None, prefills_only: bool = False
+    ) -> None:
         """It can be chosen after its first report. Workers of one `identity` are peers."""
         if identity is not None:
             self._identities[worker_id] = identity
+        if prefills_only:
+            self._prefillers.add(worker_id)
         if worker_id not in self._accounts:
             self._accounts[worker_id] = Account()
             self.index.add_worker(worker_id)
@@ -42,6 +58,7 @@ class Balancer:
 
     def remove_worker(self, worker_id: str) -> None:
         self._identities.pop(worker_id, None)
+        self._prefillers.discard(worker_id)
         if account := self._accounts.pop(worker_id, None):
             for booking in account.bookings:
                 self._withdraw_snapshots(booking)
@@ -71,7 +88,9 @@ class Balancer:
         """
         matches = self._match(demand)
         offers = self._offers(matches)
-        names = self._accounts if allowed is None else allowed
+        names = (
+            [n for n in self._accounts if n not in self._prefillers] if allowed is None else allowed
+        )
         if not (candidates := self._candidates(demand, names, matches, offers)):
             return None
         candidates = self._stale_rates.revise(candidates)
@@ -80,8 +99,7 @@ class Balancer:
         chosen = self._rng.choice(
             [candidate for candidate, cost in zip(candidates, costs, strict=True) if cost == lowest]
         )
-        if prefillers and (identity := self._identities.get(chosen.worker_id)) is not None:
-            alike = [name for name in prefillers if self._identities.get(name) == identity]
+        if alike := self.peers(chosen.worker_id, prefillers):
             others = self._candidates(demand, alike, matches, offers)
             if prefiller := choose_prefiller(demand, chosen, others):
                 return self._book(demand, prefiller, prefill_only=True)
@@ -98,7 +116,7 @@ class Balancer:
             account.release(booking)
             self._withdraw_snapshots(booking)
             self.index.withdraw(booking.worker_id, booking.demand.hashes)
-            if output_tokens is not None:
+            if output_tokens is not None and not booking.prefill_only:
                 self._traffic.finished(output_tokens / booking.demand.num_sequences)
 
     def _book(self, demand: Demand, chosen: Candidate, prefill_only: bool = False) -> Booking:
@@ -163,10 +181,10 @@ class Balancer:
 
     def _foreign_workers(self) -> set[str]:
         """Routers deal the workers out among themselves, all in the same order."""
-        shares = min(self._routers, len(self._accounts))
-        if shares <= 1:
+        if self._routers <= 1:
             return set()
-        names = sorted(self._accounts)
+        names = sorted(self._accounts.keys() - self._prefillers)
+        shares = max(1, min(self._routers, len(names)))
         return set(names).difference(names[self._rank % shares :: shares])
 
     def _observe(self, demand: Demand, candidates: list[Candidate]) -> RoutingContext:

@@ -24,6 +24,7 @@ def placed(hardware, **model):
         ([2], {"workers": 2, "threads": 2}, 2, 1),
         ([16], {"workers": 2, "threads": 3}, 3, 3),
         ([8], {"autoscaling": {"max_workers": 4}}, 2, 2),
+        ([8], {"workers": 3, "prefill_workers": 1}, 2, 2),
         ([8, 8], {"workers": 3}, 4, 4),
         ([8, 8], {"workers": 1}, 8, 8),
     ],

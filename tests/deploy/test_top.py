@@ -51,6 +51,23 @@ def test_it_shows_load_cache_use_and_the_recent_hit_rate():
     assert lines[4] == "w 7 3 50% 6.5 40% ███░░░░░░░ 30%"
 
 
+def test_it_shows_the_tiers_that_exist():
+    def page(turn):
+        host, disk = (f'{{model="m[red]",worker="w",tier="{tier}"}}' for tier in ("host", "disk"))
+        grown = {"hit_tokens": 250, "loaded_bytes": 8e6, "loads": 4, "load_seconds": 0.1}
+        return (
+            busy_page(1000 * turn, 0, 0)
+            | {f"kv_tier_{name}_total{host}": turn * value for name, value in grown.items()}
+            | {f"kv_tier_bytes_used{host}": 1e9, f"kv_tier_bytes_capacity{host}": 4e9}
+            | {f"kv_tier_bytes_capacity{disk}": 0}
+        )
+
+    assert lines_of(window_of(page(1), page(2)))[6:8] == [
+        "host 25% 4.0 MB/s 25 ms 0 bytes/s 0 1.0 GB 25%",
+        "",
+    ]
+
+
 def test_an_idle_server_has_no_shares_to_show():
     lines = lines_of(window_of(busy_page(0, 0, 0)))
     assert lines[2] == "cache hits - (- since the start) first token - each later -"

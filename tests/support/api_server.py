@@ -32,7 +32,7 @@ def wait_until(condition, patience_s=60):
 class FixedOperations:
     def __init__(self):
         self.is_ready = True
-        self.refusals = []
+        self.refusals, self.resets = [], []
 
     async def ready(self):
         return self.is_ready
@@ -42,6 +42,10 @@ class FixedOperations:
 
     async def encoders(self):
         return []
+
+    async def reset_cache(self, model, tenant):
+        self.resets.append((model, tenant))
+        return ["local"]
 
     async def metrics(self):
         return b"prefixserve_requests_running 0\n"

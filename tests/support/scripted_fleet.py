@@ -1,0 +1,145 @@
+"""A real dispatcher on real links, to workers that record commands and say what they are told."""
+
+import asyncio
+from dataclasses import asdict, replace
+from functools import partial
+from random import Random
+
+from prometheus_client import CollectorRegistry
+
+from prefixserve.configs.settings import FailoverSettings, ModelSettings
+from prefixserve.router.dispatch.generators import GeneratorDispatcher
+from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.policies import predicted_time
+from prefixserve.workers.protocol import messages
+from prefixserve.workers.protocol.events import (
+    HOST,
+    PEER,
+    CacheEvents,
+    Load,
+    Rates,
+    Report,
+    Stats,
+    TierRate,
+)
+from prefixserve.workers.protocol.hashing import WorkerIdentity
+from prefixserve.workers.protocol.messages import GeneratorAddress, GeneratorUpdate
+from prefixserve.workers.protocol.outputs import Output, Prefill
+from prefixserve.workers.protocol.peers import Peer
+from prefixserve.workers.transport import link
+from prefixserve.workers.transport.host import Host
+
+from .fake_fleet import CARD, until
+
+IDENTITY = WorkerIdentity(CARD.identity, "fake", "none", "1", "float32", "float32", "flat")
+IDLE = replace(
+    Load(0, 0, 0, 0, 0, 0, 0, 4096, Rates(5e-3, 5e-4, 1e-8, 1e-7), step_tokens=512),
+    tier_rates={HOST: TierRate(1e-4, 1e-6), PEER: TierRate(1e-3, 1e-5)},
+)
+
+
+class ScriptedWorker(Host):
+    commands = messages.Generate | messages.Cancel | messages.TakeOver | messages.Reset
+    healthy = True
+
+    def __init__(self, worker_id):
+        super().__init__(worker_id)
+        self.load, self.stats, self.identity = IDLE, Stats(), IDENTITY
+        self.peer = Peer(worker_id, "127.0.0.1", 1)
+        self.received, self.cancelled = [], []
+
+    async def listen(self):
+        address = await self.start("127.0.0.1", "node")
+        card = replace(CARD, worker_identity=self.identity)
+        own = {"card": card, "fingerprint": link.fingerprint(CARD.identity), "peer": self.peer}
+        self.introduction = link.introduce(GeneratorAddress(**asdict(address), **own))
+
+    async def next_command(self):
+        await until(lambda: self.received)
+        return self.received.pop(0)
+
+    def say(self, outputs=(), stored=(), in_host=(), **fields):
+        tiers = {HOST: CacheEvents(tuple(in_host))}
+        report = Report(self.worker_id, CacheEvents(tuple(stored)), self.load, tiers)
+        update = GeneratorUpdate(
+            outputs, report=report, stats=self.stats, draining=self._draining, **fields
+        )
+        for router in self._routers:
+            router.send(link.frame(update))
+
+    def finish(self, command, cached_tokens=0, deltas=()):
+        output = Output(command.request_id, list(deltas), Prefill(cached_tokens, 0), finished=True)
+        self.say([output], CARD.identity.prompt_hashes(command.request), accepted=output.request_id)
+
+    def drain(self):
+        self._draining = True
+        self.say()
+
+    def die(self):
+        self.healthy = False
+        self._hang_up()
+
+    def _join(self, router):
+        self._routers.add(router)
+        self.say()
+
+    def _report(self):
+        self.say()
+
+    def _admit(self, router, command):
+        self._owners[command.request_id] = router
+        self.received.append(command)
+
+    def _refuse(self, router, request_id, error):
+        raise error
+
+    def _cancel(self, request_id):
+        self.cancelled.append(request_id)
+
+
+class ScriptedFleet:
+    """Change the workers before entering it."""
+
+    def __init__(self, workers=2, prefill_workers=0, **failover):
+        self.model = ModelSettings(model="fake", workers=workers, prefill_workers=prefill_workers)
+        self.failover = FailoverSettings(**failover)
+        self.workers = [ScriptedWorker(f"w{at}") for at in range(workers)]
+        self.prefillers = [ScriptedWorker(f"p{at}") for at in range(prefill_workers)]
+        self.registry = CollectorRegistry()
+        self._instruments, self._routers = Instruments(self.registry), []
+
+    async def __aenter__(self):
+        for worker in self.workers + self.prefillers:
+            await worker.listen()
+        self.router = await self.add_router()
+        return self
+
+    async def __aexit__(self, *_):
+        for router in self._routers:
+            router.stop()
+        await asyncio.gather(*(worker.stop(0) for worker in self.workers + self.prefillers))
+
+    async def add_router(self):
+        async def discover(workers):
+            return [worker.introduction for worker in workers]
+
+        balancer = Balancer(predicted_time, 16, Random(0))
+        balancer.set_rank(len(self._routers), len(self._routers) + 1)
+        router = GeneratorDispatcher(
+            self.model,
+            self.failover,
+            balancer,
+            partial(discover, self.workers),
+            Meter(self._instruments, "fake"),
+            partial(discover, self.prefillers) if self.prefillers else None,
+        )
+        await router.start()
+        self._routers.append(router)
+        return router
+
+    def ask(self, request):
+        return asyncio.create_task(self.router.generate(request, None))
+
+    def count(self, name):
+        return self.registry.get_sample_value(f"prefixserve_{name}", {"model": "fake"})
