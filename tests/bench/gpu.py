@@ -17,8 +17,6 @@ from unittest import mock
 
 import torch
 import transformers
-from gpu_experts import expert_operations, expert_work
-from gpu_recurrent import recurrent_operations, recurrent_work
 from measure import Figure, print_table, seconds, verdict
 from safetensors.torch import save_file
 
@@ -32,8 +30,12 @@ from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
 from prefixserve.workers.runner.inputs import Shape
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from gpu_experts import expert_operations, expert_work
+from gpu_quantised import product, quantised_matrices
+from gpu_recurrent import recurrent_operations, recurrent_work
+
 from gpu_kit.events import emit
-from gpu_kit.plan import MODELS
+from gpu_kit.plan import MODELS, QUANTISED
 from support.backends import backend
 from support.checkpoints import tiny_tokenizer
 from support.draws import Row, stage
@@ -168,7 +170,7 @@ def projections(decoder):
     }
 
 
-def operations(runner, sequences, tokens, earlier):
+def operations(runner, quantised, sequences, tokens, earlier):
     """For one step, {name: (a launch for each layer, bytes that one moves, its operations)}.
 
     Each launch has its own layer's weights and cache, so that none finds them in the card's L2.
@@ -189,17 +191,13 @@ def operations(runner, sequences, tokens, earlier):
     def tensor(width, count=rows):
         return torch.randn(count, width, dtype=kernels.dtype, device=kernels.device)
 
-    def product(matrices, out):
-        x, weights = tensor(matrices[0].inputs, len(out)), matrices[0].data.numel()
-        launches = [partial(kernels.linear, x, matrix, out) for matrix in matrices]
-        return launches, weights * size + x.nbytes + out.nbytes, 2 * weights * len(out)
-
     x, residual, normed = (tensor(model.hidden_size) for _ in range(3))
     qkv, mixed = tensor(query_width + 2 * kv_width), tensor(query_width)
     found = {}
-    for name, matrices in projections(decoder).items():
-        found[f"linear: {name}"] = product(matrices, tensor(matrices[0].outputs))
-    found["linear: logits"] = product([decoder.embeddings.output] * 2, runner.logits[:sequences])
+    for name, matrices in (projections(decoder) | quantised).items():
+        found[f"linear: {name}"] = product(kernels, matrices, tensor(matrices[0].outputs))
+    output = [decoder.embeddings.output] * 2
+    found["linear: logits"] = product(kernels, output, runner.logits[:sequences])
     norms = [layer.branches[1].norm.weight for layer in layers]
     found["rms_norm"] = (
         [partial(kernels.rms_norm, x, norm, 1e-5, normed, residual) for norm in norms],
@@ -275,10 +273,14 @@ def time_prefill(engine, peer, sizes):
     return timed(step, sizes.rounds), theirs
 
 
-def report_kernels(runner, steps, sizes, bandwidth, matrix_rate):
-    rows = []
+def report_kernels(runner, formats, steps, sizes, bandwidth, matrix_rate):
+    rows, quantised = [], {}
+    if formats:
+        [down, *_] = projections(runner.decoder)["down"]
+        found = quantised_matrices(runner.decoder.kernels, down.outputs, down.inputs, formats)
+        quantised = {f"down, {name}": matrices for name, matrices in found.items()}
     for step, shape in steps.items():
-        for name, (launches, moved, computed) in operations(runner, *shape).items():
+        for name, (launches, moved, computed) in operations(runner, quantised, *shape).items():
             took = device_seconds(runner.decoder.kernels, launches, sizes.rounds)
             shares = {
                 "of_bandwidth": moved / took / bandwidth,
@@ -343,7 +345,7 @@ def report(kernels, models, sizes):
         engine, peer = build(kernels, shape, sizes)
         decode_s = report_steps(engine, peer, steps, sizes, *limits)
         print()
-        report_kernels(engine.runner, steps, sizes, *limits)
+        report_kernels(engine.runner, QUANTISED.get(name, ()), steps, sizes, *limits)
         print()
         report_sampling(kernels, shape["vocab_size"], decode_s, sizes)
         del engine, peer

@@ -67,6 +67,8 @@ MODELS = {
         "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4,
     },
 }
+# The formats in which a model's last product is timed too, by their names in support/quantised.py.
+QUANTISED = {"8b": ("q4_k", "q8_0", "gptq", "fp8", "mxfp4")}
 
 if __name__ == "__main__":
     print(*(path for paths in TESTS.values() for path in paths))

@@ -1,5 +1,8 @@
 """Compiles the CUDA back end's kernels for a named architecture, with no driver."""
 
+import re
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +13,9 @@ from cupy.cuda import nvrtc
 from triton.backends.compiler import GPUTarget
 
 ARCHITECTURES = [80, 90, 100]
+# The most that one block may have, in KiB.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_CORES = dict.fromkeys(SHARED_KIB, "mma.sync") | {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
 def assembler_report(source, architecture):
@@ -43,3 +49,46 @@ def triton_target(gpu, architecture):
         mock.patch.object(gpu, "launch_triton", compile_only),
     ):
         yield compiled
+
+
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def product_loops(kernel):
+    """The body of each innermost loop that multiplies tiles, in Triton's last IR."""
+    loops = re.findall(
+        r"^( +)[^\n]*scf\.for [^\n]*\n(?=(.*?)^\1})", kernel.asm["ttgir"], re.M | re.S
+    )
+    products = re.compile(r"tt\.dot |warp_group_dot |tc_gen5_mma ")
+    return [body for _, body in loops if products.search(body) and "scf.for" not in body]
+
+
+def loads_ahead(kernel):
+    """Whether loads of later tiles stay in flight while each such loop multiplies.
+
+    Triton also emits `cp.async` for a loop that waits for all of its loads before every product.
+    """
+    loops = product_loops(kernel)
+    for body in loops:
+        in_flight = re.findall(r"ttg\.async_wait .*num = (\d+)", body)
+        if not in_flight or "0" in in_flight or re.search(r"tt\.load .*: tensor<\d+x\d+x", body):
+            return False
+    return bool(loops)
+
+
+def faults(kernel):
+    """What keeps a compiled kernel from running, or from running fast."""
+    architecture, shared = kernel.metadata.target.arch, kernel.metadata.shared
+    checks = {
+        f"takes {shared} bytes of shared memory": shared > SHARED_KIB[architecture] << 10,
+        f"spills {(spilled := spilled_bytes(kernel))} bytes": spilled,
+    }
+    if product_loops(kernel):
+        checks["leaves the tensor cores idle"] = "mma" not in kernel.asm["ptx"]
+        checks["does not load ahead"] = not loads_ahead(kernel)
+    return [fault for fault, found in checks.items() if found]

@@ -10,7 +10,7 @@ from gpu_kit.events import EVENTS_VARIABLE
 from support.backends import CUDA, backend
 
 
-@pytest.mark.parametrize("model, kernels", [("1b", 9), ("experts", 9), ("hybrid", 13)])
+@pytest.mark.parametrize("model, kernels", [("8b", 14), ("experts", 9), ("hybrid", 13)])
 def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
     model, kernels, monkeypatch, capsys, tmp_path
 ):
@@ -18,7 +18,7 @@ def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
     bench = importlib.import_module("gpu")
     with monkeypatch.context() as patch:
         patch.setenv(EVENTS_VARIABLE, str(tmp_path / "events"))
-        bench.report_tiny(backend(f"{CUDA}-float16"), {"tiny": bench.MODELS[model]})
+        bench.report_tiny(backend(f"{CUDA}-float16"), {model: bench.MODELS[model]})
     lines = capsys.readouterr().out.splitlines()
     assert sum("decode, 2 x 5" in line for line in lines) == 1 + kernels
     assert sum("prefill, 8" in line for line in lines) == 1 + kernels

@@ -167,17 +167,18 @@ def test_a_step_waits_for_the_device_once_and_only_in_its_future(engine, shape, 
     assert len(waits) == 1
 
 
-def test_quantised_weights_serve_under_graphs_with_an_adapter(model, tmp_path):
+def test_quantised_weights_serve_under_graphs_with_an_adapter_and_8_bit_kv(model, tmp_path):
     adapter = save_adapter(tmp_path, model, spread=0.3, target_modules=["v_proj"])
     settings = {
         "quantization": "q4_0",
         "lora": {"folder": ".", "max_resident": 1, "max_rank": 4},
         "graphs": {"batch_sizes": (1,), "token_counts": (4,)},
     }
-    engines = [start(model, name, **settings) for name in (f"{CUDA}-float32", "reference")]
+    engines = [start(model, f"{name}-float32-int8", **settings) for name in (CUDA, "reference")]
+    assert engines[0].runner.cache.dtype == torch.int8
     assert engines[0].runner.decoder.embeddings.output.data.dtype == torch.uint8
     ours, theirs = (
         answer(engine, PROMPT[:3], 2, logprobs=2, adapter=adapter) for engine in engines
     )
     for own, expected in zip(ours.logprobs, theirs.logprobs, strict=True):
-        assert dict(own.top) == pytest.approx(dict(expected.top), abs=1e-3)
+        assert dict(own.top) == pytest.approx(dict(expected.top), abs=1e-2)

@@ -1,0 +1,27 @@
+"""Launches of the Triton kernels in real models' shapes, to be compiled and never run."""
+
+import torch
+
+from prefixserve.kernels.interface import SCALE_BYTES, Heads, Pages
+
+from .quantised import random_quantised
+
+LLAMA_8B = Heads(32, 8, 128)
+
+
+def launch_product(kernels, form, rows):
+    """`form` is one of `support.quantised.SHAPES`, or `plain`."""
+    weight = torch.zeros(64, 4096) if form == "plain" else random_quantised(form, 64, 4096)
+    x = torch.empty(rows, 4096, dtype=kernels.dtype)
+    kernels.linear(x, kernels.pack(weight), x[:, :64])
+
+
+def launch_attention(kernels, heads, tokens, spans=1, window=None, sunk=False, offset=0):
+    """`offset` changes the alignment of every index tensor."""
+    ints = torch.zeros(offset + tokens + 1, dtype=torch.int32)[offset:]
+    pages = Pages(ints[: spans + 1], ints[:spans], ints[:spans], ints, ints[:tokens], 16, window)
+    qkv = torch.empty(tokens, heads.width, dtype=kernels.dtype)
+    values = heads.kv * (heads.cached + SCALE_BYTES * (kernels.cache_dtype == torch.int8))
+    [cache] = kernels.allocate_cache(1, 1, 16, values)
+    sinks = torch.zeros(heads.queries) if sunk else None
+    kernels.paged_attention(qkv, heads, 1.0, cache, pages, qkv, sinks)
