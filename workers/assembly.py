@@ -18,8 +18,8 @@ from .engine.drafting.lookup import History, LookupDrafter
 from .engine.drafting.model import ModelDrafter
 from .engine.drafting.speculator import Speculator
 from .engine.engine import Engine
-from .engine.search.base import Vocabulary
 from .engine.search.grammar import GrammarCompiler
+from .engine.search.vocabulary import Vocabulary
 from .engine.warmup import calibrate
 from .models.architectures.registry import describe
 from .models.checkpoint import Checkpoint, ModelError

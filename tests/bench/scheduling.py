@@ -54,7 +54,7 @@ def decoding(model, sequences):
     for seed in range(sequences):
         prompt = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + seed % 16)
         search = engine.prepare(make_request(prompt, 1024, 1.0, seed=seed, token_ids={2}))
-        for sample in search._samples.values():
+        for sample in search.samples.values():
             sample.stop_checker._text = Silence()
         engine.add(search)
     while len(engine.step()) < sequences:

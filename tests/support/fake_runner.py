@@ -6,15 +6,25 @@ Its recurrent state is a hash of the tokens fed, so a wrong resume or rollback d
 import math
 import random
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from functools import lru_cache, reduce
 from types import SimpleNamespace
+
+from msgspec.structs import astuple, replace
 
 from prefixserve.workers.engine.costs import StepCosts, Work
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
-from prefixserve.workers.engine.search.base import Vocabulary
-from prefixserve.workers.engine.step import ImageKey, ImageRows, Result
+from prefixserve.workers.engine.search.vocabulary import Vocabulary
+from prefixserve.workers.engine.step import (
+    Constraint,
+    Draw,
+    ImageKey,
+    ImageRows,
+    Result,
+    Span,
+    Step,
+)
 from prefixserve.workers.protocol.card import WorkerCard
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.protocol.outputs import TokenLogprobs
@@ -54,6 +64,21 @@ def letters(tokens):
     return "".join(chr(ord("a") + token) for token in tokens)
 
 
+def spelled_out(step, constraints):
+    """The same step with a span and a draw for each row of its decodes."""
+    rows, spans, draws = step.decodes, [], []
+    tokens, starts = array("i", rows.tokens), array("i", rows.starts)
+    for at, (token, start) in enumerate(zip(tokens, starts, strict=True)):
+        tables, state = tuple(each[at] for each in rows.tables), rows.states[at : at + 1]
+        spans.append(Span([token], start, tables, rows.adapters[at], (), *state))
+        draws.append(Draw(at, rows.params[at], 0, *astuple(constraints.get(at, Constraint()))))
+    later, scorings = (
+        [replace(each, span=each.span + len(rows)) for each in part]
+        for part in (step.draws, step.scorings)
+    )
+    return Step(step.copies, [*spans, *step.spans], draws + later, scorings)
+
+
 class FakeImages:
     """Each medium takes `length` calls to encode. They mark every span with the request's salt."""
 
@@ -80,6 +105,7 @@ class FakeRunner:
         self.slots, self.log = [None] * capacity.states, [None] * capacity.log_rows
         self.pool = self.state_pool = None  # if set, writes are checked against them
         self.steps = []
+        self.queue, self._drawn = deque(), None
 
     def prepare(self, request):
         return SimpleNamespace(images=FakeImages(request))
@@ -88,13 +114,49 @@ class FakeRunner:
         return frozenset()
 
     def submit(self, step):
-        """If asynchronous, it touches its pages as late as a device might."""
-        if self.asynchronous:
-            return SimpleNamespace(result=lambda: self.run(step))
-        result = self.run(step)
-        return SimpleNamespace(result=lambda: result)
+        """If asynchronous, it touches its pages as late as a device might, though in order."""
+        self._check_writes(step)
+        queued = SimpleNamespace(step=step, constraints=step.decodes.constraints, result=None)
+        self.queue.append(queued)
+
+        def result():
+            while queued.result is None:
+                first = self.queue.popleft()
+                first.result = self._run_decodes(first.step, first.constraints)
+            return queued.result
+
+        if not self.asynchronous:
+            result()
+        return SimpleNamespace(result=result)
+
+    def constrain(self, constraints):
+        assert self.queue[-1].constraints is None
+        self.queue[-1].constraints = constraints
+
+    def _check_writes(self, step):
+        for span in spelled_out(step, {}).spans if self.pool else ():
+            for group in range(len(self.capacity.windows)):
+                places = self._places(span, group, span.start, span.start + len(span.tokens))
+                assert all(self.pool.is_writable(block) for block, _, _ in places)
+            if self.state_pool:
+                written = [span.state.target, *(slot for _, slot in span.state.snapshots)]
+                assert all(map(self.state_pool.is_writable, written))
+
+    def _run_decodes(self, step, constraints):
+        count, plain = len(step.decodes), spelled_out(step, constraints)
+        for at, span in enumerate(plain.spans[:count]):
+            [(block, offset, _)] = self._places(span, 0, span.start - 1, span.start)
+            token = self._drawn[span.tokens[0]] if step.decodes.carried else span.tokens[0]
+            plain.spans[at] = replace(span, tokens=[token], images=self.pages[block][offset][4])
+        result = self.run(plain)
+        self._drawn = [(tokens or [0])[0] for tokens in result.tokens]
+        if any(draw.drafts for draw in step.draws):
+            self._drawn = None
+        decoded = [(tokens or [-1])[0] for tokens in result.tokens[:count]]
+        return Result(result.tokens[count:], result.logprobs, result.scores, decoded)
 
     def run(self, step):
+        """`step` is spelled out."""
         self.steps.append(step)
         assert sum(len(span.tokens) for span in step.spans) <= self.capacity.step_tokens
         assert len(step.spans) <= self.capacity.sequences
@@ -119,7 +181,6 @@ class FakeRunner:
         for group in range(len(self.capacity.windows)):
             places = self._places(span, group, span.start, span.start + len(span.tokens))
             for (block, offset, at), token in zip(places, span.tokens, strict=True):
-                assert self.pool is None or self.pool.is_writable(block)
                 self.pages[block][offset] = (token, at, group, span.adapter, span.images)
 
     def _recur(self, spans):
@@ -131,7 +192,6 @@ class FakeRunner:
             saves = [*plan.snapshots, *[(sure, plan.target)] * bool(sure)]
             written = {slot for _, slot in saves}
             assert len(written) == len(saves)
-            assert not self.state_pool or all(map(self.state_pool.is_writable, written))
             assert not any(other.state.source in written for other in spans if other is not span)
             touched.update([*written, *(("row", row) for row in (*plan.replays, *plan.logs))])
             state, length, saved_by = self.slots[plan.source] if plan.source >= 0 else (0, 0, owner)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from msgspec import msgpack
 
-from prefixserve.workers.engine.step import Result, Step
+from prefixserve.workers.engine.step import Constraints, Result, Step
 
 
 def carried(value, kind):
@@ -38,7 +38,14 @@ class RunnerPair:
 
     def submit(self, step):
         self.steps.append(step)
-        future = self._first.submit(step)
-        echo = self._second.submit(carried(step, Step)).result()
-        assert carried(echo, Result) == future.result()
-        return future
+        future, echo = self._first.submit(step), self._second.submit(carried(step, Step))
+
+        def result():
+            assert carried(echo.result(), Result) == future.result()
+            return future.result()
+
+        return SimpleNamespace(result=result)
+
+    def constrain(self, constraints):
+        self._first.constrain(constraints)
+        self._second.constrain(carried(constraints, Constraints))

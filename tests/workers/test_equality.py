@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,6 +123,22 @@ def test_preempted_equals_undisturbed(engine, alone):
     tight = fresh(engine, blocks=14 * len(engine.card.capacity.windows))
     assert answers(run(tight, *traffic())) == answers(alone)
     assert tight.stats.preemptions > 0 and tight.scheduler.pool.used == 0
+
+
+@pytest.mark.parametrize("blocks", [14, 99])
+def test_overlapped_equals_in_turn(engine, alone, blocks, monkeypatch):
+    """Each step is submitted before the one before it is read, but for beams and scorings."""
+    monkeypatch.setattr(engine.runner, "asynchronous", True)
+    monkeypatch.setattr(engine.runner, "submit", submit := Mock(wraps=engine.runner.submit))
+    requests, expected = zip(
+        *[pair for pair in zip(traffic(), alone, strict=True) if blocks < 99 or not pair[0].beams],
+        strict=True,
+    )
+    overlapped = fresh(engine, blocks=blocks * len(engine.card.capacity.windows))
+    assert answers(run(overlapped, *requests)) == answers(expected)
+    decodes = [call.args[0].decodes for call in submit.call_args_list]
+    assert sum(each.carried for each in decodes) > 30
+    assert any(each.constraints is None for each in decodes)
 
 
 def test_speculation_equals_none(engine, alone):

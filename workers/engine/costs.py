@@ -30,13 +30,14 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Work":
-        tokens = pairs = context = 0
+        tokens = draws = len(step.decodes)
+        pairs, context = 0, int(np.frombuffer(step.decodes.starts, np.int32).sum(dtype=np.int64))
         for span in step.spans:
             count = len(span.tokens)
             tokens += count
             context += span.start
             pairs += (count - 1) * (span.start + count // 2)
-        return cls(tokens, len(step.draws) + sum([d.drafts for d in step.draws]), pairs, context)
+        return cls(tokens, draws + sum([1 + draw.drafts for draw in step.draws]), pairs, context)
 
 
 def _features(works: Iterable[Work], plateaus: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
-from msgspec.structs import replace
+import numpy as np
 
 from ..protocol.card import WorkerCard
 from ..protocol.errors import InvalidRequest, RequestError
@@ -18,22 +18,20 @@ from .drafting.speculator import Speculator
 from .encoder_budget import EncoderBudget
 from .runner import Future, Runner
 from .scheduler import Plan, Scheduler
-from .search.base import Search, Vocabulary
+from .search.base import Search
 from .search.beams import BeamSearch
 from .search.grammar import Grammar
 from .search.samples import ParallelSampling
-from .sequence import Sequence, SequenceGroup
-from .step import Result, Span, Step
+from .search.vocabulary import Vocabulary
+from .sequence import SequenceGroup
+from .step import Step
+from .submission import Submission
 
-_NO_DRAFTS: list[int] = []
 
-
-class _Submitted(NamedTuple):
-    plan: Plan
-    searches: list[Search]  # for each span
-    step: Step
-    at_s: float
+class _InFlight(NamedTuple):
+    submission: Submission
     future: Future
+    at_s: float
 
 
 class Engine:
@@ -58,15 +56,18 @@ class Engine:
         self._greedy_only = greedy_only
         self._unfinished: dict[str, SequenceGroup] = {}  # by request id
         self._searches: dict[SequenceGroup, Search] = {}
-        self._ended: list[SequenceGroup] = []  # whose blocks the step in progress may still write
+        self._ended: list[SequenceGroup] = []  # which the step in progress has planned
         self._stepping = False
+        self._in_flight: _InFlight | None = None  # submitted and advanced, but not committed
+        self._drawn = np.zeros(0, np.int32)  # by the last step, unless one is in flight
+        self._ended_at_s = 0.0  # of the last committed step
         self._encoder_budget = EncoderBudget()
         self._batch_sizes: Counter[int] = Counter()
         self._sequences, self._busy_s = 0, 0.0
 
     @property
     def idle(self) -> bool:
-        return not self._unfinished
+        return not self._unfinished and not self._in_flight
 
     @property
     def stats(self) -> Stats:
@@ -103,25 +104,33 @@ class Engine:
 
     def cancel(self, request_id: str) -> None:
         if seq_group := self._unfinished.pop(request_id, None):
+            self._searches[seq_group].close()
+            for sequence in seq_group.sequences:
+                self.scheduler.decoding.leave(sequence)
             self._ended.append(seq_group)
             if not self._stepping:
                 self._release_ended()
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Output]:
-        """`meanwhile` is the host's other work, and may add and cancel requests.
+        """Schedule a step, submit it, and commit one: on a device, usually the one before.
 
-        It runs once the step is scheduled: beside the device if there is one, and otherwise
-        first, so that nothing it sends waits for the step.
+        `meanwhile` is the host's other work, and may add and cancel requests. It runs beside the
+        device if there is one, and otherwise first, so that nothing it sends waits for the step.
         """
-        self._stepping = True
-        plan, overlaps = self.scheduler.schedule(), self.runner.asynchronous
+        self._stepping, overlaps, previous = True, self.runner.asynchronous, self._in_flight
+        plan = self.scheduler.schedule() if self._may_schedule else Plan(0)
         if not overlaps:
             meanwhile()
         started = perf_counter()
-        submitted = self._submit(plan) if plan.sequences else None
+        submitted = self._in_flight = self._submit(plan, ahead=previous is not None)
         if overlaps:
             meanwhile()
-        outputs = self._commit(submitted) if submitted else []
+        outputs = self._commit(previous) if previous else []
+        if submitted:
+            self._advance(submitted)
+        if submitted and not previous and not self._may_schedule:
+            self._in_flight = None
+            outputs = self._commit(submitted)
         if plan.needs_images:
             step_s = perf_counter() - started if submitted else None
             outputs += self._encode_images(plan.needs_images, step_s)
@@ -129,91 +138,54 @@ class Engine:
         self._release_ended()
         return outputs
 
-    def _submit(self, plan: Plan) -> _Submitted:
-        searches = [self._searches[sequence.seq_group] for sequence in plan.sequences]
-        step = self._build(plan, searches)
-        return _Submitted(plan, searches, step, perf_counter(), self.runner.submit(step))
+    @property
+    def _may_schedule(self) -> bool:
+        """Whether the next step can do without the result of the one in flight."""
+        if not self._in_flight:
+            return True
+        overlaps = self.runner.asynchronous and self._in_flight.submission.predictable
+        return overlaps and not (self.scheduler.decoding and self.speculator.worth_waiting)
 
-    def _build(self, plan: Plan, searches: list[Search]) -> Step:
-        spans: list[Span] = []
-        scorings, drawing, drawn_spans = [], [], []
-        for search, sequence, count in zip(searches, plan.sequences, plan.counts, strict=True):
-            seq_group, start = sequence.seq_group, sequence.computed
-            end, tables = start + count, sequence.table.packed
-            images = seq_group.images.rows(start, end) if seq_group.images else ()
-            span = Span(
-                sequence.tokens[start:end].tolist(), start, tables, seq_group.adapter, images
-            )
-            if search.scoring and (scoring := search.scoring_of(span, len(spans))):
-                scorings.append(scoring)
-            if end == len(sequence.tokens) and search.draws:
-                drawing.append((search, sequence))
-                drawn_spans.append(len(spans))
-            spans.append(span)
-        drafted, draws = self.speculator.draft(self.scheduler, plan, drawing), []
-        for index, (search, sequence) in zip(drawn_spans, drawing, strict=True):
-            if drafts := drafted.get(sequence, _NO_DRAFTS):
-                tokens = spans[index].tokens + drafts
-                spans[index] = replace(spans[index], tokens=tokens, tables=sequence.table.packed)
-            draws.append(search.draw(sequence, index, drafts))
-        if self.card.capacity.states:
-            spans = [
-                replace(span, state=each.feed_state(each.table, span.start, len(span.tokens)))
-                for span, each in zip(spans, plan.sequences, strict=True)
-            ]
-        return Step(plan.copies, spans, draws, scorings)
+    def _submit(self, plan: Plan, ahead: bool) -> _InFlight | None:
+        scheduler, speculator, overlaps = self.scheduler, self.speculator, self.runner.asynchronous
+        if not plan.sequences and not (plan.decodes and scheduler.decoding):
+            return None
+        drafting = not ahead and (speculator.worth_waiting if overlaps else speculator.enabled)
+        drafts = speculator.draft(scheduler, plan, self._searches) if drafting else {}
+        drawn = None if ahead else self._drawn
+        submission = Submission(scheduler, plan, self._searches, drafts, drawn)
+        at_s = perf_counter()
+        future = self.runner.submit(submission.step)
+        if overlaps and drafting and plan.decodes:
+            speculator.note_wait(perf_counter() - self._ended_at_s)
+        return _InFlight(submission, future, at_s)
 
-    def _commit(self, submitted: _Submitted) -> list[Output]:
-        plan, searches, step, submitted_at_s, future = submitted
+    def _advance(self, submitted: _InFlight) -> None:
+        """By now the step before is committed, so all the tokens that this one feeds are known."""
+        if submitted.submission.step.decodes.constraints is None:
+            self.runner.constrain(self.scheduler.decoding.constraints())
+        submitted.submission.advance()
+
+    def _commit(self, submitted: _InFlight) -> list[Output]:
+        submission, future, at_s = submitted
         result = future.result()
-        self._account(step, perf_counter() - submitted_at_s)
-        cancelled = set(self._ended)
-        outputs = [
-            search.take_output()
-            for search in self._advance(plan, searches, step, result)
-            if search.has_output and search.seq_group not in cancelled
-        ]
+        started_s, self._ended_at_s = max(at_s, self._ended_at_s), perf_counter()
+        self._account(submission.step, self._ended_at_s - started_s)
+        if not self._in_flight:
+            self._drawn = result.last_tokens()
+        outputs = submission.commit(result, self.speculator)
         for output in outputs:
             if output.finished:
                 self.cancel(output.request_id)
         return outputs
 
-    def _advance(
-        self, plan: Plan, searches: list[Search], step: Step, result: Result
-    ) -> dict[Search, None]:
-        """Give each sequence its part of the result. Return the searches that may have output."""
-        scheduler, speculator = self.scheduler, self.speculator
-        for scoring, scores in zip(step.scorings, result.scores, strict=True):
-            searches[scoring.span].add_scores(scores)
-        touched: dict[Search, None] = {}
-        if len(step.draws) < len(step.spans):
-            for index in sorted({*range(len(step.spans))} - {draw.span for draw in step.draws}):
-                self._feed(searches[index], plan.sequences[index], plan.counts[index], touched)
-        for row, (draw, tokens) in enumerate(zip(step.draws, result.tokens, strict=True)):
-            search, sequence = searches[draw.span], plan.sequences[draw.span]
-            touched[search] = None
-            try:
-                search.commit(scheduler, sequence, tokens, result.logprobs.get(row))
-            except RequestError as error:
-                search.output.error = error
-            speculator.observe(search, sequence, tokens)
-        return touched
-
-    def _feed(
-        self, search: Search, sequence: Sequence, count: int, touched: dict[Search, None]
-    ) -> None:
-        """Commit a span that drew nothing: a chunk, or the end of a request for no tokens."""
-        if search not in touched:
-            self.scheduler.advance(sequence, sequence.computed + count)
-            if sequence.computed == len(sequence.tokens):
-                search.finish_empty(self.scheduler)
-                touched[search] = None
-
     def _account(self, step: Step, seconds: float) -> None:
         self.costs.observe(Work.of(step), seconds)
+        self.speculator.note_step(seconds)
+        sequences = len(step.decodes) + len(step.spans)
         self._busy_s += seconds
-        self._sequences += len(step.spans)
-        self._batch_sizes[1 << (len(step.spans) - 1).bit_length()] += 1
+        self._sequences += sequences
+        self._batch_sizes[1 << (sequences - 1).bit_length()] += 1
 
     def _encode_images(self, seq_group: SequenceGroup, step_s: float | None) -> list[Output]:
         """Return the request's last output, if one of its images turns out to be bad."""

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from ..protocol.requests import Request
-from .step import ImageRows, Result, Step
+from .step import Constraints, ImageRows, Result, Step
 
 
 class ImageFeatures(Protocol):
@@ -31,7 +31,7 @@ class Resources(Protocol):
 
 class Future(Protocol):
     def result(self) -> Result:
-        """Wait for the device, and read the result back. For the thread that submitted."""
+        """Wait for this step, but for no later one. For the thread that submitted."""
 
 
 class Runner(Protocol):
@@ -41,6 +41,9 @@ class Runner(Protocol):
         """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread."""
 
     def submit(self, step: Step) -> Future:
-        """Steps run in the order of their submission."""
+        """Steps run in the order of their submission. The one before need not have ended."""
+
+    def constrain(self, constraints: Constraints) -> None:
+        """Let the last step sample, if it came without the constraints of its decodes."""
 
     def resident_adapters(self) -> frozenset[bytes]: ...

@@ -9,14 +9,19 @@ from ..protocol.card import Capacity
 from ..protocol.events import Load, Rates
 from .adapter_slots import AdapterSlots
 from .admission import AdmissionPolicy, Room, first_come_first_served
+from .decoding import DecodingBatch
 from .sequence import Sequence, SequenceGroup
 
 
 @dataclass(slots=True)
 class Plan:
-    """Feed `counts[i]` tokens of `sequences[i]`, from its `computed` on, after the copies."""
+    """Feed `counts[i]` tokens of `sequences[i]`, from its `computed` on, after the copies.
+
+    The rows of the decoding batch are fed too, and are not among `sequences`.
+    """
 
     budget: int  # tokens that the step could still take
+    decodes: int = 0  # rows of the decoding batch
     sequences: list[Sequence] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
@@ -24,7 +29,7 @@ class Plan:
 
 
 class Scheduler:
-    """A step is `schedule`, then any `reserve_drafts`, then `advance` for each sequence."""
+    """A step is `schedule`, then any `reserve_drafts`, then the two kinds of `advance`."""
 
     def __init__(
         self,
@@ -38,6 +43,7 @@ class Scheduler:
         self.pool = self.cache.blocks
         self.running: list[SequenceGroup] = []  # oldest first
         self.waiting: deque[SequenceGroup] = deque()
+        self.decoding = DecodingBatch(capacity)  # of running sequences
         self.preemptions = 0
 
     @property
@@ -80,13 +86,17 @@ class Scheduler:
         return children
 
     def free(self, sequence: Sequence) -> None:
+        self.decoding.leave(sequence)
         sequence.table.release()
         sequence.seq_group.sequences.remove(sequence)
 
     def schedule(self) -> Plan:
-        plan = Plan(self.capacity.step_tokens)
         preemptions = self.preemptions
+        self._reserve_decoding()
+        plan = Plan(self.capacity.step_tokens - len(self.decoding))
         for seq_group in self.running:  # preemption shortens this list from its end
+            if seq_group.decoding:
+                continue
             copied = len(plan.copies)
             while not self._plan(seq_group, plan):
                 if self._preempt_newest() is seq_group:
@@ -94,6 +104,8 @@ class Scheduler:
                     break
         if self.waiting and self.preemptions == preemptions:
             self._admit(plan)
+        plan.decodes = len(self.decoding)
+        plan.budget = self.capacity.step_tokens - plan.decodes - sum(plan.counts)
         return plan
 
     def reserve_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> int:
@@ -114,17 +126,24 @@ class Scheduler:
         if computed == seq_group.trunk:
             self._fork_trunk(seq_group)
 
+    def advance_decoding(self) -> None:
+        """`advance` each row of the decoding batch by one token."""
+        for sequence in self.decoding.advance():
+            self.advance(sequence, sequence.computed)
+            self.decoding.refresh(sequence)
+        self.decoding.drop_finishing()
+
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
-        decoding = context_tokens = 0
+        decoding, context_tokens = len(self.decoding), self.decoding.context_tokens
         prefills = [(each.expected_tokens, len(each.sequences[0].tokens)) for each in self.waiting]
         prefilling = [each.request.id for each in self.waiting]
-        for seq_group in self.running:
+        for seq_group in [each for each in self.running if not each.decoding]:
             for sequence in seq_group.computing():
                 length = len(sequence.tokens)
                 if length - sequence.computed > 1:
                     prefills.append((sequence.computed, length))
                     prefilling.append(seq_group.request.id)
-                else:
+                elif sequence.row is None:
                     decoding += 1
                     context_tokens += length
         return Load(
@@ -143,13 +162,22 @@ class Scheduler:
             max_sequences=self.capacity.sequences,
         )
 
+    def _reserve_decoding(self) -> None:
+        """A row has just written its last block, so it shares none and needs no copy."""
+        for sequence in self.decoding.lacking_blocks():
+            while sequence.row is not None:
+                if sequence.table.reserve(sequence.computed, sequence.computed + 1, []):
+                    self.decoding.refresh(sequence)
+                    break
+                self._preempt_newest()
+
     def _plan(self, seq_group: SequenceGroup, plan: Plan) -> bool:
         """Add what the budget allows of a request. If blocks run out, only its copies stay."""
         trunk, planned = seq_group.trunk, len(plan.counts)
         for sequence in seq_group.computing():
             start, table = sequence.computed, sequence.table
             end = min(trunk or len(sequence.tokens), start + plan.budget)
-            if end == start:
+            if end == start or sequence.row is not None:
                 continue
             if end > table.writable and not table.reserve(start, end, plan.copies):
                 plan.budget += sum(plan.counts[planned:])
@@ -233,6 +261,7 @@ class Scheduler:
 
     def _release(self, seq_group: SequenceGroup) -> None:
         for sequence in seq_group.sequences:
+            self.decoding.leave(sequence)
             sequence.table.release()
             sequence.computed = 0
 

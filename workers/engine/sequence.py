@@ -11,7 +11,7 @@ from .runner import Resources
 
 
 class Sequence:
-    __slots__ = ("computed", "hashes", "seq_group", "table", "tokens")
+    __slots__ = ("computed", "hashes", "row", "seq_group", "table", "tokens")
 
     table: BlockTable  # given by the scheduler
 
@@ -21,12 +21,18 @@ class Sequence:
         self.seq_group = seq_group
         self.tokens = array("i", tokens)
         self.hashes = hashes  # of the leading full blocks of `tokens`
-        self.computed = 0
+        self.computed = 0  # a step that is only queued counts: later ones run after it
+        self.row: int | None = None  # in the `DecodingBatch`
 
-    def feed_state(self, table: BlockTable, start: int, fed: int) -> StateSpan:
-        """For a span of `fed` tokens, of which those beyond the sequence's own are drafts."""
+    def feed_state(self, table: BlockTable, start: int, fed: int, unknown: int = 0) -> StateSpan:
+        """For a span of `fed` tokens, of which those beyond the sequence's own are drafts.
+
+        Its own include `unknown` ones after `tokens`, which are still being drawn.
+        """
         assert isinstance(table, RecurrentTable)
-        count = max(0, min(fed, len(self.tokens) - start))
+        count = max(0, min(fed, len(self.tokens) + unknown - start))
+        if len(self.hashes) < len(self.tokens) // table.block_size:
+            self.seq_group.hasher.extend(self.hashes, self.tokens)
         recent = len(self.tokens) - ANSWER_SNAPSHOTS * table.block_size
         answer_start = max(len(self.seq_group.request.prompt), recent)
         return table.feed(start, count, fed - count, self.hashes, answer_start)
@@ -42,6 +48,7 @@ class SequenceGroup:
         self.hasher = hasher
         self.prompt_hashes = hasher.extend([], request.prompt)
         self.sequences: list[Sequence] = []
+        self.decoding = False  # all its sequences have rows, and so need no planning
         self.resources = resources
         self.adapter = request.adapter.digest if request.adapter else None
         self.images = resources.images if resources else None

@@ -1,12 +1,14 @@
 """A step is blocks to copy, spans of tokens to feed, and draws to sample.
 
 Prefill is a long span, a chunk is a span without a draw, decode is a span of one token, and
-verification is a span whose last tokens are drafts. Steps and results hold only plain values, so
-msgspec can carry them to another process as they are.
+verification is a span whose last tokens are drafts. Most sequences only feed one token and draw
+one, so those travel as columns. Steps and results hold only plain values, which msgspec can carry
+to another process as they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from ..cache.recurrent import StateSpan
@@ -72,14 +74,54 @@ class Scoring(Struct, frozen=True):
     logprobs: int
 
 
+class Constraint(Struct, frozen=True, gc=False):
+    """The part of a draw that depends on the sequence's last token. The fields are a `Draw`'s."""
+
+    history: bytes = b""
+    masks: bytes = b""
+
+
+Constraints = Mapping[int, Constraint]  # by row of `Decodes`, for those that have one
+
+
+class Decodes(Struct, frozen=True):
+    """Each row is a span of one token with a draw. They come before a step's other spans."""
+
+    tokens: bytes = b""  # int32 ids
+    starts: bytes = b""  # int32
+    tables: Sequence[Sequence[bytes]] = ()  # for each cache group, each row's
+    params: Sequence[DrawParams] = ()
+    adapters: Sequence[bytes | None] = ()
+    states: Sequence[StateSpan] = ()  # if the model has recurrent layers
+    carried: bool = False
+    """`tokens` holds no ids, but numbers the draws of the step before, which had no drafts.
+
+    A step's draws are numbered through its `decodes`, and then through its `draws`.
+    """
+    constraints: Constraints | None = {}  # None until `Runner.constrain` brings them
+
+    def __len__(self) -> int:
+        return len(self.params)
+
+
+NO_DECODES = Decodes()
+
+
 class Step(Struct, frozen=True):
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
     spans: Sequence[Span]
     draws: Sequence[Draw]  # in the order of their spans
     scorings: Sequence[Scoring] = ()
+    decodes: Decodes = NO_DECODES
 
 
 class Result(Struct, frozen=True):
     tokens: list[list[int]]  # for each draw: accepted drafts, then its own; none if none is allowed
-    logprobs: dict[int, list[TokenLogprobs]]  # by draw, for those that ask
+    logprobs: dict[int, list[TokenLogprobs]]  # by a draw's number, for those that ask
     scores: list[list[TokenLogprobs]]  # for each scoring
+    decoded: list[int] = []  # for each row of the decodes; -1 if no token is allowed
+
+    def last_tokens(self) -> np.ndarray:
+        """By the numbers of the draws."""
+        others = [tokens[-1] if tokens else -1 for tokens in self.tokens]
+        return np.array(self.decoded + others, np.int32)

@@ -1,15 +1,15 @@
 """A step's draws to the tensors that the sampling kernels read."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, chain, pairwise
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, is_not
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels.draws import Draws, Mode
-from ..engine.step import Draw, DrawParams, Span
+from ..engine.step import Constraint, Constraints, Draw, DrawParams, Step
 from .staging import Staging
 
 _INT, _FLOAT = torch.int32, torch.float32
@@ -30,13 +30,14 @@ _PER_ROW = {"modes": _INT, "positions": _INT} | {name: of[0] for name, of in _OF
 _PER_DRAW = ("drafts", "mask_rows", "logprob_counts")
 _CUTS = ("starts", "stop_starts", "bias_starts", "history_starts")
 _RAGGED = {"stops": _INT, "bias_tokens": _INT, "biases": _FLOAT, "history": _INT, "masks": _INT}
-_MODES = {False: int(Mode.VERIFY), True: int(Mode.REFUSE)}
+
+_Columns = dict[str, np.ndarray]
 
 
 class DrawInputs:
-    """What comes from `DrawParams` is rewritten only when the batch's change."""
+    """What comes from `DrawParams` is rewritten only in the rows where they change."""
 
-    _params: list[DrawParams]
+    params: list[DrawParams]  # of the last `fill`
     _viewed: tuple[int, int]  # the rows and draws that `_views` was cut for
 
     def __init__(self, rows: int, draws: int, vocabulary: int, device: torch.device) -> None:
@@ -47,28 +48,25 @@ class DrawInputs:
             | dict.fromkeys(_CUTS, (_INT, rows + 1))
             | {name: (dtype, self._words) for name, dtype in _RAGGED.items()}
         )
+        self._logprobs = np.zeros(rows, np.int32)  # as each row's params ask
         self._allocate()
 
-    def fill(self, draws: Sequence[Draw], spans: Sequence[Span]) -> list[int]:
+    def fill(self, step: Step, constraints: Constraints) -> np.ndarray:
         """Upload the draws, and return where each row starts among the rows of logits."""
-        params, drafts = [draw.params for draw in draws], [draw.drafts for draw in draws]
-        starts = list(accumulate([count + 1 for count in drafts], initial=0))
-        fed = [spans[draw.span] for draw in draws]
-        columns: dict[str, np.ndarray | list] = {
-            "starts": starts,
-            "modes": [_MODES[draw.refuses_drafts] for draw in draws],
-            "positions": [s.start + len(s.tokens) - n for s, n in zip(fed, drafts, strict=True)],
-            **_drafts(fed, drafts, starts),
-            **_histories([draw.history for draw in draws]),
-            **_masks([draw.masks for draw in draws], starts),
-        }
-        if params != self._params or self._outgrows(columns):
-            columns |= _of_params(params)
+        params = [*step.decodes.params, *[draw.params for draw in step.draws]]
+        columns = _of_step(step)
+        starts = columns["starts"]
+        constrained: dict[int, Constraint | Draw] = dict(sorted(constraints.items()))
+        for row, draw in enumerate(step.draws, len(step.decodes)):
+            if draw.history or draw.masks:
+                constrained[row] = draw
+        columns |= _histories(constrained, len(params)) | _masks(constrained, starts)
+        if params != self.params or self._outgrows(columns):
+            columns |= _ragged(params)
             self._make_room(columns)
-            self._params = params
-            self.most_logprobs = max(each.logprobs for each in params)
+            self._write_params(params)
         if self.most_logprobs >= 0:
-            columns["logprob_counts"] = np.repeat([p.logprobs for p in params], np.diff(starts))
+            columns["logprob_counts"] = self._logprobs[: len(params)].repeat(np.diff(starts))
         for name, values in columns.items():
             self._staging.write(name, values)
         self._staging.upload()
@@ -90,13 +88,24 @@ class DrawInputs:
 
     def _allocate(self) -> None:
         self._staging = Staging(self._fields, self._device)
-        self._params = []
+        self.params = []
         self._viewed = (0, 0)
 
-    def _outgrows(self, columns: dict[str, np.ndarray | list]) -> bool:
-        return any(len(columns.get(name, ())) > self._fields[name][1] for name in _RAGGED)
+    def _write_params(self, params: list[DrawParams]) -> None:
+        old = chain(self.params, repeat(None))
+        rows = np.fromiter(map(is_not, params, old), bool, len(params)).nonzero()[0]
+        if changed := [params[row] for row in rows.tolist()]:
+            for name, (_, read) in _OF_PARAMS.items():
+                self._staging.write(name, list(map(read, changed)), rows)
+            self._logprobs[rows] = [each.logprobs for each in changed]
+        self.params, self.most_logprobs = params, int(self._logprobs[: len(params)].max())
 
-    def _make_room(self, columns: dict[str, np.ndarray | list]) -> None:
+    def _outgrows(self, columns: _Columns) -> bool:
+        return any(
+            len(columns[name]) > self._fields[name][1] for name in _RAGGED if name in columns
+        )
+
+    def _make_room(self, columns: _Columns) -> None:
         if self._outgrows(columns):
             for name, dtype in _RAGGED.items():
                 while self._fields[name][1] < len(columns.get(name, ())):
@@ -104,42 +113,54 @@ class DrawInputs:
             self._allocate()
 
 
-def _of_params(params: Sequence[DrawParams]) -> dict[str, list]:
+def _of_step(step: Step) -> _Columns:
+    decodes, rows = len(step.decodes), len(step.decodes) + len(step.draws)
+    starts = np.arange(rows + 1, dtype=np.int32)
+    modes, positions = np.full(rows, Mode.VERIFY.value, np.int32), np.empty(rows, np.int32)
+    positions[:decodes] = np.frombuffer(step.decodes.starts, np.int32) + 1
+    drafts = np.full(rows + sum([draw.drafts for draw in step.draws]), -1, np.int32)
+    start = decodes
+    for row, draw in enumerate(step.draws, decodes):
+        span = step.spans[draw.span]
+        positions[row] = span.start + len(span.tokens) - draw.drafts
+        if draw.refuses_drafts:
+            modes[row] = Mode.REFUSE
+        if draw.drafts:
+            drafts[start : start + draw.drafts] = span.tokens[-draw.drafts :]
+        starts[row + 1] = start = start + draw.drafts + 1
+    return {"starts": starts, "modes": modes, "positions": positions, "drafts": drafts}
+
+
+def _ragged(params: Sequence[DrawParams]) -> _Columns:
     stops = [each.stop_tokens for each in params]
     biases = [each.sampling.logit_bias for each in params]
-    return {name: list(map(read, params)) for name, (_, read) in _OF_PARAMS.items()} | {
-        "stop_starts": list(accumulate(map(len, stops), initial=0)),
-        "stops": list(chain.from_iterable(stops)),
-        "bias_starts": list(accumulate(map(len, biases), initial=0)),
-        "bias_tokens": list(chain.from_iterable(biases)),
-        "biases": [value for bias in biases if bias for value in bias.values()],
+    return {
+        "stop_starts": np.cumsum([0, *map(len, stops)]),
+        "stops": np.fromiter(chain.from_iterable(stops), np.int32),
+        "bias_starts": np.cumsum([0, *map(len, biases)]),
+        "bias_tokens": np.fromiter(chain.from_iterable(biases), np.int32),
+        "biases": np.array([value for bias in biases if bias for value in bias.values()]),
     }
 
 
-def _drafts(fed: Sequence[Span], counts: Sequence[int], starts: list[int]) -> dict[str, list]:
-    drafts = [-1] * starts[-1]
-    for span, count, start in zip(fed, counts, starts, strict=False):
-        if count:
-            drafts[start : start + count] = span.tokens[-count:]
-    return {"drafts": drafts}
-
-
-def _histories(histories: Sequence[bytes]) -> dict[str, np.ndarray | list]:
-    if not any(histories):
-        return {"history_starts": [0] * (len(histories) + 1)}
+def _histories(constrained: Mapping[int, Constraint | Draw], rows: int) -> _Columns:
+    lengths = np.zeros(rows + 1, np.int32)
+    if not constrained:
+        return {"history_starts": lengths}
+    histories = [each.history for each in constrained.values()]
+    lengths[1:][list(constrained)] = [len(history) // 4 for history in histories]
     return {
-        "history_starts": list(accumulate([len(h) // 4 for h in histories], initial=0)),
+        "history_starts": lengths.cumsum(),
         "history": np.frombuffer(b"".join(histories), np.int32),
     }
 
 
-def _masks(masks: Sequence[bytes], starts: list[int]) -> dict[str, np.ndarray | list]:
-    rows = [-1] * starts[-1]
-    if not any(masks):
-        return {"mask_rows": rows}
-    used = 0
-    for mask, (start, end) in zip(masks, pairwise(starts), strict=True):
-        if mask:
-            rows[start:end] = range(used, used + end - start)
-            used += end - start
-    return {"mask_rows": rows, "masks": np.frombuffer(b"".join(masks), np.int32)}
+def _masks(constrained: Mapping[int, Constraint | Draw], starts: np.ndarray) -> _Columns:
+    mask_rows = np.full(starts[-1], -1, np.int32)
+    masks = {row: each.masks for row, each in constrained.items() if each.masks}
+    if not masks:
+        return {"mask_rows": mask_rows}
+    cuts = starts.tolist()
+    masked = [draw for row in masks for draw in range(cuts[row], cuts[row + 1])]
+    mask_rows[masked] = np.arange(len(masked))
+    return {"mask_rows": mask_rows, "masks": np.frombuffer(b"".join(masks.values()), np.int32)}

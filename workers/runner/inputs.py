@@ -1,6 +1,7 @@
 """Spans to the tensors of a forward pass."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 
 from ...kernels.interface import Pages
-from ..engine.step import Span
+from ..engine.step import NO_DECODES, Decodes, Span
 from ..models.layers.base import Batch
 from ..protocol.card import Capacity
 from .staging import Staging
-from .walk import fill_walk, walk_counts, walk_of
+from .walk import fill_walk, state_spans, walk_counts, walk_of
+
+_ONE = array("i", [1]).tobytes()
 
 
 class Shape(NamedTuple):
@@ -40,33 +43,42 @@ class Inputs:
         counts["tables"] = spans * table_blocks * len(capacity.windows)
         self.staging = Staging({name: (torch.int32, n) for name, n in counts.items()}, device)
 
-    def fill(self, spans: Sequence[Span], shape: Shape, adapters: list[int] | None) -> np.ndarray:
-        """Return where each span starts. Padding is token 0 at position 0, stored nowhere."""
+    def fill(
+        self,
+        spans: Sequence[Span],
+        shape: Shape,
+        adapters: list[int] | None,
+        decodes: Decodes = NO_DECODES,
+    ) -> np.ndarray:
+        """Return where each decode and span starts. Padding is token 0 at 0, stored nowhere."""
         size, write = self._capacity.block_size, self.staging.write
-        tokens = [span.tokens for span in spans]
-        counts = np.fromiter(map(len, tokens), np.int32, len(spans))
+        tokens, rows = [span.tokens for span in spans], len(decodes) + len(spans)
+        counts = _joined(_ONE * len(decodes), map(len, tokens))
         starts = np.zeros(shape.spans + 1, np.int32)
-        starts[1 : len(spans) + 1] = counts
+        starts[1 : rows + 1] = counts
         starts.cumsum(out=starts)
-        owners = np.arange(len(spans)).repeat(counts)
-        shifts = np.array([span.start for span in spans], np.int32) - starts[: len(spans)]
+        owners = np.arange(rows).repeat(counts)
+        shifts = _joined(decodes.starts, [span.start for span in spans]) - starts[:rows]
         positions = np.arange(len(owners)) + shifts[owners]
 
-        fed = np.fromiter(chain.from_iterable(tokens), np.int32, len(owners))
+        fed = _joined(decodes.tokens, chain.from_iterable(tokens))
         write("tokens", _padded(fed, shape.tokens, 0))
         write("positions", _padded(positions, shape.tokens, 0))
         write("starts", starts)
-        write("lengths", _padded(shifts + starts[1 : len(spans) + 1], shape.spans, 0))
+        write("lengths", _padded(shifts + starts[1 : rows + 1], shape.spans, 0))
         if adapters is not None:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
         if self._capacity.states:
-            fill_walk(self.staging, spans, starts, shape.tokens)
+            fill_walk(self.staging, state_spans(decodes, spans), starts, shape.tokens)
 
         groups = range(len(self._capacity.windows))
-        packed = [span.tables[group] for group in groups for span in spans]
+        packed: list[bytes] = []
+        for group in groups:
+            packed += decodes.tables[group] if decodes else ()
+            packed += [span.tables[group] for span in spans]
         blocks = np.frombuffer(b"".join(packed), np.int32)
         sizes = np.fromiter(map(len, packed), np.int32, len(packed)) // 4
-        table_starts = (sizes.cumsum() - sizes).reshape(len(groups), len(spans))
+        table_starts = (sizes.cumsum() - sizes).reshape(len(groups), rows)
         entries, offsets = np.divmod(positions, size)
         write("tables", blocks)
         for group in groups:
@@ -94,6 +106,10 @@ class Inputs:
         )
         walk = walk_of(tensors, shape.tokens, shape.spans) if self._capacity.states else None
         return Batch(tokens, positions, pages, adapters if shape.adapters else None, walk)
+
+
+def _joined(packed: bytes, values: Iterable[int]) -> np.ndarray:
+    return np.frombuffer(packed + array("i", values).tobytes(), np.int32)
 
 
 def _padded(values: np.ndarray, size: int, filler: int) -> np.ndarray:

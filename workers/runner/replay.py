@@ -63,7 +63,7 @@ class Replays:
         for shape in reversed(self.shapes):  # smaller shapes reuse the scratch of larger ones
             for with_adapters in {False, adapters}:
                 self._recorded(shape._replace(adapters=with_adapters))
-        self._inputs.staging.download("tokens", 0)
+        self._inputs.staging.download("tokens", 0).wait()
 
     def fit(self, tokens: int, spans: int, adapters: bool) -> Shape:
         if self.shapes is None:  # empty spans cost nothing, and make recordings fewer

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.step import MAX_STEP_DRAFTS, Result, Scoring, Step
+from ..engine.step import MAX_STEP_DRAFTS, Constraints, Result, Scoring, Step
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights
 from ..protocol.card import Capacity
@@ -19,8 +19,10 @@ from .adapters import Adapters
 from .images import ImageEncoder, RequestImages
 from .inputs import Inputs
 from .replay import Buckets, Replays
-from .sampler import Sampler
-from .walk import copy_last_states
+from .sampler import Sampled, Sampler
+from .walk import copy_last_states, state_spans
+
+Scorer = Callable[[], list[TokenLogprobs]]
 
 
 class RequestResources(NamedTuple):
@@ -31,13 +33,18 @@ class RequestResources(NamedTuple):
 class StepFuture:
     """Reads back on the thread that asks, so that no token waits for a hand-over."""
 
-    def __init__(self, read: Callable[[], Result]) -> None:
-        self._outcome: Callable[[], Result] | Result = read
+    sampled: Sampled  # set once the step has its constraints
+
+    def __init__(self, step: Step, logits: Tensor, scorers: list[Scorer]) -> None:
+        self.step, self.logits, self.scorers = step, logits, scorers
+        self._result: Result | None = None
 
     def result(self) -> Result:
-        if not isinstance(self._outcome, Result):
-            self._outcome = self._outcome()
-        return self._outcome
+        if self._result is None:
+            self._result = self.sampled.read(len(self.step.decodes))
+            self._result.scores.extend(score() for score in self.scorers)
+            self.scorers = []
+        return self._result
 
 
 class ModelRunner:
@@ -82,37 +89,38 @@ class ModelRunner:
 
     def submit(self, step: Step) -> StepFuture:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
-        if self._last:
-            self._last.result()  # all steps share one set of buffers
+        if self._last and self._last.scorers:
+            self._last.result()  # they read the states that this step overwrites
         starts, states = self._forward(step)
-        draw_starts = []
-        if step.draws:
-            draw_starts = self.sampler.launch(self._logits(states), step.draws, step.spans)
-        self._last = StepFuture(partial(self._read, step, starts, draw_starts))
+        scorers: list[Scorer] = [partial(self._score, s, starts[s.span]) for s in step.scorings]
+        self._last = StepFuture(step, self._logits(states), scorers)
+        if step.decodes.constraints is not None:
+            self.constrain(step.decodes.constraints)
         return self._last
 
-    def _read(self, step: Step, starts: list[int], draw_starts: list[int]) -> Result:
-        if step.draws:
-            tokens, logprobs = self.sampler.read(step.draws, draw_starts)
-        else:
-            tokens, logprobs = [], {}
-            self.sampler.wait()
-        return Result(tokens, logprobs, [self._score(s, starts[s.span]) for s in step.scorings])
+    def constrain(self, constraints: Constraints) -> None:
+        assert self._last
+        self._last.sampled = self.sampler.launch(self._last.logits, self._last.step, constraints)
 
     def _forward(self, step: Step) -> tuple[list[int], Tensor]:
         """Return where each span starts, and the final states of the rows that are drawn from."""
-        decoder, staging = self.decoder, self.inputs.staging
-        adapters = self.adapters.slots([s.adapter for s in step.spans]) if self.adapters else None
-        tokens = sum([len(span.tokens) for span in step.spans])
-        shape = self.replays.fit(tokens, len(step.spans), adapters is not None)
-        starts = self.inputs.fill(step.spans, shape, adapters).tolist()
-        drawn = len(step.draws) + sum([draw.drafts for draw in step.draws])
+        decoder, staging, decodes = self.decoder, self.inputs.staging, step.decodes
+        adapters = None
+        if self.adapters:
+            adapters = self.adapters.slots([*decodes.adapters, *[s.adapter for s in step.spans]])
+        tokens = len(decodes) + sum([len(span.tokens) for span in step.spans])
+        shape = self.replays.fit(tokens, len(decodes) + len(step.spans), adapters is not None)
+        cuts = self.inputs.fill(step.spans, shape, adapters, decodes)
+        starts = cuts[len(decodes) :][: len(step.spans) + 1].tolist()
+        drawn = len(decodes) + sum([1 + draw.drafts for draw in step.draws])
         if drawn < tokens:
             staging.write("rows", _drawn_rows(step, starts))
         if step.copies:
             staging.write("copies", list(chain.from_iterable(step.copies)))
         staging.upload()
 
+        if decodes.carried:
+            self.sampler.carry(staging.device["tokens"][: len(decodes)])
         if step.copies and decoder.layout.depth:
             pairs = staging.device["copies"][: 2 * len(step.copies)].view(-1, 2)
             decoder.kernels.copy_blocks(self.cache, pairs)
@@ -124,14 +132,15 @@ class ModelRunner:
                     self.images.overwrite(rows, decoder.residual[start:])
         run_layers()
         if self.states:
-            copy_last_states(step.spans, self.states.slots)
+            copy_last_states(state_spans(decodes, step.spans), cuts, self.states.slots)
         if drawn < tokens:
             return starts, decoder.hidden.index_select(0, staging.device["rows"][:drawn])
         return starts, decoder.hidden[:tokens]
 
     def _logits(self, states: Tensor) -> Tensor:
         logits = self.logits[: len(states)]
-        self.decoder.logits(states, logits)
+        if len(states):
+            self.decoder.logits(states, logits)
         return logits
 
     def _score(self, scoring: Scoring, start: int) -> list[TokenLogprobs]:
@@ -147,4 +156,5 @@ class ModelRunner:
 
 def _drawn_rows(step: Step, starts: Sequence[int]) -> list[int]:
     ends = [(starts[draw.span + 1], draw.drafts) for draw in step.draws]
-    return [row for end, drafts in ends for row in range(end - drafts - 1, end)]
+    rows = [row for end, drafts in ends for row in range(end - drafts - 1, end)]
+    return [*range(len(step.decodes)), *rows]

@@ -1,6 +1,7 @@
 """From logits to tokens and logprobs on the host, with one copy from the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,10 +9,34 @@ from torch import Tensor
 
 from ...kernels.draws import Logprobs, Strategy, Verdicts
 from ...kernels.interface import Kernels
-from ..engine.step import Draw, Span
+from ..engine.step import Constraints, DrawParams, Result, Step
 from ..protocol.outputs import TokenLogprobs
 from .draws import DrawInputs
-from .staging import Staging
+from .staging import Download, Staging
+
+
+class Sampled(NamedTuple):
+    """The outputs of one `Sampler.launch`, on their way to the host."""
+
+    outputs: Download
+    starts: np.ndarray  # each draw's first row of logits, and then their number
+    params: list[DrawParams]
+    alternatives: int  # the room for each row in the outputs; 0 if no draw asks for logprobs
+
+    def read(self, decodes: int) -> Result:
+        self.outputs.wait()
+        flat = self.outputs["tokens"][: self.starts[-1]].tolist()
+        if len(flat) == decodes and not self.alternatives:
+            return Result([], {}, [], flat)
+        starts = self.starts[:-1]
+        ends = (starts + self.outputs["counts"][: len(starts)]).tolist()
+        cuts = list(map(slice, starts.tolist(), ends))
+        logprobs = {
+            row: _read_logprobs(self.outputs, self.alternatives, cuts[row], params.logprobs)
+            for row, params in enumerate(self.params if self.alternatives else ())
+            if params.logprobs >= 0
+        }
+        return Result([flat[cut] for cut in cuts[decodes:]], logprobs, [], flat[:decodes])
 
 
 class Sampler:
@@ -22,51 +47,36 @@ class Sampler:
         self._inputs = DrawInputs(rows, draws, vocabulary, kernels.device)
         self._allocate(alternatives=1)
 
-    def launch(self, logits: Tensor, draws: Sequence[Draw], spans: Sequence[Span]) -> list[int]:
-        """Queue the sampling, without waiting. Return each draw's first row, for `read`."""
-        starts = self._inputs.fill(draws, spans)
-        rows, total, alternatives = len(draws), starts[-1], self._inputs.most_logprobs
+    def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> Sampled:
+        """Queue the sampling and the copy of its outputs, without waiting."""
+        if not len(logits):
+            return Sampled(self._outputs.download("tokens", 0), np.zeros(1, np.int32), [], 0)
+        starts = self._inputs.fill(step, constraints)
+        params, total, asked = self._inputs.params, len(logits), self._inputs.most_logprobs
+        rows = len(params)
         tensors, counts = self._inputs.tensors(rows, total)
-        if alternatives > self._alternatives:
-            self._allocate(alternatives)
+        if asked > self._alternatives:
+            self._allocate(asked)
         out = self._outputs.device
         verdicts = Verdicts(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
         self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
-        if alternatives >= 0:
-            self._launch_logprobs(logits, verdicts.tokens, counts)
-        return starts
+        if asked < 0:
+            return Sampled(self._outputs.download("tokens", total), starts, params, 0)
+        outputs = self._launch_logprobs(logits, verdicts.tokens, counts)
+        return Sampled(outputs, starts, params, self._alternatives)
 
-    def read(
-        self, draws: Sequence[Draw], starts: list[int]
-    ) -> tuple[list[list[int]], dict[int, list[TokenLogprobs]]]:
-        """Wait for the last `launch`, and return its tokens and logprobs."""
-        rows, total, alternatives = len(draws), starts[-1], self._inputs.most_logprobs
-        if alternatives >= 0:
-            self._download_logprobs(total)
-        else:
-            self._outputs.download("tokens", total)
-        flat = self._outputs.host["tokens"][:total].tolist()
-        emitted = self._outputs.host["counts"][:rows].tolist()
-        tokens = [flat[start : start + n] for start, n in zip(starts, emitted, strict=False)]
-        if alternatives < 0:
-            return tokens, {}
-        return tokens, {
-            row: self._read_logprobs(start, start + emitted[row], draws[row].params.logprobs)
-            for row, start in enumerate(starts[:-1])
-            if draws[row].params.logprobs >= 0
-        }
+    def carry(self, draws: Tensor) -> None:
+        """Replace numbers of the last launch's draws with their tokens, on the device."""
+        tokens = self._outputs.device["tokens"].index_select(0, draws)
+        torch.clamp(tokens, min=0, out=draws)  # a draw that allowed no token left -1
 
     def score(self, logits: Tensor, targets: Sequence[int], count: int) -> list[TokenLogprobs]:
         if count > self._alternatives:
             self._allocate(count)
         asked = torch.from_numpy(np.array([targets, [count] * len(targets)], np.int32))
-        self._launch_logprobs(logits, *asked.to(self._kernels.device))
-        self._download_logprobs(len(logits))
-        return self._read_logprobs(0, len(targets), count)
-
-    def wait(self) -> None:
-        """Block until the device has finished a step that samples nothing."""
-        self._outputs.download("counts", 0)
+        outputs = self._launch_logprobs(logits, *asked.to(self._kernels.device))
+        outputs.wait()
+        return _read_logprobs(outputs, self._alternatives, slice(len(targets)), count)
 
     def _allocate(self, alternatives: int) -> None:
         self._alternatives = alternatives
@@ -80,21 +90,19 @@ class Sampler:
         }
         self._outputs = Staging(fields, self._kernels.device)
 
-    def _launch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> None:
+    def _launch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> Download:
         out, rows = self._outputs.device, len(logits)
         top = (out[name].view(self._draws, -1)[:rows] for name in ("top_tokens", "top_values"))
         self._kernels.logprobs(logits, tokens, counts, Logprobs(out["chosen"][:rows], *top))
+        return self._outputs.download("top_values", rows * self._alternatives)
 
-    def _download_logprobs(self, rows: int) -> None:
-        self._outputs.download("top_values", rows * self._alternatives)
 
-    def _read_logprobs(self, start: int, end: int, count: int) -> list[TokenLogprobs]:
-        host = self._outputs.host
-        ids, values = (
-            host[name].reshape(self._draws, -1)[start:end, :count].tolist()
-            for name in ("top_tokens", "top_values")
-        )
-        return [
-            TokenLogprobs(chosen, tuple(zip(*top, strict=True)))
-            for chosen, *top in zip(host["chosen"][start:end].tolist(), ids, values, strict=True)
-        ]
+def _read_logprobs(outputs: Download, room: int, rows: slice, count: int) -> list[TokenLogprobs]:
+    ids, values = (
+        outputs[name].reshape(-1, room)[rows, :count].tolist()
+        for name in ("top_tokens", "top_values")
+    )
+    return [
+        TokenLogprobs(chosen, tuple(zip(*top, strict=True)))
+        for chosen, *top in zip(outputs["chosen"][rows].tolist(), ids, values, strict=True)
+    ]

@@ -12,10 +12,12 @@ from msgspec import structs
 from torch.overrides import TorchFunctionMode
 
 from prefixserve.workers import assembly
+from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.step import Span, Step
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.runner import staging
 from prefixserve.workers.runner.inputs import Shape
+from prefixserve.workers.runner.staging import Download
 from support.adapters import save_adapter
 from support.backends import CUDA, ON_GPU, backend
 from support.checkpoints import save_tiny_model
@@ -160,11 +162,35 @@ def test_a_step_waits_for_the_device_once_and_only_in_its_future(engine, shape, 
     step = synthetic_step(runner.capacity, *shape)
     params = structs.replace(step.draws[0].params, logprobs=logprobs)
     draws = [structs.replace(draw, params=params) for draw in step.draws]
-    with waits_for_device() as waits:
+    fetch = mock.patch.object(Download, "wait", autospec=True, side_effect=Download.wait)
+    with fetch as fetched, waits_for_device() as waits:
         future = runner.submit(Step([(7, 8)], step.spans, draws))
-        assert not waits
+        assert not waits and not fetched.called
         future.result()
-    assert len(waits) == 1
+    assert fetched.call_count == 1 and len(waits) <= 1
+
+
+def test_overlapped_steps_keep_their_tokens_on_the_device(model, engine, monkeypatch):
+    requests = [
+        make_request(PROMPT[:5], 4),
+        make_request(PROMPT[5:8], 3, 0.9, repetition_penalty=1.3),
+        make_request(PROMPT[8:9], 4, 0.9, grammar="start: /[a-m]{30}/"),
+    ]
+    expected = tokens_of(run(start(model, "reference"), *requests))
+    submit, carried = engine.runner.submit, []
+
+    def submit_without_waiting(step):
+        carried.append(step.decodes.carried)
+        with waits_for_device() as waits:
+            future = submit(step)
+        assert not waits
+        return future
+
+    monkeypatch.setattr(engine.runner, "asynchronous", True)
+    monkeypatch.setattr(engine.runner, "submit", submit_without_waiting)
+    monkeypatch.setattr(engine, "speculator", Speculator([], engine.costs, 0))
+    assert tokens_of(run(engine, *requests)) == expected
+    assert carried == [False, True, True, True]
 
 
 def test_quantised_weights_serve_under_graphs_with_an_adapter_and_8_bit_kv(model, tmp_path):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from prefixserve.workers.engine.admission import first_come_first_served
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
+from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.search.base import noise_key
 from prefixserve.workers.protocol.card import Capacity
 from prefixserve.workers.protocol.requests import Adapter, Beams, Progress
@@ -31,6 +32,10 @@ from support.fake_runner import (
 )
 
 ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
+
+
+class Fickle(Speculator):
+    worth_waiting = False  # whenever the fuzz says, and not by the clock
 
 
 class Model(NamedTuple):
@@ -164,7 +169,8 @@ def fuzz(seed, recurrent):
         [first_come_first_served, lambda waiting, _: rng.sample(waiting, len(waiting))]
     )
     engine = fake_engine(capacity, drafters, max_adapters=1, admission=admission)
-    engine.runner.asynchronous = rng.random() < 0.5
+    engine.runner.asynchronous = rng.random() < 0.7
+    engine.speculator = Fickle(drafters, engine.costs, 5)
     arriving, outputs, cancelled, held = requests[:], {}, set(), set()
 
     def arrive_and_cancel():
@@ -176,6 +182,8 @@ def fuzz(seed, recurrent):
 
     for _ in range(5000):
         arrive_and_cancel()
+        if rng.random() < 0.2:
+            engine.speculator.worth_waiting = rng.random() < 0.3
         stepped = engine.step(arrive_and_cancel)
         assert not cancelled & {output.request_id for output in stepped}
         merge(outputs, stepped)
@@ -185,7 +193,7 @@ def fuzz(seed, recurrent):
         held = (held - set(events.removed)) | set(events.stored)
         snapshots = engine.scheduler.cache.states.published[0] if recurrent else ()
         assert held == {*engine.scheduler.pool.published[0], *snapshots}
-        if recurrent:
+        if recurrent and not engine.runner.queue:
             assert_states_are_exact(engine)
         if engine.idle and not arriving:
             break
@@ -209,6 +217,6 @@ def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(recurre
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
-    stats = [fuzz(seed, recurrent) for seed in range(30)]
+    stats = [fuzz(seed, recurrent) for seed in range(60)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10

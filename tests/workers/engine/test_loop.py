@@ -78,12 +78,12 @@ def test_outputs_leave_before_the_next_step_is_waited_for(engine):
 
     engine.runner.submit = logged_submit
     loop = EngineLoop(engine, deliver)
-    loop.submit(loop.prepare(make_request([1], 2)))
+    loop.submit(loop.prepare(make_request([1], 3)))
     loop.start()
     assert finished.wait(30)
     loop.stop()
-    second = ["submit", "token"] if engine.runner.asynchronous else ["token", "submit"]
-    assert order == ["submit", "wait", *second, "wait", "token"]
+    overlapped = ["submit", "submit", "wait", "submit", *["token", "wait"] * 2, "token"]
+    assert order == (overlapped if engine.runner.asynchronous else ["submit", "wait", "token"] * 3)
 
 
 def test_a_request_cancelled_during_a_step_is_silent_and_its_blocks_are_reported_free(engine):
@@ -97,7 +97,9 @@ def test_a_request_cancelled_during_a_step_is_silent_and_its_blocks_are_reported
     loop = EngineLoop(engine, deliver)
     loop.submit(loop.prepare(request))
     loop.start()
-    assert [delivered.get(timeout=30) for _ in range(3)] == [(0, 1), (1, 1), (0, 0)]
+    ahead = [(0, 1), (1, 2)] if engine.runner.asynchronous else [(1, 1)]
+    expected = [(0, 1), *ahead, (0, 0)]
+    assert [delivered.get(timeout=30) for _ in expected] == expected
     loop.stop()
 
 

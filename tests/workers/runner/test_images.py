@@ -217,11 +217,11 @@ def test_steps_with_images_give_the_same_results_on_a_second_runner(start, ask, 
 def test_features_are_let_go_once_they_are_fed(start, ask):
     engine, request = start(), ask(A, "What?", max_tokens=50)
     engine.add(engine.prepare(request))
+    key = ImageKey("", request.media[0].digest, TILES * TILE_TOKENS)
+    while engine.runner.images.recall(key) is None:
+        assert not engine.step()
     while not engine.step():
         pass
-    key = ImageKey("", request.media[0].digest, TILES * TILE_TOKENS)
-    assert engine.runner.images.recall(key) is not None
-    engine.step()
     assert engine.runner.images.recall(key) is None
 
 

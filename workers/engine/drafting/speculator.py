@@ -1,12 +1,14 @@
 """Chooses, for each sequence and step, how many drafts are worth verifying."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
 from ..costs import StepCosts, Work
 from ..scheduler import Plan, Scheduler
 from ..search.base import Search
+from ..search.sample import Sample
 from ..sequence import Sequence, SequenceGroup
 from ..step import MAX_STEP_DRAFTS
 from .drafter import AcceptanceRate, Drafter, KindCounts, Proposal
@@ -15,6 +17,8 @@ _MEMORY = 0.98
 _SLOWEST_GAIN, _FASTEST_GAIN = 1.0, 2.0
 _CERTAIN = 0.98
 _STRAGGLING = 0.4
+_SPARE_TIME = 0.005  # the share of its time that a device may wait for drafts that do not come
+_CREDIT_STEPS = 8
 
 
 @dataclass(slots=True)
@@ -33,16 +37,40 @@ class Speculator:
         self._acceptance: dict[SequenceGroup, dict[Sequence, AcceptanceRate]] = defaultdict(dict)
         self._pending: dict[Sequence, tuple[Proposal, int]] = {}  # with how many are verified
         self._steps_saved = self._steps_spent = 1.0  # recent, in plain decoding steps
+        self._credit_s = 0.0  # what drafts have saved, less what the device has waited for them
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self._drafters)
+
+    @property
+    def worth_waiting(self) -> bool:
+        """Drafts follow a sequence's last token, so a step with them cannot be built ahead."""
+        return self.enabled and self._credit_s > 0
+
+    def note_step(self, step_s: float) -> None:
+        self._credit_s = min(self._credit_s + _SPARE_TIME * step_s, _CREDIT_STEPS * step_s)
+
+    def note_wait(self, idle_s: float) -> None:
+        self._credit_s -= idle_s
 
     def draft(
-        self, scheduler: Scheduler, plan: Plan, drawing: list[tuple[Search, Sequence]]
+        self, scheduler: Scheduler, plan: Plan, searches: Mapping[SequenceGroup, Search]
     ) -> dict[Sequence, list[int]]:
-        """Reserve room for drafts after the last tokens of sequences that draw in this step."""
-        self._pending = {}
-        if not self._drafters or not drawing or not plan.budget:
+        """Reserve room for drafts after the last tokens of sequences that draw in this step.
+
+        Each that is returned, if only with no drafts, is to be observed.
+        """
+        started, decoding = perf_counter(), scheduler.decoding
+        drawing = decoding.samples[:]
+        count, context = len(decoding), decoding.context_tokens
+        for sequence, tokens in zip(plan.sequences, plan.counts, strict=True):
+            search = searches[sequence.seq_group]
+            if search.draws and sequence.computed + tokens == len(sequence.tokens):
+                count, context = count + 1, context + len(sequence.tokens)
+                drawing += [search.samples[sequence]] if search.samples else []
+        if not drawing or not plan.budget:
             return {}
-        started, count = perf_counter(), len(drawing)
-        context = sum([len(sequence.tokens) for _, sequence in drawing])
         plain_s = self._costs.seconds(Work(count, count, 0, context))
         gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
         token_s = self._token_value_s(plain_s, count, context) / gain
@@ -55,8 +83,8 @@ class Speculator:
         for proposal, length in zip(proposals, lengths, strict=True):
             length = length and scheduler.reserve_drafts(plan, proposal.sequence, length)
             self._pending[proposal.sequence] = proposal, length
-            if length:
-                drafts[proposal.sequence] = proposal.tokens[:length]
+            drafts[proposal.sequence] = proposal.tokens[:length]
+        self._credit_s += expected * token_s - added_s
         added_s += perf_counter() - started
         self._steps_saved = _MEMORY * self._steps_saved + 1 + expected / count
         self._steps_spent = _MEMORY * self._steps_spent + 1 + added_s / plain_s
@@ -66,7 +94,7 @@ class Speculator:
         """Learn from what was emitted. That also tells of the first draft left unverified."""
         if sequence not in self._pending:
             return
-        proposal, verified = self._pending[sequence]
+        proposal, verified = self._pending.pop(sequence)
         hits = 0
         for draft, kind, token in zip(proposal.tokens, proposal.kinds, emitted, strict=False):
             proposal.acceptance.observe(kind, draft == token)
@@ -79,6 +107,7 @@ class Speculator:
 
     def forget(self, seq_group: SequenceGroup) -> None:
         for sequence in self._acceptance.pop(seq_group, ()):
+            self._pending.pop(sequence, None)
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
@@ -92,12 +121,11 @@ class Speculator:
         own_s += self._costs.rates.context_s * context / count
         return own_s + (plain_s / count - own_s) / count**_STRAGGLING
 
-    def _propose(
-        self, drawing: list[tuple[Search, Sequence]], floor: float, token_s: float
-    ) -> list[Proposal]:
-        proposals, searches = [], []
-        for search, sequence in drawing:
-            if (params := search.drafting_params(sequence)) is None:
+    def _propose(self, drawing: list[Sample], floor: float, token_s: float) -> list[Proposal]:
+        proposals, samples = [], []
+        for sample in drawing:
+            sequence, params = sample.sequence, sample.params
+            if sample.reasoning or not sequence.seq_group.request.speculative:
                 continue
             rates = self._acceptance[sequence.seq_group]
             if sequence not in rates:
@@ -106,12 +134,12 @@ class Speculator:
             limit = min(self._max_drafts, params.max_length - len(sequence.tokens) - 1)
             if limit > 0:
                 proposals.append(Proposal(sequence, params, rates[sequence], limit, floor))
-                searches.append(search)
+                samples.append(sample)
         for drafter in self._drafters if proposals else ():
             drafter.propose(proposals, token_s)
-        for search, proposal in zip(searches, proposals, strict=True):
+        for sample, proposal in zip(samples, proposals, strict=True):
             if proposal.tokens:
-                del proposal.chances[search.usable_drafts(proposal.sequence, proposal.tokens) :]
+                del proposal.chances[sample.usable_drafts(proposal.tokens) :]
         return [proposal for proposal in proposals if proposal.tokens]
 
     def _choose(

@@ -1,36 +1,17 @@
 """What sampling and beam search have in common: they turn a request's draws into its output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from hashlib import blake2b
 from time import monotonic
 
 from ...protocol.outputs import Delta, Output, Prefill, TokenLogprobs
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
-from ..step import Draw, DrawParams, Scoring, Span
-from .text import Decode
+from ..step import Draw, DrawParams, Scoring
+from .sample import Sample
+from .vocabulary import Vocabulary
 
 _LOWEST_TEMPERATURE = 1e-5  # below this, dividing by it overflows and the answer is greedy anyway
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    size: int
-    decode: Callable[..., str]
-    reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
-    special: frozenset[int] = frozenset()  # what `decode` leaves out, unless it is told not to
-
-    def decoder(self, shown: frozenset[int]) -> Decode:
-        """One that keeps these special tokens."""
-        if not shown:
-            return self.decode
-        special, decode = self.special, partial(self.decode, skip_special_tokens=False)
-        return lambda tokens: decode(
-            [each for each in tokens if each in shown or each not in special]
-        )
 
 
 def noise_key(seed: int, sample: int) -> int:
@@ -43,7 +24,8 @@ class Search(ABC):
 
     def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary) -> None:
         self.seq_group, self.request, self.vocabulary = seq_group, seq_group.request, vocabulary
-        self.decode = vocabulary.decoder(self.request.shown_ids)
+        self.samples: dict[Sequence, Sample] = {}  # beams are none
+        self.closed = False
         self.output = Output(self.request.id)
         self.draws = self.request.stops.max_tokens > 0
         self.scoring = self.request.prompt_logprobs and len(self.request.prompt) > 1
@@ -64,15 +46,16 @@ class Search(ABC):
         tokens: list[int],
         logprobs: list[TokenLogprobs] | None,
     ) -> None:
-        """Take what a sequence drew: extend, fork or free sequences, and add to `output`."""
+        """Take what a sequence drew: extend, fork or free sequences, and add to `output`.
 
-    def drafting_params(self, sequence: Sequence) -> DrawParams | None:
-        """What the sequence draws with, if it can use drafts."""
-        return None
+        A span with drafts, or of a sequence that is not among `samples`, has not been advanced.
+        """
 
-    def usable_drafts(self, sequence: Sequence, drafts: list[int]) -> int:
-        """How many of these drafts could be accepted at all."""
-        return 0
+    def close(self) -> None:
+        """Ignore whatever is still being drawn."""
+        self.closed = True
+        for sample in self.samples.values():
+            sample.plain = False
 
     def finish_empty(self, scheduler: Scheduler) -> None:
         """End a request for no tokens, once its prompt is computed."""
@@ -83,14 +66,13 @@ class Search(ABC):
         ]
         scheduler.branch(self.seq_group, [])
 
-    def scoring_of(self, span: Span, index: int) -> Scoring | None:
+    def scoring_of(self, start: int, end: int, span: int) -> Scoring | None:
         """The part of a span whose next prompt tokens are not scored yet."""
-        first, end = len(self._scores), span.start + len(span.tokens)
+        first = len(self._scores)
         targets = list(self.request.prompt[first + 1 : end + 1])
-        offset = first - span.start
         asked = self.request.prompt_alternatives
         count = self._alternatives() if asked is None else min(asked, self.vocabulary.size)
-        return Scoring(index, offset, targets, count) if targets else None
+        return Scoring(span, first - start, targets, count) if targets else None
 
     def add_scores(self, scores: list[TokenLogprobs]) -> None:
         self._scores += scores

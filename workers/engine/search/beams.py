@@ -11,8 +11,9 @@ from ...protocol.requests import Beams, Sampling
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
 from ..step import Draw
-from .base import Search, Vocabulary
+from .base import Search
 from .stops import StopChecker
+from .vocabulary import Vocabulary
 
 
 @dataclass(slots=True)
@@ -36,7 +37,7 @@ class BeamSearch(Search):
             temperature=0.0,
             logprobs=min(asked, vocabulary.size),
         )
-        start = StopChecker(stops, self.decode, seq_group.request.prompt)
+        start = StopChecker(stops, vocabulary.decoder(self.request.shown_ids), self.request.prompt)
         self._sent = start.fork()  # has seen the tokens that every candidate shares
         self._live = {seq_group.add_sequence(): _Beam(start)}
         self._finished: list[_Beam] = []  # best first

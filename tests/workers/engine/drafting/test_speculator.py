@@ -133,15 +133,13 @@ def test_drafts_are_refused_inside_a_reasoning_block():
     right = plain(temperature=1.0).token_ids
     engine = fake_engine(ROOMY, [Scripted(right)], reasoning=(4, 5))
     steps_of(engine, temperature=1.0)
-    refusals = set()
+    seen = set()
     for step in engine.runner.steps:
         [span], [draw] = step.spans, step.draws
         so_far = (PROMPT + right)[: span.start + len(span.tokens) - draw.drafts]
         inside = [token for token in (5, *so_far) if token >= 4][-1] == 4
-        assert draw.refuses_drafts == inside
-        assert not (inside and draw.drafts)
-        refusals.add(inside)
-    assert refusals == {False, True}
+        seen.add((inside, draw.drafts > 0))
+    assert {(True, False), (False, True)} <= seen and (True, True) not in seen
 
 
 def test_the_greedy_strategy_refuses_a_temperature():
