@@ -1,9 +1,7 @@
 """Settings of the HTTP layer: for the whole server, and for each generating model."""
 
-import os
 import re
 from datetime import date
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -15,10 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from .access import AccessSettings
 from .base import FileName, Section
-
-API_KEYS_VARIABLE = "PREFIXSERVE_API_KEYS"
-ADMIN_KEY_VARIABLE = "PREFIXSERVE_ADMIN_KEY"
 
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
@@ -218,22 +214,6 @@ class Limits(Section):
     choices: PositiveInt = Field(2048, description="Prompts times `n`.")
 
 
-class AccessSettings(Section):
-    api_keys_file: FileName | None = Field(
-        None, description=f"One key a line. Adds to those in ${API_KEYS_VARIABLE}."
-    )
-    admin_key_file: FileName | None = Field(
-        None, description=f"The same for admin keys and ${ADMIN_KEY_VARIABLE}."
-    )
-    share_cache: bool = Field(False, description="Lets different API keys reuse each other's KV.")
-
-    def api_keys(self) -> list[str]:
-        return _keys(API_KEYS_VARIABLE, "api_keys_file", self.api_keys_file)
-
-    def admin_keys(self) -> list[str]:
-        return _keys(ADMIN_KEY_VARIABLE, "admin_key_file", self.admin_key_file)
-
-
 class ApiSettings(Section):
     access: AccessSettings = AccessSettings()
     limits: Limits = Limits()
@@ -252,17 +232,3 @@ class ApiSettings(Section):
                     f"{origin!r} is not `*` or an origin like https://example.com:8443"
                 )
         return tuple(origin.lower().removesuffix("/") for origin in origins)
-
-
-def _keys(variable: str, setting: str, file: str | None) -> list[str]:
-    keys = os.environ.get(variable, "").replace(",", " ").split()
-    if file is None:
-        return keys
-    try:
-        lines = [line.strip() for line in Path(file).read_text("utf-8-sig").splitlines()]
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"{setting} is {file!r}, which cannot be read: {error}") from None
-    listed = [line for line in lines if line and not line.startswith("#")]
-    if not listed:  # or else an empty secret would open the server to all
-        raise ValueError(f"{setting} is {file!r}, which holds no key; write one on each line")
-    return keys + listed

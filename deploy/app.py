@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.config import AutoscalingContext
 
-from ..configs.api import API_KEYS_VARIABLE
+from ..configs.access import API_KEYS_VARIABLE
 from ..configs.encoder import EncoderSettings
 from ..configs.keys import parse
 from ..configs.settings import ModelSettings, Settings

@@ -21,6 +21,8 @@ from .openai.errors import ERRORS, error_body
 from .openai.responses import route as responses
 from .openapi import Documented
 from .operations import Operations
+from .tenants.metering import Metering
+from .tenants.registry import Tenants
 
 ROUTERS = [
     each.router
@@ -32,7 +34,10 @@ ADMIN_ROUTERS = [admin.router]
 class Application(Documented):
     def build_middleware_stack(self) -> ASGIApp:
         """Outermost, since added middleware never sees the response to an unexpected failure."""
-        return Headers(super().build_middleware_stack(), self.state.context.settings)
+        stack = super().build_middleware_stack()
+        return Headers(
+            Metering(stack) if self.state.metered else stack, self.state.context.settings
+        )
 
 
 def create_app(
@@ -40,6 +45,7 @@ def create_app(
     served: Sequence[Served],
     operations: Operations,
     registry: AdapterRegistry | None = None,
+    tenants: Tenants | None = None,
 ) -> FastAPI:
     app = Application(
         title="prefixserve", version=version("prefixserve"), responses=ERRORS, redoc_url=None
@@ -47,9 +53,11 @@ def create_app(
     app.state.context = Context(
         settings, Catalog(served), operations, registry or AdapterRegistry({})
     )
+    tenants = tenants or Tenants(settings.access)
+    app.state.metered = tenants.keyring.keys.required
     handle_errors(app, _error_body_for)
     for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
-        dependencies = [Depends(guard(settings.access))]
+        dependencies = [Depends(guard(tenants))]
         for router in routers:
             app.include_router(router, dependencies=dependencies)
     app.include_router(probes.router)

@@ -21,6 +21,7 @@ from ..frontend.options import Caller, Options
 from ..frontend.validation import Shape, Strict
 from .body import RequestId, read_body
 from .context import context_of
+from .tenants.metering import ticket_of
 from .transport import unless_disconnected
 
 
@@ -87,6 +88,9 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
+        if ticket := ticket_of(scope):
+            ticket.reserve(self._generation.usage.prompt_tokens)
+            self._generation.on_output = ticket.count
         http.state.dispatched = True
         work = self._stream if self._streams else self._gather
         with suppress(ClientDisconnect):

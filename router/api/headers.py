@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...configs.api import ApiSettings
+from .tenants.quotas import HEADERS
 
 _LOCAL_ORIGIN = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
 _EXPOSED = (
@@ -16,6 +17,7 @@ _EXPOSED = (
     "x-should-retry",
     "x-unenforced-keywords",
     "x-worker-id",
+    *HEADERS,
 )
 _ID = b"x-request-id"
 

@@ -40,6 +40,7 @@ class Generation:
         self.usage = Usage(sum(len(request.prompt) for request in requests))
         self.n = requests[0].n  # choices for each prompt
         self.worker_id = ""  # that accepted it, or sent the latest output
+        self.on_output: Callable[[Request, Output], None] | None = None  # as each arrives
         self._generator, self._requests = generator, requests
         self._deadline = options.timeout and caller.arrival + options.timeout
         self._parsers: defaultdict[int, TextParser] = defaultdict(parser)
@@ -89,6 +90,8 @@ class Generation:
             self.worker_id = stream.worker_id
             async for output in stream:
                 self.worker_id = stream.worker_id
+                if self.on_output:
+                    self.on_output(self._requests[at], output)
                 yield read(at, output)
 
     async def _of_all(self, read: Callable[[int, Output], Item]) -> AsyncGenerator[Item, None]:

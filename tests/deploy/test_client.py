@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from prefixserve.configs.api import API_KEYS_VARIABLE
+from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.deploy.cli import client
 from prefixserve.workers.protocol.errors import Unavailable
 from support.api_server import ApiServer, generating_model

@@ -12,6 +12,7 @@ from prefixserve.configs.api import ApiSettings
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.api.http1 import Http1
+from prefixserve.router.api.tenants.registry import Tenants
 from prefixserve.router.frontend.model import GeneratingModel
 
 
@@ -59,7 +60,9 @@ class ApiServer:
 
     def __init__(self, *models, registry=None, **settings):
         self.operations = FixedOperations()
-        app = create_app(ApiSettings(**settings), models, self.operations, registry)
+        settings = ApiSettings(**settings)
+        self.tenants = Tenants(settings.access)
+        app = create_app(settings, models, self.operations, registry, self.tenants)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server = uvicorn.Server(

@@ -11,6 +11,7 @@ from ....configs.api import Count
 from ....workers.protocol.encoding import Encoded
 from ...frontend.encoders import Encoder
 from ...frontend.validation import Strict
+from ..tenants.metering import ticket_of
 from ..transport import json_response, unless_disconnected
 
 
@@ -29,7 +30,10 @@ class EncoderUsage(BaseModel):
 
 async def dispatch(http: HttpRequest, work: Awaitable[Encoded]) -> Encoded:
     http.state.dispatched = True
-    return await unless_disconnected(http, work)
+    encoded = await unless_disconnected(http, work)
+    if ticket := ticket_of(http.scope):
+        ticket.count_prompt(encoded.tokens)
+    return encoded
 
 
 def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from prefixserve.configs.api import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE, AccessSettings
+from prefixserve.configs.access import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE, AccessSettings
 from support.api_server import ApiServer, generating_model
 from support.replies import CHAT, COMPLETIONS, HELLO, post, refusal, whole
 

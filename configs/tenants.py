@@ -1,0 +1,132 @@
+"""The file of tenants. It holds secrets, so its errors name places and never repeat its text."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from .base import Section
+from .keys import ConfigError
+from .yaml_files import Loader, read
+
+Limit = Annotated[int, Field(ge=1, le=10**15)]
+
+
+class _TextLoader(Loader):
+    """Leaves a key such as 0123 or 1e5 as it is written."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [pair for pair in pairs if pair[0].endswith((":null", ":merge"))]
+        for first, pairs in Loader.yaml_implicit_resolvers.items()
+    }
+
+
+class Terms(Section):
+    weight: float = Field(1, ge=0.001, le=1000)
+    max_concurrent_requests: Limit | None = None
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+
+
+class TenantSettings(Terms):
+    name: str | None = Field(None, min_length=1, max_length=64)
+    keys: tuple[str, ...] = Field(min_length=1, repr=False)
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _one_or_several(cls, keys: Any) -> Any:
+        return [keys] if isinstance(keys, str) else keys
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not all(re.fullmatch(r"[!-~]+", key) and "," not in key for key in self.keys):
+            raise ValueError(
+                "a key is printable ASCII with no space or comma; write several as [one, two]"
+            )
+        if self.name is None and len(self.keys) > 1:
+            raise ValueError("a tenant with several keys needs a name, which outlives them")
+        if self.name and re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", self.name):
+            raise ValueError("a name is one line of printable characters")
+        return self
+
+
+class TenantsFile(Section):
+    version: int = Field(1, ge=1, le=1)
+    defaults: Terms = Terms()  # also of the keys that are listed elsewhere
+    tenants: tuple[TenantSettings, ...] = ()
+
+    @classmethod
+    def read(cls, file: str) -> Self:
+        try:
+            content = read(Path(file), _TextLoader)
+        except ConfigError as error:
+            before, _, problem = str(error).partition(file)
+            raise ConfigError(before + file + _without_secrets(problem)) from None
+        try:
+            return cls.model_validate({k: v for k, v in content.items() if v is not None})
+        except ValidationError as error:
+            raise ConfigError(f"{file}: {_explain(error.errors()[0])}") from None
+
+    def lone(self, key: str) -> TenantSettings:
+        """The tenant of a key that is not in this file."""
+        return TenantSettings.model_construct(keys=(key,), **dict(self.defaults))
+
+    @field_validator("tenants")
+    @classmethod
+    def _with_defaults(cls, tenants: tuple[TenantSettings, ...], info: Any) -> Any:
+        defaults = dict(info.data.get("defaults", ()))
+        return tuple(
+            each.model_copy(
+                update={k: v for k, v in defaults.items() if k not in each.model_fields_set}
+            )
+            for each in tenants
+        )
+
+    @model_validator(mode="after")
+    def _are_distinct(self) -> Self:
+        names: dict[str, int] = {}
+        keys: dict[str, int] = {}
+        for at, tenant in enumerate(self.tenants, 1):
+            if tenant.name and (first := names.setdefault(tenant.name, at)) != at:
+                raise ValueError(f"tenants {first} and {at} have the same name")
+            for key in tenant.keys:
+                if (first := keys.setdefault(key, at)) != at:
+                    raise ValueError(f"tenants {first} and {at} have a key in common")
+        if exposed := [at for name, at in names.items() if name in keys]:
+            raise ValueError(f"tenant {exposed[0]} has a key for its name, and names are logged")
+        return self
+
+
+_FIELDS = {*TenantsFile.model_fields, *TenantSettings.model_fields}
+
+
+def _without_secrets(problem: str) -> str:
+    """YAML's errors quote names and aliases, which may be keys."""
+    return re.sub(
+        r"'([^'\s<]{2,})'", lambda found: found[0] if found[1] in _FIELDS else "'...'", problem
+    )
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    place, kind = list(error["loc"]), error["type"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        name = str(place.pop()).lower().replace("-", "_")
+        section = Terms if place == ["defaults"] else TenantSettings if place else TenantsFile
+        known = list(section.model_fields)
+        nearest = get_close_matches(name, known, 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"known are {', '.join(known)}"
+        problem = f"a field is unknown; {hint}"
+    elif kind == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif kind == "model_type":
+        problem = "it should be fields and their values"
+    else:
+        problem = error["msg"].replace("valid tuple", "list").replace("Input", "it")
+        problem = problem.replace("Tuple", "it").replace("Field required", "it is required")
+    if len(place) > 1 and place[0] == "tenants":
+        place[:2] = [f"tenant {place[1] + 1}"]
+    words = [part for part in place if isinstance(part, str)]
+    return ": ".join(filter(None, (", ".join(words), problem)))

@@ -1,0 +1,154 @@
+"""One tenant's limits and usage, and a request's part in them."""
+
+from collections import Counter
+from collections.abc import Callable
+from math import ceil
+from time import monotonic
+from typing import NamedTuple
+
+from ....configs.tenants import Terms
+from ....workers.protocol.errors import Overloaded
+from ....workers.protocol.outputs import Output
+from ....workers.protocol.requests import Request
+
+LIMITS = ("max_concurrent_requests", "requests_per_minute", "tokens_per_minute")
+HEADERS = tuple(
+    f"x-ratelimit-{figure}-{unit}"
+    for unit in ("requests", "tokens")
+    for figure in ("limit", "remaining", "reset")
+)
+
+
+class Bucket:
+    """Holds a minute's allowance, refills evenly, and can be overdrawn."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.limit: int | None = None
+        self._clock = clock
+        self._used, self._at_s = 0.0, clock()
+
+    def take(self, amount: float) -> None:
+        """A negative amount gives back."""
+        if self.limit:
+            now = self._clock()
+            left = max(0.0, self._used - (now - self._at_s) * self.limit / 60)
+            self._used, self._at_s = max(0.0, left + amount), now
+
+    def wait_s(self, amount: int) -> float:
+        """Until there is `amount`. More than the whole allowance needs a full bucket."""
+        if not self.limit:
+            return 0.0
+        self.take(0)
+        return max(0.0, self._used + min(amount, self.limit) - self.limit) * 60 / self.limit
+
+    def figures(self) -> tuple[str, ...]:
+        """The limit, what remains, and the time until the bucket is full."""
+        if not self.limit:
+            return ("",) * 3
+        reset = _duration(self.wait_s(self.limit))
+        return str(self.limit), str(max(0, int(self.limit - self._used))), reset
+
+
+class Tally(NamedTuple):
+    """What a tenant has drawn at one router, for the other routers."""
+
+    requests: int = 0  # ever
+    tokens: int = 0
+    running: int = 0  # now
+
+
+class Quota:
+    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
+        self.requests, self.tokens = Bucket(clock), Bucket(clock)
+        self.max_running: int | None = None
+        self.admitted = self.charged_tokens = self.running = self.running_elsewhere = 0
+        self.prompt_tokens = self.cached_tokens = self.generation_tokens = 0
+        self.statuses = Counter(dict.fromkeys((200, 429), 0))
+        self.limited = Counter(dict.fromkeys(LIMITS, 0))
+
+    def set_terms(self, terms: Terms) -> None:
+        self.max_running = terms.max_concurrent_requests
+        self.requests.limit, self.tokens.limit = terms.requests_per_minute, terms.tokens_per_minute
+
+    def charge(self, tokens: int) -> None:
+        self.charged_tokens += tokens
+        self.tokens.take(tokens)
+
+    def tally(self) -> Tally:
+        return Tally(self.admitted, self.charged_tokens, self.running)
+
+
+class Ticket:
+    """One request's account with its tenant: `admit`, any counting, then `close`."""
+
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
+        self._admitted = self._closed = False
+        self._reserved = 0  # prompt tokens that are charged, and not yet computed
+        self._retry_s = 0.0
+
+    def admit(self) -> None:
+        quota = self._quota
+        if quota.max_running and quota.running + quota.running_elsewhere >= quota.max_running:
+            self._refuse("max_concurrent_requests", quota.max_running, 1)
+        if wait_s := quota.requests.wait_s(1):
+            self._refuse("requests_per_minute", quota.requests.limit, wait_s)
+        self.reserve(0)
+        quota.requests.take(1)
+        quota.admitted += 1
+        quota.running += 1
+        self._admitted = True
+
+    def reserve(self, prompt_tokens: int) -> None:
+        """Charge them before they are computed, so that a burst cannot overdraw by its size."""
+        if wait_s := self._quota.tokens.wait_s(max(1, prompt_tokens)):
+            self._refuse("tokens_per_minute", self._quota.tokens.limit, wait_s)
+        self._reserved += prompt_tokens
+        self._quota.charge(prompt_tokens)
+
+    def count_prompt(self, tokens: int) -> None:
+        reserved = min(tokens, self._reserved)
+        self._reserved -= reserved
+        self._quota.charge(tokens - reserved)
+        self._quota.prompt_tokens += tokens
+
+    def count(self, request: Request, output: Output) -> None:
+        if output.prefill:
+            self.count_prompt(len(request.prompt))
+            self._quota.cached_tokens += output.prefill.cached_tokens
+        tokens = sum([len(delta.token_ids) for delta in output.deltas])
+        self._quota.generation_tokens += tokens
+        self._quota.charge(tokens)
+
+    def close(self, status: int) -> None:
+        """Safe to call twice. A prompt that the server turned down costs no tokens."""
+        if not self._closed:
+            self._closed = True
+            self._quota.statuses[status] += 1
+            self._quota.running -= self._admitted
+            if status == 429 or status >= 500:
+                self._quota.charge(-self._reserved)
+
+    def headers(self) -> dict[str, str]:
+        figures = self._quota.requests.figures() + self._quota.tokens.figures()
+        headers = {name: figure for name, figure in zip(HEADERS, figures, strict=True) if figure}
+        if self._retry_s:
+            headers["retry-after"] = str(ceil(self._retry_s))
+            headers["retry-after-ms"] = str(ceil(1000 * self._retry_s))
+        return headers
+
+    def _refuse(self, name: str, limit: int | None, wait_s: float) -> None:
+        self._quota.limited[name] += 1
+        self._retry_s = wait_s
+        raise Overloaded(
+            f"Rate limit reached: this key's tenant has {name} {limit}. "
+            f"Please try again in {ceil(1000 * wait_s) / 1000:g}s."
+        )
+
+
+def _duration(seconds: float) -> str:
+    """As OpenAI writes them: 0s, 20ms, 1.5s, 6m0s."""
+    minutes, ms = divmod(ceil(1000 * seconds), 60_000)
+    if minutes:
+        return f"{minutes}m{ms / 1000:g}s"
+    return f"{ms}ms" if 0 < ms < 1000 else f"{ms / 1000:g}s"
