@@ -10,6 +10,8 @@ import torch
 from ..configs.engine import EngineSettings
 from .models.checkpoint import Checkpoint
 from .models.checkpoint.gguf.checkpoint import GgufCheckpoint
+from .models.checkpoint.gguf.file import FLOAT_TYPES, StoredTensor
+from .models.checkpoint.gguf.names import layer_of
 from .models.layout import CacheLayout
 from .models.loading.opening import at_load, weight_dtype
 from .models.spec import ModelSpec
@@ -32,15 +34,15 @@ class Footprint:
     def of(cls, checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings) -> Self:
         dtype = _dtype(checkpoint, settings.dtype)
         sizes = {name: prod(shape) for name, shape in model.weight_shapes().items()}
-        weight_type, weight_bytes = _weights(checkpoint, model, settings, dtype)
+        quantise = at_load(checkpoint, settings.quantization)
         scaled = settings.kv_cache_dtype == "int8"
         layout = CacheLayout.of(model.caches, scaled)
         kv = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
         token_bytes = layout.block_values(1) * len(layout.windows) * kv.itemsize
         return cls(
             sum(sizes.values()),
-            weight_type,
-            weight_bytes,
+            _weight_type(checkpoint, dtype, quantise),
+            weight_bytes(checkpoint, model, dtype, quantise),
             token_bytes,
             model.states.slot_bytes,
             model,
@@ -70,27 +72,38 @@ def _dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:
     )
 
 
-def _weights(
-    checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings, dtype: torch.dtype
-) -> tuple[str, int]:
-    quantise, declared = at_load(checkpoint, settings.quantization), checkpoint.quantisation
-    if isinstance(checkpoint, GgufCheckpoint):
-        tensors = checkpoint.file.tensors.values()
-        kinds = sorted({tensor.type for tensor in tensors if len(tensor.shape) > 1})
-        if not (quantise and set(kinds) <= {"F32", "F16", "BF16"}):
-            return ", ".join(kinds), sum(tensor.size for tensor in tensors)
+def weight_bytes(
+    checkpoint: Checkpoint, model: ModelSpec, dtype: torch.dtype, quantise: str | None
+) -> int:
+    """As loaded. `dtype` is that of the matrices that neither are quantised nor get so."""
 
-    def bits(name: str, shape: tuple[int, ...]) -> float:
+    def plain_bits(shape: tuple[int, ...], is_table: bool) -> float:
         if len(shape) == 1:
             return 32
-        is_table = bool(_TABLE.fullmatch(name))
-        multiplies = name.startswith("lm_head") or not is_table
-        if declared and multiplies and (stored := declared.bits_of(name.removesuffix(".weight"))):
-            return stored
         if quantise and shape[-1] % 32 == 0:
             return _BITS_AT_LOAD["q8_0" if is_table else quantise]
         return 8 * dtype.itemsize
 
-    total = sum(prod(shape) * bits(name, shape) for name, shape in model.weight_shapes().items())
-    kind = declared.method if declared else quantise or str(dtype).removeprefix("torch.")
-    return kind, int(total / 8)
+    def size(name: str, shape: tuple[int, ...]) -> float:
+        is_table, declared = bool(_TABLE.fullmatch(name)), checkpoint.quantisation
+        multiplies = len(shape) > 1 and (name.startswith("lm_head") or not is_table)
+        stored = declared and multiplies and declared.bits_of(name.removesuffix(".weight"))
+        return prod(shape) * (stored or plain_bits(shape, is_table)) / 8
+
+    def stored_size(tensor: StoredTensor) -> float:
+        if tensor.type not in FLOAT_TYPES:
+            return tensor.size
+        return tensor.weights * plain_bits(tensor.shape, layer_of(tensor.name) is None) / 8
+
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return int(sum(size(*each) for each in model.weight_shapes().items()))
+    tensors, layers = checkpoint.file.tensors.values(), len(model.layers)  # any others only draft
+    return int(sum(stored_size(each) for each in tensors if (layer_of(each.name) or 0) < layers))
+
+
+def _weight_type(checkpoint: Checkpoint, dtype: torch.dtype, quantise: str | None) -> str:
+    plain = quantise or str(dtype).removeprefix("torch.")
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return checkpoint.quantisation.method if checkpoint.quantisation else plain
+    kinds = {tensor.type for tensor in checkpoint.file.tensors.values()}
+    return ", ".join(sorted(kinds.difference(FLOAT_TYPES))) or plain

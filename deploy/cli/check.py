@@ -97,6 +97,7 @@ def _facts(
 ) -> Iterator[tuple[str, str]]:
     from ...workers.footprint import Footprint
     from ...workers.models.architectures.registry import describe
+    from ...workers.models.checkpoint.gguf.checkpoint import GgufCheckpoint
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import Usage
 
@@ -110,6 +111,8 @@ def _facts(
             yield "Prompts", ", ".join(named)
         return
     model = describe(checkpoint)
+    if isinstance(checkpoint, GgufCheckpoint):
+        checkpoint.tokenizer  # noqa: B018 (refuses a kind that cannot be built)
     footprint = Footprint.of(checkpoint, model, settings)
     parameters = f"{footprint.parameters / 1e9:,.2f} billion in {footprint.weight_type}"
     yield "Weights", f"{_size(footprint.weight_bytes)} ({parameters})"

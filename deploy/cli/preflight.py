@@ -9,8 +9,9 @@ from ...configs.settings import ModelSettings, Settings
 from ...router.api.listener import bind
 from ...router.frontend.model import GeneratingModel
 from ...workers.assembly import describe_models
+from ...workers.footprint import weight_bytes
 from ...workers.models.checkpoint import Checkpoint
-from ...workers.models.loading.safetensors import SafetensorsFiles
+from ...workers.models.loading.opening import at_load, weight_dtype
 from ...workers.sizing import CPU_CACHE_GB
 from ..placement import Hardware
 
@@ -51,16 +52,15 @@ def _check_reservations(settings: Settings, hardware: Hardware) -> None:
 
 
 def _worker_bytes(model: ModelSettings) -> float:
-    needed = sum(_weight_bytes(files, model.dtype) for files, _ in describe_models(model))
+    models = describe_models(model)
+    target = models[0][0]  # whose types a draft model takes
+    dtype, quantization = weight_dtype(target, model.dtype), at_load(target, model.quantization)
+    needed = sum(weight_bytes(*each, dtype, quantization) for each in models)
     return 0 if model.gpus_per_worker else needed + (model.kv_cache_gb or CPU_CACHE_GB) * GIB
 
 
 def _encoder_bytes(encoder: EncoderSettings) -> float:
-    needed = _weight_bytes(Checkpoint.open(encoder.model, encoder.revision), encoder.dtype)
-    return 0 if encoder.gpus_per_worker else needed
-
-
-def _weight_bytes(checkpoint: Checkpoint, dtype: str) -> float:
+    checkpoint = Checkpoint.open(encoder.model, encoder.revision)
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
-    files = SafetensorsFiles(checkpoint)
-    return stored * files.weight_dtype(dtype).itemsize / files.weight_dtype().itemsize
+    wanted, own = (weight_dtype(checkpoint, dtype).itemsize for dtype in (encoder.dtype, "auto"))
+    return 0 if encoder.gpus_per_worker else stored * wanted / own

@@ -40,7 +40,11 @@ class Checkpoint:
             folder = hub.snapshot(model, revision, weights)
             commit = folder.name
         if not (folder / "config.json").is_file():
-            raise ModelError(f"model {model!r} has no config.json")
+            files = ", ".join(sorted(file.name for file in folder.glob("*.gguf")))
+            advice = files and f"; name one of its GGUF files: {files}"
+            if commit and not files:
+                advice = f"; if it holds GGUF files, add a type, as in {model}:Q4_K_M"
+            raise ModelError(f"model {model!r} has no config.json{advice}")
         return cls(model, folder, commit)
 
     @cached_property

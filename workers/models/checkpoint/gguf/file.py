@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from math import prod
@@ -50,19 +50,26 @@ class Part:
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _read(path: Path, offset: int, length: int) -> bytes:
+def _read(path: Path, offset: int, length: int) -> bytearray:
     """Not mapped, since mapped pages would count as a second copy of the weights."""
     with path.open("rb") as file:
         file.seek(offset)
-        return file.read(length)
+        if file.readinto(data := bytearray(length)) < length:
+            raise ModelError(f"{path} was cut short while it was being read")
+        return data
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    name: str
     part: Part
     offset: int
     type: str
     shape: tuple[int, ...]  # outermost first
+
+    @property
+    def weights(self) -> int:
+        return prod(self.shape)
 
     @property
     def row_bytes(self) -> int:
@@ -73,9 +80,14 @@ class StoredTensor:
     def size(self) -> int:
         return prod(self.shape[:-1]) * self.row_bytes
 
-    def rows(self, start: int, count: int) -> bytes:
+    def rows(self, start: int, count: int) -> bytearray:
         """Every dimension but the last counts as rows."""
         return self.part.read(self.offset + start * self.row_bytes, count * self.row_bytes)
+
+    def narrow(self, start: int, count: int) -> Self:
+        """Some of its rows, as a matrix."""
+        offset = self.offset + start * self.row_bytes
+        return replace(self, offset=offset, shape=(count, self.shape[-1]))
 
 
 class GgufFile:
@@ -107,7 +119,7 @@ class GgufFile:
             digest.update(piece)
         return digest.hexdigest()[:40]
 
-    def _samples(self) -> Iterator[bytes]:
+    def _samples(self) -> Iterator[bytearray]:
         for part, size in zip(self.parts, self._header_sizes, strict=True):
             yield part.read(0, size)
         for tensor in self.tensors.values():
@@ -128,9 +140,10 @@ class GgufFile:
             if (kind := _TYPE_NAMES.get(number, f"number {number}")) not in TYPES:
                 raise ValueError(f"stores {name} as {kind}; supported: {', '.join(TYPES)}")
             block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
-            if not shape or shape[-1] % block or name in self.tensors:
+            if not shape or 0 in shape or shape[-1] % block or name in self.tensors:
                 raise ValueError(f"is damaged: {name} is repeated, or is no whole {kind} blocks")
-            tensor = self.tensors[name] = StoredTensor(part, header.size + offset, kind, shape)
+            tensor = StoredTensor(name, part, header.size + offset, kind, shape)
+            self.tensors[name] = tensor
             if (end := tensor.offset + tensor.size) > part.size:
                 raise ValueError(
                     f"is cut short: it has {part.size:,} bytes, and {name} ends at {end:,}"

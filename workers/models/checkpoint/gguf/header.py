@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
-Read = Callable[[int, int], bytes]  # from an offset, so many bytes
+Read = Callable[[int, int], bytearray]  # from an offset, so many bytes
 
 _VERSIONS = (2, 3)
 _READ_BYTES = 4 << 20

@@ -67,7 +67,7 @@ def _part(repo: str, folder: Path, name: str, weights: bool) -> Part:
     return Part(f"{repo}/{name}", get_hf_file_metadata(url).size or 0, partial(_read, url))
 
 
-def _read(url: str, offset: int, length: int) -> bytes:
+def _read(url: str, offset: int, length: int) -> bytearray:
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + length - 1}"}
     try:
         response = get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
@@ -75,4 +75,4 @@ def _read(url: str, offset: int, length: int) -> bytes:
     except _FAILURES as error:
         raise ModelError(f"could not be read from the hub: {first_line(error)}") from error
     whole = response.status_code == 200  # a mirror may know no ranges
-    return response.content[offset : offset + length] if whole else response.content
+    return bytearray(response.content[offset : offset + length] if whole else response.content)

@@ -13,10 +13,8 @@ from .....kernels.quantised import E2M1_DOUBLED, INT8, Codes, Factor, counting
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def decode(kind: str, rows: Tensor) -> Codes | Tensor:
+def decode(kind: str, rows: Tensor) -> Codes:
     """From `[rows, bytes]`."""
-    if kind in FLOATS:
-        return rows.view(FLOATS[kind])
     block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1]
     return _DECODERS[kind](rows.unflatten(1, (-1, block_bytes)))
 

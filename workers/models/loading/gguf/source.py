@@ -1,33 +1,28 @@
-"""Reads a GGUF file's tensors under transformers' names, a few rows at a time."""
+"""Reads a GGUF file's tensors under transformers' names."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-import numpy as np
 import torch
-from gguf import MODEL_ARCH_NAMES, get_tensor_name_map
 from torch import Tensor
 
 from .....kernels.interface import Matrix
-from .....kernels.quantised import Codes, Quantised, Weight, concatenate, dequantised
+from .....kernels.quantised import Weight, concatenate, dequantised
 from ...checkpoint import ModelError
 from ...checkpoint.gguf.checkpoint import GgufCheckpoint
 from ...checkpoint.gguf.file import StoredTensor
+from ...checkpoint.gguf.names import fused_into, stored_names
 from ..packing import Packer
-from ..source import OUTPUT_LAYER, ExpertWeights, WeightSource
-from .blocks import FLOATS, decode
-from .conventions import CONVENTIONS, Conventions
-
-_IN_LAYER = re.compile(r"layers\.(\d+)\.(.+?)(\.weight|\.bias)?")
-_ARCHITECTURES = {name: architecture for architecture, name in MODEL_ARCH_NAMES.items()}
-_ROTATED = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
-_DOWN = ("down_proj", "output_linear.weight")
+from ..source import ExpertWeights, WeightSource
+from .blocks import FLOATS
+from .conventions import Conventions
+from .rows import read_rows
 
 
 def stored_dtype(checkpoint: GgufCheckpoint) -> torch.dtype:
     """That of most of its weights, or bfloat16 if they are quantised."""
-    sizes: Counter[str] = Counter()
+    sizes: Counter[str] = Counter(BF16=0)
     for tensor in checkpoint.file.tensors.values():
         sizes[tensor.type] += tensor.size if len(tensor.shape) > 1 else 0
     return FLOATS.get(sizes.most_common(1)[0][0], torch.bfloat16)
@@ -37,115 +32,102 @@ class GgufSource(WeightSource):
     def __init__(self, checkpoint: GgufCheckpoint, packer: Packer) -> None:
         self.name, self._packer = checkpoint.name, packer
         self._file, self._config = checkpoint.file, checkpoint.config
-        architecture = self._file.architecture
-        self._conventions = CONVENTIONS.get(architecture, Conventions())
-        self._names = get_tensor_name_map(_ARCHITECTURES[architecture], 1)
+        self._conventions = Conventions(self._file.architecture, self._config)
 
     def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
-        weights = [self._linear(name, count, inputs) for name, count in outputs.items()]
+        weights = [self._weight(f"{name}.weight", n, inputs) for name, n in outputs.items()]
         bias = None
-        if any(self._stored_name(f"{name}.bias") in self._file.tensors for name in outputs):
+        if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
         return self._packer.linear(next(iter(outputs)), concatenate(weights), bias)
 
     def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
-        at = f"blk.{weights.name.split('.')[1]}.ffn_"
-        kinds = (
-            [["down"]] if weights.name.endswith(_DOWN) else [["gate_up"], ["gate", "up"], ["up"]]
-        )
-        there = (each for each in kinds if f"{at}{each[0]}_exps.weight" in self._file.tensors)
-        names = [f"{at}{kind}_exps" for kind in next(there, kinds[-1])]
-        count, outputs, inputs = weights.count, weights.outputs // len(names), weights.inputs
-        stacks = [self._weight(f"{name}.weight", count, outputs, inputs) for name in names]
+        name, count = weights.name.removesuffix(".weight"), weights.count
+        stacks = self._tensors(f"{name}.weight", count, weights.outputs, weights.inputs, joined=1)
         biases = None
-        if f"{names[0]}.bias" in self._file.tensors:
-            biases = torch.cat([self._floats(f"{name}.bias", count, outputs) for name in names], 1)
+        if self._has(f"{name}.bias"):
+            stored = self._tensors(f"{name}.bias", count, weights.outputs, joined=1)
+            biases = torch.cat([_floats(each).view(count, -1) for each in stored], 1)
+        size = weights.outputs // len(stacks)
         for expert in range(count):
-            own = [_rows(stack, expert * outputs, outputs) for stack in stacks]
-            bias = None if biases is None else biases[expert]
-            yield self._packer.linear(weights.name, concatenate(own), bias)
+            own = concatenate([read_rows(stack.narrow(expert * size, size)) for stack in stacks])
+            yield self._packer.linear(weights.name, own, None if biases is None else biases[expert])
 
     def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return dequantised(self._linear(name, outputs, inputs))
+        names = stored_names(self._file, f"{name}.weight")
+        if not name.endswith("kv_b_proj") or len(names) == 1:
+            return dequantised(self._weight(f"{name}.weight", outputs, inputs))
+        heads, values = self._config.num_attention_heads, self._config.v_head_dim
+        shapes = (heads, inputs, outputs // heads - values), (heads, values, inputs)
+        turned_keys, to_values = (
+            _floats(self._tensor(stored, *shape)).view(shape)
+            for stored, shape in zip(names, shapes, strict=True)
+        )
+        return torch.cat([turned_keys.mT, to_values], 1).flatten(0, 1)
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        values = self._floats(self._stored_name(name), *shape)
-        if name.endswith("norm.weight"):
-            values -= self._conventions.norm_offset
+        values = self._conventions.original_values(name, self._values(name, *shape))
         return values.to(self._packer.device)
 
     def table(self, name: str, rows: int, columns: int) -> Matrix:
-        stored = self._stored_name(f"{name}.weight")
-        count = self._weight(stored).shape[0]
-        return self._packer.table(_rows(self._weight(stored, count, columns), 0, count), rows)
+        [stored] = stored_names(self._file, f"{name}.weight")
+        count = self._file.tensors[stored].shape[0] if stored in self._file.tensors else rows
+        return self._packer.table(read_rows(self._tensor(stored, count, columns)), rows)
 
     def has_table(self, name: str) -> bool:
-        return self._stored_name(f"{name}.weight") in self._file.tensors
+        return self._has(f"{name}.weight")
 
     def equal_tables(self, first: str, second: str) -> bool:
         return False  # a tied model's file has one
 
-    def _linear(self, name: str, outputs: int, inputs: int) -> Weight:
-        stored = self._weight(self._stored_name(f"{name}.weight"), outputs, inputs)
-        return self._in_own_order(name, _rows(stored, 0, outputs))
+    def _weight(self, name: str, outputs: int, inputs: int) -> Weight:
+        columns = self._conventions.column_order(name)
+        parts = [read_rows(each, columns) for each in self._tensors(name, outputs, inputs)]
+        weight = concatenate(parts) if parts[1:] else parts[0]
+        rows = self._conventions.row_order(name, outputs)
+        return weight if rows is None else weight[rows]
 
-    def _bias(self, name: str, outputs: int) -> Tensor:
-        if (stored := self._stored_name(f"{name}.bias")) not in self._file.tensors:
-            return torch.zeros(outputs)
-        return dequantised(self._in_own_order(name, self._floats(stored, outputs)))
+    def _bias(self, name: str, size: int) -> Tensor:
+        name += ".bias"
+        return self._values(name, size) if self._has(name) else torch.zeros(size)
 
-    def _in_own_order(self, name: str, rows: Weight) -> Weight:
-        field = _ROTATED.get(name.rpartition(".")[2])
-        if not (field and self._conventions.pairs_neighbours):
-            return rows
-        return rows[torch.arange(len(rows)).view(getattr(self._config, field), -1, 2).mT.flatten()]
+    def _values(self, name: str, *shape: int) -> Tensor:
+        values = torch.cat([_floats(each) for each in self._tensors(name, *shape)]).view(shape)
+        rows = self._conventions.row_order(name, shape[0])
+        return values if rows is None else values[rows]
 
-    def _floats(self, stored: str, *shape: int) -> Tensor:
-        """The file leaves out dimensions of one."""
-        tensor = self._weight(stored, *shape)
-        rows = _rows(tensor, 0, tensor.size // tensor.row_bytes)
-        return dequantised(rows).float().view(shape)
+    def _has(self, name: str) -> bool:
+        first = stored_names(self._file, name)[0]
+        return first in self._file.tensors or fused_into(first)[0] in self._file.tensors
 
-    def _weight(self, stored: str, *shape: int) -> StoredTensor:
-        if (tensor := self._file.tensors.get(stored)) is None:
+    def _tensors(self, name: str, *shape: int, joined: int = 0) -> list[StoredTensor]:
+        """Where the file has several for one, they share its dimension `joined` equally."""
+        names, each = stored_names(self._file, name), list(shape)
+        each[joined] //= len(names)
+        return [self._tensor(stored, *each) for stored in names]
+
+    def _tensor(self, stored: str, *shape: int) -> StoredTensor:
+        if (tensor := self._file.tensors.get(stored) or self._unfused(stored, shape[0])) is None:
             raise ModelError(f"model {self.name!r} lacks the tensor {stored}")
-        if shape and [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+        # The file adds and drops dimensions of one, and gives a norm a row for each group.
+        as_vector = len(shape) == 1 and tensor.weights == shape[0]
+        if not as_vector and [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ModelError(
-                f"model {self.name!r}: {stored} has the shape {tensor.shape}, but its keys imply "
-                f"{shape}"
+                f"model {self.name!r}: {tensor.name} has the shape {tensor.shape}, but its keys "
+                f"imply {shape}"
             )
         return tensor
 
-    def _stored_name(self, name: str) -> str:
-        if found := _IN_LAYER.fullmatch(name):
-            layer, module, ending = found.groups("")
-            mapped = self._names.get_name(f"model.layers.0.{module}") or f"blk.0.{module}"
-            return f"blk.{layer}.{self._conventions.names.get(module, mapped[6:])}{ending}"
-        full = name if name.startswith(OUTPUT_LAYER) else f"model.{name}"
-        return self._names.get_name(full, (".weight", ".bias")) or name
+    def _unfused(self, stored: str, rows: int) -> StoredTensor | None:
+        name, place = fused_into(stored)
+        if (fused := self._file.tensors.get(name)) is None:
+            return None
+        if len(fused.shape) == 1:  # a bias
+            fused = replace(fused, shape=(*fused.shape, 1))
+        if rows * max(1, -place) >= (count := fused.shape[0]):
+            return None
+        return fused.narrow(place * rows % count, rows)
 
 
-def _rows(tensor: StoredTensor, first: int, count: int) -> Weight:
-    """Floats are read now, and codes when they are packed."""
-
-    def read(rows: Tensor) -> Codes | Tensor:
-        low, high = int(rows.min()), int(rows.max())
-        data = np.frombuffer(tensor.rows(first + low, high + 1 - low), np.uint8)
-        chosen = data.reshape(high + 1 - low, -1)[rows.numpy() - low]
-        return _checked(decode(tensor.type, torch.from_numpy(chosen)), tensor)
-
-    if tensor.type in FLOATS:
-        return torch.frombuffer(
-            bytearray(tensor.rows(first, count)), dtype=FLOATS[tensor.type]
-        ).view(count, -1)
-    return Quantised.of(read, count, tensor.shape[-1])
-
-
-def _checked(rows: Codes | Tensor, tensor: StoredTensor) -> Codes | Tensor:
-    factors = (*rows.scales, *rows.offsets) if isinstance(rows, Codes) else ()
-    if not all(factor.values.float().isfinite().all() for factor in factors):
-        raise ModelError(
-            f"{tensor.part.name} is damaged: the tensor at byte {tensor.offset:,} has scales that "
-            "are not finite"
-        )
-    return rows
+def _floats(tensor: StoredTensor) -> Tensor:
+    return dequantised(read_rows(tensor)).float().flatten()

@@ -1,0 +1,68 @@
+"""A GGUF file's keys as the config that transformers would have, by `general.architecture`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...files import ModelError
+from ..file import GgufFile
+from ..names import unknown_tensors
+from . import dense, hybrids, mixtures
+from .keys import Config, Keys, common
+
+FAMILIES: dict[str, Callable[[Keys], Config]] = {
+    "llama": dense.llama,
+    "mistral3": dense.mistral3,
+    "qwen2": partial(common, model_type="qwen2"),
+    "qwen3": partial(common, model_type="qwen3"),
+    "qwen3vl": partial(common, model_type="qwen3"),
+    "phi3": dense.phi3,
+    "glm4": dense.glm4,
+    "gemma3": dense.gemma3,
+    "gemma4": dense.gemma4,
+    "qwen3moe": mixtures.qwen3_moe,
+    "qwen3vlmoe": mixtures.qwen3_moe,
+    "gpt-oss": mixtures.gpt_oss,
+    "glm4moe": mixtures.glm4_moe,
+    "minimax-m2": mixtures.minimax_m2,
+    "deepseek2": mixtures.deepseek2,
+    "qwen35": hybrids.qwen3_5,
+    "qwen35moe": hybrids.qwen3_5,
+    "granite": hybrids.granite,
+    "granitemoe": hybrids.granite,
+    "granitehybrid": hybrids.granite,
+    "nemotron_h": hybrids.nemotron_h,
+    "nemotron_h_moe": hybrids.nemotron_h,
+}
+
+
+def read_config(file: GgufFile) -> Config:
+    if file.architecture not in FAMILIES:
+        raise ModelError(
+            f"{file.name} has the GGUF architecture {file.architecture!r}; "
+            f"supported: {', '.join(FAMILIES)}"
+        )
+    keys = Keys(file)
+    if (kind := file.metadata.get("general.type", "model")) != "model":
+        raise ModelError(f"{file.name} has general.type {kind!r}; supported: model")
+    if keys.get("attention.causal") is False or keys.get("pooling_type"):
+        raise ModelError(f"{file.name} is an embedder or a reranker, which need safetensors")
+    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+        raise ModelError(f"{file.name} has Hadamard-rotated weights, which are not supported")
+    try:
+        config = FAMILIES[file.architecture](keys)
+    except ModelError:
+        raise
+    except (TypeError, ValueError, ZeroDivisionError, LookupError) as error:
+        raise ModelError(f"{file.name} has unusable {file.architecture} keys: {error}") from error
+    for name in unknown_tensors(file, keys.layers):
+        raise ModelError(f"{file.name} has the tensor {name}, which no supported layer uses")
+    return config
+
+
+def read_sampling(file: GgufFile) -> Config:
+    """What the converter kept of generation_config.json."""
+    names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+    names |= {name: name for name in ("top_k", "top_p", "min_p")}
+    given = {field: file.metadata.get(f"general.sampling.{key}") for field, key in names.items()}
+    given = {field: value for field, value in given.items() if value is not None}
+    return given and given | {"do_sample": True}
