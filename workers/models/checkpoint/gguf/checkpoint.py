@@ -29,8 +29,8 @@ class GgufCheckpoint(Checkpoint):
             parts = [Part.at(path.with_name(name)) for name in splits(path.name)]
             return cls(model, path.parent, file=GgufFile(parts))
         repo, _, tag = model.partition(":")
-        folder, parts = hub.fetch(repo, tag, revision, weights)
-        return cls(model, folder, folder.name, file=GgufFile(parts))
+        commit, parts = hub.fetch(repo, tag, revision, weights)
+        return cls(model, Path(parts[0].name).parent, commit, file=GgufFile(parts))
 
     @cached_property
     def identity(self) -> str:

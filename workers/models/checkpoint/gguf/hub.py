@@ -1,32 +1,34 @@
 """`REPO:Q4_K_M`: one of a hub repository's GGUF files, with its splits."""
 
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     get_hf_file_metadata,
     get_session,
     hf_hub_download,
     hf_hub_url,
-    list_repo_files,
     snapshot_download,
+    try_to_load_from_cache,
 )
-from huggingface_hub.errors import HTTPError
+from huggingface_hub.errors import HTTPError, RevisionResolutionError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..files import ModelError, first_line
 from .file import SPLIT, Part, splits
 
-_FAILURES = (OSError, ValueError, HTTPError)
+_FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
 
 
-def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[Path, list[Part]]:
-    """The folder is named after the commit. Without `weights`, what is not cached stays remote."""
+def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str, list[Part]]:
+    """The commit, and the files. Without `weights`, what is not cached stays remote."""
     try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
-        names = splits(_choose(repo, tag, _listing(repo, folder)))
-        return folder, [_part(repo, folder, name, weights) for name in names]
+        commit = HfApi().resolve_revision(repo, revision=revision).resolved
+        names = splits(_find(repo, tag, commit))
+        return commit, [_part(repo, commit, name, weights) for name in names]
     except ModelError:
         raise
     except _FAILURES as error:
@@ -36,11 +38,18 @@ def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[Pat
         ) from error
 
 
-def _listing(repo: str, folder: Path) -> list[str]:
+def _find(repo: str, tag: str, commit: str) -> str:
     try:
-        return list_repo_files(repo, revision=folder.name)
-    except _FAILURES:  # out of reach
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        names = HfApi().list_repo_files(repo, revision=commit)
+    except _FAILURES:  # out of reach, so the cache must have it
+        with suppress(*_FAILURES):
+            cached = snapshot_download(
+                repo, revision=commit, allow_patterns=[], local_files_only=True
+            )
+            paths = Path(cached).rglob("*.gguf")
+            return _choose(repo, tag, [path.relative_to(cached).as_posix() for path in paths])
+        raise
+    return _choose(repo, tag, names)
 
 
 def _choose(repo: str, tag: str, names: list[str]) -> str:
@@ -60,10 +69,10 @@ def _choose(repo: str, tag: str, names: list[str]) -> str:
     return found[0]
 
 
-def _part(repo: str, folder: Path, name: str, weights: bool) -> Part:
-    if weights or (folder / name).is_file():
-        return Part.at(Path(hf_hub_download(repo, name, revision=folder.name)))
-    url = hf_hub_url(repo, name, revision=folder.name)
+def _part(repo: str, commit: str, name: str, weights: bool) -> Part:
+    if weights or isinstance(try_to_load_from_cache(repo, name, revision=commit), str):
+        return Part.at(Path(hf_hub_download(repo, name, revision=commit)))
+    url = hf_hub_url(repo, name, revision=commit)
     return Part(f"{repo}/{name}", get_hf_file_metadata(url).size or 0, partial(_read, url))
 
 
