@@ -9,7 +9,7 @@ from threading import Thread
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 
 class Hub(ThreadingHTTPServer):
@@ -36,14 +36,17 @@ class _Handler(BaseHTTPRequestHandler):
         if files is None or (action == "resolve" and name not in files):
             self.send_error(404)
             return
-        if action == "resolve":
+        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if action == "resolve" and part:
+            body = files[name][int(part[1]) : int(part[2]) + 1]
+        elif action == "resolve":
             body = files[name]
             hub.downloads += [name] * (self.command == "GET")
         elif action == "tree":
             body = json.dumps([_entry(*file) for file in files.items()]).encode()
         else:
             body = json.dumps({"id": repo, "sha": commit}).encode()
-        self.send_response(200)
+        self.send_response(206 if part else 200)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
@@ -68,6 +71,7 @@ def hub(monkeypatch, tmp_path):
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)  # that of the module's own functions
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
