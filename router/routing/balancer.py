@@ -171,12 +171,16 @@ class Balancer:
         offers: dict[Hashable, Offer],
     ) -> list[Candidate]:
         foreign, candidates = self._foreign_workers(), []
+        stored_depth = max([match.stored_depth for match in matches.values()], default=0)
         for name in names:
             if (account := self._accounts.get(name)) and (load := account.load):
                 match, offer = matches[name], offers.get(self._identities.get(name))
                 reuse = plan_reuse(match, load, self._block_size, offer)
                 wanted = self.index.promised_blocks(name) + len(demand.hashes) - match.active
-                candidates.append(Candidate(name, reuse, load, account, name in foreign, wanted))
+                copying = (min(match.depth, stored_depth) - match.stored_depth) * self._block_size
+                candidates.append(
+                    Candidate(name, reuse, load, account, name in foreign, wanted, copying)
+                )
         return candidates
 
     def _foreign_workers(self) -> set[str]:

@@ -1,10 +1,11 @@
 """A policy prices a request at each worker. The cheapest gets it, and ties are broken at random."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...workers.protocol.events import Load
-from .estimates import backlog_s, compute_s, decode_step_s
+from .estimates import backlog_s, compute_s, decode_step_s, prefill_pairs
 from .ledger import Account, Demand
 from .reuse import Reuse
 
@@ -31,6 +32,7 @@ class Candidate(NamedTuple):
     account: Account
     foreign: bool  # in another router's share of the workers
     wanted_blocks: int = 0  # by this router's prompts in flight there, and this one
+    copying_tokens: int = 0  # of the prefix that it is still computing, though another has them
 
 
 class RoutingContext(NamedTuple):
@@ -63,11 +65,21 @@ def predicted_time(context: RoutingContext) -> list[float]:
     for candidate, cold_s in zip(context.candidates, colds_s, strict=True):
         speed = fastest_s / cold_s
         cost_s = _cost_s(context, candidate, candidate.reuse, speed)
-        if context.sharers and candidate.reuse.own_tokens < longest:
-            warm_s = _cost_s(context, candidate, Reuse(longest, longest), speed)
+        if context.sharers and (candidate.reuse.own_tokens < longest or candidate.copying_tokens):
+            warm_s = _cost_s(context, _copied(candidate), Reuse(longest, longest), speed)
             cost_s = warm_s + own_share * (cost_s - warm_s)
         costs.append(cost_s)
     return costs
+
+
+def _copied(candidate: Candidate) -> Candidate:
+    """Without the copy that it has begun. To wait for a copy is to share its cost, too."""
+    load, end = candidate.load, candidate.reuse.own_tokens
+    if not (tokens := min(candidate.copying_tokens, load.prefill_tokens)):
+        return candidate
+    pairs = max(0, load.prefill_pairs - prefill_pairs(end - tokens, end))
+    load = replace(load, prefill_tokens=load.prefill_tokens - tokens, prefill_pairs=pairs)
+    return candidate._replace(load=load)
 
 
 def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: float) -> float:

@@ -37,6 +37,13 @@ def test_two_long_prompts_use_both_workers_though_the_idle_one_last_looked_slow(
     assert [balancer.book(prompt(name, 6000)).worker_id for name in "ab"] == ["first", "other"]
 
 
+def test_a_burst_on_one_cached_prefix_is_split_about_evenly():
+    prefix = prompt("shared", 256).hashes
+    balancer = pair(held=prefix)
+    chosen = [balancer.book(prompt(str(n), 270, prefix)).worker_id for n in range(32)]
+    assert 16 <= chosen.count("first") <= 18
+
+
 def test_a_worker_that_stays_slow_is_tried_ever_more_rarely():
     balancer, tried = pair(slowed(10)), []
     for turn in range(300):
