@@ -6,9 +6,9 @@ from typing import Self
 from msgspec import Struct
 
 from ..protocol.snapshots import snapshot_key
-from .pool import BlockPool
+from .pool import STATES, BlockPool, Page
 from .states import StatePool
-from .table import BlockTable
+from .table import BlockTable, Holdings
 
 NO_SLOT = -1
 # Nobody knows where an answer will end, or how much of its end a template will trim.
@@ -54,10 +54,13 @@ class RecurrentTable(BlockTable):
         """Whoever computes any of these blocks leaves a snapshot where the two prompts part."""
         return any(block_hash in computing for block_hash in hashes)
 
+    def pages(self, hashes: Sequence[bytes]) -> list[Page]:
+        return super().pages(hashes) + [(snapshot_key(last), STATES) for last in hashes[-1:]]
+
     def adopt(self, hashes: Sequence[bytes]) -> None:
         super().adopt(hashes)
         if hashes and (slot := self.states.snapshot(hashes[-1])) is not None:
-            self.states.acquire(slot)
+            self.states.reuse([slot])
             self._slot, self._saved = slot, len(hashes) * self.block_size
 
     def reserve(self, start: int, end: int, copies: list[tuple[int, int]]) -> bool:
@@ -123,12 +126,14 @@ class RecurrentTable(BlockTable):
         self._settle(accepted=0)
         for slot in {self._slot, self._target, *(slot for _, slot in self._snapshots)} - {NO_SLOT}:
             self.states.release(slot)
+        self.states.keep(self._trail)
         self._clear()
 
     def abandon(self, survivors: Sequence[Self]) -> None:
         shared = {block_hash for table in survivors for block_hash in table._trail}
         if survivors:
             self.states.evict_first(each for each in self._trail if each not in shared)
+            self._trail.clear()
         self.release()
 
     def _empty(self) -> Self:
@@ -155,13 +160,18 @@ class RecurrentTable(BlockTable):
         return ends
 
     def _publish(self, slot: int, block_hash: bytes) -> int:
-        if block_hash not in self.states.wanted:
+        if block_hash in self.states.wanted:
+            self.states.keep([block_hash])
+        else:
             self._trail.append(block_hash)
             self.states.evict_first(self._trail[:-ANSWER_SNAPSHOTS])
             del self._trail[:-ANSWER_SNAPSHOTS]
-        return self.states.publish(slot, snapshot_key(block_hash), 0)
+        return self.states.publish(slot, snapshot_key(block_hash), STATES, self.owner)
 
-    def _last_missing(self, hashes: Sequence[bytes], count: int) -> int | None:
-        if count and self.states.snapshot(hashes[count - 1]) is None:
+    def _holdings(self) -> Holdings:
+        return [*self.pool.published, *self.states.published]
+
+    def _last_missing(self, hashes: Sequence[bytes], count: int, holdings: Holdings) -> int | None:
+        if count and snapshot_key(hashes[count - 1]) not in holdings[STATES]:
             return count - 1
-        return super()._last_missing(hashes, count)
+        return super()._last_missing(hashes, count, holdings)

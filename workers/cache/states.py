@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..protocol.snapshots import block_of, snapshot_key
 from .changes import ChangeLog
-from .pool import BlockPool
+from .pool import STATES, BlockPool
 
 
 class StatePool(BlockPool):
@@ -30,23 +30,28 @@ class StatePool(BlockPool):
     def withdraw(self, slot: int) -> None:
         """Let the only holder of a snapshot write to it."""
         assert self.references[slot] == 1
-        self._unpublish(slot)
+        self._displace(slot, worth_saving=True)
+
+    def keep(self, hashes: Iterable[bytes]) -> None:
+        """Offer snapshots to the disk. Most of an answer's are outdated too soon for that."""
+        if self.fresh is not None:
+            self.fresh += [(snapshot_key(block_hash), STATES) for block_hash in hashes]
 
     def evict_last(self, hashes: Iterable[bytes]) -> None:
         for slot in self._idle(hashes):
-            self._evictable.move_to_end(slot)
+            self.acquire(slot)
+            self.release(slot)
 
     def evict_first(self, hashes: Iterable[bytes]) -> None:
         for slot in self._idle(hashes):
-            self._evictable.move_to_end(slot, last=False)
+            self.spend(slot)
 
-    def _evict(self) -> int:
-        if (slot := self._oldest_unwanted()) is not None:
-            self._evictable.move_to_end(slot, last=False)
-        return super()._evict()
+    def _next_victim(self) -> int:
+        slot = self._oldest_unwanted()
+        return super()._next_victim() if slot is None else slot
 
     def _oldest_unwanted(self) -> int | None:
-        keys = ((slot, self._keys[slot]) for slot in self._evictable)
+        keys = ((slot, self._pages[slot]) for slot in self._evictable)
         return next(
             (slot for slot, key in keys if key and block_of(key[0]) not in self.wanted), None
         )

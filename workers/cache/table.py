@@ -1,40 +1,50 @@
 """One sequence's blocks, in every cache group."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from itertools import takewhile
 from typing import Self
 
-from .pool import BlockPool
+from .eviction import Owner
+from .pool import NOBODY, BlockPool, Page
 
 RELEASED = -1  # a table entry that has left its group's window
+
+Holdings = Sequence[Container[bytes]]
+"""The hashes at hand in each cache group. Last, if the model has any, come the snapshots' keys."""
 
 
 class BlockTable:
     __slots__ = (
         *("block_size", "pool", "windows"),
-        *("commit_at", "groups", "packed", "published", "writable"),
+        *("commit_at", "groups", "owner", "packed", "published", "writable"),
     )
 
     def __init__(self, pool: BlockPool, block_size: int, windows: Sequence[int | None]) -> None:
         self.pool = pool
         self.block_size = block_size
         self.windows = windows
+        self.owner = NOBODY  # of the blocks that it publishes
         self.groups = [array("i") for _ in windows]
         self.packed = (b"",) * len(windows)  # `groups` as a step carries them
         self.published = 0  # leading blocks that are full and hashed
         self.writable = 0  # writing up to this position needs no `reserve`
         self.commit_at = 0  # computing fewer tokens than this fills no block, and needs no `commit`
 
-    def match(self, hashes: Sequence[bytes]) -> int:
+    def match(self, hashes: Sequence[bytes], holdings: Holdings | None = None) -> int:
         """The most leading blocks that can be reused: every group needs its whole window."""
-        count = len(hashes)
-        for published, window in zip(self.pool.published, self.windows, strict=True):
+        count, holdings = len(hashes), holdings or self._holdings()
+        for published, window in zip(holdings, self.windows, strict=False):
             if window is None:
                 count = min(count, len(list(takewhile(published.__contains__, hashes))))
-        while (missing := self._last_missing(hashes, count)) is not None:
+        while (missing := self._last_missing(hashes, count, holdings)) is not None:
             count = missing
         return count
+
+    def pages(self, hashes: Sequence[bytes]) -> list[Page]:
+        """All that a hit on these blocks needs, in the order of their tokens."""
+        firsts = list(enumerate(self._first_needed(len(hashes), each) for each in self.windows))
+        return [(h, group) for at, h in enumerate(hashes) for group, first in firsts if at >= first]
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
         """Whether to wait for those who are `computing` blocks, given the hashes that missed."""
@@ -47,8 +57,9 @@ class BlockTable:
         ):
             first = self._first_needed(len(hashes), window)
             blocks.extend([RELEASED] * first + [published[h] for h in hashes[first:]])
-            for block in blocks[first:]:
-                self.pool.acquire(block)
+            # Not a prefix that many share, but one that a single request has left.
+            if self.pool.reuse(blocks[first:]):
+                self.owner = Owner(self.owner.tenant, returning=True)
         self.published = len(hashes)
         self._pack()
 
@@ -79,7 +90,7 @@ class BlockTable:
         full, touched = computed // self.block_size, -(-computed // self.block_size)
         for group, (blocks, window) in enumerate(zip(self.groups, self.windows, strict=True)):
             for at in range(self.published, full):
-                blocks[at] = self.pool.publish(blocks[at], hashes[at], group)
+                blocks[at] = self.pool.publish(blocks[at], hashes[at], group, self.owner)
             while len(blocks) > touched:
                 self.pool.release(blocks.pop())
             for at in range(*(self._first_needed(n, window) for n in (self.published, full))):
@@ -93,7 +104,7 @@ class BlockTable:
         """Share every block. Whichever table writes first gets a copy from `reserve`."""
         twin = self._empty()
         twin.groups = [blocks[:] for blocks in self.groups]
-        twin.packed, twin.published = self.packed, self.published
+        twin.packed, twin.published, twin.owner = self.packed, self.published, self.owner
         self.writable = 0
         for block in self._tail_first():
             self.pool.acquire(block)
@@ -128,8 +139,11 @@ class BlockTable:
             return 0
         return max(0, count * self.block_size - window + 1) // self.block_size
 
-    def _last_missing(self, hashes: Sequence[bytes], count: int) -> int | None:
-        for published, window in zip(self.pool.published, self.windows, strict=True):
+    def _holdings(self) -> Holdings:
+        return self.pool.published
+
+    def _last_missing(self, hashes: Sequence[bytes], count: int, holdings: Holdings) -> int | None:
+        for published, window in zip(holdings, self.windows, strict=False):
             if window is not None:
                 for at in reversed(range(self._first_needed(count, window), count)):
                     if hashes[at] not in published:

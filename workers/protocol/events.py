@@ -22,6 +22,7 @@ class TierRate:
 
     latency_s: float
     token_s: float
+    token_bytes: float = 0.0
 
     def seconds(self, tokens: int) -> float:
         return self.latency_s + tokens * self.token_s

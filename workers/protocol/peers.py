@@ -1,5 +1,6 @@
 """Where one worker fetches KV from another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -20,3 +21,9 @@ class Fetch:
 
     peer: Peer
     blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    tenant: str
+    hashes: Sequence[bytes]

@@ -1,0 +1,106 @@
+"""Where a worker's pages are, and how they go down from the device."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ..cache.cache import Cache, kind_of
+from ..cache.pool import Page
+from ..cache.table import Holdings
+from ..protocol.events import DISK, HOST
+from .disk import DiskTier, Store
+from .host import HostTier
+from .moving import Batch, CopiedRead, Mover, Read, chunks
+
+DEVICE = "device"
+_GATHER_BYTES = 32 << 20
+
+
+def window_bytes(cache_bytes: float) -> int:
+    """The most that is on its way from disks and peers at once. As much may be on its way out."""
+    return int(min(max(cache_bytes / 4, 64 << 20), 1 << 30))
+
+
+class _Union(NamedTuple):
+    parts: Sequence[Container[bytes]]
+
+    def __contains__(self, key: object) -> bool:
+        for part in self.parts:  # noqa: SIM110 (three times as fast as `any`)
+            if key in part:
+                return True
+        return False
+
+
+class Places:
+    def __init__(self, cache: Cache, mover: Mover, host_bytes: int, store: Store | None) -> None:
+        self.cache, self.mover, self.probe = cache, mover, cache.table()
+        sizes = zip(cache.pools, mover.page_bytes, strict=True)
+        self.window = window_bytes(sum(pool.size * size for pool, size in sizes))
+        self.host = HostTier(cache, mover, host_bytes)
+        self.disk = store and DiskTier(store, cache, self.host, mover.page_bytes, self.window)
+        self.holdings: dict[str, Holdings] = {DEVICE: cache.holdings}  # nearest first
+        if host_bytes:
+            self.holdings[HOST] = self.host.holdings
+            for pool in cache.pools:
+                pool.evicted = []
+        if self.disk:
+            self.holdings[DISK] = self.disk.holdings
+
+    def size_of(self, pages: Sequence[Page]) -> int:
+        """Of a run of one kind."""
+        return len(pages) * self.mover.page_bytes[kind_of(pages[0])] if pages else 0
+
+    def match(self, hashes: Sequence[bytes], tiers: Sequence[str]) -> int:
+        groups = zip(*(self.holdings[tier] for tier in tiers), strict=True)
+        return self.probe.match(hashes, [_Union(parts) for parts in groups])
+
+    def nearest(self, tiers: Sequence[str]) -> Callable[[Page], str | None]:
+        holdings = [(tier, self.holdings[tier]) for tier in tiers]
+
+        def tier_of(page: Page) -> str | None:
+            for tier, groups in holdings:
+                if page[0] in groups[page[1]]:
+                    return tier
+            return None
+
+        return tier_of
+
+    def save_evicted(self, held: bool = False) -> None:
+        """Call this before anything writes to blocks that were allocated since the last call."""
+        for kind, pool in enumerate(self.cache.pools):
+            if evicted := pool.evicted:
+                pool.evicted = []
+                self.host.save(kind, evicted, held)
+
+    def gather(self, pages: Sequence[Page]) -> Iterator[tuple[list[Page], Read]]:
+        """Reads for another thread, up to the first page that is nowhere. They pin nothing."""
+        for tier, run in groupby(pages, self.nearest(list(self.holdings))):
+            if tier is None:
+                return
+            for chunk in chunks(run, self.mover.page_bytes, _GATHER_BYTES):
+                if tier == DISK and self.disk:
+                    yield chunk, self.disk.store.read(chunk)
+                else:
+                    yield chunk, self.host.duplicate(chunk) if tier == HOST else self._save(chunk)
+
+    def _save(self, pages: Sequence[Page]) -> CopiedRead:
+        kind, rows = kind_of(pages[0]), range(len(pages))
+        blocks = [self.cache.holdings[group][key] for key, group in pages]
+        memory = self.mover.allocate(kind, len(pages))
+        return CopiedRead(Batch(memory, rows), [self.mover.save(kind, blocks, memory, rows, False)])
+
+
+class Pins:
+    """Keeps published pages on the device."""
+
+    def __init__(self, cache: Cache, pages: Sequence[Page]) -> None:
+        self.pages, self._cache = pages, cache
+        self.blocks = {page: block for page in pages if (block := cache.find(page)) is not None}
+        for page, block in self.blocks.items():
+            cache.pool_of(page).acquire(block)
+
+    def release(self) -> None:
+        """Tail first, so that prefixes outlive suffixes."""
+        for page in reversed(self.pages):
+            if (block := self.blocks.pop(page, None)) is not None:
+                self._cache.pool_of(page).release(block)
