@@ -65,10 +65,6 @@ class ExpertMlps:
     def inner_size(self) -> int:
         return self.down.matrices[0].inputs
 
-    @property
-    def gated(self) -> bool:
-        return self.up.matrices[0].outputs == 2 * self.inner_size
-
 
 class ExpertKernels(ABC):
     @abstractmethod
@@ -93,6 +89,21 @@ class ExpertKernels(ABC):
     @abstractmethod
     def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
         """out[t] = the weighted sum of its experts' outputs, in their order. `out` may be `x`."""
+
+    @abstractmethod
+    def expand_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        up: Stack,
+        activation: Activation | ClippedSwiglu,
+        inner: Tensor,
+    ) -> None:
+        """The first half of `mix_experts`. `inner` is contiguous, `[tokens x chosen, size]`."""
+
+    @abstractmethod
+    def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
+        """The second half. Together they give the bits of `mix_experts`."""
 
     @abstractmethod
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:

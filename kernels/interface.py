@@ -181,6 +181,10 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         Recording may or may not run them.
         """
 
+    def call(self, work: Callable[[], object]) -> None:
+        """Run torch's own operations in turn with these, in a recording too."""
+        work()
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         """out = table[tokens] * scale"""

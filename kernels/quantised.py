@@ -7,6 +7,7 @@ packs them in a layout of its own, so no matrix is ever held unpacked.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -130,12 +131,17 @@ class Quantised:
 Weight = Tensor | Quantised
 
 
-def concatenate(weights: Sequence[Weight]) -> Weight:
-    """Their outputs in order. The formats may differ."""
+def concatenate(weights: Sequence[Weight], rows: Tensor | None = None) -> Weight:
+    """Their outputs in order, or only the ascending `rows` of those. The formats may differ."""
     if len(tensors := [each for each in weights if isinstance(each, Tensor)]) == len(weights):
+        if rows is not None:  # first, so that the other rows of a mapped file are never read
+            starts = accumulate(map(len, tensors), initial=0)
+            own = (rows - start for start in starts)
+            tensors = [t[r[(r >= 0) & (r < len(t))]] for t, r in zip(tensors, own, strict=False)]
         return torch.cat(tensors)
     lazy = [Quantised.of(w.__getitem__, *w.shape) if isinstance(w, Tensor) else w for w in weights]
-    return Quantised(tuple(p for each in lazy for p in each.parts if len(p.rows)), lazy[0].inputs)
+    whole = Quantised(tuple(p for each in lazy for p in each.parts if len(p.rows)), lazy[0].inputs)
+    return whole if rows is None else whole[rows]
 
 
 def dequantised(weight: Weight) -> Tensor:

@@ -64,8 +64,8 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         self._row_inputs = ctypes.c_int64.in_dll(library, "panel_row_inputs").value
         self.rounds_inputs = self._row_inputs > 1
         self._page_tokens = ctypes.c_int64.in_dll(library, "page_tokens").value
-        self._launcher = Launcher(library, threads)
-        self._launch = self._launcher.launch
+        self.launcher = Launcher(library, threads)
+        self._launch = self.launcher.launch
         self._weights = Arena()
         self._compiler = compiler()
 
@@ -101,7 +101,10 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         return Arena().zeros((levels, blocks, block_size * values), self.cache_dtype)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
-        return self._launcher.record(launches)
+        return self.launcher.record(launches)
+
+    def call(self, work: Callable[[], object]) -> None:
+        self.launcher.call(work)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         self._launch(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
 from ..interface import Activation, Kernels, Matrix
 from .arguments import ints, of_matrix, rows
+from .launcher import Argument
 
 
 class CpuExperts(Kernels):
@@ -39,15 +40,39 @@ class CpuExperts(Kernels):
 
     def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
         assert x.shape == out.shape and x.shape[1] == mlps.up.matrices[0].inputs
-        if isinstance(kind := mlps.activation, ClippedSwiglu):
-            activation = 0, float(kind.alpha), float(kind.limit)
-        else:
-            activation = get_args(Activation).index(kind), 0.0, 0.0
-        self._launch(
-            "mix_experts",
-            *(*rows(x), *routes.experts.shape, ints(routes.experts), routes.weights),
-            *(len(mlps.up.matrices), mlps.up.data, mlps.down.data, *activation, *rows(out)),
-        )
+        first = _first_half(x, mlps.up, mlps.activation)
+        self._mix(routes, mlps.up, first, None, mlps.inner_size, (mlps.down.data, *rows(out)))
+
+    def expand_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        up: Stack,
+        activation: Activation | ClippedSwiglu,
+        inner: Tensor,
+    ) -> None:
+        self._mix(routes, up, _first_half(x, up, activation), inner, inner.shape[1], (None,) * 3)
+
+    def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
+        self._mix(routes, down, (None,) * 6, inner, inner.shape[1], (down.data, *rows(out)))
 
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
         self._launch("add_routed", *rows(shared), *rows(gate), *rows(routed), *shared.shape)
+
+    def _mix(
+        self,
+        routes: Routes,
+        stack: Stack,
+        first_half: tuple[Argument, ...],
+        inner: Tensor | None,
+        size: int,
+        second_half: tuple[Argument, ...],
+    ) -> None:
+        picks = *routes.experts.shape, ints(routes.experts), routes.weights, len(stack.matrices)
+        self._launch("mix_experts", *picks, *first_half, *rows(inner), size, *second_half)
+
+
+def _first_half(x: Tensor, up: Stack, kind: Activation | ClippedSwiglu) -> tuple[Argument, ...]:
+    if isinstance(kind, ClippedSwiglu):
+        return *rows(x), up.data, 0, float(kind.alpha), float(kind.limit)
+    return *rows(x), up.data, get_args(Activation).index(kind), 0.0, 0.0

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ Argument = Tensor | int | float | None
 @dataclass
 class _Recording:
     code: bytearray = field(default_factory=bytearray)
+    earlier: list[Callable[[], object]] = field(default_factory=list)  # what runs before `code`
     arguments: list[tuple[Argument, ...]] = field(default_factory=list)  # keeps the tensors alive
 
 
@@ -45,6 +46,14 @@ class Launcher:
         else:
             self._run(code)
 
+    def call(self, work: Callable[[], object]) -> None:
+        """Python among the launches, which cuts a recorded program in two."""
+        if recording := self._thread.recording:
+            recording.earlier += [partial(self._run, bytes(recording.code)), work]
+            recording.code.clear()
+        else:
+            work()
+
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         self._thread.recording = recording = _Recording()
         try:
@@ -54,6 +63,8 @@ class Launcher:
         code = bytes(recording.code)
 
         def replay(_alive: object = recording.arguments) -> None:
+            for work in recording.earlier:
+                work()
             self._run(code)
 
         return replay

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..experts import ExpertMlps, Routes, Routing, Stack
-from ..interface import Kernels, Matrix
+from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
+from ..interface import Activation, Kernels, Matrix
 from .gpu import Gpu
 from .layouts import blocks_of
 from .products import Picks, choose_tiling, linear_experts
@@ -58,13 +58,27 @@ class CudaExperts(Kernels):
     def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
         if not len(x):
             return
-        picks, chosen = routes.experts.numel(), routes.experts.shape[1]
         tiles = self._sorted(routes.experts, len(mlps.up.matrices))
-        inner = self.gpu.empty(picks, mlps.inner_size, dtype=self.dtype)
-        outputs = self.gpu.empty(picks, out.shape[1], dtype=self.dtype)
+        inner = self.gpu.empty(routes.experts.numel(), mlps.inner_size, dtype=self.dtype)
         linear_experts(self.gpu, x, tiles, mlps.up, mlps.activation, inner)
-        linear_experts(self.gpu, inner, tiles, mlps.down, None, outputs)
-        self._over_rows("add_picks", out, outputs, routes.weights, chosen, out)
+        self._contract(inner, tiles, routes, mlps.down, out)
+
+    def expand_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        up: Stack,
+        activation: Activation | ClippedSwiglu,
+        inner: Tensor,
+    ) -> None:
+        if len(x):
+            tiles = self._sorted(routes.experts, len(up.matrices))
+            linear_experts(self.gpu, x, tiles, up, activation, inner)
+
+    def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
+        if len(out):
+            tiles = self._sorted(routes.experts, len(down.matrices))
+            self._contract(inner, tiles, routes, down, out)
 
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
         self._over_rows("add_routed", shared, shared, gate, routed)
@@ -83,6 +97,13 @@ class CudaExperts(Kernels):
         threads = _whole_warps(max(count, min(picks // 4, 1024)))
         self._experts["sort_picks"]((1,), threads, experts, picks, rows, tile_count, order, tiles)
         return Picks(experts, order, tiles, tiling)
+
+    def _contract(
+        self, inner: Tensor, tiles: Picks, routes: Routes, down: Stack, out: Tensor
+    ) -> None:
+        outputs = self.gpu.empty(len(inner), out.shape[1], dtype=self.dtype)
+        linear_experts(self.gpu, inner, tiles, down, None, outputs)
+        self._over_rows("add_picks", out, outputs, routes.weights, routes.weights.shape[1], out)
 
     def _over_rows(self, kernel: str, rows: Tensor, *values: object) -> None:
         tokens, width = rows.shape

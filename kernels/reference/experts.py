@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
-from ..interface import Kernels, Matrix
+from ..interface import Activation, Kernels, Matrix
 
 
 class ReferenceExperts(Kernels):
@@ -37,11 +37,29 @@ class ReferenceExperts(Kernels):
         out.weights.copy_(weights * routing.scale * (1 if scales is None else scales[experts]))
 
     def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
-        sums = torch.zeros_like(out)
+        inner = torch.empty(routes.experts.numel(), mlps.inner_size)
+        self.expand_experts(x, routes, mlps.up, mlps.activation, inner)
+        self.contract_experts(inner, routes, mlps.down, out)
+
+    def expand_experts(
+        self,
+        x: Tensor,
+        routes: Routes,
+        up: Stack,
+        activation: Activation | ClippedSwiglu,
+        inner: Tensor,
+    ) -> None:
+        by_token = inner.unflatten(0, routes.experts.shape)
         for expert in routes.experts.unique().tolist():
             tokens, picks = (routes.experts == expert).nonzero().unbind(1)
-            inner = self._activated(self._product(x[tokens], mlps.up.matrices[expert]), mlps)
-            outputs = self._product(inner, mlps.down.matrices[expert])
+            product = self._product(x[tokens], up.matrices[expert])
+            by_token[tokens, picks] = self._activated(product, activation, inner.shape[1])
+
+    def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
+        sums, by_token = torch.zeros_like(out), inner.unflatten(0, routes.experts.shape)
+        for expert in routes.experts.unique().tolist():
+            tokens, picks = (routes.experts == expert).nonzero().unbind(1)
+            outputs = self._product(by_token[tokens, picks], down.matrices[expert])
             sums[tokens] += outputs * routes.weights[tokens, picks, None]
         out.copy_(sums)
 
@@ -53,12 +71,12 @@ class ReferenceExperts(Kernels):
         self.linear(x, matrix, out)
         return out
 
-    def _activated(self, x: Tensor, mlps: ExpertMlps) -> Tensor:
-        gate, up, kind = x[:, : mlps.inner_size], x[:, mlps.inner_size :], mlps.activation
+    def _activated(self, x: Tensor, kind: Activation | ClippedSwiglu, size: int) -> Tensor:
+        gate, up = x[:, :size], x[:, size:]
         if isinstance(kind, ClippedSwiglu):
             gate, up = gate.clamp(max=kind.limit), up.clamp(-kind.limit, kind.limit)
             return (up + 1) * gate * F.sigmoid(kind.alpha * gate)
-        self.activate(gate, kind, gate, up if mlps.gated else None)
+        self.activate(gate, kind, gate, up if up.shape[1] else None)
         return gate
 
 

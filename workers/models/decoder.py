@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ...kernels.exchange import Exchange
 from ...kernels.interface import Kernels, Pages
 from ...kernels.recurrent import Memory, Walk
 from .layers.base import Batch, Forward, Workspace
@@ -18,20 +19,28 @@ class Decoder:
     """Activations live in buffers that never move, so that `run_layers` can be recorded."""
 
     def __init__(
-        self, model: ModelSpec, source: WeightSource, kernels: Kernels, step_tokens: int
+        self,
+        model: ModelSpec,
+        source: WeightSource,
+        kernels: Kernels,
+        step_tokens: int,
+        exchange: Exchange | None = None,
     ) -> None:
-        self.model, self.kernels = model, kernels
+        """Given an `exchange`, it is one rank's slice of `model`."""
+        model = model.slice_of(exchange.rank) if exchange else model
+        self.model, self.kernels, self.exchange = model, kernels, exchange
         self.layout = CacheLayout.of(model.caches, scaled=kernels.cache_dtype == torch.int8)
         self.states = model.states
         # Copies take the weights, so that whoever holds the description holds no memory.
         self.embeddings, self.final_norm = deepcopy(model.embeddings), deepcopy(model.final_norm)
         self.layers = [deepcopy(layer) for layer in model.layers]
 
-        workspace = Workspace(kernels, step_tokens, model.context_tokens)
+        workspace = Workspace(kernels, step_tokens, model.context_tokens, exchange)
         self.residual = workspace.scratch("residual", model.hidden_size)
         self.hidden = workspace.scratch("hidden", model.hidden_size)
         self.embeddings.load(source, workspace)
-        for layer in tqdm(self.layers, f"Loading {source.name}", unit="layer", mininterval=1):
+        title, quiet = f"Loading {source.name}", bool(exchange and exchange.rank.index)
+        for layer in tqdm(self.layers, title, unit="layer", mininterval=1, disable=quiet):
             layer.load(source, workspace)
         self.final_norm.load(source, workspace)
 
@@ -52,7 +61,7 @@ class Decoder:
 
     def embed(self, tokens: Tensor) -> None:
         """Fill the first rows of `residual`."""
-        self.embeddings.embed(tokens, self.residual[: len(tokens)], self.kernels)
+        self.embeddings.embed(tokens, self.residual[: len(tokens)])
 
     def run_layers(self, batch: Batch, cache: Tensor, memory: Memory | None = None) -> None:
         """Take the embeddings in `residual` to normed final states in `hidden`."""
@@ -67,7 +76,7 @@ class Decoder:
             return Memory(memory.slots[:, level], memory.log[:, level]), batch.walk
 
         residual, hidden = self.residual[: len(batch.tokens)], self.hidden[: len(batch.tokens)]
-        forward = Forward(self.kernels, batch, kv, state, residual, hidden)
+        forward = Forward(self.kernels, batch, kv, state, residual, hidden, exchange=self.exchange)
         for layer in self.layers:
             layer.run(forward)
         self.final_norm.read_residual(forward)

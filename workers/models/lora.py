@@ -56,13 +56,16 @@ class Banks:
 
     def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:
         device, dtype = decoder.kernels.device, decoder.kernels.weight_dtype
-        places = list(_places(decoder.layers))
+        places = [each for each in _places(decoder.layers) if len(each[2].held_rows(each[1]))]
         self._ranks = torch.zeros(len(places), slots, dtype=torch.int32, device=device)
         self._banks: dict[Place, LoraBank] = {}
+        self._outputs: dict[Place, Tensor | slice] = {}  # that this rank holds
         for (place, name, linear), ranks in zip(places, self._ranks, strict=True):
+            held = linear.held_rows(name)
+            self._outputs[place] = held if len(held) < linear.outputs[name] else slice(None)
             down, up = (
                 torch.zeros(slots, targets.max_rank, size, dtype=dtype, device=device)
-                for size in (linear.inputs, linear.outputs[name])
+                for size in (linear.inputs, len(held))
             )
             linear.banks[name] = self._banks[place] = LoraBank(down, up, ranks)
 
@@ -74,7 +77,8 @@ class Banks:
             factors = adapter.factors.get(place)
             rank = len(factors[0]) if factors else 0
             if factors:
-                bank.down[slot, :rank], bank.up[slot, :rank] = factors
+                bank.down[slot, :rank] = factors[0]
+                bank.up[slot, :rank] = factors[1][:, self._outputs[place]]
             if rank < old:
                 bank.down[slot, rank:old] = bank.up[slot, rank:old] = 0
             ranks.append(rank)

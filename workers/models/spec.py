@@ -1,14 +1,18 @@
 """A decoder as its config describes it, before any weight is read."""
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
+from ...kernels.exchange import Rank
 from .layers.base import Module, Sublayer
 from .layers.embeddings import Embeddings
 from .layers.experts import Experts
 from .layers.layer import Layer
 from .layers.norm import RmsNorm
 from .layout import CacheLayout, CacheSpec, StateLayout
+
+_MOST_RANKS = 64
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,18 @@ class ModelSpec(Module):
     @property
     def has_experts(self) -> bool:
         return any(isinstance(module, Experts) for module in self.modules())
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        return [size for size in range(1, _MOST_RANKS + 1) if self.can_split(Rank(0, size))]
+
+    def slice_of(self, rank: Rank) -> Self:
+        """Its caches and states are that rank's. Its `weight_shapes` stay those on disk."""
+        if rank.size == 1:
+            return self
+        own = replace(self, layers=tuple(map(deepcopy, self.layers)))
+        own.split(rank)
+        return own
 
     def with_vocabulary(self, size: int) -> Self:
         """A draft model takes its target's."""

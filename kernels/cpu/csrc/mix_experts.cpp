@@ -5,14 +5,17 @@
 #include "matrix.h"
 
 struct MixExperts {
-  Rows x;
   Int tokens, chosen;
   const int32_t* experts;  // of each pick
   const float* weights;
   Int count;
-  const Matrix *up, *down;
+  Rows x;
+  const Matrix* up;
   Activation activation;
   double alpha, limit;  // of the clipped SwiGLU, which a limit above 0 asks for
+  Rows inner;  // of each pick. It takes the place of `up` or of `down`, if that is null.
+  Int size;
+  const Matrix* down;
   Rows out;
 
   static constexpr Int RUN_ROWS = 24 * TILE_ROWS, WAVE_ROWS_PER_THREAD = 2 * RUN_ROWS;
@@ -35,13 +38,17 @@ struct MixExperts {
   void run(Pool& pool) const {
     Sorted sorted = sort();
     Int most = std::min(tokens * chosen, WAVE_ROWS_PER_THREAD * pool.threads()), widest = 0;
-    for (Run run : sorted.runs)
-      widest = std::max({widest, up[run.expert].prepared_width(), down[run.expert].prepared_width()});
+    Int outputs = 0;
+    for (const Matrix* stack : {up, down}) {
+      if (!stack) continue;
+      outputs = std::max(outputs, stack->outputs);
+      for (Run run : sorted.runs) widest = std::max(widest, stack[run.expert].prepared_width());
+    }
     // Rows a power of two apart would compete for the same few cache lines.
     auto stride = [](Int width) { return round_up(width, 2 * LANES) + LANES; };
-    Int left = stride(widest), right = stride(std::max(up->outputs, down->outputs));
-    bool overwritten = out.data == x.data && most < tokens * chosen;
-    float* memory = scratch(most * (left + right) + overwritten * tokens * up->inputs);
+    Int left = stride(widest), right = stride(outputs);
+    bool overwritten = up && out.data == x.data && most < tokens * chosen;
+    float* memory = scratch(most * (left + right) + (overwritten ? tokens * up->inputs : 0));
     Rows inputs{memory, left}, products{inputs[most], right};
     Rows source = overwritten ? Rows{products[most], up->inputs} : x;
     if (overwritten)
@@ -51,14 +58,19 @@ struct MixExperts {
       Wave wave{next, 0, next->start, 0};
       for (; next < last && next->end - wave.start <= most; wave.count++) wave.end = next++->end;
       const int32_t* picks = &sorted.picks[wave.start];
-      pool.run_rows(wave.end - wave.start, up->inputs / 2, [&](Int row) {
-        up[experts[picks[row]]].prepare(source[picks[row] / chosen], inputs[row]);
+      if (up) {
+        pool.run_rows(wave.end - wave.start, up->inputs / 2, [&](Int row) {
+          up[experts[picks[row]]].prepare(source[picks[row] / chosen], inputs[row]);
+        });
+        multiply(pool, wave, up, inputs, products);
+      }
+      pool.run_rows(wave.end - wave.start, up ? up->outputs : size, [&](Int row) {
+        if (up) activate(products[row]);
+        const float* values = up ? products[row] : inner[picks[row]];
+        if (down) down[experts[picks[row]]].prepare(values, inputs[row]);
+        else std::copy_n(values, size, inner[picks[row]]);
       });
-      multiply(pool, wave, up, inputs, products);
-      pool.run_rows(wave.end - wave.start, up->outputs, [&](Int row) {
-        activate(products[row]);
-        down[experts[picks[row]]].prepare(products[row], inputs[row]);
-      });
+      if (!down) continue;
       multiply(pool, wave, down, inputs, products);
       pool.run_rows(tokens, down->outputs, [&](Int token) { add(token, sorted, wave, products); });
     }
@@ -96,7 +108,6 @@ struct MixExperts {
   }
 
   void activate(float* row) const {
-    Int size = down->inputs;
     if (!limit) return activate_row(activation, row, up->outputs > size ? row + size : 0, row, size);
     Floats most = splat(limit);
     for_vectors(size, [&] VECTOR_BODY {

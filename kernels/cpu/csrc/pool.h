@@ -37,9 +37,6 @@ class Signal {
     wake_.notify_all();
   }
 
- private:
-  static constexpr std::chrono::microseconds SPIN{100};
-
   static void relax() {
 #if defined(__x86_64__)
     _mm_pause();
@@ -47,6 +44,9 @@ class Signal {
     asm volatile("yield");
 #endif
   }
+
+ private:
+  static constexpr std::chrono::microseconds SPIN{100};
 
   std::atomic<int> sleepers_{0};
   std::mutex mutex_;

@@ -53,7 +53,8 @@ class DecoderEncoder(Encoder):
         self._model = model = _describe(checkpoint)
         source = open_source(checkpoint, kernels, model.embeddings.name)
         workspace = _LazyWorkspace(kernels, capacity_tokens, capacity_tokens)
-        self._words = source.table(model.embeddings.name, model.vocabulary, model.hidden_size)
+        tokens = range(model.vocabulary)
+        self._words = source.table(model.embeddings.name, tokens, model.hidden_size)
         for part in (*model.layers, model.final_norm):
             part.load(source, workspace)
         self._buffers = [workspace.scratch(n, model.hidden_size) for n in ("residual", "hidden")]

@@ -5,11 +5,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.interface import HeadNorms, Heads, Rotation
 from ..layout import CacheSpec
 from ..loading.source import WeightSource
 from .base import Forward, Sublayer, Workspace
-from .linear import Linear
+from .linear import Linear, Section
 from .norm import RmsNorm
 from .rotary import Rotary
 from .vector import Vector
@@ -36,11 +37,22 @@ class Attention(Sublayer):
     def cache(self) -> CacheSpec | None:
         return CacheSpec(self.heads.kv, self.heads.size, self.window, bool(self.heads.latent))
 
+    def can_split(self, rank: Rank) -> bool:
+        return rank.can_share(self.heads.queries, self.heads.kv)
+
+    def split(self, rank: Rank) -> None:
+        self._split_projection(rank)
+        self.output.split(rank, gathers_inputs=True)
+        if self.sinks:
+            self.sinks.rank = rank
+        queries, kv = len(rank.share(self.heads.queries)), len(rank.share(self.heads.kv))
+        self.heads = replace(self.heads, queries=queries, kv=kv)
+
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
         self._rotation = self.rotary.rotation(workspace) if self.rotary else Rotation(None)
         self._row = workspace.scratch("qkv", self._row_width)
-        self._mixed = workspace.scratch("mixed", self.output.inputs)
+        self._mixed = workspace.scratch("mixed", self._mixed_width)
         self._norms = None
         if self.head_norms:
             query, key, value = [*(norm.weight for norm in self.head_norms), None, None][:3]
@@ -60,6 +72,19 @@ class Attention(Sublayer):
     @property
     def _row_width(self) -> int:
         return self._projected.width
+
+    @property
+    def _mixed_width(self) -> int:
+        return self.heads.queries * self.heads.size
+
+    @property
+    def _sections(self) -> list[Section]:
+        """Of the outputs of `qkv`."""
+        heads = self.heads
+        return [(heads.queries, heads.size), (heads.kv, heads.size), (heads.kv, heads.size)]
+
+    def _split_projection(self, rank: Rank) -> None:
+        self.qkv.keep_heads(rank, *self._sections)
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
         self.qkv.run(x, row, forward)
@@ -83,11 +108,26 @@ class ProjectionNormedAttention(Attention):
     query_norm: RmsNorm
     key_norm: RmsNorm
 
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._all_heads = workspace.scratch("qkv", self.qkv.width)  # with one rank, the row itself
+
+    def _split_projection(self, rank: Rank) -> None:
+        self.qkv.split(rank)
+
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
-        super()._project(x, row, forward)
-        queries, keys, _ = row.split([self.query_norm.size, *[self.key_norm.size] * 2], 1)
-        self.query_norm.run(queries, forward)
-        self.key_norm.run(keys, forward)
+        all_heads = self._all_heads[: len(x)]
+        self.qkv.run(x, all_heads, forward)
+        sections = all_heads.split([self.query_norm.size, *[self.key_norm.size] * 2], 1)
+        self.query_norm.run(sections[0], forward)
+        self.key_norm.run(sections[1], forward)
+        if forward.exchange:
+            size, counts = self.heads.size, [count for count, _ in self._sections]
+            targets = row.unflatten(1, (-1, size)).split(counts, 1)
+            for section, own in zip(sections, targets, strict=True):
+                heads = section.unflatten(1, (-1, size))
+                share = forward.exchange.rank.share(heads.shape[1])
+                forward.kernels.copy_heads(heads[:, share.start : share.stop], own)
 
 
 class GatedAttention(Attention):
@@ -95,10 +135,14 @@ class GatedAttention(Attention):
 
     @property
     def _row_width(self) -> int:
-        return self.heads.width + 2 * self.output.inputs
+        return self.heads.width + 2 * self._mixed_width
+
+    @property
+    def _sections(self) -> list[Section]:
+        return [*super()._sections[1:], (self.heads.queries, 2 * self.heads.size)]
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
-        queries, projected = row[:, : self.output.inputs], row[:, self.output.inputs :]
+        queries, projected = row[:, : self._mixed_width], row[:, self._mixed_width :]
         self.qkv.run(x, projected, forward)
         forward.kernels.copy_heads(self._pairs(row)[:, :, 0], self._by_head(queries))
 
@@ -112,6 +156,10 @@ class GatedAttention(Attention):
 
 class KeyValuedAttention(Attention):
     """`qkv` gives no values: they start as copies of the keys, before any norm or rotation."""
+
+    @property
+    def _sections(self) -> list[Section]:
+        return super()._sections[:2]
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
         width = self.heads.kv * self.heads.size
@@ -129,3 +177,7 @@ class BorrowingAttention(Attention):
     @property
     def _projected(self) -> Heads:
         return replace(self.heads, kv=0)
+
+    @property
+    def _sections(self) -> list[Section]:
+        return super()._sections[:1]

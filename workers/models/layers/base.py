@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ....kernels.exchange import Exchange, Rank
 from ....kernels.interface import Kernels, Pages
 from ....kernels.recurrent import Memory, Recurrence, Walk
 from ..layout import CacheSpec
@@ -31,6 +32,7 @@ class Workspace:
     kernels: Kernels
     step_tokens: int
     context_tokens: int
+    exchange: Exchange | None = None  # with the other ranks, if there are any
     _tensors: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
@@ -62,6 +64,16 @@ class Forward:
     residual: Tensor
     hidden: Tensor
     pending: bool = False  # `hidden` has yet to be added to `residual`
+    exchange: Exchange | None = None
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        assert self.exchange
+        return self.exchange.rank.columns(x)
+
+    def gather(self, own: Tensor, out: Tensor) -> Tensor:
+        assert self.exchange
+        self.exchange.gather(own, out)
+        return out
 
 
 class Module:
@@ -69,6 +81,14 @@ class Module:
 
     Attributes that are modules, or tuples of them, are its parts, and load in that order.
     """
+
+    def can_split(self, rank: Rank) -> bool:
+        return all(part.can_split(rank) for part in self._parts())
+
+    def split(self, rank: Rank) -> None:
+        """Before `load`: become one rank's slice. A sublayer's input and output stay whole."""
+        for part in self._parts():
+            part.split(rank)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         for part in self._parts():

@@ -7,6 +7,7 @@ from torch import Tensor
 from ....kernels.interface import Kernels
 from ..loading.source import OUTPUT_LAYER, WeightSource
 from .base import Module, Shapes, Workspace
+from .table import TokenRows
 
 
 @dataclass
@@ -23,15 +24,15 @@ class Embeddings(Module):
         return {f"{name}.weight": (self.vocabulary, self.hidden_size) for name in names}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        names = self._stored_names(source)
-        tables = [source.table(name, self.vocabulary, self.hidden_size) for name in names]
+        names, self._rows = self._stored_names(source), TokenRows(self.vocabulary, workspace)
+        tables = [source.table(name, self._rows.held, self.hidden_size) for name in names]
         self.input, self.output = tables[0], tables[-1]
 
-    def embed(self, tokens: Tensor, out: Tensor, kernels: Kernels) -> None:
-        kernels.embed(tokens, self.input, self.scale, out)
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        self._rows.look_up(tokens, self.input, self.scale, out)
 
     def logits(self, states: Tensor, out: Tensor, kernels: Kernels) -> None:
-        kernels.linear(states, self.output, out)
+        self._rows.multiply(states, self.output, out)
         if self.logit_cap:
             kernels.soft_cap(out, self.logit_cap)
 

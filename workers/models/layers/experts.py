@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
 from ....kernels.interface import Activation
 from ..loading.source import ExpertWeights, WeightSource
 from .base import Forward, Module, Shapes, Sublayer, Workspace
-from .linear import Linear
+from .linear import Linear, own_rows
 
 
 @dataclass
@@ -83,10 +84,21 @@ class Experts(Sublayer):
         stacks = {f.name: (f.count, f.outputs, f.inputs) for f in (self.up, self.down)}
         return super().weight_shapes() | stacks
 
+    def can_split(self, rank: Rank) -> bool:
+        return super().can_split(rank) and min(self.down.inputs, self.down.outputs) >= rank.size
+
     def load(self, source: WeightSource, workspace: Workspace) -> None:
+        """A rank holds a slice of every expert, so all have the same work whoever is chosen."""
         super().load(source, workspace)
-        stack, sides = workspace.kernels.stack, (self.up, self.down)
-        up, down = (stack(source.experts(weights), weights.count) for weights in sides)
+        stack, size, up_rows, down_rows = workspace.kernels.stack, self.down.inputs, None, None
+        if exchange := workspace.exchange:
+            rank, chosen = exchange.rank, self.router.routing.chosen
+            up_rows = own_rows(rank, *[(size, 1)] * (self.up.outputs // size))
+            down_rows = own_rows(rank, (self.down.outputs, 1))
+            self._own_inner = workspace.scratch("own_inner", chosen * len(rank.share(size)))
+            self._inner = workspace.scratch("experts_inner", chosen * size)
+        up = stack(source.experts(self.up, up_rows), self.up.count)
+        down = stack(source.experts(self.down, down_rows), self.down.count)
         self.mlps = ExpertMlps(up, self.activation, down)
         if self.shared:
             self._routed = workspace.scratch("routed", self.router.inputs)
@@ -102,10 +114,10 @@ class Experts(Sublayer):
         if self.latent:
             (narrow, widen), latent = self.latent, self._latent[:tokens]
             narrow.run(x, latent, forward)
-            kernels.mix_experts(latent, routes, self.mlps, latent)
+            self._mix(latent, routes, latent, forward)
             widen.run(latent, routed, forward)
         else:
-            kernels.mix_experts(x, routes, self.mlps, routed)
+            self._mix(x, routes, routed, forward)
         if self.shared:
             gate = None
             if self.shared_gate:
@@ -113,3 +125,14 @@ class Experts(Sublayer):
                 self.shared_gate.run(x, gate, forward)
             self.shared.run(x, forward)
             kernels.add_routed(x, gate, routed)
+
+    def _mix(self, x: Tensor, routes: Routes, out: Tensor, forward: Forward) -> None:
+        kernels, mlps = forward.kernels, self.mlps
+        if not forward.exchange:
+            kernels.mix_experts(x, routes, mlps, out)
+            return
+        picks, own = routes.experts.numel(), forward.own_columns(out)
+        own_inner, inner = (t[: len(x)].view(picks, -1) for t in (self._own_inner, self._inner))
+        kernels.expand_experts(x, routes, mlps.up, mlps.activation, own_inner)
+        kernels.contract_experts(forward.gather(own_inner, inner), routes, mlps.down, own)
+        forward.gather(own, out)

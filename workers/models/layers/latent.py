@@ -4,14 +4,15 @@ The latent is never expanded to keys and values. The two halves of that expansio
 queries and the results instead, in prefill as in decoding, so both give the same bits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ..loading.source import WeightSource
 from .attention import Attention
 from .base import Forward, Module, Shapes, Workspace
-from .linear import Linear
+from .linear import Linear, own_rows
 from .norm import RmsNorm
 
 
@@ -24,6 +25,7 @@ class Expansion(Module):
     latent: int
     key_size: int  # without the rotary part
     value_size: int
+    rank: Rank = field(default_factory=Rank)  # whose heads it holds
 
     def weight_shapes(self) -> Shapes:
         outputs = self.heads * (self.key_size + self.value_size)
@@ -31,10 +33,12 @@ class Expansion(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         [shape], kernels = self.weight_shapes().values(), workspace.kernels
-        by_head = source.dense(self.name, *shape).unflatten(0, (self.heads, -1))
+        outputs, size = shape[0], self.key_size + self.value_size
+        own = source.dense(self.name, outputs, self.latent, own_rows(self.rank, (self.heads, size)))
+        by_head = own.unflatten(0, (-1, size))
         keys, values = by_head.tensor_split([self.key_size], 1)
-        self.from_queries = kernels.stack(map(kernels.pack, keys.mT), self.heads)
-        self.to_values = kernels.stack(map(kernels.pack, values), self.heads)
+        self.from_queries = kernels.stack(map(kernels.pack, keys.mT), len(by_head))
+        self.to_values = kernels.stack(map(kernels.pack, values), len(by_head))
 
 
 @dataclass(kw_only=True)
@@ -50,10 +54,22 @@ class LatentAttention(Attention):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._narrow = workspace.scratch("narrow_qkv", self.qkv.matrix.outputs)
+        self._narrow = workspace.scratch("narrow_qkv", self.qkv.width)
         self._latents = workspace.scratch("mixed_latents", self.heads.queries * self.heads.latent)
         if self.widen_queries:
-            self._queries = workspace.scratch("queries", self.widen_queries[1].matrix.outputs)
+            self._queries = workspace.scratch("queries", self.widen_queries[1].width)
+
+    @property
+    def _mixed_width(self) -> int:
+        return self.heads.queries * self.expansion.value_size
+
+    def _split_projection(self, rank: Rank) -> None:
+        """Every rank needs the whole latent, and caches it."""
+        self.qkv.split(rank)
+        self.expansion.rank = rank
+        if self.widen_queries:
+            widen, count = self.widen_queries[1], self.heads.queries
+            widen.keep_heads(rank, (count, widen.width // count))
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
         kernels, heads, narrow = forward.kernels, self.heads, self._narrow[: x.shape[0]]
@@ -64,6 +80,8 @@ class LatentAttention(Attention):
             (norm, widen), narrow, queries = self.widen_queries, queries, self._queries[: len(x)]
             norm.run(narrow, forward)
             widen.run(narrow, queries, forward)
+        elif forward.exchange:
+            queries = forward.own_columns(queries)
 
         queries, out = self._by_head(queries), row.unflatten(1, (-1, heads.size))
         kernels.copy_heads(queries[..., plain:], out[:, :-1, :turned])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.interface import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Sublayer, Workspace
@@ -16,9 +17,16 @@ class GatedMlp(Sublayer):
     activation: Activation
     down: Linear
 
+    def can_split(self, rank: Rank) -> bool:
+        return self.down.inputs >= rank.size
+
+    def split(self, rank: Rank) -> None:
+        self.gate_up.keep_heads(rank, (self.down.inputs, 1), (self.down.inputs, 1))
+        self.down.split(rank, gathers_inputs=True)
+
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._gate_up = workspace.scratch("gate_up", self.gate_up.matrix.outputs)
+        self._gate_up = workspace.scratch("gate_up", self.gate_up.width)
 
     def run(self, x: Tensor, forward: Forward) -> None:
         gate_up = self._gate_up[: x.shape[0]]
@@ -34,9 +42,16 @@ class Mlp(Sublayer):
     activation: Activation
     down: Linear
 
+    def can_split(self, rank: Rank) -> bool:
+        return self.down.inputs >= rank.size
+
+    def split(self, rank: Rank) -> None:
+        self.up.keep_heads(rank, (self.down.inputs, 1))
+        self.down.split(rank, gathers_inputs=True)
+
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._up = workspace.scratch("up", self.down.inputs)
+        self._up = workspace.scratch("up", self.up.width)
 
     def run(self, x: Tensor, forward: Forward) -> None:
         up = self._up[: x.shape[0]]

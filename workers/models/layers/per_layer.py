@@ -6,8 +6,9 @@ from ....kernels.interface import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Module, Shapes, Workspace
 from .layer import Branch, Layer
-from .linear import Linear
+from .linear import Linear, own_rows
 from .norm import RmsNorm
+from .table import TokenRows
 from .vector import Vector
 
 _BUFFER = "per_layer_inputs"
@@ -32,8 +33,10 @@ class PerLayerInputs(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._table = source.table(self.table, self.vocabulary, self.width)
-        self._projection = source.matrix({self.projection: self.width}, self.hidden_size)
+        self._tokens = TokenRows(self.vocabulary, workspace)
+        self._table = source.table(self.table, self._tokens.held, self.width)
+        rows = own_rows(workspace.exchange.rank, (self.width, 1)) if workspace.exchange else None
+        self._projection = source.matrix({self.projection: self.width}, self.hidden_size, rows)
         self._inputs = workspace.scratch(_BUFFER, self.width)
         self._rows = workspace.scratch("per_layer_rows", self.width)
 
@@ -41,10 +44,13 @@ class PerLayerInputs(Module):
         """Before the first layer, while the residual holds the embeddings."""
         kernels, tokens = forward.kernels, forward.batch.tokens
         inputs, rows = self._inputs[: len(tokens)], self._rows[: len(tokens)]
-        kernels.linear(forward.residual, self._projection, inputs)
+        own = forward.own_columns(inputs) if forward.exchange else inputs
+        kernels.linear(forward.residual, self._projection, own)
+        if forward.exchange:
+            forward.gather(own, inputs)
         kernels.add_scaled(inputs, self.hidden_size**-0.5, inputs)
         self.norm.run(inputs.view(-1, self.norm.size), forward)
-        kernels.embed(tokens, self._table, self.norm.size**0.5, rows)
+        self._tokens.look_up(tokens, self._table, self.norm.size**0.5, rows)
         kernels.add_scaled(inputs, 0.5**0.5, inputs, rows, 0.5**0.5)
 
 

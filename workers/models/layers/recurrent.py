@@ -1,14 +1,16 @@
 """Mixers whose state does not grow with the sequence: the gated delta net and Mamba2."""
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.recurrent import Coefficients, Recurrence, Signals
 from ..loading.source import WeightSource
 from .base import Forward, Shapes, Sublayer, Workspace
-from .linear import Linear
+from .linear import Linear, Section, own_rows
 from .norm import RmsNorm
 
 
@@ -21,6 +23,11 @@ class Recurrent(Sublayer):
         self.layer, self.at, self.shape = layer, at, shape
         self.project, self.norm = project, norm
         self.output = Linear(at, shape.heads * shape.value_size, out_proj=project.inputs)
+        self._gate_first = shape.rule == "mamba2"
+        self._normed = self.output.inputs // shape.groups if self._gate_first else shape.value_size
+        self._norm_spans_ranks = False
+        self._own_channels: Tensor | slice = slice(None)
+        self._own_heads = self._own_values = self._own_channels
         self._small: Shapes = {
             "conv1d.weight": (shape.channels, 1, shape.taps),
             "dt_bias": (shape.heads,),
@@ -35,37 +42,75 @@ class Recurrent(Sublayer):
         small = {f"{self.at}.{name}": size for name, size in self._small.items()}
         return super().weight_shapes() | small
 
+    def can_split(self, rank: Rank) -> bool:
+        return rank.can_share(self.shape.heads, self.shape.groups)
+
+    def split(self, rank: Rank) -> None:
+        shape = self.shape
+        self._norm_spans_ranks = self._gate_first and shape.groups < rank.size
+        self.project.keep_heads(rank, *self._sections)
+        self.output.split(rank, gathers_inputs=not self._norm_spans_ranks)
+        self._own_channels = own_rows(rank, *self._channels)
+        self._own_heads = own_rows(rank, (shape.heads, 1))
+        if not self._norm_spans_ranks:
+            self._own_values = own_rows(rank, self._values)
+        groups, heads = len(rank.share(shape.groups)), len(rank.share(shape.heads))
+        self.shape = replace(shape, groups=groups, heads=heads)
+
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
         small = {
             name: source.vector(f"{self.at}.{name}", *size) for name, size in self._small.items()
         }
+        small["rates"] = -small["A_log"].exp()  # whole, since torch rounds a tensor's tail its way
+        small = {
+            name: values[self._own_channels if name.startswith("conv") else self._own_heads]
+            for name, values in small.items()
+        }
         filters = small["conv1d.weight"][:, 0].T.contiguous()
         bias = small.get("conv1d.bias", torch.zeros_like(filters[0]))
-        rates = -small["A_log"].exp()
-        self.coefficients = Coefficients(filters, bias, small["dt_bias"], rates, small.get("D"))
-        self._norm_weight = self.norm.weight.repeat(self.output.inputs // self.norm.size)
-        self._projected = workspace.scratch("projected", self.project.matrix.outputs)
-        self._mixed = workspace.scratch("mixed", self.output.inputs)
+        by_head = small["dt_bias"], small["rates"], small.get("D")
+        self.coefficients = Coefficients(filters, bias, *by_head)
+        norm_weight = self.norm.weight.repeat(self.output.inputs // self.norm.size)
+        self._norm_weight = norm_weight[self._own_values]
+        self._projected = workspace.scratch("projected", self.project.width)
+        self._mixed = workspace.scratch("mixed", self.shape.heads * self.shape.value_size)
+        if self._norm_spans_ranks:
+            self._all_heads = workspace.scratch("mixed_and_gates", 2 * self.output.inputs)
         size = workspace.step_tokens, self.shape.prepared_values
         self._prepared = workspace.shared(("prepared", size), lambda: torch.zeros(size))
 
     def run(self, x: Tensor, forward: Forward) -> None:
         kernels, shape, tokens = forward.kernels, self.shape, x.shape[0]
         projected, mixed = self._projected[:tokens], self._mixed[:tokens]
-        signals, gates = self._split(projected)
+        signals, gates = self._unpack(projected)
         memory, walk = forward.state(self.layer)
-        gate_first = shape.rule == "mamba2"
-        normed = mixed.shape[1] // shape.groups if gate_first else shape.value_size
         self.project.run(x, projected, forward)
         kernels.recur(
             signals, shape, self.coefficients, memory, walk, self._prepared[:tokens], mixed
         )
-        kernels.gated_norm(mixed, gates, self._norm_weight, normed, self.norm.eps, gate_first)
+        if self._norm_spans_ranks:
+            mixed, gates = map(forward.gather, (mixed, gates), self._all_heads[:tokens].chunk(2, 1))
+        weight, eps = self._norm_weight, self.norm.eps
+        kernels.gated_norm(mixed, gates, weight, self._normed, eps, self._gate_first)
         self.output.run(mixed, x, forward)
 
+    @property
+    def _values(self) -> Section:
+        return self.shape.heads, self.shape.value_size
+
+    @property
+    def _channels(self) -> list[Section]:
+        keys = self.shape.groups, self.shape.key_size
+        return [self._values, keys, keys] if self._gate_first else [keys, keys, self._values]
+
+    @property
     @abstractmethod
-    def _split(self, projected: Tensor) -> tuple[Signals, Tensor]:
+    def _sections(self) -> list[Section]:
+        """Of the outputs of `project`."""
+
+    @abstractmethod
+    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
         """What the recurrence reads, and the norm's gates."""
 
 
@@ -81,8 +126,14 @@ class DeltaNet(Recurrent):
         )
         super().__init__(layer, at, shape, project, RmsNorm(f"{at}.norm", shape.value_size, eps))
 
-    def _split(self, projected: Tensor) -> tuple[Signals, Tensor]:
-        channels, gates, strengths, steps = projected.split([*self.project.outputs.values()], 1)
+    @property
+    def _sections(self) -> list[Section]:
+        return [*self._channels, self._values, (self.shape.heads, 1), (self.shape.heads, 1)]
+
+    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
+        heads = self.shape.heads
+        edges = self.shape.channels, -2 * heads, -heads
+        channels, gates, strengths, steps = projected.tensor_split(edges, 1)
         return Signals(channels, steps, strengths), gates
 
 
@@ -91,13 +142,17 @@ class Mamba2(Recurrent):
         self, layer: int, at: str, shape: Recurrence, width: int, eps: float, filter_bias: bool
     ) -> None:
         inner = shape.heads * shape.value_size
-        self._widths = [inner, shape.channels, shape.heads]
-        project = Linear(at, width, in_proj=sum(self._widths))
+        project = Linear(at, width, in_proj=inner + shape.channels + shape.heads)
         super().__init__(layer, at, shape, project, RmsNorm(f"{at}.norm", inner, eps))
         self._small["D"] = (shape.heads,)
         if filter_bias:
             self._small["conv1d.bias"] = (shape.channels,)
 
-    def _split(self, projected: Tensor) -> tuple[Signals, Tensor]:
-        gates, channels, steps = projected.split(self._widths, 1)
+    @property
+    def _sections(self) -> list[Section]:
+        return [self._values, *self._channels, (self.shape.heads, 1)]
+
+    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
+        edges = -self.shape.channels - self.shape.heads, -self.shape.heads
+        gates, channels, steps = projected.tensor_split(edges, 1)
         return Signals(channels, steps, None), gates

@@ -1,7 +1,8 @@
 """A weight that a kernel takes as it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ....kernels.exchange import Rank
 from ..loading.source import WeightSource
 from .base import Module, Shapes, Workspace
 
@@ -10,9 +11,11 @@ from .base import Module, Shapes, Workspace
 class Vector(Module):
     name: str
     size: int
+    rank: Rank = field(default_factory=Rank)  # whose share it holds
 
     def weight_shapes(self) -> Shapes:
         return {self.name: (self.size,)}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        self.values = source.vector(self.name, self.size)
+        share = self.rank.share(self.size)
+        self.values = source.vector(self.name, self.size)[share.start : share.stop].clone()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....kernels.interface import Kernels, Matrix
 from ....kernels.quantised import Codes, Quantised, Weight, concatenate
+from .source import Rows
 
 AT_LOAD = ("q8_0", "q4_0")
 
@@ -24,13 +25,15 @@ class Packer:
     def device(self) -> torch.device:
         return self.kernels.device
 
-    def linear(self, name: str, weight: Weight, bias: Tensor | None) -> Matrix:
+    def linear(self, name: str, weight: Weight, bias: Tensor | None, rows: Rows = None) -> Matrix:
+        """`weight` has only the `rows`, and `bias` is whole."""
+        bias = bias if bias is None or rows is None else bias[rows]
         kind = None if _ROUTER.fullmatch(name) else self.quantization
         return self.kernels.pack(_quantised(weight, kind), bias)
 
     def table(self, weight: Weight, rows: int) -> Matrix:
-        """Cut or padded to `rows`. The logits suffer most from rounding, so it keeps 8 bits."""
-        weight = _quantised(weight[:rows], self.quantization and "q8_0")
+        """Padded to `rows`. The logits suffer most from rounding, so it keeps 8 bits."""
+        weight = _quantised(weight, self.quantization and "q8_0")
         if missing := rows - len(weight):
             weight = concatenate([weight, torch.zeros(missing, weight.shape[1], dtype=torch.half)])
         return self.kernels.pack(weight)

@@ -14,7 +14,7 @@ from ..checkpoint import Checkpoint, ModelError
 from .packing import Packer
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
-from .source import OUTPUT_LAYER, ExpertWeights, WeightSource
+from .source import OUTPUT_LAYER, ExpertWeights, Rows, WeightSource
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -82,32 +82,36 @@ class SafetensorsSource(WeightSource):
         self._prefix = self._prefix_of(embedding, usual="model.")
         self._output_prefix = self._prefix_of(OUTPUT_LAYER, usual="")
 
-    def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
         weights = [self._linear(name, count, inputs) for name, count in outputs.items()]
         bias = None
         if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
-        return self._packer.linear(next(iter(outputs)), concatenate(weights), bias)
+        return self._packer.linear(next(iter(outputs)), concatenate(weights, rows), bias, rows)
 
-    def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
+    def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
         name, count, outputs, inputs = weights.name, weights.count, weights.outputs, weights.inputs
         if weights.parts and not self._has(name):
-            yield from (self.matrix(weights.unstacked(expert), inputs) for expert in range(count))
+            yield from (self.matrix(weights.unstacked(each), inputs, rows) for each in range(count))
             return
-        rows = torch.arange(outputs).view(-1, 2).T.flatten() if weights.interleaved else slice(None)
+        if weights.interleaved:
+            gates_first = torch.arange(outputs).view(-1, 2).T.flatten()
+            rows = gates_first if rows is None else gates_first[rows]
+        own = slice(None) if rows is None else rows
         biases = self._tensor(f"{name}_bias", count, outputs) if self._has(f"{name}_bias") else None
         for expert in range(count):
-            bias = None if biases is None else biases[expert, rows]
-            yield self._packer.linear(name, self._stacked(weights, expert)[rows], bias)
+            bias = None if biases is None else biases[expert, own]
+            yield self._packer.linear(name, self._stacked(weights, expert)[own], bias)
 
-    def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return dequantised(self._linear(name, outputs, inputs))
+    def dense(self, name: str, outputs: int, inputs: int, rows: Rows = None) -> Tensor:
+        return dequantised(concatenate([self._linear(name, outputs, inputs)], rows))
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self._tensor(name, *shape).to(self._packer.device, torch.float32, copy=True)
 
-    def table(self, name: str, rows: int, columns: int) -> Matrix:
-        return self._packer.table(self._table(name, columns), rows)
+    def table(self, name: str, tokens: range, columns: int) -> Matrix:
+        stored = self._table(name, columns)
+        return self._packer.table(stored[tokens.start : tokens.stop], len(tokens))
 
     def has_table(self, name: str) -> bool:
         return any(self._has(f"{name}.{codes}") for codes in CODES)

@@ -10,6 +10,8 @@ from ....kernels.interface import Matrix
 
 OUTPUT_LAYER = "lm_head"
 
+Rows = Tensor | None  # the outputs that one rank holds, ascending, or None for all
+
 
 @dataclass(frozen=True)
 class ExpertWeights:
@@ -33,21 +35,22 @@ class WeightSource(ABC):
     """Names are transformers', from the decoder down, as in `layers.0.mlp.up_proj`.
 
     Matrices come packed for the back end, so no layer knows how they were stored. A weight that is
-    missing, or has another shape than the one asked for, raises `ModelError`.
+    missing, or has another shape than the one asked for, raises `ModelError`. Given `rows`, a
+    source reads and returns only those.
     """
 
     name: str  # of the model
 
     @abstractmethod
-    def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
         """The named linear layers as one, their outputs in order, with any biases they have."""
 
     @abstractmethod
-    def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
+    def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
         """Each expert's matrix in turn, with a gate's outputs first. One is read at a time."""
 
     @abstractmethod
-    def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
+    def dense(self, name: str, outputs: int, inputs: int, rows: Rows = None) -> Tensor:
         """A linear layer's weight as floats on the host, for a layer that rearranges it."""
 
     @abstractmethod
@@ -55,8 +58,8 @@ class WeightSource(ABC):
         """In float32, on the device."""
 
     @abstractmethod
-    def table(self, name: str, rows: int, columns: int) -> Matrix:
-        """A row for each token, cut or padded with zeros to `rows`."""
+    def table(self, name: str, tokens: range, columns: int) -> Matrix:
+        """A row for each of `tokens`, with zeros for those that the checkpoint lacks."""
 
     @abstractmethod
     def has_table(self, name: str) -> bool: ...

@@ -3,21 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from .....kernels.interface import Matrix
-from .....kernels.quantised import Weight, concatenate, dequantised
+from .....kernels.quantised import Quantised, concatenate, dequantised
 from ...checkpoint import ModelError
 from ...checkpoint.gguf.checkpoint import GgufCheckpoint
 from ...checkpoint.gguf.file import StoredTensor
 from ...checkpoint.gguf.names import fused_into, stored_names
 from ..packing import Packer
-from ..source import ExpertWeights, WeightSource
+from ..source import ExpertWeights, Rows, WeightSource
 from .blocks import FLOATS
 from .conventions import Conventions
-from .rows import read_rows
+from .rows import read_rows, select
 
 
 def stored_dtype(checkpoint: GgufCheckpoint) -> torch.dtype:
@@ -34,14 +35,14 @@ class GgufSource(WeightSource):
         self._file, self._config = checkpoint.file, checkpoint.config
         self._conventions = Conventions(self._file.architecture, self._config)
 
-    def matrix(self, outputs: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
         weights = [self._weight(f"{name}.weight", n, inputs) for name, n in outputs.items()]
         bias = None
         if any(self._has(f"{name}.bias") for name in outputs):
             bias = torch.cat([self._bias(name, count) for name, count in outputs.items()])
-        return self._packer.linear(next(iter(outputs)), concatenate(weights), bias)
+        return self._packer.linear(next(iter(outputs)), select(weights, rows), bias, rows)
 
-    def experts(self, weights: ExpertWeights) -> Iterator[Matrix]:
+    def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
         name, count = weights.name.removesuffix(".weight"), weights.count
         stacks = self._tensors(f"{name}.weight", count, weights.outputs, weights.inputs, joined=1)
         biases = None
@@ -50,17 +51,19 @@ class GgufSource(WeightSource):
             biases = torch.cat([_floats(each).view(count, -1) for each in stored], 1)
         size = weights.outputs // len(stacks)
         for expert in range(count):
-            own = concatenate([read_rows(stack.narrow(expert * size, size)) for stack in stacks])
-            yield self._packer.linear(weights.name, own, None if biases is None else biases[expert])
+            parts = [read_rows(stack.narrow(expert * size, size)) for stack in stacks]
+            bias = None if biases is None else biases[expert]
+            yield self._packer.linear(weights.name, select(parts, rows), bias, rows)
 
-    def dense(self, name: str, outputs: int, inputs: int) -> Tensor:
+    def dense(self, name: str, outputs: int, inputs: int, rows: Rows = None) -> Tensor:
         names = stored_names(self._file, f"{name}.weight")
         if not name.endswith("kv_b_proj") or len(names) == 1:
-            return dequantised(self._weight(f"{name}.weight", outputs, inputs))
+            return dequantised(select([self._weight(f"{name}.weight", outputs, inputs)], rows))
         heads, values = self._config.num_attention_heads, self._config.v_head_dim
         shapes = (heads, inputs, outputs // heads - values), (heads, values, inputs)
+        own = torch.arange(heads) if rows is None else (rows // (outputs // heads)).unique()
         turned_keys, to_values = (
-            _floats(self._tensor(stored, *shape)).view(shape)
+            _slabs(self._tensor(stored, *shape), shape, own)
             for stored, shape in zip(names, shapes, strict=True)
         )
         return torch.cat([turned_keys.mT, to_values], 1).flatten(0, 1)
@@ -69,10 +72,11 @@ class GgufSource(WeightSource):
         values = self._conventions.original_values(name, self._values(name, *shape))
         return values.to(self._packer.device)
 
-    def table(self, name: str, rows: int, columns: int) -> Matrix:
+    def table(self, name: str, tokens: range, columns: int) -> Matrix:
         [stored] = stored_names(self._file, f"{name}.weight")
-        count = self._file.tensors[stored].shape[0] if stored in self._file.tensors else rows
-        return self._packer.table(read_rows(self._tensor(stored, count, columns)), rows)
+        count = self._file.tensors[stored].shape[0] if stored in self._file.tensors else 0
+        own = read_rows(self._tensor(stored, count, columns))[tokens.start : tokens.stop]
+        return self._packer.table(select([own]), len(tokens))
 
     def has_table(self, name: str) -> bool:
         return self._has(f"{name}.weight")
@@ -80,10 +84,10 @@ class GgufSource(WeightSource):
     def equal_tables(self, first: str, second: str) -> bool:
         return False  # a tied model's file has one
 
-    def _weight(self, name: str, outputs: int, inputs: int) -> Weight:
+    def _weight(self, name: str, outputs: int, inputs: int) -> Quantised:
         columns = self._conventions.column_order(name)
         parts = [read_rows(each, columns) for each in self._tensors(name, outputs, inputs)]
-        weight = concatenate(parts) if parts[1:] else parts[0]
+        weight = cast(Quantised, concatenate(parts))
         rows = self._conventions.row_order(name, outputs)
         return weight if rows is None else weight[rows]
 
@@ -127,6 +131,11 @@ class GgufSource(WeightSource):
         if rows * max(1, -place) >= (count := fused.shape[0]):
             return None
         return fused.narrow(place * rows % count, rows)
+
+
+def _slabs(tensor: StoredTensor, shape: tuple[int, int, int], first_indices: Tensor) -> Tensor:
+    rows = torch.arange(shape[0] * shape[1]).view(shape[:2])[first_indices]
+    return read_rows(tensor)[rows.flatten()].dequantised().unflatten(0, rows.shape)
 
 
 def _floats(tensor: StoredTensor) -> Tensor:

@@ -1,0 +1,38 @@
+"""An exchange over `torch.distributed`: NCCL between GPUs, and gloo between machines."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .exchange import Exchange, Rank
+from .interface import Kernels
+
+
+class DistributedExchange(Exchange):
+    def __init__(self, group: ProcessGroup, kernels: Kernels) -> None:
+        self.rank = Rank(group.rank(), group.size())
+        self._group, self._call = group, kernels.call
+
+    def gather(self, own: Tensor, out: Tensor) -> None:
+        self._call(partial(self._gather, own, out))
+
+    def merge(self, x: Tensor) -> None:
+        self._call(lambda: self._group.allreduce([x]).wait())
+
+    def abandon(self) -> None:
+        self._group.abort()
+
+    def _gather(self, own: Tensor, out: Tensor) -> None:
+        (rows, width), size = out.shape, self.rank.size
+        widest = -(-width // size)
+        sent = torch.nn.functional.pad(own, (0, 1)) if own.shape[1] < widest else own
+        parts = out.new_empty(size, rows, widest)
+        self._group._allgather_base(parts.flatten(0, 1), sent.contiguous()).wait()
+        if width % size == 0:
+            out.unflatten(1, (size, widest)).copy_(parts.transpose(0, 1))
+            return
+        for index, part in enumerate(parts):
+            columns = Rank(index, size).columns(out)
+            columns.copy_(part[:, : columns.shape[1]])
