@@ -73,6 +73,13 @@ class EngineSettings(Checkpointed):
     quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
         None, description="`q8_0` or `q4_0` [quantises the weights](quantisation.md) as they load."
     )
+    tensor_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        description="The processes, or ranks, that [share one worker's model](parallelism.md). "
+        "Threads, CPUs, GPUs and cache sizes then count for each rank.",
+    )
     cpu_products: Literal["float32", "bfloat16"] = Field(
         "float32",
         description="`bfloat16` [trades precision for speed](performance.md#bfloat16-products).",

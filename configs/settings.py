@@ -63,9 +63,22 @@ class ModelSettings(EngineSettings):
         return self.max_workers + self.prefill_workers
 
     @property
+    def max_ranks(self) -> int:
+        return self.max_replicas * self.tensor_parallel_size
+
+    @property
     def max_requests(self) -> int:
         """The most that one worker holds, running and waiting."""
         return self.max_running_sequences + self.max_waiting_requests
+
+    @model_validator(mode="after")
+    def _ranks_share_no_gpu(self) -> Self:
+        if self.tensor_parallel_size > 1 and self.gpus_per_worker not in (None, 1):
+            raise ValueError(
+                f"gpus_per_worker is {self.gpus_per_worker:g}, but with tensor_parallel_size "
+                f"{self.tensor_parallel_size} each rank needs a whole GPU; leave it out"
+            )
+        return self
 
     @model_validator(mode="after")
     def _can_grow(self) -> Self:

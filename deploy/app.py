@@ -28,6 +28,7 @@ STOP_MARGIN_S = 5
 HEALTH_PERIOD_S = 2
 MAX_HEALTH_TIMEOUT_S = 10
 
+_NEXT_TO_NOTHING = {"memory": 1.0}  # Ray refuses an empty bundle
 _EVERY_REPLICA = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_worker_niceness": "0",  # at Ray's default, 15, any other busy process starves a replica
@@ -93,6 +94,7 @@ def _workers(
         name=_name("prefill" if prefills_only else "worker", position, model.name),
         ray_actor_options=_actor_options(model, model.cpus_per_worker or 0),
         **({"num_replicas": model.prefill_workers} if prefills_only else _size(model)),
+        **_placement_group(model),
         **_health_checks(stall_s),
         **_lifecycle(settings),
     )
@@ -131,6 +133,18 @@ def _size(model: ModelSettings) -> dict[str, Any]:
             "metrics_interval_s": window_s / 2,
             "policy": {"policy_function": f"{__name__}:scale_by_requests"},
         }
+    }
+
+
+def _placement_group(model: ModelSettings) -> dict[str, Any]:
+    """A bundle for each rank. They go on as few nodes as they can, and start all or none."""
+    if model.tensor_parallel_size == 1:
+        return {}
+    wanted = {"CPU": model.cpus_per_worker, "GPU": model.gpus_per_worker}
+    bundle = {name: amount for name, amount in wanted.items() if amount} or _NEXT_TO_NOTHING
+    return {
+        "placement_group_bundles": [bundle] * model.tensor_parallel_size,
+        "placement_group_strategy": "PACK",
     }
 
 

@@ -39,7 +39,7 @@ class Hardware:
         return cls(cores or [1], int(sum(node.get("GPU", 0) for node in nodes)))
 
     def cores_each(self, workers: int) -> float:
-        """A worker lives on one node, so the share is the largest that fits `workers` times."""
+        """A rank lives on one node, so the share is the largest that fits `workers` times."""
         if workers > sum(self.node_cores):
             return _round_down(1 / ceil(workers / sum(self.node_cores)))
         shares = range(1, max(self.node_cores) + 1)
@@ -49,10 +49,14 @@ class Hardware:
 def place(settings: Settings, hardware: Hardware) -> Settings:
     """Fill in threads and CPUs, and `gpus_per_worker` for exactly those that run on a GPU."""
     encoders = [_with_gpus(each, ENCODER_GPU_SHARE, hardware) for each in settings.encoders]
-    gpu_share = _gpu_share(settings.models, encoders, hardware)
-    models = [_with_gpus(model, gpu_share, hardware) for model in settings.models]
+    models = [
+        _with_gpus(model, 1.0, hardware) if model.tensor_parallel_size > 1 else model
+        for model in settings.models
+    ]
+    gpu_share = _gpu_share(models, encoders, hardware)
+    models = [_with_gpus(model, gpu_share, hardware) for model in models]
     # Encoders work in bursts, so they take no cores away from the models.
-    workers = sum(m.max_replicas for m in models) or sum(each.workers for each in encoders)
+    workers = sum(m.max_ranks for m in models) or sum(each.workers for each in encoders)
     cores = hardware.cores_each(workers)
     threads = max(1, floor(cores))
     models = [
@@ -84,7 +88,7 @@ def _gpu_share(
 ) -> float:
     wanting = [model for model in models if _may_use_gpu(model)]
     workers = sum(model.max_replicas for model in wanting if not model.gpus_per_worker)
-    taken = [m.gpus_per_worker for m in wanting for _ in range(m.max_replicas) if m.gpus_per_worker]
+    taken = [m.gpus_per_worker for m in wanting for _ in range(m.max_ranks) if m.gpus_per_worker]
     taken += [e.gpus_per_worker for e in encoders for _ in range(e.workers) if e.gpus_per_worker]
     gpus = hardware.gpus - taken.count(1)
     parts = [share for share in taken if share < 1]

@@ -1,6 +1,5 @@
 """Builds an engine from its settings. Needs no Ray."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from llguidance import LLTokenizer
 from ..configs.engine import EngineSettings
 from ..kernels.choice import load_kernels
 from ..kernels.draws import Strategy
+from ..kernels.exchange import Exchange, Rank
 from ..kernels.interface import Kernels
 from .engine.costs import StepCosts
 from .engine.drafting.drafter import Drafter
@@ -18,6 +18,7 @@ from .engine.drafting.lookup import History, LookupDrafter
 from .engine.drafting.model import ModelDrafter
 from .engine.drafting.speculator import Speculator
 from .engine.engine import Engine
+from .engine.runner import Runner
 from .engine.search.grammar import GrammarCompiler
 from .engine.search.vocabulary import Vocabulary
 from .engine.warmup import calibrate
@@ -27,62 +28,64 @@ from .models.decoder import Decoder
 from .models.loading.opening import at_load, open_source, weight_dtype
 from .models.lora import check_adapters
 from .models.spec import ModelSpec
-from .protocol.card import Capacity, WorkerCard
+from .parallel.exchanges import check_gpus, open_exchange
+from .parallel.group import Group, Leader
+from .parallel.runners import LeadingRunner
+from .protocol.card import WorkerCard
 from .protocol.hashing import CacheIdentity, WorkerIdentity
 from .runner.adapters import Adapters
-from .runner.images import load_image_encoder
+from .runner.images import HeldFeatures, load_image_encoder
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
-from .sizing import size_cache
+from .sizing import room_for_cache, size_cache
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _HISTORY_BYTES = 64 << 20
 
 
 def build_engine(
-    settings: EngineSettings, *, gpu_share: float = 1.0, kernels: Kernels | None = None
+    settings: EngineSettings,
+    *,
+    gpu_share: float = 1.0,
+    kernels: Kernels | None = None,
+    leader: Leader | None = None,
 ) -> Engine:
-    """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given."""
-    models = describe_models(settings)
-    checkpoint, speculation = models[0][0], settings.speculation
-    dtype = weight_dtype(checkpoint, settings.dtype)
-    threads = settings.threads or len(os.sched_getaffinity(0))
-    kv_dtype = (
-        None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
-    )
-    kernels = kernels or load_kernels(
-        settings.device, dtype, threads, settings.cpu_products, kv_dtype
-    )
-    step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
-    quantization = at_load(checkpoint, settings.quantization)
-    decoders = [load_decoder(*each, kernels, step_tokens, quantization) for each in models]
-    adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
-    images = load_image_encoder(checkpoint, kernels, settings)
-    capacities = size_cache(settings, decoders, step_tokens, gpu_share)
+    """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given.
 
-    runner = ModelRunner(decoders[0], capacities[0], _buckets(settings, kernels), adapters, images)
-    runner.replays.record_buckets(settings.lora.enabled)
-    costs = _step_costs(runner, capacities[0])
-    runner.sampler.strategy = Strategy[speculation.strategy.upper()]
-    runner.sampler.window = speculation.verify_window
+    Several ranks need a `leader`, which the caller closes after the engine's last step.
+    """
+    leader = leader or Leader(1)
+    assert leader.size == settings.tensor_parallel_size
+    models = describe_models(settings)
+    check_gpus(settings.device, leader.seat)
+    leader.from_leader((settings, gpu_share))
+    with leader.seat.pinned():
+        own = load_runners(settings, models, gpu_share, leader, kernels)
+        runners: list[Runner] = [
+            LeadingRunner(each, number, leader) if each.decoder.exchange else each
+            for number, each in enumerate(own)
+        ]
+        costs = [*map(_step_costs, runners, own)]
+    leader.start_serving()
+
+    checkpoint, speculation = models[0][0], settings.speculation
     drafters: list[Drafter] = []
     if speculation.drafter != "none":
         history = None if speculation.drafter == "ngram" else History(_HISTORY_BYTES)
         drafters.append(LookupDrafter(history))
     if speculation.drafter == "model":
-        drafters.append(_model_drafter(decoders[1], capacities[1], _buckets(settings, kernels)))
+        drafters.append(ModelDrafter(runners[1], own[1].capacity, costs[1]))
 
-    size = decoders[0].model.vocabulary
-    types = ", ".join(filter(None, (str(dtype), quantization, kv_dtype and f"KV {kv_dtype}")))
-    identity = CacheIdentity(checkpoint.identity, types, settings.block_size)
+    size, kernels, adapters = models[0][1].vocabulary, own[0].decoder.kernels, own[0].adapters
+    identity = _cache_identity(checkpoint, settings)
     added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
-    worker = _worker_identity(identity, kernels, runner.cache[:, 0].shape)
+    worker = _worker_identity(identity, kernels, own[0].cache[:, 0].shape, leader.size)
     return Engine(
-        card=WorkerCard(identity, capacities[0], size, kernels.name, targets, worker),
-        runner=runner,
-        costs=costs,
-        speculator=Speculator(drafters, costs, speculation.max_drafts),
+        card=WorkerCard(identity, own[0].capacity, size, kernels.name, targets, worker),
+        runner=runners[0],
+        costs=costs[0],
+        speculator=Speculator(drafters, costs[0], speculation.max_drafts),
         vocabulary=Vocabulary(
             size,
             checkpoint.tokenizer.backend_tokenizer.decode,
@@ -93,6 +96,46 @@ def build_engine(
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
+
+
+def load_runners(
+    settings: EngineSettings,
+    models: Sequence[tuple[Checkpoint, ModelSpec]],
+    gpu_share: float,
+    group: Group,
+    kernels: Kernels | None = None,
+) -> list[ModelRunner]:
+    """All ranks call this together. Rank 0 alone runs a draft model that they cannot split."""
+    checkpoint, speculation = models[0][0], settings.speculation
+    dtype, threads = (
+        weight_dtype(checkpoint, settings.dtype),
+        settings.threads or group.seat.threads,
+    )
+    kernels = kernels or load_kernels(
+        settings.device, dtype, threads, settings.cpu_products, _kv_dtype(settings)
+    )
+    exchange = open_exchange(group, kernels, [files for files, _ in models])
+    step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
+    loading = kernels, step_tokens, at_load(checkpoint, settings.quantization)
+    decoders = []
+    for files, model in models:
+        if model.can_split(Rank(0, group.size)):
+            decoders.append(load_decoder(files, model, *loading, exchange))
+        elif group.index == 0:
+            decoders.append(load_decoder(files, model, *loading))
+    adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
+    images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
+    rooms = group.to_leader(room_for_cache(settings, decoders, step_tokens, gpu_share))
+    capacities = size_cache(settings, decoders, step_tokens, min(rooms)) if rooms else []
+    capacities, buckets = group.from_leader(capacities), _buckets(settings, kernels)
+
+    runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
+    runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]
+    runners[0].sampler.window = speculation.verify_window
+    runners += [ModelRunner(draft, capacities[1], buckets) for draft in decoders[1:]]
+    for runner in runners:
+        runner.replays.record_buckets(runner.adapters is not None)
+    return runners
 
 
 def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpec]]:
@@ -106,6 +149,7 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
             f"{model.context_tokens} positions"
         )
     at_load(target, settings.quantization)
+    model.check_ranks(settings.tensor_parallel_size, target.name)
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
@@ -123,9 +167,20 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
     return models
 
 
+def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:
+    return None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+
+
+def _cache_identity(checkpoint: Checkpoint, settings: EngineSettings) -> CacheIdentity:
+    dtype, kv_dtype = weight_dtype(checkpoint, settings.dtype), _kv_dtype(settings)
+    types = str(dtype), at_load(checkpoint, settings.quantization), kv_dtype and f"KV {kv_dtype}"
+    return CacheIdentity(checkpoint.identity, ", ".join(filter(None, types)), settings.block_size)
+
+
 def _worker_identity(
-    cache: CacheIdentity, kernels: Kernels, block_shape: Sequence[int]
+    cache: CacheIdentity, kernels: Kernels, block_shape: Sequence[int], ranks: int
 ) -> WorkerIdentity:
+    slices = f" on {ranks} ranks" if ranks > 1 else ""
     return WorkerIdentity(
         cache,
         backend=kernels.name,
@@ -133,7 +188,7 @@ def _worker_identity(
         kernel_version=kernels.version,
         products=str(kernels.product_dtype),
         kv_dtype=str(kernels.cache_dtype),
-        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}",
+        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
     )
 
 
@@ -143,23 +198,18 @@ def load_decoder(
     kernels: Kernels,
     step_tokens: int,
     quantization: str | None = None,
+    exchange: Exchange | None = None,
 ) -> Decoder:
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
-    return Decoder(model, source, kernels, step_tokens)
+    return Decoder(model, source, kernels, step_tokens, exchange)
 
 
 def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
     return Buckets.of(settings.graphs) if kernels.name == "cuda" else None
 
 
-def _model_drafter(decoder: Decoder, capacity: Capacity, buckets: Buckets | None) -> ModelDrafter:
-    runner = ModelRunner(decoder, capacity, buckets)
-    runner.replays.record_buckets(adapters=False)
-    return ModelDrafter(runner, capacity, _step_costs(runner, capacity))
-
-
-def _step_costs(runner: ModelRunner, capacity: Capacity) -> StepCosts:
-    model = runner.decoder.model
+def _step_costs(runner: Runner, own: ModelRunner) -> StepCosts:
+    model, capacity = own.decoder.model, own.capacity
     return calibrate(runner, capacity, model.vocabulary, model.has_experts)
 
 

@@ -8,7 +8,9 @@ from ray import serve
 
 from ..configs.settings import ModelSettings
 from .gc_tuning import calm_collector
+from .parallel.group import Leader
 from .protocol.messages import Introduction
+from .rank_actors import ActorLauncher
 from .transport import link, protocol_1
 from .transport.generator_host import GeneratorHost
 from .transport.host import Host
@@ -46,16 +48,23 @@ class LinkedReplica:
 
 class WorkerReplica(LinkedReplica):
     async def __init__(self, model: ModelSettings, stall_timeout_s: float, grace_s: float) -> None:  # type: ignore[misc]
+        launcher = ActorLauncher(model, stall_timeout_s) if ray.is_initialized() else None
+        self._leader = Leader(model.tensor_parallel_size, launcher)
         # Not at the top: whoever builds the application has no need of torch.
         from .assembly import build_engine
         from .engine.loop import EngineLoop
 
-        engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0)
+        engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0, leader=self._leader)
         make_loop = partial(EngineLoop, engine)
         host = GeneratorHost(
             own_worker_id(), engine.card, make_loop, model.max_requests, stall_timeout_s
         )
         await self._listen(host, grace_s)
+
+    async def __del__(self) -> None:
+        await super().__del__()
+        if hasattr(self, "_leader"):
+            self._leader.close()
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {"requests": self._host.requests}

@@ -35,28 +35,24 @@ class StateShare(NamedTuple):
     bytes: int
 
 
-def size_cache(
+def room_for_cache(
     settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, gpu_share: float
+) -> int:
+    """In bytes. It may run steps, so all ranks call it together."""
+    if _fills_gpu(settings, decoders):
+        smallest = _smallest_capacities(settings, decoders, step_tokens)
+        return _left_on_gpu(settings, decoders, smallest, gpu_share)
+    return int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB)
+
+
+def size_cache(
+    settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, cache_bytes: int
 ) -> list[Capacity]:
     """A capacity for the model and for any draft model, each holding about as many tokens."""
-    size = settings.block_size
-    smallest = [
-        Capacity(
-            context_tokens=decoder.model.context_tokens,
-            sequences=settings.max_running_sequences,
-            step_tokens=step_tokens,
-            blocks=1,
-            block_size=size,
-            windows=decoder.layout.windows,
-            states=1 if decoder.states.levels else 0,
-        )
-        for decoder in decoders
-    ]
-    if settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda":
-        cache_bytes = _left_on_gpu(settings, decoders, smallest, gpu_share)
+    size, smallest = settings.block_size, _smallest_capacities(settings, decoders, step_tokens)
+    remedy = "kv_cache_gb"
+    if _fills_gpu(settings, decoders):
         remedy = "gpu_memory_utilization or gpus_per_worker"
-    else:
-        cache_bytes, remedy = int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB), "kv_cache_gb"
 
     row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
     states = StateShare(0, 0, 0)
@@ -121,6 +117,27 @@ def share_for_states(
     return StateShare(slots, rows, slots * slot_bytes + rows * row_bytes)
 
 
+def _fills_gpu(settings: EngineSettings, decoders: Sequence[Decoder]) -> bool:
+    return settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda"
+
+
+def _smallest_capacities(
+    settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int
+) -> list[Capacity]:
+    return [
+        Capacity(
+            context_tokens=decoder.model.context_tokens,
+            sequences=settings.max_running_sequences,
+            step_tokens=step_tokens,
+            blocks=1,
+            block_size=settings.block_size,
+            windows=decoder.layout.windows,
+            states=1 if decoder.states.levels else 0,
+        )
+        for decoder in decoders
+    ]
+
+
 def _left_on_gpu(
     settings: EngineSettings,
     decoders: Sequence[Decoder],
@@ -144,7 +161,7 @@ def _left_on_gpu(
         raise ModelError(
             f"{settings.model!r} needs {needed / _GIB:.1f} GiB of GPU memory before any KV cache, "
             f"and this worker has {usable / _GIB:.1f} GiB; raise gpu_memory_utilization or "
-            "gpus_per_worker, or lower max_step_tokens"
+            "gpus_per_worker or tensor_parallel_size, or lower max_step_tokens"
         )
     return usable - needed
 

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -12,7 +13,8 @@ from ...router.frontend.generation import Generation
 from ...router.frontend.model import GeneratingModel
 from ...router.frontend.options import Caller, Options
 from ...router.frontend.validation import validated
-from ...workers.assembly import build_engine
+from ...workers.assembly import build_engine, describe_models
+from ...workers.parallel.group import Leader
 from ...workers.protocol.requests import Adapter
 from ...workers.readers.peft import AdapterError, AdapterFiles
 from ...workers.transport.in_process import InProcessGenerator
@@ -30,17 +32,18 @@ class LocalModel:
         self.settings = settings
         self._seeds = None if seed is None else Random(seed)
         self._shares_cache = shares_cache
-        engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1.0)
-        self.vocabulary = engine.card.vocabulary
-        self.generator = InProcessGenerator(engine)
-        try:
+        if settings.tensor_parallel_size > 1:
+            describe_models(settings)  # refuses a size before its processes start
+        with ExitStack() as owned:
+            leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
+            engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
+            self.vocabulary = engine.card.vocabulary
+            self.generator = owned.enter_context(InProcessGenerator(engine))
             self.front = GeneratingModel(settings, self.generator)
-        except BaseException:
-            self.close()
-            raise
+            self._owned = owned.pop_all()
 
     def close(self) -> None:
-        self.generator.close()
+        self._owned.close()
 
     def own_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         """What the keywords of `LLM` add to one prompt's options."""

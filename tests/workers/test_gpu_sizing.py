@@ -10,7 +10,7 @@ from prefixserve.kernels.cuda.gpu import Memory
 from prefixserve.kernels.reference.backend import ReferenceKernels
 from prefixserve.workers.assembly import describe_models, load_decoder
 from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.sizing import size_cache
+from prefixserve.workers.sizing import room_for_cache, size_cache
 from support.engines import ON_GPU, answer, make_engine
 
 GIB = 2**30
@@ -43,7 +43,8 @@ def cache_gb(model, kernels, share=1.0, graphs=NO_GRAPHS, step_tokens=32, **fiel
         load_decoder(files, description, kernels, step_tokens)
         for files, description in describe_models(settings)
     ]
-    capacities = size_cache(settings, decoders, step_tokens, share)
+    room = room_for_cache(settings, decoders, step_tokens, share)
+    capacities = size_cache(settings, decoders, step_tokens, room)
     return sum(capacity.blocks for capacity in capacities) * BLOCK_BYTES / GIB
 
 

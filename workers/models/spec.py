@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ...kernels.exchange import Rank
+from .checkpoint import ModelError
 from .layers.base import Module, Sublayer
 from .layers.embeddings import Embeddings
 from .layers.experts import Experts
@@ -57,6 +58,14 @@ class ModelSpec(Module):
     @property
     def tensor_parallel_sizes(self) -> list[int]:
         return [size for size in range(1, _MOST_RANKS + 1) if self.can_split(Rank(0, size))]
+
+    def check_ranks(self, size: int, name: str) -> None:
+        if not self.can_split(Rank(0, size)):
+            possible = ", ".join(map(str, self.tensor_parallel_sizes))
+            raise ModelError(
+                f"tensor_parallel_size is {size}, but the heads of model {name!r} cannot be shared "
+                f"evenly among so many ranks; possible sizes: {possible}"
+            )
 
     def slice_of(self, rank: Rank) -> Self:
         """Its caches and states are that rank's. Its `weight_shapes` stay those on disk."""

@@ -45,6 +45,14 @@ class Adapters:
                 self._install(self._in_use[digest])
         return [self._slots[digest] if digest else -1 for digest in wanted]
 
+    def absent(self, wanted: Sequence[bytes | None]) -> list[AdapterWeights]:
+        """The loaded adapters that `slots` would have to make resident."""
+        return [self._in_use[digest] for digest in set(filter(None, wanted)) - self.resident]
+
+    def receive(self, adapters: Sequence[AdapterWeights]) -> None:
+        """Take those that another rank has loaded, for as long as the caller holds them."""
+        self._in_use.update({adapter.digest: adapter for adapter in adapters})
+
     def _install(self, adapter: AdapterWeights) -> None:
         full = len(self._slots) == self._slot_count
         slot = self._slots.popitem(last=False)[1] if full else len(self._slots)

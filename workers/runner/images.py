@@ -33,25 +33,30 @@ class _Image:
     features: Tensor | None = None
 
 
-class ImageEncoder:
+class HeldFeatures:
+    def __init__(self) -> None:
+        self.held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()  # by anyone
+
+    def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
+        """Put features that a request still holds among the embeddings of a span's tokens."""
+        features = self.held[rows.image][rows.first : rows.first + len(rows.offsets)]
+        embeddings[torch.tensor(rows.offsets)] = features.to(embeddings.device)
+
+
+class ImageEncoder(HeldFeatures):
     """Remembers its latest results, for a question whose cache hit ends inside an image."""
 
     def __init__(self, tower: "VisionTower", cache_bytes: int) -> None:
+        super().__init__()
         self.tower = tower
         self._recent: OrderedDict[ImageKey, Tensor] = OrderedDict()
-        self._held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()  # by anyone
         self._spare_bytes = cache_bytes
         self._resizer = ThreadPoolExecutor(1, "images")
 
     def recall(self, key: ImageKey) -> Tensor | None:
         if key in self._recent:
             self._recent.move_to_end(key)
-        return self._held.get(key)
-
-    def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
-        """Put features that a request still holds among the embeddings of a span's tokens."""
-        features = self._held[rows.image][rows.first : rows.first + len(rows.offsets)]
-        embeddings[torch.tensor(rows.offsets)] = features.to(embeddings.device)
+        return self.held.get(key)
 
     def encode(self, images: list[_Image]) -> Iterator[None]:
         """Pauses often. Each tile is computed alone, so nothing else can change its features."""
@@ -61,7 +66,7 @@ class ImageEncoder:
                 parts = []
                 for tile in (yield from self._tiles(image)):
                     parts.append((yield from self.tower.encode(tile)))
-                image.features = self._held.setdefault(image.key, torch.cat(parts))
+                image.features = self.held.setdefault(image.key, torch.cat(parts))
                 self._remember(image.key, image.features)
 
     def _tiles(self, image: _Image) -> Generator[None, None, np.ndarray]:

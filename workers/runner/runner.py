@@ -16,7 +16,7 @@ from ..protocol.errors import InvalidRequest
 from ..protocol.outputs import TokenLogprobs
 from ..protocol.requests import Request
 from .adapters import Adapters
-from .images import ImageEncoder, RequestImages
+from .images import HeldFeatures, ImageEncoder, RequestImages
 from .inputs import Inputs
 from .replay import Buckets, Replays
 from .sampler import Sampled, Sampler
@@ -54,7 +54,7 @@ class ModelRunner:
         capacity: Capacity,
         buckets: Buckets | None = None,
         adapters: Adapters | None = None,
-        images: ImageEncoder | None = None,
+        images: HeldFeatures | None = None,
     ) -> None:
         self.decoder, self.capacity = decoder, capacity
         self.adapters, self.images = adapters, images
@@ -79,7 +79,7 @@ class ModelRunner:
                 raise InvalidRequest("This model serves no LoRA adapters.", "model")
             adapter = self.adapters.load(request.adapter)
         if request.media:
-            if not self.images:
+            if not isinstance(self.images, ImageEncoder):
                 raise InvalidRequest("This model takes no images.", "messages")
             images = RequestImages(self.images, request)
         return RequestResources(adapter, images)

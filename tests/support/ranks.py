@@ -1,0 +1,62 @@
+"""Groups of real processes that start quickly, and what must be equal whatever their size."""
+
+import multiprocessing
+import random
+from unittest import mock
+
+import psutil
+
+from prefixserve.configs.engine import EngineSettings
+from prefixserve.workers import assembly
+from prefixserve.workers.follower import follow
+from prefixserve.workers.parallel.launching import Launcher
+from support.checkpoints import VOCABULARY
+from support.engines import make_request, run
+from support.fake_runner import FixedCosts
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["support.ranks"])  # so that torch is imported once
+
+
+class ForkingLauncher(Launcher):
+    """Followers that claim to be on another machine exchange over gloo."""
+
+    def __init__(self, followers_machine=Launcher.machine, hang_timeout_s=60, life=follow):
+        self.hang_timeout_s, self.processes = hang_timeout_s, []
+        self._machine, self._life = followers_machine, life
+
+    def start(self, ticket):
+        self.processes.append(_Fork(target=self._life, args=(ticket, self._machine), daemon=True))
+        self.processes[-1].start()
+        return self.processes[-1]
+
+
+class _Fork(_FORKS.Process):
+    def alive(self):
+        return self.is_alive()
+
+
+def is_gone(process):
+    """`process` is psutil's. An orphan's zombie is for init to collect."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def engine_on(leader, model, kernels=None, **settings):
+    """On one rank if `leader` is None. It times no steps, so drafts are the same on any."""
+    defaults = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.004, "max_step_tokens": 12}
+    defaults |= {"model": str(model), "tensor_parallel_size": leader.size if leader else 1}
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
+        settings = EngineSettings(**defaults | settings)
+        return assembly.build_engine(settings, kernels=kernels, leader=leader)
+
+
+def all_logits(engine, **fields):
+    """As logprobs: of a chunked prompt, and of two samples that fork from it."""
+    prompt = random.Random(0).choices(range(3, VOCABULARY), k=35)
+    fields |= {"logprobs": VOCABULARY, "prompt_logprobs": True}
+    [output] = run(engine, make_request(prompt, 3, temperature=1.0, n=2, **fields))
+    assert output.error is None and len(output.prefill.logprobs) == 34
+    return output.prefill.logprobs, output.deltas

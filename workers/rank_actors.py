@@ -1,0 +1,49 @@
+"""Starts a replica's other ranks as Ray actors, each in its bundle of the replica's group."""
+
+import os
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ..configs.settings import ModelSettings
+from .follower import follow
+from .parallel.launching import Launcher, RankProcess, Ticket
+
+
+class Rank:
+    """Its name is the process's title."""
+
+    def follow(self, ticket: Ticket) -> None:
+        follow(ticket, ray.get_runtime_context().get_node_id())
+
+
+class ActorLauncher(Launcher):
+    def __init__(self, model: ModelSettings, hang_timeout_s: float) -> None:
+        self.host = ray.util.get_node_ip_address()
+        self.machine = ray.get_runtime_context().get_node_id()
+        self.hang_timeout_s = hang_timeout_s
+        self._model = model
+
+    def start(self, ticket: Ticket) -> RankProcess:
+        group = ray.util.get_current_placement_group()
+        actor = ray.remote(Rank).options(
+            num_cpus=self._model.cpus_per_worker or 0,
+            num_gpus=self._model.gpus_per_worker or 0,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, ticket.index),
+        )
+        return _Actor(actor.remote(), ticket)
+
+    def lost(self) -> None:
+        """So routers move its requests and Serve replaces it, wherever the engine is stuck."""
+        os._exit(1)
+
+
+class _Actor:
+    def __init__(self, handle: ray.actor.ActorHandle, ticket: Ticket) -> None:
+        self._handle, self._ended = handle, handle.follow.remote(ticket).future()
+
+    def alive(self) -> bool:
+        return not self._ended.done()
+
+    def kill(self) -> None:
+        ray.kill(self._handle)
