@@ -168,11 +168,12 @@ class RequestSettings(Section):
         (), description="End every answer, even under `ignore_eos`."
     )
     chat_template: FileName | None = Field(
-        None, description="A Jinja file, in place of the model's own template."
+        None, description="A Jinja file or text, in place of the model's own template."
     )
     tool_format: ToolFormatName = Field(
         "auto", description="How the model writes tool calls. `auto` reads the chat template."
     )
+    prefix_caching: bool = Field(True, description="If false, no prompt reuses another's KV.")
     template_date: date | None = Field(
         None, description="What a chat template prints as today's date. By default, the real one."
     )

@@ -2,13 +2,10 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from .base import Checkpointed
+from .base import Served
 
 
-class EncoderSettings(Checkpointed):
-    served_model_name: str | None = Field(
-        None, min_length=1, description="What requests call it. By default `model`."
-    )
+class EncoderSettings(Served):
     workers: PositiveInt = Field(1, description="Each holds a copy of the weights.")
     gpus_per_worker: PositiveFloat | None = Field(
         None, le=1, description="A worker's share of one GPU, when it runs on one."
@@ -31,7 +28,3 @@ class EncoderSettings(Checkpointed):
     max_waiting_tokens: PositiveInt = Field(
         1_000_000, description="A request that would wait for more tokens than this gets a 429."
     )
-
-    @property
-    def name(self) -> str:
-        return self.served_model_name or self.model

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from .api import ApiSettings, RequestSettings
-from .base import Section
+from .base import Section, Served
 from .encoder import EncoderSettings
 from .engine import EngineSettings
 from .routing import RoutingSettings
@@ -26,12 +26,9 @@ class AutoscalingSettings(Section):
     downscale_delay_s: NonNegativeFloat = Field(300, description="How long the lull must last.")
 
 
-class ModelSettings(EngineSettings):
+class ModelSettings(EngineSettings, Served):
     """One generating model and its workers."""
 
-    served_model_name: str | None = Field(
-        None, min_length=1, description="What requests call it. By default `model`."
-    )
     workers: PositiveInt = Field(1, description="Each holds the weights and a cache of its own.")
     prefill_workers: NonNegativeInt = Field(
         0,
@@ -48,10 +45,6 @@ class ModelSettings(EngineSettings):
         128, description="What a worker accepts beyond `max_running_sequences`; then 429."
     )
     requests: RequestSettings = RequestSettings()
-
-    @property
-    def name(self) -> str:
-        return self.served_model_name or self.model
 
     @property
     def max_workers(self) -> int:
@@ -109,11 +102,19 @@ class Settings(Section):
     shutdown_grace_s: NonNegativeFloat = Field(
         30, description="How long a router or worker that is told to stop may finish its requests."
     )
-    log_requests: bool = Field(True, description="One line of JSON for each generation.")
+    log_requests: bool = Field(True, description="One line of JSON for each request.")
+    otlp_endpoint: str | None = Field(
+        None, min_length=1, description="Where [traces](monitoring.md#traces) go."
+    )
+    vllm_metrics: bool = Field(False, description="Also exports [vLLM's names](vllm.md#metrics).")
+
+    @property
+    def served(self) -> list[Served]:
+        return [*self.models, *self.encoders]
 
     @model_validator(mode="after")
     def _names_are_distinct(self) -> Self:
-        names = [model.name for model in self.models] + [each.name for each in self.encoders]
+        names = [name for each in self.served for name in (each.name, *each.aliases)]
         if not names:
             raise ValueError("there is nothing to serve; list a model under `models` or `encoders`")
         names += [adapter for model in self.models for adapter in model.lora.adapters]

@@ -1,27 +1,102 @@
-"""vLLM's names for a model's settings, as one table onto ours."""
+"""vLLM's options, as one table onto our keys. They are keywords of `LLM` and flags of `serve`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
+from .api import ToolFormatName
 from .keys import ConfigError
 
 Keys = dict[str, Any]  # by dotted key
+Takes = Literal["text", "size", "json", "texts", "switch"]  # on the command line
+
+
+class Needless(Exception):
+    """The option may be given, and has no effect. The message says why."""
+
+
+@dataclass(frozen=True)
+class Option:
+    takes: Takes
+    keys: Callable[[Any], Keys]  # raises `Needless`, or `ConfigError` with what to do instead
+
 
 _DTYPES = {"half": "float16", "float": "float32"}
 _DRAFTERS = {"draft_model": "model"}
+_NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_TOOL_FORMATS = {name: name for name in get_args(ToolFormatName)} | {
+    "granite": "granite3",
+    "granite4": "hermes",
+    "llama3_json": "llama3",
+    "llama4_json": "llama3",
+    "llama4_pythonic": "llama4",
+    "mistral": "auto",  # one parser for three formats, which the template tells apart
+    "openai": "harmony",
+    "phi4_mini_json": "phi4_mini",
+    "pythonic": "llama4",
+    "qwen3_json": "hermes",
+    "qwen3_xml": "qwen3_coder",
+}
+_REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "gemma4", "glm45", "glm47"),
+    *("kimi_k2", "kimi_k3", "minimax_m2", "minimax_m2_append_think", "mistral", "nemotron_v3"),
+    *("openai_gptoss", "qwen3"),
+)
 
 
-def _key(key: str) -> Callable[[Any], Keys]:
-    return lambda value: {key: value}
+def _key(key: str, takes: Takes = "text") -> Option:
+    return Option(takes, lambda value: {key: value})
 
 
-def _only(name: str, accepted: object, reason: str) -> Callable[[Any], Keys]:
-    def check(value: Any) -> Keys:
-        if value != accepted:
-            raise ConfigError(f"{name} is {value!r}, but {reason}; leave it out")
-        return {}
+def needless(reason: str, takes: Takes = "switch") -> Option:
+    def keys(_: Any) -> Keys:
+        raise Needless(reason)
 
-    return check
+    return Option(takes, keys)
+
+
+def _refused(advice: str, takes: Takes = "text", unless: object = None) -> Option:
+    def keys(value: Any) -> Keys:
+        if str(value) == str(unless):
+            raise Needless("that is the default")
+        raise ConfigError(advice)
+
+    return Option(takes, keys)
+
+
+def _adapters(modules: list[Any]) -> Keys:
+    """Each is `name=path`, or a mapping with those two."""
+    pairs = [
+        (each.get("name"), each.get("path")) if isinstance(each, Mapping) else each.split("=", 1)
+        for each in modules
+    ]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise ConfigError('give each adapter as NAME=FOLDER, or as {"name": ..., "path": ...}')
+    return {"lora.adapters": dict(pairs)}
+
+
+def _generation_config(source: str) -> Keys:
+    if source not in ("auto", "vllm"):
+        raise ConfigError("give the values with --override-generation-config")
+    return _sampling_defaults(_NEUTRAL if source == "vllm" else {})
+
+
+def _names(given: str | list[str]) -> Keys:
+    first, *others = [given] if isinstance(given, str) else given
+    return {"served_model_name": first} | ({"aliases": others} if others else {})
+
+
+def _reasoning_parser(name: str) -> Keys:
+    if name not in _REASONING_PARSERS:
+        raise ConfigError(
+            f"that reasoning is not parsed; known are {', '.join(_REASONING_PARSERS)}"
+        )
+    raise Needless("reasoning is always parsed, in the form that the chat template shows")
+
+
+def _sampling_defaults(config: Mapping[str, Any]) -> Keys:
+    names = {"max_new_tokens": "max_tokens"}
+    return {f"requests.defaults.{names.get(name, name)}": value for name, value in config.items()}
 
 
 def _speculation(config: Mapping[str, Any]) -> Keys:
@@ -36,41 +111,106 @@ def _speculation(config: Mapping[str, Any]) -> Keys:
     return {"speculation": keys | {"drafter": _DRAFTERS.get(drafter, drafter)}}
 
 
-def _generation(config: Mapping[str, Any]) -> Keys:
-    names = {"max_new_tokens": "max_tokens"}
-    return {f"requests.defaults.{names.get(name, name)}": value for name, value in config.items()}
+def _tool_parser(name: str) -> Keys:
+    if name not in _TOOL_FORMATS:
+        known = ", ".join(sorted(_TOOL_FORMATS))
+        raise ConfigError(
+            f"leave it out, and the chat template tells the format; known are {known}"
+        )
+    return {"requests.tool_format": _TOOL_FORMATS[name]}
 
 
-VLLM_NAMES: dict[str, Callable[[Any], Keys]] = {
-    "allowed_media_domains": _key("images.allowed_hosts"),
+# Of two flags that set one key, the later in this table wins.
+OPTIONS: dict[str, Option] = {
+    "allowed_media_domains": _key("images.allowed_hosts", "texts"),
+    "allowed_origins": _key("api.cors_origins", "json"),
+    "block_size": _key("block_size", "size"),
     "chat_template": _key("requests.chat_template"),
-    "disable_log_stats": lambda _: {},
-    "dtype": lambda dtype: {"dtype": _DTYPES.get(dtype, str(dtype).removeprefix("torch."))},
-    "enable_chunked_prefill": lambda _: {},  # chunks change no answer
-    "enable_lora": lambda enabled: {"lora.folder": "/"} if enabled else {},
-    "enforce_eager": lambda eager: {"graphs.enabled": not eager},
-    "kv_cache_memory_bytes": lambda size: {"kv_cache_gb": size / 2**30},
-    "limit_mm_per_prompt": lambda counts: {"images.max_count": counts.get("image")},
-    "max_logprobs": lambda most: {"requests.bounds.logprobs": 2**31 if most == -1 else most},
+    "data_parallel_size": _key("workers"),
+    "default_chat_template_kwargs": _key("requests.defaults.chat_template_kwargs", "json"),
+    "dtype": Option("text", lambda d: {"dtype": _DTYPES.get(d, str(d).removeprefix("torch."))}),
+    "enable_lora": Option("switch", lambda enabled: {"lora.folder": "/"} if enabled else {}),
+    "enable_prefix_caching": _key("requests.prefix_caching", "switch"),
+    "enforce_eager": Option("switch", lambda eager: {"graphs.enabled": not eager}),
+    "generation_config": Option("text", _generation_config),
+    "gpu_memory_utilization": _key("gpu_memory_utilization"),
+    "hf_overrides": _key("hf_overrides", "json"),
+    "kv_cache_dtype": _key("kv_cache_dtype"),
+    "kv_cache_memory_bytes": Option("size", lambda size: {"kv_cache_gb": size / 2**30}),
+    "kv_offloading_size": _key("kv_host_gb"),
+    "limit_mm_per_prompt": Option("json", lambda most: {"images.max_count": most.get("image")}),
+    "lora_modules": Option("texts", _adapters),
+    "max_logprobs": Option("size", lambda n: {"requests.bounds.logprobs": 2**31 if n < 0 else n}),
     "max_lora_rank": _key("lora.max_rank"),
     "max_loras": _key("lora.max_resident"),
-    "max_model_len": _key("max_context_tokens"),
-    "max_num_batched_tokens": _key("max_step_tokens"),
+    "max_model_len": Option("size", lambda n: {"max_context_tokens": None if n == -1 else n}),
+    "max_num_batched_tokens": _key("max_step_tokens", "size"),
     "max_num_seqs": _key("max_running_sequences"),
-    "override_generation_config": _generation,
-    "speculative_config": _speculation,
-    "tensor_parallel_size": _only("tensor_parallel_size", 1, "a model runs on one device"),
-    "trust_remote_code": lambda _: {},  # a model's own code is never run
+    "otlp_traces_endpoint": _key("otlp_endpoint"),
+    "override_generation_config": Option("json", _sampling_defaults),
+    "quantization": _key("quantization"),
+    "revision": _key("revision"),
+    "root_path": _key("http_options.root_path"),
+    "served_model_name": Option("texts", _names),
+    "shutdown_timeout": _key("shutdown_grace_s"),
+    "speculative_config": Option("json", _speculation),
+    "ssl_ca_certs": _key("http_options.ssl_ca_certs"),
+    "ssl_certfile": _key("http_options.ssl_certfile"),
+    "ssl_keyfile": _key("http_options.ssl_keyfile"),
+    "tensor_parallel_size": _key("tensor_parallel_size"),
+    "tool_call_parser": Option("text", _tool_parser),
+    "reasoning_parser": Option("text", _reasoning_parser),
+    "async_scheduling": needless("a GPU's next step is always built while one runs"),
+    "attention_backend": needless("there is one for each device", "text"),
+    "chat_template_content_format": needless("the template is given what it takes", "text"),
+    "disable_custom_all_reduce": needless("ranks use NCCL alone"),
+    "disable_log_requests": needless("no prompt is logged; log_requests=false drops the lines"),
+    "disable_log_stats": needless("no statistics are logged"),
+    "disable_uvicorn_access_log": needless("log_requests=false turns off the request log"),
+    "distributed_executor_backend": needless("Ray places the ranks", "text"),
+    "enable_auto_tool_choice": needless("tool calls are always parsed"),
+    "enable_chunked_prefill": needless("prompts are always chunked, which changes no answer"),
+    "enable_log_requests": needless("every request is logged"),
+    "enable_offline_docs": needless("/docs needs no network"),
+    "enable_prompt_tokens_details": needless("usage always has cached_tokens"),
+    "enable_request_id_headers": needless("every response has x-request-id"),
+    "guided_decoding_backend": needless("llguidance enforces every grammar", "text"),
+    "language_model_only": needless("limit_mm_per_prompt refuses images"),
+    "max_cpu_loras": needless("adapters that are not resident are read from their files", "text"),
+    "scheduling_policy": needless("a request's priority always counts", "text"),
+    "seed": needless("a request without a seed draws its own", "text"),
+    "swap_space": needless("kv_host_gb sets the host memory for KV", "text"),
+    "trust_remote_code": needless("a model's own code is never run"),
+    "allowed_local_media_path": _refused("send images as data: URLs"),
+    "compilation_config": _refused("set graphs.batch_sizes and graphs.token_counts"),
+    "cpu_offload_gb": _refused("use --quantization or --tensor-parallel-size to fit", unless=0),
+    "download_dir": _refused("set $HF_HUB_CACHE"),
+    "enable_expert_parallel": _refused("--tensor-parallel-size splits experts", "switch", False),
+    "enable_sleep_mode": _refused("use autoscaling to free GPUs", "switch", False),
+    "hf_token": _refused("set $HF_TOKEN"),
+    "kv_transfer_config": _refused("set kv_host_gb, kv_disk.path or prefill_workers"),
+    "load_format": _refused("the files tell: safetensors or GGUF", unless="auto"),
+    "middleware": _refused("put a proxy in front of the server"),
+    "pipeline_parallel_size": _refused("use --tensor-parallel-size, which spans nodes", unless=1),
+    "return_tokens_as_token_ids": _refused("send it as a request field", "switch", False),
+    "tokenizer": _refused("put its files in the model's folder; a GGUF file has its own"),
+    "tokenizer_mode": _refused("the model needs a tokenizer.json", unless="auto"),
+    "uvicorn_log_level": _refused("use --log-level"),
 }
 
 
 def from_vllm(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings, from any mix of vLLM's names and ours. None means not given."""
+    """Nested settings, from any mix of vLLM's keywords and ours. None means not given."""
     settings: dict[str, Any] = {}
     for name, value in given.items():
-        if value is not None:
-            for key, translated in VLLM_NAMES.get(name, _key(name))(value).items():
-                _merge(settings, key.split("."), translated, name)
+        try:
+            keys = {} if value is None else OPTIONS.get(name, _key(name)).keys(value)
+        except Needless:
+            continue
+        except ConfigError as error:
+            raise ConfigError(f"{name} is {value!r}, which is not supported: {error}") from None
+        for key, translated in keys.items():
+            _merge(settings, key.split("."), translated, name)
     return settings
 
 
@@ -78,7 +218,7 @@ def _merge(section: dict[str, Any], path: list[str], value: Any, name: str) -> N
     key, *rest = path
     if rest:
         _merge(section.setdefault(key, {}), rest, value, name)
-    elif isinstance(value, Mapping) and value:
+    elif isinstance(value, Mapping) and value and key != "hf_overrides":  # where None is a value
         for inner, item in value.items():
             _merge(section.setdefault(key, {}), [inner], item, name)
     elif value is not None and section.setdefault(key, value) != value:

@@ -23,13 +23,15 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.encoder_meter import EncoderInstruments
 from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
-from .dispatch.meter import Instruments, Meter, request_log
+from .dispatch.meter import Instruments, Meter
 from .dispatch.metrics import MetricsPage
 from .frontend.adapters import AdapterRegistry
 from .routing.balancer import Balancer
 from .routing.policies import POLICIES
+from .trail import request_log
 
 if TYPE_CHECKING:
+    from .api.tracing import Tracer
     from .frontend.model import GeneratingModel
 
 
@@ -66,6 +68,7 @@ class RouterReplica:
         generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await asyncio.gather(*(each.start() for each in self._dispatchers()))
+        self._tracer = _tracer(settings.otlp_endpoint)
         self._api = self._build_api(generating)
         calm_collector()
         if settings.log_requests:
@@ -83,6 +86,8 @@ class RouterReplica:
             await self._listener.stop()
         for dispatcher in self._dispatchers():
             dispatcher.stop()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
 
     async def ready(self) -> bool:
         return any(each.fleet.ready for each in self._generators or self._encoders)
@@ -104,7 +109,7 @@ class RouterReplica:
             peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
             routers += await cluster.ask_all(peers, "samples")
         fleets = {each.name: each.connections() for each in self._generators}
-        return MetricsPage(fleets, dict(routers)).render()
+        return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics).render()
 
     async def samples(self) -> tuple[str, list[Metric]]:
         return str(cluster.own_rank()[0]), list(self._registry.collect())
@@ -144,10 +149,12 @@ class RouterReplica:
         from .frontend.encoders import Embedder, Reranker
 
         encoding = [
-            (Reranker if e.reranks else Embedder)(e.name, e.encode, e.max_tokens)
-            for e in self._encoders
+            (Reranker if e.reranks else Embedder)(e.name, e.encode, e.max_tokens, each.aliases)
+            for e, each in zip(self._encoders, self._settings.encoders, strict=True)
         ]
-        return create_app(self._settings.api, [*generating, *encoding], self, self._adapters)
+        return create_app(
+            self._settings.api, [*generating, *encoding], self, self._adapters, tracer=self._tracer
+        )
 
 
 def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
@@ -168,6 +175,14 @@ def _refusal_counter(registry: CollectorRegistry) -> Counter:
     for status in (400, 401, 403, 404, 413):
         counter.labels(status)
     return counter
+
+
+def _tracer(endpoint: str | None) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    from .api.tracing import Tracer  # takes a while to import
+
+    return Tracer(endpoint)
 
 
 def _show_request_log() -> None:

@@ -140,7 +140,7 @@ def load_runners(
 
 def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpec]]:
     """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
-    target = Checkpoint.open(settings.model, settings.revision)
+    target = Checkpoint.of(settings)
     model = describe(target)
     context = settings.max_context_tokens or model.context_tokens
     if context > model.context_tokens:

@@ -83,13 +83,13 @@ def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
 
     path = Path(settings.model).expanduser()
     if path.suffix != ".json":
-        yield Checkpoint.open(settings.model, settings.revision, weights=False)
+        yield Checkpoint.of(settings, weights=False)
     elif path.name == "config.json":  # other files beside it may add to it
-        yield Checkpoint(settings.model, path.parent)
+        yield Checkpoint(settings.model, path.parent, overrides=settings.hf_overrides)
     else:
         with TemporaryDirectory() as folder:
             shutil.copyfile(path, Path(folder, "config.json"))
-            yield Checkpoint(settings.model, Path(folder))
+            yield Checkpoint(settings.model, Path(folder), overrides=settings.hf_overrides)
 
 
 def _facts(

@@ -2,19 +2,21 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ...configs.encoder import EncoderSettings
 from ...configs.keys import ConfigError, all_keys, parse, unknown_key
 from ...configs.settings import ModelSettings, Settings
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 IMPORT_PATH = "prefixserve.deploy.app:build"
 _ADDRESS_KEYS = ["host", "port"]
+_TOP_KEYS = [*_ADDRESS_KEYS, "http_options", *Settings.model_fields, *ModelSettings.model_fields]
 _TLS_FILES = ["ssl_keyfile", "ssl_certfile", "ssl_ca_certs"]
 
 
@@ -33,9 +35,15 @@ class _Loader(yaml.SafeLoader):
 
 
 def load(
-    file: Path | None = None, model: str | None = None, overrides: Sequence[str] = ()
+    file: Path | None = None,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+    keys: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], Settings]:
-    """The file is a Serve config, or only its `args`. The built-in config fills in the rest."""
+    """The file is a Serve config, or only its `args`. The built-in config fills in the rest.
+
+    Of `keys`, those of a model set the first model alone.
+    """
     config = read(DEFAULT_CONFIG)
     if file:
         content = read(file)
@@ -43,8 +51,6 @@ def load(
             http_options = content.get("http_options") or {}
             if isinstance(http_options, dict):
                 content["http_options"] = config["http_options"] | http_options
-                for key in filter(http_options.get, _TLS_FILES):
-                    content["http_options"][key] = expanduser(str(http_options[key]))
             config = config | {"applications": None} | content
         else:
             application(config)["args"] = content
@@ -53,9 +59,30 @@ def load(
         raise ConfigError(f"args is {args!r}, but should hold settings such as `models`")
     if model:
         _replace_model(args, model)
+    for key, value in (keys or {}).items():
+        of_model = key.partition(".")[0] in ModelSettings.model_fields
+        if value is not None:
+            _set(config, args, f"models.0.{key}" if of_model else key, value)
     for override in overrides:
         _override(config, args, override)
+    if isinstance(http_options := config["http_options"], dict):
+        for key in filter(http_options.get, _TLS_FILES):
+            http_options[key] = expanduser(str(http_options[key]))
     return config, parse(Settings, args)
+
+
+def as_encoder(config: dict[str, Any], replaces_others: bool) -> Settings:
+    """Moves the first model among the encoders, with those of its keys that they have."""
+    args = application(config)["args"]
+    model = args["models"].pop(0)
+    encoder = {key: model[key] for key in model.keys() & EncoderSettings.model_fields.keys()}
+    args["encoders"] = [encoder, *([] if replaces_others else args.get("encoders") or [])]
+    return parse(Settings, args)
+
+
+def is_setting(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return bool(equals) and key.partition(".")[0] in _TOP_KEYS
 
 
 def application(config: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +124,7 @@ def _decode(data: bytes) -> str:
 def _replace_model(args: dict[str, Any], model: str) -> None:
     args["models"] = args.get("models") or [{}]
     _assign(args, ["models", "0", "model"], model, "MODEL")
-    for key in ("revision", "served_model_name"):
+    for key in ("revision", "served_model_name", "aliases", "hf_overrides"):
         args["models"][0].pop(key, None)
 
 
@@ -109,16 +136,21 @@ def _override(config: dict[str, Any], args: dict[str, Any], override: str) -> No
         value = yaml.safe_load(text)
     except yaml.YAMLError:
         value = text
+    _set(config, args, key, text if key == "host" else value)
+
+
+def _set(config: dict[str, Any], args: dict[str, Any], key: str, value: Any) -> None:
     path = key.split(".")
     if path[0] in _ADDRESS_KEYS:
-        _assign(config, ["http_options", *path], text if key == "host" else value, key)
+        _assign(config, ["http_options", *path], value, key)
+    elif path[0] == "http_options":
+        _assign(config, path, value, key)
     elif path[0] in Settings.model_fields:
         _assign(args, path, value, key)
     elif path[0] in ModelSettings.model_fields:
         _assign(args, ["models", *path], value, key)
     else:
-        known = [*_ADDRESS_KEYS, *Settings.model_fields, *ModelSettings.model_fields]
-        raise unknown_key("", path[0], known, [*all_keys(ModelSettings), *all_keys(Settings)])
+        raise unknown_key("", path[0], _TOP_KEYS, [*all_keys(ModelSettings), *all_keys(Settings)])
 
 
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:

@@ -60,7 +60,7 @@ def _worker_bytes(model: ModelSettings) -> float:
 
 
 def _encoder_bytes(encoder: EncoderSettings) -> float:
-    checkpoint = Checkpoint.open(encoder.model, encoder.revision)
+    checkpoint = Checkpoint.of(encoder)
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
     wanted, own = (weight_dtype(checkpoint, dtype).itemsize for dtype in (encoder.dtype, "auto"))
     return 0 if encoder.gpus_per_worker else stored * wanted / own

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from ...configs.api import Limits
 from ...configs.encoder import EncoderSettings
-from ...router.frontend.encoders import Embedder, Reranker
+from ...router.frontend.encoders import Embedder, Reranker, cosines
 from ...workers.embedding.worker import EncoderWorker
 from ...workers.protocol.encoding import Encoded
 from ...workers.protocol.errors import InvalidRequest
@@ -25,6 +23,8 @@ class LocalEncoder:
         unbounded = settings.model_copy(update={"max_waiting_tokens": 2**62})
         self._worker = InProcessEncoder(EncoderWorker(unbounded))
         self.reranks = self._worker.reranks
+        kind = Reranker if self.reranks else Embedder
+        self.front = kind(settings.name, self._worker.encode, aliases=settings.aliases)
 
     def close(self) -> None:
         self._worker.close()
@@ -41,8 +41,7 @@ class LocalEncoder:
         """With the ids that were fed. An embedding model gives the cosine of the two vectors."""
         if not self.reranks:
             first, second = [await self.embed(each, params) for each in pair]
-            x, y = first.rows[0].astype(float), second.rows[0].astype(float)
-            cosine = x @ y / (np.linalg.norm(x) * np.linalg.norm(y))
+            cosine = cosines(first.rows[0], second.rows[0])
             return float(cosine), [*first.token_ids[0], *second.token_ids[0]]
         if params.prompt_name:
             raise InvalidRequest("prompt_name is for an embedding model; use instruction.")

@@ -1,6 +1,5 @@
 """A generating model in this process: its front end, straight on its engine."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -28,10 +27,9 @@ _OPTION_NAMES = {"top_logprobs": "logprobs"}
 
 
 class LocalModel:
-    def __init__(self, settings: ModelSettings, seed: int | None, shares_cache: bool) -> None:
+    def __init__(self, settings: ModelSettings, seed: int | None) -> None:
         self.settings = settings
         self._seeds = None if seed is None else Random(seed)
-        self._shares_cache = shares_cache
         if settings.tensor_parallel_size > 1:
             describe_models(settings)  # refuses a size before its processes start
         with ExitStack() as owned:
@@ -48,8 +46,8 @@ class LocalModel:
     def own_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         """What the keywords of `LLM` add to one prompt's options."""
         if self._seeds and fields.get("seed") is None:
-            fields = fields | {"seed": self._seeds.getrandbits(63)}
-        return fields if self._shares_cache else fields | {"cache_salt": secrets.token_hex()}
+            return fields | {"seed": self._seeds.getrandbits(63)}
+        return fields
 
     def fronts(self, wanted: Iterable[LoRARequest | None]) -> dict[Any, GeneratingModel]:
         """Reads each adapter's files once, so that a call sees them as they are now."""

@@ -8,16 +8,11 @@ from typing import Any, TypeVar
 
 from ...router.frontend.validation import shown
 from ...workers.protocol.errors import InvalidRequest
-from .params import PromptType, SamplingParams, StructuredOutputsParams
+from .params import PromptType, SamplingParams
 
 Item = TypeVar("Item")
 
-_OF_RESULTS = {
-    "detokenize",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-}
+_OF_RESULTS = {"detokenize", "spaces_between_special_tokens"}
 _TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
 
 
@@ -85,14 +80,5 @@ def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, A
     if params.prompt_logprobs is not None:
         fields["echo"] = True
     if params.structured_outputs:
-        fields |= _answer_format(params.structured_outputs)
+        fields |= params.structured_outputs.as_options(strict=True)  # no header names the rest
     return fields
-
-
-def _answer_format(wanted: StructuredOutputsParams) -> dict[str, Any]:
-    if wanted.json_schema is not None:
-        schema = {"schema": wanted.json_schema, "strict": True}  # no header could name what is left
-        return {"response_format": {"type": "json_schema", "json_schema": schema}}
-    if wanted.json_object:
-        return {"response_format": {"type": "json_object"}}
-    return {"structured_outputs": wanted.model_dump(include={"regex", "choice", "grammar"})}

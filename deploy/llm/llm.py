@@ -55,17 +55,17 @@ class LLM:
         runner: str = "auto",
         task: str = "auto",
         seed: int | None = None,
-        enable_prefix_caching: bool | None = None,
         **settings: Any,
     ) -> None:
         settings["model"] = fspath(model)
         self._local: LocalModel | LocalEncoder | None
         if _encodes(task if runner == "auto" else runner, settings):
-            settings.pop("enforce_eager", None)  # an encoder records no graphs
+            for name in ("enforce_eager", "enable_prefix_caching"):  # it has no graphs or cache
+                settings.pop(name, None)
             self._local = LocalEncoder(parse(EncoderSettings, from_vllm(settings)))
         else:
             parsed = parse(ModelSettings, from_vllm(settings))
-            self._local = LocalModel(parsed, seed, enable_prefix_caching is not False)
+            self._local = LocalModel(parsed, seed)
         self._runner, self._ids = BatchRunner(), map(str, count())
         self._owned: list[_Closeable] = [self._local, self._runner]
         weakref.finalize(self, _close_later, self._owned).atexit = False
@@ -172,8 +172,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer, a copy that is the caller's to change."""
-        settings = self._open().settings
-        return Checkpoint.open(settings.model, settings.revision).tokenizer
+        return Checkpoint.of(self._open().settings).tokenizer
 
     def close(self) -> None:
         """Stop the engine and free its memory. Safe to call twice."""

@@ -1,9 +1,11 @@
 """What the methods of `LLM` take. The front end checks the values, as it does a request's."""
 
 from dataclasses import dataclass
-from typing import Any, NotRequired, Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...router.frontend.options import StructuredOutputs
 
 
 class TextPrompt(TypedDict):
@@ -26,19 +28,8 @@ class _Params(BaseModel):
         return self.model_copy(deep=True)
 
 
-class StructuredOutputsParams(_Params):
-    json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None  # in Lark or GBNF
-
-    @model_validator(mode="after")
-    def _has_one_form(self) -> Self:
-        forms = (self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar)
-        if forms.count(None) != len(forms) - 1:
-            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
-        return self
+class StructuredOutputsParams(StructuredOutputs):
+    model_config = ConfigDict(strict=False)
 
 
 class SamplingParams(_Params):
@@ -53,6 +44,8 @@ class SamplingParams(_Params):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     seed: int | None = None
     max_tokens: int | None = 16  # None is all that fit
     min_tokens: int = 0

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...router.frontend.events import Choice
+from ...router.frontend.ranks import ranked
 from ...router.frontend.tokenizer import Tokenizer
 from ...workers.protocol.outputs import TokenLogprobs
 from .outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
@@ -41,7 +42,7 @@ class ResultWriter:
         count, ids, stop = self.params.logprobs, choice.token_ids, self._stop_reason(choice)
         return CompletionOutput(
             index=choice.index,
-            text=self._text(choice, stop) if self.params.detokenize else "",
+            text=choice.text if self.params.detokenize else "",
             token_ids=ids,
             cumulative_logprob=None if count is None else _total(choice),
             logprobs=None if count is None else self._logprobs(ids, choice.logprobs, count),
@@ -57,36 +58,17 @@ class ResultWriter:
         if ids[-1] in (params.stop_token_ids or ()):
             return ids[-1]
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
+        if params.include_stop_str_in_output:
+            return max(filter(choice.text.endswith, stops), key=len, default=None)
         # Decoding may drop the answer's leading space, and so shift what follows by one.
         rest = self.tokenizer.decode(ids)[max(0, len(choice.text) - 1) :] if stops else ""
         return min((stop for stop in stops if stop in rest), key=rest.find, default=None)
 
-    def _text(self, choice: Choice, stop: int | str | None) -> str:
-        text, ids = choice.text, choice.token_ids
-        if not self.params.skip_special_tokens:
-            ends = bool(ids) and (ids[-1] == stop or ids[-1] in self.end_token_ids)
-            shown = ids[:-1] if ends and choice.finish_reason == "stop" else ids
-            if not self.tokenizer.special_ids.isdisjoint(shown):
-                text = self.tokenizer.decode(shown)
-                text = text[: text.rfind(stop)] if isinstance(stop, str) else text
-        if self.params.include_stop_str_in_output and stop is not None:
-            text += stop if isinstance(stop, str) else self._piece(stop)
-        return text
-
     def _logprobs(
         self, ids: Sequence[int], entries: list[TokenLogprobs] | None, count: int
     ) -> list[dict[int, Logprob]]:
-        rows = []
-        for token, entry in zip(ids, entries or (), strict=True):
-            row = {token: Logprob(entry.logprob, None, self._piece(token))}
-            for rank, (other, logprob) in enumerate(entry.top, 1):
-                if rank <= count or count == -1 or other == token:
-                    row[other] = Logprob(logprob, rank, self._piece(other))
-            rows.append(row)
-        return rows
-
-    def _piece(self, token: int) -> str:
-        return self.tokenizer.token_bytes(token).decode(errors="replace")
+        rows = ranked(self.tokenizer, ids, entries or (), count)
+        return [{token: Logprob(*entry) for token, entry in row.items()} for row in rows]
 
 
 def _total(choice: Choice) -> float:

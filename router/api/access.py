@@ -24,7 +24,7 @@ class ApiKey(_Guard):
     async def __call__(self, request: HTTPConnection) -> None:
         keys, state = self._tenants.keyring.keys, request.state
         if not keys.required:
-            state.tenant, state.salt = Tenant(), b""
+            await as_anyone(request)
             return
         member = keys.members[_known(request, keys)[0]]
         state.tenant, state.salt = member.tenant, member.salt
@@ -42,6 +42,10 @@ class AdminKey(_Guard):
             raise Forbidden(
                 f"This route needs the admin key, which the operator sets in ${ADMIN_KEY_VARIABLE}."
             )
+
+
+async def as_anyone(request: HTTPConnection) -> None:
+    request.state.tenant, request.state.salt = Tenant(), b""
 
 
 def _known(http: HTTPConnection, keys: Keys) -> list[bytes]:

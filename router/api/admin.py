@@ -17,6 +17,7 @@ from .context import context_of
 from .errors import Forbidden
 from .openai.models import Model
 from .openapi import documented
+from .operations import operations_of
 from .transport import json_response
 
 router = APIRouter()
@@ -61,7 +62,7 @@ class Workers(BaseModel):
 @router.get("/workers", response_model=Workers)
 async def workers(http: HttpRequest) -> Response:
     """The generating workers, and apart from them the encoders."""
-    operations = context_of(http).operations
+    operations = operations_of(http)
     generating, encoders = await asyncio.gather(operations.workers(), operations.encoders())
     return json_response({"workers": generating, "encoders": encoders})
 
@@ -76,7 +77,7 @@ async def reset_prefix_cache(http: HttpRequest) -> Response:
     context, body = context_of(http), await read_optional_body(http, ResetBody)
     if body.model is not None:
         context.catalog.find(body.model, GeneratingModel)
-    workers = await context.operations.reset_cache(body.model, body.tenant)
+    workers = await operations_of(http).reset_cache(body.model, body.tenant)
     return json_response({"success": True, "workers": workers})
 
 

@@ -1,22 +1,25 @@
 """The application: its routes, and the key that each needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
-from fastapi import Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
 from ..frontend.adapters import AdapterRegistry
 from . import admin, probes
-from .access import AdminKey, ApiKey
+from .access import AdminKey, ApiKey, as_anyone
 from .anthropic import errors as anthropic_errors
 from .anthropic import messages
 from .context import Catalog, Context, Served
+from .cors import Cors
 from .errors import ErrorBody, handle_errors
-from .headers import Headers
-from .openai import chat, completions, embeddings, models, rerank, tokenize
+from .following import Following
+from .home import add_pages
+from .openai import chat, completions, embeddings, models, rerank, score, tokenize
 from .openai.errors import ERRORS, error_body
 from .openai.responses import route as responses
 from .openapi import Documented
@@ -24,20 +27,46 @@ from .operations import Operations
 from .tenants.metering import Metering
 from .tenants.registry import Tenants
 
+if TYPE_CHECKING:
+    from .tracing import Tracer
+
 ROUTERS = [
     each.router
-    for each in (chat, completions, responses, messages, embeddings, rerank, tokenize, models)
+    for each in (
+        chat,
+        completions,
+        responses,
+        messages,
+        embeddings,
+        rerank,
+        score,
+        tokenize,
+        models,
+    )
 ]
 ADMIN_ROUTERS = [admin.router]
 
 
 class Application(Documented):
+    metered = False
+    tracer: "Tracer | None" = None
+
+    def __init__(
+        self, settings: ApiSettings, served: Sequence[Served], registry: AdapterRegistry | None
+    ) -> None:
+        about = {"title": "prefixserve", "version": version("prefixserve"), "responses": ERRORS}
+        super().__init__(**about, docs_url=None, redoc_url=None)  # type: ignore[arg-type]
+        self.state.context = Context(settings, Catalog(served), registry or AdapterRegistry({}))
+
     def build_middleware_stack(self) -> ASGIApp:
         """Outermost, since added middleware never sees the response to an unexpected failure."""
         stack = super().build_middleware_stack()
-        return Headers(
-            Metering(stack) if self.state.metered else stack, self.state.context.settings
-        )
+        stack = Cors(Metering(stack) if self.metered else stack, self.state.context.settings)
+        return Following(stack, self.tracer)
+
+    def add_routers(self, routers: Sequence[APIRouter], guard: Callable[..., Any]) -> None:
+        for router in routers:
+            self.include_router(router, dependencies=[Depends(guard)])
 
 
 def create_app(
@@ -46,21 +75,29 @@ def create_app(
     operations: Operations,
     registry: AdapterRegistry | None = None,
     tenants: Tenants | None = None,
+    tracer: "Tracer | None" = None,
 ) -> FastAPI:
-    app = Application(
-        title="prefixserve", version=version("prefixserve"), responses=ERRORS, redoc_url=None
+    app, tenants = Application(settings, served, registry), tenants or Tenants(settings.access)
+    app.metered, app.tracer, app.state.operations = (
+        tenants.keyring.keys.required,
+        tracer,
+        operations,
     )
-    app.state.context = Context(
-        settings, Catalog(served), operations, registry or AdapterRegistry({})
-    )
-    tenants = tenants or Tenants(settings.access)
-    app.state.metered = tenants.keyring.keys.required
-    handle_errors(app, _error_body_for)
-    for routers, guard in (ROUTERS, ApiKey), (ADMIN_ROUTERS, AdminKey):
-        dependencies = [Depends(guard(tenants))]
-        for router in routers:
-            app.include_router(router, dependencies=dependencies)
+    handle_errors(app, _error_body_for, operations.refused)
+    app.add_routers(ROUTERS, ApiKey(tenants))
+    app.add_routers(ADMIN_ROUTERS, AdminKey(tenants))
     app.include_router(probes.router)
+    add_pages(app, names_models=not app.metered)
+    return app
+
+
+def create_local_app(
+    settings: ApiSettings, served: Served, registry: AdapterRegistry | None = None
+) -> FastAPI:
+    """For a caller in this process: no keys, and none of the operator's routes."""
+    app = Application(settings, [served], registry)
+    handle_errors(app, _error_body_for, lambda _: None)
+    app.add_routers(ROUTERS, as_anyone)
     return app
 
 

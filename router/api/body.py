@@ -12,6 +12,7 @@ from ...configs.api import ApiSettings, Limits
 from ...workers.protocol.errors import InvalidRequest
 from ..frontend.json_text import read_json
 from ..frontend.validation import Shape, shown, validated
+from ..trail import current_trail
 from .context import context_of
 from .errors import TooLarge
 
@@ -29,7 +30,8 @@ async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
         body = _parse(data, shape, settings)
     else:
         body = await asyncio.to_thread(_parse, data, shape, settings)
-    http.state.request_id = getattr(body, "request_id", None)
+    trail = current_trail()
+    trail.chosen_id = trail.chosen_id or getattr(body, "request_id", None) or ""
     return body
 
 

@@ -1,4 +1,4 @@
-"""What every route can reach: the models by name, the settings and the deployment."""
+"""What every route can reach: the models by name, and the settings."""
 
 import copy
 import time
@@ -13,12 +13,14 @@ from ...workers.protocol.errors import InvalidRequest, NotFound
 from ..frontend.adapters import AdapterRegistry
 from ..frontend.model import GeneratingModel
 from ..frontend.validation import shown
-from .operations import Operations
 
 
 class Served(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def aliases(self) -> tuple[str, ...]: ...
 
 
 Kind = TypeVar("Kind")
@@ -26,20 +28,23 @@ Kind = TypeVar("Kind")
 
 class Catalog:
     def __init__(self, models: Sequence[Served]) -> None:
-        self._models = {model.name: model for model in models}
+        self._models = {name: each for each in models for name in (each.name, *each.aliases)}
         self._created = int(time.time())
-        assert len(self._models) == len(models), "the settings give each model its own name"
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._models)
 
     def plus(self, models: Sequence[Served]) -> Self:
         more = copy.copy(self)
         more._models = self._models | {each.name: each for each in models if each.name not in self}
         return more
 
-    def find(self, name: str | None, kind: type[Kind]) -> Kind:
-        """The model of this name, or with no name the first that is of this kind."""
+    def find(self, name: str | None, kind: type[Kind], preferred: type = object) -> Kind:
+        """The model of this name, or with no name the first of this kind, or of a `preferred`."""
         model = None if name is None else self._named(name)
         if isinstance(model, kind):
             return model
@@ -47,7 +52,7 @@ class Catalog:
         if not fitting:
             raise NotFound("This server has no model for this route.", "model")
         if name is None:
-            return next(iter(fitting.values()))
+            return min(fitting.values(), key=lambda each: not isinstance(each, preferred))
         raise InvalidRequest(
             f"model is {shown(name)}, which does not serve this route; use {', '.join(fitting)}.",
             "model",
@@ -85,7 +90,6 @@ class Catalog:
 class Context:
     settings: ApiSettings
     catalog: Catalog
-    operations: Operations
     adapters: AdapterRegistry
 
     async def with_adapters(self, name: str | None = None) -> Catalog:

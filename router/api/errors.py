@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from ...workers.protocol.errors import RequestError
 from ..frontend.validation import shown
-from .context import context_of
 from .transport import json_response
 
 UNEXPECTED = RequestError("The server failed unexpectedly; its log has the cause.")
@@ -38,11 +37,13 @@ class TooLarge(RequestError):
     status = 413
 
 
-def handle_errors(app: FastAPI, body_for: Callable[[HttpRequest], ErrorBody]) -> None:
+def handle_errors(
+    app: FastAPI, body_for: Callable[[HttpRequest], ErrorBody], refused: Callable[[int], None]
+) -> None:
     @app.exception_handler(RequestError)
     async def refuse(http: HttpRequest, error: RequestError) -> Response:
         if error.status < 500 and not getattr(http.state, "dispatched", False):
-            context_of(http).operations.refused(error.status)
+            refused(error.status)
         return json_response(body_for(http)(error), _HEADERS.get(error.status), error.status)
 
     @app.exception_handler(HTTPException)

@@ -1,6 +1,5 @@
 """How any protocol's request reaches the front end, and how its answer leaves."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -19,6 +18,7 @@ from ..frontend.generation import Generation
 from ..frontend.model import GeneratingModel
 from ..frontend.options import Caller, Options
 from ..frontend.validation import Shape, Strict
+from ..trail import current_trail
 from .body import RequestId, read_body
 from .context import context_of
 from .tenants.metering import ticket_of
@@ -46,11 +46,14 @@ async def read_generation(
 ) -> tuple[Given, GeneratingModel, Caller]:
     arrival, context = time.monotonic(), context_of(http)
     body = await read_body(http, shape)
-    id, limits = shape.id_prefix + secrets.token_hex(16), context.settings.limits
+    trail, limits = current_trail(), context.settings.limits
+    trail.own_id = id = shape.id_prefix + trail.own_id
     shown_id = shape.id_prefix + body.request_id if body.request_id else ""
     tenant, salt = http.state.tenant, http.state.salt
     caller = Caller(id, limits, tenant, salt, arrival, body.option_names(), shown_id)
-    return body, await context.generating_model(body.model), caller
+    model = await context.generating_model(body.model)
+    trail.model = model.name
+    return body, model, caller
 
 
 def given_as(shape: type[Shape], body: Strict, **translated: Any) -> Shape:
@@ -104,7 +107,7 @@ class Reply(Response, ABC):
 
     def _own_headers(self) -> dict[str, str]:
         generation = self._generation
-        headers = {"x-worker-id": generation.worker_id, "x-request-id": generation.id}
+        headers = {"x-worker-id": generation.worker_id}
         if generation.unenforced:
             headers["x-unenforced-keywords"] = ", ".join(generation.unenforced)
         return headers

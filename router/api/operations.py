@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+from starlette.requests import Request as HttpRequest
+
 
 class Operations(Protocol):
     async def ready(self) -> bool: ...
@@ -18,3 +20,7 @@ class Operations(Protocol):
 
     def refused(self, status: int) -> None:
         """Count a request that got a 4xx before it reached a `Generator`."""
+
+
+def operations_of(http: HttpRequest) -> Operations:
+    return http.app.state.operations

@@ -1,4 +1,4 @@
-"""The routes that need no key: health, readiness and metrics."""
+"""The routes that need no key: health, readiness, the version and metrics."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
 from ...workers.protocol.errors import Unavailable
-from .context import context_of
+from .operations import operations_of
 from .transport import json_response
 
 router = APIRouter()
@@ -19,21 +19,32 @@ class Status(BaseModel):
     status: Literal["ok"]
 
 
+class Version(BaseModel):
+    version: str
+
+
 @router.get("/health", response_model=Status)
 async def health() -> Response:
     """The router is running."""
     return json_response({"status": "ok"})
 
 
+@router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
 @router.get("/ready", response_model=Status)
 async def ready(http: HttpRequest) -> Response:
     """A worker's engine loop is alive."""
-    if not await context_of(http).operations.ready():
+    if not await operations_of(http).ready():
         raise Unavailable("No worker is ready.")
     return json_response({"status": "ok"})
+
+
+@router.get("/version", response_model=Version)
+async def version(http: HttpRequest) -> Response:
+    """Of prefixserve."""
+    return json_response({"version": http.app.version})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(http: HttpRequest) -> Response:
     """Of every router and worker, for Prometheus."""
-    return Response(await context_of(http).operations.metrics(), media_type=CONTENT_TYPE_LATEST)
+    return Response(await operations_of(http).metrics(), media_type=CONTENT_TYPE_LATEST)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
@@ -160,7 +161,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         demand = replace(state.demand, id=attempt_id)
         if booking := self.balancer.book(demand, allowed, self._free_prefillers(state)):
             worker = self._connections[booking.worker_id]
-            state.attempt = Attempt(attempt_id, worker, booking)
+            state.attempt = Attempt(attempt_id, worker, booking, state.moves)
             state.was_split |= booking.prefill_only
             self._send(worker, state, Generate(attempt_id, self._request(state, booking), moved))
         elif not ready and (moved or len(self._parked) < self._max_requests):
@@ -185,6 +186,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         assert state.attempt
         if output.prefill:
             state.split = Split(output.prefill, state.attempt.booking.cached_tokens)
+            state.attempt.answer(output)
             self._meter.split_prefill()
         if output.finished:
             self._withdraw(state, output_tokens=0)
@@ -193,8 +195,9 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def _advance(self, state: RequestState, output: Output) -> None:
         attempt, transcript = state.attempt, state.transcript
         assert attempt
-        if not attempt.answered:
-            attempt.answered, state.suspicion = True, 0
+        if not attempt.answered_at:
+            attempt.answer(output)
+            state.suspicion = 0
             self.balancer.first_token(attempt.booking)
         predicted_tokens = attempt.booking.cached_tokens
         if state.split and output.prefill:
@@ -222,7 +225,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._end(state, error)
 
     def _suspects(self, states: list[RequestState]) -> list[RequestState]:
-        unanswered = [state for state in states if state.attempt and not state.attempt.answered]
+        unanswered = [state for state in states if state.attempt and not state.attempt.answered_at]
         return unanswered[:SUSPECTS]
 
     def _moving(self, state: RequestState) -> None:
@@ -232,7 +235,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def _withdraw(self, state: RequestState, output_tokens: int | None = None) -> None:
         """`output_tokens` says that the request ran to its end there."""
         if attempt := state.attempt:
-            state.attempt = None
+            state.attempt, attempt.left_at = None, time.monotonic()
+            state.stays.append(attempt)
             self.balancer.release(attempt.booking, output_tokens)
             del attempt.worker.requests[attempt.id]
             if output_tokens is None:

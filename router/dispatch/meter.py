@@ -4,14 +4,13 @@ import logging
 import time
 from typing import Any
 
-import orjson
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from ...workers.protocol.errors import RequestError
 from ...workers.protocol.outputs import Output
+from ..trail import request_log
+from .phases import phases_of
 from .request_state import RequestState
-
-request_log = logging.getLogger("prefixserve.requests")
 
 _FAILURES = {400: "invalid", 404: "invalid", 429: "overloaded", 503: "unavailable", 408: "timeout"}
 OUTCOMES = ("stop", "length", "cancelled", "error", *dict.fromkeys(_FAILURES.values()))
@@ -90,23 +89,31 @@ class Meter:
         else:
             outcome = _FAILURES.get(error.status, "error") if error else "cancelled"
         self._outcomes[outcome].inc()
+        self._add_to_trail(state)
         if request_log.isEnabledFor(logging.INFO):
             self._log(state, outcome, now)
 
+    def _add_to_trail(self, state: RequestState) -> None:
+        trail = state.trail
+        trail.generations += 1
+        trail.prompt_tokens += state.demand.prompt_tokens
+        trail.completion_tokens += state.transcript.tokens
+        if trail.phases is not None:
+            trail.phases += phases_of(state)
+
     def _log(self, state: RequestState, outcome: str, now: float) -> None:
         prefill, first = state.transcript.prefill, state.first_output_at
-        line = {
-            "time": round(time.time(), 3),
-            "id": state.request_id,
-            "model": self._model,
-            "worker": state.worker_id or None,
-            "outcome": outcome,
-            "prompt_tokens": state.demand.prompt_tokens,
-            "cached_tokens": prefill.cached_tokens if prefill else 0,
-            "completion_tokens": state.transcript.tokens,
-            "failovers": state.moves,
-            "queue_s": round(prefill.queue_s, 4) if prefill else None,
-            "first_token_s": round(first - state.arrived_at, 4) if first else None,
-            "total_s": round(now - state.arrived_at, 4),
-        }
-        request_log.info(orjson.dumps(line).decode())
+        state.trail.log(
+            id=state.request_id,
+            model=self._model,
+            tenant=state.transcript.request.tenant.id or None,
+            worker=state.worker_id or None,
+            outcome=outcome,
+            prompt_tokens=state.demand.prompt_tokens,
+            cached_tokens=prefill.cached_tokens if prefill else 0,
+            completion_tokens=state.transcript.tokens,
+            failovers=state.moves,
+            queue_s=round(prefill.queue_s, 4) if prefill else None,
+            first_token_s=round(first - state.arrived_at, 4) if first else None,
+            total_s=round(now - state.arrived_at, 4),
+        )

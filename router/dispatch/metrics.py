@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from ...workers.protocol.events import DISK, HOST, PEER, TierStats
 from .connection import GeneratorConnection
+from .vllm_metrics import under_vllm_names
 
 _LABELS = ["model", "worker"]
 _BATCH_SIZES = [2**power for power in range(11)]
@@ -53,7 +54,9 @@ class MetricsPage(Collector):
         self,
         fleets: Mapping[str, Sequence[GeneratorConnection]],
         routers: Mapping[str, Sequence[Metric]],
+        vllm_names: bool = False,
     ) -> None:
+        self._vllm_names = vllm_names
         self._fleets = fleets
         self._routers = routers
 
@@ -61,6 +64,10 @@ class MetricsPage(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterable[Metric]:
+        ours = list(self._families())
+        return [*ours, *under_vllm_names(ours, self._fleets)] if self._vllm_names else ours
+
+    def _families(self) -> Iterable[Metric]:
         yield from self._router_series()
         ready = GaugeMetricFamily(
             "prefixserve_workers_ready", "Workers that take traffic.", labels=["model"]

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...workers.protocol.errors import RequestError
-from ...workers.protocol.outputs import Prefill
+from ...workers.protocol.outputs import Output, Prefill
 from ...workers.protocol.requests import Request
 from ...workers.transport.stream import OutputStream
 from ..routing.ledger import Booking, Demand
+from ..trail import current_trail
 from .connection import GeneratorConnection
 from .dispatcher import Movable
 from .transcript import Transcript
@@ -21,7 +22,14 @@ class Attempt:
     id: str
     worker: GeneratorConnection
     booking: Booking
-    answered: bool = False
+    moves: int  # before it
+    sent_at: float = field(default_factory=time.monotonic)
+    answered_at: float = 0
+    left_at: float = 0
+    prefill: Prefill | None = None
+
+    def answer(self, output: Output) -> None:
+        self.answered_at, self.prefill = time.monotonic(), output.prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +58,8 @@ class RequestState(OutputStream, Movable):
         self.demand = demand
         self.attempt: Attempt | None = None
         self.attempts = 0
+        self.stays: list[Attempt] = []  # those that are over
+        self.trail = current_trail()
         self.was_split = False  # it went to a prefill worker, whatever came of that
         self.split: Split | None = None
         self.refused_by: set[str] = set()

@@ -1,7 +1,11 @@
 """Embedding and reranking models. Their methods check at once, and return the work to await."""
 
+import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from ...configs.api import Limits
 from ...workers.protocol.encoding import (
@@ -14,15 +18,41 @@ from ...workers.protocol.encoding import (
 from ...workers.protocol.errors import InvalidRequest
 from .validation import check_count
 
+_PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
+
 
 @dataclass(frozen=True)
-class Encoder:
+class Encoder(ABC):
     name: str
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
     max_tokens: int | None = None  # of one input
+    aliases: tuple[str, ...] = ()
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> Awaitable[Encoded]:
         return self.encode(TokenizeRequest(text, add_special_tokens))
+
+    def score(
+        self,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        limits: Limits,
+        truncate_tokens: int | None = None,
+        instruction: str | None = None,
+    ) -> Awaitable[Encoded]:
+        """A row for each document: against the one query, or against its own."""
+        _check_size("documents", len(documents), limits)
+        if len(queries) not in (1, len(documents)):
+            raise InvalidRequest(
+                f"There are {len(queries)} queries for {len(documents)} documents; give one, or "
+                "one for each.",
+                "queries",
+            )
+        return self._score(queries, documents, truncate_tokens, instruction)
+
+    @abstractmethod
+    async def _score(
+        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+    ) -> Encoded: ...
 
 
 class Embedder(Encoder):
@@ -37,6 +67,15 @@ class Embedder(Encoder):
         _check_size("input", len(inputs), limits)
         return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions, prompt_name))
 
+    async def _score(
+        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+    ) -> Encoded:
+        if task:
+            raise InvalidRequest(f"instruction is for a reranker, not {self.name}.", "instruction")
+        encoded = await self.encode(EmbedRequest([*queries, *documents], cut))
+        rows = cosines(encoded.rows[: len(queries)], encoded.rows[len(queries) :])
+        return Encoded(rows[:, None], encoded.tokens)
+
 
 class Reranker(Encoder):
     def rerank(
@@ -49,6 +88,23 @@ class Reranker(Encoder):
     ) -> Awaitable[Encoded]:
         _check_size("documents", len(documents), limits)
         return self.encode(RerankRequest(query, documents, truncate_tokens, instruction))
+
+    async def _score(
+        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+    ) -> Encoded:
+        if len(queries) == 1:
+            return await self.encode(RerankRequest(queries[0], documents, cut, task))
+        pairs = [RerankRequest(q, [d], cut, task) for q, d in zip(queries, documents, strict=True)]
+        scored: list[Encoded] = []
+        for at in range(0, len(pairs), _PAIRS_AT_ONCE):
+            scored += await asyncio.gather(*map(self.encode, pairs[at : at + _PAIRS_AT_ONCE]))
+        return Encoded(np.concatenate([s.rows for s in scored]), sum(s.tokens for s in scored))
+
+
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Row by row."""
+    x, y = first.astype(float), second.astype(float)
+    return (x * y).sum(-1) / (np.linalg.norm(x, axis=-1) * np.linalg.norm(y, axis=-1))
 
 
 def _check_size(field: str, count: int, limits: Limits) -> None:

@@ -44,11 +44,11 @@ class GeneratingModel:
     """Making one checks its settings, and needs no workers. Bad input raises `InvalidRequest`."""
 
     def __init__(self, model: ModelSettings, generator: Generator | None = None) -> None:
-        self.name, self._generator = model.name, generator
+        self.name, self.aliases, self._generator = model.name, model.aliases, generator
         self.settings = settings = model.requests
         self.adapter: Adapter | None = None
         self.parent: str | None = None  # of an adapter
-        checkpoint = Checkpoint.open(model.model, model.revision, weights=False)
+        checkpoint = Checkpoint.of(model, weights=False)
         self.vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
         self._why_no_images = ""
         if checkpoint.raw_config.get("vision_config"):
@@ -56,8 +56,9 @@ class GeneratingModel:
             self._why_no_images = f" here: the vision tower of {kind} is not supported"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
-        if settings.chat_template is not None:
-            pretrained.chat_template = Path(settings.chat_template).read_text("utf-8-sig")
+        if (source := settings.chat_template) is not None:
+            is_text = "{{" in source or "{%" in source
+            pretrained.chat_template = source if is_text else Path(source).read_text("utf-8-sig")
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
         self.template = template = ChatTemplate(
             pretrained, settings.tool_format, settings.template_date
@@ -84,6 +85,7 @@ class GeneratingModel:
     def under(self, adapter: Adapter) -> Self:
         adapted = copy.copy(self)
         adapted.name, adapted.adapter, adapted.parent = adapter.name, adapter, self.name
+        adapted.aliases = ()
         return adapted
 
     async def chat(

@@ -1,5 +1,6 @@
 """From one call's prompts and resolved options to workers' requests."""
 
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -112,7 +113,8 @@ class RequestBuilder:
         least, most = lengths_of(self.options, self.settings, room)
         self._check_fit(len(prompt), most, field)
         stops = replace(common.stops, min_tokens=least, max_tokens=most)
-        request = replace(common, prompt=prompt, media=media, stops=stops)
+        salt = common.salt if self.settings.prefix_caching else secrets.token_hex()
+        request = replace(common, prompt=prompt, media=media, stops=stops, salt=salt)
         try:
             capacity.check(request)
         except InvalidRequest as error:

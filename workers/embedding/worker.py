@@ -41,7 +41,7 @@ class _Waiter:
 
 class EncoderWorker:
     def __init__(self, settings: EncoderSettings) -> None:
-        checkpoint = Checkpoint.open(settings.model, settings.revision)
+        checkpoint = Checkpoint.of(settings)
         family_of(checkpoint)  # names what it refuses, before any weights are opened
         dtype, threads = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype), settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())

@@ -42,6 +42,7 @@ class Prefill:
     cached_tokens: int  # found at first admission; recomputing after a preemption adds nothing
     queue_s: float
     logprobs: list[TokenLogprobs] | None = None  # of the prompt's tokens from the second on
+    load_s: float = 0.0  # waited for KV from a tier or a peer; not part of `queue_s`
 
 
 @dataclass(slots=True)

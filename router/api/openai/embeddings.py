@@ -53,7 +53,7 @@ async def embeddings(http: HttpRequest) -> Response:
     work = model.embed(
         inputs, limits, body.truncate_prompt_tokens, body.dimensions, body.prompt_name
     )
-    encoded = await dispatch(http, work)
+    encoded = await dispatch(http, model, work)
     if body.encoding_format == "base64":
         vectors: Any = [b64encode(row.tobytes()).decode() for row in encoded.rows.astype("<f4")]
     else:  # widened, or the shortest decimals would parse to other numbers than base64 gives

@@ -1,5 +1,6 @@
 """What the embedding and reranking routes share."""
 
+import time
 from collections.abc import Awaitable
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from ....configs.api import Count
 from ....workers.protocol.encoding import Encoded
 from ...frontend.encoders import Encoder
 from ...frontend.validation import Strict
+from ...trail import Phase, current_trail
+from ..body import RequestId
 from ..tenants.metering import ticket_of
 from ..transport import json_response, unless_disconnected
 
@@ -21,6 +24,7 @@ class EncoderBody(Strict):
         None, description="Cut each item to this many tokens; -1 is the model's limit."
     )
     user: str | None = None
+    request_id: RequestId | None = None
 
 
 class EncoderUsage(BaseModel):
@@ -28,9 +32,14 @@ class EncoderUsage(BaseModel):
     total_tokens: int
 
 
-async def dispatch(http: HttpRequest, work: Awaitable[Encoded]) -> Encoded:
+async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) -> Encoded:
     http.state.dispatched = True
+    trail, began = current_trail(), time.monotonic()
+    trail.model = model.name
     encoded = await unless_disconnected(http, work)
+    trail.prompt_tokens = encoded.tokens
+    if trail.phases is not None:
+        trail.phases.append(Phase("encode", began, time.monotonic(), {}))
     if ticket := ticket_of(http.scope):
         ticket.count_prompt(encoded.tokens)
     return encoded

@@ -53,7 +53,9 @@ async def rerank(http: HttpRequest) -> Response:
     limits = context_of(http).settings.limits
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     encoded = await dispatch(
-        http, model.rerank(body.query, texts, limits, body.truncate_prompt_tokens, body.instruction)
+        http,
+        model,
+        model.rerank(body.query, texts, limits, body.truncate_prompt_tokens, body.instruction),
     )
     scores = encoded.rows[:, 0].tolist()
     best = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: body.top_n or None]

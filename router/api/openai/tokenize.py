@@ -78,7 +78,9 @@ async def tokenize(http: HttpRequest) -> Response:
 async def _for_encoder(http: HttpRequest, body: TokenizeBody, model: Encoder) -> Response:
     if body.prompt is None:
         raise InvalidRequest(f"messages is given, but {model.name} takes a prompt.", "messages")
-    found = await dispatch(http, model.tokenize(body.prompt, body.add_special_tokens is not False))
+    found = await dispatch(
+        http, model, model.tokenize(body.prompt, body.add_special_tokens is not False)
+    )
     pieces = found.pieces if body.return_token_strs else None
     return _tokenized(found.token_ids[0], model.max_tokens, pieces)
 

@@ -39,7 +39,7 @@ def test_keys_from_the_environment_and_a_file_guard_all_but_the_probes(
             for method in methods
             if server.http.request(method, path).status_code != 401
         }
-    assert unguarded == {"/health", "/ready", "/metrics"}
+    assert unguarded == {"/health", "/ready", "/version", "/metrics"}
 
 
 def test_admin_routes_are_shut_when_there_are_only_api_keys(model, monkeypatch):

@@ -3,17 +3,23 @@
 Routers import this package, so it imports neither torch nor the kernels.
 """
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import sha256
 from os.path import expanduser
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.errors import StrictDataclassError
 
+from ....configs.base import Checkpointed
 from . import hub
 from .digest import content_digest
 from .files import ModelError, first_line, read_json
+from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
 
 if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
@@ -27,6 +33,12 @@ class Checkpoint:
     name: str  # as the user gave it
     folder: Path  # of the config, the tokenizer and any processor's files
     commit: str | None = None  # on the hub
+    overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)  # of its config
+
+    @staticmethod
+    def of(settings: Checkpointed, *, weights: bool = True) -> "Checkpoint":
+        opened = Checkpoint.open(settings.model, settings.revision, weights=weights)
+        return replace(opened, overrides=settings.hf_overrides)
 
     @classmethod
     def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> "Checkpoint":
@@ -50,13 +62,15 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """Changes with the weights, and is the same on every machine that has them."""
-        if self.commit:
-            return f"{self.name}@{self.commit}"
-        return f"folder@{content_digest(self.folder, self.weight_files)}"
+        files = f"{self.name}@{self.commit}" if self.commit else self._content_identity()
+        if not self.overrides:
+            return files
+        changes = json.dumps(self.overrides, sort_keys=True, default=str)
+        return f"{files}+{sha256(changes.encode()).hexdigest()[:16]}"
 
     @cached_property
     def raw_config(self) -> dict:
-        return read_json(self.folder / "config.json")
+        return overridden(self._stored_config(), self.overrides)
 
     @cached_property
     def quantisation(self) -> Quantisation | None:
@@ -70,6 +84,8 @@ class Checkpoint:
         from transformers import AutoConfig
 
         try:
+            if self.overrides:
+                return AutoConfig.for_model(**deepcopy(self.raw_config))
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError, KeyError, StrictDataclassError) as error:
             cause = error.__context__  # such as a byte order mark, or a field's wrong type
@@ -112,3 +128,9 @@ class Checkpoint:
         if single.is_file():
             return [single]
         raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
+
+    def _content_identity(self) -> str:
+        return f"folder@{content_digest(self.folder, self.weight_files)}"
+
+    def _stored_config(self) -> dict:
+        return read_json(self.folder / "config.json")

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from prefixserve.router.api.openai.embeddings import Embeddings
 from prefixserve.router.api.openai.rerank import Ranking
+from prefixserve.router.api.openai.score import Scores
 from prefixserve.router.frontend.encoders import Embedder, Reranker
 from prefixserve.workers.protocol.encoding import RerankRequest
 from support.api_server import ApiServer
@@ -175,3 +176,28 @@ def test_an_encoder_can_be_set_to_truncate_by_default(server, folder):
     assert cut == [
         embed(server, "a " * 500, extra_body={"truncate_prompt_tokens": -1}).data[0].embedding
     ]
+
+
+@pytest.mark.parametrize("names", [("text_1", "text_2"), ("queries", "documents")])
+def test_score_gives_the_rerankers_scores_in_the_order_of_the_pairs(server, names):
+    def ranked(query):
+        results = rerank(server, query=query).json()["results"]
+        return [each["relevance_score"] for each in sorted(results, key=lambda r: r["index"])]
+
+    def scores(route, queries):
+        body = server.http.post(route, json=dict(zip(names, (queries, TEXTS), strict=True))).json()
+        assert Scores.model_validate(body).model == "reranker"
+        return [each["score"] for each in body["data"]]
+
+    assert scores("/score", "q") == ranked("q")
+    assert scores("/v1/score", ["a", "b", "a"]) == [ranked(q)[at] for at, q in enumerate("aba")]
+
+
+def test_an_embedding_model_scores_by_cosine(server):
+    query, *documents = np.array(vectors(server, ["q", *TEXTS], encoding_format="float"))
+    expected = [query @ d / np.linalg.norm(query) / np.linalg.norm(d) for d in documents]
+    body = {"model": "embedder", "text_1": "q", "text_2": TEXTS}
+    data = server.http.post("/score", json=body).json()["data"]
+    assert [each["score"] for each in data] == pytest.approx(expected, abs=1e-6)
+    uneven = server.http.post("/score", json=body | {"text_1": ["a", "b"]})
+    assert uneven.status_code == 400 and "2 queries for 3 documents" in uneven.text

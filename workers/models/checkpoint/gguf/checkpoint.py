@@ -32,12 +32,10 @@ class GgufCheckpoint(Checkpoint):
         commit, parts = hub.fetch(repo, tag, revision, weights)
         return cls(model, Path(parts[0].name).parent, commit, file=GgufFile(parts))
 
-    @cached_property
-    def identity(self) -> str:
-        return f"{self.name}@{self.commit}" if self.commit else f"gguf@{self.file.digest()}"
+    def _content_identity(self) -> str:
+        return f"gguf@{self.file.digest()}"
 
-    @cached_property
-    def raw_config(self) -> dict:
+    def _stored_config(self) -> dict:
         return read_config(self.file)
 
     @cached_property

@@ -1,10 +1,7 @@
-"""The headers that any response may need, a failure's too: CORS, and the request's id."""
-
-import secrets
-from typing import Any
+"""Which web pages may call the server, and which headers they may read."""
 
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...configs.api import ApiSettings
 from .tenants.quotas import HEADERS
@@ -19,10 +16,9 @@ _EXPOSED = (
     "x-worker-id",
     *HEADERS,
 )
-_ID = b"x-request-id"
 
 
-class Headers:
+class Cors:
     def __init__(self, app: ASGIApp, settings: ApiSettings) -> None:
         self._app = app
         self._for_browsers = CORSMiddleware(
@@ -37,18 +33,4 @@ class Headers:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope.get("headers", ()))
         app = self._for_browsers if b"origin" in headers else self._app
-        await app(scope, receive, _with_id(send, headers.get(_ID), scope.setdefault("state", {})))
-
-
-def _with_id(send: Send, given: bytes | None, state: dict[str, Any]) -> Send:
-    """The client's header wins over its field, and that over the route's own id."""
-
-    async def sending(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            others = [pair for pair in message["headers"] if pair[0] != _ID]
-            id = given or (state.get("request_id") or "").encode()
-            id = id or dict(message["headers"]).get(_ID) or secrets.token_hex(16).encode()
-            message = {**message, "headers": [*others, (_ID, id)]}
-        await send(message)
-
-    return sending
+        await app(scope, receive, send)

@@ -1,0 +1,204 @@
+"""The arguments of `serve`: a model, KEY=VALUE settings, and vLLM's flags as vLLM reads them."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from ...configs.keys import ConfigError
+from ...configs.vllm import OPTIONS, Keys, Needless, Option, Takes, needless
+from .config import is_setting
+
+_SHORT = {
+    "-dp": "data_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-q": "quantization",
+    "-tp": "tensor_parallel_size",
+}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_BY_ITS_FILES = "a model's files tell whether it generates, embeds or reranks"
+
+
+@dataclass
+class Arguments:
+    config: Path | None = None  # a file of our own
+    model: str | None = None
+    overrides: list[str] = field(default_factory=list)  # each is KEY=VALUE
+    keys: Keys = field(default_factory=dict)  # what the flags set
+    api_keys: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # a line for each needless flag
+
+
+def _api_keys(keys: list[str]) -> Keys:
+    if any(re.search(r"[\s,]|^$", key) for key in keys):
+        raise ConfigError("a key has no comma or space; give several as separate words")
+    return {"api_keys": keys}
+
+
+FLAGS = OPTIONS | {
+    "api_key": Option("texts", _api_keys),
+    "model": Option("text", lambda name: {"model": name}),
+    # In `LLM` it permits any folder, which a server must not.
+    "enable_lora": needless("--lora-modules or lora.folder enables it"),
+    **dict.fromkeys(("convert", "runner", "task"), needless(_BY_ITS_FILES, "text")),
+}
+
+
+def parse_arguments(words: Sequence[str]) -> Arguments:
+    """Raises one error for all the flags that are refused."""
+    arguments, given, refusals = Arguments(), {}, []
+    for flag, values in _split(words):
+        if not flag:
+            _add_word(arguments, values[0])
+            continue
+        try:
+            _add_flag(given, flag, values)
+        except ConfigError as error:
+            refusals.append(f"{flag}: {error}")
+    for name in filter(given.__contains__, FLAGS):
+        flag = "--" + name.replace("_", "-")
+        try:
+            arguments.keys |= FLAGS[name].keys(given[name])
+        except Needless as reason:
+            arguments.notes.append(f"{flag} is not needed: {reason}")
+        except ConfigError as error:
+            refusals.append(f"{flag}: {error}")
+    if refusals:
+        raise ConfigError("\n  ".join(["these flags cannot be used:", *refusals]))
+    arguments.api_keys = arguments.keys.pop("api_keys", [])
+    if named := arguments.keys.pop("model", None):
+        if arguments.model not in (None, named):
+            raise ConfigError(f"--model is {named!r}, but MODEL is {arguments.model!r}; give one")
+        arguments.model = named
+    return arguments
+
+
+def as_words(content: Mapping[str, Any]) -> list[str] | None:
+    """The command line that a config file of vLLM's stands for. None if the file is ours."""
+    names = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if not any(name in FLAGS or name in ("host", "port") for name in names):
+        return None
+    if names.keys() & {"models", "encoders", "applications"}:
+        return None
+    words = []
+    for name, value in names.items():
+        if name in ("host", "port"):
+            words.append(f"{name}={value}")
+        elif isinstance(value, bool):
+            words.append(f"--{'' if value else 'no-'}{name}")
+        elif value is not None:
+            several = isinstance(value, list) and _takes(name) == "texts"
+            texts = (
+                v if isinstance(v, str) else json.dumps(v) for v in (value if several else [value])
+            )
+            words += [f"--{name}", *texts]
+    return words
+
+
+def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each flag with its values, and each other word under the flag ""."""
+    rest = list(words)
+    while rest:
+        if not _is_flag(word := rest.pop(0)):
+            yield "", [word]
+            continue
+        flag, equals, attached = word.partition("=")
+        values, takes = [attached] if equals else [], _takes(_name(flag))
+        most = 0 if takes == "switch" or equals else len(rest) if takes == "texts" else 1
+        while rest and len(values) < most and not (_is_flag(rest[0]) or is_setting(rest[0])):
+            values.append(rest.pop(0))
+        yield flag, values
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[a-zA-Z]", word))
+
+
+def _name(flag: str) -> str:
+    """Without any `.member` of a JSON value."""
+    return _SHORT.get(flag) or flag.lstrip("-").partition(".")[0].replace("-", "_")
+
+
+def _takes(name: str) -> Takes:
+    if name in FLAGS:
+        return FLAGS[name].takes
+    return "switch" if name.startswith("no_") else "texts"
+
+
+def _add_word(arguments: Arguments, word: str) -> None:
+    if re.match(r"[\w.-]+=", word) or arguments.model:
+        arguments.overrides.append(word)
+    else:
+        arguments.model = word
+
+
+def _add_flag(given: dict[str, Any], flag: str, values: list[str]) -> None:
+    name, members = _name(flag), flag.split(".")[1:]
+    positive = name.removeprefix("no_")
+    if positive in FLAGS and _takes(positive) == "switch":
+        if values:
+            raise ConfigError(
+                f"it takes no value; the opposite is --no-{positive}".replace("_", "-")
+            )
+        given[positive] = name == positive
+    elif name not in FLAGS:
+        raise ConfigError(_advice(name))
+    elif not values:
+        raise ConfigError("it needs a value")
+    elif members and _takes(name) == "json":
+        section = given.setdefault(name, {})
+        for member in members[:-1]:
+            section = section.setdefault(member, {})
+        section[members[-1]] = _json_or_text(values[0])
+    else:
+        given[name] = _value(name, values)
+
+
+def _value(name: str, values: list[str]) -> Any:
+    match _takes(name):
+        case "texts":
+            return [_json(text) if text.startswith("{") else text for text in values]
+        case "json":
+            value, kind = _json(values[0]), list if name == "allowed_origins" else dict
+            if not isinstance(value, kind):
+                raise ConfigError(
+                    f"{values[0]!r} is not a JSON {'list' if kind is list else 'object'}"
+                )
+            return value
+        case "size":
+            return _size(values[0])
+    return values[0]
+
+
+def _size(text: str) -> int:
+    """8k is 8,000 and 8K is 8,192."""
+    if text == "auto":
+        return -1
+    if not (match := re.fullmatch(r"(-?\d+(?:\.\d+)?)([kmgKMG]?)", text)):
+        raise ConfigError(f"{text!r} is not a number such as 4096, 8k or 8K")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{text!r} is not JSON: {error}") from None
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return text
+
+
+def _advice(name: str) -> str:
+    if is_setting(f"{name}="):
+        return f"give it as {name}=VALUE"
+    if nearest := get_close_matches(name, [*FLAGS, "host", "port", "config"], 1, cutoff=0.85):
+        return f"did you mean --{nearest[0].replace('_', '-')}?"
+    return "nothing here corresponds to it; leave it out, or see docs/configuration.md for our keys"

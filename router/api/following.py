@@ -1,0 +1,60 @@
+"""Gives every request an id, a line in the log and, if asked, a trace."""
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..trail import Trail, follow, outcome_of, request_log
+
+if TYPE_CHECKING:
+    from .tracing import Tracer
+
+_ID = b"x-request-id"
+_LONGEST = 256  # of what a client chooses
+_PROBES = ("/health", "/ready", "/ping", "/metrics", "/workers")  # asked for every few seconds
+_CLIENT_LEFT = 499
+
+
+class Following:
+    def __init__(self, app: ASGIApp, tracer: "Tracer | None") -> None:
+        self._app, self._tracer = app, tracer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, status = dict(scope["headers"]), _CLIENT_LEFT
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        trail = Trail(
+            f"{scope['method']} {path[:_LONGEST]}", headers.get(_ID, b"").decode("latin-1")
+        )
+        trail.phases = [] if self._tracer else None
+        follow(trail)
+
+        async def sending(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status, id = message["status"], (_ID, trail.id.encode("latin-1"))
+                message = {**message, "headers": [*message["headers"], id]}
+            await send(message)
+
+        try:
+            await self._app(scope, receive, sending)
+        finally:
+            if path not in _PROBES or status in (401, 403):
+                self._record(scope, trail, status)
+
+    def _record(self, scope: Scope, trail: Trail, status: int) -> None:
+        tenant = scope.get("state", {}).get("tenant")
+        if self._tracer:
+            self._tracer.record(scope, trail, status)
+        if not trail.generations and request_log.isEnabledFor(logging.INFO):
+            trail.log(
+                model=trail.model,
+                tenant=(tenant and tenant.id) or None,
+                status=status,
+                outcome=outcome_of(status),
+                prompt_tokens=trail.prompt_tokens,
+                total_s=round(time.monotonic() - trail.began, 4),
+            )

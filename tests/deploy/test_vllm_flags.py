@@ -1,0 +1,133 @@
+import os
+import shlex
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from prefixserve.configs.access import API_KEYS_VARIABLE
+from prefixserve.configs.keys import ConfigError, all_keys
+from prefixserve.configs.settings import ModelSettings, Settings
+from prefixserve.configs.vllm import OPTIONS, Needless
+from prefixserve.deploy.cli import app
+from prefixserve.deploy.cli.serve import configure, read_arguments
+from support.cluster import ENCODER
+
+
+@pytest.fixture
+def configured(tiny_model, monkeypatch):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "")
+    return lambda line, file=None: configure(
+        read_arguments(file, shlex.split(line.replace("TINY", tiny_model)))
+    )
+
+
+def test_a_usual_command_line_sets_our_keys(configured, tiny_model):
+    _, settings = configured(
+        "--model TINY --served-model-name a b c --max-model-len 1K --max_num_seqs=8 -dp 3 "
+        "--max-num-batched-tokens 2k --gpu-memory-utilization 0.8 --dtype half -q Q8_0 "
+        "--kv-cache-dtype fp8 --api-key one two== --chat-template '{{ messages }}' --enable-lora "
+        """--lora-modules x=/x '{"name": "y", "path": "/y"}' --tool-call-parser qwen3_xml """
+        "--no-enable-prefix-caching --enforce-eager --revision v2 "
+        """--hf-overrides '{"rope_theta": 5, "sliding_window": null}'"""
+    )
+    [model] = settings.models
+    assert (model.model, model.name, model.aliases) == (tiny_model, "a", ("b", "c"))
+    assert (model.max_context_tokens, model.max_running_sequences) == (1024, 8)
+    assert (model.workers, model.max_step_tokens, model.gpu_memory_utilization) == (3, 2000, 0.8)
+    assert (model.dtype, model.quantization, model.kv_cache_dtype) == ("float16", "q8_0", "int8")
+    assert (model.lora.adapters, model.lora.folder) == ({"x": "/x", "y": "/y"}, None)
+    assert model.requests.chat_template == "{{ messages }}"
+    assert model.requests.tool_format == "qwen3_coder"
+    assert not model.requests.prefix_caching and not model.graphs.enabled
+    assert (model.revision, model.hf_overrides) == ("v2", {"rope_theta": 5, "sliding_window": None})
+    assert os.environ[API_KEYS_VARIABLE].split() == ["one", "two=="]
+
+
+def test_flags_and_settings_mix_in_any_order(configured):
+    config, settings = configured(
+        "--enforce-eager TINY --served-model-name a kv_cache_gb=1 --max-model-len auto "
+        "--speculative-config.method ngram --speculative-config.num_speculative_tokens 3 "
+        """--override-generation-config '{"temperature": 0.5}' --generation-config vllm """
+        "--ssl-certfile ~/cert.pem port=9"
+    )
+    [model] = settings.models
+    assert (model.aliases, model.kv_cache_gb, model.max_context_tokens) == ((), 1, None)
+    assert (model.speculation.drafter, model.speculation.max_drafts) == ("ngram", 3)
+    assert (model.requests.defaults.temperature, model.requests.defaults.top_p) == (0.5, 1)
+    assert config["http_options"]["ssl_certfile"] == os.path.expanduser("~/cert.pem")
+    assert config["http_options"]["port"] == 9
+
+
+def test_a_needless_flag_gets_one_line(configured, capsys):
+    configured("TINY --enable-auto-tool-choice --reasoning-parser qwen3 -pp 1 --trust-remote-code")
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 4 and all(" is not needed: " in line for line in lines)
+
+
+def test_the_rest_are_refused_together_with_what_to_do():
+    line = "m -pp 2 --hf-token t --max-model-length 9 --kv-cache-gb 1 --eplb-config a b"
+    line += " --max-model-len lots --hf-overrides [1] --tool-call-parser xlam --revision"
+    result = CliRunner().invoke(app, ["serve", *line.split()])
+    assert result.exit_code == 1
+    refusals = dict(each.strip().split(": ", 1) for each in result.stderr.splitlines()[1:])
+    expected = {
+        "--pipeline-parallel-size": "--tensor-parallel-size",
+        "--hf-token": "$HF_TOKEN",
+        "--max-model-length": "did you mean --max-model-len?",
+        "--kv-cache-gb": "kv_cache_gb=VALUE",
+        "--eplb-config": "leave it out",
+        "--max-model-len": "not a number",
+        "--hf-overrides": "not a JSON object",
+        "--tool-call-parser": "hermes",
+        "--revision": "needs a value",
+    }
+    assert refusals.keys() == expected.keys()
+    assert all(text in refusals[flag] for flag, text in expected.items())
+
+
+def test_a_config_file_of_vllms_is_read_under_the_command_line(configured, tiny_model, tmp_path):
+    content = {
+        "model": tiny_model,
+        "port": 6379,
+        "max-num-seqs": 4,
+        "max-model-len": 100,
+        "served-model-name": ["a", "b"],
+        "enable-prefix-caching": False,
+        "speculative-config": {"method": "ngram"},
+    }
+    (file := tmp_path / "vllm.yaml").write_text(yaml.safe_dump(content))
+    config, settings = configured("--max-num-seqs 5", file)
+    [model] = settings.models
+    assert (model.max_running_sequences, model.max_context_tokens) == (5, 100)
+    assert (model.aliases, model.requests.prefix_caching) == (("b",), False)
+    assert (config["http_options"]["port"], model.speculation.drafter) == (6379, "ngram")
+
+
+def test_an_encoder_is_served_as_one(configured):
+    _, settings = configured(f"{ENCODER} --runner pooling --served-model-name e f --enforce-eager")
+    assert not settings.models
+    assert [(each.name, each.aliases) for each in settings.encoders] == [("e", ("f",))]
+
+
+def test_two_models_are_an_error(configured):
+    with pytest.raises(ConfigError, match="give one"):
+        configured("TINY --model other")
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_option_sets_keys_that_exist(name):
+    samples = {"text": "auto", "size": 1, "json": {}, "texts": ["a=b"], "switch": True}
+    try:
+        keys = OPTIONS[name].keys(samples[OPTIONS[name].takes])
+    except (Needless, ConfigError) as reason:
+        assert str(reason)
+    else:
+        known = {*all_keys(Settings), *all_keys(ModelSettings)}
+        assert all(key in known or key.startswith("http_options.") for key in keys)
+
+
+def test_the_version_is_printed():
+    from importlib.metadata import version
+
+    assert CliRunner().invoke(app, ["--version"]).stdout.strip() == version("prefixserve")
