@@ -1,0 +1,1 @@
+"""Jobs in OpenAI's batch format."""

@@ -1,0 +1,68 @@
+"""Where a job's requests go: to a running server, or to the same API in this process."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from typing import TYPE_CHECKING
+
+import httpx
+
+from ...configs.encoder import EncoderSettings
+from ...configs.settings import ModelSettings, Settings
+from .job import NoModel
+from .plan import Group
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+_CONNECT_S = 10
+
+
+def server(url: str, api_key: str | None, _: Group) -> httpx.AsyncClient:
+    headers = {"content-type": "application/json"}
+    return httpx.AsyncClient(
+        base_url=url.rstrip("/").removesuffix("/v1"),
+        headers=headers | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
+        timeout=httpx.Timeout(None, connect=_CONNECT_S),
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+    )
+
+
+@asynccontextmanager
+async def in_process(
+    settings_for: Callable[[str], Settings], group: Group
+) -> AsyncIterator[httpx.AsyncClient]:
+    """Holds the group's model alone. `settings_for` takes its name, and may raise `NoModel`."""
+    from ...router.api.app import create_local_app
+    from ...router.frontend.adapters import AdapterRegistry
+    from ..llm.encoding import LocalEncoder
+    from ..llm.generating import LocalModel
+
+    settings = settings_for(group.model)
+    model = _chosen(settings, group)
+    if isinstance(model, ModelSettings):
+        adapters = AdapterRegistry({model.name: model.lora})
+        with closing(LocalModel(model, seed=None)) as generating:
+            async with _client(
+                create_local_app(settings.api, generating.front, adapters)
+            ) as client:
+                yield client
+    else:
+        with closing(LocalEncoder(model)) as encoding:
+            async with _client(create_local_app(settings.api, encoding.front)) as client:
+                yield client
+
+
+def _client(app: "FastAPI") -> httpx.AsyncClient:
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost", timeout=None)
+
+
+def _chosen(settings: Settings, group: Group) -> ModelSettings | EncoderSettings:
+    fitting: dict[str, ModelSettings | EncoderSettings] = {}
+    for each in settings.encoders if group.encodes else settings.models:
+        adapters = each.lora.adapters if isinstance(each, ModelSettings) else ()
+        fitting |= dict.fromkeys([each.name, *each.aliases, *adapters], each)
+    if model := fitting.get(group.model or next(iter(fitting), "")):
+        return model
+    served = ", ".join(fitting) or "none"
+    raise NoModel(f"The model {group.model!r} does not serve this url; those that do: {served}.")
