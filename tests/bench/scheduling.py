@@ -4,14 +4,17 @@ The engine and the runner are the real ones. The kernels do nothing, and there i
 detokenizing. Each figure is the mean over 32 steps, so it includes hashing and publishing blocks.
 """
 
+import argparse
 import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
-from measure import Figure, interleave, print_table, seconds
+from measure import Figure, interleave, print_table, save_json, seconds
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
+from prefixserve.workers.engine.search import stops
 from prefixserve.workers.gc_tuning import calm_collector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -36,6 +39,9 @@ class IdleKernels(ReferenceKernels):
 
 
 class Silence:
+    def __init__(self, decode, prompt):
+        pass
+
     def add(self, token):
         return ""
 
@@ -53,10 +59,8 @@ def decoding(model, sequences):
     rng = random.Random(0)
     for seed in range(sequences):
         prompt = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + seed % 16)
-        search = engine.prepare(make_request(prompt, 1024, 1.0, seed=seed, token_ids={2}))
-        for sample in search.samples.values():
-            sample.stop_checker._text = Silence()
-        engine.add(search)
+        with mock.patch.object(stops, "Detokenizer", Silence):
+            engine.add(engine.prepare(make_request(prompt, 1024, 1.0, seed=seed, token_ids={2})))
     while len(engine.step()) < sequences:
         pass
 
@@ -69,6 +73,9 @@ def decoding(model, sequences):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", help="where to save the figures")
+    path = parser.parse_args().json
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(folder, num_hidden_layers=1)
         figures = interleave({n: decoding(model, n) for n in (1, 256, 2560)}, ROUNDS)
@@ -79,7 +86,7 @@ def main():
             for n, ms in figures.items()
         ],
     )
-    print("Targets: under 2 ms for 256 sequences, and linear up to 2,560")
+    save_json(path, {"ms a step": figures})
 
 
 if __name__ == "__main__":

@@ -11,13 +11,17 @@ from .text import Decode, Detokenizer
 class StopChecker:
     """What `add` returns depends on the tokens alone, so replaying them rebuilds this state."""
 
-    __slots__ = ("_held", "_sizes", "_stops", "_tail", "_text", "finish_reason", "length")
+    __slots__ = (
+        *("_held", "_openers", "_sizes", "_stops", "_tail", "_text"),
+        *("finish_reason", "length"),
+    )
 
     def __init__(self, stops: Stops, decode: Decode, prompt: Sequence[int]) -> None:
         self.length = 0
         self.finish_reason: FinishReason | None = None
         self._stops = stops
         self._text = Detokenizer(decode, prompt)
+        self._openers = {stop[0] for stop in (*stops.strings, *stops.token_sequences)}
         self._held = ""
         self._tail: tuple[int, ...] = ()  # the last tokens, while they begin a stop sequence
         self._sizes: tuple[int, ...] = ()  # the length of each one's text
@@ -39,7 +43,9 @@ class StopChecker:
             if completes or self.length >= stops.max_tokens:
                 self.finish_reason = "stop" if completes else "length"
                 piece += self._text.flush()
-        if stops.strings or stops.token_sequences:
+        if (openers := self._openers) and (
+            self._held or self._tail or token in openers or not openers.isdisjoint(piece)
+        ):
             return self._release(token, piece)
         return piece
 
@@ -65,8 +71,10 @@ class StopChecker:
 
 def _earliest_opening(recent: Sequence, stops: Sequence[Sequence]) -> int:
     """Where the longest ending of `recent` that begins a stop starts."""
-    for start in range(len(recent)):
-        ending = recent[start:]
-        if any(len(ending) < len(stop) and stop[: len(ending)] == ending for stop in stops):
-            return start
-    return len(recent)
+    end = earliest = len(recent)
+    for stop in stops:
+        for start in range(max(0, end - len(stop) + 1), earliest):
+            if recent[start] == stop[0] and recent[start:] == stop[: end - start]:
+                earliest = start
+                break
+    return earliest

@@ -1,14 +1,33 @@
 """Turns tokens into text as they come."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import islice
 
 Decode = Callable[[list[int]], str]
 
 _CHARACTER_TOKENS = 4  # the most that one character can take: a token for each byte
 _MOST_OPEN_TOKENS = 64  # bounds the work for an endless run of invalid bytes
+_DECODERS = 16  # whose pieces are remembered
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+class _Pieces(dict[int, str]):
+    """What each token adds after whole characters, which no earlier token changes.
+
+    It is empty if the token has no text, or holds part of a character.
+    """
+
+    def __init__(self, decode: Decode) -> None:
+        self._decode = decode
+
+    def __missing__(self, token: int) -> str:
+        twice = self._decode([token, token])  # the first may lose a space
+        piece = self[token] = "" if _BROKEN in twice else twice[len(self._decode([token])) :]
+        return piece
+
+
+_pieces_of = lru_cache(_DECODERS)(_Pieces)
 
 
 class Detokenizer:
@@ -17,16 +36,28 @@ class Detokenizer:
     A character that the prompt begins and the answer completes belongs to the answer.
     """
 
-    __slots__ = ("_context", "_context_chars", "_decode", "_given", "_open")
+    __slots__ = (
+        *("_context", "_context_chars", "_decode", "_given", "_open"),
+        *("_looked_up", "_pieces", "_whole"),
+    )
 
     _open: list[int]  # the tokens after the context
+    _whole: bool  # the text so far has been given, and ends with a whole character
+    _looked_up: int | None  # the last token, if its piece was known: it is to be the context
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
-        self._decode = decode
+        self._decode, self._pieces = decode, _pieces_of(decode)
         self._restart_after(prompt)
 
     def add(self, token: int) -> str:
         """The new text, less any unfinished character at its end."""
+        if self._whole and (piece := self._pieces[token]):
+            self._looked_up = token
+            return piece
+        if self._looked_up is not None:
+            alone = self._decode([self._looked_up])
+            self._restart([self._looked_up], alone, len(alone))
+        self._whole = False
         self._open = [*self._open, token]  # never changed in place: beams copy this object
         text = self._decode(self._context + self._open)
         overlong = len(self._open) > _MOST_OPEN_TOKENS
@@ -57,6 +88,7 @@ class Detokenizer:
 
     def _restart(self, context: list[int], text: str, given: int) -> None:
         self._context, self._context_chars, self._given, self._open = context, len(text), given, []
+        self._whole, self._looked_up = bool(context) and _BROKEN not in text, None
 
     def _restart_after(self, tokens: Sequence[int]) -> None:
         context = _context(self._decode, tokens)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from .text import Decode
 
@@ -16,9 +16,10 @@ class Vocabulary:
 
     def decoder(self, shown: frozenset[int]) -> Decode:
         """One that keeps these special tokens."""
-        if not shown:
-            return self.decode
-        special, decode = self.special, partial(self.decode, skip_special_tokens=False)
-        return lambda tokens: decode(
-            [each for each in tokens if each in shown or each not in special]
-        )
+        return _without(self.decode, self.special - shown) if shown else self.decode
+
+
+@lru_cache  # requests that share a decoder share what it has decoded
+def _without(decode: Callable[..., str], hidden: frozenset[int]) -> Decode:
+    keeping = partial(decode, skip_special_tokens=False)
+    return lambda tokens: keeping([each for each in tokens if each not in hidden])
