@@ -6,6 +6,7 @@ one, so those travel as columns. Steps and results hold only plain values, which
 to another process as they are.
 """
 
+from array import array
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -124,4 +125,4 @@ class Result(Struct, frozen=True):
     def last_tokens(self) -> np.ndarray:
         """By the numbers of the draws."""
         others = [tokens[-1] if tokens else -1 for tokens in self.tokens]
-        return np.array(self.decoded + others, np.int32)
+        return np.frombuffer(array("i", self.decoded + others), np.int32)

@@ -10,6 +10,7 @@ from hashlib import sha256
 from .requests import Media, Request
 
 HASH_BYTES = 16
+_PARENT_TAG = b"p" + struct.pack("<I", HASH_BYTES)
 
 assert sys.byteorder == "little" and array("i").itemsize == 4, "tokens hash as little-endian int32"
 
@@ -28,15 +29,13 @@ class BlockHasher:
 
     def extend(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
         """Append to `hashes` those of the full blocks of `tokens` that it lacks, and return it."""
-        size, first = self.block_size, len(hashes)
-        data = array("i", tokens[first * size : len(tokens) // size * size]).tobytes()
-        stride = 4 * size
-        extras = self._extras(first, len(tokens) // size)
-        parent_tag = b"p" + struct.pack("<I", HASH_BYTES)
-        tokens_tag = b"t" + struct.pack("<I", stride)
+        size, first, end = self.block_size, len(hashes), len(tokens) // self.block_size
+        data, stride = array("i", tokens[first * size : end * size]).tobytes(), 4 * size
+        extras = self._extras(first, end) if self.media else None
+        tokens_tag = b"t" + stride.to_bytes(4, "little")
         parent = hashes[-1] if hashes else self.root
         for at in range(0, len(data), stride):
-            block = parent_tag + parent + tokens_tag + data[at : at + stride]
+            block = _PARENT_TAG + parent + tokens_tag + data[at : at + stride]
             if extras:
                 block += extras.get(len(hashes), b"")
             parent = sha256(block).digest()[:HASH_BYTES]

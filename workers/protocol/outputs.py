@@ -1,7 +1,9 @@
 """What a worker sends back for a request."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from .errors import RequestError
 
@@ -15,8 +17,7 @@ class TokenLogprobs(NamedTuple):
     top: tuple[tuple[int, float], ...]  # (token id, logprob), best first
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """The next piece of one answer. Text lags the ids while a character or a stop is open."""
 
     index: int
@@ -45,10 +46,9 @@ class Prefill:
     load_s: float = 0.0  # waited for KV from a tier or a peer; not part of `queue_s`
 
 
-@dataclass(slots=True)
-class Output:
+class Output(Struct):
     request_id: str
-    deltas: list[Delta] = field(default_factory=list)
+    deltas: list[Delta] = []
     prefill: Prefill | None = None
     accepted_prediction_tokens: int = 0  # since the previous output
     rejected_prediction_tokens: int = 0
