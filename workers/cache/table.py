@@ -68,7 +68,7 @@ class BlockTable:
         pool, first = self.pool, start // self.block_size
         held = len(self.groups[0])
         missing = max(0, -(-end // self.block_size) - held)
-        shared = [b for b in self.groups if first < held and not pool.is_writable(b[first])]
+        shared = [b for b in self.groups if not pool.is_writable(b[first])] if first < held else ()
         if missing * len(self.groups) + len(shared) > pool.available:
             return False
         for blocks in shared:
@@ -76,7 +76,8 @@ class BlockTable:
             copies.append((source, blocks[first]))
             pool.release(source)
         for blocks in self.groups:
-            blocks.extend([pool.allocate() for _ in range(missing)])
+            for _ in range(missing):
+                blocks.append(pool.allocate())
         self.writable = (held + missing) * self.block_size
         self._pack()
         return True
@@ -88,14 +89,16 @@ class BlockTable:
     def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
         """Publish the blocks that `computed` tokens fill, and give back those no longer needed."""
         full, touched = computed // self.block_size, -(-computed // self.block_size)
-        for group, (blocks, window) in enumerate(zip(self.groups, self.windows, strict=True)):
+        for group, blocks in enumerate(self.groups):
             for at in range(self.published, full):
                 blocks[at] = self.pool.publish(blocks[at], hashes[at], group, self.owner)
             while len(blocks) > touched:
                 self.pool.release(blocks.pop())
-            for at in range(*(self._first_needed(n, window) for n in (self.published, full))):
-                self.pool.release(blocks[at])
-                blocks[at] = RELEASED
+            if (window := self.windows[group]) is not None:
+                first = self._first_needed(self.published, window)
+                for at in range(first, self._first_needed(full, window)):
+                    self.pool.release(blocks[at])
+                    blocks[at] = RELEASED
         self.published, self.commit_at = full, (full + 1) * self.block_size
         self.writable = min(self.writable, touched * self.block_size)
         self._pack()
@@ -151,4 +154,4 @@ class BlockTable:
         return None
 
     def _pack(self) -> None:
-        self.packed = tuple([blocks.tobytes() for blocks in self.groups])
+        self.packed = tuple(map(array.tobytes, self.groups))

@@ -111,4 +111,4 @@ class DecodingBatch:
     def _reaching(self, bounds: np.ndarray) -> list[Sequence]:
         sequences, count = self.sequences, len(self.sequences)
         rows = (self._computed[:count] >= bounds[:count]).nonzero()[0]
-        return [sequences[row] for row in rows.tolist()]
+        return list(map(sequences.__getitem__, rows.tolist()))

@@ -1,7 +1,7 @@
 """A step's draws to the tensors that the sampling kernels read."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Mapping, Sequence, Sized
+from itertools import accumulate, chain, repeat
 from operator import attrgetter, is_not
 
 import numpy as np
@@ -38,6 +38,7 @@ class DrawInputs:
     """What comes from `DrawParams` is rewritten only in the rows where they change."""
 
     params: list[DrawParams]  # of the last `fill`
+    _starts: np.ndarray
     _viewed: tuple[int, int]  # the rows and draws that `_views` was cut for
 
     def __init__(self, rows: int, draws: int, vocabulary: int, device: torch.device) -> None:
@@ -49,10 +50,35 @@ class DrawInputs:
             | {name: (dtype, self._words) for name, dtype in _RAGGED.items()}
         )
         self._logprobs = np.zeros(rows, np.int32)  # as each row's params ask
+        self._plain = False  # the last step had only decodes, and none with a constraint
         self._allocate()
 
     def fill(self, step: Step, constraints: Constraints) -> np.ndarray:
         """Upload the draws, and return where each row starts among the rows of logits."""
+        plain = not step.draws and not constraints
+        if plain and self._plain and step.decodes.params == self.params:
+            self._staging.write("positions", np.frombuffer(step.decodes.starts, np.int32) + 1)
+        else:
+            self._starts = self._write(step, constraints)
+        self._plain = plain
+        self._staging.upload()
+        return self._starts
+
+    def tensors(self, rows: int, draws: int) -> tuple[Draws, Tensor]:
+        """What `Kernels.sample` reads, and the counts that `Kernels.logprobs` reads."""
+        if (rows, draws) != self._viewed:
+            sizes = (
+                dict.fromkeys(_PER_ROW, rows)
+                | dict.fromkeys(_PER_DRAW, draws)
+                | dict.fromkeys(_CUTS, rows + 1)
+            )
+            views = {name: view[: sizes.get(name)] for name, view in self._staging.device.items()}
+            views["masks"] = views["masks"].view(-1, self._words)
+            counts = views.pop("logprob_counts")
+            self._viewed, self._views = (rows, draws), (Draws(**views), counts)
+        return self._views
+
+    def _write(self, step: Step, constraints: Constraints) -> np.ndarray:
         params = [*step.decodes.params, *[draw.params for draw in step.draws]]
         columns = _of_step(step)
         starts = columns["starts"]
@@ -69,22 +95,7 @@ class DrawInputs:
             columns["logprob_counts"] = self._logprobs[: len(params)].repeat(np.diff(starts))
         for name, values in columns.items():
             self._staging.write(name, values)
-        self._staging.upload()
         return starts
-
-    def tensors(self, rows: int, draws: int) -> tuple[Draws, Tensor]:
-        """What `Kernels.sample` reads, and the counts that `Kernels.logprobs` reads."""
-        if (rows, draws) != self._viewed:
-            sizes = (
-                dict.fromkeys(_PER_ROW, rows)
-                | dict.fromkeys(_PER_DRAW, draws)
-                | dict.fromkeys(_CUTS, rows + 1)
-            )
-            views = {name: view[: sizes.get(name)] for name, view in self._staging.device.items()}
-            views["masks"] = views["masks"].view(-1, self._words)
-            counts = views.pop("logprob_counts")
-            self._viewed, self._views = (rows, draws), (Draws(**views), counts)
-        return self._views
 
     def _allocate(self) -> None:
         self._staging = Staging(self._fields, self._device)
@@ -135,12 +146,16 @@ def _ragged(params: Sequence[DrawParams]) -> _Columns:
     stops = [each.stop_tokens for each in params]
     biases = [each.sampling.logit_bias for each in params]
     return {
-        "stop_starts": np.cumsum([0, *map(len, stops)]),
+        "stop_starts": _cuts(stops),
         "stops": np.fromiter(chain.from_iterable(stops), np.int32),
-        "bias_starts": np.cumsum([0, *map(len, biases)]),
+        "bias_starts": _cuts(biases),
         "bias_tokens": np.fromiter(chain.from_iterable(biases), np.int32),
-        "biases": np.array([value for bias in biases if bias for value in bias.values()]),
+        "biases": np.array([value for bias in filter(None, biases) for value in bias.values()]),
     }
+
+
+def _cuts(rows: Sequence[Sized]) -> np.ndarray:
+    return np.fromiter(accumulate(map(len, rows), initial=0), np.int32, len(rows) + 1)
 
 
 def _histories(constrained: Mapping[int, Constraint | Draw], rows: int) -> _Columns:

@@ -52,20 +52,12 @@ class Inputs:
     ) -> np.ndarray:
         """Return where each decode and span starts. Padding is token 0 at 0, stored nowhere."""
         size, write = self._capacity.block_size, self.staging.write
-        tokens, rows = [span.tokens for span in spans], len(decodes) + len(spans)
-        counts = _joined(_ONE * len(decodes), map(len, tokens))
-        starts = np.zeros(shape.spans + 1, np.int32)
-        starts[1 : rows + 1] = counts
-        starts.cumsum(out=starts)
-        owners = np.arange(rows).repeat(counts)
-        shifts = _joined(decodes.starts, [span.start for span in spans]) - starts[:rows]
-        positions = np.arange(len(owners)) + shifts[owners]
-
-        fed = _joined(decodes.tokens, chain.from_iterable(tokens))
+        rows = len(decodes) + len(spans)
+        fed, positions, owners, starts, lengths = _lay_out(decodes, spans, shape.spans)
         write("tokens", _padded(fed, shape.tokens, 0))
         write("positions", _padded(positions, shape.tokens, 0))
         write("starts", starts)
-        write("lengths", _padded(shifts + starts[1 : rows + 1], shape.spans, 0))
+        write("lengths", _padded(lengths, shape.spans, 0))
         if adapters is not None:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
         if self._capacity.states:
@@ -106,6 +98,33 @@ class Inputs:
         )
         walk = walk_of(tensors, shape.tokens, shape.spans) if self._capacity.states else None
         return Batch(tokens, positions, pages, adapters if shape.adapters else None, walk)
+
+
+class _Layout(NamedTuple):
+    tokens: np.ndarray
+    positions: np.ndarray
+    owners: np.ndarray | slice  # picks each token's span
+    starts: np.ndarray  # of each span, padding included, and then the number of tokens
+    lengths: np.ndarray  # of each span's sequence, with the span
+
+
+def _lay_out(decodes: Decodes, spans: Sequence[Span], padded_spans: int) -> _Layout:
+    rows = len(decodes) + len(spans)
+    if not spans:
+        fed = np.frombuffer(decodes.tokens, np.int32)
+        positions = np.frombuffer(decodes.starts, np.int32)
+        starts = _padded(np.arange(rows + 1), padded_spans + 1, rows)
+        return _Layout(fed, positions, slice(None), starts, positions + 1)
+    tokens = [span.tokens for span in spans]
+    counts = _joined(_ONE * len(decodes), map(len, tokens))
+    starts = np.zeros(padded_spans + 1, np.int32)
+    starts[1 : rows + 1] = counts
+    starts.cumsum(out=starts)
+    owners = np.arange(rows).repeat(counts)
+    shifts = _joined(decodes.starts, [span.start for span in spans]) - starts[:rows]
+    fed = _joined(decodes.tokens, chain.from_iterable(tokens))
+    positions = np.arange(len(owners)) + shifts[owners]
+    return _Layout(fed, positions, owners, starts, shifts + starts[1 : rows + 1])
 
 
 def _joined(packed: bytes, values: Iterable[int]) -> np.ndarray:

@@ -138,8 +138,8 @@ class ModelRunner:
         return starts, decoder.hidden[:tokens]
 
     def _logits(self, states: Tensor) -> Tensor:
-        logits = self.logits[: len(states)]
-        if len(states):
+        logits = self.logits[: (rows := states.shape[0])]
+        if rows:
             self.decoder.logits(states, logits)
         return logits
 

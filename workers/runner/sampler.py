@@ -49,10 +49,10 @@ class Sampler:
 
     def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> Sampled:
         """Queue the sampling and the copy of its outputs, without waiting."""
-        if not len(logits):
+        if not (total := logits.shape[0]):
             return Sampled(self._outputs.download("tokens", 0), np.zeros(1, np.int32), [], 0)
         starts = self._inputs.fill(step, constraints)
-        params, total, asked = self._inputs.params, len(logits), self._inputs.most_logprobs
+        params, asked = self._inputs.params, self._inputs.most_logprobs
         rows = len(params)
         tensors, counts = self._inputs.tensors(rows, total)
         if asked > self._alternatives:

@@ -13,15 +13,15 @@ class Download:
     """A staging buffer as it is once the device has done the work that was queued before."""
 
     def __init__(
-        self, data: Tensor, layout: Mapping[str, tuple[slice, np.dtype]], device: torch.device
+        self, data: Tensor | np.ndarray, layout: Mapping[str, tuple[slice, np.dtype]], on_gpu: bool
     ) -> None:
         self._data, self._layout = data, layout
-        self._copied = torch.get_device_module(device).Event()
-        self._copied.record()
+        self._copied = torch.cuda.current_stream().record_event() if on_gpu else None
 
     def wait(self) -> None:
-        self._copied.synchronize()
-        self._bytes = self._data.numpy()
+        if self._copied:
+            self._copied.synchronize()
+        self._bytes = np.asarray(self._data)
 
     def __getitem__(self, name: str) -> np.ndarray:
         """Call `wait` first."""
@@ -44,6 +44,7 @@ class Staging:
             size += -(-count * dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         self._host, self._device = _buffers(size, device)
         self._separate = self._host is not self._device
+        self._bytes, self._on_gpu = self._host.numpy(), self._device.is_cuda
         self._written = 0
 
         def views(buffer: Tensor) -> dict[str, Tensor]:
@@ -67,11 +68,12 @@ class Staging:
 
     def download(self, last: str, count: int) -> Download:
         """Start to fetch everything up to the first `count` values of `last`."""
-        data = self._pinned(self._device[: self._end(last, count)])
-        return Download(data, self._layout, self._device.device)
+        end = self._end(last, count)
+        data = self._pinned(self._device[:end]) if self._separate else self._bytes[:end].copy()
+        return Download(data, self._layout, self._on_gpu)
 
     def _pinned(self, data: Tensor) -> Tensor:
-        copy = torch.empty(len(data), dtype=torch.uint8, pin_memory=self._device.is_cuda)
+        copy = torch.empty(len(data), dtype=torch.uint8, pin_memory=self._on_gpu)
         return copy.copy_(data, non_blocking=True)
 
     def _end(self, name: str, count: int) -> int:
