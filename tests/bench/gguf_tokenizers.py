@@ -1,9 +1,9 @@
 """The tokenizers built from GGUF files, against llama.cpp's.
 
 First its own vocabularies, with the ids that it lists for them. Then every splitting rule, put on
-one large vocabulary, against `llama-tokenize`. Two kinds of text are left out, where transformers
-and llama.cpp differ and we follow the first: what is not in NFC for Qwen, and a leading space for
-Llama's SentencePiece.
+one large vocabulary, against `llama-tokenize`. Some text is left out, where the original and
+llama.cpp differ and we follow the first: what is not in NFC for Qwen, a leading space for Llama's
+SentencePiece, and a word that no merges reach for the rules from tiktoken, which takes it whole.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from prefixserve.workers.models.checkpoint.gguf.tokenizer import RULES
 from support.gguf_files import GgufContent
 
 VOCABULARIES = "gemma-4 gpt-2 llama-bpe llama-spm phi-3 qwen2 qwen35 refact starcoder"
+FROM_TIKTOKEN, BEYOND_MERGES = ("gpt-4o", "kimi-k2"), " Việt"
 SEPARATOR = "\n__ggml_vocab_test__\n"
 TEXT = (
     "I'M sure they'd've paid 1234567.89 in 2024: HTTPServer's camelCaseName isn't snake_case!\n\n"
@@ -71,8 +72,10 @@ def checks(llama_cpp, file):
         yield name, models / f"ggml-vocab-{name}.gguf", cases
     text = TEXT + "".join(text for text, _ in listed_cases(models, "gpt-2"))
     text = unicodedata.normalize("NFC", text)
-    rules = {f"pre {name}": {"pre": name} for name in RULES}
-    yield from relabelled(llama_cpp, "llama-bpe", rules, file, text)
+    agreed = text.replace(BEYOND_MERGES, "")
+    for names, own in ((FROM_TIKTOKEN, agreed), (sorted({*RULES} - {*FROM_TIKTOKEN}), text)):
+        rules = {f"pre {name}": {"pre": name} for name in names}
+        yield from relabelled(llama_cpp, "llama-bpe", rules, file, own)
     gemma3 = {"SentencePiece with no first space": {"add_space_prefix": False}}
     yield from relabelled(llama_cpp, "llama-spm", gemma3, file, text)
 

@@ -5,14 +5,14 @@ import json
 import gguf
 import pytest
 from gguf import TokenType
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from prefixserve.workers.models.checkpoint import Checkpoint
 from support.engines import REAL_MODEL
 from support.gguf_files import GgufContent
 from support.gguf_samples import tokenizer_keys
 
-TEXT = "I'M sure they'd've paid 1234567.89!\n\n\tdef f(x):\r\n    Größe 你好 🦙<|im_end|>  end "
+TEXT = "I'M sure they paid  1234567.89 ½!\n\n\tdef f(x):\r\n    Größe 你好 🦙<|im_end|>  end "
 
 
 def opened(folder, keys):
@@ -25,8 +25,10 @@ def prefixed(**keys):
 
 
 def test_a_byte_level_tokenizer_and_its_template_are_those_of_the_original(tmp_path):
-    original = AutoTokenizer.from_pretrained(REAL_MODEL)
-    special = gguf.SpecialVocab(Checkpoint.open(REAL_MODEL).folder, load_merges=True)
+    folder = Checkpoint.open(REAL_MODEL).folder
+    # AutoTokenizer would put GPT-2's splitting rule in place of that of tokenizer.json.
+    original = PreTrainedTokenizerFast.from_pretrained(folder)
+    special = gguf.SpecialVocab(folder, load_merges=True)
     ids = range(len(original))
     kinds = dict.fromkeys(original.added_tokens_decoder, TokenType.CONTROL)
     keys = prefixed(

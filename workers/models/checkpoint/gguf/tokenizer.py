@@ -95,7 +95,7 @@ def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
         tokens, types = _vocabulary(file)
         backend, starts = _BUILDERS[kind](file, tokens, types)
         _add_whole_tokens(backend, file, tokens, types)
-        ids = {role: file.metadata.get(f"{_KEY}{key}_token_id") for role, key in _ROLES.items()}
+        ids = {r: file.metadata.get(f"{_KEY}{key}_token_id", -1) for r, key in _ROLES.items()}
         named = {f"{r}_token": tokens[id] for r, id in ids.items() if id in range(len(tokens))}
         if file.metadata.get(_KEY + "add_bos_token", starts) and "bos_token" in named:
             start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
@@ -191,19 +191,18 @@ _BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepi
 def _add_whole_tokens(
     tokenizer: Tokenizer, file: GgufFile, tokens: list[str], types: list[int]
 ) -> None:
-    special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
     strips = file.architecture == "phi3" and file.metadata[_KEY + "model"] == "llama"
     keeps_spaces = ("<unk>", "<s>", "<|endoftext|>")
     tokenizer.add_tokens(
         [
             AddedToken(
                 token,
-                special=special[kind],
+                special=kind != TokenType.USER_DEFINED,
                 normalized=False,
                 rstrip=strips and token not in keeps_spaces,
             )
             for token, kind in zip(tokens, types, strict=True)
-            if kind in special
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
     )
 
