@@ -19,6 +19,7 @@ from ..workers.gc_tuning import calm_collector
 from ..workers.protocol.messages import Introduction
 from . import cluster
 from .api.listener import Listener
+from .api.tenants.registry import Tallies, Tenants
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.encoder_meter import EncoderInstruments
 from .dispatch.encoders import EncoderDispatcher
@@ -50,6 +51,9 @@ class RouterReplica:
         self._listener: Listener | None = None
         self._registry = CollectorRegistry()
         self._refusals = _refusal_counter(self._registry)
+        self._tenants = Tenants(settings.api.access)
+        self._registry.register(self._tenants)
+        self._sharing: asyncio.Task | None = None
         instruments = Instruments(self._registry)
         self._generators = [
             self._generator(model, handle, prefillers.get(model.name), instruments)
@@ -70,6 +74,8 @@ class RouterReplica:
         await asyncio.gather(*(each.start() for each in self._dispatchers()))
         self._tracer = _tracer(settings.otlp_endpoint)
         self._api = self._build_api(generating)
+        if self._has_peers:
+            self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
         calm_collector()
         if settings.log_requests:
             _show_request_log()
@@ -84,6 +90,8 @@ class RouterReplica:
     async def __del__(self) -> None:
         if self._listener:
             await self._listener.stop()
+        if self._sharing:
+            self._sharing.cancel()
         for dispatcher in self._dispatchers():
             dispatcher.stop()
         if self._tracer:
@@ -105,17 +113,23 @@ class RouterReplica:
 
     async def metrics(self) -> bytes:
         routers = [await self.samples()]
-        if self._settings.routers > 1 and ray.is_initialized():
-            peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
-            routers += await cluster.ask_all(peers, "samples")
+        if self._has_peers:
+            routers += await _ask_peers("samples")
         fleets = {each.name: each.connections() for each in self._generators}
         return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics).render()
 
     async def samples(self) -> tuple[str, list[Metric]]:
         return str(cluster.own_rank()[0]), list(self._registry.collect())
 
+    async def tallies(self) -> Tallies:
+        return self._tenants.tallies()
+
     def refused(self, status: int) -> None:
         self._refusals.labels(status).inc()
+
+    @property
+    def _has_peers(self) -> bool:
+        return self._settings.routers > 1 and ray.is_initialized()
 
     def _dispatchers(self) -> list[Dispatcher]:
         return [*self._generators, *self._encoders]
@@ -152,8 +166,9 @@ class RouterReplica:
             (Reranker if e.reranks else Embedder)(e.name, e.encode, e.max_tokens, each.aliases)
             for e, each in zip(self._encoders, self._settings.encoders, strict=True)
         ]
+        served = [*generating, *encoding]
         return create_app(
-            self._settings.api, [*generating, *encoding], self, self._adapters, tracer=self._tracer
+            self._settings.api, served, self, self._adapters, self._tenants, self._tracer
         )
 
 
@@ -162,6 +177,11 @@ def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
     folders = sorted((model.name, model.lora.folder) for model in models if model.lora.folder)
     store = cluster.SharedStore(f"adapters/{folders}") if ray.is_initialized() else None
     return AdapterRegistry({model.name: model.lora for model in models}, store)
+
+
+async def _ask_peers(method: str) -> list[Any]:
+    peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
+    return await cluster.ask_all(peers, method)
 
 
 async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Introduction]:

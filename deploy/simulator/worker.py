@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from ...router.routing.estimates import prefill_pairs
-from ...workers.engine.scheduler import Plan, Scheduler
+from ...workers.engine.plan import Plan
+from ...workers.engine.scheduler import Scheduler
 from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity
 from ...workers.protocol.events import Rates, Report

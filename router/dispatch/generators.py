@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
@@ -12,6 +13,7 @@ from ...workers.protocol.messages import Cancel, Generate, GeneratorUpdate, Take
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.peers import Fetch
 from ...workers.protocol.requests import Request
+from ...workers.protocol.seats import has_seat
 from ..routing.balancer import Balancer
 from ..routing.ledger import Booking, Demand
 from .connection import GeneratorConnection, PrefillConnection
@@ -154,7 +156,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             worker.id
             for worker in ready
             if worker.id not in state.refused_by
-            and (moved or len(worker.requests) < self._max_requests)
+            and (moved or self._has_seat(state, worker.requests.values()))
         ]
         state.attempts += 1
         attempt_id = f"{state.request_id}/{state.attempts}"
@@ -164,10 +166,14 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             state.attempt = Attempt(attempt_id, worker, booking, state.moves)
             state.was_split |= booking.prefill_only
             self._send(worker, state, Generate(attempt_id, self._request(state, booking), moved))
-        elif not ready and (moved or len(self._parked) < self._max_requests):
+        elif not ready and (moved or self._has_seat(state, self._parked)):
             self._park(state)
         else:
             self._end(state, self._overloaded())
+
+    def _has_seat(self, state: RequestState, seated: Collection[RequestState]) -> bool:
+        tenants = (each.demand.tenant for each in seated)
+        return has_seat(state.demand.tenant, tenants, len(seated), self._max_requests)
 
     def _free_prefillers(self, state: RequestState) -> list[str]:
         is_new = not (state.moves or state.was_split)

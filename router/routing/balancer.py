@@ -9,6 +9,7 @@ from .index import DEVICE, Match, PrefixIndex
 from .ledger import Account, Booking, Demand
 from .policies import Candidate, Policy, RoutingContext
 from .reuse import Offer, offer_of, plan_reuse
+from .shares import as_felt
 from .split import choose_prefiller
 from .staleness import StaleRates
 from .traffic import TrafficStats
@@ -93,7 +94,10 @@ class Balancer:
         )
         if not (candidates := self._candidates(demand, names, matches, offers)):
             return None
-        candidates = self._stale_rates.revise(candidates)
+        candidates = [
+            as_felt(each, demand, self._traffic.output_tokens)
+            for each in self._stale_rates.revise(candidates)
+        ]
         costs = self._policy(self._observe(demand, candidates))
         lowest = min(costs)
         chosen = self._rng.choice(

@@ -1,12 +1,12 @@
 """Who owes what: a worker's reported load, plus what this router has sent it since."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from ...workers.protocol.events import Load
+from ...workers.protocol.events import Backlog, Load
 from ...workers.protocol.hashing import CacheIdentity
-from ...workers.protocol.requests import Request
+from ...workers.protocol.requests import Request, Tenant
 from ...workers.protocol.snapshots import snapshot_depths
 from .estimates import prefill_pairs
 from .reuse import Reuse
@@ -23,6 +23,7 @@ class Demand:
     adapter: bytes | None = None  # its digest
     reuses: bool = True
     snapshot_depths: frozenset[int] | None = None  # that it leaves, if the model is recurrent
+    tenant: Tenant = field(default_factory=Tenant)
 
     @classmethod
     def of(cls, request: Request, identity: CacheIdentity, recurrent: bool = False) -> Self:
@@ -35,6 +36,7 @@ class Demand:
             request.adapter.digest if request.adapter else None,
             reuses=not request.prompt_logprobs,
             snapshot_depths=depths,
+            tenant=request.tenant,
         )
 
 
@@ -92,8 +94,12 @@ class Account:
         self.unreported_tokens = sum(end - start for start, end in spans)
         self.load = load = self._reported
         if load and bookings:
+            backlogs = dict(load.backlogs)
+            for booking, (start, end) in zip(bookings, spans, strict=True):
+                Backlog.extend(backlogs, booking.demand.tenant, end - start)
             self.load = replace(
                 load,
+                backlogs=backlogs,
                 waiting=load.waiting + len(bookings),
                 prefill_tokens=load.prefill_tokens + self.unreported_tokens,
                 prefill_pairs=load.prefill_pairs + sum(prefill_pairs(*span) for span in spans),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from prefixserve.workers.engine.admission import first_come_first_served
+from prefixserve.workers.engine.admission import shortest_first
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
@@ -64,7 +64,7 @@ def traffic():
     ]
 
 
-def fresh(engine, drafts=False, admission=first_come_first_served, **capacity):
+def fresh(engine, drafts=False, admission=shortest_first, **capacity):
     """The same runner behind an empty scheduler, for which drafts cost nothing."""
     drafters = [LookupDrafter(History(1 << 20))] if drafts else []
     card = replace(engine.card, capacity=replace(engine.card.capacity, **capacity))
@@ -102,7 +102,7 @@ def test_batched_equals_alone(engine, alone):
 
 
 def test_the_order_of_admission_changes_no_answer(engine, alone):
-    newest_first = fresh(engine, admission=lambda waiting, running: reversed(waiting), sequences=4)
+    newest_first = fresh(engine, admission=lambda prompts, _: reversed(prompts), sequences=4)
     assert answers(run(newest_first, *traffic())) == answers(alone)
 
 

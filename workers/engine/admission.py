@@ -1,7 +1,7 @@
-"""Admission policies: the order in which the scheduler tries the waiting requests.
+"""Admission policies: the order in which one tenant's prompts are computed.
 
-A policy gets the waiting requests, oldest first, and the running ones. It changes neither, and
-returns each waiting request once. The scheduler reads only as far as the step has room.
+A policy gets those that are waiting or partly computed, oldest first, and the size of a step. It
+changes none, and returns each once. The scheduler reads only as far as the step has room.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,27 +9,34 @@ from collections.abc import Callable, Iterable, Sequence
 from ..protocol.card import Capacity
 from .sequence import SequenceGroup
 
-AdmissionPolicy = Callable[
-    [Sequence[SequenceGroup], Sequence[SequenceGroup]], Iterable[SequenceGroup]
-]
+AdmissionPolicy = Callable[[Sequence[SequenceGroup], int], Iterable[SequenceGroup]]
 
 
 def first_come_first_served(
-    waiting: Sequence[SequenceGroup], running: Sequence[SequenceGroup]
+    prefills: Sequence[SequenceGroup], step_tokens: int
 ) -> Iterable[SequenceGroup]:
-    return waiting
+    return prefills
+
+
+def shortest_first(prefills: Sequence[SequenceGroup], step_tokens: int) -> Iterable[SequenceGroup]:
+    """By priority, and then by uncached tokens, unless a step's worth has passed the oldest.
+
+    Lengths count in powers of four, so that prompts of about one length keep their order.
+    """
+
+    def rank(seq_group: SequenceGroup) -> tuple[int, bool, int]:
+        length = (16 * seq_group.unfed_tokens() // step_tokens).bit_length() // 2
+        return seq_group.request.priority, seq_group.passed_tokens < step_tokens, length
+
+    return sorted(prefills, key=rank)
 
 
 class Room:
     """How many more sequences a batch can take. Their recurrent states then never run short."""
 
-    def __init__(self, capacity: Capacity, running: Iterable[SequenceGroup]) -> None:
+    def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
-        counts = [seq_group.request.num_sequences for seq_group in running]
-        self._sequences = capacity.sequences - sum(counts)
-        self._states = capacity.states and capacity.states - sum(
-            map(capacity.states_needed, counts)
-        )
+        self._sequences, self._states = capacity.sequences, capacity.states
 
     def fits(self, sequences: int) -> bool:
         states = self._capacity.states_needed(sequences)
@@ -38,3 +45,7 @@ class Room:
     def take(self, sequences: int) -> None:
         self._sequences -= sequences
         self._states -= self._capacity.states_needed(sequences)
+
+    def give_back(self, sequences: int) -> None:
+        self._sequences += sequences
+        self._states += self._capacity.states_needed(sequences)

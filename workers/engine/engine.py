@@ -12,12 +12,13 @@ from ..protocol.errors import InvalidRequest, RequestError
 from ..protocol.events import Load, Stats
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
-from .admission import AdmissionPolicy, first_come_first_served
+from .admission import AdmissionPolicy, shortest_first
 from .costs import StepCosts, Work
 from .drafting.speculator import Speculator
 from .encoder_budget import EncoderBudget
+from .plan import Plan
 from .runner import Future, Runner
-from .scheduler import Plan, Scheduler
+from .scheduler import Scheduler
 from .search.base import Search
 from .search.beams import BeamSearch
 from .search.grammar import Grammar
@@ -48,7 +49,7 @@ class Engine:
         *,
         max_adapters: int = 0,
         greedy_only: bool = False,
-        admission: AdmissionPolicy = first_come_first_served,
+        admission: AdmissionPolicy = shortest_first,
     ) -> None:
         self.card, self.runner, self.costs, self.speculator = card, runner, costs, speculator
         self.vocabulary, self.compile_grammar = vocabulary, compile_grammar
@@ -118,7 +119,7 @@ class Engine:
         device if there is one, and otherwise first, so that nothing it sends waits for the step.
         """
         self._stepping, overlaps, previous = True, self.runner.asynchronous, self._in_flight
-        plan = self.scheduler.schedule() if self._may_schedule else Plan(0)
+        plan = self.scheduler.schedule(self.costs.rates) if self._may_schedule else Plan(0)
         if not overlaps:
             meanwhile()
         started = perf_counter()

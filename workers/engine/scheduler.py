@@ -1,31 +1,22 @@
 """Lets each sequence's KV catch up with its tokens, under one token budget a step."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from bisect import insort
+from itertools import count
+from operator import attrgetter
 from time import monotonic
 
 from ..cache.cache import make_cache
 from ..protocol.card import Capacity
-from ..protocol.events import Load, Rates
-from .adapter_slots import AdapterSlots
-from .admission import AdmissionPolicy, Room, first_come_first_served
+from ..protocol.events import Backlog, Load, Rates
+from ..tiers.device_only import DeviceOnly
+from .admission import AdmissionPolicy, Room, shortest_first
 from .decoding import DecodingBatch
+from .pacing import UNTIMED, Pace
+from .plan import Plan
+from .preemption import victim_of_pressure
+from .prefill import PrefillRound
 from .sequence import Sequence, SequenceGroup
-
-
-@dataclass(slots=True)
-class Plan:
-    """Feed `counts[i]` tokens of `sequences[i]`, from its `computed` on, after the copies.
-
-    The rows of the decoding batch are fed too, and are not among `sequences`.
-    """
-
-    budget: int  # tokens that the step could still take
-    decodes: int = 0  # rows of the decoding batch
-    sequences: list[Sequence] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    needs_images: SequenceGroup | None = None  # the first that waits for image features
+from .shares import Shares
 
 
 class Scheduler:
@@ -35,16 +26,20 @@ class Scheduler:
         self,
         capacity: Capacity,
         max_adapters: int = 0,
-        admission: AdmissionPolicy = first_come_first_served,
+        admission: AdmissionPolicy = shortest_first,
     ) -> None:
         self.capacity = capacity
-        self._max_adapters, self._admission = max_adapters, admission
+        self.max_adapters = max_adapters
         self.cache = make_cache(capacity)
         self.pool = self.cache.blocks
-        self.running: list[SequenceGroup] = []  # oldest first
-        self.waiting: deque[SequenceGroup] = deque()
+        self.tiers = DeviceOnly(self.cache)  # whoever builds the scheduler may replace this
+        self.running: list[SequenceGroup] = []  # in the order in which they started
+        self.waiting: list[SequenceGroup] = []  # oldest first
         self.decoding = DecodingBatch(capacity)  # of running sequences
+        self.room, self.pace = Room(capacity), Pace(capacity.step_tokens)
+        self.shares = Shares(capacity.step_tokens, admission)
         self.preemptions = 0
+        self._arrivals = count()
 
     @property
     def idle(self) -> bool:
@@ -53,15 +48,21 @@ class Scheduler:
     def add(self, seq_group: SequenceGroup) -> None:
         """The request must have passed `Capacity.check`."""
         for sequence in seq_group.sequences:
-            sequence.table = self.cache.table()
+            sequence.table = self.cache.table(seq_group.request.tenant.id)
         self.cache.expect(seq_group, seq_group.request, seq_group.prompt_hashes)
-        blocks = seq_group.sequences[0].table.match(self._shareable_hashes(seq_group))
+        first, most = seq_group.sequences[0], len(self.shareable_hashes(seq_group))
+        blocks = self.tiers.expect(seq_group, seq_group.request, first.table, first.hashes, most)
+        seq_group.arrival = next(self._arrivals)
         seq_group.expected_tokens = blocks * self.capacity.block_size
         self.waiting.append(seq_group)
 
     def remove(self, seq_group: SequenceGroup) -> None:
-        (self.running if seq_group in self.running else self.waiting).remove(seq_group)
+        if seq_group.running:
+            self._stop(seq_group)
+        else:
+            self.waiting.remove(seq_group)
         self._release(seq_group)
+        self.tiers.forget(seq_group)
         self.cache.forget(seq_group)
         seq_group.sequences.clear()
 
@@ -90,23 +91,65 @@ class Scheduler:
         sequence.table.release()
         sequence.seq_group.sequences.remove(sequence)
 
-    def schedule(self) -> Plan:
-        preemptions = self.preemptions
-        self._reserve_decoding()
-        plan = Plan(self.capacity.step_tokens - len(self.decoding))
-        for seq_group in self.running:  # preemption shortens this list from its end
-            if seq_group.decoding:
-                continue
-            copied = len(plan.copies)
-            while not self._plan(seq_group, plan):
-                if self._preempt_newest() is seq_group:
-                    del plan.copies[copied:]
-                    break
-        if self.waiting and self.preemptions == preemptions:
-            self._admit(plan)
-        plan.decodes = len(self.decoding)
-        plan.budget = self.capacity.step_tokens - plan.decodes - sum(plan.counts)
+    def schedule(self, rates: Rates = UNTIMED) -> Plan:
+        """Sequences that decode go first, and prompts share the rest."""
+        self.tiers.poll()
+        preemptions, step_tokens = self.preemptions, self.capacity.step_tokens
+        plan = Plan(step_tokens - len(self.decoding), len(self.decoding))
+        self._reserve_decoding(plan)
+        begun = []
+        for seq_group in [each for each in self.running if not each.decoding]:
+            if seq_group.is_prefilling():
+                begun.append(seq_group)
+            else:
+                self.feed(seq_group, plan, step_tokens)
+        self.pace.begin(rates, step_tokens - plan.budget)
+        begun = [each for each in begun if each.running]
+        if contended := bool(begun or self.waiting):
+            PrefillRound(self, plan, begun, admits=self.preemptions == preemptions).run()
+        self.pace.end()
+        self.shares.charge_step(contended)
         return plan
+
+    def feed(self, seq_group: SequenceGroup, plan: Plan, tokens: int) -> None:
+        """Plan at most so many tokens of a running request, and preempt if blocks run out."""
+        while seq_group.running and not plan.add(seq_group, tokens):
+            self._free_blocks(plan)
+
+    def start(
+        self, seq_group: SequenceGroup, hit: list[bytes], plan: Plan, tokens: int, owed_blocks: int
+    ) -> bool:
+        """Start only if all its tokens so far fit: a lone first chunk would be preempted."""
+        first, needed = seq_group.sequences[0], seq_group.blocks_needed(self.capacity)
+        first.table.adopt(hit)
+        first.computed = cached = len(hit) * self.capacity.block_size
+        seq_group.trunk = seq_group.shared_length() if len(seq_group.sequences) > 1 else None
+        if cached == seq_group.trunk:
+            self._fork_trunk(seq_group)
+        fits = needed - len(first.table) <= self.pool.available - self.tiers.reserved - owed_blocks
+        if not (fits and plan.add(seq_group, tokens)):
+            if fits:
+                plan.drop(seq_group)
+            self._release(seq_group)
+            return False
+        if seq_group.cached_tokens is None:
+            seq_group.cached_tokens = min(cached, len(seq_group.request.prompt))
+            seq_group.admitted_at = monotonic()
+        self.waiting.remove(seq_group)
+        self.running.append(seq_group)
+        seq_group.running = True
+        self.room.take(seq_group.request.num_sequences)
+        self.shares.started(seq_group)
+        return True
+
+    def preempt(self, seq_group: SequenceGroup, plan: Plan) -> None:
+        plan.drop(seq_group)
+        seq_group.expected_tokens = seq_group.sequences[0].computed
+        seq_group.preempted_at = max(seq_group.preempted_at, seq_group.computed_tokens())
+        self._stop(seq_group)
+        self._release(seq_group)
+        insort(self.waiting, seq_group, key=attrgetter("arrival"))
+        self.preemptions += 1
 
     def reserve_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> int:
         """How many drafts fit after a sequence's last token. Drafts never displace anything."""
@@ -136,16 +179,19 @@ class Scheduler:
     def load(self, rates: Rates, adapters: frozenset[bytes] = frozenset()) -> Load:
         decoding, context_tokens = len(self.decoding), self.decoding.context_tokens
         prefills = [(each.expected_tokens, len(each.sequences[0].tokens)) for each in self.waiting]
-        prefilling = [each.request.id for each in self.waiting]
+        prefilling = [each.request for each in self.waiting]
         for seq_group in [each for each in self.running if not each.decoding]:
             for sequence in seq_group.computing():
                 length = len(sequence.tokens)
                 if length - sequence.computed > 1:
                     prefills.append((sequence.computed, length))
-                    prefilling.append(seq_group.request.id)
+                    prefilling.append(seq_group.request)
                 elif sequence.row is None:
                     decoding += 1
                     context_tokens += length
+        backlogs: dict[str, Backlog] = {}
+        for request, (start, end) in zip(prefilling, prefills, strict=True):
+            Backlog.extend(backlogs, request.tenant, end - start)
         return Load(
             running=len(self.running),
             waiting=len(self.waiting),
@@ -157,101 +203,39 @@ class Scheduler:
             blocks_total=self.pool.size,
             rates=rates,
             adapters=adapters,
-            prefilling=frozenset(prefilling),
+            prefilling=frozenset([request.id for request in prefilling]),
+            backlogs=backlogs,
+            tier_rates=self.tiers.rates,
+            loading_s=self.tiers.loading_s,
             step_tokens=self.capacity.step_tokens,
             max_sequences=self.capacity.sequences,
         )
 
-    def _reserve_decoding(self) -> None:
+    def shareable_hashes(self, seq_group: SequenceGroup) -> list[bytes]:
+        first, tokens = seq_group.sequences[0], seq_group.shared_length()
+        if seq_group.reusable_tokens is not None:
+            tokens = min(tokens, seq_group.reusable_tokens)
+        hashes = seq_group.hasher.extend(first.hashes, first.tokens)
+        return hashes[: tokens // self.capacity.block_size]
+
+    def _reserve_decoding(self, plan: Plan) -> None:
         """A row has just written its last block, so it shares none and needs no copy."""
         for sequence in self.decoding.lacking_blocks():
             while sequence.row is not None:
                 if sequence.table.reserve(sequence.computed, sequence.computed + 1, []):
                     self.decoding.refresh(sequence)
                     break
-                self._preempt_newest()
+                self._free_blocks(plan)
 
-    def _plan(self, seq_group: SequenceGroup, plan: Plan) -> bool:
-        """Add what the budget allows of a request. If blocks run out, only its copies stay."""
-        trunk, planned = seq_group.trunk, len(plan.counts)
-        for sequence in seq_group.computing():
-            start, table = sequence.computed, sequence.table
-            end = min(trunk or len(sequence.tokens), start + plan.budget)
-            if end == start or sequence.row is not None:
-                continue
-            if end > table.writable and not table.reserve(start, end, plan.copies):
-                plan.budget += sum(plan.counts[planned:])
-                del plan.sequences[planned:], plan.counts[planned:]
-                return False
-            plan.sequences.append(sequence)
-            plan.counts.append(end - start)
-            plan.budget -= end - start
-        return True
+    def _free_blocks(self, plan: Plan) -> None:
+        if not self.tiers.give_way():
+            self.preempt(victim_of_pressure(self.running), plan)
 
-    def _preempt_newest(self) -> SequenceGroup:
-        seq_group = self.running.pop()
-        seq_group.expected_tokens = seq_group.sequences[0].computed
-        self._release(seq_group)
-        self.waiting.appendleft(seq_group)
-        self.preemptions += 1
-        return seq_group
-
-    def _admit(self, plan: Plan) -> None:
-        """A request that waits for something of its own steps aside.
-
-        One that lacks room or blocks ends the round, or smaller ones would pass it forever.
-        """
-        room = Room(self.capacity, self.running)
-        if not room.fits(1) or not plan.budget:
-            return
-        slots = AdapterSlots(self._max_adapters, [each.adapter for each in self.running])
-        planned = zip(plan.sequences, plan.counts, strict=True)
-        computing = {_next_hash(sequence) for sequence, count in planned if count > 1}
-        admitted = []
-        for seq_group in self._admission(self.waiting, self.running):
-            if not slots.claim(seq_group.adapter):
-                continue
-            if not room.fits(seq_group.request.num_sequences) or not plan.budget:
-                break
-            hashes, table = self._shareable_hashes(seq_group), seq_group.sequences[0].table
-            hits = table.match(hashes)
-            if table.awaits(hashes[hits:], computing):
-                continue  # this step computes its next block for another request
-            if seq_group.images and not seq_group.images.ready(hits * self.capacity.block_size):
-                plan.needs_images = plan.needs_images or seq_group
-                continue
-            if not self._start(seq_group, hashes[:hits], plan):
-                break
-            admitted.append(seq_group)
-            room.take(seq_group.request.num_sequences)
-            computing.add(_next_hash(seq_group.sequences[0]))
-        for seq_group in admitted:
-            self.waiting.remove(seq_group)
-        self.running += admitted
-
-    def _start(self, seq_group: SequenceGroup, hit: list[bytes], plan: Plan) -> bool:
-        """Start only if all its tokens so far fit: a lone first chunk would be preempted."""
-        first, prompt_tokens = seq_group.sequences[0], len(seq_group.request.prompt)
-        new_tokens = max(len(sequence.tokens) for sequence in seq_group.sequences) - prompt_tokens
-        needed = self.capacity.blocks_needed(prompt_tokens, new_tokens, len(seq_group.sequences))
-        first.table.adopt(hit)
-        first.computed = cached = len(hit) * self.capacity.block_size
-        seq_group.trunk = seq_group.shared_length() if len(seq_group.sequences) > 1 else None
-        if cached == seq_group.trunk:
-            self._fork_trunk(seq_group)
-        if needed - len(first.table) > self.pool.available or not self._plan(seq_group, plan):
-            self._release(seq_group)
-            return False
-        if seq_group.cached_tokens is None:
-            seq_group.cached_tokens, seq_group.admitted_at = min(cached, prompt_tokens), monotonic()
-        return True
-
-    def _shareable_hashes(self, seq_group: SequenceGroup) -> list[bytes]:
-        first, tokens = seq_group.sequences[0], seq_group.shared_length()
-        if seq_group.reusable_tokens is not None:
-            tokens = min(tokens, seq_group.reusable_tokens)
-        hashes = seq_group.hasher.extend(first.hashes, first.tokens)
-        return hashes[: tokens // self.capacity.block_size]
+    def _stop(self, seq_group: SequenceGroup) -> None:
+        self.running.remove(seq_group)
+        seq_group.running = False
+        self.room.give_back(seq_group.request.num_sequences)
+        self.shares.stopped(seq_group)
 
     def _fork_trunk(self, seq_group: SequenceGroup) -> None:
         first, *others = seq_group.sequences
@@ -264,8 +248,3 @@ class Scheduler:
             self.decoding.leave(sequence)
             sequence.table.release()
             sequence.computed = 0
-
-
-def _next_hash(sequence: Sequence) -> bytes | None:
-    at = sequence.table.published
-    return sequence.hashes[at] if at < len(sequence.hashes) else None

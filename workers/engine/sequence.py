@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..cache.recurrent import ANSWER_SNAPSHOTS, RecurrentTable, StateSpan
 from ..cache.table import BlockTable
+from ..protocol.card import Capacity
 from ..protocol.hashing import BlockHasher
 from ..protocol.requests import Request
 from .runner import Resources
@@ -56,7 +57,11 @@ class SequenceGroup:
         self.reusable_tokens: int | None = None  # a limit on cache hits
         self.cached_tokens: int | None = None  # found at first admission
         self.admitted_at = 0.0  # first, by `time.monotonic`
-        self.expected_tokens = 0  # found when it last joined the queue
+        self.expected_tokens = 0  # found when it was last tried, or last joined the queue
+        self.arrival = 0  # its number among the scheduler's requests
+        self.running = False
+        self.passed_tokens = 0  # that its tenant's later prompts have had ahead of it
+        self.preempted_at = 0  # the most `computed_tokens` that it has lost
 
     def add_sequence(self, output: Iterable[int] = ()) -> Sequence:
         """A sequence of the prompt and `output`. Call this before the request is scheduled."""
@@ -68,6 +73,26 @@ class SequenceGroup:
     def computing(self) -> list[Sequence]:
         """The sequences that a step may feed: only the first until the trunk has forked."""
         return self.sequences if self.trunk is None else self.sequences[:1]
+
+    def is_prefilling(self) -> bool:
+        return any(len(each.tokens) - each.computed > 1 for each in self.computing())
+
+    def unfed_tokens(self) -> int:
+        first = self.sequences[0]
+        if len(self.sequences) == 1:
+            return len(first.tokens) - (first.computed if self.running else self.expected_tokens)
+        if self.running and self.trunk is None:
+            return sum([len(each.tokens) - each.computed for each in self.sequences])
+        done = first.computed if self.running else self.expected_tokens
+        return max(0, len(first.tokens) - 1 - done) + len(self.sequences)
+
+    def computed_tokens(self) -> int:
+        return max([each.computed for each in self.sequences], default=0)
+
+    def blocks_needed(self, capacity: Capacity) -> int:
+        """For its tokens so far."""
+        prompt, longest = len(self.request.prompt), max(len(each.tokens) for each in self.sequences)
+        return capacity.blocks_needed(prompt, longest - prompt, len(self.sequences))
 
     def shared_length(self) -> int:
         """How many tokens all sequences have in common, leaving each at least one to feed."""

@@ -7,7 +7,8 @@ import numpy as np
 from ..protocol.errors import RequestError
 from ..protocol.outputs import Output, TokenLogprobs
 from .drafting.speculator import Speculator
-from .scheduler import Plan, Scheduler
+from .plan import Plan
+from .scheduler import Scheduler
 from .search.base import Search
 from .sequence import Sequence, SequenceGroup
 from .step import NO_DECODES, Draw, Result, Scoring, Span, Step

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from .requests import Tenant
+
 HOST, DISK, PEER = "host", "disk", "peer"  # the tiers beyond the device, nearest first
+OUTPUT_COST = 2  # in a tenant's service: of a step of one running sequence, in prompt tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,22 @@ class TierRate:
 
 
 @dataclass(frozen=True, slots=True)
+class Backlog:
+    """One tenant's prompts at a worker that have no first token yet."""
+
+    weight: float
+    requests: int = 0
+    tokens: int = 0  # uncached
+
+    @classmethod
+    def extend(cls, backlogs: dict[str, "Backlog"], tenant: Tenant, tokens: int) -> None:
+        """A server without keys has no tenants to tell apart."""
+        if tenant.id:
+            had = backlogs.get(tenant.id) or cls(tenant.weight)
+            backlogs[tenant.id] = cls(tenant.weight, had.requests + 1, had.tokens + tokens)
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """Everything a worker has accepted and not finished, from all routers."""
 
@@ -47,6 +66,7 @@ class Load:
     max_sequences: int = 256
     tier_rates: Mapping[str, TierRate] = field(default_factory=dict)  # of each tier that it has
     loading_s: float = 0.0  # how long the loads that have begun should still take
+    backlogs: Mapping[str, Backlog] = field(default_factory=dict)  # by tenant
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,8 @@ from ..protocol.errors import Overloaded, RequestError
 from ..protocol.events import Report
 from ..protocol.messages import Cancel, Generate, GeneratorAddress, GeneratorUpdate
 from ..protocol.outputs import Output
-from ..protocol.requests import Request
+from ..protocol.requests import Request, Tenant
+from ..protocol.seats import has_seat
 from . import link
 from .host import Host
 from .preparation import prepare
@@ -39,6 +40,7 @@ class GeneratorHost(Host):
         self._card = card
         self._loop = make_loop(self._deliver)
         self._max_requests = max_requests
+        self._tenants: dict[str, Tenant] = {}  # by request; those that have ended go lazily
         self._stall_timeout_s = stall_timeout_s
         self._lock = threading.Lock()  # cache events must leave in the order in which they came
         self._admitting = self._prefilling = False
@@ -59,7 +61,12 @@ class GeneratorHost(Host):
             await asyncio.to_thread(self._loop.stop)
 
     def _admit(self, router: SocketWriter, command: Generate) -> None:
-        if command.moved or self.requests < self._max_requests:
+        tenant, count = command.request.tenant, self.requests
+        if len(self._tenants) > 2 * count:
+            self._tenants = {k: v for k, v in self._tenants.items() if k in self._owners}
+        seated = (each for name, each in self._tenants.items() if name in self._owners)
+        if command.moved or has_seat(tenant, seated, count, self._max_requests):
+            self._tenants[command.request_id] = tenant
             self._owners[command.request_id] = router
             self._spawn(self._submit(router, command.request))
         else:

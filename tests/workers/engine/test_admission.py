@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from prefixserve.workers.engine.admission import first_come_first_served
 from prefixserve.workers.protocol.card import Capacity
 from prefixserve.workers.protocol.requests import Adapter, Media
 from support.engines import make_request
@@ -24,15 +25,15 @@ def answered(engine):
     return {output.request_id for output in engine.step()}
 
 
-def test_requests_start_in_the_order_of_their_arrival():
+def test_prompts_of_about_one_length_start_in_the_order_of_their_arrival():
     engine = fake_engine(Capacity(200, 1, 64, 99, 4))
     ids = [add(engine, [1] * length, 1) for length in (3, 1, 2)]
     assert [answered(engine) for _ in ids] == [{each} for each in ids]
 
 
 def test_a_policy_alone_decides_the_order():
-    def shortest_first(waiting, running):
-        return sorted(waiting, key=lambda each: len(each.request.prompt))
+    def shortest_first(prompts, step_tokens):
+        return sorted(prompts, key=lambda each: len(each.request.prompt))
 
     engine = fake_engine(Capacity(200, 1, 64, 99, 4), admission=shortest_first)
     long, short, middle = (add(engine, [1] * length, 1) for length in (3, 1, 2))
@@ -84,7 +85,7 @@ def test_a_request_that_waits_for_a_block_being_computed_is_passed():
     "large", [{"n": 4}, {"prompt": [2] * 28}], ids=["in sequences", "in blocks"]
 )
 def test_small_requests_do_not_pass_a_large_one_that_waits_for_room(large):
-    engine = fake_engine(Capacity(200, 4, 64, 8, 4))
+    engine = fake_engine(Capacity(200, 4, 64, 8, 4), admission=first_come_first_served)
     first = add(engine, [1] * 5, 3)
     add(engine, max_tokens=2, **large)
     add(engine)

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixserve.workers.engine.admission import first_come_first_served
+from prefixserve.workers.engine.admission import first_come_first_served, shortest_first
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.search.base import noise_key
 from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.requests import Adapter, Beams, Progress
+from prefixserve.workers.protocol.requests import Adapter, Beams, Progress, Tenant
 from support.engines import make_request, merge, run
 from support.fake_runner import (
     SIZE,
@@ -151,6 +151,11 @@ def fuzz(seed, recurrent):
     stem = rng.choices(range(SIZE), k=rng.choice([6, 24]))
     width = rng.choice([1, 2, 3])
     requests = [random_request(rng, stem, model, width) for _ in range(rng.randint(2, 12))]
+    tenants = [Tenant("a"), Tenant("a"), Tenant("b", 3), Tenant("c")][: rng.randint(2, 4)]
+    requests = [
+        replace(each, tenant=rng.choice(tenants), priority=rng.choice([0, 0, 1]))
+        for each in requests
+    ]
     roomy = Capacity(99, rng.choice([3, 24, 24]), step_tokens, 0, size, windows)
     least = max(
         roomy.blocks_needed(len(r.prompt), r.stops.max_tokens, r.num_sequences) for r in requests
@@ -166,9 +171,10 @@ def fuzz(seed, recurrent):
             small = with_states(rng, small, least=1)
         drafters.append(ModelDrafter(FakeRunner(small), small, FixedCosts(0.01)))
     admission = rng.choice(
-        [first_come_first_served, lambda waiting, _: rng.sample(waiting, len(waiting))]
+        [first_come_first_served, shortest_first, lambda each, _: rng.sample(each, len(each))]
     )
-    engine = fake_engine(capacity, drafters, max_adapters=1, admission=admission)
+    costs = FixedCosts(*rng.choice([(1.0, 0.0), (0.01, 1.0)]))
+    engine = fake_engine(capacity, drafters, costs, max_adapters=1, admission=admission)
     engine.runner.asynchronous = rng.random() < 0.7
     engine.speculator = Fickle(drafters, engine.costs, 5)
     arriving, outputs, cancelled, held = requests[:], {}, set(), set()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from ..costs import StepCosts, Work
-from ..scheduler import Plan, Scheduler
+from ..plan import Plan
+from ..scheduler import Scheduler
 from ..search.base import Search
 from ..search.sample import Sample
 from ..sequence import Sequence, SequenceGroup
