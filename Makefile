@@ -55,6 +55,7 @@ bench: .venv/installed-dev
 		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 7 --rounds 1
 	$(BENCH)/http_overhead.py $(SPEC_BENCH)
 	$(BENCH)/scheduling.py
+	$(BENCH)/overlap.py
 
 # These two install nothing, and need no Ray and no download. BIN picks the environment.
 test-gpu:

@@ -125,17 +125,16 @@ def test_preempted_equals_undisturbed(engine, alone):
     assert tight.stats.preemptions > 0 and tight.scheduler.pool.used == 0
 
 
-@pytest.mark.parametrize("blocks", [14, 99])
-def test_overlapped_equals_in_turn(engine, alone, blocks, monkeypatch):
-    """Each step is submitted before the one before it is read, but for beams and scorings."""
+def test_overlapped_equals_in_turn(engine, alone, monkeypatch):
+    """Even if a sequence is preempted, or finds no token, while its next step is under way."""
     monkeypatch.setattr(engine.runner, "asynchronous", True)
     monkeypatch.setattr(engine.runner, "submit", submit := Mock(wraps=engine.runner.submit))
-    requests, expected = zip(
-        *[pair for pair in zip(traffic(), alone, strict=True) if blocks < 99 or not pair[0].beams],
-        strict=True,
-    )
-    overlapped = fresh(engine, blocks=blocks * len(engine.card.capacity.windows))
-    assert answers(run(overlapped, *requests)) == answers(expected)
+    doomed = make_request([5], grammar='start: "ab"', token_ids={2, 68}, min_tokens=3)
+    overlapped = fresh(engine, blocks=14 * len(engine.card.capacity.windows))
+    failed, *others = run(overlapped, doomed, *traffic())
+    assert answers(others) == answers(alone)
+    assert failed.deltas[0].text == "a" and "No token can follow" in failed.error.message
+    assert overlapped.stats.preemptions > 0 and overlapped.scheduler.pool.used == 0
     decodes = [call.args[0].decodes for call in submit.call_args_list]
     assert sum(each.carried for each in decodes) > 30
     assert any(each.constraints is None for each in decodes)

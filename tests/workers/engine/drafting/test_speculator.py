@@ -59,6 +59,20 @@ def test_a_request_can_turn_drafts_off():
     assert steps_of(engine, speculative=False)[0] == 60
 
 
+@pytest.mark.parametrize("useful", [False, True])
+def test_a_device_waits_for_drafts_only_while_they_pay(useful):
+    right = plain(200).token_ids
+    engine = fake_engine(ROOMY, [Scripted(right if useful else [])])
+    engine.runner.asynchronous = True
+    engine.add(engine.prepare(make_request(PROMPT, 200)))
+    tokens, overlapped = [], 0
+    while not engine.idle:
+        tokens += [token for output in engine.step() for token in output.deltas[0].token_ids]
+        overlapped += len(engine.runner.queue)
+    assert tokens == right
+    assert engine.stats.steps < 50 if useful else overlapped > 100
+
+
 def test_drafts_shrink_to_fit_the_end_of_the_context():
     engine = fake_engine(Capacity(12, 1, 64, 3, 4), [Scripted(plain().token_ids)])
     assert steps_of(engine, 9)[0] == 2
