@@ -113,27 +113,17 @@ class Engine:
                 self._release_ended()
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Output]:
-        """Schedule a step, submit it, and commit one: on a device, usually the one before.
+        """Schedule a step, run it, and commit one: on a device, usually the one before.
 
         `meanwhile` is the host's other work, and may add and cancel requests. It runs beside the
         device if there is one, and otherwise first, so that nothing it sends waits for the step.
         """
-        self._stepping, overlaps, previous = True, self.runner.asynchronous, self._in_flight
+        self._stepping, previous = True, self._in_flight
         plan = self.scheduler.schedule(self.costs.rates) if self._may_schedule else Plan(0)
-        if not overlaps:
-            meanwhile()
-        started = perf_counter()
-        submitted = self._in_flight = self._submit(plan, ahead=previous is not None)
-        if overlaps:
-            meanwhile()
-        outputs = self._commit(previous) if previous else []
-        if submitted:
-            self._advance(submitted)
-        if submitted and not previous and not self._may_schedule:
-            self._in_flight = None
-            outputs = self._commit(submitted)
+        submitted = self._in_flight = self._run(plan, meanwhile)
+        outputs = self._commit_one(previous, submitted)
         if plan.needs_images:
-            step_s = perf_counter() - started if submitted else None
+            step_s = perf_counter() - submitted.at_s if submitted else None
             outputs += self._encode_images(plan.needs_images, step_s)
         self._stepping = False
         self._release_ended()
@@ -147,10 +137,19 @@ class Engine:
         overlaps = self.runner.asynchronous and self._in_flight.submission.predictable
         return overlaps and not (self.scheduler.decoding and self.speculator.worth_waiting)
 
-    def _submit(self, plan: Plan, ahead: bool) -> _InFlight | None:
+    def _run(self, plan: Plan, meanwhile: Callable[[], None]) -> _InFlight | None:
+        if not self.runner.asynchronous:
+            meanwhile()
+            return self._submit(plan)
+        submitted = self._submit(plan)
+        meanwhile()
+        return submitted
+
+    def _submit(self, plan: Plan) -> _InFlight | None:
         scheduler, speculator, overlaps = self.scheduler, self.speculator, self.runner.asynchronous
         if not plan.sequences and not (plan.decodes and scheduler.decoding):
             return None
+        ahead = self._in_flight is not None
         drafting = not ahead and (speculator.worth_waiting if overlaps else speculator.enabled)
         drafts = speculator.draft(scheduler, plan, self._searches) if drafting else {}
         drawn = None if ahead else self._drawn
@@ -160,6 +159,16 @@ class Engine:
         if overlaps and drafting and plan.decodes:
             speculator.note_wait(perf_counter() - self._ended_at_s)
         return _InFlight(submission, future, at_s)
+
+    def _commit_one(self, previous: _InFlight | None, submitted: _InFlight | None) -> list[Output]:
+        """The step before, if it is in flight. Otherwise this one, unless the next can overlap."""
+        outputs = self._commit(previous) if previous else []
+        if submitted:
+            self._advance(submitted)
+            if not previous and not self._may_schedule:
+                self._in_flight = None
+                return self._commit(submitted)
+        return outputs
 
     def _advance(self, submitted: _InFlight) -> None:
         """By now the step before is committed, so all the tokens that this one feeds are known."""
