@@ -8,10 +8,13 @@ from typing import Self
 import torch
 
 from ..configs.engine import EngineSettings
+from ..kernels.exchange import Rank
 from .models.checkpoint import Checkpoint
 from .models.checkpoint.gguf.checkpoint import GgufCheckpoint
 from .models.checkpoint.gguf.file import FLOAT_TYPES, StoredTensor
 from .models.checkpoint.gguf.names import layer_of
+from .models.layers.experts import Router
+from .models.layers.linear import Linear
 from .models.layout import CacheLayout
 from .models.loading.opening import at_load, weight_dtype
 from .models.spec import ModelSpec
@@ -23,6 +26,8 @@ _TABLE = re.compile(r"(embed_tokens\w*|embeddings|lm_head)\.weight")
 
 @dataclass(frozen=True)
 class Footprint:
+    """Its bytes are those of one rank."""
+
     parameters: int
     weight_type: str
     weight_bytes: int
@@ -36,16 +41,18 @@ class Footprint:
         sizes = {name: prod(shape) for name, shape in model.weight_shapes().items()}
         quantise = at_load(checkpoint, settings.quantization)
         scaled = settings.kv_cache_dtype == "int8"
-        layout = CacheLayout.of(model.caches, scaled)
+        ranks = settings.tensor_parallel_size
+        own = model.slice_of(Rank(0, ranks))
+        layout = CacheLayout.of(own.caches, scaled)
         kv = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
         token_bytes = layout.block_values(1) * len(layout.windows) * kv.itemsize
         return cls(
             sum(sizes.values()),
             _weight_type(checkpoint, dtype, quantise),
-            weight_bytes(checkpoint, model, dtype, quantise),
+            int(weight_bytes(checkpoint, model, dtype, quantise) * rank_share(model, ranks)),
             token_bytes,
-            model.states.slot_bytes,
-            model,
+            own.states.slot_bytes,
+            own,
         )
 
     def tokens_in(self, memory_bytes: float) -> int:
@@ -99,6 +106,19 @@ def weight_bytes(
         return int(sum(size(*each) for each in model.weight_shapes().items()))
     tensors, layers = checkpoint.file.tensors.values(), len(model.layers)  # any others only draft
     return int(sum(stored_size(each) for each in tensors if (layer_of(each.name) or 0) < layers))
+
+
+def rank_share(model: ModelSpec, ranks: int) -> float:
+    """Of the weights. Ranks repeat vectors, routers, and KV heads that are too few to share."""
+    shapes = model.weight_shapes()
+    held = {name: prod(shape) / (ranks if shape[1:] else 1) for name, shape in shapes.items()}
+    for module in model.slice_of(Rank(0, ranks)).modules():
+        if isinstance(module, Router):
+            held |= {name: prod(shape) for name, shape in module.weight_shapes().items()}
+        elif isinstance(module, Linear):
+            for name in module.outputs:
+                held[f"{name}.weight"] = len(module.held_rows(name)) * module.inputs
+    return sum(held.values()) / sum(map(prod, shapes.values()))
 
 
 def _weight_type(checkpoint: Checkpoint, dtype: torch.dtype, quantise: str | None) -> str:

@@ -113,6 +113,10 @@ def _facts(
     model = describe(checkpoint)
     if isinstance(checkpoint, GgufCheckpoint):
         checkpoint.tokenizer  # noqa: B018 (refuses a kind that cannot be built)
+    model.check_ranks(ranks := settings.tensor_parallel_size, settings.model)
+    sizes = ", ".join(map(str, model.tensor_parallel_sizes))
+    each = f"; the memory below is that of each of {ranks} ranks" if ranks > 1 else ""
+    yield "Tensor parallel", f"sizes {sizes}{each}"
     footprint = Footprint.of(checkpoint, model, settings)
     parameters = f"{footprint.parameters / 1e9:,.2f} billion in {footprint.weight_type}"
     yield "Weights", f"{_size(footprint.weight_bytes)} ({parameters})"

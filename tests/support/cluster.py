@@ -178,12 +178,14 @@ def kill(worker, number=signal.SIGKILL):
 
 @pytest.fixture(scope="session")
 def cluster(tiny_model, adapter_folder):
-    """Two routers; `tiny` on two workers; `other`, the same weights with a short queue; an encoder.
+    """Two routers; `tiny` on two workers; `other`; an encoder.
 
+    `other` has the same weights, on one worker of two ranks with a short queue.
     A test that kills a worker must wait for its replacement.
     """
     tiny = {"model": tiny_model, "kv_cache_gb": 0.05}
     other = {"served_model_name": "other", "max_running_sequences": 4, "max_waiting_requests": 4}
+    other["tensor_parallel_size"] = 2
     lora = {"folder": str(adapter_folder)}
     settings = {
         "models": [tiny | {"served_model_name": "tiny", "workers": 2, "lora": lora}, tiny | other],

@@ -1,7 +1,9 @@
 """Groups of real processes that start quickly, and what must be equal whatever their size."""
 
 import multiprocessing
+import os
 import random
+from functools import partial
 from unittest import mock
 
 import psutil
@@ -34,6 +36,16 @@ class ForkingLauncher(Launcher):
 class _Fork(_FORKS.Process):
     def alive(self):
         return self.is_alive()
+
+
+def follow_in(folder):
+    """A life for followers that find other files under a relative path."""
+    return partial(_follow_in, folder)
+
+
+def _follow_in(folder, *arguments):
+    os.chdir(folder)
+    follow(*arguments)
 
 
 def is_gone(process):

@@ -24,6 +24,7 @@ class MeasuredKernels(ReferenceKernels):
     name = "cuda"
 
     def __init__(self, available_gb, peak_gb):
+        super().__init__()
         memory = Memory(80 * GIB, available_gb * GIB, peak_gb * GIB)
         self.gpu = SimpleNamespace(measure=lambda work: work() or memory)
         self.most_tokens = self.most_draws = 0

@@ -1,11 +1,15 @@
 """The connection between a leader and one follower."""
 
 import pickle
+import select
 import socket
+from math import inf
 from threading import Lock
+from time import monotonic
 from typing import Any
 
 _LENGTH_BYTES = 8
+_POLL_MS = 500
 
 
 def frame(message: object) -> bytes:
@@ -24,6 +28,14 @@ class Channel:
     def send(self, framed: bytes) -> None:
         with self._sending:
             self.socket.sendall(framed)
+
+    def await_message(self) -> None:
+        """Unlike `receive`, it heeds a change of the socket's timeout while it waits."""
+        arrivals, since = select.poll(), monotonic()
+        arrivals.register(self.socket, select.POLLIN)
+        while not arrivals.poll(_POLL_MS):
+            if monotonic() - since > (self.socket.gettimeout() or inf):
+                raise TimeoutError
 
     def receive(self) -> Any:
         length = int.from_bytes(read_exactly(self.socket, _LENGTH_BYTES), "little")

@@ -158,10 +158,12 @@ class Leader(Group):
         channel = self._channels[index]
         with channel.socket:
             try:
-                while not ((reply := channel.receive()) and reply.error):
+                while True:
+                    channel.await_message()
+                    if (reply := channel.receive()) and reply.error:
+                        return self._lose(index, f"has failed: {reply.error}")
                     if reply:  # or else a beat
                         self._replies[index].put(reply)
-                self._lose(index, f"has failed: {reply.error}")
             except TimeoutError:
                 self._lose(index, f"has been silent for {channel.socket.gettimeout():g} s")
             except (EOFError, OSError):

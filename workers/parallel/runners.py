@@ -54,7 +54,10 @@ class LeadingRunner:
             self._pinned_thread = get_ident()
             self.leader.seat.pin()
         self.tell("submit", self._parcel(step))
-        return _Future(self, self.own.submit(step))
+        try:
+            return _Future(self, self.own.submit(step))
+        finally:
+            self.leader.check()  # names the cause, where the exchange knows only that it broke
 
     def constrain(self, constraints: Constraints) -> None:
         self.tell("constrain", constraints)
