@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -11,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from .base import Checkpointed, Section
+from .base import Checkpointed, FileName, Section
 from .images import ImageSettings
 
 Name = Annotated[str, Field(min_length=1)]
@@ -69,6 +70,24 @@ class LoraSettings(Section):
         return bool(self.adapters or self.folder)
 
 
+class DiskSettings(Section):
+    path: FileName | None = Field(
+        None, min_length=1, description="A folder for the [disk tier](tiers.md#disk), or none."
+    )
+    gb: PositiveFloat = Field(16, description="In GiB, for all who share the folder.")
+    lifetime_s: PositiveFloat | None = Field(
+        None, description="How long an entry may last after it was written. By default for ever."
+    )
+
+    @model_validator(mode="after")
+    def _has_a_folder(self) -> Self:
+        if self.path is None and (
+            self.lifetime_s or self.gb != type(self).model_fields["gb"].default
+        ):
+            raise ValueError("gb and lifetime_s need a path, which turns the disk tier on")
+        return self
+
+
 class EngineSettings(Checkpointed):
     quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
         None, description="`q8_0` or `q4_0` [quantises the weights](quantisation.md) as they load."
@@ -92,6 +111,10 @@ class EngineSettings(Checkpointed):
         description="The part of that for [recurrent state](models.md#recurrent-state), if the "
         "model has any. By default half, or all if it has no attention.",
     )
+    kv_host_gb: NonNegativeFloat = Field(
+        0, description="In GiB. Each worker's [host tier](tiers.md#host), for evicted blocks."
+    )
+    kv_disk: DiskSettings = DiskSettings()
     kv_cache_dtype: Literal["auto", "float16", "bfloat16", "int8"] = Field(
         "auto", description="`int8` [holds about twice the tokens](models.md#8-bit-kv)."
     )
