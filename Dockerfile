@@ -1,6 +1,7 @@
 FROM python:3.11-slim-bookworm
 
 # The CPU kernels are compiled when a worker first starts, for the processor that it finds.
+# Triton needs a compiler too.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
@@ -13,9 +14,16 @@ RUN --mount=type=bind,target=/source,rw \
     --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /source/constraints.txt "/source${EXTRAS}"
 
+# PyPI's torch for Linux has CUDA. An index that offers another would leave the GPU idle.
+RUN python -c "import sys, torch; sys.exit('cuda' in sys.argv[1] and not (torch.version.cuda or '').startswith('13.') and f'torch {torch.__version__} is not built for CUDA 13')" "${EXTRAS}"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
 # A volume on .cache keeps the models and the compiled kernels, and takes this folder's owner.
 RUN useradd --create-home --uid 1000 prefixserve \
     && install --directory --owner prefixserve /home/prefixserve/.cache
+ENV TRITON_CACHE_DIR=/home/prefixserve/.cache/triton \
+    CUPY_CACHE_DIR=/home/prefixserve/.cache/cupy \
+    CUDA_CACHE_PATH=/home/prefixserve/.cache/cuda
 USER 1000
 WORKDIR /home/prefixserve
 

@@ -16,12 +16,14 @@ from ..configs.settings import ModelSettings, Settings
 Placed = TypeVar("Placed", ModelSettings, EncoderSettings)
 
 ENCODER_GPU_SHARE = 0.1
+_IN_KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"  # the operator sets it in every pod
 
 
 @dataclass(frozen=True)
 class Hardware:
     node_cores: Sequence[int]
     gpus: int
+    grows: bool = False  # nodes with GPUs may arrive after the application
 
     @classmethod
     def local(cls, gpus: int = 0) -> Self:
@@ -36,7 +38,8 @@ class Hardware:
             return cls.local()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
-        return cls(cores or [1], int(sum(node.get("GPU", 0) for node in nodes)))
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        return cls(cores or [1], gpus, grows=_IN_KUBERAY in os.environ)
 
     def cores_each(self, workers: int) -> float:
         """A rank lives on one node, so the share is the largest that fits `workers` times."""
@@ -78,7 +81,8 @@ def _may_use_gpu(each: ModelSettings | EncoderSettings) -> bool:
 def _with_gpus(each: Placed, share: float, hardware: Hardware) -> Placed:
     if each.device == "cuda" and not hardware.gpus and not each.gpus_per_worker:
         raise ConfigError(f"{each.name} has `device: cuda`, but Ray sees no GPU; try `auto`")
-    if each.device == "cuda" or (each.device == "auto" and hardware.gpus):
+    expected = hardware.gpus or (hardware.grows and each.gpus_per_worker)
+    if each.device == "cuda" or (each.device == "auto" and expected):
         return _filled(each, gpus_per_worker=share)
     return each.model_copy(update={"gpus_per_worker": None})
 

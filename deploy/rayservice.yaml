@@ -89,11 +89,17 @@ spec:
         template:
           spec:
             terminationGracePeriodSeconds: 60
+            securityContext: {fsGroup: 1000}
+            volumes:
+              # Models and compiled kernels. A ReadWriteMany claim here keeps them for new pods.
+              - {name: cache, emptyDir: {}}
             containers:
               - name: worker
                 image: *image
                 env: *env
                 envFrom: *keys
+                volumeMounts:
+                  - {name: cache, mountPath: /home/prefixserve/.cache}
                 ports:
                   - {name: serve, containerPort: 8000}
                 resources:

@@ -2,8 +2,10 @@
 
 import json
 import re
+import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -68,6 +70,35 @@ def test_the_image_is_given_every_part_of_the_package():
     parts = {pattern.split("/")[0] for pattern in data}
     assert parts | {"__init__.py", "pyproject.toml", project["project"]["readme"]} <= kept
     assert [name for name in kept if not (ROOT / name).exists()] == []
+
+
+def test_compiled_gpu_kernels_are_kept_on_the_volumes():
+    [group] = SERVICE["rayClusterConfig"]["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    [mount], [volume] = pod["containers"][0]["volumeMounts"], pod["volumes"]
+    assert mount["name"] == volume["name"]
+    assert f"cache:{mount['mountPath']}" in COMPOSE["services"]["prefixserve"]["volumes"]
+    for variable in ("TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH"):
+        assert f" {variable}={mount['mountPath']}/" in DOCKERFILE
+
+
+@pytest.mark.parametrize(
+    ("extras", "cuda", "builds"),
+    [
+        ("", None, True),
+        ("[cuda]", "13.0", True),
+        ("[cuda]", None, False),
+        ("[cuda]", "12.8", False),
+    ],
+)
+def test_an_image_for_gpus_builds_only_with_a_torch_for_them(monkeypatch, extras, cuda, builds):
+    check = re.search(r'^RUN python -c "(.*)" "\$\{EXTRAS}"$', DOCKERFILE, re.M)[1]
+    torch = SimpleNamespace(__version__="2.13.0", version=SimpleNamespace(cuda=cuda))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(sys, "argv", ["-c", extras])
+    with pytest.raises(SystemExit) as stop:
+        exec(check)
+    assert stop.value.code == (False if builds else "torch 2.13.0 is not built for CUDA 13")
 
 
 def test_the_ray_service_has_a_config_that_loads_and_pods_that_fit_it(loaded):

@@ -1,6 +1,8 @@
 import logging
 
 import pytest
+import ray
+from ray._common.usage.usage_constants import KUBERAY_ENV
 from ray.serve.config import HTTPOptions
 
 from prefixserve.configs.keys import ConfigError
@@ -45,6 +47,17 @@ def test_gpus_are_shared_and_leave_room_for_the_encoder(gpus, workers, share):
 
 def test_a_model_kept_on_the_cpu_reserves_no_gpu():
     assert placed(Hardware([4], 1), device="cpu", gpus_per_worker=1)[0].gpus_per_worker is None
+
+
+@pytest.mark.parametrize(("kuberay", "share"), [(True, 0.5), (False, None)])
+def test_only_under_kuberay_does_a_worker_wait_for_a_gpu_to_arrive(monkeypatch, kuberay, share):
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"memory": 1}}])
+    monkeypatch.delenv(KUBERAY_ENV, raising=False)
+    if kuberay:
+        monkeypatch.setenv(KUBERAY_ENV, "1")
+    worker, encoder = placed(Hardware.of_cluster(), gpus_per_worker=0.5)
+    assert (worker.gpus_per_worker, encoder.gpus_per_worker) == (share, None)
 
 
 def test_gpus_that_are_all_spoken_for_are_an_error():
