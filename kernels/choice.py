@@ -19,6 +19,7 @@ def load_kernels(
     threads: int,
     cpu_products: str = "float32",
     cache_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
 ) -> Kernels:
     """A back end is imported only when chosen: each needs tools that the others do not."""
     torch.set_num_threads(threads)
@@ -35,7 +36,7 @@ def load_kernels(
                 f"the CUDA back end needs {error.name}; install the 'cuda' extra or set device to "
                 "'cpu'"
             ) from error
-        return CudaKernels(weight_dtype, cache_dtype=cache_dtype)
+        return CudaKernels(weight_dtype, cache_dtype=cache_dtype, batch_invariant=batch_invariant)
     if device == "reference":
         return ReferenceKernels(cache_dtype)
     return _cpu_kernels(weight_dtype, threads, cpu_products == "bfloat16", cache_dtype)

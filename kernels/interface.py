@@ -7,7 +7,7 @@ operations can be recorded once and replayed on new contents.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -121,7 +121,10 @@ class Rotation:
 
 @dataclass(frozen=True)
 class LoraBank:
-    """The resident adapters of one projection, in `Kernels.weight_dtype`. Unused ranks are zero."""
+    """The resident adapters of one projection, in `Kernels.weight_dtype`. Unused ranks are zero.
+
+    Each tensor is contiguous.
+    """
 
     down: Tensor  # [slots, max rank, inputs]
     up: Tensor  # [slots, max rank, outputs], scaling included
@@ -196,6 +199,13 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
     @abstractmethod
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         """out[t] += x[t] @ down[s].T @ up[s] with s = slots[t], where s is not -1."""
+
+    def add_loras(
+        self, x: Tensor, banks: Sequence[LoraBank], slots: Tensor, outs: Sequence[Tensor]
+    ) -> None:
+        """`add_lora` for projections that share an input. Their banks have one `down` shape."""
+        for bank, out in zip(banks, outs, strict=True):
+            self.add_lora(x, bank, slots, out)
 
     @abstractmethod
     def rms_norm(

@@ -1,4 +1,4 @@
-"""Chooses tiles and splits for attention from shapes alone, so that a graph fits any contents."""
+"""Chooses tiles and grids for attention from shapes alone, so that a graph fits any contents."""
 
 import math
 from typing import NamedTuple
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..interface import Heads, Pages, Reach
-from .attention_kernels import attend_pages, attend_segments, merge_splits
+from .attention_kernels import MERGED_ROWS, attend_pages, attend_segments, merge_pieces
+from .attention_pieces import FIELDS, PLANNED, plan_pieces
 from .gpu import Gpu
 
-_MAX_SPLITS = 32
-_NO_WINDOW = 2**30
+_UNLIMITED = 2**30
 _KEY_TILE_BYTES = 16_384  # so that the pipeline fits the 99 KiB of the smallest shared memory
 _LOG2_E = math.log2(math.e)
 
@@ -19,14 +19,30 @@ _LOG2_E = math.log2(math.e)
 class Tiling(NamedTuple):
     rows: int
     warps: int
-    stages: int  # of Triton's pipeline; the block table takes every second one
-    programs_per_processor: int  # keys are split until there are this many
+    programs_per_processor: int  # keys are cut until there are this many
+    # Of Triton's pipeline. The block table takes every second one, so with fewer than 5 the loop
+    # waits for all of its loads before each product.
+    stages: int = 5
 
 
-_NARROW = Tiling(16, 4, 5, 3)  # for decoding and verification, which wait for memory
-_MEDIUM = Tiling(64, 4, 3, 2)
-_DEEP = Tiling(32, 8, 3, 1)  # for prefill with heads of over 256
-_WIDE = Tiling(128, 8, 3, 1)  # for prefill, which waits for the tensor cores
+_NARROW = Tiling(16, 4, 3)  # for decoding and verification, which wait for memory
+_MEDIUM = Tiling(64, 4, 2)
+_DEEP = Tiling(32, 8, 1)  # for prefill with heads of over 256
+_WIDE = Tiling(128, 8, 1)  # for prefill, which waits for the tensor cores
+_SHORT_ROWS = 2 * _NARROW.rows  # of a span that takes narrow tiles in any step
+_INVARIANT_PROGRAMS = 8  # for each processor: there a tile is cut into all of its lanes, or not
+
+
+class Launch(NamedTuple):
+    """For the spans of `fewest_rows` to `most_rows`."""
+
+    tiling: Tiling
+    fewest_rows: int = 1
+    most_rows: int = _UNLIMITED
+
+    def most_tiles(self, rows: int, spans: int) -> int:
+        height, spans = self.tiling.rows, min(spans, rows // self.fewest_rows)
+        return min((rows + spans * (height - 1)) // height, spans * -(-self.most_rows // height))
 
 
 def paged_attention(
@@ -38,45 +54,62 @@ def paged_attention(
     pages: Pages,
     out: Tensor,
     sinks: Tensor | None,
+    invariant: bool,
 ) -> None:
-    tokens, spans = len(queries), len(pages.lengths)
-    if not tokens or not spans:
+    rows, spans = len(queries) * heads.queries // heads.kv, len(pages.lengths)
+    if not rows or not spans:
         return
-    rows = tokens * heads.queries // heads.kv
-    in_bytes = cache.dtype == torch.int8
-    few = rows <= 2 * _NARROW.rows * spans
-    tiling = _NARROW if few else _prefill_tiling(queries, heads, in_bytes)
-    busy = max(spans, rows // tiling.rows) * heads.kv
-    splits = max(1, min(_MAX_SPLITS, gpu.processors * tiling.programs_per_processor // busy))
-    places = tokens * heads.queries * splits if splits > 1 else 1
-    parts, log_masses = gpu.empty(places, heads.value_size), gpu.empty(places)
-    constants = _constants(queries, heads, tiling)
     extra, scales = heads.size - heads.value_size, None
-    if in_bytes:
+    if in_bytes := cache.dtype == torch.int8:
         scales = cache[:, heads.kv * heads.cached * pages.block_size :].view(torch.float32)
-
-    gpu.launch_triton(
-        attend_pages,
-        (rows // tiling.rows + spans, heads.kv, splits),
-        *(queries, queries.stride(0), cache, cache.stride(0), out, out.stride(0)),
-        *(parts, log_masses, pages.starts, pages.lengths, pages.table_starts, pages.tables, spans),
-        min(pages.window or _NO_WINDOW, _NO_WINDOW),
-        scale * _LOG2_E,
-        *(sinks, scales),
-        BLOCK=pages.block_size,
-        EXTRA=extra,
-        EXTRA_PADDED=_padded(extra),
-        **constants,
-    )
-    if splits > 1:
+    window = min(pages.window or _UNLIMITED, _UNLIMITED)
+    for launch in _launches(gpu, queries, heads, spans, in_bytes, invariant):
+        tiling, constants = launch.tiling, _constants(queries, heads, launch.tiling)
+        spare = max(2, gpu.processors * tiling.programs_per_processor // heads.kv)
+        programs, places = spare + launch.most_tiles(rows, spans), spare * heads.kv * tiling.rows
+        plan = gpu.empty(programs, FIELDS.value, dtype=torch.int32)
         gpu.launch_triton(
-            merge_splits,
-            (tokens, heads.queries),
-            *(parts, log_masses, splits, out, out.stride(0)),
-            SIZE=heads.value_size,
-            PADDED=constants["PADDED"],
-            MAX_SPLITS=_MAX_SPLITS,
+            plan_pieces,
+            (-(-programs // PLANNED.value),),
+            *(pages.starts, pages.lengths, pages.table_starts, spans, window),
+            *(launch.fewest_rows, launch.most_rows, constants["GROUP"], tiling.rows),
+            *(constants["KEYS"], spare, programs, plan),
+            INVARIANT=invariant,
         )
+        parts, statistics = gpu.empty(places, heads.value_size), gpu.empty(places, 2)
+        shared = (plan, parts, statistics, out, out.stride(0))
+        gpu.launch_triton(
+            attend_pages,
+            (programs, heads.kv),
+            *(*shared, queries, queries.stride(0), cache, cache.stride(0)),
+            *(pages.tables, window, scale * _LOG2_E, sinks, scales),
+            INVARIANT=invariant,
+            BLOCK=pages.block_size,
+            EXTRA=extra,
+            EXTRA_PADDED=_padded(extra),
+            **constants,
+        )
+        gpu.launch_triton(
+            merge_pieces,
+            (spare - 1, heads.kv, -(-min(rows, tiling.rows) // MERGED_ROWS.value)),
+            *shared,
+            **{name: constants[name] for name in ("GROUP", "SIZE", "PADDED", "ROWS", "num_warps")},
+        )
+
+
+def _launches(
+    gpu: Gpu, queries: Tensor, heads: Heads, spans: int, in_bytes: bool, invariant: bool
+) -> list[Launch]:
+    """A step that may hold both short and long spans gives each kind its own tiles."""
+    if invariant:  # one kernel for all, since a tile's shape decides how a row's sums are shared
+        return [Launch(_invariant_tiling(gpu, queries, heads, in_bytes))]
+    wide, group = _prefill_tiling(gpu, queries, heads, in_bytes), heads.queries // heads.kv
+    longest = (len(queries) - spans + 1) * group  # or a little more, where spans are padding
+    if wide == _NARROW or longest <= _MEDIUM.rows:
+        return [Launch(_NARROW)]
+    if spans == 1 or group > _SHORT_ROWS:
+        return [Launch(wide)]
+    return [Launch(wide, fewest_rows=_SHORT_ROWS + 1), Launch(_NARROW, most_rows=_SHORT_ROWS)]
 
 
 def segment_attention(
@@ -86,8 +119,8 @@ def segment_attention(
     if not rows or not spans:
         return
     # Most segments are short, and no table takes up stages. Three of wide heads would not fit.
-    stages = 3 if heads.size <= 128 else 2
-    tiling = min(_MEDIUM, _prefill_tiling(qkv, heads))._replace(stages=stages)
+    tiling = _NARROW if qkv.itemsize == 4 else _MEDIUM if heads.size <= 256 else _DEEP
+    tiling = tiling._replace(stages=3 if heads.size <= 128 else 2)
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + spans, heads.kv),
@@ -98,13 +131,25 @@ def segment_attention(
     )
 
 
-def _prefill_tiling(queries: Tensor, heads: Heads, in_bytes: bool = False) -> Tiling:
+def _prefill_tiling(gpu: Gpu, queries: Tensor, heads: Heads, in_bytes: bool) -> Tiling:
     """The most rows whose sums stay in registers. Float32 does not run on the tensor cores."""
     if queries.itemsize == 4:
         return _NARROW
     if in_bytes and heads.size > 64:  # they are widened in registers too
         return _WIDE._replace(rows=64) if heads.size <= 128 else _DEEP
-    return _WIDE if heads.size <= 128 else _MEDIUM if heads.size <= 256 else _DEEP
+    return (
+        _WIDE if heads.size <= 128 else _MEDIUM if heads.size <= 256 and gpu.warp_groups else _DEEP
+    )
+
+
+def _invariant_tiling(gpu: Gpu, queries: Tensor, heads: Heads, in_bytes: bool) -> Tiling:
+    """Half as many, since a lane's sums lie beside the total. Decoding takes the same tiles."""
+    tiling = _prefill_tiling(gpu, queries, heads, in_bytes)
+    if tiling == _WIDE:
+        tiling = _MEDIUM if gpu.warp_groups or heads.size <= 64 else _MEDIUM._replace(rows=32)
+    elif tiling != _NARROW:
+        tiling = _DEEP if heads.size <= 256 else _DEEP._replace(rows=16)
+    return tiling._replace(programs_per_processor=_INVARIANT_PROGRAMS)
 
 
 def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:

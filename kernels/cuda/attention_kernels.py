@@ -13,7 +13,18 @@ Whatever changes from step to step is therefore listed in `do_not_specialize`.
 import triton
 import triton.language as tl
 
-_SEARCHED = tl.constexpr(256)  # spans looked at in one load
+from .attention_pieces import (
+    FIELDS,
+    FIXED_LANES,
+    FIXED_RUN_KEYS,
+    SEARCHED,
+    read_plan,
+    step_of,
+    turns_before,
+    used_lanes,
+)
+
+MERGED_ROWS = tl.constexpr(16)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOW = tl.constexpr(-1e30)  # below any score, yet finite, so that no -inf is taken from -inf
 
@@ -27,8 +38,8 @@ def _locate(starts, spans, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles are the longest: start with them
     span = -1
-    for base in range(0, spans, _SEARCHED):
-        others = base + tl.arange(0, _SEARCHED)
+    for base in range(0, spans, SEARCHED):
+        others = base + tl.arange(0, SEARCHED)
         firsts = tl.load(starts + others, others < spans, 0) * GROUP // ROWS + others
         span += tl.sum(((firsts <= tile) & (others < spans)).to(tl.int32), 0)
     start = tl.load(starts + span)
@@ -87,23 +98,49 @@ def _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed):
     return new_peak, mass, mixed
 
 
-@triton.jit(
-    do_not_specialize=["starts", "lengths", "table_starts", "tables", "spans", "window"],
-)
+@triton.jit
+def _nothing(ROWS: tl.constexpr, PADDED: tl.constexpr):
+    """A softmax's peak, mass and weighted sum before any key."""
+    peak, mass = tl.full([ROWS], _LOW, tl.float32), tl.zeros([ROWS], tl.float32)
+    return peak, mass, tl.zeros([ROWS, PADDED], tl.float32)
+
+
+@triton.jit
+def _join(peak, mass, mixed, own_peak, own_mass, own_mixed):
+    """Add a lane to those before it. One that saw no key changes no bit.
+
+    Each product is written as an fma or feeds one, which leaves the compiler nothing to fuse.
+    """
+    new_peak = tl.maximum(peak, own_peak)
+    decay, own_decay = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
+    mass = tl.fma(mass, decay, own_mass * own_decay)
+    decays = tl.broadcast_to(decay[:, None], mixed.shape)
+    return new_peak, mass, tl.fma(mixed, decays, own_mixed * own_decay[:, None])
+
+
+@triton.jit
+def _store_result(out, offsets, real, mass, mixed, SIZE: tl.constexpr, PADDED: tl.constexpr):
+    mixed = mixed * (1 / tl.where(mass > 0, mass, 1.0))[:, None]
+    _store_heads(out, offsets, real, mixed, SIZE, PADDED)
+
+
+@triton.jit
+def _places(program, rows, ROWS: tl.constexpr):
+    return (program * tl.num_programs(1) + tl.program_id(1)) * ROWS + rows
+
+
+@triton.jit(do_not_specialize=["tables", "window"])
 def attend_pages(
+    plan,
+    parts,  # [spare, KV heads, ROWS, SIZE]
+    statistics,  # [spare, KV heads, ROWS, 2]: a peak and a mass
+    out,
+    out_stride,
     queries,
     queries_stride,
     cache,
     cache_stride,
-    out,
-    out_stride,
-    parts,  # [tokens, heads, splits, SIZE]; like the next, unused with one split
-    log_masses,  # [tokens, heads, splits]
-    starts,
-    lengths,
-    table_starts,
     tables,
-    spans,
     window,
     scale,
     sinks,  # [heads], or None
@@ -114,40 +151,82 @@ def attend_pages(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     BLOCK: tl.constexpr,
     EXTRA: tl.constexpr,  # if not 0, a key is this many dimensions and then its value
     EXTRA_PADDED: tl.constexpr,
 ):
-    span, start, count, first_row = _locate(starts, spans, GROUP, ROWS)
-    if first_row >= count * GROUP:
+    plan += tl.program_id(0) * FIELDS
+    pieces = tl.load(plan)
+    if pieces == 0:
         return
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    piece, first_row, start, count, length, table_start = read_plan(plan)
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
     q = _load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
+    q_extra = q
     if EXTRA:
         q_extra = _load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
 
     # The tile sees positions low to high. Outside them, tables hold -1 and the cache anything.
-    before = tl.load(lengths + span) - count
-    positions = before + (tokens - start).to(tl.int32)
+    before = length - count
     low = tl.maximum(before + first_row // GROUP + 1 - window, 0)
     high = before + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
-    share = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits)
-    begin = low // KEYS + split * share
-    table = tables + tl.load(table_starts + span)
+    tile = (q, q_extra, heads, before + (tokens - start).to(tl.int32), low, high, window, scale)
+    store = (cache, cache_stride, tables + table_start)
+    if INVARIANT:
+        peak, mass, mixed = _nothing(ROWS, PADDED)
+        for lane in range(piece, tl.where(pieces > 1, piece + 1, used_lanes(high))):
+            own_peak, own_mass, own_mixed = _attend_lane(
+                tile, store, sinks, scales, lane, FIXED_LANES, FIXED_RUN_KEYS // KEYS,
+                KV_HEADS, SIZE, KEYS, BLOCK, EXTRA,
+            )  # fmt: skip
+            peak, mass, mixed = _join(peak, mass, mixed, own_peak, own_mass, own_mixed)
+    else:
+        peak, mass, mixed = _attend_lane(
+            tile, store, sinks, scales, piece, pieces, 1, KV_HEADS, SIZE, KEYS, BLOCK, EXTRA
+        )
 
-    peak = tl.full([ROWS], _LOW, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, PADDED], tl.float32)
-    if sinks is not None:  # counted once, by the first split
-        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
-        mass = tl.where(split == 0, 1.0, mass)
-    for step in range(begin, tl.minimum(begin + share, tl.cdiv(high, KEYS))):
-        seen = step * KEYS + tl.arange(0, KEYS)
+    # Worked out again, from a load that cannot be merged with the first, to free their registers.
+    tokens, heads, real = _rows(start, count, tl.load(plan + 2, volatile=True), GROUP, ROWS)
+    if pieces == 1:
+        _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
+    else:
+        places = _places(tl.program_id(0), tl.arange(0, ROWS), ROWS)
+        tl.store(statistics + 2 * places, peak, real)
+        tl.store(statistics + 2 * places + 1, mass, real)
+        _store_heads(parts, places * SIZE, real, mixed, SIZE, PADDED)
+
+
+@triton.jit
+def _attend_lane(
+    tile,
+    store,
+    sinks,
+    scales,
+    lane,
+    lanes,
+    RUN: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EXTRA: tl.constexpr,
+):
+    """A step covers the same positions for every tile, and one that a row cannot see adds zeros."""
+    q, q_extra, heads, positions, low, high, window, scale = tile
+    cache, cache_stride, table = store
+    PADDED: tl.constexpr = q.shape[1]
+    peak, mass, mixed = _nothing(q.shape[0], PADDED)
+    if sinks is not None:  # counted once, by the first lane
+        peak = tl.where(lane == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        mass = tl.where(lane == 0, 1.0, mass)
+    end = turns_before(tl.cdiv(high, KEYS), lane, lanes, RUN)
+    for turn in range(turns_before(low // KEYS, lane, lanes, RUN), end):
+        seen = step_of(turn, lane, lanes, RUN) * KEYS + tl.arange(0, KEYS)
         stored = (seen >= low) & (seen < high)
         blocks = tl.load(table + seen // BLOCK, stored, 0).to(tl.int64)
-        entries = kv_head * BLOCK + seen % BLOCK
+        entries = tl.program_id(1) * BLOCK + seen % BLOCK
         offsets = blocks * cache_stride + entries * (EXTRA + SIZE)
         k_scales, v_scales = None, None
         if scales is not None:
@@ -155,9 +234,12 @@ def attend_pages(
             k_scales = tl.load(own, stored, 0.0)
             v_scales = tl.load(own + KV_HEADS * BLOCK, stored, 0.0)
         if EXTRA:
-            k = _load_heads(cache, offsets, stored, EXTRA, EXTRA_PADDED)
+            k = _load_heads(cache, offsets, stored, EXTRA, q_extra.shape[1])
             v = _load_heads(cache + EXTRA, offsets, stored, SIZE, PADDED).to(q.dtype)
             scores = _scores(q_extra, k, k_scales) + _scores(q, v, v_scales)
+            if scales is not None:  # Triton loads no tile ahead that it widens for two products
+                again = cache + EXTRA + offsets[:, None] + tl.arange(0, PADDED)[None, :]
+                v = tl.load(again, _mask(stored, SIZE, PADDED), 0, eviction_policy="evict_first")
         else:
             k = _load_heads(cache, offsets, stored, SIZE, PADDED)
             v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
@@ -167,38 +249,39 @@ def attend_pages(
         # As unsigned, a negative distance is huge: one comparison covers causality and the window.
         visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
         peak, mass, mixed = _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed)
-
-    found = mass > 0
-    mass = tl.where(found, mass, 1.0)
-    mixed = mixed * (1 / mass)[:, None]
-    if splits == 1:
-        _store_heads(out, tokens * out_stride + heads * SIZE, real, mixed, SIZE, PADDED)
-    else:
-        places = (tokens * (KV_HEADS * GROUP) + heads) * splits + split
-        tl.store(log_masses + places, tl.where(found, peak + tl.log2(mass), float("-inf")), real)
-        _store_heads(parts, places * SIZE, real & found, mixed, SIZE, PADDED)
+    return peak, mass, mixed
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
+@triton.jit
+def merge_pieces(
+    plan,
     parts,
-    log_masses,
-    splits,
+    statistics,
     out,
     out_stride,
+    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
 ):
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    indices, columns = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
-    places = (token * tl.num_programs(1) + head) * splits + indices
-    logs = tl.load(log_masses + places, indices < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    heads = _load_heads(parts, places * SIZE, logs > float("-inf"), SIZE, PADDED)
-    mixed = tl.sum(heads * weights[:, None], 0) / tl.sum(weights, 0)
-    target = out + token * out_stride + head * SIZE + columns
-    tl.store(target, mixed.to(out.dtype.element_ty), columns < SIZE)
+    """The programs of a tile's first piece join all of them in order, each for a band of rows."""
+    plan += tl.program_id(0) * FIELDS
+    pieces = tl.load(plan)
+    if pieces == 0:
+        return
+    piece, first_row, start, count, _, _ = read_plan(plan)
+    band = tl.program_id(2) * MERGED_ROWS
+    if (piece > 0) | (first_row + band >= count * GROUP):
+        return
+    tokens, heads, real = _rows(start, count, first_row + band, GROUP, MERGED_ROWS)
+    peak, mass, mixed = _nothing(MERGED_ROWS, PADDED)
+    for later in tl.range(pieces, num_stages=3):
+        places = _places(tl.program_id(0) + later, band + tl.arange(0, MERGED_ROWS), ROWS)
+        own_peak = tl.load(statistics + 2 * places, real, 0.0)
+        own_mass = tl.load(statistics + 2 * places + 1, real, 0.0)
+        own_mixed = _load_heads(parts, places * SIZE, real, SIZE, PADDED)
+        peak, mass, mixed = _join(peak, mass, mixed, own_peak, own_mass, own_mixed)
+    _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
 
 
 @triton.jit(do_not_specialize=["starts", "spans", "before", "after"])
@@ -228,9 +311,7 @@ def attend_segments(
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     q = _load_heads(qkv, tokens * qkv_stride + heads * SIZE, real, SIZE, PADDED)
 
-    peak = tl.full([ROWS], _LOW, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, PADDED], tl.float32)
+    peak, mass, mixed = _nothing(ROWS, PADDED)
     places = (tokens - start).to(tl.int32)
     low = tl.maximum(first_row // GROUP - before, 0)
     high = tl.minimum((first_row + ROWS - 1) // GROUP + 1 + after, count)
@@ -247,5 +328,4 @@ def attend_segments(
             own = bias + heads[:, None] * distances + distances // 2 + ahead
             scores += tl.load(own, visible & real[:, None], 0.0) * (_LOG2_E / scale)
         peak, mass, mixed = _absorb(scores, v, None, visible, scale, peak, mass, mixed)
-    mixed = mixed * (1 / tl.where(real, mass, 1.0))[:, None]
-    _store_heads(out, tokens * out_stride + heads * SIZE, real, mixed, SIZE, PADDED)
+    _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)

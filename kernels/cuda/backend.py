@@ -1,9 +1,12 @@
 """The CUDA back end. Weights, activations and cache have one type; sums and logits are float32.
 
 With float32 as that type nothing is rounded to 16 bits, and nothing uses the tensor cores.
+
+Products, attention and adapters cut their sums to suit the batch, unless `batch_invariant` is set.
+Every other kernel sums in one order anyway.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 
 import torch
@@ -47,6 +50,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         weight_dtype: torch.dtype,
         gpu: Gpu | None = None,
         cache_dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         if cache_dtype not in (None, weight_dtype, torch.int8):
             raise BackendUnavailable(
@@ -57,8 +61,13 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         self.device = self.gpu.device
         self.dtype = self.weight_dtype = weight_dtype
         self.cache_dtype = cache_dtype or weight_dtype
+        self.batch_invariant = batch_invariant
         self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
         self._layers: dict[int, dict[str, RawKernel]] = {}  # by the elements in a pack
+
+    @property
+    def version(self) -> str:
+        return super().version + ", batch invariant" * self.batch_invariant
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         def moved(tensor: Tensor) -> Tensor:
@@ -89,13 +98,18 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if not len(x):
             return
-        if isinstance(matrix, layouts.PackedMatrix):
-            products.linear(self.gpu, x, matrix, out, False)
+        if self.batch_invariant or isinstance(matrix, layouts.PackedMatrix):
+            products.linear(self.gpu, x, matrix, out, self.batch_invariant)
         else:
             self.gpu.multiply(x, matrix.data, matrix.bias, out)
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
-        lora.add_lora(self.gpu, x, bank, slots, out)
+        self.add_loras(x, [bank], slots, [out])
+
+    def add_loras(
+        self, x: Tensor, banks: Sequence[LoraBank], slots: Tensor, outs: Sequence[Tensor]
+    ) -> None:
+        lora.add_loras(self.gpu, x, banks, slots, outs, self.batch_invariant)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Tensor | None = None
@@ -169,7 +183,9 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.paged_attention(self.gpu, queries, heads, scale, cache, pages, out, sinks)
+        attention.paged_attention(
+            self.gpu, queries, heads, scale, cache, pages, out, sinks, self.batch_invariant
+        )
 
     def segment_attention(
         self,

@@ -39,7 +39,12 @@ class Gpu:
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                 "and the CUDA back end needs 8.0 or later; set device to 'cpu'"
             )
+        # Where cuBLAS cuts a sum, torch lets it add the parts in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self.processors: int = properties.multi_processor_count
+        # Four warps share a product and read it from shared memory, of which there is 227 KiB.
+        self.warp_groups: bool = properties.major in (9, 10)
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # never freed, since they share memory
 

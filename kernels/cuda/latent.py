@@ -1,15 +1,21 @@
-"""A product for each head, as one batch in cuBLAS."""
+"""A product for each head, in one launch."""
 
 from torch import Tensor
 
 from ..experts import Stack
 from ..latent import LatentKernels
+from . import products
 from .gpu import Gpu
 
 
 class CudaLatent(LatentKernels):
     gpu: Gpu
+    batch_invariant: bool
 
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
-        if len(x):
+        if not len(x):
+            return
+        if self.batch_invariant:
+            products.linear_heads(self.gpu, x, matrices, out)
+        else:
             self.gpu.multiply_batch(x.transpose(0, 1), matrices.data.mT, out.transpose(0, 1))

@@ -1,10 +1,14 @@
 """Adds each token's own adapter, without sorting tokens and without the host knowing who uses what.
 
 A program handles a tile of tokens for one slot, and leaves at once if none of them uses that slot.
-Slots write disjoint rows, so nothing is atomic.
+Slots write disjoint rows, so nothing is atomic. Two launches serve up to three projections of one
+input, such as Q, K and V. These are its parts, and an argument that differs has three values.
 """
 
 # mypy: disable-error-code="no-untyped-def"
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 import triton
 import triton.language as tl
@@ -16,27 +20,56 @@ from .gpu import Gpu
 _TOKENS = tl.constexpr(32)
 _RANKS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
+_PARTS = 3
 _MAX_SPLITS = 8
 
 
-def add_lora(gpu: Gpu, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
-    (tokens, inputs), (adapters, max_rank, outputs) = x.shape, bank.up.shape
-    if not tokens:
-        return
+def add_loras(
+    gpu: Gpu,
+    x: Tensor,
+    banks: Sequence[LoraBank],
+    slots: Tensor,
+    outs: Sequence[Tensor],
+    invariant: bool,
+) -> None:
+    for at in range(0, len(banks) if len(x) else 0, _PARTS):
+        _add_parts(gpu, x, banks[at : at + _PARTS], slots, outs[at : at + _PARTS], invariant)
+
+
+def _add_parts(
+    gpu: Gpu,
+    x: Tensor,
+    banks: Sequence[LoraBank],
+    slots: Tensor,
+    outs: Sequence[Tensor],
+    invariant: bool,
+) -> None:
+    (tokens, inputs), (adapters, max_rank, _), parts = x.shape, banks[0].down.shape, len(banks)
     token_tiles, rank_tiles = -(-tokens // _TOKENS.value), -(-max_rank // _RANKS.value)
-    splits = max(1, min(_MAX_SPLITS, gpu.processors // token_tiles))  # of the inputs
-    hidden = gpu.empty(tokens, splits, rank_tiles * _RANKS.value)
-    shared = (hidden, hidden.stride(1), slots, bank.ranks, tokens, splits)
+    wanted = _MAX_SPLITS if invariant else gpu.processors // (token_tiles * parts)
+    splits = max(1, min(_MAX_SPLITS, wanted, inputs // _COLUMNS.value))  # of the inputs
+    hidden = gpu.empty(tokens, splits, parts * rank_tiles * _RANKS.value)
+    # Parts that no program takes fill the tuples, so that every projection runs the same kernels.
+    banks, outs = ([*each, *[each[0]] * (_PARTS - parts)] for each in (banks, outs))
+    bands = [0, *accumulate(-(-out.shape[1] // _COLUMNS.value) for out in outs)]
+    ranks = [bank.ranks for bank in banks]
+    shared = (hidden, hidden.stride(1), slots, *ranks, tokens, splits, rank_tiles, max_rank)
     gpu.launch_triton(
         project_down,
-        (token_tiles, rank_tiles * splits, adapters),
-        *(x, x.stride(0), bank.down, *bank.down.stride()[:2], inputs, *shared),
+        (token_tiles, parts * rank_tiles * splits, adapters),
+        *(*shared, x, x.stride(0), tuple(bank.down for bank in banks), inputs),
     )
     gpu.launch_triton(
         project_up,
-        (token_tiles, -(-outputs // _COLUMNS.value), adapters),
-        *(out, out.stride(0), bank.up, *bank.up.stride()[:2], outputs, *shared),
+        (token_tiles, bands[parts], adapters),
+        *(*shared, *bands[1:_PARTS], tuple(bank.up for bank in banks), tuple(outs)),
+        *(tuple(out.stride(0) for out in outs), tuple(out.shape[1] for out in outs)),
     )
+
+
+@triton.jit
+def _of(part, values):
+    return tl.where(part == 0, values[0], tl.where(part == 1, values[1], values[2]))
 
 
 @triton.jit
@@ -48,16 +81,33 @@ def _users(slots, ranks, tokens):
     return rows.to(tl.int64)[:, None], uses[:, None], rank
 
 
-@triton.jit(do_not_specialize=["slots", "ranks", "tokens", "splits"])
+_UNSPECIALISED = ["slots", "ranks_0", "ranks_1", "ranks_2", "tokens", "splits", "rank_tiles"]
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
 def project_down(
-    x, x_stride, down, slot_stride, rank_stride, inputs, hidden, width, slots, ranks, tokens, splits
+    hidden,  # [tokens, splits, parts x rank_tiles x _RANKS]
+    width,
+    slots,
+    ranks_0,
+    ranks_1,
+    ranks_2,
+    tokens,
+    splits,
+    rank_tiles,
+    max_rank,
+    x,
+    x_stride,
+    downs,
+    inputs,
 ):
-    rows, uses, rank = _users(slots, ranks, tokens)
-    first, split = tl.program_id(1) // splits * _RANKS, tl.program_id(1) % splits
+    tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
+    part, first = tile // rank_tiles, tile % rank_tiles * _RANKS
+    rows, uses, rank = _users(slots, _of(part, (ranks_0, ranks_1, ranks_2)), tokens)
     if first >= rank:
         return
     chosen = (first + tl.arange(0, _RANKS))[None, :]
-    down += tl.program_id(2).to(tl.int64) * slot_stride + chosen * rank_stride
+    down = _of(part, downs) + (tl.program_id(2).to(tl.int64) * max_rank + chosen) * inputs
     sums = tl.zeros([_TOKENS, _RANKS], tl.float32)
     for step in range(split, tl.cdiv(inputs, _COLUMNS), splits):
         columns = step * _COLUMNS + tl.arange(0, _COLUMNS)
@@ -65,39 +115,46 @@ def project_down(
         values = tl.load(x + rows * x_stride + columns[None, :], uses & inside[None, :], 0.0)
         weights = tl.load(down + columns[:, None], inside[:, None] & (chosen < rank), 0.0)
         sums = tl.dot(values, weights, sums, input_precision="ieee")
+    hidden += part * rank_tiles * _RANKS
     tl.store(hidden + (rows * splits + split) * width + chosen, sums, uses)
 
 
-@triton.jit(do_not_specialize=["slots", "ranks", "tokens", "splits"])
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "band_1", "band_2"])
 def project_up(
-    out,
-    out_stride,
-    up,
-    slot_stride,
-    rank_stride,
-    outputs,
     hidden,
     width,
     slots,
-    ranks,
+    ranks_0,
+    ranks_1,
+    ranks_2,
     tokens,
     splits,
+    rank_tiles,
+    max_rank,
+    band_1,  # of columns, at which the second part begins
+    band_2,
+    ups,
+    outs,
+    out_strides,
+    output_counts,
 ):
-    rows, uses, rank = _users(slots, ranks, tokens)
+    band = tl.program_id(1)
+    part = (band >= band_1).to(tl.int32) + (band >= band_2).to(tl.int32)
+    rows, uses, rank = _users(slots, _of(part, (ranks_0, ranks_1, ranks_2)), tokens)
     if rank == 0:
         return
-    columns = (tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
+    band -= _of(part, (0, band_1, band_2))
+    outputs, columns = _of(part, output_counts), (band * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
     inside = columns < outputs
-    up += tl.program_id(2).to(tl.int64) * slot_stride + columns
-    out += rows * out_stride + columns
+    up = _of(part, ups) + tl.program_id(2).to(tl.int64) * max_rank * outputs + columns
+    out = _of(part, outs) + rows * _of(part, out_strides) + columns
+    hidden += part * rank_tiles * _RANKS
     sums = tl.load(out, uses & inside, 0.0).to(tl.float32)
     for first in range(0, rank, _RANKS):
         chosen = first + tl.arange(0, _RANKS)
         values = tl.zeros([_TOKENS, _RANKS], tl.float32)
         for split in range(splits):
             values += tl.load(hidden + (rows * splits + split) * width + chosen[None, :], uses, 0.0)
-        weights = tl.load(
-            up + chosen[:, None] * rank_stride, (chosen < rank)[:, None] & inside, 0.0
-        )
+        weights = tl.load(up + chosen[:, None] * outputs, (chosen < rank)[:, None] & inside, 0.0)
         sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
     tl.store(out, sums.to(out.dtype.element_ty), uses & inside)

@@ -12,7 +12,7 @@ from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import nvrtc
 from triton.backends.compiler import GPUTarget
 
-ARCHITECTURES = [80, 90, 100]
+ARCHITECTURES = [80, 90, 100]  # the others take the instructions of sm_80
 # The most that one block may have, in KiB.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_CORES = dict.fromkeys(SHARED_KIB, "mma.sync") | {90: "wgmma.mma_async", 100: "tcgen05.mma"}
@@ -31,9 +31,20 @@ def assembler_report(source, architecture):
     return nvrtc.getProgramLog(program)
 
 
+def raw_spills(source, architecture):
+    """The kernels of a program that keep anything on a stack."""
+    report = assembler_report(source, architecture)
+    frames = re.findall(r"properties for (\w+)\n\D*(\d+) bytes stack frame", report)
+    assert len(frames) == source.count("__global__")
+    return [name for name, size in frames if int(size)]
+
+
 @contextmanager
-def triton_target(gpu, architecture):
-    """Make `gpu` compile its Triton launches in place of running them. Yields what it compiles."""
+def triton_target(gpu, architecture, only=""):
+    """Make `gpu` compile its Triton launches in place of running them. Yields what it compiles.
+
+    It skips kernels whose names do not begin with `only`.
+    """
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # the key of Triton's caches
         get_current_stream=lambda device: 0,
@@ -42,11 +53,13 @@ def triton_target(gpu, architecture):
     compiled = []
 
     def compile_only(kernel, grid, *values, **fixed):
-        compiled.append(kernel.run(*values, grid=grid, warmup=True, **fixed))
+        if kernel.__name__.startswith(only):
+            compiled.append(kernel.run(*values, grid=grid, warmup=True, **fixed))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(gpu, "launch_triton", compile_only),
+        mock.patch.object(gpu, "warp_groups", architecture // 10 in (9, 10)),
     ):
         yield compiled
 
@@ -81,14 +94,21 @@ def loads_ahead(kernel):
     return bool(loops)
 
 
-def faults(kernel):
+def faults(kernel, spill_bytes=0):
     """What keeps a compiled kernel from running, or from running fast."""
     architecture, shared = kernel.metadata.target.arch, kernel.metadata.shared
     checks = {
         f"takes {shared} bytes of shared memory": shared > SHARED_KIB[architecture] << 10,
-        f"spills {(spilled := spilled_bytes(kernel))} bytes": spilled,
+        f"spills {(spilled := spilled_bytes(kernel))} bytes": spilled > spill_bytes,
     }
     if product_loops(kernel):
         checks["leaves the tensor cores idle"] = "mma" not in kernel.asm["ptx"]
         checks["does not load ahead"] = not loads_ahead(kernel)
     return [fault for fault, found in checks.items() if found]
+
+
+def sum_order(kernel):
+    """What orders a product's sum: the kind of instruction, and the inputs that a thread holds."""
+    instructions = set(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", kernel.asm["ptx"]))
+    widths = set(re.findall(r"kWidth = \d+", kernel.asm["ttgir"]))
+    return (*sorted(instructions), *sorted(widths))

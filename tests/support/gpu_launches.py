@@ -1,8 +1,10 @@
 """Launches of the Triton kernels in real models' shapes, to be compiled and never run."""
 
+from functools import partial
+
 import torch
 
-from prefixserve.kernels.interface import SCALE_BYTES, Heads, Pages
+from prefixserve.kernels.interface import SCALE_BYTES, Heads, LoraBank, Pages
 
 from .quantised import random_quantised
 
@@ -25,3 +27,11 @@ def launch_attention(kernels, heads, tokens, spans=1, window=None, sunk=False, o
     [cache] = kernels.allocate_cache(1, 1, 16, values)
     sinks = torch.zeros(heads.queries) if sunk else None
     kernels.paged_attention(qkv, heads, 1.0, cache, pages, qkv, sinks)
+
+
+def launch_adapters(kernels, tokens, outputs=(4096, 1024, 1024), offset=0):
+    floats, ints = partial(torch.empty, dtype=kernels.dtype), torch.zeros(offset + tokens + 2).int()
+    ranks, slots = ints[offset:].split([2, tokens])
+    banks = [LoraBank(floats(2, 64, 4096), floats(2, 64, count), ranks) for count in outputs]
+    outs = floats(tokens, sum(outputs)).split(outputs, 1)
+    kernels.add_loras(floats(tokens, 4096), banks, slots, outs)

@@ -1,8 +1,5 @@
 """The experts' kernels compile for each supported generation of GPU, here, without one."""
 
-import re
-import subprocess
-
 import pytest
 import torch
 import triton
@@ -10,10 +7,14 @@ import triton
 from prefixserve.kernels.cuda.programs import experts_program
 from prefixserve.kernels.experts import ClippedSwiglu, ExpertMlps, Routes
 from support.emulator import emulated_kernels
-from support.gpu_compilers import ARCHITECTURES, assembler_report, triton_target
-
-SHARED_BYTES = 99 << 10  # the least of any supported card
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+from support.gpu_compilers import (
+    ARCHITECTURES,
+    SHARED_KIB,
+    TENSOR_CORES,
+    faults,
+    raw_spills,
+    triton_target,
+)
 
 
 def launch(architecture, token_counts, activation="silu", biased=False, dtype=torch.bfloat16):
@@ -36,22 +37,13 @@ def launch(architecture, token_counts, activation="silu", biased=False, dtype=to
     return compiled
 
 
-def spilled_bytes(kernel, folder):
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_raw_kernels_compile_without_spills(architecture):
-    source = experts_program(torch.bfloat16)
-    report = assembler_report(source, architecture)
-    found = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert found == [("0", "0")] * source.count("__global__")
+    assert raw_spills(experts_program(torch.bfloat16), architecture) == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_products_compile_onto_the_tensor_cores_without_spills(architecture, tmp_path):
+def test_products_compile_onto_the_tensor_cores_without_spills(architecture):
     decode = launch(architecture, [1])
     prefill = launch(architecture, [512], ClippedSwiglu(1.702, 7.0), biased=True)
     instruction = TENSOR_CORES[architecture]
@@ -59,7 +51,7 @@ def test_products_compile_onto_the_tensor_cores_without_spills(architecture, tmp
         assert len(kernels) == 2
         for kernel in kernels:
             assert instruction in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
-            assert kernel.metadata.shared <= SHARED_BYTES and not spilled_bytes(kernel, tmp_path)
+            assert kernel.metadata.shared <= min(SHARED_KIB.values()) << 10 and not faults(kernel)
 
 
 def test_only_the_three_tile_heights_make_triton_compile_again(monkeypatch):

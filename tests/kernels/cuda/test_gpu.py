@@ -79,6 +79,15 @@ def test_memory_is_measured_from_a_reset_peak(cuda):
     assert order.index("reset_peak_memory_stats") < order.index("work")
 
 
+def test_cublas_is_kept_from_adding_in_16_bits(cuda):
+    matmul = torch.backends.cuda.matmul
+    options = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    for option in options:
+        setattr(matmul, option, True)
+    Gpu()
+    assert not any(getattr(matmul, option) for option in options)
+
+
 def test_an_old_card_is_refused_by_name(cuda):
     cuda.get_device_properties.return_value.major = 7
     with pytest.raises(BackendUnavailable, match=r"Tesla T4 has compute capability 7\.5"):

@@ -1,6 +1,8 @@
 """What is particular to the CUDA kernels. tests/kernels/test_layers.py has the general cases."""
 
 import math
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +75,7 @@ def test_heads_need_not_be_a_power_of_two(kernels, reference, size):
 
 
 @pytest.mark.parametrize("window", [None, 150])
-@pytest.mark.parametrize("processors", [1, 132])
+@pytest.mark.parametrize("processors", [1, 12])
 def test_a_long_context_gives_one_answer_however_it_is_split(
     kernels, reference, monkeypatch, processors, window
 ):
@@ -107,6 +109,27 @@ def test_adapters_of_several_tiles_match_the_reference(kernels, reference, token
         each.add_lora(inputs, LoraBank(*weights, ints(each, ranks)), ints(each, slots), out)
         results.append(out)
     assert_close(*results)
+
+
+def test_projections_of_one_input_share_their_adapters_launches(kernels, reference):
+    widths, ranks, dtype = (140, 16, 40, 8), [[20, 3], [0, 17], [5, 0], [1, 1]], kernels.dtype
+    used = (torch.arange(20) < torch.tensor(ranks)[..., None])[..., None]
+    downs = (torch.randn(4, 2, 20, 40) * used / 8).to(dtype)
+    ups = [(torch.randn(2, 20, n) * used[at] / 8).to(dtype) for at, n in enumerate(widths)]
+    x, base, results = torch.randn(3, 40).to(dtype), torch.randn(3, sum(widths)).to(dtype), []
+    with mock.patch.object(kernels.gpu, "launch_triton", wraps=kernels.gpu.launch_triton) as launch:
+        for each in (kernels, reference):
+            moved = partial(torch.Tensor.to, device=each.device, dtype=each.dtype, copy=True)
+            banks = list(map(LoraBank, moved(downs), map(moved, ups), ints(each, ranks)))
+            results.append(out := moved(base))
+            each.add_loras(moved(x), banks, ints(each, [1, -1, 0]), out.split(widths, 1))
+    assert_close(*results)
+    assert launch.call_count == 2 + 2  # for the first three, and for the fourth
+
+
+def test_a_mixed_step_matches_the_reference(kernels, reference, monkeypatch):
+    monkeypatch.setattr(kernels.gpu, "processors", 4)  # so that both kinds of tile are cut
+    check_attention(kernels, reference, Heads(2, 1, 16), [(130, 130, 0), (1, 40, 3)])
 
 
 def test_offsets_in_a_large_cache_do_not_wrap(kernels, reference, tmp_path):

@@ -20,14 +20,15 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("mm.dtype_out", lambda a, b, dtype, *, out: out.copy_(a.float() @ b.float()), "CPU")
 
 
-def emulated_kernels(dtype, cache_dtype=None, **options):
-    return CudaKernels(dtype, EmulatedGpu(**options), cache_dtype)
+def emulated_kernels(dtype, cache_dtype=None, batch_invariant=False, **options):
+    return CudaKernels(dtype, EmulatedGpu(**options), cache_dtype, batch_invariant)
 
 
 class EmulatedGpu(Gpu):
     def __init__(self, processors=2, missing_barrier=None):
         self.device = torch.device("cpu")
         self.processors = processors
+        self.warp_groups = True
         self.replays = 0
         self.memory = Memory(total_bytes=0, available_bytes=0, peak_bytes=0)
         self._process = cache(partial(Process, missing_barrier=missing_barrier))

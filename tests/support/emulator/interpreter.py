@@ -22,7 +22,8 @@ _patch_language = interpreter._patch_lang
 
 def interpret(kernel, grid, values, constants):
     assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-    extents = np.array([extent(value) for value in values if torch.is_tensor(value)], np.uint64)
+    flat = (each for value in values for each in (value if type(value) is tuple else (value,)))
+    extents = np.array([extent(value) for value in flat if torch.is_tensor(value)], np.uint64)
 
     def checked(access, mask_at):
         def run(pointers, *rest):

@@ -79,7 +79,7 @@ class Linear(Module):
         own = forward.own_columns(out) if self._gathers_outputs else out
         forward.kernels.linear(x, self.matrix, own)
         if (slots := forward.batch.adapters) is not None:
-            for name, bank in self.banks.items():
-                forward.kernels.add_lora(x, bank, slots, own[:, self._columns[name]])
+            outs = [own[:, self._columns[name]] for name in self.banks]
+            forward.kernels.add_loras(x, list(self.banks.values()), slots, outs)
         if self._gathers_outputs:
             forward.gather(own, out)
