@@ -210,7 +210,8 @@ def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
 
 def _step_costs(runner: Runner, own: ModelRunner) -> StepCosts:
     model, capacity = own.decoder.model, own.capacity
-    return calibrate(runner, capacity, model.vocabulary, model.has_experts)
+    buckets = [shape.tokens for shape in own.replays.shapes or ()]
+    return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets)
 
 
 def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:

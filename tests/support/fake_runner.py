@@ -239,9 +239,11 @@ class FakeRunner:
 class FixedCosts(StepCosts):
     """A step costs `step_s`, and `token_s` for each token, whatever the clock says."""
 
-    def __init__(self, step_s=1.0, token_s=0.0):
+    def __init__(self, step_s=1.0, token_s=0.0, buckets=()):
         works = [Work(n, d, p, c) for n in (1, 3, 6, 12, 40, 99, 999) for d, p, c in _VARIED]
-        super().__init__((work, step_s + token_s * work.tokens) for work in works)
+        padded = [min((n for n in buckets if n >= w.tokens), default=w.tokens) for w in works]
+        seconds = [step_s + token_s * tokens for tokens in padded]
+        super().__init__(zip(works, seconds, strict=True), buckets=buckets)
 
     def observe(self, work, seconds):
         pass

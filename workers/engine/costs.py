@@ -1,6 +1,7 @@
 """Learns how long a step takes from the steps that have run."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +41,17 @@ class Work(NamedTuple):
         return cls(tokens, draws + sum([1 + draw.drafts for draw in step.draws]), pairs, context)
 
 
-def _features(works: Iterable[Work], plateaus: tuple[int, ...]) -> np.ndarray:
-    columns = np.array(list(works), dtype=np.float64)
-    hinges = np.maximum(columns[:, :1] - _KNOTS, 0)
+def _padded(tokens: int, buckets: Sequence[int]) -> int:
+    at = bisect_left(buckets, tokens)
+    return buckets[at] if at < len(buckets) else tokens
+
+
+def _features(
+    works: Sequence[Work], plateaus: tuple[int, ...], buckets: Sequence[int]
+) -> np.ndarray:
+    """Padding costs as much arithmetic as tokens do, but all of it chooses the same experts."""
+    columns = np.array(works, dtype=np.float64)
+    hinges = np.maximum(np.array([[_padded(work.tokens, buckets)] for work in works]) - _KNOTS, 0)
     ramps = np.minimum(columns[:, :1], plateaus)
     return np.hstack([np.ones((len(columns), 1)), hinges, ramps, columns[:, 1:]])
 
@@ -67,10 +76,12 @@ class _Fit:
     The calibration is never forgotten: traffic alone may not vary enough to tell the terms apart.
     """
 
-    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool) -> None:
-        self._plateaus = _PLATEAUS if experts else ()
+    def __init__(
+        self, calibration: Iterable[tuple[Work, float]], experts: bool, buckets: Sequence[int]
+    ) -> None:
+        self._plateaus, self._buckets = _PLATEAUS if experts else (), buckets
         works, seconds = zip(*calibration, strict=True)
-        rows = _features(works, self._plateaus) / np.array(seconds)[:, None]
+        rows = _features(works, self._plateaus, buckets) / np.array(seconds)[:, None]
         self._prior = _CALIBRATION_WEIGHT * rows.T @ rows, _CALIBRATION_WEIGHT * rows.sum(0)
         self._gram, self._moments = np.zeros_like(self._prior[0]), np.zeros_like(self._prior[1])
         self._slowdown = 1.0
@@ -86,7 +97,7 @@ class _Fit:
             return
         works, durations = zip(*self._recent, strict=True)
         self._recent, self._recent_s = [], 0.0
-        features = _features(works, self._plateaus)
+        features = _features(works, self._plateaus, self._buckets)
         predicted = features @ self._shape
         ratios = np.array(durations) / predicted
         self._slowdown = (self._slowdown * float(np.median(ratios))) ** 0.5
@@ -103,12 +114,20 @@ class _Fit:
             [slope * (work.tokens - knot) for knot, slope in self._hinges if work.tokens > knot]
         )
         rest = self._draw_s * work.draws + self.rates.pair_s * work.pairs
+        rest += self.padding_seconds(work.tokens)
         return self.rates.step_s + fed + rest + self.rates.context_s * work.context
 
     def draft_seconds(self, tokens: int, context: int) -> float:
-        """What one more draft adds to a step of `tokens` tokens."""
+        """What one more draft adds to a step of `tokens` tokens, if steps were not padded."""
         fed = sum([slope for knot, slope in self._hinges if tokens >= knot])
         return fed + self._draw_s + self.rates.pair_s * context
+
+    def padding_seconds(self, tokens: int) -> float:
+        """What a step of `tokens` tokens spends on the rest of its bucket."""
+        if (padded := _padded(tokens, self._buckets)) == tokens:
+            return 0.0
+        slopes = zip(_KNOTS, self._arithmetic, strict=True)
+        return sum([s * (padded - max(tokens, knot)) for knot, s in slopes if padded > knot])
 
     def _fit(self) -> None:
         self._shape = _solve_non_negative(
@@ -116,6 +135,7 @@ class _Fit:
         )
         step_s, *slopes, self._draw_s, pair_s, context_s = (self._shape * self._slowdown).tolist()
         slopes, ramps = slopes[: len(_KNOTS)], slopes[len(_KNOTS) :]
+        self._arithmetic = tuple(slopes)
         for plateau, slope in zip(self._plateaus, ramps, strict=True):
             slopes[0] += slope
             slopes[_KNOTS.index(plateau)] -= slope
@@ -127,9 +147,16 @@ class _Fit:
 class StepCosts:
     """Prompts have a fit of their own, so that costly decoding does not make them look slow."""
 
-    def __init__(self, calibration: Iterable[tuple[Work, float]], experts: bool = False) -> None:
-        calibration = list(calibration)
-        self._steps, self._prefills = _Fit(calibration, experts), _Fit(calibration, experts)
+    def __init__(
+        self,
+        calibration: Iterable[tuple[Work, float]],
+        experts: bool = False,
+        buckets: Iterable[int] = (),
+    ) -> None:
+        """`buckets` are the counts of tokens that steps are padded to."""
+        fitted = list(calibration), experts, sorted(set(buckets))
+        self._steps, self._prefills = _Fit(*fitted), _Fit(*fitted)
+        self.padding_seconds = self._steps.padding_seconds
         self.seconds, self.draft_seconds = self._steps.seconds, self._steps.draft_seconds
 
     @property

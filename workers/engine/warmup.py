@@ -1,6 +1,7 @@
 """Warms a runner up, and measures what its steps cost, before its cache holds anything."""
 
 from array import array
+from collections.abc import Iterable
 from random import Random
 from time import perf_counter
 
@@ -59,7 +60,9 @@ def synthetic_step(
     )
 
 
-def calibrate(runner: Runner, capacity: Capacity, vocabulary: int, experts: bool) -> StepCosts:
+def calibrate(
+    runner: Runner, capacity: Capacity, vocabulary: int, experts: bool, buckets: Iterable[int]
+) -> StepCosts:
     # Equal tokens would choose the same experts, and so cost too little.
     steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
     durations: list[list[float]] = [[] for _ in steps]
@@ -70,4 +73,4 @@ def calibrate(runner: Runner, capacity: Capacity, vocabulary: int, experts: bool
                 started = perf_counter()
                 runner.submit(step).result()
                 seconds.append(perf_counter() - started)
-    return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True), experts)
+    return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True), experts, buckets)

@@ -35,6 +35,14 @@ def test_with_experts_the_first_drafts_cost_the_most():
         assert costs.seconds(Work(tokens)) == pytest.approx(seconds(tokens), rel=0.1)
 
 
+def test_a_padded_step_costs_what_its_bucket_does():
+    padded = {1: 1, 2: 4, 4: 4, 5: 16, 16: 16, 17: 64, 40: 64, 65: 65, 300: 300}
+    works = [(Work(tokens), 5e-3 + 1e-4 * size) for tokens, size in padded.items()]
+    costs = StepCosts(works, buckets=(64, 1, 16, 4))
+    for tokens, size in {3: 4, 9: 16, 64: 64, 100: 100}.items():
+        assert costs.seconds(Work(tokens)) == pytest.approx(5e-3 + 1e-4 * size, rel=0.01)
+
+
 def cpu_seconds(work):
     return 9e-3 + 2e-3 * work.tokens + 7e-7 * work.pairs + 2.5e-6 * work.context
 

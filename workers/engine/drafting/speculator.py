@@ -76,7 +76,8 @@ class Speculator:
         gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
         token_s = self._token_value_s(plain_s, count, context) / gain
         fed = scheduler.capacity.step_tokens - plan.budget
-        floor = self._costs.draft_seconds(fed, context // count) / token_s
+        own_s, padding_s = self._cost_s(fed, context // count)
+        floor = max(0.0, own_s + min(padding_s, 0.0)) / token_s
         proposals = self._propose(drawing, floor, token_s) if floor < _CERTAIN else []
 
         lengths, expected, added_s = self._choose(proposals, fed, token_s)
@@ -146,16 +147,28 @@ class Speculator:
     def _choose(
         self, proposals: list[Proposal], fed: int, token_s: float
     ) -> tuple[list[int], float, float]:
-        """Take the likeliest drafts while they pay. Return the lengths, their gain and cost."""
+        """Take the likeliest drafts, as many as pay best. Return their lengths, gain and cost."""
         ranked = sorted(
             [(chance, at) for at, p in enumerate(proposals) for chance in p.chances], reverse=True
         )
-        lengths, expected, added_s = [0] * len(proposals), 0.0, 0.0
+        kept, best_s, expected, added_s = 0, 0.0, 0.0, 0.0
+        gained = spent_s = 0.0
         for taken, (chance, at) in enumerate(ranked[:MAX_STEP_DRAFTS]):
-            cost_s = self._costs.draft_seconds(fed + taken, len(proposals[at].sequence.tokens))
-            if chance * token_s <= cost_s:
+            own_s, padding_s = self._cost_s(fed + taken, len(proposals[at].sequence.tokens))
+            if chance * token_s <= own_s + min(padding_s, 0.0):
                 break
+            gained, spent_s = gained + chance, spent_s + own_s + padding_s
+            if (profit_s := gained * token_s - spent_s) > best_s:
+                kept, best_s, expected, added_s = taken + 1, profit_s, gained, spent_s
+        lengths = [0] * len(proposals)
+        for _, at in ranked[:kept]:
             lengths[at] += 1
-            expected += chance
-            added_s += cost_s
         return lengths, expected, added_s
+
+    def _cost_s(self, fed: int, context: int) -> tuple[float, float]:
+        """Of one more draft: its own, and that of the padding which it adds or takes the place of.
+
+        The first draft in a larger bucket pays for all of it, and the others ride nearly free.
+        """
+        padding_s = self._costs.padding_seconds(fed + 1) - self._costs.padding_seconds(fed)
+        return self._costs.draft_seconds(fed, context), padding_s

@@ -78,6 +78,23 @@ def test_drafts_shrink_to_fit_the_end_of_the_context():
     assert steps_of(engine, 9)[0] == 2
 
 
+@pytest.mark.parametrize(
+    ("token_s", "buckets", "drafts"),
+    [(0.2, (), 2), (0.2, (4,), 3), (0.2, (1, 4), 3), (0.2, (1, 16), 0), (0.05, (1, 4, 16), 3)],
+)
+def test_drafts_fill_a_graphs_bucket_and_open_a_larger_one_only_if_that_pays(
+    token_s, buckets, drafts
+):
+    """The drafts' chances are 1/2, 1/4 and so on."""
+    costs = FixedCosts(1 - token_s * min(buckets, default=1), token_s, buckets)
+    engine = fake_engine(ROOMY, [drafter := Scripted([])], costs)
+    engine.add(engine.prepare(make_request(PROMPT, 20)))
+    engine.step()
+    drafter.script = [1] * 9
+    engine.step()
+    assert engine.stats.drafts == drafts
+
+
 def test_drafting_follows_measured_acceptance():
     right = plain(200).token_ids
     drafted = []
