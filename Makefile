@@ -63,6 +63,7 @@ test-gpu:
 
 bench-gpu:
 	HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu.py $(ARGS)
+	$(if $(ARGS),,HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu_features.py)
 
 # For a GPU machine with no network.
 gpu-kit: .venv/installed-dev

@@ -5,42 +5,42 @@ Qwen3-30B-A3B and half of Qwen3.5-9B's, so nothing is downloaded. Both copies of
 their caches, need about 60 GB.
 """
 
-import argparse
 import gc
-import random
 import sys
-import tempfile
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
-import transformers
-from measure import Figure, print_table, seconds, verdict
-from safetensors.torch import save_file
+from measure import Figure, print_table, verdict
 
 from prefixserve.kernels.draws import Strategy
 from prefixserve.kernels.interface import Rotation
-from prefixserve.workers import assembly
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.models.layers.experts import Experts
 from prefixserve.workers.models.layers.recurrent import Recurrent
-from prefixserve.workers.models.loading.safetensors import SafetensorsFiles
 from prefixserve.workers.runner.inputs import Shape
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from gpu_common import (
+    TINY_SIZES,
+    Sizes,
+    device_seconds,
+    measure_card,
+    parse_arguments,
+    random_peer,
+    shrunk,
+    start_engine,
+    time_prefill,
+    time_steps,
+    timed,
+)
 from gpu_experts import expert_operations, expert_work
 from gpu_quantised import product, quantised_matrices
 from gpu_recurrent import recurrent_operations, recurrent_work
 
 from gpu_kit.events import emit
 from gpu_kit.plan import MODELS, QUANTISED
-from support.backends import backend
-from support.checkpoints import tiny_tokenizer
 from support.draws import Row, stage
-from support.engines import make_engine, make_request
-from support.fake_runner import FixedCosts
 
 SAMPLING = {
     "greedy": {},
@@ -53,96 +53,7 @@ SAMPLING = {
         "history": list(range(100)),
     },
 }
-DECODE_TARGET, PREFILL_TARGET, SAMPLING_TARGET = 0.75, 0.6, 0.03
-
-
-@dataclass(frozen=True)
-class Sizes:
-    batches: tuple[int, ...] = (1, 64)
-    context: int = 1024  # tokens before the first decoded one
-    prefill: int = 4096
-    drafts: int = 4
-    rounds: int = 20
-    stream_bytes: int = 1 << 30  # far more than the card's caches hold
-    matrix_side: int = 8192
-
-
-# What emulation can afford.
-TINY_SIZES = Sizes((2,), 5, prefill=8, drafts=1, rounds=1, stream_bytes=4096, matrix_side=16)
-TINY_SHAPE = {
-    "vocab_size": 400,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-}
-TINY_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-TINY_HYBRID = {
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 32,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-}
-
-
-def timed(work, rounds):
-    """Seconds until the device has finished, after one round of warm-up."""
-    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    return Figure(tuple([seconds(lambda: (work(), wait())) for _ in range(1 + rounds)][1:]))
-
-
-def device_seconds(kernels, launches, rounds):
-    """The mean of `launches`, replayed as one graph so that no Python lies between them."""
-    replay = kernels.gpu.capture(lambda: [launch() for launch in launches])
-    return timed(replay, rounds).median / len(launches)
-
-
-def measure_card(kernels, sizes):
-    """Bytes a second, as the better of reading and copying, and operations a second."""
-    tensor = partial(torch.randn, dtype=kernels.dtype, device=kernels.device)
-    source, target = tensor(2, sizes.stream_bytes // kernels.dtype.itemsize)
-    a, b, product = tensor(3, sizes.matrix_side, sizes.matrix_side)
-
-    def rate(amount, work, repeats=10):
-        return repeats * amount / timed(lambda: [work() for _ in range(repeats)], 5).median
-
-    bandwidth = max(
-        rate(source.nbytes, source.sum), rate(2 * source.nbytes, partial(target.copy_, source))
-    )
-    return bandwidth, rate(2 * len(a) ** 3, partial(torch.mm, a, b.T, out=product))
-
-
-def build(kernels, shape, sizes):
-    """A model of transformers, and an engine with a copy of its weights."""
-    context = 32 + max(sizes.context + 2 * sizes.rounds, sizes.prefill)
-    config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=context)
-    with kernels.device:
-        peer = transformers.AutoModelForCausalLM.from_config(config, dtype=kernels.dtype).eval()
-    weights = peer.state_dict()
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    tokens = max(sizes.batches) * (sizes.context + 2 * sizes.rounds + 32) + context
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(SafetensorsFiles, "tensor", lambda _, name, shape=None: weights[name]),
-    ):
-        # The file holds only the names. The weights never leave the card.
-        save_file({name: torch.zeros(1) for name in weights}, f"{folder}/model.safetensors")
-        config.save_pretrained(folder)
-        tiny_tokenizer().save_pretrained(folder)
-        engine = make_engine(
-            folder,
-            kernels,
-            dtype=str(kernels.dtype).removeprefix("torch."),
-            kv_cache_gb=tokens * token_bytes * kernels.dtype.itemsize / 2**30,
-            max_step_tokens=sizes.prefill,
-            max_running_sequences=max(sizes.batches),
-            speculation={"drafter": "none"},
-        )
-    return engine, peer
+DECODE_TARGET, PREFILL_TARGET, SAMPLING_TARGET = 0.8, 0.65, 0.03
 
 
 def sublayers(decoder):
@@ -238,39 +149,13 @@ def least_work(decoder, sequences, tokens, earlier):
     )
 
 
-def add_request(engine, prompt_tokens, max_tokens):
-    prompt = random.choices(range(engine.card.vocabulary), k=prompt_tokens)
-    request = make_request(prompt, max_tokens, temperature=0.7, top_p=0.9)
-    engine.add(engine.prepare(request))
-    return request.id
-
-
-def time_decode(engine, peer, sequences, sizes):
-    """Ours is a whole engine step, from scheduling to text; the peer's, a pass and an argmax."""
-    waiting = {add_request(engine, sizes.context, 2 * sizes.rounds + 32) for _ in range(sequences)}
-    ids = set(waiting)
-    while waiting:
-        waiting -= {output.request_id for output in engine.step()}
-    ours = timed(engine.step, sizes.rounds)
-    assert len(engine.step()) == sequences, "a sequence ended before the measurement did"
-    for request_id in ids:
-        engine.cancel(request_id)
-
-    tokens = torch.randint(engine.card.vocabulary, (sequences, sizes.context), device=peer.device)
-    cache = peer(tokens, logits_to_keep=1).cache
-    step = partial(peer, tokens[:, :1], cache=cache)
-    return ours, timed(lambda: step().logits.argmax(-1).tolist(), sizes.rounds)
-
-
-def time_prefill(engine, peer, sizes):
-    def step():
-        add_request(engine, sizes.prefill, 1)
-        [output] = engine.step()
-        assert output.finished and output.prefill.cached_tokens == 0
-
-    tokens = torch.randint(engine.card.vocabulary, (1, sizes.prefill), device=peer.device)
-    theirs = timed(lambda: peer(tokens, logits_to_keep=1).logits.argmax().item(), sizes.rounds)
-    return timed(step, sizes.rounds), theirs
+def time_peer(peer, sequences, tokens, earlier, rounds):
+    """A pass and an argmax."""
+    ids = torch.randint(peer.config.vocab_size, (sequences, earlier or tokens), device=peer.device)
+    step = partial(peer, ids, logits_to_keep=1)
+    if earlier:
+        step = partial(peer, ids[:, :tokens], cache=step().cache)
+    return timed(lambda: step().logits.argmax(-1).tolist(), rounds)
 
 
 def report_kernels(runner, formats, steps, sizes, bandwidth, matrix_rate):
@@ -297,11 +182,12 @@ def report_steps(engine, peer, steps, sizes, bandwidth, matrix_rate):
     for step, (sequences, tokens, earlier) in steps.items():
         read, computed = least_work(engine.runner.decoder, sequences, tokens, earlier)
         if earlier:
-            ours, theirs = time_decode(engine, peer, sequences, sizes)
+            ours = time_steps(engine, [earlier] * sequences, sizes)
             limit_s, target, decode_s[sequences] = read / bandwidth, DECODE_TARGET, ours.median
         else:
-            ours, theirs = time_prefill(engine, peer, sizes)
+            ours = time_prefill(engine, sizes)
             limit_s, target = computed / matrix_rate, PREFILL_TARGET
+        theirs = time_peer(peer, sequences, tokens, earlier, sizes.rounds)
         share = Figure(tuple(limit_s / took for took in ours.samples))
         medians = {"s": ours.median, "limit_s": limit_s, "transformers_s": theirs.median}
         emit(result={"step": step, **medians, "of_limit": share.median, "samples_s": ours.samples})
@@ -342,7 +228,8 @@ def report(kernels, models, sizes):
     steps[f"prefill, {sizes.prefill}"] = (1, sizes.prefill, 0)
     for name, shape in models.items():
         print(f"\n## {name}\n")
-        engine, peer = build(kernels, shape, sizes)
+        peer = random_peer(kernels, shape, sizes, sizes.context)
+        engine = start_engine(kernels, peer, sizes)
         decode_s = report_steps(engine, peer, steps, sizes, *limits)
         print()
         report_kernels(engine.runner, QUANTISED.get(name, ()), steps, sizes, *limits)
@@ -352,28 +239,15 @@ def report(kernels, models, sizes):
         gc.collect()
 
 
-def shrunk(shape):
-    experts = TINY_EXPERTS if "num_experts" in shape else {}
-    return shape | TINY_SHAPE | experts | (TINY_HYBRID if "layer_types" in shape else {})
-
-
 def report_tiny(kernels, models):
     """The same steps at sizes whose figures mean nothing."""
-    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
-        report(kernels, {name: shrunk(shape) for name, shape in models.items()}, TINY_SIZES)
+    report(kernels, {name: shrunk(shape) for name, shape in models.items()}, TINY_SIZES)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--emulate", action="store_true", help="rehearse, with no card")
-    arguments = parser.parse_args()
-    chosen = {name: MODELS[name] for name in arguments.models}
-    if arguments.emulate:
-        print("Emulated on the CPU, at tiny sizes: these figures say nothing of a GPU.")
-        report_tiny(backend(f"emulated-{arguments.dtype}"), chosen)
+    names, cuda, emulated = parse_arguments(__doc__, "--models", MODELS)
+    chosen = {name: MODELS[name] for name in names}
+    if emulated:
+        report_tiny(cuda, chosen)
     else:
-        cuda = backend(f"cuda-{arguments.dtype}")
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {arguments.dtype}")
         report(cuda, chosen, Sizes())

@@ -20,6 +20,7 @@ TESTS = {
         "tests/kernels/cuda/test_operations.py",
         "tests/kernels/cuda/test_quantised_products.py",
         "tests/kernels/cuda/test_generation.py",
+        "tests/kernels/cuda/test_invariance.py",
         "tests/kernels/cuda/test_benchmark.py",
     ],
     "engine": [
@@ -69,6 +70,8 @@ MODELS = {
 }
 # The formats in which a model's last product is timed too, by their names in support/quantised.py.
 QUANTISED = {"8b": ("q4_k", "q8_0", "gptq", "fp8", "mxfp4")}
+# The parts of tests/bench/gpu_features.py. A peer may compile for minutes, so attention is last.
+FEATURES = ("steps", "attention")
 
 if __name__ == "__main__":
     print(*(path for paths in TESTS.values() for path in paths))

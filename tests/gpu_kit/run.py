@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from gpu_kit.jobs import run_stage
-from gpu_kit.plan import CARD_S, MODELS, ROOT, STAGE_S, TESTS, WHEELS
+from gpu_kit.plan import CARD_S, FEATURES, MODELS, ROOT, STAGE_S, TESTS, WHEELS
 
 PYTHON = sys.executable
 THREADS = 2  # of each test job
@@ -87,8 +87,12 @@ def look_at_card(emulate):
 
 def commands(stage, emulate):
     if stage == "benchmark":
-        bench = [PYTHON, "tests/bench/gpu.py", *["--emulate"] * emulate]
-        return {name: [*bench, "--models", name] for name in MODELS}
+        scripts = ("gpu.py", "--models", MODELS), ("gpu_features.py", "--parts", FEATURES)
+        return {
+            name: [PYTHON, f"tests/bench/{script}", option, name, *["--emulate"] * emulate]
+            for script, option, names in scripts
+            for name in names
+        }
     # -P keeps the tree's own `kernels` folder from hiding the package that transformers imports.
     pytest = [PYTHON, "-P", "-m", "pytest", "-p", "gpu_kit.events", "-q", "--tb=short"]
     return {path: [*pytest, *["--one-case"] * emulate, path] for path in TESTS[stage]}
