@@ -2,6 +2,7 @@
 
 `steps` times whole steps, mixed ones and one long context among short ones included: plain, with
 `batch_invariant`, with adapters, with Q4_K weights and with int8 KV. It needs about 60 GB.
+`copies` times the host tier's copies in both directions.
 `attention` times that kernel beside FlashInfer and FlashAttention, where they are installed.
 """
 
@@ -16,11 +17,12 @@ from prefixserve.kernels.cuda.backend import CudaKernels
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from gpu_attention import report_attention
 from gpu_common import TINY_SIZES, Sizes, parse_arguments, shrunk
+from gpu_copies import report_copies
 from gpu_variants import report_steps
 
 from gpu_kit.plan import MODELS
 
-PARTS = {"steps": report_steps, "attention": report_attention}
+PARTS = {"steps": report_steps, "copies": report_copies, "attention": report_attention}
 
 if __name__ == "__main__":
     parts, cuda, emulated = parse_arguments(__doc__, "--parts", PARTS)

@@ -72,6 +72,11 @@ def test_each_variant_is_timed_in_each_kind_of_step(run_part):
     assert {each["of_plain"] for each in results if each["variant"] == "plain"} == {1}
 
 
+def test_copies_are_timed_both_ways(run_part):
+    cases = [(each["copy"], each["tokens"]) for each in run_part("copies")]
+    assert cases == [(way, n) for n in (16, 32) for way in ("to the host", "to the card")]
+
+
 def unpaged_attention(q, k, v, query_starts, key_starts, most_queries, most_keys, causal):
     """As FlashAttention documents `flash_attn_varlen_func`."""
     results = []
