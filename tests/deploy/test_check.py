@@ -47,6 +47,17 @@ def test_a_config_alone_gives_the_sizes_that_are_known_of_llama_8b(tmp_path):
     assert "leave no room" in check(file, "--memory-gb", 8)[1]
 
 
+def test_it_gives_the_tensor_parallel_sizes_and_the_memory_of_a_rank(tmp_path):
+    (file := tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    output = check(file, "tensor_parallel_size=16")[1]
+    assert "sizes 1, 2, 4, 8, 16, 32;" in output and "16 KiB" in output  # one KV head of eight
+    kv_gib = 32 * 2 * 1024 * 4096 * 2 / 2**30
+    expected = (14.96 - kv_gib) / 16 + kv_gib / 8
+    assert number(output, r"Weights +([\d.]+) MiB") == pytest.approx(1024 * expected, abs=1)
+    status, output = check(file, "tensor_parallel_size=3")
+    assert status == 1 and "possible sizes: 1, 2, 4, 8, 16, 32" in output
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [("gemma3_text", {"num_hidden_layers": 7}), ("mixtral", {"num_local_experts": 3})],

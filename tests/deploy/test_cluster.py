@@ -69,6 +69,14 @@ def test_each_model_is_listed_and_has_its_own_workers(cluster):
         chat(cluster, user("Hello"), "absent")
 
 
+def test_a_worker_of_two_ranks_gives_the_logprobs_of_one(cluster):
+    ours, expected = (
+        chat(cluster, user("Hello"), model, logprobs=True, top_logprobs=5)[1].choices
+        for model in ("other", "tiny")
+    )
+    assert ours == expected
+
+
 def test_a_second_turn_finds_the_first_through_either_router(cluster):
     for topic in range(8):
         messages = user(f"{topic} is the topic, " * 40)

@@ -29,6 +29,7 @@ def placed(hardware, **model):
         ([8], {"workers": 3, "prefill_workers": 1}, 2, 2),
         ([8, 8], {"workers": 3}, 4, 4),
         ([8, 8], {"workers": 1}, 8, 8),
+        ([8, 8], {"tensor_parallel_size": 4}, 4, 4),
     ],
 )
 def test_cores_are_shared_so_that_every_worker_fits(node_cores, model, threads, cpus):
@@ -43,6 +44,13 @@ def test_cores_are_shared_so_that_every_worker_fits(node_cores, model, threads, 
 def test_gpus_are_shared_and_leave_room_for_the_encoder(gpus, workers, share):
     worker, encoder = placed(Hardware([16], gpus), workers=workers)
     assert (worker.gpus_per_worker, encoder.gpus_per_worker) == (share, 0.1)
+
+
+def test_each_rank_takes_a_whole_gpu_and_a_bundle_of_its_workers_placement_group():
+    models = [{"model": "big", "tensor_parallel_size": 2}, {"model": "small", "workers": 2}]
+    big, small = place(Settings(models=models), Hardware([16], 3)).models
+    assert app._placement_group(big)["placement_group_bundles"] == [{"CPU": 1, "GPU": 1}] * 2
+    assert small.gpus_per_worker == 0.5 and not app._placement_group(small)
 
 
 def test_a_model_kept_on_the_cpu_reserves_no_gpu():

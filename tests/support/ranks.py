@@ -17,7 +17,7 @@ from support.engines import make_request, run
 from support.fake_runner import FixedCosts
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["support.ranks"])  # so that torch is imported once
+_FORKS.set_forkserver_preload([assembly.__name__])  # so that torch is imported once
 
 
 class ForkingLauncher(Launcher):

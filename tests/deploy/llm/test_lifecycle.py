@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 
+import psutil
 import pytest
 from tqdm import TMonitor, tqdm
 
@@ -77,6 +78,16 @@ def test_its_memory_and_threads_go_with_it(tiny_model, closes):
     wait_until(lambda: all(isinstance(t, TMonitor) for t in set(threading.enumerate()) - threads))
 
 
+def test_two_ranks_answer_as_one_and_end_with_it(llm, tiny_model):
+    params, before = SamplingParams(seed=3, n=2, logprobs=5), set(psutil.Process().children())
+    small = {"kv_cache_gb": 0.01, "threads": 1, "max_step_tokens": 16}
+    with LLM(tiny_model, tensor_parallel_size=2, **small) as ranks:
+        [follower] = set(psutil.Process().children()) - before
+        ours, expected = (each.generate("the cat", params)[0].outputs for each in (ranks, llm))
+        assert ours == expected
+    assert not follower.is_running()
+
+
 def test_a_seed_repeats_a_whole_run_and_equal_prompts_still_differ(make_llm):
     first, second = (
         [each.outputs[0].token_ids for each in make_llm(seed=5).generate(["a", "a"])]
@@ -127,7 +138,8 @@ def test_vllms_names_mean_our_keys():
         ({"kv_cache_gib": 1}, "did you mean 'kv_cache_gb'"),
         ({"max_model_len": 64, "max_context_tokens": 32}, "is 64 already"),
         ({"max_model_len": 10**6}, "only 2048 positions"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size is 2"),
+        ({"tensor_parallel_size": 3}, "tensor_parallel_size is 3.*possible sizes: 1, 2, 4"),
+        ({"tensor_parallel_size": 2, "gpus_per_worker": 0.5}, "each rank needs a whole GPU"),
         ({"task": "classify"}, "'classify'"),
     ],
 )
