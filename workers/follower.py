@@ -24,18 +24,20 @@ def follow(ticket: Ticket, machine: str = Launcher.machine) -> None:
 def _obey(group: Follower) -> None:
     # Not at the top: torch must find the GPU that the rank's seat gives it.
     from .assembly import describe_models, load_runners
+    from .parallel.pages import FollowingPages, Move
     from .parallel.runners import Call, FollowingRunner
 
-    runners: list[FollowingRunner] = []
-    while True:
-        order = group.receive()
-        if isinstance(order, Call):
-            getattr(runners[order.runner], order.method)(*order.arguments)
-        else:
-            settings, gpu_share = order
-            loaded = load_runners(settings, describe_models(settings), gpu_share, group)
-            runners = [*map(FollowingRunner, loaded)]
-            calm_collector()
+    order = group.receive()
+    while True:  # a leader may load one model after another
+        settings, gpu_share = order
+        own = load_runners(settings, describe_models(settings), gpu_share, group)
+        runners, pages = [*map(FollowingRunner, own)], FollowingPages(own[0], group)
+        calm_collector()
+        while isinstance(order := group.receive(), Call | Move):
+            if isinstance(order, Move):
+                pages.move(order)
+            else:
+                getattr(runners[order.runner], order.method)(*order.arguments)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A worker's ranks as one group, which lives and dies whole. Only small things travel here.
+"""A worker's ranks as one group, which lives and dies whole. Activations do not travel here.
 
 A follower beats while it lives. Its leader ends the group when one falls silent or hangs up, and a
 follower ends itself when its leader hangs up. So nothing else needs a timeout.
@@ -10,7 +10,7 @@ import secrets
 import select
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -92,14 +92,13 @@ class Leader(Group):
             channel.socket.settimeout(self._launcher.hang_timeout_s)
 
     def from_leader(self, value: T) -> T:
-        framed = frame(value) if self._channels else b""
-        for index, channel in self._channels.items():
-            try:
-                channel.send(framed)
-            except OSError:
-                self._lose(index, "takes no more messages")
-        self.check()
+        if self._channels:
+            self._send([frame(value)] * (self.size - 1))
         return value
+
+    def to_each(self, values: Sequence[object]) -> None:
+        """One for each follower."""
+        self._send(map(frame, values))
 
     def to_leader(self, value: T) -> list[T]:
         self.check()
@@ -126,6 +125,14 @@ class Leader(Group):
                 replies.put(_Reply())
             if self.on_lost:
                 self.on_lost()
+
+    def _send(self, frames: Iterable[bytes]) -> None:
+        for index, framed in enumerate(frames, 1):
+            try:
+                self._channels[index].send(framed)
+            except OSError:
+                self._lose(index, "takes no more messages")
+        self.check()
 
     def _start_followers(self) -> None:
         indices = {secrets.token_bytes(_SECRET_BYTES): index for index in self._replies}
