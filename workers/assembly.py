@@ -30,6 +30,7 @@ from .models.lora import check_adapters
 from .models.spec import ModelSpec
 from .parallel.exchanges import check_gpus, open_exchange
 from .parallel.group import Group, Leader
+from .parallel.pages import make_mover
 from .parallel.runners import LeadingRunner
 from .protocol.card import WorkerCard
 from .protocol.hashing import CacheIdentity, WorkerIdentity
@@ -38,6 +39,7 @@ from .runner.images import HeldFeatures, load_image_encoder
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
 from .sizing import room_for_cache, size_cache
+from .tiering import add_tiers
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _HISTORY_BYTES = 64 << 20
@@ -81,7 +83,7 @@ def build_engine(
     added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
     worker = _worker_identity(identity, kernels, own[0].cache[:, 0].shape, leader.size)
-    return Engine(
+    engine = Engine(
         card=WorkerCard(identity, own[0].capacity, size, kernels.name, targets, worker),
         runner=runners[0],
         costs=costs[0],
@@ -96,6 +98,8 @@ def build_engine(
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
+    add_tiers(engine, make_mover(own[0], leader), settings)
+    return engine
 
 
 def load_runners(

@@ -39,15 +39,8 @@ class Connection(ABC):
     @classmethod
     async def open(cls, address: Address) -> Self:
         """Raises EOFError or OSError if the worker is gone or unwell."""
-        async with asyncio.timeout(link.HANDSHAKE_TIMEOUT_S):
-            reader, writer = await asyncio.open_connection(address.host, address.port, limit=2**20)
-        try:
-            writer.write(address.router_secret)
-            await link.expect_secret(reader, address.worker_secret)
-        except BaseException:
-            writer.close()
-            raise
-        return cls(address, reader, writer)
+        secrets = address.router_secret, address.worker_secret
+        return cls(address, *await link.connect(address.host, address.port, *secrets))
 
     def send(self, command: Command) -> None:
         if not self._writer.is_closing():

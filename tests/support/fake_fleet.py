@@ -49,6 +49,8 @@ async def until(condition):
 class FakeLoop:
     """Stands in for `EngineLoop`. A step gives each answer of each request one token."""
 
+    moves_pages = False
+
     def __init__(self, deliver):
         self.deliver = deliver
         self.jobs = {}
@@ -82,7 +84,7 @@ class FakeLoop:
         return events, Load(count, 0, 0, 0, count, 0, count, 4096, Rates(5e-3, 5e-4, 1e-8, 1e-7))
 
     def snapshot(self):
-        return CacheEvents(tuple(self.held))
+        return CacheEvents(tuple(self.held)), {}
 
     def step(self, times=1):
         for _ in range(times):

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 Item = TypeVar("Item", bound=Hashable)
 
 _PRIOR = 1 / 32  # of the cache: so many entries count as reused before any has been
+_MOST_WORTH = 8.0  # or new conversations could be evicted too soon ever to show their worth
 _RUN = 1 / 256  # of the cache: so many go from a queue before the queues are compared again
 
 
@@ -26,9 +27,9 @@ class _Queue(Generic[Item]):
 class EvictionOrder(Generic[Item]):
     """Each owner has a queue, least recently used first.
 
-    The next to go is the head with the greatest `age x its tenant's entries / chance of reuse`,
-    where the chance is the share of what that owner stored lately that was asked for again.
-    So a flood of new prompts evicts itself, and what a tenant has abandoned goes in the end.
+    The next to go is the head with the greatest `age x its tenant's entries / worth`. So a flood
+    of new prompts evicts itself, and what a tenant has abandoned goes in the end. An entry of a
+    returning conversation is worth as much more as those have lately been likelier to be reused.
     Time is counted in entries that became idle.
     """
 
@@ -104,9 +105,9 @@ class EvictionOrder(Generic[Item]):
 
         def staleness(owner: Owner) -> float:
             age = self.ticks - next(iter(self._queues[owner].items.values()))
-            # A new conversation may continue a reused prefix, and must not outlive it.
-            chance = max(self._chance(owner), self._chance(Owner(owner.tenant)))
-            return age * held[owner.tenant] / chance
+            # At least 1: a new conversation may continue a reused prefix, and must not outlive it.
+            worth = max(1.0, self._chance(owner) / self._chance(Owner(owner.tenant)))
+            return age * held[owner.tenant] / min(worth, _MOST_WORTH)
 
         owners = [owner for owner, queue in self._queues.items() if queue.items]
         return [self._queues[owner] for owner in sorted(owners, key=staleness, reverse=True)]

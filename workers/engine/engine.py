@@ -12,6 +12,7 @@ from ..protocol.errors import InvalidRequest, RequestError
 from ..protocol.events import Load, Stats
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
+from ..tiers.device_only import DeviceOnly
 from .admission import AdmissionPolicy, shortest_first
 from .costs import StepCosts, Work
 from .drafting.speculator import Speculator
@@ -71,6 +72,10 @@ class Engine:
         return not self._unfinished and not self._in_flight
 
     @property
+    def tiers(self) -> DeviceOnly:
+        return self.scheduler.tiers
+
+    @property
     def stats(self) -> Stats:
         sizes, drafts = dict(self._batch_sizes), self.speculator.counts
         return Stats(
@@ -82,6 +87,7 @@ class Engine:
             accepted_drafts=drafts.accepted,
             preemptions=self.scheduler.preemptions,
             evictions=self.scheduler.pool.evictions,
+            tiers=self.tiers.stats,
         )
 
     def load(self) -> Load:
@@ -125,6 +131,8 @@ class Engine:
         if plan.needs_images:
             step_s = perf_counter() - submitted.at_s if submitted else None
             outputs += self._encode_images(plan.needs_images, step_s)
+        elif not (submitted or previous or self._ended):
+            self.tiers.wait()
         self._stepping = False
         self._release_ended()
         return outputs
@@ -154,6 +162,7 @@ class Engine:
         drafts = speculator.draft(scheduler, plan, self._searches) if drafting else {}
         drawn = None if ahead else self._drawn
         submission = Submission(scheduler, plan, self._searches, drafts, drawn)
+        self.tiers.save_evicted()
         at_s = perf_counter()
         future = self.runner.submit(submission.step)
         if overlaps and drafting and plan.decodes:

@@ -7,16 +7,27 @@ from concurrent.futures import Future
 from threading import Condition, Thread
 from time import monotonic
 from traceback import clear_frames
+from typing import Any, NamedTuple
 
-from ..cache.changes import ChangeLog
 from ..protocol.errors import Unavailable
 from ..protocol.events import CacheEvents, Load, Stats
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
+from ..tiers.places import DEVICE
+from ..tiers.tiers import Tiers
 from .engine import Engine
+from .reported import Reported
 from .search.base import Search
 
 logger = logging.getLogger(__name__)
+
+
+class _Call(NamedTuple):
+    work: Callable[[Any], Any]
+    future: Future
+
+
+_Message = Search | str | _Call | None  # a string cancels that request, and None only wakes
 
 
 class EngineLoop:
@@ -28,7 +39,7 @@ class EngineLoop:
     """
 
     def __init__(self, engine: Engine, deliver: Callable[[list[Output]], None]) -> None:
-        self.card = engine.card
+        self.card, self.moves_pages = engine.card, isinstance(engine.tiers, Tiers)
         self.done: Future[None] = Future()
         self._engine: Engine | None = engine
         self._deliver = deliver
@@ -37,12 +48,13 @@ class EngineLoop:
         self._settled = True  # the engine is idle, and the last delivery has said so
         self._last_stats = engine.stats
         self._wake = Condition()  # guards the fields below
-        self._inbox: list[Search | str] = []  # a string cancels the request with that id
+        self._inbox: list[_Message] = []
         self._stopping = False
         self._busy_since: float | None = None
         self._load = engine.load()
-        self._changes = ChangeLog()
-        self._held: set[bytes] = set()  # as of the last drain
+        self._reported = Reported()
+        engine.tiers.on_wake = lambda: self._post(None)
+        self._collect_events()
 
     @property
     def stats(self) -> Stats:
@@ -55,10 +67,14 @@ class EngineLoop:
         """Drop every request and the engine. If nobody else holds that, its memory is freed."""
         with self._wake:
             self._stopping = True
-            self._inbox.clear()
+            dropped, self._inbox = self._inbox, []
             self._wake.notify()
+        for message in dropped:
+            _refuse(message)
         if self._thread.is_alive():
             self._thread.join()
+        if self._engine:
+            self._engine.tiers.close(flush=self.done.done() and not self.done.exception())
         self._last_stats, self._engine = self.stats, None
         gc.collect()  # recordings and sequences refer back to their owners
 
@@ -71,33 +87,42 @@ class EngineLoop:
     def cancel(self, request_id: str) -> None:
         self._post(request_id)
 
+    def call(self, work: Callable[[Any], Any]) -> Future:
+        """Run `work` on the tiers, between steps. Once it is done, `drain` tells what changed."""
+        self._post(call := _Call(work, Future()))
+        return call.future
+
     def healthy(self, stall_s: float) -> bool:
         """Whether the loop is alive, and has not been in one step for longer than `stall_s`."""
         since = self._busy_since
         alive = self._thread.is_alive() and not self.done.done()
         return alive and (since is None or monotonic() - since < stall_s)
 
-    def drain(self) -> tuple[CacheEvents, Load]:
+    def drain(self) -> tuple[CacheEvents, Load, dict[str, CacheEvents]]:
+        """The device's events, the load, and the other tiers' events."""
         with self._wake:
-            events = self._changes.drain()
-            self._held.difference_update(events.removed)
-            self._held.update(events.stored)
-            return events, self._load
+            by_tier = self._reported.drain()
+            return by_tier.pop(DEVICE, CacheEvents()), self._load, by_tier
 
-    def snapshot(self) -> CacheEvents:
+    def snapshot(self) -> tuple[CacheEvents, dict[str, CacheEvents]]:
+        """All that the drains so far have told of."""
         with self._wake:
-            return CacheEvents(stored=tuple(self._held))
+            by_tier = self._reported.snapshot()
+            return by_tier.pop(DEVICE, CacheEvents()), by_tier
 
     def _live_engine(self) -> Engine:
         if (engine := self._engine) is None:
             raise Unavailable("The engine has stopped.")
         return engine
 
-    def _post(self, message: Search | str) -> None:
+    def _post(self, message: _Message) -> None:
         with self._wake:
-            if not self._stopping:
+            if (engine := self._engine) and not self._stopping and not self.done.done():
                 self._inbox.append(message)
                 self._wake.notify()
+                engine.tiers.interrupt()
+                return
+        _refuse(message)
 
     def _run(self) -> None:
         try:
@@ -121,13 +146,18 @@ class EngineLoop:
 
     def _meanwhile(self) -> None:
         engine = self._live_engine()
-        events, load = engine.scheduler.pool.drain_events(), engine.load()
-        with self._wake:
-            self._changes.extend(events)
-            self._load = load
-        self._settled = engine.idle
+        self._collect_events()
+        self._settled = engine.idle and not engine.tiers.busy
         self._deliver(self._outputs)
         self._receive()
+
+    def _collect_events(self) -> None:
+        engine = self._live_engine()
+        by_tier = {DEVICE: engine.scheduler.pool.drain_events(), **engine.tiers.drain_events()}
+        load = engine.load()
+        with self._wake:
+            self._reported.extend(by_tier)
+            self._load = load
 
     def _receive(self) -> None:
         with self._wake:
@@ -136,5 +166,21 @@ class EngineLoop:
             self._settled = False
             if isinstance(message, Search):
                 self._live_engine().add(message)
-            else:
+            elif isinstance(message, str):
                 self._live_engine().cancel(message)
+            elif message and message.future.set_running_or_notify_cancel():
+                self._answer(message)
+
+    def _answer(self, call: _Call) -> None:
+        try:
+            result = call.work(self._live_engine().tiers)
+        except Exception as error:
+            call.future.set_exception(error)
+            raise
+        self._collect_events()
+        call.future.set_result(result)
+
+
+def _refuse(message: _Message) -> None:
+    if isinstance(message, _Call) and message.future.set_running_or_notify_cancel():
+        message.future.set_exception(Unavailable("The engine has stopped."))

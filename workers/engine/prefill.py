@@ -63,7 +63,7 @@ class PrefillRound:
         hits = table.match(hashes)
         if scheduler.tiers.holds_back(seq_group, hashes, hits):
             return
-        seq_group.expected_tokens = hits * size
+        seq_group.expected_tokens = scheduler.tiers.expected_blocks(seq_group, hits) * size
         if table.awaits(missing := hashes[hits:], self._computing):
             leader = next(self._computing[each] for each in missing if each in self._computing)
             if leader.running and leader not in self._fed:  # it gets this one's turn
@@ -88,6 +88,10 @@ class PrefillRound:
             if not (victim := self._victim(seq_group, in_tokens if has_slots else in_slots)):
                 return False
             scheduler.preempt(victim, plan)
+            if scheduler.tiers.holds_back(
+                seq_group, scheduler.shareable_hashes(seq_group), len(hit)
+            ):
+                return False
         self._begun.append(seq_group)
         self._computing[_next_hash(seq_group)] = seq_group
         self._account(seq_group, seq_group, planned, tokens)

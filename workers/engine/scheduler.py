@@ -134,7 +134,7 @@ class Scheduler:
             return False
         if seq_group.cached_tokens is None:
             seq_group.cached_tokens = min(cached, len(seq_group.request.prompt))
-            seq_group.admitted_at = monotonic()
+            seq_group.admitted_at, seq_group.load_s = monotonic(), self.tiers.loaded_s(seq_group)
         self.waiting.remove(seq_group)
         self.running.append(seq_group)
         seq_group.running = True

@@ -57,6 +57,7 @@ class SequenceGroup:
         self.reusable_tokens: int | None = None  # a limit on cache hits
         self.cached_tokens: int | None = None  # found at first admission
         self.admitted_at = 0.0  # first, by `time.monotonic`
+        self.load_s = 0.0  # until then, in loads from a tier or a peer
         self.expected_tokens = 0  # found when it was last tried, or last joined the queue
         self.arrival = 0  # its number among the scheduler's requests
         self.running = False

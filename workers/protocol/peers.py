@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:
@@ -27,3 +29,27 @@ class Fetch:
 class Prefix:
     tenant: str
     hashes: Sequence[bytes]
+
+
+class Question(Struct, tag=True):
+    """One for each connection. A peer of another identity answers it with nothing."""
+
+    space: bytes  # a digest of the asker's identity
+
+
+class GetPages(Question):
+    """The answer is a checksum and the bytes of each, up to the first that the peer lacks."""
+
+    pages: list[tuple[bytes, int]]
+
+
+class GetHottest(Question):
+    """The answer is a `Hottest`. A draining peer stays until the asker hangs up."""
+
+    index: int
+    shares: int
+    most_blocks: int
+
+
+class Hottest(Struct):
+    prefixes: list[Prefix]

@@ -58,6 +58,10 @@ class DeviceOnly:
         """Whether a request that the device has `hits` blocks for should wait for more."""
         return False
 
+    def expected_blocks(self, key: Hashable, hits: int) -> int:
+        """Those hits, or what the request can load once it has room."""
+        return hits
+
     def give_way(self) -> bool:
         """A running request lacks blocks. Let go of some, and say whether there were any."""
         return False
@@ -84,5 +88,5 @@ class DeviceOnly:
         cleared.set_result(None)
         return cleared
 
-    def close(self) -> None:
-        pass
+    def close(self, flush: bool = True) -> None:
+        """To `flush` is to finish writing to the disk, unless it has stalled."""

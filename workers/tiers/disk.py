@@ -74,17 +74,20 @@ class DiskTier:
             _, pages = self._writes.popleft()
             self._writing.difference_update(pages)
             self._writing_bytes -= len(pages) * self._page_bytes[kind_of(pages[0])]
-        for page, stored in self.store.news():
-            self.note(page, stored)
+        self.hear()
         if self._backlog:
             tenants = self._take_backlog()
             for pages, read in gather(list(tenants)):
                 write = self.store.write(pages, [tenants[page] for page in pages], read)
                 self._writes.append((write, pages))
 
+    def hear(self) -> None:
+        for page, stored in self.store.news():
+            self.note(page, stored)
+
     def note(self, page: Page, stored: bool) -> None:
         key, group = page
-        if group < len(self.holdings) and self.has(page) != stored:
+        if self.has(page) != stored:
             (self.holdings[group].add if stored else self.holdings[group].remove)(key)
             if group <= 0:
                 self.changes.note(key, stored)

@@ -1,9 +1,11 @@
 """Decides, for each waiting request, whether to load its prefix and from where."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
+from itertools import groupby, takewhile
+from operator import is_not
 
 from ..cache.pool import Page
 from ..cache.table import BlockTable
@@ -33,6 +35,7 @@ class Claim:
     all_hashes: Sequence[bytes]  # of its first sequence
     hashes: Sequence[bytes]  # that it may reuse
     needed: int = 0  # blocks, to start
+    depth: int = 0  # blocks that it last expected to reuse
     loaded_s: float = 0.0
     transfer: Transfer | None = None
     transfers: int = 0
@@ -69,10 +72,10 @@ class Loader:
     def expect(self, key: Hashable, claim: Claim) -> int:
         self.claims[key], claim.needed = claim, self._needed(claim.request, claim.hashes)
         hits = claim.table.match(claim.hashes)
-        depth = self._choose(claim, hits)[0]
-        if depth > hits:
+        claim.depth = self._choose(claim, hits)[0]
+        if claim.depth > hits:
             self._arrivals.append(claim)
-        return depth
+        return claim.depth
 
     def forget(self, key: Hashable) -> Claim:
         claim = self.claims.pop(key)
@@ -88,7 +91,7 @@ class Loader:
             self._arrivals.remove(claim)
         if len(hashes) != len(claim.hashes):  # it was preempted
             claim.hashes, claim.needed = hashes, self._needed(claim.request, hashes)
-            claim.transfers = 0
+            claim.transfers, claim.depth = 0, self._choose(claim, hits)[0]
         return bool(claim.transfer) or (self._fits(claim, hits) and self._begin(claim, hits))
 
     def poll(self) -> None:
@@ -122,20 +125,20 @@ class Loader:
 
     def _prefetch(self) -> None:
         """Load while a request queues, if all those before it have room too."""
-        groups = len(self._places.probe.windows)
         while self._arrivals:
-            claim, ahead = self._arrivals[0], 0
-            for other in self.claims.values():
-                if other is claim:
-                    break
-                if not other.transfer:
-                    ahead += max(0, other.needed - groups * other.table.published)
+            claim = self._arrivals[0]
+            earlier = takewhile(partial(is_not, claim), self.claims.values())
+            ahead = self._lacking(other for other in earlier if not other.transfer)
             if not self._fits(claim, len(claim.hashes), ahead):
                 return
             hits = self._places.probe.match(claim.hashes)
             if not self._fits(claim, hits, ahead):
                 return
             self._begin(self._arrivals.popleft(), hits)
+
+    def _lacking(self, claims: Iterable[Claim]) -> int:
+        groups = len(self._places.probe.windows)
+        return sum([max(0, claim.needed - groups * claim.table.published) for claim in claims])
 
     def _fits(self, claim: Claim, hits: int, ahead: int = 0) -> bool:
         """With luck: if others hold all of its hit."""
@@ -146,7 +149,8 @@ class Loader:
         """Say whether the request should wait, be it for its own transfer or for another's."""
         places, cache = self._places, self._places.cache
         depth, route, sources = self._choose(claim, hits)
-        if depth == hits or claim.transfers == _MOST_TRANSFERS:
+        claim.depth = depth = hits if claim.transfers == _MOST_TRANSFERS else depth
+        if depth == hits:
             return False
         if any(not each.missing.isdisjoint(run) for each in self.transfers for _, run in route):
             return True

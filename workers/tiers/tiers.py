@@ -115,6 +115,9 @@ class Tiers(DeviceOnly):
             self.interrupt()
         return waits
 
+    def expected_blocks(self, key: Hashable, hits: int) -> int:
+        return max(hits, self._loader.claims[key].depth)
+
     def give_way(self) -> bool:
         if self._leases:
             self._leases.popleft().pins.release()
@@ -162,6 +165,8 @@ class Tiers(DeviceOnly):
 
     def drain_events(self) -> dict[str, CacheEvents]:
         self.places.save_evicted()
+        if self.places.disk:
+            self.places.disk.hear()
         logs = {HOST: self.places.host, DISK: self.places.disk}
         events = {tier: held.changes.drain() for tier, held in logs.items() if held}
         return {tier: each for tier, each in events.items() if each.stored or each.removed}
@@ -181,12 +186,11 @@ class Tiers(DeviceOnly):
             self._loader.disk_is_clearing = True
         return cleared
 
-    def close(self) -> None:
-        """Finish writing to the disk, unless it has stalled."""
+    def close(self, flush: bool = True) -> None:
         if not (disk := self.places.disk):
             return
         unwritten, moved_s = 0, monotonic()
-        while disk.unwritten and monotonic() - moved_s < _CLOSING_PATIENCE_S:
+        while flush and disk.unwritten and monotonic() - moved_s < _CLOSING_PATIENCE_S:
             self._woken.wait(_POLL_S)
             self._woken.clear()
             self.places.save_evicted()

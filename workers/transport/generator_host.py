@@ -1,6 +1,7 @@
 """Offers one engine loop to the routers."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import defaultdict
@@ -11,22 +12,26 @@ from ..engine.loop import EngineLoop
 from ..protocol.card import WorkerCard
 from ..protocol.errors import Overloaded, RequestError
 from ..protocol.events import Report
-from ..protocol.messages import Cancel, Generate, GeneratorAddress, GeneratorUpdate
+from ..protocol.messages import Cancel, Generate, GeneratorAddress, GeneratorUpdate, Reset, TakeOver
 from ..protocol.outputs import Output
 from ..protocol.requests import Request, Tenant
 from ..protocol.seats import has_seat
 from . import link
 from .host import Host
+from .peers import Peers
 from .preparation import prepare
 from .socket_writer import SocketWriter
 
+logger = logging.getLogger(__name__)
+
 DECODING_REPORT_S = 0.1
+HEIRS_WAIT_S = 2.0  # a draining worker waits so long for a peer to ask for its prefixes
 
 
 class GeneratorHost(Host):
     """Requests arrive on the event loop. Outputs leave straight from the engine thread."""
 
-    commands = Generate | Cancel
+    commands = Generate | Cancel | TakeOver | Reset
 
     def __init__(
         self,
@@ -44,6 +49,8 @@ class GeneratorHost(Host):
         self._stall_timeout_s = stall_timeout_s
         self._lock = threading.Lock()  # cache events must leave in the order in which they came
         self._admitting = self._prefilling = False
+        self._peers: Peers | None = None
+        self._heirs_due_s = 0.0
 
     @property
     def healthy(self) -> bool:
@@ -51,16 +58,49 @@ class GeneratorHost(Host):
 
     async def start(self, host: str, node: str) -> GeneratorAddress:
         self._loop.start()
+        peer = None
+        if self._loop.moves_pages and self._card.worker_identity:
+            self._peers = Peers(self._loop, self._card.worker_identity)
+            peer = await self._peers.start(self.worker_id, host)
         address = await super().start(host, node)
         fingerprint = link.fingerprint(self._card.identity)
-        return GeneratorAddress(**asdict(address), card=self._card, fingerprint=fingerprint)
+        return GeneratorAddress(
+            **asdict(address), card=self._card, fingerprint=fingerprint, peer=peer
+        )
 
     async def stop(self, grace_s: float) -> None:
+        if self._peers and self._routers and self._loop.snapshot()[0].stored:
+            self._heirs_due_s = time.monotonic() + HEIRS_WAIT_S
         await super().stop(grace_s)
+        if self._peers:
+            self._peers.stop()
         if self.healthy:
             await asyncio.to_thread(self._loop.stop)
 
-    def _admit(self, router: SocketWriter, command: Generate) -> None:
+    def _busy(self) -> bool:
+        awaits_heirs = bool(self._routers) and time.monotonic() < self._heirs_due_s
+        return super()._busy() or awaits_heirs or bool(self._peers and self._peers.askers)
+
+    def _admit(self, router: SocketWriter, command: Generate | TakeOver | Reset) -> None:
+        if isinstance(command, Generate):
+            self._generate(router, command)
+        elif isinstance(command, Reset):
+            self._spawn(self._reset(router, command))
+        elif self._peers and not self._draining:
+            self._spawn(self._peers.take_over(command))
+
+    async def _reset(self, router: SocketWriter, command: Reset) -> None:
+        try:
+            cleared = self._loop.call(lambda tiers: tiers.reset(command.tenant))
+            await asyncio.wrap_future(await asyncio.wrap_future(cleared))
+            await asyncio.wrap_future(self._loop.call(lambda _: None))  # to hear from the disk
+        except Exception:
+            logger.exception("The cache could not be reset")
+            return
+        self._report()
+        router.send(link.frame(GeneratorUpdate(reset=command.request_id)))
+
+    def _generate(self, router: SocketWriter, command: Generate) -> None:
         tenant, count = command.request.tenant, self.requests
         if len(self._tenants) > 2 * count:
             self._tenants = {k: v for k, v in self._tenants.items() if k in self._owners}
@@ -114,7 +154,8 @@ class GeneratorHost(Host):
     def _join(self, router: SocketWriter) -> None:
         with self._lock:
             load = self._broadcast({}).load  # the snapshot is as of this report
-            snapshot = Report(self.worker_id, self._loop.snapshot(), load)
+            on_device, in_tiers = self._loop.snapshot()
+            snapshot = Report(self.worker_id, on_device, load, in_tiers)
             router.send(link.frame(self._update(snapshot, [])))
             self._routers.add(router)
 

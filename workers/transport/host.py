@@ -49,7 +49,7 @@ class Host(ABC):
     def healthy(self) -> bool: ...
 
     async def start(self, host: str, node: str) -> Address:
-        self._server = await asyncio.start_server(self._serve, host, 0, start_serving=False)
+        self._server = await link.listen(self._serve, host)
         self._address = Address(
             self.worker_id,
             os.getpid(),

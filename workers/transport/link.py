@@ -5,6 +5,7 @@ connects only to a worker of its own version, and each side then shows its half 
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from ..protocol.requests import Adapter, Media, Request, Stops
 from .codec import pack, unpack
 
 AddressT = TypeVar("AddressT", bound=Address)
+Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0
@@ -72,6 +74,26 @@ async def read_frame(reader: asyncio.StreamReader) -> bytes:
     """The next message, still packed. A closed link raises EOFError or OSError."""
     length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
     return await reader.readexactly(length)
+
+
+async def listen(serve: Handler, host: str) -> asyncio.Server:
+    """On a free port. It takes no connection before `start_serving`."""
+    return await asyncio.start_server(serve, host, 0, start_serving=False)
+
+
+async def connect(
+    host: str, port: int, own_secret: bytes, other_secret: bytes
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Raises EOFError or OSError if the other side is gone, or either secret is wrong."""
+    async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+        reader, writer = await asyncio.open_connection(host, port, limit=2**20)
+    try:
+        writer.write(own_secret)
+        await expect_secret(reader, other_secret)
+    except BaseException:
+        writer.close()
+        raise
+    return reader, writer
 
 
 async def expect_secret(reader: asyncio.StreamReader, secret: bytes) -> None:

@@ -16,6 +16,7 @@ from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.search.base import noise_key
 from prefixserve.workers.protocol.card import Capacity
+from prefixserve.workers.protocol.peers import Fetch, Peer
 from prefixserve.workers.protocol.requests import Adapter, Beams, Progress, Tenant
 from support.engines import make_request, merge, run
 from support.fake_runner import (
@@ -30,6 +31,7 @@ from support.fake_runner import (
     pick,
     visible,
 )
+from support.fake_tiers import FakeStore, add_fake_tiers, held_by_tiers
 
 ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
 
@@ -108,7 +110,8 @@ def check(request, output, model):
 
 
 def assert_references_are_exact(engine):
-    counted = [0] * engine.scheduler.pool.size
+    held = held_by_tiers(engine.tiers, 0)
+    counted = [held[block] for block in range(engine.scheduler.pool.size)]
     for seq_group in engine.scheduler.running:
         for sequence in seq_group.sequences:
             for block in (b for blocks in sequence.table.groups for b in blocks if b >= 0):
@@ -125,7 +128,7 @@ def assert_states_are_exact(engine):
             tokens = each.tokens[: len(each.hashes) * engine.card.capacity.block_size]
             assert engine.runner.slots[slot][:2] == (reduce(absorb, tokens, 0), len(tokens))
     tables = [each.table for each in sequences]
-    slots = Counter(table._slot for table in tables)
+    slots = Counter(table._slot for table in tables) + held_by_tiers(engine.tiers, 1)
     assert states.references == [slots[slot] for slot in range(states.size)]
     rows = states.free_rows + [row for table in tables for row in table._logged]
     assert sorted(rows) == list(range(engine.card.capacity.log_rows))
@@ -143,7 +146,19 @@ def with_states(rng, capacity, least):
     return replace(capacity, states=states, log_rows=rows)
 
 
-def fuzz(seed, recurrent):
+def with_tiers(rng, engine, requests):
+    """Each request comes twice. Some name a peer, and some only fill the cache for one."""
+    store = rng.choice([None, FakeStore(rng, 5), FakeStore(rng, 99)])
+    add_fake_tiers(engine, rng, rng.choice([0, 4, 99, 99]), store)
+    again = []
+    for request in requests:
+        fetch = rng.choice([None, Fetch(Peer("peer", "", 0), rng.randint(1, 24))])
+        request = replace(request, id=f"{request.id}/again", fetch=fetch)
+        again.append(request.for_prefill() if rng.random() < 0.1 else request)
+    return again + requests
+
+
+def fuzz(seed, recurrent, tiered=False):
     rng = random.Random(seed)
     windows = rng.choice([*[(None,)] * 3, (None, 5), (None, 3, 3), (6,)])
     model = Model(windows, recurrent)
@@ -177,11 +192,15 @@ def fuzz(seed, recurrent):
     engine = fake_engine(capacity, drafters, costs, max_adapters=1, admission=admission)
     engine.runner.asynchronous = rng.random() < 0.7
     engine.speculator = Fickle(drafters, engine.costs, 5)
+    if tiered:
+        requests = with_tiers(rng, engine, requests)
     arriving, outputs, cancelled, held = requests[:], {}, set(), set()
 
     def arrive_and_cancel():
-        while arriving and rng.random() < 0.7:
+        while arriving and rng.random() < (0.1 if tiered else 0.7):
             engine.add(engine.prepare(arriving.pop()))
+        if tiered and rng.random() < 0.002:
+            engine.tiers.reset(rng.choice([None, "a"]))
         if rng.random() < 0.02 and (victim := rng.choice(requests)) not in arriving:
             engine.cancel(victim.id)
             cancelled.add(victim.id)
@@ -201,11 +220,16 @@ def fuzz(seed, recurrent):
         assert held == {*engine.scheduler.pool.published[0], *snapshots}
         if recurrent and not engine.runner.queue:
             assert_states_are_exact(engine)
-        if engine.idle and not arriving:
+        if engine.idle and not arriving and not engine.tiers.busy:
             break
 
     assert engine.idle and engine.scheduler.idle
     assert_nothing_is_held(engine.scheduler.cache, capacity)
+    if tiered:
+        for copy in list(engine.tiers.places.mover.pending):
+            copy.wait()
+        engine.tiers.poll()
+        assert not any(pool.used for pool in engine.tiers.places.host.pools)
     for drafter in drafters[1:]:
         assert_nothing_is_held(drafter.cache, small)
     for request in requests:
@@ -226,3 +250,11 @@ def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
     stats = [fuzz(seed, recurrent) for seed in range(60)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_late_copies_and_failing_tiers_change_no_answer_and_leak_no_block(recurrent):
+    stats = [fuzz(seed, recurrent, tiered=True).tiers for seed in range(20)]
+    for tier in ("host", "disk", "peer"):
+        assert sum(each[tier].loads for each in stats if tier in each) > 1
+    assert sum(each["disk"].failures for each in stats if "disk" in each) > 0

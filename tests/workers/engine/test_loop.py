@@ -37,9 +37,9 @@ def test_the_loop_serves_requests_and_reports_what_it_then_holds(running):
     while not (outputs and outputs[request.id].finished):
         merge(outputs, delivered.get(timeout=30))
     assert outputs[request.id].deltas == [answer(fake_engine(CAPACITY), [1, 2, 3], 10)]
-    assert loop.snapshot().stored == ()
-    events, load = loop.drain()
-    assert len(events.stored) == 3 and set(events.stored) == set(loop.snapshot().stored)
+    assert loop.snapshot()[0].stored == ()
+    events, load, _ = loop.drain()
+    assert len(events.stored) == 3 and set(events.stored) == set(loop.snapshot()[0].stored)
     assert load.running == load.blocks_used == 0
     assert loop.healthy(stall_s=60)
 

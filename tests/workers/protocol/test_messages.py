@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import NODEFAULT, inspect
 
-from prefixserve.workers.protocol import messages
+from prefixserve.workers.protocol import messages, peers
 
 RECORD = Path(__file__).with_name("shape.txt")
 
@@ -34,9 +34,10 @@ def spell(kind, classes):
 
 def shape():
     classes = {}
-    for value in vars(messages).values():
-        if isinstance(value, type) and value.__module__ == messages.__name__:
-            spell(inspect.type_info(value), classes)
+    for module in (messages, peers):
+        for value in vars(module).values():
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                spell(inspect.type_info(value), classes)
     lines = [line for name in sorted(classes) for line in (name, *classes[name])]
     return [f"version {messages.VERSION}", *lines]
 

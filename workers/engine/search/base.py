@@ -90,7 +90,10 @@ class Search(ABC):
             self._announced = True
             output.prefill = Prefill(
                 cached_tokens=self.seq_group.cached_tokens or 0,
-                queue_s=max(0.0, self.seq_group.admitted_at - self._arrived),
+                queue_s=max(
+                    0.0, self.seq_group.admitted_at - self._arrived - self.seq_group.load_s
+                ),
+                load_s=self.seq_group.load_s,
                 logprobs=self._scores if self.request.prompt_logprobs else None,
             )
         return output

@@ -1,0 +1,182 @@
+"""The real tiers for a fake engine, over copies, a disk and a peer that are late or fail."""
+
+from collections import Counter, deque
+from concurrent.futures import Future
+from functools import partial
+from itertools import count, takewhile
+
+import numpy as np
+
+from prefixserve.workers.protocol.events import PEER, Rates, TierStats
+from prefixserve.workers.tiers.meter import Speed
+from prefixserve.workers.tiers.moving import Batch, Source
+from prefixserve.workers.tiers.tiers import Tiers
+
+PAGE_BYTES = 8
+FAST = Speed(0.0, 1e9)
+
+
+class _Copy:
+    def __init__(self, mover, move, saves, held):
+        runner = mover.runner
+        self.mover, self.move, self.saves, self.held = mover, move, saves, held
+        self.after = len(runner.steps) + len(runner.queue)  # steps
+
+    def done(self):
+        if self.move and len(self.mover.runner.steps) >= self.after and self.mover.is_prompt():
+            self.wait()
+        return not self.move
+
+    def wait(self):
+        """After the steps and saves before it, and a load after the loads before it."""
+        runner = self.mover.runner
+        while self.move and len(runner.steps) < self.after:
+            step = runner.queue.popleft()
+            step.result = runner._run_decodes(step.step, step.constraints)
+        if self.move:
+            for copy in [*takewhile(lambda each: each is not self, self.mover.pending), self]:
+                if copy.saves or not self.saves:
+                    copy.move()
+                    copy.move = None
+                    self.mover.pending.remove(copy)
+        return 0.0
+
+
+class FakeMover:
+    """A row names what a page held. Each copy happens as late as a GPU's might."""
+
+    def __init__(self, runner, rng):
+        self.runner, self.pending, self._contents = runner, deque(), []
+        self.page_bytes = (PAGE_BYTES,) * (2 if runner.capacity.states else 1)
+        self.is_prompt = lambda: not runner.asynchronous or rng.random() < 0.5
+        run = runner._run_decodes
+
+        def run_after_saves(*arguments):
+            for copy in list(self.pending):
+                if copy.saves and not copy.held and copy.after <= len(runner.steps):
+                    copy.wait()
+            return run(*arguments)
+
+        runner._run_decodes = run_after_saves
+
+    def allocate(self, kind, pages):
+        return np.full((pages, PAGE_BYTES), 255, np.uint8)
+
+    def save(self, kind, blocks, memory, rows, held):
+        def move():
+            for block, row in zip(blocks, rows, strict=True):
+                memory[row].view(np.uint64)[:] = len(self._contents)
+                self._contents.append(self._pool(kind)[block][:])
+
+        return self._queue(move, True, held)
+
+    def load(self, kind, blocks, memory, rows):
+        def move():
+            for block, row in zip(blocks, rows, strict=True):
+                self._pool(kind)[block] = self._contents[memory[row].view(np.uint64)[0]][:]
+
+        return self._queue(move, False, True)
+
+    def _pool(self, kind):
+        return self.runner.slots if kind else self.runner.pages
+
+    def _queue(self, *arguments):
+        self.pending.append(_Copy(self, *arguments))
+        return self.pending[-1]
+
+
+class _Late:
+    def __init__(self, rng, finish, stalls=False):
+        self._rng, self._finish, self._stalls, self._done = rng, finish, stalls, False
+
+    def done(self):
+        if not (self._done or self._stalls) and self._rng.random() < 0.6:
+            self._done, self._result = True, self._finish()
+        return self._done
+
+    def result(self):
+        if isinstance(self._result, Exception):
+            raise self._result
+        return self._result
+
+    def cancel(self):
+        pass
+
+
+class FakeStore:
+    """`archive` has all that was ever written, and stands for a peer."""
+
+    speed, chunk_bytes, stats = FAST, 2 * PAGE_BYTES, TierStats()
+
+    def __init__(self, rng, pages, failure_rate=0.1):
+        self.rows, self.archive, self._news = {}, {}, []
+        self._rng, self._pages, self._failure_rate = rng, pages, failure_rate
+
+    def news(self):
+        news, self._news = self._news, []
+        return news
+
+    def read(self, pages, rows=None):
+        rng, rows = self._rng, self.rows if rows is None else rows
+        fault = rng.random() < self._failure_rate and rng.choice(["cut", "error", "stall"])
+
+        def finish():
+            found = list(takewhile(rows.__contains__, pages))
+            del found[rng.randrange(len(pages)) if fault else len(pages) :]
+            batch = Batch(np.array([rows[page] for page in found]), range(len(found)))
+            return OSError("planted") if fault == "error" else batch
+
+        return _Late(rng, finish, stalls=fault == "stall")
+
+    def write(self, pages, tenants, read):
+        def finish():
+            self.archive.update(new := dict(zip(pages, read.result().memory, strict=True)))
+            self.rows.update(new)
+            self._news += [(page, True) for page in pages]
+            self._drop(list(self.rows)[: -self._pages])
+
+        return _Late(self._rng, finish)
+
+    def touch(self, pages):
+        self.rows.update({page: self.rows.pop(page) for page in pages[::-1] if page in self.rows})
+
+    def clear(self, tenant):
+        self._drop(list(self.rows))
+        cleared = Future()
+        cleared.set_result(None)
+        return cleared
+
+    def _drop(self, pages):
+        for page in pages:
+            del self.rows[page]
+            self._news.append((page, False))
+
+
+def add_fake_tiers(engine, rng, host_pages=0, store=None):
+    """Its clock moves on whenever it is read, and loading always beats computing."""
+    ticks, scheduler = count(), engine.scheduler
+    tiers = scheduler.tiers = Tiers(
+        scheduler.cache,
+        FakeMover(engine.runner, rng),
+        lambda: Rates(1.0, 1e3, 0.0, 0.0),
+        host_pages * PAGE_BYTES,
+        store,
+        clock=lambda: next(ticks) / 100,
+    )
+    tiers.wait = lambda: None
+    if store:
+        source = Source(PEER, partial(store.read, rows=store.archive), 3 * PAGE_BYTES)
+        tiers.join_peers(lambda peer: source, FAST)
+    return tiers
+
+
+def held_by_tiers(tiers, kind):
+    """The references to each block, or state slot, that no sequence has."""
+    if not isinstance(tiers, Tiers):
+        return Counter()
+    transfers = tiers._loader.transfers
+    pins = [each.pins for each in [*transfers, *tiers._leases]]
+    held = [(page, block) for each in pins for page, block in each.blocks.items()]
+    for chunk, _ in [copy for transfer in transfers for copy in transfer._copies]:
+        held += zip(chunk.pages, chunk.blocks, strict=True)
+    return Counter(block for (_, group), block in held if (group < 0) == kind)

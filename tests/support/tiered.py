@@ -1,0 +1,108 @@
+"""Real workers with tiers, on loopback and without a router, and a link between two that fails."""
+
+import asyncio
+from contextlib import closing, suppress
+from dataclasses import replace
+from unittest import mock
+
+from prefixserve.workers import assembly
+from prefixserve.workers.engine.loop import EngineLoop
+from prefixserve.workers.transport.peers import Peers
+from support.engines import make_engine, merge
+from support.fake_fleet import until
+from support.fake_runner import FixedCosts
+
+
+def tiered_engine(model, kernels=None, **settings):
+    """It takes computing to be slow, and so always loads."""
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts(0.01, 0.1)):
+        return make_engine(model, kernels, **{"speculation": {"drafter": "none"}} | settings)
+
+
+class Worker:
+    def __init__(self, engine):
+        self.engine, self.tiers, self._outputs = engine, engine.tiers, {}
+        self.loop = EngineLoop(engine, lambda outputs: merge(self._outputs, outputs))
+        self.peers = Peers(self.loop, engine.card.worker_identity)
+
+    async def __aenter__(self):
+        self.loop.start()
+        self.peer = await self.peers.start("peer", "127.0.0.1")
+        return self
+
+    async def __aexit__(self, *_):
+        self.peers.stop()
+        await asyncio.to_thread(self.loop.stop)
+
+    async def call(self, work):
+        return await asyncio.wrap_future(self.loop.call(work))
+
+    async def run(self, request):
+        self.loop.submit(self.loop.prepare(request))
+        await until(lambda: request.id in self._outputs and self._outputs[request.id].finished)
+        await self.call(lambda _: None)
+        output = self._outputs.pop(request.id)
+        assert output.error is None
+        return output
+
+    async def settle(self):
+        """Until all is written, and nothing is held. A leak is a timeout."""
+        places = self.tiers.places
+        await until(lambda: not self.tiers.busy and not (places.disk and places.disk.unwritten))
+        await until(lambda: not any(p.used for p in places.cache.pools + places.host.pools))
+
+    async def forget(self):
+        """What the device has."""
+        await self.settle()
+        await self.call(lambda tiers: tiers.cache.clear())
+
+    async def reset(self, tenant=None):
+        await asyncio.wrap_future(await self.call(lambda tiers: tiers.reset(tenant)))
+        await self.call(lambda _: None)
+
+    def files(self, request):
+        """Of the prompt's blocks on the disk."""
+        folder = self.tiers.places.disk.store._folder
+        hashes = self.engine.card.identity.prompt_hashes(request)
+        return [folder.files.path(folder._space, (each, 0)) for each in hashes]
+
+
+class FaultyLink:
+    """Stands before a peer. After `at` bytes of an answer it can flip one, die or stall."""
+
+    def __init__(self, peer):
+        self.fault, self.at, self._target = None, 0, peer
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
+        self.peer = replace(self._target, port=self._server.sockets[0].getsockname()[1])
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+
+    async def _relay(self, questions, asker):
+        answers, peer = await asyncio.open_connection(self._target.host, self._target.port)
+
+        async def forward():
+            with suppress(OSError):
+                while data := await questions.read(1 << 16):
+                    peer.write(data)
+
+        forwarding = asyncio.create_task(forward())
+        with closing(asker), closing(peer), suppress(EOFError, OSError, asyncio.CancelledError):
+            if self.fault:
+                left = self.at
+                while left and (data := await answers.read(left)):
+                    asker.write(data)
+                    left -= len(data)
+            if self.fault == "kill":
+                asker.transport.abort()
+            elif self.fault == "stall":
+                await forwarding
+            else:
+                if self.fault == "flip":
+                    asker.write(bytes([(await answers.readexactly(1))[0] ^ 4]))
+                while data := await answers.read(1 << 20):
+                    asker.write(data)
+        forwarding.cancel()

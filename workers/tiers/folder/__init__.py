@@ -1,0 +1,1 @@
+"""The disk tier's stored format, which docs/tiers.md describes."""
