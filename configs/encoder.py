@@ -7,6 +7,7 @@ from .base import Served
 
 class EncoderSettings(Served):
     workers: PositiveInt = Field(1, description="Each holds a copy of the weights.")
+    on_demand: bool = Field(False, description="Its workers start at its first request.")
     gpus_per_worker: PositiveFloat | None = Field(
         None, le=1, description="A worker's share of one GPU, when it runs on one."
     )

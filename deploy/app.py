@@ -24,6 +24,7 @@ from .revisions import pin
 logger = logging.getLogger(__name__)
 
 UNBOUNDED = 100_000  # Serve's queues stay out of the way: ours answer in OpenAI's error shape
+START_ATTEMPTS = 3
 STOP_MARGIN_S = 5
 HEALTH_PERIOD_S = 2
 MAX_HEALTH_TIMEOUT_S = 10
@@ -78,6 +79,11 @@ def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
     return max(1, sum(counts.values()) / context.config.target_ongoing_requests), {}
 
 
+def stay_awake(context: AutoscalingContext) -> tuple[float, dict]:
+    wanted = context.target_num_replicas or context.total_num_requests
+    return (context.config.max_replicas if wanted and context.config else 0), {}
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ip_address(host).is_loopback
@@ -106,12 +112,20 @@ def _encoders(encoder: EncoderSettings, settings: Settings, position: int) -> Ap
     deployment = serve.deployment(
         EncoderReplica,
         name=_name("encoder", position, encoder.name),
-        num_replicas=encoder.workers,
+        **(_on_demand(encoder) if encoder.on_demand else {"num_replicas": encoder.workers}),
         ray_actor_options=_actor_options(encoder, 0),
         **_health_checks(stall_s),
         **_lifecycle(settings),
     )
     return deployment.bind(encoder, stall_s, settings.shutdown_grace_s)
+
+
+def _on_demand(encoder: EncoderSettings) -> dict[str, Any]:
+    """A router's first call wakes them all, and they stay."""
+    scaling = {"min_replicas": 0, "max_replicas": encoder.workers, "downscale_delay_s": 1e9}
+    return {
+        "autoscaling_config": scaling | {"policy": {"policy_function": f"{__name__}:stay_awake"}}
+    }
 
 
 def _name(kind: str, position: int, model: str) -> str:
@@ -171,7 +185,7 @@ def _health_checks(stall_s: float) -> dict[str, Any]:
 def _lifecycle(settings: Settings) -> dict[str, Any]:
     return {
         "max_ongoing_requests": UNBOUNDED,
-        "max_constructor_retry_count": 1,
+        "max_constructor_retry_count": START_ATTEMPTS,
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": settings.shutdown_grace_s + STOP_MARGIN_S,
     }

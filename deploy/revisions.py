@@ -33,7 +33,9 @@ def pin(settings: Settings) -> Settings:
         return model.model_copy(update={"speculation": speculation})
 
     models = tuple(with_draft(pinned(model)) for model in settings.models)
-    encoders = tuple(pinned(encoder) for encoder in settings.encoders)
+    encoders = tuple(
+        each if each.on_demand and each.workers == 1 else pinned(each) for each in settings.encoders
+    )
     return settings.model_copy(update={"models": models, "encoders": encoders})
 
 

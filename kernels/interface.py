@@ -172,6 +172,10 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         and for its key or what that has besides the value. Each maps the largest magnitude to 127.
         """
 
+    def clear_cache(self, cache: Tensor) -> None:
+        """Its content is no longer needed. A back end may give the memory back until it is used."""
+        return
+
     def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:
         """Float32, for the slots or the log of recurrent layers."""
         return torch.empty(rows, layers, values, dtype=torch.float32, device=self.device)

@@ -1,7 +1,7 @@
 """A router, as the Serve application's ingress replica."""
 
 import asyncio
-import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
 from ..workers.gc_tuning import calm_collector
+from ..workers.logs import route_logs, show_bare
 from ..workers.protocol.messages import Introduction
 from . import cluster
 from .api.listener import Listener
@@ -26,7 +27,9 @@ from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
 from .dispatch.meter import Instruments, Meter
 from .dispatch.metrics import MetricsPage
+from .frontend.adapter_table import LocalStore
 from .frontend.adapters import AdapterRegistry
+from .frontend.encoders import Embedder, Encoder, Reranker, UnmetEncoder
 from .routing.balancer import Balancer
 from .routing.policies import POLICIES
 from .trail import request_log
@@ -37,7 +40,7 @@ if TYPE_CHECKING:
 
 
 class RouterReplica:
-    """Also the API's `Operations`. It starts to listen when every model has a worker."""
+    """Also the API's `Operations`. The first starts to listen when every model has a worker."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -47,6 +50,9 @@ class RouterReplica:
         encoders: Sequence[DeploymentHandle],
         http: HTTPOptions | None,
     ) -> None:
+        route_logs()
+        if ray.is_initialized():
+            do_without_torch()
         self._settings = settings
         self._listener: Listener | None = None
         self._registry = CollectorRegistry()
@@ -66,19 +72,20 @@ class RouterReplica:
                 settings.failover,
                 partial(cluster.introductions, handle),
                 encoder_instruments,
+                handle.introduce.remote if encoder.on_demand else None,
             )
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
         generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
-        await asyncio.gather(*(each.start() for each in self._dispatchers()))
+        await self._start_dispatchers()
         self._tracer = _tracer(settings.otlp_endpoint)
         self._api = self._build_api(generating)
         if self._has_peers:
             self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
         calm_collector()
         if settings.log_requests:
-            _show_request_log()
+            show_bare(request_log)
         if http:
             listener = Listener(self._api, http, settings.shutdown_grace_s)
             await listener.start(shared=settings.routers > 1)
@@ -98,7 +105,8 @@ class RouterReplica:
             await asyncio.to_thread(self._tracer.close)
 
     async def ready(self) -> bool:
-        return any(each.fleet.ready for each in self._generators or self._encoders)
+        asleep = all(each.on_demand for each in self._settings.encoders) and not self._generators
+        return asleep or any(each.fleet.ready for each in self._generators or self._encoders)
 
     async def workers(self) -> list[dict[str, Any]]:
         return [worker for each in self._generators for worker in each.workers()]
@@ -131,6 +139,13 @@ class RouterReplica:
     def _has_peers(self) -> bool:
         return self._settings.routers > 1 and ray.is_initialized()
 
+    async def _start_dispatchers(self) -> None:
+        names = " ".join(each.name for each in self._settings.served)
+        starts = cluster.SharedStore("starts") if ray.is_initialized() else LocalStore()
+        restarted = await asyncio.to_thread(starts.get, names) is not None
+        await asyncio.gather(*(each.start(restarted) for each in self._dispatchers()))
+        await asyncio.to_thread(starts.put, names, b"started", True)
+
     def _dispatchers(self) -> list[Dispatcher]:
         return [*self._generators, *self._encoders]
 
@@ -160,16 +175,33 @@ class RouterReplica:
 
     def _build_api(self, generating: Sequence["GeneratingModel"]) -> ASGIApp:
         from .api.app import create_app
-        from .frontend.encoders import Embedder, Reranker
 
         encoding = [
-            (Reranker if e.reranks else Embedder)(e.name, e.encode, e.max_tokens, each.aliases)
+            _front_of(e, each.aliases)
             for e, each in zip(self._encoders, self._settings.encoders, strict=True)
         ]
-        served = [*generating, *encoding]
+        served: list[Any] = [*generating, *encoding]
         return create_app(
             self._settings.api, served, self, self._adapters, self._tenants, self._tracer
         )
+
+
+def do_without_torch() -> None:
+    """transformers would import it, at a cost of seconds and 200 MB, to read a config."""
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _front_of(dispatcher: EncoderDispatcher, aliases: tuple[str, ...]) -> Encoder | UnmetEncoder:
+    def known() -> Encoder:
+        kind = Reranker if dispatcher.reranks else Embedder
+        return kind(dispatcher.name, dispatcher.encode, dispatcher.max_tokens, aliases)
+
+    async def meet() -> Encoder:
+        await dispatcher.meet()
+        return known()
+
+    return known() if dispatcher.fleet.workers else UnmetEncoder(dispatcher.name, meet, aliases)
 
 
 def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
@@ -203,9 +235,3 @@ def _tracer(endpoint: str | None) -> "Tracer | None":
     from .api.tracing import Tracer  # takes a while to import
 
     return Tracer(endpoint)
-
-
-def _show_request_log() -> None:
-    request_log.setLevel(logging.INFO)
-    request_log.handlers = [logging.StreamHandler(sys.stdout)]
-    request_log.propagate = False

@@ -68,6 +68,8 @@ def build_engine(
             for number, each in enumerate(own)
         ]
         costs = [*map(_step_costs, runners, own)]
+    for each in own:
+        each.decoder.kernels.clear_cache(each.cache)
     leader.start_serving()
 
     checkpoint, speculation = models[0][0], settings.speculation

@@ -1,6 +1,7 @@
 """An encoder worker, as a Ray Serve replica."""
 
 from ..configs.encoder import EncoderSettings
+from .logs import route_logs
 from .protocol.errors import RequestError
 from .replica import LinkedReplica, own_worker_id
 from .transport import protocol_1
@@ -11,6 +12,7 @@ class EncoderReplica(LinkedReplica):
     async def __init__(  # type: ignore[misc]
         self, settings: EncoderSettings, stall_timeout_s: float, grace_s: float
     ) -> None:
+        route_logs()
         # Not at the top: whoever builds the application has no need of torch.
         from .embedding.worker import EncoderWorker
 

@@ -9,7 +9,9 @@ import typer
 
 from ...configs.settings import Settings
 from .client import ApiKey
-from .serve import configure, read_arguments, say
+from .console import say
+from .preparation import configure
+from .serve import read_arguments
 
 _LANES = 64
 

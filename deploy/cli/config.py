@@ -1,7 +1,5 @@
 """A Serve config from a file, a model's name and `key=value` overrides."""
 
-import codecs
-import re
 from collections.abc import Mapping, Sequence
 from os.path import expanduser
 from pathlib import Path
@@ -12,26 +10,13 @@ import yaml
 from ...configs.encoder import EncoderSettings
 from ...configs.keys import ConfigError, all_keys, parse, unknown_key
 from ...configs.settings import ModelSettings, Settings
+from ...configs.yaml_files import read
 
 DEFAULT_CONFIG = Path(__file__).parents[2] / "configs" / "app.yaml"
 IMPORT_PATH = "prefixserve.deploy.app:build"
 _ADDRESS_KEYS = ["host", "port"]
 _TOP_KEYS = [*_ADDRESS_KEYS, "http_options", *Settings.model_fields, *ModelSettings.model_fields]
 _TLS_FILES = ["ssl_keyfile", "ssl_certfile", "ssl_ca_certs"]
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML libraries keep the last without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def load(
@@ -91,34 +76,6 @@ def application(config: dict[str, Any]) -> dict[str, Any]:
         if isinstance(each, dict) and each.get("import_path") == IMPORT_PATH:
             return each
     raise ConfigError(f"`applications` must list one with `import_path: {IMPORT_PATH}`")
-
-
-def read(file: Path) -> dict[str, Any]:
-    try:
-        text = _decode(file.expanduser().read_bytes()).replace("\xa0", " ").rstrip("\x1a")
-        text = re.sub(r"[ \t]+(?=[\r\n]|$)", "", text)
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        tab = "'\\t'" in (error.problem or "")
-        problem = "YAML takes spaces here, not tabs" if tab else error.problem
-        raise ConfigError(f"{file}, line {line}: {problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{file} is not YAML text: {str(error).splitlines()[0]}") from None
-    if len(documents) != 1 or not isinstance(documents[0], dict):
-        raise ConfigError(f"{file} must hold one YAML document of keys and values")
-    return documents[0]
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
 
 
 def _replace_model(args: dict[str, Any], model: str) -> None:

@@ -31,6 +31,15 @@ class Arguments:
     api_keys: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # a line for each needless flag
 
+    def over(self, file: "Arguments") -> "Arguments":
+        return Arguments(
+            model=self.model or file.model,
+            overrides=file.overrides + self.overrides,
+            keys=file.keys | self.keys,
+            api_keys=self.api_keys or file.api_keys,
+            notes=file.notes + self.notes,
+        )
+
 
 def _api_keys(keys: list[str]) -> Keys:
     if any(re.search(r"[\s,]|^$", key) for key in keys):

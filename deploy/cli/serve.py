@@ -1,21 +1,39 @@
 """`prefixserve serve`: from a command line to a running server."""
 
 import os
+import signal
 import sys
+import time
+import warnings
 from dataclasses import replace
+from enum import StrEnum, auto
+from functools import partial
+from importlib.metadata import version
+from multiprocessing import get_context
+from multiprocessing.pool import AsyncResult
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ...configs.access import API_KEYS_VARIABLE
-from ...configs.settings import Settings
-from .config import as_encoder, load, read
+from ...configs.yaml_files import read
+from .config import load
+from .console import relay_replicas, say
 from .flags import Arguments, as_words, parse_arguments
 from .isolation import LEAN_RAY, isolated_environment
+from .preparation import Prepared, prepare
 
 TAKES_FLAGS = {"ignore_unknown_options": True}
+_PROGRESS_S = 15
+
+
+class Level(StrEnum):
+    DEBUG = auto()
+    INFO = auto()
+    WARNING = auto()
+    ERROR = auto()
 
 
 def serve(
@@ -34,18 +52,18 @@ def serve(
     ] = None,
     host: Annotated[str | None, typer.Option(help="By default 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 8000.")] = None,
+    log_level: Annotated[
+        Level, typer.Option(case_sensitive=False, help="`debug` shows Ray's lines too.")
+    ] = Level.INFO,
 ) -> None:
     """Serve models on this machine, until Ctrl-C or SIGTERM."""
     address = [f"{key}={value}" for key, value in (("host", host), ("port", port)) if value]
     try:
-        serve_config, settings = configure(read_arguments(config, [*(words or ()), *address]))
+        given = read_arguments(config, [*(words or ()), *address])
+        _, settings = load(given.config, given.model, given.overrides, given.keys)
+        say(f"version {version('prefixserve')}, checking {settings.served[0].model}")
         with TemporaryDirectory(prefix="prefixserve-") as home:
-            environment = isolated_environment(Path(home))
-            ray_home = environment.pop("HOME")
-            os.environ.update(LEAN_RAY | os.environ | environment)
-            from .launch import run
-
-            run(serve_config, settings, ray_home)
+            _run(given, Path(home), log_level)
     except (ValueError, OSError) as error:
         say(f"error: {error}")
         raise typer.Exit(1) from None
@@ -55,7 +73,7 @@ def read_arguments(file: Path | None, words: list[str]) -> Arguments:
     """Keys given as flags go into the environment, so that no stored config holds them."""
     arguments = replace(parse_arguments(words), config=file)
     if file and (of_file := as_words(read(file))):
-        arguments = _over(parse_arguments(of_file), arguments)
+        arguments = arguments.over(parse_arguments(of_file))
     for note in arguments.notes:
         say(note)
     if keys := arguments.api_keys or os.environ.get("VLLM_API_KEY", "").split():
@@ -63,30 +81,26 @@ def read_arguments(file: Path | None, words: list[str]) -> Arguments:
     return arguments
 
 
-def configure(given: Arguments) -> tuple[dict[str, Any], Settings]:
-    config, settings = load(given.config, given.model, given.overrides, given.keys)
-    if given.model and _encodes(settings):
-        return config, as_encoder(config, replaces_others=given.config is None)
-    return config, settings
+def _run(given: Arguments, home: Path, level: Level) -> None:
+    environment = isolated_environment(home)
+    ray_home = environment.pop("HOME")
+    bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ.update(LEAN_RAY | bars | os.environ | environment)
+    if level != Level.DEBUG:
+        warnings.simplefilter("ignore")
+    with get_context("fork").Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as checker:
+        result = checker.apply_async(prepare, [given])
+        checker.close()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        os.environ.update(relay_replicas(home, level))
+        from .launch import run
+
+        run(partial(_awaited, result, time.monotonic()), ray_home, chatty=level == Level.DEBUG)
 
 
-def say(text: str) -> None:
-    print(f"prefixserve: {text}", file=sys.stderr, flush=True)
-
-
-def _over(file: Arguments, line: Arguments) -> Arguments:
-    return Arguments(
-        None,
-        line.model or file.model,
-        file.overrides + line.overrides,
-        file.keys | line.keys,
-        line.api_keys or file.api_keys,
-        file.notes + line.notes,
-    )
-
-
-def _encodes(settings: Settings) -> bool:
-    from ...workers.models.checkpoint import Checkpoint
-    from ...workers.models.encoders.families import is_encoder
-
-    return bool(settings.models) and is_encoder(Checkpoint.of(settings.models[0], weights=False))
+def _awaited(result: "AsyncResult[Prepared]", began: float) -> Prepared:
+    while not result.ready():
+        result.wait(_PROGRESS_S)
+        if not (result.ready() or sys.stderr.isatty()):  # a terminal has the hub's own bars
+            say(f"still downloading, after {time.monotonic() - began:.0f} s")
+    return result.get()

@@ -28,7 +28,7 @@ from .elementwise import CpuElementwise
 from .experts import CpuExperts
 from .latent import CpuLatent
 from .launcher import Launcher
-from .memory import Arena
+from .memory import Arena, release
 from .quantised import PlainFormat, pack_parts
 from .recurrent import CpuRecurrent
 
@@ -99,6 +99,9 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         if block_size % self._page_tokens:
             raise ValueError(f"block_size is {block_size}; use a multiple of {self._page_tokens}")
         return Arena().zeros((levels, blocks, block_size * values), self.cache_dtype)
+
+    def clear_cache(self, cache: Tensor) -> None:
+        release(cache)
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return self.launcher.record(launches)

@@ -1,5 +1,6 @@
 """Memory on huge pages. Decoding reads every weight once a step, far more than a TLB covers."""
 
+import ctypes
 import math
 import mmap
 import threading
@@ -27,6 +28,12 @@ class Arena:
                 self._free = _slab(max(size, _SLAB))
             taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(shape)
+
+
+def release(first: Tensor) -> None:
+    """The first tensor of an arena takes no memory again, until it is written."""
+    size = ctypes.c_size_t(first.nbytes - first.nbytes % _HUGE_PAGE)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(first.data_ptr()), size, mmap.MADV_DONTNEED)
 
 
 def _slab(size: int) -> Tensor:

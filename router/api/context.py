@@ -1,16 +1,20 @@
 """What every route can reach: the models by name, and the settings."""
 
+import asyncio
 import copy
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, Protocol, Self, TypeVar
 
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
-from ...workers.protocol.errors import InvalidRequest, NotFound
+from ...workers.protocol.errors import InvalidRequest, NotFound, Unavailable
 from ..frontend.adapters import AdapterRegistry
+from ..frontend.encoders import UnmetEncoder
 from ..frontend.model import GeneratingModel
 from ..frontend.validation import shown
 
@@ -24,6 +28,8 @@ class Served(Protocol):
 
 
 Kind = TypeVar("Kind")
+
+_CARD_WAIT_S = 0.1
 
 
 class Catalog:
@@ -58,14 +64,24 @@ class Catalog:
             "model",
         )
 
-    def means(self, name: str | None, kind: type) -> bool:
+    async def encoder(self, name: str | None, kind: type[Kind], preferred: type = object) -> Kind:
+        """As `find`, after waiting for any encoder that it might give."""
+        for model in self._models.values() if name is None else [self._named(name)]:
+            if isinstance(model, UnmetEncoder):
+                model = await model.meet()
+                self._models |= dict.fromkeys((model.name, *model.aliases), model)
+            if isinstance(model, kind) and isinstance(model, preferred):
+                break
+        return self.find(name, kind, preferred)
+
+    def means(self, name: str | None, kind: type | UnionType) -> bool:
         """Whether the model of this name, or with no name every model, is of this kind."""
         models = self._models.values() if name is None else [self._models.get(name)]
         return all(isinstance(model, kind) for model in models)
 
     async def describe(self, name: str) -> dict[str, Any]:
         model = self._named(name)
-        fields = {
+        fields: dict[str, Any] = {
             "id": name,
             "object": "model",
             "created": self._created,
@@ -73,7 +89,10 @@ class Catalog:
         }
         if not isinstance(model, GeneratingModel):
             return fields | {"max_model_len": getattr(model, "max_tokens", None)}
-        fields["max_model_len"] = (await model.generator.card()).capacity.context_tokens
+        fields["max_model_len"] = None
+        with suppress(TimeoutError, Unavailable):  # one model without workers hides no other
+            async with asyncio.timeout(_CARD_WAIT_S):
+                fields["max_model_len"] = (await model.generator.card()).capacity.context_tokens
         return fields | ({"parent": model.parent} if model.parent else {})
 
     async def describe_all(self) -> list[dict[str, Any]]:

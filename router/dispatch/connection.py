@@ -98,6 +98,8 @@ class GeneratorConnection(Connection):
             "blocks_used": load.blocks_used,
             "blocks_total": load.blocks_total,
             "block_size": capacity.block_size,
+            "context_tokens": capacity.context_tokens,
+            "cache_tokens": capacity.blocks * capacity.block_size // len(capacity.windows),
             "max_step_tokens": capacity.step_tokens,
             "max_running_sequences": capacity.sequences,
             "rates": asdict(load.rates),

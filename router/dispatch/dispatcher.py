@@ -14,6 +14,7 @@ from .fleet import Discover, Fleet, Worker
 logger = logging.getLogger(__name__)
 
 MAX_SUSPICION = 3
+RESTART_S = 2.0
 
 
 class Movable:
@@ -39,9 +40,19 @@ class Dispatcher(ABC, Generic[Worker, State]):
         self.fleet = Fleet(kind, discover, workers, self)
         self._failover = failover
         self._parked: dict[State, asyncio.TimerHandle] = {}  # until a worker is ready
+        self._met = asyncio.Event()
 
-    async def start(self) -> None:
-        await self.fleet.start()
+    async def start(self, restarted: bool = False) -> None:
+        """A router that replaces another waits for no worker that is not ready already."""
+        await (self.fleet.start(0, RESTART_S) if restarted else self.fleet.start())
+
+    async def meet(self) -> None:
+        """Return once any worker has told what the model is like."""
+        if not self._met.is_set():
+            try:
+                await asyncio.wait_for(self._met.wait(), self._failover.worker_wait_s)
+            except TimeoutError:
+                raise self._no_worker() from None
 
     def stop(self) -> None:
         self.fleet.stop()
@@ -54,6 +65,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
         return [{"model": self.name} | worker.describe() for worker in self.connections()]
 
     def joined(self, worker: Worker, snapshot: Any) -> None:
+        self._met.set()
         parked, self._parked = self._parked, {}
         for state, deadline in parked.items():
             deadline.cancel()
@@ -107,13 +119,16 @@ class Dispatcher(ABC, Generic[Worker, State]):
             self._place(state)
 
     def _park(self, state: State) -> None:
-        wait_s = self._failover.worker_wait_s
-        error = Unavailable(f"No worker for {self.name!r} was ready within {wait_s:g} seconds.")
+        wait_s, error = self._failover.worker_wait_s, self._no_worker()
         self._parked[state] = asyncio.get_running_loop().call_later(wait_s, self._end, state, error)
 
     def _unpark(self, state: State) -> None:
         if deadline := self._parked.pop(state, None):
             deadline.cancel()
+
+    def _no_worker(self) -> Unavailable:
+        wait_s = self._failover.worker_wait_s
+        return Unavailable(f"No worker for {self.name!r} was ready within {wait_s:g} seconds.")
 
     def _overloaded(self) -> Overloaded:
         return Overloaded(f"The queue for {self.name!r} is full; try again soon.")

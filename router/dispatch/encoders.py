@@ -1,9 +1,11 @@
 """A router's way to the workers of one encoder. They keep no state, so any may take a request."""
 
 import asyncio
+import logging
 import random
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import FailoverSettings
@@ -15,6 +17,8 @@ from .dispatcher import Dispatcher, Movable
 from .encoder_meter import CLIENT_LEFT, EncoderInstruments
 from .fleet import Discover
 
+logger = logging.getLogger(__name__)
+
 
 class EncoderRequestState(Movable):
     def __init__(self, request: EncoderRequest) -> None:
@@ -24,7 +28,7 @@ class EncoderRequestState(Movable):
 
 
 class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
-    """Knows whether its model reranks, and its limit, once its fleet has started."""
+    """Knows whether its model reranks, and its limit, once it has met a worker."""
 
     reranks: bool
     max_tokens: int
@@ -35,12 +39,31 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         failover: FailoverSettings,
         discover: Discover,
         instruments: EncoderInstruments,
+        wake: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
         super().__init__(settings.name, failover, EncoderConnection, discover, settings.workers)
         self._instruments = instruments
         self._max_requests = settings.workers * settings.max_waiting_requests
         self._requests = 0
+        self._wake = wake
+        self._waking: asyncio.Task | None = None
         instruments.start(self.name)
+
+    async def start(self, restarted: bool = False) -> None:
+        if not self._wake:  # or the search for workers would wake them
+            await super().start(restarted)
+
+    async def meet(self) -> None:
+        if self._wake and not self._waking:
+            self._waking = asyncio.create_task(self._wake_workers(self._wake))
+        await super().meet()
+
+    async def _wake_workers(self, wake: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await wake()
+        except Exception as error:
+            logger.error("%s did not start: %s", self.name, str(error).strip().splitlines()[-1])
+        await super().start(restarted=True)
 
     async def encode(self, request: EncoderRequest) -> Encoded:
         state, began, status = EncoderRequestState(request), time.monotonic(), 500

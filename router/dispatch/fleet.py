@@ -47,13 +47,13 @@ class Fleet(Generic[Worker]):
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.draining]
 
-    async def start(self, least: int = 1) -> None:
+    async def start(self, least: int = 1, patience_s: float = STRAGGLER_S) -> None:
         """Return once `least` workers are ready, and the rest are or have had time to follow."""
         self._search = asyncio.create_task(self._keep_searching())
         try:
             await self._reach(least)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._reach(self._size), STRAGGLER_S)
+                await asyncio.wait_for(self._reach(self._size), patience_s)
         except BaseException:
             self.stop()
             raise

@@ -17,8 +17,8 @@ from ...workers.protocol.seats import has_seat
 from ..routing.balancer import Balancer
 from ..routing.ledger import Booking, Demand
 from .connection import GeneratorConnection, PrefillConnection
-from .dispatcher import Dispatcher
-from .fleet import Discover, Fleet
+from .dispatcher import RESTART_S, Dispatcher
+from .fleet import STRAGGLER_S, Discover, Fleet
 from .meter import Meter
 from .request_state import Attempt, RequestState, Split
 from .resets import Resets
@@ -53,10 +53,11 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
         self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
 
-    async def start(self) -> None:
+    async def start(self, restarted: bool = False) -> None:
         """Requests can do without the prefill workers."""
-        extra = [self._prefillers.start(least=0)] if self._prefillers else []
-        await asyncio.gather(super().start(), *extra)
+        patience_s = RESTART_S if restarted else STRAGGLER_S
+        extra = [self._prefillers.start(0, patience_s)] if self._prefillers else []
+        await asyncio.gather(super().start(restarted), *extra)
 
     def stop(self) -> None:
         super().stop()
@@ -72,6 +73,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         return await self._resets.run(self.connections(), tenant)
 
     async def card(self) -> WorkerCard:
+        await self.meet()
         return self._card
 
     async def generate(self, request: Request, timeout_s: float | None) -> RequestState:

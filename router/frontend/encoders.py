@@ -101,6 +101,15 @@ class Reranker(Encoder):
         return Encoded(np.concatenate([s.rows for s in scored]), sum(s.tokens for s in scored))
 
 
+@dataclass(frozen=True)
+class UnmetEncoder:
+    """Until one of its workers has started, nobody knows whether it embeds or reranks."""
+
+    name: str
+    meet: Callable[[], Awaitable[Encoder]]
+    aliases: tuple[str, ...] = ()
+
+
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Row by row."""
     x, y = first.astype(float), second.astype(float)

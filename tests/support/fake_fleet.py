@@ -138,14 +138,14 @@ class FakeFleet:
         await until(lambda: all(name in router.fleet.workers for router in self.routers))
         return name
 
-    async def add_router(self):
+    async def add_router(self, restarted=False):
         async def discover():
             return [link.introduce(address) for address in self.addresses.values()]
 
         balancer = Balancer(POLICIES["predicted_time"], 16, Random(0))
         meter = Meter(self.instruments, "fake")
         router = GeneratorDispatcher(self.model, self.failover, balancer, discover, meter)
-        await router.fleet.start()
+        await router.start(restarted)
         self.routers.append(router)
         return router
 

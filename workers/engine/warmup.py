@@ -1,5 +1,6 @@
 """Warms a runner up, and measures what its steps cost, before its cache holds anything."""
 
+import logging
 from array import array
 from collections.abc import Iterable
 from random import Random
@@ -12,19 +13,20 @@ from .costs import StepCosts, Work
 from .runner import Runner
 from .step import Draw, DrawParams, Span, Step
 
+logger = logging.getLogger(__name__)
+
 # (sequences, tokens fed by each, of which drafts, earlier tokens)
 _SHAPES = (
     *((1, 1 + drafts, drafts, 16) for drafts in (0, 1, 3, 7, 15)),
     (8, 1, 0, 16),
     (32, 1, 0, 16),
     (8, 1, 0, 1024),
-    (1, 32, 0, 0),
     (1, 32, 0, 2048),
-    (1, 256, 0, 0),
-    (1, 1024, 0, 0),
+    (1, 32, 0, 0),
 )
-_MOST_REPEATS = 4
-_REPEAT_S = 0.05
+_LONG_PROMPTS = (96, 256, 1024)
+_LONGEST_S = 0.5  # of one of those, as the last before it foretells
+_REPEAT_BELOW_S = (0.15, 0.03, 0.03)
 
 
 def synthetic_step(
@@ -63,14 +65,24 @@ def synthetic_step(
 def calibrate(
     runner: Runner, capacity: Capacity, vocabulary: int, experts: bool, buckets: Iterable[int]
 ) -> StepCosts:
+    """A slow device gets shorter prompts and fewer repeats. Its traffic corrects the fit later."""
+
+    def timed(step: Step) -> float:
+        started = perf_counter()
+        runner.submit(step).result()
+        return perf_counter() - started
+
+    logger.info("warming up")
     # Equal tokens would choose the same experts, and so cost too little.
     steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
-    durations: list[list[float]] = [[] for _ in steps]
-    runner.submit(steps[0]).result()
-    for repeat in range(_MOST_REPEATS):  # in rounds, so that a busy moment spoils no shape
-        for step, seconds in zip(steps, durations, strict=True):
-            if repeat < 2 or min(seconds) < _REPEAT_S:
-                started = perf_counter()
-                runner.submit(step).result()
-                seconds.append(perf_counter() - started)
-    return StepCosts(zip(map(Work.of, steps), map(min, durations), strict=True), experts, buckets)
+    timed(steps[0])
+    seconds = [*map(timed, steps)]
+    for tokens in _LONG_PROMPTS:
+        if seconds[-1] * tokens / Work.of(steps[-1]).tokens < _LONGEST_S:
+            steps.append(synthetic_step(capacity, 1, tokens, vocabulary=vocabulary))
+            seconds.append(timed(steps[-1]))
+    for most_s in _REPEAT_BELOW_S:  # in rounds, so that a busy moment spoils no shape
+        seconds = [
+            min(s, timed(step)) if s < most_s else s for step, s in zip(steps, seconds, strict=True)
+        ]
+    return StepCosts(zip(map(Work.of, steps), seconds, strict=True), experts, buckets)

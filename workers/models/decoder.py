@@ -1,5 +1,8 @@
 """A loaded model and its forward pass, over flat, unpadded tokens."""
 
+import logging
+import time
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 
 import torch
@@ -10,9 +13,14 @@ from ...kernels.exchange import Exchange
 from ...kernels.interface import Kernels, Pages
 from ...kernels.recurrent import Memory, Walk
 from .layers.base import Batch, Forward, Workspace
+from .layers.layer import Layer
 from .layout import CacheLayout
 from .loading.source import WeightSource
 from .spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_S = 10
 
 
 class Decoder:
@@ -39,8 +47,8 @@ class Decoder:
         self.residual = workspace.scratch("residual", model.hidden_size)
         self.hidden = workspace.scratch("hidden", model.hidden_size)
         self.embeddings.load(source, workspace)
-        title, quiet = f"Loading {source.name}", bool(exchange and exchange.rank.index)
-        for layer in tqdm(self.layers, title, unit="layer", mininterval=1, disable=quiet):
+        quiet = exchange and exchange.rank.index
+        for layer in self.layers if quiet else _with_progress(self.layers, source.name):
             layer.load(source, workspace)
         self.final_norm.load(source, workspace)
 
@@ -83,3 +91,13 @@ class Decoder:
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         self.embeddings.logits(states, out, self.kernels)
+
+
+def _with_progress(layers: Sequence[Layer], name: str) -> Iterator[Layer]:
+    """A bar on a terminal, and now and then a line in the log."""
+    due = 0.0
+    for done, layer in enumerate(tqdm(layers, f"Loading {name}", unit="layer", disable=None)):
+        if time.monotonic() > due:
+            due = time.monotonic() + _PROGRESS_S
+            logger.info("loading %s: layer %d of %d", name, done + 1, len(layers))
+        yield layer

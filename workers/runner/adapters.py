@@ -14,7 +14,7 @@ from ..protocol.errors import InvalidRequest
 from ..protocol.requests import Adapter
 from ..readers.peft import AdapterError
 
-_ON_HOST_PER_SLOT = 4
+ON_HOST_PER_SLOT = 4
 
 
 class Adapters:
@@ -23,7 +23,7 @@ class Adapters:
     def __init__(self, decoder: Decoder, settings: LoraSettings) -> None:
         self.targets = lora_targets(decoder.model, settings)
         self.resident: frozenset[bytes] = frozenset()
-        self.load = lru_cache(_ON_HOST_PER_SLOT * settings.max_resident)(self._load)
+        self.load = lru_cache(ON_HOST_PER_SLOT * settings.max_resident)(self._load)
         self._dtype = decoder.kernels.weight_dtype
         self._banks = Banks(decoder, self.targets, settings.max_resident)
         self._slot_count = settings.max_resident

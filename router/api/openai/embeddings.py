@@ -45,7 +45,7 @@ class Embeddings(BaseModel):
 async def embeddings(http: HttpRequest) -> Response:
     """A vector for each input. Token ids are the model's own, with its special tokens."""
     body = await read_body(http, EmbeddingsBody)
-    model = context_of(http).catalog.find(body.model, Embedder)
+    model = await context_of(http).catalog.encoder(body.model, Embedder)
     given = body.input
     single = isinstance(given, str) or (given and isinstance(given[0], int))
     inputs = cast(list[str] | list[list[int]], [given] if single else given)

@@ -49,7 +49,7 @@ class Ranking(BaseModel):
 async def rerank(http: HttpRequest) -> Response:
     """The documents, from the most relevant to the query down."""
     body = await read_body(http, RerankBody)
-    model = context_of(http).catalog.find(body.model, Reranker)
+    model = await context_of(http).catalog.encoder(body.model, Reranker)
     limits = context_of(http).settings.limits
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     encoded = await dispatch(

@@ -59,7 +59,7 @@ class Scores(BaseModel):
 async def score(http: HttpRequest) -> Response:
     """A reranker's score for each pair, in order, or the cosine of an embedding model's vectors."""
     body, context = await read_body(http, ScoreBody), context_of(http)
-    model = context.catalog.find(body.model, Encoder, preferred=Reranker)
+    model = await context.catalog.encoder(body.model, Encoder, preferred=Reranker)
     queries = body.texts("queries", "text_1", "data_1")
     documents = body.texts("documents", "text_2", "data_2", "items")
     limits, truncate = context.settings.limits, body.truncate_prompt_tokens

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ....configs.api import Many
 from ....workers.protocol.errors import InvalidRequest
 from ...frontend.conversation import Conversation
-from ...frontend.encoders import Encoder
+from ...frontend.encoders import Encoder, UnmetEncoder
 from ...frontend.options import Caller, Options
 from ...frontend.validation import Strict
 from ..body import read_body
@@ -60,8 +60,8 @@ async def tokenize(http: HttpRequest) -> Response:
     body, context = await read_body(http, TokenizeBody), context_of(http)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
-    if context.catalog.means(body.model, Encoder):
-        return await _for_encoder(http, body, context.catalog.find(body.model, Encoder))
+    if context.catalog.means(body.model, Encoder | UnmetEncoder):
+        return await _for_encoder(http, body, await context.catalog.encoder(body.model, Encoder))
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits)
     model.rules.check_allowed(body.model_fields_set, caller)

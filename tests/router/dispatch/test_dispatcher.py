@@ -7,8 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from prefixserve.router.dispatch import dispatcher
 from prefixserve.router.dispatch.meter import OUTCOMES
-from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, RequestError, TimedOut
+from prefixserve.workers.protocol.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TimedOut,
+    Unavailable,
+)
 from prefixserve.workers.protocol.requests import Sampling, Stops
 from support.fake_fleet import FakeFleet, answer, request, text_of, until
 
@@ -169,3 +176,15 @@ async def test_each_request_is_counted_and_logged_once_even_if_ids_repeat_in_tur
         lines = [json.loads(record.message) for record in caplog.records]
     assert [line["completion_tokens"] for line in lines] == [2, 8]
     assert lines[1].items() >= {"id": "r", "worker": stream.worker_id, "outcome": "length"}.items()
+
+
+async def test_a_restarted_router_waits_for_a_missing_model_only_when_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(dispatcher, "RESTART_S", 0.01)
+    async with FakeFleet(1, {"worker_wait_s": 1}) as fleet:
+        await fleet.kill("w0")
+        router = await fleet.add_router(restarted=True)
+        with pytest.raises(Unavailable, match="No worker for 'fake'"):
+            await router.card()
+        asking = asyncio.create_task(router.card())
+        await fleet.add_worker()
+        assert (await asking).backend == "fake"

@@ -1,0 +1,28 @@
+"""What `serve` prints: its own lines and its replicas', and none of Ray's."""
+
+import os
+import sys
+from pathlib import Path
+from threading import Thread
+
+from ...workers.logs import LEVEL_VARIABLE, PIPE_VARIABLE
+
+
+def say(text: str) -> None:
+    sys.stderr.write(f"prefixserve: {text}\n")
+    sys.stderr.flush()
+
+
+def relay_replicas(folder: Path, level: str) -> dict[str, str]:
+    """Returns the environment in which replicas log to this process."""
+    os.mkfifo(pipe := folder / "log")
+    Thread(target=_relay, args=[os.open(pipe, os.O_RDWR)], daemon=True).start()
+    return {PIPE_VARIABLE: str(pipe), LEVEL_VARIABLE: level.upper()}
+
+
+def _relay(fd: int) -> None:
+    with open(fd, errors="replace") as lines:
+        for line in lines:
+            stream = sys.stdout if line.startswith('{"') else sys.stderr  # the request log
+            stream.write(line)
+            stream.flush()
