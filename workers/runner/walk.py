@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ...kernels.recurrent import Walk
-from ..cache.recurrent import StateSpan
-from ..engine.step import Decodes, Span
+from ..engine.step import Decodes, Span, StateSpan
 from ..protocol.card import Capacity
 from .staging import Staging
 
