@@ -1,22 +1,41 @@
-"""Two yardsticks that need no timing: what one pooled cache would hit, and the fleet's capacity."""
+"""Yardsticks that need no replay: a pooled cache's hits, the soonest first token, and capacity."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from math import ceil
+from statistics import fmean
 
-from ...router.routing.estimates import prefill_pairs
+from ...router.routing.estimates import compute_s, prefill_pairs
 from .profile import Profile
 from .trace import Arrival, Trace
 
 
 def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
     """Of one LRU cache as large as all the workers', holding nothing but prompts."""
-    hits = _hits(trace.arrivals, workers * profile.cache_tokens, trace.block_size)
+    in_memory = workers * (profile.cache_tokens + profile.host_cache_tokens)
+    on_disk = ceil(workers / profile.workers_per_disk) * profile.disk_cache_tokens
+    hits = _hits(trace.arrivals, max(in_memory, on_disk), trace.block_size)  # disks hold copies
     return sum(hits) / sum(arrival.prompt_tokens for arrival in trace.arrivals)
 
 
+def floor_ttft_s(trace: Trace, profile: Profile) -> float:
+    """The mean if every earlier prompt were on the device, and each had a worker to itself."""
+    rates, seen, times_s = profile.rates(), set[bytes](), []
+    for arrival in trace.arrivals:
+        reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // trace.block_size]
+        cached = trace.block_size * len(list(takewhile(seen.__contains__, reusable)))
+        steps = ceil((arrival.prompt_tokens - cached) / profile.max_step_tokens)
+        times_s.append(steps * rates.step_s + compute_s(rates, cached, arrival.prompt_tokens))
+        seen.update(arrival.hashes)
+    return fmean(times_s)
+
+
 def capacity_speed(trace: Trace, profile: Profile, workers: int) -> float:
-    """The trace speed at which round robin's workers would just keep up, with every step full."""
+    """The trace speed at which round robin's workers would just keep up, with every step full.
+
+    Tiers do not count, so fleets with and without them get the same traffic at the same load.
+    """
     work_s = 0.0
     for worker in range(workers):
         share = trace.arrivals[worker::workers]

@@ -35,12 +35,26 @@ def simulate(
     cache_tokens: Annotated[
         str | None, _sweep("KV tokens of each worker, such as 400k,2M. By default the profile's.")
     ] = None,
+    host_cache_tokens: Annotated[
+        str | None, _sweep("Further KV tokens in each worker's host memory. By default 0.")
+    ] = None,
+    disk_cache_tokens: Annotated[
+        str | None, _sweep("KV tokens on each worker's disk. By default 0.")
+    ] = None,
+    link_gb_per_s: Annotated[
+        str | None, _sweep("How fast a worker fetches KV from another. By default 0: not at all.")
+    ] = None,
+    prefill_workers: Annotated[str, _sweep("Further workers, for long prompts.")] = "0",
     speed: Annotated[str | None, _sweep("Multiples of the trace's speed. By default 1.")] = None,
     load: Annotated[
         str | None, _sweep("Instead of --speed: shares of round robin's capacity, such as 0.85.")
     ] = None,
     policy: Annotated[str, _sweep(f"'all', or of: {', '.join(POLICY_NAMES)}.")] = "predicted_time",
     routers: Annotated[str, _sweep("How many routers.")] = "1",
+    host_gb_per_s: Annotated[
+        float | None, typer.Option(help="Between host memory and the device. By default 50.")
+    ] = None,
+    disk_gb_per_s: Annotated[float | None, typer.Option(help="By default 5.")] = None,
     minutes: Annotated[float | None, typer.Option(help="Use only the trace's start.")] = None,
     profile: Annotated[
         Path | None, typer.Option(help="Step costs in YAML. By default an 8B model on an H100.")
@@ -70,19 +84,33 @@ def simulate(
     with _blaming("--calibrate" if calibrate else "--profile"):
         base = profiles.read_profile(profile) if profile else profiles.H100_8B
         base = profiles.calibrate(calibrate, model, api_key) if calibrate else base
-    caches = _counts("--cache-tokens", cache_tokens) if cache_tokens else [base.cache_tokens]
+    for key, given in (("host_gb_per_s", host_gb_per_s), ("disk_gb_per_s", disk_gb_per_s)):
+        if given is not None:
+            base = base.model_copy(update={key: _positive(_flag(key), given)})
+    sweeps = {
+        "cache_tokens": cache_tokens,
+        "host_cache_tokens": host_cache_tokens,
+        "disk_cache_tokens": disk_cache_tokens,
+        "link_gb_per_s": link_gb_per_s,
+    }
+    variants = _variants(base, sweeps)
+    prefillers = _counts("--prefill-workers", prefill_workers, or_zero=True)
+    if any(prefillers) and not all(each.link_gb_per_s for each in variants):
+        message = "their KV has to reach the other workers; give --link-gb-per-s, such as 25"
+        raise typer.BadParameter(message, param_hint="--prefill-workers")
     with _blaming(str(trace)):
         requests = read_trace(trace)
     if minutes is not None:
         requests = requests.first(60 * _positive("--minutes", minutes))
-    _check_fit(requests, min(caches), load)
+    _check_fit(requests, variants, load)
 
     scenarios = []
-    for fleet, cache, pace in product(fleets, caches, paces):
-        sized = base.model_copy(update={"cache_tokens": cache})
-        unit = 1 if load is None else capacity_speed(requests, sized, fleet)
+    for fleet, extra, sized, pace in product(fleets, prefillers, variants, paces):
+        unit = 1 if load is None else capacity_speed(requests, sized, fleet + extra)
         for count, name in product(router_counts, policies):
-            scenarios.append(Scenario(sized, fleet, name, pace * unit, count, seed))
+            scenarios.append(
+                Scenario(sized, fleet, name, pace * unit, count, seed, prefill_workers=extra)
+            )
     progress = Console(stderr=True)
     runs = track(
         scenarios, "Simulating", console=progress, transient=True, disable=not progress.is_terminal
@@ -134,10 +162,30 @@ def _check_output(
         raise typer.BadParameter(f"{path} should end in {', '.join(suffixes)}", param_hint=flag)
 
 
-def _check_fit(trace: Trace, cache_tokens: int, load: str | None) -> None:
-    if cache_tokens < trace.block_size:
-        message = f"{cache_tokens} is less than one block of {trace.block_size} tokens"
-        raise typer.BadParameter(message, param_hint="--cache-tokens")
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def _variants(base: profiles.Profile, sweeps: dict[str, str | None]) -> list[profiles.Profile]:
+    """One for each combination of the values that were given for the profile's keys."""
+    values = {
+        key: (_counts if key.endswith("tokens") else _numbers)(
+            _flag(key), text, key != "cache_tokens"
+        )
+        for key, text in sweeps.items()
+        if text
+    }
+    changes = [dict(zip(values, each, strict=True)) for each in product(*values.values())]
+    return [base.model_copy(update=change) for change in changes]
+
+
+def _check_fit(trace: Trace, variants: list[profiles.Profile], load: str | None) -> None:
+    for profile, key in product(
+        variants, ("cache_tokens", "host_cache_tokens", "disk_cache_tokens")
+    ):
+        if 0 < (tokens := getattr(profile, key)) < trace.block_size:
+            message = f"{tokens} is less than one block of {trace.block_size} tokens"
+            raise typer.BadParameter(message, param_hint=_flag(key))
     if load is not None and not trace.duration_s:
         message = "the trace's requests all arrive at once, so it has no speed to scale"
         raise typer.BadParameter(message, param_hint="--load")
@@ -149,7 +197,7 @@ def _positive(flag: str, value: float) -> float:
     return value
 
 
-def _numbers(flag: str, text: str) -> list[float]:
+def _numbers(flag: str, text: str, or_zero: bool = False) -> list[float]:
     values = []
     for item in map(str.strip, text.split(",")):
         multiple = MULTIPLES.get(item[-1:].lower())
@@ -157,12 +205,12 @@ def _numbers(flag: str, text: str) -> list[float]:
             value = float(item[:-1]) * multiple if multiple else float(item)
         except ValueError:
             raise typer.BadParameter(f"{item!r} is not a number", param_hint=flag) from None
-        values.append(_positive(flag, value))
+        values.append(0.0 if or_zero and value == 0 else _positive(flag, value))
     return list(dict.fromkeys(values))
 
 
-def _counts(flag: str, text: str) -> list[int]:
-    values = _numbers(flag, text)
+def _counts(flag: str, text: str, or_zero: bool = False) -> list[int]:
+    values = _numbers(flag, text, or_zero)
     for value in values:
         if not math.isclose(value, round(value)):
             raise typer.BadParameter(f"{value:g} is not a whole number", param_hint=flag)

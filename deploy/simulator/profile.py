@@ -1,14 +1,22 @@
-"""The one modelled thing: how long a worker's step takes, and how much fits in it."""
+"""What is modelled: how long a worker's steps and loads take, and how much it holds."""
 
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import httpx
 import yaml
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from ...configs.base import Section
-from ...workers.protocol.events import Rates
+from ...workers.protocol.events import DISK, HOST, PEER, Rates
 
 
 class ProfileError(ValueError):
@@ -24,6 +32,13 @@ class Profile(Section):
     max_step_tokens: PositiveInt = 8192
     max_running_sequences: PositiveInt = 256
     max_waiting_requests: int = Field(128, ge=0)
+    token_bytes: PositiveInt = Field(128 << 10, description="Of KV.")
+    host_cache_tokens: NonNegativeInt = 0
+    host_gb_per_s: PositiveFloat = 50
+    disk_cache_tokens: NonNegativeInt = Field(0, description="Of each disk.")
+    disk_gb_per_s: PositiveFloat = 5
+    workers_per_disk: PositiveInt = 1
+    link_gb_per_s: NonNegativeFloat = Field(0, description="Into each worker; 0 for no links.")
 
     def rates(self, slowdown: float = 1.0) -> Rates:
         terms = self.step_s, self.token_s, self.pair_s, self.context_s
@@ -68,4 +83,20 @@ def calibrate(url: str, model: str | None = None, api_key: str | None = None) ->
         cache_tokens=first["blocks_total"] * first["block_size"],
         max_step_tokens=first["max_step_tokens"],
         max_running_sequences=first["max_running_sequences"],
+        **_tiers(workers),
     )
+
+
+def _tiers(workers: list[dict[str, Any]]) -> dict[str, Any]:
+    first = workers[0]
+    if not (tiers := first.get("tiers")):
+        return {}
+    token_bytes = round(next(iter(tiers.values()))["rates"]["token_bytes"])
+    fields = {"token_bytes": token_bytes}
+    for tier, name in ((HOST, "host"), (DISK, "disk"), (PEER, "link")):
+        if tier in tiers:
+            token_s = median(worker["tiers"][tier]["rates"]["token_s"] for worker in workers)
+            fields[f"{name}_gb_per_s"] = token_bytes / token_s / 1e9
+            if tier != PEER:
+                fields[f"{name}_cache_tokens"] = tiers[tier]["bytes_total"] // token_bytes
+    return fields | {"workers_per_disk": sum(each["node"] == first["node"] for each in workers)}

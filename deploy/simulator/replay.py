@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush
 from math import inf
 from random import Random
@@ -12,8 +13,10 @@ from ...router.routing.ledger import Booking, Demand
 from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity
 from ...workers.protocol.events import Report
+from ...workers.protocol.peers import Fetch, Peer
 from .baselines import make_policy
 from .profile import Profile
+from .storage import Storage
 from .trace import Arrival, Trace
 from .worker import Worker
 
@@ -29,6 +32,7 @@ class Scenario:
     routers: int = 1
     seed: int = 0
     slowdowns: tuple[float, ...] = (1.0,)  # of the workers, in turn
+    prefill_workers: int = 0  # beyond `workers`
 
 
 @dataclass(slots=True)
@@ -40,6 +44,7 @@ class Served:
     first_token_at_s: float = inf
     finished_at_s: float = inf
     cached_tokens: int = 0
+    was_split: bool = False
 
     @property
     def ttft_s(self) -> float:
@@ -85,10 +90,15 @@ class Replay:
         self._now_s = 0.0
         self._ends: list[tuple[float, str]] = []  # a heap; entries of shortened runs stay in it
         self._updates: deque[_Update] = deque()
+        self._storage = Storage(profile, trace.block_size, lambda: self._now_s)
         self.workers: dict[str, Worker] = {}
-        for at in range(scenario.workers):
+        for at in range(scenario.workers + scenario.prefill_workers):
             rates = profile.rates(scenario.slowdowns[at % len(scenario.slowdowns)])
-            self.workers[str(at)] = Worker(str(at), self._capacity, rates)
+            worker = self.workers[str(at)] = Worker(str(at), self._capacity, rates)
+            self._storage.equip(worker.id, worker.scheduler, rates)
+            worker.scheduler.tiers.on_wake = partial(self._wake, worker)
+        names = list(self.workers)
+        self._generators, self._prefillers = names[: scenario.workers], names[scenario.workers :]
         self._held = dict.fromkeys(self.workers, 0)
         self._routers = [self._router(scenario, rank) for rank in range(scenario.routers)]
         for worker in self.workers.values():
@@ -102,41 +112,68 @@ class Replay:
         rng = Random(self._rng.random())
         router = Balancer(make_policy(scenario.policy, rng), self._capacity.block_size, rng)
         router.set_rank(rank, scenario.routers)
+        identity = "alike" if scenario.profile.link_gb_per_s else None
         for worker_id in self.workers:
-            router.add_worker(worker_id)
+            router.add_worker(worker_id, identity, worker_id in self._prefillers)
         return router
 
     def _advance_to(self, time_s: float) -> None:
         """Requests with one timestamp are all routed before any worker has heard of one."""
-        while self._ends and self._ends[0][0] < time_s:
-            ends_at_s, worker_id = heappop(self._ends)
-            if (worker := self.workers[worker_id]).ends_at_s == ends_at_s:
-                self._turn(worker, ends_at_s)
-        while self._updates and self._updates[0].due_at_s <= time_s:
-            self._now_s = self._updates[0].due_at_s
-            self._deliver(self._updates.popleft())
-        self._now_s = time_s
+        while True:
+            ends_at_s = self._ends[0][0] if self._ends else inf
+            if self._updates and self._updates[0].due_at_s <= min(ends_at_s, time_s):
+                self._now_s = self._updates[0].due_at_s
+                self._deliver(self._updates.popleft())
+            elif ends_at_s < time_s:
+                if (worker := self.workers[heappop(self._ends)[1]]).ends_at_s == ends_at_s:
+                    self._now_s = ends_at_s
+                    self._turn(worker, ends_at_s)
+            else:
+                break
+        if time_s < inf:
+            self._now_s = time_s
 
     def _dispatch(self, arrival: Arrival) -> None:
         router = self._rng.choice(self._routers)
-        request_id = str(len(self.served))
-        demand = Demand(request_id, arrival.hashes, arrival.prompt_tokens)
-        allowed = [worker for worker, held in self._held.items() if held < self._max_requests]
+        demand = Demand(str(len(self.served)), arrival.hashes, arrival.prompt_tokens)
+        allowed, prefillers = (
+            [name for name in names if self._held[name] < self._max_requests]
+            for names in (self._generators, self._prefillers)
+        )
         fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
-        if not fits or (booking := router.book(demand, allowed)) is None:
+        if not fits or (booking := router.book(demand, allowed, prefillers)) is None:
             self.refused += 1
             return
         self.served.append(Served(arrival, router, booking, self._now_s))
-        self._held[booking.worker_id] += 1
-        worker = self.workers[booking.worker_id]
-        worker.submit(request_id, arrival, self._now_s)
+        self._submit(self.served[-1])
+
+    def _submit(self, served: Served) -> None:
+        booking, worker = served.booking, self.workers[served.booking.worker_id]
+        fetch = None
+        if peer_id := booking.reuse.peer_id:
+            fetch = Fetch(Peer(peer_id, "", 0), booking.cached_tokens // self._capacity.block_size)
+        self._held[worker.id] += 1
+        worker.submit(booking.demand.id, served.arrival, fetch, booking.prefill_only)
+        self._wake(worker)
+
+    def _hand_on(self, served: Served) -> None:
+        """A prefill worker has computed its prompt."""
+        booking = served.router.book(served.booking.demand, self._generators)
+        assert booking
+        served.booking, served.was_split = booking, True
+        self._submit(served)
+
+    def _wake(self, worker: Worker) -> None:
+        worker.interrupt(self._now_s)
         self._expect_end(worker)
 
     def _turn(self, worker: Worker, now_s: float) -> None:
         started, finished = worker.end_run()
         for seq_group in started:
             served = self._served(seq_group)
-            served.first_token_at_s, served.cached_tokens = now_s, seq_group.cached_tokens or 0
+            served.first_token_at_s = now_s
+            if not served.was_split:
+                served.cached_tokens = seq_group.cached_tokens or 0
         for seq_group in finished:
             self._served(seq_group).finished_at_s = now_s
         self._held[worker.id] -= len(finished)
@@ -146,7 +183,8 @@ class Replay:
         )
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
-        self._updates.append(_Update(now_s + REPORT_DELAY_S, worker.report(), *changed))
+        if worker.has_news:
+            self._updates.append(_Update(now_s + REPORT_DELAY_S, worker.report(), *changed))
 
     def _deliver(self, update: _Update) -> None:
         for router in self._routers:
@@ -155,6 +193,8 @@ class Replay:
             served.router.first_token(served.booking)
         for served in update.finished:
             served.router.release(served.booking, served.arrival.output_tokens)
+            if served.booking.prefill_only:
+                self._hand_on(served)
 
     def _expect_end(self, worker: Worker) -> None:
         if worker.ends_at_s is not None:

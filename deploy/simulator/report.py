@@ -21,11 +21,30 @@ def _tokens(count: int) -> str:
     return f"{count / 1e6:.4g}M" if count >= 1e6 else f"{count / 1e3:.4g}k"
 
 
+def _extras(result: Result) -> str:
+    parts = {
+        f"{_tokens(result.host_cache_tokens)} on the host": result.host_cache_tokens,
+        f"{_tokens(result.disk_cache_tokens)} on disk": result.disk_cache_tokens,
+        f"{result.link_gb_per_s:.3g} GB/s links": result.link_gb_per_s,
+        f"{result.prefill_workers} more for prefill": result.prefill_workers,
+        f"{result.routers} routers": result.routers > 1,
+    }
+    return "".join(f", {text}" for text, there in parts.items() if there)
+
+
+def _notes(rows: Sequence[Result]) -> str:
+    lines = [f"With an endless cache and no queue, mean TTFT would be {_ms(rows[0].ttft_floor_s)}."]
+    for row in rows:
+        if shares := ", ".join(f"{share:.1%} from {tier}" for tier, share in row.loaded.items()):
+            lines.append(f"{row.policy} loads {shares}.")
+    return "\n".join(lines)
+
+
 def _title(result: Result) -> str:
     load = "" if result.load is None else f" (load {result.load:.0%})"
-    routers = f", {result.routers} routers" if result.routers > 1 else ""
     workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
-    return f"{workers} of {_tokens(result.cache_tokens)}{routers}, speed {result.speed:.3g}{load}"
+    fleet = f"{workers} of {_tokens(result.cache_tokens)}{_extras(result)}"
+    return f"{fleet}, speed {result.speed:.3g}{load}"
 
 
 def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
@@ -37,20 +56,22 @@ def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[st
 
 def tables(results: Sequence[Result]) -> Iterable[Table]:
     """One for each fleet and load, with a row for each policy."""
-    headings = "Hit\nrate", "TTFT\nmean", "TTFT\np90", "TPOT\nmean", "Imbal-\nance", "Refused"
+    headings = "Hit\nrate", "TTFT\nmean", "TTFT\np90", "TPOT\nmean", "TPOT\np99"
     for title, rows in _grouped(results, _title).items():
         table = Table(
             title=f"{title}; a pooled cache hits {rows[0].pooled_hit_rate:.1%}",
             title_justify="left",
+            caption=_notes(rows),
+            caption_justify="left",
             box=box.SIMPLE_HEAD,
             collapse_padding=True,
             min_width=79,
         )
         table.add_column("Policy\n(times in ms)", overflow="fold")
-        for heading in (*headings, "Within\ngoal"):
+        for heading in (*headings, "Imbal-\nance", "Refused", "Within\ngoal"):
             table.add_column(heading, justify="right", overflow="fold")
         for row in rows:
-            times = map(_ms, (row.ttft_mean_s, row.ttft_p90_s, row.tpot_mean_s))
+            times = map(_ms, (row.ttft_mean_s, row.ttft_p90_s, row.tpot_mean_s, row.tpot_p99_s))
             rest = f"{row.imbalance:.0%}", str(row.refused), f"{row.within_goal:.1%}"
             table.add_row(row.policy, f"{row.hit_rate:.1%}", *times, *rest)
         yield table
@@ -60,9 +81,8 @@ def advice(results: Sequence[Result], goal: Goal) -> list[str]:
     """The fewest workers that suffice, among runs that differ in nothing else."""
 
     def rest(result: Result) -> str:
-        routers = f", {result.routers} routers" if result.routers > 1 else ""
         caches = _tokens(result.cache_tokens)
-        return f"{result.policy}, {caches} tokens each{routers}, speed {result.speed:.3g}"
+        return f"{result.policy}, {caches} tokens each{_extras(result)}, speed {result.speed:.3g}"
 
     lines = [
         f"Fewest workers that serve {ENOUGH:.0%} of requests within {goal.ttft_s:g} s to the first "

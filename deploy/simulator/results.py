@@ -1,11 +1,12 @@
 """One replay in figures."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .bounds import capacity_speed, pooled_hit_rate
+from .bounds import capacity_speed, floor_ttft_s, pooled_hit_rate
 from .replay import Replay, Scenario
 from .trace import Trace
 
@@ -24,7 +25,11 @@ class Result:
     policy: str
     workers: int
     routers: int
+    prefill_workers: int
     cache_tokens: int
+    host_cache_tokens: int
+    disk_cache_tokens: int
+    link_gb_per_s: float
     speed: float
     load: float | None  # speed over capacity; None if all requests arrive at once
     requests: int
@@ -32,11 +37,16 @@ class Result:
     preemptions: int
     hit_rate: float
     pooled_hit_rate: float
+    loaded: dict[str, float]  # from each tier, as shares of the prompts' tokens
+    split_prefills: int
+    ttft_floor_s: float
     ttft_mean_s: float | None
     ttft_p50_s: float | None
     ttft_p90_s: float | None
     ttft_p99_s: float | None
     tpot_mean_s: float | None
+    tpot_p99_s: float | None  # of the requests' means
+    token_gap_p99_s: float | None  # of all the gaps between two tokens
     imbalance: float  # how far the busiest worker's work is above the mean
     within_goal: float
 
@@ -48,29 +58,49 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> Result:
     tpots_s = [each.tpot_s for each in served if each.arrival.output_tokens > 1]
     p50, p90, p99 = np.percentile(ttfts_s, [50, 90, 99]).tolist() if served else [None] * 3
     prompt_tokens = sum(each.arrival.prompt_tokens for each in served)
-    works_s = [worker.work_s for worker in workers]
-    capacity = capacity_speed(trace, scenario.profile, scenario.workers)
+    works_s = [worker.work_s for worker in workers][: scenario.workers]
+    profile, fleet = scenario.profile, len(workers)
+    capacity = capacity_speed(trace, profile, fleet)
+    loaded: Counter[str] = Counter()
+    for worker in workers:
+        loaded.update({tier: s.hit_tokens for tier, s in worker.scheduler.tiers.stats.items()})
     met = sum(each.ttft_s <= goal.ttft_s and each.tpot_s <= goal.tpot_s for each in served)
     return Result(
         policy=scenario.policy,
         workers=scenario.workers,
         routers=scenario.routers,
-        cache_tokens=scenario.profile.cache_tokens,
+        prefill_workers=scenario.prefill_workers,
+        cache_tokens=profile.cache_tokens,
+        host_cache_tokens=profile.host_cache_tokens,
+        disk_cache_tokens=profile.disk_cache_tokens,
+        link_gb_per_s=profile.link_gb_per_s,
         speed=scenario.speed,
         load=round(scenario.speed / capacity, 6) if capacity else None,
         requests=len(trace.arrivals),
         refused=replay.refused,
         preemptions=sum(worker.scheduler.preemptions for worker in workers),
         hit_rate=sum(each.cached_tokens for each in served) / max(1, prompt_tokens),
-        pooled_hit_rate=pooled_hit_rate(trace, scenario.profile, scenario.workers),
+        pooled_hit_rate=pooled_hit_rate(trace, profile, fleet),
+        loaded={tier: tokens / max(1, prompt_tokens) for tier, tokens in loaded.items()},
+        split_prefills=sum(each.was_split for each in served),
+        ttft_floor_s=floor_ttft_s(trace, profile),
         ttft_mean_s=_mean(ttfts_s),
         ttft_p50_s=p50,
         ttft_p90_s=p90,
         ttft_p99_s=p99,
         tpot_mean_s=_mean(tpots_s),
+        tpot_p99_s=float(np.percentile(tpots_s, 99)) if tpots_s else None,
+        token_gap_p99_s=_p99([gaps for worker in workers for gaps in worker.token_gaps]),
         imbalance=max(works_s) * len(works_s) / sum(works_s) - 1 if any(works_s) else 0.0,
         within_goal=met / len(trace.arrivals),
     )
+
+
+def _p99(counted: list[tuple[float, int]]) -> float | None:
+    if not counted:
+        return None
+    values, counts = np.array(sorted(counted)).T
+    return float(values[np.searchsorted(counts.cumsum(), 0.99 * counts.sum())])
 
 
 def _mean(values: list[float]) -> float | None:

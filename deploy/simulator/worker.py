@@ -13,7 +13,9 @@ from ...workers.engine.sequence import SequenceGroup
 from ...workers.protocol.card import Capacity
 from ...workers.protocol.events import Rates, Report
 from ...workers.protocol.hashing import BlockHasher
+from ...workers.protocol.peers import Fetch
 from ...workers.protocol.requests import Request, Stops
+from ...workers.tiers.modelled import ModelledTiers
 from .trace import Arrival
 
 TOKEN = array("i", [0])
@@ -42,24 +44,34 @@ class Worker:
         self.scheduler = Scheduler(capacity)
         self.work_s = 0.0  # time in steps, without their fixed cost
         self.ends_at_s: float | None = None
+        self.has_news = False  # for the routers
+        self.token_gaps: list[tuple[float, int]] = []  # seconds between two tokens, and how often
         self._rates = rates
+        self._last_token_at_s: dict[SequenceGroup, float] = {}
         self._inbox: list[SequenceGroup] = []
         self._plan = Plan(0)
         self._steps = 0
         self._began_at_s = self._first_step_s = 0.0
 
-    def submit(self, request_id: str, arrival: Arrival, now_s: float) -> None:
-        """The request joins when the step in progress ends, so the run may now end sooner."""
-        request = Request(request_id, TOKEN * arrival.prompt_tokens, Stops(arrival.output_tokens))
+    def submit(
+        self, request_id: str, arrival: Arrival, fetch: Fetch | None, prefill_only: bool
+    ) -> None:
+        """The request joins at the next turn, so `interrupt` the run."""
+        prompt, stops = TOKEN * arrival.prompt_tokens, Stops(arrival.output_tokens)
+        request = Request(request_id, prompt, stops, fetch=fetch)
+        request = request.for_prefill() if prefill_only else request
         block_size = self.scheduler.capacity.block_size
         hasher = _TraceHasher(arrival.hashes, request_id.encode(), block_size)
         seq_group = SequenceGroup(request, cast(BlockHasher, hasher))
         seq_group.add_sequence()
         self._inbox.append(seq_group)
-        if self.ends_at_s is None:
-            self._plan, self._steps, self.ends_at_s = Plan(0), 0, now_s
+
+    def interrupt(self, at_s: float) -> None:
+        """End the run with the step that is in progress at that time."""
+        if not self._steps:
+            self.ends_at_s = at_s
         elif self._steps > 1:
-            self._steps = bisect_left(range(self._steps), now_s, lo=1, key=self._end_of)
+            self._steps = bisect_left(range(self._steps), at_s, lo=1, key=self._end_of)
             self.ends_at_s = self._end_of(self._steps)
 
     def end_run(self) -> tuple[list[SequenceGroup], list[SequenceGroup]]:
@@ -72,25 +84,31 @@ class Worker:
             if computed >= len(tokens):
                 if len(tokens) == len(seq_group.request.prompt):
                     started.append(seq_group)
-                tokens.extend(TOKEN * steps)
+                self._note_tokens(seq_group)
+                tokens.extend(TOKEN * min(steps, seq_group.request.stops.max_tokens))
             scheduler.advance(sequence, computed)
-            if len(tokens) == len(seq_group.request.prompt) + seq_group.request.stops.max_tokens:
+            length = len(seq_group.request.prompt) + seq_group.request.stops.max_tokens
+            if len(tokens) == length and seq_group in self._last_token_at_s:
+                del self._last_token_at_s[seq_group]
                 scheduler.remove(seq_group)
                 finished.append(seq_group)
         if steps:
             self.work_s += self._end_of(steps) - self._began_at_s - steps * self._rates.step_s
         for seq_group in self._inbox:
             scheduler.add(seq_group)
+        self.has_news |= bool(steps or self._inbox)
         self._inbox.clear()
-        self.ends_at_s = None
+        self._plan, self._steps, self.ends_at_s = Plan(0), 0, None
         return started, finished
 
     def begin_run(self, now_s: float, skip_ahead: bool = True) -> None:
         scheduler, rates = self.scheduler, self._rates
-        if scheduler.idle:
-            return
         preemptions = scheduler.preemptions
-        self._plan = plan = scheduler.schedule()
+        self._plan = plan = scheduler.schedule(rates)
+        if not plan.sequences:
+            self.ends_at_s = self._next_poll_s()
+            self.has_news |= self.ends_at_s is None
+            return
         pairs = context = 0
         steps = scheduler.capacity.block_size
         for sequence, count in zip(plan.sequences, plan.counts, strict=True):
@@ -107,10 +125,27 @@ class Worker:
         fed_s = sum(plan.counts) * rates.token_s + pairs * rates.pair_s
         self._first_step_s = rates.step_s + fed_s + context * rates.context_s
         self.ends_at_s = self._end_of(self._steps)
+        self.has_news = True
+        if (poll_s := self._next_poll_s()) is not None:
+            self.interrupt(poll_s)
 
     def report(self) -> Report:
         events, load = self.scheduler.pool.drain_events(), self.scheduler.load(self._rates)
-        return Report(self.id, events, load)
+        self.has_news = False
+        return Report(self.id, events, load, self.scheduler.tiers.drain_events())
+
+    def _note_tokens(self, seq_group: SequenceGroup) -> None:
+        """Of the run that ends. Its steps differ too little to be told apart."""
+        steps, first_s = self._steps, self._began_at_s + self._first_step_s
+        if (last_s := self._last_token_at_s.get(seq_group)) is not None:
+            self.token_gaps.append((first_s - last_s, 1))
+        self._last_token_at_s[seq_group] = last_s = self._end_of(steps)
+        if steps > 1:
+            self.token_gaps.append(((last_s - first_s) / (steps - 1), steps - 1))
+
+    def _next_poll_s(self) -> float | None:
+        tiers = self.scheduler.tiers
+        return tiers.next_poll_s() if isinstance(tiers, ModelledTiers) else None
 
     def _end_of(self, steps: int) -> float:
         """Each step reads one more token of each sequence's context than the last."""

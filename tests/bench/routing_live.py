@@ -1,7 +1,7 @@
 """Multi-turn chats on two real workers: the default policy, round robin and Ray's own router.
 
 The chats overflow one worker's cache and fit in two. The simulator is calibrated from the workers
-before the runs, and again during each: the second tells its own error from the machine's drift.
+during each run, which also gives the load that the run really had.
 
 One server has a model on two workers, for the default policy, and the same model twice more on one
 worker each, for the others. Ray's router picks between two stand-in replicas, each of which stays
@@ -22,7 +22,7 @@ from random import Random
 from statistics import mean
 from types import SimpleNamespace
 
-from measure import print_table, spec_bench
+from measure import Figure, print_table, save_json, spec_bench
 from transformers import AutoConfig, AutoTokenizer
 
 from prefixserve.deploy.cli.isolation import LEAN_RAY, isolated_environment
@@ -40,6 +40,8 @@ BLOCK, OUTPUT_TOKENS = 16, 16
 CACHE_SHARE = 0.65  # of all the chats' tokens, in one worker's cache
 LOAD = 0.6  # of round robin's capacity
 CALIBRATION_S = 4
+FIGURES = ("ttft_mean_s", "hit_rate", "load", "simulated_ttft_mean_s")
+POLICIES = ("predicted_time", "ray", "round_robin")
 RAY_ROUTER = (
     "ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router"
     ":PrefixCacheAffinityRouter"
@@ -182,35 +184,30 @@ async def profile_during(run, url, models):
     return profiles[0].model_copy(update={t: mean(getattr(p, t) for p in profiles) for t in terms})
 
 
-async def compare(server, handle, turns, rounds):
+async def compare(server, handle, turns, options):
+    """Each round's pace follows the rates measured in the last, so that drift keeps the load."""
     arms, salts, trace = choosers(handle), map(str, count()), as_trace(turns)
-    await play(server, arms["ray"], turns[:4], 1, next(salts))
     # Four workers that start at once misjudge their speed; traffic corrects that.
-    await play(server, arms["predicted_time"], turns[: len(turns) // 2], 0.15, next(salts))
-    profile = calibrate(server.url, "pair")
-    speed = LOAD * capacity_speed(trace, profile, 2)
-    print(f"{profile}\n{len(turns)} requests over {trace.duration_s / speed:.0f} s", flush=True)
-
-    def simulate(name, profile):
-        policy = "after_ray" if name == "ray" else name
-        return measure(trace, Scenario(profile, 2, policy, speed), Goal())
-
-    runs = {name: [] for name in arms}
-    for turn in range(rounds):
-        for name in reversed(arms) if turn % 2 else arms:
+    for name in ("ray", "predicted_time"):
+        await play(server, arms[name], turns[:8], 1, next(salts))
+    profile, runs = calibrate(server.url, "pair"), {name: [] for name in options.policies}
+    for turn in range(options.rounds):
+        speed = LOAD * capacity_speed(trace, profile, 2)
+        for name in reversed(runs) if turn % 2 else runs:
             run = asyncio.create_task(play(server, arms[name], turns, speed, next(salts)))
             models = ["pair"] if name == "predicted_time" else ["0", "1"]
-            during = await profile_during(run, server.url, models)
-            runs[name].append((*run.result(), simulate(name, during).ttft_mean_s))
-            print(name, *(f"{figure:.3f}" for figure in runs[name][-1]), flush=True)
-    rows = []
-    for name, figures in runs.items():
-        ttft_s, hit_rate, during_s = map(mean, zip(*figures, strict=True))
-        before = simulate(name, profile)
-        times = (f"{1000 * seconds:.0f} ms" for seconds in (ttft_s, before.ttft_mean_s, during_s))
-        rows.append((name, *times, f"{hit_rate:.1%}", f"{before.hit_rate:.1%}"))
-    header = ("Policy", "Mean TTFT", "Calibrated before", "During", "Hit rate", "Simulated")
-    print_table(header, rows)
+            profile = await profile_during(run, server.url, models)
+            policy = "after_ray" if name == "ray" else name
+            simulated = measure(trace, Scenario(profile, 2, policy, speed), Goal())
+            figures = (*run.result(), simulated.load, simulated.ttft_mean_s)
+            runs[name].append(dict(zip(FIGURES, figures, strict=True)))
+            print(name, *(f"{figure:.3f}" for figure in figures), flush=True)
+        save_json(options.json, runs)
+    rows = [
+        (name, *(f"{Figure(tuple(run[key] for run in rounds)):.3f}" for key in FIGURES))
+        for name, rounds in runs.items()
+    ]
+    print_table(("Policy", *FIGURES), rows)
 
 
 def main():
@@ -218,7 +215,9 @@ def main():
     parser.add_argument("spec_bench", help="Spec-Bench's question.jsonl")
     parser.add_argument("--chats", type=int, default=12)
     parser.add_argument("--turns", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
+    parser.add_argument("--json")
     options = parser.parse_args()
     logging.disable(logging.INFO)
     turns = make_turns(options.spec_bench, options.chats, options.turns, Random(0))
@@ -227,7 +226,7 @@ def main():
         cache_tokens = server.wait_for_workers("pair", 2)[0]["blocks_total"] * BLOCK
         print(f"The chats hold {tokens:,} tokens, and a worker's cache {cache_tokens:,}.")
         assert cache_tokens < tokens < 2 * cache_tokens
-        asyncio.run(compare(server, handle, turns, options.rounds))
+        asyncio.run(compare(server, handle, turns, options))
 
 
 if __name__ == "__main__":

@@ -87,6 +87,20 @@ def unrelated(requests, seed=0):
     return writer.done()
 
 
+def long_prompts(requests, seed=0):
+    """Chats with short prompts and long answers, and one request in ten with a long new prompt."""
+    writer = _Writer(seed)
+    for at_s in writer.times(requests):
+        is_long = writer.rng.random() < 0.1
+        writer.add(at_s, [], writer.tokens(20_000 if is_long else 500), 100 if is_long else 400)
+    return writer.done()
+
+
+def line(at_s, prompt, output, ids):
+    lengths = {"input_length": prompt, "output_length": output}
+    return {"timestamp": 1000 * at_s, "hash_ids": ids, **lengths}
+
+
 def as_trace(lines):
     return Trace.of([Record(**line) for line in lines], BLOCK)
 

@@ -44,6 +44,15 @@ def test_a_sweep_gives_a_table_json_and_a_plot(written, tmp_path):
     assert written(flags.removesuffix("--plot out.png"))[0] == report
 
 
+def test_tiers_and_prefill_workers_are_swept_like_the_rest(written):
+    flags = "--workers 1 --cache-tokens 25k --host-cache-tokens 0,1M --link-gb-per-s 25"
+    report, output = written(f"{flags} --prefill-workers 0,1")
+    rows = {(row["prefill_workers"], row["host_cache_tokens"]): row for row in report["results"]}
+    assert list(rows) == [(0, 0), (0, 10**6), (1, 0), (1, 10**6)]
+    assert rows[0, 10**6]["hit_rate"] > rows[0, 0]["hit_rate"] and rows[1, 0]["split_prefills"]
+    assert f"{rows[0, 10**6]['loaded']['host']:.1%} from host" in output
+
+
 def test_it_names_the_fewest_workers_that_meet_the_goal(written, tmp_path):
     """Eight prompts of a quarter of a second each arrive at once."""
     line = {"timestamp": 0, "input_length": 8192, "output_length": 2}
@@ -70,6 +79,8 @@ def test_a_report_s_profile_can_be_used_again(written, tmp_path):
 def test_calibration_takes_the_median_of_the_models_ready_workers(run, written, monkeypatch):
     limits = {"max_step_tokens": 512, "max_running_sequences": 8}
     worker = {"state": "ready", "model": "a", "blocks_total": 9000, "block_size": 16, **limits}
+    host = {"bytes_total": 10**9, "rates": {"token_s": 1e-6, "token_bytes": 8000.0}}
+    worker |= {"node": "n", "tiers": {"host": host}}
     workers = [worker | {"rates": RATES | {"step_s": step_s}} for step_s in (9, 0.02, 0.01)]
     workers += [workers[0] | {"model": "b"}, workers[0] | {"state": "draining"}]
 
@@ -83,6 +94,8 @@ def test_calibration_takes_the_median_of_the_models_ready_workers(run, written, 
     assert "ready: a, b" in run(f"{flags} --api-key key").output
     report, _ = written(f"{flags} --api-key key --model a")
     assert (RATES | limits | {"cache_tokens": 144_000}).items() <= report["profile"].items()
+    tiers = {"host_cache_tokens": 125_000, "host_gb_per_s": 8, "link_gb_per_s": 0}
+    assert tiers.items() <= report["profile"].items()
 
 
 @pytest.mark.parametrize(
@@ -94,6 +107,10 @@ def test_calibration_takes_the_median_of_the_models_ready_workers(run, written, 
         ("--speed nan", "--speed: nan is not a positive number"),
         ("--speed 1 --load 1", "either --speed or --load"),
         ("--cache-tokens 100", "less than one block of 512"),
+        ("--host-cache-tokens 0,100", "--host-cache-tokens: 100 is less than one block"),
+        ("--disk-cache-tokens -1", "--disk-cache-tokens: -1 is not a positive number"),
+        ("--host-gb-per-s 0", "--host-gb-per-s: 0 is not a positive number"),
+        ("--prefill-workers 1", "give --link-gb-per-s"),
         ("--policy best", "'best' is not 'all' or one of predicted_time"),
         ("--minutes 1e-9 --load 1", "all arrive at once"),
         ("--profile missing.yaml", "--profile: The file cannot be read"),

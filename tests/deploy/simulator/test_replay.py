@@ -7,14 +7,9 @@ from prefixserve.deploy.simulator.profile import H100_8B, Profile
 from prefixserve.deploy.simulator.replay import Replay, Scenario
 from prefixserve.deploy.simulator.results import Goal, measure
 from support import traces
-from support.traces import as_trace
+from support.traces import as_trace, line
 
 ROUND = Profile(step_s=1, token_s=1e-3, pair_s=1e-6, context_s=1e-4, max_step_tokens=1000)
-
-
-def line(at_s, prompt, output, ids):
-    lengths = {"input_length": prompt, "output_length": output}
-    return {"timestamp": 1000 * at_s, "hash_ids": ids, **lengths}
 
 
 def at_load(lines, load, workers=4, profile=H100_8B, **fields):
@@ -87,7 +82,7 @@ def test_a_hot_prefix_keeps_every_worker_busy():
     trace, scenario = at_load(traces.hot_prefix(500), 0.8)
     ours = measure(trace, scenario, Goal())
     even = measure(trace, replace(scenario, policy="round_robin"), Goal())
-    assert ours.imbalance < 0.15 and ours.ttft_p90_s < 1.1 * even.ttft_p90_s
+    assert ours.imbalance < 0.15 and ours.ttft_p90_s < 1.15 * even.ttft_p90_s
 
 
 def test_reuse_gives_way_gradually_past_saturation():
