@@ -1,5 +1,6 @@
 """The host memory that a config needs, found from headers before anything is loaded."""
 
+import math
 from collections import Counter
 
 from ray._common.utils import get_system_memory
@@ -14,6 +15,7 @@ from ...workers.models.loading.opening import at_load, weight_dtype
 from ...workers.models.lora import lora_targets
 from ...workers.runner.adapters import ON_HOST_PER_SLOT
 from ...workers.sizing import CPU_CACHE_GB
+from ...workers.tiers.places import window_bytes
 
 GIB = 2**30
 
@@ -48,6 +50,8 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
         "`kv_cache_gb`": on_cpu * size * (model.kv_cache_gb or CPU_CACHE_GB) * GIB,
         "`kv_host_gb`": model.kv_host_gb * GIB,
     }
+    if model.kv_disk.path:  # its buffers, each way
+        parts["`kv_disk`"] = 2 * window_bytes(parts["`kv_cache_gb`"] if on_cpu else math.inf)
     if (lora := model.lora).enabled:
         sizes = (sum(pair) for layer in lora_targets(spec, lora).layers for pair in layer.values())
         adapters = lora.max_resident * (on_cpu + ON_HOST_PER_SLOT)

@@ -67,7 +67,17 @@ def test_logprobs_keep_their_values(value, text):
 
 
 @pytest.mark.parametrize("message", ["no", "no \udce9"])
-@pytest.mark.parametrize("name", [name for name in vars(errors) if name[0].isupper()])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "RequestError",
+        *(
+            k.__name__
+            for k in errors.RequestError.__subclasses__()
+            if k.__module__ == errors.__name__
+        ),
+    ],
+)
 def test_an_error_keeps_its_kind_message_and_field(name, message):
     kind = getattr(errors, name)
     error = cross(GeneratorUpdate([Output("r", error=kind(message, "n"))])).outputs[0].error
