@@ -12,6 +12,7 @@ from .models.checkpoint import ModelError
 from .models.decoder import Decoder
 from .models.layout import StateLayout
 from .protocol.card import Capacity
+from .runner.pages import STAGING_BYTES
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
 
@@ -150,6 +151,8 @@ def _left_on_gpu(
     buckets = Buckets.of(settings.graphs)
     graphs = sum(len(buckets.shapes(c)) for c in capacities) * (1 + settings.lora.enabled)
     needed = memory.peak_bytes + _CONTEXT_BYTES + graphs * _GRAPH_BYTES
+    if settings.kv_host_gb or settings.kv_disk.path:
+        needed += 2 * STAGING_BYTES
     share = int(memory.total_bytes * gpu_share * settings.gpu_memory_utilization)
     usable = min(share, memory.available_bytes)
     if usable < share:

@@ -32,7 +32,8 @@ class Worker:
 
     async def __aexit__(self, *_):
         self.peers.stop()
-        await asyncio.to_thread(self.loop.stop)
+        with mock.patch("gc.collect"):  # which takes longer than most tests
+            await asyncio.to_thread(self.loop.stop)
 
     async def call(self, work):
         return await asyncio.wrap_future(self.loop.call(work))

@@ -133,7 +133,8 @@ class StreamedPages(Pages):
         return pool.new_empty(min(count, pages), *pool.shape[1:]), parts
 
     def _indices(self, blocks: Sequence[int]) -> Tensor:
-        return torch.tensor(blocks, pin_memory=True).to(self._device, non_blocking=True)
+        indices = torch.tensor(blocks, pin_memory=self._device.type == "cuda")
+        return indices.to(self._device, non_blocking=True)
 
     def _keep(self, began: torch.cuda.Event, memory: np.ndarray) -> Queued:
         while self._queued and self._queued[0].done():

@@ -80,9 +80,10 @@ class Transfer:
         while self._coming and (read := self._coming[0].read) and read.done():
             self._copy(self._coming.popleft(), read)
             self._publish_copied()
-        if self._coming and self._clock() - self._moved_s > self._patience_s:
-            self.stalled = True
-            self._fail(self._coming[0].source)
+        if self._coming and (due := self._coming[0]).read:
+            self.stalled = self._clock() - max(self._moved_s, due.asked_s) > self._patience_s
+            if self.stalled:
+                self._fail(due.source)
         room = self._places.window - others_bytes
         while self._unasked and (not self.buffered_bytes or self.buffered_bytes < room):
             chunk = self._unasked.popleft()

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import time
 from dataclasses import replace
 from random import Random
 from unittest import mock
@@ -10,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from prefixserve import LLM, SamplingParams
 from prefixserve.workers.models.checkpoint import ModelError
 from prefixserve.workers.protocol.peers import Fetch
 from prefixserve.workers.protocol.requests import Adapter, Tenant
@@ -97,6 +99,24 @@ def test_a_disk_that_has_stalled_is_left_alone_for_a_while(tiny_model, disk):
             engine.tiers.cache.clear()
     engine.tiers.close()
     assert engine.stats.tiers["disk"].failures == 1
+
+
+def test_a_long_step_before_the_first_read_is_no_stall(tiny_model, disk):
+    reused(tiny_model, request := make_request(PROMPT, 1), **disk)
+    engine = tiered_engine(tiny_model, **disk)
+    engine.add(search := engine.prepare(request))
+    assert engine.tiers.holds_back(search.seq_group, search.seq_group.prompt_hashes, 0)
+    [transfer] = engine.tiers._loader.transfers
+    transfer._clock = lambda: time.monotonic() + 60
+    run(engine)
+    engine.tiers.close()
+    assert engine.stats.tiers["disk"].hit_tokens == 64
+
+
+def test_an_llm_shares_the_disk_with_workers(tiny_model, disk):
+    with LLM(tiny_model, kv_cache_gb=0.02, threads=1, **disk) as llm:
+        llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert reused(tiny_model, make_request(PROMPT, 1), **disk) == 64
 
 
 def test_a_burst_loads_once_and_nothing_loads_if_computing_is_quicker(tiny_model, disk):

@@ -143,10 +143,8 @@ class Index:
         self._remove_all("whole AND written < ?", oldest_s)
 
     def clear(self, tenant: str | None) -> None:
-        """Only the entries of this identity: other models may share the folder."""
-        self._remove_all(
-            "space = ? AND whole AND tenant = coalesce(?, tenant)", self._space, tenant
-        )
+        """Of every identity, or those of an earlier version or model would stay."""
+        self._remove_all("whole AND tenant = coalesce(?, tenant)", tenant)
 
     def has_unfinished(self) -> bool:
         return self._any("NOT whole")

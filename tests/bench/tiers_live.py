@@ -1,0 +1,194 @@
+"""What the tiers save on a real server, each figure beside the same work without them."""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+
+from measure import Figure, interleave, save_json, seconds
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.cluster import Server, kill, wait_for
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKEN_GB = 23040 / 2**30
+PREFIX, CHAT_CACHE = 4096, 2048
+WORDS = "time year way day man world life hand part child eye place work week case point".split()  # noqa: SIM905
+GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
+rng = Random(0)
+
+
+def tokens(count):
+    return rng.choices(range(100, 40000), k=count)
+
+
+def says(rng, words):
+    return {"role": "user", "content": " ".join(rng.choices(WORDS, k=words))}
+
+
+def first_token_s(server, prefix, cached):
+    """Of the prefix and 8 new tokens."""
+    started = time.perf_counter()
+    reply = server.client.completions.create(model="long", prompt=prefix + tokens(8), max_tokens=1)
+    assert reply.usage.prompt_tokens_details.cached_tokens == cached
+    return time.perf_counter() - started
+
+
+def drop_from_page_cache(folder):
+    for path in Path(folder).glob("v1/pages/*/*"):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def prefixes(server, folder):
+    """The device holds one prefix, so two in turn evict each other."""
+    both = tokens(PREFIX), tokens(PREFIX)
+    cold = [first_token_s(server, prefix, 0) for prefix in both]
+    host = [first_token_s(server, prefix, PREFIX) for prefix in both * 3]
+    [old] = server.workers("long")
+    kill(old)
+    wait_for(lambda: [each for each in server.workers("long") if each["pid"] != old["pid"]], 200)
+    drop_from_page_cache(folder)
+    disk = [first_token_s(server, prefix, PREFIX) for prefix in both]
+    return {"cold_s": Figure(cold), "host_s": Figure(host), "disk_s": Figure(disk)}
+
+
+async def converse(client, model):
+    """8 chats take 8 turns, two at a time, and grow from 700 to about 1,050 tokens."""
+    rng, slots = Random(1), asyncio.Semaphore(2)
+    chats = [[says(rng, 670)] for _ in range(8)]
+
+    async def turn(chat, follow_up):
+        async with slots:
+            reply = await client.chat.completions.create(
+                model=model, messages=chat, max_tokens=16, **GREEDY
+            )
+        chat += [{"role": "assistant", "content": reply.choices[0].message.content}, follow_up]
+        return reply.usage.total_tokens
+
+    started = time.perf_counter()
+    for _ in range(8):
+        lengths = await asyncio.gather(*[turn(chat, says(rng, 20)) for chat in chats])
+    return time.perf_counter() - started, sum(lengths), chats
+
+
+def chats(server):
+    plain, tiered = (asyncio.run(converse(server.async_client(), m)) for m in ("plain", "tiered"))
+    assert plain[2] == tiered[2]
+    return {"without_s": plain[0], "with_s": tiered[0], "kv_over_cache": plain[1] / CHAT_CACHE}
+
+
+def nothing_reused(server):
+    def batch(model):
+        create, prompts = server.client.completions.create, [tokens(384) for _ in range(4)]
+        return seconds(lambda: create(model=model, prompt=prompts, max_tokens=16, **GREEDY))
+
+    times = interleave({name: partial(batch, name) for name in ("plain", "tiered")}, 9, True)
+    return times | {"ratio": times["plain"] / times["tiered"]}
+
+
+async def longest_pause(server, model):
+    """Two chats stream, one on each worker, and one of the workers is killed."""
+    client, rng, times = server.async_client(), Random(2), ([], [])
+
+    async def stream(message, stamps):
+        chunks = await client.chat.completions.create(
+            model=model, messages=[message], max_tokens=160, stream=True, logprobs=True, **GREEDY
+        )
+        text = ""
+        async for chunk in chunks:
+            if chunk.choices and chunk.choices[0].delta.content:
+                stamps.append(time.perf_counter())
+                text += chunk.choices[0].delta.content
+        return text
+
+    streams = asyncio.gather(*[stream(says(rng, 3970), stamps) for stamps in times])
+    while min(map(len, times)) < 5:
+        await asyncio.sleep(0.01)
+    victim = max(server.workers(model), key=lambda worker: worker["requests_running"])
+    killed_s = time.perf_counter()
+    kill(victim)
+    texts = await streams
+    assert server.metric("failovers_total", model=model) > 0
+    gaps = [end - start for stamps in times for start, end in pairwise(stamps) if end > killed_s]
+    return max(gaps), texts
+
+
+def kills(server):
+    pause_s, texts = asyncio.run(longest_pause(server, "tiered"))
+    server.wait_for_workers("tiered", 2)
+    without_s, same = asyncio.run(longest_pause(server, "plain"))
+    assert texts == same
+    return {"without_s": without_s, "with_s": pause_s}
+
+
+async def from_a_peer():
+    """Two workers in this process, over TCP, since a router would not fetch from an idle one."""
+    from prefixserve.workers.protocol.peers import Fetch
+    from support.engines import make_engine, make_request
+    from support.tiered import Worker
+
+    async def timed(worker, request, cached):
+        started = time.perf_counter()
+        assert (await worker.run(request)).prefill.cached_tokens == cached
+        return time.perf_counter() - started
+
+    request, fetched = make_request(tokens(PREFIX + 8), 1), []
+    engines = [make_engine(MODEL, threads=2, kv_cache_gb=0.2) for _ in range(2)]
+    async with Worker(engines[0]) as source, Worker(engines[1]) as worker:
+        cold_s = await timed(source, request, 0)
+        for _ in range(5):
+            fetching = replace(request, fetch=Fetch(source.peer, PREFIX // 16))
+            fetched.append(await timed(worker, fetching, PREFIX))
+            await worker.forget()
+    return {"cold_s": cold_s, "peer_s": Figure(fetched)}
+
+
+def model(name, cache_tokens, folder=None, **settings):
+    settings |= {"model": MODEL, "served_model_name": name, "kv_cache_gb": cache_tokens * TOKEN_GB}
+    tiers = {"kv_host_gb": 0.3, "kv_disk": {"path": folder, "gb": 2}} if folder else {}
+    return settings | tiers
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["reuse", "failures"])
+    parser.add_argument("--json")
+    arguments, results = parser.parse_args(), {}
+
+    def record(name, figures):
+        results[name] = figures
+        print(name, json.dumps(figures, default=lambda each: format(each, ".3f")), flush=True)
+        save_json(arguments.json, results)
+
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        if arguments.part == "reuse":
+            alone = {"workers": 1, "threads": 2}
+            models = [
+                model("long", PREFIX + 40, first, **alone),
+                model("plain", CHAT_CACHE, **alone),
+            ]
+            models.append(model("tiered", CHAT_CACHE, second, **alone))
+            with Server({"models": models, "encoders": []}) as server:
+                record("prefix", prefixes(server, first))
+                record("chats", chats(server))
+                record("nothing_reused", nothing_reused(server))
+        else:
+            pair = {"workers": 2, "threads": 1, "speculation": {"drafter": "none"}}
+            models = [model("plain", 9000, **pair), model("tiered", 9000, first, **pair)]
+            with Server({"models": models, "encoders": []}) as server:
+                record("kill", kills(server))
+            record("peer", asyncio.run(from_a_peer()))
+
+
+if __name__ == "__main__":
+    main()
