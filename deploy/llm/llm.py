@@ -62,6 +62,8 @@ class LLM:
         if _encodes(task if runner == "auto" else runner, settings):
             for name in ("enforce_eager", "enable_prefix_caching"):  # it has no graphs or cache
                 settings.pop(name, None)
+            if settings.pop("tensor_parallel_size", None) not in (None, 1):
+                raise ConfigError("an encoder runs on one device; leave tensor_parallel_size out")
             self._local = LocalEncoder(parse(EncoderSettings, from_vllm(settings)))
         else:
             parsed = parse(ModelSettings, from_vllm(settings))

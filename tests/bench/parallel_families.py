@@ -6,7 +6,7 @@ With --emulated, a few of them on the emulated CUDA back end, with graphs, withi
 import argparse
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
@@ -47,15 +47,13 @@ def checkpoints(folder):
 
 
 def on_the_cpu(folder):
-    with ExitStack() as stack:
-        leaders = [stack.enter_context(closing(Leader(n, ForkingLauncher()))) for n in (2, 4)]
-        for name, path, settings in checkpoints(folder):
-            one = engine_on(None, path, **settings)
-            possible, expected = one.runner.decoder.model.tensor_parallel_sizes, all_logits(one)
-            own = [leader for leader in leaders if leader.size in possible]
-            for leader in own or [stack.enter_context(closing(Leader(3, ForkingLauncher())))]:
+    for name, path, settings in checkpoints(folder):
+        one = engine_on(None, path, **settings)
+        possible, expected = one.runner.decoder.model.tensor_parallel_sizes, all_logits(one)
+        for size in [size for size in (2, 4) if size in possible] or [3]:
+            with closing(Leader(size, ForkingLauncher())) as leader:
                 assert all_logits(engine_on(leader, path, **settings)) == expected, name
-                print(f"{name}: equal on {leader.size} ranks")
+            print(f"{name}: equal on {size} ranks")
 
 
 def emulated_kernels(*_):
