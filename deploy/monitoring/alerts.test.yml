@@ -144,3 +144,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, worker: bad}
             exp_annotations: {summary: Worker bad holds 12 KV blocks and no request.}
+
+  - name: a bad file of keys
+    interval: 1m
+    input_series:
+      - {series: 'prefixserve_keys_stale{instance="bad"}', values: 1x10}
+      - {series: 'prefixserve_keys_stale{instance="mended"}', values: 1x3 0x7}
+    alert_rule_test:
+      - alertname: PrefixserveKeysStale
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "A changed file of keys was refused, so the old keys still hold."}

@@ -86,3 +86,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Worker {{ $labels.worker }} holds {{ $value }} KV blocks and no request."
+
+      - alert: PrefixserveKeysStale
+        expr: max by (instance) (prefixserve_keys_stale) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A changed file of keys was refused, so the old keys still hold.

@@ -121,7 +121,9 @@ def test_the_alerts_read_series_that_exist_and_are_quiet_on_a_healthy_server(pro
 
 def test_the_manual_lists_every_series(prometheus):
     docs = MONITORING.parents[1] / "docs"
-    manual = (docs / "monitoring.md").read_text() + (docs / "embeddings.md").read_text()
+    manual = "".join(
+        (docs / f"{n}.md").read_text() for n in ("monitoring", "embeddings", "tenants")
+    )
     names = [re.sub("^prefixserve_(encoder_)?", "", name) for name in prometheus.get("metadata")]
     assert names
     assert [name for name in names if not re.search(f"`{name}(_total)?`", manual)] == []

@@ -1,7 +1,18 @@
 """A tenant's view of a queue that others have filled."""
 
-from prefixserve.workers.protocol.events import Backlog
+from collections import Counter
+from random import Random
+
+import pytest
+
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.policies import predicted_time
+from prefixserve.workers.protocol.card import Capacity
+from prefixserve.workers.protocol.events import Backlog, Report
 from prefixserve.workers.protocol.requests import Tenant
+from support.engines import make_request
+from support.fake_runner import SIZE, FixedCosts, fake_engine
 from support.routing import demand, make_balancer, queue
 
 LOUD, QUIET = Tenant("loud"), Tenant("quiet")
@@ -31,3 +42,40 @@ def test_requests_count_for_their_tenant_before_the_worker_reports_them():
         balancer.book(demand(f"{at:04}"[::-1], tenant=LOUD), ["warm"])
     chosen = [balancer.book(demand("abcd", tenant=each)).worker_id for each in (QUIET, LOUD)]
     assert chosen == ["warm", "cold"]
+
+
+def test_weights_hold_across_a_fleet_where_each_tenants_cache_starts_on_its_own_worker():
+    rng, heavy = Random(0), Tenant("heavy", 3)
+    balancer, bookings, served, cached = Balancer(predicted_time, 4, rng), {}, Counter(), []
+    capacity = Capacity(999, 64, 64, 999, 4)
+    engines = {name: fake_engine(capacity, costs=FixedCosts(0.5, 1.0)) for name in "ab"}
+
+    def send(tenant, allowed=None):
+        prompt = [1] * 96 + rng.choices(range(SIZE), k=16)
+        request = make_request(prompt, 1, tenant=tenant, salt=tenant.id)
+        booking = balancer.book(Demand.of(request, engines["a"].card.identity), allowed)
+        bookings[request.id], engine = booking, engines[booking.worker_id]
+        engine.add(engine.prepare(request))
+
+    def step():
+        for name, engine in engines.items():
+            outputs = engine.step()
+            balancer.apply(Report(name, engine.scheduler.pool.drain_events(), engine.load()))
+            for output in outputs:
+                balancer.release(booking := bookings.pop(output.request_id), 1)
+                served[booking.demand.tenant] += 1
+                cached.append(output.prefill.cached_tokens)
+                send(booking.demand.tenant)
+
+    for name in engines:
+        balancer.add_worker(name)
+    step()
+    for _ in range(32):
+        send(LOUD, ["a"])
+        send(heavy, ["b"])
+    for at in range(120):
+        if at == 40:
+            served.clear()
+        step()
+    assert served[heavy] / served[LOUD] == pytest.approx(3, rel=0.1)
+    assert sum(each < 96 for each in cached) == 4, "each prefix is computed once on each worker"
