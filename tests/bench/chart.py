@@ -1,4 +1,4 @@
-"""Draws the ratios in a page's tables, with their spreads and targets."""
+"""Draws the ratios in a page's tables, with their spreads."""
 
 import argparse
 import re
@@ -13,15 +13,14 @@ def _numbers(cell):
 
 
 def read_ratios(page):
-    """{work: {model: (median, least, most, target)}}, from tables with Model and Ratio columns."""
+    """{work: {model: (median, least, most)}}, from tables with Model and Ratio columns."""
     ratios = {}
     for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
         header, _, *rows = (re.split(r"\s*\|\s*", line)[1:-1] for line in table.splitlines())
         for row in rows if {"Model", "Ratio"} <= set(header) else ():
             cells = dict(zip(header, row, strict=True))
-            ratio, (target,) = (_numbers(cells[name]) for name in ("Ratio", "Target"))
-            spread = (ratio[0], min(ratio), max(ratio))
-            ratios.setdefault(row[0], {})[cells["Model"]] = (*spread, target)
+            ratio = _numbers(cells["Ratio"])
+            ratios.setdefault(row[0], {})[cells["Model"]] = ratio[0], min(ratio), max(ratio)
     return ratios
 
 
@@ -32,19 +31,18 @@ def draw(ratios):
     for index, model in enumerate(models):
         shift = (index + 0.5) * height - 0.4
         bars = [(y + shift, *of[model]) for y, of in enumerate(ratios.values()) if model in of]
-        ys, medians, least, most, targets = zip(*bars, strict=True)
+        ys, medians, least, most = zip(*bars, strict=True)
         axes.barh(ys, medians, height, label=model)
         axes.hlines(ys, least, most, color="dimgrey")
-        label = "target" if index == len(models) - 1 else None
-        axes.scatter(targets, ys, marker="|", color="black", zorder=3, label=label)
-        for y, median, end in zip(ys, medians, map(max, most, targets), strict=True):
+        for y, median, end in zip(ys, medians, most, strict=True):
             axes.text(end + 0.03, y, f"{median:.2f}", va="center", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.invert_yaxis()
     axes.margins(x=0.08)
     axes.set_xlabel("Tokens a second, as a multiple of the peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(models) + 1, frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(models), frameon=False)
     return figure
 
 
