@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import httpx
 import psutil
-from measure import interleave
+from measure import interleave, print_table
 
 from prefixserve.configs.api import ApiSettings
 from prefixserve.configs.settings import ModelSettings
@@ -77,8 +77,8 @@ def orders(args, folder):
 
         arms = {"ours": partial(job, Call.prefix_key), "file": partial(job, lambda _: b"")}
         seconds = interleave(arms, args.rounds)
-    print(f"{len(prompts)} questions: {seconds['ours']} s, and {seconds['file']} s in file order")
-    print(f"{seconds['file'] / seconds['ours']} x")
+    row = [len(prompts), seconds["file"], seconds["ours"], seconds["file"] / seconds["ours"]]
+    print_table(["Questions", "In the file's order, s", "In the job's, s", "Ratio"], [row])
 
 
 def memory(folder):

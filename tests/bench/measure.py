@@ -1,12 +1,16 @@
 """What the benchmarks share: interleaved runs, medians with their spread, and tables."""
 
 import json
+import os
 import statistics
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 ATTEMPTS, MOST_STOLEN = 3, 0.03
+
+_printed = []
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,16 @@ def verdict(ratio, target):
 
 
 def print_table(header, rows):
-    """As Markdown, ready for the docs."""
+    """As Markdown. If $RESULTS names a folder, the script's tables are saved there too."""
+    rows = [list(row) for row in rows]
     cells = [[format(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     for row in cells:
         print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+    if folder := os.environ.get("RESULTS"):
+        _printed.append({"header": list(header), "rows": rows})
+        save_json(Path(folder, Path(sys.argv[0]).stem + ".json"), _printed)
 
 
 def save_json(path, results):

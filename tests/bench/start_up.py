@@ -4,7 +4,6 @@ python tests/bench/start_up.py COMMIT
 """
 
 import argparse
-import json
 import os
 import signal
 import subprocess
@@ -12,12 +11,11 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import psutil
 import releases
-from measure import Figure
+from measure import Figure, print_table
 
 PORT = 8391
 MAIN = "from prefixserve.deploy.cli import main; main()"
@@ -41,7 +39,7 @@ def start(arguments, environment, verbose):
                     sizes[process] = process.memory_full_info().pss / 2**20
                     if verbose:
                         print(f"{sizes[process]:6.0f} MiB {' '.join(process.cmdline())[:150]}")
-            return {"seconds": seconds, "mib": sum(sizes.values()), "processes": len(sizes)}
+            return {"seconds": seconds, "mib": sum(sizes.values())}
         finally:
             server.send_signal(signal.SIGTERM)
 
@@ -59,7 +57,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3, help="Run once before, to cache kernels.")
     parser.add_argument("--arms", nargs="+", default=["ours", "release", "release, lean"])
     parser.add_argument("--verbose", action="store_true")
-    parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         released = releases.environment(tree := releases.export(args.commit, folder))
@@ -73,8 +70,8 @@ if __name__ == "__main__":
         for _ in range(args.rounds):
             for name, results in runs.items():
                 results.append(start(*arms[name], args.verbose))
-    for name, results in runs.items():
-        figures = (f"{Figure(tuple(r[key] for r in results))} {key}" for key in results[0])
-        print(f"{name}: {', '.join(figures)}")
-    if args.save:
-        args.save.write_text(json.dumps(runs, indent=1) + "\n")
+    rows = [
+        [name, *(Figure(tuple(run[key] for run in results)) for key in ("seconds", "mib"))]
+        for name, results in runs.items()
+    ]
+    print_table(["Server", "First token, s", "Memory, MiB"], rows)
