@@ -103,6 +103,10 @@ class EngineSettings(Checkpointed):
         "float32",
         description="`bfloat16` [trades precision for speed](performance.md#bfloat16-products).",
     )
+    batch_invariant: bool = Field(
+        False,
+        description="On a GPU, [the same bits in any batch](gpu.md#the-same-answer-in-any-batch).",
+    )
     kv_cache_gb: PositiveFloat | None = Field(
         None, description="In GiB. By default 2 on the CPU, and what is left of the GPU's share."
     )

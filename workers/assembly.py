@@ -118,7 +118,12 @@ def load_runners(
         settings.threads or group.seat.threads,
     )
     kernels = kernels or load_kernels(
-        settings.device, dtype, threads, settings.cpu_products, _kv_dtype(settings)
+        settings.device,
+        dtype,
+        threads,
+        settings.cpu_products,
+        _kv_dtype(settings),
+        settings.batch_invariant,
     )
     exchange = open_exchange(group, kernels, [files for files, _ in models])
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]

@@ -1,5 +1,7 @@
 """With `batch_invariant`, no bit of a row depends on its batch. Without it, some do."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -115,3 +117,14 @@ def test_a_request_gets_the_same_bits_alone_and_chunked_among_others(family, tmp
     assert output.deltas[0].logprobs == alone.logprobs
     assert engine.stats.accepted_drafts
     assert output.prefill.cached_tokens == 16
+
+
+def test_the_setting_reaches_the_back_end_and_the_workers_identity(tiny_model, monkeypatch):
+    usual, stop = backend(f"{CUDA}-float32"), mock.Mock(side_effect=InterruptedError)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("prefixserve.kernels.cuda.backend.Gpu", lambda: usual.gpu)
+    monkeypatch.setattr(assembly, "open_source", stop)
+    with pytest.raises(InterruptedError):
+        make_engine(tiny_model, device="cuda", batch_invariant=True)
+    kernels = stop.call_args.args[1]
+    assert kernels.batch_invariant and kernels.version != usual.version
