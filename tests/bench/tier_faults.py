@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 from measure import print_table, save_json
+from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.engines import REAL_MODEL
@@ -26,7 +27,7 @@ def main():
     rng = Random(arguments.seed)
     with tempfile.TemporaryDirectory() as folder:
         faults = rng.choices(FAULTS, k=arguments.faults)
-        counts = asyncio.run(inject(arguments.model, folder, faults, rng))
+        counts = asyncio.run(inject(arguments.model, folder, tqdm(faults, mininterval=10), rng))
     print_table(["Fault", "Survived"], counts.most_common())
     save_json(arguments.json, {"model": arguments.model, "survived": counts})
 

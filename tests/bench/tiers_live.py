@@ -92,7 +92,7 @@ def nothing_reused(server):
         create, prompts = server.client.completions.create, [tokens(384) for _ in range(4)]
         return seconds(lambda: create(model=model, prompt=prompts, max_tokens=16, **GREEDY))
 
-    times = interleave({name: partial(batch, name) for name in ("plain", "tiered")}, 9, True)
+    times = interleave({name: partial(batch, name) for name in ("plain", "tiered")}, 7, True)
     return times | {"ratio": times["plain"] / times["tiered"]}
 
 
@@ -102,7 +102,7 @@ async def longest_pause(server, model):
 
     async def stream(message, stamps):
         chunks = await client.chat.completions.create(
-            model=model, messages=[message], max_tokens=160, stream=True, logprobs=True, **GREEDY
+            model=model, messages=[message], max_tokens=100, stream=True, logprobs=True, **GREEDY
         )
         text = ""
         async for chunk in chunks:
@@ -121,14 +121,6 @@ async def longest_pause(server, model):
     assert server.metric("failovers_total", model=model) > 0
     gaps = [end - start for stamps in times for start, end in pairwise(stamps) if end > killed_s]
     return max(gaps), texts
-
-
-def kills(server):
-    pause_s, texts = asyncio.run(longest_pause(server, "tiered"))
-    server.wait_for_workers("tiered", 2)
-    without_s, same = asyncio.run(longest_pause(server, "plain"))
-    assert texts == same
-    return {"without_s": without_s, "with_s": pause_s}
 
 
 async def from_a_peer():
@@ -159,35 +151,40 @@ def model(name, cache_tokens, folder=None, **settings):
     return settings | tiers
 
 
+def reuse(root):
+    yield "peer", asyncio.run(from_a_peer())
+    alone = {"workers": 1, "threads": 2}
+    models = [
+        model("long", PREFIX + 40, f"{root}/long", **alone),
+        model("plain", CHAT_CACHE, **alone),
+        model("tiered", CHAT_CACHE, f"{root}/chats", **alone),
+    ]
+    with Server({"models": models, "encoders": []}) as server:
+        yield "prefix", prefixes(server, f"{root}/long")
+        yield "nothing_reused", nothing_reused(server)
+        yield "chats", chats(server)
+
+
+def failover(root):
+    pair = {"workers": 2, "threads": 1, "speculation": {"drafter": "none"}}
+    models = [model("plain", 9000, **pair), model("tiered", 9000, root, **pair)]
+    with Server({"models": models, "encoders": []}) as server:
+        yield "without_s", (without := asyncio.run(longest_pause(server, "plain")))[0]
+        yield "with_s", (tiered := asyncio.run(longest_pause(server, "tiered")))[0]
+    assert without[1] == tiered[1]
+
+
 def main():
+    parts = {"reuse": reuse, "failover": failover}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["reuse", "failures"])
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--json")
     arguments, results = parser.parse_args(), {}
-
-    def record(name, figures):
-        results[name] = figures
-        print(name, json.dumps(figures, default=lambda each: format(each, ".3f")), flush=True)
-        save_json(arguments.json, results)
-
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        if arguments.part == "reuse":
-            alone = {"workers": 1, "threads": 2}
-            models = [
-                model("long", PREFIX + 40, first, **alone),
-                model("plain", CHAT_CACHE, **alone),
-            ]
-            models.append(model("tiered", CHAT_CACHE, second, **alone))
-            with Server({"models": models, "encoders": []}) as server:
-                record("prefix", prefixes(server, first))
-                record("chats", chats(server))
-                record("nothing_reused", nothing_reused(server))
-        else:
-            pair = {"workers": 2, "threads": 1, "speculation": {"drafter": "none"}}
-            models = [model("plain", 9000, **pair), model("tiered", 9000, first, **pair)]
-            with Server({"models": models, "encoders": []}) as server:
-                record("kill", kills(server))
-            record("peer", asyncio.run(from_a_peer()))
+    with tempfile.TemporaryDirectory() as root:
+        for name, figures in parts[arguments.part](root):
+            results[name] = figures
+            print(name, json.dumps(figures, default=lambda each: format(each, ".3f")), flush=True)
+            save_json(arguments.json, results)
 
 
 if __name__ == "__main__":

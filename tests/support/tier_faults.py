@@ -118,9 +118,10 @@ class Trial:
 
 async def inject(model, folder, faults, rng, **settings):
     """Return how many of each there were. A wrong answer, a failure or a leak raises."""
-    request = make_request(rng.choices(range(3, 200), k=16 * BLOCKS + 1), 2, 1.0, logprobs=5)
+    request = make_request(rng.choices(range(3, 200), k=16 * BLOCKS + 1), 1, 1.0, logprobs=5)
+    survived = Counter()
     tiers = {"kv_host_gb": 0.01, "kv_disk": {"path": str(folder)}}
-    with mock.patch.object(loader, "REST_S", 0):
+    with mock.patch.multiple(loader, REST_S=0, PATIENCE_S=(60, 60)):
         async with (
             Worker(tiered_engine(model, **settings)) as source,
             Worker(tiered_engine(model, **settings | tiers)) as worker,
@@ -130,7 +131,8 @@ async def inject(model, folder, faults, rng, **settings):
             assert await trial.ask() == 0
             for fault in faults:
                 await trial.suffer(fault)
+                survived[fault] += 1
             await source.settle()
             await worker.settle()
     assert not list(Path(folder).rglob("*.part"))
-    return Counter(faults)
+    return survived

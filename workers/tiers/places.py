@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from ..cache.cache import Cache, kind_of
 from ..cache.pool import Page
@@ -21,11 +20,12 @@ def window_bytes(cache_bytes: float) -> int:
     return int(min(max(cache_bytes / 4, 64 << 20), 1 << 30))
 
 
-class _Union(NamedTuple):
-    parts: Sequence[Container[bytes]]
+class _Union:
+    def __init__(self, parts: Sequence[Container[bytes]]) -> None:
+        self._parts = parts
 
     def __contains__(self, key: object) -> bool:
-        for part in self.parts:  # noqa: SIM110 (three times as fast as `any`)
+        for part in self._parts:  # noqa: SIM110 (`any` would make a generator for each block)
             if key in part:
                 return True
         return False

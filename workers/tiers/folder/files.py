@@ -59,7 +59,7 @@ class Files:
             self.path(self._seal.space, page),
             _HEADER.pack(_MAGIC, VERSION, len(row), now_s),
         )
-        parts = [header + self._seal.checksum(page, row, header), row.data]
+        parts = [memoryview(header + self._seal.checksum(page, row, header)), row.data]
         try:
             file = open_private(f"{path}.part", os.O_WRONLY | os.O_TRUNC)
         except FileNotFoundError:
