@@ -160,7 +160,7 @@ def attend_pages(
     pieces = tl.load(plan)
     if pieces == 0:
         return
-    piece, first_row, start, count, length, table_start = read_plan(plan)
+    piece, first_row, start, count, length, table_start = read_plan(plan, False)
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
     q = _load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
@@ -187,9 +187,10 @@ def attend_pages(
             tile, store, sinks, scales, piece, pieces, 1, KV_HEADS, SIZE, KEYS, BLOCK, EXTRA
         )
 
-    # Worked out again, from a load that cannot be merged with the first, to free their registers.
-    tokens, heads, real = _rows(start, count, tl.load(plan + 2, volatile=True), GROUP, ROWS)
-    if pieces == 1:
+    # Worked out again, from loads that cannot be merged with the first, to free their registers.
+    _, first_row, start, count, _, _ = read_plan(plan, True)
+    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
+    if tl.load(plan, volatile=True) == 1:
         _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
     else:
         places = _places(tl.program_id(0), tl.arange(0, ROWS), ROWS)
@@ -244,8 +245,9 @@ def _attend_lane(
             k = _load_heads(cache, offsets, stored, SIZE, PADDED)
             v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
             scores = _scores(q, k, k_scales)
-        if v_scales is not None:  # a weight times a small scale would vanish in float16
-            v, v_scales = v.to(q.dtype) * (1 / 128), v_scales * 128
+        v = v.to(q.dtype)
+        if v_scales is not None and q.dtype == tl.float16:  # a weight times a scale would vanish
+            v, v_scales = v * (1 / 128), v_scales * 128
         # As unsigned, a negative distance is huge: one comparison covers causality and the window.
         visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
         peak, mass, mixed = _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed)
@@ -269,7 +271,7 @@ def merge_pieces(
     pieces = tl.load(plan)
     if pieces == 0:
         return
-    piece, first_row, start, count, _, _ = read_plan(plan)
+    piece, first_row, start, count, _, _ = read_plan(plan, False)
     band = tl.program_id(2) * MERGED_ROWS
     if (piece > 0) | (first_row + band >= count * GROUP):
         return

@@ -83,13 +83,14 @@ def plan_pieces(
 
 
 @triton.jit
-def read_plan(plan):
+def read_plan(plan, AGAIN: tl.constexpr):
     """This program's piece, its tile's first row, and its span's start, count, length and table.
 
     `plan[0]`, which comes before them, counts the tile's pieces. It is 0 for an idle program.
     """
-    piece, first_row, start = tl.load(plan + 1), tl.load(plan + 2), tl.load(plan + 3)
-    return piece, first_row, start, tl.load(plan + 4), tl.load(plan + 5), tl.load(plan + 6)
+    first_row, start = tl.load(plan + 2, volatile=AGAIN), tl.load(plan + 3, volatile=AGAIN)
+    count = tl.load(plan + 4, volatile=AGAIN)
+    return tl.load(plan + 1), first_row, start, count, tl.load(plan + 5), tl.load(plan + 6)
 
 
 @triton.jit

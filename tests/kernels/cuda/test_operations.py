@@ -127,6 +127,10 @@ def test_projections_of_one_input_share_their_adapters_launches(kernels, referen
     assert launch.call_count == 2 + 2  # for the first three, and for the fourth
 
 
+def test_bfloat16_queries_read_an_int8_cache(reference):
+    check_attention(backend(f"{CUDA}-bfloat16-int8"), reference, Heads(2, 1, 32), [(9,), (1,)])
+
+
 def test_a_mixed_step_matches_the_reference(kernels, reference, monkeypatch):
     monkeypatch.setattr(kernels.gpu, "processors", 4)  # so that both kinds of tile are cut
     check_attention(kernels, reference, Heads(2, 1, 16), [(130, 130, 0), (1, 40, 3)])
