@@ -29,6 +29,7 @@ TESTS = {
         "tests/workers/runner/test_adapters.py",
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
+        "tests/workers/tiers/test_pages.py",
         "tests/workers/models/test_families.py",
         "tests/workers/models/test_expert_families.py",
         "tests/workers/models/test_attention_families.py",
