@@ -64,6 +64,8 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).setLevel(level)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= level)
+    if not chatty:  # or the raylet's notices come through, such as that of a replica's exit
+        ray._private.worker.print_to_stdstream = lambda *_, **__: None
     user_home, os.environ["HOME"] = str(Path.home()), home
     try:
         context = ray.init(

@@ -83,7 +83,8 @@ def test_a_model_starts_calmly_runs_the_examples_and_on_sigterm_finishes_and_lea
         assert server.process.popen.wait(90) == 0
         wait_for(lambda: not any(map(is_alive, family)), 20)
         lines = server.process.output().split("\n")[:-1]
-    assert all(re.fullmatch(r'prefixserve: [ -~]+|\{"time".*\}', line) for line in lines), lines
+    ours = re.compile(r'prefixserve: [ -~]+|\{"time".*\}')
+    assert not "\n".join(line for line in lines if not ours.fullmatch(line))
     assert sum('"route":"POST /v1/embeddings"' in line for line in lines) == 2
 
 

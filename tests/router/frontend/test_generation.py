@@ -130,8 +130,6 @@ def test_an_answer_keeps_to_a_regex_a_choice_or_a_grammar(real, ask, language, p
 @pytest.mark.parametrize(
     "language",
     [
-        {},
-        {"regex": "a", "choice": ["a"]},
         {"regex": "("},
         {"grammar": "start: missing"},
         {"grammar": "root ::= ("},

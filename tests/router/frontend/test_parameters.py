@@ -246,7 +246,7 @@ def test_unknown_fields_can_be_ignored(tiny_model, script):
 
 def test_the_model_field_chooses_among_several(tiny_model):
     class Encoder:
-        name = "org/encoder"
+        name, aliases = "org/encoder", ()
 
     first, second = Scripted(), Scripted()
     models = generating_model(tiny_model, first, "a"), generating_model(tiny_model, second, "b")

@@ -11,9 +11,9 @@ from starlette.responses import Response
 from .....workers.protocol.errors import TooLong
 from ...agents.bodies import renamed
 from ...agents.history import History
-from ...context import context_of
 from ...generating import chat, read_generation
 from ...openapi import documented
+from ...operations import operations_of
 from ...transport import EVENT_HEADERS
 from .body import NAMES, ResponseBody
 from .reply import ResponseReply, failed, new_response, numbered
@@ -66,7 +66,7 @@ async def create_response(http: HttpRequest) -> Response:
         if not (body.stream and http.headers.get("originator", "").startswith("codex")):
             raise
         # Older releases of Codex compact only when they read this in a stream.
-        context_of(http).operations.refused(error.status)
+        operations_of(http).refused(error.status)
         events = {"type": "response.created", "response": response}, failed(response, error)
         return Response(numbered(events, count()), headers=EVENT_HEADERS)
     return ResponseReply(generation, bool(body.stream), response, toolbox)
