@@ -184,7 +184,8 @@ def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:
 
 def _cache_identity(checkpoint: Checkpoint, settings: EngineSettings) -> CacheIdentity:
     dtype, kv_dtype = weight_dtype(checkpoint, settings.dtype), _kv_dtype(settings)
-    types = str(dtype), at_load(checkpoint, settings.quantization), kv_dtype and f"KV {kv_dtype}"
+    kv = f"KV {kv_dtype}" if kv_dtype else None
+    types = str(dtype), at_load(checkpoint, settings.quantization), kv
     return CacheIdentity(checkpoint.identity, ", ".join(filter(None, types)), settings.block_size)
 
 

@@ -1,6 +1,7 @@
 """Starts a replica's other ranks as Ray actors, each in its bundle of the replica's group."""
 
 import os
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -26,7 +27,8 @@ class ActorLauncher(Launcher):
 
     def start(self, ticket: Ticket) -> RankProcess:
         group = ray.util.get_current_placement_group()
-        actor = ray.remote(Rank).options(
+        assert group, "the deployment gives a worker's ranks one"
+        actor: Any = ray.remote(Rank).options(
             num_cpus=self._model.cpus_per_worker or 0,
             num_gpus=self._model.gpus_per_worker or 0,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, ticket.index),
@@ -39,7 +41,7 @@ class ActorLauncher(Launcher):
 
 
 class _Actor:
-    def __init__(self, handle: ray.actor.ActorHandle, ticket: Ticket) -> None:
+    def __init__(self, handle: Any, ticket: Ticket) -> None:
         self._handle, self._ended = handle, handle.follow.remote(ticket).future()
 
     def alive(self) -> bool:

@@ -58,7 +58,8 @@ FLAGS = OPTIONS | {
 
 def parse_arguments(words: Sequence[str]) -> Arguments:
     """Raises one error for all the flags that are refused."""
-    arguments, given, refusals = Arguments(), {}, []
+    arguments, refusals = Arguments(), []
+    given: dict[str, Any] = {}
     for flag, values in _split(words):
         if not flag:
             _add_word(arguments, values[0])
@@ -67,7 +68,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
             _add_flag(given, flag, values)
         except ConfigError as error:
             refusals.append(f"{flag}: {error}")
-    for name in filter(given.__contains__, FLAGS):
+    for name in (name for name in FLAGS if name in given):
         flag = "--" + name.replace("_", "-")
         try:
             arguments.keys |= FLAGS[name].keys(given[name])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -68,7 +69,7 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
         ray._private.worker.print_to_stdstream = lambda *_, **__: None
     user_home, os.environ["HOME"] = str(Path.home()), home
     try:
-        context = ray.init(
+        context: Any = ray.init(
             address="local",
             num_cpus=sum(hardware.node_cores),
             num_gpus=hardware.gpus,

@@ -86,7 +86,8 @@ class LLM:
         if (given := prompt_token_ids if prompts is None else prompts) is None:
             raise ValueError("generate needs prompts or prompt_token_ids")
         listed = as_prompts(given)
-        own = [_given(priority=each) for each in for_each("priority", priority, len(listed))]
+        priorities: list[Any] = for_each("priority", priority, len(listed))
+        own = [_given(priority=each) for each in priorities]
         outputs = self._sample(
             start_completion, listed, sampling_params, lora_request, use_tqdm, own
         )

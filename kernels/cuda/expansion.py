@@ -96,7 +96,7 @@ def _product(
         product = product * _numbers(
             plane, places, inside, tl.constexpr(LAYOUT.numbers[at]), LAYOUT.number_bits[at]
         )
-    return product[:, :, None]
+    return product[:, :, None]  # type: ignore[index]
 
 
 @triton.jit

@@ -50,7 +50,8 @@ def _add_parts(
     splits = max(1, min(_MAX_SPLITS, wanted, inputs // _COLUMNS.value))  # of the inputs
     hidden = gpu.empty(tokens, splits, parts * rank_tiles * _RANKS.value)
     # Parts that no program takes fill the tuples, so that every projection runs the same kernels.
-    banks, outs = ([*each, *[each[0]] * (_PARTS - parts)] for each in (banks, outs))
+    spare = _PARTS - parts
+    banks, outs = [*banks, *[banks[0]] * spare], [*outs, *[outs[0]] * spare]
     bands = [0, *accumulate(-(-out.shape[1] // _COLUMNS.value) for out in outs)]
     ranks = [bank.ranks for bank in banks]
     shared = (hidden, hidden.stride(1), slots, *ranks, tokens, splits, rank_tiles, max_rank)

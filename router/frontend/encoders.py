@@ -1,7 +1,6 @@
 """Embedding and reranking models. Their methods check at once, and return the work to await."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -22,7 +21,7 @@ _PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
 
 
 @dataclass(frozen=True)
-class Encoder(ABC):
+class Encoder:
     name: str
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
     max_tokens: int | None = None  # of one input
@@ -49,10 +48,10 @@ class Encoder(ABC):
             )
         return self._score(queries, documents, truncate_tokens, instruction)
 
-    @abstractmethod
     async def _score(
         self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
-    ) -> Encoded: ...
+    ) -> Encoded:
+        raise NotImplementedError
 
 
 class Embedder(Encoder):

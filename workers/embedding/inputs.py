@@ -120,7 +120,7 @@ class InputReader:
         [ids] = self._tokenize([prompt + request.text], "prompt")
         if request.add_special_tokens:
             ids = list(self._single.around(ids).token_ids)
-        pieces = [self._tokenizer.id_to_token(token) for token in ids]
+        pieces = [self._tokenizer.id_to_token(token) or "" for token in ids]
         return Encoded(np.empty((0, 0), np.float32), 0, token_ids=[ids], pieces=pieces)
 
     def _prompt(self, name: str | None) -> str:

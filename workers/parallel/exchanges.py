@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from tempfile import NamedTemporaryFile
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -46,9 +47,9 @@ def open_exchange(
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
         nccl = dist.ProcessGroupNCCL(_store(group), rank.index, rank.size, options)
-        exchange = DistributedExchange(nccl, kernels)
+        exchange = DistributedExchange(cast(dist.ProcessGroup, nccl), kernels)
     else:
-        exchange = DistributedExchange(_gloo(group), kernels)
+        exchange = DistributedExchange(cast(dist.ProcessGroup, _gloo(group)), kernels)
     group.on_lost = exchange.abandon
     return exchange
 
@@ -85,7 +86,7 @@ def _shared_memory(group: Group) -> torch.Tensor:
 
 def _gloo(group: Group) -> dist.ProcessGroupGloo:
     """By default it would listen on the host name's address, and not on the node's."""
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=group.host)]
     options._timeout, options._threads = _CONNECT_TIMEOUT, 1
     gloo = dist.ProcessGroupGloo(_store(group), group.index, group.size, options)

@@ -180,7 +180,7 @@ class ModelledTiers(Tiers):
             _Mover(down, up, page_bytes, self._ends),
             lambda: rates,
             model.host_tokens * model.token_bytes,
-            disk and _Store(disk, self._ends),
+            _Store(disk, self._ends) if disk else None,
             host_speed=model.host,
             clock=clock,
         )

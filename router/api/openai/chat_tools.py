@@ -40,7 +40,9 @@ def _as_tool(tool: Tool | CustomTool) -> Tool:
     if isinstance(tool, Tool):
         return tool
     custom = tool.custom
-    return custom_tool(custom.name, custom.description, custom.format and custom.format.grammar)
+    return custom_tool(
+        custom.name, custom.description, custom.format.grammar if custom.format else None
+    )
 
 
 def _as_call(call: PastCall | PastCustomCall) -> PastCall:

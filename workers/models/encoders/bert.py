@@ -75,7 +75,8 @@ class Bert(Encoder):
     classifier = ("bert.pooler.dense", "classifier")
     prefix = "bert."  # of the tensors' names, in a checkpoint that has a head
     counts_from_pad = False  # positions start after the pad id, and pad tokens take that id
-    attention = (  # the names of a layer's projections, and of the module that holds their norm
+    # The names of a layer's projections, and of the module that holds their norm.
+    attention: tuple[str, ...] = (
         *("attention.self.query", "attention.self.key", "attention.self.value"),
         *("attention.output.dense", "attention.output"),
     )

@@ -68,6 +68,7 @@ def _render(checkpoint: Checkpoint, roles: tuple[str, ...], options: dict) -> st
 
 def answer_weight(checkpoint: Checkpoint, config: dict | None) -> Tensor:
     """Gives the logit of yes less that of no. `config` is that of a LogitScore module."""
+    no: int | None
     if config is None:
         vocabulary = checkpoint.tokenizer.get_vocab()
         if not {"yes", "no"} <= vocabulary.keys():

@@ -55,7 +55,8 @@ class Attention(Sublayer):
         self._mixed = workspace.scratch("mixed", self._mixed_width)
         self._norms = None
         if self.head_norms:
-            query, key, value = [*(norm.weight for norm in self.head_norms), None, None][:3]
+            query, *others = (norm.weight for norm in self.head_norms)
+            key, value = [*others, None, None][:2]
             self._norms = HeadNorms(query, key, self.head_norms[0].eps, value)
 
     def run(self, x: Tensor, forward: Forward) -> None:

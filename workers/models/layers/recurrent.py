@@ -27,7 +27,8 @@ class Recurrent(Sublayer):
         self._normed = self.output.inputs // shape.groups if self._gate_first else shape.value_size
         self._norm_spans_ranks = False
         self._own_channels: Tensor | slice = slice(None)
-        self._own_heads = self._own_values = self._own_channels
+        self._own_heads: Tensor | slice = slice(None)
+        self._own_values: Tensor | slice = slice(None)
         self._small: Shapes = {
             "conv1d.weight": (shape.channels, 1, shape.taps),
             "dt_bias": (shape.heads,),
