@@ -37,7 +37,9 @@ class Places:
         sizes = zip(cache.pools, mover.page_bytes, strict=True)
         self.window = window_bytes(sum(pool.size * size for pool, size in sizes))
         self.host = HostTier(cache, mover, host_bytes)
-        self.disk = store and DiskTier(store, cache, self.host, mover.page_bytes, self.window)
+        self.disk: DiskTier | None = None
+        if store:
+            self.disk = DiskTier(store, cache, self.host, mover.page_bytes, self.window)
         self.holdings: dict[str, Holdings] = {DEVICE: cache.holdings}  # nearest first
         if host_bytes:
             self.holdings[HOST] = self.host.holdings
