@@ -43,10 +43,14 @@ class _Copy:
 
 
 class FakeMover:
-    """A row names what a page held. Each copy happens as late as a GPU's might."""
+    """A row names what a page held. Each copy happens as late as a GPU's might.
 
-    def __init__(self, runner, rng):
-        self.runner, self.pending, self._contents = runner, deque(), []
+    Movers can read each other's rows if they share one list of `contents`.
+    """
+
+    def __init__(self, runner, rng, contents=None):
+        self.runner, self.pending = runner, deque()
+        self._contents = [] if contents is None else contents
         self.page_bytes = (PAGE_BYTES,) * (2 if runner.capacity.states else 1)
         self.is_prompt = lambda: not runner.asynchronous or rng.random() < 0.5
         run = runner._run_decodes
@@ -110,7 +114,11 @@ class FakeStore:
 
     def __init__(self, rng, pages, failure_rate=0.1):
         self.rows, self.archive, self._news = {}, {}, []
-        self._rng, self._pages, self._failure_rate = rng, pages, failure_rate
+        self._rng, self._pages, self.failure_rate = rng, pages, failure_rate
+
+    def inherit(self, earlier):
+        self.rows = dict(earlier.rows)
+        self._news = [(page, True) for page in self.rows]
 
     def news(self):
         news, self._news = self._news, []
@@ -118,7 +126,7 @@ class FakeStore:
 
     def read(self, pages, rows=None):
         rng, rows = self._rng, self.rows if rows is None else rows
-        fault = rng.random() < self._failure_rate and rng.choice(["cut", "error", "stall"])
+        fault = rng.random() < self.failure_rate and rng.choice(["cut", "error", "stall"])
 
         def finish():
             found = list(takewhile(rows.__contains__, pages))
@@ -145,6 +153,9 @@ class FakeStore:
         cleared = Future()
         cleared.set_result(None)
         return cleared
+
+    def close(self):
+        pass
 
     def _drop(self, pages):
         for page in pages:

@@ -4,7 +4,6 @@ import random
 from collections import Counter
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -14,50 +13,26 @@ from prefixserve.workers.engine.admission import first_come_first_served, shorte
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
-from prefixserve.workers.engine.search.base import noise_key
 from prefixserve.workers.protocol.card import Capacity
 from prefixserve.workers.protocol.peers import Fetch, Peer
 from prefixserve.workers.protocol.requests import Adapter, Beams, Progress, Tenant
 from support.engines import make_request, merge, run
+from support.fake_accounts import assert_nothing_is_held, assert_references_are_exact
 from support.fake_runner import (
     SIZE,
     FakeRunner,
     FixedCosts,
     absorb,
-    distribution,
-    entry,
     fake_engine,
-    letters,
-    pick,
-    visible,
 )
 from support.fake_tiers import FakeStore, add_fake_tiers, held_by_tiers
+from support.oracle import Model, expected_logprobs, expected_tokens
 
 ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
 
 
 class Fickle(Speculator):
     worth_waiting = False  # whenever the fuzz says, and not by the clock
-
-
-class Model(NamedTuple):
-    windows: tuple
-    recurrent: bool
-
-    def visible(self, tokens):
-        return visible(tokens, self.windows, self.recurrent)
-
-
-def expected_tokens(request, sample, model):
-    tokens, stops = list(request.prompt), request.stops
-    temperature = request.sampling.temperatures[sample]
-    key, output = noise_key(request.sampling.seed, sample), []
-    while len(output) < stops.max_tokens:
-        output.append(pick(distribution(model.visible(tokens)), temperature, key, len(tokens)))
-        tokens.append(output[-1])
-        if output[-1] in stops.token_ids or any(s in letters(output) for s in stops.strings):
-            break
-    return output
 
 
 def random_request(rng, stem, model, width):
@@ -102,21 +77,7 @@ def check(request, output, model):
         assert [*done.token_ids, *delta.token_ids] == expected_tokens(request, delta.index, model)
         assert delta.finish_reason is not None
     if request.prompt_logprobs:
-        prompt = request.prompt
-        assert output.prefill.logprobs == [
-            entry(distribution(model.visible(prompt[:at])), prompt[at], 2)
-            for at in range(1, len(prompt))
-        ]
-
-
-def assert_references_are_exact(engine):
-    held = held_by_tiers(engine.tiers, 0)
-    counted = [held[block] for block in range(engine.scheduler.pool.size)]
-    for seq_group in engine.scheduler.running:
-        for sequence in seq_group.sequences:
-            for block in (b for blocks in sequence.table.groups for b in blocks if b >= 0):
-                counted[block] += 1
-    assert counted == engine.scheduler.pool.references
+        assert output.prefill.logprobs == expected_logprobs(request.prompt, 1, 2, model)
 
 
 def assert_states_are_exact(engine):
@@ -132,13 +93,6 @@ def assert_states_are_exact(engine):
     assert states.references == [slots[slot] for slot in range(states.size)]
     rows = states.free_rows + [row for table in tables for row in table._logged]
     assert sorted(rows) == list(range(engine.card.capacity.log_rows))
-
-
-def assert_nothing_is_held(cache, capacity):
-    assert cache.blocks.used == 0
-    if capacity.states:
-        assert cache.states.used == 0 and len(cache.states.free_rows) == capacity.log_rows
-        assert not cache.states.wanted and not cache._prompt_blocks
 
 
 def with_states(rng, capacity, least):

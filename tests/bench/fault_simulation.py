@@ -1,0 +1,60 @@
+"""Runs the fault simulation over many seeds, or replays one and prints all that happened."""
+
+import argparse
+import gc
+import json
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support.simulation.run import KILLS, Violation, show, simulate
+
+
+def run(seed):
+    began_s = time.process_time()
+    try:
+        world = simulate(seed)
+    except Violation as violation:
+        print(f"{violation}\nTo replay it: {sys.argv[0]} --replay {seed}\n", file=sys.stderr)
+        return Counter({"failed seed": 1})
+    seconds = {"virtual second": world.now, "CPU second": time.process_time() - began_s}
+    return world.counts + Counter(seconds)
+
+
+def replay(seed, kills):
+    try:
+        print(*map(show, simulate(seed, kills).trace), sep="\n")
+    except Violation as violation:
+        print(*map(show, violation.trace), sep="\n")
+        sys.exit(str(violation))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=10_000, help=f"A seed has {KILLS} or so.")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, help="By default, one for each core.")
+    parser.add_argument("--replay", type=int, metavar="SEED")
+    parser.add_argument("--json", type=Path)
+    arguments = parser.parse_args()
+
+    gc.freeze()
+    if arguments.replay is not None:
+        replay(arguments.replay, min(arguments.kills, KILLS))
+        return
+    seeds = range(arguments.first_seed, arguments.first_seed - (-arguments.kills // KILLS))
+    with ProcessPoolExecutor(arguments.processes) as pool:
+        total = sum(pool.map(run, seeds), Counter())
+    counts = {"seed": len(seeds), "failed seed": 0}
+    counts |= {kind: round(total[kind]) for kind in sorted(total)}
+    print(*(f"{count:9,} {kind}" for kind, count in counts.items()), sep="\n")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(counts, indent=1) + "\n")
+    sys.exit(bool(total["failed seed"]))
+
+
+if __name__ == "__main__":
+    main()

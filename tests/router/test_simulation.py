@@ -1,0 +1,101 @@
+"""Two routers and their workers under seeded faults, in virtual time; and bugs that it must see."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from prefixserve.router.dispatch import connection, transcript
+from prefixserve.router.dispatch.meter import Meter
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.index import PrefixIndex
+from prefixserve.workers.engine.scheduler import Scheduler
+from prefixserve.workers.protocol.hashing import CacheIdentity
+from prefixserve.workers.tiers.places import Pins
+from prefixserve.workers.tiers.seal import CHECKSUM_BYTES, Seal
+from support.simulation.run import Violation, show, simulate
+
+SCRIPT = Path(__file__).parents[1] / "bench" / "fault_simulation.py"
+
+
+def test_hundreds_of_kills_among_other_faults_lose_no_stream_alter_none_and_leak_nothing():
+    counts = sum((simulate(seed).counts for seed in range(6)), Counter())
+    assert counts["kill"] >= 300 and counts["stream moved"] > 100
+    faults = "freeze", "partition", "slow link", "link reset", "drain", "stream cancelled"
+    work = "preemption", "host load", "disk load", "peer load", "disk failure", "peer failure"
+    assert [kind for kind in (*faults, *work) if not counts[kind]] == []
+
+
+def test_a_seed_replays_event_for_event_in_another_process():
+    command = [sys.executable, SCRIPT, "--replay", "7", "--kills", "20"]
+    env = os.environ | {"PYTHONHASHSEED": "1"}
+    replayed = subprocess.run(command, env=env, text=True, capture_output=True, check=True)
+    assert replayed.stdout.splitlines() == list(map(show, simulate(7, kills=20).trace))
+
+
+def resumes_a_token_short(original):
+    return lambda tokens, finished: original(tokens[:-1], finished)
+
+
+def frees_only_finished_bookings(original):
+    return lambda self, booking, tokens=None: tokens is None or original(self, booking, tokens)
+
+
+def forgets_a_fork(original):
+    def branch(self, seq_group, pairs):
+        for parent, _ in pairs[1:2]:
+            parent.table.fork()
+        return original(self, seq_group, pairs)
+
+    return branch
+
+
+def ignores_the_salt(original):
+    return lambda self, request: original(self, replace(request, salt=""))
+
+
+def counts_a_move_as_a_token(original):
+    return lambda self: self._counters["generation_tokens"].inc(100)
+
+
+def does_nothing(original):
+    return lambda *_: None
+
+
+def passes_any_page(original):
+    return lambda *_: bytes(CHECKSUM_BYTES)
+
+
+def never_gives_up(original):
+    return 10**9
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "often", "symptom"),
+    [
+        (transcript, "Progress", resumes_a_token_short, None, "stream was altered"),
+        (transcript._Choice, "skip_repeated", does_nothing, None, "stream was altered"),
+        (connection, "SILENT_BEATS", never_gives_up, "vanish", "stream hangs|not come to rest"),
+        (Balancer, "release", frees_only_finished_bookings, "reset_link", "has bookings"),
+        (PrefixIndex, "evict", does_nothing, None, "index of router-.* is wrong"),
+        (Meter, "failover", counts_a_move_as_a_token, None, "tokens are miscounted"),
+        (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
+        (Pins, "release", does_nothing, "drain", "have no holders"),
+        (CacheIdentity, "hasher", ignores_the_salt, None, "in _read"),
+        (Seal, "checksum", passes_any_page, "garble_pages", "in _read|in move"),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_shows_it_again(
+    monkeypatch, owner, name, bug, often, symptom
+):
+    monkeypatch.setattr(owner, name, bug(getattr(owner, name)))
+    with pytest.raises(Violation, match=symptom) as caught:
+        for seed in range(20):
+            simulate(seed, kills=8, often=often)
+    with pytest.raises(Violation) as again:
+        simulate(seed, kills=8, often=often)
+    assert again.value.trace == caught.value.trace

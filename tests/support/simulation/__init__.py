@@ -1,0 +1,1 @@
+"""Real routers' dispatch, links, hosts, engines and tiers, in one thread and in virtual time."""

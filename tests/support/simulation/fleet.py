@@ -1,0 +1,219 @@
+"""The routers and workers of one model, and what Ray Serve does for them."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import count
+from random import Random
+
+from prometheus_client import CollectorRegistry
+
+from prefixserve.configs.settings import ModelSettings
+from prefixserve.router.dispatch.generators import GeneratorDispatcher
+from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.routing.balancer import Balancer
+from prefixserve.router.routing.policies import POLICIES
+from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.protocol.card import Capacity
+from prefixserve.workers.protocol.hashing import WorkerIdentity
+from prefixserve.workers.tiers.tiers import Tiers
+from prefixserve.workers.transport import link
+from prefixserve.workers.transport.generator_host import GeneratorHost
+
+from ..fake_runner import FixedCosts, fake_engine
+from ..fake_tiers import PAGE_BYTES, FakeMover, FakeStore
+from ..oracle import Model
+from .network import Machine, Network
+from .stepping import STEP_S, TOKEN_S, SteppedLoop
+from .world import Process
+
+ROUTERS = 2
+LONGEST_PROMPT, LONGEST_ANSWER, WIDEST = 30, 16, 3
+HEALTH_PERIOD_S, HEALTH_FAILURES = 1.0, 3
+STOP_MARGIN_S = 5.0
+
+_costs = cache(partial(FixedCosts, STEP_S, TOKEN_S))
+
+
+@dataclass(frozen=True)
+class Design:
+    """What a seed chooses before anything runs."""
+
+    model: Model
+    capacity: Capacity
+    settings: ModelSettings
+    policy: str
+    overlaps: bool
+    host_pages: int
+    disk_pages: int
+
+    @classmethod
+    def draw(cls, rng):
+        model = Model(rng.choice([(None,), (None,), (None, 5)]), rng.random() < 0.25)
+        sequences, step_tokens = rng.choice([4, 12, 12]), rng.choice([12, 32])
+        capacity = Capacity(99, sequences, step_tokens, 0, rng.choice([2, 4]), model.windows)
+        blocks = capacity.blocks_needed(LONGEST_PROMPT, LONGEST_ANSWER, WIDEST)
+        capacity = replace(capacity, blocks=blocks + rng.choice([0, 8, 40]))
+        if model.recurrent:
+            states = capacity.sequences + rng.choice([0, 20])
+            capacity = replace(capacity, states=states, log_rows=rng.choice([0, 20]))
+        settings = ModelSettings(
+            model="fake",
+            workers=rng.choice([2, 3, 4]),
+            prefill_workers=rng.choice([0, 0, 1]),
+            max_running_sequences=sequences,
+            max_waiting_requests=rng.choice([2, 99]),
+        )
+        policy = rng.choice(["predicted_time", rng.choice(sorted(POLICIES))])
+        tiers = rng.choice([0, 8, 60]), rng.choice([0, 20, 200])
+        return cls(model, capacity, settings, policy, rng.random() < 0.5, *tiers)
+
+
+class Worker:
+    """Its `slot` has a disk, which its successor inherits."""
+
+    def __init__(self, fleet, slot, name):
+        design, world = fleet.design, fleet.world
+        self.slot, self.name, self.process = slot, name, Machine(fleet.network, name)
+        self.prefills_only = slot >= design.settings.workers
+        self.introduction, self.retired, self.failed_checks = None, False, 0
+        self.spared_until = 0.0  # so that a slow fault can run its course
+        drafters = [LookupDrafter(History(1 << 12))]
+        self.engine = engine = fake_engine(design.capacity, drafters, _costs(), max_adapters=1)
+        engine.runner.asynchronous = design.overlaps
+        identity = WorkerIdentity(engine.card.identity, *["fake"] * 6)
+        engine.card = replace(engine.card, worker_identity=identity)
+        engine.scheduler.tiers = Tiers(
+            engine.scheduler.cache,
+            FakeMover(engine.runner, world.rng, fleet.page_contents),
+            lambda: engine.costs.rates,
+            design.host_pages * PAGE_BYTES,
+            fleet.open_disk(slot),
+            clock=world.time,
+        )
+        make_loop = partial(SteppedLoop, self.process, engine)
+        limits = design.settings.max_requests, fleet.failover.stall_timeout_s
+        self.host = GeneratorHost(name, engine.card, make_loop, *limits)
+        self.loop = self.host._loop
+        self.process.create_task(self._start())
+
+    async def _start(self):
+        self.introduction = link.introduce(await self.host.start(self.name, self.name))
+
+
+class Router:
+    def __init__(self, fleet, rank, name, restarted):
+        design, settings = fleet.design, fleet.design.settings
+        self.rank, self.name, self.process = rank, name, Machine(fleet.network, name)
+        self.registry, self.clients, self.listens = CollectorRegistry(), [], False
+        rng = Random(fleet.world.rng.random())
+        balancer = Balancer(POLICIES[design.policy], design.capacity.block_size, rng)
+        balancer.set_rank(rank, ROUTERS)
+        self.dispatcher = GeneratorDispatcher(
+            settings,
+            fleet.failover,
+            balancer,
+            partial(fleet.discover, False),
+            Meter(Instruments(self.registry), settings.name),
+            partial(fleet.discover, True) if settings.prefill_workers else None,
+        )
+        self.process.create_task(self._start(restarted))
+
+    async def _start(self, restarted):
+        await self.dispatcher.start(restarted)
+        self.listens = True
+
+
+class Fleet:
+    """It replaces what has died, retires workers that fail their checks, and lists the rest."""
+
+    def __init__(self, world, design, failover):
+        self.world, self.design, self.failover = world, design, failover
+        self.network, self.process = Network(world), Process(world, "serve")
+        self.workers, self.routers = [], []  # that are alive
+        self.page_contents, self.disks = [], {}
+        self._numbers = count()
+        self.size = design.settings.workers + design.settings.prefill_workers
+        for slot in range(self.size):
+            self._start_worker(slot)
+        for rank in range(ROUTERS):
+            self._start_router(rank, restarted=False)
+        self.process.create_task(self._check_health())
+
+    @property
+    def serving(self):
+        return [each for each in self.workers if each.introduction and not each.retired]
+
+    @property
+    def is_whole(self):
+        """Everything runs, and every router has a link to every worker."""
+        names = {each.name for each in self.workers}
+        views = [{each.id for each in router.dispatcher.connections()} for router in self.routers]
+        listening = all(router.listens for router in self.routers)
+        return listening and len(self.serving) == self.size and views == [names] * ROUTERS
+
+    async def discover(self, prefills_only):
+        """The list may be stale by the time that it arrives."""
+        found = [each for each in self.serving if each.prefills_only == prefills_only]
+        await asyncio.sleep(self.world.rng.uniform(0.001, 0.05))
+        return [each.introduction for each in found]
+
+    def open_disk(self, slot):
+        if not self.design.disk_pages:
+            return None
+        disk = FakeStore(self.world.rng, self.design.disk_pages)
+        if earlier := self.disks.get(slot):
+            disk.inherit(earlier)
+        self.disks[slot] = disk
+        return disk
+
+    def kill(self, worker, vanish=False):
+        if not worker.process.dead:
+            worker.process.kill(vanish)
+            self.workers.remove(worker)
+            self._replace(worker)
+            self.count_work(worker)
+
+    def drain(self, worker, grace_s):
+        async def stop():
+            await worker.host.stop(grace_s)
+            self.kill(worker)
+
+        self._replace(worker)
+        worker.process.create_task(stop())
+        self.process.call_later(grace_s + STOP_MARGIN_S, self.kill, worker)
+
+    def kill_router(self, router):
+        router.process.kill()
+        self.routers.remove(router)
+        self.process.call_later(self._start_s(), self._start_router, router.rank, True)
+
+    def count_work(self, worker):
+        stats, counts = worker.engine.stats, self.world.counts
+        counts.update(preemption=stats.preemptions, eviction=stats.evictions)
+        counts["accepted draft"] += stats.accepted_drafts
+        for tier, each in stats.tiers.items():
+            counts.update({f"{tier} load": each.loads, f"{tier} failure": each.failures})
+
+    def _replace(self, worker):
+        if not worker.retired:
+            worker.retired = True
+            self.process.call_later(self._start_s(), self._start_worker, worker.slot)
+
+    def _start_s(self):
+        return self.world.rng.uniform(0.02, 0.4)
+
+    def _start_worker(self, slot):
+        self.workers.append(Worker(self, slot, f"worker-{next(self._numbers)}"))
+
+    def _start_router(self, rank, restarted):
+        self.routers.append(Router(self, rank, f"router-{next(self._numbers)}", restarted))
+
+    async def _check_health(self):
+        while True:
+            await asyncio.sleep(HEALTH_PERIOD_S)
+            for worker in [each for each in self.serving if not each.process.stopped]:
+                worker.failed_checks = 0 if worker.host.healthy else worker.failed_checks + 1
+                if worker.failed_checks == HEALTH_FAILURES:
+                    self.world.note("unhealthy worker", worker.name)
+                    self.drain(worker, 1.0)

@@ -1,0 +1,87 @@
+"""What must hold once the faults have ended and every client has its answer."""
+
+from collections import Counter
+
+from prefixserve.router.routing.index import PrefixIndex
+
+from ..fake_accounts import assert_nothing_is_held
+from .fleet import ROUTERS
+
+
+def is_at_rest(fleet):
+    busy = [
+        not each.engine.idle or each.engine.tiers.busy or each.host._tasks for each in fleet.workers
+    ]
+    sockets = [len(each.process.sockets) for each in fleet.workers]
+    return fleet.is_whole and not any(busy) and sockets == [ROUTERS] * fleet.size
+
+
+def describe(fleet):
+    """Why it may not be at rest."""
+    lines = [
+        f"{each.name}: {each.engine.load()}, tiers busy: {each.engine.tiers.busy}, "
+        f"{len(each.host._tasks)} tasks, {len(each.process.sockets)} sockets"
+        for each in fleet.workers
+    ]
+    for router in fleet.routers:
+        held = {each.id: list(each.requests) for each in router.dispatcher.connections()}
+        lines.append(f"{router.name}: {held}")
+    return "\n".join(lines)
+
+
+def check(fleet):
+    for worker in fleet.workers:
+        _check_worker(worker)
+    for router in fleet.routers:
+        _check_bookings(router)
+        _check_index(router, fleet.workers)
+        _check_counters(router)
+
+
+def _check_worker(worker):
+    engine, host = worker.engine, worker.host
+    assert not host.requests, f"{worker.name} counts requests that have ended"
+    assert len(host._routers) == ROUTERS, f"{worker.name} writes to routers that have gone"
+    assert engine.scheduler.idle and not engine.tiers._loader.claims
+    assert_nothing_is_held(engine.scheduler.cache, engine.card.capacity)
+    for copy in list(engine.tiers.places.mover.pending):
+        copy.wait()
+    engine.tiers.places.host.settle()
+    assert not any(pool.used for pool in engine.tiers.places.host.pools), "host pages are held"
+
+
+def _check_bookings(router):
+    dispatcher, balancer = router.dispatcher, router.dispatcher.balancer
+    assert not dispatcher._parked and not balancer._snapshots
+    assert balancer._accounts.keys() == {each.id for each in dispatcher.connections()}
+    for worker in dispatcher.connections():
+        load = balancer._accounts[worker.id].load
+        booked = worker.requests, balancer.in_flight(worker.id), load.waiting, load.blocks_used
+        booked += load.running, load.prefill_tokens, balancer.index.promised_blocks(worker.id)
+        assert not any(booked), f"{router.name} has bookings at {worker.id}: {booked}"
+
+
+def _check_index(router, workers):
+    """It credits each worker with exactly what that holds, tier by tier."""
+    index, truth = router.dispatcher.balancer.index, PrefixIndex()
+    truth._shifts = index._shifts
+    for worker in workers:
+        for tier, groups in worker.engine.tiers.places.holdings.items():
+            truth.store(worker.name, groups[0], tier)
+            if worker.engine.card.capacity.states:
+                truth.store(worker.name, groups[-1], tier)
+    assert index._holders == truth._holders, f"the index of {router.name} is wrong"
+
+
+def _check_counters(router):
+    """A reader that left may not have read all that was counted for it."""
+    counted = Counter()
+    for family in router.registry.collect():
+        for sample in family.samples:
+            counted[sample.name.removeprefix("prefixserve_")] += sample.value
+    left = [each for each in router.clients if each.outcome == "cancelled"]
+    read = sum(each.tokens for each in router.clients)
+    unread = sum(len(a.token_ids) for each in left for a in each.expected)
+    unread -= sum(each.tokens for each in left)
+    assert counted["requests_total"] == len(router.clients), "requests are miscounted"
+    assert read <= counted["generation_tokens_total"] <= read + unread, "tokens are miscounted"
