@@ -6,19 +6,19 @@ from functools import cache
 
 import numpy as np
 
-from ..quantised import E4M3, Table
+from ..quantised import E4M3, Table, counting
 
 _NARROWEST_FIRST = (
-    *("four_bits", "table_of_32s", "table_of_16s"),
+    *("four_unsigned", "four_bits", "table_of_32s", "table_of_16s"),
     *("five_bits", "six_bits", "eight_bits"),
 )
 
 
 class Layout(Structure):
     _fields_ = (
-        ("routines", c_void_p * 3),
+        ("routines", c_void_p * 4),
         ("pack", CFUNCTYPE(None, c_void_p, c_char_p)),
-        *((name, c_int64) for name in ("bits", "group", "zero", "group_width")),
+        *((name, c_int64) for name in ("bits", "group", "zero", "wide", "group_width")),
     )
 
 
@@ -44,6 +44,9 @@ def choose_coding(library: CDLL, table: Table, span: int) -> Coding:
         if name.startswith("table"):
             if len(values) <= 16:
                 return Coding(layout, table=bytes(np.resize(values + layout.zero, 16).astype("B")))
+        elif name == "four_unsigned":
+            if table == counting(4):
+                return Coding(layout)
         elif np.ptp(values) < 2 * half:
             centre = 0 if -half <= values.min() and values.max() < half else values.min() + half
             stored = (values - centre + layout.zero).astype("B")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..interface import Matrix
-from ..quantised import SCALE_DTYPES, Codes, Factor, Part, Quantised
+from ..quantised import E4M3, SCALE_DTYPES, Codes, Factor, Part, Quantised
 from .codings import choose_coding
 from .memory import Arena
 
@@ -56,6 +56,8 @@ class _CodedFormat:
             finest = min(finest, span)
         codes_at = _round_up(codes_at, min(2 * width, _LINE))  # to a whole vector
 
+        if sample.table == E4M3 and sample.offsets:
+            raise ValueError("no CPU kernel takes FP8 weights with zero points; use symmetric ones")
         self._coding = choose_coding(library, sample.table, finest)
         layout = self._coding.layout
         groups, group_bytes = -(-inputs // layout.group), layout.group * width * layout.bits // 8
@@ -65,7 +67,7 @@ class _CodedFormat:
         self.routines = addressof(layout)
         order = b"" if sample.order is None else sample.order.int().numpy().tobytes()
         self.head = self._coding.table * (_LINE // 16) + order
-        self.rounding = (layout.group, layout.zero, layout.group_width, order)
+        self.rounding = (layout.group, layout.zero, layout.group_width, layout.wide, order)
 
     def fields(self, head: int) -> list[int]:
         order = head + _LINE if len(self.head) > _LINE else 0

@@ -25,6 +25,10 @@ struct Panel {
 
   INLINE void read(Int k, Int, Floats (&row)[TILE_VECTORS]) const {
     prefetch<ROW_BYTES>(ahead + k * step);
+    widen(data, k, row);
+  }
+
+  static INLINE void widen(const Weight* data, Int k, Floats* row) {
     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
       if constexpr (PAIRED) {
         row[v] = load_bits<Floats>(data + 2 * (k * TILE_WIDTH + v * LANES));
@@ -38,8 +42,21 @@ struct Panel {
   }
 };
 
+// The panels of some streams, as one wide panel.
+struct SideBySide : Panel {
+  Int apart;
+
+  template <int VECTORS>
+  INLINE void read(Int k, Int, Floats (&row)[VECTORS]) const {
+    UNROLL for (int s = 0; s < VECTORS / TILE_VECTORS; s++)
+      widen(data + s * apart, k, row + s * TILE_VECTORS);
+  }
+};
+
 #if defined(__AVX512BF16__)
-INLINE Floats multiply_add(const Panel&, Floats x, Floats w, Floats sum) {
+template <class Operand>
+INLINE std::enable_if_t<std::is_base_of_v<Panel, Operand>, Floats> multiply_add(
+    const Operand&, Floats x, Floats w, Floats sum) {
   return PAIRED ? Floats(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w))) : fma(x, w, sum);
 }
 #endif
@@ -99,6 +116,18 @@ struct Plain {
         std::copy(spare[r] + p.first, spare[r] + p.end, p.out[row + r] + p.first);
       panel.ahead += panel.step * depth();
     }
+  }
+
+  void multiply_streams(const StreamsProduct& p) const {
+    alignas(Floats) float memory[MOST_STREAMS * TILE_WIDTH];
+    Rows sums{memory, TILE_WIDTH};
+    SideBySide panels{{(const Weight*)p.panel}, panel(p.panels_apart) - panel(0)};
+    Product<SideBySide> product{{p.x}, panels, 0, depth(), 0, sums, sums};
+    p.start(sums);
+    if (p.streams == 2) multiply_tile<1, 2 * TILE_VECTORS>(product);
+    if (p.streams == 3) multiply_tile<1, 3 * TILE_VECTORS>(product);
+    if (p.streams == 4) multiply_tile<1, 4 * TILE_VECTORS>(product);
+    p.finish(sums);
   }
 };
 
@@ -161,5 +190,30 @@ struct Matrix {
       auto p = product(x.from(0, part->prepared_at), part->panel(index), part->first, part->end);
       part->routines ? part->routines->multiply(*part, p) : plain().multiply(p);
     }
+  }
+
+  // A task takes a bundle of panels, as large as leaves each thread several of `panels` in all.
+  static Int bundle_size(Int panels, Int threads) {
+    return std::clamp<Int>(panels / (6 * threads), 1, MOST_STREAMS);
+  }
+
+  // Fills the bundle's columns of `out`. For one row, each run of bundles that have one
+  // format is cut into `size` long streams, and a bundle has the next panel of each.
+  void multiply_bundle(Rows x, Int rows, Int bundle, Int size, Rows out, const Matrix& next,
+                       Int next_bundle) const {
+    const Part* part = parts ? &part_of(bundle * size * TILE_WIDTH) : nullptr;
+    Int first = part ? ceil_div(part->first, size * TILE_WIDTH) : 0;
+    Int end = (part ? part->end : outputs) / (size * TILE_WIDTH);
+    if (size > 1 && rows == 1 && first <= bundle && bundle < end) {
+      Int index = first * size + bundle - first, column = index * TILE_WIDTH;
+      StreamsProduct p{x[0] + (part ? part->prepared_at : 0), panel(index), size, end - first,
+                       bias ? bias + column : nullptr, out[0] + column};
+      if (part && part->routines) return part->routines->multiply_streams(*part, p);
+      return plain().multiply_streams(p);
+    }
+    Int last = std::min((bundle + 1) * size, panels()) - 1;
+    for (Int index = bundle * size; index <= last; index++)
+      multiply(x, rows, index, out.from(0, index * TILE_WIDTH), index < last ? *this : next,
+               index < last ? index + 1 : next_bundle * size);
   }
 };

@@ -95,15 +95,16 @@ struct MixExperts {
     return sorted;
   }
 
-  // A task is one panel for one run.
+  // A task is one bundle of panels for one run.
   static void multiply(Pool& pool, Wave wave, const Matrix* stack, Rows inputs, Rows products) {
-    Int panels = stack->panels(), tasks = wave.count * panels;
+    Int size = Matrix::bundle_size(wave.count * stack->panels(), pool.threads());
+    Int bundles = ceil_div(stack->panels(), size), tasks = wave.count * bundles;
     pool.run(tasks, [&](Int task) {
-      Run run = wave.runs[task / panels];
-      Int row = run.start - wave.start, panel = task % panels, next = std::min(task + 1, tasks - 1);
-      stack[run.expert].multiply(inputs.from(row), run.end - run.start, panel,
-                                 products.from(row, panel * TILE_WIDTH),
-                                 stack[wave.runs[next / panels].expert], next % panels);
+      Run run = wave.runs[task / bundles];
+      Int row = run.start - wave.start, next = std::min(task + 1, tasks - 1);
+      stack[run.expert].multiply_bundle(inputs.from(row), run.end - run.start, task % bundles, size,
+                                        products.from(row), stack[wave.runs[next / bundles].expert],
+                                        next % bundles);
     });
   }
 

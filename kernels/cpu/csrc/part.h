@@ -35,11 +35,50 @@ INLINE void prefetch_outputs(Rows out, Int rows) {
       __builtin_prefetch(out[r] + at, 1);
 }
 
+INLINE void start_sums(const float* bias, Int rows, Rows sums) {
+  for (Int r = 0; r < rows; r++)
+    UNROLL for (Int at = 0; at < TILE_WIDTH; at += LANES)
+      store(sums[r] + at, bias ? load(bias + at) : Floats{});
+}
+
+INLINE void store_sums(Rows sums, Int rows, Int first, Int end, Rows out) {
+  for (Int r = 0; r < rows; r++) {
+    if (end - first == TILE_WIDTH)
+      UNROLL for (Int at = 0; at < TILE_WIDTH; at += LANES) store(out[r] + at, load(sums[r] + at));
+    else
+      std::copy(sums[r] + first, sums[r] + end, out[r] + first);
+  }
+}
+
+// One row leaves a core waiting for memory, which serves it faster from several places at once than
+// from one, and fastest with no software prefetch. So the row takes a whole panel of each stream.
+constexpr Int MOST_STREAMS = 4;
+
+struct StreamsProduct {
+  float* x;
+  const char* panel;  // of the first stream, as are `bias` and `out`
+  Int streams, panels_apart;
+  const float* bias;
+  float* out;
+
+  Rows outputs() const { return {out, panels_apart * TILE_WIDTH}; }
+
+  // `sums` has a row for each stream.
+  INLINE void start(Rows sums) const {
+    prefetch_outputs(outputs(), streams);
+    for (Int s = 0; s < streams; s++)
+      start_sums(bias ? bias + s * outputs().stride : nullptr, 1, sums.from(s));
+  }
+
+  INLINE void finish(Rows sums) const { store_sums(sums, streams, 0, TILE_WIDTH, outputs()); }
+};
+
 struct Part;
 
 struct Routines {
   void (*prepare)(const Part&, const float* x, float* to);
   void (*multiply)(const Part&, const PanelProduct&);
+  void (*multiply_streams)(const Part&, const StreamsProduct&);
   void (*read_row)(const Part&, const char* panel, Int column, float scale, float* out);
 };
 

@@ -6,7 +6,7 @@
 
 #include "quantised/routines.cpp"
 
-constexpr Int INPUTS = 608, ROWS = 13, SPANS = INPUTS / 32;
+constexpr Int INPUTS = 608, ROWS = 23, SPANS = INPUTS / 32;
 
 std::mt19937 generator;
 
@@ -25,6 +25,7 @@ bool check(const char* name, const Description& layout) {
   uint8_t stored[256], table[64];
   for (int code = 0; code < count; code++) {
     values[code] = tabled ? random_int(-128, 127) : code - count / 2;
+    if (&layout == &four_unsigned) values[code] = code;
     stored[code] = int(values[code]) + layout.zero;
     if (&layout == &float8) values[code] = e4m3(code), stored[code] = code;
   }
@@ -37,10 +38,13 @@ bool check(const char* name, const Description& layout) {
     for (Int k = 0; k < INPUTS; k++) {
       codes[o][k] = o < 2 ? o * (count - 1) : random_int(0, count - 1);  // the extremes too
       scales[o][k / 32] = random_int(-99, 99) / 64.f, offsets[o][k / 32] = random_int(-9, 9);
+      if (&layout == &float8) offsets[o][k / 32] = 0;
     }
   for (Int r = 0; r < ROWS; r++)  // numbers that rounding leaves alone
-    for (Int k = 0; k < INPUTS; k++)
+    for (Int k = 0; k < INPUTS; k++) {
       x[r][k] = (r == 0 ? -127 : r == 1 || k % 16 == 0 ? 127 : random_int(-127, 127)) / 8.f;
+      if (PAIRED_SUMS && layout.wide && k % 2) x[r][k] = copysign(x[r][k], -x[r][k - 1]);
+    }
 
   alignas(CACHE_LINE) static char panel[2 * TILE_WIDTH * INPUTS];
   Int codes_at = 8 * 5 * TILE_WIDTH, chunk_bytes = codes_at + 32 * layout.bits * TILE_WIDTH;
@@ -65,6 +69,8 @@ bool check(const char* name, const Description& layout) {
   for (Int r = 0; r < ROWS; r++) {
     multiply(r, 1, alone);
     good &= !memcmp(alone, together[r], sizeof alone);
+    layout.routines.multiply_streams(part, {prepared[r], panel, 1, 0, 0, alone});
+    good &= !memcmp(alone, together[r], sizeof alone);
     for (Int o = 0; o < TILE_WIDTH; o++) {
       double sum = 0, size = 0;
       for (Int k = 0; k < INPUTS; k++)
@@ -82,6 +88,6 @@ bool check(const char* name, const Description& layout) {
 
 int main() {
 #define CHECK(layout) check(#layout, layout)
-  return !(CHECK(four_bits) & CHECK(five_bits) & CHECK(six_bits) & CHECK(eight_bits) &
-           CHECK(table_of_32s) & CHECK(table_of_16s) & CHECK(float8));
+  return !(CHECK(four_bits) & CHECK(four_unsigned) & CHECK(five_bits) & CHECK(six_bits) &
+           CHECK(eight_bits) & CHECK(table_of_32s) & CHECK(table_of_16s) & CHECK(float8));
 }

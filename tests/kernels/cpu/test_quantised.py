@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.cpu.build import compiler
 from prefixserve.kernels.experts import ExpertMlps, Routes
-from prefixserve.kernels.quantised import INT8, Codes, Factor, Quantised, concatenate, counting
+from prefixserve.kernels.quantised import E4M3, INT8, Codes, Factor, Quantised, concatenate, counting
 from support.quantised import SHAPES, random_quantised
 
 TARGETS = ["native"]
@@ -40,6 +40,7 @@ def whole_numbers(rows, inputs, order=None):
     """Inputs that rounding to int8 leaves alone, with another scale for each 32."""
     x = torch.randint(-127, 128, (rows, inputs)).float()
     x[:, ::16] = 127
+    x[:, 1::2] = x[:, 1::2].copysign(-x[:, ::2])  # no pair's sum exceeds the largest
     x *= 2.0 ** torch.randint(-9, -3, (rows, inputs)).repeat_interleave(32, 1)[:, :inputs]
     return x if order is None else x[:, order.argsort()]
 
@@ -76,7 +77,9 @@ def test_the_largest_codes_and_inputs_overflow_nothing(pair, table):
         *(2, 64),
     )
     x = torch.tensor([[127.0], [-127.0]]).expand(-1, 64).contiguous()
-    assert_near(product(pair[0], x, pair[0].pack(weight)), x @ weight.dequantised().T)
+    # With 8-bit codes and no dot product of four bytes, these round up from 63.5.
+    share = 0.008 if table == INT8 else 1e-5
+    assert_near(product(pair[0], x, pair[0].pack(weight)), x @ weight.dequantised().T, share)
 
 
 def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
@@ -90,6 +93,16 @@ def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
     for count in range(1, 15):
         rows = torch.randperm(len(x))[:count]
         assert torch.equal(product(single, x[rows], matrix), whole[rows])
+
+
+@pytest.mark.parametrize("outputs", [200, 300, 1700])
+def test_a_lone_row_takes_several_streams_and_keeps_its_bits(pair, outputs):
+    parts = [random_quantised(shape, outputs + 7 * at, 288) for at, shape in enumerate(SHAPES)]
+    plain, x = torch.randn(outputs, 288).bfloat16(), torch.randn(2, 288)
+    for weight in (plain, parts[0], concatenate([*parts[:3], plain, *parts[3:]])):
+        matrix = pair[0].pack(weight, torch.randn(len(weight)))
+        for kernels in pair:
+            assert torch.equal(product(kernels, x[:1], matrix), product(kernels, x, matrix)[:1])
 
 
 def test_quantised_experts_have_the_same_bits_in_any_batch(pair, reference):
@@ -134,4 +147,11 @@ def test_codes_and_scales_stay_packed(pair, shape, bits):
 def test_a_format_that_fits_no_layout_is_named(pair):
     codes = Codes(torch.zeros(1, 32, dtype=torch.uint8), INT8, (Factor(torch.ones(1, 4), 8),))
     with pytest.raises(ValueError, match="a scale for each 8 inputs"):
+        pair[0].pack(Quantised.of(lambda rows: codes, 1, 32))
+
+
+def test_fp8_with_zero_points_is_refused(pair):
+    ones = (Factor(torch.ones(1, 1), 32),)
+    codes = Codes(torch.zeros(1, 32, dtype=torch.uint8), E4M3, ones, ones)
+    with pytest.raises(ValueError, match="FP8 weights with zero points"):
         pair[0].pack(Quantised.of(lambda rows: codes, 1, 32))

@@ -4,11 +4,13 @@
 // A sum therefore starts at -zero x the sum of its inputs.
 #pragma once
 
-#include "../simd.h"
+#include "../tile.h"
 
 typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
 typedef uint16_t WrappingHalves __attribute__((vector_size(4 * LANES)));
+
+using WordsAcross = Words[TILE_VECTORS];  // a lane for each output of a panel
 
 INLINE Words splat_word(uint32_t x) { return x + Words{}; }
 
@@ -20,31 +22,36 @@ INLINE Words settled(Words x) {
   return x;
 }
 
-#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || \
-    defined(__ARM_FEATURE_DOTPROD)
-
-constexpr bool PAIRED_SUMS = false;
 #if defined(__ARM_FEATURE_DOTPROD)
 constexpr int WIDE_ZERO = 0;  // of weights that need all eight bits
 #else
 constexpr int WIDE_ZERO = 128;
 #endif
 
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) || \
+    defined(__ARM_FEATURE_DOTPROD)
+
+constexpr bool PAIRED_SUMS = false;
+
 // In assembly, since GCC copies the sum to another register around each of these intrinsics.
 template <bool WIDE>
-INLINE Words add_dot(Words sum, Words w, Words x) {
+INLINE void add_dots(WordsAcross& sums, const WordsAcross& w, Words x) {
+  UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
 #if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums[v]) : "v"(w[v]), "v"(x));
 #elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums[v]) : "x"(w[v]), "x"(x));
 #else
-  sum = Words(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
+    sums[v] = Words(vdotq_s32(int32x4_t(sums[v]), int8x16_t(w[v]), int8x16_t(x)));
 #endif
-  return sum;
+  }
 }
 
 // From what the first and the last two bytes of each lane would start at.
-inline uint32_t start_of(int32_t low, int32_t high) { return low + high; }
+template <bool WIDE>
+INLINE uint32_t start_of(int32_t low, int32_t high) {
+  return low + high;
+}
 
 template <bool WIDE>
 INLINE Ints total_of(Words sum) {
@@ -54,20 +61,16 @@ INLINE Ints total_of(Words sum) {
 #else  // Products come in pairs, in 16 bits.
 
 constexpr bool PAIRED_SUMS = true;
-constexpr int WIDE_ZERO = 0;
 
-// Each pair of bytes, multiplied and added. Unless WIDE, w is below 128.
-template <bool WIDE>
+// Each pair of bytes, multiplied and added, where w is unsigned. The result must fit 16 bits.
 INLINE Words pair_products(Words w, Words x) {
 #if defined(__AVX512BW__)
-  if (WIDE) x = Words(Bytes(w) < 0 ? -Bytes(x) : Bytes(x)), w = Words(_mm512_abs_epi8(__m512i(w)));
   return Words(_mm512_maddubs_epi16(__m512i(w), __m512i(x)));
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-  if (WIDE) x = Words(_mm256_sign_epi8(__m256i(x), __m256i(w)));
-  return Words(_mm256_maddubs_epi16(WIDE ? _mm256_abs_epi8(__m256i(w)) : __m256i(w), __m256i(x)));
+  return Words(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
 #else
-  auto low = [](Words pairs) { return Halves(WrappingHalves(pairs) << 8) >> 8; };
-  return Words(low(w) * low(x) + (Halves(w) >> 8) * (Halves(x) >> 8));
+  Halves low = Halves(WrappingHalves(x) << 8) >> 8, high = Halves(x) >> 8;
+  return Words((Halves(w) & 255) * low + Halves(WrappingHalves(w) >> 8) * high);
 #endif
 }
 
@@ -82,14 +85,23 @@ INLINE Words add_halves(Words x) {
 }
 
 // A narrow sum stays in 16 bits. It may wrap on the way, but ends within 256 x 127 of 0.
+// Two products and then two additions keep Zen's multipliers busier than taking turns does.
 template <bool WIDE>
-INLINE Words add_dot(Words sum, Words w, Words x) {
-  Words pairs = pair_products<WIDE>(w, x);
-  sum = WIDE ? sum + add_halves(pairs) : Words(WrappingHalves(sum) + WrappingHalves(pairs));
-  return settled(sum);
+INLINE void add_dots(WordsAcross& sums, const WordsAcross& w, Words x) {
+  auto add = [](Words sum, Words pairs) __attribute__((always_inline)) {
+    return WIDE ? sum + add_halves(pairs) : Words(WrappingHalves(sum) + WrappingHalves(pairs));
+  };
+  UNROLL for (int v = 0; v < TILE_VECTORS; v += 2) {
+    Words first = settled(pair_products(w[v], x)), second = settled(pair_products(w[v + 1], x));
+    sums[v] = settled(add(sums[v], first));
+    sums[v + 1] = settled(add(sums[v + 1], second));
+  }
 }
 
-inline uint32_t start_of(int32_t low, int32_t high) { return uint16_t(low) | uint32_t(high) << 16; }
+template <bool WIDE>
+INLINE uint32_t start_of(int32_t low, int32_t high) {
+  return WIDE ? low + high : uint16_t(low) | uint32_t(high) << 16;
+}
 
 template <bool WIDE>
 INLINE Ints total_of(Words sum) {

@@ -38,50 +38,60 @@ constexpr Int size_of(Factor::Number number) {
   return number == Factor::FLOAT32 ? 4 : number <= Factor::BFLOAT16 ? 2 : 1;
 }
 
-// Reads the factor into `to` if one of its spans starts at `input`.
-INLINE void follow(const Factor& factor, const char* chunk, Int input, Across& to) {
-  if (factor.at < 0 || input & ((1 << factor.shift) - 1)) return;
-  auto each = [&](auto* type, auto read) __attribute__((always_inline)) {
-    auto from = decltype(type)(chunk + factor.at) + (input >> factor.shift) * TILE_WIDTH;
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) to[v] = read(from + v * LANES);
+// Calls use(read), where read(input, v) loads a vector of the factor at an input of the chunk.
+template <class Use>
+INLINE void with_reader(const Factor& factor, const char* chunk, Use use) {
+  auto as = [&](auto* type, auto widen) __attribute__((always_inline)) {
+    auto from = decltype(type)(chunk + factor.at);
+    use([=, shift = factor.shift](Int input, int v) __attribute__((always_inline)) {
+      return widen(from + (input >> shift) * TILE_WIDTH + v * LANES);
+    });
   };
   auto as_is = [](auto* from) { return load(from); };
   const int8_t* byte = nullptr;
-  if (factor.number == Factor::FLOAT16) return each((const Float16*)byte, as_is);
+  if (factor.number == Factor::FLOAT16) return as((const Float16*)byte, as_is);
   if (factor.number == Factor::INT8)
-    return each(byte, [](auto* from) { return __builtin_convertvector(load_bytes(from), Floats); });
-  if (factor.number == Factor::FLOAT32) return each((const float*)byte, as_is);
-  if (factor.number == Factor::BFLOAT16) return each((const BFloat16*)byte, as_is);
-  if (factor.number == Factor::E8M0) return each(byte, load_e8m0);
-  each(byte, [](auto* from) { return load_e4m3_256ths(from) * 256.f; });
+    return as(byte, [](auto* from) { return __builtin_convertvector(load_bytes(from), Floats); });
+  if (factor.number == Factor::FLOAT32) return as((const float*)byte, as_is);
+  if (factor.number == Factor::BFLOAT16) return as((const BFloat16*)byte, as_is);
+  if (factor.number == Factor::E8M0) return as(byte, [](auto* from) { return load_e8m0(from); });
+  as(byte, [](auto* from) { return load_e4m3_256ths(from) * 256.f; });
 }
 
-// weight = scale x stored value + base
+// weight = scale x stored value - offset
 struct Expanded {
-  Across scales[CHUNK_INPUTS / 16], bases[CHUNK_INPUTS / 16];
+  Across scales[CHUNK_INPUTS / 16], offsets[CHUNK_INPUTS / 16];
 
-  static bool has_bases(const Part& part) { return part.offsets[0].at >= 0 || part.centre; }
+  static bool has_offsets(const Part& part) { return part.offsets[0].at >= 0 || part.centre; }
 
-  __attribute__((noinline)) void read(const Part& part, const char* chunk, Int group, Int groups) {
-    multiply(part.scales, chunk, group, groups,
-             [&](Int g, int v, Floats scale) { scales[g][v] = scale; });
-    if (!has_bases(part)) return;
-    Floats centre = splat(part.centre);
-    multiply(part.offsets, chunk, group, groups, [&](Int g, int v, Floats offset) {
-      bases[g][v] = fma(centre, scales[g][v], -offset);
-    });
+  // A chunk has room for the factors of all its groups, even where the row ends before they do.
+  template <Int GROUP>
+  __attribute__((noinline)) void read(const Part& part, const char* chunk) {
+    multiply<GROUP>(part.scales, chunk, scales);
+    bool given = part.offsets[0].at >= 0;
+    if (given) multiply<GROUP>(part.offsets, chunk, offsets);
+    if (!part.centre) return;
+    Floats centre = splat(-part.centre);
+    for (Int g = 0; g < CHUNK_INPUTS / GROUP; g++)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        offsets[g][v] = fma(centre, scales[g][v], given ? offsets[g][v] : Floats{});
   }
 
-  template <class Use>
-  static INLINE void multiply(const Factor (&factors)[2], const char* chunk, Int group, Int groups,
-                              Use use) {
-    Factor first = factors[0], second = factors[1];
-    Across fine = {}, coarse;
-    UNROLL for (Floats& one : coarse) one = splat(1);
-    for (Int g = 0; g < groups; g++) {
-      follow(first, chunk, g * group, fine);
-      follow(second, chunk, g * group, coarse);
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) use(g, v, fine[v] * coarse[v]);
+  template <Int GROUP>
+  static INLINE void multiply(const Factor (&factors)[2], const char* chunk, Across* to) {
+    const auto &fine = factors[0], &coarse = factors[1];
+    Int span = coarse.at < 0 ? CHUNK_INPUTS : 1 << coarse.shift;
+    for (Int first = 0; first < CHUNK_INPUTS; first += span) {
+      Across common;
+      UNROLL for (Floats& one : common) one = splat(1);
+      if (coarse.at >= 0)
+        with_reader(coarse, chunk, [&](auto read) __attribute__((always_inline)) {
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) common[v] = read(first, v);
+        });
+      with_reader(fine, chunk, [&](auto read) __attribute__((always_inline)) {
+        for (Int input = first; input < first + span; input += GROUP, to++)
+          UNROLL for (int v = 0; v < TILE_VECTORS; v++) (*to)[v] = read(input, v) * common[v];
+      });
     }
   }
 };

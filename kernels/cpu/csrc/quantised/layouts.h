@@ -1,89 +1,49 @@
 // The layouts of codes. Each packs a group, reads it back, prepares inputs and multiplies a chunk.
 #pragma once
 
-#include "dot.h"
-#include "factors.h"
+#include "product.h"
 
-// These kernels ask for memory in bursts, and L2 can have more reads in flight than L1.
-template <Int BYTES>
-INLINE void prefetch_to_l2(const char* from) {
-  UNROLL for (Int at = 0; at < BYTES; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
-}
+enum Values { SIGNED, UNSIGNED, TABLED };
 
-// sums += x @ chunk, for one tile of rows
-struct ChunkProduct {
-  Rows x;  // at the chunk's first group
-  const char* codes;
-  const Expanded& factors;
-  Int groups;
-  const uint8_t* table;
-  const char* ahead;  // memory to fetch meanwhile, `step` bytes for each four inputs
-  Int step;
-  Across* sums;
-};
-
-// Inputs rounded to int8, with the scale that makes their largest 127.
-template <int GROUP>
-struct RoundedGroup {
-  uint32_t steps[GROUP / 4];  // four inputs each
-  uint32_t start;
-  float scale;
-
-  // Returns the sum of the inputs as rounded.
-  INLINE float round(const float* x, int zero) {
-    Ints sizes = Ints(splat(1e-30f));  // compared as integers, so that NaN wins
-    auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
-    UNROLL for (int at = 0; at < GROUP; at += LANES)
-      sizes = larger(sizes, Ints(load(x + at)) & 0x7FFFFFFF);
-    float peak = reduce(Floats(sizes), [&](Floats a, Floats b) {
-      return Floats(larger(Ints(a), Ints(b)));
-    });
-    Floats inverse = splat(127 / peak), sums{};
-    UNROLL for (int at = 0; at < GROUP; at += LANES) {
-      Floats shifted = load(x + at) * inverse + 0x1.8p23f;  // its low bits are the nearest integer
-      store_low_bytes((char*)steps + at, Ints(shifted));
-      sums += shifted - 0x1.8p23f;
-    }
-    float sum = sum_of(sums);
-    float high = PAIRED_SUMS ? sum_of((lane_numbers() & 2) != 0 ? sums : Floats{}) : 0;
-    start = start_of(-zero * (sum - high), -zero * high);
-    scale = peak * (1.f / 127);
-    return sum * scale;
-  }
-};
-
-// A group is [words][TILE_WIDTH], where a word has a byte for each input of a step. Below 8 bits a
-// word has the low nibbles of two steps, and the last word has the higher bits of all steps.
-template <int BITS_, int GROUP_, bool TABLE = false>
+// A group is [words][TILE_WIDTH], where a word has a byte for each input of a step. Each word has
+// one step in the low bits of its bytes. Their spare high bits, word after word, have the rest.
+template <int BITS_, int GROUP_, Values VALUES = SIGNED>
 struct Integers {
-  static constexpr int BITS = BITS_, GROUP = GROUP_, STEPS = GROUP / 4, HIGH = BITS % 4;
-  static constexpr bool WIDE = TABLE || BITS == 8;
-  static constexpr int ZERO = WIDE ? WIDE_ZERO : 1 << (BITS - 1);
+  static constexpr int BITS = BITS_, GROUP = GROUP_, STEPS = GROUP / 4, SPARE = 8 - BITS;
+  static constexpr bool TABLE = VALUES == TABLED, WIDE = TABLE || BITS == 8;
+  static constexpr int ZERO = WIDE ? WIDE_ZERO : VALUES == SIGNED ? 1 << (BITS - 1) : 0;
+  static constexpr bool HAS_ZERO = ZERO;
   static constexpr Int WORDS = STEPS * BITS / 8, GROUP_BYTES = WORDS * TILE_WIDTH * 4;
+  static constexpr Int FETCH_BYTES = GROUP_BYTES / STEPS * 5 / 4;  // for a step, with its factors
   static constexpr uint32_t ONES = 0x01010101;
   using Prepared = RoundedGroup<GROUP>;
 
+  // Calls piece(word, bits up from the code to the word, mask in the code) for each run of bits.
+  template <class Piece>
+  static INLINE void for_pieces(int step, Piece piece) {
+    if (step < WORDS) return piece(step, 0, ((1 << BITS) - 1) * ONES);
+    UNROLL for (int word = 0; word < WORDS; word++) {
+      int at = word * SPARE - (step - WORDS) * BITS;  // of the word's spare bits, in the code
+      int first = std::max(at, 0), end = std::min(at + SPARE, BITS);
+      if (first < end) piece(word, BITS - at, ((1 << end) - (1 << first)) * ONES);
+    }
+  }
+
   static void pack(const uint8_t* codes, Int column, char* group) {
     uint32_t words[WORDS] = {};
-    UNROLL for (int step = 0; step < STEPS; step++) {
-      auto four = load_bits<uint32_t>(codes + 4 * step);
-      if (BITS == 8) words[step % WORDS] = four;
-      if (BITS < 8) words[step / 2] |= (four & 15 * ONES) << step % 2 * 4;
-      if (HIGH) words[WORDS - 1] |= (four >> 4 & 15 * ONES) << step * HIGH;
-    }
+    UNROLL for (int step = 0; step < STEPS; step++)
+      for_pieces(step, [&](int word, int up, uint32_t mask) __attribute__((always_inline)) {
+        words[word] |= (load_bits<uint32_t>(codes + 4 * step) & mask) << up;
+      });
     UNROLL for (int at = 0; at < WORDS; at++)
       ((uint32_t*)group)[at * TILE_WIDTH + column] = words[at];
   }
 
   static INLINE Words read(const char* group, int step, int v, Words table) {
-    auto words = (const Words*)group + v;
-    if (BITS == 8) return words[step * TILE_VECTORS];
-    Words four = words[step / 2 * TILE_VECTORS] >> step % 2 * 4 & 15 * ONES;
-    if constexpr (HIGH) {
-      Words high = words[(WORDS - 1) * TILE_VECTORS];
-      int at = step * HIGH;
-      four |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & ((1 << BITS) - 16) * ONES;
-    }
+    Words four{};
+    for_pieces(step, [&](int word, int up, uint32_t mask) __attribute__((always_inline)) {
+      four |= ((const Words*)group)[word * TILE_VECTORS + v] >> up & mask;
+    });
     return TABLE ? look_up(table, four) : four;
   }
 
@@ -94,51 +54,40 @@ struct Integers {
     }
   }
 
-  static INLINE float prepare(const float* x, Prepared& to) { return to.round(x, ZERO); }
+  static INLINE void prepare(const float* x, Prepared& to) { to.template round<WIDE, ZERO>(x); }
 
-  // A group's integer sum is exact, and the groups join each float sum in their order.
   template <int ROWS>
-  static __attribute__((noinline)) void multiply(const ChunkProduct& p) {
-    const char *codes = p.codes, *ahead = p.ahead;
-    const Words table = load_bits<Words>(p.table);
-    const Int stride = p.step;
-    Rows rows = p.x;
-    for (Int g = 0; g < p.groups; g++, codes += GROUP_BYTES, rows.data += sizeof(Prepared) / 4) {
-      auto x = [&](int r) { return (const Prepared*)rows[r]; };
-      Words dots[ROWS][TILE_VECTORS];
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Words start = settled(splat_word(x(r)->start));
-        UNROLL for (Words& dot : dots[r]) dot = start;
+  static INLINE void multiply(const ChunkProduct& p) {
+    multiply_groups<Integers, ROWS>(p);
+  }
+
+  static INLINE void multiply_streams(const ChunkProduct& p, Int streams, Int apart) {
+    multiply_groups<Integers>(p, streams, apart);
+  }
+
+  // Products in pairs leave no unit free to split words, so many tiles share one widened copy.
+  static constexpr bool WIDENS = PAIRED_SUMS && BITS < 8;
+  static constexpr Int WIDEN_FROM_TILES = BITS == 4 && !TABLE ? 4 : 2;
+  using Widened = WholeBytes<GROUP, WIDE, HAS_ZERO>;
+
+  static const char* widen(const char* codes, Int groups, const uint8_t* table, WordsAcross* to) {
+    Words values = load_bits<Words>(table);
+    for (Int g = 0; g < groups; g++, codes += GROUP_BYTES)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        Words steps[STEPS];
+        UNROLL for (int step = 0; step < STEPS; step++) steps[step] = read(codes, step, v, values);
+        UNROLL for (int step = 0; step < STEPS; step++) to[g * STEPS + step][v] = steps[step];
       }
-      UNROLL for (int step = 0; step < STEPS; step++, ahead += stride) {
-        asm volatile("" : "+r"(ahead)::"memory");  // to load again is cheaper than to spill
-        prefetch_to_l2<GROUP_BYTES / STEPS * 5 / 4>(ahead);
-        Words w[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = read(codes, step, v, table);
-        UNROLL for (int r = 0; r < ROWS; r++) {
-          Words four = splat_word(x(r)->steps[step]);
-          UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            dots[r][v] = add_dot<WIDE>(dots[r][v], w[v], four);
-        }
-      }
-      Across* sums = p.sums;
-      const Across& scales = p.factors.scales[g];
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        Floats scale = splat(x(r)->scale);
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-          Floats dot = __builtin_convertvector(total_of<WIDE>(dots[r][v]), Floats);
-          sums[r][v] = fma(dot, scales[v] * scale, sums[r][v]);
-        }
-      }
-    }
+    return (const char*)to;
   }
 };
 
 // FP8's values do not fit int8, so they widen to floats and the inputs stay as they are.
-// A group is [inputs][TILE_WIDTH].
+// A group is [inputs][TILE_WIDTH], and has no offset.
 struct Float8 {
   static constexpr int BITS = 8, GROUP = 16, ZERO = 0;
   static constexpr Int GROUP_BYTES = GROUP * TILE_WIDTH;
+  static constexpr bool WIDE = true, WIDENS = false;
   using Prepared = float[GROUP];
 
   struct Operand {
@@ -148,7 +97,7 @@ struct Float8 {
       prefetch_to_l2<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
       UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         row[v] = load_e4m3_256ths(p.codes + k * TILE_WIDTH + v * LANES) *
-                 p.factors.scales[k / GROUP][v];
+                 p.factors->scales[k / GROUP][v];
     }
   };
 
@@ -163,13 +112,8 @@ struct Float8 {
     }
   }
 
-  static INLINE float prepare(const float* x, Prepared& to) {
-    Floats sums{};
-    UNROLL for (int at = 0; at < GROUP; at += LANES) {
-      store(to + at, load(x + at) * 256.f);
-      sums += load(x + at);
-    }
-    return sum_of(sums);
+  static INLINE void prepare(const float* x, Prepared& to) {
+    UNROLL for (int at = 0; at < GROUP; at += LANES) store(to + at, load(x + at) * 256.f);
   }
 
   template <int ROWS>
@@ -177,5 +121,12 @@ struct Float8 {
     Rows sums{(float*)p.sums, TILE_WIDTH};
     Operand w{p};
     multiply_tile<ROWS, TILE_VECTORS, Operand>({p.x, w, 0, p.groups * GROUP, 0, sums, sums});
+  }
+
+  static void multiply_streams(ChunkProduct p, Int streams, Int apart) {
+    for (Int s = 0; s < streams; s++, p.codes += apart, p.factors++, p.sums++) {
+      p.ahead = p.codes + CHUNK_INPUTS * TILE_WIDTH, p.step = 4 * TILE_WIDTH;
+      multiply<1>(p);
+    }
   }
 };

@@ -16,34 +16,7 @@ struct Piece {
   GivenFactor factors[4];
 };
 
-struct Bases {
-  const Across* bases;
-
-  INLINE void read(Int group, Int, Across& row) const {
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) row[v] = bases[group][v];
-  }
-};
-
-INLINE void begin(const float* bias, Int rows, Across* sums) {
-  for (Int r = 0; r < rows; r++)
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-      sums[r][v] = bias ? load(bias + v * LANES) : Floats{};
-}
-
-// sums += totals @ bases, where a total is the sum of a group's inputs
-inline void add_bases(Rows totals, Int rows, const Expanded& factors, Int groups, Across* sums) {
-  Rows into{(float*)sums, TILE_WIDTH};
-  multiply<TILE_VECTORS>(Product<Bases>{totals, {factors.bases}, 0, groups, 0, into, into}, rows);
-}
-
-INLINE void finish(const Across* sums, Int rows, Int first, Int end, Rows out) {
-  for (Int r = 0; r < rows; r++) {
-    if (end - first == TILE_WIDTH)
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(out[r] + v * LANES, sums[r][v]);
-    else
-      std::copy((float*)sums[r] + first, (float*)sums[r] + end, out[r] + first);
-  }
-}
+INLINE Rows as_rows(Across* sums) { return {(float*)sums, TILE_WIDTH}; }
 
 template <class Number>
 void copy_column(const char* from, Int stride, char* to) {
@@ -61,7 +34,7 @@ inline void pack_factor(const Factor& factor, const GivenFactor& given, Int row,
   }
 }
 
-// A prepared row has the layout's groups, and then the sum of each.
+// A prepared row has the layout's groups.
 template <class Layout>
 struct RoutinesOf {
   using Prepared = typename Layout::Prepared;
@@ -101,14 +74,14 @@ struct RoutinesOf {
   static void read_row(const Part& part, const char* panel, Int column, float scale, float* out) {
     for_chunks(part, [&](Int at, Int first, Int groups) {
       Expanded factors;
-      factors.read(part, panel + at, GROUP, groups);
+      factors.read<GROUP>(part, panel + at);
       for (Int g = 0, k = first * GROUP; g < groups; g++) {
         float values[GROUP], step = ((float*)factors.scales[g])[column];
-        float base = Expanded::has_bases(part) ? ((float*)factors.bases[g])[column] : 0;
+        float offset = Expanded::has_offsets(part) ? ((float*)factors.offsets[g])[column] : 0;
         const char* codes = panel + at + part.codes_at + g * Layout::GROUP_BYTES;
         Layout::unpack(codes, column, part.table, values);
         for (Int i = 0; i < GROUP && k < part.inputs; i++, k++)
-          out[part.order ? part.order[k] : k] = (values[i] * step + base) * scale;
+          out[part.order ? part.order[k] : k] = (values[i] * step - offset) * scale;
       }
     });
   }
@@ -123,15 +96,15 @@ struct RoutinesOf {
           gathered[i] = k < part.inputs ? x[part.order ? part.order[k] : k] : 0;
         from = gathered;
       }
-      to[groups * GROUP_WIDTH + g] = Layout::prepare(from, ((Prepared*)to)[g]);
+      Layout::prepare(from, ((Prepared*)to)[g]);
     }
   }
 
-  template <int ROWS = TILE_ROWS>
-  static INLINE void multiply_rows(const ChunkProduct& product, Int rows) {
-    if constexpr (ROWS > 1)
-      if (rows < ROWS) return multiply_rows<ROWS - 1>(product, rows);
-    Layout::template multiply<ROWS>(product);
+  template <int ROWS = TILE_ROWS, int FEWEST = 1, class Body>
+  static INLINE void with_constant(Int rows, Body body) {
+    if constexpr (ROWS > FEWEST)
+      if (rows < ROWS) return with_constant<ROWS - 1, FEWEST>(rows, body);
+    body(std::integral_constant<int, ROWS>{});
   }
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
@@ -139,32 +112,58 @@ struct RoutinesOf {
     constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 8 << 10;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
-    Int step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
-    const char* ahead = passes == 1 ? p.panel + NEAR_BYTES : p.next;
+    Expanded factors;
+    ChunkProduct tile{{}, nullptr, &factors, Expanded::has_offsets(part), 0, part.table};
+    tile.ahead = passes == 1 ? p.panel + NEAR_BYTES : p.next;
+    tile.step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
     for (Int top = 0, rows; top < p.rows; top += rows) {
       rows = ceil_div(p.rows - top, bands--);
       Int tiles = ceil_div(rows, TILE_ROWS), fewest = rows / tiles, taller = rows % tiles;
       Across sums[BAND];
       for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
-        Expanded factors;
-        factors.read(part, p.panel + at, GROUP, groups);
-        const char* codes = p.panel + at + part.codes_at;
+        factors.read<GROUP>(part, p.panel + at);
+        tile.codes = p.panel + at + part.codes_at, tile.groups = groups;
+        WordsAcross widened[Layout::WIDENS ? CHUNK_INPUTS / 4 : 1];
+        if constexpr (Layout::WIDENS)
+          if (tiles >= Layout::WIDEN_FROM_TILES)
+            tile.codes = Layout::widen(tile.codes, groups, part.table, widened);
         bool last = first + groups == all_groups;
-        for (Int tile = 0, r = 0, count; tile < tiles; tile++, r += count) {
-          count = fewest + (tile < taller);
-          Rows x = p.x.from(top + r), out = p.out.from(top + r);
-          if (first == 0) begin(p.bias, count, sums + r);
+        for (Int index = 0, r = 0, count; index < tiles; index++, r += count) {
+          count = fewest + (index < taller);
+          Rows out = p.out.from(top + r);
+          tile.x = p.x.from(top + r, first * GROUP_WIDTH), tile.sums = sums + r;
+          if (first == 0) start_sums(p.bias, count, as_rows(tile.sums));
           if (last) prefetch_outputs(out, count);
-          multiply_rows({x.from(0, first * GROUP_WIDTH), codes, factors, groups, part.table, ahead,
-                         step, sums + r},
-                        count);
-          ahead += groups * (GROUP / 4) * step;
-          Rows totals = x.from(0, all_groups * GROUP_WIDTH + first);
-          if (Expanded::has_bases(part)) add_bases(totals, count, factors, groups, sums + r);
-          if (last) finish(sums + r, count, p.first, p.end, out);
+          multiply_tile(tile, count, tile.codes == (const char*)widened);
+          tile.ahead += groups * (GROUP / 4) * tile.step;
+          if (last) store_sums(as_rows(tile.sums), count, p.first, p.end, out);
         }
       });
     }
+  }
+
+  static INLINE void multiply_tile(const ChunkProduct& tile, Int rows, bool widened) {
+    if constexpr (Layout::WIDENS)
+      if (widened)
+        return with_constant<TILE_ROWS, (TILE_ROWS + 1) / 2>(rows, [&](auto count) {
+          multiply_groups<typename Layout::Widened, count>(tile);
+        });
+    with_constant(rows, [&](auto count) { Layout::template multiply<count>(tile); });
+  }
+
+  static void multiply_streams(const Part& part, const StreamsProduct& p) {
+    Expanded factors[MOST_STREAMS];
+    Across sums[MOST_STREAMS];
+    Int apart = p.panels_apart * part.panel_bytes;
+    ChunkProduct row{{}, nullptr, factors, Expanded::has_offsets(part), 0, part.table, sums};
+    p.start(as_rows(sums));
+    for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
+      for (Int s = 0; s < p.streams; s++) factors[s].read<GROUP>(part, p.panel + s * apart + at);
+      row.x.data = p.x + first * GROUP_WIDTH;
+      row.codes = p.panel + at + part.codes_at, row.groups = groups;
+      Layout::multiply_streams(row, p.streams, apart);
+    });
+    p.finish(as_rows(sums));
   }
 };
 
@@ -172,21 +171,22 @@ struct RoutinesOf {
 struct Description {
   Routines routines;
   void (*pack)(const Part&, const Piece&);
-  Int bits, group, zero, group_width;
+  Int bits, group, zero, wide, group_width;
 };
 
 template <class Layout, class Of = RoutinesOf<Layout>>
 constexpr Description describe() {
-  return {{Of::prepare, Of::multiply, Of::read_row},
-          Of::pack, Layout::BITS, Layout::GROUP, Layout::ZERO, Of::GROUP_WIDTH + 1};
+  return {{Of::prepare, Of::multiply, Of::multiply_streams, Of::read_row},
+          Of::pack, Layout::BITS, Layout::GROUP, Layout::ZERO, Layout::WIDE, Of::GROUP_WIDTH};
 }
 
 EXPORT const Int chunk_inputs = CHUNK_INPUTS;
 EXPORT const Int panel_width = TILE_WIDTH;
 EXPORT const Description four_bits = describe<Integers<4, 32>>();
+EXPORT const Description four_unsigned = describe<Integers<4, 32, UNSIGNED>>();
 EXPORT const Description five_bits = describe<Integers<5, 32>>();
 EXPORT const Description six_bits = describe<Integers<6, 16>>();
 EXPORT const Description eight_bits = describe<Integers<8, 32>>();
-EXPORT const Description table_of_32s = describe<Integers<4, 32, true>>();
-EXPORT const Description table_of_16s = describe<Integers<4, 16, true>>();
+EXPORT const Description table_of_32s = describe<Integers<4, 32, TABLED>>();
+EXPORT const Description table_of_16s = describe<Integers<4, 16, TABLED>>();
 EXPORT const Description float8 = describe<Float8>();
