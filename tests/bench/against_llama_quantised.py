@@ -1,6 +1,7 @@
 """The bare engine, drafts off, against llama.cpp's own benchmarks on the same GGUF files."""
 
 import argparse
+import json
 import os
 import shlex
 from functools import partial
@@ -45,9 +46,8 @@ def compare(args, peer, settings, path, bandwidth):
     engine, results = plain_engine(path, args.threads), {}
     for work, options in settings.items():
         theirs = partial(peer_rate, peer, work, f"-m {shlex.quote(path)} {options}")
-        results[work] = interleave(
-            {"peer": theirs, "ours": partial(OURS[work], engine)}, args.rounds
-        )
+        arms = {"peer": theirs, "ours": partial(OURS[work], engine)}
+        results[work] = interleave(arms, args.rounds) | {"peer options": options}
     ours, machine = bandwidth_share(engine, bandwidth, turns=9)
     results[SINGLE]["share"] = ours / machine
     return results
@@ -56,22 +56,24 @@ def compare(args, peer, settings, path, bandwidth):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
-    parser.add_argument("gguf", nargs="+", help="the peer's settings are searched on the first")
+    parser.add_argument("gguf", nargs="+", help="the peer's settings are searched for each")
     parser.add_argument("--peer-options", nargs=3, help="for each work, in place of the search")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", help="where to save every round")
+    parser.add_argument(
+        "--json", type=Path, help="where to save every round, beside those of other files"
+    )
     args = parser.parse_args()
 
     peer, results = LlamaCpp(args.peer, args.threads), {}
-    found = args.peer_options or [search(peer, work, args.gguf[0]) for work in OURS]
-    settings = dict(zip(OURS, found, strict=True))
+    saved = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     with probe(args.threads) as (_, bandwidth):
         for path in args.gguf:
+            found = args.peer_options or [search(peer, work, path) for work in OURS]
+            settings = dict(zip(OURS, found, strict=True))
             results[Path(path).stem] = compare(args, peer, settings, path, bandwidth)
-            save_json(args.json, {"peer options": settings, "tokens a second": results})
+            save_json(args.json, saved | results)
 
-    print(f"llama.cpp's options: {settings}\n")
     rows = [
         [work, model, of["ours"], of["peer"], of["ours"] / of["peer"], share]
         for work in OURS

@@ -6,6 +6,7 @@ that repeat one another would share experts, and so read fewer weights.
 
 import argparse
 from functools import partial
+from itertools import cycle
 
 from engine_rates import decode_rate, plain_engine, prefill_rate
 from llama_cpp import (
@@ -16,7 +17,7 @@ from llama_cpp import (
     best_options,
     model_files,
 )
-from measure import interleave, print_table, verdict
+from measure import interleave, print_table, save_json, verdict
 
 TARGETS = {"decode-1": 1.15, "decode-16": 1.5, "prefill-512": 1.3}
 PRODUCTS = ["float32", "bfloat16"]
@@ -40,25 +41,29 @@ def main():
     parser.add_argument("--work", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS[:1])
     parser.add_argument("--target", type=float, help="for all work, with another kind of model")
+    parser.add_argument("--peer-options", nargs="+", help="for each work, in place of the search")
+    parser.add_argument("--json", help="where to save every round")
     add_arguments(parser)
     parser.set_defaults(model="ibm-granite/granite-3.1-1b-a400m-instruct")
     args = parser.parse_args()
-    if not args.gguf:
+    if not (args.gguf or args.peer_options):
         parser.error("--gguf is required")
 
     peer, rows = LlamaCpp(args.peer, args.threads), []
     engine = partial(plain_engine, args.model, args.threads, max_context_tokens=4096)
     engines = {products: engine(cpu_products=products) for products in args.products}
-    for work in args.work:
+    for work, given in zip(args.work, cycle(args.peer_options or [None])):
         ours, theirs, choices = rates(work, peer)
         target = args.target or TARGETS[work]
-        options = best_options(theirs, [model_files(args.gguf), FLASH_ATTENTION, *choices])
+        choices = [model_files(args.gguf), FLASH_ATTENTION, *choices]
+        options = given or best_options(theirs, choices)
         arms = {products: partial(ours, engine) for products, engine in engines.items()}
         found = interleave({"peer": partial(theirs, options)} | arms, args.rounds)
         for products in engines:
             ratio = found[products] / found["peer"]
             figures = found[products], found["peer"], ratio, verdict(ratio, target)
             rows.append([work, products, *figures, options])
+    save_json(args.json, [dict(zip(HEADER, row, strict=True)) for row in rows])
     print_table(HEADER, rows)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -73,6 +74,17 @@ class LlamaCpp:
         shape = f"-npl {sequences} -npp {prompt} -ntg {tokens} -c {sequences * (prompt + tokens)}"
         report = self._run("llama-batched-bench", f"{options} {shape} --output-format jsonl")
         return report["speed_tg"]
+
+    def perplexity(self, options, text, context, chunks):
+        """It scores the second half of each chunk."""
+        command = self._command("llama-perplexity", f"{options} -c {context} --chunks {chunks}")
+        done = subprocess.run([*command, "-f", text], capture_output=True, text=True, check=True)
+        return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+
+    def tokens(self, model, text):
+        command = [self._folder / "llama-tokenize", "-m", model, "-f", text, "--ids", "--no-escape"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        return json.loads(done.stdout[done.stdout.rindex("[") :])
 
     @contextmanager
     def serve(self, options):

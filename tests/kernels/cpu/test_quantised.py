@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.cpu.build import compiler
 from prefixserve.kernels.experts import ExpertMlps, Routes
-from prefixserve.kernels.quantised import E4M3, INT8, Codes, Factor, Quantised, concatenate, counting
+from prefixserve.kernels.quantised import (
+    E4M3,
+    INT8,
+    Codes,
+    Factor,
+    Quantised,
+    concatenate,
+    counting,
+)
 from support.quantised import SHAPES, random_quantised
 
 TARGETS = ["native"]
