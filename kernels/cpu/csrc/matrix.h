@@ -54,10 +54,12 @@ struct SideBySide : Panel {
 };
 
 #if defined(__AVX512BF16__)
-template <class Operand>
-INLINE std::enable_if_t<std::is_base_of_v<Panel, Operand>, Floats> multiply_add(
-    const Operand&, Floats x, Floats w, Floats sum) {
+INLINE Floats multiply_add(const Panel&, Floats x, Floats w, Floats sum) {
   return PAIRED ? Floats(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w))) : fma(x, w, sum);
+}
+
+INLINE Floats multiply_add(const SideBySide& panels, Floats x, Floats w, Floats sum) {
+  return multiply_add((const Panel&)panels, x, w, sum);
 }
 #endif
 
