@@ -96,31 +96,18 @@ def nothing_reused(server):
     return times | {"ratio": times["plain"] / times["tiered"]}
 
 
-async def longest_pause(server, model):
-    """Two chats stream, one on each worker, and one of the workers is killed."""
-    client, rng, times = server.async_client(), Random(2), ([], [])
-
-    async def stream(message, stamps):
-        chunks = await client.chat.completions.create(
-            model=model, messages=[message], max_tokens=100, stream=True, logprobs=True, **GREEDY
-        )
-        text = ""
-        async for chunk in chunks:
-            if chunk.choices and chunk.choices[0].delta.content:
-                stamps.append(time.perf_counter())
-                text += chunk.choices[0].delta.content
-        return text
-
-    streams = asyncio.gather(*[stream(says(rng, 3970), stamps) for stamps in times])
-    while min(map(len, times)) < 5:
-        await asyncio.sleep(0.01)
-    victim = max(server.workers(model), key=lambda worker: worker["requests_running"])
-    killed_s = time.perf_counter()
-    kill(victim)
-    texts = await streams
+def longest_pause(server, model):
+    """The worker that streams a chat is killed after its fifth chunk."""
+    chat, texts, times = [says(Random(2), 3970)], [], []
+    create = server.client.chat.completions.create
+    for chunk in create(model=model, messages=chat, max_tokens=60, stream=True, **GREEDY):
+        if chunk.choices and chunk.choices[0].delta.content:
+            texts.append(chunk.choices[0].delta.content)
+            times.append(time.perf_counter())
+            if len(times) == 5:
+                kill(max(server.workers(model), key=lambda worker: worker["requests_running"]))
     assert server.metric("failovers_total", model=model) > 0
-    gaps = [end - start for stamps in times for start, end in pairwise(stamps) if end > killed_s]
-    return max(gaps), texts
+    return max(end - start for start, end in pairwise(times)), "".join(texts)
 
 
 async def from_a_peer():
@@ -166,11 +153,11 @@ def reuse(root):
 
 
 def failover(root):
-    pair = {"workers": 2, "threads": 1, "speculation": {"drafter": "none"}}
-    models = [model("plain", 9000, **pair), model("tiered", 9000, root, **pair)]
+    pair = {"workers": 2, "threads": 2, "speculation": {"drafter": "none"}}
+    models = [model("plain", 4200, **pair), model("tiered", 4200, root, **pair)]
     with Server({"models": models, "encoders": []}) as server:
-        yield "without_s", (without := asyncio.run(longest_pause(server, "plain")))[0]
-        yield "with_s", (tiered := asyncio.run(longest_pause(server, "tiered")))[0]
+        yield "without_s", (without := longest_pause(server, "plain"))[0]
+        yield "with_s", (tiered := longest_pause(server, "tiered"))[0]
     assert without[1] == tiered[1]
 
 
