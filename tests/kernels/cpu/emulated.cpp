@@ -1,5 +1,5 @@
 // Checks the quantised layouts against plain loops, for instruction sets that need an emulator and
-// so cannot run the Python tests. docs/performance.md has the commands.
+// so cannot run the Python tests. docs/quantisation.md has the commands.
 #include <cmath>
 #include <cstdio>
 #include <random>
