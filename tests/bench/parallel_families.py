@@ -27,7 +27,7 @@ from support.quantised_checkpoints import FORMATS, save_mxfp4, save_quantised
 from support.ranks import ForkingLauncher, all_logits, engine_on
 
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
-NARROW = {"hidden_size": 70, "intermediate_size": 45, "moe_intermediate_size": 22}
+NARROW = {"hidden_size": 72, "intermediate_size": 45, "moe_intermediate_size": 22}
 
 
 def checkpoints(folder):

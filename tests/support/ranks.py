@@ -56,11 +56,11 @@ def is_gone(process):
         return True
 
 
-def engine_on(leader, model, kernels=None, **settings):
+def engine_on(leader, model, kernels=None, costs=(), **settings):
     """On one rank if `leader` is None. It times no steps, so drafts are the same on any."""
     defaults = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.004, "max_step_tokens": 12}
     defaults |= {"model": str(model), "tensor_parallel_size": leader.size if leader else 1}
-    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts(*costs)):
         settings = EngineSettings(**defaults | settings)
         return assembly.build_engine(settings, kernels=kernels, leader=leader)
 

@@ -19,6 +19,15 @@ def tiered_engine(model, kernels=None, **settings):
         return make_engine(model, kernels, **{"speculation": {"drafter": "none"}} | settings)
 
 
+def evict_all(tiers):
+    for pool in tiers.cache.pools:
+        count = pool.available if pool.size < 1 << 16 else 0  # or blocks hold nothing
+        blocks = [pool.allocate() for _ in range(count)]
+        tiers.save_evicted()
+        for block in blocks:
+            pool.release(block)
+
+
 class Worker:
     def __init__(self, engine):
         self.engine, self.tiers, self._outputs = engine, engine.tiers, {}

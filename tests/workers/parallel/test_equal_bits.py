@@ -1,5 +1,6 @@
 """Any number of ranks gives the bits of one. `bench/parallel_families.py` tries every family."""
 
+import asyncio
 from contextlib import closing
 from hashlib import sha256
 
@@ -9,7 +10,7 @@ import torch
 from prefixserve.workers.parallel.group import Leader
 from prefixserve.workers.protocol.requests import Media
 from support.adapters import save_adapter
-from support.checkpoints import VOCABULARY, save_model, save_tiny_model
+from support.checkpoints import HYBRID, VOCABULARY, save_model, save_tiny_model
 from support.engines import make_request, run
 from support.fake_runner import FixedCosts
 from support.gguf_families import family_model
@@ -17,6 +18,7 @@ from support.gguf_samples import sample
 from support.images import Oracle, encoded, noise, turn
 from support.quantised_checkpoints import save_quantised
 from support.ranks import ForkingLauncher, all_logits, engine_on
+from support.tiered import Worker, evict_all
 
 # No width is a multiple of four, and the models have two KV heads.
 UNEVEN = {"hidden_size": 70, "intermediate_size": 45, "moe_intermediate_size": 22}
@@ -112,6 +114,33 @@ def test_overlapped_steps_whose_tokens_stay_on_each_rank(two, tiny_model):
         return [(output.deltas, output.prefill.logprobs) for output in outputs]
 
     assert_equals_one_rank(two, tiny_model, observe, speculation={"drafter": "none"})
+
+
+def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_from_disk(four, tmp_path):
+    model = save_tiny_model(tmp_path / "model", **HYBRID)
+    request, other = (make_request([id] * 40, 4, 1.0, logprobs=5) for id in (5, 6))
+    settings = {"kv_disk": {"path": str(tmp_path / "kv")}, "speculation": {"drafter": "none"}}
+    [expected] = run(engine_on(None, model), request)
+
+    def worker(**more):  # to which computing seems slow
+        return Worker(engine_on(four, model, costs=(0.01, 0.1), **settings | more))
+
+    async def check(worker, tier):
+        output = await worker.run(request)
+        assert (output.prefill.cached_tokens, output.deltas) == (32, expected.deltas)
+        assert worker.tiers.stats[tier].loads == 1
+        await worker.settle()
+
+    async def main():
+        async with worker(kv_host_gb=0.05) as first:
+            await first.run(request)
+            await first.call(evict_all)
+            await first.run(other)
+            await check(first, "host")
+        async with worker() as restarted:
+            await check(restarted, "disk")
+
+    asyncio.run(main())
 
 
 def test_an_image_that_only_rank_0_encodes(two, tiny_vision_model):

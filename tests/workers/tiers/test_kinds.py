@@ -10,7 +10,7 @@ from prefixserve.workers.protocol.peers import Fetch
 from support.checkpoints import HYBRID, save_tiny_model
 from support.configs import DEEPSEEK, SMALL_GEMMA4
 from support.engines import make_request, run
-from support.tiered import Worker, tiered_engine
+from support.tiered import Worker, evict_all, tiered_engine
 
 KINDS = {
     "full": ({}, {}),
@@ -20,15 +20,6 @@ KINDS = {
     "only recurrent": (HYBRID | {"layer_types": ["linear_attention"], "num_hidden_layers": 1}, {}),
     "8-bit": ({}, {"kv_cache_dtype": "int8"}),
 }
-
-
-def evict_all(tiers):
-    for pool in tiers.cache.pools:
-        count = pool.available if pool.size < 1 << 16 else 0  # or blocks hold nothing
-        blocks = [pool.allocate() for _ in range(count)]
-        tiers.save_evicted()
-        for block in blocks:
-            pool.release(block)
 
 
 def wipe(engine):
