@@ -156,7 +156,9 @@ class RouterReplica:
         prefillers: DeploymentHandle | None,
         instruments: Instruments,
     ) -> GeneratorDispatcher:
-        balancer = Balancer(POLICIES[self._settings.routing.policy], model.block_size)
+        balancer = Balancer(
+            POLICIES[self._settings.routing.policy], model.block_size, learning=True
+        )
         discover = partial(_discover, handle, balancer)
         meter = Meter(instruments, model.name)
         discover_prefillers = partial(cluster.introductions, prefillers) if prefillers else None

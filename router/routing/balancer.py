@@ -16,7 +16,10 @@ from .traffic import TrafficStats
 
 
 class Balancer:
-    def __init__(self, policy: Policy, block_size: int, rng: Random | None = None) -> None:
+    def __init__(
+        self, policy: Policy, block_size: int, rng: Random | None = None, *, learning: bool = False
+    ) -> None:
+        """Real workers are `learning` their rates. Simulated ones know them from the start."""
         self.index = PrefixIndex()
         self._policy = policy
         self._block_size = block_size
@@ -26,7 +29,7 @@ class Balancer:
         self._prefillers: set[str] = set()
         self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
-        self._traffic, self._stale_rates = TrafficStats(), StaleRates()
+        self._traffic, self._stale_rates = TrafficStats(), StaleRates(learning)
         self._rank, self._routers = 0, 1
 
     def set_rank(self, rank: int, routers: int) -> None:
@@ -105,7 +108,8 @@ class Balancer:
         )
         if alike := self.peers(chosen.worker_id, prefillers):
             others = self._candidates(demand, alike, matches, offers)
-            if prefiller := choose_prefiller(demand, chosen, others):
+            decoder, *others = self._stale_rates.revise([chosen, *others])
+            if prefiller := choose_prefiller(demand, decoder, others):
                 return self._book(demand, prefiller, prefill_only=True)
         return self._book(demand, chosen)
 

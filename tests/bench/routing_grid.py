@@ -20,7 +20,7 @@ from prefixserve.deploy.simulator.trace import read_trace
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import traces
 
-GRID = list(product((8, 32), (400_000, 2_000_000), (0.5, 0.85)))
+CACHES, LOADS = (400_000, 2_000_000), (0.5, 0.85)
 SHAPES = (traces.hot_prefix, traces.documents, traces.bursts, traces.agents, traces.unrelated)
 HEADER = ("Setting", "Mean TTFT", "/ best", "p90 / best", "TPOT / best", "Hit rate", "Within goal")
 
@@ -71,7 +71,7 @@ def twenty_minutes(trace, start_minute):
 
 def grid(trace, options):
     trace, compared = twenty_minutes(trace, options.start_minute), []
-    for workers, cache, load in GRID:
+    for workers, cache, load in product(options.workers, CACHES, LOADS):
         scenario = scenario_at(trace, workers, cache, load, seed=options.seed)
         compared.append(
             compare(f"{workers} x {cache / 1e6:g}M, {load:.0%}", trace, scenario, options)
@@ -141,6 +141,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     others = POLICY_NAMES[1:]
     parser.add_argument("--baselines", nargs="+", choices=others, default=others)
+    parser.add_argument("--workers", nargs="+", type=int, default=(8, 32), help="for `grid`")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()

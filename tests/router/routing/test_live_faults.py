@@ -23,8 +23,8 @@ def prompt(name, tokens, prefix=(), **fields):
     return Demand(name, [*prefix, *own], tokens, **fields)
 
 
-def pair(other_rates=CPU, held=()):
-    balancer = Balancer(predicted_time, 16, Random(0))
+def pair(other_rates=CPU, held=(), learning=False):
+    balancer = Balancer(predicted_time, 16, Random(0), learning=learning)
     for name, rates, stored in (("first", CPU, held), ("other", other_rates, ())):
         balancer.add_worker(name)
         balancer.apply(report(name, stored, load=load(rates=rates, step_tokens=512)))
@@ -42,6 +42,22 @@ def test_a_burst_on_one_cached_prefix_is_split_about_evenly():
     balancer = pair(held=prefix)
     chosen = [balancer.book(prompt(str(n), 270, prefix)).worker_id for n in range(32)]
     assert 16 <= chosen.count("first") <= 18
+
+
+def test_a_start_up_calibration_counts_only_once_traffic_has_corrected_it():
+    prefix = prompt("shared", 256).hashes
+    balancer = pair(slowed(3), held=prefix, learning=True)
+
+    def burst():
+        bookings = [balancer.book(prompt(str(n), 270, prefix)) for n in range(32)]
+        for booking in bookings:
+            balancer.release(booking)
+        return sum(booking.worker_id == "first" for booking in bookings)
+
+    assert 16 <= burst() <= 18
+    for times in (3.1, 2.9, 3):
+        balancer.apply(report("other", load=load(rates=slowed(times), step_tokens=512)))
+    assert burst() >= 24
 
 
 def test_a_worker_that_stays_slow_is_tried_ever_more_rarely():
