@@ -202,17 +202,25 @@ class Limits(Section):
     """The largest request that the server will read, inclusive."""
 
     body_bytes: PositiveInt = Field(32 * 2**20, description="Images included.")
+    total_body_bytes: PositiveInt = Field(
+        256 * 2**20, description="Of all that a router is reading or preparing. One always fits."
+    )
+    body_timeout_s: float = Field(60, gt=0, description="For a whole body to arrive.")
     json_depth: int = Field(64, ge=8, le=200, description="Of a body, schemas included.")
     json_values: PositiveInt = Field(2**21, description="In one body.")
     json_nodes: PositiveInt = Field(2**17, description="Objects, arrays and keys in one body.")
     schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
     schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
+    schema_cpu_s: float = Field(10, gt=0, description="To check all of one request's schemas.")
     messages: PositiveInt = Field(4096, description="In one chat.")
     tools: PositiveInt = Field(512, description="Offered in one request.")
     stops: PositiveInt = Field(256, description="Entries in each list of stops or bad words.")
     stop_length: PositiveInt = Field(1024, description="Characters or token ids in one stop.")
     inputs: PositiveInt = Field(2048, description="Prompts, texts to embed or documents to rank.")
     choices: PositiveInt = Field(2048, description="Prompts times `n`.")
+    reply_tokens: PositiveInt = Field(
+        2**22, description="Echoed or with logprobs, in one reply. Each alternative counts."
+    )
 
 
 class ApiSettings(Section):

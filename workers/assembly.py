@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from llguidance import LLTokenizer
 
 from ..configs.engine import EngineSettings
 from ..kernels.choice import load_kernels
@@ -19,7 +18,7 @@ from .engine.drafting.model import ModelDrafter
 from .engine.drafting.speculator import Speculator
 from .engine.engine import Engine
 from .engine.runner import Runner
-from .engine.search.grammar import GrammarCompiler
+from .engine.search.grammar import GrammarCompiler, index_vocabulary
 from .engine.search.vocabulary import Vocabulary
 from .engine.warmup import calibrate
 from .models.architectures.registry import describe
@@ -96,7 +95,10 @@ def build_engine(
             _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
             frozenset(id for id, token in added.items() if token.special),
         ),
-        compile_grammar=GrammarCompiler(partial(_grammar_tokenizer, checkpoint, size), size),
+        compile_grammar=GrammarCompiler(
+            partial(index_vocabulary, checkpoint.tokenizer, size, list(checkpoint.eos_token_ids)),
+            size,
+        ),
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
@@ -230,10 +232,3 @@ def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
     added = checkpoint.tokenizer.get_added_vocab()
     start, end = added.get("<think>"), added.get("</think>")
     return None if start is None or end is None else (start, end)
-
-
-def _grammar_tokenizer(checkpoint: Checkpoint, size: int) -> LLTokenizer:
-    from llguidance.hf import from_tokenizer
-
-    ends = list(checkpoint.eos_token_ids)
-    return from_tokenizer(checkpoint.tokenizer, max(size, len(checkpoint.tokenizer)), ends)

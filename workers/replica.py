@@ -62,6 +62,7 @@ class WorkerReplica(LinkedReplica):
             own_worker_id(), engine.card, make_loop, model.max_requests, stall_timeout_s
         )
         await self._listen(host, grace_s)
+        host.when_idle(engine.compile_grammar.index)  # or the first schema would pause all streams
 
     async def __del__(self) -> None:
         await super().__del__()

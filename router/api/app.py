@@ -26,6 +26,7 @@ from .openapi import Documented
 from .operations import Operations
 from .tenants.metering import Metering
 from .tenants.registry import Tenants
+from .uploads import UploadBudget
 
 if TYPE_CHECKING:
     from .tracing import Tracer
@@ -84,6 +85,7 @@ def create_app(
         operations,
     )
     handle_errors(app, _error_body_for, operations.refused)
+    app.add_middleware(UploadBudget, limits=settings.limits)
     app.add_routers(ROUTERS, ApiKey(tenants))
     app.add_routers(ADMIN_ROUTERS, AdminKey(tenants))
     app.include_router(probes.router)

@@ -9,12 +9,14 @@ from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings, Limits
-from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.errors import InvalidRequest, Overloaded, TimedOut
+from ...workers.readers.lanes import TEXT
 from ..frontend.json_text import read_json
 from ..frontend.validation import Shape, shown, validated
 from ..trail import current_trail
 from .context import context_of
 from .errors import TooLarge
+from .uploads import Upload, upload_of
 
 _INLINE_BYTES = 2**16  # a larger body is parsed off the event loop
 
@@ -29,7 +31,7 @@ async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
     if len(data) <= _INLINE_BYTES:
         body = _parse(data, shape, settings)
     else:
-        body = await asyncio.to_thread(_parse, data, shape, settings)
+        body = await TEXT.run(_tenant_of(http), _parse, data, shape, settings)
     trail = current_trail()
     trail.chosen_id = trail.chosen_id or getattr(body, "request_id", None) or ""
     return body
@@ -45,12 +47,7 @@ async def read_optional_body(http: HttpRequest, shape: type[Shape]) -> Shape:
 async def _read(http: HttpRequest, limit: int) -> bytes:
     declared = http.headers.get("content-length", "")
     size = int(declared) if declared.isdecimal() else 0
-    data = bytearray()
-    if size <= limit:
-        async for chunk in http.stream():
-            data += chunk
-            if len(data) > limit:
-                break
+    data = await _receive(http, limit) if size <= limit else b""
     if max(size, len(data)) > limit:
         raise TooLarge(f"The body is larger than this server's limit of {limit} bytes.")
     if size and not data and "upgrade" in http.headers:
@@ -58,7 +55,44 @@ async def _read(http: HttpRequest, limit: int) -> bytes:
             "Ray Serve's proxy drops the body of a request with an Upgrade header. Make the "
             "client use HTTP/1.1, or start the server with `prefixserve serve`."
         )
-    return bytes(data).removeprefix(codecs.BOM_UTF8)
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+async def _receive(http: HttpRequest, limit: int) -> bytes:
+    """The body, or its start if that is over the limit."""
+    timeout_s, upload = context_of(http).settings.limits.body_timeout_s, upload_of(http.scope)
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(timeout_s) as deadline:
+            if upload:
+                upload.tenant, upload.deadline = _tenant_of(http), deadline
+            async for chunk in http.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit:
+                    break
+                if upload:
+                    upload.grow(size)
+        _check_kept(upload)
+        return b"".join(chunks)
+    except TimeoutError:
+        _check_kept(upload)
+        raise TimedOut(
+            f"The body did not arrive within this server's {timeout_s:g} seconds; {size} bytes did."
+        ) from None
+    finally:
+        chunks.clear()  # an error's traceback may outlive the request
+        if upload:
+            upload.deadline = None
+
+
+def _check_kept(upload: Upload | None) -> None:
+    if upload and upload.refused:
+        raise Overloaded("The server is holding too many large bodies; try again soon.") from None
+
+
+def _tenant_of(http: HttpRequest) -> str:
+    tenant = getattr(http.state, "tenant", None)  # an administrator is none
+    return tenant.id if tenant else ""
 
 
 def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:

@@ -19,7 +19,8 @@ ErrorBody = Callable[[RequestError], dict[str, Any]]
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    408: {"x-should-retry": "false"},  # the SDKs would send it, and wait for it, twice more
+    # The SDKs would send it, and wait for it, twice more. Its body may never end.
+    408: {"x-should-retry": "false", "connection": "close"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }

@@ -23,6 +23,7 @@ from .body import RequestId, read_body
 from .context import context_of
 from .tenants.metering import ticket_of
 from .transport import unless_disconnected
+from .uploads import upload_of
 
 
 class Body(Strict, Parameters):
@@ -76,10 +77,7 @@ async def chat(
     options: Options,
     caller: Caller,
 ) -> Generation:
-    work = model.chat(conversation, options, caller)
-    if model.vision:  # fetching images may take long
-        return await unless_disconnected(http, work)
-    return await work
+    return await unless_disconnected(http, model.chat(conversation, options, caller))
 
 
 class Reply(Response, ABC):
@@ -91,6 +89,8 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
+        if upload := upload_of(scope):
+            upload.release()
         if ticket := ticket_of(scope):
             ticket.reserve(self._generation.usage.prompt_tokens)
             self._generation.on_output = ticket.count

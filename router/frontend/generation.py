@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import aclosing, closing
 from typing import TypeVar
 
-from ...workers.protocol.errors import TimedOut
+from ...workers.protocol.errors import InvalidRequest, TimedOut
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
 from .events import Choice, Prompt, Usage
@@ -34,6 +34,7 @@ class Generation:
         unenforced: Collection[str] = (),
     ) -> None:
         self.id = caller.shown_id or caller.id
+        self.tenant = caller.tenant
         self.unenforced = sorted(unenforced)  # keywords of its schemas
         self.options = options  # with the deployment's defaults
         self.prompts = [Prompt(request.prompt) for request in requests]
@@ -43,6 +44,7 @@ class Generation:
         self.on_output: Callable[[Request, Output], None] | None = None  # as each arrives
         self._generator, self._requests = generator, requests
         self._deadline = options.timeout and caller.arrival + options.timeout
+        self._most_tokens = caller.limits.reply_tokens
         self._parsers: defaultdict[int, TextParser] = defaultdict(parser)
 
     def stream(self) -> AsyncGenerator[list[Choice], None]:
@@ -52,11 +54,23 @@ class Generation:
     async def gather(self) -> list[Choice]:
         """The whole choices, in order. Cancelling this stops all the work."""
         merged = [Output(request.id) for request in self._requests]
+        asked, held = self._requests[0].logprobs, 0
         async with aclosing(self._outputs(_numbered)) as outputs:
             async for at, output in outputs:
+                if asked is not None:
+                    held += (1 + asked) * sum(len(delta.token_ids) for delta in output.deltas)
+                    self._check_held(held)
                 merged[at].extend(output)
         choices = [choice for item in enumerate(merged) for choice in self._read(*item)]
         return sorted(choices, key=lambda choice: choice.index)
+
+    def _check_held(self, tokens: int) -> None:
+        if tokens > self._most_tokens:
+            raise InvalidRequest(
+                f"The reply's logprobs have outgrown this server's {self._most_tokens} tokens and "
+                "alternatives; stream it, or ask for fewer.",
+                "logprobs",
+            )
 
     def _read(self, at: int, output: Output) -> list[Choice]:
         prompt, usage, choices = self.prompts[at], self.usage, []

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -11,7 +13,8 @@ from ...configs.api import Limits
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.readers.grammars import on_deep_stack
 from .options import Language
-from .schemas.enforcing import enforceable, problem_of
+from .schemas.checking import OverBudget, cpu_budget, problem_of
+from .schemas.enforcing import enforceable
 from .schemas.tree import Schema
 from .tokenizer import Tokenizer
 from .validation import check_count
@@ -29,6 +32,17 @@ class Grammar:
         self._bytes = self._properties = 0
         self._numbers = itertools.count()
         self._rules = [r"TEXT: /(?s:.*)/", f"SPACE: /{_SPACE}/"]
+
+    @contextmanager
+    def metered(self, field: str) -> Iterator[None]:
+        """All the checks inside share one budget: their number depends on what is wrong."""
+        seconds = self._limits.schema_cpu_s
+        try:
+            with cpu_budget(seconds):
+                yield
+        except OverBudget:
+            reason = f"checking it takes over this server's {seconds:g} seconds. Simplify it."
+            raise _unenforceable(field, "", reason) from None
 
     def enforceable(
         self,

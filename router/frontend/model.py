@@ -1,6 +1,5 @@
 """A generating model's front end: everything but its weights."""
 
-import asyncio
 import copy
 import logging
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from ...configs.settings import ModelSettings
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter, Media
+from ...workers.readers.lanes import GRAMMARS, TEXT, checkpoint
 from .conversation import Conversation, Message
 from .formats.constraints import chat_grammar, completion_grammar
 from .formats.dialect import Dialect
@@ -94,7 +94,8 @@ class GeneratingModel:
         conversation, options = self.rules.for_chat(conversation, options, caller)
         builder = replace(await self._builder(options, caller), end_token_ids=self._turn_ends)
         images = await self._read_images(conversation, caller.limits)
-        return await asyncio.to_thread(self._chat, conversation, images, builder)
+        lanes = GRAMMARS if conversation.tools or options.answer_format else TEXT
+        return await lanes.run(caller.tenant.id, self._chat, conversation, images, builder)
 
     async def complete(
         self, prompts: Sequence[str | list[int]], options: Options, caller: Caller
@@ -102,9 +103,9 @@ class GeneratingModel:
         """Each of one or more prompts is a text, or token ids to be fed as they are."""
         options = self.rules.for_completion(options, caller)
         check_count("prompt", len(prompts), caller.limits.inputs)
-        return await asyncio.to_thread(
-            self._complete, prompts, await self._builder(options, caller)
-        )
+        builder = await self._builder(options, caller)
+        lanes = GRAMMARS if options.answer_format else TEXT
+        return await lanes.run(caller.tenant.id, self._complete, prompts, builder)
 
     async def tokenize_chat(
         self, conversation: Conversation, options: Options, caller: Caller
@@ -113,22 +114,23 @@ class GeneratingModel:
         conversation, options = self.rules.for_chat(conversation, options, caller)
         images = await self._read_images(conversation, caller.limits)
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        text = await asyncio.to_thread(
-            self.template.render, conversation, options.template_variables
-        )
+        in_lane = partial(TEXT.run, caller.tenant.id)
+        text = await in_lane(self.template.render, conversation, options.template_variables)
         check_count("messages", len(text), _MOST_CHARACTERS, "characters")
         tokenize = partial(self.tokenizer.encode_prompt, templated=True, salt=caller.salt.hex())
-        return (await asyncio.to_thread(self._with_images, text, images, tokenize))[0]
+        return (await in_lane(self._with_images, text, images, tokenize))[0]
 
-    async def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(
+        self, text: str, add_special_tokens: bool = True, tenant: str = ""
+    ) -> list[int]:
         check_count("prompt", len(text), _MOST_CHARACTERS, "characters")
-        return await asyncio.to_thread(
-            self.tokenizer.encode_prompt, text, False, add_special_tokens=add_special_tokens
+        return await TEXT.run(
+            tenant, self.tokenizer.encode_prompt, text, False, "", add_special_tokens
         )
 
-    async def detokenize(self, tokens: list[int]) -> str:
+    async def detokenize(self, tokens: list[int], tenant: str = "") -> str:
         check_token_ids("tokens", tokens, (await self.generator.card()).vocabulary)
-        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+        return await TEXT.run(tenant, self.tokenizer.decode, tokens)
 
     async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
         card = await self.generator.card()
@@ -147,12 +149,14 @@ class GeneratingModel:
             self.template.render, variables=options.template_variables, with_tools=use is not None
         )
         text = render(conversation)
+        checkpoint()
         thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
         rules, grammar = Grammar(self.tokenizer, caller.limits), None
         if use or wanted is not None:
-            grammar = chat_grammar(rules, wanted, thinking, use, dialect)
+            with rules.metered("tools" if use else "response_format"):
+                grammar = chat_grammar(rules, wanted, thinking, use, dialect)
         budget = dialect.budget(options.thinking_token_budget, thinking, use, grammar is not None)
         shown = dialect.markers(use).shown
         requests = builder.requests([prompt], "messages", grammar, media, shown, budget)
@@ -173,7 +177,10 @@ class GeneratingModel:
             for at, each in enumerate(given)
         ]
         rules, wanted = Grammar(self.tokenizer, caller.limits), options.answer_format
-        grammar = None if wanted is None else completion_grammar(rules, wanted)
+        grammar = None
+        if wanted is not None:
+            with rules.metered("response_format"):
+                grammar = completion_grammar(rules, wanted)
         requests = builder.requests(prompts, "prompt", grammar)
         generation = Generation(
             self.generator, requests, options, caller, TextParser, rules.unenforced

@@ -9,7 +9,9 @@ from ...configs.api import RequestSettings
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import InvalidRequest, TooLong
 from ...workers.protocol.requests import Adapter, Media, Request, ThinkingBudget
+from ...workers.readers.lanes import checkpoint
 from .options import Caller, Options
+from .products import check_copies, check_echoes
 from .sampling import bans_of, beams_of, lengths_of, sampling_of, stops_of
 from .tokenizer import Tokenizer
 from .validation import check_count, check_token_ids
@@ -29,6 +31,7 @@ class RequestBuilder:
 
     def tokenize(self, text: str, field: str, templated: bool) -> list[int]:
         """A text that is far too long is never tokenized whole, nor are those after it."""
+        checkpoint()
         context = self.card.capacity.context_tokens
         tail = self.tokenizer.tail(text, context)
         special = self.options.add_special_tokens
@@ -82,12 +85,16 @@ class RequestBuilder:
                 "Beam search cannot keep to a thinking_token_budget; turn one of them off.",
                 "use_beam_search",
             )
+        check_copies(common, len(prompts), limits)
         if len(prompts) == 1:
-            return [self._for_prompt(common, prompts[0], field)]
-        return [
-            self._for_prompt(self._numbered(common, at), prompt, f"{field}[{at}]")
-            for at, prompt in enumerate(prompts)
-        ]
+            requests = [self._for_prompt(common, prompts[0], field)]
+        else:
+            requests = [
+                self._for_prompt(self._numbered(common, at), prompt, f"{field}[{at}]")
+                for at, prompt in enumerate(prompts)
+            ]
+        check_echoes(requests, options, common.n if field == "prompt" else 1, limits.reply_tokens)
+        return requests
 
     def with_stable_tokens(self, request: Request, unstable_ends: Iterable[str]) -> Request:
         """The token before each end counts as unstable too, since it may merge with other text."""
@@ -103,6 +110,7 @@ class RequestBuilder:
         )
 
     def _for_prompt(self, common: Request, prompt: list[int], field: str) -> Request:
+        checkpoint()
         capacity = self.card.capacity
         prompt, media = _last_tokens(prompt, common.media, len(self._truncated(prompt)))
         if (bound := self.settings.bounds.prompt_tokens) and len(prompt) > bound:

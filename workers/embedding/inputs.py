@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from ..models.encoders.recipe import Recipe
 from ..protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
 from ..protocol.errors import InvalidRequest
+from ..readers.lanes import checkpoint
 from .limits import Limit, check_characters, share
 from .prompted_pairs import prompted_pairs
 
@@ -157,6 +158,7 @@ class InputReader:
             piece.append(text)
             size += len(text)
             if size >= _PIECE_CHARACTERS or index == len(texts) - 1:
+                checkpoint()
                 for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
                     yield encoding.ids
                 piece, size = [], 0

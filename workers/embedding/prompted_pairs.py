@@ -8,6 +8,7 @@ from tokenizers import Encoding, Tokenizer
 from ..models.encoders.pairs import PairPrompt
 from ..protocol.encoding import RerankRequest
 from ..protocol.errors import InvalidRequest
+from ..readers.lanes import checkpoint
 from .limits import Limit, check_characters, share
 
 
@@ -32,6 +33,7 @@ def prompted_pairs(
         query = query[: alone.offsets[limit.tokens][1]]  # or each document would tokenize the rest
     head = opening + query + prompt.between
     for index, document in enumerate(request.documents):
+        checkpoint()
         check_characters(document, "documents", index)
         whole = encode(head + document + prompt.closing)
         limit.check(len(whole), "documents", index, "and the query, in the model's prompt, have")

@@ -18,6 +18,7 @@ from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
 from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
 from ..protocol.errors import RequestError
+from ..readers.lanes import TEXT
 from .batcher import Batcher, Pick, QueuedRequest
 from .inputs import Item
 from .model import EncoderModel
@@ -90,11 +91,11 @@ class EncoderWorker:
     ) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
         if isinstance(request, TokenizeRequest):
-            return await asyncio.to_thread(self.model.reader.tokenize, request)
+            return await TEXT.run("", self.model.reader.tokenize, request)
         if request.size <= _INLINE_SIZE:
             items = self.model.read(request)
         else:
-            items = await asyncio.to_thread(self.model.read, request)
+            items = await TEXT.run("", self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
         queued = self._batcher.add(lengths)
         waiter = self._waiters[queued] = _Waiter(items, asyncio.get_running_loop().create_future())

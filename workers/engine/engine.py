@@ -22,7 +22,7 @@ from .runner import Future, Runner
 from .scheduler import Scheduler
 from .search.base import Search
 from .search.beams import BeamSearch
-from .search.grammar import Grammar
+from .search.grammar import GrammarCompiler
 from .search.samples import ParallelSampling
 from .search.vocabulary import Vocabulary
 from .sequence import SequenceGroup
@@ -46,7 +46,7 @@ class Engine:
         costs: StepCosts,
         speculator: Speculator,
         vocabulary: Vocabulary,
-        compile_grammar: Callable[[str], Grammar],
+        compile_grammar: GrammarCompiler,
         *,
         max_adapters: int = 0,
         greedy_only: bool = False,
@@ -100,7 +100,7 @@ class Engine:
         seq_group = SequenceGroup(request, hasher, self.runner.prepare(request))
         if request.beams:
             return BeamSearch(seq_group, self.vocabulary, request.beams)
-        grammar = self.compile_grammar(request.grammar) if request.grammar else None
+        grammar = self.compile_grammar(request.grammar, request.salt) if request.grammar else None
         return ParallelSampling(seq_group, self.vocabulary, grammar)
 
     def add(self, search: Search) -> None:

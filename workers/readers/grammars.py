@@ -7,6 +7,7 @@ gives up at 50,000 subschemas, which need about 100 MB. Pages never touched cost
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ def on_deep_stack(compile_grammar: Callable[[], Result]) -> Result:
         with _SIZE_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                result = executor.submit(compile_grammar)
+                result = executor.submit(copy_context().run, compile_grammar)
             finally:
                 threading.stack_size(usual)
         return result.result()

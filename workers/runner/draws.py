@@ -32,6 +32,7 @@ _CUTS = ("starts", "stop_starts", "bias_starts", "history_starts")
 _RAGGED = {"stops": _INT, "bias_tokens": _INT, "biases": _FLOAT, "history": _INT, "masks": _INT}
 
 _Columns = dict[str, np.ndarray]
+_Biases = tuple[Mapping[int, float], np.ndarray, np.ndarray]  # as given, then tokens and amounts
 
 
 class DrawInputs:
@@ -51,6 +52,7 @@ class DrawInputs:
         )
         self._logprobs = np.zeros(rows, np.int32)  # as each row's params ask
         self._plain = False  # the last step had only decodes, and none with a constraint
+        self._biases: dict[int, _Biases] = {}  # by the identity of the mapping, which it keeps
         self._allocate()
 
     def fill(self, step: Step, constraints: Constraints) -> np.ndarray:
@@ -88,7 +90,7 @@ class DrawInputs:
                 constrained[row] = draw
         columns |= _histories(constrained, len(params)) | _masks(constrained, starts)
         if params != self.params or self._outgrows(columns):
-            columns |= _ragged(params)
+            columns |= _stops(params) | self._bias_columns(params)
             self._make_room(columns)
             self._write_params(params)
         if self.most_logprobs >= 0:
@@ -96,6 +98,19 @@ class DrawInputs:
         for name, values in columns.items():
             self._staging.write(name, values)
         return starts
+
+    def _bias_columns(self, params: Sequence[DrawParams]) -> _Columns:
+        """A request's biases are converted once, however many rows and steps it has."""
+        biases = [each.sampling.logit_bias for each in params]
+        distinct = {id(bias): bias for bias in biases if bias}
+        self._biases = {
+            key: self._biases.get(key) or _as_arrays(bias) for key, bias in distinct.items()
+        }
+        columns = {"bias_starts": _cuts(biases)}
+        if rows := [self._biases[id(bias)] for bias in biases if bias]:
+            columns["bias_tokens"] = np.concatenate([row[1] for row in rows])
+            columns["biases"] = np.concatenate([row[2] for row in rows])
+        return columns
 
     def _allocate(self) -> None:
         self._staging = Staging(self._fields, self._device)
@@ -142,16 +157,13 @@ def _of_step(step: Step) -> _Columns:
     return {"starts": starts, "modes": modes, "positions": positions, "drafts": drafts}
 
 
-def _ragged(params: Sequence[DrawParams]) -> _Columns:
+def _stops(params: Sequence[DrawParams]) -> _Columns:
     stops = [each.stop_tokens for each in params]
-    biases = [each.sampling.logit_bias for each in params]
-    return {
-        "stop_starts": _cuts(stops),
-        "stops": np.fromiter(chain.from_iterable(stops), np.int32),
-        "bias_starts": _cuts(biases),
-        "bias_tokens": np.fromiter(chain.from_iterable(biases), np.int32),
-        "biases": np.array([value for bias in filter(None, biases) for value in bias.values()]),
-    }
+    return {"stop_starts": _cuts(stops), "stops": np.fromiter(chain.from_iterable(stops), np.int32)}
+
+
+def _as_arrays(bias: Mapping[int, float]) -> _Biases:
+    return bias, np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
 
 
 def _cuts(rows: Sequence[Sized]) -> np.ndarray:

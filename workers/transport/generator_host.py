@@ -46,6 +46,7 @@ class GeneratorHost(Host):
         self._loop = make_loop(self._deliver)
         self._max_requests = max_requests
         self._tenants: dict[str, Tenant] = {}  # by request; those that have ended go lazily
+        self._preparing: dict[str, asyncio.Task] = {}
         self._stall_timeout_s = stall_timeout_s
         self._lock = threading.Lock()  # cache events must leave in the order in which they came
         self._admitting = self._prefilling = False
@@ -108,7 +109,7 @@ class GeneratorHost(Host):
         if command.moved or has_seat(tenant, seated, count, self._max_requests):
             self._tenants[command.request_id] = tenant
             self._owners[command.request_id] = router
-            self._spawn(self._submit(router, command.request))
+            self._preparing[command.request_id] = self._spawn(self._submit(router, command.request))
         else:
             self._refuse(router, command.request_id, Overloaded("The worker's queue is full."))
 
@@ -118,16 +119,19 @@ class GeneratorHost(Host):
         except RequestError as error:
             self._refuse(router, request.id, error)
             return
-        if request.id in self._owners:  # it may have been cancelled meanwhile
-            router.send(link.frame(GeneratorUpdate(accepted=request.id)))
-            self._loop.submit(search)
-            self._admitting = True
+        finally:
+            self._preparing.pop(request.id, None)
+        router.send(link.frame(GeneratorUpdate(accepted=request.id)))
+        self._loop.submit(search)
+        self._admitting = True
 
     def _refuse(self, router: SocketWriter, request_id: str, error: RequestError) -> None:
         self._owners.pop(request_id, None)
         router.send(link.frame(GeneratorUpdate([Output(request_id, finished=True, error=error)])))
 
     def _cancel(self, request_id: str) -> None:
+        if preparing := self._preparing.pop(request_id, None):
+            preparing.cancel()
         self._loop.cancel(request_id)
 
     def _deliver(self, outputs: list[Output]) -> None:

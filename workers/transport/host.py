@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -21,6 +21,7 @@ from .socket_writer import SocketWriter
 logger = logging.getLogger(__name__)
 
 DRAIN_POLL_S = 0.1
+IDLE_S = 2.0
 
 
 class _AnyCommand(Struct):
@@ -38,7 +39,7 @@ class Host(ABC):
         self._owners: dict[str, SocketWriter] = {}  # of each unfinished request
         self._tasks: set[asyncio.Task] = set()
         self._draining = False
-        self._reported_at = 0.0
+        self._reported_at = self._heard_at = 0.0
 
     @property
     def requests(self) -> int:
@@ -74,6 +75,20 @@ class Host(ABC):
         self._heartbeat.cancel()
         self._server.close()
         self._hang_up()
+
+    def when_idle(self, work: Callable[[], object]) -> None:
+        """Do it once, on a thread, when a router has been linked a while and has sent nothing."""
+
+        async def wait() -> None:
+            since = time.monotonic()
+            while time.monotonic() - since < IDLE_S:
+                await asyncio.sleep(link.HEARTBEAT_S)
+                since = max(since, self._heard_at)
+                if self._owners or not self._routers:
+                    since = time.monotonic()
+            await asyncio.to_thread(work)
+
+        self._spawn(wait())
 
     @abstractmethod
     def _join(self, router: SocketWriter) -> None:
@@ -133,6 +148,7 @@ class Host(ABC):
                     self._withdraw(request_id)
 
     def _handle(self, router: SocketWriter, data: bytes) -> None:
+        self._heard_at = time.monotonic()
         try:
             command = unpack(data, self.commands)
         except ValidationError as error:  # the link's other requests must not suffer

@@ -33,7 +33,6 @@ class InProcessGenerator:
         self._stall_timeout_s = stall_timeout_s
         self._streams: dict[str, OutputStream] = {}  # of the unfinished requests
         self._numbers = count()
-        self._admissions: set[asyncio.Task] = set()
         self._failure: str | None = None
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="engine-watchdog", daemon=True)
@@ -61,14 +60,16 @@ class InProcessGenerator:
         # The engine gets an id of its own, so that callers' ids may repeat.
         own_id = f"{request.id}/{next(self._numbers)}"
         stream = OutputStream(request.id, timeout_s, lambda _, error: self._abort(own_id, error))
-        self._streams[own_id] = stream
+        self._streams[own_id], admission = stream, None
         if self._failure:  # read after the stream is listed, so this or `_fail_all` ends it
             self._abort(own_id, Unavailable(self._failure))
         else:
             admission = asyncio.create_task(self._admit(replace(request, id=own_id)))
-            self._admissions.add(admission)
-            admission.add_done_callback(self._admissions.discard)
-        await stream.accepted()
+        try:
+            await stream.accepted()
+        finally:
+            if admission:
+                admission.cancel()  # if it is still going on, nobody waits for it
         return stream
 
     async def _admit(self, request: Request) -> None:

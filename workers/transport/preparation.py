@@ -1,12 +1,12 @@
 """Getting a request ready for the engine, without holding up the event loop."""
 
-import asyncio
 import logging
 
 from ..engine.loop import EngineLoop
 from ..engine.search.base import Search
 from ..protocol.errors import RequestError
 from ..protocol.requests import Request
+from ..readers.lanes import GRAMMARS, TEXT
 
 logger = logging.getLogger(__name__)
 
@@ -14,11 +14,13 @@ LONG_PROMPT_TOKENS = 2048
 
 
 async def prepare(loop: EngineLoop, request: Request) -> Search:
-    """Whatever goes wrong is raised as a `RequestError`."""
-    extras = (request.grammar, request.adapter, request.media, request.prediction, request.resume)
+    """Whatever goes wrong is raised as a `RequestError`. Cancelling it stops the work."""
+    extras = (request.adapter, request.media, request.prediction, request.resume, request.bans)
     try:
-        if any(extras) or len(request.prompt) > LONG_PROMPT_TOKENS:
-            return await asyncio.to_thread(loop.prepare, request)
+        if request.grammar:
+            return await GRAMMARS.run(request.tenant.id, loop.prepare, request)
+        if any(extras) or request.n * len(request.prompt) > LONG_PROMPT_TOKENS:
+            return await TEXT.run(request.tenant.id, loop.prepare, request)
         return loop.prepare(request)
     except RequestError:
         raise

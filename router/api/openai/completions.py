@@ -16,6 +16,7 @@ from ...frontend.model import GeneratingModel
 from ...frontend.options import Options
 from ..generating import read_generation
 from ..openapi import documented
+from ..transport import unless_disconnected
 from .bodies import GenerationBody
 from .logprobs import TextLogprobs
 from .reply import ChoicesReply
@@ -50,7 +51,8 @@ class CompletionBody(GenerationBody):
 @router.post("/v1/completions", **documented(CompletionBody, Completion, streams=True))
 async def create_completion(http: HttpRequest) -> Response:
     body, model, caller = await read_generation(http, CompletionBody)
-    generation = await model.complete(body.prompts(), body.as_options(), caller)
+    work = model.complete(body.prompts(), body.as_options(), caller)
+    generation = await unless_disconnected(http, work)
     if body.best_of not in (None, generation.n):
         raise InvalidRequest(
             f"best_of is {body.best_of}, but it must equal n; see use_beam_search.", "best_of"

@@ -1,6 +1,5 @@
 """Sending a generation's choices, whole or as chunks."""
 
-import asyncio
 import logging
 import time
 from abc import abstractmethod
@@ -12,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from ....workers.protocol.errors import RequestError
+from ....workers.readers.lanes import TEXT, checkpoint
 from ...frontend.events import Choice, Prompt
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
@@ -24,6 +24,7 @@ from .logprobs import prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
+_INLINE_TOKENS = 256  # with logprobs; a reader that fell behind gets many at once
 _NO_OPTIONS = StreamOptions.model_construct()
 
 
@@ -37,6 +38,8 @@ class ChoicesReply(Reply):
         self._tokenizer = model.tokenizer
         self._options = generation.options
         self._logprobs = generation.options.logprobs
+        self._scored = self._logprobs or self._options.prompt_logprobs is not None
+        self._scored_before: set[int] = set()
         self._token_ids = generation.options.return_token_ids
         usage = generation.options.stream_options or _NO_OPTIONS
         self._usage_at_end, self._usage_always = usage.include_usage, usage.continuous_usage_stats
@@ -60,8 +63,8 @@ class ChoicesReply(Reply):
 
     async def _gather(self, http: HttpRequest, send: Send) -> None:
         choices = await self._generation.gather()
-        if self._logprobs or self._options.prompt_logprobs is not None:
-            response = await asyncio.to_thread(self._whole, choices)
+        if self._scored:
+            response = await TEXT.run(self._generation.tenant.id, self._whole, choices)
         else:
             response = self._whole(choices)
         await response(http.scope, http.receive, send)
@@ -73,12 +76,14 @@ class ChoicesReply(Reply):
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)
         async with aclosing(self._generation.stream()) as pieces:
-            chunks = self._chunks(await anext(pieces))
+            to_chunks = self._scored_chunks if self._scored else None
+            choices = await anext(pieces)
+            chunks = await to_chunks(choices) if to_chunks else self._chunks(choices)
             await stream.start(self._own_headers())
             await stream.write(chunks)
             try:
                 async for choices in pieces:
-                    if chunks := self._chunks(choices):
+                    if chunks := await to_chunks(choices) if to_chunks else self._chunks(choices):
                         await stream.write(chunks)
                 ending = self._usage_chunk()
             except RequestError as error:
@@ -88,16 +93,25 @@ class ChoicesReply(Reply):
                 ending = event(error_body(UNEXPECTED))
             await stream.write(ending + b"data: [DONE]\n\n", last=True)
 
+    async def _scored_chunks(self, choices: list[Choice]) -> bytes:
+        """A choice's first chunk may hold a whole prompt's logprobs."""
+        new = [each for each in choices if each.index not in self._scored_before]
+        self._scored_before.update(each.index for each in new)
+        tokens = sum(len(each.token_ids) for each in choices)
+        if tokens + sum(len(each.prompt.logprobs or ()) for each in new) <= _INLINE_TOKENS:
+            return self._chunks(choices)
+        return await TEXT.run(self._generation.tenant.id, self._chunks, choices)
+
     def _chunks(self, choices: list[Choice]) -> bytes:
-        chunks, chunk = b"", self._envelope  # written over, as this runs for each token
+        chunks, chunk = [], self._envelope  # written over, as this runs for each token
         for choice in choices:
             if fields := self._choice(choice):
                 chunk["choices"] = [fields]
                 if self._usage_always:
                     chunk["usage"] = self._usage()
-                chunks += event(chunk | self._opening if self._opening else chunk)
+                chunks.append(event(chunk | self._opening if self._opening else chunk))
                 self._opening = None
-        return chunks
+        return b"".join(chunks)
 
     def _usage_chunk(self) -> bytes:
         if not self._usage_at_end:
@@ -105,6 +119,8 @@ class ChoicesReply(Reply):
         return event(self._envelope | {"choices": [], "usage": self._usage()})
 
     def _choice(self, choice: Choice) -> dict[str, Any] | None:
+        if self._scored:
+            checkpoint()
         if fields := self._fields(choice):
             fields["index"] = choice.index
             if self._token_ids:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from ....configs.api import Many
 from ....workers.protocol.errors import InvalidRequest
+from ....workers.readers.lanes import TEXT
 from ...frontend.conversation import Conversation
 from ...frontend.encoders import Encoder, UnmetEncoder
 from ...frontend.options import Caller, Options
@@ -63,15 +64,18 @@ async def tokenize(http: HttpRequest) -> Response:
     if context.catalog.means(body.model, Encoder | UnmetEncoder):
         return await _for_encoder(http, body, await context.catalog.encoder(body.model, Encoder))
     model = await context.generating_model(body.model)
-    caller = Caller(limits=context.settings.limits)
+    caller = Caller(limits=context.settings.limits, tenant=http.state.tenant, salt=http.state.salt)
     model.rules.check_allowed(body.model_fields_set, caller)
     card = await model.generator.card()
     if body.messages is None:
-        tokens = await model.tokenize(body.prompt or "", body.add_special_tokens is not False)
+        work = model.tokenize(
+            body.prompt or "", body.add_special_tokens is not False, caller.tenant.id
+        )
     else:
         work = model.tokenize_chat(given_as(Conversation, body), given_as(Options, body), caller)
-        tokens = await unless_disconnected(http, work)
-    pieces = list(map(model.tokenizer.piece, tokens)) if body.return_token_strs else None
+    tokens, pieces = await unless_disconnected(http, work), None
+    if body.return_token_strs:
+        pieces = await TEXT.run(caller.tenant.id, list, map(model.tokenizer.piece, tokens))
     return _tokenized(tokens, card.capacity.context_tokens, pieces)
 
 
@@ -96,4 +100,4 @@ async def detokenize(http: HttpRequest) -> Response:
     """The text of `tokens`, special ones included."""
     body = await read_body(http, DetokenizeBody)
     model = await context_of(http).generating_model(body.model)
-    return json_response({"prompt": await model.detokenize(body.tokens)})
+    return json_response({"prompt": await model.detokenize(body.tokens, http.state.tenant.id)})

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
 from ....workers.readers.grammars import on_deep_stack
+from .checking import problem_of
 from .rewrites import rewritten
 from .tree import Schema, target, transformed, with_children
 
@@ -36,12 +35,6 @@ class Enforceable(NamedTuple):
 def enforceable(schema: Schema) -> Enforceable:
     """A schema that llguidance takes as it is comes back unchanged."""
     return on_deep_stack(partial(_Relaxation().run, schema))
-
-
-def problem_of(grammar: str) -> str | None:
-    """Call it on a deep stack."""
-    failed, problems = LLMatcher.validate_grammar_with_warnings(grammar)
-    return problems[0][:500] if failed else None
 
 
 class _Relaxation:

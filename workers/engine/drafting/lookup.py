@@ -14,6 +14,7 @@ from .drafter import DraftKind, Proposal
 _OWN, _PREDICTION, _HISTORY = range(3)
 _LENGTH_CLASSES = (1, 2, 3, 4, 6, 9, 16, LONGEST_MATCH)
 _TENANT_TOKENS = 1 << 17
+_FORKED_TOKENS = 1 << 18  # the most that the samples of one request may index between them
 _SPARE_TIME = 0.005  # the share of a step spent looking for matches that may not be there
 
 _Match = tuple[int, Corpus, int, int]  # length, where, position, source
@@ -65,6 +66,8 @@ class LookupDrafter:
         for proposal in proposals[first:] + proposals[:first]:
             sequence = proposal.sequence
             state = self._states.get(sequence)
+            if not state and _too_many_copies(sequence):
+                continue
             if not (state.promising if state else sequence.seq_group.request.prediction):
                 if self._spare_s <= 0:
                     continue
@@ -126,6 +129,11 @@ class LookupDrafter:
         found = [(length, *place, source) for place, (length, source) in matches.items()]
         found.sort(key=lambda match: (-match[0], match[3] != _PREDICTION))
         return found[:16]
+
+
+def _too_many_copies(sequence: Sequence) -> bool:
+    request = sequence.seq_group.request
+    return (request.n - 1) * (len(request.prompt) + len(request.prediction)) > _FORKED_TOKENS
 
 
 def _token(match: _Match, ahead: int) -> int:

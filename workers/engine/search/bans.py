@@ -41,8 +41,9 @@ class TokenFilter:
     def masks(self, drafts: Sequence[int]) -> bytes:
         rows = np.tile(self._bits, (1 + len(drafts), 1))
         for at, row in enumerate(rows):
-            for token in self._banned_after(drafts[:at]):
-                row[token // 8] &= 255 ^ 1 << token % 8
+            if banned := self._banned_after(drafts[:at]):
+                places, bits = np.divmod(banned, 8)
+                np.bitwise_and.at(row, places, (255 ^ 1 << bits).astype(np.uint8))
         if self._grammar:
             rows &= np.frombuffer(self._grammar.masks(drafts), np.uint8).reshape(rows.shape)
         return rows.tobytes()

@@ -1,6 +1,9 @@
 """Beam search, with the finishing and early-stopping rules of transformers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import merge
+from itertools import islice
 from operator import attrgetter, itemgetter
 
 from msgspec.structs import replace
@@ -15,6 +18,8 @@ from .base import Search
 from .stops import StopChecker
 from .vocabulary import Vocabulary
 
+_CHECKS = 4  # candidates for each beam whose text is read in one step, at most
+
 
 @dataclass(slots=True)
 class _Beam:
@@ -28,9 +33,11 @@ class BeamSearch(Search):
     def __init__(self, seq_group: SequenceGroup, vocabulary: Vocabulary, beams: Beams) -> None:
         super().__init__(seq_group, vocabulary)
         self._beams, stops = beams, seq_group.request.stops
-        # Enough that `width` are left if the best of each beam are all stop tokens.
-        self._considered = max(2, 1 + len(stops.token_ids)) * beams.width
-        asked = max(self._considered, self._alternatives())
+        self._considered = max(2, 1 + len(stops.token_ids)) * beams.width  # as in transformers
+        # One beam may have to supply all that go on, after its stop tokens and some other stops.
+        spare = beams.width if stops.strings or stops.token_sequences else 0
+        enough = min(self._considered, beams.width + len(stops.token_ids) + spare)
+        asked = max(enough, self._alternatives())
         self._params = replace(
             self._draw_params(0),
             sampling=Sampling(),
@@ -72,18 +79,14 @@ class BeamSearch(Search):
     def _select(self) -> list[tuple[Sequence, _Beam]]:
         """The beams that go on. One that ends is kept only if it ranks within the width."""
         stops, width = self.request.stops, self._beams.width
-        ranked = sorted(
-            (
-                (beam.score + logprob, sequence, token, logprob)
-                for sequence, beam in self._live.items()
-                for token, logprob in beam.candidates
-                if beam.stop_checker.length >= stops.min_tokens or token not in stops.token_ids
-            ),
-            key=itemgetter(0),
-            reverse=True,
+        ranked = merge(*map(self._extensions, self._live), key=itemgetter(0), reverse=True)
+        hopeful = (
+            (rank, *each)
+            for rank, each in enumerate(islice(ranked, self._considered))
+            if rank < width or each[2] not in stops.token_ids
         )
         chosen = []
-        for rank, (score, sequence, token, logprob) in enumerate(ranked[: self._considered]):
+        for rank, score, sequence, token, logprob in islice(hopeful, _CHECKS * width):
             parent = self._live[sequence]
             entry = token, TokenLogprobs(logprob, parent.candidates[: self.request.logprobs or 0])
             beam = _Beam(parent.stop_checker.fork(), (*parent.unsent, entry), score)
@@ -98,6 +101,14 @@ class BeamSearch(Search):
         self._finished.sort(key=attrgetter("score"), reverse=True)
         del self._finished[width:]
         return chosen
+
+    def _extensions(self, sequence: Sequence) -> Iterator[tuple[float, Sequence, int, float]]:
+        """Best first."""
+        beam, stops = self._live[sequence], self.request.stops
+        may_stop = beam.stop_checker.length >= stops.min_tokens
+        for token, logprob in beam.candidates:
+            if may_stop or token not in stops.token_ids:
+                yield beam.score + logprob, sequence, token, logprob
 
     def _is_decided(self, best: _Beam) -> bool:
         beams = self._beams

@@ -28,18 +28,20 @@ class Sample:
         params: DrawParams,
         vocabulary: Vocabulary,
         grammar: Grammar | TokenFilter | None,
+        stop_checker: StopChecker,
+        reasoning: bool,
     ) -> None:
+        """The last three are as they stand after the prompt."""
         request = sequence.seq_group.request
         decode = vocabulary.decoder(request.shown_ids)
         self.index, self.sequence, self.params, self.grammar = index, sequence, params, grammar
-        self.stop_checker = StopChecker(request.stops, decode, request.prompt)
+        self.stop_checker = stop_checker
         self.plain = False  # whether `stream` can take its tokens
-        self.reasoning = False
+        self.reasoning = reasoning
         self.verifying = False  # its last span ended in drafts
         self._id, self._append = request.id, sequence.tokens.append
         self._markers, self._vocabulary_size = vocabulary.reasoning or (), vocabulary.size
         self._thinking = ThinkingLimit(request.thinking, decode) if request.thinking else None
-        self._follow_reasoning(request.prompt)
         self.read(sequence.tokens[len(request.prompt) :].tolist())
 
     @property
@@ -89,11 +91,11 @@ class Sample:
             if stop_checker.finish_reason:
                 del tokens[count:]
                 break
-        self._follow_reasoning(tokens)
+        if self._markers:
+            self.reasoning = ends_in_reasoning(tokens, self._markers, self.reasoning)
         return text
 
-    def _follow_reasoning(self, tokens: Reversible[int]) -> None:
-        if markers := self._markers:
-            last = next((token for token in reversed(tokens) if token in markers), None)
-            if last is not None:
-                self.reasoning = last == markers[0]
+
+def ends_in_reasoning(tokens: Reversible[int], markers: Tokens[int], began_in: bool) -> bool:
+    last = next((token for token in reversed(tokens) if token in markers), None)
+    return began_in if last is None else last == markers[0]

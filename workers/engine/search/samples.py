@@ -3,13 +3,15 @@
 from ...protocol.errors import InvalidRequest
 from ...protocol.outputs import Delta, TokenLogprobs
 from ...protocol.requests import Progress
+from ...readers.lanes import checkpoint
 from ..scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
 from ..step import Draw
 from .bans import TokenFilter
 from .base import Search
 from .grammar import Grammar
-from .sample import Sample
+from .sample import Sample, ends_in_reasoning
+from .stops import StopChecker
 from .vocabulary import Vocabulary
 
 
@@ -20,11 +22,18 @@ class ParallelSampling(Search):
         super().__init__(seq_group, vocabulary)
         request = seq_group.request
         rules = TokenFilter(request.bans, vocabulary.size, grammar) if request.bans else grammar
+        start = StopChecker(request.stops, vocabulary.decoder(request.shown_ids), request.prompt)
+        stop_checkers = [start, *(start.fork() for _ in range(request.n - 1))]
+        markers = vocabulary.reasoning
+        reasoning = ends_in_reasoning(request.prompt, markers, False) if markers else False
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
+            checkpoint()
             if not progress.finished:
                 sequence = seq_group.add_sequence(progress.token_ids)
                 params, own_rules = self._draw_params(index), rules and rules.fork()
-                self.samples[sequence] = Sample(index, sequence, params, vocabulary, own_rules)
+                self.samples[sequence] = Sample(
+                    index, sequence, params, vocabulary, own_rules, stop_checkers[index], reasoning
+                )
 
     def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> Draw:
         sample = self.samples[sequence]

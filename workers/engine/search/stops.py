@@ -5,6 +5,7 @@ from copy import copy
 
 from ...protocol.outputs import FinishReason
 from ...protocol.requests import Stops
+from .stop_index import StopIndex
 from .text import Decode, Detokenizer
 
 
@@ -12,8 +13,8 @@ class StopChecker:
     """What `add` returns depends on the tokens alone, so replaying them rebuilds this state."""
 
     __slots__ = (
-        *("_held", "_openers", "_sizes", "_stops", "_tail", "_text"),
-        *("finish_reason", "length"),
+        *("_held", "_openers", "_opening", "_runs", "_sizes", "_stops", "_strings", "_tail"),
+        *("_text", "finish_reason", "length"),
     )
 
     def __init__(self, stops: Stops, decode: Decode, prompt: Sequence[int]) -> None:
@@ -22,7 +23,10 @@ class StopChecker:
         self._stops = stops
         self._text = Detokenizer(decode, prompt)
         self._openers = {stop[0] for stop in (*stops.strings, *stops.token_sequences)}
+        if self._openers:
+            self._strings, self._runs = StopIndex(stops.strings), StopIndex(stops.token_sequences)
         self._held = ""
+        self._opening = 0  # no stop string can start earlier in the held text
         self._tail: tuple[int, ...] = ()  # the last tokens, while they begin a stop sequence
         self._sizes: tuple[int, ...] = ()  # the length of each one's text
 
@@ -52,29 +56,19 @@ class StopChecker:
     def _release(self, token: int, piece: str) -> str:
         old, text = len(self._held), self._held + piece
         tail, sizes = (*self._tail, token), (*self._sizes, len(piece))
-        strings, runs = self._stops.strings, self._stops.token_sequences
-        if self.length > self._stops.min_tokens:
+        if self.length > self._stops.min_tokens and (
+            self._strings.ends_in(text, len(piece)) or self._runs.ends_in(tail, 1)
+        ):
+            strings, runs = self._stops.strings, self._stops.token_sequences
             cuts = [(text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in strings]
             lengths = [sum(sizes[-len(run) :]) for run in runs if tail[-len(run) :] == run]
             cuts += [(len(text) - length, length) for length in lengths]
-            if found := [cut for cut in cuts if cut[0] >= 0]:
-                self.finish_reason, (start, length) = "stop", min(found)
-                return text[: start + length if self._stops.in_text else start]
+            self.finish_reason, (start, length) = "stop", min(cut for cut in cuts if cut[0] >= 0)
+            return text[: start + length if self._stops.in_text else start]
         if self.finish_reason:
             return text
-        first = _earliest_opening(tail, runs)
+        first, opening = self._runs.opening(tail), self._strings.opening(text, self._opening)
         self._tail, self._sizes = tail[first:], sizes[first:]
-        certain = min(_earliest_opening(text, strings), len(text) - sum(self._sizes))
-        self._held = text[certain:]
+        certain = min(opening, len(text) - sum(self._sizes))
+        self._held, self._opening = text[certain:], opening - certain
         return text[:certain]
-
-
-def _earliest_opening(recent: Sequence, stops: Sequence[Sequence]) -> int:
-    """Where the longest ending of `recent` that begins a stop starts."""
-    end = earliest = len(recent)
-    for stop in stops:
-        for start in range(max(0, end - len(stop) + 1), earliest):
-            if recent[start] == stop[0] and recent[start:] == stop[: end - start]:
-                earliest = start
-                break
-    return earliest

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from prefixserve.workers.engine.search.stop_index import StopIndex
 from prefixserve.workers.engine.search.stops import StopChecker
 from prefixserve.workers.protocol.requests import Stops
 from support.checkpoints import VOCABULARY, tiny_tokenizer
@@ -88,3 +89,13 @@ def test_sentencepiece_keeps_its_spaces_and_fallback_bytes():
     )
     streamed, _ = stream([1, 2, 3, 2, 3, 4, 1], tokenizer.decode, prompt=[0])
     assert streamed == [" world", "", "é", "", "é", "", " world"]
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=5), max_size=9), st.text("ab", max_size=9))
+def test_the_index_of_stops_agrees_with_a_scan(stops, text):
+    index, ends = StopIndex(stops), range(len(text) + 1)
+    assert index.ends_in(text, min(2, len(text))) == any(
+        text[:end].endswith(tuple(stops)) for end in ends[-2:]
+    )
+    begun = (at for at in ends if any(s.startswith(text[at:]) and s != text[at:] for s in stops))
+    assert index.opening(text) == next(begun, len(text))

@@ -1,0 +1,143 @@
+"""What a request can cost a router, whatever it combines and however it is sent."""
+
+import json
+import socket
+import threading
+from contextlib import ExitStack
+from http.client import HTTPResponse
+
+import pytest
+
+from prefixserve.configs.access import API_KEYS_VARIABLE
+from prefixserve.router.api.uploads import UploadBudget
+from prefixserve.router.frontend.schemas import checking
+from prefixserve.workers.readers import lanes
+from support.api_server import ApiServer, generating_model, wait_until
+from support.scripted import Scripted
+
+KB = 1024
+FIELDS = {f"p{at}": {"type": "array", "uniqueItems": True} for at in range(50)}
+SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": FIELDS}}}
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return generating_model(tiny_model, Scripted())
+
+
+@pytest.fixture(scope="module")
+def tight(model):
+    limits = {"json_values": 100, "reply_tokens": 100, "body_timeout_s": 0.2}
+    with ApiServer(model, limits=limits) as server:
+        yield server
+
+
+def begin(server, body, sent=None, key="none"):
+    """A connection on which the first `sent` bytes of a completion have gone."""
+    data = json.dumps(body).encode()
+    client = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), 20)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {key}\r\n"
+    client.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data[:sent])
+    return client, data[sent:]
+
+
+def reply(client):
+    with HTTPResponse(client) as response:
+        response.begin()
+        return response.status, response.read().decode()
+
+
+def test_a_body_that_stalls_gets_a_408_and_its_connection_is_closed(tight):
+    with begin(tight, {"prompt": "Hello"}, sent=5)[0] as client:
+        status, text = reply(client)
+        assert (status, client.recv(1)) == (408, b"")
+    assert "0.2 seconds; 5 bytes did" in text
+
+
+def test_a_spent_budget_refuses_the_most_stalled_upload_of_the_tenant_that_holds_most(
+    model, monkeypatch
+):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "a,b")
+    booked, book = {}, UploadBudget.book
+
+    def note(budget, upload, size):
+        book(budget, upload, size)
+        booked[upload] = size
+
+    monkeypatch.setattr(UploadBudget, "book", note)
+    body, limits = {"prompt": "Hi", "user": "x" * 100 * KB}, {"total_body_bytes": 350 * KB}
+    settings = {"limits": limits | {"body_bytes": 200 * KB}}
+    with ApiServer(model, **settings) as server, ExitStack() as stack:
+        uploads = []
+        for key in "baaa":
+            uploads.append(begin(server, body, 100 * KB, key))
+            stack.enter_context(uploads[-1][0])
+            wait_until(lambda: sum(booked.values()) == 100 * KB * len(uploads))
+        status, text = reply(uploads.pop(1)[0])
+        assert (status, "too many large bodies" in text) == (429, True)
+        for client, rest in uploads:
+            client.sendall(rest)
+            assert reply(client)[0] == 200
+        assert not any(upload.bytes for upload in booked)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("logit_bias", dict.fromkeys(map(str, range(20)), 1)),
+        ("allowed_token_ids", [*range(20)]),
+        ("stop", ["x" * 20]),
+        ("stop_token_sequences", [[1] * 20]),
+        ("bad_words", ["qzqzqzqzqz"]),
+    ],
+)
+def test_an_option_counts_once_for_each_prompt(tight, field, value):
+    def ask(prompts):
+        return tight.http.post("/v1/completions", json={"prompt": ["a"] * prompts, field: value})
+
+    assert ask(4).status_code == 200
+    assert (ask(6).status_code, ask(6).json()["error"]["param"]) == (400, field)
+
+
+@pytest.mark.parametrize("field", ["echo", "return_token_ids"])
+def test_an_echoed_prompt_counts_once_for_each_choice(tight, field):
+    def ask(n):
+        return tight.http.post("/v1/completions", json={"prompt": [5] * 10, "n": n, field: True})
+
+    assert ask(10).status_code == 200
+    assert f"{field} has 110 tokens" in ask(11).json()["error"]["message"]
+
+
+def test_a_whole_reply_stops_when_its_logprobs_outgrow_the_limit(tight, model):
+    body = {"prompt": "a", "n": 3, "logprobs": 20}
+    error = tight.http.post("/v1/completions", json=body).json()["error"]
+    assert (error["param"], model.generator.open_streams) == ("logprobs", 0)
+
+
+def test_schemas_get_one_budget_of_time(model):
+    with ApiServer(model, limits={"schema_cpu_s": 1e-9}) as server:
+        answer = server.http.post(
+            "/v1/completions", json={"prompt": "a", "response_format": SCHEMA}
+        )
+    assert answer.status_code == 400
+    assert "checking it takes over" in answer.json()["error"]["message"]
+
+
+def test_a_schema_is_checked_no_further_once_its_client_has_left(api, script, monkeypatch):
+    checks, ended = [], threading.Event()
+
+    def checkpoint():
+        checks.append(None)
+        lanes._left.get().wait(20)
+        try:
+            lanes.checkpoint()
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(checking, "checkpoint", checkpoint)
+    with begin(api, {"prompt": "a", "response_format": SCHEMA})[0]:
+        wait_until(lambda: checks)
+        assert api.http.post("/v1/completions", json={"prompt": "b"}).status_code == 200
+    assert ended.wait(30)
+    assert api.http.post("/v1/completions", json={"prompt": "b"}).status_code == 200
+    assert (len(checks), len(script.requests)) == (1, 2)

@@ -1,0 +1,57 @@
+"""What a request can cost a worker outside the model."""
+
+from dataclasses import replace
+
+import pytest
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+
+from prefixserve.workers.engine.search import grammar
+from prefixserve.workers.protocol.requests import Beams
+from support.checkpoints import VOCABULARY, tiny_tokenizer
+from support.engines import make_engine, make_request, run
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return make_engine(tiny_model, speculation={"drafter": "none"})
+
+
+@pytest.mark.parametrize("least", [0, 3])
+def test_beams_ask_for_their_width_plus_the_stop_tokens_and_find_what_all_tokens_give(
+    engine, least
+):
+    stops = frozenset(range(0, VOCABULARY, 3))
+    request = make_request([5, 6], 5, n=4, beams=Beams(4), token_ids=stops, min_tokens=least)
+    search = engine.prepare(request)
+    assert search.draw(None, 0, []).params.logprobs == 4 + len(stops)
+    found, oracle = run(engine, request, replace(request, id="all", logprobs=VOCABULARY))
+    assert [(d.token_ids, d.score) for d in found.deltas] == [
+        (d.token_ids, d.score) for d in oracle.deltas
+    ]
+
+
+def test_prompts_with_one_grammar_and_salt_compile_it_once(engine, monkeypatch):
+    compiled = []
+
+    def matcher(*arguments, **named):
+        compiled.append(arguments[1])
+        return LLMatcher(*arguments, **named)
+
+    monkeypatch.setattr(grammar, "LLMatcher", matcher)
+    salts, source = "aaab", 'start: "yes"'
+    outputs = run(engine, *(make_request([5], grammar=source, salt=salt) for salt in salts))
+    assert [output.deltas[0].text for output in outputs] == ["yes"] * 4
+    assert compiled == [source] * 2
+
+
+def test_the_vocabulary_is_indexed_as_llguidance_would():
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(1)
+    ours = grammar.index_vocabulary(tokenizer, VOCABULARY, [1])
+    theirs = from_tokenizer(tokenizer, max(VOCABULARY, len(tokenizer)), [1])
+    tokenizer.backend_tokenizer.no_truncation()
+    for source in ('start: "a fixed text"', 'start: %json {"type": "string"}'):
+        first, second = (LLMatcher(each, source).compute_bitmask() for each in (ours, theirs))
+        assert first == second
+    assert ours.tokenize_str("a fixed text") == theirs.tokenize_str("a fixed text")
