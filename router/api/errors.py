@@ -45,7 +45,8 @@ def handle_errors(
     async def refuse(http: HttpRequest, error: RequestError) -> Response:
         if error.status < 500 and not getattr(http.state, "dispatched", False):
             refused(error.status)
-        return json_response(body_for(http)(error), _HEADERS.get(error.status), error.status)
+        headers = {"x-should-retry": "false"} if error.harmful else _HEADERS.get(error.status)
+        return json_response(body_for(http)(error), headers, error.status)
 
     @app.exception_handler(HTTPException)
     async def no_route(http: HttpRequest, cause: HTTPException) -> Response:

@@ -32,6 +32,7 @@ class Connection(ABC):
         self.address = address
         self.id = address.worker_id
         self.draining = False
+        self.trial: str | None = None  # the request that runs alone there; empty between two
         self.requests: dict[str, Any] = {}  # their states by attempt, oldest first
         self._reader, self._writer = reader, writer
         self._missed_beats = 0
@@ -112,6 +113,7 @@ class GeneratorConnection(Connection):
     def _note(self, update: GeneratorUpdate) -> None:
         if update.report and update.stats:
             self.load, self.stats, self.draining = update.report.load, update.stats, update.draining
+            self.trial = update.trial
 
 
 class PrefillConnection(GeneratorConnection):
@@ -128,4 +130,4 @@ class EncoderConnection(Connection):
         return super().describe() | asdict(self.status)
 
     def _note(self, update: EncoderUpdate) -> None:
-        self.status, self.draining = update.status, update.draining
+        self.status, self.draining, self.trial = update.status, update.draining, update.trial

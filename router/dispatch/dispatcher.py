@@ -3,23 +3,27 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from ...configs.settings import FailoverSettings
 from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
-from ...workers.protocol.messages import Command
+from ...workers.protocol.messages import Alone, Embed, Generate, Rerank, Tokenize
 from .fleet import Discover, Fleet, Worker
 
 logger = logging.getLogger(__name__)
 
-MAX_SUSPICION = 3
+MAX_SUSPICION = 3  # before the last of these losses, a request is run alone
 RESTART_S = 2.0
 
 
 class Movable:
     moves = 0
-    suspicion = 0  # workers in a row that were lost as it came to be served
+    was_moved = False  # even if only to let a suspect run alone, which `moves` does not count
+    suspicion = 0  # workers that were lost with it, and with little progress between
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.suspicion >= MAX_SUSPICION - 1
 
 
 State = TypeVar("State", bound=Movable)
@@ -75,11 +79,17 @@ class Dispatcher(ABC, Generic[Worker, State]):
     def heard(self, worker: Worker, update: Any) -> None: ...
 
     def lost(self, worker: Worker) -> None:
-        states = list(worker.requests.values())
-        for state in self._suspects(states):
-            state.suspicion += 1
-        for state in states:
-            self._move(state)
+        """Any request may have killed it, unless it had said that one was running alone."""
+        for attempt_id, state in list(worker.requests.items()):
+            was_alone = attempt_id == worker.trial
+            if was_alone or (worker.trial is None and not worker.draining):
+                self._suspect(state)
+            if was_alone and state.suspicion >= MAX_SUSPICION:
+                error = self._given_up(state, ", the last while it ran alone")
+                error.harmful = True
+                self._end(state, error)
+            else:
+                self._move(state, counts=was_alone or worker.trial is None)
 
     @abstractmethod
     def _place(self, state: State) -> None:
@@ -93,30 +103,43 @@ class Dispatcher(ABC, Generic[Worker, State]):
     def _end(self, state: State, error: RequestError | None) -> None: ...
 
     @abstractmethod
-    def _suspects(self, states: list[State]) -> Iterable[State]:
-        """Those of a lost worker's requests that may have killed it."""
-
-    @abstractmethod
     def _moving(self, state: State) -> None:
         """Count a failover."""
 
-    def _send(self, worker: Worker, state: State, command: Command) -> None:
+    def _suspect(self, state: State) -> None:
+        state.suspicion += 1
+
+    def _workers_for(self, state: State) -> list[Worker]:
+        """Every router sends its suspects to the same worker, and all else past it."""
+        ready = self.fleet.ready
+        if ready and state.runs_alone:
+            return [min(ready, key=lambda worker: (worker.trial is None, worker.id))]
+        return [worker for worker in ready if worker.trial is None] or ready
+
+    def _send(
+        self, worker: Worker, state: State, command: Generate | Embed | Rerank | Tokenize
+    ) -> None:
         worker.requests[command.request_id] = state
         try:
-            worker.send(command)
+            worker.send(Alone(command.request_id, command) if state.runs_alone else command)
         except (TypeError, ValueError):
             logger.exception("Request %s could not be packed.", command.request_id)
             self._end(state, RequestError("The request could not be sent to a worker."))
 
-    def _move(self, state: State) -> None:
+    def _move(self, state: State, counts: bool) -> None:
         self._withdraw(state)
-        if state.moves >= self._failover.max_moves or state.suspicion >= MAX_SUSPICION:
-            message = f"The request was given up after the loss of {state.moves + 1} workers."
-            self._end(state, Unavailable(message))
+        if counts and state.moves >= self._failover.max_moves:
+            self._end(state, self._given_up(state))
         else:
-            state.moves += 1
+            state.moves += counts
+            state.was_moved = True
             self._moving(state)
             self._place(state)
+
+    def _given_up(self, state: State, how: str = "") -> Unavailable:
+        return Unavailable(
+            f"The request was given up after the loss of {state.moves + 1} workers{how}."
+        )
 
     def _park(self, state: State) -> None:
         wait_s, error = self._failover.worker_wait_s, self._no_worker()

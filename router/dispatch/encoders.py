@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import FailoverSettings
 from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
-from ...workers.protocol.errors import RequestError
+from ...workers.protocol.errors import RequestError, Unavailable
 from ...workers.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
 from .connection import EncoderConnection
 from .dispatcher import Dispatcher, Movable
@@ -94,13 +94,15 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
     def heard(self, worker: EncoderConnection, update: EncoderUpdate) -> None:
         if update.request_id and (state := worker.requests.pop(update.request_id, None)):
             state.attempt = None
-            if update.error:
+            if isinstance(update.error, Unavailable) and worker.trial is not None:
+                self._move(state, counts=False)
+            elif update.error:
                 self._end(state, update.error)
             elif not state.answer.done():
                 state.answer.set_result(update.answer)
 
     def _place(self, state: EncoderRequestState) -> None:
-        if not (ready := self.fleet.ready):
+        if not (ready := self._workers_for(state)):
             self._park(state)
             return
         worker, attempt_id, request = min(ready, key=_queue), secrets.token_hex(8), state.request
@@ -111,10 +113,6 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
             self._send(worker, state, Rerank(attempt_id, request))
         else:
             self._send(worker, state, Tokenize(attempt_id, request))
-
-    def _suspects(self, states: list[EncoderRequestState]) -> list[EncoderRequestState]:
-        """All of them, since they take turns and are answered all at once."""
-        return states
 
     def _moving(self, state: EncoderRequestState) -> None:
         self._instruments.failovers.labels(self.name).inc()

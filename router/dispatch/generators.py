@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...configs.settings import FailoverSettings, ModelSettings
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
-from ...workers.protocol.messages import Cancel, Generate, GeneratorUpdate, TakeOver
+from ...workers.protocol.messages import Cancel, Cleared, Generate, GeneratorUpdate, TakeOver
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.peers import Fetch
 from ...workers.protocol.requests import Request
@@ -25,9 +25,8 @@ from .resets import Resets
 
 logger = logging.getLogger(__name__)
 
-# Workers serve in order, so of the requests that a lost one never answered, only the oldest few
-# can have killed it.
-SUSPECTS = 8
+# A request that crashed a worker resumes where it was, so it would crash the next by then.
+PROBATION_TOKENS = 16
 
 
 class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
@@ -122,6 +121,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         self._resets.lost(worker.id)
         if worker.prefills_only:
             for state in list(worker.requests.values()):
+                if not worker.draining:
+                    self._suspect(state)
                 self._withdraw(state)
                 self._place(state)
         else:
@@ -152,8 +153,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
                 return
 
     def _place(self, state: RequestState) -> None:
-        ready = self.fleet.ready
-        moved = state.moves > 0 or state.was_split  # then no full queue refuses it
+        ready = self._workers_for(state)
+        moved = state.was_moved or state.was_split  # then no full queue refuses it
         allowed = [
             worker.id
             for worker in ready
@@ -178,7 +179,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         return has_seat(state.demand.tenant, tenants, len(seated), self._max_requests)
 
     def _free_prefillers(self, state: RequestState) -> list[str]:
-        is_new = not (state.moves or state.was_split)
+        is_new = not (state.was_moved or state.was_split)
         ready = self._prefillers.ready if self._prefillers and is_new else []
         return [worker.id for worker in ready if len(worker.requests) < self._max_requests]
 
@@ -205,7 +206,6 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         assert attempt
         if not attempt.answered_at:
             attempt.answer(output)
-            state.suspicion = 0
             self.balancer.first_token(attempt.booking)
         predicted_tokens = attempt.booking.cached_tokens
         if state.split and output.prefill:
@@ -221,6 +221,10 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         if output.finished:
             self._withdraw(state, transcript.tokens)
             self._end(state, None, finished=True)
+        elif state.suspicion and transcript.tokens >= state.cleared_at_tokens:
+            if state.runs_alone:
+                attempt.worker.send(Cleared(attempt.id))
+            state.suspicion = 0
 
     def _fail(self, state: RequestState, worker: GeneratorConnection, error: RequestError) -> None:
         if isinstance(error, Overloaded):  # other routers have filled it
@@ -228,13 +232,14 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._withdraw(state)
             self._place(state)
         elif isinstance(error, Unavailable):
-            self._move(state)
+            self._move(state, counts=worker.trial is None)
         else:
             self._end(state, error)
 
-    def _suspects(self, states: list[RequestState]) -> list[RequestState]:
-        unanswered = [state for state in states if state.attempt and not state.attempt.answered_at]
-        return unanswered[:SUSPECTS]
+    def _suspect(self, state: RequestState) -> None:
+        super()._suspect(state)
+        transcript = state.transcript
+        state.cleared_at_tokens = transcript.tokens + PROBATION_TOKENS * transcript.request.n
 
     def _moving(self, state: RequestState) -> None:
         state.refused_by.clear()

@@ -58,6 +58,7 @@ class RequestState(OutputStream, Movable):
         self.demand = demand
         self.attempt: Attempt | None = None
         self.attempts = 0
+        self.cleared_at_tokens = 0  # of its answers, by when it is no longer a suspect
         self.stays: list[Attempt] = []  # those that are over
         self.trail = current_trail()
         self.was_split = False  # it went to a prefill worker, whatever came of that

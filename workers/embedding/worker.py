@@ -74,6 +74,10 @@ class EncoderWorker:
     def waiting_tokens(self) -> int:
         return self._batcher.waiting_tokens
 
+    @property
+    def busy(self) -> bool:
+        return self._pass_began is not None
+
     def healthy(self, stall_timeout_s: float) -> bool:
         """False if a pass is stuck at one layer, or passes keep failing, as after a GPU fault."""
         if self._failures >= _MOST_FAILURES:

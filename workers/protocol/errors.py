@@ -5,6 +5,7 @@ class RequestError(Exception):
     """A failure of the server's own. `param` names the request field at fault, if one is."""
 
     status = 500
+    harmful = False  # the request itself crashes workers, so nobody should repeat it
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message, param)

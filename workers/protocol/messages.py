@@ -68,6 +68,16 @@ class Cancel(Command):
     pass
 
 
+class Alone(Command):
+    """Run a suspect of crashes with no other request, until it ends or is `Cleared`."""
+
+    command: Generate | Embed | Rerank | Tokenize
+
+
+class Cleared(Command):
+    """The request that runs alone has shown that it is harmless."""
+
+
 class TakeOver(Command):
     """Fetch the hottest prefixes of a draining peer: those of share `index`, out of `shares`."""
 
@@ -91,6 +101,7 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     stats: Stats | None = None
     draining: bool = False
     reset: str | None = None  # the id of a `Reset` that is done, and that reports have told of
+    trial: str | None = None  # with a report: who runs alone; empty while the others leave
 
 
 class EncoderUpdate(Struct, omit_defaults=True):
@@ -99,3 +110,4 @@ class EncoderUpdate(Struct, omit_defaults=True):
     request_id: str | None = None  # comes with one of the two fields below
     answer: Encoded | None = None
     error: RequestError | None = None
+    trial: str | None = None  # as a generator's

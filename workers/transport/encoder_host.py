@@ -34,6 +34,9 @@ class EncoderHost(Host):
     def healthy(self) -> bool:
         return self._worker.healthy(self._stall_timeout_s)
 
+    def is_empty(self) -> bool:
+        return not (self._running or self._worker.busy)
+
     def _admit(self, router: SocketWriter, command: Embed | Rerank | Tokenize) -> None:
         request_id = command.request_id
         self._owners[request_id] = router
@@ -87,4 +90,6 @@ class EncoderHost(Host):
             worker.requests,
             worker.waiting_tokens,
         )
-        return EncoderUpdate(status, self._draining, request_id, answer, error)
+        return EncoderUpdate(
+            status, self._draining, request_id, answer, error, self._trials.current
+        )

@@ -78,6 +78,11 @@ class GeneratorHost(Host):
         if self.healthy:
             await asyncio.to_thread(self._loop.stop)
 
+    def is_empty(self) -> bool:
+        with self._lock:
+            load = self._broadcast({}).load
+        return not (load.running or load.waiting)
+
     def _busy(self) -> bool:
         awaits_heirs = bool(self._routers) and time.monotonic() < self._heirs_due_s
         return super()._busy() or awaits_heirs or bool(self._peers and self._peers.askers)
@@ -172,4 +177,6 @@ class GeneratorHost(Host):
         return report
 
     def _update(self, report: Report, outputs: list[Output]) -> GeneratorUpdate:
-        return GeneratorUpdate(outputs, None, report, self._loop.stats, self._draining)
+        return GeneratorUpdate(
+            outputs, None, report, self._loop.stats, self._draining, trial=self._trials.current
+        )

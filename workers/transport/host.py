@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, ValidationError
 
-from ..protocol.errors import RequestError
-from ..protocol.messages import Address, Cancel
+from ..protocol.errors import RequestError, Unavailable
+from ..protocol.messages import Address, Alone, Cancel, Cleared, Reset, TakeOver
 from . import link
 from .codec import unpack
 from .socket_writer import SocketWriter
+from .trials import Trials
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Host(ABC):
         self._owners: dict[str, SocketWriter] = {}  # of each unfinished request
         self._tasks: set[asyncio.Task] = set()
         self._draining = False
+        self._trials = Trials(self)
+        self._commands = self.commands | Alone | Cleared
         self._reported_at = self._heard_at = 0.0
 
     @property
@@ -89,6 +92,21 @@ class Host(ABC):
             await asyncio.to_thread(work)
 
         self._spawn(wait())
+
+    def announce(self) -> None:
+        self._report()
+
+    def has(self, request_id: str) -> bool:
+        return request_id in self._owners
+
+    def send_away(self) -> None:
+        for request_id, router in self._owners.copy().items():
+            if request_id not in self._trials.waiting:
+                self._withdraw(request_id)
+                self._refuse(router, request_id, Unavailable("Another request must run alone."))
+
+    def is_empty(self) -> bool:
+        return self._owners.keys() <= self._trials.waiting.keys()
 
     @abstractmethod
     def _join(self, router: SocketWriter) -> None:
@@ -150,18 +168,35 @@ class Host(ABC):
     def _handle(self, router: SocketWriter, data: bytes) -> None:
         self._heard_at = time.monotonic()
         try:
-            command = unpack(data, self.commands)
+            command = unpack(data, self._commands)
         except ValidationError as error:  # the link's other requests must not suffer
             request_id = unpack(data, _AnyCommand).request_id
             logger.error("Request %s could not be read: %s", request_id, error)
             refusal = RequestError(f"The worker could not read the request: {error}.")
             self._refuse(router, request_id, refusal)
             return
+        request_id, trials = command.request_id, self._trials
         if isinstance(command, Cancel):
-            self._withdraw(command.request_id)
+            self._withdraw(request_id)
+        elif isinstance(command, Cleared):
+            trials.clear(request_id)
+        elif isinstance(command, Alone):
+            trials.add_suspect(request_id, self._hold(router, command.command))
+        elif trials.current is None or isinstance(command, Reset | TakeOver):
+            self._admit(router, command)
         else:
+            trials.waiting[request_id] = self._hold(router, command)
+
+    def _hold(self, router: SocketWriter, command: Any) -> Callable[[], None]:
+        """It has an owner meanwhile, so that it counts and can be cancelled."""
+        self._owners[command.request_id] = router
+
+        def start() -> None:
+            del self._owners[command.request_id]
             self._admit(router, command)
 
+        return start
+
     def _withdraw(self, request_id: str) -> None:
-        if self._owners.pop(request_id, None):
+        if self._owners.pop(request_id, None) and not self._trials.waiting.pop(request_id, None):
             self._cancel(request_id)

@@ -31,7 +31,7 @@ ANSWER = Encoded(np.array([[1, 2]], np.float32), 7, PASSES)
 
 
 class FakeEncoder:
-    backend, waiting_tokens, requests, alive = "fake", 0, 0, True
+    backend, waiting_tokens, requests, alive, busy = "fake", 0, 0, True, False
     model = SimpleNamespace(recipe=SimpleNamespace(reranks=False, max_tokens=256))
 
     def __init__(self, calls):
@@ -111,6 +111,24 @@ async def test_a_request_that_keeps_losing_workers_is_given_up(max_moves, attemp
             await task
         assert len(rig.calls) == attempts
         assert rig.metric("requests_total", status="503") == 1
+
+
+async def test_requests_that_lost_two_workers_together_then_run_one_at_a_time():
+    async with Rig(workers=1) as rig:
+        tasks = [(await rig.send())[0] for _ in range(2)]
+        for calls in (2, 4):
+            await until(lambda: len(rig.calls) == calls)  # noqa: B023
+            await rig.lose(calls - 1)
+            await rig.add_worker()
+        await until(lambda: len(rig.calls) == 5)
+        await asyncio.sleep(0.05)
+        assert len(rig.calls) == 5
+        await rig.lose(4)
+        await rig.add_worker()
+        await until(lambda: len(rig.calls) == 6)
+        assert sum(task.done() and task.exception().harmful for task in tasks) == 1
+        for task in tasks:
+            task.cancel()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from prefixserve.router.dispatch import generators
 from prefixserve.workers.protocol.errors import RequestError, Unavailable
 from prefixserve.workers.protocol.messages import VERSION, Generate
 from prefixserve.workers.protocol.outputs import Output
@@ -83,18 +82,6 @@ async def test_a_request_that_kills_workers_is_stopped_after_three():
         with pytest.raises(Unavailable, match="loss of 3 workers"):
             await fleet.finish(stream)
         assert len(fleet.router.fleet.ready) == 2
-
-
-async def test_requests_far_back_in_the_queue_are_not_blamed(monkeypatch):
-    monkeypatch.setattr(generators, "SUSPECTS", 1)
-    async with FakeFleet(workers=1) as fleet:
-        head, behind = [await fleet.router.generate(request(name), None) for name in "ab"]
-        for _ in range(3):
-            await lose_after(fleet, 0)
-            await fleet.add_worker()
-        assert (await fleet.finish(behind)).deltas[0].token_ids == answer(request())
-        with pytest.raises(Unavailable):
-            await fleet.finish(head)
 
 
 async def test_even_a_request_that_makes_progress_moves_only_so_often():
