@@ -8,6 +8,9 @@ from threading import Lock
 from time import monotonic
 from typing import Any
 
+from ..protocol import tls
+from .sealed import Sealed
+
 _LENGTH_BYTES = 8
 _POLL_MS = 500
 
@@ -18,19 +21,23 @@ def frame(message: object) -> bytes:
 
 
 class Channel:
-    """It carries pickles, so a leader makes one only for a peer that has shown its secret."""
+    """It carries pickles, so a leader receives only from a peer that has shown its secret."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, *, server: bool) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
+        secure = tls.context(server=server)
+        self._stream = Sealed(connection, secure, server) if secure else connection
         self._sending = Lock()
 
     def send(self, framed: bytes) -> None:
         with self._sending:
-            self.socket.sendall(framed)
+            self._stream.sendall(framed)
 
     def await_message(self) -> None:
         """Unlike `receive`, it heeds a change of the socket's timeout while it waits."""
+        if isinstance(self._stream, Sealed) and self._stream.pending:
+            return
         arrivals, since = select.poll(), monotonic()
         arrivals.register(self.socket, select.POLLIN)
         while not arrivals.poll(_POLL_MS):
@@ -38,15 +45,14 @@ class Channel:
                 raise TimeoutError
 
     def receive(self) -> Any:
-        length = int.from_bytes(read_exactly(self.socket, _LENGTH_BYTES), "little")
-        return pickle.loads(read_exactly(self.socket, length))
+        length = int.from_bytes(self.read_exactly(_LENGTH_BYTES), "little")
+        return pickle.loads(self.read_exactly(length))
 
-
-def read_exactly(connection: socket.socket, count: int) -> bytearray:
-    data = bytearray(count)
-    rest = memoryview(data)
-    while rest:
-        if not (got := connection.recv_into(rest)):
-            raise EOFError
-        rest = rest[got:]
-    return data
+    def read_exactly(self, count: int) -> bytearray:
+        data = bytearray(count)
+        rest = memoryview(data)
+        while rest:
+            if not (got := self._stream.recv_into(rest)):
+                raise EOFError
+            rest = rest[got:]
+        return data

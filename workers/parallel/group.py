@@ -18,7 +18,7 @@ from threading import RLock, Thread
 from time import monotonic
 from typing import Any, TypeVar
 
-from .channel import Channel, frame, read_exactly
+from .channel import Channel, frame
 from .launching import Launcher, RankProcess, Ticket
 from .seats import GPUS, Arrival, Seat, cores_by_socket
 
@@ -153,12 +153,13 @@ class Leader(Group):
     def _admit(self, connection: socket.socket, indices: dict[bytes, int]) -> None:
         connection.settimeout(_GREETING_TIMEOUT_S)
         try:
-            index = indices.pop(bytes(read_exactly(connection, _SECRET_BYTES)))
+            channel = Channel(connection, server=True)
+            index = indices.pop(bytes(channel.read_exactly(_SECRET_BYTES)))
         except (KeyError, EOFError, OSError):
             connection.close()
             return
         connection.settimeout(_START_TIMEOUT_S)
-        self._channels[index] = Channel(connection)
+        self._channels[index] = channel
         Thread(target=self._listen, args=(index,), name=f"rank-{index}", daemon=True).start()
 
     def _listen(self, index: int) -> None:
@@ -188,9 +189,9 @@ class Leader(Group):
 class Follower(Group):
     def __init__(self, ticket: Ticket, machine: str) -> None:
         connection = socket.create_connection(ticket.address)
-        connection.sendall(ticket.secret)
         self.index, self.size, self.host = ticket.index, ticket.size, connection.getsockname()[0]
-        self._channel = Channel(connection)
+        self._channel = Channel(connection, server=False)
+        self._channel.send(ticket.secret)
         Thread(target=self._beat, name="beat", daemon=True).start()
         self._take_seat(machine)
 

@@ -16,7 +16,7 @@ from ..protocol.errors import RequestError, Unavailable
 from ..protocol.messages import Address, Alone, Cancel, Cleared, Reset, TakeOver
 from . import link
 from .codec import unpack
-from .socket_writer import SocketWriter
+from .socket_writer import SocketWriter, writer_for
 from .trials import Trials
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ class Host(ABC):
             router.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        router = SocketWriter(writer)
+        router = writer_for(writer)
         try:
             with suppress(EOFError, OSError):
                 await link.expect_secret(reader, self._address.router_secret)

@@ -5,15 +5,19 @@ connects only to a worker of its own version, and each side then shows its half 
 """
 
 import asyncio
+import logging
+import ssl
 from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 from typing import TypeVar
 
-from ..protocol import messages
+from ..protocol import messages, tls
 from ..protocol.hashing import CacheIdentity
 from ..protocol.messages import Address, GeneratorAddress, Introduction
 from ..protocol.requests import Adapter, Media, Request, Stops
 from .codec import pack, unpack
+
+logger = logging.getLogger(__name__)
 
 AddressT = TypeVar("AddressT", bound=Address)
 Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
@@ -78,15 +82,22 @@ async def read_frame(reader: asyncio.StreamReader) -> bytes:
 
 async def listen(serve: Handler, host: str) -> asyncio.Server:
     """On a free port. It takes no connection before `start_serving`."""
-    return await asyncio.start_server(serve, host, 0, start_serving=False)
+    return await asyncio.start_server(
+        serve, host, 0, ssl=tls.context(server=True), start_serving=False
+    )
 
 
 async def connect(
     host: str, port: int, own_secret: bytes, other_secret: bytes
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     """Raises EOFError or OSError if the other side is gone, or either secret is wrong."""
-    async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-        reader, writer = await asyncio.open_connection(host, port, limit=2**20)
+    secure = tls.context(server=False)
+    try:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+            reader, writer = await asyncio.open_connection(host, port, limit=2**20, ssl=secure)
+    except ssl.SSLError as error:
+        logger.warning("TLS with %s:%d failed: %s", host, port, error)
+        raise
     try:
         writer.write(own_secret)
         await expect_secret(reader, other_secret)

@@ -67,3 +67,42 @@ class SocketWriter:
             del self._backlog[: self._write(self._backlog)]
             if not self._backlog:
                 self._loop.remove_writer(self._socket.fileno())
+
+
+class TlsWriter(SocketWriter):
+    """Only the event loop may touch the cipher's state, so all that is sent passes through it."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._loop, self._transport = asyncio.get_running_loop(), writer.transport
+        self._lock, self._backlog, self._closed = threading.Lock(), bytearray(), False
+
+    @property
+    def behind(self) -> bool:
+        if self._closed or self._transport.is_closing():
+            return False
+        return bool(self._backlog or self._transport.get_write_buffer_size())
+
+    def send(self, data: bytes) -> None:
+        with self._lock:
+            if not self._closed:
+                if not self._backlog:
+                    self._loop.call_soon_threadsafe(self._flush)
+                self._backlog += data
+
+    def close(self) -> None:
+        self._flush()
+        self._closed = True
+        self._transport.abort()  # closing would wait for the other side's answer
+
+    def _flush(self) -> None:
+        with self._lock:
+            data, self._backlog = self._backlog, bytearray()
+        if data and not (self._closed or self._transport.is_closing()):
+            if self._transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
+                self._transport.abort()
+            else:
+                self._transport.write(data)
+
+
+def writer_for(writer: asyncio.StreamWriter) -> SocketWriter:
+    return TlsWriter(writer) if writer.get_extra_info("ssl_object") else SocketWriter(writer)

@@ -45,16 +45,20 @@ class Trials:
         while self._suspects:
             if (request_id := self._suspects.pop(0)) in self.waiting:
                 await self._empty()
-            if start := self.waiting.pop(request_id, None):  # unless it has been cancelled
-                self.current = request_id
-                worker.announce()  # first, so that its router knows even if it crashes at once
-                start()
-                while self.current and worker.has(request_id):
-                    await asyncio.sleep(POLL_S)
+                await self._try(request_id)
         self.current, waiting, self.waiting = None, self.waiting, {}
         worker.announce()
         for start in waiting.values():
             start()
+
+    async def _try(self, request_id: str) -> None:
+        self.current = request_id
+        self._worker.announce()
+        await asyncio.sleep(POLL_S)  # so that its router knows, even if it crashes at once
+        if start := self.waiting.pop(request_id, None):  # unless it has been cancelled
+            start()
+        while self.current and self._worker.has(request_id):
+            await asyncio.sleep(POLL_S)
 
     async def _empty(self) -> None:
         """Or a step of theirs could crash, and the suspect would be blamed."""
