@@ -12,6 +12,7 @@ from threading import Lock
 from typing import Any
 
 _BUDGET_BYTES = 128 << 20
+_UNPROVEN_BYTES = 16 << 20  # of those, for pieces that have not come a second time
 _ENTRY_BYTES = 400
 _SHORTEST_TEXT = 4096  # characters; a shorter prompt is tokenized sooner than looked up
 
@@ -21,11 +22,14 @@ _Key = tuple[str, str]  # a salt, so that timing tells nothing of another tenant
 class TokenCache:
     """Any thread may use it."""
 
-    def __init__(self, backend: Any, budget_bytes: int = _BUDGET_BYTES) -> None:
+    def __init__(
+        self, backend: Any, budget_bytes: int = _BUDGET_BYTES, unproven_bytes: int = _UNPROVEN_BYTES
+    ) -> None:
         self._backend = backend
         self._starts = _turn_starts(backend)
         self._pieces: OrderedDict[_Key, array[int]] = OrderedDict()  # least recently used first
-        self._spare_bytes = budget_bytes
+        self._unproven: OrderedDict[_Key, int] = OrderedDict()  # their sizes, oldest first
+        self._spare_bytes, self._spare_unproven_bytes = budget_bytes, unproven_bytes
         self._lock = Lock()
 
     def encode(self, text: str, salt: str) -> list[int]:
@@ -51,15 +55,24 @@ class TokenCache:
             known = {key: self._pieces[key] for key in keys if key in self._pieces}
             for key in known:
                 self._pieces.move_to_end(key)
+                self._spare_unproven_bytes += self._unproven.pop(key, 0)
         return known
 
     def _remember(self, pieces: dict[_Key, "array[int]"]) -> None:
         with self._lock:
             for key, ids in pieces.items():
                 if self._pieces.setdefault(key, ids) is ids:
-                    self._spare_bytes -= _size(key, ids)
+                    size = self._unproven[key] = _size(key, ids)
+                    self._spare_bytes -= size
+                    self._spare_unproven_bytes -= size
+            while self._spare_unproven_bytes < 0:
+                self._forget(next(iter(self._unproven)))
             while self._spare_bytes < 0:
-                self._spare_bytes += _size(*self._pieces.popitem(last=False))
+                self._forget(next(iter(self._pieces)))
+
+    def _forget(self, key: _Key) -> None:
+        self._spare_bytes += _size(key, self._pieces.pop(key))
+        self._spare_unproven_bytes += self._unproven.pop(key, 0)
 
 
 def _size(key: _Key, ids: "array[int]") -> int:

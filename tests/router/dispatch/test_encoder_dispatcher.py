@@ -71,6 +71,10 @@ class Rig:
         self.router.fleet.stop()
         await asyncio.gather(*(host.stop(0) for host in self.hosts))
 
+    async def add_worker(self):
+        self.hosts.append(EncoderHost(f"e{len(self.hosts)}", FakeEncoder(self.calls), 30))
+        self._found.append(link.introduce(await self.hosts[-1].start("127.0.0.1", "node")))
+
     async def send(self, request=REQUEST):
         """The client's task and the worker's call, once the request has arrived."""
         before, task = len(self.calls), asyncio.create_task(self.router.encode(request))
@@ -114,7 +118,7 @@ async def test_a_request_that_keeps_losing_workers_is_given_up(max_moves, attemp
 
 
 async def test_requests_that_lost_two_workers_together_then_run_one_at_a_time():
-    async with Rig(workers=1) as rig:
+    async with Rig(workers=1, queue=2) as rig:
         tasks = [(await rig.send())[0] for _ in range(2)]
         for calls in (2, 4):
             await until(lambda: len(rig.calls) == calls)  # noqa: B023

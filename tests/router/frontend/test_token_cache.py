@@ -59,3 +59,15 @@ def test_only_a_salts_new_turns_are_tokenized_and_old_ones_are_forgotten():
     for salt in "abcdefgh":
         work(4, salt)
     assert work(4, "ann") == 4
+
+
+def test_a_flood_of_new_salts_keeps_to_its_part_and_spares_the_conversations():
+    backend = Counting(tiny_tokenizer().backend_tokenizer)
+    cache, text = TokenCache(backend, unproven_bytes=50_000), "<|im_start|>" + "the cat " * 600
+    for salt in ["ann", "ann", *"abcdefghijkl"]:
+        cache.encode(text, salt)
+    backend.characters = 0
+    cache.encode(text, "ann")
+    assert backend.characters == 0
+    cache.encode(text, "a")
+    assert backend.characters == len(text)
