@@ -86,6 +86,8 @@ class Host(ABC):
             since = time.monotonic()
             while time.monotonic() - since < IDLE_S:
                 await asyncio.sleep(link.HEARTBEAT_S)
+                if self._draining:
+                    return
                 since = max(since, self._heard_at)
                 if self._owners or not self._routers:
                     since = time.monotonic()
