@@ -79,9 +79,9 @@ class Dispatcher(ABC, Generic[Worker, State]):
     def heard(self, worker: Worker, update: Any) -> None: ...
 
     def lost(self, worker: Worker) -> None:
-        """Any request may have killed it, unless it had said that one was running alone."""
+        """Any request may have killed it, unless it was draining or had one running alone."""
         for attempt_id, state in list(worker.requests.items()):
-            was_alone = attempt_id == worker.trial
+            was_alone = attempt_id == worker.trial and not worker.draining
             if was_alone or (worker.trial is None and not worker.draining):
                 self._suspect(state)
             if was_alone and state.suspicion >= MAX_SUSPICION:

@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from concurrent.futures import Future
 from random import Random
 
 from prometheus_client import CollectorRegistry
@@ -76,6 +77,10 @@ class FakeLoop:
 
     def cancel(self, request_id):
         self.jobs.pop(request_id, None)
+
+    def call(self, work):
+        (future := Future()).set_result(work(None))
+        return future
 
     def drain(self):
         events, self.fresh = CacheEvents(tuple(self.fresh)), set()

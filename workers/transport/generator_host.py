@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import asdict
 
 from ..engine.loop import EngineLoop
@@ -52,6 +53,7 @@ class GeneratorHost(Host):
         self._admitting = self._prefilling = False
         self._peers: Peers | None = None
         self._heirs_due_s = 0.0
+        self._probe: Future | None = None
 
     @property
     def healthy(self) -> bool:
@@ -79,6 +81,11 @@ class GeneratorHost(Host):
             await asyncio.to_thread(self._loop.stop)
 
     def is_empty(self) -> bool:
+        """The engine has to answer a call first, since one that is stuck keeps its last load."""
+        probe = self._probe = self._probe or self._loop.call(lambda _: None)
+        if not probe.done() or probe.exception():
+            return False
+        self._probe = None
         with self._lock:
             load = self._broadcast({}).load
         return not (load.running or load.waiting)
