@@ -46,13 +46,14 @@ def main():
         replay(arguments.replay, min(arguments.kills, KILLS))
         return
     seeds = range(arguments.first_seed, arguments.first_seed - (-arguments.kills // KILLS))
+    total, counts = Counter(), {}
     with ProcessPoolExecutor(arguments.processes) as pool:
-        total = sum(pool.map(run, seeds), Counter())
-    counts = {"seed": len(seeds), "failed seed": 0}
-    counts |= {kind: round(total[kind]) for kind in sorted(total)}
+        for done, found in enumerate(pool.map(run, seeds), 1):
+            total += found
+            counts = {"seed": done, "failed seed": 0} | {k: round(total[k]) for k in sorted(total)}
+            if arguments.json:  # so that an interrupted run leaves its figures
+                arguments.json.write_text(json.dumps(counts, indent=1) + "\n")
     print(*(f"{count:9,} {kind}" for kind, count in counts.items()), sep="\n")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(counts, indent=1) + "\n")
     sys.exit(bool(total["failed seed"]))
 
 

@@ -1,5 +1,6 @@
 """Two routers and their workers under seeded faults, in virtual time; and bugs that it must see."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import connection, transcript
 from prefixserve.router.dispatch.meter import Meter
 from prefixserve.router.routing.balancer import Balancer
@@ -17,13 +19,13 @@ from prefixserve.workers.engine.scheduler import Scheduler
 from prefixserve.workers.protocol.hashing import CacheIdentity
 from prefixserve.workers.tiers.places import Pins
 from prefixserve.workers.tiers.seal import CHECKSUM_BYTES, Seal
-from support.simulation.run import Violation, show, simulate
+from support.simulation.run import Violation, play, show, simulate
 
 SCRIPT = Path(__file__).parents[1] / "bench" / "fault_simulation.py"
 
 
 def test_hundreds_of_kills_among_other_faults_lose_no_stream_alter_none_and_leak_nothing():
-    counts = sum((simulate(seed).counts for seed in range(6)), Counter())
+    counts = sum((simulate(seed, kills=50).counts for seed in range(6)), Counter())
     assert counts["kill"] >= 300 and counts["stream moved"] > 100
     faults = "freeze", "partition", "slow link", "link reset", "drain", "stream cancelled"
     work = "preemption", "host load", "disk load", "peer load", "disk failure", "peer failure"
@@ -35,6 +37,48 @@ def test_a_seed_replays_event_for_event_in_another_process():
     env = os.environ | {"PYTHONHASHSEED": "1"}
     replayed = subprocess.run(command, env=env, text=True, capture_output=True, check=True)
     assert replayed.stdout.splitlines() == list(map(show, simulate(7, kills=20).trace))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_at_the_default_limits_a_request_that_crashes_workers_takes_three_and_fails_alone(seed):
+    async def scenario(fleet, traffic):
+        for number in range(9):
+            traffic.send(poisoned=number == 1)
+
+    counts = play(seed, scenario, FailoverSettings(), tries_suspects=True).counts
+    assert counts["crash by a request"] == 3 and counts["stream given up as poisoned"] == 1
+
+
+async def first_suspects_worker(fleet, traffic):
+    """Busy workers are killed until one has been sent a suspect."""
+    for _ in range(12):
+        traffic.send()
+    while True:
+        for worker in fleet.serving:
+            if worker.host._trials.current is not None:
+                return worker
+        for worker in [each for each in fleet.serving if each.host.requests]:
+            fleet.kill(worker)
+        await asyncio.sleep(0.002)
+
+
+async def drain_it_under_the_suspect(fleet, traffic):
+    worker = await first_suspects_worker(fleet, traffic)
+    while not worker.host._trials.current:
+        await asyncio.sleep(0.002)
+    fleet.drain(worker, grace_s=0)
+
+
+async def stall_it_before_the_suspect_runs(fleet, traffic):
+    worker = await first_suspects_worker(fleet, traffic)
+    worker.loop.stall_s = 8
+    worker.loop.cancel("nothing")
+
+
+@pytest.mark.parametrize("scenario", [drain_it_under_the_suspect, stall_it_before_the_suspect_runs])
+def test_a_suspect_is_not_blamed_for_a_loss_that_it_cannot_have_caused(scenario):
+    world = play(0, scenario, FailoverSettings(stall_timeout_s=3), tries_suspects=True)
+    assert world.counts["stream moved"]
 
 
 def resumes_a_token_short(original):
@@ -86,7 +130,7 @@ def never_gives_up(original):
         (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
         (Pins, "release", does_nothing, "drain", "have no holders"),
         (CacheIdentity, "hasher", ignores_the_salt, None, "in _read"),
-        (Seal, "checksum", passes_any_page, "garble_pages", "in _read|in move"),
+        (Seal, "checksum", passes_any_page, "garble_pages", "fake_runner.py|fake_tiers.py"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_shows_it_again(

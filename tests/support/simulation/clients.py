@@ -11,6 +11,7 @@ from prefixserve.workers.protocol.requests import Adapter, Beams, Request, Sampl
 from ..fake_runner import SIZE
 from ..oracle import expected_answers, expected_logprobs
 from .fleet import LONGEST_ANSWER, LONGEST_PROMPT, WIDEST
+from .stepping import POISON
 
 TENANTS = Tenant("a"), Tenant("a"), Tenant("a"), Tenant("b", 3), Tenant("c")
 ADAPTERS = *[None] * 10, Adapter("a", b"a", ""), Adapter("b", b"b", "")
@@ -24,10 +25,12 @@ class Traffic:
         self._stems = [self._rng.choices(range(SIZE), k=LONGEST_PROMPT) for _ in range(2)]
         self._numbers = count()
 
-    def send(self):
+    def send(self, poisoned=False):
         rng, model = self._rng, self._fleet.design.model
         if routers := [each for each in self._fleet.routers if each.listens]:
             request = self._request()
+            if poisoned:
+                request = replace(request, salt=POISON)
             expected = expected_answers(request, model)
             if not request.beams and rng.random() < 0.3:  # mostly right, so that drafts hold
                 guess = [token if rng.random() < 0.9 else 1 for token in expected[0].token_ids]
@@ -106,7 +109,9 @@ class Client:
             if self.stream:
                 self.stream.close()
             return "cancelled"
-        except (Overloaded, TimedOut) as error:
+        except RequestError as error:
+            if error.harmful and self.request.salt == POISON:
+                return "given up as poisoned"
             if isinstance(error, TimedOut) and self._timeout_s is not None:
                 return "timed out"
             if isinstance(error, Overloaded) and not self.stream:

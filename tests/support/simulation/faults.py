@@ -35,7 +35,9 @@ class Faults:
     def inject(self):
         [fault] = self._rng.choices(list(self._weights), self._weights.values())
         workers = [each for each in self._fleet.workers if each.introduction]
-        if any(weights := [self._exposure(each) for each in workers]):
+        if fault not in (self.drain, self.slow_link):
+            workers = [each for each in workers if not self._runs_a_suspect(each)]
+        if weights := [self._exposure(each) for each in workers]:
             fault(*self._rng.choices(workers, weights))
 
     def kill(self, worker, vanish=False):
@@ -45,7 +47,7 @@ class Faults:
 
     def kill_several(self, worker):
         for each in self._fleet.serving:
-            if each is worker or self._rng.random() < 0.6:
+            if not self._runs_a_suspect(each) and (each is worker or self._rng.random() < 0.6):
                 self.kill(each)
 
     def vanish(self, worker):
@@ -116,6 +118,11 @@ class Faults:
             waiting = sum(client.is_waiting for client in router.clients)
             self._world.counts["stream of a killed router"] += waiting
             self._fleet.kill_router(router)
+
+    def _runs_a_suspect(self, worker):
+        """Alone, so that by design it would get the blame for the worker's loss."""
+        links = [each for router in self._fleet.routers for each in router.dispatcher.connections()]
+        return worker.host._trials.current or any(e.trial for e in links if e.id == worker.name)
 
     def _exposure(self, worker):
         if worker.spared_until > self._world.now:

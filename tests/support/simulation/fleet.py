@@ -46,6 +46,7 @@ class Design:
     overlaps: bool
     host_pages: int
     disk_pages: int
+    tries_suspects: bool  # if so, under so many kills most requests come to run alone
 
     @classmethod
     def draw(cls, rng):
@@ -66,7 +67,9 @@ class Design:
         )
         policy = rng.choice(["predicted_time", rng.choice(sorted(POLICIES))])
         tiers = rng.choice([0, 8, 60]), rng.choice([0, 20, 200])
-        return cls(model, capacity, settings, policy, rng.random() < 0.5, *tiers)
+        return cls(
+            model, capacity, settings, policy, rng.random() < 0.5, *tiers, rng.random() < 0.3
+        )
 
 
 class Worker:

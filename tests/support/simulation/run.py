@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import dispatcher
 from prefixserve.router.routing.ledger import Booking
 from prefixserve.workers.engine import loop
+from prefixserve.workers.protocol.errors import Unavailable
 from prefixserve.workers.transport import socket_writer
 
 from . import leaks
@@ -23,10 +25,11 @@ from .fleet import Design, Fleet
 from .stepping import PlantedCrash
 from .world import World
 
-KILLS = 50
-FAULTS_PER_S, BURSTS_PER_S = 4.0, 2.5
+KILLS = 100
+FAULTS_PER_S, BURSTS_PER_S = 6.0, 1.8
+POISONED = 0.01
 PATIENCE_S = 120.0
-UNLIMITED = 10_000  # workers die here far faster than the limits on a request's moves allow for
+UNLIMITED = 10_000  # workers die here far faster than `failover.max_moves` allows for
 TRACE_LINES = 25
 
 
@@ -43,15 +46,18 @@ def simulate(seed, kills=KILLS, often=None):
     `often` names a fault to make as common as kills.
     """
     failover = FailoverSettings(max_moves=UNLIMITED, stall_timeout_s=3, worker_wait_s=PATIENCE_S)
-    with patch.object(dispatcher, "MAX_SUSPICION", UNLIMITED):
-        return play(seed, partial(_storm, kills, often), failover)
+    return play(seed, partial(_storm, kills, often), failover)
 
 
-def play(seed, scenario, failover):
-    """Await `scenario(fleet, traffic)` once the fleet is up, and then check everything."""
+def play(seed, scenario, failover, **chosen):
+    """Await `scenario(fleet, traffic)` once the fleet is up, and then check everything.
+
+    `chosen` are fields of the `Design` that are not left to the seed.
+    """
     world = World(seed)
-    with _patched(world):
-        fleet = Fleet(world, design := Design.draw(world.rng), failover)
+    design = replace(Design.draw(world.rng), **chosen)
+    with _patched(world, design):
+        fleet = Fleet(world, design, failover)
         world.run(fleet.process.create_task(_main(fleet, scenario)))
     if world.failure:
         raise Violation(seed, design, world)
@@ -85,7 +91,7 @@ async def _storm(kills, often, fleet, traffic):
         while True:
             await asyncio.sleep(world.rng.expovariate(BURSTS_PER_S))
             for _ in range(world.rng.choice([1, 1, 2, 3, 5])):
-                traffic.send()
+                traffic.send(fleet.design.tries_suspects and world.rng.random() < POISONED)
 
     sending = asyncio.create_task(send())
     while world.counts["kill"] < kills:
@@ -110,12 +116,12 @@ class _Errors(logging.Handler):
 
     def emit(self, record):
         error = record.exc_info and record.exc_info[1]
-        if not isinstance(error, PlantedCrash):
+        if not isinstance(error, PlantedCrash | Unavailable):  # the engine has stopped
             self._world.fail(error or record.getMessage())
 
 
 @contextmanager
-def _patched(world):
+def _patched(world, design):
     """The product gets the world's clock and sockets, and sets that keep one order."""
     clock = SimpleNamespace(monotonic=world.time, perf_counter=world.time)
     clocks = {"time": clock, "monotonic": world.time, "perf_counter": world.time}
@@ -136,6 +142,8 @@ def _patched(world):
         (logger, "handlers", [_Errors(world)]),
         (logger, "propagate", False),
     ]
+    if not design.tries_suspects:
+        changes.append((dispatcher, "MAX_SUSPICION", UNLIMITED))
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(patch.object(*change))

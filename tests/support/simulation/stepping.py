@@ -10,6 +10,7 @@ from ..fake_accounts import assert_nothing_is_held, assert_references_are_exact
 STEP_S, TOKEN_S = 0.05, 0.004
 EMPTY_TURN_S = 0.001
 MOST_EMPTY_TURNS = 1000
+POISON = "poison"  # a request with this salt crashes any engine that runs it
 
 
 class PlantedCrash(Exception):
@@ -110,3 +111,7 @@ class SteppedLoop(EngineLoop):
     def _meanwhile(self):
         self._inbox[:0], self._late = self._late, []
         super()._meanwhile()
+        for request in [each.request for each in self._engine.scheduler.running]:
+            if request.salt == POISON:
+                self._process.world.note("crash by a request", self._process.name, request.id)
+                raise PlantedCrash
