@@ -6,7 +6,8 @@ With --emulated, a few of them on the emulated CUDA back end, with graphs, withi
 import argparse
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -47,13 +48,14 @@ def checkpoints(folder):
 
 
 def on_the_cpu(folder):
-    for name, path, settings in checkpoints(folder):
-        one = engine_on(None, path, **settings)
-        possible, expected = one.runner.decoder.model.tensor_parallel_sizes, all_logits(one)
-        for size in [size for size in (2, 4) if size in possible] or [3]:
-            with closing(Leader(size, ForkingLauncher())) as leader:
-                assert all_logits(engine_on(leader, path, **settings)) == expected, name
-            print(f"{name}: equal on {size} ranks")
+    with ExitStack() as stack:
+        group_of = cache(lambda size: stack.enter_context(closing(Leader(size, ForkingLauncher()))))
+        for name, path, settings in checkpoints(folder):
+            one = engine_on(None, path, **settings)
+            possible, expected = one.runner.decoder.model.tensor_parallel_sizes, all_logits(one)
+            for size in [size for size in (2, 4) if size in possible] or [3]:
+                assert all_logits(engine_on(group_of(size), path, **settings)) == expected, name
+                print(f"{name}: equal on {size} ranks")
 
 
 def emulated_kernels(*_):
