@@ -32,14 +32,17 @@ models: install
 serve: install
 	exec $(BIN)/prefixserve serve --config configs/app.yaml
 
+# Ray's tests have deadlines, so they get the cores to themselves. ARGS picks tests instead.
+PYTEST := HF_HUB_OFFLINE=1 $(BIN)/pytest
+PARALLEL := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
 test: .venv/installed-dev models
-	HF_HUB_OFFLINE=1 $(BIN)/pytest $(ARGS)
+	$(if $(ARGS),$(PYTEST) $(ARGS),$(PARALLEL) -m 'not ray' && $(PYTEST) -m ray)
 
 # No Ray, real weights or CUDA.
 QUICK := $(addprefix tests/,router/routing router/frontend workers/engine workers/protocol) \
 	$(addprefix tests/,workers/test_equality.py deploy/test_config.py deploy/llm/test_generating.py)
 test-quick: .venv/installed-dev
-	HF_HUB_OFFLINE=1 $(BIN)/pytest $(QUICK) $(ARGS)
+	$(PARALLEL) $(QUICK) $(ARGS)
 
 # docs/performance.md says how to get LLAMA, GGUF and SPEC_BENCH.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

@@ -96,7 +96,7 @@ def test_requests_with_one_prefix_spread_over_the_workers(cluster):
 
 
 def test_a_streamed_prompt_that_is_too_long_gets_a_real_400(cluster):
-    with pytest.raises(openai.BadRequestError, match=r"3000.*2048"):
+    with pytest.raises(openai.BadRequestError, match=r"2048.*3000"):
         cluster.client.completions.create(model="tiny", prompt=[5] * 3000, stream=True)
 
 

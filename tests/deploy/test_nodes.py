@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
+import pytest
+
 from prefixserve.deploy.cli.config import application, load
 from support.cluster import START_TIMEOUT_S, Endpoint, free_port, wait_for
 from support.nodes import Nodes
@@ -34,6 +36,7 @@ def traffic(endpoint, clients):
     assert len(set.union(*(client.result() for client in running))) == 1
 
 
+@pytest.mark.ray
 def test_workers_come_and_go_with_the_load_and_with_a_node_and_no_request_fails(tiny_model):
     endpoint = Endpoint(free_port())
     scaling = "{max_workers: 2, target_requests: 1.5, upscale_delay_s: 0, downscale_delay_s: 2}"

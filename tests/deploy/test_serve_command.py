@@ -35,6 +35,7 @@ def example(name, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.ray
 def test_a_model_starts_calmly_runs_the_examples_and_on_sigterm_finishes_and_leaves_nothing(
     monkeypatch, capsys, tmp_path
 ):
@@ -105,6 +106,7 @@ def test_one_model_gets_a_worker_on_the_cpu_or_fills_the_gpus(tiny_model):
     assert [workers(8, "workers=3"), workers(0, "-dp", "2")] == [3, 2]
 
 
+@pytest.mark.ray
 def test_a_busy_port_gives_one_line_and_a_failing_status():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

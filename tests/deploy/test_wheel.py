@@ -54,6 +54,7 @@ def test_the_wheel_holds_every_module_kernel_source_and_config_and_nothing_else(
     assert {".py", ".cpp", ".h", ".cu", ".yaml", ".json"} <= {Path(name).suffix for name in held}
 
 
+@pytest.mark.ray
 def test_installed_elsewhere_it_serves_a_model_on_the_built_in_config(
     wheel, tiny_model, tmp_path, monkeypatch
 ):
