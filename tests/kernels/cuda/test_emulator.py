@@ -37,7 +37,7 @@ def spoiled_program():
     for right, wrong in {
         "load(bias + column)": "load(bias + column + LANES)",
         "__shared__ V of_warp[WARP]": "__shared__ V of_warp[2]",
-        "x + blockIdx.x * x_stride + column": "x + blockIdx.x * x_stride + column + 1",
+        "x_stride + column), ups": "x_stride + column + 1), ups",
         "  table += tokens": "  if (threadIdx.x < 32) __syncthreads();\n  table += tokens",
     }.items():
         assert source.count(right) == 1
