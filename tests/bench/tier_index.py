@@ -70,7 +70,7 @@ class Disk:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, nargs="+", default=[10240, 102400])
+    parser.add_argument("--blocks", type=int, nargs="+", default=[2560, 25600])
     parser.add_argument("--json")
     arguments = parser.parse_args()
     with ExitStack() as stack:
