@@ -89,14 +89,17 @@ def http_options() -> tuple[HTTPOptions | None, bool]:
     return client.http_config, location != ProxyLocation.Disabled
 
 
-def deploy(config: ServeDeploySchema) -> None:
-    """Start Serve and submit a config, as `serve run` does."""
+def start(config: ServeDeploySchema) -> None:
+    """With `deploy`, this is what `serve run` does."""
     serve.start(
         proxy_location=config.proxy_location,
         http_options=config.http_options.model_dump(),
         logging_config=config.logging_config,
         controller_options=config.controller_options,
     )
+
+
+def deploy(config: ServeDeploySchema) -> None:
     client = _get_global_client()
     assert client
     client.deploy_apps(config, _blocking=False)

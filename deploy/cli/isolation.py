@@ -15,7 +15,7 @@ LEAN_RAY = {
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_worker_niceness": "0",  # for Serve's controller, which replaces failed workers
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
-    "RAY_DEDUP_LOGS": "0",  # or the routers' request lines would be folded together
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives this Ray would start another
 }
 
 

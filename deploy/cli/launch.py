@@ -16,6 +16,7 @@ from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 
 from ...configs.keys import ConfigError, parse
 from ...router import cluster
+from ...router.api.listener import bind
 from ..app import START_ATTEMPTS
 from ..placement import Hardware
 from .config import application
@@ -29,22 +30,26 @@ POLL_S = 0.1
 _LASTING = ("ConfigError", "ModelError", "ValueError")  # no other attempt would end better
 
 
-def run(prepared: Callable[[], Prepared], ray_home: str, chatty: bool) -> None:
+def run(
+    config: dict[str, Any], prepared: Callable[[], Prepared], ray_home: str, chatty: bool
+) -> None:
     """Needs the environment of `isolation`, all but its HOME, to be set before this is imported.
 
-    `prepared` waits for the checks, which go on while Ray starts.
+    `prepared` waits for the checks, which go on while Ray starts. It may change `args` alone.
     """
-    grace_s = 0.0
+    grace_s, schema = 0.0, parse(ServeDeploySchema, config)
+    bind(schema.http_options.host, schema.http_options.port).close()
     try:
         may_have_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         logs = _start_ray(Hardware.local(prepared().gpus if may_have_gpus else 0), ray_home, chatty)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
+        cluster.start(schema)
         plan = prepared()
         say(f"starting the workers; Ray's logs are in {logs}")
-        cluster.deploy(schema := parse(ServeDeploySchema, plan.config))
+        cluster.deploy(parse(ServeDeploySchema, plan.config))
+        grace_s = plan.settings.shutdown_grace_s
         _wait_until_running(name := application(plan.config).get("name", "default"))
         workers = serve.get_app_handle(name).workers.remote().result()
-        grace_s = plan.settings.shutdown_grace_s
         for line in summary(plan, schema.http_options, workers):
             say(line)
         while True:
@@ -65,8 +70,7 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).setLevel(level)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= level)
-    if not chatty:  # or the raylet's notices come through, such as that of a replica's exit
-        ray._private.worker.print_to_stdstream = lambda *_, **__: None
+    _trim_ray(chatty)
     user_home, os.environ["HOME"] = str(Path.home()), home
     try:
         context: Any = ray.init(
@@ -82,6 +86,16 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
     finally:
         os.environ["HOME"] = user_home
     return Path(context["session_dir"]).with_name("session_latest") / "logs"
+
+
+def _trim_ray(chatty: bool) -> None:
+    """`ray.init` has no switch for these. Each process costs a second and 50 MB."""
+    node: Any = ray._private.node.Node
+    node.start_monitor = lambda _: None  # adds and removes machines
+    node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")  # reports usage
+    if not chatty:
+        node.start_log_monitor = lambda _: None
+        ray._private.worker.print_to_stdstream = lambda *_, **__: None  # the raylet's notices
 
 
 def _wait_until_running(name: str) -> None:

@@ -1,10 +1,7 @@
 """Finds, before any replica starts, what would otherwise fail in one."""
 
-from ray.serve.schema import HTTPOptionsSchema
-
 from ...configs.keys import ConfigError
 from ...configs.settings import ModelSettings, Settings
-from ...router.api.listener import bind
 from ...router.frontend.formats.tools import FORMATS
 from ...router.frontend.model import GeneratingModel
 from ...workers.assembly import describe_models
@@ -14,9 +11,8 @@ from .memory import check_memory
 from .preparation import Facts
 
 
-def check(settings: Settings, http: HTTPOptionsSchema, hardware: Hardware) -> dict[str, Facts]:
+def check(settings: Settings, hardware: Hardware) -> dict[str, Facts]:
     """Downloads the models too, so that it happens once, and in sight. `settings` are placed."""
-    bind(http.host, http.port).close()
     settings.api.access.api_keys()
     settings.api.access.admin_keys()
     _check_reservations(settings, hardware)

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...configs.keys import parse
 from ...configs.settings import Settings
 from .config import as_encoder, load
 from .flags import Arguments
@@ -34,7 +33,6 @@ def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings
 
 def prepare(given: Arguments) -> Prepared:
     import torch
-    from ray.serve.schema import ServeDeploySchema
 
     from ..placement import Hardware, place
     from . import preflight
@@ -42,8 +40,7 @@ def prepare(given: Arguments) -> Prepared:
     logging.getLogger("prefixserve").setLevel(logging.ERROR)  # the replicas will warn
     hardware = Hardware.local(torch.cuda.device_count())
     config, settings = configure(given, hardware.gpus)
-    http = parse(ServeDeploySchema, config).http_options
-    facts = preflight.check(place(settings, hardware), http, hardware)
+    facts = preflight.check(place(settings, hardware), hardware)
     return Prepared(config, settings, hardware.gpus, facts)
 
 

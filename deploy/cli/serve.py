@@ -10,10 +10,10 @@ from enum import StrEnum, auto
 from functools import partial
 from importlib.metadata import version
 from multiprocessing import get_context
-from multiprocessing.pool import AsyncResult
+from multiprocessing.pool import AsyncResult, Pool
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -60,10 +60,10 @@ def serve(
     address = [f"{key}={value}" for key, value in (("host", host), ("port", port)) if value]
     try:
         given = read_arguments(config, [*(words or ()), *address])
-        _, settings = load(given.config, given.model, given.overrides, given.keys)
+        serve_config, settings = load(given.config, given.model, given.overrides, given.keys)
         say(f"version {version('prefixserve')}, checking {settings.served[0].model}")
         with TemporaryDirectory(prefix="prefixserve-") as home:
-            _run(given, Path(home), log_level)
+            _run(given, serve_config, Path(home), log_level)
     except (ValueError, OSError) as error:
         say(f"error: {error}")
         raise typer.Exit(1) from None
@@ -81,7 +81,7 @@ def read_arguments(file: Path | None, words: list[str]) -> Arguments:
     return arguments
 
 
-def _run(given: Arguments, home: Path, level: Level) -> None:
+def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> None:
     environment = isolated_environment(home)
     ray_home = environment.pop("HOME")
     bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -95,12 +95,18 @@ def _run(given: Arguments, home: Path, level: Level) -> None:
         os.environ.update(relay_replicas(home, level))
         from .launch import run
 
-        run(partial(_awaited, result, time.monotonic()), ray_home, chatty=level == Level.DEBUG)
+        run(
+            config,
+            partial(_awaited, checker, result, time.monotonic()),
+            ray_home,
+            chatty=level == Level.DEBUG,
+        )
 
 
-def _awaited(result: "AsyncResult[Prepared]", began: float) -> Prepared:
+def _awaited(checker: Pool, result: "AsyncResult[Prepared]", began: float) -> Prepared:
     while not result.ready():
         result.wait(_PROGRESS_S)
         if not (result.ready() or sys.stderr.isatty()):  # a terminal has the hub's own bars
             say(f"still downloading, after {time.monotonic() - began:.0f} s")
+    checker.join()
     return result.get()

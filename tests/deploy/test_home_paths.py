@@ -2,7 +2,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from ray.serve.schema import HTTPOptionsSchema
 
 from prefixserve.deploy.cli import preflight
 from prefixserve.deploy.cli.config import load
@@ -10,7 +9,6 @@ from prefixserve.deploy.placement import Hardware, place
 from prefixserve.deploy.revisions import pin
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from support.adapters import save_adapter
-from support.cluster import free_port
 from support.encoders import save_tiny_encoder
 
 CONFIG = """
@@ -38,8 +36,8 @@ def test_every_path_in_the_settings_may_start_in_the_home_folder(tiny_model, tmp
     monkeypatch.setenv("HOME", str(tmp_path))
 
     config, settings = load(Path("~/config.yaml"))
-    hardware, http = Hardware([2], 0), HTTPOptionsSchema(host="127.0.0.1", port=free_port())
-    preflight.check(pin(place(settings, hardware)), http, hardware)
+    hardware = Hardware([2], 0)
+    preflight.check(pin(place(settings, hardware)), hardware)
     assert settings.models[0].name == "~/model"
     assert settings.api.access.api_keys() == settings.api.access.admin_keys() == ["secret"]
     assert config["http_options"]["ssl_keyfile"] == str(tmp_path / "key.pem")

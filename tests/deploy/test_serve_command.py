@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from ray.serve.schema import HTTPOptionsSchema
 from typer.testing import CliRunner
 
 from prefixserve.configs.settings import Settings
@@ -17,7 +16,7 @@ from prefixserve.deploy.cli.flags import parse_arguments
 from prefixserve.deploy.cli.preparation import configure
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.architectures.registry import ARCHITECTURES, WRAPPERS
-from support.cluster import ENCODER, Server, free_port, script, wait_for
+from support.cluster import ENCODER, Server, script, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -137,9 +136,8 @@ def test_a_busy_port_gives_one_line_and_a_failing_status():
 )
 def test_what_cannot_work_is_found_before_ray_starts(tiny_model, model, message):
     settings, hardware = Settings(models=[{"model": tiny_model} | model]), Hardware([2], 0)
-    http = HTTPOptionsSchema(host="127.0.0.1", port=free_port())
     with pytest.raises(ValueError, match=message):
-        preflight.check(place(settings, hardware), http, hardware)
+        preflight.check(place(settings, hardware), hardware)
 
 
 def test_the_command_line_imports_neither_ray_nor_torch():

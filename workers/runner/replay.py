@@ -12,7 +12,7 @@ from ..protocol.card import Capacity
 from .inputs import Inputs, Shape
 
 _EXACT_RECORDINGS = 256
-_COMMON_TOKENS = 17  # steps up to this size are recorded ahead, where there are no buckets
+_COMMON_TOKENS = 64  # steps up to this size are recorded ahead, where there are no buckets
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from ray.serve.schema import HTTPOptionsSchema
 from typer.testing import CliRunner
 
 from prefixserve import LLM, SamplingParams
@@ -15,7 +14,6 @@ from prefixserve.configs.settings import Settings
 from prefixserve.deploy.cli import app, preflight
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
-from support.cluster import free_port
 from support.gguf_files import quick_engine
 from support.gguf_samples import sample
 from support.hub import go_offline
@@ -177,8 +175,7 @@ def test_check_llm_and_the_start_up_checks_take_the_same_names(repo, hub):
     assert not hub.downloads
 
     settings, hardware = Settings(models=[{"model": remote}]), Hardware([2], 0)
-    http = HTTPOptionsSchema(host="127.0.0.1", port=free_port())
-    preflight.check(place(settings, hardware), http, hardware)
+    preflight.check(place(settings, hardware), hardware)
     replies, greedy = [], SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
     for name in (remote, local):
         with LLM(name, kv_cache_gb=0.02, threads=1, device="cpu", max_step_tokens=32) as llm:
