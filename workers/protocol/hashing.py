@@ -5,6 +5,7 @@ import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from hashlib import sha256
 
 from .requests import Media, Request
@@ -17,6 +18,24 @@ assert sys.byteorder == "little" and array("i").itemsize == 4, "tokens hash as l
 
 def _field(tag: bytes, value: bytes) -> bytes:
     return tag + struct.pack("<I", len(value)) + value
+
+
+def _chain(
+    parent: bytes, data: bytes, stride: int, extras: dict[int, bytes] | None = None, first: int = 0
+) -> list[bytes]:
+    hashes, tokens_tag = [], b"t" + stride.to_bytes(4, "little")
+    for at in range(0, len(data), stride):
+        block = _PARENT_TAG + parent + tokens_tag + data[at : at + stride]
+        if extras:
+            block += extras.get(first + at // stride, b"")
+        parent = sha256(block).digest()[:HASH_BYTES]
+        hashes.append(parent)
+    return hashes
+
+
+# A long chat's next turn repeats all but its end. 512 runs of 4,096 tokens take about 16 MB.
+_RUN_BYTES = 4 * 4096
+_remembered_chain = lru_cache(512)(_chain)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,14 +51,12 @@ class BlockHasher:
         size, first, end = self.block_size, len(hashes), len(tokens) // self.block_size
         data, stride = array("i", tokens[first * size : end * size]).tobytes(), 4 * size
         extras = self._extras(first, end) if self.media else None
-        tokens_tag = b"t" + stride.to_bytes(4, "little")
-        parent = hashes[-1] if hashes else self.root
-        for at in range(0, len(data), stride):
-            block = _PARENT_TAG + parent + tokens_tag + data[at : at + stride]
-            if extras:
-                block += extras.get(len(hashes), b"")
-            parent = sha256(block).digest()[:HASH_BYTES]
-            hashes.append(parent)
+        for at in range(0, len(data), _RUN_BYTES):
+            parent, run = hashes[-1] if hashes else self.root, data[at : at + _RUN_BYTES]
+            if extras or len(run) < _RUN_BYTES:
+                hashes += _chain(parent, run, stride, extras, len(hashes))
+            else:
+                hashes += _remembered_chain(parent, run, stride)
         return hashes
 
     def _extras(self, first: int, end: int) -> dict[int, bytes]:

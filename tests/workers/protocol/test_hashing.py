@@ -98,3 +98,12 @@ def test_incremental_hashing_equals_hashing_at_once(media, cuts):
     hasher, growing = IDENTITY.hasher(request), []
     for cut in (*sorted(cuts), 100):
         assert hasher.extend(growing, request.prompt[:cut]) == hashes(request)[: cut // 16]
+
+
+@pytest.mark.parametrize("base", [PLAIN, replace(FULL, media=(Media(b"cat", 4090, 30),))])
+def test_a_long_prompt_hashes_as_it_would_block_by_block_however_often_it_comes(base):
+    request, one_by_one = replace(base, prompt=list(range(9000))), []
+    for end in range(16, 9000, 16):
+        IDENTITY.hasher(request).extend(one_by_one, request.prompt[:end])
+    assert hashes(request) == hashes(request) == one_by_one
+    assert set(hashes(request, salt="another")).isdisjoint(one_by_one)
