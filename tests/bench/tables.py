@@ -6,6 +6,8 @@ A table follows a line `<!-- results: NAME -->`. NAME is a function here, or els
 
 import json
 import re
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 from measure import Figure
@@ -51,6 +53,49 @@ def parallel():
         yield work, f"{one.median:.1f}", f"{two.median:.1f}", two / one, gloo
 
 
+def _against_the_best(name):
+    yield "Setting", "Mean TTFT", "/ best", "p90 / best", "TPOT / best", "Hit rate", "Within goal"
+    for setting, (ours, *others) in saved(name).items():
+        keys = "ttft_mean_s", "ttft_p90_s", "tpot_mean_s"
+        ratios = [f"{ours[key] / min(each[key] for each in others):.3f}" for key in keys]
+        shares = [f"{ours[key]:.1%}" for key in ("hit_rate", "within_goal")]
+        yield setting, f"{1000 * ours['ttft_mean_s']:.0f} ms", *ratios, *shares
+
+
+routing_grid = partial(_against_the_best, "routing_grid")
+routing_tiers = partial(_against_the_best, "routing_tiers")
+
+
+def _files(name):
+    models = {"smol360": "SmolLM2-360M", "smol1700": "SmolLM2-1.7B", "granite": "Granite 1B-A400M"}
+    results = saved(name)
+    for (short, model), kind in product(models.items(), ("Q8_0", "Q4_0", "Q4_K_M")):
+        if found := results.get(f"{short}-{kind}"):
+            yield model, kind, found
+
+
+def quantised():
+    works = "Decode, 1 sequence", "Decode, 16 sequences", "Prefill of 512"
+    yield "Model", "Type", *works, "Decode of 1, of memory bandwidth", "Rounds"
+    for model, kind, found in _files("quantised"):
+        sides = [(figure(found[work]["ours"]), figure(found[work]["peer"])) for work in works]
+        cells = [f"{_median(a)} / {_median(b)} = **{_median(a / b)}**" for a, b in sides]
+        one = found[works[0]]
+        yield model, kind, *cells, f"{figure(one['share']).median:.0%}", len(one["ours"])
+
+
+def quantised_quality():
+    yield "Model", "Type", "Perplexity", "`llama-perplexity`", "Change", "File, MB", "Peak, MB"
+    for model, kind, found in _files("quantised_quality"):
+        ours, theirs, _, peak, size = found.values()
+        scores = f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"
+        yield model, kind, *scores, round(size / 1e6), f"{peak / 1e6:,.0f} ({peak / size:.2f} x)"
+
+
+def _median(value):
+    return format(value).partition(" ")[0]
+
+
 def markdown(name):
     header, *rows = globals()[name]() if name in globals() else printed(name)
     lines = [" | ".join(["", *map(_cell, row), ""]).strip() for row in (header, *rows)]
@@ -60,7 +105,7 @@ def markdown(name):
 
 def _cell(value):
     if isinstance(value, Figure):
-        return format(value).partition(" ")[0] if len(value.samples) == 1 else format(value)
+        return _median(value) if len(value.samples) == 1 else format(value)
     return f"{value:,}" if isinstance(value, int) else value
 
 

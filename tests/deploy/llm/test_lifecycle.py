@@ -42,6 +42,7 @@ def test_ctrl_c_stops_the_work_and_leaves_it_usable(llm):
         def update(self):
             os.kill(os.getpid(), signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     before = llm.generate("the cat", GREEDY)[0].outputs
     params = [SamplingParams(max_tokens=most, ignore_eos=True) for most in (1, *[2000] * 40)]
     steps = engine_of(llm).stats.steps
