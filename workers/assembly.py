@@ -60,6 +60,9 @@ def build_engine(
     models = describe_models(settings)
     check_gpus(settings.device, leader.seat)
     leader.from_leader((settings, gpu_share))
+    checkpoint, speculation = models[0][0], settings.speculation
+    # Before the weights, whose loading then reuses the memory that building it leaves free.
+    tokenizer = checkpoint.tokenizer.backend_tokenizer
     with leader.seat.pinned():
         own = load_runners(settings, models, gpu_share, leader, kernels)
         runners: list[Runner] = [
@@ -71,7 +74,6 @@ def build_engine(
         each.decoder.kernels.clear_cache(each.cache)
     leader.start_serving()
 
-    checkpoint, speculation = models[0][0], settings.speculation
     drafters: list[Drafter] = []
     if speculation.drafter != "none":
         history = None if speculation.drafter == "ngram" else History(_HISTORY_BYTES)
@@ -81,7 +83,7 @@ def build_engine(
 
     size, kernels, adapters = models[0][1].vocabulary, own[0].decoder.kernels, own[0].adapters
     identity = _cache_identity(checkpoint, settings)
-    added = checkpoint.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    added = tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
     worker = _worker_identity(identity, kernels, own[0].cache[:, 0].shape, leader.size)
     engine = Engine(
@@ -91,7 +93,7 @@ def build_engine(
         speculator=Speculator(drafters, costs[0], speculation.max_drafts),
         vocabulary=Vocabulary(
             size,
-            checkpoint.tokenizer.backend_tokenizer.decode,
+            tokenizer.decode,
             _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
             frozenset(id for id, token in added.items() if token.special),
         ),

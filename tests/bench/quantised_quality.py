@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import statistics
+from importlib import import_module
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -25,6 +26,7 @@ def memory(field):
 
 def ours(path, threads, chunks):
     """In a new process. The engine's warm-up runs the largest step, and touches all of the KV."""
+    import_module("transformers.activations")  # as any model's config does, with much of torch
     idle = memory("VmRSS")
     engine = make_engine(path, threads=threads, kv_cache_gb=0.125, max_context_tokens=640)
     capacity = engine.card.capacity

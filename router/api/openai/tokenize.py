@@ -73,7 +73,8 @@ async def tokenize(http: HttpRequest) -> Response:
         )
     else:
         work = model.tokenize_chat(given_as(Conversation, body), given_as(Options, body), caller)
-    tokens, pieces = await unless_disconnected(http, work), None
+    tokens = await unless_disconnected(http, work)
+    pieces: list[str] | None = None
     if body.return_token_strs:
         pieces = await TEXT.run(caller.tenant.id, list, map(model.tokenizer.piece, tokens))
     return _tokenized(tokens, card.capacity.context_tokens, pieces)
