@@ -199,14 +199,14 @@ struct Matrix {
     return std::clamp<Int>(panels / (6 * threads), 1, MOST_STREAMS);
   }
 
-  // Fills the bundle's columns of `out`. For one row, each run of bundles that have one
+  // Fills the bundle's columns of `out`. For one row on Zen 3, each run of bundles that have one
   // format is cut into `size` long streams, and a bundle has the next panel of each.
   void multiply_bundle(Rows x, Int rows, Int bundle, Int size, Rows out, const Matrix& next,
                        Int next_bundle) const {
     const Part* part = parts ? &part_of(bundle * size * TILE_WIDTH) : nullptr;
     Int first = part ? ceil_div(part->first, size * TILE_WIDTH) : 0;
     Int end = (part ? part->end : outputs) / (size * TILE_WIDTH);
-    if (size > 1 && rows == 1 && first <= bundle && bundle < end) {
+    if (LIKE_ZEN3 && size > 1 && rows == 1 && first <= bundle && bundle < end) {
       Int index = first * size + bundle - first, column = index * TILE_WIDTH;
       StreamsProduct p{x[0] + (part ? part->prepared_at : 0), panel(index), size, end - first,
                        bias ? bias + column : nullptr, out[0] + column};

@@ -50,8 +50,14 @@ INLINE void store_sums(Rows sums, Int rows, Int first, Int end, Rows out) {
   }
 }
 
-// One row leaves a core waiting for memory, which serves it faster from several places at once than
-// from one, and fastest with no software prefetch. So the row takes a whole panel of each stream.
+// One row leaves a core waiting for memory. Zen 3 is served fastest from several places at once, with
+// no software prefetch, so there the row takes a whole panel of each stream. That can halve the speed
+// of Zen 5, whatever its instructions. The bits are the same either way.
+#if __znver3__ && !__AVX512F__ || defined(AS_ON_ZEN3)
+constexpr bool LIKE_ZEN3 = true;
+#else
+constexpr bool LIKE_ZEN3 = false;
+#endif
 constexpr Int MOST_STREAMS = 4;
 
 struct StreamsProduct {

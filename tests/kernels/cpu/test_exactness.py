@@ -19,7 +19,7 @@ BUILDS = [("bfloat16", "native"), ("float16", "native"), ("float32", "native")]
 if platform.machine() == "x86_64":
     BUILDS += [("bfloat16", "x86-64")]
     if Path("/proc/cpuinfo").exists() and "avx2" in Path("/proc/cpuinfo").read_text():
-        BUILDS += [("bfloat16", "haswell")]
+        BUILDS += [("bfloat16", "haswell -DAS_ON_ZEN3")]
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids="-".join)

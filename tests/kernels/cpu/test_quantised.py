@@ -25,7 +25,7 @@ TARGETS = ["native"]
 if platform.machine() == "x86_64":
     TARGETS += ["x86-64"]
     if Path("/proc/cpuinfo").exists() and "avx2" in Path("/proc/cpuinfo").read_text():
-        TARGETS += ["haswell"]
+        TARGETS += ["haswell -DAS_ON_ZEN3"]
 
 
 @pytest.fixture(scope="module", params=TARGETS)

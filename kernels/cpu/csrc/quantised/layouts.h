@@ -94,7 +94,7 @@ struct Float8 {
     const ChunkProduct& p;
 
     INLINE void read(size_t k, Int, Across& row) const {
-      prefetch_to_l2<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
+      prefetch_burst<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
       UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         row[v] = load_e4m3_256ths(p.codes + k * TILE_WIDTH + v * LANES) *
                  p.factors->scales[k / GROUP][v];

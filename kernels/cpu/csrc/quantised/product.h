@@ -4,10 +4,11 @@
 #include "factors.h"
 #include "rounding.h"
 
-// These kernels ask for memory in bursts, and L2 can have more reads in flight than L1.
+// These kernels ask for memory in bursts. Zen 3's L1 has too few reads in flight for that, unlike L2.
 template <Int BYTES>
-INLINE void prefetch_to_l2(const char* from) {
-  UNROLL for (Int at = 0; at < BYTES; at += CACHE_LINE) __builtin_prefetch(from + at, 0, 2);
+INLINE void prefetch_burst(const char* from) {
+  UNROLL for (Int at = 0; at < BYTES; at += CACHE_LINE)
+    __builtin_prefetch(from + at, 0, LIKE_ZEN3 ? 2 : 3);
 }
 
 // sums += x @ chunk, for one tile of rows
@@ -62,7 +63,7 @@ __attribute__((noinline)) void multiply_groups(const ChunkProduct& p) {
     }
     UNROLL for (int step = 0; step < Layout::GROUP / 4; step++, ahead += stride) {
       asm volatile("" : "+r"(ahead)::"memory");  // to load again is cheaper than to spill
-      prefetch_to_l2<Layout::FETCH_BYTES>(ahead);
+      prefetch_burst<Layout::FETCH_BYTES>(ahead);
       WordsAcross w;
       UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = Layout::read(codes, step, v, table);
       UNROLL for (int r = 0; r < ROWS; r++)

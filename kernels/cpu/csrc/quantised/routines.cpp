@@ -109,7 +109,7 @@ struct RoutinesOf {
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
   static void multiply(const Part& part, const PanelProduct& p) {
-    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = 8 << 10;
+    constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = LIKE_ZEN3 ? 8192 : 4096;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
     Expanded factors;
