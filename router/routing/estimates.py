@@ -17,6 +17,11 @@ def backlog_s(load: Load) -> float:
     return load.prefill_tokens * load.rates.token_s + load.prefill_pairs * load.rates.pair_s
 
 
+def first_step_s(load: Load) -> float:
+    """The part of the backlog that one step takes."""
+    return backlog_s(load) * load.step_tokens / max(load.step_tokens, load.prefill_tokens)
+
+
 def decode_step_s(rates: Rates, sequences: int, context_tokens: int) -> float:
     return rates.step_s + sequences * rates.token_s + context_tokens * rates.context_s
 

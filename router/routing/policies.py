@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...workers.protocol.events import Load
-from .estimates import backlog_s, compute_s, decode_step_s, prefill_pairs
+from .estimates import backlog_s, compute_s, decode_step_s, first_step_s, prefill_pairs
 from .ledger import Account, Demand
 from .reuse import Reuse
 
@@ -23,6 +23,7 @@ LATER_WORKERS = 12
 
 HOT_SHARERS = 4  # so many users of a prefix that one worker holds pay for half of a copy
 ADAPTER_LOAD_S = 0.05
+PASSING_RATIO = 4  # as between the classes of a worker's admission policy
 
 
 class Candidate(NamedTuple):
@@ -94,8 +95,9 @@ def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: 
     full_step_s = load.step_tokens * rates.token_s
     step_s = decode_step_s(rates, load.decoding, load.context_tokens)
     steps = 1 + (load.prefill_tokens + new_tokens) / load.step_tokens
-    steps += _steps_until_room(context, candidate, new_tokens)
-    first_token_s = max(queue_s, loaded_s) + prefill_s + steps * step_s
+    until_room = _steps_until_room(context, candidate, new_tokens)
+    turn_s = queue_s if until_room else _turn_s(load, new_tokens)
+    first_token_s = max(turn_s, loaded_s) + prefill_s + (steps + until_room) * step_s
     late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
 
     sequences = load.decoding + len(load.prefilling)
@@ -116,6 +118,12 @@ def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: 
         unseen_s = context.unseen_tokens * rates.token_s
         cost_s += UNSEEN_WEIGHT * unseen_s + FOREIGN_WEIGHT * prefill_s
     return cost_s
+
+
+def _turn_s(load: Load, new_tokens: int) -> float:
+    """A short prompt passes a lone long one after the step under way. A queue limits passing."""
+    is_short = PASSING_RATIO * new_tokens <= min(load.prefill_tokens, load.step_tokens)
+    return first_step_s(load) if is_short and len(load.prefilling) == 1 else backlog_s(load)
 
 
 def _cold_s(demand: Demand, load: Load) -> float:

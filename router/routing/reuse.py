@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...workers.protocol.events import DISK, HOST, PEER, Load
-from .estimates import compute_s
+from .estimates import compute_s, first_step_s
 from .index import Match
 
 
@@ -20,12 +20,13 @@ class Offer(NamedTuple):
     peer_id: str
     tokens: int
     read_s: float  # for each token, what the peer's own disk adds
+    wait_s: float = 0.0  # for the step that it is in, since it sends only between steps
 
 
 def offer_of(worker_id: str, match: Match, load: Load, block_size: int) -> Offer:
     disk = load.tier_rates.get(DISK)
     read_s = disk.token_s * match.disk / match.depth if disk and match.disk else 0.0
-    return Offer(worker_id, match.stored_depth * block_size, read_s)
+    return Offer(worker_id, match.stored_depth * block_size, read_s, first_step_s(load))
 
 
 def plan_reuse(match: Match, load: Load, block_size: int, offer: Offer | None = None) -> Reuse:
@@ -39,7 +40,7 @@ def plan_reuse(match: Match, load: Load, block_size: int, offer: Offer | None = 
             tokens, load_s = nearest, 0.0
     if offer and offer.tokens > match.depth * block_size and (link := tier_rates.get(PEER)):
         missing = offer.tokens - tokens
-        fetch_s = link.seconds(missing) + offer.read_s * missing
+        fetch_s = offer.wait_s + link.seconds(missing) + offer.read_s * missing
         if fetch_s < compute_s(load.rates, tokens, offer.tokens):
             return Reuse(offer.tokens, tokens, load_s + fetch_s, offer.peer_id)
     return Reuse(tokens, tokens, load_s)

@@ -41,6 +41,10 @@ PRICES = {
         {"first": worker(prefill_tokens=150, prefilling=frozenset({"other"}))},
         6 + 12 * 1.02 + 13 + 4 * 3 + 0.14 * 2 + 2 * 0.5,
     ),
+    "a long prompt to pass after one step": (
+        {"first": worker(prefill_tokens=300, prefilling=frozenset({"other"})), "prompt": 20},
+        5.4 + 12 * 1.02 + 13 * 0.2 + 4 * 2.4 + 0.14 * 0.4,
+    ),
     "two more steps until a sequence ends": (
         {"first": worker(decoding=10, max_sequences=10)},
         5.4 + 12 * 1.11 + 13 + 4 * 2.4 + 0.14 * 10 * 2,

@@ -17,7 +17,11 @@ BETTER_AND_WORSE = {
     "a longer match": (LONG[:8], LONG[:4]),
     "a shorter wait": (("", queue(1000)), ("", queue(9000))),
     "a short wait for a cached prefix": ((LONG, queue(4000)), ""),
-    "no wait, over a long one for a cached prefix": ("", (LONG, queue(100_000))),
+    "no wait, over a long one for a cached prefix": (
+        "",
+        (LONG, queue(100_000, prefilling=frozenset("abc"))),
+    ),
+    "a cached prefix behind one long prompt, which it passes": ((LONG, queue(100_000)), ""),
     "fewer decodes to stall": (("", decoding(2, 8000)), ("", decoding(16, 1000))),
     "less context to share steps with": (("", decoding(4, 1000)), ("", decoding(4, 50_000))),
     "a faster worker, even with a short wait": (("", queue(2000)), ("", load(rates=HALF_SPEED))),

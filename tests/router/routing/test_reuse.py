@@ -1,0 +1,27 @@
+"""Whether a worker would fetch a prefix from a peer, or compute it."""
+
+import pytest
+
+from prefixserve.router.routing.index import Match
+from prefixserve.router.routing.reuse import Reuse, offer_of, plan_reuse
+from prefixserve.workers.protocol.events import PEER, Rates, TierRate
+from support.routing import load
+
+TIMED = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100}
+
+
+def fetch(blocks, peers_backlog):
+    """Of 10 tokens each. The link takes 0.1 s, and 0.001 s for each token."""
+    peer = load(prefill_tokens=peers_backlog, **TIMED)
+    offer = offer_of("peer", Match(blocks, stored_depth=blocks), peer, 10)
+    return plan_reuse(Match(), load(tier_rates={PEER: TierRate(0.1, 0.001)}, **TIMED), 10, offer)
+
+
+@pytest.mark.parametrize(("backlog", "wait_s"), [(0, 0), (40, 0.4), (5000, 1)])
+def test_a_fetch_waits_for_the_step_that_the_peer_is_in(backlog, wait_s):
+    assert fetch(30, backlog) == (300, 0, pytest.approx(0.4 + wait_s), "peer")
+
+
+def test_a_short_prefix_is_computed_if_its_peer_is_busy():
+    assert fetch(10, 0).peer_id == "peer"
+    assert fetch(10, 5000) == Reuse()
