@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from ..configs.settings import ModelSettings, Settings
-from ..workers.gc_tuning import calm_collector
+from ..workers.gc_tuning import calm_collector, collect_seldom
 from ..workers.logs import route_logs, show_bare
 from ..workers.protocol.messages import Introduction
 from . import cluster
@@ -51,6 +51,7 @@ class RouterReplica:
         http: HTTPOptions | None,
     ) -> None:
         route_logs()
+        collect_seldom()
         if ray.is_initialized():
             do_without_torch()
         self._settings = settings

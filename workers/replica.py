@@ -7,7 +7,7 @@ import ray
 from ray import serve
 
 from ..configs.settings import ModelSettings
-from .gc_tuning import calm_collector
+from .gc_tuning import calm_collector, collect_seldom
 from .logs import route_logs
 from .parallel.group import Leader
 from .protocol.messages import Introduction
@@ -50,6 +50,7 @@ class LinkedReplica:
 class WorkerReplica(LinkedReplica):
     async def __init__(self, model: ModelSettings, stall_timeout_s: float, grace_s: float) -> None:  # type: ignore[misc]
         route_logs()
+        collect_seldom()
         launcher = ActorLauncher(model, stall_timeout_s) if ray.is_initialized() else None
         self._leader = Leader(model.tensor_parallel_size, launcher)
         # Not at the top: whoever builds the application has no need of torch.

@@ -19,6 +19,7 @@ import typer
 
 from ...configs.access import API_KEYS_VARIABLE
 from ...configs.yaml_files import read
+from ...workers.gc_tuning import collect_seldom
 from .config import load
 from .console import relay_replicas, say
 from .flags import Arguments, as_words, parse_arguments
@@ -82,6 +83,7 @@ def read_arguments(file: Path | None, words: list[str]) -> Arguments:
 
 
 def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> None:
+    collect_seldom()
     environment = isolated_environment(home)
     ray_home = environment.pop("HOME")
     bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
