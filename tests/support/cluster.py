@@ -153,9 +153,9 @@ class Server(Endpoint):
         for router in routers:
             router.kill()
         wait_for(lambda: not any(router.is_running() for router in routers) and self.is_ready())
-        wait_for(lambda: all(self._routers_on_the_page() == 2 for _ in range(20)))
+        wait_for(lambda: all(self.routers_on_the_page() == 2 for _ in range(20)))
 
-    def _routers_on_the_page(self):
+    def routers_on_the_page(self):
         return len({sample.labels.get("router") for sample in self.samples()} - {None})
 
     def _has_started(self):
