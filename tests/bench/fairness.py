@@ -22,7 +22,7 @@ from support.engines import REAL_MODEL
 WEIGHTS = {"loud": 1, "quiet": 1, "light": 1, "heavy": 3}
 WORKERS = 2
 SHARED_TOKENS, OWN_TOKENS, ANSWER_TOKENS = 256, 128, 16  # of a busy tenant's requests
-CLIENTS = 64  # of each saturating tenant
+CLIENTS = 160  # of each saturating tenant: about 100 decode at once for the heavier, and more wait
 QUIET_TOKENS = (20, 200)
 
 rng = random.Random(0)
@@ -100,7 +100,7 @@ class Bench:
 
         pairs = [(tenant, tokens(SHARED_TOKENS)) for tenant in tenants]
         async with running(client(*pair) for _ in range(CLIENTS) for pair in pairs):
-            await asyncio.sleep(seconds / 3)
+            await asyncio.sleep(seconds / 2)
             began, before = await asyncio.to_thread(usage)
             await asyncio.sleep(seconds)
             ended, after = await asyncio.to_thread(usage)
@@ -202,7 +202,7 @@ def main():
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--long-tokens", type=int, default=8000)
-    parser.add_argument("--seconds", type=float, default=16, help="Of each saturated run.")
+    parser.add_argument("--seconds", type=float, default=30, help="Of each saturated run.")
     parser.add_argument("--json", help="Where to save the results.")
     arguments = parser.parse_args()
 

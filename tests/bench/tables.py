@@ -66,6 +66,23 @@ routing_grid = partial(_against_the_best, "routing_grid")
 routing_tiers = partial(_against_the_best, "routing_tiers")
 
 
+def routing_split():
+    yield "Setting", "Gap p99", "TPOT p99", "TPOT mean", "Mean TTFT"
+    keys = "token_gap_p99_s", "tpot_p99_s", "tpot_mean_s", "ttft_mean_s"
+    for setting, [found] in saved("routing_split").items():
+        yield setting, *(f"{_median(figure(1000 * found[key]))} ms" for key in keys)
+
+
+def routing_live():
+    yield "Policy", "Mean TTFT, ms", "Hit rate, %", "Load, %", "TTFT simulated at those rates, ms"
+    scales = {"ttft_mean_s": 1000, "hit_rate": 100, "load": 100, "simulated_ttft_mean_s": 1000}
+    for policy, runs in saved("routing_live").items():
+        yield (
+            f"`{policy}`",
+            *(figure([by * run[key] for run in runs]) for key, by in scales.items()),
+        )
+
+
 def _files(name):
     models = {"smol360": "SmolLM2-360M", "smol1700": "SmolLM2-1.7B", "granite": "Granite 1B-A400M"}
     results = saved(name)
@@ -74,14 +91,40 @@ def _files(name):
             yield model, kind, found
 
 
-def quantised():
+def _against_llama_cpp(name):
     works = "Decode, 1 sequence", "Decode, 16 sequences", "Prefill of 512"
     yield "Model", "Type", *works, "Decode of 1, of memory bandwidth", "Rounds"
-    for model, kind, found in _files("quantised"):
+    for model, kind, found in _files(name):
         sides = [(figure(found[work]["ours"]), figure(found[work]["peer"])) for work in works]
         cells = [f"{_median(a)} / {_median(b)} = **{_median(a / b)}**" for a, b in sides]
         one = found[works[0]]
         yield model, kind, *cells, f"{figure(one['share']).median:.0%}", len(one["ours"])
+
+
+quantised = partial(_against_llama_cpp, "quantised")
+quantised_avx2 = partial(_against_llama_cpp, "quantised_avx2")
+
+
+def quantised_http():
+    rows = saved("quantised_http")
+    yield list(rows[0])
+    for name, *rounds in map(dict.values, rows):
+        yield name, *map(figure, rounds)
+
+
+def worker_kills():
+    found = saved("worker_kills")
+    moved = sum(count for name, count in found.items() if name.startswith("moved"))
+    yield "Streams", "Kills", "Moved", "Lost", "Different"
+    yield found["streams"], found["kills"], moved, found["lost"], found["altered"]
+
+
+def bandwidth():
+    yield "Weights", "Our GB/s", "The machine's", "Share, %"
+    for model, (ours, machine) in saved("bandwidth")["ours and the machine's"].items():
+        rates = [f"{figure(each).median / 1e9:.1f}" for each in (ours, machine)]
+        shares = [100 * share for share in (figure(ours) / figure(machine)).samples]
+        yield model.partition("/")[2], *rates, figure(shares)
 
 
 def quantised_quality():
