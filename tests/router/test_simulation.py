@@ -25,8 +25,8 @@ SCRIPT = Path(__file__).parents[1] / "bench" / "fault_simulation.py"
 
 
 def test_hundreds_of_kills_among_other_faults_lose_no_stream_alter_none_and_leak_nothing():
-    counts = sum((simulate(seed, kills=50).counts for seed in range(6)), Counter())
-    assert counts["kill"] >= 300 and counts["stream moved"] > 100
+    counts = sum((simulate(seed, kills=50).counts for seed in range(12)), Counter())
+    assert counts["kill"] >= 600 and counts["stream moved"] > 100
     faults = "freeze", "partition", "slow link", "link reset", "drain", "stream cancelled"
     work = "preemption", "host load", "disk load", "peer load", "disk failure", "peer failure"
     assert [kind for kind in (*faults, *work) if not counts[kind]] == []
