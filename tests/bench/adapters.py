@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from measure import interleave, print_table, seconds, verdict
+from measure import interleave, print_table, seconds
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.adapters import save_adapter
@@ -42,8 +42,8 @@ def main(folder):
         arms = {name: partial(tokens_per_s, engine, batch, arm) for name, arm in arms.items()}
         rates = interleave(arms, ROUNDS, warm_up=batch == BATCHES[0])
         share = rates["mixed"] / rates["base"]
-        rows.append([batch, rates["base"], rates["mixed"], share, verdict(share, 0.8)])
-    print_table(["Requests", "Base, tokens/s", "Four adapters", "Share", "Target"], rows)
+        rows.append([batch, rates["base"], rates["mixed"], share])
+    print_table(["Requests", "Base, tokens/s", "Four adapters", "Share of base"], rows)
 
 
 if __name__ == "__main__":

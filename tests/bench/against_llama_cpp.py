@@ -14,10 +14,14 @@ from llama_cpp import (
     best_options,
     model_files,
 )
-from measure import interleave, print_table, verdict
+from measure import interleave, print_table
 from transformers import AutoConfig
 
 ROUNDED = ", our bfloat16 products"
+
+
+def _type_of(file):
+    return Path(file).stem.rpartition("-")[2].upper()
 
 
 class Comparison:
@@ -30,7 +34,7 @@ class Comparison:
         rounding = plain_engine(args.model, args.threads, cpu_products="bfloat16")
         self.rounding = rounding if rounding.runner.decoder.kernels.rounds_inputs else None
 
-    def decode(self, sequences, target):
+    def decode(self, sequences):
         def peer(options):
             return self.peer.decode_rate(options, sequences, PROMPT_TOKENS, DECODE_TOKENS)
 
@@ -41,38 +45,38 @@ class Comparison:
             arms["sampled"] = partial(ours, self.engine, temperature=1.0, top_p=0.95)
         rates = self.race(ours, arms)
         shape = (1, sequences, PROMPT_TOKENS + DECODE_TOKENS / 2)
-        yield self.row(f"Decode, batch of {sequences}", rates, "ours", "peer", target, shape)
+        yield self.row(f"Decode, batch of {sequences}", rates, "ours", "peer", shape)
         if sequences > 1:
-            yield self.row("Sampled, against our greedy", rates, "sampled", "ours", 0.9, shape)
+            yield self.row("The same sampled, against our greedy", rates, "sampled", "ours", shape)
         if self.rounding:
-            yield self.row(f"Decode, batch of {sequences}{ROUNDED}", rates, ROUNDED, "peer", target)
+            yield self.row(f"Decode, batch of {sequences}{ROUNDED}", rates, ROUNDED, "peer")
 
-    def prefill(self, target):
+    def prefill(self):
         choices = [*self.choices, ["-ub 512", "-ub 1024"]]
         best = best_options(partial(self.peer.prefill_rate, length=1024), choices)
         # From BF16 it rounds activations to 16 bits too, which some CPUs multiply twice as fast.
         files = self.choices[0]
         settings = best.removeprefix(next(file for file in files if best.startswith(f"{file} ")))
-        each_file = {f", {Path(file).name}": file + settings for file in files}
+        each_file = {f", peer in {_type_of(file)}": file + settings for file in files}
         for length, peers in ((512, each_file), (4096, {"": best})):
             arms = {name: partial(self.peer.prefill_rate, o, length) for name, o in peers.items()}
             rates = self.race(partial(prefill_rate, length=length), arms)
             work = f"Prefill, {length:,} tokens"
             for name in peers:
-                yield self.row(work + name, rates, "ours", name, target, (length, 1, length / 2))
+                yield self.row(work + name, rates, "ours", name, (length, 1, length / 2))
             if self.rounding:
                 fastest = max(peers, key=lambda name: rates[name].median)
-                yield self.row(work + ROUNDED, rates, ROUNDED, fastest, target)
+                yield self.row(work + ROUNDED, rates, ROUNDED, fastest)
 
     def race(self, rate, others):
         engines = {"ours": self.engine, ROUNDED: self.rounding}
         ours = {name: partial(rate, engine) for name, engine in engines.items() if engine}
         return interleave(others | ours, self.rounds)
 
-    def row(self, work, rates, ours, theirs, target, shape=None):
+    def row(self, work, rates, ours, theirs, shape=None):
         ratio = rates[ours] / rates[theirs]
         share = self.share(rates[ours].median, *shape) if shape else ""
-        return [work, rates[ours], rates[theirs], ratio, verdict(ratio, target), share]
+        return [work, rates[ours], rates[theirs], ratio, share]
 
 
 def main():
@@ -84,9 +88,9 @@ def main():
         parser.error("--gguf is required")
 
     versus = Comparison(args)
-    rows = [*versus.decode(1, 1.15), *versus.decode(16, 1.5), *versus.prefill(1.3)]
+    rows = [*versus.decode(1), *versus.decode(16), *versus.prefill()]
     print(f"{args.model}, {args.threads} threads; the machine's limits are {versus.limits}\n")
-    print_table(["Tokens/s", "prefixserve", "llama.cpp", "Ratio", "Target", "Of the limit"], rows)
+    print_table(["Tokens/s", "prefixserve", "llama.cpp", "Ratio", "Of the limit"], rows)
 
 
 if __name__ == "__main__":

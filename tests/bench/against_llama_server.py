@@ -21,7 +21,7 @@ from llama_cpp import (
     best_options,
     model_files,
 )
-from measure import Figure, interleave, print_table, save_json, spec_bench
+from measure import Figure, interleave, print_table, spec_bench
 
 from support.cluster import Server
 
@@ -156,7 +156,6 @@ def main():
     parser.add_argument("--url", help="of prefixserve; by default one is started")
     parser.add_argument("--questions", type=int, default=12, help="for one stream, evenly spaced")
     parser.add_argument("--batch-questions", type=int, default=32, help="for 16 streams")
-    parser.add_argument("--json", help="where to save every round")
     parser.add_argument("--work", nargs="+", choices=["single", "batch", "chats"])
     parser.add_argument(
         "--peer-options", action="append", help="in place of a search; once, or for each work"
@@ -173,7 +172,6 @@ def main():
     rows = list(map(row, works, *by_work))
     header = ["Output tokens/s", "prefixserve", "llama-server", "Ratio"]
     header += ["p90 first token, s", "llama-server's"]
-    save_json(args.json, [dict(zip(header, row, strict=True)) for row in rows])
     print_table(header, rows)
 
 

@@ -5,7 +5,7 @@ import os
 
 import torch
 from engine_rates import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, plain_engine, random_prompt
-from measure import interleave, print_table, seconds, verdict
+from measure import interleave, print_table, seconds
 from transformers import AutoModelForCausalLM
 
 
@@ -34,8 +34,8 @@ def main():
     }
     ours, theirs = interleave(arms, args.rounds, warm_up=True).values()
     print_table(
-        ["Tokens/s", "prefixserve", "transformers", "Ratio", "Target"],
-        [["Decode, 1 sequence", ours, theirs, ours / theirs, verdict(ours / theirs, 4)]],
+        ["Tokens/s", "prefixserve", "transformers", "Ratio"],
+        [["Decode, 1 sequence", ours, theirs, ours / theirs]],
     )
 
 

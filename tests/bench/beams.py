@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from measure import interleave, print_table, seconds, verdict
+from measure import interleave, print_table, seconds
 
 from prefixserve.workers.protocol.requests import Beams
 
@@ -33,15 +33,13 @@ def main():
     times = interleave(
         {
             "beams": lambda: ours(beams=Beams(WIDTH)),
-            "samples": lambda: ours(temperature=1.0),
-            "transformers": theirs,
+            f"{WIDTH} samples": lambda: ours(temperature=1.0),
+            "transformers' beams, in float32": theirs,
         },
         ROUNDS,
     )
-    print_table(["Run", "Seconds"], times.items())
-    speedup, cost = times["transformers"] / times["beams"], times["beams"] / times["samples"]
-    print(f"Speed against transformers: {speedup}; target {verdict(speedup, 2)}")
-    print(f"Time against {WIDTH} samples: {cost}; target at most 1.2")
+    rows = [(name, taken, taken / times["beams"]) for name, taken in times.items()]
+    print_table(["Run", "Seconds", "Over the beams'"], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from measure import interleave, print_table, seconds, spec_bench, verdict
+from measure import interleave, print_table, seconds, spec_bench
 from sentence_transformers import SentenceTransformer
 
 from prefixserve.configs.encoder import EncoderSettings
@@ -50,7 +50,7 @@ def contenders(worker, peer):
     }
 
 
-def compare(title, texts, tokens, runners, targets, rounds):
+def compare(title, texts, tokens, runners, rounds):
     print(f"\n{title}: {len(texts)} texts, {tokens:,} tokens\n")
     vectors = {}
 
@@ -64,9 +64,8 @@ def compare(title, texts, tokens, runners, targets, rounds):
     for name, figure in speeds.items():
         ratio = speeds[OURS] / figure
         cosine = torch.cosine_similarity(*(torch.from_numpy(vectors[n]) for n in (OURS, name)))
-        target = verdict(ratio, targets[name]) if name in targets else ""
-        rows.append([name, figure, ratio, target, f"{cosine.min():.6f}"])
-    print_table(["", "Tokens/s", "First row over this", "Target", "Least cosine"], rows)
+        rows.append([name, figure, ratio, f"{cosine.min():.6f}"])
+    print_table([title, "Tokens/s", "First row over this", "Least cosine"], rows)
 
 
 def main():
@@ -91,10 +90,10 @@ def main():
     lengths = peer.preprocess(texts)["attention_mask"].sum(1).tolist()
     long = [text for text, length in zip(texts, lengths, strict=True) if length == CUT]
     compare(
-        "Mixed lengths", texts, sum(lengths), runners, {SORTED: 1.5, PADDED: 2.3}, options.rounds
+        "Mixed lengths", texts, sum(lengths), runners, options.rounds
     )
     compare(
-        "Uniformly long", long, len(long) * CUT, runners, {SORTED: 1, PADDED: 1}, options.rounds
+        "Uniformly long", long, len(long) * CUT, runners, options.rounds
     )
 
 

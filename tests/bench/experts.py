@@ -17,11 +17,11 @@ from llama_cpp import (
     best_options,
     model_files,
 )
-from measure import interleave, print_table, save_json, verdict
+from measure import interleave, print_table
 
-TARGETS = {"decode-1": 1.15, "decode-16": 1.5, "prefill-512": 1.3}
+WORKS = ["decode-1", "decode-16", "prefill-512"]
 PRODUCTS = ["float32", "bfloat16"]
-HEADER = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Target", "Its best"]
+HEADER = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Its best"]
 DECODING = {"prompt": 32, "tokens": 32}
 
 
@@ -38,11 +38,9 @@ def rates(work, peer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="the folder of llama-bench and llama-batched-bench")
-    parser.add_argument("--work", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--products", nargs="+", choices=PRODUCTS, default=PRODUCTS[:1])
-    parser.add_argument("--target", type=float, help="for all work, with another kind of model")
     parser.add_argument("--peer-options", nargs="+", help="for each work, in place of the search")
-    parser.add_argument("--json", help="where to save every round")
     add_arguments(parser)
     parser.set_defaults(model="ibm-granite/granite-3.1-1b-a400m-instruct")
     args = parser.parse_args()
@@ -54,16 +52,14 @@ def main():
     engines = {products: engine(cpu_products=products) for products in args.products}
     for work, given in zip(args.work, cycle(args.peer_options or [None])):
         ours, theirs, choices = rates(work, peer)
-        target = args.target or TARGETS[work]
         choices = [model_files(args.gguf), FLASH_ATTENTION, *choices]
         options = given or best_options(theirs, choices)
         arms = {products: partial(ours, engine) for products, engine in engines.items()}
         found = interleave({"peer": partial(theirs, options)} | arms, args.rounds)
         for products in engines:
             ratio = found[products] / found["peer"]
-            figures = found[products], found["peer"], ratio, verdict(ratio, target)
+            figures = found[products], found["peer"], ratio
             rows.append([work, products, *figures, options])
-    save_json(args.json, [dict(zip(HEADER, row, strict=True)) for row in rows])
     print_table(HEADER, rows)
 
 

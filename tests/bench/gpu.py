@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from measure import Figure, print_table, verdict
+from measure import Figure, print_table
 
 from prefixserve.kernels.draws import Strategy
 from prefixserve.kernels.interface import Rotation
@@ -54,6 +54,10 @@ SAMPLING = {
     },
 }
 DECODE_TARGET, PREFILL_TARGET, SAMPLING_TARGET = 0.8, 0.65, 0.03
+
+
+def verdict(ratio, target):
+    return f"{target:g}, {'met' if ratio.median >= target else 'MISSED'}"
 
 
 def sublayers(decoder):

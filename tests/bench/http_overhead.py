@@ -14,7 +14,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import aiohttp
-from measure import interleave, print_table, spec_bench, verdict
+from measure import interleave, print_table, spec_bench
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from prefixserve.deploy.placement import Hardware
@@ -23,7 +23,6 @@ from support.cluster import Server
 from support.engines import REAL_MODEL, make_engine, make_request
 
 MAX_TOKENS = 128
-TARGET = 0.8
 
 
 def bare_rate(engine, tokenizer, chats, streams, speculative):
@@ -87,7 +86,7 @@ def compare(server, engine, tokenizer, arguments, *work):
 
     rates = interleave({"bare": bare, "http": over_http}, arguments.rounds)
     ratio = rates["http"] / rates["bare"]
-    return [rates["bare"], rates["http"], ratio, verdict(ratio, TARGET)]
+    return [rates["bare"], rates["http"], ratio]
 
 
 def main():
@@ -114,7 +113,7 @@ def main():
             )
             rows.append([name, "on" if drafts else "off", *figures])
     print_table(
-        ["Questions", "Drafts", "Bare, tokens/s", "HTTP, tokens/s", "Ratio", "Target"], rows
+        ["Questions", "Drafts", "Bare, tokens/s", "HTTP, tokens/s", "Ratio"], rows
     )
 
 

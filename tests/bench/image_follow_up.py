@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from matplotlib.cbook import get_sample_data
-from measure import Figure, print_table, verdict
+from measure import Figure, print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.cluster import Server
@@ -54,8 +54,8 @@ def main(path=None):
             first, follow_up, new_chat = map(Figure, zip(*rounds, strict=True))
             sooner = first / follow_up
             times = (f"{each:.3f}" for each in (first, follow_up, new_chat))
-            rows.append([detail, *times, sooner, verdict(sooner, 5)])
-    print_table(["Detail", "First, s", "Follow-up, s", "New chat, s", "Sooner", "Target"], rows)
+            rows.append([detail, *times, sooner])
+    print_table(["Detail", "First, s", "Follow-up, s", "New chat, s", "Sooner"], rows)
 
 
 if __name__ == "__main__":

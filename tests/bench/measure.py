@@ -68,21 +68,18 @@ def seconds(function):
     return time.perf_counter() - start
 
 
-def verdict(ratio, target):
-    return f"{target:g}, {'met' if ratio.median >= target else 'MISSED'}"
-
-
 def print_table(header, rows):
-    """As Markdown. If $RESULTS names a folder, the script's tables are saved there too."""
+    """As Markdown. The script's tables are also saved to $RESULTS: a JSON file, or a folder."""
     rows = [list(row) for row in rows]
     cells = [[format(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     for row in cells:
         print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
-    if folder := os.environ.get("RESULTS"):
+    if results := os.environ.get("RESULTS"):
         _printed.append({"header": list(header), "rows": rows})
-        save_json(Path(folder, Path(sys.argv[0]).stem + ".json"), _printed)
+        name = Path(sys.argv[0]).with_suffix(".json").name
+        save_json(results if results.endswith(".json") else Path(results, name), _printed)
 
 
 def save_json(path, results):

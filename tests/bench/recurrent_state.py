@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from measure import Figure, interleave, print_table, verdict
+from measure import Figure, interleave, print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from support.local import local_server
@@ -88,10 +88,10 @@ def main(model):
     cold, warm, fed = map(Figure, zip(*turns, strict=True))
     sooner, faster = cold / warm, drafts / plain
     print_table(
-        ["Work", "Without", "With", "Ratio", "Target"],
+        ["Work", "Without", "With", "Ratio"],
         [
-            [f"First token, s; {fed:.0f} tokens fed", cold, warm, sooner, verdict(sooner, 20)],
-            ["Predicted answer, tokens/s", plain, drafts, faster, verdict(faster, 2)],
+            [f"First token, s; {fed:.0f} tokens fed", cold, warm, sooner],
+            ["Predicted answer, tokens/s", plain, drafts, faster],
         ],
     )
 

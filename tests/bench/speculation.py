@@ -11,7 +11,7 @@ import uuid
 from collections import defaultdict
 from pathlib import Path
 
-from measure import Figure, print_table, spec_bench, verdict
+from measure import Figure, print_table, spec_bench
 
 from prefixserve.workers.gc_tuning import calm_collector
 from prefixserve.workers.models.checkpoint import Checkpoint
@@ -91,7 +91,7 @@ class Bench:
         return results[True][0], results[False][0], *results[True][1:3]
 
 
-def one_stream(bench, questions, rounds, target, **fields):
+def one_stream(bench, questions, rounds, **fields):
     totals = defaultdict(lambda: [[0.0] * 4 for _ in range(rounds)])
     for turn in range(rounds):
         salt = uuid.uuid4().hex
@@ -102,11 +102,10 @@ def one_stream(bench, questions, rounds, target, **fields):
     rows = []
     for name in sorted(totals, key=lambda name: name == "all"):
         on, off, tokens, steps = map(Figure, zip(*totals[name], strict=True))
-        goal = verdict(off / on, target) if name == "all" else ""
-        rows.append((name, tokens / off, tokens / on, (tokens / steps).median, off / on, goal))
+        rows.append((name, tokens / off, tokens / on, (tokens / steps).median, off / on))
     rows = [(*row[:3], f"{row[3]:.2f}", *row[4:]) for row in rows]
     print_table(
-        ["Category", "Off, tokens/s", "On, tokens/s", "Tokens a step", "Ratio", "Target"], rows
+        ["Category", "Off, tokens/s", "On, tokens/s", "Tokens a step", "Ratio"], rows
     )
 
 
@@ -159,8 +158,8 @@ def many_streams(benches, questions, rounds):
                 assert sides[True].tokens == sides[False].tokens
                 ratios.append(sides[False].seconds / sides[True].seconds)
             ratio = Figure(tuple(ratios))
-            rows.append((name, streams, ratio, verdict(ratio, 0.97)))
-    print_table(["Sampling", "Streams", "Ratio", "Target"], rows)
+            rows.append((name, streams, ratio))
+    print_table(["Sampling", "Streams", "Ratio"], rows)
 
 
 def main():
@@ -178,14 +177,14 @@ def main():
 
     if args.draft_model:
         bench = Bench(args.model, drafter="model", draft_model=args.draft_model)
-        one_stream(bench, load(args.count), args.rounds, 1.4)
+        one_stream(bench, load(args.count), args.rounds)
         return
     bench = Bench(args.model)
     if "questions" in args.only:
-        one_stream(bench, load(args.count), args.rounds, 1.3)
+        one_stream(bench, load(args.count), args.rounds)
     if "copying" in args.only:
         tasks = zip(("repeat", "spelling", "rename", "type hints"), COPYING, strict=True)
-        one_stream(bench, list(tasks), args.rounds, 2.5)
+        one_stream(bench, list(tasks), args.rounds)
     if "streams" in args.only:
         many_streams([bench, Bench(args.model)], load(None), args.rounds)
 

@@ -105,13 +105,6 @@ quantised = partial(_against_llama_cpp, "quantised")
 quantised_avx2 = partial(_against_llama_cpp, "quantised_avx2")
 
 
-def quantised_http():
-    rows = saved("quantised_http")
-    yield list(rows[0])
-    for name, *rounds in map(dict.values, rows):
-        yield name, *map(figure, rounds)
-
-
 def worker_kills():
     found = saved("worker_kills")
     moved = sum(count for name, count in found.items() if name.startswith("moved"))

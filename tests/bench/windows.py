@@ -27,4 +27,4 @@ def bytes_held(layer_types):
 if __name__ == "__main__":
     mixed = bytes_held(["sliding_attention"] * (LAYERS - 1) + ["full_attention"])
     full = bytes_held(["full_attention"] * LAYERS)
-    print(f"{mixed:,} bytes against {full:,}: {mixed / full:.3f}; target under 0.333")
+    print(f"{mixed:,} bytes against {full:,}: {mixed / full:.3f}")
