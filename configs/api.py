@@ -212,6 +212,7 @@ class Limits(Section):
     schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
     schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
     schema_cpu_s: float = Field(10, gt=0, description="To check all of one request's schemas.")
+    template_cpu_s: float = Field(10, gt=0, description="To render a chat's template once.")
     messages: PositiveInt = Field(4096, description="In one chat.")
     tools: PositiveInt = Field(512, description="Offered in one request.")
     stops: PositiveInt = Field(256, description="Entries in each list of stops or bad words.")

@@ -135,6 +135,9 @@ class EngineSettings(Checkpointed):
     max_running_sequences: PositiveInt = Field(
         256, description="In one batch. Each of a request's samples or beams counts."
     )
+    max_mask_ms: PositiveFloat = Field(
+        20, description="The CPU time that an output format may take for each token, on average."
+    )
     speculation: SpeculationSettings = SpeculationSettings()
     graphs: GraphSettings = GraphSettings()
     lora: LoraSettings = LoraSettings()

@@ -100,6 +100,7 @@ def build_engine(
         compile_grammar=GrammarCompiler(
             partial(index_vocabulary, checkpoint.tokenizer, size, list(checkpoint.eos_token_ids)),
             size,
+            settings.max_mask_ms / 1000,
         ),
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",

@@ -1,25 +1,51 @@
-"""HTTP/1.1 that declines an offer to upgrade, and still reads the request's body.
+"""HTTP/1.1 that bounds a request's head, and declines an offer to upgrade without losing the body.
 
 Java's client offers HTTP/2 with its first request. The parser takes all that follows such a
 request's headers for the new protocol, so the request is parsed again without the offer.
 """
 
+import asyncio
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HEAD_BYTES = 2**20  # or of a chunked body's trailers
+HEAD_TIMEOUT_S = 60
 
 
 class Http1(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.parser = _Parser(self)
+        self._head_bytes = 0
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over {HEAD_BYTES} bytes.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lift_deadline()
+        super().connection_lost(exc)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, self._time_out)
 
     def on_headers_complete(self) -> None:
+        self._lift_deadline()
         if not self.has_offer():
             super().on_headers_complete()
 
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        self._head_bytes = 0
         if not self.has_offer():
             super().on_message_complete()
 
@@ -32,6 +58,16 @@ class Http1(HttpToolsProtocol):
         headers = (b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade")
         self.parser = _Parser(self)
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(headers))
+
+    def _time_out(self) -> None:
+        if self.cycle and not self.cycle.response_complete:  # the answer to a request before it
+            self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, self._time_out)
+        else:
+            self.send_400_response(f"The request's headers took over {HEAD_TIMEOUT_S} seconds.")
+
+    def _lift_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
 
 
 class _Parser(httptools.HttpRequestParser):

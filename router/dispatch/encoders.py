@@ -12,6 +12,7 @@ from ...configs.settings import FailoverSettings
 from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
 from ...workers.protocol.errors import RequestError, Unavailable
 from ...workers.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
+from ...workers.protocol.seats import has_seat
 from .connection import EncoderConnection
 from .dispatcher import Dispatcher, Movable
 from .encoder_meter import CLIENT_LEFT, EncoderInstruments
@@ -44,7 +45,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         super().__init__(settings.name, failover, EncoderConnection, discover, settings.workers)
         self._instruments = instruments
         self._max_requests = settings.workers * settings.max_waiting_requests
-        self._requests = 0
+        self._held: set[EncoderRequestState] = set()
         self._wake = wake
         self._waking: asyncio.Task | None = None
         instruments.start(self.name)
@@ -67,10 +68,11 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
 
     async def encode(self, request: EncoderRequest) -> Encoded:
         state, began, status = EncoderRequestState(request), time.monotonic(), 500
-        self._requests += 1
         try:
-            if self._requests > self._max_requests:
+            seated = (each.request.tenant for each in self._held)
+            if not has_seat(request.tenant, seated, len(self._held), self._max_requests):
                 raise self._overloaded()
+            self._held.add(state)
             self._place(state)
             answer = await state.answer
             status = 200
@@ -82,7 +84,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
             raise
         finally:
             self._end(state, None)
-            self._requests -= 1
+            self._held.discard(state)
             self._instruments.requests.labels(self.name, status).inc()
         self._instruments.answered(self.name, answer, time.monotonic() - began)
         return answer

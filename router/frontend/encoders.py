@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ...workers.protocol.encoding import (
     TokenizeRequest,
 )
 from ...workers.protocol.errors import InvalidRequest
+from ...workers.protocol.requests import Tenant
 from .validation import check_count
 
 _PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
@@ -26,6 +28,9 @@ class Encoder:
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
     max_tokens: int | None = None  # of one input
     aliases: tuple[str, ...] = ()
+
+    def serving(self, tenant: Tenant) -> Self:
+        return replace(self, encode=lambda request: self.encode(replace(request, tenant=tenant)))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> Awaitable[Encoded]:
         return self.encode(TokenizeRequest(text, add_special_tokens))

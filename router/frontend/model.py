@@ -115,7 +115,8 @@ class GeneratingModel:
         images = await self._read_images(conversation, caller.limits)
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
         in_lane = partial(TEXT.run, caller.tenant.id)
-        text = await in_lane(self.template.render, conversation, options.template_variables)
+        render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
+        text = await in_lane(render, conversation, options.template_variables)
         check_count("messages", len(text), _MOST_CHARACTERS, "characters")
         tokenize = partial(self.tokenizer.encode_prompt, templated=True, salt=caller.salt.hex())
         return (await in_lane(self._with_images, text, images, tokenize))[0]
@@ -146,7 +147,10 @@ class GeneratingModel:
         wanted, started = options.answer_format, conversation.open_text()
         use = conversation.tool_use(formatted=wanted is not None)
         render = partial(
-            self.template.render, variables=options.template_variables, with_tools=use is not None
+            self.template.render,
+            variables=options.template_variables,
+            with_tools=use is not None,
+            cpu_s=caller.limits.template_cpu_s,
         )
         text = render(conversation)
         checkpoint()

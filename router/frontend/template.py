@@ -1,6 +1,7 @@
 """From messages to a prompt's text, through the model's chat template in transformers' sandbox."""
 
 import inspect
+import math
 import re
 from contextlib import suppress
 from datetime import date
@@ -17,6 +18,7 @@ from .formats.tools import FALLBACK, FORMATS, format_of
 from .formats.values import dumped
 from .json_text import read_json
 from .template_source import edited
+from .template_watch import TooSlow, cpu_limit, watched
 
 _PROBE, _ID = "probe_4f1c", "probe4f1c"
 _QUESTION, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "probe_0"}
@@ -31,7 +33,7 @@ class ChatTemplate:
     """Templates differ in what they accept, so each is tried out once."""
 
     def __init__(self, pretrained: Any, tool_format: str, today: date | None = None) -> None:
-        self._apply = pretrained.apply_chat_template
+        self._apply, self._choose = pretrained.apply_chat_template, pretrained.get_chat_template
         self._reserved = {"messages", *inspect.signature(self._apply).parameters}
         if isinstance(given := pretrained.chat_template, dict):
             pretrained.chat_template = {name: edited(each, today) for name, each in given.items()}
@@ -76,7 +78,11 @@ class ChatTemplate:
             )
 
     def render(
-        self, conversation: Conversation, variables: dict[str, Any], with_tools: bool = True
+        self,
+        conversation: Conversation,
+        variables: dict[str, Any],
+        with_tools: bool = True,
+        cpu_s: float = math.inf,
     ) -> str:
         if not self.source:
             raise InvalidRequest(
@@ -100,11 +106,18 @@ class ChatTemplate:
         tools = described if self._lists_tools else []
         try:
             turns = self._adapted(list(map(_turn, conversation.messages)), described)
-            try:
-                return self._render(turns, tools, **options)
-            except Exception:
-                completed = [_completed(tool) for tool in tools]
-                return self._render(self._mended(turns), completed, **options)
+            with cpu_limit(cpu_s):
+                try:
+                    return self._render(turns, tools, **options)
+                except Exception:
+                    completed = [_completed(tool) for tool in tools]
+                    return self._render(self._mended(turns), completed, **options)
+        except TooSlow:
+            raise InvalidRequest(
+                f"The model's chat template takes over this server's {cpu_s:g} seconds for these "
+                "messages. Send fewer.",
+                "messages",
+            ) from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidRequest(
                 f"The model's chat template refused the messages: {str(error)[:500]}", "messages"
@@ -166,8 +179,9 @@ class ChatTemplate:
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
     def _render(self, turns: list[Turn], tools: list[Any] | None = None, **options: Any) -> str:
-        shaped = list(map(self._shaped, turns))
-        return self._apply(shaped, tools=tools or self._no_tools, tokenize=False, **options)
+        shaped, tools = list(map(self._shaped, turns)), tools or self._no_tools
+        source = watched(self._choose(tools=tools))
+        return self._apply(shaped, tools=tools, chat_template=source, tokenize=False, **options)
 
     def _shaped(self, turn: Turn) -> Turn:
         content, reasoning = turn["content"], turn.get("reasoning_content")

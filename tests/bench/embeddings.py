@@ -89,12 +89,8 @@ def main():
     runners = contenders(worker, peer)
     lengths = peer.preprocess(texts)["attention_mask"].sum(1).tolist()
     long = [text for text, length in zip(texts, lengths, strict=True) if length == CUT]
-    compare(
-        "Mixed lengths", texts, sum(lengths), runners, options.rounds
-    )
-    compare(
-        "Uniformly long", long, len(long) * CUT, runners, options.rounds
-    )
+    compare("Mixed lengths", texts, sum(lengths), runners, options.rounds)
+    compare("Uniformly long", long, len(long) * CUT, runners, options.rounds)
 
 
 if __name__ == "__main__":

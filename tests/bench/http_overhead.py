@@ -112,9 +112,7 @@ def main():
                 server, engine, tokenizer, arguments, chats, arguments.streams, drafts
             )
             rows.append([name, "on" if drafts else "off", *figures])
-    print_table(
-        ["Questions", "Drafts", "Bare, tokens/s", "HTTP, tokens/s", "Ratio"], rows
-    )
+    print_table(["Questions", "Drafts", "Bare, tokens/s", "HTTP, tokens/s", "Ratio"], rows)
 
 
 if __name__ == "__main__":

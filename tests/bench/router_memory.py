@@ -123,6 +123,10 @@ async def surround(pipe, total, seconds, done):
     await asyncio.to_thread(pipe.recv)
 
 
+def run_surroundings(*given):
+    uvloop.run(surround(*given))
+
+
 async def route(pipe, total, done):
     introduction, model = pipe.recv(), ModelSettings(model=MODEL)
 
@@ -166,12 +170,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=3600, help="stop early after so long")
     parser.add_argument("--json")
     options = parser.parse_args()
-    forking = multiprocessing.get_context("fork")
-    (ours, theirs), done = forking.Pipe(), forking.RawValue("q")
-    forking.Process(
-        target=lambda: uvloop.run(surround(theirs, options.requests, options.seconds, done)),
-        daemon=True,
-    ).start()
+    # After a fork, a page would turn private here whenever the other process wrote to its copy.
+    spawning = multiprocessing.get_context("spawn")
+    (ours, theirs), done = spawning.Pipe(), spawning.RawValue("q")
+    given = theirs, options.requests, options.seconds, done
+    spawning.Process(target=run_surroundings, args=given, daemon=True).start()
     samples, statuses = uvloop.run(route(ours, options.requests, done))
     rows, quarter = [], len(samples) // 4
     for name, series in zip(

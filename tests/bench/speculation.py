@@ -104,9 +104,7 @@ def one_stream(bench, questions, rounds, **fields):
         on, off, tokens, steps = map(Figure, zip(*totals[name], strict=True))
         rows.append((name, tokens / off, tokens / on, (tokens / steps).median, off / on))
     rows = [(*row[:3], f"{row[3]:.2f}", *row[4:]) for row in rows]
-    print_table(
-        ["Category", "Off, tokens/s", "On, tokens/s", "Tokens a step", "Ratio"], rows
-    )
+    print_table(["Category", "Off, tokens/s", "On, tokens/s", "Tokens a step", "Ratio"], rows)
 
 
 class Streams:

@@ -1,6 +1,8 @@
 """What a request can cost a worker outside the model."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import pytest
 from llguidance import LLMatcher
@@ -55,3 +57,23 @@ def test_the_vocabulary_is_indexed_as_llguidance_would():
         first, second = (LLMatcher(each, source).compute_bitmask() for each in (ours, theirs))
         assert first == second
     assert ours.tokenize_str("a fixed text") == theirs.tokenize_str("a fixed text")
+
+
+@pytest.mark.parametrize("drafter", ["none", "ngram"])
+def test_slow_masks_end_their_request_whatever_its_n_and_no_other(tiny_model, monkeypatch, drafter):
+    engine = make_engine(tiny_model, speculation={"drafter": drafter}, max_mask_ms=20)
+    letters = partial(make_request, [5, 6] * 4, 40, grammar="start: /[a-z]{200}/")
+    [expected] = run(engine, letters())
+    clock = count(step=0.07)  # 50 ms too slow, so the 41st mask overdraws
+    monkeypatch.setattr(grammar, "thread_time", partial(next, clock))
+    brief = make_request([5, 6] * 4, 4, grammar="start: /[a-z]{200}/")
+    slow, other = run(engine, letters(n=16), brief)
+    assert "over this server's 20 ms for each token" in slow.error.message
+    assert next(clock) < 2 * 0.07 * 60
+    assert other.deltas[0].token_ids == expected.deltas[0].token_ids[:4]
+
+
+def test_masks_within_their_allowance_never_run_out(engine, monkeypatch):
+    monkeypatch.setattr(grammar, "thread_time", partial(next, count(step=0.019)))
+    [output] = run(engine, make_request([5], 40, n=8, grammar="start: /[a-z]{200}/"))
+    assert [len(delta.token_ids) for delta in output.deltas] == [40] * 8

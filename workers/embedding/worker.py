@@ -95,13 +95,13 @@ class EncoderWorker:
     ) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
         if isinstance(request, TokenizeRequest):
-            return await TEXT.run("", self.model.reader.tokenize, request)
+            return await TEXT.run(request.tenant.id, self.model.reader.tokenize, request)
         if request.size <= _INLINE_SIZE:
             items = self.model.read(request)
         else:
-            items = await TEXT.run("", self.model.read, request)
+            items = await TEXT.run(request.tenant.id, self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
-        queued = self._batcher.add(lengths)
+        queued = self._batcher.add(lengths, request.tenant)
         waiter = self._waiters[queued] = _Waiter(items, asyncio.get_running_loop().create_future())
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())

@@ -1,10 +1,12 @@
 """What an encoder worker is asked, and what it answers. It tokenizes for itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .requests import Tenant
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +15,7 @@ class EmbedRequest:
     truncate_tokens: int | None = None  # -1 is the model's limit
     dimensions: int | None = None
     prompt_name: str | None = None  # None is the model's default prompt
+    tenant: Tenant = field(default_factory=Tenant)
 
     @property
     def size(self) -> int:
@@ -26,6 +29,7 @@ class RerankRequest:
     documents: Sequence[str]
     truncate_tokens: int | None = None
     instruction: str | None = None
+    tenant: Tenant = field(default_factory=Tenant)
 
     @property
     def size(self) -> int:
@@ -40,6 +44,7 @@ class TokenizeRequest:
 
     text: str
     add_special_tokens: bool = True
+    tenant: Tenant = field(default_factory=Tenant)
 
 
 EncoderRequest = EmbedRequest | RerankRequest | TokenizeRequest

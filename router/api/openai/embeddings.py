@@ -14,7 +14,7 @@ from ...frontend.encoders import Embedder
 from ..body import read_body
 from ..context import context_of
 from ..openapi import documented
-from .encoders import EncoderBody, EncoderUsage, dispatch, with_usage
+from .encoders import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
 
 router = APIRouter()
 
@@ -45,7 +45,7 @@ class Embeddings(BaseModel):
 async def embeddings(http: HttpRequest) -> Response:
     """A vector for each input. Token ids are the model's own, with its special tokens."""
     body = await read_body(http, EmbeddingsBody)
-    model = await context_of(http).catalog.encoder(body.model, Embedder)
+    model = await encoder_for(http, body.model, Embedder)
     given = body.input
     single = isinstance(given, str) or (given and isinstance(given[0], int))
     inputs = cast(list[str] | list[list[int]], [given] if single else given)

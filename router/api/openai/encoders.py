@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
@@ -14,8 +14,11 @@ from ...frontend.encoders import Encoder
 from ...frontend.validation import Strict
 from ...trail import Phase, current_trail
 from ..body import RequestId
+from ..context import context_of
 from ..tenants.metering import ticket_of
 from ..transport import json_response, unless_disconnected
+
+Kind = TypeVar("Kind", bound=Encoder)
 
 
 class EncoderBody(Strict):
@@ -30,6 +33,13 @@ class EncoderBody(Strict):
 class EncoderUsage(BaseModel):
     prompt_tokens: int
     total_tokens: int
+
+
+async def encoder_for(
+    http: HttpRequest, name: str | None, kind: type[Kind], preferred: type = object
+) -> Kind:
+    model = await context_of(http).catalog.encoder(name, kind, preferred)
+    return model.serving(http.state.tenant)
 
 
 async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) -> Encoded:

@@ -13,7 +13,7 @@ from ...frontend.validation import Strict
 from ..body import read_body
 from ..context import context_of
 from ..openapi import documented
-from .encoders import EncoderBody, EncoderUsage, dispatch, with_usage
+from .encoders import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
 
 router = APIRouter()
 
@@ -49,7 +49,7 @@ class Ranking(BaseModel):
 async def rerank(http: HttpRequest) -> Response:
     """The documents, from the most relevant to the query down."""
     body = await read_body(http, RerankBody)
-    model = await context_of(http).catalog.encoder(body.model, Reranker)
+    model = await encoder_for(http, body.model, Reranker)
     limits = context_of(http).settings.limits
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     encoded = await dispatch(

@@ -15,7 +15,7 @@ from ...frontend.encoders import Encoder, Reranker
 from ..body import read_body
 from ..context import context_of
 from ..openapi import documented
-from .encoders import EncoderBody, EncoderUsage, dispatch, with_usage
+from .encoders import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
 
 router = APIRouter()
 
@@ -59,7 +59,7 @@ class Scores(BaseModel):
 async def score(http: HttpRequest) -> Response:
     """A reranker's score for each pair, in order, or the cosine of an embedding model's vectors."""
     body, context = await read_body(http, ScoreBody), context_of(http)
-    model = await context.catalog.encoder(body.model, Encoder, preferred=Reranker)
+    model = await encoder_for(http, body.model, Encoder, preferred=Reranker)
     queries = body.texts("queries", "text_1", "data_1")
     documents = body.texts("documents", "text_2", "data_2", "items")
     limits, truncate = context.settings.limits, body.truncate_prompt_tokens

@@ -21,7 +21,7 @@ from ..generating import given_as
 from ..openapi import documented
 from ..transport import json_response, unless_disconnected
 from .chat_tools import ChatMessage, ChatTool
-from .encoders import dispatch
+from .encoders import dispatch, encoder_for
 
 router = APIRouter()
 
@@ -62,7 +62,7 @@ async def tokenize(http: HttpRequest) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     if context.catalog.means(body.model, Encoder | UnmetEncoder):
-        return await _for_encoder(http, body, await context.catalog.encoder(body.model, Encoder))
+        return await _for_encoder(http, body, await encoder_for(http, body.model, Encoder))
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits, tenant=http.state.tenant, salt=http.state.salt)
     model.rules.check_allowed(body.model_fields_set, caller)

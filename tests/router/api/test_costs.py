@@ -6,9 +6,11 @@ import threading
 from contextlib import ExitStack
 from http.client import HTTPResponse
 
+import httpx
 import pytest
 
 from prefixserve.configs.access import API_KEYS_VARIABLE
+from prefixserve.router.api import http1
 from prefixserve.router.api.uploads import UploadBudget
 from prefixserve.router.frontend.schemas import checking
 from prefixserve.workers.readers import lanes
@@ -141,3 +143,62 @@ def test_a_schema_is_checked_no_further_once_its_client_has_left(api, script, mo
     assert ended.wait(30)
     assert api.http.post("/v1/completions", json={"prompt": "b"}).status_code == 200
     assert (len(checks), len(script.requests)) == (1, 2)
+
+
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n0\r\n"
+
+
+@pytest.mark.parametrize("before", [b"", CHUNKED], ids=["headers", "trailers"])
+def test_a_head_that_never_ends_is_cut_off(tight, monkeypatch, before):
+    monkeypatch.setattr(http1, "HEAD_BYTES", 4 * KB)
+    with socket.create_connection(("127.0.0.1", tight.http.base_url.port), 20) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\n" + before + b"X: " + b"x" * 5 * KB)
+        assert reply(client) == (400, "The request's headers are over 4096 bytes.")
+    for _ in range(3):  # a connection's requests, and their bodies, do not add up
+        body, headers = {"prompt": "Hi", "user": "x" * 9 * KB}, {"x": "x" * 3 * KB}
+        assert tight.http.post("/v1/completions", json=body, headers=headers).is_success
+
+
+def test_a_head_that_stalls_is_cut_off(tight, monkeypatch):
+    monkeypatch.setattr(http1, "HEAD_TIMEOUT_S", 0.1)
+    with socket.create_connection(("127.0.0.1", tight.http.base_url.port), 20) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost")
+        assert reply(client) == (400, "The request's headers took over 0.1 seconds.")
+
+
+SEARCHING = (
+    "{% for a in messages %}{% for b in messages %}{% for c in messages %}"
+    "{% endfor %}{% endfor %}{% endfor %}Hi"
+)
+
+
+def chat_of(messages):
+    return {"messages": [{"role": "user", "content": "a"}] * messages}
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
+def test_a_template_that_searches_its_history_runs_out_of_time(tiny_model, route):
+    model = generating_model(tiny_model, Scripted(), chat_template=SEARCHING)
+    with ApiServer(model, limits={"template_cpu_s": 0.2}) as server:
+        refused = server.http.post(route, json=chat_of(4000))
+        assert refused.status_code == 400 and "over this server's 0.2 seconds" in refused.text
+        assert server.http.post(route, json=chat_of(3)).is_success
+
+
+def test_a_template_stops_when_its_client_leaves(tiny_model, monkeypatch):
+    model = generating_model(tiny_model, Scripted(), chat_template=SEARCHING)
+    render, ended = model.template.render, []
+
+    def noted(*arguments, **named):
+        try:
+            return render(*arguments, **named)
+        except BaseException as error:
+            ended.append(type(error))
+            raise
+
+    monkeypatch.setattr(model.template, "render", noted)
+    with ApiServer(model, limits={"template_cpu_s": 100}) as server:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/chat/completions", json=chat_of(4000), timeout=1)
+        wait_until(lambda: ended)
+    assert ended == [lanes.Abandoned]

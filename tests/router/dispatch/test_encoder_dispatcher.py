@@ -19,6 +19,7 @@ from prefixserve.workers.protocol.errors import (
     RequestError,
     Unavailable,
 )
+from prefixserve.workers.protocol.requests import Tenant
 from prefixserve.workers.transport import link
 from prefixserve.workers.transport.encoder_host import EncoderHost
 from support.fake_fleet import until
@@ -205,3 +206,14 @@ async def test_a_draining_encoder_sends_the_whole_of_a_large_answer_before_it_st
         assert (await task).rows.shape == (2048, 4096)
         await stopping
         assert rig.metric("failovers_total") == 0
+
+
+async def test_a_full_queue_takes_a_tenant_under_its_share():
+    loud, quiet = (EmbedRequest(["a"], tenant=Tenant(name, 2)) for name in ("loud", "quiet"))
+    async with Rig(queue=2) as rig:
+        tasks = [(await rig.send(each))[0] for each in (loud, loud, quiet)]
+        assert [call.request.tenant for call in rig.calls[1:]] == [loud.tenant, quiet.tenant]
+        with pytest.raises(Overloaded):
+            await rig.router.encode(loud)
+        for task in tasks:
+            task.cancel()

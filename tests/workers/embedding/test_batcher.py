@@ -1,11 +1,15 @@
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixserve.workers.embedding.batcher import Batcher
 from prefixserve.workers.protocol.errors import Overloaded
+from prefixserve.workers.protocol.requests import Tenant
 
 UNBOUNDED = 10**9
+LIGHT, HEAVY = Tenant("light"), Tenant("heavy", 3)
 
 
 def lengths_of(batch):
@@ -91,3 +95,33 @@ def test_overload_refuses_what_would_wait_long_and_still_admits_small_requests()
         batcher.add([10] * 20)
     batcher.add([10])
     assert batcher.waiting_tokens == 510
+
+
+@pytest.mark.parametrize("streams", [1, 2, 8])
+def test_tenants_are_served_by_weight_however_they_cut_their_work(streams):
+    batcher, served = Batcher(16, streams, UNBOUNDED), Counter()
+    for _ in range(1000):
+        batcher.add([5], LIGHT)
+    batcher.add([7] * 2000, HEAVY)
+    while served.total() < 4000:
+        for job, item in batcher.next_batch():
+            served[job.tenant] += job.lengths[item]
+    assert served["heavy"] / served["light"] == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize("length", [3, 35])
+def test_a_quiet_tenant_passes_a_flood_and_is_not_refused_for_it(length):
+    batcher = Batcher(10, 2, max_waiting_tokens=600)
+    with pytest.raises(Overloaded):
+        while True:
+            batcher.add([3], HEAVY)
+    batcher.next_batch()
+    assert passes_until_done(batcher, batcher.add([length], LIGHT)) <= 2
+
+
+def test_a_long_input_is_not_starved_by_its_own_tenants_short_ones():
+    batcher = Batcher(10, 2, UNBOUNDED)
+    batcher.add([6] * 1000, LIGHT)
+    long = batcher.add([20], HEAVY)
+    batcher.add([4] * 1000, HEAVY)
+    assert passes_until_done(batcher, long) <= 2

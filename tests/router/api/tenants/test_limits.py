@@ -192,3 +192,17 @@ def test_routers_charge_each_others_requests(listing):
     for router in routers:
         with pytest.raises(Overloaded, match="requests_per_minute"):
             admit(router)
+
+
+def test_an_encoder_learns_whose_request_it_runs(listing):
+    seen = []
+
+    async def encode(request):
+        seen.append(request.tenant)
+        return Encoded(np.ones((2, 2), np.float32), 1, token_ids=[[5]])
+
+    with ApiServer(Embedder("e", encode), access=listing(weight=3)) as server:
+        assert ask(server, "key-a", "/v1/embeddings", input=["a", "b"]).is_success
+        assert ask(server, "key-c", "/score", text_1="a", text_2="b").is_success
+        assert ask(server, "key-b", "/tokenize", prompt="a").is_success
+    assert seen == [Tenant("ann", 3), Tenant("bob"), Tenant("ann", 3)]

@@ -161,3 +161,18 @@ def test_the_fallback_to_hermes_is_announced_at_start_up(tiny_model, caplog):
     assert "Hermes" not in caplog.text
     generating_model(tiny_model, None)
     assert "its chat template has no tools" in caplog.text
+
+
+@pytest.mark.parametrize("opening", ["{%", "{%-", "{%+"])
+@pytest.mark.parametrize("closing", ["%}", "-%}", "+%}"])
+def test_watching_a_templates_loops_changes_none_of_its_text(opening, closing):
+    tokenizer = byte_tokenizer()
+    source = tokenizer.chat_template = (
+        f" a\r\n  {opening} for m in messages if m.role != '%}}' {closing} \n  {TURN}\n"
+        f"\t{opening}for n in 'xy'{closing}\n {{{{ '{{% for %}}' }}}}{{{{ loop.index }}}}\n"
+        "  {%- endfor %}\n{% else %}none{% endfor %} {#- {% for %} #}\n"
+        "{% raw -%} {% for x %}\n  {%- endraw %}\n\n"
+    )
+    assert prompt(source, USER, REPLY) == tokenizer.apply_chat_template(
+        [USER, REPLY], tokenize=False
+    )
