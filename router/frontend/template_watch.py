@@ -5,6 +5,7 @@ Jinja cannot be interrupted, so every loop is made to report here.
 """
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,15 +29,18 @@ class TooSlow(Exception):
 @cache
 def watched(source: str) -> str:
     """It renders the same text."""
-    parts, tag = [], ""
+    source = re.sub("\r\n?", "\n", source)  # as the lexer does
+    parts, tag, at = [], "", 0
     for _, kind, text in Environment(keep_trailing_newline=True).lex(source):
+        end = source.index(text, at) + len(text)  # it leaves out the spaces that a tag strips
         if kind == "block_begin":
             tag = ""
         elif kind == "name":
             tag = tag or text
         elif kind == "block_end" and tag == "for":
             parts.append(_REPORT)
-        parts.append(text)
+        parts.append(source[at:end])
+        at = end
     return "".join(parts)
 
 

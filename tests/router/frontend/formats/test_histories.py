@@ -170,7 +170,7 @@ def test_watching_a_templates_loops_changes_none_of_its_text(opening, closing):
     source = tokenizer.chat_template = (
         f" a\r\n  {opening} for m in messages if m.role != '%}}' {closing} \n  {TURN}\n"
         f"\t{opening}for n in 'xy'{closing}\n {{{{ '{{% for %}}' }}}}{{{{ loop.index }}}}\n"
-        "  {%- endfor %}\n{% else %}none{% endfor %} {#- {% for %} #}\n"
+        "{  {%- endfor %}\n{% else %}none{% endfor %} {#- {% for %} #}\n"
         "{% raw -%} {% for x %}\n  {%- endraw %}\n\n"
     )
     assert prompt(source, USER, REPLY) == tokenizer.apply_chat_template(
