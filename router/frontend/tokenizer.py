@@ -5,11 +5,13 @@ import re
 from functools import cache
 from typing import Any
 
+from tokenizers.models import BPE, Unigram
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from .token_cache import TokenCache
 
 _SLICE = 2**16  # characters
+_CACHED_WORDS = 2000  # each thread keeps its own, at about 330 bytes a word
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -19,6 +21,8 @@ class Tokenizer:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        if isinstance(self._backend.model, BPE | Unigram):
+            self._backend.model._resize_cache(_CACHED_WORDS)
         self._start = start_token_id
         self._turns = TokenCache(self._backend)
         self._added = self._backend.get_added_tokens_decoder()

@@ -121,6 +121,7 @@ async def surround(pipe, total, seconds, done):
     await asyncio.gather(*(client(port, numbers, statuses, done) for _ in range(CLIENTS)))
     pipe.send(dict(statuses))
     await asyncio.to_thread(pipe.recv)
+    await host.stop(0)
 
 
 def run_surroundings(*given):
