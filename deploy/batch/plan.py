@@ -38,6 +38,8 @@ class Plan:
                     self._add(number, line.encode(errors="surrogateescape"))
         self._db.execute("CREATE INDEX turns ON lines (model, encodes, prefix)")
         self.size: int = self._db.execute("SELECT count(*) FROM lines").fetchone()[0]
+        if not self.size:
+            raise ValueError(f"{file} holds no request")
 
     def close(self) -> None:
         self._db.close()

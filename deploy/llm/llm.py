@@ -278,5 +278,5 @@ def _close(owned: list[_Closeable]) -> None:
 
 def _close_later(owned: list[_Closeable]) -> None:
     """The collector may run on one of the threads that closing waits for."""
-    if owned:
-        Thread(target=_close, args=(owned,), daemon=True).start()
+    if owned:  # a daemon that is freeing tensors as Python exits would abort the process
+        Thread(target=_close, args=(owned,), daemon=False).start()

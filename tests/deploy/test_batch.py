@@ -140,3 +140,10 @@ def test_utf_16_is_named(files):
     source.write_text(line("a", prompt="1"), "utf-16")
     with pytest.raises(ValueError, match="UTF-16"):
         run_job(source, target, echoing([]), lanes=1)
+
+
+def test_an_empty_file_is_named(files):
+    source, target = files
+    source.write_text("\n")
+    with pytest.raises(ValueError, match="holds no request"):
+        run_job(source, target, echoing([]), lanes=1)

@@ -147,3 +147,13 @@ def test_vllms_names_mean_our_keys():
 def test_a_wrong_keyword_is_named(tiny_model, keywords, message):
     with pytest.raises(ValueError, match=message):
         LLM(tiny_model, **keywords)
+
+
+def test_one_that_is_dropped_as_the_program_ends_is_closed_before_the_exit(tiny_model):
+    code = (
+        "import torch; from prefixserve import LLM\n"
+        "torch.cuda.empty_cache = lambda: print('closed')\n"
+        f"LLM({str(tiny_model)!r}, device='cpu').generate('Hi', use_tqdm=False)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "closed\n"), done.stderr
