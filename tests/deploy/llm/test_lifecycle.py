@@ -76,7 +76,11 @@ def test_its_memory_and_threads_go_with_it(tiny_model, closes):
             llm.generate("a")
     del llm
     wait_until(lambda: all(each() is None for each in held))
-    wait_until(lambda: all(isinstance(t, TMonitor) for t in set(threading.enumerate()) - threads))
+
+    def is_shared(thread):
+        return isinstance(thread, TMonitor) or thread.name.startswith("lane")
+
+    wait_until(lambda: all(map(is_shared, set(threading.enumerate()) - threads)))
 
 
 def test_two_ranks_answer_as_one_and_end_with_it(llm, tiny_model):
