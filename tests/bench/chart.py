@@ -1,26 +1,26 @@
-"""Draws the ratios in a page's tables, with their spreads."""
-
-import argparse
-import re
-from pathlib import Path
+"""Draws docs/performance.svg: the saved ratios to llama.cpp, with their spreads."""
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
+from tables import DOCS, printed
+
+SOURCES = {
+    "against_llama_cpp": "135M",
+    "against_llama_cpp_360m": "360M",
+    "against_llama_server": "135M",
+}
 
 
-def _numbers(cell):
-    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", cell)]
-
-
-def read_ratios(page):
-    """{work: {model: (median, least, most)}}, from tables with Model and Ratio columns."""
+def read_ratios():
+    """{work: {model: (median, least, most)}}, with default settings."""
     ratios = {}
-    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
-        header, _, *rows = (re.split(r"\s*\|\s*", line)[1:-1] for line in table.splitlines())
-        for row in rows if {"Model", "Ratio"} <= set(header) else ():
-            cells = dict(zip(header, row, strict=True))
-            ratio = _numbers(cells["Ratio"])
-            ratios.setdefault(row[0], {})[cells["Model"]] = ratio[0], min(ratio), max(ratio)
+    for name, model in SOURCES.items():
+        header, *rows = printed(name)
+        for row in rows:
+            if " our " not in row[0]:
+                ratio = row[header.index("Ratio")]
+                spread = min(ratio.samples), max(ratio.samples)
+                ratios.setdefault(row[0], {})[model] = ratio.median, *spread
     return ratios
 
 
@@ -47,12 +47,9 @@ def draw(ratios):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("page", type=Path, help="Markdown; the chart goes beside it as SVG")
-    page = parser.parse_args().page
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})  # small, and repeatable
     metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    draw(read_ratios(page.read_text())).savefig(page.with_suffix(".svg"), metadata=metadata)
+    draw(read_ratios()).savefig(DOCS / "performance.svg", metadata=metadata)
 
 
 if __name__ == "__main__":

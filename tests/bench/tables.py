@@ -1,7 +1,7 @@
 """Writes the manual's tables from the benchmarks' saved JSON. Run it after saving a new result.
 
 A table follows a line `<!-- results: NAME -->`. NAME is a function here, or else a file that
-`print_table` saved.
+`print_table` saved, with a number after it for any table but its first.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 from measure import Figure
 
 DOCS = Path(__file__).parents[2] / "docs"
-_TABLE = re.compile(r"(<!-- results: (\w+) -->\n)(?:\|.*\n)*")
+_TABLE = re.compile(r"(<!-- results: (\w+)(?: (\d))? -->\n)(?:\|.*\n)*")
 
 
 def saved(name):
@@ -24,8 +24,8 @@ def figure(samples):
     return Figure(tuple(samples) if isinstance(samples, list) else (samples,))
 
 
-def printed(name):
-    [table] = saved(name)
+def printed(name, number=None):
+    table = saved(name)[int(number or 1) - 1]
     yield table["header"]
     for row in table["rows"]:
         yield [figure(cell) if isinstance(cell, list) else cell for cell in row]
@@ -120,6 +120,64 @@ def bandwidth():
         yield model.partition("/")[2], *rates, figure(shares)
 
 
+def tiers_live():
+    reuse, pause = saved("tiers_reuse"), saved("tiers_failover")
+    prefix, peer, fresh, chats = (reuse[n] for n in ("prefix", "peer", "nothing_reused", "chats"))
+    yield "Work", "Without, s", "With, s", "Ratio"
+    for work, (without, tiered) in {
+        "First token after a 4,096-token prefix, from host memory": (prefix["cold_s"], prefix["host_s"]),
+        "The same from disk, after `kill -9` and with the files out of the page cache": (prefix["cold_s"], prefix["disk_s"]),
+        "The same from a peer: two workers in one process, over loopback, without router or HTTP": (peer["cold_s"], peer["peer_s"]),
+        "8 chats of 8 turns, two at a time, that grow to 4 times a 2,048-token cache": (chats["without_s"], chats["with_s"]),
+        "The longest pause in a 4,000-token chat whose worker is killed, with a second worker idle": (pause["without_s"], pause["with_s"]),
+    }.items():
+        slow, fast = figure(without).median, figure(tiered).median
+        yield work, f"{slow:.3g}", f"{fast:.3g}", figure(slow / fast)
+    times = (f"{figure(fresh[arm]).median:.3g}" for arm in ("plain", "tiered"))
+    yield "4 new prompts of 384 tokens, with 16 tokens out and nothing reused", *times, figure(fresh["ratio"])
+
+
+def tier_index():
+    found, keys = saved("tier_index"), ("lookup_ms", "write_ms", "start_up_ms", "index_mb")
+    yield "Blocks on disk", "Looking up 256, ms", "Writing 256, with eviction, ms", "Start-up, ms", "Index, MB"
+    for blocks in found["index_mb"]:
+        yield int(blocks), *(_median(figure(found[key][blocks])) for key in keys)
+
+
+def routing_bursts():
+    cases = {
+        "shared_prefix": "32 with one cached 256-token prefix, and 128 tokens of output",
+        "long_after_beams": "Two unrelated 6,000-token prompts, after beam searches",
+    }
+    yield "Burst", "Requests for each worker", "They finish after, s"
+    for case, rounds in saved("routing_bursts").items():
+        cells = ([" and ".join(str(each[at]) for each in shares) for shares in rounds] for at in (0, 1))
+        yield cases[case], *map("; ".join, cells)
+
+
+def fault_simulation():
+    found = saved("fault_simulation")
+    columns = {
+        "Kills": "kill",
+        "Of a worker with requests": "kill of a busy worker",
+        "Streams finished": "stream finished",
+        "Of those, moved": "stream moved",
+        "Ended with their router": "stream of a killed router",
+        "Seeds that lost, altered or leaked any": "failed seed",
+    }
+    yield list(columns)
+    yield [found[key] for key in columns.values()]
+
+
+def router_memory():
+    megabytes, objects = zip(*saved("router_memory")["samples"], strict=True)
+    yield "Median", "Warm-up", "2nd quarter", "3rd", "4th", "Growth"
+    for name, series in {"Private MB": megabytes, "Python objects": objects}.items():
+        size = len(series) // 4
+        medians = [figure(list(series[at * size :][:size])).median for at in range(4)]
+        yield name, *map(round, medians), f"{medians[3] / medians[1] - 1:+.2%}"
+
+
 def quantised_quality():
     yield "Model", "Type", "Perplexity", "`llama-perplexity`", "Change", "File, MB", "Peak, MB"
     for model, kind, found in _files("quantised_quality"):
@@ -132,8 +190,8 @@ def _median(value):
     return format(value).partition(" ")[0]
 
 
-def markdown(name):
-    header, *rows = globals()[name]() if name in globals() else printed(name)
+def markdown(name, number):
+    header, *rows = globals()[name]() if name in globals() else printed(name, number)
     lines = [" | ".join(["", *map(_cell, row), ""]).strip() for row in (header, *rows)]
     lines.insert(1, "|" + "---|" * len(header))
     return "\n".join(lines).replace("|  |", "| |") + "\n"
@@ -146,7 +204,7 @@ def _cell(value):
 
 
 def expected(page):
-    return _TABLE.sub(lambda found: found[1] + markdown(found[2]), page.read_text())
+    return _TABLE.sub(lambda found: found[1] + markdown(found[2], found[3]), page.read_text())
 
 
 if __name__ == "__main__":
