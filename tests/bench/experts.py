@@ -5,6 +5,7 @@ that repeat one another would share experts, and so read fewer weights.
 """
 
 import argparse
+import re
 from functools import partial
 from itertools import cycle
 
@@ -59,7 +60,7 @@ def main():
         for products in engines:
             ratio = found[products] / found["peer"]
             figures = found[products], found["peer"], ratio
-            rows.append([work, products, *figures, options])
+            rows.append([work, products, *figures, re.sub(r"\S*/", "", options)])
     print_table(HEADER, rows)
 
 

@@ -125,21 +125,46 @@ def tiers_live():
     prefix, peer, fresh, chats = (reuse[n] for n in ("prefix", "peer", "nothing_reused", "chats"))
     yield "Work", "Without, s", "With, s", "Ratio"
     for work, (without, tiered) in {
-        "First token after a 4,096-token prefix, from host memory": (prefix["cold_s"], prefix["host_s"]),
-        "The same from disk, after `kill -9` and with the files out of the page cache": (prefix["cold_s"], prefix["disk_s"]),
-        "The same from a peer: two workers in one process, over loopback, without router or HTTP": (peer["cold_s"], peer["peer_s"]),
-        "8 chats of 8 turns, two at a time, that grow to 4 times a 2,048-token cache": (chats["without_s"], chats["with_s"]),
-        "The longest pause in a 4,000-token chat whose worker is killed, with a second worker idle": (pause["without_s"], pause["with_s"]),
+        "First token after a 4,096-token prefix, from host memory": (
+            prefix["cold_s"],
+            prefix["host_s"],
+        ),
+        "The same from disk, after `kill -9` and with the files out of the page cache": (
+            prefix["cold_s"],
+            prefix["disk_s"],
+        ),
+        "The same from a peer: two workers in one process, over loopback, without router or HTTP": (
+            peer["cold_s"],
+            peer["peer_s"],
+        ),
+        "8 chats of 8 turns, two at a time, that grow to 4 times a 2,048-token cache": (
+            chats["without_s"],
+            chats["with_s"],
+        ),
+        "The longest pause in a 4,000-token chat whose worker is killed, with a second worker idle": (
+            pause["without_s"],
+            pause["with_s"],
+        ),
     }.items():
         slow, fast = figure(without).median, figure(tiered).median
         yield work, f"{slow:.3g}", f"{fast:.3g}", figure(slow / fast)
     times = (f"{figure(fresh[arm]).median:.3g}" for arm in ("plain", "tiered"))
-    yield "4 new prompts of 384 tokens, with 16 tokens out and nothing reused", *times, figure(fresh["ratio"])
+    yield (
+        "4 new prompts of 384 tokens, with 16 tokens out and nothing reused",
+        *times,
+        figure(fresh["ratio"]),
+    )
 
 
 def tier_index():
     found, keys = saved("tier_index"), ("lookup_ms", "write_ms", "start_up_ms", "index_mb")
-    yield "Blocks on disk", "Looking up 256, ms", "Writing 256, with eviction, ms", "Start-up, ms", "Index, MB"
+    yield (
+        "Blocks on disk",
+        "Looking up 256, ms",
+        "Writing 256, with eviction, ms",
+        "Start-up, ms",
+        "Index, MB",
+    )
     for blocks in found["index_mb"]:
         yield int(blocks), *(_median(figure(found[key][blocks])) for key in keys)
 
@@ -151,7 +176,9 @@ def routing_bursts():
     }
     yield "Burst", "Requests for each worker", "They finish after, s"
     for case, rounds in saved("routing_bursts").items():
-        cells = ([" and ".join(str(each[at]) for each in shares) for shares in rounds] for at in (0, 1))
+        cells = (
+            [" and ".join(str(each[at]) for each in shares) for shares in rounds] for at in (0, 1)
+        )
         yield cases[case], *map("; ".join, cells)
 
 

@@ -75,7 +75,8 @@ def calibrate(
     logger.info("warming up")
     # Equal tokens would choose the same experts, and so cost too little.
     steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
-    timed(steps[0])
+    # The first use of the cache's memory is slow, and would pass for the cost of a long context.
+    timed(max(steps, key=lambda step: Work.of(step).context))
     seconds = [*map(timed, steps)]
     for tokens in _LONG_PROMPTS:
         if seconds[-1] * tokens / Work.of(steps[-1]).tokens < _LONGEST_S:

@@ -1,8 +1,11 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from prefixserve.workers.engine import warmup
 from prefixserve.workers.engine.costs import StepCosts, Work
+from prefixserve.workers.protocol.card import Capacity
 
 
 def test_step_costs_learn_a_machine_that_is_slower_than_at_calibration():
@@ -67,3 +70,18 @@ def test_one_long_prompt_corrects_a_calibration_on_a_busy_machine():
         chunk = Work(512, 0, 511 * (start + 256), start)
         costs.observe(chunk, cpu_seconds(chunk))
     assert (costs.rates.token_s, costs.rates.pair_s) == pytest.approx((2e-3, 7e-7), rel=0.15)
+
+
+def test_the_first_use_of_the_caches_memory_is_not_taken_for_the_cost_of_context(monkeypatch):
+    machine = SimpleNamespace(now=0.0, touched=0)
+
+    def submit(step):
+        work = Work.of(step)
+        fresh, machine.touched = work.context - machine.touched, max(work.context, machine.touched)
+        machine.now += 1e-2 + 5e-4 * work.tokens + 1e-6 * work.context + 4e-5 * max(fresh, 0)
+        return SimpleNamespace(result=lambda: None)
+
+    monkeypatch.setattr(warmup, "perf_counter", lambda: machine.now)
+    capacity = Capacity(4096, sequences=256, step_tokens=512, blocks=4096, block_size=16)
+    costs = warmup.calibrate(SimpleNamespace(submit=submit), capacity, 100, False, ())
+    assert costs.rates.context_s == pytest.approx(1e-6, rel=0.1)
