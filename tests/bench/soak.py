@@ -25,6 +25,7 @@ KV_CACHE_GB = 0.125  # full within the warm-up, and small enough for evictions a
 MAX_GROWTH = 0.03  # from the second quarter of the run to the last
 SAMPLES = 240
 WATCHED = ("Router", "Worker", "Encoder", "Ray and the command")
+NO_SCHEMA = {"schema": {"type": 1}, "strict": True}
 BAD_BODIES = [
     (400, {"messages": []}),
     (400, {"temperature": -1}),
@@ -33,7 +34,7 @@ BAD_BODIES = [
     (400, {"stop_token_ids": [10**9]}),
     (400, {"no_such_field": 1}),
     (400, {"messages": [{"role": "user", "content": "too long " * 9000}], "stream": True}),
-    (400, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}),
+    (400, {"response_format": {"type": "json_schema", "json_schema": NO_SCHEMA}}),
     (404, {"model": "absent"}),
 ]
 
