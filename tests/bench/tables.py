@@ -141,7 +141,7 @@ def tiers_live():
             chats["without_s"],
             chats["with_s"],
         ),
-        "The longest pause in a 4,000-token chat whose worker is killed, with a second worker idle": (
+        "The longest pause in a 4,000-token chat whose worker is killed, with another idle": (
             pause["without_s"],
             pause["with_s"],
         ),
