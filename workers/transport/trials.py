@@ -8,6 +8,9 @@ POLL_S = 0.01
 
 
 class Worker(Protocol):
+    @property
+    def healthy(self) -> bool: ...
+
     def announce(self) -> None:
         """Tell the routers of `Trials.current`."""
 
@@ -66,5 +69,5 @@ class Trials:
         self._worker.announce()
         self._worker.send_away()
         await asyncio.sleep(POLL_S)
-        while not self._worker.is_empty():
+        while not (self._worker.is_empty() and self._worker.healthy):
             await asyncio.sleep(POLL_S)

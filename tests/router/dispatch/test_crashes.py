@@ -7,7 +7,7 @@ import pytest
 from prefixserve.router.dispatch.generators import PROBATION_TOKENS
 from prefixserve.workers.protocol.errors import Unavailable
 from prefixserve.workers.transport import trials
-from support.fake_fleet import FakeFleet, answer, request, until
+from support.fake_fleet import FakeFleet, FakeLoop, answer, request, until
 
 pytestmark = pytest.mark.anyio
 
@@ -87,3 +87,18 @@ async def test_a_suspect_that_leaves_gives_its_worker_back():
         assert list(engine.jobs) == ["suspect/3"]
         suspect.close()
         assert (await fleet.finish(await other)).deltas[0].token_ids == answer(request())
+
+
+async def test_a_suspect_is_not_blamed_for_an_engine_that_died_before_its_turn(monkeypatch):
+    def answer_and_die(engine, work):
+        engine.alive = False
+        monkeypatch.setattr(FakeLoop, "call", call)
+        return call(engine, work)
+
+    async with FakeFleet(workers=4) as fleet:
+        suspect, call = await fleet.router.generate(request(), None), FakeLoop.call
+        monkeypatch.setattr(FakeLoop, "call", answer_and_die)
+        for _ in range(2):
+            await fleet.kill(await fleet.holder())
+        assert (await fleet.finish(suspect)).deltas[0].token_ids == answer(request())
+        assert sum(engine.alive for engine in fleet.engines.values()) == 1
