@@ -67,7 +67,7 @@ class Faults:
         self._freeze(worker.process, self._lasting("freeze", worker))
 
     def drain(self, worker):
-        if not worker.retired:
+        if not (worker.retired or (self._runs_a_suspect(worker) and self._is_heard_late(worker))):
             self._lasting("drain", worker)
             self._fleet.drain(worker, self._rng.choice([0.2, 5.0]))
 
@@ -120,9 +120,22 @@ class Faults:
             self._fleet.kill_router(router)
 
     def _runs_a_suspect(self, worker):
-        """Alone, so that by design it would get the blame for the worker's loss."""
+        """Or has, and its router is yet to hear the end. By design, it would get the blame."""
+        trials = worker.host._trials
         links = [each for router in self._fleet.routers for each in router.dispatcher.connections()]
-        return worker.host._trials.current or any(e.trial for e in links if e.id == worker.name)
+        return trials.current or any(
+            attempt == link.trial or (state.runs_alone and attempt not in trials.waiting)
+            for link in links
+            if link.id == worker.name
+            for attempt, state in link.requests.items()
+        )
+
+    def _is_heard_late(self, worker):
+        """A router that does not hear of a drain in time takes it for a crash."""
+        routers, now = [each.process for each in self._fleet.routers], self._world.now
+        paths = [self._fleet.network.path(worker.process, each) for each in routers]
+        delayed = any(max(each.cut_until, each.slow_until + each.slow_s) > now for each in paths)
+        return delayed or any(each.stopped for each in routers)
 
     def _exposure(self, worker):
         if worker.spared_until > self._world.now:

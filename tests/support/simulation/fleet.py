@@ -94,7 +94,7 @@ class Worker:
             fleet.open_disk(slot),
             clock=world.time,
         )
-        make_loop = partial(SteppedLoop, self.process, engine)
+        make_loop = partial(SteppedLoop, self.process, engine, self._awaits_a_suspect)
         limits = design.settings.max_requests, fleet.failover.stall_timeout_s
         self.host = GeneratorHost(name, engine.card, make_loop, *limits)
         self.loop = self.host._loop
@@ -102,6 +102,11 @@ class Worker:
 
     async def _start(self):
         self.introduction = link.introduce(await self.host.start(self.name, self.name))
+
+    def _awaits_a_suspect(self):
+        """The engine has just answered that it is empty, so a stall would be the suspect's."""
+        probe, load = self.host._probe, self.loop._load
+        return probe and probe.done() and not (load.running or load.waiting)
 
 
 class Router:

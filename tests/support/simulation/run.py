@@ -123,7 +123,8 @@ class _Errors(logging.Handler):
 @contextmanager
 def _patched(world, design):
     """The product gets the world's clock and sockets, and sets that keep one order."""
-    clock = SimpleNamespace(monotonic=world.time, perf_counter=world.time)
+    # Only threads outside the world sleep, such as an earlier test's watcher of key files.
+    clock = SimpleNamespace(monotonic=world.time, perf_counter=world.time, sleep=time.sleep)
     clocks = {"time": clock, "monotonic": world.time, "perf_counter": world.time}
     changes = [
         (module, name, virtual)

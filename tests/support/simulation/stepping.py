@@ -59,10 +59,10 @@ class _Event:
 class SteppedLoop(EngineLoop):
     """It checks the engine's blocks after every step."""
 
-    def __init__(self, process, engine, deliver):
+    def __init__(self, process, engine, is_spared, deliver):
         super().__init__(engine, deliver)
         self.crashes, self.stall_s = False, 0.0  # in its next step
-        self._process, self._rng = process, process.world.rng
+        self._process, self._rng, self._is_spared = process, process.world.rng, is_spared
         self._thread = SimpleNamespace(
             start=self._plan_turn, is_alive=lambda: not self.done.done(), join=self._run
         )
@@ -93,8 +93,9 @@ class SteppedLoop(EngineLoop):
         work_s = (len(steps) * STEP_S + tokens * TOKEN_S) * self._rng.uniform(0.7, 1.3)
         self._empty_turns = 0 if steps or engine.tiers.busy else self._empty_turns + 1
         assert self._empty_turns < MOST_EMPTY_TURNS, "the engine spins, and runs nothing"
-        if self.stall_s:
-            work_s, self.stall_s, self._napping.nap_s = self.stall_s, 0.0, None
+        stall_s, self.stall_s = self.stall_s, 0.0
+        if stall_s and not self._is_spared():
+            work_s, self._napping.nap_s = stall_s, None
         self._plan_turn(work_s or self._napping.nap_s or EMPTY_TURN_S)
 
     def _await_work(self):
