@@ -48,6 +48,10 @@ class PlainFormat(Strict):
     type: Literal["text", "json_object"]
 
 
+class PromisedSchema(JsonSchema):
+    """The finished answer is validated against the keywords that a grammar cannot enforce."""
+
+
 class SchemaFormat(Strict):
     type: Literal["json_schema"]
     json_schema: JsonSchema
@@ -104,7 +108,7 @@ class StructuredOutputs(Language):
     def as_options(self, strict: bool = False) -> dict[str, Any]:
         if self.json_schema is None and not self.json_object:
             return {"structured_outputs": self}
-        schema = JsonSchema.model_validate({"schema": self.json_schema, "strict": strict})
+        schema = PromisedSchema.model_validate({"schema": self.json_schema, "strict": strict})
         form = SchemaFormat(type="json_schema", json_schema=schema)
         return {"structured_outputs": None, "response_format": form}
 
