@@ -74,6 +74,16 @@ class TenantsFile(Section):
         """The tenant of a key that is not in this file."""
         return TenantSettings.model_construct(keys=(key,), **dict(self.defaults))
 
+    def with_keys_in(self, text: str) -> Self:
+        """Keeps the keys that are whole words of `text`, outside comments. It need not be YAML."""
+        text = re.sub(r"(?<!\S)#.*", "", text)
+        words = {*text.replace(",", " ").split(), *re.findall(r"""[^\s,\[\]{}'"]+""", text)}
+        tenants = (
+            each.model_copy(update={"keys": tuple(key for key in each.keys if key in words)})
+            for each in self.tenants
+        )
+        return self.model_copy(update={"tenants": tuple(each for each in tenants if each.keys)})
+
     @field_validator("tenants")
     @classmethod
     def _with_defaults(cls, tenants: tuple[TenantSettings, ...], info: Any) -> Any:
