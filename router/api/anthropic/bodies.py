@@ -17,7 +17,7 @@ from ...frontend.conversation import (
     Tool,
     text_of,
 )
-from ...frontend.options import JsonSchema, Options, SchemaFormat
+from ...frontend.options import Options, PromisedSchema, SchemaFormat
 from ..agents.bodies import BY_TYPE, AgentBody, Other
 from ..agents.history import History
 from ..generating import given_as
@@ -121,7 +121,7 @@ class CountBody(AgentBody):
             if self.thinking.budget_tokens:
                 translated["thinking_token_budget"] = self.thinking.budget_tokens
         if form := self.output_config.format or self.output_format:
-            schema = JsonSchema(schema=form.definition)
+            schema = PromisedSchema(schema=form.definition)
             translated["response_format"] = SchemaFormat(type="json_schema", json_schema=schema)
         return given_as(Options, self, **translated)
 
