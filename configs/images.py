@@ -15,6 +15,9 @@ class ImageSettings(Section):
     max_count: NonNegativeInt = Field(16, description="Images in one request.")
     max_bytes: PositiveInt = Field(20 * 2**20, description="Of one image's file.")
     max_pixels: PositiveInt = Field(2**26, le=2**26, description="One image's width times height.")
+    max_decoding_mb: PositiveInt = Field(
+        512, description="In MiB. The memory to decode one image, as its header predicts it."
+    )
     allowed_hosts: tuple[Host, ...] = Field(
         (), description="Images are fetched only from these, each `HOST` or `HOST:PORT`."
     )

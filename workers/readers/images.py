@@ -1,9 +1,10 @@
-"""Reading an image. A router sizes it from its header, and a worker must find the same size."""
+"""Reading an image's header. A router sizes an image by it, and a worker finds the same size."""
 
 import struct
 from io import BytesIO
+from typing import NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 
@@ -16,28 +17,85 @@ _TO_UPRIGHT = {  # by EXIF orientation; from 5 on, width and height change place
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SWAPS_EDGES = {_TO_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
+
+_MOST_FIELDS = 2048  # in a header: a JPEG's segment has two, and a PNG's chunk has three
+_MOST_LOOSE_BYTES = 2**17  # a JPEG's markers, and any padding between its segments
+_MOST_JPEG_SCANS = 1000  # each is a pass over the whole image; encoders write about ten
+_LONGEST_JPEG_FRAME_HEADER = 18  # of four components
+
+PngImagePlugin.MAX_TEXT_MEMORY = 2**23  # Pillow's default lets a file of 70 KB take 256 MiB
 
 
-def upright_size(data: bytes) -> tuple[int, int]:
-    """Width and height, without decoding a pixel. Like `decode`, it may raise any exception."""
-    image, orientation = _open(data)
-    return (image.height, image.width) if orientation >= 5 else image.size
+class TooComplex(Exception):
+    """The file would cost far more to read than any real image of its size."""
 
 
-def decode(data: bytes) -> Image.Image:
-    """Upright, with 8 bits a channel. Of an animation, the first frame."""
-    image, orientation = _open(data)
-    image.load()
-    if image.mode == "I;16":  # converting would clip it to white
-        image = image.point(lambda value: value / 257 + 0.5).convert("L")
-    return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
+class Header(NamedTuple):
+    width: int  # once upright
+    height: int
+    decoding_bytes: int  # the memory that a worker needs for the image at its full size
 
 
-def _open(data: bytes) -> tuple[Image.Image, int]:
-    image = Image.open(BytesIO(data), formats=FORMATS)
+def read_header(data: bytes) -> Header:
+    """Decodes no pixel. Like `open_image`, it may raise any exception."""
+    image, to_upright = open_image(data)
+    width, height = image.size[::-1] if to_upright in _SWAPS_EDGES else image.size
+    return Header(width, height, int(width * height * _bytes_per_pixel(image)))
+
+
+def open_image(data: bytes) -> tuple[Image.Image, Image.Transpose | None]:
+    """The image, not yet decoded, and how to turn it upright."""
+    file = _GuardedFile(data)
+    image = Image.open(file, formats=FORMATS)
+    file.in_header = False
+    is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+    if is_jpeg and data.count(b"\xff\xda") > _MOST_JPEG_SCANS:
+        raise TooComplex(f"it has over {_MOST_JPEG_SCANS} scans")
     try:
         # Not `image.getexif()`: a PNG's would decode it, to look for EXIF data after the pixels.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, OSError, struct.error):
         orientation = 1
-    return image, int(orientation) if orientation in _TO_UPRIGHT else 1
+    return image, _TO_UPRIGHT.get(orientation)
+
+
+def _bytes_per_pixel(image: Image.Image) -> float:
+    """Pillow stores a pixel in up to 4 bytes, and a worker adds up to 2 while it resizes."""
+    if image.format == "WEBP":
+        return 18  # libwebp keeps two canvases, and Pillow a copy of one
+    if isinstance(image, JpegImagePlugin.JpegImageFile):
+        # For a file of several scans, libjpeg holds 2 bytes for each sample until it is done.
+        samples = [across * down for _, across, down, _ in image.layer]
+        return 4 + 2 * sum(samples) / max(samples)
+    return 6
+
+
+class _GuardedFile(BytesIO):
+    """Pillow keeps objects for each part of a header, and a small file can have millions."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.in_header = True
+        self._data = data
+        self._fields = self._loose_bytes = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self.in_header:
+            self._count(size or 0)
+        return super().read(size)
+
+    def _count(self, size: int) -> None:
+        if size == 1:
+            self._loose_bytes += 1
+        else:
+            self._fields += 1
+        if self._fields > _MOST_FIELDS or self._loose_bytes > _MOST_LOOSE_BYTES:
+            raise TooComplex("its header has too many parts")
+        if size > _LONGEST_JPEG_FRAME_HEADER and self._is_at_jpeg_frame_header():
+            raise TooComplex("its header lists too many colour components")
+
+    def _is_at_jpeg_frame_header(self) -> bool:
+        """A segment's content follows its marker and its length, of two bytes each."""
+        marker = int.from_bytes(self._data[self.tell() - 4 : self.tell() - 2], "big")
+        return JpegImagePlugin.SOF in JpegImagePlugin.MARKER.get(marker, ())

@@ -61,3 +61,4 @@ class Lanes:
 
 TEXT = Lanes(min(32, _CORES + 4))
 GRAMMARS = Lanes(min(16, max(2, _CORES // 2)))  # one call of llguidance can take seconds
+IMAGES = Lanes(2)  # for headers, whose compressed metadata can take tens of MiB

@@ -1,7 +1,7 @@
 """From a chat's `image_url` parts to files within the limits. No pixel is decoded here."""
 
-import asyncio
 import binascii
+import math
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from PIL.Image import DecompressionBombError
 
 from ....configs.images import ImageSettings
 from ....workers.protocol.errors import InvalidRequest
-from ....workers.readers.images import upright_size
+from ....workers.readers.images import TooComplex, read_header
+from ....workers.readers.lanes import IMAGES, checkpoint
 from ..conversation import ImageUrl
 from ..validation import check_count, shown
 from .fetch import Fetcher
@@ -30,20 +31,25 @@ class ImageReader:
     def __init__(self, settings: ImageSettings) -> None:
         self._settings, self._fetcher = settings, Fetcher(settings)
 
-    async def read(self, urls: dict[str, ImageUrl], fetched_bytes: int) -> list[ImageFile]:
+    async def read(
+        self, urls: dict[str, ImageUrl], fetched_bytes: int, tenant: str = ""
+    ) -> list[ImageFile]:
         check_count("messages", len(urls), self._settings.max_count, "images")
         remote = {at: each.url for at, each in urls.items() if each.url[:5].lower() != "data:"}
         fetched = await self._fetcher.fetch(remote, fetched_bytes)
-        return await asyncio.to_thread(
-            lambda: [self._file(at, each, fetched.get(at)) for at, each in urls.items()]
+        return await IMAGES.run(
+            tenant, lambda: [self._file(at, each, fetched.get(at)) for at, each in urls.items()]
         )
 
     def _file(self, field: str, source: ImageUrl, data: bytes | None) -> ImageFile:
+        checkpoint()
         data = _embedded(field, source.url) if data is None else data
         check_count(field, len(data), self._settings.max_bytes, "bytes")
         most = self._settings.max_pixels
         try:
-            width, height = upright_size(data)
+            width, height, decoding_bytes = read_header(data)
+        except TooComplex as error:
+            raise InvalidRequest(f"{field} is too costly to read: {error}.", field) from None
         except DecompressionBombError:
             raise InvalidRequest(
                 f"{field} has far more than the {most} pixels that this server allows.", field
@@ -54,6 +60,13 @@ class ImageReader:
             ) from None
         check_count(field, width * height, most, "pixels")
         check_count(field, max(width, height), _LONGEST_EDGE, "pixels along one edge")
+        if decoding_bytes > self._settings.max_decoding_mb * 2**20:
+            raise InvalidRequest(
+                f"{field} needs {math.ceil(decoding_bytes / 2**20)} MiB to decode, but this server "
+                f"allows at most {self._settings.max_decoding_mb}. Send it with fewer pixels, or "
+                "as a PNG.",
+                field,
+            )
         return ImageFile(data, sha256(data).digest(), width, height, source.detail == "low")
 
 

@@ -7,16 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3Connector,
     Idefics3VisionTransformer,
 )
 
 from ....kernels.interface import Heads, Kernels
-from ...readers.images import decode
+from ...readers.images import read_header
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
+from .pixels import resized_rgb
 
 _ATTENTION = "prefixserve"
 
@@ -43,13 +47,13 @@ class VisionTower:
         _load(self._connector, "model.connector", files, kernels)
 
     def tiles(self, data: bytes, split: bool) -> np.ndarray:
-        """`[tiles, 3, edge, edge]`. Uses no torch, so it may run on any thread."""
-        batch = self._processor([[decode(data)]], do_image_splitting=split, do_pad=False)
-        return np.stack(batch["pixel_values"][0])
+        """`[tiles, 3, edge, edge]`, in bytes. Uses no torch, so it may run on any thread."""
+        return tiles_of(self._processor, data, split)
 
     def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
         """Pauses after each layer, and returns the tile's features on the host."""
-        pixels = torch.from_numpy(tile).to(self._kernels.device, self._kernels.dtype)
+        pixels = torch.from_numpy(pixel_values(self._processor, tile))
+        pixels = pixels.to(self._kernels.device, self._kernels.dtype)
         grid = [edge // self._patch_size for edge in tile.shape[1:]]
         unpadded = torch.ones(1, *grid, dtype=torch.bool, device=pixels.device)
         states = self.tower.embeddings(pixels[None], unpadded)
@@ -57,6 +61,27 @@ class VisionTower:
             states = layer(states, None)
             yield
         return self._connector(self.tower.post_layernorm(states))[0].cpu()
+
+
+def tiles_of(processor: Any, data: bytes, split: bool) -> np.ndarray:
+    """They stay bytes, a quarter of the size of floats, while they wait for the tower."""
+    width, height, _ = read_header(data)
+    if processor.do_resize:
+        shape_only = np.empty((0, height, width))
+        height, width = get_resize_output_image_size(shape_only, processor.size.longest_edge)
+    image = resized_rgb(data, (width, height), processor.resample)
+    steps_off = dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_pad"), False)
+    batch = processor([[image]], do_image_splitting=split, **steps_off)
+    return np.stack(batch["pixel_values"][0])
+
+
+def pixel_values(processor: Any, tile: np.ndarray) -> np.ndarray:
+    """The processor's last steps, which `tiles_of` leaves out."""
+    if processor.do_rescale:
+        tile = processor.rescale(tile, processor.rescale_factor)
+    if processor.do_normalize:
+        tile = processor.normalize(tile, processor.image_mean, processor.image_std)
+    return tile
 
 
 def _load(module: nn.Module, name: str, files: SafetensorsFiles, kernels: Kernels) -> None:
