@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import orjson
 from pydantic import Field
@@ -18,7 +19,9 @@ from .context import context_of
 from .errors import TooLarge
 from .uploads import Upload, upload_of
 
-_INLINE_BYTES = 2**16  # a larger body is parsed off the event loop
+_INLINE_BYTES = 2**16  # a larger body is parsed and translated off the event loop
+
+Result = TypeVar("Result")
 
 RequestId = Annotated[
     str, Field(pattern=r"^[!-~]{1,256}$", description="Names the response, as X-Request-Id does.")
@@ -28,13 +31,20 @@ RequestId = Annotated[
 async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
     settings = context_of(http).settings
     data = await _read(http, settings.limits.body_bytes)
-    if len(data) <= _INLINE_BYTES:
-        body = _parse(data, shape, settings)
-    else:
-        body = await TEXT.run(_tenant_of(http), _parse, data, shape, settings)
+    http.state.body_bytes = len(data)
+    body = await off_loop_if_large(http, _parse, data, shape, settings)
     trail = current_trail()
     trail.chosen_id = trail.chosen_id or getattr(body, "request_id", None) or ""
     return body
+
+
+async def off_loop_if_large(
+    http: HttpRequest, work: Callable[..., Result], *arguments: Any
+) -> Result:
+    """Do work that grows with the body that `read_body` read. A small body needs no thread."""
+    if http.state.body_bytes <= _INLINE_BYTES:
+        return work(*arguments)
+    return await TEXT.run(_tenant_of(http), work, *arguments)
 
 
 async def read_optional_body(http: HttpRequest, shape: type[Shape]) -> Shape:

@@ -13,7 +13,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...configs.api import Parameters
+from ...workers.readers.lanes import TEXT
 from ..frontend.conversation import Conversation
+from ..frontend.events import Choice
 from ..frontend.generation import Generation
 from ..frontend.model import GeneratingModel
 from ..frontend.options import Caller, Options
@@ -24,6 +26,9 @@ from .context import context_of
 from .tenants.metering import ticket_of
 from .transport import unless_disconnected
 from .uploads import upload_of
+
+_INLINE_TOKENS = 4096  # a whole reply with more is built off the event loop
+_TOKENS_PER_CHOICE = 32  # what a choice costs to build besides its tokens
 
 
 class Body(Strict, Parameters):
@@ -99,8 +104,20 @@ class Reply(Response, ABC):
         with suppress(ClientDisconnect):
             await unless_disconnected(http, work(http, send))
 
+    async def _gather(self, http: HttpRequest, send: Send) -> None:
+        choices = await self._generation.gather()
+        if self._is_large(choices):
+            response = await TEXT.run(self._generation.tenant.id, self._whole_response, choices)
+        else:
+            response = self._whole_response(choices)
+        await response(http.scope, http.receive, send)
+
+    def _is_large(self, choices: list[Choice]) -> bool:
+        tokens = self._generation.usage.completion_tokens + _TOKENS_PER_CHOICE * len(choices)
+        return tokens > _INLINE_TOKENS
+
     @abstractmethod
-    async def _gather(self, http: HttpRequest, send: Send) -> None: ...
+    def _whole_response(self, choices: list[Choice]) -> Response: ...
 
     @abstractmethod
     async def _stream(self, http: HttpRequest, send: Send) -> None: ...

@@ -177,7 +177,7 @@ class Conversation(Strict):
         return {
             f"messages[{at}].content[{place}].image_url": part.image_url
             for at, message in enumerate(self.messages)
-            if isinstance(message.content, list)
+            if isinstance(message.content, list) and ImagePart in map(type, message.content)
             for place, part in enumerate(message.content)
             if isinstance(part, ImagePart)
         }

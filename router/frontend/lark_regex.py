@@ -4,7 +4,7 @@ import json
 import re
 
 _TOKEN = re.compile(
-    r"""(?://|\#)[^\n]* | "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\\n]|\\.)+/[a-z]*
+    r"""(?://|\#)[^\n]* | "(?:[^"\\\n]|\\.)*+"i? | /(?:[^/\\\n]|\\.)++/[a-z]*
     | ~\s*\d+(?:\s*\.\.\s*\d+)? | \{\d+(?:,\d*)?\} | %?\w+(?:\.\w+)? | ->[ ]*\w+ | \S | \n""",
     re.VERBOSE,
 )
@@ -24,10 +24,13 @@ _COMMON = {
 _OPERATORS = {"(": "(", ")": ")", "[": "(", "]": ")?", "|": "|", "?": "?", "*": "*", "+": "+"}
 _MOST_CHARACTERS = 2**13  # rules that use each other twice grow exponentially
 _MOST_DEPTH = 32
+_LONGEST_GRAMMAR = 2**18  # a search holds the interpreter's lock
 
 
 def regex_of(grammar: str) -> str | None:
     """None if a rule is recursive, or the grammar uses more of Lark, such as `%ignore`."""
+    if len(grammar) > _LONGEST_GRAMMAR:
+        return None
     try:
         return _Rules(grammar).regex("start", 0)
     except (LookupError, ValueError):
@@ -39,7 +42,10 @@ class _Rules:
         self._bodies: dict[str, list[str]] = {}
         self._regexes: dict[str, str] = {}
         lines: list[list[str]] = [[]]
-        for token in _TOKEN.findall(grammar):
+        for match in _TOKEN.finditer(grammar):
+            token = match[0]
+            if token in ('"', "/"):  # never closed; each later one would search the line again
+                raise ValueError(token)
             if token == "|" and not lines[-1]:  # a rule goes on
                 lines.pop()
             if token == "\n":

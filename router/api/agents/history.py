@@ -23,9 +23,16 @@ class History:
     """
 
     def __init__(self, sees_images: bool) -> None:
-        self.messages: list[Message] = []
+        self._messages: list[Message] = []
+        self._reasoning: dict[int, list[str]] = {}  # by the index of its message
         self._sees_images = sees_images
         self._image_fields: list[str] = []
+
+    def messages(self) -> list[Message]:
+        """Call it once all is added. Joining here keeps the cost of many thoughts linear."""
+        for index, thoughts in self._reasoning.items():
+            self._messages[index].reasoning_content = "\n".join(thoughts)
+        return self._messages
 
     def add(self, role: Any, parts: list[Part]) -> None:
         if role == "assistant":
@@ -33,12 +40,12 @@ class History:
             assert isinstance(content, list)
             content += (part for part in parts if part.text)
         else:
-            self.messages.append(Message(role=role, content=parts))
+            self._messages.append(Message(role=role, content=parts))
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            answer = self._answer()
-            answer.reasoning_content = "\n".join(filter(None, (answer.reasoning_content, text)))
+            self._answer()
+            self._reasoning.setdefault(len(self._messages) - 1, []).append(text)
 
     def add_call(self, call: PastCall) -> None:
         answer = self._answer()
@@ -46,7 +53,7 @@ class History:
         answer.tool_calls.append(call)
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
-        self.messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
+        self._messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
 
     def image(self, url: ImageUrl, field: str, of_tool: bool) -> Part:
         if of_tool and not self._sees_images:
@@ -56,12 +63,14 @@ class History:
 
     def image_names(self, conversation: Conversation) -> dict[str, str]:
         """The client's field for each of the conversation's images."""
+        if not self._image_fields:
+            return {}
         return dict(zip(conversation.image_urls(), self._image_fields, strict=True))
 
     def _answer(self) -> Message:
-        if not self.messages or self.messages[-1].role != "assistant":
-            self.messages.append(Message(role="assistant", content=[]))
-        return self.messages[-1]
+        if not self._messages or self._messages[-1].role != "assistant":
+            self._messages.append(Message(role="assistant", content=[]))
+        return self._messages[-1]
 
 
 def text_part(text: str) -> Part:

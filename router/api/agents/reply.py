@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import Send
 
 from ....workers.protocol.errors import RequestError
@@ -80,10 +81,10 @@ class BlockReply(Reply):
     def _encoded(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(named_event, events))
 
-    async def _gather(self, http: HttpRequest, send: Send) -> None:
-        for _ in self._read(await self._generation.gather()):
+    def _whole_response(self, choices: list[Choice]) -> Response:
+        for _ in self._read(choices):
             pass
-        await json_response(self._whole(), self._own_headers())(http.scope, http.receive, send)
+        return json_response(self._whole(), self._own_headers())
 
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)

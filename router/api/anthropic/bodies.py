@@ -98,18 +98,18 @@ class CountBody(AgentBody):
         add_system(history, self.system)
         for at, message in enumerate(self.messages):
             add_message(history, message, f"messages[{at}]")
-        if not history.messages:
+        if not (messages := history.messages()):
             raise InvalidRequest("messages has no content; it needs some text.", "messages")
         fields = self.tool_choice.as_fields() if self.tool_choice else {}
         if self.tools is not None:
             fields["tools"] = [t.as_tool() for t in self.tools if isinstance(t, ClientTool)]
-        last = history.messages[-1]
+        last = messages[-1]
         if last.role == "assistant" and not last.tool_calls:  # the answer's given beginning
             if text_of(last.content):
                 fields["continue_final_message"] = True
-            elif len(history.messages) > 1:
-                history.messages.pop()
-        return Conversation(messages=history.messages, **fields)
+            elif len(messages) > 1:
+                messages.pop()
+        return Conversation(messages=messages, **fields)
 
     def as_options(self, **translated: Any) -> Options:
         if self.thinking and self.thinking.type == "disabled":

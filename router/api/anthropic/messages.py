@@ -7,9 +7,11 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ...frontend.conversation import TextPart
+from ...frontend.conversation import Conversation, TextPart
+from ...frontend.model import GeneratingModel
 from ..agents.bodies import renamed
 from ..agents.history import History
+from ..body import off_loop_if_large
 from ..generating import chat, read_generation
 from ..openapi import documented
 from ..transport import json_response, unless_disconnected
@@ -53,9 +55,8 @@ class TokenCount(BaseModel):
 @router.post(PATH, **documented(MessagesBody, OutputMessage, streams=True))
 async def create_message(http: HttpRequest) -> Response:
     body, model, caller = await read_generation(http, MessagesBody)
-    history = History(sees_images=model.vision is not None)
-    conversation = body.as_conversation(history)
-    with renamed(history.image_names(conversation) | NAMES):
+    conversation, names = await off_loop_if_large(http, _translate, body, model)
+    with renamed(names):
         generation = await chat(http, model, conversation, body.as_options(), caller)
     return MessageReply(model, generation, bool(body.stream))
 
@@ -64,10 +65,16 @@ async def create_message(http: HttpRequest) -> Response:
 async def count_tokens(http: HttpRequest) -> Response:
     """The length of the prompt that /v1/messages would make, whether or not it fits."""
     body, model, caller = await read_generation(http, CountBody)
-    history = History(sees_images=model.vision is not None)
-    conversation = body.as_conversation(history)
+    conversation, names = await off_loop_if_large(http, _translate, body, model)
     if conversation.tool_choice == "none":
         conversation.tools = None
-    with renamed(history.image_names(conversation) | NAMES):
+    with renamed(names):
         work = model.tokenize_chat(conversation, body.as_options(), caller)
         return json_response({"input_tokens": len(await unless_disconnected(http, work))})
+
+
+def _translate(body: CountBody, model: GeneratingModel) -> tuple[Conversation, dict[str, str]]:
+    """The conversation, and the client's names for its fields."""
+    history = History(sees_images=model.vision is not None)
+    conversation = body.as_conversation(history)
+    return conversation, history.image_names(conversation) | NAMES

@@ -1,7 +1,7 @@
 """POST /v1/embeddings"""
 
 from base64 import b64encode
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 from fastapi import APIRouter
@@ -10,11 +10,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Count, Many
+from ....workers.protocol.encoding import Encoded
+from ....workers.readers.lanes import TEXT
 from ...frontend.encoders import Embedder
 from ..body import read_body
 from ..context import context_of
 from ..openapi import documented
 from .encoders import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
+from .fragments import json_fragment
+
+_INLINE_NUMBERS = 2**15  # a reply with more is built off the event loop
 
 router = APIRouter()
 
@@ -54,9 +59,21 @@ async def embeddings(http: HttpRequest) -> Response:
         inputs, limits, body.truncate_prompt_tokens, body.dimensions, body.prompt_name
     )
     encoded = await dispatch(http, model, work)
-    if body.encoding_format == "base64":
-        vectors: Any = [b64encode(row.tobytes()).decode() for row in encoded.rows.astype("<f4")]
-    else:  # widened, or the shortest decimals would parse to other numbers than base64 gives
-        vectors = encoded.rows.astype(np.float64, order="C")
-    data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
+    if encoded.rows.size <= _INLINE_NUMBERS:
+        return _response(model, encoded, body.encoding_format)
+    return await TEXT.run(http.state.tenant.id, _response, model, encoded, body.encoding_format)
+
+
+def _response(model: Embedder, encoded: Encoded, encoding: str) -> Response:
+    data = [
+        json_fragment({"object": "embedding", "index": index, "embedding": _vector(row, encoding)})
+        for index, row in enumerate(encoded.rows)
+    ]
     return with_usage({"object": "list", "data": data}, model, encoded)
+
+
+def _vector(row: np.ndarray, encoding: str) -> str | np.ndarray:
+    if encoding == "base64":
+        return b64encode(row.astype("<f4").tobytes()).decode()
+    # Widened, or the shortest decimals would parse to other numbers than base64 gives.
+    return row.astype(np.float64)

@@ -9,6 +9,7 @@ from ...frontend.events import Prompt
 from ...frontend.options import Options
 from ...frontend.ranks import ranked
 from ...frontend.tokenizer import Tokenizer
+from .fragments import json_fragment
 
 _LEAST = -9999.0  # JSON has no -inf
 
@@ -22,7 +23,9 @@ def chat_logprobs(
 
     return {
         "content": [
-            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
+            json_fragment(
+                entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
+            )
             for token, (logprob, top) in zip(tokens, logprobs, strict=True)
         ]
     }
@@ -31,10 +34,12 @@ def chat_logprobs(
 def prompt_logprobs(tokenizer: Tokenizer, count: int, prompt: Prompt) -> list[Any]:
     rows = ranked(tokenizer, prompt.token_ids[1:], prompt.logprobs or (), count)
     return [None] + [
-        {
-            str(token): {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": text}
-            for token, (logprob, rank, text) in row.items()
-        }
+        json_fragment(
+            {
+                str(token): {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": text}
+                for token, (logprob, rank, text) in row.items()
+            }
+        )
         for row in rows
     ]
 
@@ -75,7 +80,9 @@ class TextLogprobs:
         self._unsent["tokens"].append(_name(self._tokenizer, self._options, token))
         self._unsent["text_offset"].append(self._offset)
         self._unsent["token_logprobs"].append(entry and max(_LEAST, entry.logprob))
-        self._unsent["top_logprobs"].append(entry and self._alternatives(token, entry))
+        self._unsent["top_logprobs"].append(
+            entry and json_fragment(self._alternatives(token, entry))
+        )
         return self._decoder.decode(data)
 
     def _alternatives(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:

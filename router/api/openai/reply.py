@@ -20,11 +20,13 @@ from ..errors import UNEXPECTED
 from ..generating import Reply
 from ..transport import EventStream, event, json_response
 from .errors import error_body
+from .fragments import json_fragment
 from .logprobs import prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
 _INLINE_TOKENS = 256  # with logprobs; a reader that fell behind gets many at once
+_INLINE_ECHOES = 2**16  # tokens of prompts that a whole reply repeats
 _NO_OPTIONS = StreamOptions.model_construct()
 
 
@@ -61,16 +63,15 @@ class ChoicesReply(Reply):
             fields["prompt_logprobs"] = prompt_logprobs(self._tokenizer, count, prompt)
         return fields
 
-    async def _gather(self, http: HttpRequest, send: Send) -> None:
-        choices = await self._generation.gather()
-        if self._scored:
-            response = await TEXT.run(self._generation.tenant.id, self._whole, choices)
-        else:
-            response = self._whole(choices)
-        await response(http.scope, http.receive, send)
+    def _is_large(self, choices: list[Choice]) -> bool:
+        if self._scored or super()._is_large(choices):
+            return True
+        echoes = self._token_ids or self._options.echo
+        return bool(echoes) and self._generation.usage.prompt_tokens * len(choices) > _INLINE_ECHOES
 
-    def _whole(self, choices: list[Choice]) -> Response:
-        content = {"choices": list(map(self._choice, choices)), "usage": self._usage()}
+    def _whole_response(self, choices: list[Choice]) -> Response:
+        written = [json_fragment(self._choice(choice)) for choice in choices]
+        content = {"choices": written, "usage": self._usage()}
         return json_response(self._envelope | content | (self._opening or {}), self._own_headers())
 
     async def _stream(self, http: HttpRequest, send: Send) -> None:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from ....configs.api import Many
 from ...frontend.encoders import Reranker
 from ...frontend.validation import Strict
-from ..body import read_body
+from ..body import off_loop_if_large, read_body
 from ..context import context_of
 from ..openapi import documented
 from .encoders import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
@@ -28,6 +28,9 @@ class RerankBody(EncoderBody):
     top_n: int = Field(0, ge=0, description="How many of the best to return; 0 is all.")
     return_documents: bool = True
     instruction: str | None = Field(None, description="What relevant means, for Qwen3-Reranker.")
+
+    def texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents]
 
 
 class RankedDocument(BaseModel):
@@ -51,7 +54,7 @@ async def rerank(http: HttpRequest) -> Response:
     body = await read_body(http, RerankBody)
     model = await encoder_for(http, body.model, Reranker)
     limits = context_of(http).settings.limits
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    texts = await off_loop_if_large(http, body.texts)
     encoded = await dispatch(
         http,
         model,

@@ -6,7 +6,7 @@ Each change is made where its cause is, so a longer history still begins with th
 import re
 from collections.abc import Callable, Iterator
 from hashlib import sha256
-from itertools import count
+from itertools import count, islice
 
 from .prompting import Turn, results_as_user_turns
 
@@ -22,21 +22,21 @@ def joined(first: Turn, *others: Turn) -> Turn:
 
 def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
     """A late one joins its neighbour: at the top it would change the prompt's whole prefix."""
-    kept: list[Turn] = []
+    groups: list[list[Turn]] = []
     waiting: list[Turn] = []  # for the turn after them
     for turn in turns:
-        if turn["role"] == "system" and kept:
-            if kept[-1]["role"] == "assistant":
+        if turn["role"] == "system" and groups:
+            if groups[-1][0]["role"] == "assistant":
                 waiting.append(turn)
             else:
-                kept[-1] = joined(kept[-1], turn)
+                groups[-1].append(turn)
         elif waiting and turn["role"] != "assistant":
-            kept.append(joined(turn | {"content": ""}, *waiting, turn))
+            groups.append([turn | {"content": ""}, *waiting, turn])
             waiting = []
         else:
-            kept += [*_as_user(waiting), turn]
+            groups += ([each] for each in (*_as_user(waiting), turn))
             waiting = []
-    return kept + _as_user(waiting)
+    return _each_joined(groups) + _as_user(waiting)
 
 
 def without_system_turn(turns: list[Turn], last: bool) -> list[Turn]:
@@ -52,26 +52,27 @@ def without_system_turn(turns: list[Turn], last: bool) -> list[Turn]:
 
 def alternating(turns: list[Turn]) -> list[Turn]:
     """User and assistant take turns, apart from calls and their results."""
-    kept: list[Turn] = []
+    groups: list[list[Turn]] = []
     answered, called = True, False
     for turn in turns:
         if turn["role"] == "tool" and not called:
             (turn,) = results_as_user_turns([turn])
-        role, last = turn["role"], kept[-1] if kept else {"role": None}
+        role = turn["role"]
+        last = groups[-1][-1] if groups else {"role": None}
         if role == "assistant" and not (turn["content"] or "tool_calls" in turn):
             continue
         if role == last["role"] != "tool" and "tool_calls" not in last:
-            kept[-1] = joined(last, turn)
+            groups[-1].append(turn)
         elif role == "user" and not answered:
-            kept += [{"role": "assistant", "content": _FILLER}, turn]
+            groups += [[{"role": "assistant", "content": _FILLER}], [turn]]
         elif role == "assistant" and answered:
-            kept += [{"role": "user", "content": ""}, turn]
+            groups += [[{"role": "user", "content": ""}], [turn]]
         else:
-            kept.append(turn)
+            groups.append([turn])
         if role in ("user", "assistant"):
             called = "tool_calls" in turn
             answered = role == "assistant" and not called
-    return kept
+    return _each_joined(groups)
 
 
 def with_results_in_order(turns: list[Turn]) -> list[Turn]:
@@ -114,11 +115,12 @@ def one_call_a_turn(turns: list[Turn], paired: bool) -> list[Turn]:
     for turn, results in _exchanges(turns):
         first, *others = turn.get("tool_calls") or [None]
         split.append(turn | {"tool_calls": [first]} if first else turn)
+        unplaced = iter(results)
         for call in others:
-            if paired and results:
-                split.append(results.pop(0))
+            if paired:
+                split += islice(unplaced, 1)
             split.append({"role": turn["role"], "content": "", "tool_calls": [call]})
-        split += results
+        split += unplaced
     return split
 
 
@@ -138,6 +140,11 @@ def with_text_as_reasoning(turn: Turn) -> Turn:
         return turn
     thoughts = filter(None, (turn.get("reasoning_content"), turn["content"]))
     return turn | {"content": "", "reasoning_content": "\n\n".join(thoughts)}
+
+
+def _each_joined(groups: list[list[Turn]]) -> list[Turn]:
+    """Joining turn by turn instead would copy a group's text again for each of its turns."""
+    return [joined(*group) if len(group) > 1 else group[0] for group in groups]
 
 
 def _as_user(system: list[Turn]) -> list[Turn]:

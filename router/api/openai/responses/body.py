@@ -77,7 +77,7 @@ class ResponseBody(AgentBody):
         else:
             for at, item in enumerate(self.input):
                 add_item(history, toolbox, item, f"input[{at}]")
-        if not history.messages:
+        if not (messages := history.messages()):
             raise InvalidRequest("input has no message; it needs at least one.", "input")
         fields: dict[str, Any] = {}
         if toolbox.tools or self.tools is not None:
@@ -86,7 +86,7 @@ class ResponseBody(AgentBody):
             fields["tool_choice"] = toolbox.choice(self.tool_choice)
         if self.parallel_tool_calls is not None:
             fields["parallel_tool_calls"] = self.parallel_tool_calls
-        return Conversation(messages=history.messages, **fields)
+        return Conversation(messages=messages, **fields)
 
     def as_options(self) -> Options:
         translated = {

@@ -9,8 +9,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from .....workers.protocol.errors import TooLong
+from ....frontend.conversation import Conversation
+from ....frontend.model import GeneratingModel
 from ...agents.bodies import renamed
 from ...agents.history import History
+from ...body import off_loop_if_large
 from ...generating import chat, read_generation
 from ...openapi import documented
 from ...operations import operations_of
@@ -56,11 +59,11 @@ class ResponseObject(BaseModel):
 @router.post("/v1/responses", **documented(ResponseBody, ResponseObject, streams=True))
 async def create_response(http: HttpRequest) -> Response:
     body, model, caller = await read_generation(http, ResponseBody)
-    history, toolbox = History(sees_images=model.vision is not None), Toolbox()
-    conversation = body.as_conversation(history, toolbox)
-    response = new_response(caller.id, model.name, body.echo())
+    toolbox = Toolbox()
+    conversation, names, echo = await off_loop_if_large(http, _translate, body, model, toolbox)
+    response = new_response(caller.id, model.name, echo)
     try:
-        with renamed(history.image_names(conversation) | NAMES):
+        with renamed(names):
             generation = await chat(http, model, conversation, body.as_options(), caller)
     except TooLong as error:
         if not (body.stream and http.headers.get("originator", "").startswith("codex")):
@@ -70,3 +73,12 @@ async def create_response(http: HttpRequest) -> Response:
         events = {"type": "response.created", "response": response}, failed(response, error)
         return Response(numbered(events, count()), headers=EVENT_HEADERS)
     return ResponseReply(generation, bool(body.stream), response, toolbox)
+
+
+def _translate(
+    body: ResponseBody, model: GeneratingModel, toolbox: Toolbox
+) -> tuple[Conversation, dict[str, str], dict[str, Any]]:
+    """The conversation, the client's names for its fields, and what the response repeats."""
+    history = History(sees_images=model.vision is not None)
+    conversation = body.as_conversation(history, toolbox)
+    return conversation, history.image_names(conversation) | NAMES, body.echo()

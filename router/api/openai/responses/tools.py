@@ -82,6 +82,7 @@ class Toolbox:
     def __init__(self) -> None:
         self.tools: list[Tool] = []
         self._addresses: dict[str, Address] = {}
+        self._flat_names: dict[str, set[str]] = {}  # by a tool's name without its namespace
 
     def add(self, tools: list[AnyTool]) -> None:
         for tool in tools:
@@ -113,8 +114,8 @@ class Toolbox:
     def _chosen(self, tool: ChosenTool) -> FunctionName:
         """A choice need not give the namespace of a name that only one tool has."""
         name = flat_name(tool.name, tool.namespace)
-        alike = [flat for flat, address in self._addresses.items() if address.name == name]
-        return FunctionName(name=alike[0] if len(alike) == 1 else name)
+        alike = self._flat_names.get(name, ())
+        return FunctionName(name=next(iter(alike)) if len(alike) == 1 else name)
 
     def _add(
         self, tool: FunctionTool | FreeformTool, namespace: str | None = None, preface: str = ""
@@ -122,6 +123,7 @@ class Toolbox:
         name = flat_name(tool.name, namespace)
         description = f"{preface}\n\n{tool.description or ''}" if preface else tool.description
         self._addresses[name] = Address(tool.name, namespace, isinstance(tool, FreeformTool))
+        self._flat_names.setdefault(tool.name, set()).add(name)
         if isinstance(tool, FreeformTool):
             grammar = tool.format if isinstance(tool.format, GrammarFormat) else None
             self.tools.append(custom_tool(name, description, grammar))
