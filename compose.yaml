@@ -4,7 +4,7 @@ name: prefixserve
 services:
   prefixserve:
     build: .
-    image: prefixserve:0.1.0
+    image: prefixserve:0.3.0
     command: [--config, /etc/prefixserve.yaml]
     configs:
       - {source: settings, target: /etc/prefixserve.yaml}

@@ -50,7 +50,7 @@ spec:
           terminationGracePeriodSeconds: 60
           containers:
             - name: head
-              image: &image prefixserve:0.1.0
+              image: &image prefixserve:0.3.0
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               envFrom: &keys
