@@ -80,5 +80,5 @@ def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, A
     if params.prompt_logprobs is not None:
         fields["echo"] = True
     if params.structured_outputs:
-        fields |= params.structured_outputs.as_options(strict=True)  # no header names the rest
+        fields |= params.structured_outputs.as_options()
     return fields

@@ -56,6 +56,12 @@ def test_compose_starts_the_image_on_a_config_that_loads_and_gives_it_time_to_st
     assert int(server["shm_size"][:-1]) * 2**20 > OBJECT_STORE_BYTES
 
 
+def test_every_image_is_tagged_with_the_packages_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    for file in ("compose.yaml", "deploy/rayservice.yaml", "docs/deployment.md"):
+        assert set(re.findall(r"prefixserve:(\d+\.[\d.]+)", (ROOT / file).read_text())) == {version}
+
+
 def test_compose_publishes_on_loopback_only_and_mounts_files_that_exist():
     for service in COMPOSE["services"].values():
         assert all(port.startswith("127.0.0.1:") for port in service["ports"])
