@@ -59,7 +59,8 @@ class _Models:
     """Those of the command line, or else whichever a line names."""
 
     def __init__(self, file: Path | None, words: list[str]) -> None:
-        self._arguments = read_arguments(file, words)
+        # A job has no route that loads adapters, so it serves only those that are listed.
+        self._arguments = replace(read_arguments(file, words), enable_lora=False)
         self._settings = configure(self._arguments)[1]
 
     def settings_for(self, name: str) -> Settings:

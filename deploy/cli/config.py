@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from ...configs.encoder import EncoderSettings
 from ...configs.keys import ConfigError, all_keys, parse, unknown_key
@@ -24,12 +25,15 @@ def load(
     model: str | None = None,
     overrides: Sequence[str] = (),
     keys: Mapping[str, Any] | None = None,
+    encodes: bool = False,
 ) -> tuple[dict[str, Any], Settings]:
     """The file is a Serve config, or only its `args`. The built-in config fills in the rest.
 
-    Of `keys`, those of a model set the first model alone.
+    Of `keys`, those of a model set the first model alone. If `model` `encodes`, it goes among
+    the encoders.
     """
     config = read(DEFAULT_CONFIG)
+    built_in_encoder = None if file else application(config)["args"]["encoders"][0]["model"]
     if file:
         content = read(file)
         if content.keys() & config.keys():
@@ -50,19 +54,12 @@ def load(
             _set(config, args, f"models.0.{key}" if of_model else key, value)
     for override in overrides:
         _override(config, args, override)
+    if model:
+        _place_model(args, encodes, built_in_encoder)
     if isinstance(http_options := config["http_options"], dict):
         for key in filter(http_options.get, _TLS_FILES):
             http_options[key] = expanduser(str(http_options[key]))
     return config, parse(Settings, args)
-
-
-def as_encoder(config: dict[str, Any], replaces_others: bool) -> Settings:
-    """Moves the first model among the encoders, with those of its keys that they have."""
-    args = application(config)["args"]
-    model = args["models"].pop(0)
-    encoder = {key: model[key] for key in model.keys() & EncoderSettings.model_fields.keys()}
-    args["encoders"] = [encoder, *([] if replaces_others else args.get("encoders") or [])]
-    return parse(Settings, args)
 
 
 def is_setting(word: str) -> bool:
@@ -83,6 +80,30 @@ def _replace_model(args: dict[str, Any], model: str) -> None:
     _assign(args, ["models", "0", "model"], model, "MODEL")
     for key in ("revision", "served_model_name", "aliases", "hf_overrides"):
         args["models"][0].pop(key, None)
+
+
+def _place_model(args: dict[str, Any], encodes: bool, built_in_encoder: str | None) -> None:
+    """The first model, which is MODEL, takes the place of an encoder that it makes needless.
+
+    That is the same model under the same name, or the built-in config's encoder. If MODEL
+    encodes, it keeps that encoder's settings, under those of its own keys that an encoder has.
+    """
+    try:
+        first = ModelSettings.model_validate(args["models"][0])
+        encoders = [EncoderSettings.model_validate(each) for each in args.get("encoders") or ()]
+    except (ValidationError, LookupError, TypeError):
+        return  # parsing the whole config will name the key at fault
+    inherited: dict[str, Any] = {}
+    for at, encoder in enumerate(encoders):
+        same_name = encoder.name in (first.name, *first.aliases)
+        is_built_in = encoder.model == built_in_encoder
+        if (same_name and encoder.model == first.model) or (is_built_in and (same_name or encodes)):
+            inherited = args["encoders"].pop(at)
+            break
+    if encodes:
+        model = args["models"].pop(0)
+        own = {key: model[key] for key in model.keys() & EncoderSettings.model_fields.keys()}
+        args["encoders"] = [inherited | own, *(args.get("encoders") or ())]
 
 
 def _override(config: dict[str, Any], args: dict[str, Any], override: str) -> None:

@@ -30,6 +30,7 @@ class Arguments:
     keys: Keys = field(default_factory=dict)  # what the flags set
     api_keys: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # a line for each needless flag
+    enable_lora: bool | None = None  # what it sets depends on the other `lora` settings
 
     def over(self, file: "Arguments") -> "Arguments":
         return Arguments(
@@ -38,6 +39,7 @@ class Arguments:
             keys=file.keys | self.keys,
             api_keys=self.api_keys or file.api_keys,
             notes=file.notes + self.notes,
+            enable_lora=file.enable_lora if self.enable_lora is None else self.enable_lora,
         )
 
 
@@ -50,8 +52,7 @@ def _api_keys(keys: list[str]) -> Keys:
 FLAGS = OPTIONS | {
     "api_key": Option("texts", _api_keys),
     "model": Option("text", lambda name: {"model": name}),
-    # In `LLM` it permits any folder, which a server must not.
-    "enable_lora": needless("--lora-modules or lora.folder enables it"),
+    "enable_lora": Option("switch", lambda enabled: {"enable_lora": enabled}),
     **dict.fromkeys(("convert", "runner", "task"), needless(_BY_ITS_FILES, "text")),
 }
 
@@ -79,6 +80,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
     if refusals:
         raise ConfigError("\n  ".join(["these flags cannot be used:", *refusals]))
     arguments.api_keys = arguments.keys.pop("api_keys", [])
+    arguments.enable_lora = arguments.keys.pop("enable_lora", None)
     if named := arguments.keys.pop("model", None):
         if arguments.model not in (None, named):
             raise ConfigError(f"--model is {named!r}, but MODEL is {arguments.model!r}; give one")

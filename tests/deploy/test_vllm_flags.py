@@ -111,6 +111,50 @@ def test_an_encoder_is_served_as_one(configured):
     assert [(each.name, each.aliases) for each in settings.encoders] == [("e", ("f",))]
 
 
+@pytest.mark.parametrize("model", [ENCODER, "cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_an_encoder_or_reranker_alone_is_served_under_its_own_name(configured, model):
+    _, settings = configured(f"{model} encoders.truncate=true")
+    [encoder] = settings.served
+    assert (encoder.name, encoder.workers, encoder.on_demand) == (model, 1, False)
+    assert encoder.truncate
+
+
+def test_an_encoder_that_the_config_lists_too_keeps_its_settings(configured, tmp_path):
+    content = {"encoders": [{"model": "other"}, {"model": ENCODER, "max_length": 64}]}
+    (file := tmp_path / "ours.yaml").write_text(yaml.safe_dump(content))
+    served = configured(ENCODER, file)[1].served
+    assert [(each.name, each.max_length) for each in served] == [(ENCODER, 64), ("other", 512)]
+
+
+def test_any_model_may_take_the_built_in_encoders_name(configured, tiny_model):
+    [model] = configured(f"TINY --served-model-name {ENCODER}")[1].served
+    assert model.model == tiny_model
+
+
+@pytest.mark.parametrize(
+    ("words", "directory", "variable", "folder", "said"),
+    [
+        ("--enable-lora", "HERE", "", "HERE", "can be loaded from inside HERE"),
+        ("--enable-lora", "/", "", None, "give lora.folder=FOLDER"),
+        ("--enable-lora --lora-modules a=/a", "HERE", "", None, "give lora.folder=FOLDER"),
+        ("--enable-lora --lora-modules a=/a", "HERE", "True", "HERE", "inside HERE"),
+        ("--enable-lora lora.folder=/srv", "HERE", "", "/srv", ""),
+        ("--no-enable-lora", "HERE", "1", None, ""),
+    ],
+)
+def test_enable_lora_allows_loading_from_one_folder_or_says_how_to(
+    configured, monkeypatch, capsys, tmp_path, words, directory, variable, folder, said
+):
+    def placed(text):
+        return text and text.replace("HERE", str(tmp_path))
+
+    monkeypatch.chdir(placed(directory))
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", variable)
+    assert configured(f"TINY {words}")[1].models[0].lora.folder == placed(folder)
+    message = capsys.readouterr().err
+    assert placed(said) in message and bool(message) == bool(said)
+
+
 def test_two_models_are_an_error(configured):
     with pytest.raises(ConfigError, match="give one"):
         configured("TINY --model other")
