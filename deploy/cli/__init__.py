@@ -1,11 +1,15 @@
 """The `prefixserve` command. Heavy imports wait inside the commands, so `--help` is quick."""
 
+import logging
+import sys
+import traceback
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from ..simulator.command import simulate
+from ..terminal import InertLogRecord, inert
 from .batch import run_batch
 from .check import check_model
 from .client import chat, generate
@@ -39,4 +43,8 @@ for command in (generate, chat, simulate):
 
 
 def main() -> None:
-    app()
+    logging.setLogRecordFactory(InertLogRecord)
+    try:
+        app()
+    except Exception:  # its message may quote a model's or a server's text
+        sys.exit(inert(traceback.format_exc()))

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import httpx
 import typer
 
+from ..terminal import inert, show
+
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option(envvar="PREFIXSERVE_URL", help="The server's address.")]
@@ -29,6 +31,9 @@ Extra = Annotated[
 
 class Failure(Exception):
     """Worded for the user."""
+
+    def report(self) -> None:
+        show(f"Error: {inert(str(self))}", err=True)
 
 
 def generate(
@@ -58,7 +63,7 @@ def generate(
     try:
         _print_answers(_chunks(url, api_key, body))
     except Failure as failure:
-        typer.echo(f"Error: {failure}", err=True)
+        failure.report()
         raise typer.Exit(1) from None
 
 
@@ -89,7 +94,7 @@ def chat(
         except KeyboardInterrupt:
             typer.echo()
         except Failure as failure:
-            typer.echo(f"Error: {failure}", err=True)
+            failure.report()
             failed = True
     raise typer.Exit(int(failed))
 
@@ -176,9 +181,16 @@ def _print_answers(chunks: Iterator[dict[str, Any]]) -> str:
         answers[index] = answers.get(index, "") + text
         if index == 0:
             if reasoning := delta.get("reasoning_content"):
-                typer.secho(reasoning, nl=False, err=True, dim=True)
-            typer.echo(text, nl=False)
-    typer.echo()
+                _print_reasoning(reasoning)
+            show(text, end="")
+    show()
     for index in sorted(answers)[1:]:
-        typer.echo(f"---\n{answers[index]}")
+        show(f"---\n{answers[index]}")
     return answers[0]
+
+
+def _print_reasoning(text: str) -> None:
+    if sys.stderr.isatty():
+        typer.secho(inert(text), nl=False, err=True, dim=True)
+    else:
+        show(text, end="", err=True)

@@ -1,15 +1,19 @@
 """What `serve` prints: its own lines and its replicas', and none of Ray's."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from threading import Thread
 
 from ...workers.logs import LEVEL_VARIABLE, PIPE_VARIABLE
+from ..terminal import inert
 
 
 def say(text: str) -> None:
-    sys.stderr.write(f"prefixserve: {text}\n")
+    """Later lines are indented, so that quoted text cannot pass for a message of its own."""
+    indented = re.sub(r"\n(?!  )", "\n  ", inert(text))
+    sys.stderr.write(f"prefixserve: {indented}\n")
     sys.stderr.flush()
 
 
@@ -21,8 +25,8 @@ def relay_replicas(folder: Path, level: str) -> dict[str, str]:
 
 
 def _relay(fd: int) -> None:
-    with open(fd, errors="replace") as lines:
+    with open(fd, errors="replace", newline="\n") as lines:
         for line in lines:
             stream = sys.stdout if line.startswith('{"') else sys.stderr  # the request log
-            stream.write(line)
+            stream.write(inert(line))
             stream.flush()

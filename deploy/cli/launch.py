@@ -22,6 +22,7 @@ from ..placement import Hardware
 from .config import application
 from .console import say
 from .preparation import Prepared
+from .reaper import Reaper
 from .summary import summary
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only the encoders' inputs and vectors pass through it
@@ -39,11 +40,13 @@ def run(
     """
     grace_s, schema = 0.0, parse(ServeDeploySchema, config)
     bind(schema.http_options.host, schema.http_options.port).close()
+    reaper = Reaper()
     try:
         may_have_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         logs = _start_ray(Hardware.local(prepared().gpus if may_have_gpus else 0), ray_home, chatty)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
         cluster.start(schema)
+        reaper.stop_polling()
         plan = prepared()
         say(f"starting the workers; Ray's logs are in {logs}")
         cluster.deploy(parse(ServeDeploySchema, plan.config))
@@ -63,6 +66,7 @@ def run(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         ray.shutdown()
+        reaper.close()
 
 
 def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:

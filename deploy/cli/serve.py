@@ -3,14 +3,12 @@
 import os
 import signal
 import sys
-import time
 import warnings
+from contextlib import closing
 from dataclasses import replace
 from enum import StrEnum, auto
 from functools import partial
 from importlib.metadata import version
-from multiprocessing import get_context
-from multiprocessing.pool import AsyncResult, Pool
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -20,14 +18,14 @@ import typer
 from ...configs.access import API_KEYS_VARIABLE
 from ...configs.yaml_files import read
 from ...workers.gc_tuning import collect_seldom
+from .checker import Checker
 from .config import load
 from .console import relay_replicas, say
 from .flags import Arguments, as_words, parse_arguments
 from .isolation import LEAN_RAY, isolated_environment
-from .preparation import Prepared, prepare
+from .preparation import prepare
 
 TAKES_FLAGS = {"ignore_unknown_options": True}
-_PROGRESS_S = 15
 
 
 class Level(StrEnum):
@@ -90,25 +88,9 @@ def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> 
     os.environ.update(LEAN_RAY | bars | os.environ | environment)
     if level != Level.DEBUG:
         warnings.simplefilter("ignore")
-    with get_context("fork").Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as checker:
-        result = checker.apply_async(prepare, [given])
-        checker.close()
+    with closing(Checker(partial(prepare, given))) as checker:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.environ.update(relay_replicas(home, level))
         from .launch import run
 
-        run(
-            config,
-            partial(_awaited, checker, result, time.monotonic()),
-            ray_home,
-            chatty=level == Level.DEBUG,
-        )
-
-
-def _awaited(checker: Pool, result: "AsyncResult[Prepared]", began: float) -> Prepared:
-    while not result.ready():
-        result.wait(_PROGRESS_S)
-        if not (result.ready() or sys.stderr.isatty()):  # a terminal has the hub's own bars
-            say(f"still downloading, after {time.monotonic() - began:.0f} s")
-    checker.join()
-    return result.get()
+        run(config, checker.result, ray_home, chatty=level == Level.DEBUG)

@@ -23,6 +23,8 @@ def summary(
     for encoder in plan.settings.encoders:
         if encoder.on_demand:
             yield f"{encoder.name}: starts at its first request"
+    if warning := plan.settings.api.access.exposure_warning(http.host):
+        yield f"warning: {warning}"
     names = ", ".join(each.name for each in plan.settings.served)
     scheme = "https" if http.ssl_certfile else "http"
     host = f"[{http.host}]" if ":" in http.host else http.host

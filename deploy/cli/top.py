@@ -17,6 +17,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..terminal import inert
 from .client import DEFAULT_URL, Failure, Url
 
 WINDOW_S = 10
@@ -110,7 +111,7 @@ def show_fleet(
                 time.sleep(interval)
                 console.print(refresh())
         except Failure as failure:
-            typer.echo(f"Error: {failure}", err=True)
+            failure.report()
             raise typer.Exit(1) from None
 
 
@@ -122,7 +123,7 @@ def _follow(live: Live, refresh: Callable[[], RenderableType], interval_s: float
             try:
                 live.update(refresh())
             except Failure as failure:
-                live.update(Text(str(failure), "red"))
+                live.update(Text(inert(str(failure)), "red"))
 
 
 def _read(http: httpx.Client, page: str) -> Reading:
@@ -152,7 +153,7 @@ def _model(window: Window, model: str) -> Text:
         window.now("requests_total", model=model, outcome=o) for o in ("error", "unavailable")
     ]
     return Text.assemble(
-        (model, "bold"),
+        (inert(model), "bold"),
         (f"   {ready:.0f} ready", "green" if ready else "red"),
         f"   {window.now('failovers_total', model=model):,.0f} moved   {sum(failed):,.0f} failed\n",
         f"{window.rate('requests_total', model=model):,.1f} requests/s   ",
@@ -173,7 +174,7 @@ def _workers(window: Window, model: str) -> Table:
         used, blocks = (window.now(f"kv_blocks_{n}", worker=worker) for n in ("used", "capacity"))
         kept = window.ratio("draft_tokens_accepted_total", "draft_tokens_total", worker=worker)
         table.add_row(
-            Text(worker),
+            Text(inert(worker)),
             f"{window.now('requests_running', worker=worker):.0f}",
             f"{window.now('requests_waiting', worker=worker):.0f}",
             # A step is counted when it ends, so a long one can overfill the window.
@@ -216,7 +217,7 @@ def _tiers(window: Window, model: str) -> list[Table]:
 
 def _encoder(window: Window, model: str) -> Text:
     return Text.assemble(
-        (model, "bold"),
+        (inert(model), "bold"),
         f"\n{window.rate('encoder_requests_total', model=model):,.1f} requests/s   ",
         f"{window.rate('encoder_tokens_total', model=model):,.0f} tokens/s   ",
         f"latency {_milliseconds(window.mean('encoder_request_duration_seconds', model=model))}",

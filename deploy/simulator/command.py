@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from ..terminal import inert
 from . import profile as profiles
 from .baselines import POLICY_NAMES
 from .bounds import capacity_speed
@@ -140,7 +141,7 @@ def _blaming(source: str) -> Iterator[None]:
     try:
         yield
     except (TraceError, profiles.ProfileError, OSError) as error:
-        raise typer.BadParameter(str(error), param_hint=source) from None
+        raise typer.BadParameter(inert(str(error)), param_hint=inert(source)) from None
 
 
 def _exclusive(flag: str, value: object, other_flag: str, other: object) -> None:

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -17,16 +16,10 @@ from prefixserve.deploy.cli.preparation import configure
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.architectures.registry import ARCHITECTURES, WRAPPERS
 from support.cluster import ENCODER, Server, script, wait_for
+from support.processes import is_alive
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def example(name, capsys):
