@@ -2,7 +2,6 @@
 
 import logging
 import re
-from ipaddress import ip_address
 from typing import Any
 
 import ray
@@ -10,7 +9,6 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.config import AutoscalingContext
 
-from ..configs.access import API_KEYS_VARIABLE
 from ..configs.encoder import EncoderSettings
 from ..configs.keys import parse
 from ..configs.settings import ModelSettings, Settings
@@ -50,13 +48,8 @@ def build(args: dict[str, Any]) -> Application:
     }
     encoders = [_encoders(each, settings, n) for n, each in enumerate(settings.encoders)]
     http, proxied = cluster.http_options()
-    if http and http.host and not _is_loopback(http.host) and not settings.api.access.api_keys():
-        logger.warning(
-            "The server listens on %s with no API keys, so anyone who can reach it can use it. "
-            "Set $%s or api.access.api_keys_file.",
-            http.host,
-            API_KEYS_VARIABLE,
-        )
+    if warning := settings.api.access.exposure_warning(http.host if http else None):
+        logger.warning("%s", warning)
     deployment = serve.deployment(
         serve.ingress()(RouterReplica),
         name="router",
@@ -82,13 +75,6 @@ def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
 def stay_awake(context: AutoscalingContext) -> tuple[float, dict]:
     wanted = context.target_num_replicas or context.total_num_requests
     return (context.config.max_replicas if wanted and context.config else 0), {}
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _workers(

@@ -1,5 +1,6 @@
 """Builds an engine from its settings. Needs no Ray."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from .engine.runner import Runner
 from .engine.search.grammar import GrammarCompiler, index_vocabulary
 from .engine.search.vocabulary import Vocabulary
 from .engine.warmup import calibrate
+from .models.identity import model_version, worker_identity
 from .models.architectures.registry import describe
 from .models.checkpoint import Checkpoint, ModelError
 from .models.decoder import Decoder
@@ -32,13 +34,16 @@ from .parallel.group import Group, Leader
 from .parallel.pages import make_mover
 from .parallel.runners import LeadingRunner
 from .protocol.card import WorkerCard
-from .protocol.hashing import CacheIdentity, WorkerIdentity
+from .protocol.hashing import CacheIdentity
+from .protocol.version import ModelVersion
 from .runner.adapters import Adapters
 from .runner.images import HeldFeatures, load_image_encoder
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
 from .sizing import room_for_cache, size_cache
 from .tiering import add_tiers
+
+logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _HISTORY_BYTES = 64 << 20
@@ -63,6 +68,10 @@ def build_engine(
     checkpoint, speculation = models[0][0], settings.speculation
     # Before the weights, whose loading then reuses the memory that building it leaves free.
     tokenizer = checkpoint.tokenizer.backend_tokenizer
+    version = model_version(*models[0])
+    logger.info("Loading %s, version %s.", checkpoint.name, version.id)
+    # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
+    end_token_ids, dtype = list(checkpoint.eos_token_ids), weight_dtype(checkpoint, settings.dtype)
     with leader.seat.pinned():
         own = load_runners(settings, models, gpu_share, leader, kernels)
         runners: list[Runner] = [
@@ -82,12 +91,12 @@ def build_engine(
         drafters.append(ModelDrafter(runners[1], own[1].capacity, costs[1]))
 
     size, kernels, adapters = models[0][1].vocabulary, own[0].decoder.kernels, own[0].adapters
-    identity = _cache_identity(checkpoint, settings)
+    identity = _cache_identity(checkpoint, version, settings, dtype)
     added = tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
-    worker = _worker_identity(identity, kernels, own[0].cache[:, 0].shape, leader.size)
+    worker = worker_identity(identity, models[0][1], kernels, own[0].cache[:, 0].shape, leader.size)
     engine = Engine(
-        card=WorkerCard(identity, own[0].capacity, size, kernels.name, targets, worker),
+        card=WorkerCard(identity, own[0].capacity, size, kernels.name, targets, worker, version),
         runner=runners[0],
         costs=costs[0],
         speculator=Speculator(drafters, costs[0], speculation.max_drafts),
@@ -98,7 +107,7 @@ def build_engine(
             frozenset(id for id, token in added.items() if token.special),
         ),
         compile_grammar=GrammarCompiler(
-            partial(index_vocabulary, checkpoint.tokenizer, size, list(checkpoint.eos_token_ids)),
+            partial(index_vocabulary, checkpoint.tokenizer, size, end_token_ids),
             size,
             settings.max_mask_ms / 1000,
         ),
@@ -116,7 +125,11 @@ def load_runners(
     group: Group,
     kernels: Kernels | None = None,
 ) -> list[ModelRunner]:
-    """All ranks call this together. Rank 0 alone runs a draft model that they cannot split."""
+    """All ranks call this together. Rank 0 alone runs a draft model that they cannot split.
+
+    Raises if the model's files have changed since its version was read. With several ranks, each
+    reads its own as the exchange opens.
+    """
     checkpoint, speculation = models[0][0], settings.speculation
     dtype, threads = (
         weight_dtype(checkpoint, settings.dtype),
@@ -141,6 +154,7 @@ def load_runners(
             decoders.append(load_decoder(files, model, *loading))
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
+    checkpoint.check_unchanged()
     rooms = group.to_leader(room_for_cache(settings, decoders, step_tokens, gpu_share))
     capacities = size_cache(settings, decoders, step_tokens, min(rooms)) if rooms else []
     capacities, buckets = group.from_leader(capacities), _buckets(settings, kernels)
@@ -187,26 +201,13 @@ def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:
     return None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
 
 
-def _cache_identity(checkpoint: Checkpoint, settings: EngineSettings) -> CacheIdentity:
-    dtype, kv_dtype = weight_dtype(checkpoint, settings.dtype), _kv_dtype(settings)
+def _cache_identity(
+    checkpoint: Checkpoint, version: ModelVersion, settings: EngineSettings, dtype: torch.dtype
+) -> CacheIdentity:
+    kv_dtype = _kv_dtype(settings)
     kv = f"KV {kv_dtype}" if kv_dtype else None
     types = str(dtype), at_load(checkpoint, settings.quantization), kv
-    return CacheIdentity(checkpoint.identity, ", ".join(filter(None, types)), settings.block_size)
-
-
-def _worker_identity(
-    cache: CacheIdentity, kernels: Kernels, block_shape: Sequence[int], ranks: int
-) -> WorkerIdentity:
-    slices = f" on {ranks} ranks" if ranks > 1 else ""
-    return WorkerIdentity(
-        cache,
-        backend=kernels.name,
-        instruction_set=kernels.instruction_set,
-        kernel_version=kernels.version,
-        products=str(kernels.product_dtype),
-        kv_dtype=str(kernels.cache_dtype),
-        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
-    )
+    return CacheIdentity(version.id, ", ".join(filter(None, types)), settings.block_size)
 
 
 def load_decoder(

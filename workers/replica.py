@@ -12,7 +12,7 @@ from .logs import route_logs
 from .parallel.group import Leader
 from .protocol.messages import Introduction
 from .rank_actors import ActorLauncher
-from .transport import link, protocol_1
+from .transport import link
 from .transport.generator_host import GeneratorHost
 from .transport.host import Host
 
@@ -72,7 +72,3 @@ class WorkerReplica(LinkedReplica):
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {"requests": self._host.requests}
-
-    async def address(self) -> object:
-        """Only a router of protocol 1 calls this."""
-        return protocol_1.refused_address(self._host.worker_id)

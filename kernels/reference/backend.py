@@ -48,8 +48,10 @@ class ReferenceKernels(
         self.cache_dtype = cache_dtype or torch.float32
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        weight = dequantised(weight)
-        return Matrix(weight.float(), None if bias is None else bias.float(), *weight.shape)
+        # Copies, since a float32 weight may still be mapped from a file that someone can edit.
+        weight = dequantised(weight).to(torch.float32, copy=True)
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
+        return Matrix(weight, bias, *weight.shape)
 
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
         return torch.empty(levels, blocks, block_size * values, dtype=self.cache_dtype)

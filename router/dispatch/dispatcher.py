@@ -61,6 +61,12 @@ class Dispatcher(ABC, Generic[Worker, State]):
     def stop(self) -> None:
         self.fleet.stop()
 
+    def end_all(self, error: RequestError) -> None:
+        """End every request that is at a worker or is waiting for one."""
+        placed = [state for worker in self.connections() for state in worker.requests.values()]
+        for state in [*self._parked, *placed]:
+            self._end(state, error)
+
     def connections(self) -> list[Worker]:
         return list(self.fleet.workers.values())
 

@@ -28,6 +28,7 @@ class Encoder:
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
     max_tokens: int | None = None  # of one input
     aliases: tuple[str, ...] = ()
+    version: str = ""  # the id of its `ModelVersion`
 
     def serving(self, tenant: Tenant) -> Self:
         return replace(self, encode=lambda request: self.encode(replace(request, tenant=tenant)))
@@ -77,7 +78,7 @@ class Embedder(Encoder):
         if task:
             raise InvalidRequest(f"instruction is for a reranker, not {self.name}.", "instruction")
         encoded = await self.encode(EmbedRequest([*queries, *documents], cut))
-        rows = cosines(encoded.rows[: len(queries)], encoded.rows[len(queries) :])
+        rows = await asyncio.to_thread(cosines, encoded.rows[: len(queries)], encoded.rows[len(queries) :])
         return Encoded(rows[:, None], encoded.tokens)
 
 

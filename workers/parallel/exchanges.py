@@ -57,7 +57,7 @@ def open_exchange(
 def _check_alike(group: Group, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
     """Ranks repeat the small parts of a step, and must get the same bits from them."""
     own = {
-        "model": " and ".join(checkpoint.identity for checkpoint in checkpoints),
+        "model": " and ".join(checkpoint.version.id for checkpoint in checkpoints),
         "back end": f"{kernels.name} ({kernels.version})",
         "instruction set": kernels.instruction_set,
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .errors import InvalidRequest
 from .hashing import CacheIdentity, WorkerIdentity
 from .requests import Request
+from .version import ModelVersion
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +102,4 @@ class WorkerCard:
     backend: str
     lora: LoraTargets | None = None
     worker_identity: WorkerIdentity | None = None
+    version: ModelVersion | None = None  # None only for an engine that runs no checkpoint

@@ -30,6 +30,7 @@ class RerankRequest:
     truncate_tokens: int | None = None
     instruction: str | None = None
     tenant: Tenant = field(default_factory=Tenant)
+    version: str = ""  # if given, only a worker with this version of the model may answer
 
     @property
     def size(self) -> int:
@@ -63,6 +64,7 @@ class Encoded:
     passes: Sequence[ForwardPass] = ()  # the worker's since its previous answer, for the metrics
     token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; on a link, only to tokenize
     pieces: Sequence[str] = ()  # of a tokenized text, as the vocabulary spells them
+    version: str = ""  # of the model that answered; the router fills it in
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +74,4 @@ class EncoderStatus:
     max_input_tokens: int
     requests: int
     waiting_tokens: int
+    version: str = ""  # the id of its `ModelVersion`

@@ -102,6 +102,9 @@ class WorkerIdentity:
     products: str  # the type to which a matrix product's inputs are rounded
     kv_dtype: str
     layout: str  # the shape of a block, and the order of a layer's values in it
+    code: str = ""  # a digest of the source of the models, the runner and the kernels
+    libraries: str = ""  # the versions of those that compute any part of KV
+    rotary: str = ""  # a digest of the first rows of the rotary tables, as this machine made them
 
     def describe(self) -> dict[str, str | int]:
         fields = asdict(self)

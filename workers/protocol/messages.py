@@ -17,7 +17,7 @@ from .outputs import Output
 from .peers import Peer
 from .requests import Request
 
-VERSION = 3
+VERSION = 4
 
 Introduction = tuple[int, str, bytes]
 """A worker's version, id and packed address. It travels through Ray, in every version's shape."""

@@ -21,14 +21,8 @@ def copy(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model, tmp_path / "copy"))
 
 
-@pytest.fixture(params=["whole", "sampled"])
-def either_digest(request, monkeypatch):
-    if request.param == "sampled":
-        monkeypatch.setattr(digest, "WHOLE_FILE_BYTES", 10_000)
-
-
 def identity(folder):
-    return Checkpoint.open(str(folder)).identity
+    return Checkpoint.open(str(folder)).version.id
 
 
 def test_importing_it_imports_neither_torch_nor_the_kernels():
@@ -37,13 +31,13 @@ def test_importing_it_imports_neither_torch_nor_the_kernels():
     assert not {"torch", "prefixserve.kernels"} & set(modules)
 
 
-def test_a_copy_of_a_folder_has_its_identity(tiny_model, copy, either_digest):
+def test_a_copy_of_a_folder_has_its_identity(tiny_model, copy):
     (copy / "notes.txt").write_text("mine")
     (copy / "model.safetensors").touch()
     assert identity(copy) == identity(tiny_model)
 
 
-def test_training_any_one_tensor_changes_a_folders_identity(copy, either_digest):
+def test_training_any_one_tensor_changes_a_folders_identity(copy):
     file, seen = copy / "model.safetensors", set()
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     for changed in [{}, *({name: tensor * 1.001} for name, tensor in tensors.items())]:
@@ -56,20 +50,19 @@ def test_the_config_and_every_shard_count_in_a_folders_identity(tmp_path):
     save_tiny_model(tmp_path, shard="300KB")
     files, seen = [tmp_path / "config.json", *tmp_path.glob("*.safetensors")], {identity(tmp_path)}
     for file in files:
-        file.write_bytes(file.read_bytes()[:-1] + b" ")
+        file.write_bytes(file.read_bytes().rstrip()[:-1] + b', "edited": 1}')
         seen.add(identity(tmp_path))
     assert len(seen) == len(files) + 1 > 3
 
 
-def test_a_hundred_gigabytes_are_named_from_a_few_megabytes(tmp_path):
-    size, count = 200 * 10**6, 500
-    tensors = {f"w{n}": {"data_offsets": [n * size, (n + 1) * size]} for n in range(count)}
-    header, path = json.dumps(tensors).encode(), tmp_path / "model.safetensors"
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + size * count)  # sparse
-    assert sum(map(len, digest._samples(path, path.stat().st_size))) < 20 * 2**20
-    path.unlink()
+def test_every_byte_of_the_weights_counts_in_the_digest(tmp_path, monkeypatch):
+    monkeypatch.setattr(digest, "CHUNK_BYTES", 40)
+    monkeypatch.setattr(digest, "_READ_BYTES", 16)
+    path, seen = tmp_path / "weights", set()
+    for place in range(100):
+        path.write_bytes(bytes(place) + b"x" + bytes(99 - place))
+        seen.add(digest.digest_files([path]))
+    assert len(seen) == 100
 
 
 def test_a_missing_shard_is_named(tmp_path):
@@ -95,7 +88,8 @@ def test_eos_ids_are_the_tokenizers_and_the_generation_configs(copy, generation,
 def test_a_router_gets_all_that_it_needs_without_the_weights(hub, tiny_model):
     commit = hub.push(REPO, tiny_model)
     checkpoint = Checkpoint.open(REPO, weights=False)
-    assert (checkpoint.identity, checkpoint.eos_token_ids) == (f"{REPO}@{commit}", (2,))
+    assert (checkpoint.commit, checkpoint.eos_token_ids) == (commit, (2,))
+    assert checkpoint.frontend_version == Checkpoint.open(str(tiny_model)).frontend_version
     assert checkpoint.tokenizer.chat_template and checkpoint.config.hidden_size == 96
     assert "model.safetensors" not in hub.downloads
     assert Checkpoint.open(REPO, commit).weight_files[0].is_file()

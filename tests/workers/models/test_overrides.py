@@ -34,5 +34,5 @@ def test_an_override_computes_what_transformers_does_with_that_config(folder, na
 def test_overrides_change_the_caches_identity(folder):
     given = ({}, {"rope_theta": 9}, {"rope_theta": 10})
     opened = [Checkpoint.of(EngineSettings(model=folder, hf_overrides=each)) for each in given]
-    assert len({each.identity for each in opened}) == 3
+    assert len({each.version.id for each in opened}) == 3
     assert [each.config.rope_parameters["rope_theta"] for each in opened] == [500, 9, 10]

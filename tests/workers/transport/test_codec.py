@@ -19,7 +19,7 @@ from prefixserve.workers.protocol.requests import (
     Sampling,
     Stops,
 )
-from prefixserve.workers.transport import link, protocol_1
+from prefixserve.workers.transport import link
 from prefixserve.workers.transport.codec import pack, unpack
 
 REQUEST = Request(
@@ -82,11 +82,3 @@ def test_an_error_keeps_its_kind_message_and_field(name, message):
     kind = getattr(errors, name)
     error = cross(GeneratorUpdate([Output("r", error=kind(message, "n"))])).outputs[0].error
     assert (type(error), error.message, error.param) == (kind, message, "n")
-
-
-def test_a_router_of_protocol_1_can_unpickle_its_refusal_and_finds_the_hashes_different():
-    data = pickle.dumps(protocol_1.refused_address("w0"))
-    assert not any("prefixserve" in str(argument) for _, argument, _ in pickletools.genops(data))
-    address = pickle.loads(data)
-    assert address.fingerprint != link.fingerprint(address.card.identity)
-    assert address.worker_id.startswith(f"w0 (protocol {VERSION},")

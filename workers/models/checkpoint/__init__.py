@@ -3,12 +3,10 @@
 Routers import this package, so it imports neither torch nor the kernels.
 """
 
-import json
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from hashlib import sha256
 from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub.errors import StrictDataclassError
 
 from ....configs.base import Checkpointed
+from ...protocol.version import FrontendVersion, ModelVersion
 from . import hub
-from .digest import content_digest
-from .files import ModelError, first_line, read_json
+from .digest import digest_files, digest_value
+from .files import ModelError, config_files, first_line, module_weight_files, read_json, tokenizer_files
 from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
+from .watch import FileWatch
 
 if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
@@ -34,6 +34,10 @@ class Checkpoint:
     folder: Path  # of the config, the tokenizer and any processor's files
     commit: str | None = None  # on the hub
     overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)  # of its config
+    watch: FileWatch = field(default_factory=FileWatch, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.watch.add(self._small_files())
 
     @staticmethod
     def of(settings: Checkpointed, *, weights: bool = True) -> "Checkpoint":
@@ -60,13 +64,30 @@ class Checkpoint:
         return cls(model, folder, commit)
 
     @cached_property
-    def identity(self) -> str:
-        """Changes with the weights, and is the same on every machine that has them."""
-        files = f"{self.name}@{self.commit}" if self.commit else self._content_identity()
-        if not self.overrides:
-            return files
-        changes = json.dumps(self.overrides, sort_keys=True, default=str)
-        return f"{files}+{sha256(changes.encode()).hexdigest()[:16]}"
+    def version(self) -> ModelVersion:
+        """Hashes all the weights. Read this before loading them, and `check_unchanged` after."""
+        files = self._all_weight_files()
+        self.watch.add(files)
+        return ModelVersion(self.frontend_version, digest_files(files))
+
+    @cached_property
+    def frontend_version(self) -> FrontendVersion:
+        def digests(paths: list[Path]) -> dict[str, str]:
+            present = {path.relative_to(self.folder): path for path in paths if path.is_file()}
+            return {name.as_posix(): digest_files([path]) for name, path in present.items()}
+
+        return FrontendVersion(
+            config=digest_value([self.raw_config, digests(config_files(self.folder))]),
+            tokenizer=digest_value(digests(tokenizer_files(self.folder))),
+        )
+
+    def check_unchanged(self) -> None:
+        """Raise unless all that has been read, the version included, came from the same files."""
+        if path := self.watch.changed():
+            raise ModelError(
+                f"{path} changed while model {self.name!r} was being loaded; load it again once "
+                "its files are complete"
+            )
 
     @cached_property
     def raw_config(self) -> dict:
@@ -129,8 +150,12 @@ class Checkpoint:
             return [single]
         raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
 
-    def _content_identity(self) -> str:
-        return f"folder@{content_digest(self.folder, self.weight_files)}"
+    def _small_files(self) -> list[Path]:
+        named = [self.folder / "config.json", self.folder / "model.safetensors.index.json"]
+        return [*named, *config_files(self.folder), *tokenizer_files(self.folder)]
+
+    def _all_weight_files(self) -> list[Path]:
+        return [*self.weight_files, *module_weight_files(self.folder)]
 
     def _stored_config(self) -> dict:
         return read_json(self.folder / "config.json")

@@ -1,49 +1,44 @@
-"""Names a folder's model by its content, without reading a hundred gigabytes."""
+"""Digests of a checkpoint's files. They cover no path or time, so every copy has the same ones."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
-from hashlib import sha256
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from xxhash import xxh3_128
 
 from .files import ModelError
 
-WHOLE_FILE_BYTES = 64 << 20
-SAMPLE_BYTES = 4096
-SAMPLES_PER_TENSOR = 8
-
-_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+CHUNK_BYTES = 32 << 20  # each chunk is hashed by one thread, so this size shapes the digest
+_READ_BYTES = 256 << 10  # small enough to be hashed from the CPU's cache
+_THREADS = 8
 
 
-def content_digest(folder: Path, weight_files: Sequence[Path]) -> str:
-    """Covers no path and no time, so every copy of the folder has the same one."""
-    configs = [folder / name for name in _CONFIGS if (folder / name).is_file()]
-    digest = sha256()
-    for path in (*configs, *weight_files):
-        try:
-            size = path.stat().st_size
-            digest.update(f"{path.name}\0{size}\0".encode())
-            for piece in [path.read_bytes()] if size <= WHOLE_FILE_BYTES else _samples(path, size):
-                digest.update(piece)
-        except (OSError, ValueError, KeyError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from error
-    return digest.hexdigest()[:40]
+def digest_files(paths: Sequence[Path]) -> str:
+    """A digest of every byte of the files, in their order."""
+    try:
+        sizes = [path.stat().st_size for path in paths]
+        chunks = [
+            (path, start, min(start + CHUNK_BYTES, size))
+            for path, size in zip(paths, sizes, strict=True)
+            for start in range(0, size, CHUNK_BYTES)
+        ]
+        with ThreadPoolExecutor(_THREADS, "digest") as threads:
+            digests = list(threads.map(lambda chunk: _digest_chunk(*chunk), chunks))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or paths[0].parent}: {error}") from error
+    return digest_value([sizes, digests])
 
 
-def sample_ranges(size: int) -> list[tuple[int, int]]:
-    """Offsets and lengths, spread over a tensor of so many bytes from end to end."""
-    length, gaps = min(SAMPLE_BYTES, size), SAMPLES_PER_TENSOR - 1
-    offsets = {(size - length) * n // gaps for n in range(SAMPLES_PER_TENSOR)}
-    return [(offset, length) for offset in sorted(offsets)]
+def digest_value(value: object) -> str:
+    """A digest of JSON data, whatever the order of its keys."""
+    return xxh3_128(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def _samples(path: Path, size: int) -> Iterator[bytes]:
-    """A safetensors file's header, and pieces of each tensor."""
-    with path.open("rb") as file:
-        header = file.read(min(size, int.from_bytes(file.read(8), "little")))
-        yield header
-        tensors = json.loads(header)
-        tensors.pop("__metadata__", None)
-        for start, end in sorted(tensor["data_offsets"] for tensor in tensors.values()):
-            for offset, length in sample_ranges(end - start):
-                yield os.pread(file.fileno(), length, 8 + len(header) + start + offset)
+def _digest_chunk(path: Path, start: int, end: int) -> str:
+    digest = xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        for offset in range(start, end, _READ_BYTES):
+            digest.update(os.pread(file.fileno(), min(_READ_BYTES, end - offset), offset))
+    return digest.hexdigest()

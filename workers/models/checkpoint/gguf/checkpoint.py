@@ -6,8 +6,11 @@ from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from ....protocol.version import FrontendVersion
 from .. import Checkpoint
+from ..digest import digest_value
 from ..files import ModelError, first_line
+from ..watch import FileWatch
 from . import hub
 from .families import read_config, read_sampling
 from .file import GgufFile, Part, splits
@@ -26,14 +29,28 @@ class GgufCheckpoint(Checkpoint):
         """A file, any one of its splits, or `REPO:TYPE` on the hub."""
         path = Path(expanduser(model))
         if path.is_file() or ":" not in model:
-            parts = [Part.at(path.with_name(name)) for name in splits(path.name)]
-            return cls(model, path.parent, file=GgufFile(parts))
+            paths = [path.with_name(name) for name in splits(path.name)]
+            watch = FileWatch(paths)
+            file = GgufFile([Part.at(each) for each in paths])
+            return cls(model, path.parent, watch=watch, file=file)
         repo, _, tag = model.partition(":")
         commit, parts = hub.fetch(repo, tag, revision, weights)
-        return cls(model, Path(parts[0].name).parent, commit, file=GgufFile(parts))
+        watch = FileWatch(Path(part.name) for part in parts)
+        return cls(model, Path(parts[0].name).parent, commit, watch=watch, file=GgufFile(parts))
 
-    def _content_identity(self) -> str:
-        return f"gguf@{self.file.digest()}"
+    @cached_property
+    def frontend_version(self) -> FrontendVersion:
+        """From the header, which a router can read without downloading the file."""
+        metadata = self.file.metadata
+        tokenizer = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
+        config = {key: value for key, value in metadata.items() if key not in tokenizer}
+        return FrontendVersion(digest_value([config, self.overrides]), digest_value(tokenizer))
+
+    def _small_files(self) -> list[Path]:
+        return []
+
+    def _all_weight_files(self) -> list[Path]:
+        return self.weight_files
 
     def _stored_config(self) -> dict:
         return read_config(self.file)

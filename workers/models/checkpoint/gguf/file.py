@@ -2,17 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from hashlib import sha256
 from math import prod
 from pathlib import Path
 from typing import Any, Self
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from ..digest import sample_ranges
 from ..files import ModelError
 from .header import Read, read_header
 
@@ -97,7 +95,6 @@ class GgufFile:
         self.name, self.parts = parts[0].name, parts
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, StoredTensor] = {}
-        self._header_sizes: list[int] = []
         for index, part in enumerate(parts):
             try:
                 self._add(index, part)
@@ -112,20 +109,6 @@ class GgufFile:
             raise ModelError(f"{self.name} lacks the key {key}")
         return self.metadata[key]
 
-    def digest(self) -> str:
-        """Covers no path and no time, so every copy has the same one."""
-        digest = sha256()
-        for piece in self._samples():
-            digest.update(piece)
-        return digest.hexdigest()[:40]
-
-    def _samples(self) -> Iterator[bytearray]:
-        for part, size in zip(self.parts, self._header_sizes, strict=True):
-            yield part.read(0, size)
-        for tensor in self.tensors.values():
-            for offset, length in sample_ranges(tensor.size):
-                yield tensor.part.read(tensor.offset + offset, length)
-
     def _add(self, index: int, part: Part) -> None:
         header = read_header(part.read, part.size)
         number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
@@ -135,7 +118,6 @@ class GgufFile:
                 f"-{number + 1:05}-of-{count:05}.gguf, beside the others"
             )
         self.metadata = header.metadata | self.metadata
-        self._header_sizes.append(header.size)
         for name, shape, number, offset in header.tensors:
             if (kind := _TYPE_NAMES.get(number, f"number {number}")) not in TYPES:
                 raise ValueError(f"stores {name} as {kind}; supported: {', '.join(TYPES)}")

@@ -1,0 +1,63 @@
+"""Works out a loaded model's version, and all else about its worker that can change a bit of KV."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from ...kernels.interface import Kernels
+from .checkpoint import Checkpoint
+from .checkpoint.digest import digest_files, digest_value
+from .layers.rotary import LongRotary, Rotary
+from .spec import ModelSpec
+from ..protocol.hashing import CacheIdentity, WorkerIdentity
+from ..protocol.version import ModelVersion
+
+# They fill in configs, compute rotary frequencies, read and quantise weights, and decode images.
+_LIBRARIES = ("gguf", "numpy", "pillow", "safetensors", "torch", "transformers")
+_ROTARY_ROWS = 16
+
+
+def digest_source(package: Path) -> str:
+    """Covers all the code that a worker runs, so that no list of what shapes KV can go stale."""
+    files = [path for part in ("kernels", "workers") for path in (package / part).rglob("*")]
+    sources = [path for path in files if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")]
+    return digest_files(sorted(sources))[:12]
+
+
+# Read on import, so that they describe the code that runs even if it is upgraded on disk later.
+CODE = digest_source(Path(__file__).parents[2])
+LIBRARIES = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
+
+
+def model_version(checkpoint: Checkpoint, model: ModelSpec) -> ModelVersion:
+    """`model` must have the context length that is served."""
+    long_rope = any(
+        isinstance(rotary, LongRotary) and model.context_tokens > rotary.short_context
+        for rotary in _rotaries(model)
+    )
+    return replace(checkpoint.version, long_rope=long_rope)
+
+
+def worker_identity(
+    cache: CacheIdentity, model: ModelSpec, kernels: Kernels, block_shape: Sequence[int], ranks: int
+) -> WorkerIdentity:
+    slices = f" on {ranks} ranks" if ranks > 1 else ""
+    tables = [(repr(each), each.table(_ROTARY_ROWS).tolist()) for each in _rotaries(model)]
+    return WorkerIdentity(
+        cache,
+        backend=kernels.name,
+        instruction_set=kernels.instruction_set,
+        kernel_version=kernels.version,
+        products=str(kernels.product_dtype),
+        kv_dtype=str(kernels.cache_dtype),
+        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
+        code=CODE,
+        libraries=LIBRARIES,
+        rotary=digest_value(tables)[:12],
+    )
+
+
+def _rotaries(model: ModelSpec) -> list[Rotary]:
+    found = (getattr(module, "rotary", None) for module in model.modules())
+    return list(dict.fromkeys(rotary for rotary in found if rotary))
