@@ -22,10 +22,10 @@ from .engine.runner import Runner
 from .engine.search.grammar import GrammarCompiler, index_vocabulary
 from .engine.search.vocabulary import Vocabulary
 from .engine.warmup import calibrate
-from .models.identity import model_version, worker_identity
 from .models.architectures.registry import describe
 from .models.checkpoint import Checkpoint, ModelError
 from .models.decoder import Decoder
+from .models.identity import model_version, worker_identity
 from .models.loading.opening import at_load, open_source, weight_dtype
 from .models.lora import check_adapters
 from .models.spec import ModelSpec

@@ -33,6 +33,7 @@ class Connection(ABC):
         self.id = address.worker_id
         self.draining = False
         self.trial: str | None = None  # the request that runs alone there; empty between two
+        self.crash: str | None = None  # a digest of its engine's exception, if it reported one
         self.requests: dict[str, Any] = {}  # their states by attempt, oldest first
         self._reader, self._writer = reader, writer
         self._missed_beats = 0
@@ -111,6 +112,7 @@ class GeneratorConnection(Connection):
         }
 
     def _note(self, update: GeneratorUpdate) -> None:
+        self.crash = update.crash or self.crash
         if update.report and update.stats:
             self.load, self.stats, self.draining = update.report.load, update.stats, update.draining
             self.trial = update.trial

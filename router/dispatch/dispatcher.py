@@ -20,10 +20,19 @@ class Movable:
     moves = 0
     was_moved = False  # even if only to let a suspect run alone, which `moves` does not count
     suspicion = 0  # workers that were lost with it, and with little progress between
+    crashes: tuple[str | None, ...] = ()  # the exception that each of those reported, if any
 
     @property
     def runs_alone(self) -> bool:
         return self.suspicion >= MAX_SUSPICION - 1
+
+    @property
+    def reproduces_a_crash(self) -> bool:
+        """Whether every one of those workers reported the same exception from its engine.
+
+        A worker that is killed, stalls or is cut off reports none: its loss proves nothing.
+        """
+        return None not in self.crashes and len(set(self.crashes)) == 1
 
 
 State = TypeVar("State", bound=Movable)
@@ -89,10 +98,10 @@ class Dispatcher(ABC, Generic[Worker, State]):
         for attempt_id, state in list(worker.requests.items()):
             was_alone = attempt_id == worker.trial and not worker.draining
             if was_alone or (worker.trial is None and not worker.draining):
-                self._suspect(state)
+                self._suspect(state, worker)
             if was_alone and state.suspicion >= MAX_SUSPICION:
                 error = self._given_up(state, ", the last while it ran alone")
-                error.harmful = True
+                error.harmful = state.reproduces_a_crash
                 self._end(state, error)
             else:
                 self._move(state, counts=was_alone or worker.trial is None)
@@ -112,7 +121,8 @@ class Dispatcher(ABC, Generic[Worker, State]):
     def _moving(self, state: State) -> None:
         """Count a failover."""
 
-    def _suspect(self, state: State) -> None:
+    def _suspect(self, state: State, worker: Worker) -> None:
+        state.crashes = (*state.crashes[: state.suspicion], worker.crash)
         state.suspicion += 1
 
     def _workers_for(self, state: State) -> list[Worker]:

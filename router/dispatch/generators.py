@@ -122,7 +122,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         if worker.prefills_only:
             for state in list(worker.requests.values()):
                 if not worker.draining:
-                    self._suspect(state)
+                    self._suspect(state, worker)
                 self._withdraw(state)
                 self._place(state)
         else:
@@ -236,8 +236,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         else:
             self._end(state, error)
 
-    def _suspect(self, state: RequestState) -> None:
-        super()._suspect(state)
+    def _suspect(self, state: RequestState, worker: GeneratorConnection) -> None:
+        super()._suspect(state, worker)
         transcript = state.transcript
         state.cleared_at_tokens = transcript.tokens + PROBATION_TOKENS * transcript.request.n
 

@@ -78,7 +78,9 @@ class Embedder(Encoder):
         if task:
             raise InvalidRequest(f"instruction is for a reranker, not {self.name}.", "instruction")
         encoded = await self.encode(EmbedRequest([*queries, *documents], cut))
-        rows = await asyncio.to_thread(cosines, encoded.rows[: len(queries)], encoded.rows[len(queries) :])
+        rows = await asyncio.to_thread(
+            cosines, encoded.rows[: len(queries)], encoded.rows[len(queries) :]
+        )
         return Encoded(rows[:, None], encoded.tokens)
 
 

@@ -6,12 +6,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ...kernels.interface import Kernels
+from ..protocol.hashing import CacheIdentity, WorkerIdentity
+from ..protocol.version import ModelVersion
 from .checkpoint import Checkpoint
 from .checkpoint.digest import digest_files, digest_value
 from .layers.rotary import LongRotary, Rotary
 from .spec import ModelSpec
-from ..protocol.hashing import CacheIdentity, WorkerIdentity
-from ..protocol.version import ModelVersion
 
 # They fill in configs, compute rotary frequencies, read and quantise weights, and decode images.
 _LIBRARIES = ("gguf", "numpy", "pillow", "safetensors", "torch", "transformers")

@@ -102,6 +102,7 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     draining: bool = False
     reset: str | None = None  # the id of a `Reset` that is done, and that reports have told of
     trial: str | None = None  # with a report: who runs alone; empty while the others leave
+    crash: str | None = None  # sent last: a digest of the exception that ended the engine
 
 
 class EncoderUpdate(Struct, omit_defaults=True):

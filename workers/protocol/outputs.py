@@ -30,8 +30,10 @@ class Delta(Struct, gc=False):
     def extend(self, later: "Delta") -> None:
         self.token_ids += later.token_ids
         self.text += later.text
-        if later.logprobs is not None:
-            self.logprobs = (self.logprobs or []) + later.logprobs
+        if self.logprobs is None:
+            self.logprobs = later.logprobs and list(later.logprobs)
+        else:
+            self.logprobs += later.logprobs or ()
         self.finish_reason = later.finish_reason
         self.score = later.score
 

@@ -1,6 +1,4 @@
 import math
-import pickle
-import pickletools
 from array import array
 from dataclasses import replace
 
@@ -8,7 +6,7 @@ import numpy as np
 import pytest
 
 from prefixserve.workers.protocol import errors
-from prefixserve.workers.protocol.messages import VERSION, Generate, GeneratorUpdate
+from prefixserve.workers.protocol.messages import Generate, GeneratorUpdate
 from prefixserve.workers.protocol.outputs import Delta, Output, Prefill, TokenLogprobs
 from prefixserve.workers.protocol.requests import (
     Adapter,
@@ -19,7 +17,6 @@ from prefixserve.workers.protocol.requests import (
     Sampling,
     Stops,
 )
-from prefixserve.workers.transport import link
 from prefixserve.workers.transport.codec import pack, unpack
 
 REQUEST = Request(

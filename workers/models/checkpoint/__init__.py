@@ -17,7 +17,14 @@ from ....configs.base import Checkpointed
 from ...protocol.version import FrontendVersion, ModelVersion
 from . import hub
 from .digest import digest_files, digest_value
-from .files import ModelError, config_files, first_line, module_weight_files, read_json, tokenizer_files
+from .files import (
+    ModelError,
+    config_files,
+    first_line,
+    module_weight_files,
+    read_json,
+    tokenizer_files,
+)
 from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
 from .watch import FileWatch
