@@ -49,6 +49,10 @@ class Catalog:
         more._models = self._models | {each.name: each for each in models if each.name not in self}
         return more
 
+    def replace(self, model: Served) -> None:
+        """Serve `model` in place of the one of its name. Requests that have begun keep theirs."""
+        self._models |= dict.fromkeys((model.name, *model.aliases), model)
+
     def find(self, name: str | None, kind: type[Kind], preferred: type = object) -> Kind:
         """The model of this name, or with no name the first of this kind, or of a `preferred`."""
         model = None if name is None else self._named(name)
@@ -69,7 +73,7 @@ class Catalog:
         for model in self._models.values() if name is None else [self._named(name)]:
             if isinstance(model, UnmetEncoder):
                 model = await model.meet()
-                self._models |= dict.fromkeys((model.name, *model.aliases), model)
+                self.replace(model)
             if isinstance(model, kind) and isinstance(model, preferred):
                 break
         return self.find(name, kind, preferred)

@@ -1,0 +1,51 @@
+"""A fingerprint names what gave an answer: a model's version, its settings and any adapter.
+
+`run-batch` stores fingerprints, so a later release must compute the same ones.
+"""
+
+import json
+from hashlib import sha256
+from typing import Any
+
+from ...configs.encoder import EncoderSettings
+from ...configs.settings import ModelSettings
+from ...workers.protocol.requests import Adapter
+
+HEADER = "x-model-fingerprint"
+
+_PARTS = ("version (the weights, config or tokenizer)", "settings", "adapter")
+_DIGITS = 16
+_PRECISION = {"dtype", "quantization", "kv_cache_dtype", "cpu_products"}
+# These refuse a request or affect only its speed. A template counts by its text, not its path.
+_OF_NO_EFFECT = {"allowed", "bounds", "prefix_caching", "chat_template"}
+
+
+def generation_settings_digest(model: ModelSettings, template_source: str) -> str:
+    """Covers the settings that change answers. Defaults are left out, so new keys change none."""
+    requests = model.requests
+    return _digest(
+        model.model_dump(include=_PRECISION, exclude_defaults=True),
+        model.speculation.model_dump(include={"strategy", "verify_window"}, exclude_defaults=True),
+        requests.model_dump(exclude=_OF_NO_EFFECT, exclude_defaults=True),
+        requests.bounds.max_tokens,
+        requests.chat_template and template_source,
+    )
+
+
+def encoder_settings_digest(encoder: EncoderSettings) -> str:
+    """The context's length changes an answer only where inputs are cut to it."""
+    return _digest(encoder.dtype, encoder.max_context_tokens if encoder.truncate else None)
+
+
+def fingerprint(version: str, settings_digest: str, adapter: Adapter | None = None) -> str:
+    return ".".join([version, settings_digest, *([adapter.digest.hex()] if adapter else [])])
+
+
+def differing_parts(first: str, second: str) -> list[str]:
+    """The names of the parts in which two fingerprints differ."""
+    ours, theirs = (dict(zip(_PARTS, each.split("."), strict=False)) for each in (first, second))
+    return [part for part in _PARTS if ours.get(part) != theirs.get(part)]
+
+
+def _digest(*values: Any) -> str:
+    return sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:_DIGITS]
