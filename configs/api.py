@@ -173,6 +173,11 @@ class RequestSettings(Section):
     tool_format: ToolFormatName = Field(
         "auto", description="How the model writes tool calls. `auto` reads the chat template."
     )
+    parse_control_tokens: bool = Field(
+        False,
+        description="If true, text in a chat that spells a control token becomes that token, so "
+        "a pasted file can open a system turn.",
+    )
     prefix_caching: bool = Field(True, description="If false, no prompt reuses another's KV.")
     template_date: date | None = Field(
         None, description="What a chat template prints as today's date. By default, the real one."

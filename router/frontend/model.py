@@ -1,5 +1,6 @@
 """A generating model's front end: everything but its weights."""
 
+import asyncio
 import copy
 import logging
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from ...configs.settings import ModelSettings
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.protocol.errors import InvalidRequest
 from ...workers.protocol.requests import Adapter, Media
+from ...workers.readers.control_tokens import unmarked
 from ...workers.readers.lanes import GRAMMARS, TEXT, checkpoint
 from .conversation import Conversation, Message
 from .formats.constraints import chat_grammar, completion_grammar
@@ -61,7 +63,11 @@ class GeneratingModel:
             pretrained.chat_template = source if is_text else Path(source).read_text("utf-8-sig")
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
         self.template = template = ChatTemplate(
-            pretrained, settings.tool_format, settings.template_date
+            pretrained,
+            settings.tool_format,
+            settings.template_date,
+            settings.parse_control_tokens,
+            settings.defaults.chat_template_kwargs,
         )
         self.dialect = Dialect(template.tool_format, self.tokenizer, template.source)
         if template.fallback:
@@ -117,8 +123,13 @@ class GeneratingModel:
         in_lane = partial(TEXT.run, caller.tenant.id)
         render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
         text = await in_lane(render, conversation, options.template_variables)
-        check_count("messages", len(text), _MOST_CHARACTERS, "characters")
-        tokenize = partial(self.tokenizer.encode_prompt, templated=True, salt=caller.salt.hex())
+        check_count("messages", len(unmarked(text)), _MOST_CHARACTERS, "characters")
+        tokenize = partial(
+            self.tokenizer.encode_prompt,
+            templated=True,
+            salt=caller.salt.hex(),
+            tenant=caller.tenant.id,
+        )
         return (await in_lane(self._with_images, text, images, tokenize))[0]
 
     async def tokenize(
@@ -130,8 +141,13 @@ class GeneratingModel:
         )
 
     async def detokenize(self, tokens: list[int], tenant: str = "") -> str:
-        check_token_ids("tokens", tokens, (await self.generator.card()).vocabulary)
+        vocabulary = (await self.generator.card()).vocabulary
+        await TEXT.run(tenant, check_token_ids, "tokens", tokens, vocabulary)
         return await TEXT.run(tenant, self.tokenizer.decode, tokens)
+
+    async def forget(self, tenant: str | None) -> None:
+        """Drops the text that this router has cached for a tenant, or for None everyone's."""
+        await asyncio.to_thread(self.tokenizer.forget, tenant)
 
     async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
         card = await self.generator.card()
@@ -144,7 +160,7 @@ class GeneratingModel:
     ) -> Generation:
         options, caller, dialect = builder.options, builder.caller, self.dialect
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        wanted, started = options.answer_format, conversation.open_text()
+        wanted, started = options.answer_format, self.template.open_text(conversation)
         use = conversation.tool_use(formatted=wanted is not None)
         render = partial(
             self.template.render,

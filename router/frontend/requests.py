@@ -35,7 +35,8 @@ class RequestBuilder:
         context = self.card.capacity.context_tokens
         tail = self.tokenizer.tail(text, context)
         special = self.options.add_special_tokens
-        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt(), special)
+        tenant = self.caller.tenant.id
+        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt(), special, tenant)
         if len(tokens) > context and self.options.truncate_prompt_tokens is None:
             count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
             raise TooLong(len(tokens), context, f"{field} has {count} tokens.", field)

@@ -11,12 +11,14 @@ import orjson
 from jinja2 import TemplateSyntaxError
 
 from ...workers.protocol.errors import InvalidRequest
+from ...workers.readers.control_tokens import unmarked
 from .conversation import IMAGE_MARK, Conversation, Message, PastCall, Tool, text_of
 from .formats import history
 from .formats.prompting import Turn, instructions, results_as_user_turns, with_calls_as_text
 from .formats.tools import FALLBACK, FORMATS, format_of
 from .formats.values import dumped
 from .json_text import read_json
+from .template_inputs import InputMarkers, RequestMarker
 from .template_source import edited
 from .template_watch import TooSlow, cpu_limit, watched
 
@@ -32,7 +34,16 @@ _RESULT: Turn = {"role": "tool", "name": "f", "content": "3", "tool_call_id": "1
 class ChatTemplate:
     """Templates differ in what they accept, so each is tried out once."""
 
-    def __init__(self, pretrained: Any, tool_format: str, today: date | None = None) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        tool_format: str,
+        today: date | None = None,
+        parse_control_tokens: bool = False,
+        own_variables: dict[str, Any] | None = None,
+    ) -> None:
+        """`own_variables` are the operator's, and may spell control tokens as the template does."""
+        self._own_variables = own_variables or {}
         self._apply, self._choose = pretrained.apply_chat_template, pretrained.get_chat_template
         self._reserved = {"messages", *inspect.signature(self._apply).parameters}
         if isinstance(given := pretrained.chat_template, dict):
@@ -53,6 +64,11 @@ class ChatTemplate:
         late = self._probe([_QUESTION, _REPLY, _SYSTEM, _QUESTION])
         self._has_late_system = 0 <= late.find(_REPLY["content"]) < late.find(_PROBE)
         self._try_tools(known is not None)
+        self._markers: InputMarkers | None = None
+        if not parse_control_tokens:
+            added = pretrained.backend_tokenizer.get_added_tokens_decoder()
+            sample = late + self._probe([_QUESTION, _CALLS, _RESULT], add_generation_prompt=True)
+            self._markers = InputMarkers(added, self.source, sample, self.tool_format)
 
     def _try_tools(self, known: bool) -> None:
         tools = [{"type": "function", "function": _FUNCTION}]
@@ -84,6 +100,7 @@ class ChatTemplate:
         with_tools: bool = True,
         cpu_s: float = math.inf,
     ) -> str:
+        """Where a client's text spells a control token, the result has a mark for `Tokenizer`."""
         if not self.source:
             raise InvalidRequest(
                 "This model has no chat template; use /v1/completions, or have the operator set "
@@ -97,6 +114,12 @@ class ChatTemplate:
                 "chat_template_kwargs",
             )
         described = [_described(tool) for tool in conversation.tools or ()] if with_tools else []
+        marker = RequestMarker(self._markers)
+        described = marker.value(described)
+        variables = {
+            name: value if value == self._own_variables.get(name) else marker.value(value)
+            for name, value in variables.items()
+        }
         continues = conversation.open_text() is not None
         options = variables | {
             "add_generation_prompt": not continues
@@ -105,13 +128,15 @@ class ChatTemplate:
         }
         tools = described if self._lists_tools else []
         try:
-            turns = self._adapted(list(map(_turn, conversation.messages)), described)
+            turns = self._adapted(list(map(_turn, conversation.messages)), described, marker)
             with cpu_limit(cpu_s):
                 try:
                     return self._render(turns, tools, **options)
                 except Exception:
                     completed = [_completed(tool) for tool in tools]
                     return self._render(self._mended(turns), completed, **options)
+        except InvalidRequest:
+            raise
         except TooSlow:
             raise InvalidRequest(
                 f"The model's chat template takes over this server's {cpu_s:g} seconds for these "
@@ -119,16 +144,28 @@ class ChatTemplate:
                 "messages",
             ) from None
         except Exception as error:  # a template is a program, and may fail in any way
+            cause = unmarked(str(error))[:500]
             raise InvalidRequest(
-                f"The model's chat template refused the messages: {str(error)[:500]}", "messages"
+                f"The model's chat template refused the messages: {cause}", "messages"
             ) from None
 
-    def _adapted(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    def open_text(self, conversation: Conversation) -> str | None:
+        """The text that the answer continues, marked as it is in the prompt."""
+        if (text := conversation.open_text()) is None:
+            return None
+        turn = {"role": conversation.messages[-1].role, "content": text}
+        return RequestMarker(self._markers).turn(turn)["content"]
+
+    def _adapted(
+        self, turns: list[Turn], tools: list[dict[str, Any]], marker: RequestMarker
+    ) -> list[Turn]:
         """For what the template would get wrong without a word."""
         form = self.tool_format
         if not self._has_late_system:
             turns = history.with_one_system_turn(turns)
-        turns = self._with_own_calls(history.with_results_in_order(turns))
+        turns = self._with_own_ids(history.with_results_in_order(turns))
+        # The steps below write the format's own tokens into the turns, so the marking comes first.
+        turns = self._with_own_calls(list(map(marker.turn, turns)))
         if not self._has_results:
             turns = results_as_user_turns(turns)
         elif form.result_role != "tool":
@@ -142,12 +179,15 @@ class ChatTemplate:
             turns = self._instructed(turns, instructions(tools, form.syntax))
         return history.without_system_turn(turns, last=True) if self._loses_system else turns
 
+    def _with_own_ids(self, turns: list[Turn]) -> list[Turn]:
+        if self.tool_format.ids == "nine characters":
+            return history.with_ids(turns, history.nine_characters)
+        if self.tool_format.ids == "numbered":
+            return history.with_ids(turns, self._numbered)
+        return turns
+
     def _with_own_calls(self, turns: list[Turn]) -> list[Turn]:
         form = self.tool_format
-        if form.ids == "nine characters":
-            turns = history.with_ids(turns, history.nine_characters)
-        elif form.ids == "numbered":
-            turns = history.with_ids(turns, self._numbered)
         if not form.syntax.takes_any_arguments:
             turns = list(map(history.with_objects_for_arguments, turns))
         if not self._has_calls:

@@ -11,44 +11,53 @@ from itertools import pairwise
 from threading import Lock
 from typing import Any
 
+from ...workers.readers.control_tokens import MARK, MarkedEncoder
+
 _BUDGET_BYTES = 128 << 20
 _UNPROVEN_BYTES = 16 << 20  # of those, for pieces that have not come a second time
 _ENTRY_BYTES = 400
 _SHORTEST_TEXT = 4096  # characters; a shorter prompt is tokenized sooner than looked up
 
-_Key = tuple[str, str]  # a salt, so that timing tells nothing of another tenant's text
+# A tenant, a salt and a piece of text. With the salt, timing tells nothing of another user's text.
+_Key = tuple[str, str, str]
 
 
 class TokenCache:
     """Any thread may use it."""
 
     def __init__(
-        self, backend: Any, budget_bytes: int = _BUDGET_BYTES, unproven_bytes: int = _UNPROVEN_BYTES
+        self,
+        backend: Any,
+        encoder: MarkedEncoder | None = None,
+        budget_bytes: int = _BUDGET_BYTES,
+        unproven_bytes: int = _UNPROVEN_BYTES,
     ) -> None:
-        self._backend = backend
+        self._encode = (encoder or MarkedEncoder(backend)).ids
         self._starts = _turn_starts(backend)
         self._pieces: OrderedDict[_Key, array[int]] = OrderedDict()  # least recently used first
         self._unproven: OrderedDict[_Key, int] = OrderedDict()  # their sizes, oldest first
         self._spare_bytes, self._spare_unproven_bytes = budget_bytes, unproven_bytes
         self._lock = Lock()
 
-    def encode(self, text: str, salt: str) -> list[int]:
+    def encode(self, text: str, salt: str, tenant: str = "") -> list[int]:
         if len(text) < _SHORTEST_TEXT or self._starts is None:
             return self._encode([text])[0]
-        cuts = [0, *(found.start() for found in self._starts.finditer(text)), len(text)]
-        keys = [(salt, text[start:end]) for start, end in pairwise(cuts) if start < end]
+        starts = (found.start() for found in self._starts.finditer(text))
+        cuts = [0, *(at for at in starts if not text.endswith(MARK, 0, at)), len(text)]
+        keys = [(tenant, salt, text[start:end]) for start, end in pairwise(cuts) if start < end]
         known = self._recall(keys)
         new = [key for key in dict.fromkeys(keys) if key not in known]
-        ids = self._encode([piece for _, piece in new])
+        ids = self._encode([piece for _, _, piece in new])
         learnt = {key: array("i", each) for key, each in zip(new, ids, strict=True)}
         self._remember(learnt)
         known |= learnt
         return array("i", b"".join([known[key] for key in keys])).tolist()
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [
-            each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+    def forget(self, tenant: str | None) -> None:
+        """Drops one tenant's text, or for None everyone's."""
+        with self._lock:
+            for key in [key for key in self._pieces if tenant in (None, key[0])]:
+                self._forget(key)
 
     def _recall(self, keys: list[_Key]) -> dict[_Key, "array[int]"]:
         with self._lock:
@@ -76,7 +85,7 @@ class TokenCache:
 
 
 def _size(key: _Key, ids: "array[int]") -> int:
-    return _ENTRY_BYTES + key[1].__sizeof__() + ids.itemsize * len(ids)
+    return _ENTRY_BYTES + key[2].__sizeof__() + ids.itemsize * len(ids)
 
 
 def _turn_starts(backend: Any) -> re.Pattern[str] | None:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers.models import BPE, Unigram
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ...workers.readers.control_tokens import MarkedEncoder
 from .token_cache import TokenCache
 
 _SLICE = 2**16  # characters
@@ -24,7 +25,11 @@ class Tokenizer:
         if isinstance(self._backend.model, BPE | Unigram):
             self._backend.model._resize_cache(_CACHED_WORDS)
         self._start = start_token_id
-        self._turns = TokenCache(self._backend)
+        # A GGUF file can ask for a start token that its chat template does not write.
+        starts_chats = start_token_id is None and pretrained.init_kwargs.get("chat_starts_with_bos")
+        self._chat_start = pretrained.bos_token_id if starts_chats else None
+        self._encoder = MarkedEncoder(self._backend, pretrained.unk_token_id)
+        self._turns = TokenCache(self._backend, self._encoder)
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder
         self._byte_level = bool(decoder) and _is_byte_level(json.loads(decoder.__getstate__()))
@@ -34,22 +39,32 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # Only the batch forms release the interpreter's lock.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._encoder.ids([text], add_special_tokens)[0]
 
     def encode_prompt(
-        self, text: str, templated: bool, salt: str = "", add_special_tokens: bool | None = None
+        self,
+        text: str,
+        templated: bool,
+        salt: str = "",
+        add_special_tokens: bool | None = None,
+        tenant: str = "",
     ) -> list[int]:
         """By default a chat template writes its own start token, and plain text gets one."""
         if add_special_tokens is False and not templated:
             return self.encode(text)
+        if templated and self._chat_start is not None:
+            return _starting_with(self._chat_start, self._turns.encode(text, salt, tenant))
         if templated and not add_special_tokens:
-            tokens = self._turns.encode(text, salt)
+            tokens = self._turns.encode(text, salt, tenant)
         else:
             tokens = self.encode(text, add_special_tokens=self._start is None)
-        if self._start is None or tokens[:1] == [self._start]:
-            return tokens
-        return [self._start, *tokens]
+        return _starting_with(self._start, tokens)
+
+    def forget(self, tenant: str | None) -> None:
+        """Drops what is cached of a tenant's text. The cache of words has no owners, so all go."""
+        self._turns.forget(tenant)
+        if isinstance(self._backend.model, BPE | Unigram):
+            self._backend.model._clear_cache()
 
     def tail(self, text: str, tokens: int) -> str:
         """`text`, or else an end of it with well over `tokens` tokens, found at a bounded cost."""
@@ -80,6 +95,10 @@ class Tokenizer:
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _starting_with(start: int | None, tokens: list[int]) -> list[int]:
+    return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
 
 def _is_byte_level(decoder: dict[str, Any]) -> bool:

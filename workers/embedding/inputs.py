@@ -13,7 +13,7 @@ from ..protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRe
 from ..protocol.errors import InvalidRequest
 from ..readers.lanes import checkpoint
 from .limits import Limit, check_characters, share
-from .prompted_pairs import prompted_pairs
+from .prompted_pairs import PromptedPairs
 
 # The tokenizer has one pool of threads for all requests. Small pieces let them take turns.
 _PIECE_CHARACTERS = 2**16
@@ -74,6 +74,9 @@ class InputReader:
         if recipe.lower_case:
             own = [backend.normalizer] if backend.normalizer else []
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        self._prompted: PromptedPairs | None = None
+        if recipe.pair_prompt:
+            self._prompted = PromptedPairs(backend, recipe.pair_prompt, tokenizer.unk_token_id)
 
     def read_inputs(self, request: EmbedRequest) -> list[Item]:
         limit = self._limit(request.truncate_tokens, len(self._single) + 1)
@@ -98,9 +101,8 @@ class InputReader:
         prompt, instruction = self._recipe.pair_prompt, request.instruction
         if instruction and not (prompt and prompt.takes_instruction):
             raise InvalidRequest("This reranker takes no instruction.", "instruction")
-        if prompt:
-            instruction = instruction or self._recipe.prompt
-            rows = prompted_pairs(self._tokenizer, prompt, instruction, request, limit)
+        if self._prompted:
+            rows = self._prompted.rows(request, self._recipe.prompt, limit)
             return [Item(ids, len(ids)) for ids in rows]
         [query] = self._tokenize([self._recipe.prompt + request.query], "query")
         items = []

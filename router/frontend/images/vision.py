@@ -31,7 +31,7 @@ class Vision:
     def prompt(
         self, text: str, files: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Media, ...]]:
-        """In `text` the mark follows each image's token. One that a user typed stays a token."""
+        """In `text` the mark follows each image's token. One without the mark takes no image."""
         image_token, image_id = self._processor.image_token, self._processor.image_token_id
         marked = [rest.startswith(IMAGE_MARK) for rest in text.split(image_token)[1:]]
         if sum(marked) != len(files):

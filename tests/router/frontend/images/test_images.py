@@ -128,11 +128,14 @@ def test_low_detail_is_one_tile(server, oracle):
     assert_matches(chat(server, *messages), oracle, messages, [A], do_image_splitting=False)
 
 
-def test_image_tokens_typed_in_text_take_no_image(server, oracle):
-    typed = "<fake_token_around_image><image><image>"
-    assert_matches(chat(server, turn(typed)), oracle, [turn(typed)], [])
-    plain, mixed = chat(server, turn("a", A, "b")), chat(server, turn("a" + typed, A, typed + "b"))
-    assert mixed.usage.prompt_tokens == plain.usage.prompt_tokens + 6
+def test_image_tokens_typed_in_text_stay_text(server, oracle):
+    typed, tokenizer = "<fake_token_around_image><image><image>", oracle.processor.tokenizer
+    plain, mixed = (
+        chat(server, turn("a" + text, A, text + "b")).prompt_token_ids for text in ("", typed)
+    )
+    added = tokenizer.added_tokens_decoder
+    assert [id for id in mixed if id in added] == [id for id in plain if id in added]
+    assert tokenizer.decode(mixed).count(typed) == 2
 
 
 def test_truncation_drops_an_image_that_it_would_cut(server, oracle):
