@@ -10,12 +10,15 @@ from typing import TypeVar
 from ...workers.protocol.errors import InvalidRequest, TimedOut
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
+from ...workers.readers.lanes import TEXT
 from .events import Choice, Prompt, Usage
 from .formats.parsing import TextParser
-from .options import Caller, Options
+from .options import Caller, Options, PromisedSchema
+from .schemas.answers import AnswerCheck
 from .service import Generator
 
 _PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
+_INLINE_TOKENS = 1024  # a whole reply with more is parsed off the event loop
 
 Item = TypeVar("Item")
 _Numbered = tuple[int, Output]  # with the index of its prompt
@@ -46,10 +49,14 @@ class Generation:
         self._deadline = options.timeout and caller.arrival + options.timeout
         self._most_tokens = caller.limits.reply_tokens
         self._parsers: defaultdict[int, TextParser] = defaultdict(parser)
+        self._check: AnswerCheck | None = None
+        wanted = options.answer_format
+        if unenforced and isinstance(wanted, PromisedSchema) and wanted.definition:
+            self._check = AnswerCheck(wanted.definition, unenforced, caller)
 
     def stream(self) -> AsyncGenerator[list[Choice], None]:
         """The pieces that each output adds. Closing this stops all the work."""
-        return self._outputs(self._read)
+        return self._checked_stream(self._check) if self._check else self._outputs(self._read)
 
     async def gather(self) -> list[Choice]:
         """The whole choices, in order. Cancelling this stops all the work."""
@@ -61,6 +68,23 @@ class Generation:
                     held += (1 + asked) * sum(len(delta.token_ids) for delta in output.deltas)
                     self._check_held(held)
                 merged[at].extend(output)
+        tokens = sum(len(delta.token_ids) for output in merged for delta in output.deltas)
+        if tokens > _INLINE_TOKENS:
+            choices = await TEXT.run(self.tenant.id, self._whole_choices, merged)
+        else:
+            choices = self._whole_choices(merged)
+        if self._check:
+            await self._check.add(choices)
+        return choices
+
+    async def _checked_stream(self, check: AnswerCheck) -> AsyncGenerator[list[Choice], None]:
+        """An invalid answer's last piece is never sent, so its client sees no finish reason."""
+        async with aclosing(self._outputs(self._read)) as pieces:
+            async for choices in pieces:
+                await check.add(choices)
+                yield choices
+
+    def _whole_choices(self, merged: list[Output]) -> list[Choice]:
         choices = [choice for item in enumerate(merged) for choice in self._read(*item)]
         return sorted(choices, key=lambda choice: choice.index)
 

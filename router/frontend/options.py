@@ -105,10 +105,10 @@ class StructuredOutputs(Language):
             )
         return self
 
-    def as_options(self, strict: bool = False) -> dict[str, Any]:
+    def as_options(self) -> dict[str, Any]:
         if self.json_schema is None and not self.json_object:
             return {"structured_outputs": self}
-        schema = PromisedSchema.model_validate({"schema": self.json_schema, "strict": strict})
+        schema = PromisedSchema.model_validate({"schema": self.json_schema})
         form = SchemaFormat(type="json_schema", json_schema=schema)
         return {"structured_outputs": None, "response_format": form}
 
