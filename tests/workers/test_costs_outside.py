@@ -33,20 +33,6 @@ def test_beams_ask_for_their_width_plus_the_stop_tokens_and_find_what_all_tokens
     ]
 
 
-def test_prompts_with_one_grammar_and_salt_compile_it_once(engine, monkeypatch):
-    compiled = []
-
-    def matcher(*arguments, **named):
-        compiled.append(arguments[1])
-        return LLMatcher(*arguments, **named)
-
-    monkeypatch.setattr(grammar, "LLMatcher", matcher)
-    salts, source = "aaab", 'start: "yes"'
-    outputs = run(engine, *(make_request([5], grammar=source, salt=salt) for salt in salts))
-    assert [output.deltas[0].text for output in outputs] == ["yes"] * 4
-    assert compiled == [source] * 2
-
-
 def test_the_vocabulary_is_indexed_as_llguidance_would():
     tokenizer = tiny_tokenizer()
     tokenizer.backend_tokenizer.enable_truncation(1)
@@ -69,7 +55,7 @@ def test_slow_masks_end_their_request_whatever_its_n_and_no_other(tiny_model, mo
     brief = make_request([5, 6] * 4, 4, grammar="start: /[a-z]{200}/")
     slow, other = run(engine, letters(n=16), brief)
     assert "over this server's 20 ms for each token" in slow.error.message
-    assert next(clock) < 2 * 0.07 * 60
+    assert next(clock) < 4 * 0.07 * 60  # two readings for each mask, and two for each token
     assert other.deltas[0].token_ids == expected.deltas[0].token_ids[:4]
 
 

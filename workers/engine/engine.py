@@ -100,7 +100,7 @@ class Engine:
         seq_group = SequenceGroup(request, hasher, self.runner.prepare(request))
         if request.beams:
             return BeamSearch(seq_group, self.vocabulary, request.beams)
-        grammar = self.compile_grammar(request.grammar, request.salt) if request.grammar else None
+        grammar = self.compile_grammar(request.grammar) if request.grammar else None
         return ParallelSampling(seq_group, self.vocabulary, grammar)
 
     def add(self, search: Search) -> None:

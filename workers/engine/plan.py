@@ -18,6 +18,7 @@ class Plan:
     counts: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     needs_images: SequenceGroup | None = None  # the first that waits for image features
+    sitting_out: frozenset[Sequence] = frozenset()  # their tenants are over the mask budget
 
     def add(self, seq_group: SequenceGroup, tokens: int) -> bool:
         """Add at most so many tokens of a request. If blocks run out, only its copies stay."""
@@ -25,7 +26,7 @@ class Plan:
         for sequence in seq_group.computing():
             start, table = sequence.computed, sequence.table
             end = min(trunk or len(sequence.tokens), start + tokens)
-            if end == start or sequence.row is not None:
+            if end == start or sequence.row is not None or sequence in self.sitting_out:
                 continue
             if end > table.writable and not table.reserve(start, end, self.copies):
                 self.budget += sum(self.counts[planned:])

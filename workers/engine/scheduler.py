@@ -11,6 +11,7 @@ from ..protocol.events import Backlog, Load, Rates
 from ..tiers.device_only import DeviceOnly
 from .admission import AdmissionPolicy, Room, shortest_first
 from .decoding import DecodingBatch
+from .mask_budget import MaskBudget
 from .pacing import UNTIMED, Pace
 from .plan import Plan
 from .preemption import victim_of_pressure
@@ -38,6 +39,7 @@ class Scheduler:
         self.decoding = DecodingBatch(capacity)  # of running sequences
         self.room, self.pace = Room(capacity), Pace(capacity.step_tokens)
         self.shares = Shares(capacity.step_tokens, admission)
+        self.mask_budget = MaskBudget()
         self.preemptions = 0
         self._arrivals = count()
 
@@ -55,6 +57,7 @@ class Scheduler:
         seq_group.arrival = next(self._arrivals)
         seq_group.expected_tokens = blocks * self.capacity.block_size
         self.waiting.append(seq_group)
+        self.mask_budget.add(seq_group)
 
     def remove(self, seq_group: SequenceGroup) -> None:
         if seq_group.running:
@@ -64,6 +67,7 @@ class Scheduler:
         self._release(seq_group)
         self.tiers.forget(seq_group)
         self.cache.forget(seq_group)
+        self.mask_budget.remove(seq_group)
         seq_group.sequences.clear()
 
     def branch(
@@ -95,7 +99,8 @@ class Scheduler:
         """Sequences that decode go first, and prompts share the rest."""
         self.tiers.poll()
         preemptions, step_tokens = self.preemptions, self.capacity.step_tokens
-        plan = Plan(step_tokens - len(self.decoding), len(self.decoding))
+        sitting_out = self._over_mask_budget(rates) if self.mask_budget else frozenset()
+        plan = Plan(step_tokens - len(self.decoding), len(self.decoding), sitting_out=sitting_out)
         self._reserve_decoding(plan)
         begun = []
         for seq_group in [each for each in self.running if not each.decoding]:
@@ -217,6 +222,13 @@ class Scheduler:
             tokens = min(tokens, seq_group.reusable_tokens)
         hashes = seq_group.hasher.extend(first.hashes, first.tokens)
         return hashes[: tokens // self.capacity.block_size]
+
+    def _over_mask_budget(self, rates: Rates) -> frozenset[Sequence]:
+        """The sequences that sit this step out. Each gets a row again after its next draw."""
+        sequences = self.mask_budget.sitting_out(self.running, rates, self.decoding.context_tokens)
+        for sequence in sequences:
+            self.decoding.leave(sequence)
+        return frozenset(sequences)
 
     def _reserve_decoding(self, plan: Plan) -> None:
         """A row has just written its last block, so it shares none and needs no copy."""

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from ..cache.recurrent import ANSWER_SNAPSHOTS, RecurrentTable, StateSpan
 from ..cache.table import BlockTable
@@ -10,9 +11,12 @@ from ..protocol.hashing import BlockHasher
 from ..protocol.requests import Request
 from .runner import Resources
 
+if TYPE_CHECKING:
+    from .mask_budget import MaskMeter
+
 
 class Sequence:
-    __slots__ = ("computed", "hashes", "row", "seq_group", "table", "tokens")
+    __slots__ = ("computed", "hashes", "mask_meter", "row", "seq_group", "table", "tokens")
 
     table: BlockTable  # given by the scheduler
 
@@ -24,6 +28,7 @@ class Sequence:
         self.hashes = hashes  # of the leading full blocks of `tokens`
         self.computed = 0  # a step that is only queued counts: later ones run after it
         self.row: int | None = None  # in the `DecodingBatch`
+        self.mask_meter: MaskMeter | None = None  # if it has a grammar
 
     def feed_state(self, table: BlockTable, start: int, fed: int, unknown: int = 0) -> StateSpan:
         """For a span of `fed` tokens, of which those beyond the sequence's own are drafts.

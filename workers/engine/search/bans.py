@@ -7,6 +7,7 @@ from copy import copy
 import numpy as np
 
 from ...protocol.requests import Bans
+from ..mask_budget import MaskMeter
 from .grammar import Grammar
 
 
@@ -25,6 +26,14 @@ class TokenFilter:
         self._bits = np.packbits(self._allowed, bitorder="little")
         self._lengths = {len(start) for start in self._after}
         self._longest = max(self._lengths, default=1)
+
+    @property
+    def meter(self) -> MaskMeter | None:
+        return self._grammar.meter if self._grammar else None
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self._grammar is None or self._grammar.takes_drafts
 
     def fork(self) -> "TokenFilter":
         twin = copy(self)

@@ -4,25 +4,32 @@ import math
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, partial
 from threading import Lock
-from time import thread_time
-from typing import Any
+from time import perf_counter, thread_time
+from typing import Any, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ...protocol.errors import InvalidRequest
 from ...readers.grammars import on_deep_stack
 from ...readers.lanes import checkpoint
+from ..mask_budget import MaskMeter
 
-_REMEMBERED = 4  # grammars
+Result = TypeVar("Result")
+
 _ITEMS_IN_ROW = 2**15  # the parser holds four for each optional property that may come next
 _SAVED_MASKS = 100  # the allowance of so many can be spent at once
+_TOKENS_ON_ONE_FUEL = 16  # in a replay: only a mask refills the fuel that the lexer runs on
 
 
 @dataclass
 class _Allowance:
-    """Of CPU time, for all of a request's answers. Every other request waits for its masks."""
+    """Of CPU time, for all of a request's answers. Every other request waits for its masks.
+
+    llguidance's own limits count parser items, and an ambiguous grammar's masks take seconds
+    within them. This counts the thread's time, so waiting for a core or a turn costs nothing.
+    """
 
     mask_s: float = math.inf
     owed_s: float = 0.0
@@ -33,34 +40,77 @@ class _Allowance:
         self.spent |= self.owed_s > _SAVED_MASKS * self.mask_s
 
 
-class Grammar:
-    def __init__(self, matcher: LLMatcher, vocabulary: int, allowance: _Allowance) -> None:
-        self._matcher = matcher
-        self._vocabulary = vocabulary
-        self._allowance = allowance
+class _Compiled:
+    """One request's grammar at its start.
 
-    def fork(self, allowance: _Allowance | None = None) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, allowance or self._allowance)
+    Copies of a matcher share its lexer, whose states count towards llguidance's limits and whose
+    errors are final. So no two requests may use copies of one matcher.
+    """
+
+    def __init__(self, build: Callable[[], LLMatcher], is_spare: bool = False) -> None:
+        self._build, self.is_spare = build, is_spare
+        self.matcher = on_deep_stack(build)
+        self.saw_drafts = False
+
+    @cached_property
+    def spare(self) -> "_Compiled":
+        """The same grammar with a new lexer, for when drafts have run this one into an error."""
+        return _Compiled(self._build, is_spare=True)
+
+
+class Grammar:
+    """One answer's place in its request's grammar."""
+
+    def __init__(self, compiled: _Compiled, vocabulary: int, allowance: _Allowance) -> None:
+        self.meter = MaskMeter()
+        self._compiled, self._matcher = compiled, compiled.matcher.deep_copy()
+        self._row_bytes = 4 * -(-vocabulary // 32)  # the tokenizer's rows may be longer
+        self._allowance = allowance
+        self._tokens: list[int] = []
+        self._masks_ahead = 0  # how many of the next tokens have had their masks computed
+
+    def fork(self) -> "Grammar":
+        twin = copy(self)
+        twin.meter = MaskMeter(self.meter.expected_s)
+        twin._matcher, twin._tokens = self._matcher.deep_copy(), self._tokens[:]
+        return twin
+
+    @property
+    def takes_drafts(self) -> bool:
+        """A rejected draft wastes a mask, which must not bring the request nearer to a limit."""
+        near_limit = self._compiled.is_spare or self._allowance.owed_s > 0
+        return self.meter.account.may_draft and not near_limit
 
     def allowed_run(self, tokens: list[int]) -> int:
         """How many of `tokens` could follow one another from here."""
-        return self._matcher.validate_tokens(tokens)
+        count = self._call(LLMatcher.validate_tokens, tokens)
+        self._compiled.saw_drafts |= not self._compiled.is_spare
+        return count
 
     def masks(self, drafts: Sequence[int]) -> bytes:
         """A row of bits for the next token, and one for the token after each allowed draft."""
-        row_bytes = 4 * -(-self._vocabulary // 32)  # the tokenizer's may be longer
+        self._masks_ahead = 1 + len(drafts)
         if self._allowance.spent:
-            return bytes(row_bytes * (1 + len(drafts)))
-        rows = [self._mask()]
-        for draft in drafts:
-            self._matcher.consume_token(draft)
-            rows.append(self._mask())
-        self._matcher.rollback(len(drafts))
-        return b"".join([row[:row_bytes] for row in rows])
+            return bytes(self._row_bytes * (1 + len(drafts)))
+        first = self._mask(self._matcher)
+        if self._recovers(self._matcher):
+            first = self._mask(self._matcher)
+        if not drafts:
+            return first
+        # Drafts go to a copy. Not every grammar can be rolled back, and after a rollback llguidance
+        # may repeat a rejected draft's mask.
+        rows = self._draft_masks(probe := self._call(LLMatcher.deep_copy), drafts)
+        if self._recovers(probe):
+            rows = self._draft_masks(self._matcher.deep_copy(), drafts)
+        return first + rows
 
     def add(self, token: int) -> bool:
         """Return whether nothing more can follow."""
-        self._matcher.consume_token(token)
+        if not self._masks_ahead:
+            self.masks(())  # a resumed answer needs the lexer fuel that each mask gives
+        self._masks_ahead -= 1
+        self._call(LLMatcher.consume_token, token)
+        self._tokens.append(token)
         self.check()
         return self._matcher.is_stopped()
 
@@ -74,14 +124,50 @@ class Grammar:
             return
         raise InvalidRequest(f"The output format cannot be enforced: {cause}", "response_format")
 
-    def _mask(self) -> bytes:
-        began, mask = thread_time(), self._matcher.compute_bitmask()
-        self._allowance.charge(thread_time() - began)
-        return mask
+    def _draft_masks(self, matcher: LLMatcher, drafts: Sequence[int]) -> bytes:
+        """A mask that fails allows no token, which matters only if its draft is accepted."""
+        self._compiled.saw_drafts = True
+        rows = []
+        for draft in drafts:
+            began = thread_time()
+            matcher.consume_token(draft)
+            self.meter.charge(thread_time() - began)
+            row = self._mask(matcher)
+            rows.append(bytes(self._row_bytes) if matcher.is_error() else row)
+        return b"".join(rows)
+
+    def _mask(self, matcher: LLMatcher) -> bytes:
+        began, mask = thread_time(), matcher.compute_bitmask()
+        seconds = thread_time() - began
+        self._allowance.charge(seconds)
+        self.meter.charge(seconds)
+        self.meter.count_mask(seconds)
+        return mask[: self._row_bytes]
+
+    def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        began, result = thread_time(), method(self._matcher, *arguments)
+        self.meter.charge(thread_time() - began)
+        return method(self._matcher, *arguments) if self._recovers(self._matcher) else result
+
+    def _recovers(self, used: LLMatcher) -> bool:
+        """If drafts may have caused an error, replay the answer on a lexer that has seen none.
+
+        Which drafts a request gets depends on other requests, so they must never make it fail.
+        """
+        if not (self._compiled.saw_drafts and used.is_error()):
+            return False
+        began = perf_counter()  # another thread does the compiling
+        self._compiled = self._compiled.spare
+        self._matcher = self._compiled.matcher.deep_copy()
+        for start in range(0, len(self._tokens), _TOKENS_ON_ONE_FUEL):
+            self._matcher.compute_bitmask()
+            self._matcher.consume_tokens(self._tokens[start : start + _TOKENS_ON_ONE_FUEL])
+        self.meter.charge(perf_counter() - began)
+        return True
 
 
 class GrammarCompiler:
-    """Remembers the last few, for the prompts of a list for one."""
+    """Compiles each request's grammar anew, which for a usual schema takes a millisecond."""
 
     def __init__(
         self, index_vocabulary: Callable[[], LLTokenizer], vocabulary: int, mask_s: float
@@ -90,30 +176,27 @@ class GrammarCompiler:
         self._mask_s = mask_s
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
-        self._recent = lru_cache(_REMEMBERED)(self._compile)
 
-    def __call__(self, source: str, salt: str = "") -> Grammar:
-        """The salt keeps timing from telling of another tenant's schemas."""
-        return self._recent(source, salt).fork(_Allowance(self._mask_s))
+    def __call__(self, source: str) -> Grammar:
+        limits = LLParserLimits(
+            max_items_in_row=_ITEMS_IN_ROW, step_max_items=8 * _ITEMS_IN_ROW, verbose_errors=False
+        )
+        build = partial(LLMatcher, self.index(), source, log_level=0, limits=limits)
+        checkpoint()
+        allowance = _Allowance()
+        grammar = Grammar(_Compiled(build), self._vocabulary, allowance)
+        grammar.check()
+        checkpoint()
+        grammar.masks(())  # the first mask is the slow one, and has no time limit
+        grammar.check()
+        allowance.mask_s = self._mask_s
+        return grammar
 
     def index(self) -> LLTokenizer:
         """The first call holds the interpreter's lock for a while."""
         with self._lock:
             self._tokenizer = self._tokenizer or self._index_vocabulary()
             return self._tokenizer
-
-    def _compile(self, source: str, _salt: str) -> Grammar:
-        limits = LLParserLimits(
-            max_items_in_row=_ITEMS_IN_ROW, step_max_items=8 * _ITEMS_IN_ROW, verbose_errors=False
-        )
-        compile_source = partial(LLMatcher, self.index(), source, log_level=0, limits=limits)
-        checkpoint()
-        grammar = Grammar(on_deep_stack(compile_source), self._vocabulary, _Allowance())
-        grammar.check()
-        checkpoint()
-        grammar.masks(())  # the first mask is the slow one
-        grammar.check()
-        return grammar
 
 
 def index_vocabulary(tokenizer: Any, size: int, ends: list[int]) -> LLTokenizer:

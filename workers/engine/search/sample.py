@@ -35,6 +35,7 @@ class Sample:
         request = sequence.seq_group.request
         decode = vocabulary.decoder(request.shown_ids)
         self.index, self.sequence, self.params, self.grammar = index, sequence, params, grammar
+        sequence.mask_meter = grammar.meter if grammar else None
         self.stop_checker = stop_checker
         self.plain = False  # whether `stream` can take its tokens
         self.reasoning = reasoning
@@ -58,6 +59,8 @@ class Sample:
         return Constraint(history, masks)
 
     def usable_drafts(self, drafts: list[int]) -> int:
+        if self.grammar and not self.grammar.takes_drafts:
+            return 0
         if (markers := self._markers) and markers[0] in drafts:
             drafts = drafts[: drafts.index(markers[0])]
         if self._thinking:
