@@ -74,16 +74,18 @@ class DiskSettings(Section):
     path: FileName | None = Field(
         None, min_length=1, description="A folder for the [disk tier](tiers.md#disk), or none."
     )
-    gb: PositiveFloat = Field(16, description="In GiB, for all who share the folder.")
+    gb: PositiveFloat | None = Field(
+        None,
+        description="In GiB, for all who share the folder. By default the size that the folder was "
+        "last given, or 16.",
+    )
     lifetime_s: PositiveFloat | None = Field(
         None, description="How long an entry may last after it was written. By default for ever."
     )
 
     @model_validator(mode="after")
     def _has_a_folder(self) -> Self:
-        if self.path is None and (
-            self.lifetime_s or self.gb != type(self).model_fields["gb"].default
-        ):
+        if self.path is None and (self.lifetime_s or self.gb not in (None, 16)):  # 16 says nothing
             raise ValueError("gb and lifetime_s need a path, which turns the disk tier on")
         return self
 

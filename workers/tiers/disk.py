@@ -71,19 +71,19 @@ class DiskTier:
 
     def poll(self, gather: Gather) -> None:
         while self._writes and self._writes[0][0].done():
-            _, pages = self._writes.popleft()
-            self._writing.difference_update(pages)
-            self._writing_bytes -= len(pages) * self._page_bytes[kind_of(pages[0])]
+            self._stop_writing(self._writes.popleft()[1])
         self.hear()
         if self._backlog:
             tenants = self._take_backlog()
             for pages, read in gather(list(tenants)):
-                write = self.store.write(pages, [tenants[page] for page in pages], read)
+                write = self.store.write(pages, [tenants.pop(page) for page in pages], read)
                 self._writes.append((write, pages))
+            self._stop_writing(tenants)  # those that could not be copied
 
     def hear(self) -> None:
         for page, stored in self.store.news():
-            self.note(page, stored)
+            if -len(self.holdings) <= page[1] < len(self.holdings):  # or the index is damaged
+                self.note(page, stored)
 
     def note(self, page: Page, stored: bool) -> None:
         key, group = page
@@ -97,6 +97,11 @@ class DiskTier:
         pages = list(pages)
         self._backlog += [page for page in pages if not self.has(page)]
         self.store.touch(pages)
+
+    def _stop_writing(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            self._writing.remove(page)
+            self._writing_bytes -= self._page_bytes[kind_of(page)]
 
     def _take_backlog(self) -> dict[Page, str]:
         tenants = {}

@@ -19,16 +19,17 @@ class HostTier:
         self._mover, self._stored_bytes = mover, 0
         kinds = list(zip(cache.pools, mover.page_bytes, strict=True))
         device_bytes = sum(pool.size * page_bytes for pool, page_bytes in kinds)
-        self.pools = [
-            BlockPool(
-                pool.size * size // device_bytes if page_bytes or not size else pool.size,
-                len(pool.published),
-                self.changes,
-            )
+        slots = [
+            pool.size * size // device_bytes if page_bytes or not size else pool.size
             for pool, page_bytes in kinds
         ]
+        # First, so that a size which is far too large fails before its pools fill the memory.
+        self._memory = [mover.allocate(kind, count) for kind, count in enumerate(slots)]
+        self.pools = [
+            BlockPool(count, len(pool.published), self.changes)
+            for count, pool in zip(slots, cache.pools, strict=True)
+        ]
         self.holdings = [published for pool in self.pools for published in pool.published]
-        self._memory = [mover.allocate(kind, pool.size) for kind, pool in enumerate(self.pools)]
         self._saves: deque[tuple[Copy, int, list[int]]] = deque()  # unfinished: kind and slots
 
     @property

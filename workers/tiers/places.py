@@ -8,11 +8,13 @@ from ..cache.pool import Page
 from ..cache.table import Holdings
 from ..protocol.events import DISK, HOST
 from .disk import DiskTier, Store
+from .failures import FailureLog
 from .host import HostTier
 from .moving import Batch, CopiedRead, Mover, Read, chunks
 
 DEVICE = "device"
 _GATHER_BYTES = 32 << 20
+_NO_MEMORY = MemoryError, RuntimeError  # torch raises the latter for pinned memory
 
 
 def window_bytes(cache_bytes: float) -> int:
@@ -36,7 +38,12 @@ class Places:
         self.cache, self.mover, self.probe = cache, mover, cache.table()
         sizes = zip(cache.pools, mover.page_bytes, strict=True)
         self.window = window_bytes(sum(pool.size * size for pool, size in sizes))
-        self.host = HostTier(cache, mover, host_bytes)
+        self.failures = FailureLog()
+        try:
+            self.host = HostTier(cache, mover, host_bytes)
+        except _NO_MEMORY as error:
+            self.failures.report("The host tier is off, as kv_host_gb cannot be allocated", error)
+            self.host, host_bytes = HostTier(cache, mover, 0), 0
         self.disk: DiskTier | None = None
         if store:
             self.disk = DiskTier(store, cache, self.host, mover.page_bytes, self.window)
@@ -80,15 +87,23 @@ class Places:
             if tier is None:
                 return
             for chunk in chunks(run, self.mover.page_bytes, _GATHER_BYTES):
-                if tier == DISK and self.disk:
-                    yield chunk, self.disk.store.read(chunk)
-                else:
-                    yield chunk, self.host.duplicate(chunk) if tier == HOST else self._save(chunk)
+                if (read := self._read(tier, chunk)) is None:
+                    return
+                yield chunk, read
 
-    def _save(self, pages: Sequence[Page]) -> CopiedRead:
+    def _read(self, tier: str, pages: Sequence[Page]) -> Read | None:
+        """None if there is no host memory for a copy of the pages."""
+        if tier == DISK and self.disk:
+            return self.disk.store.read(pages)
         kind, rows = kind_of(pages[0]), range(len(pages))
+        try:
+            if tier == HOST:
+                return self.host.duplicate(pages)
+            memory = self.mover.allocate(kind, len(pages))
+        except _NO_MEMORY as error:
+            self.failures.report("Blocks could not be copied for the disk tier or a peer", error)
+            return None
         blocks = [self.cache.holdings[group][key] for key, group in pages]
-        memory = self.mover.allocate(kind, len(pages))
         return CopiedRead(Batch(memory, rows), [self.mover.save(kind, blocks, memory, rows, False)])
 
 

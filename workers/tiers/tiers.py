@@ -51,7 +51,7 @@ class Tiers(DeviceOnly):
         super().__init__(cache)
         self.places = places = Places(cache, mover, host_bytes, store)
         self._clock, self._woken = clock, Event()
-        self._meters = {HOST: Meter(host_speed, clock)} if host_bytes else {}
+        self._meters = {HOST: Meter(host_speed, clock)} if HOST in places.holdings else {}
         if store:
             self._meters[DISK], store.wake = Meter(store.speed, clock), self.wake
         self._loader = Loader(places, self._meters, rates, clock)

@@ -1,6 +1,5 @@
 """One prefix on its way to the device."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,10 +9,8 @@ from ..cache.eviction import Owner
 from ..cache.pool import Page
 from ..protocol.events import DISK, HOST, PEER
 from .meter import Meter
-from .moving import Batch, Copy, Read, Source
+from .moving import Copy, Read, Source
 from .places import Pins, Places
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -83,7 +80,7 @@ class Transfer:
         if self._coming and (due := self._coming[0]).read:
             self.stalled = self._clock() - max(self._moved_s, due.asked_s) > self._patience_s
             if self.stalled:
-                self._fail(due.source)
+                self._fail(due.source, f"it sent nothing for {self._patience_s:.1f} s")
         room = self._places.window - others_bytes
         while self._unasked and (not self.buffered_bytes or self.buffered_bytes < room):
             chunk = self._unasked.popleft()
@@ -108,12 +105,17 @@ class Transfer:
 
     def _copy(self, chunk: Chunk, read: Read) -> None:
         places, source, asked = self._places, chunk.source, chunk.pages
-        batch, self._moved_s = _result(read, source), self._clock()
+        cause: Exception | str = "a block was missing or failed its check"
+        try:
+            batch = read.result()
+        except Exception as error:  # whatever it is, it is a miss
+            batch, cause = None, error
+        self._moved_s = self._clock()
         chunk.pages = asked[: len(batch.rows) if batch else 0]
         if len(chunk.pages) < len(asked):
             if source.tier == DISK and places.disk:
                 places.disk.note(asked[len(chunk.pages)], stored=False)
-            self._fail(source)
+            self._fail(source, cause)
         kind = kind_of(asked[0])
         pool = places.cache.pools[kind]
         if not batch or not 0 < len(chunk.pages) <= pool.available:
@@ -155,15 +157,9 @@ class Transfer:
         else:
             self.buffered_bytes -= size
 
-    def _fail(self, source: Source) -> None:
+    def _fail(self, source: Source, cause: Exception | str) -> None:
+        verb = "stalled" if self.stalled else "failed"
+        self._places.failures.report(f"A load from the {source.tier} tier {verb}", cause)
         self.failed = source
         self._meters[source.tier].failures += 1
         self.stop()
-
-
-def _result(read: Read, source: Source) -> Batch | None:
-    try:
-        return read.result()
-    except Exception as error:  # whatever it is, it is a miss
-        logger.warning("A load from the %s tier failed: %r", source.tier, error)
-        return None

@@ -36,7 +36,7 @@ ANSWER_TIMEOUT_S = 15.0
 HAND_OVER_TIMEOUT_S = 60.0
 _CHUNK_BYTES = 16 << 20
 _PART_POLL_S = 0.002
-_LOST = EOFError, OSError, DecodeError, Unavailable
+_LOST = EOFError, OSError, DecodeError, Unavailable, MemoryError
 
 
 class Peers:
@@ -74,6 +74,7 @@ class Peers:
     def _join(self, tiers: Tiers) -> None:
         mover = tiers.places.mover
         self._allocate, self._wake = mover.allocate, tiers.wake
+        self._failures = tiers.places.failures
         self._seal, self._groups = Seal(self._identity, mover.page_bytes), len(tiers.cache.holdings)
         self._turns = asyncio.Semaphore(tiers.places.window // _CHUNK_BYTES)
         tiers.join_peers(self._source_at, SPEED)
@@ -100,15 +101,16 @@ class Peers:
 
     async def _fetch(self, peer: Peer, pages: Sequence[Page]) -> Batch:
         """The transfer has the deadline, and cancels this."""
-        reader, writer = await self._ask(peer, GetPages(self._seal.space, list(pages)))
         memory, count, began_s = self._allocate(kind_of(pages[0]), len(pages)), 0, 0.0
+        reader, writer = await self._ask(peer, GetPages(self._seal.space, list(pages)))
         with closing(writer), suppress(EOFError, OSError):
             for page, row in zip(pages, memory, strict=True):
                 checksum = await reader.readexactly(CHECKSUM_BYTES)
                 began_s = began_s or time.monotonic()
                 row[:] = np.frombuffer(await reader.readexactly(len(row)), np.uint8)
                 if checksum != self._seal.checksum(page, row):
-                    logger.warning("A page from worker %s fails its checksum", peer.worker_id)
+                    sender = f"worker {peer.worker_id} sent it"
+                    self._failures.report("A peer's block failed its checksum", sender)
                     break
                 count += 1
         return Batch(memory, range(count), began_s, time.monotonic())

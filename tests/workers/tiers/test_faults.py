@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prefixserve import LLM, SamplingParams
-from prefixserve.workers.models.checkpoint import ModelError
 from prefixserve.workers.protocol.peers import Fetch
 from prefixserve.workers.protocol.requests import Adapter, Tenant
 from prefixserve.workers.tiers import loader
@@ -147,9 +146,3 @@ def test_a_reset_of_one_tenant_empties_its_part_of_every_tier(tiny_model, disk):
             assert [(await worker.run(r)).prefill.cached_tokens for r in (bob, ann)] == [64, 0]
 
     asyncio.run(main())
-
-
-def test_a_path_that_cannot_be_used_is_named(tiny_model, tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(ModelError, match=r"kv_disk\.path '.*file' cannot be used"):
-        tiered_engine(tiny_model, kv_disk={"path": str(tmp_path / "file")})

@@ -4,11 +4,14 @@ import hashlib
 import os
 import shutil
 import signal
+import sqlite3
 import stat
 import struct
 import subprocess
 import sys
 import time
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -34,8 +37,10 @@ def content(number):
     return np.random.default_rng(number).integers(0, 256, SIZE, np.uint8)
 
 
-def opened(path, entries=100, lifetime_s=None):
-    return Folder(str(path), entries * COST, lifetime_s, SEAL)
+def opened(path, entries=100, lifetime_s=None, seal=SEAL):
+    folder = Folder(str(path), entries and entries * COST, lifetime_s, seal)
+    assert folder.index
+    return folder
 
 
 def write(folder, numbers, tenant=""):
@@ -91,6 +96,44 @@ def test_sharers_keep_one_limit_and_tails_go_before_heads(tmp_path):
     assert write(first, range(30, 50)) == 10 and listed(tmp_path) == [*range(30, 40)]
     opened(tmp_path, 4).tidy()
     assert listed(tmp_path) == [*range(30, 34)]
+
+
+@pytest.fixture
+def small_default(monkeypatch):
+    monkeypatch.setattr("prefixserve.workers.tiers.folder.folder.DEFAULT_LIMIT", 4 * COST)
+
+
+def as_before_0_3(path):
+    """Those releases wrote the same files and tables, but for these two."""
+    with closing(sqlite3.connect(path / "v1/index.sqlite")) as database:
+        database.executescript("DROP TABLE spaces; DROP TABLE settings")
+
+
+def test_a_process_that_asks_for_no_size_keeps_the_folders_own(tmp_path, small_default):
+    write(opened(tmp_path / "new", None), range(9))
+    assert listed(tmp_path / "new") == [*range(4)]
+
+    write(opened(tmp_path, 20), range(10))
+    (guest := opened(tmp_path, None)).tidy()
+    assert write(guest, range(10, 20)) == 10 and len(page_files(tmp_path)) == 20
+    assert write(guest, range(20, 25)) == 5 and len(page_files(tmp_path)) == 20
+    opened(tmp_path, 8).tidy()
+    assert write(guest, range(30, 35)) == 5 and len(page_files(tmp_path)) == 8
+
+
+def test_an_earlier_releases_folder_keeps_its_size_and_its_entries_go_first(
+    tmp_path, small_default
+):
+    old = opened(tmp_path, 10, seal=Seal(replace(IDENTITY, kernel_version="old"), [SIZE]))
+    with mock.patch.object(time, "time", return_value=time.time() + 600):  # they look the newest
+        write(old, range(50, 60), "another tenant")
+    old.close()
+    as_before_0_3(tmp_path)
+    (guest := opened(tmp_path, None)).tidy()
+    assert len(page_files(tmp_path)) == 10
+    for number in range(10):
+        write(guest, [number])
+    assert listed(tmp_path) == [*range(10)]
 
 
 def test_a_flood_evicts_its_own_tenant_first_and_a_clearing_spares_others(tmp_path):

@@ -28,6 +28,8 @@ CREATE INDEX IF NOT EXISTS by_use ON entries (tenant, used) WHERE whole;
 CREATE INDEX IF NOT EXISTS by_age ON entries (written) WHERE whole;
 CREATE INDEX IF NOT EXISTS unfinished ON entries (id) WHERE NOT whole;
 CREATE TABLE IF NOT EXISTS tenants (tenant TEXT PRIMARY KEY, cost INTEGER);
+CREATE TABLE IF NOT EXISTS spaces (space BLOB PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE IF NOT EXISTS journal (
     id INTEGER PRIMARY KEY, space BLOB, hash BLOB, part INTEGER, stored INTEGER);
 CREATE TRIGGER IF NOT EXISTS reserved AFTER INSERT ON entries BEGIN
@@ -48,6 +50,9 @@ END;
 COMMIT;
 """
 _PAGE = "space = ? AND hash = ? AND part = ?"
+# A process lists its space when it opens the folder. Releases before 0.3.0 did not, and no later
+# one has any of their identities, so none can use their entries.
+_OBSOLETE = "space NOT IN (SELECT space FROM spaces)"
 _STALEST_TENANT = """
 SELECT tenant FROM (
     SELECT tenant, cost, (SELECT min(used) FROM entries WHERE whole AND tenant = t.tenant) AS used
@@ -70,6 +75,9 @@ class Index:
         )
         try:
             self._db.executescript(_SCHEMA)
+            self._db.execute("INSERT OR IGNORE INTO spaces VALUES (?)", [space])
+            query = f"SELECT space FROM (SELECT DISTINCT space FROM entries) WHERE {_OBSOLETE}"
+            self._obsolete_spaces = [each for (each,) in self._db.execute(query)]
         except sqlite3.Error:
             self.close()
             raise
@@ -79,6 +87,14 @@ class Index:
 
     def cost(self) -> int:
         return int(self._db.execute("SELECT total(cost) FROM tenants").fetchone()[0])
+
+    def saved_limit(self) -> int | None:
+        """The size that the folder was last given, in bytes."""
+        row = self._db.execute("SELECT value FROM settings WHERE name = 'limit'").fetchone()
+        return int(row[0]) if row else None
+
+    def save_limit(self, limit: int) -> None:
+        self._db.execute("INSERT OR REPLACE INTO settings VALUES ('limit', ?)", [float(limit)])
 
     def changes(self) -> tuple[bool, list[tuple[Page, bool]]]:
         """Those since the last call, or else all pages, and whether it is the latter."""
@@ -93,7 +109,11 @@ class Index:
                 query = "SELECT hash, part, stored FROM journal WHERE space = ? AND id > ?"
                 query += " ORDER BY id"
                 rows = self._db.execute(query, [self._space, self._seen])
-            changes = [((key, group), bool(stored)) for key, group, stored in rows]
+            changes = [
+                ((key, group), bool(stored))
+                for key, group, stored in rows
+                if isinstance(key, bytes) and isinstance(group, int)  # SQLite checks no types
+            ]
         self._seen = last or 0
         return afresh, changes
 
@@ -154,7 +174,16 @@ class Index:
         self._remove_all("NOT whole")
 
     def _evict(self, limit: int, now_s: float) -> int:
-        """From the tenant with the greatest `bytes x idle time`. Return what is still too much."""
+        """Obsolete entries first, then from the tenant with the greatest `bytes x idle time`.
+
+        Return what is still too much.
+        """
+        while self._obsolete_spaces and (excess := self.cost() - limit) > 0:
+            obsolete = f"space = ? AND whole AND {_OBSOLETE} LIMIT {_EVICTED_TOGETHER}"
+            removed = self._remove(obsolete, self._obsolete_spaces[-1], enough=excess)
+            self.evictions += removed
+            if not removed:
+                self._obsolete_spaces.pop()
         while (excess := self.cost() - limit) > 0:
             if not (stalest := self._db.execute(_STALEST_TENANT, [now_s]).fetchone()):
                 return excess

@@ -1,8 +1,6 @@
 """A folder behind threads, so that the engine never waits for the disk."""
 
 import atexit
-import logging
-import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,23 +8,22 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 from ...cache.cache import kind_of
 from ...cache.pool import Page
 from ...protocol.events import TierStats
+from ..failures import FailureLog
 from ..meter import Speed
 from ..moving import Batch, Mover, Read
 from .folder import Folder, is_damage
 
-logger = logging.getLogger(__name__)
-
 TIDY_S = 0.2  # and so how soon it hears of what other processes have written
+OPENING_S = 10.0  # how long a worker's start waits for the folder
 _READERS = 4
 _MOST_TOUCHES = 256  # that wait
 _CLOSE_S = 2.0
-_QUIET_S = 60.0  # between warnings
 
 _Jobs = SimpleQueue[tuple[Future, Callable[[], Any]] | None]
 
@@ -41,18 +38,21 @@ class FolderStore:
         self.wake: Callable[[], None] = lambda: None
         self._folder, self._mover = folder, mover
         self._held = self._stored_bytes = self._failures = 0
-        self._warned_s = self._tidied_s = -float("inf")
+        self._tidied_s = -float("inf")
+        self._log = FailureLog()
+        self._tried_to_open = Event()
         self._listed: set[Page] = set()  # as of the news
         self._news: deque[list[tuple[Page, bool]]] = deque()
         self._touches: deque[Sequence[Page]] = deque(maxlen=_MOST_TOUCHES)
         self._reads: _Jobs = SimpleQueue()
         self._changes: _Jobs = SimpleQueue()
-        self._keep_up()
         self._writer = Thread(target=self._change_folder, name="kv-writer", daemon=True)
         self._writer.start()
         for _ in range(_READERS):
             Thread(target=self._serve_reads, name="kv-reader", daemon=True).start()
         atexit.register(self.close)  # few scripts close their `LLM`
+        if not self._tried_to_open.wait(OPENING_S):
+            self._warn(f"it has not opened within {OPENING_S:g} s")
 
     @property
     def stats(self) -> TierStats:
@@ -60,7 +60,7 @@ class FolderStore:
             self._held,
             self._folder.limit,
             stored_bytes=self._stored_bytes,
-            evictions=self._folder.index.evictions,
+            evictions=self._folder.evictions,
             failures=self._failures,
         )
 
@@ -116,6 +116,8 @@ class FolderStore:
         return Batch(memory, range(len(pages)), began_s, time.monotonic())
 
     def _change_folder(self) -> None:
+        self._keep_up()
+        self._tried_to_open.set()
         while True:
             with suppress(Empty):
                 if not (job := self._changes.get(timeout=TIDY_S)):
@@ -125,7 +127,7 @@ class FolderStore:
             if time.monotonic() - self._tidied_s >= TIDY_S:
                 self._keep_up()
         self._keep_up()
-        self._folder.index.close()
+        self._folder.close()
 
     def _write(self, pages: Sequence[Page], tenants: Sequence[str], read: Read) -> None:
         memory = read.result().memory
@@ -138,8 +140,9 @@ class FolderStore:
         self._folder.index.remove([page], whole=True)
 
     def _clear(self, tenant: str | None) -> None:
-        self._folder.index.clear(tenant)
-        self._collect_news()
+        if self._folder.root.exists():  # a folder that could never be made holds nothing
+            self._folder.index.clear(tenant)
+            self._collect_news()
 
     def _keep_up(self) -> None:
         self._tidied_s = time.monotonic()
@@ -148,7 +151,7 @@ class FolderStore:
             while self._touches:
                 self._folder.index.touch(self._touches.popleft(), time.time())
             self._collect_news()
-        except (OSError, sqlite3.Error) as error:
+        except Exception as error:  # whatever it is, this thread must go on
             self._note_failure(error)
 
     def _collect_news(self) -> None:
@@ -167,7 +170,5 @@ class FolderStore:
         self._folder.damaged |= is_damage(error)
         self._warn(error)
 
-    def _warn(self, error: Exception) -> None:
-        if time.monotonic() - self._warned_s > _QUIET_S:
-            self._warned_s = time.monotonic()
-            logger.warning("A read or write of the disk tier failed: %s", error)
+    def _warn(self, cause: Exception | str) -> None:
+        self._log.report(f"The disk tier in {self._folder.root.parent} is failing", cause)
