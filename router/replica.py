@@ -14,13 +14,19 @@ from ray.serve.config import HTTPOptions
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from ..configs.access import AccessSettings
 from ..configs.settings import ModelSettings, Settings
 from ..workers.gc_tuning import calm_collector, collect_seldom
 from ..workers.logs import route_logs, show_bare
+from ..workers.protocol.errors import RequestError
 from ..workers.protocol.messages import Introduction
-from . import cluster
+from . import cluster, serve_proxy
 from .api.listener import Listener
-from .api.tenants.registry import Tallies, Tenants
+from .api.origins import Ingress
+from .api.port_claims import new_server_id
+from .api.shutdown import end_requests_after
+from .api.tenants.registry import Tallies, Tenants, without_tenants
+from .api.tenants.secret import load_secret
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.encoder_meter import EncoderInstruments
 from .dispatch.encoders import EncoderDispatcher
@@ -58,9 +64,10 @@ class RouterReplica:
         self._listener: Listener | None = None
         self._registry = CollectorRegistry()
         self._refusals = _refusal_counter(self._registry)
-        self._tenants = Tenants(settings.api.access)
+        self._tenants = await asyncio.to_thread(_tenants, settings.api.access)
         self._registry.register(self._tenants)
         self._sharing: asyncio.Task | None = None
+        self._draining: asyncio.Task | None = None
         instruments = Instruments(self._registry)
         self._generators = [
             self._generator(model, handle, prefillers.get(model.name), instruments)
@@ -81,7 +88,8 @@ class RouterReplica:
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await self._start_dispatchers()
         self._tracer = _tracer(settings.otlp_endpoint)
-        self._api = self._build_api(generating)
+        ingress = Ingress(http.host) if http else await asyncio.to_thread(serve_proxy.ingress)
+        self._api = self._build_api(generating, ingress)
         if self._has_peers:
             self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
         calm_collector()
@@ -89,17 +97,21 @@ class RouterReplica:
             show_bare(request_log)
         if http:
             listener = Listener(self._api, http, settings.shutdown_grace_s)
-            await listener.start(shared=settings.routers > 1)
+            server_id = await asyncio.to_thread(_agreed, "server id", new_server_id().encode())
+            await listener.start(shared=settings.routers > 1, server_id=server_id.decode())
             self._listener = listener
+        elif ray.is_initialized():
+            self._draining = asyncio.create_task(self._drain_behind_proxy())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._api
 
     async def __del__(self) -> None:
         if self._listener:
+            self._draining = asyncio.create_task(self._drain())
             await self._listener.stop()
-        if self._sharing:
-            self._sharing.cancel()
+        for task in filter(None, (self._draining, self._sharing)):
+            task.cancel()
         for dispatcher in self._dispatchers():
             dispatcher.stop()
         if self._tracer:
@@ -120,10 +132,12 @@ class RouterReplica:
         resets = await asyncio.gather(*(each.reset_cache(tenant) for each in chosen))
         return [worker for workers in resets for worker in workers]
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, with_tenants: bool) -> bytes:
         routers = [await self.samples()]
         if self._has_peers:
             routers += await _ask_peers("samples")
+        if not with_tenants:
+            routers = [(rank, without_tenants(families)) for rank, families in routers]
         fleets = {each.name: each.connections() for each in self._generators}
         return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics).render()
 
@@ -146,6 +160,17 @@ class RouterReplica:
         restarted = await asyncio.to_thread(starts.get, names) is not None
         await asyncio.gather(*(each.start(restarted) for each in self._dispatchers()))
         await asyncio.to_thread(starts.put, names, b"started", True)
+
+    async def _drain(self) -> None:
+        await end_requests_after(self._settings.shutdown_grace_s, self._end_requests)
+
+    async def _drain_behind_proxy(self) -> None:
+        await serve_proxy.told_to_stop()
+        await self._drain()
+
+    def _end_requests(self, error: RequestError) -> None:
+        for dispatcher in self._dispatchers():
+            dispatcher.end_all(error)
 
     def _dispatchers(self) -> list[Dispatcher]:
         return [*self._generators, *self._encoders]
@@ -176,7 +201,7 @@ class RouterReplica:
             for model, dispatcher in zip(self._settings.models, self._generators, strict=True)
         ]
 
-    def _build_api(self, generating: Sequence["GeneratingModel"]) -> ASGIApp:
+    def _build_api(self, generating: Sequence["GeneratingModel"], ingress: Ingress) -> ASGIApp:
         from .api.app import create_app
 
         encoding = [
@@ -185,7 +210,7 @@ class RouterReplica:
         ]
         served: list[Any] = [*generating, *encoding]
         return create_app(
-            self._settings.api, served, self, self._adapters, self._tenants, self._tracer
+            self._settings.api, served, self, self._adapters, self._tenants, self._tracer, ingress
         )
 
 
@@ -212,6 +237,18 @@ def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
     folders = sorted((model.name, model.lora.folder) for model in models if model.lora.folder)
     store = cluster.SharedStore(f"adapters/{folders}") if ray.is_initialized() else None
     return AdapterRegistry({model.name: model.lora for model in models}, store)
+
+
+def _tenants(access: AccessSettings) -> Tenants:
+    has_keys = access.api_keys() or access.admin_keys()
+    return Tenants(access, load_secret(partial(_agreed, "tenant secret")) if has_keys else None)
+
+
+def _agreed(name: str, proposal: bytes) -> bytes:
+    """The first value that any router of this server proposed."""
+    store = cluster.SharedStore("agreed") if ray.is_initialized() else LocalStore()
+    store.put(name, proposal, False)
+    return store.get(name) or proposal
 
 
 async def _ask_peers(method: str) -> list[Any]:

@@ -1,5 +1,6 @@
 """What the log and a trace may know of the request being served: no prompt, and no answer."""
 
+import json
 import logging
 import secrets
 import time
@@ -7,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import orjson
-
 request_log = logging.getLogger("prefixserve.requests")
 
+_LONGEST_FIELD_BYTES = 272  # keeps a line within one atomic write to a pipe
+_to_json = json.JSONEncoder(separators=(",", ":")).encode  # writes only printable ASCII
 _FAILURES = {429: "overloaded", 503: "unavailable", 408: "timeout", 499: "cancelled"}
 
 
@@ -39,7 +40,14 @@ class Trail:
 
     def log(self, **fields: Any) -> None:
         line = {"time": round(time.time(), 3), "id": self.own_id, "request_id": self.id}
-        request_log.info(orjson.dumps(line | {"route": self.route} | fields).decode())
+        line |= {"route": self.route} | fields
+        request_log.info(_to_json({name: _bounded(value) for name, value in line.items()}))
+
+
+def _bounded(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return value.encode(errors="replace")[:_LONGEST_FIELD_BYTES].decode(errors="ignore")
 
 
 _current: ContextVar[Trail] = ContextVar("trail")

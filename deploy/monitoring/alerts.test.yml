@@ -155,4 +155,4 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
-            exp_annotations: {summary: "A changed file of keys was refused, so the old keys still hold."}
+            exp_annotations: {summary: "A file of keys is missing, empty or wrong, so no key can be added to it."}

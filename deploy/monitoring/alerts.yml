@@ -92,4 +92,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A changed file of keys was refused, so the old keys still hold.
+          summary: A file of keys is missing, empty or wrong, so no key can be added to it.

@@ -6,5 +6,7 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: prefixserve
+    # On a server with keys, the series for each tenant need the admin key:
+    # authorization: {credentials_file: /etc/prometheus/admin-key}
     file_sd_configs:
       - files: [targets.yml]

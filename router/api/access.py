@@ -6,6 +6,7 @@ from starlette.requests import HTTPConnection
 from ...configs.access import ADMIN_KEY_VARIABLE
 from ...workers.protocol.requests import Tenant
 from .errors import Forbidden, Unauthenticated
+from .origins import Ingress
 from .tenants.keyring import Keys, digest
 from .tenants.registry import Tenants
 
@@ -34,29 +35,49 @@ class ApiKey(_Guard):
 
 
 class AdminKey(_Guard):
-    """Open only on a server that has no keys at all."""
+    """On a server that has no keys at all, admits the clients of its own machine instead."""
+
+    def __init__(self, tenants: Tenants, ingress: Ingress, open_to_all: bool) -> None:
+        super().__init__(tenants)
+        self._ingress = ingress
+        self._open_to_all = open_to_all
 
     async def __call__(self, request: HTTPConnection) -> None:
         keys = self._tenants.keyring.keys
-        if keys.members and keys.admins.isdisjoint(_known(request, keys)):
+        if not keys.admin_required:
+            if not (self._open_to_all or self._ingress.is_from_this_machine(request)):
+                raise Forbidden(
+                    "On a server without keys, this route answers only direct requests to "
+                    f"localhost. The operator can set ${ADMIN_KEY_VARIABLE}, or open it to all "
+                    "with api.access.open_admin_routes."
+                )
+        elif keys.admins.isdisjoint(_known(request, keys)):
             raise Forbidden(
                 f"This route needs the admin key, which the operator sets in ${ADMIN_KEY_VARIABLE}."
             )
+
+
+def has_admin_key(http: HTTPConnection) -> bool:
+    return not http.app.state.keyring.keys.admins.isdisjoint(_given(http))
 
 
 async def as_anyone(request: HTTPConnection) -> None:
     request.state.tenant, request.state.salt = Tenant(), b""
 
 
-def _known(http: HTTPConnection, keys: Keys) -> list[bytes]:
-    """As digests. Claude Code may send both headers, with a placeholder in one."""
+def _given(http: HTTPConnection) -> list[bytes]:
+    """The keys sent, as digests. Claude Code may send both headers, with a placeholder in one."""
     scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
-    given = [bearer] if scheme.lower() == "bearer" else []
-    if not (given := given + http.headers.getlist("x-api-key")[:1]):
+    keys = [bearer] if scheme.lower() == "bearer" else []
+    keys += http.headers.getlist("x-api-key")[:1]
+    return [digest(key.strip().encode("latin-1")) for key in keys]
+
+
+def _known(http: HTTPConnection, keys: Keys) -> list[bytes]:
+    if not (given := _given(http)):
         raise Unauthenticated(
             "Send an API key in the header `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )
-    digests = [digest(key.strip().encode("latin-1")) for key in given]
-    if not (known := [each for each in digests if each in keys.members]):
+    if not (known := [each for each in given if each in keys.members]):
         raise Unauthenticated("The API key is not one of this server's.")
     return known

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Depends, FastAPI
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
@@ -15,8 +16,7 @@ from .access import AdminKey, ApiKey, as_anyone
 from .anthropic import errors as anthropic_errors
 from .anthropic import messages
 from .context import Catalog, Context, Served
-from .cors import Cors
-from .errors import ErrorBody, handle_errors
+from .errors import ErrorBody, Forbidden, handle_errors
 from .following import Following
 from .home import add_pages
 from .openai import chat, completions, embeddings, models, rerank, score, tokenize
@@ -24,8 +24,10 @@ from .openai.errors import ERRORS, error_body
 from .openai.responses import route as responses
 from .openapi import Documented
 from .operations import Operations
+from .origins import Ingress, OriginGuard
 from .tenants.metering import Metering
 from .tenants.registry import Tenants
+from .transport import json_response
 from .uploads import UploadBudget
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ ADMIN_ROUTERS = [admin.router]
 
 class Application(Documented):
     metered = False
+    checks_host = False
     tracer: "Tracer | None" = None
 
     def __init__(
@@ -62,8 +65,14 @@ class Application(Documented):
     def build_middleware_stack(self) -> ASGIApp:
         """Outermost, since added middleware never sees the response to an unexpected failure."""
         stack = super().build_middleware_stack()
-        stack = Cors(Metering(stack) if self.metered else stack, self.state.context.settings)
+        stack = Metering(stack) if self.metered else stack
+        stack = OriginGuard(stack, self.state.context.settings, self.checks_host, self._refuse)
         return Following(stack, self.tracer)
+
+    def _refuse(self, http: HttpRequest, error: Forbidden) -> Response:
+        if operations := getattr(self.state, "operations", None):  # a local application has none
+            operations.refused(error.status)
+        return json_response(_error_body_for(http)(error), status=error.status)
 
     def add_routers(self, routers: Sequence[APIRouter], guard: Callable[..., Any]) -> None:
         for router in routers:
@@ -77,17 +86,19 @@ def create_app(
     registry: AdapterRegistry | None = None,
     tenants: Tenants | None = None,
     tracer: "Tracer | None" = None,
+    ingress: Ingress | None = None,
 ) -> FastAPI:
     app, tenants = Application(settings, served, registry), tenants or Tenants(settings.access)
-    app.metered, app.tracer, app.state.operations = (
-        tenants.keyring.keys.required,
-        tracer,
-        operations,
-    )
+    ingress = ingress or Ingress()
+    app.metered = tenants.keyring.keys.required
+    app.checks_host = ingress.is_loopback and not app.metered
+    app.tracer = tracer
+    app.state.operations = operations
+    app.state.keyring = tenants.keyring
     handle_errors(app, _error_body_for, operations.refused)
     app.add_middleware(UploadBudget, limits=settings.limits)
     app.add_routers(ROUTERS, ApiKey(tenants))
-    app.add_routers(ADMIN_ROUTERS, AdminKey(tenants))
+    app.add_routers(ADMIN_ROUTERS, AdminKey(tenants, ingress, settings.access.open_admin_routes))
     app.include_router(probes.router)
     add_pages(app, names_models=not app.metered)
     return app

@@ -1,7 +1,7 @@
-"""Which web pages may call the server, and which headers they may read."""
+"""Which other web pages may call the server, and which headers they may read."""
 
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
 from .tenants.quotas import HEADERS
@@ -10,6 +10,7 @@ _LOCAL_ORIGIN = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+
 _EXPOSED = (
     "request-id",
     "retry-after",
+    "x-model-fingerprint",
     "x-request-id",
     "x-should-retry",
     "x-unenforced-keywords",
@@ -18,19 +19,12 @@ _EXPOSED = (
 )
 
 
-class Cors:
-    def __init__(self, app: ASGIApp, settings: ApiSettings) -> None:
-        self._app = app
-        self._for_browsers = CORSMiddleware(
-            app,
-            allow_origins=settings.cors_origins,
-            allow_origin_regex=_LOCAL_ORIGIN,
-            allow_methods=("GET", "POST"),
-            allow_headers=("*",),
-            expose_headers=_EXPOSED,
-        )
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope.get("headers", ()))
-        app = self._for_browsers if b"origin" in headers else self._app
-        await app(scope, receive, send)
+def cors_middleware(app: ASGIApp, settings: ApiSettings) -> CORSMiddleware:
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.cors_origins,
+        allow_origin_regex=_LOCAL_ORIGIN,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=_EXPOSED,
+    )

@@ -1,8 +1,10 @@
 """Gives every request an id, a line in the log and, if asked, a trace."""
 
 import logging
+import string
 import time
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 _ID = b"x-request-id"
 _LONGEST = 256  # of what a client chooses
+_PRINTABLE = string.punctuation + " "  # besides letters and digits
 _PROBES = ("/health", "/ready", "/ping", "/metrics", "/workers")  # asked for every few seconds
 _CLIENT_LEFT = 499
 
@@ -26,9 +29,7 @@ class Following:
             return await self._app(scope, receive, send)
         headers, status = dict(scope["headers"]), _CLIENT_LEFT
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        trail = Trail(
-            f"{scope['method']} {path[:_LONGEST]}", headers.get(_ID, b"").decode("latin-1")
-        )
+        trail = Trail(f"{scope['method']} {_escaped(path)}", _escaped(headers.get(_ID, b"")))
         trail.phases = [] if self._tracer else None
         follow(trail)
 
@@ -58,3 +59,8 @@ class Following:
                 prompt_tokens=trail.prompt_tokens,
                 total_s=round(time.monotonic() - trail.began, 4),
             )
+
+
+def _escaped(text: str | bytes) -> str:
+    """The start of a client's text, with all but printable ASCII percent-encoded."""
+    return quote(text[:_LONGEST], safe=_PRINTABLE)[:_LONGEST].strip()

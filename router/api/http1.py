@@ -1,10 +1,11 @@
-"""HTTP/1.1 that bounds a request's head, and declines an offer to upgrade without losing the body.
+"""HTTP/1.1 that bounds a request's head, closes silent connections and declines offers to upgrade.
 
 Java's client offers HTTP/2 with its first request. The parser takes all that follows such a
 request's headers for the new protocol, so the request is parsed again without the offer.
 """
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import httptools
@@ -21,11 +22,21 @@ class Http1(HttpToolsProtocol):
         self._head_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._set_deadline(self.transport.close)
+
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes > HEAD_BYTES and not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._head_bytes > HEAD_BYTES:
             self.send_400_response(f"The request's headers are over {HEAD_BYTES} bytes.")
+        elif not (self._deadline or self._is_answering()):
+            # Any byte stops uvicorn's keep-alive timer, even a blank line or the rest of a body
+            # that has been answered already.
+            self._set_deadline(self.transport.close)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lift_deadline()
@@ -33,7 +44,7 @@ class Http1(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, self._time_out)
+        self._set_deadline(self._time_out)
 
     def on_headers_complete(self) -> None:
         self._lift_deadline()
@@ -59,15 +70,23 @@ class Http1(HttpToolsProtocol):
         self.parser = _Parser(self)
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(headers))
 
+    def _is_answering(self) -> bool:
+        return bool(self.cycle and not self.cycle.response_complete)
+
     def _time_out(self) -> None:
-        if self.cycle and not self.cycle.response_complete:  # the answer to a request before it
-            self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, self._time_out)
+        if self._is_answering():  # a request before this one
+            self._set_deadline(self._time_out)
         else:
             self.send_400_response(f"The request's headers took over {HEAD_TIMEOUT_S} seconds.")
+
+    def _set_deadline(self, action: Callable[[], None]) -> None:
+        self._lift_deadline()
+        self._deadline = self.loop.call_later(HEAD_TIMEOUT_S, action)
 
     def _lift_deadline(self) -> None:
         if self._deadline:
             self._deadline.cancel()
+            self._deadline = None
 
 
 class _Parser(httptools.HttpRequestParser):

@@ -1,16 +1,24 @@
 """The router's own HTTP server. It saves each token a trip through Serve's proxy."""
 
 import asyncio
+import math
+import random
 import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import uvicorn
 from ray.serve.config import HTTPOptions
 from starlette.types import ASGIApp
 
 from .http1 import Http1
+from .port_claims import claim_port, new_server_id
+from .shutdown import FAREWELL_S
 
 BACKLOG = 4096
 PORT_WAIT_S = 5  # for a router that this one replaces
+UNREAD_TIMEOUT_S = 300  # for a client that takes no byte of its response, or has vanished
 
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
@@ -18,13 +26,20 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
-    try:
+    with ExitStack() as on_failure, _naming_address(host, port):
+        on_failure.callback(sock.close)
         sock.bind((host, port))
+        on_failure.pop_all()
+    return sock
+
+
+@contextmanager
+def _naming_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, OverflowError) as error:
-        sock.close()
         cause = getattr(error, "strerror", None) or error
         raise OSError(f"cannot listen on {host}:{port}: {cause}") from None
-    return sock
 
 
 class Listener:
@@ -35,7 +50,7 @@ class Listener:
             port=options.port,
             root_path=options.root_path,
             timeout_keep_alive=options.keep_alive_timeout_s,
-            timeout_graceful_shutdown=round(grace_s),
+            timeout_graceful_shutdown=math.ceil(grace_s + FAREWELL_S),
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
             ssl_keyfile_password=options.ssl_keyfile_password,
@@ -51,18 +66,42 @@ class Listener:
         )
         config.load()
         self._server = uvicorn.Server(config)
+        self._claim: socket.socket | None = None
 
-    async def start(self, *, shared: bool) -> None:
-        config = self._server.config
-        try:
-            sock = bind(config.host, config.port, shared=shared)
-        except OSError:
-            await asyncio.sleep(PORT_WAIT_S)
-            sock = bind(config.host, config.port, shared=shared)
-        sock.listen(BACKLOG)
-        self._serving = asyncio.create_task(self._server.serve([sock]))
+    async def start(self, *, shared: bool, server_id: str | None = None) -> None:
+        """Only listeners with the same `server_id` can share a port."""
+        deadline = time.monotonic() + PORT_WAIT_S
+        while True:
+            try:
+                self._socket = self._listen(shared, server_id or new_server_id())
+                break
+            except OSError:
+                if time.monotonic() >= deadline:
+                    raise
+            # The wait is random so that, of two servers that refused each other, one gets the port.
+            await asyncio.sleep(random.uniform(0, PORT_WAIT_S / 10))
+        self._serving = asyncio.create_task(self._server.serve([self._socket]))
 
     async def stop(self) -> None:
         """Close the port, and wait out the grace period for the responses under way."""
         self._server.should_exit = True
+        while self._socket.fileno() >= 0 and not self._serving.done():
+            await asyncio.sleep(0.01)
+        if self._claim:  # only now, or another server could join the port while it is still open
+            self._claim.close()
         await self._serving
+
+    def _listen(self, shared: bool, server_id: str) -> socket.socket:
+        host, port = self._server.config.host, self._server.config.port
+        sock = bind(host, port, shared=shared)
+        with ExitStack() as on_failure, _naming_address(host, port):
+            on_failure.callback(sock.close)
+            if shared:
+                self._claim = on_failure.enter_context(
+                    claim_port(*sock.getsockname()[:2], server_id)
+                )
+            timeout_ms = round(UNREAD_TIMEOUT_S * 1000)  # accepted connections inherit it
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+            sock.listen(BACKLOG)
+            on_failure.pop_all()
+        return sock

@@ -15,7 +15,7 @@ class Operations(Protocol):
     async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
         """None stands for all. Returns the ids of the workers, once they have emptied it."""
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, with_tenants: bool) -> bytes:
         """In Prometheus's text format."""
 
     def refused(self, status: int) -> None:

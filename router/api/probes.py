@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import PlainTextResponse, Response
 
 from ...workers.protocol.errors import Unavailable
+from .access import has_admin_key
 from .operations import operations_of
 from .transport import json_response
 
@@ -46,5 +47,6 @@ async def version(http: HttpRequest) -> Response:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(http: HttpRequest) -> Response:
-    """Of every router and worker, for Prometheus."""
-    return Response(await operations_of(http).metrics(), media_type=CONTENT_TYPE_LATEST)
+    """Of every router and worker, for Prometheus. The admin key adds each tenant's series."""
+    page = await operations_of(http).metrics(with_tenants=has_admin_key(http))
+    return Response(page, media_type=CONTENT_TYPE_LATEST)

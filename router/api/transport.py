@@ -57,6 +57,8 @@ async def unless_disconnected(http: HttpRequest, work: Awaitable[Result]) -> Res
     finally:
         watcher.cancel()
         interrupted = task.cancel()
+        if interrupted:
+            await asyncio.wait([task])  # so that it has logged its end before the request does
     if interrupted:
         raise ClientDisconnect
     return task.result()

@@ -48,7 +48,7 @@ class FixedOperations:
         self.resets.append((model, tenant))
         return ["local"]
 
-    async def metrics(self):
+    async def metrics(self, with_tenants):
         return b"prefixserve_requests_running 0\n"
 
     def refused(self, status):
@@ -58,11 +58,11 @@ class FixedOperations:
 class ApiServer:
     """A context manager. `client` is the official one; `http` sends anything."""
 
-    def __init__(self, *models, registry=None, tracer=None, **settings):
+    def __init__(self, *models, registry=None, tracer=None, ingress=None, **settings):
         self.operations = FixedOperations()
         settings = ApiSettings(**settings)
         self.tenants = Tenants(settings.access)
-        app = create_app(settings, models, self.operations, registry, self.tenants, tracer)
+        app = create_app(settings, models, self.operations, registry, self.tenants, tracer, ingress)
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server = uvicorn.Server(

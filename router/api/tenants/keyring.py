@@ -1,5 +1,6 @@
 """The keys that are valid now. A change to their files takes effect without a restart."""
 
+import hmac
 import logging
 import threading
 import time
@@ -11,10 +12,12 @@ from pathlib import Path
 from ....configs.access import AccessSettings, Listing
 from ....configs.tenants import TenantSettings, Terms
 from ....workers.protocol.requests import Tenant
+from .secret import new_secret
 
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.5
+_UNSETTLED_POLLS = 4  # after these, files that keep changing lose their removed keys anyway
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,45 +33,66 @@ def digest(key: bytes) -> bytes:
 
 
 class Keys:
-    def __init__(self, listing: Listing, share_cache: bool) -> None:
-        self.required = bool(listing.tenants)
+    """What is required follows the settings, so that a file which loses its keys opens nothing."""
+
+    def __init__(self, listing: Listing, settings: AccessSettings, secret: bytes) -> None:
+        tenants, admins = listing.tenants, listing.admins
+        self.required = bool(tenants or settings.api_keys_file or settings.tenants_file)
+        self.admin_required = bool(self.required or admins or settings.admin_key_file)
         self.members: dict[bytes, Member] = {}  # by digest
-        for settings in (*listing.admins, *listing.tenants):
-            self.members |= dict.fromkeys(_digests(settings), _member(settings, share_cache))
-        self.admins = {each for admin in listing.admins for each in _digests(admin)}
+        for each in (*admins, *tenants):
+            member = _member(each, settings.share_cache, secret)
+            self.members |= dict.fromkeys(_digests(each), member)
+        self.admins = {each for admin in admins for each in _digests(admin)}
 
 
 class Keyring:
-    """Making one raises `ConfigError` for a bad file. Later, a bad file changes nothing."""
+    """Making one raises `ConfigError` for a bad file. Later, a bad file can only lose keys.
 
-    def __init__(self, settings: AccessSettings) -> None:
+    Keyrings with the same `secret` agree on the ids and salts of tenants that have no name.
+    """
+
+    def __init__(self, settings: AccessSettings, secret: bytes | None = None) -> None:
         self._settings = settings
-        self._seen = self._taken = self._contents()
-        self.keys = self._read()
-        self.stale = False  # the files hold something else, which was refused
+        self._secret = secret or new_secret()
+        self._seen = self._contents()
+        self._taken: list[bytes | None] | None = self._seen
+        self._unsettled_polls = 0
+        self._take(settings.read())
+        self.stale = False  # a file is missing, empty or wrong
         if settings.files:
             threading.Thread(target=_watch, args=[weakref.ref(self)], daemon=True).start()
 
     def refresh(self) -> None:
-        """Files count once they have stayed the same for a poll, so half a write never does."""
+        """A new key counts once the files stay the same for a poll, so half a write adds none."""
         earlier, self._seen = self._seen, self._contents()
-        if self._seen != earlier or self._seen == self._taken:
+        if self._seen == earlier == self._taken:
+            self._unsettled_polls = 0
             return
-        try:
-            keys = self._read()
-        except Exception as error:
-            self._taken, self.stale = self._seen, True
-            logger.error("The keys were not reloaded, and the old ones still hold: %s", error)
-            return
-        if self._contents() == self._seen:
-            self._taken, self.keys, self.stale = self._seen, keys, False
-            logger.warning("The keys were reloaded: there are %d.", len(keys.members))
+        if self._seen == earlier:
+            listing = self._settings.reread(self._listing)
+            if self._contents() == self._seen:
+                self._reload(listing)
+                return
+        self._unsettled_polls += 1
+        if self._unsettled_polls >= _UNSETTLED_POLLS:
+            self._taken = None
+            self._take(self._settings.without_removed_keys(self._listing))
 
-    def _read(self) -> Keys:
-        listing = self._settings.read()
+    def _reload(self, listing: Listing) -> None:
+        self._take(listing)
+        self._taken = self._seen
+        self._unsettled_polls = 0
+        self.stale = bool(listing.errors)
+        for error in listing.errors:
+            logger.error("%s. Only its earlier keys that it still holds are valid.", error)
+        logger.warning("The keys were reloaded: there are %d.", len(self.keys.members))
+
+    def _take(self, listing: Listing) -> None:
         for warning in listing.warnings:
             logger.warning("%s", warning)
-        return Keys(listing, self._settings.share_cache)
+        self._listing = listing
+        self.keys = Keys(listing, self._settings, self._secret)
 
     def _contents(self) -> list[bytes | None]:
         return [_content(file) for file in self._settings.files]
@@ -92,8 +116,11 @@ def _digests(settings: TenantSettings) -> list[bytes]:
     return [digest(key.encode()) for key in settings.keys]
 
 
-def _member(settings: TenantSettings, share_cache: bool) -> Member:
-    """No header can hold a line break, so no key has the salt of a name."""
-    salt = digest(f"tenant\n{settings.name}".encode()) if settings.name else _digests(settings)[0]
-    tenant = Tenant(settings.name or sha256(salt).hexdigest()[:12], settings.weight)
-    return Member(tenant, b"" if share_cache else salt, settings)
+def _member(settings: TenantSettings, share_cache: bool, secret: bytes) -> Member:
+    if settings.name:
+        tenant_id, salt = settings.name, digest(f"tenant\n{settings.name}".encode())
+    else:
+        key = settings.keys[0].encode()
+        tenant_id = hmac.digest(secret, key, sha256).hex()[:12]
+        salt = hmac.digest(secret, b"salt\n" + key, sha256)  # no key holds a line break
+    return Member(Tenant(tenant_id, settings.weight), b"" if share_cache else salt, settings)

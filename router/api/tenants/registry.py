@@ -35,8 +35,8 @@ class Tallies(NamedTuple):
 class Tenants(Collector):
     """Quotas go by a tenant's id, so they outlast a change of its keys or its limits."""
 
-    def __init__(self, settings: AccessSettings) -> None:
-        self.keyring = Keyring(settings)
+    def __init__(self, settings: AccessSettings, secret: bytes | None = None) -> None:
+        self.keyring = Keyring(settings, secret)
         self._id = secrets.token_hex(8)
         self._quotas: defaultdict[str, Quota] = defaultdict(Quota)
         self._heard: dict[str, tuple[int, dict[str, Tally]]] = {}  # by router: when, and what
@@ -78,7 +78,7 @@ class Tenants(Collector):
             await asyncio.sleep(SHARE_S)
 
     def collect(self) -> Iterator[Metric]:
-        text = "1 while the files of keys are bad, and the earlier keys hold."
+        text = "1 while a file of keys is missing, empty or wrong."
         yield GaugeMetricFamily("prefixserve_keys_stale", text, self.keyring.stale)
         keys, by = self.keyring.keys, ["tenant"]
         members = keys.members.values() if keys.required else ()
@@ -108,6 +108,11 @@ class Tenants(Collector):
             for member in self.keyring.keys.members.values()
             if any(getattr(member.terms, name) for name in LIMITS)
         }
+
+
+def without_tenants(families: Iterable[Metric]) -> list[Metric]:
+    """The series that may be shown without the admin key."""
+    return [each for each in families if not each.name.startswith("prefixserve_tenant_")]
 
 
 def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:

@@ -75,6 +75,29 @@ def test_two_requests_with_one_id_stay_apart(tiny_model, lines):
     assert len({line["id"] for line in lines()}) == 2
 
 
+@pytest.mark.parametrize("prompts", [1, 3])
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_abandoned_request_is_logged_once_for_each_prompt(tiny_model, lines, stream, prompts):
+    async def run():
+        async with FakeFleet(workers=1) as fleet:
+            models = [generating_model(tiny_model, fleet.router)]
+            app, inbox = create_app(ApiSettings(), models, FixedOperations()), asyncio.Queue()
+            body = PROMPT | {"prompt": [[1, 2, 3]] * prompts, "stream": stream}
+            inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+            scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+            answering = asyncio.create_task(
+                app(scope | {"query_string": b""}, inbox.get, asyncio.Queue().put)
+            )
+            await step(fleet, prompts, 1)
+            await until(lambda: fleet.count("generation_tokens_total") == prompts)
+            inbox.put_nowait({"type": "http.disconnect"})
+            await answering
+            await until(fleet.is_idle)
+
+    asyncio.run(run())
+    assert [line["outcome"] for line in lines()] == ["cancelled"] * prompts
+
+
 def test_embeddings_and_refusals_are_logged_by_tenant_and_probes_are_not(
     embedder, lines, monkeypatch
 ):

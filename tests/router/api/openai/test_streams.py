@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 
 import openai
 import pytest
@@ -83,13 +84,28 @@ def test_a_disconnect_closes_every_stream(api, script, stream, prompts, said):
 
 
 @streamed_or_not
-def test_a_disconnect_frees_the_engine(live, stream):
-    wait_until(lambda: live.engine.idle)
-    steps = live.engine.stats.steps
-    with connect(live, prompt="a", n=4, ignore_eos=True, speculative=False, stream=stream):
-        wait_until(lambda: not live.engine.idle)
-    wait_until(lambda: live.engine.idle and live.engine.load().blocks_used == 0)
-    assert live.engine.stats.steps - steps < 2000
+def test_a_disconnect_frees_the_engine(live, stream, monkeypatch):
+    """The engine stands still after its second step, so the request cannot end by itself."""
+    engine, step = live.engine, live.engine.step
+    wait_until(lambda: engine.idle)
+    held_at, released = engine.stats.steps + 2, threading.Event()
+
+    def step_unless_held(meanwhile):
+        is_held = engine.stats.steps >= held_at and not engine.idle
+        if is_held and not released.wait(0.001):
+            meanwhile()  # takes in messages, such as a cancellation
+            return []
+        return step(meanwhile)
+
+    monkeypatch.setattr(engine, "step", step_unless_held)
+    body = {"prompt": "a", "n": 4, "max_tokens": 100, "ignore_eos": True, "speculative": False}
+    try:
+        with connect(live, stream=stream, **body):
+            wait_until(lambda: engine.stats.steps >= held_at)
+            assert not engine.idle and engine.load().blocks_used > 0
+        wait_until(lambda: engine.idle and engine.load().blocks_used == 0, 20)
+    finally:
+        released.set()
 
 
 def test_a_long_list_of_prompts_goes_to_the_workers_a_part_at_a_time(api, script):

@@ -1,5 +1,6 @@
 """Both formats of key file, and reloading them."""
 
+import hmac
 import logging
 from hashlib import sha256
 
@@ -9,6 +10,8 @@ from prefixserve.configs.access import API_KEYS_VARIABLE, AccessSettings
 from prefixserve.configs.keys import ConfigError
 from prefixserve.router.api.tenants import keyring
 from prefixserve.router.api.tenants.keyring import Keyring
+from prefixserve.router.api.tenants.secret import SECRET_VARIABLE, load_secret
+from support.api_server import ApiServer
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def test_a_doubtful_line_stays_one_key_and_is_warned_of_without_being_shown(file
     lines = ["key-a  # ann", "key-b,key-c", "key-d", '"key-e"', "key-f key-g", "key#h"]
     file.write_text("\n".join(["# staff", *lines]))
     ring = Keyring(AccessSettings(api_keys_file=str(file)))
-    assert [member(ring, key).salt for key in lines] == [sha256(k.encode()).digest() for k in lines]
+    assert len({member(ring, key).salt for key in lines}) == len(lines)
     assert len(ring.keys.members) == len(lines)
     places = [message.split(": ")[0] for message in caplog.messages]
     assert places == [f"{file}, line {at}" for at in (2, 3, 5, 6)]
@@ -56,7 +59,7 @@ tenants:
         for each in (named, lone, plain)
     ]
     assert terms == [(0.5, 60, 100_000), (2, None, None), (2, 60, None)]
-    assert lone.salt == sha256(b"lone").digest()
+    assert len({named.salt, lone.salt, plain.salt}) == 3
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_a_file_of_tenants_is_not_taken_for_one_of_keys(file):
         AccessSettings(api_keys_file=str(file)).read()
 
 
-def test_a_bad_or_half_written_file_keeps_the_old_keys(file, caplog):
+def test_half_a_write_changes_nothing_and_a_bad_file_is_reported_once(file, caplog):
     file.write_text("one\ntwo\n")
     ring = Keyring(AccessSettings(api_keys_file=str(file)))
     file.write_text("t")
@@ -102,6 +105,90 @@ def test_a_bad_or_half_written_file_keeps_the_old_keys(file, caplog):
     save(ring, file, "")
     ring.refresh()
     errors = [each.message for each in caplog.records if each.levelno == logging.ERROR]
-    assert ring.stale and member(ring, "one") and len(errors) == 1 and "holds no key" in errors[0]
+    assert ring.stale and len(errors) == 1 and "holds no key" in errors[0]
     save(ring, file, "two\nthree\n")
     assert not ring.stale and not member(ring, "one") and member(ring, "three")
+
+
+@pytest.mark.parametrize(
+    ("setting", "text", "route"),
+    [
+        ("api_keys_file", "old\n", "/v1/models"),
+        ("tenants_file", "tenants: [{keys: old}]", "/v1/models"),
+        ("admin_key_file", "old\n", "/workers"),
+    ],
+)
+def test_a_key_that_has_left_its_file_is_refused_and_nothing_falls_open(file, setting, text, route):
+    def statuses():
+        return [server.http.get(route, headers=h).status_code for h in ({"x-api-key": "old"}, {})]
+
+    file.write_text(text)
+    with ApiServer(access={setting: str(file)}) as server:
+        ring = server.tenants.keyring
+        for content in (None, b"", b"# old\n", b"\xff\xfe\xfd", b"tenants:\n", b"[" * 10_000):
+            save(ring, file, text)
+            assert statuses() == [200, 401]
+            file.unlink()
+            if content is not None:
+                file.write_bytes(content)
+            ring.refresh()
+            ring.refresh()
+            assert statuses() == [401, 401], content
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_typo_among_the_tenants_keeps_only_the_keys_that_are_still_there(file, encoding):
+    file.write_text(
+        "tenants: [{name: ann, keys: [kept, quoted, gone, commented, short], weight: 3}]"
+    )
+    ring = Keyring(AccessSettings(tenants_file=str(file)))
+    text = "tenants: [{name: ann, keys: [kept,'quoted', new, shorter], wieght: 1}]  # commented"
+    file.write_text(text, encoding)
+    ring.refresh()
+    ring.refresh()
+    keys = ("kept", "quoted", "gone", "commented", "short", "shorter", "new")
+    assert [key for key in keys if member(ring, key)] == ["kept", "quoted"]
+    assert ring.stale and member(ring, "kept").tenant.weight == 3
+
+
+def test_a_bad_file_does_not_hold_up_the_others(file):
+    (admins := file.with_name("admins")).write_text("boss")
+    file.write_text("one")
+    ring = Keyring(AccessSettings(api_keys_file=str(file), admin_key_file=str(admins)))
+    admins.unlink()
+    save(ring, file, "two")
+    assert [key for key in ("boss", "one", "two") if member(ring, key)] == ["two"]
+
+
+def test_a_file_that_never_stops_changing_still_loses_its_removed_keys(file):
+    file.write_text("one\ntwo")
+    ring = Keyring(AccessSettings(api_keys_file=str(file)))
+    for number in range(10):
+        file.write_text(f"# version {number}\ntwo")
+        ring.refresh()
+    assert member(ring, "two") and not member(ring, "one")
+
+
+def test_a_key_alone_does_not_give_its_tenants_id_or_salt(monkeypatch):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "weak")
+    first, second = (member(Keyring(AccessSettings()), "weak") for _ in range(2))
+    assert first.tenant.id != second.tenant.id and first.salt != second.salt
+    first, second = (member(Keyring(AccessSettings(), b"shared"), "weak") for _ in range(2))
+    assert first == second
+    assert first.tenant.id == hmac.new(b"shared", b"weak", "sha256").hexdigest()[:12]
+
+
+def test_the_secret_is_private_outlasts_a_restart_and_is_the_same_on_every_node(
+    tmp_path, monkeypatch, caplog
+):
+    def start(node, agree=lambda proposal: proposal):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / node))
+        return load_secret(agree)
+
+    secret = start("head")
+    assert start("head") == start("other", lambda _: secret) == start("other") != start("unrelated")
+    assert (tmp_path / "head/prefixserve/tenant-secret").stat().st_mode & 0o077 == 0
+    (tmp_path / "unwritable").touch()
+    assert start("unwritable") and SECRET_VARIABLE in caplog.text
+    monkeypatch.setenv(SECRET_VARIABLE, "given")
+    assert start("head") == b"given"

@@ -1,0 +1,29 @@
+"""What a router behind Serve's proxy must know, and Serve's stable interface does not tell."""
+
+import asyncio
+
+import ray
+from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
+from . import cluster
+from .api.origins import Ingress
+
+_POLL_S = 0.2
+
+
+def ingress() -> Ingress:
+    """Serve's HAProxy sends no X-Forwarded-For, so every client looks like the proxy itself."""
+    options, _ = cluster.http_options()
+    return Ingress(options.host if options else None, hides_clients=RAY_SERVE_ENABLE_HA_PROXY)
+
+
+async def told_to_stop() -> None:
+    """Return when Serve begins to drain this replica.
+
+    Serve calls the destructor only after the proxy's requests have ended, and kills a replica whose
+    requests go on for too long.
+    """
+    worker = ray._private.worker.global_worker
+    replica = worker.actors[worker.actor_id]._replica_impl
+    while not replica._shutting_down:
+        await asyncio.sleep(_POLL_S)
