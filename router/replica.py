@@ -18,7 +18,7 @@ from ..configs.access import AccessSettings
 from ..configs.settings import ModelSettings, Settings
 from ..workers.gc_tuning import calm_collector, collect_seldom
 from ..workers.logs import route_logs, show_bare
-from ..workers.protocol.errors import RequestError
+from ..workers.protocol.errors import RequestError, Unavailable
 from ..workers.protocol.messages import Introduction
 from . import cluster, serve_proxy
 from .api.listener import Listener
@@ -84,12 +84,12 @@ class RouterReplica:
             )
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
-        generating = await asyncio.to_thread(self._generating_models)
+        self._generating = await asyncio.to_thread(self._generating_models)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await self._start_dispatchers()
         self._tracer = _tracer(settings.otlp_endpoint)
         ingress = Ingress(http.host) if http else await asyncio.to_thread(serve_proxy.ingress)
-        self._api = self._build_api(generating, ingress)
+        self._api = self._build_api(self._generating, ingress)
         if self._has_peers:
             self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
         calm_collector()
@@ -130,7 +130,17 @@ class RouterReplica:
     async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
         chosen = [each for each in self._generators if model in (None, each.name)]
         resets = await asyncio.gather(*(each.reset_cache(tenant) for each in chosen))
+        if not self._has_peers:
+            await self.forget_text(model, tenant)
+        elif len(await _ask_peers("forget_text")) < self._settings.routers:
+            raise Unavailable("A router did not confirm the reset; try again.")
         return [worker for workers in resets for worker in workers]
+
+    async def forget_text(self, model: str | None = None, tenant: str | None = None) -> None:
+        """Empty this router's caches of prompts' text."""
+        for each in self._generating:
+            if model in (None, each.name):
+                await each.forget(tenant)
 
     async def metrics(self, with_tenants: bool) -> bytes:
         routers = [await self.samples()]

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack
+from unittest.mock import AsyncMock
 
 import pytest
 from ray import serve
@@ -10,6 +11,7 @@ from ray.serve.config import HTTPOptions
 from prefixserve.configs.access import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE
 from prefixserve.deploy.app import build
 from prefixserve.router import cluster
+from prefixserve.router.frontend.model import GeneratingModel
 from prefixserve.workers.engine.engine import Engine
 from support.agent_replies import MESSAGES, RESPONSES, USUAL
 from support.cluster import Endpoint, free_port
@@ -37,6 +39,13 @@ def test_only_the_admin_key_shows_the_series_of_tenants(router):
         page = router.http.get("/metrics", headers={"authorization": authorization}).text
         assert "prefixserve_workers_ready{" in page and "prefixserve_keys_stale{" in page
         assert ("tenant=" in page) == (authorization == "Bearer boss")
+
+
+def test_a_reset_also_empties_the_routers_cache_of_text(router, monkeypatch):
+    monkeypatch.setattr(GeneratingModel, "forget", forget := AsyncMock())
+    body, key = {"tenant": "ann"}, {"x-api-key": "boss"}
+    router.http.post("/reset_prefix_cache", json=body, headers=key).raise_for_status()
+    forget.assert_awaited_once_with("ann")
 
 
 def test_streams_that_outlast_the_grace_end_with_their_protocols_error(router, monkeypatch):
