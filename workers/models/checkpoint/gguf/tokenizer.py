@@ -31,7 +31,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _END_TOKENS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
-    *("<|observation|>", "[EOS]", "[EOT]", "<end_of_utterance>"),
+    *("<|observation|>", "[EOS]", "[EOT]", "<end_of_utterance>", "<｜end▁of▁sentence｜>", "[e~["),
 )
 
 
@@ -97,7 +97,12 @@ def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
         _add_whole_tokens(backend, file, tokens, types)
         ids = {r: file.metadata.get(f"{_KEY}{key}_token_id", -1) for r, key in _ROLES.items()}
         named = {f"{r}_token": tokens[id] for r, id in ids.items() if id in range(len(tokens))}
-        if file.metadata.get(_KEY + "add_bos_token", starts) and "bos_token" in named:
+        # Gemma 4 needs its start token, but its first files said otherwise. llama.cpp overrides
+        # them too.
+        is_gemma4 = "gemma4" in (kind, file.architecture)
+        starts = is_gemma4 or file.metadata.get(_KEY + "add_bos_token", starts)
+        starts = starts and "bos_token" in named
+        if starts:
             start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
             backend.post_processor = processors.TemplateProcessing(
                 single="start $A", special_tokens=[start]
@@ -106,12 +111,18 @@ def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise ModelError(f"{file.name} has a damaged tokenizer: {first_line(error)}") from error
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_template(file), **named)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=_template(file),
+        chat_starts_with_bos=starts,  # exporters strip it from templates, since llama.cpp adds it
+        **named,
+    )
 
 
 def end_token_ids(file: GgufFile) -> list[int]:
     tokens, types = _vocabulary(file)
     ids = [file.metadata.get(f"{_KEY}{role}_token_id") for role in ("eos", "eot", "eom")]
+    ids += file.metadata.get(_KEY + "eos_token_ids", [])  # in Ollama's files
     marked = {tokens[id]: id for id, kind in enumerate(types) if kind != TokenType.NORMAL}
     if "<|return|>" in marked:  # in gpt-oss, these end only a message and a document
         marked.pop("<|end|>", None)
@@ -120,11 +131,17 @@ def end_token_ids(file: GgufFile) -> list[int]:
 
 
 def _vocabulary(file: GgufFile) -> tuple[list[str], list[int]]:
-    """Without the names that the converter made up for the embedding's spare rows."""
+    """Without the names that the converter made up for the embedding's spare rows.
+
+    Some files type an end token as normal text. As in llama.cpp, its name makes it a control token.
+    """
     tokens = file.require(_KEY + "tokens")
     types = list(file.metadata.get(_KEY + "token_type") or [TokenType.NORMAL] * len(tokens))
     while types and types[-1] == TokenType.UNUSED:
         types.pop()
+    for id, token in enumerate(tokens[: len(types)]):
+        if token in _END_TOKENS and types[id] == TokenType.NORMAL:
+            types[id] = TokenType.CONTROL
     return tokens[: len(types)], types
 
 

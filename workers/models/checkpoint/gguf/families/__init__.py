@@ -7,14 +7,14 @@ from ...files import ModelError
 from ..file import GgufFile
 from ..names import unknown_tensors
 from . import dense, hybrids, mixtures
-from .keys import Config, Keys, common
+from .keys import Config, Keys
 
 FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "llama": dense.llama,
     "mistral3": dense.mistral3,
-    "qwen2": partial(common, model_type="qwen2"),
-    "qwen3": partial(common, model_type="qwen3"),
-    "qwen3vl": partial(common, model_type="qwen3"),
+    "qwen2": partial(dense.qwen, model_type="qwen2"),
+    "qwen3": partial(dense.qwen, model_type="qwen3"),
+    "qwen3vl": partial(dense.qwen, model_type="qwen3"),
     "phi3": dense.phi3,
     "glm4": dense.glm4,
     "gemma3": dense.gemma3,
@@ -65,4 +65,6 @@ def read_sampling(file: GgufFile) -> Config:
     names |= {name: name for name in ("top_k", "top_p", "min_p")}
     given = {field: file.metadata.get(f"general.sampling.{key}") for field, key in names.items()}
     given = {field: value for field, value in given.items() if value is not None}
-    return given and given | {"do_sample": True}
+    if given:
+        given["do_sample"] = True
+    return given | {"suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens")}

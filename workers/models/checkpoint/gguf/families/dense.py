@@ -1,15 +1,22 @@
 """The architectures whose layers are, as a rule, attention and one MLP."""
 
-from .keys import FULL, ROTARY_DIVISORS, SLIDING, Config, Keys, common, experts, rope
+from .keys import FULL, ROTARY_DIVISORS, SLIDING, Config, Keys, common, experts, rope, windows
+
+_GEMMA3_SCALED_CONTEXT = 131072  # every size but 1B has it, by a linear scaling of 8
 
 
 def llama(keys: Keys) -> Config:
-    """Mistral and Mixtral too. The file keeps no sliding window."""
+    """Mistral and Mixtral too."""
+    own = windows(keys)
     if keys.get("expert_count"):
-        return common(keys, "mixtral", sliding_window=None, **experts(keys))
+        return common(keys, "mixtral", **own, **experts(keys))
     if ROTARY_DIVISORS in keys.file.tensors:  # Llama 3's scaling
-        return common(keys, "llama", rope_divisors=keys.floats(ROTARY_DIVISORS))
-    return common(keys, "llama")
+        own["rope_divisors"] = keys.floats(ROTARY_DIVISORS)
+    return common(keys, "llama", **own)
+
+
+def qwen(keys: Keys, model_type: str) -> Config:
+    return common(keys, model_type, **windows(keys))
 
 
 def mistral3(keys: Keys) -> Config:
@@ -18,7 +25,8 @@ def mistral3(keys: Keys) -> Config:
     beta = keys.given("attention.", llama_4_scaling_beta="temperature_scale")
     if not (scale or beta):
         return llama(keys)
-    return common(keys, "ministral3", rope_parameters=rope(keys) | {"mscale": 1.0} | scale | beta)
+    parameters = rope(keys) | {"mscale": 1.0} | scale | beta
+    return common(keys, "ministral3", rope_parameters=parameters, **windows(keys))
 
 
 def phi3(keys: Keys) -> Config:
@@ -49,14 +57,21 @@ def gemma3(keys: Keys) -> Config:
     """The file keeps neither the attention's scale nor the layers' pattern."""
     window, is_27b = keys.get("attention.sliding_window"), keys.layers == 62
     width = keys["embedding_length"] // keys["attention.head_count"] if is_27b else keys.head_size
+    global_rope, soft_cap = rope(keys), keys.get("final_logit_softcapping")
+    if base := keys.get("rope.global.freq_base"):
+        # Ollama's early converter. It left out the scaling, and wrote a soft cap that Gemma 3 does
+        # not have. Ollama's own engine corrects both.
+        global_rope["rope_theta"], soft_cap = base, None
+        if keys["context_length"] >= _GEMMA3_SCALED_CONTEXT and "factor" not in global_rope:
+            global_rope |= {"rope_type": "linear", "factor": 8.0}
     return common(
         keys,
         "gemma3_text",
         sliding_window=window,
         layer_types=[SLIDING if window and (n + 1) % 6 else FULL for n in range(keys.layers)],
-        rope_parameters={FULL: rope(keys), SLIDING: _local_rope(keys)},
+        rope_parameters={FULL: global_rope, SLIDING: _local_rope(keys)},
         query_pre_attn_scalar=width,
-        final_logit_softcapping=keys.get("final_logit_softcapping"),
+        final_logit_softcapping=soft_cap,
     )
 
 
@@ -95,4 +110,5 @@ def gemma4(keys: Keys) -> Config:
 
 
 def _local_rope(keys: Keys) -> Config:
-    return {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
+    base = keys.get("rope.freq_base_swa") or keys.get("rope.local.freq_base", 10000.0)
+    return {"rope_type": "default", "rope_theta": base}

@@ -56,18 +56,42 @@ class Keys:
 
 def rope(keys: Keys, head_size: int | None = None) -> Config:
     parameters = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
-    if (kind := keys.get("rope.scaling.type", "none")) != "none":
-        parameters |= {"rope_type": kind} | keys.given(
+    # As in llama.cpp, a factor with no type is linear, and old files give it another key.
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear")
+    if kind != "none" and (factor or kind != "linear"):
+        parameters |= {"rope_type": kind} | ({"factor": float(factor)} if factor else {})
+    if kind not in ("none", "linear"):
+        parameters |= keys.given(
             "rope.scaling.",
-            factor="factor",
             original_max_position_embeddings="original_context_length",
-            attention_factor="yarn_attn_factor",
             beta_fast="yarn_beta_fast",
             beta_slow="yarn_beta_slow",
             truncate="yarn_truncate",
         )
+        # The converter writes either of two fields here. `attention_factor` is YaRN's whole
+        # amplitude, which exceeds 1. `attn_factor` is a correction of at most 1, which neither
+        # transformers nor llama.cpp applies.
+        if (amplitude := keys.get("rope.scaling.yarn_attn_factor", 1)) > 1:
+            parameters["attention_factor"] = amplitude
     size = head_size or keys.head_size
     return parameters | {"partial_rotary_factor": keys.get("rope.dimension_count", size) / size}
+
+
+def windows(keys: Keys) -> Config:
+    """For the families whose files may or may not have a sliding window."""
+    window = keys.get("attention.sliding_window")
+    if not window or window >= keys["context_length"]:
+        return {"sliding_window": None}
+    # The pattern says of each layer whether it slides, or that every n-th layer does not.
+    pattern = keys.get("attention.sliding_window_pattern", 0)
+    if not isinstance(pattern, list):
+        pattern = [not pattern or (layer + 1) % pattern for layer in range(keys.layers)]
+    return {
+        "sliding_window": window,
+        "use_sliding_window": True,
+        "layer_types": [SLIDING if pattern[layer] else FULL for layer in range(keys.layers)],
+    }
 
 
 def common(keys: Keys, model_type: str, **own: Any) -> Config:

@@ -1,11 +1,11 @@
 """The architectures with experts."""
 
-from .keys import Config, Keys, common, experts, rope, sigmoid_experts
+from .keys import Config, Keys, common, experts, rope, sigmoid_experts, windows
 
 
 def qwen3_moe(keys: Keys) -> Config:
     dense = keys.layers_with("ffn_down.weight")
-    own = experts(keys, "num_experts")
+    own = experts(keys, "num_experts") | windows(keys)
     return common(keys, "qwen3_moe", norm_topk_prob=True, mlp_only_layers=dense, **own)
 
 
