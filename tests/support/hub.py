@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.heads, self.downloads = {}, {}, []
+        self.broken = set()  # the names of files whose download breaks off halfway
 
     def push(self, repo, folder, extra=None):
         """Make the folder's files and `extra` the head of `main`, and return the commit."""
@@ -52,7 +53,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if name in hub.broken else body)
 
     do_HEAD = do_GET
 

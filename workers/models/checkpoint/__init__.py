@@ -18,21 +18,28 @@ from ...protocol.version import FrontendVersion, ModelVersion
 from . import hub
 from .digest import digest_files, digest_value
 from .files import (
+    INDEX,
+    SINGLE_FILE,
     ModelError,
     config_files,
     first_line,
     module_weight_files,
     read_json,
     tokenizer_files,
+    weight_map,
 )
 from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
+from .tokenizer import load_tokenizer
 from .watch import FileWatch
 
 if TYPE_CHECKING:  # these import torch, so each property imports its own when it is first read
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 __all__ = ["Checkpoint", "ModelError", "read_json"]
+
+# Model types that ship their own code, which is that of a type that transformers knows.
+_MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 @dataclass(frozen=True)
@@ -112,7 +119,7 @@ class Checkpoint:
         from transformers import AutoConfig
 
         try:
-            if self.overrides:
+            if self.overrides or self._model_type_is_alias():
                 return AutoConfig.for_model(**deepcopy(self.raw_config))
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError, KeyError, StrictDataclassError) as error:
@@ -127,19 +134,13 @@ class Checkpoint:
         """Without a file of its own, it is what the model's config implies."""
         from transformers import GenerationConfig
 
-        try:
-            return GenerationConfig.from_pretrained(self.folder)
-        except OSError:
-            return GenerationConfig.from_model_config(self.config)
+        if (file := self.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_dict(read_json(file))
+        return GenerationConfig.from_model_config(self.config)
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerFast":
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-        tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        if not isinstance(tokenizer, PreTrainedTokenizerFast):
-            raise ModelError(f"model {self.name!r} needs a tokenizer.json")
-        return tokenizer
+        return load_tokenizer(self.name, self.folder)
 
     @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -150,19 +151,24 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        index, single = (self.folder / f"model.safetensors{end}" for end in (".index.json", ""))
-        if index.is_file():
-            return sorted({self.folder / f for f in read_json(index)["weight_map"].values()})
-        if single.is_file():
+        if shards := weight_map(self.folder).values():
+            return sorted({self.folder / name for name in shards})
+        if (single := self.folder / SINGLE_FILE).is_file():
             return [single]
         raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
 
     def _small_files(self) -> list[Path]:
-        named = [self.folder / "config.json", self.folder / "model.safetensors.index.json"]
+        named = [self.folder / "config.json", self.folder / INDEX]
         return [*named, *config_files(self.folder), *tokenizer_files(self.folder)]
 
     def _all_weight_files(self) -> list[Path]:
         return [*self.weight_files, *module_weight_files(self.folder)]
 
     def _stored_config(self) -> dict:
-        return read_json(self.folder / "config.json")
+        config = read_json(self.folder / "config.json")
+        if self._model_type_is_alias():
+            config["model_type"] = _MODEL_TYPE_ALIASES[config["model_type"]]
+        return config
+
+    def _model_type_is_alias(self) -> bool:
+        return str(read_json(self.folder / "config.json").get("model_type")) in _MODEL_TYPE_ALIASES

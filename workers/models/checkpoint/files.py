@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+
 _CONFIGS = (
     "generation_config.json",
     "hf_quant_config.json",
@@ -39,12 +41,18 @@ class ModelError(ValueError):
 
 def read_json(path: Path) -> dict:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_with_special_floats)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return content
+
+
+def _with_special_floats(fields: dict) -> dict | float:
+    """transformers writes an infinity as `{"__float__": "Infinity"}`, since JSON has none."""
+    special = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if special else fields
 
 
 def first_line(error: Exception) -> str:
@@ -61,6 +69,16 @@ def tokenizer_files(folder: Path) -> list[Path]:
     names = _TOKENIZER if (folder / "tokenizer.json").is_file() else _TOKENIZER + _VOCABULARIES
     templates = sorted(folder.glob("additional_chat_templates/*.jinja"))
     return [*(folder / name for name in names), *templates]
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The file of each tensor. It is empty if there is no index."""
+    if not (index := folder / INDEX).is_file():
+        return {}
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+        raise ModelError(f"{index} must have a weight_map from tensors' names to files' names")
+    return files
 
 
 def module_weight_files(folder: Path) -> list[Path]:

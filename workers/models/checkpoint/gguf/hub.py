@@ -18,6 +18,7 @@ from huggingface_hub.errors import HTTPError, RevisionResolutionError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..files import ModelError, first_line
+from ..hub import explained_failures
 from .file import SPLIT, Part, splits
 
 _FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
@@ -25,17 +26,10 @@ _FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
 
 def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str, list[Part]]:
     """The commit, and the files. Without `weights`, what is not cached stays remote."""
-    try:
+    with explained_failures(f"model '{repo}:{tag}' is not a file"):
         commit = HfApi().resolve_revision(repo, revision=revision).resolved
         names = splits(_find(repo, tag, commit))
         return commit, [_part(repo, commit, name, weights) for name in names]
-    except ModelError:
-        raise
-    except _FAILURES as error:
-        raise ModelError(
-            f"model '{repo}:{tag}' is not a file, and the Hugging Face hub did not give it: "
-            f"{first_line(error)}"
-        ) from error
 
 
 def _find(repo: str, tag: str, commit: str) -> str:
