@@ -9,6 +9,8 @@ from .config import FULL, ModelConfig
 
 SILU = ("silu", "swish")
 
+_UNREACHED_TIME_STEP = 1e9  # JSON has no infinity, so some configs give a huge limit for none
+
 
 def layer_types(config: ModelConfig, *others: str) -> list[str]:
     kinds = config.layer_types()
@@ -39,6 +41,8 @@ def mamba2(
     config: ModelConfig, index: int, name: str, shape: Recurrence, eps: float, filter_bias: bool
 ) -> Mamba2:
     unlimited = (0.0, math.inf)
-    config.require("time_step_limit", tuple(config.get("time_step_limit", unlimited)), [unlimited])
+    least, most = config.get("time_step_limit", unlimited)
+    if least > 0 or most < _UNREACHED_TIME_STEP:
+        config.require("time_step_limit", (least, most), [unlimited])
     at = f"layers.{index}.{name}"
     return Mamba2(index, at, shape, config.text.hidden_size, eps, filter_bias)

@@ -55,7 +55,7 @@ def read_quantisation(name: str, config: Config, of_modelopt: Config | None) -> 
         return METHODS[method](declared)
     except _Unsupported as error:
         raise ModelError(f"model {name!r} is quantised with {error}") from None
-    except (AttributeError, LookupError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, re.error) as error:
         raise ModelError(f"model {name!r} has an unusable quantization_config: {error!r}") from None
 
 
@@ -101,11 +101,24 @@ def _awq(config: Config) -> Quantisation:
 
 
 def _gptq(config: Config) -> Quantisation:
-    _refuse(config, "is_marlin_format", "dynamic", "rotation")
+    _refuse(config, "is_marlin_format", "rotation")
     _require(config, "pack_dtype", ("int32",))
     method = _require(config, "checkpoint_format", ("gptq", "gptq_v2"))
     scheme = Scheme(_require(config, "bits", (4, 8)), _group(config.get("group_size")))
-    return Quantisation(method, [scheme], _left_alone(config))
+    return Quantisation(method, [scheme], _left_alone(config) + _dynamic_exclusions(config))
+
+
+def _dynamic_exclusions(config: Config) -> list[str]:
+    """A key of `dynamic` that starts with `-:` excludes modules. Any other overrides settings."""
+    excluded = []
+    for key, overrides in (config.get("dynamic") or {}).items():
+        if key.startswith("-:"):
+            excluded.append("re:" + re.compile(key.removeprefix("-:")).pattern)
+        elif any(config.get(field) != value for field, value in overrides.items()):
+            raise _Unsupported(
+                f"dynamic settings {overrides!r:.80} for {key!r:.80}; supported are only exclusions"
+            )
+    return excluded
 
 
 def _mxfp4(config: Config) -> Quantisation:
