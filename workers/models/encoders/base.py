@@ -45,6 +45,11 @@ class Encoder(ABC):
         """Refuse, from the config alone, any variant that this class would compute wrongly."""
 
     @classmethod
+    @abstractmethod
+    def check_tensor_names(cls, checkpoint: Checkpoint) -> None:
+        """Refuse a checkpoint that lacks a tensor, or has one in a layer that is never read."""
+
+    @classmethod
     def may_generate(cls, checkpoint: Checkpoint) -> bool:
         """Whether its config is also that of a language model."""
         return False

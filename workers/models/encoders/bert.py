@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ....kernels.interface import EVERYWHERE, Activation, Heads, Kernels, Matrix, Reach
 from ..checkpoint import Checkpoint, ModelError
-from ..loading.safetensors import SafetensorsFiles
+from ..loading.safetensors import SafetensorsFiles, tensor_names
+from ..tensor_names import refuse_mismatch
 from .base import Encoder, Segments, require
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -42,7 +43,8 @@ class Weights:
         self._kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
-        return self._files.tensor(self._prefix + name)
+        """A copy, since a tensor that stays mapped would follow later edits of its file."""
+        return self._files.tensor(self._prefix + name).clone()
 
     def matrix(self, *names: str) -> Matrix:
         weight, bias = (
@@ -80,6 +82,10 @@ class Bert(Encoder):
         *("attention.self.query", "attention.self.key", "attention.self.value"),
         *("attention.output.dense", "attention.output"),
     )
+    tables: tuple[str, ...] = (
+        *("embeddings.word_embeddings", "embeddings.position_embeddings"),
+        "embeddings.token_type_embeddings",
+    )
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
         weights, config = Weights(checkpoint, kernels, self.prefix), checkpoint.config
@@ -113,6 +119,24 @@ class Bert(Encoder):
                 f"encoder {checkpoint.name!r} is quantised with {quantisation.method}; "
                 f"{checkpoint.raw_config['model_type']} needs weights that are not quantised"
             )
+
+    @classmethod
+    def check_tensor_names(cls, checkpoint: Checkpoint) -> None:
+        stored = {
+            name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
+            for name in tensor_names(checkpoint)
+        }
+        prefix = cls.prefix if f"{cls.prefix}{cls.tables[0]}.weight" in stored else ""
+        count = checkpoint.config.num_hidden_layers
+        layers = tuple(f"{prefix}encoder.layer.{index}." for index in range(count))
+        *projections, norm = cls.attention
+        in_layer = (*projections, f"{norm}.LayerNorm")
+        in_layer += ("intermediate.dense", "output.dense", "output.LayerNorm")
+        modules = [f"{prefix}embeddings.LayerNorm", *(at + m for at in layers for m in in_layer)]
+        read = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
+        read |= {f"{prefix}{table}.weight" for table in cls.tables}
+        unread = [name for name in stored - read if name.startswith(layers)]
+        refuse_mismatch(checkpoint, read - stored, unread)
 
     @classmethod
     def most_tokens(cls, checkpoint: Checkpoint) -> int:

@@ -16,6 +16,7 @@ from ..layers.attention import Attention
 from ..layers.base import Batch, Forward, Workspace
 from ..loading.opening import open_source
 from ..spec import ModelSpec
+from ..tensor_names import check_tensor_names
 from .base import Encoder, Segments, require
 
 
@@ -70,6 +71,10 @@ class DecoderEncoder(Encoder):
                 "which is never run"
             )
         _describe(checkpoint)
+
+    @classmethod
+    def check_tensor_names(cls, checkpoint: Checkpoint) -> None:
+        check_tensor_names(checkpoint, _describe(checkpoint))
 
     @classmethod
     def may_generate(cls, checkpoint: Checkpoint) -> bool:

@@ -18,6 +18,7 @@ _FARTHEST = 128  # from here on, all share the last
 class Mpnet(Roberta):
     prefix = "mpnet."
     attention = (*(f"attention.attn.{name}" for name in "qkvo"), "attention")
+    tables = (*Roberta.tables[:2], "encoder.relative_attention_bias")
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..checkpoint import Checkpoint, ModelError, read_json
-from ..loading.safetensors import SafetensorsFiles
+from ..loading.safetensors import SafetensorsFiles, tensor_names
+from ..tensor_names import refuse_mismatch
 from .families import family_of
 from .head import Dense, Head, normalize
 from .modules import activation, dense, dense_activation, poolings, read_modules
@@ -20,6 +21,8 @@ class Usage:
         self.text = _optional(checkpoint.folder / "sentence_bert_config.json")
         self.modules = modules = read_modules(checkpoint)
         heads = [n.rpartition("For")[2] for n in checkpoint.raw_config.get("architectures") or ()]
+        if not modules:  # with modules, its author has chosen to pool it
+            _refuse_unserved_heads(checkpoint, heads)
         self.classifies = not modules and "SequenceClassification" in heads
         judges = "CausalLM" in heads and self.family.may_generate(checkpoint)
         self.judges = modules[0].kind == "LogitScore" if modules else judges  # says yes or no
@@ -29,6 +32,15 @@ class Usage:
         self.pools_prompt = not pooled or modules[0].config.get("include_prompt", True)
         self.prompt = self.prompts.get(self.general.get("default_prompt_name", ""), "")
         self._check()
+
+    def check_tensor_names(self) -> None:
+        """Reads only headers or the index, so the weights need not have been downloaded."""
+        self.family.check_tensor_names(self.checkpoint)
+        if self.classifies:
+            head = {
+                f"{name}.{part}" for name in self.family.classifier for part in ("weight", "bias")
+            }
+            refuse_mismatch(self.checkpoint, head - tensor_names(self.checkpoint), unread=())
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -83,6 +95,7 @@ class Recipe:
 def read_recipe(checkpoint: Checkpoint) -> Recipe:
     """Without such files, a classifier or a language model reranks, and any other is pooled."""
     usage = Usage(checkpoint)
+    usage.check_tensor_names()
     options = (usage.text.get("processing_kwargs") or {}).get("chat_template") or {}
     return Recipe(
         reranks=usage.reranks,
@@ -94,6 +107,16 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
         pair_prompt=PairPrompt.of(checkpoint, **options) if usage.judges else None,
         head=(_judge if usage.judges else _scorer if usage.classifies else _embedder)(usage),
     )
+
+
+def _refuse_unserved_heads(checkpoint: Checkpoint, heads: list[str]) -> None:
+    """Such a model would otherwise be served as an embedder, without the head that it is for."""
+    for head in heads:
+        if head in ("TokenClassification", "QuestionAnswering", "MultipleChoice"):
+            raise ModelError(
+                f"encoder {checkpoint.name!r} has the head {head}, which is not supported; "
+                "encoders embed or rerank"
+            )
 
 
 def _optional(path: Path) -> dict:

@@ -1,6 +1,6 @@
 """Reads safetensors one matrix at a time, so that two copies of a model are never held."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....kernels.interface import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
-from ..checkpoint import Checkpoint, ModelError
+from ..checkpoint import Checkpoint, ModelError, hub
 from .packing import Packer
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
@@ -79,8 +79,8 @@ class SafetensorsSource(WeightSource):
         """A multimodal model nests its decoder, which is found by the name of its `embedding`."""
         self.name, self._packer = checkpoint.name, packer
         self._files, self._checkpoint = SafetensorsFiles(checkpoint), checkpoint
-        self._prefix = self._prefix_of(embedding, usual="model.")
-        self._output_prefix = self._prefix_of(OUTPUT_LAYER, usual="")
+        self._prefix = decoder_prefix(self._files.files, embedding, usual="model.")
+        self._output_prefix = decoder_prefix(self._files.files, OUTPUT_LAYER, usual="")
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
         weights = [self._linear(name, count, inputs) for name, count in outputs.items()]
@@ -171,8 +171,18 @@ class SafetensorsSource(WeightSource):
     def _stored_name(self, name: str) -> str:
         return (self._output_prefix if name.startswith(OUTPUT_LAYER) else self._prefix) + name
 
-    def _prefix_of(self, table: str, usual: str) -> str:
-        endings, names = [f"{table}.{codes}" for codes in CODES], self._files.files
-        found = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
-        own = [prefix for prefix in found if prefix != "mtp."]  # a head that drafts, never run
-        return min(own, key=len, default=usual)
+
+def decoder_prefix(names: Collection[str], table: str, usual: str) -> str:
+    """What precedes the name of the decoder's `table` among a checkpoint's tensor names."""
+    endings = [f"{table}.{codes}" for codes in CODES]
+    found = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
+    own = [prefix for prefix in found if prefix != "mtp."]  # a head that drafts, never run
+    return min(own, key=len, default=usual)
+
+
+def tensor_names(checkpoint: Checkpoint) -> set[str]:
+    """From the files' headers, or from the hub if the weights have not been downloaded."""
+    folder, commit = checkpoint.folder, checkpoint.commit
+    if commit and not all((folder / name).is_file() for name in hub.weight_file_names(folder)):
+        return hub.tensor_names(checkpoint.name, commit, folder)
+    return set(SafetensorsFiles(checkpoint).files)

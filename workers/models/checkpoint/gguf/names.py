@@ -93,7 +93,8 @@ _FUSED = {
     "ssm_beta": ("ssm_beta_alpha", 0),
     "ssm_alpha": ("ssm_beta_alpha", -1),
 }
-_HARMLESS = ("attn_rot_embd", "attn_k.k_scale", "attn_v.v_scale")
+# These may stay unread. Some files keep `attn_kv_b` beside its two halves.
+HARMLESS = ("attn_rot_embd", "attn_k.k_scale", "attn_v.v_scale", "attn_kv_b")
 
 
 def stored_names(file: GgufFile, name: str) -> list[str]:
@@ -122,7 +123,7 @@ def layer_of(stored: str) -> int | None:
 def unknown_tensors(file: GgufFile, layers: int) -> Iterator[str]:
     """A model that ran without one would give wrong answers. Later layers only draft."""
     known = {_parts(part)[1] for entry in _IN_LAYERS for part in entry.split("+")}
-    known |= {*(fused for fused, _ in _FUSED.values()), *_HARMLESS}
+    known |= {*(fused for fused, _ in _FUSED.values()), *HARMLESS}
     for name in file.tensors:
         layer, module, _ = _parts(name)
         if int(layer or 0) < layers and module not in (known if layer else _OUTSIDE_LAYERS):

@@ -1,0 +1,151 @@
+"""Matches the names of a checkpoint's tensors against those that its model reads.
+
+A tensor that is missing would stop the load halfway. A tensor in a decoder layer that nothing reads
+means that the checkpoint is not the architecture that its config names, so its answers would be
+wrong. Tensors outside the decoder's layers, such as a vision tower's or a draft head's, may stay
+unread.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from .checkpoint import Checkpoint, ModelError
+from .checkpoint.gguf.checkpoint import GgufCheckpoint
+from .checkpoint.gguf.names import HARMLESS, fused_into, layer_of, stored_names
+from .layers.attention import BorrowingAttention
+from .layers.experts import Experts
+from .loading.safetensors import decoder_prefix, tensor_names
+from .loading.schemes import CODES
+from .loading.source import OUTPUT_LAYER, ExpertWeights
+from .spec import ModelSpec
+
+# What a quantised linear layer cannot be read without, by the tensor that holds its codes.
+_SCALES = {"qweight": ("scales", "qzeros"), "weight_packed": ("weight_scale",)}
+_PARTS_OF_A_MATRIX = (
+    *CODES,
+    *("bias", "scales", "qzeros", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point"),
+    *("weight_scale", "weight_scales", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+)
+# Scales for quantising activations and KV, which are computed unquantised here, and the rotary
+# frequencies that old checkpoints saved.
+_NEVER_NEEDED = re.compile(
+    r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
+    r"|_proj\.[kv]_bias$|_quantizer\._amax$|\.rotary_emb\.inv_freq$"
+)
+_SHOWN_NAMES = 3
+
+
+def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
+    """Reads only headers or the index, so the weights need not have been downloaded."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        missing, unread = _match_gguf(checkpoint, model)
+    else:
+        missing, unread = _match_safetensors(tensor_names(checkpoint), model)
+    refuse_mismatch(checkpoint, missing, unread)
+
+
+def refuse_mismatch(
+    checkpoint: Checkpoint, missing: Collection[str], unread: Collection[str]
+) -> None:
+    if missing:
+        raise ModelError(f"model {checkpoint.name!r} lacks the tensor {_listed(missing)}")
+    if unread:
+        raise ModelError(
+            f"model {checkpoint.name!r} has the tensor {_listed(unread)}, which the architecture "
+            f"{checkpoint.raw_config.get('model_type')!r} does not use, so its answers would be "
+            "wrong"
+        )
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = len(ordered) - _SHOWN_NAMES
+    return ", ".join(ordered[:_SHOWN_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _match_safetensors(stored: set[str], model: ModelSpec) -> tuple[list[str], list[str]]:
+    """The names that are missing, and those that are unread."""
+    prefix = decoder_prefix(stored, model.embeddings.name, usual="model.")
+    output_layer = decoder_prefix(stored, OUTPUT_LAYER, usual="") + OUTPUT_LAYER
+    stacks = {each.name: each for each in _expert_stacks(model)}
+    matrices: list[str] = []  # without `.weight`
+    missing: list[str] = []
+    read: set[str] = set()
+    for name, shape in model.weight_shapes().items():
+        full_name = prefix + name
+        if (stack := stacks.get(name)) and stack.parts and full_name not in stored:
+            matrices += [prefix + part for n in range(stack.count) for part in stack.unstacked(n)]
+        elif stack:
+            read.update(full_name + part.removeprefix("weight") for part in _PARTS_OF_A_MATRIX)
+            read.add(f"{full_name}_bias")
+            if not any(full_name + codes.removeprefix("weight") in stored for codes in CODES):
+                missing.append(full_name)
+        elif len(shape) == 2:
+            is_output = name.startswith(OUTPUT_LAYER)
+            matrices.append(output_layer if is_output else full_name.removesuffix(".weight"))
+        else:
+            read.add(full_name)
+            if full_name not in stored:
+                missing.append(full_name)
+    if model.embeddings.tied and not _missing_parts(output_layer, stored):
+        matrices.remove(prefix + model.embeddings.name)  # either table serves both ends
+    missing += [name for matrix in matrices for name in _missing_parts(matrix, stored)]
+
+    known_matrices = set(matrices)
+    spare = tuple(f"{prefix}{module}." for module in _spare_modules(model))
+    layers = tuple(f"{prefix}layers.{index}." for index in range(len(model.layers)))
+
+    def is_unread(name: str) -> bool:
+        module, _, part = name.rpartition(".")
+        if name in read or (module in known_matrices and part in _PARTS_OF_A_MATRIX):
+            return False
+        return name.startswith(layers) and not (
+            name.startswith(spare) or _NEVER_NEEDED.search(name)
+        )
+
+    return missing, list(filter(is_unread, stored))
+
+
+def _missing_parts(matrix: str, stored: set[str]) -> list[str]:
+    codes = next((each for each in CODES if f"{matrix}.{each}" in stored), "weight")
+    needed = (f"{matrix}.{part}" for part in (codes, *_SCALES.get(codes, ())))
+    return [name for name in needed if name not in stored]
+
+
+def _match_gguf(checkpoint: GgufCheckpoint, model: ModelSpec) -> tuple[list[str], list[str]]:
+    """The names that are missing, and those that are unread."""
+    file, stacks = checkpoint.file, {each.name for each in _expert_stacks(model)}
+    missing: list[str] = []
+    read: set[str] = set()
+    for name, shape in model.weight_shapes().items():
+        may_have_bias = len(shape) == 2 or name in stacks
+        weight = name.removesuffix(".weight") + ".weight" if may_have_bias else name
+        for stored in stored_names(file, weight):
+            holder = stored if stored in file.tensors else fused_into(stored)[0]
+            if holder not in file.tensors:
+                missing.append(stored)
+            read.add(holder)
+            if may_have_bias:
+                read.add(holder.removesuffix(".weight") + ".bias")
+    for module in _spare_modules(model):
+        read.update(stored_names(file, f"{module}.weight"))
+    unread = [
+        name
+        for name in file.tensors.keys() - read
+        if layer_of(name) in range(len(model.layers))
+        and name.split(".", 2)[2].removesuffix(".weight") not in HARMLESS
+    ]
+    return missing, unread
+
+
+def _expert_stacks(model: ModelSpec) -> Iterator[ExpertWeights]:
+    for module in model.modules():
+        if isinstance(module, Experts):
+            yield from (module.up, module.down)
+
+
+def _spare_modules(model: ModelSpec) -> Iterator[str]:
+    """Gemma 4's checkpoints keep key and value weights in layers that read another layer's KV."""
+    for index, layer in enumerate(model.layers):
+        if any(isinstance(module, BorrowingAttention) for module in layer.modules()):
+            yield from (f"layers.{index}.self_attn.{n}" for n in ("k_proj", "v_proj", "k_norm"))
