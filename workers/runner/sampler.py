@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ...kernels.draws import Logprobs, Strategy, Verdicts
 from ...kernels.interface import Kernels
+from ..engine.search.vocabulary import SuppressedTokens
 from ..engine.step import Constraints, DrawParams, Result, Step
 from ..protocol.outputs import TokenLogprobs
 from .draws import DrawInputs
 from .staging import Download, Staging
+from .suppression import Suppression
 
 
 class Sampled(NamedTuple):
@@ -45,7 +47,13 @@ class Sampler:
         self.window = 0
         self._kernels, self._rows, self._draws = kernels, rows, draws
         self._inputs = DrawInputs(rows, draws, vocabulary, kernels.device)
+        self._suppression: Suppression | None = None
         self._allocate(alternatives=1)
+
+    def suppress(self, tokens: SuppressedTokens) -> None:
+        """Never sample these, and so never accept them as drafts."""
+        if tokens.always or tokens.at_start:
+            self._suppression = Suppression(tokens, self._kernels.device)
 
     def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> Sampled:
         """Queue the sampling and the copy of its outputs, without waiting."""
@@ -59,7 +67,11 @@ class Sampler:
             self._allocate(asked)
         out = self._outputs.device
         verdicts = Verdicts(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
-        self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
+        if self._suppression is None:
+            self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
+        else:
+            with self._suppression.applied(logits, tensors, restore=asked >= 0):
+                self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
         if asked < 0:
             return Sampled(self._outputs.download("tokens", total), starts, params, 0)
         outputs = self._launch_logprobs(logits, verdicts.tokens, counts)

@@ -37,6 +37,9 @@ class BeamSearch(Search):
         # One beam may have to supply all that go on, after its stop tokens and some other stops.
         spare = beams.width if stops.strings or stops.token_sequences else 0
         enough = min(self._considered, beams.width + len(stops.token_ids) + spare)
+        # Candidates are the model's own best tokens, so the suppressed ones may be among them.
+        self._suppressed = vocabulary.suppressed
+        enough += len(self._suppressed.after(0))
         asked = max(enough, self._alternatives())
         self._params = replace(
             self._draw_params(0),
@@ -106,8 +109,9 @@ class BeamSearch(Search):
         """Best first."""
         beam, stops = self._live[sequence], self.request.stops
         may_stop = beam.stop_checker.length >= stops.min_tokens
+        suppressed = self._suppressed.after(beam.stop_checker.length)
         for token, logprob in beam.candidates:
-            if may_stop or token not in stops.token_ids:
+            if token not in suppressed and (may_stop or token not in stops.token_ids):
                 yield beam.score + logprob, sequence, token, logprob
 
     def _is_decided(self, best: _Beam) -> bool:

@@ -8,11 +8,24 @@ from .text import Decode
 
 
 @dataclass(frozen=True)
+class SuppressedTokens:
+    """A generation config's `suppress_tokens` and `begin_suppress_tokens`."""
+
+    always: frozenset[int] = frozenset()
+    at_start: frozenset[int] = frozenset()  # only as the first token of an answer
+
+    def after(self, generated_tokens: int) -> frozenset[int]:
+        """Those that may not follow so many tokens of an answer."""
+        return self.always if generated_tokens else self.always | self.at_start
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     size: int
     decode: Callable[..., str]
     reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
     special: frozenset[int] = frozenset()  # what `decode` leaves out, unless it is told not to
+    suppressed: SuppressedTokens = SuppressedTokens()
 
     def decoder(self, shown: frozenset[int]) -> Decode:
         """One that keeps these special tokens."""
