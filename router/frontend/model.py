@@ -17,6 +17,7 @@ from ...workers.protocol.requests import Adapter, Media
 from ...workers.readers.control_tokens import unmarked
 from ...workers.readers.lanes import GRAMMARS, TEXT, checkpoint
 from .conversation import Conversation, Message
+from .fingerprint import fingerprint, generation_settings_digest
 from .formats.constraints import chat_grammar, completion_grammar
 from .formats.dialect import Dialect
 from .formats.parsing import ChoiceParser, TextParser
@@ -69,6 +70,7 @@ class GeneratingModel:
             settings.parse_control_tokens,
             settings.defaults.chat_template_kwargs,
         )
+        self._settings_digest = generation_settings_digest(model, template.source)
         self.dialect = Dialect(template.tool_format, self.tokenizer, template.source)
         if template.fallback:
             logger.warning("%s: %s", self.name, template.fallback)
@@ -94,12 +96,17 @@ class GeneratingModel:
         adapted.aliases = ()
         return adapted
 
+    async def fingerprint(self) -> str:
+        """Names the version, settings and adapter that answer now."""
+        version = (await self.generator.card()).version
+        return fingerprint(version.id if version else "", self._settings_digest, self.adapter)
+
     async def chat(
         self, conversation: Conversation, options: Options, caller: Caller
     ) -> Generation:
         conversation, options = self.rules.for_chat(conversation, options, caller)
         builder = replace(await self._builder(options, caller), end_token_ids=self._turn_ends)
-        images = await self._read_images(conversation, caller.limits)
+        images = await self._read_images(conversation, caller)
         lanes = GRAMMARS if conversation.tools or options.answer_format else TEXT
         return await lanes.run(caller.tenant.id, self._chat, conversation, images, builder)
 
@@ -118,7 +125,7 @@ class GeneratingModel:
     ) -> list[int]:
         """With all its tools, and however long."""
         conversation, options = self.rules.for_chat(conversation, options, caller)
-        images = await self._read_images(conversation, caller.limits)
+        images = await self._read_images(conversation, caller)
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
         in_lane = partial(TEXT.run, caller.tenant.id)
         render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
@@ -213,8 +220,8 @@ class GeneratingModel:
                     prompt.text = self.tokenizer.decode(list(prompt.token_ids))
         return generation
 
-    async def _read_images(self, conversation: Conversation, limits: Limits) -> list[ImageFile]:
-        check_count("messages", len(conversation.messages), limits.messages)
+    async def _read_images(self, conversation: Conversation, caller: Caller) -> list[ImageFile]:
+        check_count("messages", len(conversation.messages), caller.limits.messages)
         if not (urls := conversation.image_urls()):
             return []
         if self.vision is None:
@@ -222,7 +229,7 @@ class GeneratingModel:
             raise InvalidRequest(
                 f"{field} is an image, but this model takes only text{self._why_no_images}.", field
             )
-        return await self.vision.reader.read(urls, fetched_bytes=limits.body_bytes)
+        return await self.vision.reader.read(urls, caller.limits.body_bytes, caller.tenant.id)
 
     def _with_images(
         self, text: str, images: list[ImageFile], tokenize: Callable[[str], list[int]]

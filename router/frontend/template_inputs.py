@@ -1,6 +1,6 @@
 """Marks every string that a client gives a chat template, so that none becomes a control token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
@@ -33,19 +33,15 @@ class InputMarkers:
         results = RESULT_OPENER + RESULT_CLOSER
         tokens = control_tokens(added, "\n".join([source, sample, calls, blocks, results]))
         literals, separators, changes_case = _read_source(source)
-
-        def marker(allowed: set[str]) -> TextMarker:
-            return TextMarker(tokens - allowed, literals, separators, changes_case)
-
         # An answer can show the model's tags for calls and reasoning, and templates look for them.
         # They cannot end a turn, except in the formats that mark whole messages with the same tags.
         special = {token.content for token in added.values() if token.special}
         own = set() if form.marks_all else {t for t in tokens if t not in results}
         call_tags = {token for token in own - special if token in calls}
         reasoning_tags = {token for token in own if token in blocks}
-        self.text = marker(set())
-        self.reasoning = marker(call_tags) if call_tags else self.text
-        self.answer = marker(call_tags | reasoning_tags) if reasoning_tags else self.reasoning
+        self.text = TextMarker(tokens, literals, separators, changes_case)
+        self.reasoning = self.text.allowing(call_tags)
+        self.answer = self.text.allowing(call_tags | reasoning_tags)
 
 
 class RequestMarker:
@@ -54,6 +50,7 @@ class RequestMarker:
     def __init__(self, markers: InputMarkers | None) -> None:
         self._markers = markers
         self._found = count(1)
+        self._harmless: set[str] = set()  # schemas repeat most of their strings
 
     def turn(self, turn: Turn) -> Turn:
         if self._markers is None:
@@ -75,7 +72,22 @@ class RequestMarker:
         """A copy of any JSON value, with its strings and keys marked."""
         if self._markers is None:
             return value
-        return _with_strings(value, self._markers.text.mark, self._count)
+        if isinstance(value, str):
+            marked = self._markers.text.mark(value, self._count)
+            if len(marked) == len(value):
+                self._harmless.add(value)
+            return marked
+        harmless = self._harmless
+        if isinstance(value, dict):
+            return {
+                key if key in harmless else self.value(key): (
+                    item if type(item) is str and item in harmless else self.value(item)
+                )
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return list(map(self.value, value))
+        return value
 
     def _count(self) -> None:
         checkpoint()
@@ -85,19 +97,6 @@ class RequestMarker:
                 "which is the most that this server reads.",
                 "messages",
             )
-
-
-def _with_strings(value: Any, mark: Callable[..., str], on_work: Callable[[], None]) -> Any:
-    if isinstance(value, str):
-        return mark(value, on_work)
-    if isinstance(value, dict):
-        return {
-            _with_strings(key, mark, on_work): _with_strings(item, mark, on_work)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_with_strings(item, mark, on_work) for item in value]
-    return value
 
 
 def _read_source(source: str) -> tuple[set[str], set[str], bool]:

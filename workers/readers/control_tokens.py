@@ -5,13 +5,14 @@ that a client's string spells, or could help to spell. `MarkedEncoder` then take
 reads every token that holds a marked character as ordinary text. A mark elsewhere changes nothing.
 """
 
+import copy
 import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
@@ -20,6 +21,7 @@ MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 _ALIAS = secrets.token_hex(8)
 
 _NEVER = "(?!)"
+_SHORT_TEXT = 100  # characters; up to here, one search that rules out all marks saves time
 
 
 def unmarked(text: str) -> str:
@@ -55,29 +57,29 @@ class TextMarker:
         ignore_case: bool = False,
     ) -> None:
         """`literals` are the template's own strings. It may cut a text at any of `separators`."""
-        flags = re.IGNORECASE if ignore_case else re.NOFLAG
-        known = set(tokens)
-        # A mark in a token also breaks every longer token that contains it.
-        shortest = sorted(token for token in known if known.isdisjoint(_substrings(token)))
-        # With one pattern for each first character, `re` can skip quickly to the candidates.
-        self._whole = [
-            re.compile(_any_of(group, leave_last=True), flags)
-            for _, group in groupby(shortest, key=lambda token: token[0])
-        ]
+        self._flags = flags = re.IGNORECASE if ignore_case else re.NOFLAG
+        self._tokens = known = set(tokens)
+        self._whole = _token_patterns(known, flags)
         heads = {t[:at] for t in known if not t[0].isalnum() for at in range(1, len(t))}
         tails = {t[at:] for t in known if not t[-1].isalnum() for at in range(1, len(t))}
         self._longest = max(map(len, known), default=0)
         self._reversed_head = re.compile(_any_of(head[::-1] for head in heads), flags)
         self._tail = re.compile(_any_of(tails), flags)
         self._middles = _middles(known, literals)
-        self._separator = re.compile(f"({_any_of(filter(None, separators))})")
-        self._has_separators = any(separators)
-        edges = {token[at] for token in known for at in (0, -1)}
+        separators = [each for each in separators if each]
+        self._separator = re.compile(_any_of(separators)) if separators else None
+        edges = {text[at] for text in [*known, *separators] for at in (0, -1)}
         self._edge = re.compile(_any_of(edges), flags)
+
+    def allowing(self, tokens: set[str]) -> Self:
+        """A marker that leaves these tokens alone where a text spells them whole."""
+        marker = copy.copy(self)
+        marker._whole = _token_patterns(self._tokens - tokens, self._flags)
+        return marker
 
     def mark(self, text: str, on_work: Callable[[], None] = lambda: None) -> str:
         """`on_work` is called for each token and separator that is found, and may raise."""
-        if not (self._has_separators or self._edge.search(text)):
+        if len(text) <= _SHORT_TEXT and not self._edge.search(text):
             return self._mark_ends(text) if text.strip() in self._middles else text
 
         def mark_last(found: re.Match[str]) -> str:
@@ -86,7 +88,7 @@ class TextMarker:
 
         for pattern in self._whole:
             text = pattern.sub(mark_last, text)
-        if not (self._has_separators and self._separator.search(text)):
+        if self._separator is None:
             return self._mark_ends(text)
         pieces, done = [], 0
         for found in self._separator.finditer(text):
@@ -107,6 +109,17 @@ class TextMarker:
         for at in sorted(places, reverse=True):
             text = text[:at] + MARK + text[at:]
         return text
+
+
+def _token_patterns(tokens: set[str], flags: re.RegexFlag) -> list[re.Pattern[str]]:
+    """Each match ends where a mark belongs: before a token's last character."""
+    # A mark in a token also breaks every longer token that contains it.
+    shortest = sorted(token for token in tokens if tokens.isdisjoint(_substrings(token)))
+    # With one pattern for each first character, `re` can skip quickly to the candidates.
+    return [
+        re.compile(_any_of(group, leave_last=True), flags)
+        for _, group in groupby(shortest, key=lambda token: token[0])
+    ]
 
 
 def _substrings(token: str) -> Iterator[str]:
