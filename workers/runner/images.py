@@ -37,6 +37,9 @@ class HeldFeatures:
     def __init__(self) -> None:
         self.held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()  # by anyone
 
+    def clear_cache(self) -> None:
+        """Forget the features that no request holds. Only an `ImageEncoder` keeps any."""
+
     def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
         """Put features that a request still holds among the embeddings of a span's tokens."""
         features = self.held[rows.image][rows.first : rows.first + len(rows.offsets)]
@@ -52,6 +55,10 @@ class ImageEncoder(HeldFeatures):
         self._recent: OrderedDict[ImageKey, Tensor] = OrderedDict()
         self._spare_bytes = cache_bytes
         self._resizer = ThreadPoolExecutor(1, "images")
+
+    def clear_cache(self) -> None:
+        self._spare_bytes += sum(features.nbytes for features in self._recent.values())
+        self._recent.clear()
 
     def recall(self, key: ImageKey) -> Tensor | None:
         if key in self._recent:
