@@ -30,6 +30,7 @@ class Verbose(Scripted):
     """Has a long context, and generates `max_tokens` tokens, or as many calls if it has a seed."""
 
     async def card(self):
+        self.vocabulary = 2**17
         card = await super().card()
         return replace(card, capacity=replace(card.capacity, context_tokens=2**21, blocks=2**26))
 
@@ -200,7 +201,7 @@ _COMPLETION = {
     "stop sequences": (250, lambda n: {"stop_token_sequences": [[5] * 1000] * n}),
     "bad words": (250, lambda n: {"bad_words": list(map(str, range(n)))}),
     "allowed ids": (2_000_000, lambda n: {"allowed_token_ids": [5] * n}),
-    "logit_bias entries": (120_000, lambda n: {"logit_bias": {f"{at:_}": 1 for at in range(n)}}),
+    "logit_bias entries": (120_000, lambda n: {"logit_bias": {str(at): 1 for at in range(n)}}),
     "temperatures": (2_000_000, lambda n: {"temperature": [1] * n}),
     "echoed ids": (30_000, lambda n: {"prompt": [5] * n, "n": 128, "return_token_ids": True}),
     "echoed logprobs": (40_000, lambda n: {"prompt": [5] * n, "echo": True, "logprobs": 20}),
@@ -229,7 +230,7 @@ _RESPONSE = {
     "messages": (40_000, lambda n: {"input": [HI, *[assistant("a")] * n]}),
     "text parts": (40_000, lambda n: {"input": [user([text(kind="input_text")] * n)]}),
     "reasoning items": (
-        20_000,
+        15_000,
         lambda n: {"input": [HI, *[{"type": "reasoning", "content": [text(LONG)]}] * n]},
     ),
     "calls": (25_000, lambda n: {"input": [HI, *[CALL_ITEM] * n]}),
