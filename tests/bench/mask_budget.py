@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=12)
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
-    settings = {"threads": arguments.threads, "kv_cache_gb": 1, "max_sequences": 320}
+    settings = {"threads": arguments.threads, "kv_cache_gb": 1}
     engine, rows = make_engine(REAL_MODEL, **settings), []
     for has_neighbour in (True, False):
         for name, grammar in GRAMMARS.items():

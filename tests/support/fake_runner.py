@@ -113,6 +113,9 @@ class FakeRunner:
     def resident_adapters(self):
         return frozenset()
 
+    def forget_images(self):
+        pass
+
     def submit(self, step):
         """If asynchronous, it touches its pages as late as a device might, though in order."""
         self._check_writes(step)
