@@ -41,10 +41,12 @@ class SharedStore:
         return [name.decode() for name in internal_kv._internal_kv_list(b"", namespace=self._space)]
 
 
-async def ask_all(handle: DeploymentHandle, method: str) -> list[Any]:
+async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
     """The answers of those replicas that give one in time."""
     return [
-        each for each in await _broadcast(handle, method) if not isinstance(each, BaseException)
+        each
+        for each in await _broadcast(handle, method, *arguments)
+        if not isinstance(each, BaseException)
     ]
 
 
@@ -60,12 +62,12 @@ async def introductions(handle: DeploymentHandle) -> list[Introduction]:
     return found
 
 
-async def _broadcast(handle: DeploymentHandle, method: str) -> list[Any]:
+async def _broadcast(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
     """Each replica's answer or error."""
     try:
         # The public way to wait returns nothing at all if a single replica hangs.
         async with asyncio.timeout(ASK_TIMEOUT_S):
-            calls = await handle.broadcast(method)._fetch_replica_results_async()
+            calls = await handle.broadcast(method, *arguments)._fetch_replica_results_async()
     except (TimeoutError, DeploymentUnavailableError):
         return []
     answers = (asyncio.wait_for(call.get_async(), ASK_TIMEOUT_S) for call in calls)

@@ -1,5 +1,7 @@
 """A worker, as a Ray Serve replica."""
 
+import asyncio
+import logging
 import os
 from functools import partial
 
@@ -9,12 +11,16 @@ from ray import serve
 from ..configs.settings import ModelSettings
 from .gc_tuning import calm_collector, collect_seldom
 from .logs import route_logs
+from .models.checkpoint import Checkpoint
 from .parallel.group import Leader
 from .protocol.messages import Introduction
+from .protocol.version import FrontendVersion
 from .rank_actors import ActorLauncher
 from .transport import link
 from .transport.generator_host import GeneratorHost
 from .transport.host import Host
+
+logger = logging.getLogger(__name__)
 
 
 def own_worker_id() -> str:
@@ -58,6 +64,8 @@ class WorkerReplica(LinkedReplica):
         from .engine.loop import EngineLoop
 
         engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0, leader=self._leader)
+        self._model, self._card = model, engine.card
+        self._outdated = False
         make_loop = partial(EngineLoop, engine)
         host = GeneratorHost(
             own_worker_id(), engine.card, make_loop, model.max_requests, stall_timeout_s
@@ -69,6 +77,24 @@ class WorkerReplica(LinkedReplica):
         await super().__del__()
         if hasattr(self, "_leader"):
             self._leader.close()
+
+    async def retire_if_outdated(self, wanted: FrontendVersion) -> None:
+        """Have Serve replace this worker if only a new one would match the router that asks."""
+        if self._outdated or self._card.matches(wanted):
+            return
+        stored = await asyncio.to_thread(
+            lambda: Checkpoint.of(self._model, weights=False).frontend_version
+        )
+        if stored == wanted:
+            logger.warning(
+                "The files of %s have changed, so this worker retires.", self._model.name
+            )
+            self._outdated = True
+
+    async def check_health(self) -> None:
+        await super().check_health()
+        if self._outdated:
+            raise RuntimeError("The model's tokenizer or config has changed since it was loaded.")
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {"requests": self._host.requests}

@@ -93,6 +93,7 @@ class GeneratorConnection(Connection):
         return super().describe() | {
             "role": "prefill" if self.prefills_only else "generate",
             "backend": address.card.backend,
+            "version": address.card.version and address.card.version.id,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
             "requests_waiting": load.waiting,

@@ -85,10 +85,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
 
     def joined(self, worker: Worker, snapshot: Any) -> None:
         self._met.set()
-        parked, self._parked = self._parked, {}
-        for state, deadline in parked.items():
-            deadline.cancel()
-            self._place(state)
+        self._review_parked()
 
     @abstractmethod
     def heard(self, worker: Worker, update: Any) -> None: ...
@@ -105,6 +102,15 @@ class Dispatcher(ABC, Generic[Worker, State]):
                 self._end(state, error)
             else:
                 self._move(state, counts=was_alone or worker.trial is None)
+        self._review_parked()
+
+    @abstractmethod
+    def _may_run(self, state: State, worker: Worker) -> bool:
+        """Whether the worker has a version of the model that the request can use."""
+
+    @abstractmethod
+    def _has_old_version(self, state: State) -> bool:
+        """Whether the request needs a version that a worker which starts now may not have."""
 
     @abstractmethod
     def _place(self, state: State) -> None:
@@ -127,7 +133,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
 
     def _workers_for(self, state: State) -> list[Worker]:
         """Every router sends its suspects to the same worker, and all else past it."""
-        ready = self.fleet.ready
+        ready = [worker for worker in self.fleet.ready if self._may_run(state, worker)]
         if ready and state.runs_alone:
             return [min(ready, key=lambda worker: (worker.trial is None, worker.id))]
         return [worker for worker in ready if worker.trial is None] or ready
@@ -158,8 +164,34 @@ class Dispatcher(ABC, Generic[Worker, State]):
         )
 
     def _park(self, state: State) -> None:
-        wait_s, error = self._failover.worker_wait_s, self._no_worker()
-        self._parked[state] = asyncio.get_running_loop().call_later(wait_s, self._end, state, error)
+        if self._is_stranded(state):
+            self._end(state, self._version_gone())
+        else:
+            loop, wait_s = asyncio.get_running_loop(), self._failover.worker_wait_s
+            self._parked[state] = loop.call_later(wait_s, self._stop_waiting, state)
+
+    def _review_parked(self) -> None:
+        """Requests that still have no worker keep their deadlines."""
+        for state in list(self._parked):
+            if self._workers_for(state):
+                self._unpark(state)
+                self._place(state)
+            elif self._is_stranded(state):
+                self._end(state, self._version_gone())
+
+    def _is_stranded(self, state: State) -> bool:
+        """For a request that no ready worker may run: whether no other worker is expected."""
+        return self.fleet.is_full and self._has_old_version(state)
+
+    def _stop_waiting(self, state: State) -> None:
+        gone = self.fleet.ready and self._has_old_version(state)
+        self._end(state, self._version_gone() if gone else self._no_worker())
+
+    def _version_gone(self) -> Unavailable:
+        return Unavailable(
+            f"No worker has the version of {self.name!r} with which this request began, and "
+            "another version cannot finish it; send the request again."
+        )
 
     def _unpark(self, state: State) -> None:
         if deadline := self._parked.pop(state, None):

@@ -6,6 +6,7 @@ import random
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import FailoverSettings
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 class EncoderRequestState(Movable):
     def __init__(self, request: EncoderRequest) -> None:
         self.request = request
+        self.version = request.version if isinstance(request, RerankRequest) else ""
         self.attempt: tuple[EncoderConnection, str] | None = None  # its worker, and its id there
         self.answer: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
 
@@ -33,6 +35,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
 
     reranks: bool
     max_tokens: int
+    version = ""  # of the worker that joined last
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         self._held: set[EncoderRequestState] = set()
         self._wake = wake
         self._waking: asyncio.Task | None = None
+        self.on_join: Callable[[], None] = lambda: None
         instruments.start(self.name)
 
     async def start(self, restarted: bool = False) -> None:
@@ -91,6 +95,8 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
 
     def joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
         self.reranks, self.max_tokens = snapshot.status.reranks, snapshot.status.max_input_tokens
+        self.version = snapshot.status.version
+        self.on_join()
         super().joined(worker, snapshot)
 
     def heard(self, worker: EncoderConnection, update: EncoderUpdate) -> None:
@@ -100,8 +106,14 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
                 self._move(state, counts=False)
             elif update.error:
                 self._end(state, update.error)
-            elif not state.answer.done():
-                state.answer.set_result(update.answer)
+            elif update.answer and not state.answer.done():
+                state.answer.set_result(replace(update.answer, version=update.status.version))
+
+    def _may_run(self, state: EncoderRequestState, worker: EncoderConnection) -> bool:
+        return state.version in ("", worker.status.version)
+
+    def _has_old_version(self, state: EncoderRequestState) -> bool:
+        return bool(state.version)
 
     def _place(self, state: EncoderRequestState) -> None:
         if not (ready := self._workers_for(state)):

@@ -47,6 +47,10 @@ class Fleet(Generic[Worker]):
     def ready(self) -> list[Worker]:
         return [worker for worker in self.workers.values() if not worker.draining]
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.ready) >= self._size
+
     async def start(self, least: int = 1, patience_s: float = STRAGGLER_S) -> None:
         """Return once `least` workers are ready, and the rest are or have had time to follow."""
         self._search = asyncio.create_task(self._keep_searching())
@@ -78,7 +82,7 @@ class Fleet(Generic[Worker]):
                         self._links[worker_id] = asyncio.create_task(self._keep(introduction))
             except Exception:
                 logger.exception("The search for workers failed; it goes on.")
-            await asyncio.sleep(SEARCH_S if len(self.ready) < self._size else RECHECK_S)
+            await asyncio.sleep(RECHECK_S if self.is_full else SEARCH_S)
 
     async def _keep(self, introduction: Introduction) -> None:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
 from ...workers.protocol.card import WorkerCard
@@ -14,12 +14,14 @@ from ...workers.protocol.outputs import Output
 from ...workers.protocol.peers import Fetch
 from ...workers.protocol.requests import Request
 from ...workers.protocol.seats import has_seat
+from ...workers.protocol.version import FrontendVersion
 from ..routing.balancer import Balancer
 from ..routing.ledger import Booking, Demand
 from .connection import GeneratorConnection, PrefillConnection
 from .dispatcher import RESTART_S, Dispatcher
 from .fleet import STRAGGLER_S, Discover, Fleet
 from .meter import Meter
+from .pin import VersionPin
 from .request_state import Attempt, RequestState, Split
 from .resets import Resets
 
@@ -30,7 +32,7 @@ PROBATION_TOKENS = 16
 
 
 class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
-    """A `service.Generator`. Only `generate` waits, so choosing and booking are one act."""
+    """A `service.Workers`. Only `generate` waits, so choosing and booking are one act."""
 
     def __init__(
         self,
@@ -51,6 +53,18 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             size = model.prefill_workers
             self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
         self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
+        self.frontend: FrontendVersion | None = None  # with which this router makes new requests
+        self._cards: dict[FrontendVersion | None, WorkerCard] = {}  # kept when workers are lost
+        self._cards_changed = asyncio.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        return any(worker.address.card.matches(self.frontend) for worker in self.fleet.ready)
+
+    def use_frontend(self, frontend: FrontendVersion) -> None:
+        self.frontend = frontend
+        self._cards_changed.set()
+        self._review_parked()
 
     async def start(self, restarted: bool = False) -> None:
         """Requests can do without the prefill workers."""
@@ -71,13 +85,31 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             raise Unavailable(f"{self.name!r} has no worker that could empty its cache.")
         return await self._resets.run(self.connections(), tenant)
 
-    async def card(self) -> WorkerCard:
-        await self.meet()
-        return self._card
+    def session(self, frontend: FrontendVersion) -> "Session":
+        return Session(self, VersionPin(frontend))
 
-    async def generate(self, request: Request, timeout_s: float | None) -> RequestState:
-        demand = Demand.of(request, self._card.identity, recurrent=self._card.capacity.states > 0)
-        state = RequestState(request, demand, timeout_s, self._end)
+    async def card(self, frontend: FrontendVersion | None = None) -> WorkerCard:
+        """Waits until a worker with this tokenizer and config has been met."""
+        if card := self._known_card(frontend):
+            return card
+        try:
+            async with asyncio.timeout(self._failover.worker_wait_s):
+                while not (card := self._known_card(frontend)):
+                    if self._is_outdated(frontend):
+                        raise self._version_gone()
+                    self._cards_changed.clear()
+                    await self._cards_changed.wait()
+        except TimeoutError:
+            raise self._no_worker() from None
+        return card
+
+    async def generate(
+        self, request: Request, timeout_s: float | None, pin: VersionPin | None = None
+    ) -> RequestState:
+        pin = pin or VersionPin()
+        card = await self.card(pin.frontend)
+        demand = Demand.of(request, card.identity, recurrent=card.capacity.states > 0)
+        state = RequestState(request, demand, pin, timeout_s, self._end)
         self._place(state)
         await state.accepted()
         return state
@@ -90,9 +122,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         self.heard(worker, snapshot)
         if worker.prefills_only:
             return
-        cards = [each.address.card for each in self.fleet.workers.values()]
-        # The smallest, so that any can take over.
-        self._card = min(cards, key=lambda card: (card.capacity.blocks, card.capacity.states))
+        self._note_card(worker.address.card)
         super().joined(worker, snapshot)
 
     def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
@@ -138,14 +168,55 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
                     TakeOver(f"drain/{worker.id}", peer, index, len(heirs))
                 )
 
+    def _known_card(self, frontend: FrontendVersion | None) -> WorkerCard | None:
+        return next((card for card in self._cards.values() if card.matches(frontend)), None)
+
+    def _note_card(self, new: WorkerCard) -> None:
+        """Requests are sized for the smallest worker, so that any can take over.
+
+        Their blocks are named as the newest worker names them, as the others will follow it.
+        """
+        frontend = new.version.frontend if new.version else None
+        cards = [each.address.card for each in self.fleet.workers.values()]
+        capacities = [card.capacity for card in cards if card.matches(frontend)]
+        smallest = min(capacities, key=lambda capacity: (capacity.blocks, capacity.states))
+        self._cards[frontend] = replace(new, capacity=smallest)
+        self._cards_changed.set()
+
+    def _may_run(self, state: RequestState, worker: GeneratorConnection) -> bool:
+        return state.pin.allows(worker.address.card)
+
+    def _has_old_version(self, state: RequestState) -> bool:
+        return state.pin.identity is not None or self._is_outdated(state.pin.frontend)
+
+    def _is_outdated(self, frontend: FrontendVersion | None) -> bool:
+        return None not in (frontend, self.frontend) and frontend != self.frontend
+
+    def _no_worker(self) -> Unavailable:
+        error = super()._no_worker()
+        if self.is_ready or not self.fleet.ready:
+            return error
+        return Unavailable(
+            f"{error.message} The workers that are ready have another tokenizer or config than "
+            "this router, as they may during a deploy."
+        )
+
     def _warn_if_unlike(self, new: GeneratorConnection) -> None:
-        ours = new.address.card.worker_identity
+        card = new.address.card
+        if card.version and not card.matches(self.frontend):
+            logger.warning(
+                "Worker %s has %s, but this router has %s, and so sends it no requests.",
+                new.id,
+                card.version.frontend,
+                self.frontend,
+            )
+        ours = card.worker_identity
         for worker in self.connections():
             theirs = worker.address.card.worker_identity
             if ours and theirs and ours != theirs:
                 logger.warning(
                     "Worker %s differs from worker %s: %s. An answer may depend on which one "
-                    "gives it, and may change course in a failover.",
+                    "gives it, and neither can finish an answer that the other began.",
                     new.id,
                     worker.id,
                     "; ".join(ours.differences(theirs)),
@@ -168,6 +239,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             worker = self._connections[booking.worker_id]
             state.attempt = Attempt(attempt_id, worker, booking, state.moves)
             state.was_split |= booking.prefill_only
+            if not booking.prefill_only:  # a prefill worker adds nothing to the answer
+                state.pin.hold(state.request_id, worker.address.card)
             self._send(worker, state, Generate(attempt_id, self._request(state, booking), moved))
         elif not ready and (moved or self._has_seat(state, self._parked)):
             self._park(state)
@@ -186,7 +259,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def _request(self, state: RequestState, booking: Booking) -> Request:
         request, reuse = state.transcript.remainder(booking.demand.id), booking.reuse
         if reuse.peer_id and (peer := self._connections[reuse.peer_id].address.peer):
-            blocks = reuse.tokens // self._card.identity.block_size
+            card = self._connections[reuse.peer_id].address.card
+            blocks = reuse.tokens // card.identity.block_size
             request = replace(request, fetch=Fetch(peer, blocks))
         return request.for_prefill() if booking.prefill_only else request
 
@@ -252,6 +326,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             state.stays.append(attempt)
             self.balancer.release(attempt.booking, output_tokens)
             del attempt.worker.requests[attempt.id]
+            if not (state.transcript.prefill or state.transcript.tokens):
+                state.pin.release(state.request_id)
             if output_tokens is None:
                 attempt.worker.send(Cancel(attempt.id))
 
@@ -264,3 +340,17 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._unpark(state)
             state.end(error)
             self._meter.ended(state, error, finished)
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """A `service.Generator`, whose requests share one pin."""
+
+    dispatcher: GeneratorDispatcher
+    pin: VersionPin
+
+    async def card(self) -> WorkerCard:
+        return await self.dispatcher.card(self.pin.frontend)
+
+    async def generate(self, request: Request, timeout_s: float | None) -> RequestState:
+        return await self.dispatcher.generate(request, timeout_s, self.pin)

@@ -12,6 +12,7 @@ from ..routing.ledger import Booking, Demand
 from ..trail import current_trail
 from .connection import GeneratorConnection
 from .dispatcher import Movable
+from .pin import VersionPin
 from .transcript import Transcript
 
 
@@ -50,12 +51,14 @@ class RequestState(OutputStream, Movable):
         self,
         request: Request,
         demand: Demand,
+        pin: VersionPin,
         timeout_s: float | None,
         abort: Callable[["RequestState", RequestError | None], None],
     ) -> None:
         super().__init__(request.id, timeout_s, abort)
         self.transcript = Transcript(request)
         self.demand = demand
+        self.pin = pin
         self.attempt: Attempt | None = None
         self.attempts = 0
         self.cleared_at_tokens = 0  # of its answers, by when it is no longer a suspect

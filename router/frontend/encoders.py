@@ -29,6 +29,7 @@ class Encoder:
     max_tokens: int | None = None  # of one input
     aliases: tuple[str, ...] = ()
     version: str = ""  # the id of its `ModelVersion`
+    settings_digest: str = ""  # of the settings that change its answers
 
     def serving(self, tenant: Tenant) -> Self:
         return replace(self, encode=lambda request: self.encode(replace(request, tenant=tenant)))
@@ -102,9 +103,11 @@ class Reranker(Encoder):
         if len(queries) == 1:
             return await self.encode(RerankRequest(queries[0], documents, cut, task))
         pairs = [RerankRequest(q, [d], cut, task) for q, d in zip(queries, documents, strict=True)]
-        scored: list[Encoded] = []
-        for at in range(0, len(pairs), _PAIRS_AT_ONCE):
-            scored += await asyncio.gather(*map(self.encode, pairs[at : at + _PAIRS_AT_ONCE]))
+        # The first pair decides the version, since scores of two versions cannot be compared.
+        scored = [await self.encode(pairs[0])]
+        rest = [replace(pair, version=scored[0].version) for pair in pairs[1:]]
+        for at in range(0, len(rest), _PAIRS_AT_ONCE):
+            scored += await asyncio.gather(*map(self.encode, rest[at : at + _PAIRS_AT_ONCE]))
         return Encoded(np.concatenate([s.rows for s in scored]), sum(s.tokens for s in scored))
 
 

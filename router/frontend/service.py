@@ -6,6 +6,7 @@ from typing import Protocol
 from ...workers.protocol.card import WorkerCard
 from ...workers.protocol.outputs import Output
 from ...workers.protocol.requests import Request
+from ...workers.protocol.version import FrontendVersion
 
 
 class Stream(Protocol):
@@ -21,9 +22,16 @@ class Stream(Protocol):
 
 
 class Generator(Protocol):
-    """The workers of one generating model."""
+    """The workers as one API call uses them. One version of the model runs all its requests."""
 
     async def card(self) -> WorkerCard: ...
 
     async def generate(self, request: Request, timeout_s: float | None) -> Stream:
         """Return when a worker has accepted the request, so a refusal precedes every byte."""
+
+
+class Workers(Protocol):
+    """The workers of one generating model."""
+
+    def session(self, frontend: FrontendVersion) -> Generator:
+        """Its requests go only to workers that have this tokenizer and config."""

@@ -79,6 +79,9 @@ class Dubbed:
         self._generator, self._tokenizer, self.card = generator, tokenizer, generator.card
         self.lines, self.prompts, self.cached = [], [], []
 
+    def session(self, frontend):
+        return self
+
     async def generate(self, request, timeout_s):
         brief = replace(request, stops=replace(request.stops, max_tokens=1), grammar=None)
         self._stream = await self._generator.generate(brief, timeout_s)

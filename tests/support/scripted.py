@@ -30,6 +30,9 @@ class Scripted:
     def open_streams(self):
         return sum(not stream.closed for stream in self.streams)
 
+    def session(self, frontend):
+        return self
+
     async def card(self):
         capacity = Capacity(CONTEXT, sequences=256, step_tokens=512, blocks=2**15, block_size=16)
         return WorkerCard(CacheIdentity("tiny", "float32", 16), capacity, self.vocabulary, "none")

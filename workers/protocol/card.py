@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .errors import InvalidRequest
 from .hashing import CacheIdentity, WorkerIdentity
 from .requests import Request
-from .version import ModelVersion
+from .version import FrontendVersion, ModelVersion
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,3 +103,7 @@ class WorkerCard:
     lora: LoraTargets | None = None
     worker_identity: WorkerIdentity | None = None
     version: ModelVersion | None = None  # None only for an engine that runs no checkpoint
+
+    def matches(self, frontend: FrontendVersion | None) -> bool:
+        """Whether tokens mean the same to this worker as to a front end of that version."""
+        return frontend is None or self.version is None or self.version.frontend == frontend

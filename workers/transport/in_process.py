@@ -15,6 +15,7 @@ from ..protocol.encoding import Encoded, EncoderRequest
 from ..protocol.errors import RequestError, Unavailable
 from ..protocol.outputs import Output
 from ..protocol.requests import Request
+from ..protocol.version import FrontendVersion
 from .preparation import prepare
 from .stream import OutputStream, timed_out
 
@@ -52,6 +53,11 @@ class InProcessGenerator:
         self._fail_all("The engine has been closed.")
         if self._loop.done.done() or self._loop.healthy(self._stall_timeout_s):
             self._loop.stop()  # a stalled one would never return
+
+    def session(self, frontend: FrontendVersion) -> Self:
+        if not self._loop.card.matches(frontend):
+            raise Unavailable("The model's files changed while it was being loaded; load it again.")
+        return self
 
     async def card(self) -> WorkerCard:
         return self._loop.card

@@ -1,0 +1,74 @@
+"""Brings a router and its workers back to one version after a model's files have changed."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from ...configs.settings import ModelSettings
+from ...workers.models.checkpoint import Checkpoint
+from ...workers.protocol.version import FrontendVersion
+from .generators import GeneratorDispatcher
+
+if TYPE_CHECKING:
+    from ..frontend.model import GeneratingModel
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 0.5
+RETRY_S = 5.0
+
+
+class FrontendReloader:
+    """Acts only while some worker has another tokenizer or config than the router.
+
+    Whichever side read the files earlier is out of date. A router reloads its front end. A worker
+    is asked to retire, so that Serve replaces it. Neither happens in a rolling deploy to other
+    files, where each side's own files still hold what it loaded.
+    """
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        dispatcher: GeneratorDispatcher,
+        install: Callable[["GeneratingModel"], None],
+        retire_outdated: Callable[[FrontendVersion], Awaitable[object]],
+    ) -> None:
+        self._settings = settings
+        self._dispatcher = dispatcher
+        self._install = install
+        self._retire_outdated = retire_outdated
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            cards = [worker.address.card for worker in self._dispatcher.connections()]
+            if all(card.matches(self._dispatcher.frontend) for card in cards):
+                continue
+            try:
+                await self.reconcile()
+            except Exception as error:  # the files may be half written
+                logger.warning("Could not read %s again: %s", self._settings.name, error)
+            await asyncio.sleep(RETRY_S)
+
+    async def reconcile(self) -> None:
+        # Not at the top: whoever builds the application has no need of transformers.
+        from ..frontend.model import GeneratingModel
+
+        dispatcher = self._dispatcher
+        stored = await asyncio.to_thread(
+            lambda: Checkpoint.of(self._settings, weights=False).frontend_version
+        )
+        versions = (worker.address.card.version for worker in dispatcher.fleet.ready)
+        workers: Counter[FrontendVersion | None] = Counter(v and v.frontend for v in versions)
+        # One new worker must not make a larger fleet restart.
+        if stored != dispatcher.frontend and workers[stored] >= workers[dispatcher.frontend]:
+            model = await asyncio.to_thread(GeneratingModel, self._settings, dispatcher)
+            self._install(model)
+            dispatcher.use_frontend(model.version)
+            logger.warning(
+                "The files of %s have changed; it now has %s.", model.name, model.version
+            )
+        if stored == dispatcher.frontend:
+            await self._retire_outdated(stored)
