@@ -29,6 +29,7 @@ from .models.identity import model_version, worker_identity
 from .models.loading.opening import at_load, open_source, weight_dtype
 from .models.lora import check_adapters
 from .models.spec import ModelSpec
+from .models.tensor_names import check_tensor_names
 from .parallel.exchanges import check_gpus, open_exchange
 from .parallel.group import Group, Leader
 from .parallel.pages import make_mover
@@ -40,6 +41,7 @@ from .runner.adapters import Adapters
 from .runner.images import HeldFeatures, load_image_encoder
 from .runner.replay import Buckets
 from .runner.runner import ModelRunner
+from .runner.suppression import read_suppressed_tokens
 from .sizing import room_for_cache, size_cache
 from .tiering import add_tiers
 
@@ -105,6 +107,7 @@ def build_engine(
             tokenizer.decode,
             _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
             frozenset(id for id, token in added.items() if token.special),
+            read_suppressed_tokens(checkpoint, size),
         ),
         compile_grammar=GrammarCompiler(
             partial(index_vocabulary, checkpoint.tokenizer, size, end_token_ids),
@@ -162,15 +165,18 @@ def load_runners(
     runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
     runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]
     runners[0].sampler.window = speculation.verify_window
+    runners[0].sampler.suppress(read_suppressed_tokens(checkpoint, models[0][1].vocabulary))
     runners += [ModelRunner(draft, capacities[1], buckets) for draft in decoders[1:]]
     for runner in runners:
         runner.replays.record_buckets(runner.adapters is not None)
     return runners
 
 
-def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpec]]:
+def describe_models(
+    settings: EngineSettings, *, weights: bool = True
+) -> list[tuple[Checkpoint, ModelSpec]]:
     """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
-    target = Checkpoint.of(settings)
+    target = Checkpoint.of(settings, weights=weights)
     model = describe(target)
     context = settings.max_context_tokens or model.context_tokens
     if context > model.context_tokens:
@@ -184,7 +190,7 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
         draft = Checkpoint.open(
-            settings.speculation.draft_model, settings.speculation.draft_revision
+            settings.speculation.draft_model, settings.speculation.draft_revision, weights=weights
         )
         small = describe(draft).with_vocabulary(model.vocabulary)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
@@ -194,6 +200,9 @@ def describe_models(settings: EngineSettings) -> list[tuple[Checkpoint, ModelSpe
             )
         context = min(context, small.context_tokens)
         models.append((draft, replace(small, context_tokens=context)))
+    for checkpoint, described in models:
+        check_tensor_names(checkpoint, described)
+    read_suppressed_tokens(target, model.vocabulary)  # refuses a list that holds no ids
     return models
 
 
