@@ -10,6 +10,8 @@ import socket
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from threading import Barrier
 
 import openai
 import pytest
@@ -57,6 +59,10 @@ def post_and_hold(cluster, body):
 def is_idle(cluster):
     figures = ("requests_running", "requests_waiting", "blocks_used")
     return not any(worker[figure] for worker in cluster.workers() for figure in figures)
+
+
+def steps_taken(cluster):
+    return cluster.metric("batch_size_count", model="other")
 
 
 def test_each_model_is_listed_and_has_its_own_workers(cluster):
@@ -131,22 +137,36 @@ def test_a_request_logs_one_line_without_its_text(cluster):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_clients_that_leave_while_running_or_queued_free_everything(cluster, stream):
-    before = cluster.metric("requests_total", outcome="cancelled")
-    [worker] = cluster.workers("other")
+    """The requests run one at a time, so all of them would take the worker 12,000 steps."""
+
+    def ended(outcome):
+        return cluster.metric("requests_total", model="other", outcome=outcome)
+
+    def arrived():
+        figures = ("requests_running", "requests_waiting")
+        return ended("length") - finished + sum(cluster.metric(f, model="other") for f in figures)
+
+    cancelled, finished, steps = ended("cancelled"), ended("length"), steps_taken(cluster)
     body = {"model": "other", "prompt": "Hi", "n": 4, "max_tokens": 2000, "ignore_eos": True}
-    connections = [post_and_hold(cluster, body | {"stream": stream}) for _ in range(6)]
-    wait_for(lambda: cluster.metric("requests_waiting", worker=worker["id"]) >= 4)
+    body |= {"stream": stream, "speculative": False}
+    connections = [post_and_hold(cluster, body) for _ in range(6)]
+    wait_for(lambda: arrived() >= 6)
     for connection in connections:
         connection.close()
-    wait_for(lambda: cluster.metric("requests_total", outcome="cancelled") >= before + 4)
+    wait_for(lambda: ended("cancelled") + ended("length") == cancelled + finished + 6)
     wait_for(lambda: is_idle(cluster))
+    assert ended("cancelled") > cancelled and steps_taken(cluster) - steps < 5 * 2000
 
 
 def test_a_timeout_gives_a_408_and_frees_everything(cluster):
+    """A worker that went on would be idle in the end too, but only after 2,000 steps."""
+    steps, fields = steps_taken(cluster), LONG["extra_body"] | {"timeout": 0.05}
     with pytest.raises(openai.APIStatusError) as raised:
-        chat(cluster, user("Hi"), max_tokens=2000, extra_body={"ignore_eos": True, "timeout": 0.01})
+        chat(cluster, user("Hi"), "other", max_tokens=2000, extra_body=fields)
     assert raised.value.status_code == 408
+    chat(cluster, user("Hi"), "other", n=4, max_tokens=1)  # runs only when the worker is empty
     wait_for(lambda: is_idle(cluster))
+    assert steps_taken(cluster) - steps < 2000
 
 
 def test_of_a_thousand_requests_at_once_the_excess_gets_429_and_nothing_restarts(cluster):
@@ -181,18 +201,25 @@ def test_the_streams_of_killed_workers_go_on_unchanged(cluster):
         LONG | {"extra_body": beams},
     ]
     workers = cluster.wait_for_workers("tiny", 2)
-    failovers, tokens = map(cluster.metric, ("failovers_total", "generation_tokens_total"))
+    failovers = cluster.metric("failovers_total")
 
     def run(case):
         return read(streamed(cluster, "Tell me.", **case)[1])
 
-    with ThreadPoolExecutor(len(cases)) as pool:
-        interrupted = pool.map(run, cases)
-        wait_for(lambda: cluster.metric("requests_running") == len(cases))
-        wait_for(lambda: cluster.metric("generation_tokens_total") > tokens + 100)
+    def kill_all():
         for worker in workers:
             kill(worker)
-        assert list(interrupted) == list(pool.map(run, cases))
+
+    def run_and_interrupt(case):
+        """The last stream to begin kills the workers itself: a poll could come too late."""
+        stream = streamed(cluster, "Tell me.", **case)[1]
+        first = next(stream)
+        all_begun.wait()
+        return read(chain([first], stream))
+
+    all_begun = Barrier(len(cases), kill_all, timeout=120)
+    with ThreadPoolExecutor(len(cases)) as pool:
+        assert list(pool.map(run_and_interrupt, cases)) == list(pool.map(run, cases))
     assert cluster.metric("failovers_total") >= failovers + len(cases)
 
 

@@ -1,6 +1,7 @@
 """The application in Serve's local testing mode, where a test can reach into the engine."""
 
 import threading
+from itertools import count
 
 import openai
 import pytest
@@ -78,9 +79,10 @@ def test_readiness_fails_while_the_engine_loop_is_frozen(local, monkeypatch):
 
 
 def test_an_engine_that_dies_mid_stream_gives_an_error_event(local, monkeypatch):
+    submit, steps = ModelRunner.submit, count()
+    monkeypatch.setattr(ModelRunner, "submit", lambda *a: submit(*a) if next(steps) < 5 else 1 / 0)
     stream = complete(local, max_tokens=900, stream=True)
     next(stream)
-    monkeypatch.setattr(ModelRunner, "submit", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="No worker"):
         list(stream)
     assert not local.is_ready()

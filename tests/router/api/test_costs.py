@@ -3,10 +3,9 @@
 import json
 import socket
 import threading
-from contextlib import ExitStack
-from http.client import HTTPResponse
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPResponse
 
-import httpx
 import pytest
 
 from prefixserve.configs.access import API_KEYS_VARIABLE
@@ -187,9 +186,10 @@ def test_a_template_that_searches_its_history_runs_out_of_time(tiny_model, route
 
 def test_a_template_stops_when_its_client_leaves(tiny_model, monkeypatch):
     model = generating_model(tiny_model, Scripted(), chat_template=SEARCHING)
-    render, ended = model.template.render, []
+    render, started, ended = model.template.render, threading.Event(), []
 
     def noted(*arguments, **named):
+        started.set()
         try:
             return render(*arguments, **named)
         except BaseException as error:
@@ -198,7 +198,8 @@ def test_a_template_stops_when_its_client_leaves(tiny_model, monkeypatch):
 
     monkeypatch.setattr(model.template, "render", noted)
     with ApiServer(model, limits={"template_cpu_s": 100}) as server:
-        with pytest.raises(httpx.ReadTimeout):
-            server.http.post("/v1/chat/completions", json=chat_of(4000), timeout=1)
+        with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(chat_of(4000)))
+            assert started.wait(60)
         wait_until(lambda: ended)
     assert ended == [lanes.Abandoned]
