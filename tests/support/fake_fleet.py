@@ -57,6 +57,7 @@ class FakeLoop:
         self.jobs = {}
         self.stats = Stats()
         self.alive = True
+        self.crash = None
         self.quirk = 0
         self.held, self.fresh = set(), set()
 
@@ -64,6 +65,9 @@ class FakeLoop:
         pass
 
     stop = start
+
+    def limit_steps(self, stall_timeout_s):
+        pass
 
     def healthy(self, stall_s):
         return self.alive
@@ -154,7 +158,9 @@ class FakeFleet:
         self.routers.append(router)
         return router
 
-    async def kill(self, name):
+    async def kill(self, name, crash=None):
+        """With a `crash`, its engine has raised that exception."""
+        self.engines[name].crash = crash
         self.engines[name].alive = False
         await until(lambda: all(name not in router.fleet.workers for router in self.routers))
 

@@ -67,7 +67,7 @@ class Worker:
         await self.call(lambda tiers: tiers.cache.clear())
 
     async def reset(self, tenant=None):
-        await asyncio.wrap_future(await self.call(lambda tiers: tiers.reset(tenant)))
+        await asyncio.wrap_future(await asyncio.wrap_future(self.loop.reset(tenant)))
         await self.call(lambda _: None)
 
     def files(self, request):

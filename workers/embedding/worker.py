@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 _CPU_STREAMS = 2
 _GPU_STREAMS = 32
 _MOST_FAILURES = 3
+_TIMED_TOKENS = 64  # of the input that gives the first measure of the model's speed
+_ATTENTION_TOKENS = 4096  # in an input of this length, attention about doubles a token's cost
 _UNREPORTED_PASSES = 10_000
 _INLINE_SIZE = 4096  # so small a request must not queue for a thread behind large ones
 
@@ -44,6 +46,7 @@ class EncoderWorker:
     def __init__(self, settings: EncoderSettings) -> None:
         checkpoint = Checkpoint.of(settings)
         family_of(checkpoint)  # names what it refuses, before any weights are opened
+        self.version = checkpoint.version  # before the weights, so that a change to them is noticed
         dtype, threads = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype), settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
         default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
@@ -57,12 +60,15 @@ class EncoderWorker:
             settings.truncate,
             settings.max_context_tokens,
         )
+        checkpoint.check_unchanged()
         self.backend = kernels.name
         self._passes: deque[ForwardPass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._waiters: dict[QueuedRequest, _Waiter] = {}
         self._draining: asyncio.Task[None] | None = None
         self._pass_began: float | None = None
+        self._largest_work = self._seconds_per_work = 0.0  # as the largest pass so far measured it
+        self._expected_s = 0.0  # of the pass that is running
         self._failures = 0  # in a row
         self._thread.submit(self._warm_up).result()
 
@@ -79,13 +85,16 @@ class EncoderWorker:
         return self._pass_began is not None
 
     def healthy(self, stall_timeout_s: float) -> bool:
-        """False if a pass is stuck at one layer, or passes keep failing, as after a GPU fault."""
+        """False if a pass is stuck at one layer, or passes keep failing, as after a GPU fault.
+
+        An input cannot be split, so a layer may always take as long as its whole pass should.
+        """
         if self._failures >= _MOST_FAILURES:
             return False
         if self._pass_began is None:
             return True
         progress_at = max(self._pass_began, self.model.encoder.progress_at)
-        return time.monotonic() - progress_at < stall_timeout_s
+        return time.monotonic() - progress_at < max(stall_timeout_s, self._expected_s)
 
     def close(self, wait: bool) -> None:
         self._thread.shutdown(wait)
@@ -120,6 +129,17 @@ class EncoderWorker:
         if self.backend == "cpu" and torch.get_num_threads() > 1:
             torch.set_num_threads(1)  # after pooling, torch's would spin on the kernels' cores
         self.model.run([Item([0, 0], 2)])
+        tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
+        self._timed_pass([Item([0] * tokens, tokens)])
+
+    def _timed_pass(self, items: list[Item]) -> np.ndarray:
+        lengths = [len(item.token_ids) for item in items]
+        work = sum(length * (1 + length / _ATTENTION_TOKENS) for length in lengths)
+        self._expected_s, began = work * self._seconds_per_work, time.monotonic()
+        rows = self.model.run(items)
+        if work >= self._largest_work:
+            self._largest_work, self._seconds_per_work = work, (time.monotonic() - began) / work
+        return rows
 
     async def _drain(self) -> None:
         """Never waits for a batch to fill: requests gather while the previous pass runs."""
@@ -131,7 +151,7 @@ class EncoderWorker:
         items = [waiter.items[pick.item] for waiter, pick in zip(waiters, batch, strict=True)]
         self._pass_began = began = time.monotonic()
         try:
-            rows = await asyncio.wrap_future(self._thread.submit(self.model.run, items))
+            rows = await asyncio.wrap_future(self._thread.submit(self._timed_pass, items))
         except Exception as error:
             logger.exception("A forward pass failed")
             self._failures += 1

@@ -4,9 +4,10 @@ import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from hashlib import sha256
 from threading import Condition, Thread
 from time import monotonic
-from traceback import clear_frames
+from traceback import clear_frames, extract_tb
 from typing import Any, NamedTuple
 
 from ..protocol.errors import Unavailable
@@ -20,6 +21,8 @@ from .reported import Reported
 from .search.base import Search
 
 logger = logging.getLogger(__name__)
+
+_OVERRUN = 3  # a step has not stalled until it has taken so many times as long as predicted
 
 
 class _Call(NamedTuple):
@@ -47,6 +50,7 @@ class EngineLoop:
         self._outputs: list[Output] = []  # of the last step
         self._settled = True  # the engine is idle, and the last delivery has said so
         self._last_stats = engine.stats
+        self._expected_s = [0.0, 0.0]  # of the last two steps, since both may be in flight
         self._wake = Condition()  # guards the fields below
         self._inbox: list[_Message] = []
         self._stopping = False
@@ -59,6 +63,19 @@ class EngineLoop:
     @property
     def stats(self) -> Stats:
         return engine.stats if (engine := self._engine) else self._last_stats
+
+    @property
+    def crash(self) -> str | None:
+        """A digest of the exception that ended the loop: its type, its message and its line."""
+        if not (self.done.done() and (error := self.done.exception())):
+            return None
+        raised_at = extract_tb(error.__traceback__)[-1]
+        described = ascii((type(error), str(error), raised_at.name, raised_at.lineno))
+        return sha256(described.encode()).hexdigest()
+
+    def limit_steps(self, stall_timeout_s: float) -> None:
+        """Before `start`. Steps are then sized to end well within that time."""
+        self._live_engine().scheduler.pace.stall_timeout_s = stall_timeout_s
 
     def start(self) -> None:
         self._thread.start()
@@ -92,8 +109,23 @@ class EngineLoop:
         self._post(call := _Call(work, Future()))
         return call.future
 
+    def reset(self, tenant: str | None) -> Future[Future[None]]:
+        """Forget what is cached of one tenant, or of all. The inner future waits for the disk."""
+
+        def work(tiers: Tiers) -> Future[None]:
+            engine = self._live_engine()
+            engine.speculator.reset(tenant)
+            engine.runner.forget_images()  # of every tenant, since they are kept by salt
+            return tiers.reset(tenant)
+
+        return self.call(work)
+
     def healthy(self, stall_s: float) -> bool:
-        """Whether the loop is alive, and has not been in one step for longer than `stall_s`."""
+        """Whether the loop is alive, and has not been in one step for longer than `stall_s`.
+
+        A step that was predicted to be long gets more time, as a single row cannot be split.
+        """
+        stall_s = max(stall_s, _OVERRUN * max(self._expected_s))
         since = self._busy_since
         alive = self._thread.is_alive() and not self.done.done()
         return alive and (since is None or monotonic() - since < stall_s)
@@ -147,6 +179,10 @@ class EngineLoop:
     def _meanwhile(self) -> None:
         engine = self._live_engine()
         self._collect_events()
+        expected_s = engine.scheduler.pace.expected_s(
+            self._load.decoding, self._load.context_tokens
+        )
+        self._expected_s = [self._expected_s[-1], expected_s]
         self._settled = engine.idle and not engine.tiers.busy
         self._deliver(self._outputs)
         self._receive()

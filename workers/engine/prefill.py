@@ -70,7 +70,7 @@ class PrefillRound:
                 self._continue(leader, seq_group)
             return
         if seq_group.images and not seq_group.images.ready(hits * size):
-            if scheduler.room.fits(seq_group.request.num_sequences) or self._victim(seq_group):
+            if self._has_slots(seq_group) or self._victim(seq_group):
                 self._plan.needs_images = self._plan.needs_images or seq_group
             else:
                 self._admits = False
@@ -82,7 +82,7 @@ class PrefillRound:
         """If need be, in the place of requests of a tenant that is far over its share."""
         scheduler, plan = self._scheduler, self._plan
         while True:
-            planned, has_slots = len(plan.counts), scheduler.room.fits(in_slots(seq_group))
+            planned, has_slots = len(plan.counts), self._has_slots(seq_group)
             if has_slots and scheduler.start(seq_group, hit, plan, tokens, self._owed_blocks()):
                 break
             if not (victim := self._victim(seq_group, in_tokens if has_slots else in_slots)):
@@ -96,6 +96,17 @@ class PrefillRound:
         self._computing[_next_hash(seq_group)] = seq_group
         self._account(seq_group, seq_group, planned, tokens)
         return True
+
+    def _has_slots(self, seq_group: SequenceGroup) -> bool:
+        """A slow device has fewer: only as many as it can decode well within the stall limit."""
+        scheduler = self._scheduler
+        if not scheduler.room.fits(in_slots(seq_group)):
+            return False
+        rows, context_tokens = len(scheduler.decoding), scheduler.decoding.context_tokens
+        for each in [*filter(attrgetter("running"), self._begun), seq_group]:
+            rows += in_slots(each)
+            context_tokens += in_slots(each) * len(each.sequences[0].tokens)
+        return not scheduler.running or self._pace.can_decode(rows, context_tokens)
 
     def _victim(self, seq_group: SequenceGroup, size: Size = in_slots) -> SequenceGroup | None:
         ahead = self._scheduler.shares.ahead_of(seq_group)

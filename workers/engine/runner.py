@@ -47,3 +47,6 @@ class Runner(Protocol):
         """Let the last step sample, if it came without the constraints of its decodes."""
 
     def resident_adapters(self) -> frozenset[bytes]: ...
+
+    def forget_images(self) -> None:
+        """Drop the cached features of every image that no request holds."""

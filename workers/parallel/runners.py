@@ -49,6 +49,9 @@ class LeadingRunner:
     def resident_adapters(self) -> frozenset[bytes]:
         return self.own.resident_adapters()
 
+    def forget_images(self) -> None:
+        self.own.forget_images()
+
     def submit(self, step: Step) -> "_Future":
         if self._pinned_thread != get_ident():
             self._pinned_thread = get_ident()

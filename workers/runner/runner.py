@@ -87,6 +87,10 @@ class ModelRunner:
     def resident_adapters(self) -> frozenset[bytes]:
         return self.adapters.resident if self.adapters else frozenset()
 
+    def forget_images(self) -> None:
+        if self.images:
+            self.images.clear_cache()
+
     def submit(self, step: Step) -> StepFuture:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
         if self._last and self._last.scorers:

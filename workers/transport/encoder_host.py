@@ -89,6 +89,7 @@ class EncoderHost(Host):
             recipe.max_tokens,
             worker.requests,
             worker.waiting_tokens,
+            worker.version.id,
         )
         return EncoderUpdate(
             status, self._draining, request_id, answer, error, self._trials.current

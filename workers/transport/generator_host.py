@@ -45,6 +45,7 @@ class GeneratorHost(Host):
         super().__init__(worker_id)
         self._card = card
         self._loop = make_loop(self._deliver)
+        self._loop.limit_steps(stall_timeout_s)
         self._max_requests = max_requests
         self._tenants: dict[str, Tenant] = {}  # by request; those that have ended go lazily
         self._preparing: dict[str, asyncio.Task] = {}
@@ -90,6 +91,13 @@ class GeneratorHost(Host):
             load = self._broadcast({}).load
         return not (load.running or load.waiting)
 
+    def _hang_up(self) -> None:
+        """The routers need the engine's exception to tell whether a request has caused it."""
+        if crash := self._loop.crash:
+            for router in tuple(self._routers):
+                router.send(link.frame(GeneratorUpdate(crash=crash)))
+        super()._hang_up()
+
     def _busy(self) -> bool:
         awaits_heirs = bool(self._routers) and time.monotonic() < self._heirs_due_s
         return super()._busy() or awaits_heirs or bool(self._peers and self._peers.askers)
@@ -104,7 +112,7 @@ class GeneratorHost(Host):
 
     async def _reset(self, router: SocketWriter, command: Reset) -> None:
         try:
-            cleared = self._loop.call(lambda tiers: tiers.reset(command.tenant))
+            cleared = self._loop.reset(command.tenant)
             await asyncio.wrap_future(await asyncio.wrap_future(cleared))
             await asyncio.wrap_future(self._loop.call(lambda _: None))  # to hear from the disk
         except Exception:

@@ -33,7 +33,7 @@ async def run_to_the_end(fleet, tasks, crashes):
                 jobs = list(engine.jobs.values()) if engine.alive else []
                 if any(job.prompt == POISON and crashes(job, steps) for job, steps in jobs):
                     batches.append([job.prompt for job, _ in jobs])
-                    await fleet.kill(name)
+                    await fleet.kill(name, crash="the poison's")
                     await fleet.add_worker()
                 elif jobs:
                     engine.step()
@@ -65,6 +65,25 @@ async def test_a_crashing_request_takes_three_workers_and_no_request(workers, ro
         assert [task.result() for task in tasks] == [*map(answer, others)]
 
 
+@pytest.mark.parametrize(
+    "crashes",
+    [
+        pytest.param([None, None, None], id="three kills"),
+        pytest.param(["a", "a", None], id="beside a poison twice, then killed"),
+        pytest.param(["a", "a", "b"], id="beside a poison twice, then another crash"),
+        pytest.param([None, None, "b"], id="two kills, then a crash"),
+    ],
+)
+async def test_a_request_that_has_reproduced_no_crash_may_be_retried(crashes):
+    async with FakeFleet(workers=4) as fleet:
+        stream = await fleet.router.generate(request(), None)
+        for crash in crashes:
+            await fleet.kill(await fleet.holder(), crash)
+        with pytest.raises(Unavailable, match="the last while it ran alone") as caught:
+            await fleet.finish(stream)
+        assert not caught.value.harmful
+
+
 async def test_a_request_that_gets_on_between_losses_is_no_suspect():
     async with FakeFleet(workers=5) as fleet:
         asked = request(max_tokens=5 * PROBATION_TOKENS)
@@ -83,7 +102,7 @@ async def test_a_suspect_that_leaves_gives_its_worker_back():
             await fleet.kill(await fleet.holder())
         engine = fleet.engines[await fleet.holder()]
         other = asyncio.create_task(fleet.router.generate(request("other"), None))
-        await asyncio.sleep(0.05)
+        await until(lambda: sum(host.requests for host in fleet.hosts.values()) == 2)
         assert list(engine.jobs) == ["suspect/3"]
         suspect.close()
         assert (await fleet.finish(await other)).deltas[0].token_ids == answer(request())

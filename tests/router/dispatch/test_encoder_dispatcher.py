@@ -34,6 +34,7 @@ ANSWER = Encoded(np.array([[1, 2]], np.float32), 7, PASSES)
 class FakeEncoder:
     backend, waiting_tokens, requests, alive, busy = "fake", 0, 0, True, False
     model = SimpleNamespace(recipe=SimpleNamespace(reranks=False, max_tokens=256))
+    version = SimpleNamespace(id="fake")
 
     def __init__(self, calls):
         self._calls = calls
@@ -126,12 +127,13 @@ async def test_requests_that_lost_two_workers_together_then_run_one_at_a_time():
             await rig.lose(calls - 1)
             await rig.add_worker()
         await until(lambda: len(rig.calls) == 5)
-        await asyncio.sleep(0.05)
+        await until(lambda: rig.hosts[-1].requests == 2)  # the other has come, and waits
         assert len(rig.calls) == 5
         await rig.lose(4)
         await rig.add_worker()
         await until(lambda: len(rig.calls) == 6)
-        assert sum(task.done() and task.exception().harmful for task in tasks) == 1
+        [error] = [task.exception() for task in tasks if task.done()]
+        assert error.status == 503 and not error.harmful  # a lost worker proves nothing
         for task in tasks:
             task.cancel()
 
@@ -187,6 +189,7 @@ async def test_requests_go_to_the_shortest_queue_and_the_workers_entries_show_th
             "pid": os.getpid(),
             "node": "node",
             "backend": "fake",
+            "version": "fake",
             "reranks": False,
             "max_input_tokens": 256,
             "requests": 2,

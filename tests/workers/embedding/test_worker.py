@@ -1,12 +1,16 @@
 import asyncio
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from prefixserve.workers.embedding import worker as worker_module
 from prefixserve.workers.protocol.encoding import EmbedRequest
 from prefixserve.workers.protocol.errors import InvalidRequest, RequestError
 from support.encoders import encode, save_tiny_encoder, start_worker
+from support.fake_fleet import until
 
 HUGE = EmbedRequest([[2, *[7] * 14, 3]] * 200)
 
@@ -96,12 +100,33 @@ def test_only_a_pass_that_makes_no_progress_counts_as_stalled(worker):
     async def stall():
         request = await gate.queue(EmbedRequest(["a"]))
         assert worker.healthy(stall_timeout_s=600)
-        assert not worker.healthy(stall_timeout_s=0)
+        await until(lambda: not worker.healthy(stall_timeout_s=0))
         gate.open()
         await request
 
     asyncio.run(stall())
     assert worker.healthy(stall_timeout_s=0)
+
+
+def test_a_layer_of_a_long_input_may_take_long_on_a_slow_device(worker, monkeypatch):
+    now_s, health, run = [time.monotonic()], [], worker.model.run
+    monkeypatch.setattr(worker_module, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
+
+    def take_two_seconds_for_each_token(items):
+        """As if it were all one layer. It then hangs for an hour."""
+        rows = run(items)
+        worker.model.encoder.progress_at = began_s = now_s[0]
+        pass_s = 2 * sum(len(item.token_ids) for item in items)
+        for passed_s in (pass_s * 0.9, 3600):
+            now_s[0] = began_s + passed_s
+            health.append(worker.healthy(stall_timeout_s=30))
+        now_s[0] = began_s + pass_s
+        return rows
+
+    monkeypatch.setattr(worker.model, "run", take_two_seconds_for_each_token)
+    longest = [2, *[5] * (worker.model.recipe.max_tokens - 2), 3]
+    encode(worker, EmbedRequest([longest, longest]))
+    assert health == [False, False, True, False]  # until the first pass, it seemed to be fast
 
 
 def test_a_failed_pass_fails_its_requests_and_three_in_a_row_fail_the_health_check(

@@ -1,5 +1,6 @@
 from queue import SimpleQueue
 from threading import Event
+from time import monotonic
 from types import SimpleNamespace
 from weakref import ref
 
@@ -44,7 +45,7 @@ def test_the_loop_serves_requests_and_reports_what_it_then_holds(running):
     assert loop.healthy(stall_s=60)
 
 
-def test_a_frozen_or_failed_engine_is_not_healthy(engine, running):
+def test_a_frozen_or_failed_engine_is_not_healthy(engine, running, monkeypatch):
     loop, _ = running
     entered, thaw = Event(), Event()
 
@@ -56,10 +57,28 @@ def test_a_frozen_or_failed_engine_is_not_healthy(engine, running):
     engine.runner.run = freeze_then_fail
     loop.submit(loop.prepare(make_request([1])))
     assert entered.wait(30)
-    assert loop.healthy(stall_s=60) and not loop.healthy(stall_s=0)
+    later_s = monotonic() + 600
+    monkeypatch.setattr("prefixserve.workers.engine.loop.monotonic", lambda: later_s)
+    assert loop.healthy(stall_s=900) and not loop.healthy(stall_s=300)
     thaw.set()
     assert str(loop.done.exception(timeout=30)) == "the device is gone"
-    assert not loop.healthy(stall_s=60)
+    assert not loop.healthy(stall_s=900)
+
+
+def test_only_the_same_exception_from_the_same_line_is_the_same_crash():
+    def crash_of(deliver):
+        loop = EngineLoop(fake_engine(CAPACITY), deliver)
+        assert loop.crash is None
+        loop.submit(loop.prepare(make_request([1])))
+        loop.start()
+        loop.done.exception(timeout=30)
+        return loop.crash
+
+    def missing(key):
+        return lambda outputs: {}[key]
+
+    crashes = [*map(crash_of, [missing("a"), missing("a"), missing("b"), lambda _: {}["a"]])]
+    assert crashes[0] == crashes[1] and len(set(crashes)) == 3
 
 
 def test_outputs_leave_before_the_next_step_is_waited_for(engine):

@@ -1,6 +1,6 @@
 """What a drafter is given and what it returns."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from math import exp
 from typing import NamedTuple, Protocol
@@ -85,3 +85,6 @@ class Drafter(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has finished or was cancelled."""
+
+    def reset(self, tenant: str | None, running: Collection[Sequence]) -> None:
+        """Drop what is kept of one tenant's text, or of all. `running` are its sequences."""

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from time import perf_counter
@@ -27,8 +28,10 @@ class History:
         self.most_bytes = most_bytes
         self.nbytes = 0
         self.corpora: OrderedDict[bytes, Corpus] = OrderedDict()  # least recently added to first
+        self._tenants: dict[bytes, set[str]] = {}  # of each corpus; several if they share a cache
 
-    def add(self, root: bytes, output: "array[int]") -> None:
+    def add(self, root: bytes, output: "array[int]", tenant: str = "") -> None:
+        self._tenants.setdefault(root, set()).add(tenant)
         corpus = self.corpora.pop(root, None)
         self.nbytes -= corpus.nbytes if corpus else 0
         output = output[-_TENANT_TOKENS // 2 :] + array("i", [SEPARATOR])
@@ -38,7 +41,16 @@ class History:
         self.corpora[root] = corpus
         self.nbytes += corpus.nbytes
         while self.nbytes > self.most_bytes:
-            self.nbytes -= self.corpora.popitem(last=False)[1].nbytes
+            self._drop(next(iter(self.corpora)))
+
+    def clear(self, tenant: str | None) -> None:
+        for root, tenants in list(self._tenants.items()):
+            if tenant is None or tenant in tenants:
+                self._drop(root)
+
+    def _drop(self, root: bytes) -> None:
+        self.nbytes -= self.corpora.pop(root).nbytes
+        del self._tenants[root]
 
 
 @dataclass(slots=True)
@@ -55,6 +67,7 @@ class LookupDrafter:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
         self._states: dict[Sequence, _LookupState] = {}
+        self._withheld: set[Sequence] = set()  # from the history, as they ran through a reset
         self._spare_s = 0.0
         self._turn = 0
 
@@ -82,9 +95,18 @@ class LookupDrafter:
 
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
+        if sequence in self._withheld:
+            self._withheld.remove(sequence)
+        elif self._history:
+            request, root = sequence.seq_group.request, sequence.seq_group.hasher.root
+            self._history.add(root, sequence.tokens[len(request.prompt) :], request.tenant.id)
+
+    def reset(self, tenant: str | None, running: Collection[Sequence]) -> None:
         if self._history:
-            output = sequence.tokens[len(sequence.seq_group.request.prompt) :]
-            self._history.add(sequence.seq_group.hasher.root, output)
+            self._history.clear(tenant)
+            self._withheld.update(running)
+            for state in self._states.values():  # a match refers to its corpus
+                state.followed = [match for match in state.followed if match[3] != _HISTORY]
 
     def _start(self, sequence: Sequence) -> _LookupState:
         request = sequence.seq_group.request

@@ -1,6 +1,7 @@
 """Drafts from a smaller model, which has a paged cache of its own and shares the target's noise."""
 
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import exp
 from time import perf_counter
@@ -11,6 +12,7 @@ from ...cache.cache import make_cache
 from ...cache.table import BlockTable
 from ...protocol.card import Capacity
 from ..costs import StepCosts, Work
+from ..pacing import prefill_seconds, tokens_within
 from ..runner import Runner
 from ..sequence import Sequence
 from ..step import Draw, DrawParams, Result, Span, Step
@@ -19,6 +21,7 @@ from .drafter import DraftKind, Proposal
 _CONFIDENCES = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
 _UNSEEN = DraftKind("model", 0.7)  # a draft whose confidence is not known yet
 _GOOD_ENOUGH = 0.7  # a first draft this likely, from another drafter, is left alone
+_LONGEST_CATCH_UP_S = 2.0  # in one step, or on a slow device it would pass for a stall
 
 
 @dataclass(slots=True)
@@ -56,6 +59,9 @@ class ModelDrafter:
             self.cache.forget(sequence)
         self.pool.drain_events()  # nobody follows this pool
 
+    def reset(self, tenant: str | None, running: Collection[Sequence]) -> None:
+        self.cache.clear(tenant)
+
     def _pays(self, proposals: list[Proposal], token_s: float, fresh: bool = False) -> bool:
         """Whether one more draft for each is expected to save more than a step here costs."""
         usual = self._accepted / self._judged
@@ -64,16 +70,20 @@ class ModelDrafter:
         return count > 0 and gain * token_s > self._costs.seconds(Work(count, count, 0, context))
 
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
-        budget = self._capacity.step_tokens
+        budget, left_s = self._capacity.step_tokens, _LONGEST_CATCH_UP_S
         feeds: list[tuple[Proposal, list[int]]] = []
         for proposal in proposals:
             tokens = proposal.sequence.tokens
             proposal.limit = min(proposal.limit, self._capacity.context_tokens - len(tokens))
             if proposal.limit > 0 and budget and len(feeds) < self._capacity.sequences:
                 state = self._state_of(proposal)
-                feed = tokens[state.computed : state.computed + budget].tolist()
-                feeds.append((proposal, feed))
-                budget -= len(feed)
+                start, rates = state.computed, self._costs.rates
+                count = max(
+                    1, tokens_within(left_s, start, min(budget, len(tokens) - start), rates)
+                )
+                feeds.append((proposal, tokens[start : start + count].tolist()))
+                budget -= count
+                left_s -= prefill_seconds(start, count, rates)
         return self._run(feeds)
 
     def _state_of(self, proposal: Proposal) -> _DraftState:
@@ -81,7 +91,8 @@ class ModelDrafter:
         if state := self._states.get(sequence):
             self._settle(sequence, state)
             return state
-        table, seq_group = self.cache.table(), sequence.seq_group
+        seq_group = sequence.seq_group
+        table = self.cache.table(seq_group.request.tenant.id)
         self.cache.expect(sequence, seq_group.request, seq_group.prompt_hashes)
         hashes = sequence.hashes[: (len(sequence.tokens) - 1) // capacity.block_size]
         table.adopt(hashes[: table.match(hashes)])

@@ -113,6 +113,17 @@ class Speculator:
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
+    def reset(self, tenant: str | None) -> None:
+        """Drop what the drafters keep of one tenant's text, or of all."""
+        running = [
+            sequence
+            for seq_group, sequences in self._acceptance.items()
+            if tenant in (None, seq_group.request.tenant.id)
+            for sequence in sequences
+        ]
+        for drafter in self._drafters:
+            drafter.reset(tenant, running)
+
     def _token_value_s(self, plain_s: float, count: int, context: int) -> float:
         """What an accepted draft saves: its own row, and at best its share of a step's fixed cost.
 
