@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from prefixserve.configs.settings import FailoverSettings
-from prefixserve.router.dispatch import connection, transcript
+from prefixserve.router.dispatch import connection, dispatcher, transcript
+from prefixserve.router.dispatch.dispatcher import Movable
 from prefixserve.router.dispatch.meter import Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.index import PrefixIndex
@@ -24,9 +25,14 @@ from support.simulation.run import Violation, play, show, simulate
 SCRIPT = Path(__file__).parents[1] / "bench" / "fault_simulation.py"
 
 
-def test_hundreds_of_kills_among_other_faults_lose_no_stream_alter_none_and_leak_nothing():
-    counts = sum((simulate(seed, kills=50).counts for seed in range(12)), Counter())
-    assert counts["kill"] >= 600 and counts["stream moved"] > 100
+def test_hundreds_of_kills_among_other_faults_alter_no_stream_blame_no_innocent_and_leak_nothing():
+    counts = sum((simulate(seed, kills=50).counts for seed in range(6)), Counter())
+    assert counts["stream moved"] > 50 and counts["stream given up after running alone"]
+
+    stressed = sum((simulate(seed, 50, stress=True).counts for seed in range(6, 12)), Counter())
+    assert stressed["stream moved"] > 50 and not any("given up" in kind for kind in stressed)
+    counts += stressed
+    assert counts["kill"] >= 600
     faults = "freeze", "partition", "slow link", "link reset", "drain", "stream cancelled"
     work = "preemption", "host load", "disk load", "peer load", "disk failure", "peer failure"
     assert [kind for kind in (*faults, *work) if not counts[kind]] == []
@@ -45,7 +51,7 @@ def test_at_the_default_limits_a_request_that_crashes_workers_takes_three_and_fa
         for number in range(9):
             traffic.send(poisoned=number == 1)
 
-    counts = play(seed, scenario, FailoverSettings(), tries_suspects=True).counts
+    counts = play(seed, scenario, FailoverSettings()).counts
     assert counts["crash by a request"] == 3 and counts["stream given up as poisoned"] == 1
 
 
@@ -77,8 +83,8 @@ async def stall_it_before_the_suspect_runs(fleet, traffic):
 
 @pytest.mark.parametrize("scenario", [drain_it_under_the_suspect, stall_it_before_the_suspect_runs])
 def test_a_suspect_is_not_blamed_for_a_loss_that_it_cannot_have_caused(scenario):
-    world = play(0, scenario, FailoverSettings(stall_timeout_s=3), tries_suspects=True)
-    assert world.counts["stream moved"]
+    world = play(0, scenario, FailoverSettings(stall_timeout_s=3))
+    assert world.counts["stream moved"] and not any("given up" in kind for kind in world.counts)
 
 
 def resumes_a_token_short(original):
@@ -106,6 +112,14 @@ def counts_a_move_as_a_token(original):
     return lambda self: self._counters["generation_tokens"].inc(100)
 
 
+def always_blames(original):
+    return True
+
+
+def gives_up_early(original):
+    return original - 1
+
+
 def does_nothing(original):
     return lambda *_: None
 
@@ -126,6 +140,8 @@ def never_gives_up(original):
         (connection, "SILENT_BEATS", never_gives_up, "vanish", "stream hangs|not come to rest"),
         (Balancer, "release", frees_only_finished_bookings, "reset_link", "has bookings"),
         (PrefixIndex, "evict", does_nothing, None, "index of router-.* is wrong"),
+        (Movable, "reproduces_a_crash", always_blames, None, "told not to retry"),
+        (dispatcher, "MAX_SUSPICION", gives_up_early, None, "stream was lost"),
         (Meter, "failover", counts_a_move_as_a_token, None, "tokens are miscounted"),
         (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
         (Pins, "release", does_nothing, "drain", "have no holders"),

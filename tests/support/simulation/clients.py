@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from itertools import count
 
-from prefixserve.workers.protocol.errors import Overloaded, RequestError, TimedOut
+from prefixserve.workers.protocol.errors import Overloaded, RequestError, TimedOut, Unavailable
 from prefixserve.workers.protocol.outputs import Delta
 from prefixserve.workers.protocol.requests import Adapter, Beams, Request, Sampling, Stops, Tenant
 
@@ -110,8 +110,11 @@ class Client:
                 self.stream.close()
             return "cancelled"
         except RequestError as error:
-            if error.harmful and self.request.salt == POISON:
+            if error.harmful:
+                assert self.request.salt == POISON, "an innocent request was told not to retry"
                 return "given up as poisoned"
+            if isinstance(error, Unavailable) and (reason := dispatcher.excuse(self.request)):
+                return f"{'poisoned, ' * (self.request.salt == POISON)}given up {reason}"
             if isinstance(error, TimedOut) and self._timeout_s is not None:
                 return "timed out"
             if isinstance(error, Overloaded) and not self.stream:

@@ -4,7 +4,7 @@ from prefixserve.workers.protocol.errors import Unavailable
 
 from .clients import TENANTS
 
-LONGEST_S = 8.0
+SILENCE_S = 5.0  # after which a router gives a worker up
 _SHELTER = 0.1  # the first slot's share of kills, so that some caches grow old
 
 
@@ -35,8 +35,6 @@ class Faults:
     def inject(self):
         [fault] = self._rng.choices(list(self._weights), self._weights.values())
         workers = [each for each in self._fleet.workers if each.introduction]
-        if fault not in (self.drain, self.slow_link):
-            workers = [each for each in workers if not self._runs_a_suspect(each)]
         if weights := [self._exposure(each) for each in workers]:
             fault(*self._rng.choices(workers, weights))
 
@@ -47,7 +45,7 @@ class Faults:
 
     def kill_several(self, worker):
         for each in self._fleet.serving:
-            if not self._runs_a_suspect(each) and (each is worker or self._rng.random() < 0.6):
+            if each is worker or self._rng.random() < 0.6:
                 self.kill(each)
 
     def vanish(self, worker):
@@ -60,14 +58,15 @@ class Faults:
         worker.loop.cancel("nothing")  # or an idle one would crash after the faults have ended
 
     def stall(self, worker):
-        worker.loop.stall_s = self._lasting("engine stall", worker)
+        limit_s = self._fleet.failover.stall_timeout_s
+        worker.loop.stall_s = self._lasting("engine stall", worker, noticed_s=limit_s)
         worker.loop.cancel("nothing")
 
     def freeze(self, worker):
         self._freeze(worker.process, self._lasting("freeze", worker))
 
     def drain(self, worker):
-        if not (worker.retired or (self._runs_a_suspect(worker) and self._is_heard_late(worker))):
+        if not worker.retired:
             self._lasting("drain", worker)
             self._fleet.drain(worker, self._rng.choice([0.2, 5.0]))
 
@@ -77,7 +76,7 @@ class Faults:
             path.cut_until = max(path.cut_until, until)
 
     def slow_link(self, worker):
-        until = self._world.now + self._lasting("slow link", worker, spares=False)
+        until = self._world.now + self._lasting("slow link", worker, ails=False)
         for path in self._paths(worker):
             path.slow_until, path.slow_s = until, self._rng.choice([0.05, 0.5, 2.0])
 
@@ -87,7 +86,7 @@ class Faults:
             self._rng.choice(worker.process.sockets).reset()
 
     def garble_pages(self, worker):
-        until = self._world.now + self._lasting("garbling", worker, spares=False)
+        until = self._world.now + self._lasting("garbling", worker, ails=False)
         for other in self._fleet.workers:
             self._fleet.network.path(worker.process, other.process).garbles_until = until
 
@@ -110,7 +109,7 @@ class Faults:
 
     def freeze_router(self, worker):
         router = self._rng.choice(self._fleet.routers)
-        self._freeze(router.process, self._lasting("router freeze", router, spares=False))
+        self._freeze(router.process, self._lasting("router freeze", router, ails=False))
 
     def kill_router(self, worker):
         if len(routers := self._fleet.routers) > 1:
@@ -119,35 +118,19 @@ class Faults:
             self._world.counts["stream of a killed router"] += waiting
             self._fleet.kill_router(router)
 
-    def _runs_a_suspect(self, worker):
-        """Or has, and its router is yet to hear the end. By design, it would get the blame."""
-        trials = worker.host._trials
-        links = [each for router in self._fleet.routers for each in router.dispatcher.connections()]
-        return trials.current or any(
-            attempt == link.trial or (state.runs_alone and attempt not in trials.waiting)
-            for link in links
-            if link.id == worker.name
-            for attempt, state in link.requests.items()
-        )
-
-    def _is_heard_late(self, worker):
-        """A router that does not hear of a drain in time takes it for a crash."""
-        routers, now = [each.process for each in self._fleet.routers], self._world.now
-        paths = [self._fleet.network.path(worker.process, each) for each in routers]
-        delayed = any(max(each.cut_until, each.slow_until + each.slow_s) > now for each in paths)
-        return delayed or any(each.stopped for each in routers)
-
     def _exposure(self, worker):
-        if worker.spared_until > self._world.now:
+        if worker.ailing_until > self._world.now:
             return 0.005
         return (0.02 + worker.host.requests) * (1 if worker.slot else _SHELTER)
 
-    def _lasting(self, kind, victim, spares=True):
-        seconds = self._rng.uniform(*self._rng.choice([(0.05, 1.5), (4.5, LONGEST_S)]))
+    def _lasting(self, kind, victim, ails=True, noticed_s=SILENCE_S):
+        seconds = self._rng.uniform(
+            *self._rng.choice([(0.05, 1.5), (noticed_s - 0.5, noticed_s + 3)])
+        )
         self._world.note(kind, victim.name, round(seconds, 3))
         self.ends_at = max(self.ends_at, self._world.now + seconds)
-        if spares:
-            victim.spared_until = self._world.now + seconds + 1
+        if ails:
+            victim.ailing_until = self._world.now + seconds + 1
         return seconds
 
     def _freeze(self, process, seconds):

@@ -9,7 +9,6 @@ from random import Random
 from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import ModelSettings
-from prefixserve.router.dispatch.generators import GeneratorDispatcher
 from prefixserve.router.dispatch.meter import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
@@ -23,6 +22,7 @@ from prefixserve.workers.transport.generator_host import GeneratorHost
 from ..fake_runner import FixedCosts, fake_engine
 from ..fake_tiers import PAGE_BYTES, FakeMover, FakeStore
 from ..oracle import Model
+from .losses import WatchedDispatcher
 from .network import Machine, Network
 from .stepping import STEP_S, TOKEN_S, SteppedLoop
 from .world import Process
@@ -46,7 +46,6 @@ class Design:
     overlaps: bool
     host_pages: int
     disk_pages: int
-    tries_suspects: bool  # if so, under so many kills most requests come to run alone
 
     @classmethod
     def draw(cls, rng):
@@ -67,9 +66,7 @@ class Design:
         )
         policy = rng.choice(["predicted_time", rng.choice(sorted(POLICIES))])
         tiers = rng.choice([0, 8, 60]), rng.choice([0, 20, 200])
-        return cls(
-            model, capacity, settings, policy, rng.random() < 0.5, *tiers, rng.random() < 0.3
-        )
+        return cls(model, capacity, settings, policy, rng.random() < 0.5, *tiers)
 
 
 class Worker:
@@ -80,7 +77,7 @@ class Worker:
         self.slot, self.name, self.process = slot, name, Machine(fleet.network, name)
         self.prefills_only = slot >= design.settings.workers
         self.introduction, self.retired, self.failed_checks = None, False, 0
-        self.spared_until = 0.0  # so that a slow fault can run its course
+        self.ailing_until = 0.0  # so that a slow fault can run its course
         drafters = [LookupDrafter(History(1 << 12))]
         self.engine = engine = fake_engine(design.capacity, drafters, _costs(), max_adapters=1)
         engine.runner.asynchronous = design.overlaps
@@ -94,7 +91,7 @@ class Worker:
             fleet.open_disk(slot),
             clock=world.time,
         )
-        make_loop = partial(SteppedLoop, self.process, engine, self._awaits_a_suspect)
+        make_loop = partial(SteppedLoop, self.process, engine)
         limits = design.settings.max_requests, fleet.failover.stall_timeout_s
         self.host = GeneratorHost(name, engine.card, make_loop, *limits)
         self.loop = self.host._loop
@@ -102,11 +99,6 @@ class Worker:
 
     async def _start(self):
         self.introduction = link.introduce(await self.host.start(self.name, self.name))
-
-    def _awaits_a_suspect(self):
-        """The engine has just answered that it is empty, so a stall would be the suspect's."""
-        probe, load = self.host._probe, self.loop._load
-        return probe and probe.done() and not (load.running or load.waiting)
 
 
 class Router:
@@ -117,7 +109,7 @@ class Router:
         rng = Random(fleet.world.rng.random())
         balancer = Balancer(POLICIES[design.policy], design.capacity.block_size, rng)
         balancer.set_rank(rank, ROUTERS)
-        self.dispatcher = GeneratorDispatcher(
+        self.dispatcher = WatchedDispatcher(
             settings,
             fleet.failover,
             balancer,

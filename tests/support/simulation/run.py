@@ -5,7 +5,6 @@ import logging
 import sys
 import time
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -29,7 +28,7 @@ KILLS = 100
 FAULTS_PER_S, BURSTS_PER_S = 6.0, 1.8
 POISONED = 0.01
 PATIENCE_S = 120.0
-UNLIMITED = 10_000  # workers die here far faster than `failover.max_moves` allows for
+UNLIMITED = 10_000
 TRACE_LINES = 25
 
 
@@ -40,23 +39,24 @@ class Violation(AssertionError):
         self.trace = [*world.trace, (world.now, "violation")]
 
 
-def simulate(seed, kills=KILLS, often=None):
+def simulate(seed, kills=KILLS, often=None, stress=False):
     """The world afterwards, with its counts and its trace. Raises `Violation`.
 
-    `often` names a fault to make as common as kills.
+    `often` names a fault to make as common as kills. Failover has its default settings, unless
+    `stress` lifts every limit: then no request may be given up, however often it moves.
     """
+    if not stress:
+        return play(seed, partial(_storm, kills, often, POISONED), FailoverSettings())
     failover = FailoverSettings(max_moves=UNLIMITED, stall_timeout_s=3, worker_wait_s=PATIENCE_S)
-    return play(seed, partial(_storm, kills, often), failover)
+    with patch.object(dispatcher, "MAX_SUSPICION", UNLIMITED):
+        return play(seed, partial(_storm, kills, often, 0), failover)
 
 
-def play(seed, scenario, failover, **chosen):
-    """Await `scenario(fleet, traffic)` once the fleet is up, and then check everything.
-
-    `chosen` are fields of the `Design` that are not left to the seed.
-    """
+def play(seed, scenario, failover):
+    """Await `scenario(fleet, traffic)` once the fleet is up, and then check everything."""
     world = World(seed)
-    design = replace(Design.draw(world.rng), **chosen)
-    with _patched(world, design):
+    design = Design.draw(world.rng)
+    with _patched(world):
         fleet = Fleet(world, design, failover)
         world.run(fleet.process.create_task(_main(fleet, scenario)))
     if world.failure:
@@ -83,7 +83,7 @@ async def _main(fleet, scenario):
         fleet.count_work(worker)
 
 
-async def _storm(kills, often, fleet, traffic):
+async def _storm(kills, often, poisoned_share, fleet, traffic):
     """The last requests meet no kill, so that the workers which are checked have had work."""
     world, faults = fleet.world, Faults(fleet, often)
 
@@ -91,7 +91,7 @@ async def _storm(kills, often, fleet, traffic):
         while True:
             await asyncio.sleep(world.rng.expovariate(BURSTS_PER_S))
             for _ in range(world.rng.choice([1, 1, 2, 3, 5])):
-                traffic.send(fleet.design.tries_suspects and world.rng.random() < POISONED)
+                traffic.send(world.rng.random() < poisoned_share)
 
     sending = asyncio.create_task(send())
     while world.counts["kill"] < kills:
@@ -121,7 +121,7 @@ class _Errors(logging.Handler):
 
 
 @contextmanager
-def _patched(world, design):
+def _patched(world):
     """The product gets the world's clock and sockets, and sets that keep one order."""
     # Only threads outside the world sleep, such as an earlier test's watcher of key files.
     clock = SimpleNamespace(monotonic=world.time, perf_counter=world.time, sleep=time.sleep)
@@ -143,8 +143,6 @@ def _patched(world, design):
         (logger, "handlers", [_Errors(world)]),
         (logger, "propagate", False),
     ]
-    if not design.tries_suspects:
-        changes.append((dispatcher, "MAX_SUSPICION", UNLIMITED))
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(patch.object(*change))

@@ -59,10 +59,10 @@ class _Event:
 class SteppedLoop(EngineLoop):
     """It checks the engine's blocks after every step."""
 
-    def __init__(self, process, engine, is_spared, deliver):
+    def __init__(self, process, engine, deliver):
         super().__init__(engine, deliver)
         self.crashes, self.stall_s = False, 0.0  # in its next step
-        self._process, self._rng, self._is_spared = process, process.world.rng, is_spared
+        self._process, self._rng = process, process.world.rng
         self._thread = SimpleNamespace(
             start=self._plan_turn, is_alive=lambda: not self.done.done(), join=self._run
         )
@@ -94,7 +94,7 @@ class SteppedLoop(EngineLoop):
         self._empty_turns = 0 if steps or engine.tiers.busy else self._empty_turns + 1
         assert self._empty_turns < MOST_EMPTY_TURNS, "the engine spins, and runs nothing"
         stall_s, self.stall_s = self.stall_s, 0.0
-        if stall_s and not self._is_spared():
+        if stall_s:
             work_s, self._napping.nap_s = stall_s, None
         self._plan_turn(work_s or self._napping.nap_s or EMPTY_TURN_S)
 
@@ -103,7 +103,7 @@ class SteppedLoop(EngineLoop):
             raise _Pause
         self._stepped, goes_on = True, super()._await_work()
         if self.crashes:
-            raise PlantedCrash
+            raise PlantedCrash(f"the device of {self._process.name} has failed")
         if self._inbox and self._rng.random() < 0.3:  # some come while the step is scheduled
             early = self._rng.randrange(len(self._inbox))
             self._inbox, self._late = self._inbox[:early], self._inbox[early:]
