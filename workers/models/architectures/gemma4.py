@@ -40,10 +40,10 @@ def _layer(config: ModelConfig, index: int, caching_layers: int) -> Layer:
     def norm(name: str) -> RmsNorm:
         return parts.norm(config, f"layers.{index}.{name}_layernorm")
 
-    text, small = config.text, bool(config.text.hidden_size_per_layer_input)
+    text, small = config.text, bool(config.get("hidden_size_per_layer_input"))
     doubled = text.use_double_wide_mlp and index >= caching_layers
     mlp: Sublayer = parts.gated_mlp(config, index, size=text.intermediate_size * (1 + doubled))
-    if text.enable_moe_block:
+    if config.get("enable_moe_block"):
         mlp = _beside_experts(config, index, mlp)
     return ScaledLayer(
         Branch(norm("input"), _attention(config, index, caching_layers), norm("post_attention")),

@@ -42,6 +42,7 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "gpt_oss": gpt_oss.describe,
     "gemma3_text": gemma3.describe,
     "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
     "phi3": phi3.describe,
     "ministral3": ministral3.describe,
     "glm4": glm4.describe,
@@ -55,6 +56,7 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
 WRAPPERS = (  # hold a decoder's config under `text_config`
     "gemma3",
     "gemma4",
+    "gemma4_unified",
     "idefics3",
     "kimi_k25",
     "mistral3",
@@ -80,7 +82,7 @@ def describe(checkpoint: Checkpoint) -> ModelSpec:
     checkpoint.quantisation  # noqa: B018 (refuses a kind that cannot be read)
     text = checkpoint.config.get_text_config()
     require(name, "the text architecture", text.model_type, ARCHITECTURES)
-    if text.is_heterogeneous and text.model_type != "gemma4_text":
+    if text.is_heterogeneous and ARCHITECTURES[text.model_type] is not gemma4.describe:
         raise ModelError(f"model {name!r} has per_layer_config; supported only for Gemma 4")
     tied = getattr(checkpoint.config, "tie_word_embeddings", False)
     return ARCHITECTURES[text.model_type](ModelConfig(name, text, tied))
