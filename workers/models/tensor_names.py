@@ -26,11 +26,12 @@ _PARTS_OF_A_MATRIX = (
     *("bias", "scales", "qzeros", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point"),
     *("weight_scale", "weight_scales", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
 )
-# Scales for quantising activations and KV, which are computed unquantised here, and the rotary
-# frequencies that old checkpoints saved.
+# Scales for quantising activations and KV, which each back end does in its own way; Transformer
+# Engine's training state; and the rotary tables that old checkpoints saved.
 _NEVER_NEEDED = re.compile(
     r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
-    r"|_proj\.[kv]_bias$|_quantizer\._amax$|\.rotary_emb\.inv_freq$"
+    r"|_proj\.[kv]_bias$|_quantizer\._amax$|\._extra_state$"
+    r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
 _SHOWN_NAMES = 3
 

@@ -79,7 +79,7 @@ def test_what_cannot_be_served_is_named_with_its_file(keys, tensors, message, co
     file = content.changed(keys, tensors).write(tmp_path / "model.gguf")
     with pytest.raises(ModelError, match=f"model.gguf.*{message}"):
         quick_engine(file)
-    if "scales" not in message and UP not in message:
+    if "scales" not in message and "shape" not in message:
         assert "cannot be served" in check(file)
 
 
@@ -131,7 +131,7 @@ def test_a_folder_of_gguf_files_says_to_name_one(file):
 def test_a_copy_has_the_same_identity_and_other_weights_do_not(content, file, tmp_path):
     copy = shutil.copy(file, tmp_path / "copy.gguf")
     other = content.changed(tensors={UP: zeros(Type.Q8_0, 256, 272)}).write(tmp_path / "other.gguf")
-    own, copied, changed = (Checkpoint.open(str(each)).identity for each in (file, copy, other))
+    own, copied, changed = (Checkpoint.open(str(each)).version.id for each in (file, copy, other))
     assert own == copied != changed
 
 
@@ -145,10 +145,10 @@ def test_a_copy_has_the_same_identity_and_other_weights_do_not(content, file, tm
 )
 def test_a_repository_gives_only_the_named_file_once(tag, files, repo, hub, monkeypatch):
     online = Checkpoint.open(f"{REPO}:{tag}")
-    assert hub.downloads == files and online.identity.endswith(hub.heads[REPO])
+    assert hub.downloads == files and online.commit == hub.heads[REPO]
     go_offline(monkeypatch)
     offline = Checkpoint.open(f"{REPO}:{tag}")
-    assert (offline.identity, offline.raw_config) == (online.identity, online.raw_config)
+    assert (offline.version, offline.raw_config) == (online.version, online.raw_config)
     with pytest.raises(ModelError, match=r"hub did not give it: .*offline"):
         Checkpoint.open(f"{REPO}:Q4_K_S")
 
