@@ -1,5 +1,6 @@
 """`prefixserve check`: whether a model can be served, and in how much memory."""
 
+import asyncio
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import psutil
 import typer
 
 from ...configs.settings import ModelSettings
+from ..terminal import show
 from .config import load
 
 if TYPE_CHECKING:
@@ -43,21 +45,28 @@ def check_model(
     """Say whether a model can be served, and in how much memory. Loads no weights."""
     if list_supported:
         for kind, names in _supported().items():
-            typer.echo(fill(f"{kind}: {', '.join(names)}", 100, subsequent_indent="  "))
+            show(fill(f"{kind}: {', '.join(names)}", 100, subsequent_indent="  "))
         return
     if model is None:
         raise typer.BadParameter("name a model, or give --list")
     memory = psutil.virtual_memory().total if memory_gb is None else memory_gb * _GIB
+    rows: dict[str, str] = {}
+    refusal = None
     try:
         wanted = load(None, model, ["encoders=[]", *(settings or ())])[1].models[0]
         with _opened(wanted) as checkpoint:
-            rows = dict(_facts(checkpoint, wanted, memory))
+            rows |= dict(_facts(checkpoint, wanted, memory))
+            if _is_config_file(wanted):
+                rows["Checked"] = "only the config, and neither the tokenizer nor the tensors"
+            else:
+                rows |= dict(_try_start(checkpoint, wanted))
     except (ValueError, OSError) as error:
-        typer.echo(f"{model} cannot be served: {error}")
-        raise typer.Exit(1) from None
-    typer.echo(f"{model} can be served.")
+        refusal = error
+    show(f"{model} cannot be served: {refusal}" if refusal else f"{model} can be served.")
     for name, value in rows.items():
-        typer.echo(f"  {name:<16} {value}")
+        show(f"  {name:<16} {value}")
+    if refusal:
+        raise typer.Exit(1)
 
 
 def _supported() -> dict[str, list[str]]:
@@ -77,12 +86,16 @@ def _supported() -> dict[str, list[str]]:
     }
 
 
+def _is_config_file(settings: ModelSettings) -> bool:
+    return settings.model.endswith(".json")
+
+
 @contextmanager
 def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
     from ...workers.models.checkpoint import Checkpoint
 
     path = Path(settings.model).expanduser()
-    if path.suffix != ".json":
+    if not _is_config_file(settings):
         yield Checkpoint.of(settings, weights=False)
     elif path.name == "config.json":  # other files beside it may add to it
         yield Checkpoint(settings.model, path.parent, overrides=settings.hf_overrides)
@@ -97,7 +110,6 @@ def _facts(
 ) -> Iterator[tuple[str, str]]:
     from ...workers.footprint import Footprint
     from ...workers.models.architectures.registry import describe
-    from ...workers.models.checkpoint.gguf.checkpoint import GgufCheckpoint
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import Usage
 
@@ -111,8 +123,6 @@ def _facts(
             yield "Prompts", ", ".join(named)
         return
     model = describe(checkpoint)
-    if isinstance(checkpoint, GgufCheckpoint):
-        checkpoint.tokenizer  # noqa: B018 (refuses a kind that cannot be built)
     model.check_ranks(ranks := settings.tensor_parallel_size, settings.model)
     sizes = ", ".join(map(str, model.tensor_parallel_sizes))
     each = f"; the memory below is that of each of {ranks} ranks" if ranks > 1 else ""
@@ -128,6 +138,34 @@ def _facts(
     longest = footprint.longest_context_in(memory, settings.block_size, step_tokens)
     fitting = f"{footprint.tokens_in(memory):,} tokens of cache, and a context of {longest:,}"
     yield f"In {_size(memory)}", fitting if longest else "0 tokens: the weights leave no room"
+
+
+def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tuple[str, str]]:
+    """Does all that a worker and a router do as they start, short of loading the weights."""
+    from ...router.frontend.conversation import Conversation, Message
+    from ...router.frontend.model import GeneratingModel
+    from ...router.frontend.options import Caller, Options
+    from ...workers.assembly import describe_models
+    from ...workers.models.encoders.families import is_encoder
+    from ...workers.models.encoders.recipe import Usage
+    from ...workers.protocol.errors import InvalidRequest
+
+    if is_encoder(checkpoint):
+        Usage(checkpoint).check_tensor_names()
+        yield "Tokenizer", f"{len(checkpoint.tokenizer):,} tokens"
+        return
+    describe_models(settings, weights=False)
+    front = GeneratingModel(settings)
+    yield "Tokenizer", f"{front.tokenizer.size:,} tokens"
+    if not front.template.source:
+        yield "Chat", "no template, so only completions; `requests.chat_template` can give one"
+        return
+    chat = Conversation(messages=[Message(role="user", content="Hello")])
+    try:
+        tokens = asyncio.run(front.tokenize_chat(chat, Options(), Caller()))
+    except InvalidRequest as error:
+        raise ValueError(f"a chat of one user message fails. {error}") from error
+    yield "Chat", f"its template renders a one-word message as {len(tokens):,} tokens"
 
 
 def _size(count: float) -> str:

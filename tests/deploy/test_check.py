@@ -90,7 +90,7 @@ def test_an_encoder_can_be_served():
 )
 def test_a_language_model_that_embeds_is_told_by_its_small_files(save, limit, tmp_path):
     (save(tmp_path) / "model.safetensors").unlink()
-    status, output = check(tmp_path)
+    status, output = check(tmp_path / "config.json")
     assert status == 0 and re.search("Prompts +query", output)
     assert number(output, r"Context +(\d+)") == limit
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "median"}))
