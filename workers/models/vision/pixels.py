@@ -1,6 +1,7 @@
 """Decoding and resizing an image with only one full-size copy of it in memory."""
 
-from PIL import Image
+import numpy as np
+from PIL import Image, PngImagePlugin
 from transformers.image_transforms import convert_to_rgb
 
 from ...readers.images import open_image
@@ -15,7 +16,7 @@ def resized_rgb(data: bytes, size: tuple[int, int], resample: int) -> Image.Imag
     Here the colours are converted in strips, and resized one channel at a time.
     """
     image, to_upright = open_image(data)
-    if image.format == "PNG":
+    if isinstance(image, PngImagePlugin.PngImageFile):
         # Nothing after the pixels is used, and it could hold gigabytes of compressed metadata.
         image.load_end = lambda: None  # type: ignore[method-assign]
     channels = []
@@ -36,6 +37,6 @@ def _rgb_channel(image: Image.Image, index: int) -> Image.Image:
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
         if strip.mode == "I;16":  # converting would clip it to white
             strip = strip.point(lambda value: value / 257 + 0.5).convert("L")
-        colours = convert_to_rgb(strip, return_numpy=True)
+        colours = np.asarray(convert_to_rgb(strip, return_numpy=True))
         channel.paste(Image.fromarray(colours[..., index]), (0, top))
     return channel
