@@ -1,5 +1,6 @@
 """Layers that differ from each other share one pool."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -68,5 +69,8 @@ def test_a_layer_may_have_only_a_feed_forward_or_only_a_mixer(tmp_path, monkeypa
         return replace(model, layers=(Layer(first.branches[1]), Layer(second.branches[0])))
 
     monkeypatch.setitem(ARCHITECTURES, "llama", describe)
-    engine = assert_matches_transformers(save_model(tmp_path, oracle), oracle=oracle)
+    unused = re.compile(r"layers\.0\.(input_layernorm|self_attn)|layers\.1\.(post_attention|mlp)")
+    used = {name: each for name, each in oracle.state_dict().items() if not unused.search(name)}
+    folder = save_model(tmp_path, oracle, state_dict=used)
+    engine = assert_matches_transformers(folder, oracle=oracle)
     assert list(engine.runner.decoder.layout.places) == [1]
