@@ -30,7 +30,7 @@ from .next_turn import unstable_ends
 from .options import Caller, OptionRules, Options
 from .requests import RequestBuilder
 from .sampling import beams_of, sampling_of, stops_of
-from .service import Generator
+from .service import Generator, Workers
 from .template import ChatTemplate
 from .tokenizer import Tokenizer
 from .validation import check_count, check_token_ids
@@ -46,12 +46,13 @@ _MOST_CHARACTERS = 2**21  # to tokenize whole, which needs some hundred bytes of
 class GeneratingModel:
     """Making one checks its settings, and needs no workers. Bad input raises `InvalidRequest`."""
 
-    def __init__(self, model: ModelSettings, generator: Generator | None = None) -> None:
+    def __init__(self, model: ModelSettings, generator: Workers | None = None) -> None:
         self.name, self.aliases, self._generator = model.name, model.aliases, generator
         self.settings = settings = model.requests
         self.adapter: Adapter | None = None
         self.parent: str | None = None  # of an adapter
         checkpoint = Checkpoint.of(model, weights=False)
+        self.version = checkpoint.frontend_version
         self.vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
         self._why_no_images = ""
         if checkpoint.raw_config.get("vision_config"):
@@ -84,11 +85,13 @@ class GeneratingModel:
             self._check_defaults(checkpoint.config.get_text_config().vocab_size)
         except InvalidRequest as error:
             raise ValueError(f"requests.defaults: {error}") from None
+        checkpoint.check_unchanged()
 
     @property
     def generator(self) -> Generator:
+        """A new session each time, so that each call is pinned to a version by itself."""
         assert self._generator is not None, "this front end was made without workers"
-        return self._generator
+        return self._generator.session(self.version)
 
     def under(self, adapter: Adapter) -> Self:
         adapted = copy.copy(self)
