@@ -230,7 +230,7 @@ def test_a_budget_ends_reasoning_exactly_also_with_drafts_and_after_a_failover(s
     folder, _, tokenizer = speaker
     (letter,), (closer,) = tokenizer.encode("a"), tokenizer.encode("</think>")
     options = {"logit_bias": {str(letter): 100.0}, "max_tokens": 12, "prediction": "a" * 20}
-    conversation = {"messages": [{"role": "user", "content": "<think>"}]}
+    conversation = {"messages": [{"role": "assistant", "content": "<think>"}]}
     generation = generation_of(
         speaker, "hermes", conversation, thinking_token_budget=budget, **options
     )
