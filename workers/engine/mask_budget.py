@@ -14,6 +14,7 @@ from .sequence import Sequence, SequenceGroup
 _FREE_S = 0.00025  # for each mask. Those of usual JSON schemas take a tenth of this on average.
 _SHARE = 0.5  # of the model's time for a step of all running sequences, split among the tenants
 _BURST_S = 0.05  # the most credit that a tenant saves up
+_MEMORY = 0.75  # a slow mask's weight in the estimate, after each faster one
 _MASKS_WITH_DRAFTS = 8  # a tenant needs credit for this many masks a sequence to verify drafts
 # A tenant that is alone is limited only so that another's next request is not kept waiting. Its
 # steps may be so long that the fixed cost of the extra ones hardly counts.
@@ -45,13 +46,12 @@ class MaskMeter:
     def charge(self, seconds: float) -> None:
         self.account.credit_s -= seconds
 
-    def count_mask(self, seconds: float) -> None:
-        """Record a mask whose time has been charged."""
+    def charge_mask(self, seconds: float) -> None:
         account = self.account
-        account.credit_s += _FREE_S
+        account.credit_s += _FREE_S - seconds
         account.masks += 1
         self.turn = account.masks
-        self.expected_s = max(seconds, self.expected_s / 2)
+        self.expected_s = max(seconds, _MEMORY * self.expected_s)
 
 
 class MaskBudget:

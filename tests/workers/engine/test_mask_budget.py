@@ -22,9 +22,10 @@ ROOMY = Capacity(9999, 128, 256, 4000, 4, (None,))
 class Worker:
     """A fake engine. Its grammars allow every token, and their text is a mask's seconds."""
 
-    def __init__(self, monkeypatch, overlaps=False, drafts=False, capacity=ROOMY):
+    def __init__(self, monkeypatch, overlaps=False, drafts=False, capacity=ROOMY, cpu_share=1.0):
         self.mask_s, self.outputs = 0.0, {}
-        monkeypatch.setattr(grammar, "thread_time", lambda: self.mask_s)
+        monkeypatch.setattr(grammar, "perf_counter", lambda: self.mask_s)
+        monkeypatch.setattr(grammar, "thread_time", lambda: cpu_share * self.mask_s)
         monkeypatch.setattr(grammar, "LLMatcher", self._matcher_class())
         drafters = [LookupDrafter(None)] if drafts else []
         self.engine = fake_engine(capacity, drafters, FixedCosts(STEP_S, TOKEN_S))
@@ -85,10 +86,11 @@ class Worker:
 
 
 @pytest.mark.parametrize("tenants", [1, 4])
-@pytest.mark.parametrize("mode", ["plain", "overlaps", "drafts", "beams"])
+@pytest.mark.parametrize("mode", ["plain", "overlaps", "drafts", "beams", "busy machine"])
 def test_a_neighbour_keeps_half_its_speed_beside_slow_grammars(monkeypatch, mode, tenants):
     def neighbours_seconds(mask_s):
-        worker = Worker(monkeypatch, mode == "overlaps", mode == "drafts")
+        cpu_share = 0.1 if mode == "busy machine" else 1.0
+        worker = Worker(monkeypatch, mode == "overlaps", mode == "drafts", cpu_share=cpu_share)
         heavy = []
         for tenant in range(tenants):
             heavy += worker.add(f"heavy{tenant}", mask_s, 16 // tenants, 24, n=4, temperature=1.0)

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 _ITEMS_IN_ROW = 2**15  # the parser holds four for each optional property that may come next
 _SAVED_MASKS = 100  # the allowance of so many can be spent at once
+_BRIEF_S = 0.0005
 _TOKENS_ON_ONE_FUEL = 16  # in a replay: only a mask refills the fuel that the lexer runs on
 
 
@@ -129,24 +130,20 @@ class Grammar:
         self._compiled.saw_drafts = True
         rows = []
         for draft in drafts:
-            began = thread_time()
-            matcher.consume_token(draft)
-            self.meter.charge(thread_time() - began)
+            self.meter.charge(_timed(matcher.consume_token, draft)[2])
             row = self._mask(matcher)
             rows.append(bytes(self._row_bytes) if matcher.is_error() else row)
         return b"".join(rows)
 
     def _mask(self, matcher: LLMatcher) -> bytes:
-        began, mask = thread_time(), matcher.compute_bitmask()
-        seconds = thread_time() - began
-        self._allowance.charge(seconds)
-        self.meter.charge(seconds)
-        self.meter.count_mask(seconds)
+        mask, cpu_s, delay_s = _timed(matcher.compute_bitmask)
+        self._allowance.charge(cpu_s)
+        self.meter.charge_mask(delay_s)
         return mask[: self._row_bytes]
 
     def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
-        began, result = thread_time(), method(self._matcher, *arguments)
-        self.meter.charge(thread_time() - began)
+        result, _, delay_s = _timed(method, self._matcher, *arguments)
+        self.meter.charge(delay_s)
         return method(self._matcher, *arguments) if self._recovers(self._matcher) else result
 
     def _recovers(self, used: LLMatcher) -> bool:
@@ -164,6 +161,18 @@ class Grammar:
             self._matcher.consume_tokens(self._tokens[start : start + _TOKENS_ON_ONE_FUEL])
         self.meter.charge(perf_counter() - began)
         return True
+
+
+def _timed(call: Callable[..., Result], *arguments: Any) -> tuple[Result, float, float]:
+    """Return the result, its CPU time, and how long it held up the engine.
+
+    The model's steps are timed by the wall clock, so on a busy machine slow calls must be too. A
+    brief call is not to blame if another thread happens to run in the middle of it.
+    """
+    cpu_began, began = thread_time(), perf_counter()
+    result = call(*arguments)
+    cpu_s = thread_time() - cpu_began
+    return result, cpu_s, cpu_s if cpu_s < _BRIEF_S else perf_counter() - began
 
 
 class GrammarCompiler:
