@@ -12,14 +12,17 @@ from prometheus_client import CollectorRegistry, Counter, Metric
 from ray import serve
 from ray.serve.config import HTTPOptions
 from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from ..configs.access import AccessSettings
+from ..configs.encoder import EncoderSettings
 from ..configs.settings import ModelSettings, Settings
 from ..workers.gc_tuning import calm_collector, collect_seldom
 from ..workers.logs import route_logs, show_bare
 from ..workers.protocol.errors import RequestError, Unavailable
 from ..workers.protocol.messages import Introduction
+from ..workers.protocol.version import FrontendVersion
 from . import cluster, serve_proxy
 from .api.listener import Listener
 from .api.origins import Ingress
@@ -33,9 +36,11 @@ from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
 from .dispatch.meter import Instruments, Meter
 from .dispatch.metrics import MetricsPage
+from .dispatch.reloading import FrontendReloader
 from .frontend.adapter_table import LocalStore
 from .frontend.adapters import AdapterRegistry
 from .frontend.encoders import Embedder, Encoder, Reranker, UnmetEncoder
+from .frontend.fingerprint import encoder_settings_digest
 from .routing.balancer import Balancer
 from .routing.policies import POLICIES
 from .trail import request_log
@@ -68,6 +73,7 @@ class RouterReplica:
         self._registry.register(self._tenants)
         self._sharing: asyncio.Task | None = None
         self._draining: asyncio.Task | None = None
+        self._reloaders: list[asyncio.Task] = []
         instruments = Instruments(self._registry)
         self._generators = [
             self._generator(model, handle, prefillers.get(model.name), instruments)
@@ -85,11 +91,14 @@ class RouterReplica:
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
         self._generating = await asyncio.to_thread(self._generating_models)
+        for dispatcher, front in zip(self._generators, self._generating, strict=True):
+            dispatcher.use_frontend(front.version)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await self._start_dispatchers()
         self._tracer = _tracer(settings.otlp_endpoint)
         ingress = Ingress(http.host) if http else await asyncio.to_thread(serve_proxy.ingress)
         self._api = self._build_api(self._generating, ingress)
+        self._follow_versions(workers, prefillers)
         if self._has_peers:
             self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
         calm_collector()
@@ -110,7 +119,7 @@ class RouterReplica:
         if self._listener:
             self._draining = asyncio.create_task(self._drain())
             await self._listener.stop()
-        for task in filter(None, (self._draining, self._sharing)):
+        for task in filter(None, (self._draining, self._sharing, *self._reloaders)):
             task.cancel()
         for dispatcher in self._dispatchers():
             dispatcher.stop()
@@ -119,7 +128,7 @@ class RouterReplica:
 
     async def ready(self) -> bool:
         asleep = all(each.on_demand for each in self._settings.encoders) and not self._generators
-        return asleep or any(each.fleet.ready for each in self._generators or self._encoders)
+        return asleep or any(each.is_ready for each in self._generators or self._encoders)
 
     async def workers(self) -> list[dict[str, Any]]:
         return [worker for each in self._generators for worker in each.workers()]
@@ -171,6 +180,29 @@ class RouterReplica:
         await asyncio.gather(*(each.start(restarted) for each in self._dispatchers()))
         await asyncio.to_thread(starts.put, names, b"started", True)
 
+    def _follow_versions(
+        self, workers: Sequence[DeploymentHandle], prefillers: Mapping[str, DeploymentHandle]
+    ) -> None:
+        """Keep each model's front end at the version that its workers have."""
+        for at, model in enumerate(self._settings.models):
+            handles = [workers[at], *([prefillers[model.name]] if model.name in prefillers else [])]
+            reloader = FrontendReloader(
+                model,
+                self._generators[at],
+                partial(self._replace_generating, at),
+                partial(_retire_outdated, handles),
+            )
+            self._reloaders.append(asyncio.create_task(reloader.run()))
+        for dispatcher, encoder in zip(self._encoders, self._settings.encoders, strict=True):
+            dispatcher.on_join = partial(self._replace_encoder, dispatcher, encoder)
+
+    def _replace_generating(self, at: int, model: "GeneratingModel") -> None:
+        self._generating[at] = model
+        self._api.state.context.catalog.replace(model)
+
+    def _replace_encoder(self, dispatcher: EncoderDispatcher, encoder: EncoderSettings) -> None:
+        self._api.state.context.catalog.replace(_front_of(dispatcher, encoder))
+
     async def _drain(self) -> None:
         await end_requests_after(self._settings.shutdown_grace_s, self._end_requests)
 
@@ -211,11 +243,11 @@ class RouterReplica:
             for model, dispatcher in zip(self._settings.models, self._generators, strict=True)
         ]
 
-    def _build_api(self, generating: Sequence["GeneratingModel"], ingress: Ingress) -> ASGIApp:
+    def _build_api(self, generating: Sequence["GeneratingModel"], ingress: Ingress) -> Starlette:
         from .api.app import create_app
 
         encoding = [
-            _front_of(e, each.aliases)
+            _front_of(e, each)
             for e, each in zip(self._encoders, self._settings.encoders, strict=True)
         ]
         served: list[Any] = [*generating, *encoding]
@@ -230,10 +262,19 @@ def do_without_torch() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _front_of(dispatcher: EncoderDispatcher, aliases: tuple[str, ...]) -> Encoder | UnmetEncoder:
+def _front_of(dispatcher: EncoderDispatcher, encoder: EncoderSettings) -> Encoder | UnmetEncoder:
+    aliases, digest = encoder.aliases, encoder_settings_digest(encoder)
+
     def known() -> Encoder:
         kind = Reranker if dispatcher.reranks else Embedder
-        return kind(dispatcher.name, dispatcher.encode, dispatcher.max_tokens, aliases)
+        return kind(
+            dispatcher.name,
+            dispatcher.encode,
+            dispatcher.max_tokens,
+            aliases,
+            dispatcher.version,
+            digest,
+        )
 
     async def meet() -> Encoder:
         await dispatcher.meet()
@@ -264,6 +305,11 @@ def _agreed(name: str, proposal: bytes) -> bytes:
 async def _ask_peers(method: str) -> list[Any]:
     peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
     return await cluster.ask_all(peers, method)
+
+
+async def _retire_outdated(handles: Sequence[DeploymentHandle], wanted: FrontendVersion) -> None:
+    for handle in handles:
+        await cluster.ask_all(handle, "retire_if_outdated", wanted)
 
 
 async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Introduction]:

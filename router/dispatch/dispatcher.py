@@ -55,6 +55,10 @@ class Dispatcher(ABC, Generic[Worker, State]):
         self._parked: dict[State, asyncio.TimerHandle] = {}  # until a worker is ready
         self._met = asyncio.Event()
 
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.fleet.ready)
+
     async def start(self, restarted: bool = False) -> None:
         """A router that replaces another waits for no worker that is not ready already."""
         await (self.fleet.start(0, RESTART_S) if restarted else self.fleet.start())
