@@ -32,6 +32,8 @@ def own_worker_id() -> str:
 class LinkedReplica:
     """Serve starts, checks, counts and stops it. Its requests come over links, not handles."""
 
+    _stopping: asyncio.Task | None = None
+
     async def _listen(self, host: Host, grace_s: float) -> None:
         interface, node = "127.0.0.1", "local"
         if ray.is_initialized():
@@ -50,7 +52,12 @@ class LinkedReplica:
 
     async def __del__(self) -> None:
         if hasattr(self, "_introduction"):
-            await self._host.stop(self._grace_s)
+            await self._stop()
+
+    def _stop(self) -> asyncio.Task:
+        """Drain and stop, once."""
+        self._stopping = self._stopping or asyncio.create_task(self._host.stop(self._grace_s))
+        return self._stopping
 
 
 class WorkerReplica(LinkedReplica):
@@ -65,7 +72,6 @@ class WorkerReplica(LinkedReplica):
 
         engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0, leader=self._leader)
         self._model, self._card = model, engine.card
-        self._outdated = False
         make_loop = partial(EngineLoop, engine)
         host = GeneratorHost(
             own_worker_id(), engine.card, make_loop, model.max_requests, stall_timeout_s
@@ -79,8 +85,8 @@ class WorkerReplica(LinkedReplica):
             self._leader.close()
 
     async def retire_if_outdated(self, wanted: FrontendVersion) -> None:
-        """Have Serve replace this worker if only a new one would match the router that asks."""
-        if self._outdated or self._card.matches(wanted):
+        """Drain, then fail the health check, if only a new worker would match the asking router."""
+        if self._stopping or self._card.matches(wanted):
             return
         stored = await asyncio.to_thread(
             lambda: Checkpoint.of(self._model, weights=False).frontend_version
@@ -89,12 +95,12 @@ class WorkerReplica(LinkedReplica):
             logger.warning(
                 "The files of %s have changed, so this worker retires.", self._model.name
             )
-            self._outdated = True
+            self._stop()
 
     async def check_health(self) -> None:
-        await super().check_health()
-        if self._outdated:
+        if self._stopping and self._stopping.done():
             raise RuntimeError("The model's tokenizer or config has changed since it was loaded.")
+        await super().check_health()
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {"requests": self._host.requests}

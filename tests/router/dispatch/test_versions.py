@@ -200,15 +200,16 @@ async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder)
 
 
 async def test_a_worker_retires_only_if_its_successor_would_match_the_router(folder):
-    replica = object.__new__(WorkerReplica)
+    replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
     replica._model = FakeFleet().model.model_copy(update={"model": str(folder)})
-    replica._card, replica._outdated = card_of(stored(folder)), False
-    replica._host = mock.Mock(healthy=True)
+    replica._card, replica._grace_s = card_of(stored(folder)), 5
+    replica._host = mock.AsyncMock(healthy=True)
     old, new = stored(folder), renumber(folder)
     for wanted in (old, THEIRS):
         await replica.retire_if_outdated(wanted)
         await replica.check_health()
     await replica.retire_if_outdated(new)
+    await until(lambda: replica._host.stop.await_count)
     with pytest.raises(RuntimeError, match="has changed"):
         await replica.check_health()
-    await replica.__del__()
+    replica._host.stop.assert_awaited_once_with(5)
