@@ -8,16 +8,27 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+from prometheus_client import CollectorRegistry
 
+from prefixserve.configs.api import Limits
+from prefixserve.configs.encoder import EncoderSettings
+from prefixserve.configs.settings import FailoverSettings
+from prefixserve.router.dispatch.encoder_meter import EncoderInstruments
+from prefixserve.router.dispatch.encoders import EncoderDispatcher
 from prefixserve.router.dispatch.reloading import FrontendReloader
+from prefixserve.router.frontend.encoders import Reranker
 from prefixserve.router.frontend.model import GeneratingModel
 from prefixserve.router.frontend.options import Caller, Options
 from prefixserve.workers.models.checkpoint import Checkpoint
+from prefixserve.workers.protocol.encoding import Encoded
 from prefixserve.workers.protocol.errors import Unavailable
 from prefixserve.workers.protocol.hashing import WorkerIdentity
 from prefixserve.workers.protocol.version import FrontendVersion, ModelVersion
 from prefixserve.workers.replica import WorkerReplica
+from prefixserve.workers.transport import link
+from prefixserve.workers.transport.encoder_host import EncoderHost
 from support import fake_fleet
 from support.engines import make_request
 from support.fake_fleet import CARD, FakeFleet, answer, until
@@ -213,3 +224,30 @@ async def test_a_worker_retires_only_if_its_successor_would_match_the_router(fol
     with pytest.raises(RuntimeError, match="has changed"):
         await replica.check_health()
     replica._host.stop.assert_awaited_once_with(5)
+
+
+async def test_one_version_scores_all_the_pairs_of_a_call():
+    def host(version):
+        async def encode(request, on_queued):
+            return Encoded(np.array([[version]], np.float32), 1)
+
+        worker = mock.Mock(backend="fake", requests=0, waiting_tokens=0, encode=encode)
+        worker.model.recipe = mock.Mock(reranks=True, max_tokens=16)
+        worker.version.id = str(version)
+        return EncoderHost(f"e{version}", worker, 30)
+
+    hosts = [host(1), host(2)]
+    found = [link.introduce(await each.start("127.0.0.1", "node")) for each in hosts]
+    router = EncoderDispatcher(
+        EncoderSettings(model="fake", workers=2),
+        FailoverSettings(),
+        lambda: asyncio.sleep(0, found),
+        EncoderInstruments(CollectorRegistry()),
+    )
+    await router.start()
+    try:
+        scored = await Reranker("fake", router.encode).score(["q"] * 9, ["d"] * 9, Limits())
+    finally:
+        router.stop()
+        await asyncio.gather(*(each.stop(0) for each in hosts))
+    assert scored.rows.flatten().tolist() in ([1] * 9, [2] * 9)
