@@ -49,7 +49,7 @@ def cached_tokens(tmp_path):
 def write_retrained(source, target):
     tensors = {name: tensor.clone() for name, tensor in load_file(source).items()}
     tensors[TABLE][PROMPT[20]] += 1
-    save_file(tensors, target, {"format": "pt"})
+    save_file(tensors, target)
 
 
 def edit_json(path, **changes):
