@@ -18,7 +18,7 @@ from .schemas.answers import AnswerCheck
 from .service import Generator
 
 _PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
-_INLINE_TOKENS = 1024  # a whole reply with more is parsed off the event loop
+_INLINE_TOKENS = 1024  # a whole reply or a backlog with more is parsed off the event loop
 
 Item = TypeVar("Item")
 _Numbered = tuple[int, Output]  # with the index of its prompt
@@ -130,20 +130,28 @@ class Generation:
                 self.worker_id = stream.worker_id
                 if self.on_output:
                     self.on_output(self._requests[at], output)
-                yield read(at, output)
+                if read is not _numbered and _is_backlog(output):
+                    yield await TEXT.run(self.tenant.id, read, at, output)
+                else:
+                    yield read(at, output)
 
     async def _of_all(self, read: Callable[[int, Output], Item]) -> AsyncGenerator[Item, None]:
         unstarted, unfinished = iter(range(len(self._requests))), len(self._requests)
         queue: asyncio.Queue[_Numbered | Exception] = asyncio.Queue(_PROMPTS_AT_ONCE)
-        lanes = range(min(unfinished, _PROMPTS_AT_ONCE))
-        tasks = [asyncio.create_task(self._forward(unstarted, queue)) for _ in lanes]
+        tasks: list[asyncio.Task[None]] = []
         try:
+            for _ in range(min(unfinished, _PROMPTS_AT_ONCE)):
+                tasks.append(asyncio.create_task(self._forward(unstarted, queue)))
+                await asyncio.sleep(0)  # dispatching hashes a prompt, so let other requests run
             while unfinished:
                 item = await queue.get()
                 if isinstance(item, Exception):
                     raise item
                 unfinished -= item[1].finished
-                yield read(*item)
+                if read is not _numbered and _is_backlog(item[1]):
+                    yield await TEXT.run(self.tenant.id, read, *item)
+                else:
+                    yield read(*item)
             await asyncio.wait(tasks)
         finally:
             for task in tasks:
@@ -159,6 +167,12 @@ class Generation:
                         await queue.put(item)
         except Exception as error:
             await queue.put(error)
+
+
+def _is_backlog(output: Output) -> bool:
+    """Outputs merge while a client does not read. One choice stands for all, as this runs often."""
+    deltas = output.deltas
+    return bool(deltas) and len(deltas) * len(deltas[0].token_ids) > _INLINE_TOKENS
 
 
 def _numbered(at: int, output: Output) -> _Numbered:

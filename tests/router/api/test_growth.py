@@ -14,6 +14,8 @@ from prefixserve.router.api.agents.history import History
 from prefixserve.router.frontend import lark_regex
 from prefixserve.router.frontend.conversation import Message
 from prefixserve.router.frontend.formats import history
+from prefixserve.router.frontend.formats.parsing import ChoiceParser
+from support import large_requests
 from support.large_requests import CASES, application, post
 
 LARGE = {  # each count is enough for a thread
@@ -124,3 +126,32 @@ def test_a_grammar_is_read_no_further_than_its_first_unclosed_quote(quote):
     """Each later quote would search the rest of the line again."""
     assert lark_regex.regex_of('start: "a"\nunused: "b"') == "(a)"
     assert lark_regex.regex_of(f'start: "a"\nunused: {quote}' + f"\\{quote}" * 50) is None
+
+
+def test_the_backlog_of_a_slow_reader_is_parsed_on_another_thread(app, monkeypatch):
+    threads, feed = [], ChoiceParser.feed
+
+    def noted(*arguments):
+        threads.append(threading.current_thread())
+        return feed(*arguments)
+
+    monkeypatch.setattr(ChoiceParser, "feed", noted)
+    monkeypatch.setattr(large_requests, "TOKENS_AT_ONCE", 2000)
+    case = CASES["/v1/chat/completions: calls in a reply"]
+    asyncio.run(post(app, case.route, orjson.dumps(case.body(2001) | {"stream": True})))
+    assert [each is threading.current_thread() for each in threads] == [False, True]
+
+
+def test_the_event_loop_turns_between_the_prompts_of_one_request(app, monkeypatch):
+    """Dispatching a prompt hashes all its blocks."""
+    order, generate = [], large_requests.Verbose.generate
+
+    async def noted(*arguments):
+        order.append("prompt")
+        asyncio.get_running_loop().call_soon(order.append, "turn")
+        return await generate(*arguments)
+
+    monkeypatch.setattr(large_requests.Verbose, "generate", noted)
+    case = CASES["/v1/completions: prompts"]
+    asyncio.run(post(app, case.route, orjson.dumps(case.body(4) | {"max_tokens": 500})))
+    assert order == ["prompt", "turn"] * 4
