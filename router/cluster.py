@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from hashlib import sha256
 from typing import Any
 
@@ -110,4 +111,10 @@ def deploy(config: ServeDeploySchema) -> None:
 def shut_down(timeout_s: float) -> None:
     """Unlike `serve.shutdown`, this can wait for longer than 30 seconds."""
     if client := _get_global_client(raise_if_no_controller_running=False):
+        _, proxied = http_options()
+        if proxied:  # Serve's shutdown kills its proxies at once, so the routers drain before it
+            deadline = time.monotonic() + timeout_s
+            client.delete_all_apps(blocking=False)
+            while serve.status().applications and time.monotonic() < deadline:
+                time.sleep(0.1)
         client.shutdown(timeout_s)
