@@ -4,7 +4,8 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, closing
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from .lines import Call, answer_row, error_row
 from .plan import Group, Plan
 from .results import Results
+from .sources import OtherModel, Source
 
 Connect = Callable[[Group], AbstractAsyncContextManager[httpx.AsyncClient]]
 
@@ -24,7 +26,7 @@ _PIPED_PROGRESS_S = 10
 
 
 class NoModel(Exception):
-    """From a `Connect`. The lines of that group get error rows."""
+    """From a `Connect`. The lines of that group get error rows, unless some have answers."""
 
 
 class Stopped(OSError):
@@ -43,34 +45,92 @@ def run_job(source: Path, target: Path, connect: Connect, lanes: int) -> Results
                 results.add(row)
                 bar.update()
 
+            def run(groups: list[Group]) -> None:
+                for group in groups:
+                    asyncio.run(_GroupRun(plan, group, write).run(connect(group), lanes))
+
+            run(plan.groups(answered=True))  # first, so that a refused job adds no other row
             for row in plan.bad_rows():
                 write(row)
-            for group in plan.groups():
-                asyncio.run(_run_group(plan.calls(group), connect(group), lanes, write))
+            run(plan.groups(answered=False))
     return results
 
 
-async def _run_group(
-    calls: Iterator[tuple[str, Call]],
-    connection: AbstractAsyncContextManager[httpx.AsyncClient],
-    lanes: int,
-    write: Callable[[dict[str, Any]], None],
-) -> None:
-    async def lane(client: httpx.AsyncClient) -> None:
-        for id, call in calls:
-            write(await _answer(client, id, call))
+class _GroupRun:
+    """Answers one group's lines, as long as the model is the one that gave its earlier answers.
 
-    try:
-        async with connection as client:
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    for _ in range(lanes):
-                        tasks.create_task(lane(client))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-    except NoModel as error:
-        for id, call in calls:
-            write(error_row(id, call.custom_id, "model_not_found", str(error)))
+    Models are compared for each url, since lines that name none get each route's own default.
+    """
+
+    def __init__(self, plan: Plan, group: Group, write: Callable[[dict[str, Any]], None]) -> None:
+        self._plan, self._group, self._write = plan, group, write
+        self._sources: dict[str, set[Source]] = defaultdict(set)
+        self._answered: dict[str, Call] = {}  # a line that has an answer, by url
+        for source, call in plan.answered(group):
+            self._sources[call.url].add(source)
+            self._answered[call.url] = call
+
+    async def run(
+        self, connection: AbstractAsyncContextManager[httpx.AsyncClient], lanes: int
+    ) -> None:
+        try:
+            async with connection as client:
+                await self._check_model(client)
+                await self._answer_the_rest(client, lanes)
+        except NoModel as error:
+            if self._answered:
+                self._model_is_gone(str(error))
+            for id, call in self._plan.calls(self._group):
+                self._write(error_row(id, call.custom_id, "model_not_found", str(error)))
+
+    async def _check_model(self, client: httpx.AsyncClient) -> None:
+        """Learns who answers from the next line, or failing that by repeating an answered one."""
+        new_rows = []
+        for url, answered in self._answered.items():
+            if line := next(self._plan.calls(self._group, url), None):
+                row = await _answer(client, *line)
+                if self._check_row(url, row):
+                    new_rows.append(row)
+                    continue
+            row = await _answer(client, "", answered)
+            if not self._check_row(url, row) and row["error"]:
+                self._model_is_gone(row["error"]["message"])
+        for row in new_rows:
+            self._write(row)
+            self._plan.mark_done(row)
+
+    async def _answer_the_rest(self, client: httpx.AsyncClient, lanes: int) -> None:
+        calls = self._plan.calls(self._group)
+
+        async def lane() -> None:
+            for id, call in calls:
+                row = await _answer(client, id, call)
+                self._check_row(call.url, row)
+                self._write(row)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(lanes):
+                    tasks.create_task(lane())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    def _check_row(self, url: str, row: dict[str, Any]) -> bool:
+        """Returns whether the row shows its model. Raises `OtherModel` if that has changed."""
+        if source := Source.of(row):
+            for earlier in self._sources[url]:
+                earlier.check_continued_by(source)
+            self._sources[url].add(source)
+        return source is not None
+
+    def _model_is_gone(self, message: str) -> None:
+        """A model that has finished its lines need not be served any more."""
+        if self._plan.has_lines_left(self._group):
+            name = min(source.name for each in self._sources.values() for source in each)
+            raise OtherModel(
+                f"the output has answers from {name!r}, but a line that it answered now fails: "
+                + message.rstrip(".")
+            )
 
 
 async def _answer(client: httpx.AsyncClient, id: str, call: Call) -> dict[str, Any]:
@@ -79,11 +139,14 @@ async def _answer(client: httpx.AsyncClient, id: str, call: Call) -> dict[str, A
         try:
             response = await client.post(call.url, content=content)
             status, problem = response.status_code, f"answers {response.status_code}"
+            is_final = response.headers.get("x-should-retry") == "false"
         except httpx.TransportError as error:
             status, problem = 503, f"cannot be reached: {error or type(error).__name__}"
+            is_final = False
         if status in (401, 403):
-            raise Stopped(f"{client.base_url} {problem}; check --api-key")
-        if status not in (429, 502, 503, 504):
+            said = _row(id, call, response)["error"]["message"]
+            raise Stopped(f"{client.base_url} {problem} ({said}); check --url and --api-key")
+        if is_final or status not in (429, 502, 503, 504):
             return _row(id, call, response)
         failing_since = None if status == 429 else failing_since or time.monotonic()
         if failing_since and time.monotonic() - failing_since > PATIENCE_S:
@@ -101,9 +164,10 @@ async def _is_ready(client: httpx.AsyncClient) -> bool:
 
 
 def _row(id: str, call: Call, response: httpx.Response) -> dict[str, Any]:
-    request_id = response.headers.get("x-request-id", "")
     try:
-        return answer_row(id, call.custom_id, response.status_code, request_id, response.json())
+        return answer_row(
+            id, call.custom_id, response.status_code, response.headers, response.json()
+        )
     except (ValueError, LookupError, TypeError, AttributeError):  # such as a proxy's page
         message = f"The server answered {response.status_code}: {response.text[:200]}"
         return error_row(id, call.custom_id, "server_error", message)

@@ -1,15 +1,18 @@
 """The lines of a job: a request read from the input, and a row for the output."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
+from ...router.frontend import fingerprint
 from ...router.frontend.validation import shown
 
 ENCODING_ROUTES = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v2/rerank", "/v1/score", "/score")
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *ENCODING_ROUTES)
 
+_KEPT_HEADERS = (fingerprint.HEADER, "x-unenforced-keywords")
 _PROMPT_FIELDS = ("cache_salt", "tools", "instructions", "messages", "prompt", "input")
 _PIECE_BYTES = 64  # about a block of tokens
 
@@ -58,8 +61,12 @@ class Call:
         return b"".join(blake2b(piece, digest_size=3).digest() for piece in pieces)
 
 
-def answer_row(id: str, custom_id: str, status: int, request_id: str, body: Any) -> dict[str, Any]:
-    response = {"status_code": status, "request_id": request_id, "body": body}
+def answer_row(
+    id: str, custom_id: str, status: int, headers: Mapping[str, str], body: Any
+) -> dict[str, Any]:
+    response = {"status_code": status, "request_id": headers.get("x-request-id", ""), "body": body}
+    if kept := {name: headers[name] for name in _KEPT_HEADERS if name in headers}:
+        response["headers"] = kept
     row = {"id": id, "custom_id": custom_id, "response": response, "error": None}
     if status != 200:
         error = body["error"]

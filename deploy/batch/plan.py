@@ -1,5 +1,6 @@
 """What is left of a job, in the order that shares prefixes. It is kept on disk, not in memory."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from hashlib import sha256
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .lines import ENCODING_ROUTES, BadLine, Call, error_row
+from .sources import Source
 
 _TABLE = """
 CREATE TABLE lines (
-    id TEXT PRIMARY KEY, digest TEXT, name BLOB UNIQUE, done INT DEFAULT 0,
-    model TEXT, encodes INT, problem TEXT, number INT, prefix BLOB, line BLOB
+    id TEXT PRIMARY KEY, digest TEXT, name BLOB UNIQUE, done INT DEFAULT 0, source TEXT,
+    model TEXT, encodes INT, url TEXT, problem TEXT, number INT, prefix BLOB, line BLOB
 );
 CREATE INDEX repeats ON lines (digest);
 """
@@ -44,23 +46,46 @@ class Plan:
     def close(self) -> None:
         self._db.close()
 
-    def mark_done(self, id: str) -> bool:
-        """Whether the job has such a line."""
-        return self._db.execute("UPDATE lines SET done = 1 WHERE id = ?", [id]).rowcount > 0
+    def mark_done(self, row: dict[str, Any]) -> bool:
+        """Notes a row of the output. Returns whether the job has such a line."""
+        source = Source.of(row)
+        query = "UPDATE lines SET done = 1, source = ? WHERE id = ?"
+        return self._db.execute(query, [source and json.dumps(source), row["id"]]).rowcount > 0
 
     def bad_rows(self) -> Iterator[dict[str, Any]]:
         query = "SELECT id, number, problem, line FROM lines WHERE problem NOTNULL AND NOT done"
         for id, number, problem, line in self._db.execute(query):
             yield error_row(id, _custom_id(line), "invalid_line", f"Line {number} {problem}.")
 
-    def groups(self) -> list[Group]:
-        query = "SELECT DISTINCT model, encodes FROM lines WHERE problem ISNULL AND NOT done"
-        return [Group(model, bool(encodes)) for model, encodes in self._db.execute(query)]
+    def groups(self, answered: bool) -> list[Group]:
+        """Those with earlier answers, finished ones first; or else the others with lines left."""
+        query = """
+            SELECT model, encodes FROM lines WHERE problem ISNULL AND (source NOTNULL OR NOT done)
+            GROUP BY model, encodes HAVING max(source NOTNULL) = ? ORDER BY min(done) DESC
+        """
+        found = self._db.execute(query, [answered])
+        return [Group(model, bool(encodes)) for model, encodes in found]
 
-    def calls(self, group: Group) -> Iterator[tuple[str, Call]]:
-        query = "SELECT id, line FROM lines WHERE model = ? AND encodes = ? AND NOT done"
-        for id, line in self._db.execute(f"{query} ORDER BY prefix", group):
+    def has_lines_left(self, group: Group) -> bool:
+        return next(self.calls(group), None) is not None
+
+    def calls(self, group: Group, url: str | None = None) -> Iterator[tuple[str, Call]]:
+        """The lines that have no row yet."""
+        query = """
+            SELECT id, line FROM lines
+            WHERE model = ? AND encodes = ? AND url = coalesce(?, url) AND NOT done ORDER BY prefix
+        """
+        for id, line in self._db.execute(query, [*group, url]):
             yield id, Call.read(line)
+
+    def answered(self, group: Group) -> list[tuple[Source, Call]]:
+        """For each url, the models that have answered, each with the shortest line that it did."""
+        query = """
+            SELECT source, line, min(length(line)) FROM lines
+            WHERE model = ? AND encodes = ? AND source NOTNULL GROUP BY url, source
+        """
+        found = self._db.execute(query, group)
+        return [(Source(*json.loads(source)), Call.read(line)) for source, line, _ in found]
 
     def _add(self, number: int, line: bytes) -> None:
         digest = sha256(line).hexdigest()[:24]
@@ -77,7 +102,8 @@ class Plan:
             raise BadLine(f"repeats the custom_id of line {first}")
         encodes = call.url in ENCODING_ROUTES
         prefix = b"" if encodes else call.prefix_key()
-        return {"name": name, "model": call.model, "encodes": encodes, "prefix": prefix}
+        group = {"model": call.model, "encodes": encodes}
+        return group | {"name": name, "url": call.url, "prefix": prefix}
 
     def _insert(self, row: dict[str, Any]) -> None:
         values = ", ".join(f":{name}" for name in row)

@@ -10,7 +10,7 @@ _OPENING = b'{"id": "batch_req_'
 
 
 class Results:
-    def __init__(self, path: Path, mark_done: Callable[[str], bool]) -> None:
+    def __init__(self, path: Path, mark_done: Callable[[dict[str, Any]], bool]) -> None:
         """Reads the rows of an earlier run, and drops one that it left unfinished."""
         self.rows = self.errors = 0
         self._file = path.open("ab+")
@@ -32,14 +32,14 @@ class Results:
         self._file.flush()
         self._count(row)
 
-    def _resume(self, path: Path, mark_done: Callable[[str], bool]) -> None:
+    def _resume(self, path: Path, mark_done: Callable[[dict[str, Any]], bool]) -> None:
         self._file.seek(0)
         whole = 0
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
                 self._file.truncate(whole)
                 return
-            if not ((row := _row(line)) and mark_done(row["id"])):
+            if not ((row := _row(line)) and mark_done(row)):
                 raise ValueError(
                     f"line {number} of {path} answers no line of this input; delete it, or name "
                     "another output"

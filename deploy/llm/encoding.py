@@ -5,6 +5,7 @@ from typing import Any
 from ...configs.api import Limits
 from ...configs.encoder import EncoderSettings
 from ...router.frontend.encoders import Embedder, Reranker, cosines
+from ...router.frontend.fingerprint import encoder_settings_digest
 from ...workers.embedding.worker import EncoderWorker
 from ...workers.protocol.encoding import Encoded
 from ...workers.protocol.errors import InvalidRequest
@@ -21,10 +22,18 @@ class LocalEncoder:
     def __init__(self, settings: EncoderSettings) -> None:
         self.settings = settings
         unbounded = settings.model_copy(update={"max_waiting_tokens": 2**62})
-        self._worker = InProcessEncoder(EncoderWorker(unbounded))
+        worker = EncoderWorker(unbounded)
+        self.version = worker.version
+        self._worker = InProcessEncoder(worker)
         self.reranks = self._worker.reranks
         kind = Reranker if self.reranks else Embedder
-        self.front = kind(settings.name, self._worker.encode, aliases=settings.aliases)
+        self.front = kind(
+            settings.name,
+            self._worker.encode,
+            aliases=settings.aliases,
+            version=self.version.id,
+            settings_digest=encoder_settings_digest(settings),
+        )
 
     def close(self) -> None:
         self._worker.close()

@@ -35,6 +35,7 @@ class LocalModel:
         with ExitStack() as owned:
             leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
             engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
+            self.version = engine.card.version
             self.vocabulary = engine.card.vocabulary
             self.generator = owned.enter_context(InProcessGenerator(engine))
             self.front = GeneratingModel(settings, self.generator)

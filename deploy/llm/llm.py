@@ -19,6 +19,7 @@ from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.models.encoders.families import is_encoder
+from ...workers.protocol.version import ModelVersion
 from .batch import BatchRunner, Progress
 from .encoding import LocalEncoder
 from .generating import LocalModel, Starter, start_chat, start_completion
@@ -173,9 +174,20 @@ class LLM:
         scored = self._runner.map(partial(encoder.score, params=params), pairs, lanes, use_tqdm)
         return [ScoringRequestOutput(next(self._ids), ScoringOutput(s), ids) for s, ids in scored]
 
+    @property
+    def model_version(self) -> str:
+        """The id of the weights, config and tokenizer as they were loaded."""
+        return self._version().id
+
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer, a copy that is the caller's to change."""
-        return Checkpoint.of(self._open().settings).tokenizer
+        checkpoint = Checkpoint.of(self._open().settings)
+        if checkpoint.frontend_version.tokenizer != self._version().frontend.tokenizer:
+            raise ValueError(
+                f"the tokenizer of {checkpoint.name!r} has changed since this LLM loaded it; "
+                "make a new LLM"
+            )
+        return checkpoint.tokenizer
 
     def close(self) -> None:
         """Stop the engine and free its memory. Safe to call twice."""
@@ -232,6 +244,11 @@ class LLM:
         return ResultWriter(
             front.tokenizer, front.end_token_ids, params or SamplingParams(), adapter
         )
+
+    def _version(self) -> ModelVersion:
+        version = self._open().version
+        assert version, "an engine that runs a checkpoint has a version"
+        return version
 
     def _open(self) -> LocalModel | LocalEncoder:
         if self._local is None:

@@ -92,11 +92,14 @@ class Catalog:
             "owned_by": "prefixserve",
         }
         if not isinstance(model, GeneratingModel):
-            return fields | {"max_model_len": getattr(model, "max_tokens", None)}
-        fields["max_model_len"] = None
+            fields["max_model_len"] = getattr(model, "max_tokens", None)
+            return fields | {"version": getattr(model, "version", None) or None}
+        fields |= {"max_model_len": None, "version": None}
         with suppress(TimeoutError, Unavailable):  # one model without workers hides no other
             async with asyncio.timeout(_CARD_WAIT_S):
-                fields["max_model_len"] = (await model.generator.card()).capacity.context_tokens
+                card = await model.generator.card()
+            fields["max_model_len"] = card.capacity.context_tokens
+            fields["version"] = card.version and card.version.id
         return fields | ({"parent": model.parent} if model.parent else {})
 
     async def describe_all(self) -> list[dict[str, Any]]:

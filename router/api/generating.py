@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...configs.api import Parameters
 from ...workers.readers.lanes import TEXT
+from ..frontend import fingerprint
 from ..frontend.conversation import Conversation
 from ..frontend.events import Choice
 from ..frontend.generation import Generation
@@ -59,6 +60,7 @@ async def read_generation(
     caller = Caller(id, limits, tenant, salt, arrival, body.option_names(), shown_id)
     model = await context.generating_model(body.model)
     trail.model = model.name
+    http.state.model = model
     return body, model, caller
 
 
@@ -91,9 +93,11 @@ class Reply(Response, ABC):
     def __init__(self, generation: Generation, streams: bool) -> None:
         super().__init__()
         self._generation, self._streams = generation, streams
+        self._fingerprint = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
+        self._fingerprint = await http.state.model.fingerprint()
         if upload := upload_of(scope):
             upload.release()
         if ticket := ticket_of(scope):
@@ -124,7 +128,7 @@ class Reply(Response, ABC):
 
     def _own_headers(self) -> dict[str, str]:
         generation = self._generation
-        headers = {"x-worker-id": generation.worker_id}
+        headers = {"x-worker-id": generation.worker_id, fingerprint.HEADER: self._fingerprint}
         if generation.unenforced:
             headers["x-unenforced-keywords"] = ", ".join(generation.unenforced)
         return headers

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from ....configs.api import Count
 from ....workers.protocol.encoding import Encoded
 from ...frontend.encoders import Encoder
+from ...frontend.fingerprint import HEADER, fingerprint
 from ...frontend.validation import Strict
 from ...trail import Phase, current_trail
 from ..body import RequestId
@@ -57,4 +58,5 @@ async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) 
 
 def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:
     usage = {"prompt_tokens": encoded.tokens, "total_tokens": encoded.tokens}
-    return json_response(content | {"model": model.name, "usage": usage})
+    headers = {HEADER: fingerprint(encoded.version or model.version, model.settings_digest)}
+    return json_response(content | {"model": model.name, "usage": usage}, headers)

@@ -19,6 +19,7 @@ class Model(BaseModel):
     created: int
     owned_by: str
     max_model_len: int | None  # in tokens
+    version: str | None  # changes with the weights, the config and the tokenizer
     parent: str | None = None  # the base model of an adapter
 
 
