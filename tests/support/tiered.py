@@ -28,6 +28,14 @@ def evict_all(tiers):
             pool.release(block)
 
 
+def reset_cache(engine, tenant):
+    """As the loop's thread does it, between two steps."""
+    loop = EngineLoop(engine, lambda outputs: None)
+    cleared = loop.reset(tenant)
+    loop._receive()
+    cleared.result(0).result(0)
+
+
 class Worker:
     def __init__(self, engine):
         self.engine, self.tiers, self._outputs = engine, engine.tiers, {}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import dispatcher
 from prefixserve.router.dispatch.meter import OUTCOMES
 from prefixserve.workers.protocol.errors import (
@@ -180,11 +181,12 @@ async def test_each_request_is_counted_and_logged_once_even_if_ids_repeat_in_tur
 
 async def test_a_restarted_router_waits_for_a_missing_model_only_when_it_is_asked_for(monkeypatch):
     monkeypatch.setattr(dispatcher, "RESTART_S", 0.01)
-    async with FakeFleet(1, {"worker_wait_s": 1}) as fleet:
+    async with FakeFleet(1, {"worker_wait_s": 0.01}) as fleet:
         await fleet.kill("w0")
         router = await fleet.add_router(restarted=True)
         with pytest.raises(Unavailable, match="No worker for 'fake'"):
             await router.card()
+        router._failover = FailoverSettings()  # however long the next worker takes to come
         asking = asyncio.create_task(router.card())
         await fleet.add_worker()
         assert (await asking).backend == "fake"

@@ -17,6 +17,7 @@ async def test_schemas_that_wait_to_be_compiled_are_dropped_with_their_requests(
         requests = [request(f"r{at}", grammar="heavy") for at in range(GRAMMARS.width + 5)]
         *leavers, stayer = (asyncio.create_task(fleet.router.generate(r, None)) for r in requests)
         await until(lambda: len(begun) == GRAMMARS.width)
+        await until(lambda: fleet.hosts["w0"].requests == len(requests))
         for leaver in leavers:
             leaver.cancel()
         await until(lambda: fleet.hosts["w0"].requests == 1)

@@ -11,6 +11,7 @@ from support.adapters import save_adapter
 from support.engines import ON_GPU, make_engine, make_request, merge, run
 from support.images import TILE_TOKENS, Oracle, encoded, noise, turn
 from support.runner_pair import RunnerPair
+from support.tiered import reset_cache
 
 exact = pytest.mark.skipif(ON_GPU, reason="a GPU's matrix products vary with the batch")
 A, B = noise(1), noise(2)  # of the same size, and five tiles each
@@ -128,6 +129,14 @@ def test_another_salt_shares_neither_blocks_nor_features(start, ask):
     engine = start(1)
     one(engine, ask(A, "What?", salt="one"))
     assert one(engine, ask(A, "What?", salt="two")).prefill.cached_tokens == 0
+    assert engine.tiles == 2 * TILES
+
+
+def test_a_cache_reset_drops_the_features_too(start, ask):
+    engine = start(1)
+    one(engine, ask(A, "What?"))
+    reset_cache(engine, None)
+    assert one(engine, ask(A, "What?")).prefill.cached_tokens == 0
     assert engine.tiles == 2 * TILES
 
 

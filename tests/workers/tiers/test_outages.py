@@ -63,9 +63,8 @@ def test_a_worker_starts_on_a_disk_that_refuses_writes_and_uses_it_when_it_recov
     [line] = warnings(caplog)
     assert os.strerror(code) in line and disk["kv_disk"]["path"] in line
 
-    wait_for(lambda: engine.stats.tiers["disk"].bytes_held)
+    wait_for(lambda: engine.tiers.poll() or len(engine.tiers.places.disk.holdings[0]) == 4)
     engine.tiers.cache.clear()
-    engine.tiers.poll()
     assert serve(engine) == (expected, 64)
     engine.tiers.close()
 

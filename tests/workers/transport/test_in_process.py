@@ -66,9 +66,11 @@ def test_a_timeout_ends_the_request_and_frees_it(engine, monkeypatch):
         assert engine.stats.steps <= 2
 
 
-def test_a_stream_left_open_on_a_closed_event_loop_does_not_stop_the_engine(engine):
+def test_a_stream_left_open_on_a_closed_event_loop_does_not_stop_the_engine(engine, monkeypatch):
+    go = hold(monkeypatch, engine.runner, "submit")  # so that its outputs come after the close
     with InProcessGenerator(engine) as generator:
         asyncio.run(generator.generate(request(max_tokens=200), None))
+        go.set()
         assert len(asyncio.run(tokens(generator, request()))) == 6
 
 
@@ -84,9 +86,12 @@ def test_a_failed_engine_fails_every_waiter_and_every_later_request(engine, monk
         go.set()
 
 
-def test_closing_fails_the_unfinished_requests_and_frees_the_engine(tiny_model):
+def test_closing_fails_the_unfinished_requests_and_frees_the_engine(tiny_model, monkeypatch):
     engine = make_engine(tiny_model)
     generator, freed = InProcessGenerator(engine), weakref.ref(engine)
+    go, stop = hold(monkeypatch, engine.runner, "submit"), generator._loop.stop
+    # No step ends until the generator is closing, so the request cannot finish first.
+    monkeypatch.setattr(generator._loop, "stop", lambda: (go.set(), stop()))
     del engine
 
     async def close_under_a_stream():
@@ -102,9 +107,7 @@ def test_closing_fails_the_unfinished_requests_and_frees_the_engine(tiny_model):
 
 @pytest.fixture
 def encoder(tmp_path):
-    with InProcessEncoder(
-        start_worker(save_tiny_encoder(tmp_path)), stall_timeout_s=0.3
-    ) as encoder:
+    with InProcessEncoder(start_worker(save_tiny_encoder(tmp_path))) as encoder:
         yield encoder
 
 
@@ -119,6 +122,8 @@ def test_an_encoder_answers_with_the_ids_that_it_was_fed_until_it_is_closed(enco
 @pytest.mark.parametrize(("timeout_s", "error"), [(0.02, TimedOut), (None, Unavailable)])
 def test_a_stuck_encoder_leaves_nobody_waiting(encoder, monkeypatch, timeout_s, error):
     go = hold(monkeypatch, encoder.worker.model, "run")
+    if error is Unavailable:  # or the stall could come before the timeout
+        monkeypatch.setattr(encoder, "_stall_timeout_s", 0.02)
     with pytest.raises(error):
         asyncio.run(encoder.encode(EmbedRequest([[2, 3]]), timeout_s))
     go.set()

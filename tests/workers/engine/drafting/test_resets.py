@@ -4,11 +4,11 @@ import pytest
 
 from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
 from prefixserve.workers.engine.drafting.model import ModelDrafter
-from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.protocol.card import Capacity
 from prefixserve.workers.protocol.requests import Tenant
 from support.engines import make_request, run
 from support.fake_runner import FakeRunner, FixedCosts, fake_engine
+from support.tiered import reset_cache
 
 CAPACITY = Capacity(400, 64, 512, 4000, 4)
 
@@ -16,14 +16,6 @@ CAPACITY = Capacity(400, 64, 512, 4000, 4)
 def asked_by(tenant, salt=None):
     salt = tenant if salt is None else salt
     return make_request([1, 2, 3], 60, 1.0, tenant=Tenant(tenant), salt=salt)
-
-
-def reset(engine, tenant):
-    """As the loop's thread does it, between two steps."""
-    loop = EngineLoop(engine, lambda outputs: None)
-    cleared = loop.reset(tenant)
-    loop._receive()
-    cleared.result(0).result(0)
 
 
 def is_drafted(engine, request):
@@ -41,7 +33,7 @@ def engine():
 @pytest.mark.parametrize(("tenant", "kept"), [("ann", [False, True]), (None, [False, False])])
 def test_a_reset_empties_the_history_of_its_tenants_only(engine, tenant, kept):
     run(engine, asked_by("ann"), asked_by("bob"))
-    reset(engine, tenant)
+    reset_cache(engine, tenant)
     assert [is_drafted(engine, asked_by(name)) for name in ("ann", "bob")] == kept
     assert is_drafted(engine, asked_by("ann"))
 
@@ -49,7 +41,7 @@ def test_a_reset_empties_the_history_of_its_tenants_only(engine, tenant, kept):
 def test_a_history_that_tenants_share_goes_with_either(engine):
     for name in ("ann", "bob"):
         run(engine, asked_by(name, salt=""))
-    reset(engine, "ann")
+    reset_cache(engine, "ann")
     assert not is_drafted(engine, asked_by("bob", salt=""))
 
 
@@ -57,7 +49,7 @@ def test_an_answer_that_ran_through_a_reset_is_not_remembered(engine):
     engine.add(engine.prepare(asked_by("ann")))
     for _ in range(10):
         engine.step()
-    reset(engine, "ann")
+    reset_cache(engine, "ann")
     run(engine)
     assert not is_drafted(engine, asked_by("ann"))
 
@@ -69,5 +61,5 @@ def test_a_reset_empties_the_tenants_part_of_the_draft_models_cache():
     bobs = set(published)
     run(engine, asked_by("ann"))
     assert set() < bobs < set(published)
-    reset(engine, "ann")
+    reset_cache(engine, "ann")
     assert set(published) == bobs
