@@ -19,6 +19,17 @@ from ..protocol.requests import Sampling
 MAX_STEP_DRAFTS = 256  # bounds the rows of logits
 
 
+class SuppressedTokens(Struct, frozen=True):
+    """A generation config's `suppress_tokens` and `begin_suppress_tokens`."""
+
+    always: frozenset[int] = frozenset()
+    at_start: frozenset[int] = frozenset()  # only as the first token of an answer
+
+    def after(self, generated_tokens: int) -> frozenset[int]:
+        """Those that may not follow so many tokens of an answer."""
+        return self.always if generated_tokens else self.always | self.at_start
+
+
 class ImageKey(Struct, frozen=True):
     salt: str
     digest: bytes

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ...kernels.draws import Logprobs, Strategy, Verdicts
 from ...kernels.interface import Kernels
-from ..engine.search.vocabulary import SuppressedTokens
-from ..engine.step import Constraints, DrawParams, Result, Step
+from ..engine.step import Constraints, DrawParams, Result, Step, SuppressedTokens
 from ..protocol.outputs import TokenLogprobs
 from .draws import DrawInputs
 from .staging import Download, Staging

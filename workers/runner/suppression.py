@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.draws import Draws
-from ..engine.search.vocabulary import SuppressedTokens
+from ..engine.step import SuppressedTokens
 from ..models.checkpoint import Checkpoint, ModelError
 
 

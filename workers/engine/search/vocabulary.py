@@ -1,22 +1,11 @@
 """What searches know of the tokenizer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from ..step import SuppressedTokens
 from .text import Decode
-
-
-@dataclass(frozen=True)
-class SuppressedTokens:
-    """A generation config's `suppress_tokens` and `begin_suppress_tokens`."""
-
-    always: frozenset[int] = frozenset()
-    at_start: frozenset[int] = frozenset()  # only as the first token of an answer
-
-    def after(self, generated_tokens: int) -> frozenset[int]:
-        """Those that may not follow so many tokens of an answer."""
-        return self.always if generated_tokens else self.always | self.at_start
 
 
 @dataclass(frozen=True)
@@ -25,7 +14,7 @@ class Vocabulary:
     decode: Callable[..., str]
     reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
     special: frozenset[int] = frozenset()  # what `decode` leaves out, unless it is told not to
-    suppressed: SuppressedTokens = SuppressedTokens()
+    suppressed: SuppressedTokens = field(default_factory=SuppressedTokens)
 
     def decoder(self, shown: frozenset[int]) -> Decode:
         """One that keeps these special tokens."""

@@ -50,7 +50,8 @@ def _from_tekken(folder: Path) -> "PreTrainedTokenizerFast":
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"), _chat_template(folder))
-    tokenizer.add_bos_token = True  # as Mistral's own tokenizer does; the converter leaves it out
+    # Mistral's own tokenizer adds the start token, and the converter leaves it out.
+    tokenizer.add_bos_token = True  # type: ignore[misc]  # mypy misses the setter
     return tokenizer
 
 
