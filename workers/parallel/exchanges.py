@@ -16,6 +16,7 @@ from ...kernels.distributed import DistributedExchange
 from ...kernels.exchange import Exchange, Rank
 from ...kernels.interface import Kernels
 from ..models.checkpoint import Checkpoint, ModelError
+from ..models.identity import CODE, LIBRARIES
 from .group import Group
 from .seats import Seat
 
@@ -60,6 +61,7 @@ def _check_alike(group: Group, kernels: Kernels, checkpoints: Sequence[Checkpoin
         "model": " and ".join(checkpoint.version.id for checkpoint in checkpoints),
         "back end": f"{kernels.name} ({kernels.version})",
         "instruction set": kernels.instruction_set,
+        "software": f"{CODE} ({LIBRARIES})",
     }
     for index, facts in enumerate(group.to_leader(own)):
         for name, value in facts.items():
