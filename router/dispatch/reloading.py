@@ -61,7 +61,9 @@ class FrontendReloader:
             lambda: Checkpoint.of(self._settings, weights=False).frontend_version
         )
         versions = (worker.address.card.version for worker in dispatcher.fleet.ready)
-        workers: Counter[FrontendVersion | None] = Counter(v and v.frontend for v in versions)
+        workers: Counter[FrontendVersion | None] = Counter(
+            version.frontend for version in versions if version
+        )
         # One new worker must not make a larger fleet restart.
         if stored != dispatcher.frontend and workers[stored] >= workers[dispatcher.frontend]:
             model = await asyncio.to_thread(GeneratingModel, self._settings, dispatcher)
