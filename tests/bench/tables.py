@@ -190,10 +190,17 @@ def fault_simulation():
         "Streams finished": "stream finished",
         "Of those, moved": "stream moved",
         "Ended with their router": "stream of a killed router",
-        "Seeds that lost, altered or leaked any": "failed seed",
+        "Retryable 503s: lost while alone": "stream given up after running alone",
+        "Retryable 503s: `max_moves`": "stream given up after max_moves",
+        "Retryable 503s: no worker": "stream given up after worker_wait_s",
+        "Poisoned streams told not to retry": "stream given up as poisoned",
+        "Poisoned streams with a retryable 503": "stream poisoned, given up",
+        "Seeds that failed a check": "failed seed",
     }
-    yield list(columns)
-    yield [found[key] for key in columns.values()]
+    yield "Outcome", "Count"
+    for name, prefix in columns.items():
+        keys = [key for key in found if key == prefix or key.startswith(f"{prefix} after")]
+        yield name, sum(found[key] for key in keys)
 
 
 def router_memory():
