@@ -97,9 +97,8 @@ class Listener:
         with ExitStack() as on_failure, _naming_address(host, port):
             on_failure.callback(sock.close)
             if shared:
-                self._claim = on_failure.enter_context(
-                    claim_port(*sock.getsockname()[:2], server_id)
-                )
+                address = sock.getsockname()[0]
+                self._claim = on_failure.enter_context(claim_port(address, port, server_id))
             timeout_ms = round(UNREAD_TIMEOUT_S * 1000)  # accepted connections inherit it
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
             sock.listen(BACKLOG)
