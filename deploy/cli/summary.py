@@ -18,7 +18,8 @@ def summary(
             yield (
                 f"{model.name}: {count} {own[0]['backend']} worker{'s' * (count > 1)}, "
                 f"{weights} weights, a context of {min(w['context_tokens'] for w in own):,} "
-                f"tokens, a cache of {sum(w['cache_tokens'] for w in own):,}, {tool_format} tools"
+                f"tokens, a cache of {sum(w['cache_tokens'] for w in own):,}, {tool_format} tools, "
+                f"version {own[0]['version']}"
             )
     for encoder in plan.settings.encoders:
         if encoder.on_demand:

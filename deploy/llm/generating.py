@@ -39,6 +39,7 @@ class LocalModel:
             self.vocabulary = engine.card.vocabulary
             self.generator = owned.enter_context(InProcessGenerator(engine))
             self.front = GeneratingModel(settings, self.generator)
+            self.generator.session(self.front.version)  # raises if the files changed meanwhile
             self._owned = owned.pop_all()
 
     def close(self) -> None:

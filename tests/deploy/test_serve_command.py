@@ -36,6 +36,7 @@ def test_a_model_starts_calmly_runs_the_examples_and_on_sigterm_finishes_and_lea
         assert (
             "1 cpu worker, bfloat16 weights, a context of 1,000 tokens" in server.process.output()
         )
+        assert f"version {server.workers(MODEL)[0]['version']}" in server.process.output()
         assert len(server.workers(MODEL)) == 1 and not server.encoders()
         assert len(server.client.embeddings.create(model=ENCODER, input="Hi").data) == 1
         assert server.client.completions.create(model="small", prompt="A").model == MODEL
