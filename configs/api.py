@@ -216,7 +216,9 @@ class Limits(Section):
     json_nodes: PositiveInt = Field(2**17, description="Objects, arrays and keys in one body.")
     schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
     schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
-    schema_cpu_s: float = Field(10, gt=0, description="To check all of one request's schemas.")
+    schema_cpu_s: float = Field(
+        10, gt=0, description="To check all of one request's schemas, and to validate each answer."
+    )
     template_cpu_s: float = Field(10, gt=0, description="To render a chat's template once.")
     messages: PositiveInt = Field(4096, description="In one chat.")
     tools: PositiveInt = Field(512, description="Offered in one request.")

@@ -286,4 +286,5 @@ class MarkedEncoder:
                 for id, t in self._added.items()
             ]
         )
-        return twin, {twin.token_to_id(self._alias(id)): id for id in self._added}
+        aliases = twin.get_vocab()
+        return twin, {aliases[self._alias(id)]: id for id in self._added}
