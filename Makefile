@@ -35,11 +35,12 @@ serve: install
 # Ray's tests have deadlines, so they get the cores to themselves. ARGS picks tests instead.
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/pytest
 PARALLEL := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
+SLOWEST := --durations 15
 test: .venv/installed-dev models
-	$(if $(ARGS),$(PYTEST) $(ARGS),$(PARALLEL) -m 'not ray' && $(PYTEST) -m ray)
+	$(if $(ARGS),$(PYTEST) $(ARGS),$(PARALLEL) $(SLOWEST) -m 'not ray' && $(PYTEST) $(SLOWEST) -m ray)
 
 # No Ray, real weights or CUDA.
-QUICK := $(addprefix tests/,router/routing router/frontend workers/engine workers/protocol) \
+QUICK := $(addprefix tests/,router/routing router/frontend workers/engine workers/common/protocol) \
 	$(addprefix tests/,workers/test_equality.py deploy/test_config.py deploy/llm/test_generating.py)
 test-quick: .venv/installed-dev
 	$(PARALLEL) $(QUICK) $(ARGS)
@@ -49,24 +50,24 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BENCH := $(BIN)/python tests/bench
 bench: .venv/installed-dev
 	$(if $(and $(LLAMA),$(GGUF),$(SPEC_BENCH)),,$(error set LLAMA, GGUF and SPEC_BENCH))
-	$(BENCH)/against_transformers.py --model $(MODEL)
-	$(BENCH)/against_llama_cpp.py $(LLAMA) --model $(MODEL) --gguf $(GGUF)
-	$(BENCH)/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
-	$(BENCH)/precision.py $(SPEC_BENCH) --model $(MODEL)
-	$(BENCH)/speculation.py $(SPEC_BENCH) --model $(MODEL)
-	$(BENCH)/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
+	$(BENCH)/cpu/against_transformers.py --model $(MODEL)
+	$(BENCH)/cpu/against_llama_cpp.py $(LLAMA) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/cpu/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/cpu/precision.py $(SPEC_BENCH) --model $(MODEL)
+	$(BENCH)/engine/speculation.py $(SPEC_BENCH) --model $(MODEL)
+	$(BENCH)/engine/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
 		--draft-model HuggingFaceTB/SmolLM2-135M-Instruct --count 7 --rounds 1
-	$(BENCH)/http_overhead.py $(SPEC_BENCH)
-	$(BENCH)/scheduling.py
-	$(BENCH)/overlap.py
+	$(BENCH)/serving/http_overhead.py $(SPEC_BENCH)
+	$(BENCH)/engine/scheduling.py
+	$(BENCH)/engine/overlap.py
 
 # These two install nothing, and need no Ray and no download. BIN picks the environment.
 test-gpu:
 	PREFIXSERVE_TEST_GPU=1 HF_HUB_OFFLINE=1 $(BIN)/pytest $$($(BIN)/python tests/gpu_kit/plan.py) $(ARGS)
 
 bench-gpu:
-	HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu.py $(ARGS)
-	$(if $(ARGS),,HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu_features.py)
+	HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu/steps.py $(ARGS)
+	$(if $(ARGS),,HF_HUB_OFFLINE=1 $(BIN)/python tests/bench/gpu/features.py)
 
 # For a GPU machine with no network.
 gpu-kit: .venv/installed-dev

@@ -14,8 +14,7 @@ from ..configs.keys import parse
 from ..configs.settings import ModelSettings, Settings
 from ..router import cluster
 from ..router.replica import RouterReplica
-from ..workers.encoder_replica import EncoderReplica
-from ..workers.replica import WorkerReplica
+from ..workers.serving.replica import EncoderReplica, WorkerReplica
 from .placement import Hardware, place
 from .revisions import pin
 

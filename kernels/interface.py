@@ -16,12 +16,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .draws import Draws, Logprobs, Strategy, Verdicts
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .latent import LatentKernels
 from .quantised import Weight
 from .recurrent import RecurrentKernels
+from .sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 SCALE_BYTES = 8  # for each KV head of a token, in an int8 cache
@@ -66,7 +66,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Pages:
+class PagedKV:
     """Where one cache group keeps the spans of a step.
 
     A padding span is empty. A padding token follows the last span and has slot -1. A table entry
@@ -83,7 +83,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionWindow:
     """Which keys of its segment a query sees: its own, and this many on each side."""
 
     before: int = 2**30
@@ -93,7 +93,7 @@ class Reach:
     bias: Tensor | None = None
 
 
-EVERYWHERE = Reach()
+EVERYWHERE = AttentionWindow()
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         positions: Tensor,
         rotation: Rotation,
         cache: Tensor | None,
-        pages: Pages | None,
+        pages: PagedKV | None,
         norms: HeadNorms | None = None,
     ) -> None:
         """Rotate the queries in place, and store rotated keys and values in one layer's cache.
@@ -261,7 +261,7 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         heads: Heads,
         scale: float,
         cache: Tensor,
-        pages: Pages,
+        pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
@@ -278,7 +278,7 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: Reach = EVERYWHERE,
+        reach: AttentionWindow = EVERYWHERE,
     ) -> None:
         """An encoder's attention, within rows `starts[i]:starts[i + 1]`."""
 
@@ -288,7 +288,12 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+        self,
+        logits: Tensor,
+        draws: SamplingMetadata,
+        strategy: Strategy,
+        window: int,
+        out: SamplerOutput,
     ) -> None:
         """Sample and verify as `draws.py` lays down. Changes neither `logits` nor `draws`."""
 

@@ -73,7 +73,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
-class Walk:
+class RecurrentMetadata:
     """What the spans of a step do with slots and the log. It is the same in every layer.
 
     A span loads its source, replays its rows and feeds its tokens. A padding span has neither,
@@ -92,7 +92,7 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class Memory:
+class RecurrentState:
     """One layer's, in float32. What was never written may be anything. Rows may be strided."""
 
     slots: Tensor  # [slots, state values]
@@ -111,7 +111,7 @@ class Coefficients:
 
 
 @dataclass(frozen=True)
-class Signals:
+class RecurrentInputs:
     """What a layer's input projection made of each token: column slices of one tensor."""
 
     channels: Tensor  # [tokens, channels]
@@ -123,11 +123,11 @@ class RecurrentKernels(ABC):
     @abstractmethod
     def recur(
         self,
-        signals: Signals,
+        signals: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: Memory,
-        walk: Walk,
+        memory: RecurrentState,
+        recurrent_metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:

@@ -15,7 +15,7 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
-from ..workers.protocol.messages import Introduction
+from ..workers.common.protocol.messages import Handshake
 
 ASK_TIMEOUT_S = 1.0
 HEAD_NODE = {"node:__internal_head__": 0.001}
@@ -51,10 +51,10 @@ async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> 
     ]
 
 
-async def introductions(handle: DeploymentHandle) -> list[Introduction]:
+async def handshakes(handle: DeploymentHandle) -> list[Handshake]:
     """Those of a deployment's workers. One of protocol 1 lacks the method, and so gives no id."""
     found = []
-    for answer in await _broadcast(handle, "introduce"):
+    for answer in await _broadcast(handle, "make_handshake"):
         if not isinstance(answer, BaseException):
             found.append(answer)
         elif isinstance(answer, RayServeException) and "that does not exist" in str(answer):

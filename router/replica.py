@@ -18,35 +18,35 @@ from starlette.types import ASGIApp
 from ..configs.access import AccessSettings
 from ..configs.encoder import EncoderSettings
 from ..configs.settings import ModelSettings, Settings
-from ..workers.gc_tuning import calm_collector, collect_seldom
-from ..workers.logs import route_logs, show_bare
-from ..workers.protocol.errors import RequestError, Unavailable
-from ..workers.protocol.messages import Introduction
-from ..workers.protocol.version import FrontendVersion
+from ..workers.common.gc_tuning import calm_collector, collect_seldom
+from ..workers.common.logs import route_logs, show_bare
+from ..workers.common.protocol.errors import RequestError, Unavailable
+from ..workers.common.protocol.messages import Handshake
+from ..workers.common.protocol.version import FrontendVersion
 from . import cluster, serve_proxy
-from .api.listener import Listener
-from .api.origins import Ingress
-from .api.port_claims import new_server_id
-from .api.shutdown import end_requests_after
+from .api.server.listener import Listener
+from .api.server.origins import Ingress
+from .api.server.port_claims import new_server_id
+from .api.server.shutdown import end_requests_after
 from .api.tenants.registry import Tallies, Tenants, without_tenants
 from .api.tenants.secret import load_secret
 from .dispatch.dispatcher import Dispatcher
-from .dispatch.encoder_meter import EncoderInstruments
 from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
-from .dispatch.meter import Instruments, Meter
-from .dispatch.metrics import MetricsPage
 from .dispatch.reloading import FrontendReloader
-from .frontend.adapter_table import LocalStore
-from .frontend.adapters import AdapterRegistry
+from .dispatch.telemetry.encoder_metrics import EncoderInstruments
+from .dispatch.telemetry.generation_metrics import Instruments, Meter
+from .dispatch.telemetry.page import MetricsPage
 from .frontend.encoders import Embedder, Encoder, Reranker, UnmetEncoder
 from .frontend.fingerprint import encoder_settings_digest
+from .frontend.lora.registry import AdapterRegistry
+from .frontend.lora.table import LocalStore
+from .log_context import request_log
 from .routing.balancer import Balancer
 from .routing.policies import POLICIES
-from .trail import request_log
 
 if TYPE_CHECKING:
-    from .api.tracing import Tracer
+    from .api.server.tracing import Tracer
     from .frontend.model import GeneratingModel
 
 
@@ -84,9 +84,9 @@ class RouterReplica:
             EncoderDispatcher(
                 encoder,
                 settings.failover,
-                partial(cluster.introductions, handle),
+                partial(cluster.handshakes, handle),
                 encoder_instruments,
-                handle.introduce.remote if encoder.on_demand else None,
+                handle.make_handshake.remote if encoder.on_demand else None,
             )
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
@@ -229,7 +229,7 @@ class RouterReplica:
         )
         discover = partial(_discover, handle, balancer)
         meter = Meter(instruments, model.name)
-        discover_prefillers = partial(cluster.introductions, prefillers) if prefillers else None
+        discover_prefillers = partial(cluster.handshakes, prefillers) if prefillers else None
         return GeneratorDispatcher(
             model, self._settings.failover, balancer, discover, meter, discover_prefillers
         )
@@ -312,9 +312,9 @@ async def _retire_outdated(handles: Sequence[DeploymentHandle], wanted: Frontend
         await cluster.ask_all(handle, "retire_if_outdated", wanted)
 
 
-async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Introduction]:
+async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Handshake]:
     balancer.set_rank(*cluster.own_rank())
-    return await cluster.introductions(handle)
+    return await cluster.handshakes(handle)
 
 
 def _refusal_counter(registry: CollectorRegistry) -> Counter:
@@ -328,6 +328,6 @@ def _refusal_counter(registry: CollectorRegistry) -> Counter:
 def _tracer(endpoint: str | None) -> "Tracer | None":
     if endpoint is None:
         return None
-    from .api.tracing import Tracer  # takes a while to import
+    from .api.server.tracing import Tracer  # takes a while to import
 
     return Tracer(endpoint)

@@ -6,7 +6,7 @@ import ray
 from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
 
 from . import cluster
-from .api.origins import Ingress
+from .api.server.origins import Ingress
 
 _POLL_S = 0.2
 

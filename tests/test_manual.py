@@ -1,8 +1,9 @@
 import re
-import runpy
 from pathlib import Path
 
 import pytest
+
+from bench.common.tables import expected
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,8 +30,6 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
 
 
-def test_the_tables_are_those_of_the_saved_results(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests" / "bench")
-    expected = runpy.run_path(str(ROOT / "tests" / "bench" / "tables.py"))["expected"]
+def test_the_tables_are_those_of_the_saved_results():
     stale = [page.name for page in PAGES if page.read_text() != expected(page)]
-    assert stale == [], "run tests/bench/tables.py"
+    assert stale == [], "run tests/bench/common/tables.py"

@@ -9,7 +9,7 @@ import httpx
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import ModelSettings, Settings
 from .job import NoModel
-from .plan import Group
+from .plan import PrefixGroup
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _CONNECT_S = 10
 
 
-def server(url: str, api_key: str | None, _: Group) -> httpx.AsyncClient:
+def server(url: str, api_key: str | None, _: PrefixGroup) -> httpx.AsyncClient:
     headers = {"content-type": "application/json"}
     return httpx.AsyncClient(
         base_url=url.rstrip("/").removesuffix("/v1"),
@@ -29,11 +29,11 @@ def server(url: str, api_key: str | None, _: Group) -> httpx.AsyncClient:
 
 @asynccontextmanager
 async def in_process(
-    settings_for: Callable[[str], Settings], group: Group
+    settings_for: Callable[[str], Settings], group: PrefixGroup
 ) -> AsyncIterator[httpx.AsyncClient]:
     """Holds the group's model alone. `settings_for` takes its name, and may raise `NoModel`."""
     from ...router.api.app import create_local_app
-    from ...router.frontend.adapters import AdapterRegistry
+    from ...router.frontend.lora.registry import AdapterRegistry
     from ..llm.encoding import LocalEncoder
     from ..llm.generating import LocalModel
 
@@ -57,7 +57,7 @@ def _client(app: "FastAPI") -> httpx.AsyncClient:
     return httpx.AsyncClient(transport=transport, base_url="http://localhost", timeout=None)
 
 
-def _chosen(settings: Settings, group: Group) -> ModelSettings | EncoderSettings:
+def _chosen(settings: Settings, group: PrefixGroup) -> ModelSettings | EncoderSettings:
     fitting: dict[str, ModelSettings | EncoderSettings] = {}
     for each in settings.encoders if group.encodes else settings.models:
         adapters = each.lora.adapters if isinstance(each, ModelSettings) else ()

@@ -13,12 +13,12 @@ from typing import Any
 import httpx
 from tqdm import tqdm
 
-from .lines import Call, answer_row, error_row
-from .plan import Group, Plan
+from .lines import BatchRequest, answer_row, error_row
+from .plan import JobPlan, PrefixGroup
 from .results import Results
 from .sources import OtherModel, Source
 
-Connect = Callable[[Group], AbstractAsyncContextManager[httpx.AsyncClient]]
+Connect = Callable[[PrefixGroup], AbstractAsyncContextManager[httpx.AsyncClient]]
 
 PATIENCE_S = 60  # with a server that cannot be reached or has no worker
 _RETRY_S = 1
@@ -35,7 +35,7 @@ class Stopped(OSError):
 
 def run_job(source: Path, target: Path, connect: Connect, lanes: int) -> Results:
     """`lanes` requests at a time."""
-    with closing(Plan(source)) as plan, closing(Results(target, plan.mark_done)) as results:
+    with closing(JobPlan(source)) as plan, closing(Results(target, plan.mark_done)) as results:
         interval_s = 0.2 if sys.stderr.isatty() else _PIPED_PROGRESS_S
         with tqdm(
             total=plan.size, initial=results.rows, unit="line", mininterval=interval_s
@@ -45,7 +45,7 @@ def run_job(source: Path, target: Path, connect: Connect, lanes: int) -> Results
                 results.add(row)
                 bar.update()
 
-            def run(groups: list[Group]) -> None:
+            def run(groups: list[PrefixGroup]) -> None:
                 for group in groups:
                     asyncio.run(_GroupRun(plan, group, write).run(connect(group), lanes))
 
@@ -62,10 +62,12 @@ class _GroupRun:
     Models are compared for each url, since lines that name none get each route's own default.
     """
 
-    def __init__(self, plan: Plan, group: Group, write: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, plan: JobPlan, group: PrefixGroup, write: Callable[[dict[str, Any]], None]
+    ) -> None:
         self._plan, self._group, self._write = plan, group, write
         self._sources: dict[str, set[Source]] = defaultdict(set)
-        self._answered: dict[str, Call] = {}  # a line that has an answer, by url
+        self._answered: dict[str, BatchRequest] = {}  # a line that has an answer, by url
         for source, call in plan.answered(group):
             self._sources[call.url].add(source)
             self._answered[call.url] = call
@@ -133,7 +135,7 @@ class _GroupRun:
             )
 
 
-async def _answer(client: httpx.AsyncClient, id: str, call: Call) -> dict[str, Any]:
+async def _answer(client: httpx.AsyncClient, id: str, call: BatchRequest) -> dict[str, Any]:
     content, failing_since = json.dumps(call.body), None
     while True:
         try:
@@ -163,7 +165,7 @@ async def _is_ready(client: httpx.AsyncClient) -> bool:
         return False
 
 
-def _row(id: str, call: Call, response: httpx.Response) -> dict[str, Any]:
+def _row(id: str, call: BatchRequest, response: httpx.Response) -> dict[str, Any]:
     try:
         return answer_row(
             id, call.custom_id, response.status_code, response.headers, response.json()

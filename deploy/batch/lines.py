@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from ...router.frontend import fingerprint
-from ...router.frontend.validation import shown
+from ...router.frontend.options.validation import shown
 
 ENCODING_ROUTES = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v2/rerank", "/v1/score", "/score")
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *ENCODING_ROUTES)
@@ -24,13 +24,13 @@ class BadLine(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class BatchRequest:
     custom_id: str
     url: str
     body: dict[str, Any]
 
     @classmethod
-    def read(cls, line: bytes) -> "Call":
+    def read(cls, line: bytes) -> "BatchRequest":
         try:
             fields = json.loads(line.decode())
         except UnicodeDecodeError:

@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .lines import ENCODING_ROUTES, BadLine, Call, error_row
+from .lines import ENCODING_ROUTES, BadLine, BatchRequest, error_row
 from .sources import Source
 
 _TABLE = """
@@ -19,14 +19,14 @@ CREATE INDEX repeats ON lines (digest);
 """
 
 
-class Group(NamedTuple):
+class PrefixGroup(NamedTuple):
     """The lines that one model answers."""
 
     model: str  # empty if they name none
     encodes: bool
 
 
-class Plan:
+class JobPlan:
     """A line's id comes from its text, so a job may be resumed with lines added or moved."""
 
     def __init__(self, file: Path) -> None:
@@ -57,46 +57,48 @@ class Plan:
         for id, number, problem, line in self._db.execute(query):
             yield error_row(id, _custom_id(line), "invalid_line", f"Line {number} {problem}.")
 
-    def groups(self, answered: bool) -> list[Group]:
+    def groups(self, answered: bool) -> list[PrefixGroup]:
         """Those with earlier answers, finished ones first; or else the others with lines left."""
         query = """
             SELECT model, encodes FROM lines WHERE problem ISNULL AND (source NOTNULL OR NOT done)
             GROUP BY model, encodes HAVING max(source NOTNULL) = ? ORDER BY min(done) DESC
         """
         found = self._db.execute(query, [answered])
-        return [Group(model, bool(encodes)) for model, encodes in found]
+        return [PrefixGroup(model, bool(encodes)) for model, encodes in found]
 
-    def has_lines_left(self, group: Group) -> bool:
+    def has_lines_left(self, group: PrefixGroup) -> bool:
         return next(self.calls(group), None) is not None
 
-    def calls(self, group: Group, url: str | None = None) -> Iterator[tuple[str, Call]]:
+    def calls(
+        self, group: PrefixGroup, url: str | None = None
+    ) -> Iterator[tuple[str, BatchRequest]]:
         """The lines that have no row yet."""
         query = """
             SELECT id, line FROM lines
             WHERE model = ? AND encodes = ? AND url = coalesce(?, url) AND NOT done ORDER BY prefix
         """
         for id, line in self._db.execute(query, [*group, url]):
-            yield id, Call.read(line)
+            yield id, BatchRequest.read(line)
 
-    def answered(self, group: Group) -> list[tuple[Source, Call]]:
+    def answered(self, group: PrefixGroup) -> list[tuple[Source, BatchRequest]]:
         """For each url, the models that have answered, each with the shortest line that it did."""
         query = """
             SELECT source, line, min(length(line)) FROM lines
             WHERE model = ? AND encodes = ? AND source NOTNULL GROUP BY url, source
         """
         found = self._db.execute(query, group)
-        return [(Source(*json.loads(source)), Call.read(line)) for source, line, _ in found]
+        return [(Source(*json.loads(source)), BatchRequest.read(line)) for source, line, _ in found]
 
     def _add(self, number: int, line: bytes) -> None:
         digest = sha256(line).hexdigest()[:24]
         [repeats] = self._db.execute("SELECT count(*) FROM lines WHERE digest = ?", [digest])
         row = {"id": f"batch_req_{digest}_{repeats[0]}", "digest": digest, "number": number}
         try:
-            self._insert(row | {"line": line} | self._described(Call.read(line)))
+            self._insert(row | {"line": line} | self._described(BatchRequest.read(line)))
         except BadLine as problem:
             self._insert(row | {"line": line, "problem": str(problem)})
 
-    def _described(self, call: Call) -> dict[str, Any]:
+    def _described(self, call: BatchRequest) -> dict[str, Any]:
         name = call.custom_id.encode(errors="surrogatepass")
         for (first,) in self._db.execute("SELECT number FROM lines WHERE name = ?", [name]):
             raise BadLine(f"repeats the custom_id of line {first}")
@@ -112,6 +114,6 @@ class Plan:
 
 def _custom_id(line: bytes) -> str | None:
     try:
-        return Call.read(line).custom_id
+        return BatchRequest.read(line).custom_id
     except BadLine as problem:
         return problem.custom_id

@@ -10,8 +10,8 @@ import typer
 from ...configs.settings import Settings
 from .client import ApiKey
 from .console import say
-from .preparation import configure
 from .serve import read_arguments
+from .startup.preparation import configure
 
 _LANES = 64
 

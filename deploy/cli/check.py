@@ -108,7 +108,7 @@ def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
 def _facts(
     checkpoint: "Checkpoint", settings: ModelSettings, memory: float
 ) -> Iterator[tuple[str, str]]:
-    from ...workers.footprint import Footprint
+    from ...workers.building.footprint import Footprint
     from ...workers.models.architectures.registry import describe
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import Usage
@@ -144,11 +144,11 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
     """Does all that a worker and a router do as they start, short of loading the weights."""
     from ...router.frontend.conversation import Conversation, Message
     from ...router.frontend.model import GeneratingModel
-    from ...router.frontend.options import Caller, Options
-    from ...workers.assembly import describe_models
+    from ...router.frontend.options.options import Caller, Options
+    from ...workers.building.assembly import describe_models
+    from ...workers.common.protocol.errors import InvalidRequest
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import Usage
-    from ...workers.protocol.errors import InvalidRequest
 
     if is_encoder(checkpoint):
         Usage(checkpoint).check_tensor_names()

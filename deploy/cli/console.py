@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from threading import Thread
 
-from ...workers.logs import LEVEL_VARIABLE, PIPE_VARIABLE
+from ...workers.common.logs import LEVEL_VARIABLE, PIPE_VARIABLE
 from ..terminal import inert
 
 

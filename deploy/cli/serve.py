@@ -17,13 +17,13 @@ import typer
 
 from ...configs.access import API_KEYS_VARIABLE
 from ...configs.yaml_files import read
-from ...workers.gc_tuning import collect_seldom
-from .checker import Checker
+from ...workers.common.gc_tuning import collect_seldom
 from .config import load
 from .console import relay_replicas, say
 from .flags import Arguments, as_words, parse_arguments
-from .isolation import LEAN_RAY, isolated_environment
-from .preparation import prepare
+from .startup.checker import Checker
+from .startup.isolation import LEAN_RAY, isolated_environment
+from .startup.preparation import prepare
 
 TAKES_FLAGS = {"ignore_unknown_options": True}
 
@@ -91,6 +91,6 @@ def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> 
     with closing(Checker(partial(prepare, given))) as checker:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.environ.update(relay_replicas(home, level))
-        from .launch import run
+        from .startup.launch import run
 
         run(config, checker.result, ray_home, chatty=level == Level.DEBUG)

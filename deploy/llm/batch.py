@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from ...workers.protocol.errors import InvalidRequest, RequestError
+from ...workers.common.protocol.errors import InvalidRequest, RequestError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

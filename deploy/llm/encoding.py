@@ -6,10 +6,10 @@ from ...configs.api import Limits
 from ...configs.encoder import EncoderSettings
 from ...router.frontend.encoders import Embedder, Reranker, cosines
 from ...router.frontend.fingerprint import encoder_settings_digest
+from ...workers.common.protocol.encoding import Encoded
+from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.embedding.worker import EncoderWorker
-from ...workers.protocol.encoding import Encoded
-from ...workers.protocol.errors import InvalidRequest
-from ...workers.transport.in_process import InProcessEncoder
+from ...workers.serving.in_process import InProcessEncoder
 from .inputs import content_of
 from .params import PoolingParams
 

@@ -10,13 +10,13 @@ from ...configs.settings import ModelSettings
 from ...router.frontend.conversation import Conversation
 from ...router.frontend.generation import Generation
 from ...router.frontend.model import GeneratingModel
-from ...router.frontend.options import Caller, Options
-from ...router.frontend.validation import validated
-from ...workers.assembly import build_engine, describe_models
+from ...router.frontend.options.options import Caller, Options
+from ...router.frontend.options.validation import validated
+from ...workers.building.assembly import build_engine, describe_models
+from ...workers.common.adapter_files import AdapterError, AdapterFiles
+from ...workers.common.protocol.requests import Adapter
 from ...workers.parallel.group import Leader
-from ...workers.protocol.requests import Adapter
-from ...workers.readers.peft import AdapterError, AdapterFiles
-from ...workers.transport.in_process import InProcessGenerator
+from ...workers.serving.in_process import InProcessGenerator
 from .inputs import content_of, salt_of
 from .params import LoRARequest
 
@@ -35,8 +35,8 @@ class LocalModel:
         with ExitStack() as owned:
             leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
             engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
-            self.version = engine.card.version
-            self.vocabulary = engine.card.vocabulary
+            self.version = engine.worker_info.version
+            self.vocabulary = engine.worker_info.vocabulary
             self.generator = owned.enter_context(InProcessGenerator(engine))
             self.front = GeneratingModel(settings, self.generator)
             self.generator.session(self.front.version)  # raises if the files changed meanwhile

@@ -6,8 +6,8 @@ from io import BytesIO
 from numbers import Integral
 from typing import Any, TypeVar
 
-from ...router.frontend.validation import shown
-from ...workers.protocol.errors import InvalidRequest
+from ...router.frontend.options.validation import shown
+from ...workers.common.protocol.errors import InvalidRequest
 from .params import PromptType, SamplingParams
 
 Item = TypeVar("Item")

@@ -17,9 +17,9 @@ from ...configs.settings import ModelSettings
 from ...configs.vllm import from_vllm
 from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
+from ...workers.common.protocol.version import ModelVersion
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.models.encoders.families import is_encoder
-from ...workers.protocol.version import ModelVersion
 from .batch import BatchRunner, Progress
 from .encoding import LocalEncoder
 from .generating import LocalModel, Starter, start_chat, start_completion

@@ -5,7 +5,7 @@ from typing import NotRequired, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...router.frontend.options import StructuredOutputs
+from ...router.frontend.options.options import StructuredOutputs
 
 
 class TextPrompt(TypedDict):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...router.frontend.events import Choice
-from ...router.frontend.ranks import ranked
-from ...router.frontend.tokenizer import Tokenizer
-from ...workers.protocol.outputs import TokenLogprobs
+from ...router.frontend.logprobs import ranked
+from ...router.frontend.templates.tokenizer import Tokenizer
+from ...workers.common.protocol.outputs import TokenLogprobs
 from .outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
 from .params import LoRARequest, SamplingParams
 

@@ -25,13 +25,15 @@ class PastPrompts:
         self._sent: defaultdict[str, set[bytes]] = defaultdict(set)
 
     def __call__(self, context: RoutingContext) -> list[float]:
-        demand = context.demand
+        routing_request = context.routing_request
         sent = [self._sent[candidate.worker_id] for candidate in context.candidates]
-        depths = [len(list(takewhile(blocks.__contains__, demand.hashes))) for blocks in sent]
-        matches = [depth * context.block_size / demand.prompt_tokens for depth in depths]
+        depths = [
+            len(list(takewhile(blocks.__contains__, routing_request.hashes))) for blocks in sent
+        ]
+        matches = [depth * context.block_size / routing_request.prompt_tokens for depth in depths]
         costs = self._rule(context, matches, [len(blocks) for blocks in sent])
         chosen = min(range(len(sent)), key=lambda at: (costs[at], self._rng.random()))
-        sent[chosen].update(demand.hashes)
+        sent[chosen].update(routing_request.hashes)
         return [at != chosen for at in range(len(sent))]
 
 
@@ -53,7 +55,7 @@ def after_sglang(
 
 
 def after_llm_d(context: RoutingContext) -> list[float]:
-    candidates, enough = context.candidates, LLM_D_MATCH * context.demand.prompt_tokens
+    candidates, enough = context.candidates, LLM_D_MATCH * context.routing_request.prompt_tokens
     waits_s = [c.load.prefill_tokens * c.load.rates.token_s for c in candidates]
     longest_s = min(waits_s) + LLM_D_PATIENCE_S
     kept = [
@@ -68,17 +70,22 @@ def after_llm_d(context: RoutingContext) -> list[float]:
 
 
 def after_dynamo(context: RoutingContext) -> list[float]:
-    demand = context.demand
+    routing_request = context.routing_request
     return [
-        (c.load.prefill_tokens + demand.prompt_tokens - c.reuse.own_tokens) / context.block_size
-        + len(set(demand.hashes).union(*[booking.demand.hashes for booking in c.account.bookings]))
+        (c.load.prefill_tokens + routing_request.prompt_tokens - c.reuse.own_tokens)
+        / context.block_size
+        + len(
+            set(routing_request.hashes).union(
+                *[reservation.routing_request.hashes for reservation in c.account.reservations]
+            )
+        )
         for c in context.candidates
     ]
 
 
 def after_lmetric(context: RoutingContext) -> list[float]:
     return [
-        (c.load.prefill_tokens + context.demand.prompt_tokens - c.reuse.own_tokens)
+        (c.load.prefill_tokens + context.routing_request.prompt_tokens - c.reuse.own_tokens)
         * (c.load.running + c.load.waiting + 1)
         for c in context.candidates
     ]

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from ...configs.base import Section
-from ...workers.protocol.events import DISK, HOST, PEER, Rates
+from ...workers.common.protocol.events import DISK, HOST, PEER, Rates
 
 
 class ProfileError(ValueError):

@@ -9,16 +9,16 @@ from random import Random
 from typing import NamedTuple
 
 from ...router.routing.balancer import Balancer
-from ...router.routing.ledger import Booking, Demand
+from ...router.routing.ledger import Reservation, RoutingRequest
+from ...workers.common.protocol.events import Report
+from ...workers.common.protocol.peers import Fetch, Peer
+from ...workers.common.protocol.worker_info import Capacity
 from ...workers.engine.sequence import SequenceGroup
-from ...workers.protocol.card import Capacity
-from ...workers.protocol.events import Report
-from ...workers.protocol.peers import Fetch, Peer
 from .baselines import make_policy
 from .profile import Profile
 from .storage import Storage
 from .trace import Arrival, Trace
-from .worker import Worker
+from .worker import SimulatedWorker
 
 REPORT_DELAY_S = 0.002
 
@@ -36,10 +36,10 @@ class Scenario:
 
 
 @dataclass(slots=True)
-class Served:
+class ServedRequest:
     arrival: Arrival
     router: Balancer
-    booking: Booking
+    reservation: Reservation
     arrived_at_s: float
     first_token_at_s: float = inf
     finished_at_s: float = inf
@@ -61,8 +61,8 @@ class _Update(NamedTuple):
 
     due_at_s: float
     report: Report
-    started: list[Served]
-    finished: list[Served]
+    started: list[ServedRequest]
+    finished: list[ServedRequest]
 
 
 def capacity_of(profile: Profile, block_size: int) -> Capacity:
@@ -81,7 +81,7 @@ class Replay:
 
     def __init__(self, trace: Trace, scenario: Scenario, skip_ahead: bool = True) -> None:
         profile = scenario.profile
-        self.served: list[Served] = []
+        self.served: list[ServedRequest] = []
         self.refused = 0
         self._skip_ahead = skip_ahead
         self._capacity = capacity_of(profile, trace.block_size)
@@ -91,10 +91,10 @@ class Replay:
         self._ends: list[tuple[float, str]] = []  # a heap; entries of shortened runs stay in it
         self._updates: deque[_Update] = deque()
         self._storage = Storage(profile, trace.block_size, lambda: self._now_s)
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, SimulatedWorker] = {}
         for at in range(scenario.workers + scenario.prefill_workers):
             rates = profile.rates(scenario.slowdowns[at % len(scenario.slowdowns)])
-            worker = self.workers[str(at)] = Worker(str(at), self._capacity, rates)
+            worker = self.workers[str(at)] = SimulatedWorker(str(at), self._capacity, rates)
             self._storage.equip(worker.id, worker.scheduler, rates)
             worker.scheduler.tiers.on_wake = partial(self._wake, worker)
         names = list(self.workers)
@@ -135,39 +135,48 @@ class Replay:
 
     def _dispatch(self, arrival: Arrival) -> None:
         router = self._rng.choice(self._routers)
-        demand = Demand(str(len(self.served)), arrival.hashes, arrival.prompt_tokens)
+        routing_request = RoutingRequest(
+            str(len(self.served)), arrival.hashes, arrival.prompt_tokens
+        )
         allowed, prefillers = (
             [name for name in names if self._held[name] < self._max_requests]
             for names in (self._generators, self._prefillers)
         )
         fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
-        if not fits or (booking := router.book(demand, allowed, prefillers)) is None:
+        if (
+            not fits
+            or (reservation := router.reserve(routing_request, allowed, prefillers)) is None
+        ):
             self.refused += 1
             return
-        self.served.append(Served(arrival, router, booking, self._now_s))
+        self.served.append(ServedRequest(arrival, router, reservation, self._now_s))
         self._submit(self.served[-1])
 
-    def _submit(self, served: Served) -> None:
-        booking, worker = served.booking, self.workers[served.booking.worker_id]
+    def _submit(self, served: ServedRequest) -> None:
+        reservation, worker = served.reservation, self.workers[served.reservation.worker_id]
         fetch = None
-        if peer_id := booking.reuse.peer_id:
-            fetch = Fetch(Peer(peer_id, "", 0), booking.cached_tokens // self._capacity.block_size)
+        if peer_id := reservation.reuse.peer_id:
+            fetch = Fetch(
+                Peer(peer_id, "", 0), reservation.cached_tokens // self._capacity.block_size
+            )
         self._held[worker.id] += 1
-        worker.submit(booking.demand.id, served.arrival, fetch, booking.prefill_only)
+        worker.submit(
+            reservation.routing_request.id, served.arrival, fetch, reservation.prefill_only
+        )
         self._wake(worker)
 
-    def _hand_on(self, served: Served) -> None:
+    def _hand_on(self, served: ServedRequest) -> None:
         """A prefill worker has computed its prompt."""
-        booking = served.router.book(served.booking.demand, self._generators)
-        assert booking
-        served.booking, served.was_split = booking, True
+        reservation = served.router.reserve(served.reservation.routing_request, self._generators)
+        assert reservation
+        served.reservation, served.was_split = reservation, True
         self._submit(served)
 
-    def _wake(self, worker: Worker) -> None:
+    def _wake(self, worker: SimulatedWorker) -> None:
         worker.interrupt(self._now_s)
         self._expect_end(worker)
 
-    def _turn(self, worker: Worker, now_s: float) -> None:
+    def _turn(self, worker: SimulatedWorker, now_s: float) -> None:
         started, finished = worker.end_run()
         for seq_group in started:
             served = self._served(seq_group)
@@ -190,15 +199,15 @@ class Replay:
         for router in self._routers:
             router.apply(update.report)
         for served in update.started:
-            served.router.first_token(served.booking)
+            served.router.first_token(served.reservation)
         for served in update.finished:
-            served.router.release(served.booking, served.arrival.output_tokens)
-            if served.booking.prefill_only:
+            served.router.release(served.reservation, served.arrival.output_tokens)
+            if served.reservation.prefill_only:
                 self._hand_on(served)
 
-    def _expect_end(self, worker: Worker) -> None:
+    def _expect_end(self, worker: SimulatedWorker) -> None:
         if worker.ends_at_s is not None:
             heappush(self._ends, (worker.ends_at_s, worker.id))
 
-    def _served(self, seq_group: SequenceGroup) -> Served:
+    def _served(self, seq_group: SequenceGroup) -> ServedRequest:
         return self.served[int(seq_group.request.id)]

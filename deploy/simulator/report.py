@@ -6,7 +6,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from .results import Goal, Result
+from .results import Goal, ReplayResult
 
 ENOUGH = 0.9  # the share of requests within the goal
 
@@ -21,7 +21,7 @@ def _tokens(count: int) -> str:
     return f"{count / 1e6:.4g}M" if count >= 1e6 else f"{count / 1e3:.4g}k"
 
 
-def _extras(result: Result) -> str:
+def _extras(result: ReplayResult) -> str:
     parts = {
         f"{_tokens(result.host_cache_tokens)} on the host": result.host_cache_tokens,
         f"{_tokens(result.disk_cache_tokens)} on disk": result.disk_cache_tokens,
@@ -32,7 +32,7 @@ def _extras(result: Result) -> str:
     return "".join(f", {text}" for text, there in parts.items() if there)
 
 
-def _notes(rows: Sequence[Result]) -> str:
+def _notes(rows: Sequence[ReplayResult]) -> str:
     lines = [f"With an endless cache and no queue, mean TTFT would be {_ms(rows[0].ttft_floor_s)}."]
     for row in rows:
         if shares := ", ".join(f"{share:.1%} from {tier}" for tier, share in row.loaded.items()):
@@ -40,21 +40,23 @@ def _notes(rows: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def _title(result: Result) -> str:
+def _title(result: ReplayResult) -> str:
     load = "" if result.load is None else f" (load {result.load:.0%})"
     workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
     fleet = f"{workers} of {_tokens(result.cache_tokens)}{_extras(result)}"
     return f"{fleet}, speed {result.speed:.3g}{load}"
 
 
-def _grouped(results: Iterable[Result], key: Callable[[Result], str]) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
+def _grouped(
+    results: Iterable[ReplayResult], key: Callable[[ReplayResult], str]
+) -> dict[str, list[ReplayResult]]:
+    groups: dict[str, list[ReplayResult]] = {}
     for result in results:
         groups.setdefault(key(result), []).append(result)
     return groups
 
 
-def tables(results: Sequence[Result]) -> Iterable[Table]:
+def tables(results: Sequence[ReplayResult]) -> Iterable[Table]:
     """One for each fleet and load, with a row for each policy."""
     headings = "Hit\nrate", "TTFT\nmean", "TTFT\np90", "TPOT\nmean", "TPOT\np99"
     for title, rows in _grouped(results, _title).items():
@@ -77,10 +79,10 @@ def tables(results: Sequence[Result]) -> Iterable[Table]:
         yield table
 
 
-def advice(results: Sequence[Result], goal: Goal) -> list[str]:
+def advice(results: Sequence[ReplayResult], goal: Goal) -> list[str]:
     """The fewest workers that suffice, among runs that differ in nothing else."""
 
-    def rest(result: Result) -> str:
+    def rest(result: ReplayResult) -> str:
         caches = _tokens(result.cache_tokens)
         return f"{result.policy}, {caches} tokens each{_extras(result)}, speed {result.speed:.3g}"
 
@@ -95,7 +97,7 @@ def advice(results: Sequence[Result], goal: Goal) -> list[str]:
     return lines
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
+def plot(results: Sequence[ReplayResult], path: Path) -> None:
     """A panel for each figure, a row for each fleet and load, and a mark for each policy."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter

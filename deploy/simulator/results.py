@@ -19,7 +19,7 @@ class Goal(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ReplayResult:
     """Its fields are the keys of the JSON report. Times are None if nothing was served."""
 
     policy: str
@@ -51,7 +51,7 @@ class Result:
     within_goal: float
 
 
-def measure(trace: Trace, scenario: Scenario, goal: Goal) -> Result:
+def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
     replay = Replay(trace, scenario)
     served, workers = replay.served, replay.workers.values()
     ttfts_s = [each.ttft_s for each in served]
@@ -65,7 +65,7 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> Result:
     for worker in workers:
         loaded.update({tier: s.hit_tokens for tier, s in worker.scheduler.tiers.stats.items()})
     met = sum(each.ttft_s <= goal.ttft_s and each.tpot_s <= goal.tpot_s for each in served)
-    return Result(
+    return ReplayResult(
         policy=scenario.policy,
         workers=scenario.workers,
         routers=scenario.routers,

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ...workers.engine.scheduler import Scheduler
-from ...workers.protocol.events import Rates
-from ...workers.tiers.meter import Speed
-from ...workers.tiers.modelled import ModelledDisk, ModelledTiers, TierModel
-from ...workers.tiers.tiers import Tiers
+from ...workers.cache.tiers.meter import Speed
+from ...workers.cache.tiers.tiers import Tiers
+from ...workers.common.protocol.events import Rates
+from ...workers.engine.scheduler.scheduler import Scheduler
 from .profile import Profile
+from .tiers import ModelledDisk, ModelledTiers, TierModel
 
 DISK_LATENCY_S = LINK_LATENCY_S = 0.001
 

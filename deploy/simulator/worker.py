@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import cast
 
 from ...router.routing.estimates import prefill_pairs
-from ...workers.engine.plan import Plan
-from ...workers.engine.scheduler import Scheduler
+from ...workers.common.protocol.events import Rates, Report
+from ...workers.common.protocol.hashing import BlockHasher
+from ...workers.common.protocol.peers import Fetch
+from ...workers.common.protocol.requests import Request, Stops
+from ...workers.common.protocol.worker_info import Capacity
+from ...workers.engine.scheduler.plan import StepPlan
+from ...workers.engine.scheduler.scheduler import Scheduler
 from ...workers.engine.sequence import SequenceGroup
-from ...workers.protocol.card import Capacity
-from ...workers.protocol.events import Rates, Report
-from ...workers.protocol.hashing import BlockHasher
-from ...workers.protocol.peers import Fetch
-from ...workers.protocol.requests import Request, Stops
-from ...workers.tiers.modelled import ModelledTiers
+from .tiers import ModelledTiers
 from .trace import Arrival
 
 TOKEN = array("i", [0])
@@ -36,7 +36,7 @@ class _TraceHasher:
         return hashes
 
 
-class Worker:
+class SimulatedWorker:
     """Works in runs: one step, or all the decoding steps until something else would change."""
 
     def __init__(self, worker_id: str, capacity: Capacity, rates: Rates) -> None:
@@ -49,7 +49,7 @@ class Worker:
         self._rates = rates
         self._last_token_at_s: dict[SequenceGroup, float] = {}
         self._inbox: list[SequenceGroup] = []
-        self._plan = Plan(0)
+        self._plan = StepPlan(0)
         self._steps = 0
         self._began_at_s = self._first_step_s = 0.0
 
@@ -98,7 +98,7 @@ class Worker:
             scheduler.add(seq_group)
         self.has_news |= bool(steps or self._inbox)
         self._inbox.clear()
-        self._plan, self._steps, self.ends_at_s = Plan(0), 0, None
+        self._plan, self._steps, self.ends_at_s = StepPlan(0), 0, None
         return started, finished
 
     def begin_run(self, now_s: float, skip_ahead: bool = True) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import Heads, Matrix, Pages
+from ..interface import Heads, Matrix, PagedKV
 from .launcher import Argument
 from .quantised import PartedMatrix
 
@@ -33,7 +33,7 @@ def of_bank(side: Tensor) -> tuple[Argument, ...]:
     return side, side.stride(0), side.stride(1)
 
 
-def of_cache(cache: Tensor | None, pages: Pages | None, heads: Heads) -> tuple[Argument, ...]:
+def of_cache(cache: Tensor | None, pages: PagedKV | None, heads: Heads) -> tuple[Argument, ...]:
     blocks = (0, 0) if cache is None or pages is None else (cache.stride(0), pages.block_size)
     return cache, *blocks, *of_heads(heads), heads.latent
 

@@ -8,20 +8,20 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import (
     EVERYWHERE,
     Activation,
+    AttentionWindow,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
     Matrix,
-    Pages,
-    Reach,
+    PagedKV,
     Rotation,
 )
 from ..quantised import Quantised, Weight
+from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import compiler, instruction_sets, load_library, load_quantised_library
 from .elementwise import CpuElementwise
@@ -34,7 +34,7 @@ from .recurrent import CpuRecurrent
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
 _CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
-_DRAW_FIELDS = [field.name for field in fields(Draws)]
+_DRAW_FIELDS = [field.name for field in fields(SamplingMetadata)]
 
 
 class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
@@ -151,7 +151,7 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         positions: Tensor,
         rotation: Rotation,
         cache: Tensor | None,
-        pages: Pages | None,
+        pages: PagedKV | None,
         norms: HeadNorms | None = None,
     ) -> None:
         tokens = (*rows(qkv), qkv.shape[0], ints(positions), pages and ints(pages.slots))
@@ -166,7 +166,7 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         heads: Heads,
         scale: float,
         cache: Tensor,
-        pages: Pages,
+        pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
@@ -182,7 +182,7 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: Reach = EVERYWHERE,
+        reach: AttentionWindow = EVERYWHERE,
     ) -> None:
         tensors = (*rows(qkv), *rows(out), *of_heads(heads))
         centred = None if reach.bias is None else reach.bias[:, reach.bias.shape[1] // 2 :]
@@ -195,7 +195,12 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         self._launch("copy_blocks", *blocks, ints(pairs), len(pairs))
 
     def sample(
-        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+        self,
+        logits: Tensor,
+        draws: SamplingMetadata,
+        strategy: Strategy,
+        window: int,
+        out: SamplerOutput,
     ) -> None:
         rules = [getattr(draws, name) for name in _DRAW_FIELDS]
         options = (draws.starts.shape[0] - 1, int(strategy), window)

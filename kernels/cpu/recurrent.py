@@ -8,11 +8,11 @@ from torch import Tensor
 from ..recurrent import (
     LENGTH_EPS,
     Coefficients,
-    Memory,
     Recurrence,
+    RecurrentInputs,
     RecurrentKernels,
-    Signals,
-    Walk,
+    RecurrentMetadata,
+    RecurrentState,
 )
 from .arguments import ints, rows
 from .memory import Arena
@@ -26,11 +26,11 @@ class CpuRecurrent(RecurrentKernels):
 
     def recur(
         self,
-        signals: Signals,
+        signals: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: Memory,
-        walk: Walk,
+        memory: RecurrentState,
+        recurrent_metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
@@ -38,8 +38,8 @@ class CpuRecurrent(RecurrentKernels):
             *(shape.rule == "delta", shape.groups, shape.heads, shape.key_size, shape.value_size),
             *(shape.taps, shape.channels, *shape.offsets, shape.prepared_values),
             *(*rows(memory.slots), *rows(memory.log), *rows(prepared)),
-            *map(ints, vars(walk).values()),
-            len(walk.sources),
+            *map(ints, vars(recurrent_metadata).values()),
+            len(recurrent_metadata.sources),
         )
         inputs = (*rows(signals.channels), *rows(signals.steps), *rows(signals.strengths))
         filters = (*rows(weights.filters), weights.filter_bias)

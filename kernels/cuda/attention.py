@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Heads, Pages, Reach
+from ..interface import AttentionWindow, Heads, PagedKV
 from .attention_kernels import MERGED_ROWS, attend_pages, attend_segments, merge_pieces
 from .attention_pieces import FIELDS, PLANNED, plan_pieces
 from .gpu import Gpu
@@ -51,7 +51,7 @@ def paged_attention(
     heads: Heads,
     scale: float,
     cache: Tensor,
-    pages: Pages,
+    pages: PagedKV,
     out: Tensor,
     sinks: Tensor | None,
     invariant: bool,
@@ -113,7 +113,13 @@ def _launches(
 
 
 def segment_attention(
-    gpu: Gpu, qkv: Tensor, heads: Heads, scale: float, starts: Tensor, out: Tensor, reach: Reach
+    gpu: Gpu,
+    qkv: Tensor,
+    heads: Heads,
+    scale: float,
+    starts: Tensor,
+    out: Tensor,
+    reach: AttentionWindow,
 ) -> None:
     rows, spans = len(qkv) * heads.queries // heads.kv, len(starts) - 1
     if not rows or not spans:

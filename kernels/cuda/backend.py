@@ -12,22 +12,22 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import (
     EVERYWHERE,
     Activation,
+    AttentionWindow,
     BackendUnavailable,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
     Matrix,
-    Pages,
-    Reach,
+    PagedKV,
     Rotation,
 )
 from ..quantised import Codes, Quantised, Weight
-from . import attention, layouts, lora, products
+from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
+from . import attention, layouts, lora, matmul
 from .elementwise import CudaElementwise
 from .experts import CudaExperts
 from .gpu import Gpu
@@ -89,7 +89,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         if isinstance(table, layouts.PackedMatrix):
             if len(out):
-                products.embed(self.gpu, tokens, table, scale, out)
+                matmul.embed(self.gpu, tokens, table, scale, out)
             return
         width = table.inputs
         kernel, packs = self._layer_kernel("embed", width, table.data, out)
@@ -99,7 +99,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         if not len(x):
             return
         if self.batch_invariant or isinstance(matrix, layouts.PackedMatrix):
-            products.linear(self.gpu, x, matrix, out, self.batch_invariant)
+            matmul.linear(self.gpu, x, matrix, out, self.batch_invariant)
         else:
             self.gpu.multiply(x, matrix.data, matrix.bias, out)
 
@@ -144,7 +144,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         positions: Tensor,
         rotation: Rotation,
         cache: Tensor | None,
-        pages: Pages | None,
+        pages: PagedKV | None,
         norms: HeadNorms | None = None,
     ) -> None:
         weights = (norms.query, norms.key, norms.value) if norms else (None,) * 3
@@ -179,7 +179,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         heads: Heads,
         scale: float,
         cache: Tensor,
-        pages: Pages,
+        pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
@@ -194,7 +194,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: Reach = EVERYWHERE,
+        reach: AttentionWindow = EVERYWHERE,
     ) -> None:
         attention.segment_attention(self.gpu, qkv, heads, scale, starts, out, reach)
 
@@ -205,7 +205,12 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         kernel((len(pairs), len(cache)), _threads(packs), cache, pairs, width)
 
     def sample(
-        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+        self,
+        logits: Tensor,
+        draws: SamplingMetadata,
+        strategy: Strategy,
+        window: int,
+        out: SamplerOutput,
     ) -> None:
         count, rows, vocabulary = len(out.tokens), len(out.counts), logits.shape[1]
         blocks = min(count, self.gpu.processors)

@@ -11,7 +11,7 @@ from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
 from ..interface import Activation, Kernels, Matrix
 from .gpu import Gpu
 from .layouts import blocks_of
-from .products import Picks, choose_tiling, linear_experts
+from .matmul import Picks, choose_tiling, linear_experts
 from .programs import experts_program
 from .raw import RawKernel, load_program
 

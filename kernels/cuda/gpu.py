@@ -20,7 +20,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Replay:
+class CudaGraph:
     graph: torch.cuda.CUDAGraph
     launches: Callable[[], None]  # keeps alive the tensors whose addresses the graph holds
 
@@ -100,7 +100,7 @@ class Gpu:
             if collects:
                 gc.enable()
         self._graphs.append(graph)
-        return Replay(graph, launches)
+        return CudaGraph(graph, launches)
 
     def measure(self, work: Callable[[], None]) -> Memory:
         torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..experts import Stack
 from ..latent import LatentKernels
-from . import products
+from . import matmul
 from .gpu import Gpu
 
 
@@ -16,6 +16,6 @@ class CudaLatent(LatentKernels):
         if not len(x):
             return
         if self.batch_invariant:
-            products.linear_heads(self.gpu, x, matrices, out)
+            matmul.linear_heads(self.gpu, x, matrices, out)
         else:
             self.gpu.multiply_batch(x.transpose(0, 1), matrices.data.mT, out.transpose(0, 1))

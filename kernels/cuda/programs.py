@@ -6,10 +6,10 @@ from typing import get_args
 
 import torch
 
-from ..draws import MAX_SCORE, Mode, Reason, Strategy
 from ..experts import MAX_EXPERTS
 from ..interface import Activation
 from ..recurrent import LENGTH_EPS, Recurrence
+from ..sampling import MAX_SCORE, Mode, Reason, Strategy
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 ELEMENT_TYPES = {

@@ -6,7 +6,14 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from ..recurrent import Coefficients, Memory, Recurrence, RecurrentKernels, Signals, Walk
+from ..recurrent import (
+    Coefficients,
+    Recurrence,
+    RecurrentInputs,
+    RecurrentKernels,
+    RecurrentMetadata,
+    RecurrentState,
+)
 from .gpu import Gpu
 from .programs import gated_norm_program, recurrent_program, recurrent_teams
 from .raw import RawKernel, load_program
@@ -22,16 +29,16 @@ class CudaRecurrent(RecurrentKernels):
 
     def recur(
         self,
-        signals: Signals,
+        signals: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: Memory,
-        walk: Walk,
+        memory: RecurrentState,
+        recurrent_metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
-        kernels, spans = self._recurrent(shape), len(walk.sources)
-        stores = (memory.slots, memory.log, walk)
+        kernels, spans = self._recurrent(shape), len(recurrent_metadata.sources)
+        stores = (memory.slots, memory.log, recurrent_metadata)
         kernels["convolve"](
             (-(-(shape.channels + 2 * shape.heads) // _THREADS), spans),
             _THREADS,

@@ -1,4 +1,4 @@
-// The rules of kernels/draws.py. `judge_draws` treats all draws at once, as if every draft were
+// The rules of kernels/sampling.py. `judge_draws` treats all draws at once, as if every draft were
 // accepted; `verify_rows` then walks each row.
 
 struct Draws {

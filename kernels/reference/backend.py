@@ -7,20 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..draws import Draws, Logprobs, Strategy, Verdicts
 from ..interface import (
     EVERYWHERE,
     Activation,
+    AttentionWindow,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
     Matrix,
-    Pages,
-    Reach,
+    PagedKV,
     Rotation,
 )
 from ..quantised import Weight, dequantised
+from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from . import sampling
 from .cache import load, store
 from .elementwise import ReferenceElementwise
@@ -101,7 +101,7 @@ class ReferenceKernels(
         positions: Tensor,
         rotation: Rotation,
         cache: Tensor | None,
-        pages: Pages | None,
+        pages: PagedKV | None,
         norms: HeadNorms | None = None,
     ) -> None:
         queries, keys, values = _split(qkv, heads)
@@ -127,7 +127,7 @@ class ReferenceKernels(
         heads: Heads,
         scale: float,
         cache: Tensor,
-        pages: Pages,
+        pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
@@ -157,7 +157,7 @@ class ReferenceKernels(
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: Reach = EVERYWHERE,
+        reach: AttentionWindow = EVERYWHERE,
     ) -> None:
         for start, end in pairwise(starts.tolist()):
             mask = None if reach is EVERYWHERE else _segment_mask(end - start, reach)
@@ -167,7 +167,12 @@ class ReferenceKernels(
         cache[:, pairs[:, 1]] = cache[:, pairs[:, 0]]
 
     def sample(
-        self, logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts
+        self,
+        logits: Tensor,
+        draws: SamplingMetadata,
+        strategy: Strategy,
+        window: int,
+        out: SamplerOutput,
     ) -> None:
         sampling.sample(logits, draws, strategy, window, out)
 
@@ -188,7 +193,7 @@ def _rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
-def _segment_mask(length: int, reach: Reach) -> Tensor:
+def _segment_mask(length: int, reach: AttentionWindow) -> Tensor:
     ahead = torch.arange(length) - torch.arange(length)[:, None]
     visible = (-reach.before <= ahead) & (ahead <= reach.after)
     if reach.bias is None:

@@ -9,38 +9,41 @@ from torch import Tensor
 from ..recurrent import (
     LENGTH_EPS,
     Coefficients,
-    Memory,
     Recurrence,
+    RecurrentInputs,
     RecurrentKernels,
-    Signals,
-    Walk,
+    RecurrentMetadata,
+    RecurrentState,
 )
 
 
 class ReferenceRecurrent(RecurrentKernels):
     def recur(
         self,
-        signals: Signals,
+        signals: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: Memory,
-        walk: Walk,
+        memory: RecurrentState,
+        recurrent_metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
-        tokens, replays = pairwise(walk.starts.tolist()), pairwise(walk.replay_starts.tolist())
+        tokens, replays = (
+            pairwise(recurrent_metadata.starts.tolist()),
+            pairwise(recurrent_metadata.replay_starts.tolist()),
+        )
         for span, (fed, replayed) in enumerate(zip(tokens, replays, strict=True)):
             if fed[0] == fed[1]:
                 continue
-            state = _State(shape, weights, memory.slots, int(walk.sources[span]))
+            state = _State(shape, weights, memory.slots, int(recurrent_metadata.sources[span]))
             for at in range(*replayed):
-                state.advance(memory.log[int(walk.replays[at])])
+                state.advance(memory.log[int(recurrent_metadata.replays[at])])
             for token in range(*fed):
                 row = state.prepare(signals, token)
-                if walk.logs[token] >= 0:
-                    memory.log[int(walk.logs[token])] = row
+                if recurrent_metadata.logs[token] >= 0:
+                    memory.log[int(recurrent_metadata.logs[token])] = row
                 out[token] = state.advance(row)
-                state.save(int(walk.saves[token]))
+                state.save(int(recurrent_metadata.saves[token]))
 
     def gated_norm(
         self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
@@ -64,7 +67,7 @@ class _State:
         if slot >= 0:
             self._slots[slot] = self._values
 
-    def prepare(self, signals: Signals, token: int) -> Tensor:
+    def prepare(self, signals: RecurrentInputs, token: int) -> Tensor:
         """The token as a row of the log."""
         shape, weights, channels = self._shape, self._weights, signals.channels[token]
         window = torch.cat([self._recent, channels[None]])

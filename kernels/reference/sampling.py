@@ -1,4 +1,4 @@
-"""The rules of `kernels/draws.py`, written down as directly as possible."""
+"""The rules of `kernels/sampling.py`, written down as directly as possible."""
 
 import math
 from itertools import pairwise
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..draws import MAX_SCORE, Draws, Logprobs, Mode, Reason, Strategy, Verdicts
+from ..sampling import MAX_SCORE, Logprobs, Mode, Reason, SamplerOutput, SamplingMetadata, Strategy
 
 
 def noise(key: int, position: int, vocabulary: int) -> Tensor:
@@ -21,7 +21,9 @@ def noise(key: int, position: int, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log1p(-v))
 
 
-def sample(logits: Tensor, draws: Draws, strategy: Strategy, window: int, out: Verdicts) -> None:
+def sample(
+    logits: Tensor, draws: SamplingMetadata, strategy: Strategy, window: int, out: SamplerOutput
+) -> None:
     out.tokens.fill_(-1)
     for row, (start, end) in enumerate(pairwise(draws.starts.tolist())):
         tokens: list[int] = []
@@ -64,7 +66,7 @@ def _of_row(values: Tensor, starts: Tensor, row: int) -> Tensor:
     return values[int(starts[row]) : int(starts[row + 1])]
 
 
-def _scores(logits: Tensor, draws: Draws, row: int, draw: int) -> Tensor:
+def _scores(logits: Tensor, draws: SamplingMetadata, row: int, draw: int) -> Tensor:
     scores = _cleaned(logits)
     vocabulary = len(scores)
     accepted = draws.drafts[int(draws.starts[row]) : draw]
@@ -87,7 +89,7 @@ def _scores(logits: Tensor, draws: Draws, row: int, draw: int) -> Tensor:
     return scores.clamp(max=MAX_SCORE)
 
 
-def _kept(scores: Tensor, z: Tensor, draws: Draws, row: int) -> Tensor:
+def _kept(scores: Tensor, z: Tensor, draws: SamplingMetadata, row: int) -> Tensor:
     order = _ranking(scores)
     higher = torch.searchsorted(-scores[order], -scores)  # how many tokens score higher
     kept = scores > -math.inf
@@ -112,7 +114,12 @@ def _is_backed_runner_up(scores: list[Tensor], drafts: list[int], at: int, windo
 
 
 def _verify(
-    scores: list[Tensor], drafts: list[int], draws: Draws, row: int, strategy: Strategy, window: int
+    scores: list[Tensor],
+    drafts: list[int],
+    draws: SamplingMetadata,
+    row: int,
+    strategy: Strategy,
+    window: int,
 ) -> tuple[list[int], Reason]:
     temperature = 0.0 if strategy == Strategy.GREEDY else float(draws.temperatures[row])
     refuses = strategy == Strategy.REJECT_ALL or draws.modes[row] == Mode.REFUSE

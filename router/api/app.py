@@ -10,28 +10,30 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
-from ..frontend.adapters import AdapterRegistry
-from . import admin, probes
-from .access import AdminKey, ApiKey, as_anyone
+from ..frontend.lora.registry import AdapterRegistry
+from .admin import probes
+from .admin import routes as admin
+from .admin.operations import Operations
+from .admin.pages import add_pages
 from .anthropic import errors as anthropic_errors
 from .anthropic import messages
 from .context import Catalog, Context, Served
 from .errors import ErrorBody, Forbidden, handle_errors
-from .following import Following
-from .home import add_pages
-from .openai import chat, completions, embeddings, models, rerank, score, tokenize
+from .openai import chat, completions, models, tokenize
 from .openai.errors import ERRORS, error_body
+from .openai.pooling import embeddings, rerank, score
 from .openai.responses import route as responses
 from .openapi import Documented
-from .operations import Operations
-from .origins import Ingress, OriginGuard
+from .server.origins import Ingress, OriginGuard
+from .server.request_ids import RequestIdMiddleware
+from .server.responses import json_response
+from .server.uploads import UploadBudget
+from .tenants.auth import AdminKey, ApiKey, as_anyone
 from .tenants.metering import Metering
 from .tenants.registry import Tenants
-from .transport import json_response
-from .uploads import UploadBudget
 
 if TYPE_CHECKING:
-    from .tracing import Tracer
+    from .server.tracing import Tracer
 
 ROUTERS = [
     each.router
@@ -67,7 +69,7 @@ class Application(Documented):
         stack = super().build_middleware_stack()
         stack = Metering(stack) if self.metered else stack
         stack = OriginGuard(stack, self.state.context.settings, self.checks_host, self._refuse)
-        return Following(stack, self.tracer)
+        return RequestIdMiddleware(stack, self.tracer)
 
     def _refuse(self, http: HttpRequest, error: Forbidden) -> Response:
         if operations := getattr(self.state, "operations", None):  # a local application has none

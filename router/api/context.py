@@ -12,11 +12,11 @@ from typing import Any, Protocol, Self, TypeVar
 from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
-from ...workers.protocol.errors import InvalidRequest, NotFound, Unavailable
-from ..frontend.adapters import AdapterRegistry
+from ...workers.common.protocol.errors import InvalidRequest, NotFound, Unavailable
 from ..frontend.encoders import UnmetEncoder
+from ..frontend.lora.registry import AdapterRegistry
 from ..frontend.model import GeneratingModel
-from ..frontend.validation import shown
+from ..frontend.options.validation import shown
 
 
 class Served(Protocol):
@@ -29,7 +29,7 @@ class Served(Protocol):
 
 Kind = TypeVar("Kind")
 
-_CARD_WAIT_S = 0.1
+_WORKER_INFO_WAIT_S = 0.1
 
 
 class Catalog:
@@ -96,10 +96,10 @@ class Catalog:
             return fields | {"version": getattr(model, "version", None) or None}
         fields |= {"max_model_len": None, "version": None}
         with suppress(TimeoutError, Unavailable):  # one model without workers hides no other
-            async with asyncio.timeout(_CARD_WAIT_S):
-                card = await model.generator.card()
-            fields["max_model_len"] = card.capacity.context_tokens
-            fields["version"] = card.version and card.version.id
+            async with asyncio.timeout(_WORKER_INFO_WAIT_S):
+                worker_info = await model.generator.worker_info()
+            fields["max_model_len"] = worker_info.capacity.context_tokens
+            fields["version"] = worker_info.version and worker_info.version.id
         return fields | ({"parent": model.parent} if model.parent else {})
 
     async def describe_all(self) -> list[dict[str, Any]]:

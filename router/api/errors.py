@@ -9,9 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ...workers.protocol.errors import RequestError
-from ..frontend.validation import shown
-from .transport import json_response
+from ...workers.common.protocol.errors import RequestError
+from ..frontend.options.validation import shown
+from .server.responses import json_response
 
 UNEXPECTED = RequestError("The server failed unexpectedly; its log has the cause.")
 

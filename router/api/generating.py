@@ -13,20 +13,20 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...configs.api import Parameters
-from ...workers.readers.lanes import TEXT
+from ...workers.common.executors import TEXT_EXECUTOR
 from ..frontend import fingerprint
 from ..frontend.conversation import Conversation
 from ..frontend.events import Choice
 from ..frontend.generation import Generation
 from ..frontend.model import GeneratingModel
-from ..frontend.options import Caller, Options
-from ..frontend.validation import Shape, Strict
-from ..trail import current_trail
-from .body import RequestId, read_body
+from ..frontend.options.options import Caller, Options
+from ..frontend.options.validation import Shape, Strict
+from ..log_context import current_log_context
 from .context import context_of
-from .tenants.metering import ticket_of
-from .transport import unless_disconnected
-from .uploads import upload_of
+from .server.body import RequestId, read_body
+from .server.responses import unless_disconnected
+from .server.uploads import upload_of
+from .tenants.metering import usage_of
 
 _INLINE_TOKENS = 4096  # a whole reply with more is built off the event loop
 _TOKENS_PER_CHOICE = 32  # what a choice costs to build besides its tokens
@@ -53,13 +53,13 @@ async def read_generation(
 ) -> tuple[Given, GeneratingModel, Caller]:
     arrival, context = time.monotonic(), context_of(http)
     body = await read_body(http, shape)
-    trail, limits = current_trail(), context.settings.limits
-    trail.own_id = id = shape.id_prefix + trail.own_id
+    log_context, limits = current_log_context(), context.settings.limits
+    log_context.own_id = id = shape.id_prefix + log_context.own_id
     shown_id = shape.id_prefix + body.request_id if body.request_id else ""
     tenant, salt = http.state.tenant, http.state.salt
     caller = Caller(id, limits, tenant, salt, arrival, body.option_names(), shown_id)
     model = await context.generating_model(body.model)
-    trail.model = model.name
+    log_context.model = model.name
     http.state.model = model
     return body, model, caller
 
@@ -100,7 +100,7 @@ class Reply(Response, ABC):
         self._fingerprint = await http.state.model.fingerprint()
         if upload := upload_of(scope):
             upload.release()
-        if ticket := ticket_of(scope):
+        if ticket := usage_of(scope):
             ticket.reserve(self._generation.usage.prompt_tokens)
             self._generation.on_output = ticket.count
         http.state.dispatched = True
@@ -111,7 +111,9 @@ class Reply(Response, ABC):
     async def _gather(self, http: HttpRequest, send: Send) -> None:
         choices = await self._generation.gather()
         if self._is_large(choices):
-            response = await TEXT.run(self._generation.tenant.id, self._whole_response, choices)
+            response = await TEXT_EXECUTOR.run(
+                self._generation.tenant.id, self._whole_response, choices
+            )
         else:
             response = self._whole_response(choices)
         await response(http.scope, http.receive, send)

@@ -7,17 +7,17 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
-from ...workers.protocol.encoding import EncoderStatus
-from ...workers.protocol.events import Load, Stats, TierStats
-from ...workers.protocol.messages import (
+from ...workers.common.protocol.encoding import EncoderStatus
+from ...workers.common.protocol.events import Load, Stats, TierStats
+from ...workers.common.protocol.messages import (
     Address,
     Command,
     EncoderUpdate,
     GeneratorAddress,
     GeneratorUpdate,
 )
-from ...workers.transport import link
-from ...workers.transport.codec import unpack
+from ...workers.common.transport import link
+from ...workers.common.transport.codec import unpack
 
 SILENT_BEATS = 10  # missed in a row, after which the worker counts as frozen
 
@@ -88,12 +88,12 @@ class GeneratorConnection(Connection):
     handed_over = False
 
     def describe(self) -> dict[str, Any]:
-        address, load, capacity = self.address, self.load, self.address.card.capacity
-        identity = address.card.worker_identity
+        address, load, capacity = self.address, self.load, self.address.worker_info.capacity
+        identity = address.worker_info.worker_identity
         return super().describe() | {
             "role": "prefill" if self.prefills_only else "generate",
-            "backend": address.card.backend,
-            "version": address.card.version and address.card.version.id,
+            "backend": address.worker_info.backend,
+            "version": address.worker_info.version and address.worker_info.version.id,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
             "requests_waiting": load.waiting,

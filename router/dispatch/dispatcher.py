@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
 from ...configs.settings import FailoverSettings
-from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
-from ...workers.protocol.messages import Alone, Embed, Generate, Rerank, Tokenize
+from ...workers.common.protocol.errors import Overloaded, RequestError, Unavailable
+from ...workers.common.protocol.messages import Embed, Generate, Quarantine, Rerank, Tokenize
 from .fleet import Discover, Fleet, Worker
 
 logger = logging.getLogger(__name__)
@@ -147,7 +147,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
     ) -> None:
         worker.requests[command.request_id] = state
         try:
-            worker.send(Alone(command.request_id, command) if state.runs_alone else command)
+            worker.send(Quarantine(command.request_id, command) if state.runs_alone else command)
         except (TypeError, ValueError):
             logger.exception("Request %s could not be packed.", command.request_id)
             self._end(state, RequestError("The request could not be sent to a worker."))

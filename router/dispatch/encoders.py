@@ -10,19 +10,19 @@ from dataclasses import replace
 
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import FailoverSettings
-from ...workers.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
-from ...workers.protocol.errors import RequestError, Unavailable
-from ...workers.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
-from ...workers.protocol.seats import has_seat
+from ...workers.common.fairness import admits
+from ...workers.common.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
+from ...workers.common.protocol.errors import RequestError, Unavailable
+from ...workers.common.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
 from .connection import EncoderConnection
 from .dispatcher import Dispatcher, Movable
-from .encoder_meter import CLIENT_LEFT, EncoderInstruments
 from .fleet import Discover
+from .telemetry.encoder_metrics import CLIENT_LEFT, EncoderInstruments
 
 logger = logging.getLogger(__name__)
 
 
-class EncoderRequestState(Movable):
+class RoutedEncoderRequest(Movable):
     def __init__(self, request: EncoderRequest) -> None:
         self.request = request
         self.version = request.version if isinstance(request, RerankRequest) else ""
@@ -30,7 +30,7 @@ class EncoderRequestState(Movable):
         self.answer: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
 
 
-class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
+class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
     """Knows whether its model reranks, and its limit, once it has met a worker."""
 
     reranks: bool
@@ -48,7 +48,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         super().__init__(settings.name, failover, EncoderConnection, discover, settings.workers)
         self._instruments = instruments
         self._max_requests = settings.workers * settings.max_waiting_requests
-        self._held: set[EncoderRequestState] = set()
+        self._held: set[RoutedEncoderRequest] = set()
         self._wake = wake
         self._waking: asyncio.Task | None = None
         self.on_join: Callable[[], None] = lambda: None
@@ -71,10 +71,10 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         await super().start(restarted=True)
 
     async def encode(self, request: EncoderRequest) -> Encoded:
-        state, began, status = EncoderRequestState(request), time.monotonic(), 500
+        state, began, status = RoutedEncoderRequest(request), time.monotonic(), 500
         try:
             seated = (each.request.tenant for each in self._held)
-            if not has_seat(request.tenant, seated, len(self._held), self._max_requests):
+            if not admits(request.tenant, seated, len(self._held), self._max_requests):
                 raise self._overloaded()
             self._held.add(state)
             self._place(state)
@@ -109,13 +109,13 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
             elif update.answer and not state.answer.done():
                 state.answer.set_result(replace(update.answer, version=update.status.version))
 
-    def _may_run(self, state: EncoderRequestState, worker: EncoderConnection) -> bool:
+    def _may_run(self, state: RoutedEncoderRequest, worker: EncoderConnection) -> bool:
         return state.version in ("", worker.status.version)
 
-    def _has_old_version(self, state: EncoderRequestState) -> bool:
+    def _has_old_version(self, state: RoutedEncoderRequest) -> bool:
         return bool(state.version)
 
-    def _place(self, state: EncoderRequestState) -> None:
+    def _place(self, state: RoutedEncoderRequest) -> None:
         if not (ready := self._workers_for(state)):
             self._park(state)
             return
@@ -128,16 +128,16 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, EncoderRequestState]):
         else:
             self._send(worker, state, Tokenize(attempt_id, request))
 
-    def _moving(self, state: EncoderRequestState) -> None:
+    def _moving(self, state: RoutedEncoderRequest) -> None:
         self._instruments.failovers.labels(self.name).inc()
 
-    def _withdraw(self, state: EncoderRequestState) -> None:
+    def _withdraw(self, state: RoutedEncoderRequest) -> None:
         if state.attempt:
             (worker, attempt_id), state.attempt = state.attempt, None
             del worker.requests[attempt_id]
             worker.send(Cancel(attempt_id))
 
-    def _end(self, state: EncoderRequestState, error: RequestError | None) -> None:
+    def _end(self, state: RoutedEncoderRequest, error: RequestError | None) -> None:
         self._withdraw(state)
         self._unpark(state)
         if error and not state.answer.done():

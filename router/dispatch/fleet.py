@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
-from ...workers.protocol.messages import Introduction
-from ...workers.transport import link
+from ...workers.common.protocol.messages import Handshake
+from ...workers.common.transport import link
 from .connection import Connection
 
 logger = logging.getLogger(__name__)
 
-Discover = Callable[[], Awaitable[Sequence[Introduction]]]
+Discover = Callable[[], Awaitable[Sequence[Handshake]]]
 Worker = TypeVar("Worker", bound=Connection)
 
 SEARCH_S = 0.25  # between looks for new workers, while some are missing
@@ -77,16 +77,16 @@ class Fleet(Generic[Worker]):
     async def _keep_searching(self) -> None:
         while True:
             try:
-                for introduction in await self._discover():
-                    if (worker_id := introduction[1]) not in self._links:
-                        self._links[worker_id] = asyncio.create_task(self._keep(introduction))
+                for handshake in await self._discover():
+                    if (worker_id := handshake[1]) not in self._links:
+                        self._links[worker_id] = asyncio.create_task(self._keep(handshake))
             except Exception:
                 logger.exception("The search for workers failed; it goes on.")
             await asyncio.sleep(RECHECK_S if self.is_full else SEARCH_S)
 
-    async def _keep(self, introduction: Introduction) -> None:
+    async def _keep(self, handshake: Handshake) -> None:
         try:
-            address = link.read_address(introduction, self._kind.address_type)
+            address = link.read_address(handshake, self._kind.address_type)
         except link.Incompatible as mismatch:
             logger.error("%s", mismatch)
             self._mismatch = mismatch

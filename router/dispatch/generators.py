@@ -7,23 +7,29 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
-from ...workers.protocol.card import WorkerCard
-from ...workers.protocol.errors import Overloaded, RequestError, Unavailable
-from ...workers.protocol.messages import Cancel, Cleared, Generate, GeneratorUpdate, TakeOver
-from ...workers.protocol.outputs import Output
-from ...workers.protocol.peers import Fetch
-from ...workers.protocol.requests import Request
-from ...workers.protocol.seats import has_seat
-from ...workers.protocol.version import FrontendVersion
+from ...workers.common.fairness import admits
+from ...workers.common.protocol.errors import Overloaded, RequestError, Unavailable
+from ...workers.common.protocol.messages import (
+    Cancel,
+    EndQuarantine,
+    Generate,
+    GeneratorUpdate,
+    TakeOver,
+)
+from ...workers.common.protocol.outputs import Output
+from ...workers.common.protocol.peers import Fetch
+from ...workers.common.protocol.requests import Request
+from ...workers.common.protocol.version import FrontendVersion
+from ...workers.common.protocol.worker_info import WorkerInfo
 from ..routing.balancer import Balancer
-from ..routing.ledger import Booking, Demand
+from ..routing.ledger import Reservation, RoutingRequest
 from .connection import GeneratorConnection, PrefillConnection
 from .dispatcher import RESTART_S, Dispatcher
 from .fleet import STRAGGLER_S, Discover, Fleet
-from .meter import Meter
 from .pin import VersionPin
-from .request_state import Attempt, RequestState, Split
 from .resets import Resets
+from .routed_request import Attempt, RoutedRequest, Split
+from .telemetry.generation_metrics import Meter
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +37,7 @@ logger = logging.getLogger(__name__)
 PROBATION_TOKENS = 16
 
 
-class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
+class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
     """A `service.Workers`. Only `generate` waits, so choosing and booking are one act."""
 
     def __init__(
@@ -54,12 +60,12 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
         self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
         self.frontend: FrontendVersion | None = None  # with which this router makes new requests
-        self._cards: dict[FrontendVersion | None, WorkerCard] = {}  # kept when workers are lost
+        self._cards: dict[FrontendVersion | None, WorkerInfo] = {}  # kept when workers are lost
         self._cards_changed = asyncio.Event()
 
     @property
     def is_ready(self) -> bool:
-        return any(worker.address.card.matches(self.frontend) for worker in self.fleet.ready)
+        return any(worker.address.worker_info.matches(self.frontend) for worker in self.fleet.ready)
 
     def use_frontend(self, frontend: FrontendVersion) -> None:
         self.frontend = frontend
@@ -88,28 +94,30 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def session(self, frontend: FrontendVersion) -> "Session":
         return Session(self, VersionPin(frontend))
 
-    async def card(self, frontend: FrontendVersion | None = None) -> WorkerCard:
+    async def worker_info(self, frontend: FrontendVersion | None = None) -> WorkerInfo:
         """Waits until a worker with this tokenizer and config has been met."""
-        if card := self._known_card(frontend):
-            return card
+        if worker_info := self._known_card(frontend):
+            return worker_info
         try:
             async with asyncio.timeout(self._failover.worker_wait_s):
-                while not (card := self._known_card(frontend)):
+                while not (worker_info := self._known_card(frontend)):
                     if self._is_outdated(frontend):
                         raise self._version_gone()
                     self._cards_changed.clear()
                     await self._cards_changed.wait()
         except TimeoutError:
             raise self._no_worker() from None
-        return card
+        return worker_info
 
     async def generate(
         self, request: Request, timeout_s: float | None, pin: VersionPin | None = None
-    ) -> RequestState:
+    ) -> RoutedRequest:
         pin = pin or VersionPin()
-        card = await self.card(pin.frontend)
-        demand = Demand.of(request, card.identity, recurrent=card.capacity.states > 0)
-        state = RequestState(request, demand, pin, timeout_s, self._end)
+        worker_info = await self.worker_info(pin.frontend)
+        routing_request = RoutingRequest.of(
+            request, worker_info.identity, recurrent=worker_info.capacity.states > 0
+        )
+        state = RoutedRequest(request, routing_request, pin, timeout_s, self._end)
         self._place(state)
         await state.accepted()
         return state
@@ -117,12 +125,12 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
     def joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
         self._warn_if_unlike(worker)
         self._connections[worker.id] = worker
-        identity = worker.address.card.worker_identity if worker.address.peer else None
+        identity = worker.address.worker_info.worker_identity if worker.address.peer else None
         self.balancer.add_worker(worker.id, identity, worker.prefills_only)
         self.heard(worker, snapshot)
         if worker.prefills_only:
             return
-        self._note_card(worker.address.card)
+        self._note_card(worker.address.worker_info)
         super().joined(worker, snapshot)
 
     def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
@@ -162,31 +170,36 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         """Its peers each fetch a share of a draining worker's hottest prefixes."""
         worker.handed_over = True
         if self.balancer.leads and (peer := worker.address.peer):
-            heirs = self.balancer.peers(worker.id, [each.id for each in self.fleet.ready])
-            for index, heir in enumerate(heirs):
-                self._connections[heir].send(
-                    TakeOver(f"drain/{worker.id}", peer, index, len(heirs))
+            successors = self.balancer.peers(worker.id, [each.id for each in self.fleet.ready])
+            for index, successor in enumerate(successors):
+                self._connections[successor].send(
+                    TakeOver(f"drain/{worker.id}", peer, index, len(successors))
                 )
 
-    def _known_card(self, frontend: FrontendVersion | None) -> WorkerCard | None:
-        return next((card for card in self._cards.values() if card.matches(frontend)), None)
+    def _known_card(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
+        return next(
+            (worker_info for worker_info in self._cards.values() if worker_info.matches(frontend)),
+            None,
+        )
 
-    def _note_card(self, new: WorkerCard) -> None:
+    def _note_card(self, new: WorkerInfo) -> None:
         """Requests are sized for the smallest worker, so that any can take over.
 
         Their blocks are named as the newest worker names them, as the others will follow it.
         """
         frontend = new.version.frontend if new.version else None
-        cards = [each.address.card for each in self.fleet.workers.values()]
-        capacities = [card.capacity for card in cards if card.matches(frontend)]
+        cards = [each.address.worker_info for each in self.fleet.workers.values()]
+        capacities = [
+            worker_info.capacity for worker_info in cards if worker_info.matches(frontend)
+        ]
         smallest = min(capacities, key=lambda capacity: (capacity.blocks, capacity.states))
         self._cards[frontend] = replace(new, capacity=smallest)
         self._cards_changed.set()
 
-    def _may_run(self, state: RequestState, worker: GeneratorConnection) -> bool:
-        return state.pin.allows(worker.address.card)
+    def _may_run(self, state: RoutedRequest, worker: GeneratorConnection) -> bool:
+        return state.pin.allows(worker.address.worker_info)
 
-    def _has_old_version(self, state: RequestState) -> bool:
+    def _has_old_version(self, state: RoutedRequest) -> bool:
         return state.pin.identity is not None or self._is_outdated(state.pin.frontend)
 
     def _is_outdated(self, frontend: FrontendVersion | None) -> bool:
@@ -202,17 +215,17 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         )
 
     def _warn_if_unlike(self, new: GeneratorConnection) -> None:
-        card = new.address.card
-        if card.version and not card.matches(self.frontend):
+        worker_info = new.address.worker_info
+        if worker_info.version and not worker_info.matches(self.frontend):
             logger.warning(
                 "Worker %s has %s, but this router has %s, and so sends it no requests.",
                 new.id,
-                card.version.frontend,
+                worker_info.version.frontend,
                 self.frontend,
             )
-        ours = card.worker_identity
+        ours = worker_info.worker_identity
         for worker in self.connections():
-            theirs = worker.address.card.worker_identity
+            theirs = worker.address.worker_info.worker_identity
             if ours and theirs and ours != theirs:
                 logger.warning(
                     "Worker %s differs from worker %s: %s. An answer may depend on which one "
@@ -223,65 +236,72 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
                 )
                 return
 
-    def _place(self, state: RequestState) -> None:
+    def _place(self, state: RoutedRequest) -> None:
         ready = self._workers_for(state)
         moved = state.was_moved or state.was_split  # then no full queue refuses it
         allowed = [
             worker.id
             for worker in ready
             if worker.id not in state.refused_by
-            and (moved or self._has_seat(state, worker.requests.values()))
+            and (moved or self._admits_request(state, worker.requests.values()))
         ]
         state.attempts += 1
         attempt_id = f"{state.request_id}/{state.attempts}"
-        demand = replace(state.demand, id=attempt_id)
-        if booking := self.balancer.book(demand, allowed, self._free_prefillers(state)):
-            worker = self._connections[booking.worker_id]
-            state.attempt = Attempt(attempt_id, worker, booking, state.moves)
-            state.was_split |= booking.prefill_only
-            if not booking.prefill_only:  # a prefill worker adds nothing to the answer
-                state.pin.hold(state.request_id, worker.address.card)
-            self._send(worker, state, Generate(attempt_id, self._request(state, booking), moved))
-        elif not ready and (moved or self._has_seat(state, self._parked)):
+        routing_request = replace(state.routing_request, id=attempt_id)
+        if reservation := self.balancer.reserve(
+            routing_request, allowed, self._free_prefillers(state)
+        ):
+            worker = self._connections[reservation.worker_id]
+            state.attempt = Attempt(attempt_id, worker, reservation, state.moves)
+            state.was_split |= reservation.prefill_only
+            if not reservation.prefill_only:  # a prefill worker adds nothing to the answer
+                state.pin.hold(state.request_id, worker.address.worker_info)
+            self._send(
+                worker, state, Generate(attempt_id, self._request(state, reservation), moved)
+            )
+        elif not ready and (moved or self._admits_request(state, self._parked)):
             self._park(state)
         else:
             self._end(state, self._overloaded())
 
-    def _has_seat(self, state: RequestState, seated: Collection[RequestState]) -> bool:
-        tenants = (each.demand.tenant for each in seated)
-        return has_seat(state.demand.tenant, tenants, len(seated), self._max_requests)
+    def _admits_request(self, state: RoutedRequest, seated: Collection[RoutedRequest]) -> bool:
+        tenants = (each.routing_request.tenant for each in seated)
+        return admits(state.routing_request.tenant, tenants, len(seated), self._max_requests)
 
-    def _free_prefillers(self, state: RequestState) -> list[str]:
+    def _free_prefillers(self, state: RoutedRequest) -> list[str]:
         is_new = not (state.was_moved or state.was_split)
         ready = self._prefillers.ready if self._prefillers and is_new else []
         return [worker.id for worker in ready if len(worker.requests) < self._max_requests]
 
-    def _request(self, state: RequestState, booking: Booking) -> Request:
-        request, reuse = state.transcript.remainder(booking.demand.id), booking.reuse
+    def _request(self, state: RoutedRequest, reservation: Reservation) -> Request:
+        request, reuse = (
+            state.transcript.remainder(reservation.routing_request.id),
+            reservation.reuse,
+        )
         if reuse.peer_id and (peer := self._connections[reuse.peer_id].address.peer):
-            card = self._connections[reuse.peer_id].address.card
-            blocks = reuse.tokens // card.identity.block_size
+            worker_info = self._connections[reuse.peer_id].address.worker_info
+            blocks = reuse.tokens // worker_info.identity.block_size
             request = replace(request, fetch=Fetch(peer, blocks))
-        return request.for_prefill() if booking.prefill_only else request
+        return request.for_prefill() if reservation.prefill_only else request
 
-    def _prefilled(self, state: RequestState, output: Output) -> None:
+    def _prefilled(self, state: RoutedRequest, output: Output) -> None:
         """However the prefill ends, the request goes on: at worst the prompt is computed again."""
         assert state.attempt
         if output.prefill:
-            state.split = Split(output.prefill, state.attempt.booking.cached_tokens)
+            state.split = Split(output.prefill, state.attempt.reservation.cached_tokens)
             state.attempt.answer(output)
             self._meter.split_prefill()
         if output.finished:
             self._withdraw(state, output_tokens=0)
             self._place(state)
 
-    def _advance(self, state: RequestState, output: Output) -> None:
+    def _advance(self, state: RoutedRequest, output: Output) -> None:
         attempt, transcript = state.attempt, state.transcript
         assert attempt
         if not attempt.answered_at:
             attempt.answer(output)
-            self.balancer.first_token(attempt.booking)
-        predicted_tokens = attempt.booking.cached_tokens
+            self.balancer.first_token(attempt.reservation)
+        predicted_tokens = attempt.reservation.cached_tokens
         if state.split and output.prefill:
             state.split.credit(output.prefill)
             predicted_tokens = min(predicted_tokens, state.split.predicted_cached_tokens)
@@ -297,10 +317,10 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
             self._end(state, None, finished=True)
         elif state.suspicion and transcript.tokens >= state.cleared_at_tokens:
             if state.runs_alone:
-                attempt.worker.send(Cleared(attempt.id))
+                attempt.worker.send(EndQuarantine(attempt.id))
             state.suspicion = 0
 
-    def _fail(self, state: RequestState, worker: GeneratorConnection, error: RequestError) -> None:
+    def _fail(self, state: RoutedRequest, worker: GeneratorConnection, error: RequestError) -> None:
         if isinstance(error, Overloaded):  # other routers have filled it
             state.refused_by.add(worker.id)
             self._withdraw(state)
@@ -310,21 +330,21 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
         else:
             self._end(state, error)
 
-    def _suspect(self, state: RequestState, worker: GeneratorConnection) -> None:
+    def _suspect(self, state: RoutedRequest, worker: GeneratorConnection) -> None:
         super()._suspect(state, worker)
         transcript = state.transcript
         state.cleared_at_tokens = transcript.tokens + PROBATION_TOKENS * transcript.request.n
 
-    def _moving(self, state: RequestState) -> None:
+    def _moving(self, state: RoutedRequest) -> None:
         state.refused_by.clear()
         self._meter.failover()
 
-    def _withdraw(self, state: RequestState, output_tokens: int | None = None) -> None:
+    def _withdraw(self, state: RoutedRequest, output_tokens: int | None = None) -> None:
         """`output_tokens` says that the request ran to its end there."""
         if attempt := state.attempt:
             state.attempt, attempt.left_at = None, time.monotonic()
             state.stays.append(attempt)
-            self.balancer.release(attempt.booking, output_tokens)
+            self.balancer.release(attempt.reservation, output_tokens)
             del attempt.worker.requests[attempt.id]
             if not (state.transcript.prefill or state.transcript.tokens):
                 state.pin.release(state.request_id)
@@ -332,7 +352,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RequestState]):
                 attempt.worker.send(Cancel(attempt.id))
 
     def _end(
-        self, state: RequestState, error: RequestError | None, *, finished: bool = False
+        self, state: RoutedRequest, error: RequestError | None, *, finished: bool = False
     ) -> None:
         """With neither an error nor `finished`, the reader has gone."""
         if not state.ended:
@@ -349,8 +369,8 @@ class Session:
     dispatcher: GeneratorDispatcher
     pin: VersionPin
 
-    async def card(self) -> WorkerCard:
-        return await self.dispatcher.card(self.pin.frontend)
+    async def worker_info(self) -> WorkerInfo:
+        return await self.dispatcher.worker_info(self.pin.frontend)
 
-    async def generate(self, request: Request, timeout_s: float | None) -> RequestState:
+    async def generate(self, request: Request, timeout_s: float | None) -> RoutedRequest:
         return await self.dispatcher.generate(request, timeout_s, self.pin)

@@ -1,8 +1,8 @@
 """Keeps all the requests of one API call on one version of their model."""
 
-from ...workers.protocol.card import WorkerCard
-from ...workers.protocol.hashing import WorkerIdentity
-from ...workers.protocol.version import FrontendVersion
+from ...workers.common.protocol.hashing import WorkerIdentity
+from ...workers.common.protocol.version import FrontendVersion
+from ...workers.common.protocol.worker_info import WorkerInfo
 
 
 class VersionPin:
@@ -17,12 +17,15 @@ class VersionPin:
         self.identity: WorkerIdentity | None = None
         self._holders: set[str] = set()
 
-    def allows(self, card: WorkerCard) -> bool:
-        return card.matches(self.frontend) and self.identity in (None, card.worker_identity)
+    def allows(self, worker_info: WorkerInfo) -> bool:
+        return worker_info.matches(self.frontend) and self.identity in (
+            None,
+            worker_info.worker_identity,
+        )
 
-    def hold(self, request_id: str, card: WorkerCard) -> None:
+    def hold(self, request_id: str, worker_info: WorkerInfo) -> None:
         self._holders.add(request_id)
-        self.identity = card.worker_identity
+        self.identity = worker_info.worker_identity
 
     def release(self, request_id: str) -> None:
         self._holders.discard(request_id)

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from ...configs.settings import ModelSettings
+from ...workers.common.protocol.version import FrontendVersion
 from ...workers.models.checkpoint import Checkpoint
-from ...workers.protocol.version import FrontendVersion
 from .generators import GeneratorDispatcher
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class FrontendReloader:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(POLL_S)
-            cards = [worker.address.card for worker in self._dispatcher.connections()]
-            if all(card.matches(self._dispatcher.frontend) for card in cards):
+            cards = [worker.address.worker_info for worker in self._dispatcher.connections()]
+            if all(worker_info.matches(self._dispatcher.frontend) for worker_info in cards):
                 continue
             try:
                 await self.reconcile()
@@ -60,7 +60,7 @@ class FrontendReloader:
         stored = await asyncio.to_thread(
             lambda: Checkpoint.of(self._settings, weights=False).frontend_version
         )
-        versions = (worker.address.card.version for worker in dispatcher.fleet.ready)
+        versions = (worker.address.worker_info.version for worker in dispatcher.fleet.ready)
         workers: Counter[FrontendVersion | None] = Counter(
             version.frontend for version in versions if version
         )

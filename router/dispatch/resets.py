@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterable
 from uuid import uuid4
 
-from ...workers.protocol.errors import Unavailable
-from ...workers.protocol.messages import Reset
+from ...workers.common.protocol.errors import Unavailable
+from ...workers.common.protocol.messages import Reset
 from .connection import Connection
 
 RESET_TIMEOUT_S = 60

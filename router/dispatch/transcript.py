@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from ...workers.protocol.errors import RequestError
-from ...workers.protocol.outputs import Delta, Output, Prefill
-from ...workers.protocol.requests import Progress, Request
+from ...workers.common.protocol.errors import RequestError
+from ...workers.common.protocol.outputs import Delta, Output, Prefill
+from ...workers.common.protocol.requests import Progress, Request
 
 
 @dataclass(slots=True)

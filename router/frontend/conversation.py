@@ -8,38 +8,38 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from ...configs.api import Many
-from ...workers.protocol.errors import InvalidRequest
-from .validation import Strict, shown
+from ...workers.common.protocol.errors import InvalidRequest
+from .options.validation import Strict, shown
 
 IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
 NAME = "[A-Za-z0-9_.:/-]{1,128}"  # of a tool
 _REASONING = ("reasoning", "thinking", "reasoning_text")  # other names of `reasoning_content`
 
 
-class Echoed(Strict):
+class LenientBody(Strict):
     """Clients send back what they and other servers added to these, so that is passed over."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class TextPart(Echoed):
+class TextPart(LenientBody):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Echoed):
+class RefusalPart(LenientBody):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-class ImageUrl(Echoed):
+class ImageUrl(LenientBody):
     url: str = Field(description="A data URL, or one on a host in `images.allowed_hosts`.")
     detail: Literal["auto", "low", "high", "original"] | None = Field(
         None, description="`low` shows the model one tile."
     )
 
 
-class ImagePart(Echoed):
+class ImagePart(LenientBody):
     type: Literal["image_url"]
     image_url: ImageUrl
     text: ClassVar[str] = IMAGE_MARK
@@ -53,17 +53,17 @@ class ImagePart(Echoed):
 Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
 
 
-class PastFunction(Echoed):
+class PastFunction(LenientBody):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class PastCall(Echoed):
+class PastCall(LenientBody):
     id: str | None = None
     function: PastFunction
 
 
-class Message(Echoed):
+class Message(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] | None = None
     name: str | None = None
@@ -111,19 +111,19 @@ def _said(thought: Any) -> str:
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
-class Function(Echoed):
+class Function(LenientBody):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Echoed):
+class Tool(LenientBody):
     type: Literal["function"]
     function: Function
 
 
-class FunctionName(Echoed):
+class FunctionName(LenientBody):
     name: str
 
 
@@ -132,7 +132,7 @@ class NamedTool(Strict):
     function: FunctionName
 
 
-class ListedTool(Echoed):
+class ListedTool(LenientBody):
     type: Literal["function"]
     function: FunctionName
 

@@ -8,16 +8,16 @@ from typing import Self
 import numpy as np
 
 from ...configs.api import Limits
-from ...workers.protocol.encoding import (
+from ...workers.common.protocol.encoding import (
     EmbedRequest,
     Encoded,
     EncoderRequest,
     RerankRequest,
     TokenizeRequest,
 )
-from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.requests import Tenant
-from .validation import check_count
+from ...workers.common.protocol.errors import InvalidRequest
+from ...workers.common.protocol.requests import Tenant
+from .options.validation import check_count
 
 _PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct  # built faster than a dataclass, and these are built for each token
 
-from ...workers.protocol.outputs import FinishReason, TokenLogprobs
+from ...workers.common.protocol.outputs import FinishReason, TokenLogprobs
 
 
 class Text(Struct):

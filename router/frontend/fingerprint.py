@@ -9,7 +9,7 @@ from typing import Any
 
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import ModelSettings
-from ...workers.protocol.requests import Adapter
+from ...workers.common.protocol.requests import Adapter
 
 HEADER = "x-model-fingerprint"
 

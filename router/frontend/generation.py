@@ -7,15 +7,15 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 from contextlib import aclosing, closing
 from typing import TypeVar
 
-from ...workers.protocol.errors import InvalidRequest, TimedOut
-from ...workers.protocol.outputs import Output
-from ...workers.protocol.requests import Request
-from ...workers.readers.lanes import TEXT
+from ...workers.common.executors import TEXT_EXECUTOR
+from ...workers.common.protocol.errors import InvalidRequest, TimedOut
+from ...workers.common.protocol.outputs import Output
+from ...workers.common.protocol.requests import Request
 from .events import Choice, Prompt, Usage
-from .formats.parsing import TextParser
-from .options import Caller, Options, PromisedSchema
-from .schemas.answers import AnswerCheck
+from .grammars.answers import AnswerCheck
+from .options.options import Caller, Options, PromisedSchema
 from .service import Generator
+from .tools.parsing import TextParser
 
 _PROMPTS_AT_ONCE = 64  # so that one long list cannot fill the queues and be refused by itself
 _INLINE_TOKENS = 1024  # a whole reply or a backlog with more is parsed off the event loop
@@ -70,7 +70,7 @@ class Generation:
                 merged[at].extend(output)
         tokens = sum(len(delta.token_ids) for output in merged for delta in output.deltas)
         if tokens > _INLINE_TOKENS:
-            choices = await TEXT.run(self.tenant.id, self._whole_choices, merged)
+            choices = await TEXT_EXECUTOR.run(self.tenant.id, self._whole_choices, merged)
         else:
             choices = self._whole_choices(merged)
         if self._check:
@@ -131,7 +131,7 @@ class Generation:
                 if self.on_output:
                     self.on_output(self._requests[at], output)
                 if read is not _numbered and _is_backlog(output):
-                    yield await TEXT.run(self.tenant.id, read, at, output)
+                    yield await TEXT_EXECUTOR.run(self.tenant.id, read, at, output)
                 else:
                     yield read(at, output)
 
@@ -149,7 +149,7 @@ class Generation:
                     raise item
                 unfinished -= item[1].finished
                 if read is not _numbered and _is_backlog(item[1]):
-                    yield await TEXT.run(self.tenant.id, read, *item)
+                    yield await TEXT_EXECUTOR.run(self.tenant.id, read, *item)
                 else:
                     yield read(*item)
             await asyncio.wait(tasks)

@@ -11,29 +11,29 @@ from typing import Self
 
 from ...configs.api import Limits
 from ...configs.settings import ModelSettings
+from ...workers.common.control_tokens import unmarked
+from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_if_cancelled
+from ...workers.common.protocol.errors import InvalidRequest
+from ...workers.common.protocol.requests import Adapter, Media
 from ...workers.models.checkpoint import Checkpoint
-from ...workers.protocol.errors import InvalidRequest
-from ...workers.protocol.requests import Adapter, Media
-from ...workers.readers.control_tokens import unmarked
-from ...workers.readers.lanes import GRAMMARS, TEXT, checkpoint
 from .conversation import Conversation, Message
 from .fingerprint import fingerprint, generation_settings_digest
-from .formats.constraints import chat_grammar, completion_grammar
-from .formats.dialect import Dialect
-from .formats.parsing import ChoiceParser, TextParser
-from .formats.reasoning import Thinking
 from .generation import Generation
-from .grammar import Grammar
+from .grammars.builder import GrammarBuilder
 from .images.files import ImageFile
 from .images.vision import Vision
-from .next_turn import unstable_ends
-from .options import Caller, OptionRules, Options
-from .requests import RequestBuilder
-from .sampling import beams_of, sampling_of, stops_of
+from .options.options import Caller, OptionRules, Options
+from .options.requests import RequestBuilder
+from .options.sampling import beams_of, sampling_of, stops_of
+from .options.validation import check_count, check_token_ids
 from .service import Generator, Workers
-from .template import ChatTemplate
-from .tokenizer import Tokenizer
-from .validation import check_count, check_token_ids
+from .templates.chat_template import ChatTemplate
+from .templates.next_turn import unstable_ends
+from .templates.tokenizer import Tokenizer
+from .tools.constraints import chat_grammar, completion_grammar
+from .tools.dialect import Dialect
+from .tools.parsing import ChoiceParser, TextParser
+from .tools.reasoning import Thinking
 
 logger = logging.getLogger(__name__)
 
@@ -51,12 +51,15 @@ class GeneratingModel:
         self.settings = settings = model.requests
         self.adapter: Adapter | None = None
         self.parent: str | None = None  # of an adapter
-        checkpoint = Checkpoint.of(model, weights=False)
-        self.version = checkpoint.frontend_version
-        self.vision, pretrained = Vision.of(checkpoint, model.images), checkpoint.tokenizer
+        raise_if_cancelled = Checkpoint.of(model, weights=False)
+        self.version = raise_if_cancelled.frontend_version
+        self.vision, pretrained = (
+            Vision.of(raise_if_cancelled, model.images),
+            raise_if_cancelled.tokenizer,
+        )
         self._why_no_images = ""
-        if checkpoint.raw_config.get("vision_config"):
-            kind = checkpoint.raw_config.get("model_type")
+        if raise_if_cancelled.raw_config.get("vision_config"):
+            kind = raise_if_cancelled.raw_config.get("model_type")
             self._why_no_images = f" here: the vision tower of {kind} is not supported"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
@@ -76,16 +79,16 @@ class GeneratingModel:
         if template.fallback:
             logger.warning("%s: %s", self.name, template.fallback)
         ends = settings.end_token_ids
-        self.end_token_ids = frozenset(checkpoint.eos_token_ids if ends is None else ends)
+        self.end_token_ids = frozenset(raise_if_cancelled.eos_token_ids if ends is None else ends)
         self._turn_ends = self.end_token_ids.union(self.dialect.stop_ids if ends is None else ())
         self._check_token_settings()
         try:
             greedy = model.speculation.strategy == "greedy"
-            self.rules = OptionRules(settings, checkpoint.generation_config, greedy)
-            self._check_defaults(checkpoint.config.get_text_config().vocab_size)
+            self.rules = OptionRules(settings, raise_if_cancelled.generation_config, greedy)
+            self._check_defaults(raise_if_cancelled.config.get_text_config().vocab_size)
         except InvalidRequest as error:
             raise ValueError(f"requests.defaults: {error}") from None
-        checkpoint.check_unchanged()
+        raise_if_cancelled.check_unchanged()
 
     @property
     def generator(self) -> Generator:
@@ -101,7 +104,7 @@ class GeneratingModel:
 
     async def fingerprint(self) -> str:
         """Names the version, settings and adapter that answer now."""
-        version = (await self.generator.card()).version
+        version = (await self.generator.worker_info()).version
         return fingerprint(version.id if version else "", self._settings_digest, self.adapter)
 
     async def chat(
@@ -110,7 +113,7 @@ class GeneratingModel:
         conversation, options = self.rules.for_chat(conversation, options, caller)
         builder = replace(await self._builder(options, caller), end_token_ids=self._turn_ends)
         images = await self._read_images(conversation, caller)
-        lanes = GRAMMARS if conversation.tools or options.answer_format else TEXT
+        lanes = GRAMMAR_EXECUTOR if conversation.tools or options.answer_format else TEXT_EXECUTOR
         return await lanes.run(caller.tenant.id, self._chat, conversation, images, builder)
 
     async def complete(
@@ -120,7 +123,7 @@ class GeneratingModel:
         options = self.rules.for_completion(options, caller)
         check_count("prompt", len(prompts), caller.limits.inputs)
         builder = await self._builder(options, caller)
-        lanes = GRAMMARS if options.answer_format else TEXT
+        lanes = GRAMMAR_EXECUTOR if options.answer_format else TEXT_EXECUTOR
         return await lanes.run(caller.tenant.id, self._complete, prompts, builder)
 
     async def tokenize_chat(
@@ -130,7 +133,7 @@ class GeneratingModel:
         conversation, options = self.rules.for_chat(conversation, options, caller)
         images = await self._read_images(conversation, caller)
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        in_lane = partial(TEXT.run, caller.tenant.id)
+        in_lane = partial(TEXT_EXECUTOR.run, caller.tenant.id)
         render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
         text = await in_lane(render, conversation, options.template_variables)
         check_count("messages", len(unmarked(text)), _MOST_CHARACTERS, "characters")
@@ -146,23 +149,29 @@ class GeneratingModel:
         self, text: str, add_special_tokens: bool = True, tenant: str = ""
     ) -> list[int]:
         check_count("prompt", len(text), _MOST_CHARACTERS, "characters")
-        return await TEXT.run(
+        return await TEXT_EXECUTOR.run(
             tenant, self.tokenizer.encode_prompt, text, False, "", add_special_tokens
         )
 
     async def detokenize(self, tokens: list[int], tenant: str = "") -> str:
-        vocabulary = (await self.generator.card()).vocabulary
-        await TEXT.run(tenant, check_token_ids, "tokens", tokens, vocabulary)
-        return await TEXT.run(tenant, self.tokenizer.decode, tokens)
+        vocabulary = (await self.generator.worker_info()).vocabulary
+        await TEXT_EXECUTOR.run(tenant, check_token_ids, "tokens", tokens, vocabulary)
+        return await TEXT_EXECUTOR.run(tenant, self.tokenizer.decode, tokens)
 
     async def forget(self, tenant: str | None) -> None:
         """Drops the text that this router has cached for a tenant, or for None everyone's."""
         await asyncio.to_thread(self.tokenizer.forget, tenant)
 
     async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
-        card = await self.generator.card()
+        worker_info = await self.generator.worker_info()
         return RequestBuilder(
-            options, caller, card, self.settings, self.tokenizer, self.end_token_ids, self.adapter
+            options,
+            caller,
+            worker_info,
+            self.settings,
+            self.tokenizer,
+            self.end_token_ids,
+            self.adapter,
         )
 
     def _chat(
@@ -179,18 +188,18 @@ class GeneratingModel:
             cpu_s=caller.limits.template_cpu_s,
         )
         text = render(conversation)
-        checkpoint()
+        raise_if_cancelled()
         thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
-        rules, grammar = Grammar(self.tokenizer, caller.limits), None
+        rules, grammar = GrammarBuilder(self.tokenizer, caller.limits), None
         if use or wanted is not None:
             with rules.metered("tools" if use else "response_format"):
                 grammar = chat_grammar(rules, wanted, thinking, use, dialect)
         budget = dialect.budget(options.thinking_token_budget, thinking, use, grammar is not None)
         shown = dialect.markers(use).shown
         requests = builder.requests([prompt], "messages", grammar, media, shown, budget)
-        if builder.card.capacity.states:
+        if builder.worker_info.capacity.states:
             ends = unstable_ends(conversation, text, render)
             requests = [builder.with_stable_tokens(each, ends) for each in requests]
         parser: Callable[[], TextParser] = TextParser
@@ -206,7 +215,7 @@ class GeneratingModel:
             else each
             for at, each in enumerate(given)
         ]
-        rules, wanted = Grammar(self.tokenizer, caller.limits), options.answer_format
+        rules, wanted = GrammarBuilder(self.tokenizer, caller.limits), options.answer_format
         grammar = None
         if wanted is not None:
             with rules.metered("response_format"):
@@ -247,7 +256,7 @@ class GeneratingModel:
         conversation, options = self.rules.for_chat(bare, Options(), Caller())
         wanted = options.answer_format
         use = conversation.tool_use(formatted=wanted is not None)
-        grammar = Grammar(self.tokenizer, _UNLIMITED)
+        grammar = GrammarBuilder(self.tokenizer, _UNLIMITED)
         chat_grammar(grammar, wanted, Thinking.OVER, use, self.dialect)
         sampling_of(options, vocabulary)
         beams_of(options, self.settings, constrained=wanted is not None)

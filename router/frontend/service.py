@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-from ...workers.protocol.card import WorkerCard
-from ...workers.protocol.outputs import Output
-from ...workers.protocol.requests import Request
-from ...workers.protocol.version import FrontendVersion
+from ...workers.common.protocol.outputs import Output
+from ...workers.common.protocol.requests import Request
+from ...workers.common.protocol.version import FrontendVersion
+from ...workers.common.protocol.worker_info import WorkerInfo
 
 
 class Stream(Protocol):
@@ -24,7 +24,7 @@ class Stream(Protocol):
 class Generator(Protocol):
     """The workers as one API call uses them. One version of the model runs all its requests."""
 
-    async def card(self) -> WorkerCard: ...
+    async def worker_info(self) -> WorkerInfo: ...
 
     async def generate(self, request: Request, timeout_s: float | None) -> Stream:
         """Return when a worker has accepted the request, so a refusal precedes every byte."""

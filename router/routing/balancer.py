@@ -3,16 +3,16 @@
 from collections.abc import Hashable, Iterable, Sequence
 from random import Random
 
-from ...workers.protocol.events import Report
-from ...workers.protocol.snapshots import snapshot_key
+from ...workers.common.protocol.events import Report
+from ...workers.common.protocol.snapshots import snapshot_key
 from .index import DEVICE, Match, PrefixIndex
-from .ledger import Account, Booking, Demand
+from .ledger import Reservation, RoutingRequest, WorkerLoad
 from .policies import Candidate, Policy, RoutingContext
-from .reuse import Offer, offer_of, plan_reuse
-from .shares import as_felt
+from .reuse import RemoteMatch, best_remote_match, plan_reuse
 from .split import choose_prefiller
 from .staleness import StaleRates
 from .traffic import TrafficStats
+from .weighted_load import weighted_load
 
 
 class Balancer:
@@ -24,10 +24,10 @@ class Balancer:
         self._policy = policy
         self._block_size = block_size
         self._rng = rng or Random()
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[str, WorkerLoad] = {}
         self._identities: dict[str, Hashable] = {}  # of the workers that serve their peers
         self._prefillers: set[str] = set()
-        self._snapshots: dict[Booking, list[bytes]] = {}  # that prefills in flight will leave
+        self._snapshots: dict[Reservation, list[bytes]] = {}  # that prefills in flight will leave
         self._turns = 0
         self._traffic, self._stale_rates = TrafficStats(), StaleRates(learning)
         self._rank, self._routers = 0, 1
@@ -56,7 +56,7 @@ class Balancer:
         if prefills_only:
             self._prefillers.add(worker_id)
         if worker_id not in self._accounts:
-            self._accounts[worker_id] = Account()
+            self._accounts[worker_id] = WorkerLoad()
             self.index.add_worker(worker_id)
             self._stale_rates.add_worker(worker_id)
 
@@ -64,15 +64,15 @@ class Balancer:
         self._identities.pop(worker_id, None)
         self._prefillers.discard(worker_id)
         if account := self._accounts.pop(worker_id, None):
-            for booking in account.bookings:
-                self._withdraw_snapshots(booking)
+            for reservation in account.reservations:
+                self._withdraw_snapshots(reservation)
             self.index.remove_worker(worker_id)
             self._stale_rates.remove_worker(worker_id)
 
     def in_flight(self, worker_id: str) -> int:
         """This router's requests at the worker."""
         account = self._accounts.get(worker_id)
-        return len(account.bookings) if account else 0
+        return len(account.reservations) if account else 0
 
     def apply(self, report: Report) -> None:
         """Take in a worker's reports in order, from its snapshot on."""
@@ -83,82 +83,94 @@ class Balancer:
             account.report(report.load)
             self._stale_rates.report(report.worker_id, report.load)
 
-    def book(
-        self, demand: Demand, allowed: Iterable[str] | None = None, prefillers: Sequence[str] = ()
-    ) -> Booking | None:
+    def reserve(
+        self,
+        routing_request: RoutingRequest,
+        allowed: Iterable[str] | None = None,
+        prefillers: Sequence[str] = (),
+    ) -> Reservation | None:
         """Choose a worker and count the request against it; None if none is `allowed`.
 
         A long uncached prompt may be booked at one of the `prefillers` instead.
         """
-        matches = self._match(demand)
-        offers = self._offers(matches)
+        matches = self._match(routing_request)
+        remote_matches = self._remote_matches(matches)
         names = (
             [n for n in self._accounts if n not in self._prefillers] if allowed is None else allowed
         )
-        if not (candidates := self._candidates(demand, names, matches, offers)):
+        if not (candidates := self._candidates(routing_request, names, matches, remote_matches)):
             return None
         candidates = [
-            as_felt(each, demand, self._traffic.output_tokens)
+            weighted_load(each, routing_request, self._traffic.output_tokens)
             for each in self._stale_rates.revise(candidates)
         ]
-        costs = self._policy(self._observe(demand, candidates))
+        costs = self._policy(self._observe(routing_request, candidates))
         lowest = min(costs)
         chosen = self._rng.choice(
             [candidate for candidate, cost in zip(candidates, costs, strict=True) if cost == lowest]
         )
         if alike := self.peers(chosen.worker_id, prefillers):
-            others = self._candidates(demand, alike, matches, offers)
+            others = self._candidates(routing_request, alike, matches, remote_matches)
             decoder, *others = self._stale_rates.revise([chosen, *others])
-            if prefiller := choose_prefiller(demand, decoder, others):
-                return self._book(demand, prefiller, prefill_only=True)
-        return self._book(demand, chosen)
+            if prefiller := choose_prefiller(routing_request, decoder, others):
+                return self._reserve(routing_request, prefiller, prefill_only=True)
+        return self._reserve(routing_request, chosen)
 
-    def first_token(self, booking: Booking) -> None:
-        if account := self._account(booking):
-            account.settle_prefill(booking)
-            self._withdraw_snapshots(booking)  # those that the worker kept are reported by now
+    def first_token(self, reservation: Reservation) -> None:
+        if account := self._account(reservation):
+            account.settle_prefill(reservation)
+            self._withdraw_snapshots(reservation)  # those that the worker kept are reported by now
 
-    def release(self, booking: Booking, output_tokens: int | None = None) -> None:
+    def release(self, reservation: Reservation, output_tokens: int | None = None) -> None:
         """Safe to call twice. Give `output_tokens`, of all answers, if the request finished."""
-        if account := self._account(booking):
-            account.release(booking)
-            self._withdraw_snapshots(booking)
-            self.index.withdraw(booking.worker_id, booking.demand.hashes)
-            if output_tokens is not None and not booking.prefill_only:
-                self._traffic.finished(output_tokens / booking.demand.num_sequences)
+        if account := self._account(reservation):
+            account.release(reservation)
+            self._withdraw_snapshots(reservation)
+            self.index.withdraw(reservation.worker_id, reservation.routing_request.hashes)
+            if output_tokens is not None and not reservation.prefill_only:
+                self._traffic.finished(output_tokens / reservation.routing_request.num_sequences)
 
-    def _book(self, demand: Demand, chosen: Candidate, prefill_only: bool = False) -> Booking:
-        booking = Booking(demand, chosen.worker_id, chosen.reuse, prefill_only)
+    def _reserve(
+        self, routing_request: RoutingRequest, chosen: Candidate, prefill_only: bool = False
+    ) -> Reservation:
+        reservation = Reservation(routing_request, chosen.worker_id, chosen.reuse, prefill_only)
         self._turns += 1
-        chosen.account.book(booking, self._turns)
-        new_tokens = demand.prompt_tokens - booking.cached_tokens
-        self._stale_rates.book(chosen, new_tokens + self._traffic.output_tokens)
-        if demand.snapshot_depths is not None:
-            self._promise_snapshots(booking, demand.snapshot_depths)
-        self.index.promise(chosen.worker_id, demand.hashes)
-        return booking
+        chosen.account.reserve(reservation, self._turns)
+        new_tokens = routing_request.prompt_tokens - reservation.cached_tokens
+        self._stale_rates.reserve(chosen, new_tokens + self._traffic.output_tokens)
+        if routing_request.snapshot_depths is not None:
+            self._promise_snapshots(reservation, routing_request.snapshot_depths)
+        self.index.promise(chosen.worker_id, routing_request.hashes)
+        return reservation
 
-    def _account(self, booking: Booking) -> Account | None:
-        account = self._accounts.get(booking.worker_id)
-        return account if account and booking in account.bookings else None
+    def _account(self, reservation: Reservation) -> WorkerLoad | None:
+        account = self._accounts.get(reservation.worker_id)
+        return account if account and reservation in account.reservations else None
 
-    def _promise_snapshots(self, booking: Booking, depths: frozenset[int]) -> None:
+    def _promise_snapshots(self, reservation: Reservation, depths: frozenset[int]) -> None:
         """The worker adds one where the prompt parts from those that it already has."""
-        hashes, cached = booking.demand.hashes, booking.cached_tokens // self._block_size
-        parting = self.index.match(hashes)[booking.worker_id].depth
+        hashes, cached = (
+            reservation.routing_request.hashes,
+            reservation.cached_tokens // self._block_size,
+        )
+        parting = self.index.match(hashes)[reservation.worker_id].depth
         keys = [snapshot_key(hashes[depth - 1]) for depth in depths | {parting} if depth > cached]
-        self._snapshots[booking] = keys
-        self.index.promise(booking.worker_id, keys)
+        self._snapshots[reservation] = keys
+        self.index.promise(reservation.worker_id, keys)
 
-    def _withdraw_snapshots(self, booking: Booking) -> None:
-        if keys := self._snapshots.pop(booking, None):
-            self.index.withdraw(booking.worker_id, keys)
+    def _withdraw_snapshots(self, reservation: Reservation) -> None:
+        if keys := self._snapshots.pop(reservation, None):
+            self.index.withdraw(reservation.worker_id, keys)
 
-    def _match(self, demand: Demand) -> dict[str, Match]:
-        reusable = (demand.prompt_tokens - 1) // self._block_size if demand.reuses else 0
-        return self.index.match(demand.hashes[:reusable], demand.snapshot_depths is not None)
+    def _match(self, routing_request: RoutingRequest) -> dict[str, Match]:
+        reusable = (
+            (routing_request.prompt_tokens - 1) // self._block_size if routing_request.reuses else 0
+        )
+        return self.index.match(
+            routing_request.hashes[:reusable], routing_request.snapshot_depths is not None
+        )
 
-    def _offers(self, matches: dict[str, Match]) -> dict[Hashable, Offer]:
+    def _remote_matches(self, matches: dict[str, Match]) -> dict[Hashable, RemoteMatch]:
         """For each identity, the longest stored prefix, from the nearest tier that has it."""
         ranked = sorted(
             [name for name in self._identities if matches[name].stored_depth],
@@ -166,25 +178,27 @@ class Balancer:
         )
         best = {self._identities[name]: name for name in ranked}
         return {
-            identity: offer_of(name, matches[name], load, self._block_size)
+            identity: best_remote_match(name, matches[name], load, self._block_size)
             for identity, name in best.items()
             if (load := self._accounts[name].load)
         }
 
     def _candidates(
         self,
-        demand: Demand,
+        routing_request: RoutingRequest,
         names: Iterable[str],
         matches: dict[str, Match],
-        offers: dict[Hashable, Offer],
+        remote_matches: dict[Hashable, RemoteMatch],
     ) -> list[Candidate]:
         foreign, candidates = self._foreign_workers(), []
         stored_depth = max([match.stored_depth for match in matches.values()], default=0)
         for name in names:
             if (account := self._accounts.get(name)) and (load := account.load):
-                match, offer = matches[name], offers.get(self._identities.get(name))
-                reuse = plan_reuse(match, load, self._block_size, offer)
-                wanted = self.index.promised_blocks(name) + len(demand.hashes) - match.active
+                match, remote_match = matches[name], remote_matches.get(self._identities.get(name))
+                reuse = plan_reuse(match, load, self._block_size, remote_match)
+                wanted = (
+                    self.index.promised_blocks(name) + len(routing_request.hashes) - match.active
+                )
                 copying = (min(match.depth, stored_depth) - match.stored_depth) * self._block_size
                 candidates.append(
                     Candidate(name, reuse, load, account, name in foreign, wanted, copying)
@@ -199,13 +213,17 @@ class Balancer:
         shares = max(1, min(self._routers, len(names)))
         return set(names).difference(names[self._rank % shares :: shares])
 
-    def _observe(self, demand: Demand, candidates: list[Candidate]) -> RoutingContext:
+    def _observe(
+        self, routing_request: RoutingRequest, candidates: list[Candidate]
+    ) -> RoutingContext:
         """The other routers' traffic is taken to be like this one's."""
         traffic, size = self._traffic, self._block_size
         depth = max(candidate.reuse.own_tokens for candidate in candidates) // size
-        last = demand.hashes[depth - 1] if depth else None
+        last = routing_request.hashes[depth - 1] if depth else None
         sharers = max(traffic.matches(last), self.index.promises(last)) if last else 0
         unreported = sum([candidate.account.unreported_tokens for candidate in candidates])
         traffic.arrived(last, unreported / len(candidates))
         sharers, unseen = self._routers * sharers, self._routers * traffic.unreported_tokens
-        return RoutingContext(demand, candidates, size, traffic.output_tokens, sharers, unseen)
+        return RoutingContext(
+            routing_request, candidates, size, traffic.output_tokens, sharers, unseen
+        )

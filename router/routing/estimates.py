@@ -1,6 +1,6 @@
 """How long work takes, by a worker's measured rates."""
 
-from ...workers.protocol.events import Load, Rates
+from ...workers.common.protocol.events import Load, Rates
 
 
 def prefill_pairs(cached_tokens: int, prompt_tokens: int) -> int:

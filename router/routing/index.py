@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-from ...workers.protocol.events import DISK, HOST
-from ...workers.protocol.snapshots import snapshot_key
+from ...workers.common.protocol.events import DISK, HOST
+from ...workers.common.protocol.snapshots import snapshot_key
 
 DEVICE = "device"
 _PROMISED, _DEVICE, _HOST, _DISK = 1, 2, 4, 8

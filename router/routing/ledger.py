@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from ...workers.protocol.events import Backlog, Load
-from ...workers.protocol.hashing import CacheIdentity
-from ...workers.protocol.requests import Request, Tenant
-from ...workers.protocol.snapshots import snapshot_depths
+from ...workers.common.protocol.events import Backlog, Load
+from ...workers.common.protocol.hashing import CacheIdentity
+from ...workers.common.protocol.requests import Request, Tenant
+from ...workers.common.protocol.snapshots import snapshot_depths
 from .estimates import prefill_pairs
 from .reuse import Reuse
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class RoutingRequest:
     """What routing knows of a request."""
 
     id: str
@@ -41,8 +41,8 @@ class Demand:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Booking:
-    demand: Demand
+class Reservation:
+    routing_request: RoutingRequest
     worker_id: str
     reuse: Reuse
     prefill_only: bool = False  # the request then needs a second booking, to decode
@@ -53,59 +53,64 @@ class Booking:
         return self.reuse.tokens
 
 
-class Account:
+class WorkerLoad:
     """One worker's load. Reports cover all routers, so a booking counts until one shows it."""
 
     def __init__(self) -> None:
-        self.bookings: set[Booking] = set()
+        self.reservations: set[Reservation] = set()
         self.load: Load | None = None
         self.unreported_tokens = 0
-        self.starting: set[Booking] = set()  # that have no first token yet
+        self.starting: set[Reservation] = set()  # that have no first token yet
         self.last_turn = 0  # of this router's bookings, the number of this worker's latest
         self._reported: Load | None = None
-        self._unreported: set[Booking] = set()
+        self._unreported: set[Reservation] = set()
 
     def report(self, load: Load) -> None:
         self._reported = load
-        self._unreported = {b for b in self._unreported if b.demand.id not in load.prefilling}
+        self._unreported = {
+            b for b in self._unreported if b.routing_request.id not in load.prefilling
+        }
         self._total()
 
-    def book(self, booking: Booking, turn: int) -> None:
+    def reserve(self, reservation: Reservation, turn: int) -> None:
         self.last_turn = turn
-        self.bookings.add(booking)
-        self.starting.add(booking)
-        self._unreported.add(booking)
+        self.reservations.add(reservation)
+        self.starting.add(reservation)
+        self._unreported.add(reservation)
         self._total()
 
-    def settle_prefill(self, booking: Booking) -> None:
+    def settle_prefill(self, reservation: Reservation) -> None:
         """A short prefill can begin and end between two reports."""
-        self.starting.discard(booking)
-        if booking in self._unreported:
-            self._unreported.remove(booking)
+        self.starting.discard(reservation)
+        if reservation in self._unreported:
+            self._unreported.remove(reservation)
             self._total()
 
-    def release(self, booking: Booking) -> None:
-        self.bookings.remove(booking)
-        self.settle_prefill(booking)
+    def release(self, reservation: Reservation) -> None:
+        self.reservations.remove(reservation)
+        self.settle_prefill(reservation)
 
     def _total(self) -> None:
-        bookings = self._unreported
-        spans = [(booking.cached_tokens, booking.demand.prompt_tokens) for booking in bookings]
+        reservations = self._unreported
+        spans = [
+            (reservation.cached_tokens, reservation.routing_request.prompt_tokens)
+            for reservation in reservations
+        ]
         self.unreported_tokens = sum(end - start for start, end in spans)
         self.load = load = self._reported
-        if load and bookings:
+        if load and reservations:
             backlogs = dict(load.backlogs)
-            for booking, (start, end) in zip(bookings, spans, strict=True):
-                Backlog.extend(backlogs, booking.demand.tenant, end - start)
+            for reservation, (start, end) in zip(reservations, spans, strict=True):
+                Backlog.extend(backlogs, reservation.routing_request.tenant, end - start)
             self.load = replace(
                 load,
                 backlogs=backlogs,
-                waiting=load.waiting + len(bookings),
+                waiting=load.waiting + len(reservations),
                 prefill_tokens=load.prefill_tokens + self.unreported_tokens,
                 prefill_pairs=load.prefill_pairs + sum(prefill_pairs(*span) for span in spans),
-                loading_s=load.loading_s + sum(b.reuse.load_s for b in bookings),
-                prefilling=load.prefilling.union(b.demand.id for b in bookings),
+                loading_s=load.loading_s + sum(b.reuse.load_s for b in reservations),
+                prefilling=load.prefilling.union(b.routing_request.id for b in reservations),
                 adapters=load.adapters.union(
-                    b.demand.adapter for b in bookings if b.demand.adapter
+                    b.routing_request.adapter for b in reservations if b.routing_request.adapter
                 ),
             )

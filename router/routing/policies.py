@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...workers.protocol.events import Load
+from ...workers.common.protocol.events import Load
 from .estimates import backlog_s, compute_s, decode_step_s, first_step_s, prefill_pairs
-from .ledger import Account, Demand
+from .ledger import RoutingRequest, WorkerLoad
 from .reuse import Reuse
 
 # What a second of delay to someone else, or of another kind, weighs against one of this request's
@@ -30,14 +30,14 @@ class Candidate(NamedTuple):
     worker_id: str
     reuse: Reuse
     load: Load
-    account: Account
+    account: WorkerLoad
     foreign: bool  # in another router's share of the workers
     wanted_blocks: int = 0  # by this router's prompts in flight there, and this one
     copying_tokens: int = 0  # of the prefix that it is still computing, though another has them
 
 
 class RoutingContext(NamedTuple):
-    demand: Demand
+    routing_request: RoutingRequest
     candidates: Sequence[Candidate]
     block_size: int
     output_tokens: float  # of a typical answer
@@ -61,7 +61,7 @@ def predicted_time(context: RoutingContext) -> list[float]:
     longest = max(candidate.reuse.own_tokens for candidate in context.candidates)
     copies = sum([candidate.reuse.own_tokens == longest for candidate in context.candidates])
     own_share = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
-    colds_s = [_cold_s(context.demand, candidate.load) for candidate in context.candidates]
+    colds_s = [_cold_s(context.routing_request, candidate.load) for candidate in context.candidates]
     costs, fastest_s = [], min(colds_s)
     for candidate, cold_s in zip(context.candidates, colds_s, strict=True):
         speed = fastest_s / cold_s
@@ -85,10 +85,10 @@ def _copied(candidate: Candidate) -> Candidate:
 
 def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: float) -> float:
     """`speed` is relative to the fastest worker: a slow one's time is worth less to others."""
-    demand, load, rates = context.demand, candidate.load, candidate.load.rates
-    new_tokens = demand.prompt_tokens - reuse.tokens
-    prefill_s = compute_s(rates, reuse.tokens, demand.prompt_tokens)
-    if demand.adapter and demand.adapter not in load.adapters:
+    routing_request, load, rates = context.routing_request, candidate.load, candidate.load.rates
+    new_tokens = routing_request.prompt_tokens - reuse.tokens
+    prefill_s = compute_s(rates, reuse.tokens, routing_request.prompt_tokens)
+    if routing_request.adapter and routing_request.adapter not in load.adapters:
         prefill_s += ADAPTER_LOAD_S
     queue_s = backlog_s(load)
     loaded_s = reuse.load_s and load.loading_s + reuse.load_s
@@ -101,8 +101,8 @@ def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: 
     late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
 
     sequences = load.decoding + len(load.prefilling)
-    context_tokens = load.context_tokens + load.prefill_tokens + demand.prompt_tokens
-    token_time_s = decode_step_s(rates, sequences + demand.num_sequences, context_tokens)
+    context_tokens = load.context_tokens + load.prefill_tokens + routing_request.prompt_tokens
+    token_time_s = decode_step_s(rates, sequences + routing_request.num_sequences, context_tokens)
     # A sequence that is about to finish, or is already being stalled, feels a stall the most.
     stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * queue_s
     batched_s = len(load.prefilling) * prefill_s * min(1, _last_step_room(candidate) / new_tokens)
@@ -126,9 +126,11 @@ def _turn_s(load: Load, new_tokens: int) -> float:
     return first_step_s(load) if is_short and len(load.prefilling) == 1 else backlog_s(load)
 
 
-def _cold_s(demand: Demand, load: Load) -> float:
-    steps = demand.prompt_tokens / load.step_tokens
-    return max(1e-9, compute_s(load.rates, 0, demand.prompt_tokens) + steps * load.rates.step_s)
+def _cold_s(routing_request: RoutingRequest, load: Load) -> float:
+    steps = routing_request.prompt_tokens / load.step_tokens
+    return max(
+        1e-9, compute_s(load.rates, 0, routing_request.prompt_tokens) + steps * load.rates.step_s
+    )
 
 
 def _later_requests(workers: int) -> float:
@@ -142,7 +144,10 @@ def _steps_until_room(context: RoutingContext, candidate: Candidate, new_tokens:
     wanted = load.blocks_used + (load.prefill_tokens + new_tokens) / context.block_size
     blocks_short = max(wanted, candidate.wanted_blocks) - load.blocks_total
     slots_short = (
-        load.decoding + len(load.prefilling) + context.demand.num_sequences - load.max_sequences
+        load.decoding
+        + len(load.prefilling)
+        + context.routing_request.num_sequences
+        - load.max_sequences
     )
     turnovers = max(0.0, blocks_short / max(1, load.blocks_used), slots_short / load.max_sequences)
     return turnovers * context.output_tokens

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...workers.protocol.events import DISK, HOST, PEER, Load
+from ...workers.common.protocol.events import DISK, HOST, PEER, Load
 from .estimates import compute_s, first_step_s
 from .index import Match
 
@@ -14,7 +14,7 @@ class Reuse(NamedTuple):
     peer_id: str | None = None  # that has the rest
 
 
-class Offer(NamedTuple):
+class RemoteMatch(NamedTuple):
     """The longest prefix that a worker's peers could send it."""
 
     peer_id: str
@@ -23,13 +23,15 @@ class Offer(NamedTuple):
     wait_s: float = 0.0  # for the step that it is in, since it sends only between steps
 
 
-def offer_of(worker_id: str, match: Match, load: Load, block_size: int) -> Offer:
+def best_remote_match(worker_id: str, match: Match, load: Load, block_size: int) -> RemoteMatch:
     disk = load.tier_rates.get(DISK)
     read_s = disk.token_s * match.disk / match.depth if disk and match.disk else 0.0
-    return Offer(worker_id, match.stored_depth * block_size, read_s, first_step_s(load))
+    return RemoteMatch(worker_id, match.stored_depth * block_size, read_s, first_step_s(load))
 
 
-def plan_reuse(match: Match, load: Load, block_size: int, offer: Offer | None = None) -> Reuse:
+def plan_reuse(
+    match: Match, load: Load, block_size: int, remote_match: RemoteMatch | None = None
+) -> Reuse:
     """Take each further part only if that is quicker than computing it, as the worker will."""
     tokens, load_s, tier_rates = match.depth * block_size, 0.0, load.tier_rates
     if match.host or match.disk:
@@ -38,9 +40,13 @@ def plan_reuse(match: Match, load: Load, block_size: int, offer: Offer | None = 
         load_s = sum([tier_rates[tier].seconds(n * block_size) for tier, n in parts if n])
         if load_s >= compute_s(load.rates, nearest, tokens):
             tokens, load_s = nearest, 0.0
-    if offer and offer.tokens > match.depth * block_size and (link := tier_rates.get(PEER)):
-        missing = offer.tokens - tokens
-        fetch_s = offer.wait_s + link.seconds(missing) + offer.read_s * missing
-        if fetch_s < compute_s(load.rates, tokens, offer.tokens):
-            return Reuse(offer.tokens, tokens, load_s + fetch_s, offer.peer_id)
+    if (
+        remote_match
+        and remote_match.tokens > match.depth * block_size
+        and (link := tier_rates.get(PEER))
+    ):
+        missing = remote_match.tokens - tokens
+        fetch_s = remote_match.wait_s + link.seconds(missing) + remote_match.read_s * missing
+        if fetch_s < compute_s(load.rates, tokens, remote_match.tokens):
+            return Reuse(remote_match.tokens, tokens, load_s + fetch_s, remote_match.peer_id)
     return Reuse(tokens, tokens, load_s)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...workers.protocol.events import Load
+from ...workers.common.protocol.events import Load
 from .estimates import pace_s
 from .policies import Candidate
 
@@ -28,11 +28,11 @@ class StaleRates:
 
     def __init__(self, learning: bool) -> None:
         self._corrections = CORRECTIONS if learning else 0
-        self._booked_tokens = 0.0
+        self._reserved_tokens = 0.0
         self._standings: dict[str, _Standing] = {}
 
     def add_worker(self, worker_id: str) -> None:
-        self._standings[worker_id] = _Standing(self._booked_tokens, self._corrections)
+        self._standings[worker_id] = _Standing(self._reserved_tokens, self._corrections)
 
     def remove_worker(self, worker_id: str) -> None:
         del self._standings[worker_id]
@@ -40,16 +40,16 @@ class StaleRates:
     def report(self, worker_id: str, load: Load) -> None:
         standing = self._standings[worker_id]
         if load.running:
-            standing.busy_at_tokens = self._booked_tokens
+            standing.busy_at_tokens = self._reserved_tokens
         if standing.corrections_due and standing.token_s not in (None, load.rates.token_s):
             standing.corrections_due -= 1
         standing.token_s = load.rates.token_s
 
-    def book(self, chosen: Candidate, tokens: float) -> None:
+    def reserve(self, chosen: Candidate, tokens: float) -> None:
         standing, tried = self._standings[chosen.worker_id], self._is_stale(chosen)
         standing.patience_steps = 2 * standing.patience_steps if tried else PATIENCE_STEPS
-        self._booked_tokens += tokens
-        standing.busy_at_tokens = self._booked_tokens
+        self._reserved_tokens += tokens
+        standing.busy_at_tokens = self._reserved_tokens
 
     def revise(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         fastest = min([candidate.load for candidate in candidates], key=pace_s).rates
@@ -62,5 +62,5 @@ class StaleRates:
 
     def _is_stale(self, candidate: Candidate) -> bool:
         standing, others = self._standings[candidate.worker_id], len(self._standings) - 1
-        missed_tokens = self._booked_tokens - standing.busy_at_tokens
+        missed_tokens = self._reserved_tokens - standing.busy_at_tokens
         return missed_tokens > others * standing.patience_steps * candidate.load.step_tokens

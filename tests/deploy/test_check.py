@@ -67,7 +67,7 @@ def test_its_figures_are_those_of_the_loaded_model(family, fields, tmp_path):
     output, engine = check(folder)[1], make_engine(folder, device="reference")
     weights = transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters() * 4
     assert number(output, r"Weights +([\d.]+) MiB") == pytest.approx(weights / 2**20, rel=1e-3)
-    capacity = engine.card.capacity
+    capacity = engine.worker_info.capacity
     tokens = capacity.blocks // len(capacity.windows) * capacity.block_size
     kib = engine.runner.cache.nbytes / tokens / 2**10
     assert number(output, r"token +([\d.]+) KiB") == pytest.approx(kib, rel=0.05)

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.deploy.cli import client
-from prefixserve.workers.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.errors import Unavailable
 from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer
 from support.scripted import Scripted

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from prefixserve.deploy.cli import preflight
 from prefixserve.deploy.cli.config import load
+from prefixserve.deploy.cli.startup import preflight
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.deploy.revisions import pin
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError

@@ -11,9 +11,9 @@ from ray.serve.schema import HTTPOptionsSchema
 
 from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy.cli.checker import Checker
-from prefixserve.deploy.cli.preparation import Prepared
-from prefixserve.deploy.cli.summary import summary
+from prefixserve.deploy.cli.startup.checker import Checker
+from prefixserve.deploy.cli.startup.preparation import Prepared
+from prefixserve.deploy.cli.startup.summary import summary
 from support.cluster import Process, wait_for
 from support.processes import is_alive
 

@@ -3,7 +3,7 @@ import pytest
 from prefixserve.configs.settings import Settings
 from prefixserve.deploy import app
 from prefixserve.deploy.revisions import pin
-from prefixserve.workers.assembly import describe_models
+from prefixserve.workers.building.assembly import describe_models
 from prefixserve.workers.models.checkpoint import Checkpoint
 
 REPOS = ("owner/model", "owner/draft", "owner/encoder")

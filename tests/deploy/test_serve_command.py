@@ -10,9 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy.cli import app, preflight
+from prefixserve.deploy.cli import app
 from prefixserve.deploy.cli.flags import parse_arguments
-from prefixserve.deploy.cli.preparation import configure
+from prefixserve.deploy.cli.startup import preflight
+from prefixserve.deploy.cli.startup.preparation import configure
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.architectures.registry import ARCHITECTURES, WRAPPERS
 from support.cluster import ENCODER, Server, script, wait_for

@@ -10,8 +10,8 @@ from prefixserve.configs.keys import ConfigError, all_keys
 from prefixserve.configs.settings import ModelSettings, Settings
 from prefixserve.configs.vllm import OPTIONS, Needless
 from prefixserve.deploy.cli import app
-from prefixserve.deploy.cli.preparation import configure
 from prefixserve.deploy.cli.serve import read_arguments
+from prefixserve.deploy.cli.startup.preparation import configure
 from support.cluster import ENCODER
 
 

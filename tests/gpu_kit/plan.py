@@ -29,7 +29,7 @@ TESTS = {
         "tests/workers/runner/test_adapters.py",
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
-        "tests/workers/tiers/test_pages.py",
+        "tests/workers/cache/tiers/test_pages.py",
         "tests/workers/models/test_families.py",
         "tests/workers/models/test_expert_families.py",
         "tests/workers/models/test_attention_families.py",
@@ -71,7 +71,7 @@ MODELS = {
 }
 # The formats in which a model's last product is timed too, by their names in support/quantised.py.
 QUANTISED = {"8b": ("q4_k", "q8_0", "gptq", "fp8", "mxfp4")}
-# The parts of tests/bench/gpu_features.py. A peer may compile for minutes, so attention is last.
+# The parts of tests/bench/gpu/features.py. A peer may compile for minutes, so attention is last.
 FEATURES = ("steps", "copies", "attention")
 
 if __name__ == "__main__":

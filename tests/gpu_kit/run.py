@@ -87,9 +87,9 @@ def look_at_card(emulate):
 
 def commands(stage, emulate):
     if stage == "benchmark":
-        scripts = ("gpu.py", "--models", MODELS), ("gpu_features.py", "--parts", FEATURES)
+        scripts = ("steps.py", "--models", MODELS), ("features.py", "--parts", FEATURES)
         return {
-            name: [PYTHON, f"tests/bench/{script}", option, name, *["--emulate"] * emulate]
+            name: [PYTHON, f"tests/bench/gpu/{script}", option, name, *["--emulate"] * emulate]
             for script, option, names in scripts
             for name in names
         }

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, Reach
+from prefixserve.kernels.interface import AttentionWindow, HeadNorms, Heads, LoraBank
 from support.backends import assert_close
 from support.paged import PagedSequences, random_qkv
 
@@ -193,9 +193,11 @@ def test_a_query_sees_as_far_as_it_reaches(kernels, reference, before, after, bi
     qkv = random_qkv(starts[-1], heads, kernels.dtype).float()
     bias = values(torch.float32, 4, 2 * 139 + 1) if biased else None
     expected = torch.empty(starts[-1], heads.queries * heads.size)
-    reference.segment_attention(qkv, heads, 0.2, ints(starts), expected, Reach(before, after, bias))
+    reference.segment_attention(
+        qkv, heads, 0.2, ints(starts), expected, AttentionWindow(before, after, bias)
+    )
     out = blank(kernels, *expected.shape)
-    reach = Reach(before, after, bias.to(kernels.device) if biased else None)
+    reach = AttentionWindow(before, after, bias.to(kernels.device) if biased else None)
     arguments = placed(kernels, qkv), heads, 0.2, ints(starts, kernels.device)
     kernels.segment_attention(*arguments, out, reach)
     assert_result(out, expected)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from prefixserve.kernels.recurrent import Coefficients, Memory, Recurrence, Signals, Walk
+from prefixserve.kernels.recurrent import (
+    Coefficients,
+    Recurrence,
+    RecurrentInputs,
+    RecurrentMetadata,
+    RecurrentState,
+)
 from support.backends import ON_GPU, assert_close
 
 # A whole panel and a part of one on the CPU; teams with and without packs on CUDA.
@@ -40,7 +46,7 @@ class Layer:
         self.tokens[5, -2 * heads :] = 100  # softplus must not overflow
         self.tokens[7, -2 * heads :] = -100
         slots, log = (random(6, 2, n) * torch.nan for n in (shape.state_values, shape.log_values))
-        self.memory = Memory(slots[:, 0], log[:, 1])
+        self.memory = RecurrentState(slots[:, 0], log[:, 1])
 
     def step(self, *spans, padding=0):
         """Each span's outputs. With `padding`, so many empty spans and unused tokens follow."""
@@ -50,7 +56,7 @@ class Layer:
 
         shape, unused = self.shape, [-1] * padding
         spans = (*spans, *[Span(range(0))] * padding)
-        walk = Walk(
+        recurrent_metadata = RecurrentMetadata(
             ints(accumulate((len(span.tokens) for span in spans), initial=0)),
             ints(span.source for span in spans),
             ints((span.saves.get(at, -1) for span in spans for at in span.tokens), *unused),
@@ -61,10 +67,12 @@ class Layer:
         fed = self.tokens[[at for span in spans for at in span.tokens] + unused]
         fed = fed.to(self.kernels.dtype)
         channels, steps, strengths = fed[:, 1:].split([shape.channels, *[shape.heads] * 2], 1)
-        signals = Signals(channels, steps, strengths if shape.rule == "delta" else None)
+        signals = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
         prepared = fed.new_empty(len(fed), shape.prepared_values, dtype=torch.float32)
         out = fed.new_empty(len(fed), shape.heads * shape.value_size)
-        self.kernels.recur(signals, shape, self.weights, self.memory, walk, prepared, out)
+        self.kernels.recur(
+            signals, shape, self.weights, self.memory, recurrent_metadata, prepared, out
+        )
         return out.split([*(len(span.tokens) for span in spans), padding])[: len(spans) - padding]
 
     def state(self, slot):

@@ -1,4 +1,4 @@
-"""The rules of kernels/draws.py that shape one draw, on every back end."""
+"""The rules of kernels/sampling.py that shape one draw, on every back end."""
 
 import math
 from collections import Counter
@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from prefixserve.kernels.draws import Reason, Strategy
-from support.draws import Row, logprobs, random_row, verify
+from prefixserve.kernels.sampling import Reason, Strategy
+from support.sampling import Row, logprobs, random_row, verify
 
 INF, NAN = math.inf, math.nan
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from prefixserve.kernels.draws import Mode, Reason, Strategy
-from support.draws import Row, verify
+from prefixserve.kernels.sampling import Mode, Reason, Strategy
+from support.sampling import Row, verify
 
 NONE, STOP, LENGTH, NO_TOKEN = Reason
 

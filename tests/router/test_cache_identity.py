@@ -7,11 +7,11 @@ import pytest
 
 from prefixserve.configs.routing import RoutingSettings
 from prefixserve.router.routing.balancer import Balancer
-from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.ledger import RoutingRequest
 from prefixserve.router.routing.policies import POLICIES
-from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops
+from prefixserve.workers.common.protocol.events import CacheEvents, Load, Rates, Report
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.common.protocol.requests import Adapter, Media, Request, Stops
 
 IDENTITY = CacheIdentity("model", "float32", 16)
 IDLE = Load(0, 0, 0, 0, 0, 0, 0, 1000, Rates(1e-2, 1e-3, 1e-7, 1e-6))
@@ -49,12 +49,12 @@ def balancer_of(workers, seed=0):
 )
 def test_the_same_tokens_are_credited_only_under_the_same_identity(changes, cached_tokens):
     balancer = balancer_of({"holder": (IDENTITY.prompt_hashes(SEEN), IDLE)})
-    booking = balancer.book(Demand.of(replace(SEEN, **changes), IDENTITY))
-    assert booking.cached_tokens == cached_tokens
+    reservation = balancer.reserve(RoutingRequest.of(replace(SEEN, **changes), IDENTITY))
+    assert reservation.cached_tokens == cached_tokens
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_among_equals_the_worker_with_the_adapter_resident_is_chosen(seed):
     loads = {name: replace(IDLE, adapters=frozenset([name])) for name in (b"a", b"weights", b"b")}
     balancer = balancer_of({name.decode(): ((), load) for name, load in loads.items()}, seed)
-    assert balancer.book(Demand.of(SEEN, IDENTITY)).worker_id == "weights"
+    assert balancer.reserve(RoutingRequest.of(SEEN, IDENTITY)).worker_id == "weights"

@@ -8,18 +8,18 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.encoder import EncoderSettings
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
-from prefixserve.router.dispatch.encoder_meter import EncoderInstruments
 from prefixserve.router.dispatch.encoders import EncoderDispatcher
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.encoder_metrics import EncoderInstruments
+from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import predicted_time
+from prefixserve.workers.common.protocol.encoding import EmbedRequest
+from prefixserve.workers.common.protocol.requests import Beams, Request, Sampling, Stops
+from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.protocol.encoding import EmbedRequest
-from prefixserve.workers.protocol.requests import Beams, Request, Sampling, Stops
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.encoder_host import EncoderHost
-from prefixserve.workers.transport.generator_host import GeneratorHost
+from prefixserve.workers.serving.encoder_server import EncoderServer
+from prefixserve.workers.serving.generator_server import GeneratorServer
 from support.encoders import encode, save_tiny_encoder, start_worker
 from support.engines import make_engine, run
 
@@ -35,7 +35,7 @@ REQUESTS = [
 
 @asynccontextmanager
 async def linked(host, make_router):
-    found = [link.introduce(await host.start("127.0.0.1", "node"))]
+    found = [link.make_handshake(await host.start("127.0.0.1", "node"))]
     router = make_router(lambda: asyncio.sleep(0, found))
     await router.fleet.start()
     try:
@@ -48,14 +48,14 @@ async def linked(host, make_router):
 def test_a_generator_answers_alike(tiny_model):
     engine, model = make_engine(tiny_model), ModelSettings(model="tiny")
     expected = [run(engine, request)[0] for request in REQUESTS]
-    host = GeneratorHost("w", engine.card, partial(EngineLoop, engine), 8, 60)
-    balancer = Balancer(predicted_time, engine.card.capacity.block_size)
+    host = GeneratorServer("w", engine.worker_info, partial(EngineLoop, engine), 8, 60)
+    balancer = Balancer(predicted_time, engine.worker_info.capacity.block_size)
     meter = Meter(Instruments(CollectorRegistry()), "tiny")
     make_router = partial(GeneratorDispatcher, model, FailoverSettings(), balancer, meter=meter)
 
     async def ask():
         async with linked(host, make_router) as router:
-            assert await router.card() == engine.card
+            assert await router.worker_info() == engine.worker_info
             for request, alone in zip(REQUESTS, expected, strict=True):
                 first, *rest = [output async for output in await router.generate(request, 20)]
                 for output in rest:
@@ -76,7 +76,7 @@ def test_an_encoder_answers_alike(tmp_path):
     make_router = partial(EncoderDispatcher, *settings, instruments=instruments)
 
     async def ask():
-        async with linked(EncoderHost("e", worker, 60), make_router) as router:
+        async with linked(EncoderServer("e", worker, 60), make_router) as router:
             return await router.encode(request)
 
     answer = asyncio.run(ask())

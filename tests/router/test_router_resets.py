@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from prefixserve.router import replica
-from prefixserve.workers.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.errors import Unavailable
 
 
 class Router(replica.RouterReplica):

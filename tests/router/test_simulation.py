@@ -13,16 +13,16 @@ import pytest
 from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import connection, dispatcher, transcript
 from prefixserve.router.dispatch.dispatcher import Movable
-from prefixserve.router.dispatch.meter import Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.index import PrefixIndex
-from prefixserve.workers.engine.scheduler import Scheduler
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.tiers.places import Pins
-from prefixserve.workers.tiers.seal import CHECKSUM_BYTES, Seal
+from prefixserve.workers.cache.tiers.checksum import CHECKSUM_BYTES, PageChecksum
+from prefixserve.workers.cache.tiers.tier_set import Pins
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.engine.scheduler.scheduler import Scheduler
 from support.simulation.run import Violation, play, show, simulate
 
-SCRIPT = Path(__file__).parents[1] / "bench" / "fault_simulation.py"
+SCRIPT = Path(__file__).parents[1] / "bench" / "faults" / "fault_simulation.py"
 
 
 def test_hundreds_of_kills_among_other_faults_alter_no_stream_blame_no_innocent_and_leak_nothing():
@@ -92,7 +92,9 @@ def resumes_a_token_short(original):
 
 
 def frees_only_finished_bookings(original):
-    return lambda self, booking, tokens=None: tokens is None or original(self, booking, tokens)
+    return lambda self, reservation, tokens=None: (
+        tokens is None or original(self, reservation, tokens)
+    )
 
 
 def forgets_a_fork(original):
@@ -146,7 +148,7 @@ def never_gives_up(original):
         (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
         (Pins, "release", does_nothing, "drain", "have no holders"),
         (CacheIdentity, "hasher", ignores_the_salt, None, "in _read"),
-        (Seal, "checksum", passes_any_page, "garble_pages", "fake_runner.py|fake_tiers.py"),
+        (PageChecksum, "checksum", passes_any_page, "garble_pages", "fake_runner.py|fake_tiers.py"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_shows_it_again(

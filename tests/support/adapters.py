@@ -6,8 +6,8 @@ import peft
 import torch
 import transformers
 
-from prefixserve.workers.protocol.requests import Adapter
-from prefixserve.workers.readers.peft import AdapterFiles
+from prefixserve.workers.common.adapter_files import AdapterFiles
+from prefixserve.workers.common.protocol.requests import Adapter
 
 
 def save_adapter(folder, model, seed=0, spread=0.1, **options):

@@ -11,7 +11,7 @@ import uvicorn
 from prefixserve.configs.api import ApiSettings
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.api.app import create_app
-from prefixserve.router.api.http1 import Http1
+from prefixserve.router.api.server.http1 import Http1
 from prefixserve.router.api.tenants.registry import Tenants
 from prefixserve.router.frontend.model import GeneratingModel
 

@@ -4,8 +4,8 @@ import os
 from itertools import count
 
 from prefixserve.configs.engine import EngineSettings
-from prefixserve.workers.assembly import build_engine
-from prefixserve.workers.protocol.requests import Request, Sampling, Stops
+from prefixserve.workers.building.assembly import build_engine
+from prefixserve.workers.common.protocol.requests import Request, Sampling, Stops
 
 ON_GPU = os.environ.get("PREFIXSERVE_TEST_GPU") == "1"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

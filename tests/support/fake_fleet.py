@@ -9,18 +9,18 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
-from prefixserve.workers.protocol.card import Capacity, WorkerCard
-from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Stats
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.protocol.outputs import Delta, Output, Prefill
-from prefixserve.workers.protocol.requests import Request, Sampling, Stops
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.generator_host import GeneratorHost
+from prefixserve.workers.common.protocol.events import CacheEvents, Load, Rates, Stats
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill
+from prefixserve.workers.common.protocol.requests import Request, Sampling, Stops
+from prefixserve.workers.common.protocol.worker_info import Capacity, WorkerInfo
+from prefixserve.workers.common.transport import link
+from prefixserve.workers.serving.generator_server import GeneratorServer
 
-CARD = WorkerCard(
+WORKER_INFO = WorkerInfo(
     CacheIdentity("fake", "float32", 16), Capacity(4096, 256, 512, 4096, 16), 1000, "fake"
 )
 
@@ -73,7 +73,7 @@ class FakeLoop:
         return self.alive
 
     def prepare(self, request):
-        CARD.capacity.check(request)
+        WORKER_INFO.capacity.check(request)
         return request
 
     def submit(self, request):
@@ -104,7 +104,7 @@ class FakeLoop:
         last = at + 1 == request.stops.max_tokens
         output = Output(request.id, finished=last)
         if steps == 0:
-            hashes = set(CARD.identity.prompt_hashes(request))
+            hashes = set(WORKER_INFO.identity.prompt_hashes(request))
             output.prefill = Prefill(16 * len(hashes & self.held), 0.0)
             self.fresh |= hashes - self.held
         for index in range(request.n):
@@ -142,14 +142,16 @@ class FakeFleet:
         def make_loop(deliver):
             return self.engines.setdefault(name, FakeLoop(deliver))
 
-        self.hosts[name] = GeneratorHost(name, CARD, make_loop, self.model.max_requests, 30)
+        self.hosts[name] = GeneratorServer(
+            name, WORKER_INFO, make_loop, self.model.max_requests, 30
+        )
         self.addresses[name] = await self.hosts[name].start("127.0.0.1", "node")
         await until(lambda: all(name in router.fleet.workers for router in self.routers))
         return name
 
     async def add_router(self, restarted=False):
         async def discover():
-            return [link.introduce(address) for address in self.addresses.values()]
+            return [link.make_handshake(address) for address in self.addresses.values()]
 
         balancer = Balancer(POLICIES["predicted_time"], 16, Random(0))
         meter = Meter(self.instruments, "fake")
@@ -195,6 +197,8 @@ class FakeFleet:
         return self.registry.get_sample_value(f"prefixserve_{name}", {"model": "fake"} | labels)
 
     def is_idle(self):
-        booked = [router.balancer.in_flight(name) for router in self.routers for name in self.hosts]
+        reserved = [
+            router.balancer.in_flight(name) for router in self.routers for name in self.hosts
+        ]
         held = [host.requests + len(self.engines[name].jobs) for name, host in self.hosts.items()]
-        return not any(booked + held)
+        return not any(reserved + held)

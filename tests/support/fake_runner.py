@@ -12,22 +12,22 @@ from types import SimpleNamespace
 
 from msgspec.structs import astuple, replace
 
-from prefixserve.workers.engine.costs import StepCosts, Work
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.common.protocol.outputs import TokenLogprobs
+from prefixserve.workers.common.protocol.worker_info import WorkerInfo
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
-from prefixserve.workers.engine.search.vocabulary import Vocabulary
+from prefixserve.workers.engine.sampling.vocabulary import Vocabulary
 from prefixserve.workers.engine.step import (
     Constraint,
-    Draw,
     ImageKey,
     ImageRows,
-    Result,
-    Span,
+    QueryChunk,
+    SamplingRequest,
     Step,
+    StepResult,
 )
-from prefixserve.workers.protocol.card import WorkerCard
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.protocol.outputs import TokenLogprobs
+from prefixserve.workers.engine.step_costs import StepCosts, StepWork
 
 SIZE = 6
 
@@ -70,8 +70,10 @@ def spelled_out(step, constraints):
     tokens, starts = array("i", rows.tokens), array("i", rows.starts)
     for at, (token, start) in enumerate(zip(tokens, starts, strict=True)):
         tables, state = tuple(each[at] for each in rows.tables), rows.states[at : at + 1]
-        spans.append(Span([token], start, tables, rows.adapters[at], (), *state))
-        draws.append(Draw(at, rows.params[at], 0, *astuple(constraints.get(at, Constraint()))))
+        spans.append(QueryChunk([token], start, tables, rows.adapters[at], (), *state))
+        draws.append(
+            SamplingRequest(at, rows.params[at], 0, *astuple(constraints.get(at, Constraint())))
+        )
     later, scorings = (
         [replace(each, span=each.span + len(rows)) for each in part]
         for part in (step.draws, step.scorings)
@@ -156,7 +158,7 @@ class FakeRunner:
         if any(draw.drafts for draw in step.draws):
             self._drawn = None
         decoded = [(tokens or [-1])[0] for tokens in result.tokens[:count]]
-        return Result(result.tokens[count:], result.logprobs, result.scores, decoded)
+        return StepResult(result.tokens[count:], result.logprobs, result.scores, decoded)
 
     def run(self, step):
         """`step` is spelled out."""
@@ -172,7 +174,7 @@ class FakeRunner:
         drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
         logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].params.logprobs >= 0}
         scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
-        return Result([tokens for tokens, _ in drawn], logprobs, scores)
+        return StepResult([tokens for tokens, _ in drawn], logprobs, scores)
 
     def _places(self, span, group, start, end):
         table, size = array("i", span.tables[group]), self.capacity.block_size
@@ -243,7 +245,7 @@ class FixedCosts(StepCosts):
     """A step costs `step_s`, and `token_s` for each token, whatever the clock says."""
 
     def __init__(self, step_s=1.0, token_s=0.0, buckets=()):
-        works = [Work(n, d, p, c) for n in (1, 3, 6, 12, 40, 99, 999) for d, p, c in _VARIED]
+        works = [StepWork(n, d, p, c) for n in (1, 3, 6, 12, 40, 99, 999) for d, p, c in _VARIED]
         padded = [min((n for n in buckets if n >= w.tokens), default=w.tokens) for w in works]
         seconds = [step_s + token_s * tokens for tokens in padded]
         super().__init__(zip(works, seconds, strict=True), buckets=buckets)
@@ -257,10 +259,12 @@ _VARIED = ((0, 0, 0), (1, 0, 0), (0, 9, 0), (0, 0, 9))
 
 def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=None, **options):
     runner, costs = FakeRunner(capacity), costs or FixedCosts()
-    card = WorkerCard(CacheIdentity("fake", "int", capacity.block_size), capacity, SIZE, "fake")
+    worker_info = WorkerInfo(
+        CacheIdentity("fake", "int", capacity.block_size), capacity, SIZE, "fake"
+    )
     speculator = Speculator(list(drafters), costs, max_drafts=5)
     vocabulary = Vocabulary(SIZE, decode, reasoning)
-    engine = Engine(card, runner, costs, speculator, vocabulary, None, **options)
+    engine = Engine(worker_info, runner, costs, speculator, vocabulary, None, **options)
     runner.pool = engine.scheduler.pool
     runner.state_pool = engine.scheduler.cache.states if capacity.states else None
     return engine

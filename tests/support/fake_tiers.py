@@ -7,42 +7,42 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from prefixserve.workers.protocol.events import PEER, Rates, TierStats
-from prefixserve.workers.tiers.meter import Speed
-from prefixserve.workers.tiers.moving import Batch, Source
-from prefixserve.workers.tiers.tiers import Tiers
+from prefixserve.workers.cache.tiers.copying import PageBatch, Source
+from prefixserve.workers.cache.tiers.meter import Speed
+from prefixserve.workers.cache.tiers.tiers import Tiers
+from prefixserve.workers.common.protocol.events import PEER, Rates, TierStats
 
 PAGE_BYTES = 8
 FAST = Speed(0.0, 1e9)
 
 
 class _Copy:
-    def __init__(self, mover, move, saves, held):
-        runner = mover.runner
-        self.mover, self.move, self.saves, self.held = mover, move, saves, held
+    def __init__(self, copier, move, saves, held):
+        runner = copier.runner
+        self.copier, self.move, self.saves, self.held = copier, move, saves, held
         self.after = len(runner.steps) + len(runner.queue)  # steps
 
     def done(self):
-        if self.move and len(self.mover.runner.steps) >= self.after and self.mover.is_prompt():
+        if self.move and len(self.copier.runner.steps) >= self.after and self.copier.is_prompt():
             self.wait()
         return not self.move
 
     def wait(self):
         """After the steps and saves before it, and a load after the loads before it."""
-        runner = self.mover.runner
+        runner = self.copier.runner
         while self.move and len(runner.steps) < self.after:
             step = runner.queue.popleft()
             step.result = runner._run_decodes(step.step, step.constraints)
         if self.move:
-            for copy in [*takewhile(lambda each: each is not self, self.mover.pending), self]:
+            for copy in [*takewhile(lambda each: each is not self, self.copier.pending), self]:
                 if copy.saves or not self.saves:
                     copy.move()
                     copy.move = None
-                    self.mover.pending.remove(copy)
+                    self.copier.pending.remove(copy)
         return 0.0
 
 
-class FakeMover:
+class FakeCopier:
     """A row names what a page held. Each copy happens as late as a GPU's might.
 
     Movers can read each other's rows if they share one list of `contents`.
@@ -131,7 +131,7 @@ class FakeStore:
         def finish():
             found = list(takewhile(rows.__contains__, pages))
             del found[rng.randrange(len(pages)) if fault else len(pages) :]
-            batch = Batch(np.array([rows[page] for page in found]), range(len(found)))
+            batch = PageBatch(np.array([rows[page] for page in found]), range(len(found)))
             return OSError("planted") if fault == "error" else batch
 
         return _Late(rng, finish, stalls=fault == "stall")
@@ -168,7 +168,7 @@ def add_fake_tiers(engine, rng, host_pages=0, store=None):
     ticks, scheduler = count(), engine.scheduler
     tiers = scheduler.tiers = Tiers(
         scheduler.cache,
-        FakeMover(engine.runner, rng),
+        FakeCopier(engine.runner, rng),
         lambda: Rates(1.0, 1e3, 0.0, 0.0),
         host_pages * PAGE_BYTES,
         store,

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 import transformers
 
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from support.backends import ON_GPU, backend
 from support.checkpoints import VOCABULARY
 from support.engines import make_engine, make_request, run

@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerFast
 
 from prefixserve.router.frontend.conversation import Function, ToolUse
 from prefixserve.router.frontend.events import CallArguments, CallStart, Reasoning, Text
-from prefixserve.router.frontend.formats.dialect import Dialect
-from prefixserve.router.frontend.formats.parsing import ChoiceParser
-from prefixserve.router.frontend.formats.reasoning import Thinking
-from prefixserve.router.frontend.formats.tools import FORMATS
-from prefixserve.router.frontend.tokenizer import Tokenizer
+from prefixserve.router.frontend.templates.tokenizer import Tokenizer
+from prefixserve.router.frontend.tools.dialect import Dialect
+from prefixserve.router.frontend.tools.formats import FORMATS
+from prefixserve.router.frontend.tools.parsing import ChoiceParser
+from prefixserve.router.frontend.tools.reasoning import Thinking
 
 # What the families' own tokenizers have a token for.
 TOKEN = re.compile(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from support.backends import backend
 from support.checkpoints import VOCABULARY
 from support.engines import make_engine, make_request, run

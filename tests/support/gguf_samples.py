@@ -1,7 +1,8 @@
 """A GGUF file of each family, with seeded weights and the tiny tokenizer.
 
 `gguf_samples.jsonl` has the keys and the shapes that llama.cpp's converter gave each tiny model,
-and the logprobs that llama.cpp computed from the file made here. `bench/gguf_samples.py` writes it.
+and the logprobs that llama.cpp computed from the file made here.
+`bench/conformance/gguf_samples.py` writes it.
 """
 
 import json

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from prefixserve.kernels.interface import SCALE_BYTES, Heads, LoraBank, Pages
+from prefixserve.kernels.interface import SCALE_BYTES, Heads, LoraBank, PagedKV
 
 from .quantised import random_quantised
 
@@ -21,7 +21,7 @@ def launch_product(kernels, form, rows):
 def launch_attention(kernels, heads, tokens, spans=1, window=None, sunk=False, offset=0):
     """`offset` changes the alignment of every index tensor."""
     ints = torch.zeros(offset + tokens + 1, dtype=torch.int32)[offset:]
-    pages = Pages(ints[: spans + 1], ints[:spans], ints[:spans], ints, ints[:tokens], 16, window)
+    pages = PagedKV(ints[: spans + 1], ints[:spans], ints[:spans], ints, ints[:tokens], 16, window)
     qkv = torch.empty(tokens, heads.width, dtype=kernels.dtype)
     values = heads.kv * (heads.cached + SCALE_BYTES * (kernels.cache_dtype == torch.int8))
     [cache] = kernels.allocate_cache(1, 1, 16, values)

@@ -10,8 +10,8 @@ from prefixserve.configs.api import ApiSettings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.api.tenants.registry import Tenants
 from prefixserve.router.frontend.encoders import Embedder, Reranker
-from prefixserve.workers.protocol.encoding import EmbedRequest, Encoded
-from prefixserve.workers.protocol.outputs import Delta, Output, Prefill, TokenLogprobs
+from prefixserve.workers.common.protocol.encoding import EmbedRequest, Encoded
+from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill, TokenLogprobs
 from support.api_server import FixedOperations, generating_model
 from support.scripted import Scripted
 
@@ -29,10 +29,12 @@ STRICT_TEMPLATE = (
 class Verbose(Scripted):
     """Has a long context, and generates `max_tokens` tokens, or as many calls if it has a seed."""
 
-    async def card(self):
+    async def worker_info(self):
         self.vocabulary = 2**17
-        card = await super().card()
-        return replace(card, capacity=replace(card.capacity, context_tokens=2**21, blocks=2**26))
+        worker_info = await super().worker_info()
+        return replace(
+            worker_info, capacity=replace(worker_info.capacity, context_tokens=2**21, blocks=2**26)
+        )
 
     async def generate(self, request, timeout_s):
         return _Stream(request)

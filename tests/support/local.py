@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from prefixserve.workers.transport.in_process import InProcessGenerator
+from prefixserve.workers.serving.in_process import InProcessGenerator
 from support.api_server import ApiServer, generating_model
 from support.engines import make_engine
 

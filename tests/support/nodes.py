@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from prefixserve.deploy.cli.isolation import LEAN_RAY, isolated_environment
+from prefixserve.deploy.cli.startup.isolation import LEAN_RAY, isolated_environment
 from support.cluster import START_TIMEOUT_S, Process, script, wait_for
 
 # Ray fixes its outward behaviour on import, so this cannot run in the tests' own process.

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from prefixserve.workers.engine.search.base import noise_key
-from prefixserve.workers.protocol.outputs import Delta
+from prefixserve.workers.common.protocol.outputs import Delta
+from prefixserve.workers.engine.sampling.request_state import noise_key
 
 from .fake_runner import distribution, entry, letters, pick, visible
 

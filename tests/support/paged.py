@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from prefixserve.kernels.interface import SCALE_BYTES, Pages, Rotation
+from prefixserve.kernels.interface import SCALE_BYTES, PagedKV, Rotation
 
 
 def rotary_table(positions, size):
@@ -57,7 +57,7 @@ class PagedSequences:
             slots += [table[position // size] * size + position % size for position in span]
             released = max(0, span.start + 1 - self.window) // size if self.window else 0
             tables += [-1] * released + table[released:]
-        return Pages(
+        return PagedKV(
             starts=self._ints([0, *accumulate(map(len, spans))]),
             lengths=self._ints([span.stop if span else 0 for span in spans]),
             table_starts=self._ints([0, *accumulate(map(len, self.tables))][:-1]),

@@ -9,9 +9,9 @@ from unittest import mock
 import psutil
 
 from prefixserve.configs.engine import EngineSettings
-from prefixserve.workers import assembly
-from prefixserve.workers.follower import follow
-from prefixserve.workers.parallel.launching import Launcher
+from prefixserve.workers.building import assembly
+from prefixserve.workers.parallel.launching import RankLauncher
+from prefixserve.workers.serving.follower import follow
 from support.checkpoints import VOCABULARY
 from support.engines import make_request, run
 from support.fake_runner import FixedCosts
@@ -20,10 +20,10 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([assembly.__name__])  # so that torch is imported once
 
 
-class ForkingLauncher(Launcher):
+class ForkingLauncher(RankLauncher):
     """Followers that claim to be on another machine exchange over gloo."""
 
-    def __init__(self, followers_machine=Launcher.machine, hang_timeout_s=60, life=follow):
+    def __init__(self, followers_machine=RankLauncher.machine, hang_timeout_s=60, life=follow):
         self.hang_timeout_s, self.processes = hang_timeout_s, []
         self._machine, self._life = followers_machine, life
 

@@ -5,9 +5,9 @@ from itertools import count
 from random import Random
 
 from prefixserve.router.routing.balancer import Balancer
-from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.ledger import RoutingRequest
 from prefixserve.router.routing.policies import predicted_time
-from prefixserve.workers.protocol.events import CacheEvents, Load, Rates, Report
+from prefixserve.workers.common.protocol.events import CacheEvents, Load, Rates, Report
 
 BLOCK = 512
 RATES = Rates(step_s=6e-3, token_s=25e-6, pair_s=0.9e-9, context_s=45e-9)
@@ -21,9 +21,9 @@ def blocks(text):
     return tuple(text[: end + 1].encode() for end in range(len(text)))
 
 
-def demand(text, **fields):
+def routing_request(text, **fields):
     """The letters' blocks, and 100 tokens more."""
-    return Demand(f"r{next(_ids)}", blocks(text), len(text) * BLOCK + 100, **fields)
+    return RoutingRequest(f"r{next(_ids)}", blocks(text), len(text) * BLOCK + 100, **fields)
 
 
 def load(**fields):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from msgspec import msgpack
 
-from prefixserve.workers.engine.step import Constraints, Result, Step
+from prefixserve.workers.engine.step import Constraints, Step, StepResult
 
 
 def carried(value, kind):
@@ -41,7 +41,7 @@ class RunnerPair:
         future, echo = self._first.submit(step), self._second.submit(carried(step, Step))
 
         def result():
-            assert carried(echo.result(), Result) == future.result()
+            assert carried(echo.result(), StepResult) == future.result()
             return future.result()
 
         return SimpleNamespace(result=result)

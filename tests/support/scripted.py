@@ -2,9 +2,9 @@
 
 import asyncio
 
-from prefixserve.workers.protocol.card import Capacity, WorkerCard
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.protocol.outputs import Delta, Output, Prefill
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill
+from prefixserve.workers.common.protocol.worker_info import Capacity, WorkerInfo
 from support.checkpoints import VOCABULARY
 
 CONTEXT = 2048
@@ -33,9 +33,9 @@ class Scripted:
     def session(self, frontend):
         return self
 
-    async def card(self):
+    async def worker_info(self):
         capacity = Capacity(CONTEXT, sequences=256, step_tokens=512, blocks=2**15, block_size=16)
-        return WorkerCard(CacheIdentity("tiny", "float32", 16), capacity, self.vocabulary, "none")
+        return WorkerInfo(CacheIdentity("tiny", "float32", 16), capacity, self.vocabulary, "none")
 
     async def generate(self, request, timeout_s):
         if self.refusal is not None:

@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import predicted_time
-from prefixserve.workers.protocol import messages
-from prefixserve.workers.protocol.events import (
+from prefixserve.workers.common.protocol import messages
+from prefixserve.workers.common.protocol.events import (
     HOST,
     PEER,
     CacheEvents,
@@ -23,23 +23,23 @@ from prefixserve.workers.protocol.events import (
     Stats,
     TierRate,
 )
-from prefixserve.workers.protocol.hashing import WorkerIdentity
-from prefixserve.workers.protocol.messages import GeneratorAddress, GeneratorUpdate
-from prefixserve.workers.protocol.outputs import Output, Prefill
-from prefixserve.workers.protocol.peers import Peer
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.host import Host
+from prefixserve.workers.common.protocol.hashing import WorkerIdentity
+from prefixserve.workers.common.protocol.messages import GeneratorAddress, GeneratorUpdate
+from prefixserve.workers.common.protocol.outputs import Output, Prefill
+from prefixserve.workers.common.protocol.peers import Peer
+from prefixserve.workers.common.transport import link
+from prefixserve.workers.serving.link_server import LinkServer
 
-from .fake_fleet import CARD, until
+from .fake_fleet import WORKER_INFO, until
 
-IDENTITY = WorkerIdentity(CARD.identity, "fake", "none", "1", "float32", "float32", "flat")
+IDENTITY = WorkerIdentity(WORKER_INFO.identity, "fake", "none", "1", "float32", "float32", "flat")
 IDLE = replace(
     Load(0, 0, 0, 0, 0, 0, 0, 4096, Rates(5e-3, 5e-4, 1e-8, 1e-7), step_tokens=512),
     tier_rates={HOST: TierRate(1e-4, 1e-6), PEER: TierRate(1e-3, 1e-5)},
 )
 
 
-class ScriptedWorker(Host):
+class ScriptedWorker(LinkServer):
     commands = messages.Generate | messages.Cancel | messages.TakeOver | messages.Reset
     healthy = True
 
@@ -51,9 +51,13 @@ class ScriptedWorker(Host):
 
     async def listen(self):
         address = await self.start("127.0.0.1", "node")
-        card = replace(CARD, worker_identity=self.identity)
-        own = {"card": card, "fingerprint": link.fingerprint(CARD.identity), "peer": self.peer}
-        self.introduction = link.introduce(GeneratorAddress(**asdict(address), **own))
+        worker_info = replace(WORKER_INFO, worker_identity=self.identity)
+        own = {
+            "worker_info": worker_info,
+            "fingerprint": link.fingerprint(WORKER_INFO.identity),
+            "peer": self.peer,
+        }
+        self.handshake = link.make_handshake(GeneratorAddress(**asdict(address), **own))
 
     async def next_command(self):
         await until(lambda: self.received)
@@ -70,7 +74,11 @@ class ScriptedWorker(Host):
 
     def finish(self, command, cached_tokens=0, deltas=()):
         output = Output(command.request_id, list(deltas), Prefill(cached_tokens, 0), finished=True)
-        self.say([output], CARD.identity.prompt_hashes(command.request), accepted=output.request_id)
+        self.say(
+            [output],
+            WORKER_INFO.identity.prompt_hashes(command.request),
+            accepted=output.request_id,
+        )
 
     def drain(self):
         self._draining = True
@@ -122,7 +130,7 @@ class ScriptedFleet:
 
     async def add_router(self):
         async def discover(workers):
-            return [worker.introduction for worker in workers]
+            return [worker.handshake for worker in workers]
 
         balancer = Balancer(predicted_time, 16, Random(0))
         balancer.set_rank(len(self._routers), len(self._routers) + 1)

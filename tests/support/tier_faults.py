@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from prefixserve.workers.protocol.peers import Fetch
-from prefixserve.workers.tiers import loader
+from prefixserve.workers.cache.tiers import loader
+from prefixserve.workers.common.protocol.peers import Fetch
 from support.engines import make_request
 from support.tiered import FaultyLink, Worker, tiered_engine
 
@@ -89,7 +89,7 @@ class Trial:
                 assert await self.ask() == 0
         elif fault in ON_THE_LINK:
             await worker.reset()
-            size = 16 + worker.tiers.places.mover.page_bytes[0]
+            size = 16 + worker.tiers.places.copier.page_bytes[0]
             self.link.fault, self.link.at = ON_THE_LINK[fault], 32 + at * size + rng.randrange(size)
             patience = (0.1, 0.1) if fault == "a stalled peer" else loader.PATIENCE_S
             with mock.patch.object(loader, "PATIENCE_S", patience):

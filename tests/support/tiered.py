@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from unittest import mock
 
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.transport.peers import Peers
+from prefixserve.workers.serving.peers import Peers
 from support.engines import make_engine, merge
 from support.fake_fleet import until
 from support.fake_runner import FixedCosts
@@ -40,7 +40,7 @@ class Worker:
     def __init__(self, engine):
         self.engine, self.tiers, self._outputs = engine, engine.tiers, {}
         self.loop = EngineLoop(engine, lambda outputs: merge(self._outputs, outputs))
-        self.peers = Peers(self.loop, engine.card.worker_identity)
+        self.peers = Peers(self.loop, engine.worker_info.worker_identity)
 
     async def __aenter__(self):
         self.loop.start()
@@ -81,7 +81,7 @@ class Worker:
     def files(self, request):
         """Of the prompt's blocks on the disk."""
         folder = self.tiers.places.disk.store._folder
-        hashes = self.engine.card.identity.prompt_hashes(request)
+        hashes = self.engine.worker_info.identity.prompt_hashes(request)
         return [folder.files.path(folder._space, (each, 0)) for each in hashes]
 
 

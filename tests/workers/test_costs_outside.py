@@ -8,8 +8,8 @@ import pytest
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
-from prefixserve.workers.engine.search import grammar
-from prefixserve.workers.protocol.requests import Beams
+from prefixserve.workers.common.protocol.requests import Beams
+from prefixserve.workers.engine.sampling import grammar
 from support.checkpoints import VOCABULARY, tiny_tokenizer
 from support.engines import make_engine, make_request, run
 

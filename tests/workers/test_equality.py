@@ -8,11 +8,11 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from prefixserve.workers.engine.admission import shortest_first
-from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.common.protocol.requests import Beams, Progress
+from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
-from prefixserve.workers.protocol.requests import Beams, Progress
+from prefixserve.workers.engine.scheduler.admission import shortest_first
 from support.checkpoints import HYBRID, VOCABULARY, save_tiny_model
 from support.configs import DEEPSEEK, SMALL_GEMMA4
 from support.engines import ON_GPU, make_engine, make_request, run
@@ -66,11 +66,15 @@ def traffic():
 
 def fresh(engine, drafts=False, admission=shortest_first, **capacity):
     """The same runner behind an empty scheduler, for which drafts cost nothing."""
-    drafters = [LookupDrafter(History(1 << 20))] if drafts else []
-    card = replace(engine.card, capacity=replace(engine.card.capacity, **capacity))
+    drafters = [LookupDrafter(OutputHistory(1 << 20))] if drafts else []
+    worker_info = replace(
+        engine.worker_info, capacity=replace(engine.worker_info.capacity, **capacity)
+    )
     speculator = Speculator(drafters, FixedCosts(), 7)
     shared = engine.vocabulary, engine.compile_grammar
-    return Engine(card, engine.runner, engine.costs, speculator, *shared, admission=admission)
+    return Engine(
+        worker_info, engine.runner, engine.costs, speculator, *shared, admission=admission
+    )
 
 
 def answers(outputs):
@@ -120,7 +124,7 @@ def test_chunked_equals_whole(engine, alone, step_tokens):
 
 
 def test_preempted_equals_undisturbed(engine, alone):
-    tight = fresh(engine, blocks=14 * len(engine.card.capacity.windows))
+    tight = fresh(engine, blocks=14 * len(engine.worker_info.capacity.windows))
     assert answers(run(tight, *traffic())) == answers(alone)
     assert tight.stats.preemptions > 0 and tight.scheduler.pool.used == 0
 
@@ -130,7 +134,7 @@ def test_overlapped_equals_in_turn(engine, alone, monkeypatch):
     monkeypatch.setattr(engine.runner, "asynchronous", True)
     monkeypatch.setattr(engine.runner, "submit", submit := Mock(wraps=engine.runner.submit))
     doomed = make_request([5], grammar='start: "ab"', token_ids={2, 68}, min_tokens=3)
-    overlapped = fresh(engine, blocks=14 * len(engine.card.capacity.windows))
+    overlapped = fresh(engine, blocks=14 * len(engine.worker_info.capacity.windows))
     failed, *others = run(overlapped, doomed, *traffic())
     assert answers(others) == answers(alone)
     assert failed.deltas[0].text == "a" and "No token can follow" in failed.error.message

@@ -8,9 +8,9 @@ import torch
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.cuda.gpu import Memory
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from prefixserve.workers.assembly import describe_models, load_decoder
+from prefixserve.workers.building.assembly import describe_models, load_decoder
+from prefixserve.workers.building.sizing import room_for_cache, size_cache
 from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.sizing import room_for_cache, size_cache
 from support.engines import ON_GPU, answer, make_engine
 
 GIB = 2**30

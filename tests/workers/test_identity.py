@@ -6,13 +6,13 @@ import torch
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.cpu.build import compiler, instruction_sets
-from prefixserve.workers.assembly import build_engine
+from prefixserve.workers.building.assembly import build_engine
 from support.checkpoints import save_tiny_model
 
 
 def identity(model, **settings):
     settings = {"device": "cpu", "threads": 1, "kv_cache_gb": 0.01} | settings
-    return build_engine(EngineSettings(model=str(model), **settings)).card.worker_identity
+    return build_engine(EngineSettings(model=str(model), **settings)).worker_info.worker_identity
 
 
 def test_a_workers_identity_changes_with_what_can_change_its_kv_and_nothing_else(

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.interface import BackendUnavailable
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from prefixserve.workers.models.layout import CacheLayout, CacheSpec
 from support.backends import CUDA, ON_GPU, backend
 from support.checkpoints import VOCABULARY, save_tiny_model
@@ -19,7 +19,7 @@ from support.fake_runner import FixedCosts
 
 def test_int8_holds_nearly_twice_the_tokens_under_another_identity(tmp_path):
     model = save_tiny_model(tmp_path, dtype=torch.bfloat16)
-    usual, int8 = (make_engine(model, kv_cache_dtype=name).card for name in ("auto", "fp8"))
+    usual, int8 = (make_engine(model, kv_cache_dtype=name).worker_info for name in ("auto", "fp8"))
     assert int8.capacity.blocks / usual.capacity.blocks == pytest.approx(256 / 136, rel=0.01)
     assert int8.identity != usual.identity and int8.worker_identity.kv_dtype == "torch.int8"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from prefixserve.workers.protocol.requests import Beams
+from prefixserve.workers.common.protocol.requests import Beams
 from support.engines import REAL_MODEL, make_engine, make_request, run
 
 TOPICS = ["tides", "the Roman army", "a binary search", "bread", "why cats purr"]

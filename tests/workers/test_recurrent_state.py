@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from prefixserve.workers.models.checkpoint import ModelError
 from support.backends import CUDA, backend
 from support.checkpoints import HYBRID, save_tiny_model
@@ -42,7 +42,7 @@ def test_states_and_blocks_share_the_budget(model, settings, share):
 
 def test_one_slot_serves_one_sequence_at_a_time(model):
     engine = make_engine(model, state_cache_gb=1.5 * STATE_BYTES / GIB)
-    assert (engine.card.capacity.states, engine.card.capacity.sequences) == (1, 1)
+    assert (engine.worker_info.capacity.states, engine.worker_info.capacity.sequences) == (1, 1)
     outputs = run(engine, make_request(PROMPT), make_request(PROMPT))
     assert [each.deltas[0] for each in outputs] == [answer(make_engine(model), PROMPT)] * 2
 

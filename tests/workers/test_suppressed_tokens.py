@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from prefixserve import LLM, SamplingParams
+from prefixserve.workers.common.protocol.requests import Beams
 from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.protocol.requests import Beams
 from support.backends import backend
 from support.checkpoints import VOCABULARY
 from support.engines import answer, make_request, run

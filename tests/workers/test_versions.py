@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from prefixserve.workers.models import identity
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from support.checkpoints import save_tiny_model

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
-from ..protocol.card import Capacity
-from ..protocol.requests import Request
-from ..protocol.snapshots import snapshot_depths
+from ..common.protocol.requests import Request
+from ..common.protocol.snapshots import snapshot_depths
+from ..common.protocol.worker_info import Capacity
 from .changes import ChangeLog
 from .eviction import Owner
 from .pool import STATES, BlockPool, Page
@@ -20,7 +20,7 @@ class Cache:
         self.capacity, self._changes = capacity, ChangeLog()
         self.blocks = BlockPool(capacity.blocks, len(capacity.windows), self._changes)
         self.pools = [self.blocks]  # by kind: blocks, and then any states
-        self.holdings = list(self.blocks.published)
+        self.block_map = list(self.blocks.published)
 
     def table(self, tenant: str = "") -> BlockTable:
         table = self._table()
@@ -29,7 +29,7 @@ class Cache:
 
     def find(self, page: Page) -> int | None:
         """The block or slot that holds it."""
-        return self.holdings[page[1]].get(page[0])
+        return self.block_map[page[1]].get(page[0])
 
     def pool_of(self, page: Page) -> BlockPool:
         return self.pools[kind_of(page)]
@@ -55,7 +55,7 @@ class RecurrentCache(Cache):
         super().__init__(capacity)
         self.states = StatePool(capacity.states, capacity.log_rows, self._changes)
         self.pools.append(self.states)
-        self.holdings += self.states.published
+        self.block_map += self.states.published
         self._prompt_blocks: Counter[bytes] = Counter()
         self._prompts: dict[Hashable, tuple[Sequence[bytes], list[bytes]]] = {}
 

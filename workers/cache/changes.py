@@ -1,6 +1,6 @@
 """Nets out the blocks that were stored and removed between two batches of events."""
 
-from ..protocol.events import CacheEvents
+from ..common.protocol.events import CacheEvents
 
 
 class ChangeLog:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, MutableSequence
 
-from ..protocol.events import CacheEvents
+from ..common.protocol.events import CacheEvents
 from .changes import ChangeLog
 from .eviction import EvictionOrder, Owner
 

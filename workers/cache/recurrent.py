@@ -5,17 +5,17 @@ from typing import Self
 
 from msgspec import Struct
 
-from ..protocol.snapshots import snapshot_key
+from ..common.protocol.snapshots import snapshot_key
 from .pool import STATES, BlockPool, Page
 from .states import StatePool
-from .table import BlockTable, Holdings
+from .table import BlockMap, BlockTable
 
 NO_SLOT = -1
 # Nobody knows where an answer will end, or how much of its end a template will trim.
 ANSWER_SNAPSHOTS = 2
 
 
-class StateSpan(Struct, frozen=True, gc=False):
+class StateChunk(Struct, frozen=True, gc=False):
     """What a span does with recurrent state. Its last `len(logs)` tokens are drafts."""
 
     source: int  # the slot to start from, or `NO_SLOT` at the start of a sequence
@@ -48,7 +48,7 @@ class RecurrentTable(BlockTable):
         self._replayed: list[int] = []  # rows that the step in progress reads for the last time
         self._draft_rows: list[int] = []  # reserved for the next span
         self._snapshots: list[tuple[int, int]] = []  # (tokens, slot), not published yet
-        self._trail: list[bytes] = []  # the answer's last snapshots
+        self._log_context: list[bytes] = []  # the answer's last snapshots
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
         """Whoever computes any of these blocks leaves a snapshot where the two prompts part."""
@@ -82,7 +82,7 @@ class RecurrentTable(BlockTable):
 
     def feed(
         self, start: int, count: int, drafts: int, hashes: Sequence[bytes], answer_start: int
-    ) -> StateSpan:
+    ) -> StateChunk:
         """For `count` tokens from `start` on, and then `drafts`.
 
         Snapshots take spare slots, so call this once every sequence of the step has reserved.
@@ -100,7 +100,7 @@ class RecurrentTable(BlockTable):
             if (slot := self.states.allocate_spare()) is not None:
                 self._snapshots.append((end, slot))
                 snapshots.append((end - start, slot))
-        return StateSpan(source, self._target, replays, logs, snapshots)
+        return StateChunk(source, self._target, replays, logs, snapshots)
 
     def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
         super().commit(computed, hashes)
@@ -116,7 +116,7 @@ class RecurrentTable(BlockTable):
         assert not self._logged and self._target in (NO_SLOT, self._slot), "fork between steps"
         twin = super().fork()
         self._target = NO_SLOT
-        twin._slot, twin._saved, twin._trail = self._slot, self._saved, self._trail[:]
+        twin._slot, twin._saved, twin._log_context = self._slot, self._saved, self._log_context[:]
         if self._slot != NO_SLOT:
             self.states.acquire(self._slot)
         return twin
@@ -126,14 +126,14 @@ class RecurrentTable(BlockTable):
         self._settle(accepted=0)
         for slot in {self._slot, self._target, *(slot for _, slot in self._snapshots)} - {NO_SLOT}:
             self.states.release(slot)
-        self.states.keep(self._trail)
+        self.states.keep(self._log_context)
         self._clear()
 
     def abandon(self, survivors: Sequence[Self]) -> None:
-        shared = {block_hash for table in survivors for block_hash in table._trail}
+        shared = {block_hash for table in survivors for block_hash in table._log_context}
         if survivors:
-            self.states.evict_first(each for each in self._trail if each not in shared)
-            self._trail.clear()
+            self.states.evict_first(each for each in self._log_context if each not in shared)
+            self._log_context.clear()
         self.release()
 
     def _empty(self) -> Self:
@@ -163,15 +163,15 @@ class RecurrentTable(BlockTable):
         if block_hash in self.states.wanted:
             self.states.keep([block_hash])
         else:
-            self._trail.append(block_hash)
-            self.states.evict_first(self._trail[:-ANSWER_SNAPSHOTS])
-            del self._trail[:-ANSWER_SNAPSHOTS]
+            self._log_context.append(block_hash)
+            self.states.evict_first(self._log_context[:-ANSWER_SNAPSHOTS])
+            del self._log_context[:-ANSWER_SNAPSHOTS]
         return self.states.publish(slot, snapshot_key(block_hash), STATES, self.owner)
 
-    def _holdings(self) -> Holdings:
+    def _block_map(self) -> BlockMap:
         return [*self.pool.published, *self.states.published]
 
-    def _last_missing(self, hashes: Sequence[bytes], count: int, holdings: Holdings) -> int | None:
-        if count and snapshot_key(hashes[count - 1]) not in holdings[STATES]:
+    def _last_missing(self, hashes: Sequence[bytes], count: int, block_map: BlockMap) -> int | None:
+        if count and snapshot_key(hashes[count - 1]) not in block_map[STATES]:
             return count - 1
-        return super()._last_missing(hashes, count, holdings)
+        return super()._last_missing(hashes, count, block_map)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ..protocol.snapshots import block_of, snapshot_key
+from ..common.protocol.snapshots import block_of, snapshot_key
 from .changes import ChangeLog
 from .pool import STATES, BlockPool
 

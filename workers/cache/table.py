@@ -10,7 +10,7 @@ from .pool import NOBODY, BlockPool, Page
 
 RELEASED = -1  # a table entry that has left its group's window
 
-Holdings = Sequence[Container[bytes]]
+BlockMap = Sequence[Container[bytes]]
 """The hashes at hand in each cache group. Last, if the model has any, come the snapshots' keys."""
 
 
@@ -31,13 +31,13 @@ class BlockTable:
         self.writable = 0  # writing up to this position needs no `reserve`
         self.commit_at = 0  # computing fewer tokens than this fills no block, and needs no `commit`
 
-    def match(self, hashes: Sequence[bytes], holdings: Holdings | None = None) -> int:
+    def match(self, hashes: Sequence[bytes], block_map: BlockMap | None = None) -> int:
         """The most leading blocks that can be reused: every group needs its whole window."""
-        count, holdings = len(hashes), holdings or self._holdings()
-        for published, window in zip(holdings, self.windows, strict=False):
+        count, block_map = len(hashes), block_map or self._block_map()
+        for published, window in zip(block_map, self.windows, strict=False):
             if window is None:
                 count = min(count, len(list(takewhile(published.__contains__, hashes))))
-        while (missing := self._last_missing(hashes, count, holdings)) is not None:
+        while (missing := self._last_missing(hashes, count, block_map)) is not None:
             count = missing
         return count
 
@@ -142,11 +142,11 @@ class BlockTable:
             return 0
         return max(0, count * self.block_size - window + 1) // self.block_size
 
-    def _holdings(self) -> Holdings:
+    def _block_map(self) -> BlockMap:
         return self.pool.published
 
-    def _last_missing(self, hashes: Sequence[bytes], count: int, holdings: Holdings) -> int | None:
-        for published, window in zip(holdings, self.windows, strict=False):
+    def _last_missing(self, hashes: Sequence[bytes], count: int, block_map: BlockMap) -> int | None:
+        for published, window in zip(block_map, self.windows, strict=False):
             if window is not None:
                 for at in reversed(range(self._first_needed(count, window), count)):
                     if hashes[at] not in published:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..protocol.errors import Overloaded
-from ..protocol.requests import Tenant
+from ..common.protocol.errors import Overloaded
+from ..common.protocol.requests import Tenant
 from .packing import Streams
 
 _ANYONE = Tenant()

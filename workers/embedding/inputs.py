@@ -8,10 +8,10 @@ import numpy as np
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
+from ..common.executors import raise_if_cancelled
+from ..common.protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
+from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.recipe import Recipe
-from ..protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
-from ..protocol.errors import InvalidRequest
-from ..readers.lanes import checkpoint
 from .limits import Limit, check_characters, share
 from .prompted_pairs import PromptedPairs
 
@@ -160,7 +160,7 @@ class InputReader:
             piece.append(text)
             size += len(text)
             if size >= _PIECE_CHARACTERS or index == len(texts) - 1:
-                checkpoint()
+                raise_if_cancelled()
                 for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
                     yield encoding.ids
                 piece, size = [], 0

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..protocol.errors import InvalidRequest, TooLong
+from ..common.protocol.errors import InvalidRequest, TooLong
 
 _MOST_CHARACTERS = 2**21  # of one text: tokenizing takes some hundred bytes for each
 

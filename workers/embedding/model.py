@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from ...kernels.interface import Kernels
+from ..common.protocol.encoding import EmbedRequest, RerankRequest
+from ..common.protocol.errors import InvalidRequest, RequestError
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.encoders.base import Segments
 from ..models.encoders.families import family_of
 from ..models.encoders.head import normalize
 from ..models.encoders.recipe import read_recipe
-from ..protocol.encoding import EmbedRequest, RerankRequest
-from ..protocol.errors import InvalidRequest, RequestError
 from .inputs import InputReader, Item
 
 Rows = NDArray[np.float32]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
+from ..common.control_tokens import MarkedEncoder, TextMarker, Tokens, control_tokens, unmarked
+from ..common.executors import raise_if_cancelled
+from ..common.protocol.encoding import RerankRequest
+from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.pairs import PairPrompt
-from ..protocol.encoding import RerankRequest
-from ..protocol.errors import InvalidRequest
-from ..readers.control_tokens import MarkedEncoder, TextMarker, Tokens, control_tokens, unmarked
-from ..readers.lanes import checkpoint
 from .limits import Limit, check_characters, share
 
 
@@ -41,7 +41,7 @@ class PromptedPairs:
         head = opening + mark(query) + prompt.between
         query_start, document_start = len(unmarked(opening)), len(unmarked(head))
         for index, document in enumerate(request.documents):
-            checkpoint()
+            raise_if_cancelled()
             check_characters(document, "documents", index)
             whole = encode(head + mark(document) + prompt.closing)
             ids = whole.ids

@@ -13,12 +13,12 @@ import torch
 
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
+from ..common.executors import TEXT_EXECUTOR
+from ..common.protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
+from ..common.protocol.errors import RequestError
 from ..models.checkpoint import Checkpoint
 from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
-from ..protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
-from ..protocol.errors import RequestError
-from ..readers.lanes import TEXT
 from .batcher import Batcher, Pick, QueuedRequest
 from .inputs import Item
 from .model import EncoderModel
@@ -104,11 +104,11 @@ class EncoderWorker:
     ) -> Encoded:
         """Cancelling it drops the inputs that have not run."""
         if isinstance(request, TokenizeRequest):
-            return await TEXT.run(request.tenant.id, self.model.reader.tokenize, request)
+            return await TEXT_EXECUTOR.run(request.tenant.id, self.model.reader.tokenize, request)
         if request.size <= _INLINE_SIZE:
             items = self.model.read(request)
         else:
-            items = await TEXT.run(request.tenant.id, self.model.read, request)
+            items = await TEXT_EXECUTOR.run(request.tenant.id, self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
         queued = self._batcher.add(lengths, request.tenant)
         waiter = self._waiters[queued] = _Waiter(items, asyncio.get_running_loop().create_future())

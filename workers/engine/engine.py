@@ -7,32 +7,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..protocol.card import WorkerCard
-from ..protocol.errors import InvalidRequest, RequestError
-from ..protocol.events import Load, Stats
-from ..protocol.outputs import Output
-from ..protocol.requests import Request
-from ..tiers.device_only import DeviceOnly
-from .admission import AdmissionPolicy, shortest_first
-from .costs import StepCosts, Work
+from ..cache.tiers.device_only import DeviceOnly
+from ..common.protocol.errors import InvalidRequest, RequestError
+from ..common.protocol.events import Load, Stats
+from ..common.protocol.outputs import Output
+from ..common.protocol.requests import Request
+from ..common.protocol.worker_info import WorkerInfo
 from .drafting.speculator import Speculator
 from .encoder_budget import EncoderBudget
-from .plan import Plan
-from .runner import Future, Runner
-from .scheduler import Scheduler
-from .search.base import Search
-from .search.beams import BeamSearch
-from .search.grammar import GrammarCompiler
-from .search.samples import ParallelSampling
-from .search.vocabulary import Vocabulary
+from .in_flight import InFlightBatch
+from .runner import PendingStep, Runner
+from .sampling.beams import BeamSearch
+from .sampling.grammar import GrammarCompiler
+from .sampling.parallel import ParallelSampling
+from .sampling.request_state import RequestState
+from .sampling.vocabulary import Vocabulary
+from .scheduler.admission import AdmissionPolicy, shortest_first
+from .scheduler.plan import StepPlan
+from .scheduler.scheduler import Scheduler
 from .sequence import SequenceGroup
 from .step import Step
-from .submission import Submission
+from .step_costs import StepCosts, StepWork
 
 
 class _InFlight(NamedTuple):
-    submission: Submission
-    future: Future
+    submission: InFlightBatch
+    future: PendingStep
     at_s: float
 
 
@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(
         self,
-        card: WorkerCard,
+        worker_info: WorkerInfo,
         runner: Runner,
         costs: StepCosts,
         speculator: Speculator,
@@ -52,12 +52,17 @@ class Engine:
         greedy_only: bool = False,
         admission: AdmissionPolicy = shortest_first,
     ) -> None:
-        self.card, self.runner, self.costs, self.speculator = card, runner, costs, speculator
+        self.worker_info, self.runner, self.costs, self.speculator = (
+            worker_info,
+            runner,
+            costs,
+            speculator,
+        )
         self.vocabulary, self.compile_grammar = vocabulary, compile_grammar
-        self.scheduler = Scheduler(card.capacity, max_adapters, admission)
+        self.scheduler = Scheduler(worker_info.capacity, max_adapters, admission)
         self._greedy_only = greedy_only
         self._unfinished: dict[str, SequenceGroup] = {}  # by request id
-        self._searches: dict[SequenceGroup, Search] = {}
+        self._searches: dict[SequenceGroup, RequestState] = {}
         self._ended: list[SequenceGroup] = []  # which the step in progress has planned
         self._stepping = False
         self._in_flight: _InFlight | None = None  # submitted and advanced, but not committed
@@ -93,17 +98,17 @@ class Engine:
     def load(self) -> Load:
         return self.scheduler.load(self.costs.rates, self.runner.resident_adapters())
 
-    def prepare(self, request: Request) -> Search:
+    def prepare(self, request: Request) -> RequestState:
         """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
         self._check(request)
-        hasher = self.card.identity.hasher(request)
+        hasher = self.worker_info.identity.hasher(request)
         seq_group = SequenceGroup(request, hasher, self.runner.prepare(request))
         if request.beams:
             return BeamSearch(seq_group, self.vocabulary, request.beams)
         grammar = self.compile_grammar(request.grammar) if request.grammar else None
         return ParallelSampling(seq_group, self.vocabulary, grammar)
 
-    def add(self, search: Search) -> None:
+    def add(self, search: RequestState) -> None:
         self.cancel(search.request.id)  # a router may retry here before its cancellation arrives
         self._unfinished[search.request.id] = search.seq_group
         self._searches[search.seq_group] = search
@@ -125,7 +130,7 @@ class Engine:
         device if there is one, and otherwise first, so that nothing it sends waits for the step.
         """
         self._stepping, previous = True, self._in_flight
-        plan = self.scheduler.schedule(self.costs.rates) if self._may_schedule else Plan(0)
+        plan = self.scheduler.schedule(self.costs.rates) if self._may_schedule else StepPlan(0)
         submitted = self._in_flight = self._run(plan, meanwhile)
         outputs = self._commit_one(previous, submitted)
         if plan.needs_images:
@@ -145,7 +150,7 @@ class Engine:
         overlaps = self.runner.asynchronous and self._in_flight.submission.predictable
         return overlaps and not (self.scheduler.decoding and self.speculator.worth_waiting)
 
-    def _run(self, plan: Plan, meanwhile: Callable[[], None]) -> _InFlight | None:
+    def _run(self, plan: StepPlan, meanwhile: Callable[[], None]) -> _InFlight | None:
         if not self.runner.asynchronous:
             meanwhile()
             return self._submit(plan)
@@ -153,7 +158,7 @@ class Engine:
         meanwhile()
         return submitted
 
-    def _submit(self, plan: Plan) -> _InFlight | None:
+    def _submit(self, plan: StepPlan) -> _InFlight | None:
         scheduler, speculator, overlaps = self.scheduler, self.speculator, self.runner.asynchronous
         if not plan.sequences and not (plan.decodes and scheduler.decoding):
             return None
@@ -161,7 +166,7 @@ class Engine:
         drafting = not ahead and (speculator.worth_waiting if overlaps else speculator.enabled)
         drafts = speculator.draft(scheduler, plan, self._searches) if drafting else {}
         drawn = None if ahead else self._drawn
-        submission = Submission(scheduler, plan, self._searches, drafts, drawn)
+        submission = InFlightBatch(scheduler, plan, self._searches, drafts, drawn)
         self.tiers.save_evicted()
         at_s = perf_counter()
         future = self.runner.submit(submission.step)
@@ -199,7 +204,7 @@ class Engine:
         return outputs
 
     def _account(self, step: Step, seconds: float) -> None:
-        self.costs.observe(Work.of(step), seconds)
+        self.costs.observe(StepWork.of(step), seconds)
         self.speculator.note_step(seconds)
         sequences = len(step.decodes) + len(step.spans)
         self._busy_s += seconds
@@ -224,8 +229,8 @@ class Engine:
         self._ended.clear()
 
     def _check(self, request: Request) -> None:
-        self.card.capacity.check(request)
-        size, sampling = self.card.vocabulary, request.sampling
+        self.worker_info.capacity.check(request)
+        size, sampling = self.worker_info.vocabulary, request.sampling
         for name, ids in {
             "prompt": request.prompt,
             "prediction": request.prediction,

@@ -10,15 +10,15 @@ from time import monotonic
 from traceback import clear_frames, extract_tb
 from typing import Any, NamedTuple
 
-from ..protocol.errors import Unavailable
-from ..protocol.events import CacheEvents, Load, Stats
-from ..protocol.outputs import Output
-from ..protocol.requests import Request
-from ..tiers.places import DEVICE
-from ..tiers.tiers import Tiers
+from ..cache.tiers.tier_set import DEVICE
+from ..cache.tiers.tiers import Tiers
+from ..common.protocol.errors import Unavailable
+from ..common.protocol.events import CacheEvents, Load, Stats
+from ..common.protocol.outputs import Output
+from ..common.protocol.requests import Request
 from .engine import Engine
 from .reported import Reported
-from .search.base import Search
+from .sampling.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class _Call(NamedTuple):
     future: Future
 
 
-_Message = Search | str | _Call | None  # a string cancels that request, and None only wakes
+_Message = RequestState | str | _Call | None  # a string cancels that request, and None only wakes
 
 
 class EngineLoop:
@@ -42,7 +42,7 @@ class EngineLoop:
     """
 
     def __init__(self, engine: Engine, deliver: Callable[[list[Output]], None]) -> None:
-        self.card, self.moves_pages = engine.card, isinstance(engine.tiers, Tiers)
+        self.worker_info, self.moves_pages = engine.worker_info, isinstance(engine.tiers, Tiers)
         self.done: Future[None] = Future()
         self._engine: Engine | None = engine
         self._deliver = deliver
@@ -95,10 +95,10 @@ class EngineLoop:
         self._last_stats, self._engine = self.stats, None
         gc.collect()  # recordings and sequences refer back to their owners
 
-    def prepare(self, request: Request) -> Search:
+    def prepare(self, request: Request) -> RequestState:
         return self._live_engine().prepare(request)
 
-    def submit(self, search: Search) -> None:
+    def submit(self, search: RequestState) -> None:
         self._post(search)
 
     def cancel(self, request_id: str) -> None:
@@ -200,7 +200,7 @@ class EngineLoop:
             messages, self._inbox = self._inbox, []
         for message in messages:
             self._settled = False
-            if isinstance(message, Search):
+            if isinstance(message, RequestState):
                 self._live_engine().add(message)
             elif isinstance(message, str):
                 self._live_engine().cancel(message)

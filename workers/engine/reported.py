@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ..cache.changes import ChangeLog
-from ..protocol.events import CacheEvents
+from ..common.protocol.events import CacheEvents
 
 
 class Reported:

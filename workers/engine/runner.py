@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from ..protocol.requests import Request
-from .step import Constraints, ImageRows, Result, Step
+from ..common.protocol.requests import Request
+from .step import Constraints, ImageRows, Step, StepResult
 
 
 class ImageFeatures(Protocol):
@@ -29,8 +29,8 @@ class Resources(Protocol):
     def images(self) -> ImageFeatures | None: ...
 
 
-class Future(Protocol):
-    def result(self) -> Result:
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
         """Wait for this step, but for no later one. For the thread that submitted."""
 
 
@@ -40,7 +40,7 @@ class Runner(Protocol):
     def prepare(self, request: Request) -> Resources:
         """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread."""
 
-    def submit(self, step: Step) -> Future:
+    def submit(self, step: Step) -> PendingStep:
         """Steps run in the order of their submission. The one before need not have ended."""
 
     def constrain(self, constraints: Constraints) -> None:

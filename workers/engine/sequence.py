@@ -4,15 +4,15 @@ from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..cache.recurrent import ANSWER_SNAPSHOTS, RecurrentTable, StateSpan
+from ..cache.recurrent import ANSWER_SNAPSHOTS, RecurrentTable, StateChunk
 from ..cache.table import BlockTable
-from ..protocol.card import Capacity
-from ..protocol.hashing import BlockHasher
-from ..protocol.requests import Request
+from ..common.protocol.hashing import BlockHasher
+from ..common.protocol.requests import Request
+from ..common.protocol.worker_info import Capacity
 from .runner import Resources
 
 if TYPE_CHECKING:
-    from .mask_budget import MaskMeter
+    from .scheduler.mask_budget import MaskMeter
 
 
 class Sequence:
@@ -30,7 +30,7 @@ class Sequence:
         self.row: int | None = None  # in the `DecodingBatch`
         self.mask_meter: MaskMeter | None = None  # if it has a grammar
 
-    def feed_state(self, table: BlockTable, start: int, fed: int, unknown: int = 0) -> StateSpan:
+    def feed_state(self, table: BlockTable, start: int, fed: int, unknown: int = 0) -> StateChunk:
         """For a span of `fed` tokens, of which those beyond the sequence's own are drafts.
 
         Its own include `unknown` ones after `tokens`, which are still being drawn.

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from ..cache.recurrent import StateSpan
-from ..protocol.outputs import TokenLogprobs
-from ..protocol.requests import Sampling
+from ..cache.recurrent import StateChunk
+from ..common.protocol.outputs import TokenLogprobs
+from ..common.protocol.requests import Sampling
 
 MAX_STEP_DRAFTS = 256  # bounds the rows of logits
 
@@ -44,16 +44,16 @@ class ImageRows(Struct, frozen=True):
     offsets: list[int]
 
 
-class Span(Struct, frozen=True, gc=False):
+class QueryChunk(Struct, frozen=True, gc=False):
     tokens: list[int]
     start: int  # the position of its first token
     tables: tuple[bytes, ...]  # int32 block ids, for each cache group
     adapter: bytes | None = None  # its digest
     images: tuple[ImageRows, ...] = ()
-    state: StateSpan | None = None  # if the model has recurrent layers
+    state: StateChunk | None = None  # if the model has recurrent layers
 
 
-class DrawParams(Struct, frozen=True):
+class SamplerParams(Struct, frozen=True):
     """The part of a draw that stays the same for a sequence's whole life."""
 
     sampling: Sampling
@@ -66,18 +66,18 @@ class DrawParams(Struct, frozen=True):
     logprobs: int = -1  # alternatives to report; -1 reports nothing
 
 
-class Draw(Struct, frozen=True, gc=False):
+class SamplingRequest(Struct, frozen=True, gc=False):
     """Samples after each of a span's last `1 + drafts` tokens."""
 
     span: int
-    params: DrawParams
+    params: SamplerParams
     drafts: int = 0
     history: bytes = b""  # the whole sequence as int32, if there is a penalty
     masks: bytes = b""  # int32 [1 + drafts, words] bits of the allowed tokens, under a grammar
     refuses_drafts: bool = False
 
 
-class Scoring(Struct, frozen=True):
+class PromptLogprobsRequest(Struct, frozen=True):
     """Asks how likely `targets` are to follow a span's tokens from `offset` on."""
 
     span: int
@@ -87,24 +87,24 @@ class Scoring(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True, gc=False):
-    """The part of a draw that depends on the sequence's last token. The fields are a `Draw`'s."""
+    """The fields of a `SamplingRequest` that depend on the last token of its sequence."""
 
     history: bytes = b""
     masks: bytes = b""
 
 
-Constraints = Mapping[int, Constraint]  # by row of `Decodes`, for those that have one
+Constraints = Mapping[int, Constraint]  # by row of `DecodeRows`, for those that have one
 
 
-class Decodes(Struct, frozen=True):
+class DecodeRows(Struct, frozen=True):
     """Each row is a span of one token with a draw. They come before a step's other spans."""
 
     tokens: bytes = b""  # int32 ids
     starts: bytes = b""  # int32
     tables: Sequence[Sequence[bytes]] = ()  # for each cache group, each row's
-    params: Sequence[DrawParams] = ()
+    params: Sequence[SamplerParams] = ()
     adapters: Sequence[bytes | None] = ()
-    states: Sequence[StateSpan] = ()  # if the model has recurrent layers
+    states: Sequence[StateChunk] = ()  # if the model has recurrent layers
     carried: bool = False
     """`tokens` holds no ids, but numbers the draws of the step before, which had no drafts.
 
@@ -116,18 +116,18 @@ class Decodes(Struct, frozen=True):
         return len(self.params)
 
 
-NO_DECODES = Decodes()
+NO_DECODES = DecodeRows()
 
 
 class Step(Struct, frozen=True):
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
-    spans: Sequence[Span]
-    draws: Sequence[Draw]  # in the order of their spans
-    scorings: Sequence[Scoring] = ()
-    decodes: Decodes = NO_DECODES
+    spans: Sequence[QueryChunk]
+    draws: Sequence[SamplingRequest]  # in the order of their spans
+    scorings: Sequence[PromptLogprobsRequest] = ()
+    decodes: DecodeRows = NO_DECODES
 
 
-class Result(Struct, frozen=True):
+class StepResult(Struct, frozen=True):
     tokens: list[list[int]]  # for each draw: accepted drafts, then its own; none if none is allowed
     logprobs: dict[int, list[TokenLogprobs]]  # by a draw's number, for those that ask
     scores: list[list[TokenLogprobs]]  # for each scoring

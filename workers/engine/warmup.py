@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from random import Random
 from time import perf_counter
 
-from ..cache.recurrent import StateSpan
-from ..protocol.card import Capacity
-from ..protocol.requests import Sampling
-from .costs import StepCosts, Work
+from ..cache.recurrent import StateChunk
+from ..common.protocol.requests import Sampling
+from ..common.protocol.worker_info import Capacity
 from .runner import Runner
-from .step import Draw, DrawParams, Span, Step
+from .step import QueryChunk, SamplerParams, SamplingRequest, Step
+from .step_costs import StepCosts, StepWork
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +44,13 @@ def synthetic_step(
     blocks, groups = -(-(earlier + tokens) // capacity.block_size), len(capacity.windows)
     ids = array("i", (at % capacity.blocks for at in range(sequences * groups * blocks)))
     tables = [ids[at : at + blocks].tobytes() for at in range(0, len(ids), blocks)]
-    params = DrawParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
+    params = SamplerParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
     choices, slots = Random(0).choices, capacity.states
-    states = [StateSpan(at % slots, at % slots) if slots else None for at in range(sequences)]
+    states = [StateChunk(at % slots, at % slots) if slots else None for at in range(sequences)]
     return Step(
         copies=(),
         spans=[
-            Span(
+            QueryChunk(
                 choices(range(vocabulary), k=tokens),
                 earlier,
                 tuple(tables[at::sequences]),
@@ -58,7 +58,7 @@ def synthetic_step(
             )
             for at, state in enumerate(states)
         ],
-        draws=[Draw(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
+        draws=[SamplingRequest(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
     )
 
 
@@ -76,14 +76,14 @@ def calibrate(
     # Equal tokens would choose the same experts, and so cost too little.
     steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
     # The first use of the cache's memory is slow, and would pass for the cost of a long context.
-    timed(max(steps, key=lambda step: Work.of(step).context))
+    timed(max(steps, key=lambda step: StepWork.of(step).context))
     seconds = [*map(timed, steps)]
     for tokens in _LONG_PROMPTS:
-        if seconds[-1] * tokens / Work.of(steps[-1]).tokens < _LONGEST_S:
+        if seconds[-1] * tokens / StepWork.of(steps[-1]).tokens < _LONGEST_S:
             steps.append(synthetic_step(capacity, 1, tokens, vocabulary=vocabulary))
             seconds.append(timed(steps[-1]))
     for most_s in _REPEAT_BELOW_S:  # in rounds, so that a busy moment spoils no shape
         seconds = [
             min(s, timed(step)) if s < most_s else s for step, s in zip(steps, seconds, strict=True)
         ]
-    return StepCosts(zip(map(Work.of, steps), seconds, strict=True), experts, buckets)
+    return StepCosts(zip(map(StepWork.of, steps), seconds, strict=True), experts, buckets)

@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...kernels.exchange import Exchange
-from ...kernels.interface import Kernels, Pages
-from ...kernels.recurrent import Memory, Walk
-from .layers.base import Batch, Forward, Workspace
+from ...kernels.interface import Kernels, PagedKV
+from ...kernels.recurrent import RecurrentMetadata, RecurrentState
+from .layers.base import Forward, ForwardBatch, Workspace
 from .layers.layer import Layer
 from .layout import CacheLayout
 from .loading.source import WeightSource
@@ -59,10 +59,10 @@ class Decoder:
         layout = self.layout
         return self.kernels.allocate_cache(layout.depth, blocks, block_size, layout.level_values)
 
-    def allocate_states(self, slots: int, log_rows: int) -> Memory:
+    def allocate_states(self, slots: int, log_rows: int) -> RecurrentState:
         """Of all recurrent layers: the second dimension counts them."""
         states, allocate = self.states, self.kernels.allocate_states
-        return Memory(
+        return RecurrentState(
             allocate(slots, len(states.levels), states.state_values),
             allocate(log_rows, len(states.levels), states.log_values),
         )
@@ -71,17 +71,21 @@ class Decoder:
         """Fill the first rows of `residual`."""
         self.embeddings.embed(tokens, self.residual[: len(tokens)])
 
-    def run_layers(self, batch: Batch, cache: Tensor, memory: Memory | None = None) -> None:
+    def run_layers(
+        self, batch: ForwardBatch, cache: Tensor, memory: RecurrentState | None = None
+    ) -> None:
         """Take the embeddings in `residual` to normed final states in `hidden`."""
 
-        def kv(layer: int) -> tuple[Tensor, Pages]:
+        def kv(layer: int) -> tuple[Tensor, PagedKV]:
             group = self.layout.places[layer].group
             return self.layout.layer_cache(cache, layer), batch.pages[group]
 
-        def state(layer: int) -> tuple[Memory, Walk]:
-            assert memory and batch.walk
+        def state(layer: int) -> tuple[RecurrentState, RecurrentMetadata]:
+            assert memory and batch.recurrent_metadata
             level = self.states.levels[layer]
-            return Memory(memory.slots[:, level], memory.log[:, level]), batch.walk
+            return RecurrentState(
+                memory.slots[:, level], memory.log[:, level]
+            ), batch.recurrent_metadata
 
         residual, hidden = self.residual[: len(batch.tokens)], self.hidden[: len(batch.tokens)]
         forward = Forward(self.kernels, batch, kv, state, residual, hidden, exchange=self.exchange)

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ...kernels.interface import Kernels
-from ..protocol.hashing import CacheIdentity, WorkerIdentity
-from ..protocol.version import ModelVersion
+from ..common.protocol.hashing import CacheIdentity, WorkerIdentity
+from ..common.protocol.version import ModelVersion
 from .checkpoint import Checkpoint
 from .checkpoint.digest import digest_files, digest_value
 from .layers.rotary import LongRotary, Rotary

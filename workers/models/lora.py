@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...configs.engine import LoraSettings
 from ...kernels.interface import LoraBank
-from ..protocol.card import LoraTargets
-from ..readers.peft import AdapterError, AdapterFiles, LoraModule
+from ..common.adapter_files import AdapterError, AdapterFiles, LoraModule
+from ..common.protocol.worker_info import LoraTargets
 from .checkpoint import ModelError
 from .decoder import Decoder
 from .layers.layer import Layer

@@ -8,8 +8,8 @@ from threading import Lock
 from time import monotonic
 from typing import Any
 
-from ..protocol import tls
-from .sealed import Sealed
+from ..common.transport import tls
+from .tls_socket import TlsSocket
 
 _LENGTH_BYTES = 8
 _POLL_MS = 500
@@ -27,7 +27,7 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         secure = tls.context(server=server)
-        self._stream = Sealed(connection, secure, server) if secure else connection
+        self._stream = TlsSocket(connection, secure, server) if secure else connection
         self._sending = Lock()
 
     def send(self, framed: bytes) -> None:
@@ -36,7 +36,7 @@ class Channel:
 
     def await_message(self) -> None:
         """Unlike `receive`, it heeds a change of the socket's timeout while it waits."""
-        if isinstance(self._stream, Sealed) and self._stream.pending:
+        if isinstance(self._stream, TlsSocket) and self._stream.pending:
             return
         arrivals, since = select.poll(), monotonic()
         arrivals.register(self.socket, select.POLLIN)

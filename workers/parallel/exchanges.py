@@ -17,14 +17,14 @@ from ...kernels.exchange import Exchange, Rank
 from ...kernels.interface import Kernels
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.identity import CODE, LIBRARIES
-from .group import Group
-from .seats import Seat
+from .group import RankGroup
+from .placement import RankPlacement
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)
 _TIMEOUT = timedelta(days=1)  # the group notices a lost rank long before
 
 
-def check_gpus(device: str, seat: Seat) -> None:
+def check_gpus(device: str, seat: RankPlacement) -> None:
     if seat.neighbours == 1 or device not in ("auto", "cuda"):
         return
     if 0 < (gpus := torch.cuda.device_count()) < seat.neighbours:
@@ -35,7 +35,7 @@ def check_gpus(device: str, seat: Seat) -> None:
 
 
 def open_exchange(
-    group: Group, kernels: Kernels, checkpoints: Sequence[Checkpoint]
+    group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]
 ) -> Exchange | None:
     if group.size == 1:
         return None
@@ -55,7 +55,7 @@ def open_exchange(
     return exchange
 
 
-def _check_alike(group: Group, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
+def _check_alike(group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
     """Ranks repeat the small parts of a step, and must get the same bits from them."""
     own = {
         "model": " and ".join(checkpoint.version.id for checkpoint in checkpoints),
@@ -72,7 +72,7 @@ def _check_alike(group: Group, kernels: Kernels, checkpoints: Sequence[Checkpoin
                 )
 
 
-def _shared_memory(group: Group) -> torch.Tensor:
+def _shared_memory(group: RankGroup) -> torch.Tensor:
     """Its file is gone as soon as all have mapped it."""
     size, path = SharedMemoryExchange.memory_bytes(group.size), ""
     with ExitStack() as stack:
@@ -86,7 +86,7 @@ def _shared_memory(group: Group) -> torch.Tensor:
     return memory
 
 
-def _gloo(group: Group) -> dist.ProcessGroupGloo:
+def _gloo(group: RankGroup) -> dist.ProcessGroupGloo:
     """By default it would listen on the host name's address, and not on the node's."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=group.host)]
@@ -96,7 +96,7 @@ def _gloo(group: Group) -> dist.ProcessGroupGloo:
     return gloo
 
 
-def _store(group: Group) -> dist.Store:
+def _store(group: RankGroup) -> dist.Store:
     """On a socket of our own, since its own would listen on every interface."""
     if group.index:
         host, port = group.from_leader(("", 0))

@@ -19,8 +19,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from .channel import Channel, frame
-from .launching import Launcher, RankProcess, Ticket
-from .seats import GPUS, Arrival, Seat, cores_by_socket
+from .launching import JoinInfo, RankLauncher, RankProcess
+from .placement import GPUS, RankLocation, RankPlacement, cores_by_socket
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +42,13 @@ class _Reply:
     error: str | None = None
 
 
-class Group(ABC):
+class RankGroup(ABC):
     """Every rank makes the same calls, in the same order."""
 
     index: int
     size: int
     host: str  # this rank's address
-    seat: Seat
+    seat: RankPlacement
     on_lost: Callable[[], None] | None = None  # frees a thread that waits for another rank
 
     @abstractmethod
@@ -63,14 +63,16 @@ class Group(ABC):
         return self.from_leader(self.to_leader(value))
 
     def _take_seat(self, machine: str) -> None:
-        self.seat = Seat.of(self.index, self.from_all(Arrival(machine)), cores_by_socket())
+        self.seat = RankPlacement.of(
+            self.index, self.from_all(RankLocation(machine)), cores_by_socket()
+        )
         if self.seat.gpus:
             os.environ[GPUS] = self.seat.gpus
 
 
-class Leader(Group):
-    def __init__(self, size: int, launcher: Launcher | None = None) -> None:
-        launcher = launcher or Launcher()
+class Leader(RankGroup):
+    def __init__(self, size: int, launcher: RankLauncher | None = None) -> None:
+        launcher = launcher or RankLauncher()
         self.index, self.size, self.host, self._launcher = 0, size, launcher.host, launcher
         self._processes: list[RankProcess] = []
         self._channels: dict[int, Channel] = {}
@@ -139,7 +141,7 @@ class Leader(Group):
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         with socket.create_server((self.host, 0), family=family) as listener:
             for secret, index in indices.items():
-                ticket = Ticket(listener.getsockname()[:2], secret, index, self.size)
+                ticket = JoinInfo(listener.getsockname()[:2], secret, index, self.size)
                 self._processes.append(self._launcher.start(ticket))
             listener.settimeout(_BEAT_S)
             deadline = monotonic() + _START_TIMEOUT_S
@@ -186,8 +188,8 @@ class Leader(Group):
                     self._launcher.lost()
 
 
-class Follower(Group):
-    def __init__(self, ticket: Ticket, machine: str) -> None:
+class Follower(RankGroup):
+    def __init__(self, ticket: JoinInfo, machine: str) -> None:
         connection = socket.create_connection(ticket.address)
         self.index, self.size, self.host = ticket.index, ticket.size, connection.getsockname()[0]
         self._channel = Channel(connection, server=False)

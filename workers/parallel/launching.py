@@ -7,11 +7,11 @@ import sys
 from dataclasses import dataclass
 from typing import Protocol
 
-_FOLLOWER = "prefixserve.workers.follower"
+_FOLLOWER = "prefixserve.workers.serving.follower"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class JoinInfo:
     """All that a follower needs to join its leader."""
 
     address: tuple[str, int]
@@ -26,14 +26,14 @@ class RankProcess(Protocol):
     def kill(self) -> None: ...
 
 
-class Launcher:
+class RankLauncher:
     """Starts subprocesses. Not by `multiprocessing`, which would run the caller's script again."""
 
     host = "127.0.0.1"  # where followers reach the leader
     machine = "local"  # the leader's. Ranks that give the same name share memory.
     hang_timeout_s = 60.0
 
-    def start(self, ticket: Ticket) -> RankProcess:
+    def start(self, ticket: JoinInfo) -> RankProcess:
         return _Subprocess(ticket)
 
     def lost(self) -> None:
@@ -41,7 +41,7 @@ class Launcher:
 
 
 class _Subprocess:
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: JoinInfo) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", _FOLLOWER],
             stdin=subprocess.PIPE,

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from ..engine.step import Constraints, DrawParams, ImageKey, Result, Step
+from ..common.protocol.requests import Request
+from ..engine.step import Constraints, ImageKey, SamplerParams, Step, StepResult
 from ..models.lora import AdapterWeights
-from ..protocol.requests import Request
 from ..runner.runner import ModelRunner, RequestResources, StepFuture
 from .group import Leader
 
 
 class Call(NamedTuple):
-    """Of a method of `FollowingRunner`."""
+    """Of a method of `FollowerRunner`."""
 
     runner: int  # 0 for the model's, and 1 for a draft model's
     method: str
@@ -31,16 +31,16 @@ class _Parcel(NamedTuple):
 
     step: Step  # without the parameters of its decodes, which seldom change
     param_keys: list[int]
-    new_params: dict[int, DrawParams]
+    new_params: dict[int, SamplerParams]
     adapters: Sequence[AdapterWeights]
     features: dict[ImageKey, Tensor]
 
 
-class LeadingRunner:
+class LeaderRunner:
     def __init__(self, own: ModelRunner, number: int, leader: Leader) -> None:
         self.own, self.leader, self._number = own, leader, number
         self.asynchronous = own.asynchronous
-        self._params: dict[int, DrawParams] = {}  # by `id`, as the followers have them
+        self._params: dict[int, SamplerParams] = {}  # by `id`, as the followers have them
         self._pinned_thread = get_ident()
 
     def prepare(self, request: Request) -> RequestResources:
@@ -87,10 +87,10 @@ class LeadingRunner:
 
 
 class _Future(NamedTuple):
-    runner: LeadingRunner
+    runner: LeaderRunner
     own: StepFuture
 
-    def result(self) -> Result:
+    def result(self) -> StepResult:
         if self.own.scorers:  # their logits have yet to be gathered
             self.runner.tell("score")
         result = self.own.result()
@@ -98,10 +98,10 @@ class _Future(NamedTuple):
         return result
 
 
-class FollowingRunner:
+class FollowerRunner:
     def __init__(self, own: ModelRunner) -> None:
         self._own = own
-        self._params: dict[int, DrawParams] = {}
+        self._params: dict[int, SamplerParams] = {}
 
     def submit(self, parcel: _Parcel) -> None:
         own, step = self._own, parcel.step

@@ -8,11 +8,11 @@ from threading import Lock
 from weakref import WeakValueDictionary
 
 from ...configs.engine import LoraSettings
+from ..common.adapter_files import AdapterError
+from ..common.protocol.errors import InvalidRequest
+from ..common.protocol.requests import Adapter
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights, Banks, lora_targets
-from ..protocol.errors import InvalidRequest
-from ..protocol.requests import Adapter
-from ..readers.peft import AdapterError
 
 ON_HOST_PER_SLOT = 4
 

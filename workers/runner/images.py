@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ...configs.engine import EngineSettings
 from ...kernels.interface import Kernels
+from ..common.protocol.errors import InvalidRequest
+from ..common.protocol.requests import Media, Request
 from ..engine.step import ImageKey, ImageRows
 from ..models.checkpoint import Checkpoint
-from ..protocol.errors import InvalidRequest
-from ..protocol.requests import Media, Request
 
 if TYPE_CHECKING:
     from ..models.vision.idefics3 import VisionTower

@@ -8,12 +8,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...kernels.interface import Pages
-from ..engine.step import NO_DECODES, Decodes, Span
-from ..models.layers.base import Batch
-from ..protocol.card import Capacity
+from ...kernels.interface import PagedKV
+from ..common.protocol.worker_info import Capacity
+from ..engine.step import NO_DECODES, DecodeRows, QueryChunk
+from ..models.layers.base import ForwardBatch
+from .recurrent import (
+    fill_recurrent_metadata,
+    recurrent_counts,
+    recurrent_metadata_of,
+    state_chunks,
+)
 from .staging import Staging
-from .walk import fill_walk, state_spans, walk_counts, walk_of
 
 _ONE = array("i", [1]).tobytes()
 
@@ -37,7 +42,7 @@ class Inputs:
         for group in range(len(capacity.windows)):
             counts |= {f"slots{group}": tokens, f"table_starts{group}": spans}
         if capacity.states:
-            counts |= walk_counts(capacity)
+            counts |= recurrent_counts(capacity)
         table_blocks = -(-capacity.context_tokens // capacity.block_size)
         counts["copies"] = 2 * spans * len(capacity.windows)
         counts["tables"] = spans * table_blocks * len(capacity.windows)
@@ -45,10 +50,10 @@ class Inputs:
 
     def fill(
         self,
-        spans: Sequence[Span],
+        spans: Sequence[QueryChunk],
         shape: Shape,
         adapters: list[int] | None,
-        decodes: Decodes = NO_DECODES,
+        decodes: DecodeRows = NO_DECODES,
     ) -> np.ndarray:
         """Return where each decode and span starts. Padding is token 0 at 0, stored nowhere."""
         size, write = self._capacity.block_size, self.staging.write
@@ -61,7 +66,9 @@ class Inputs:
         if adapters is not None:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
         if self._capacity.states:
-            fill_walk(self.staging, state_spans(decodes, spans), starts, shape.tokens)
+            fill_recurrent_metadata(
+                self.staging, state_chunks(decodes, spans), starts, shape.tokens
+            )
 
         groups = range(len(self._capacity.windows))
         packed: list[bytes] = []
@@ -79,10 +86,10 @@ class Inputs:
             write(f"table_starts{group}", _padded(table_starts[group], shape.spans, 0))
         return starts
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: Shape) -> ForwardBatch:
         tensors = self.staging.device
         pages = tuple(
-            Pages(
+            PagedKV(
                 starts=tensors["starts"][: shape.spans + 1],
                 lengths=tensors["lengths"][: shape.spans],
                 table_starts=tensors[f"table_starts{group}"][: shape.spans],
@@ -96,8 +103,14 @@ class Inputs:
         tokens, positions, adapters = (
             tensors[name][: shape.tokens] for name in ("tokens", "positions", "adapters")
         )
-        walk = walk_of(tensors, shape.tokens, shape.spans) if self._capacity.states else None
-        return Batch(tokens, positions, pages, adapters if shape.adapters else None, walk)
+        recurrent_metadata = (
+            recurrent_metadata_of(tensors, shape.tokens, shape.spans)
+            if self._capacity.states
+            else None
+        )
+        return ForwardBatch(
+            tokens, positions, pages, adapters if shape.adapters else None, recurrent_metadata
+        )
 
 
 class _Layout(NamedTuple):
@@ -108,7 +121,7 @@ class _Layout(NamedTuple):
     lengths: np.ndarray  # of each span's sequence, with the span
 
 
-def _lay_out(decodes: Decodes, spans: Sequence[Span], padded_spans: int) -> _Layout:
+def _lay_out(decodes: DecodeRows, spans: Sequence[QueryChunk], padded_spans: int) -> _Layout:
     rows = len(decodes) + len(spans)
     if not spans:
         fed = np.frombuffer(decodes.tokens, np.int32)

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from typing import Self
 
 from ...configs.engine import GraphSettings
+from ..common.protocol.worker_info import Capacity
 from ..models.decoder import Decoder
-from ..models.layers.base import Batch
-from ..protocol.card import Capacity
+from ..models.layers.base import ForwardBatch
 from .inputs import Inputs, Shape
 
 _EXACT_RECORDINGS = 256
@@ -40,7 +40,7 @@ class Replays:
         self,
         decoder: Decoder,
         inputs: Inputs,
-        run_layers: Callable[[Batch], None],
+        run_layers: Callable[[ForwardBatch], None],
         capacity: Capacity,
         buckets: Buckets | None,
     ) -> None:
@@ -73,16 +73,16 @@ class Replays:
                 return Shape(shape.tokens, shape.spans, adapters)
         return Shape(tokens, spans, adapters)
 
-    def prepare(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+    def prepare(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
         """Recording may run the layers, so call this after `Inputs.fill` and before `embed`."""
         if self.shapes is None or shape._replace(adapters=False) in self.shapes:
             return self._recorded(shape)
         return self._unrecorded(shape)
 
-    def _unrecorded(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+    def _unrecorded(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
         batch = self._inputs.batch(shape)
         return batch, partial(self._run_layers, batch)
 
-    def _record(self, shape: Shape) -> tuple[Batch, Callable[[], None]]:
+    def _record(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
         batch, launches = self._unrecorded(shape)
         return batch, self._decoder.kernels.record(launches)

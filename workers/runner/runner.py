@@ -8,19 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.step import MAX_STEP_DRAFTS, Constraints, Result, Scoring, Step
+from ..common.protocol.errors import InvalidRequest
+from ..common.protocol.outputs import TokenLogprobs
+from ..common.protocol.requests import Request
+from ..common.protocol.worker_info import Capacity
+from ..engine.step import MAX_STEP_DRAFTS, Constraints, PromptLogprobsRequest, Step, StepResult
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights
-from ..protocol.card import Capacity
-from ..protocol.errors import InvalidRequest
-from ..protocol.outputs import TokenLogprobs
-from ..protocol.requests import Request
 from .adapters import Adapters
 from .images import HeldFeatures, ImageEncoder, RequestImages
 from .inputs import Inputs
+from .recurrent import copy_last_states, state_chunks
 from .replay import Buckets, Replays
 from .sampler import Sampled, Sampler
-from .walk import copy_last_states, state_spans
 
 Scorer = Callable[[], list[TokenLogprobs]]
 
@@ -37,9 +37,9 @@ class StepFuture:
 
     def __init__(self, step: Step, logits: Tensor, scorers: list[Scorer]) -> None:
         self.step, self.logits, self.scorers = step, logits, scorers
-        self._result: Result | None = None
+        self._result: StepResult | None = None
 
-    def result(self) -> Result:
+    def result(self) -> StepResult:
         if self._result is None:
             self._result = self.sampled.read(len(self.step.decodes))
             self._result.scores.extend(score() for score in self.scorers)
@@ -136,7 +136,7 @@ class ModelRunner:
                     self.images.overwrite(rows, decoder.residual[start:])
         run_layers()
         if self.states:
-            copy_last_states(state_spans(decodes, step.spans), cuts, self.states.slots)
+            copy_last_states(state_chunks(decodes, step.spans), cuts, self.states.slots)
         if drawn < tokens:
             return starts, decoder.hidden.index_select(0, staging.device["rows"][:drawn])
         return starts, decoder.hidden[:tokens]
@@ -147,7 +147,7 @@ class ModelRunner:
             self.decoder.logits(states, logits)
         return logits
 
-    def _score(self, scoring: Scoring, start: int) -> list[TokenLogprobs]:
+    def _score(self, scoring: PromptLogprobsRequest, start: int) -> list[TokenLogprobs]:
         """A few rows at a time, so that a long prompt needs no more memory than a step's draws."""
         states = self.decoder.hidden[start + scoring.offset :][: len(scoring.targets)]
         scores = []

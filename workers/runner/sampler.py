@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.draws import Logprobs, Strategy, Verdicts
 from ...kernels.interface import Kernels
-from ..engine.step import Constraints, DrawParams, Result, Step, SuppressedTokens
-from ..protocol.outputs import TokenLogprobs
-from .draws import DrawInputs
+from ...kernels.sampling import Logprobs, SamplerOutput, Strategy
+from ..common.protocol.outputs import TokenLogprobs
+from ..engine.step import Constraints, SamplerParams, Step, StepResult, SuppressedTokens
+from .sampling_inputs import SamplingInputs
 from .staging import Download, Staging
 from .suppression import Suppression
 
@@ -21,14 +21,14 @@ class Sampled(NamedTuple):
 
     outputs: Download
     starts: np.ndarray  # each draw's first row of logits, and then their number
-    params: list[DrawParams]
+    params: list[SamplerParams]
     alternatives: int  # the room for each row in the outputs; 0 if no draw asks for logprobs
 
-    def read(self, decodes: int) -> Result:
+    def read(self, decodes: int) -> StepResult:
         self.outputs.wait()
         flat = self.outputs["tokens"][: self.starts[-1]].tolist()
         if len(flat) == decodes and not self.alternatives:
-            return Result([], {}, [], flat)
+            return StepResult([], {}, [], flat)
         starts = self.starts[:-1]
         ends = (starts + self.outputs["counts"][: len(starts)]).tolist()
         cuts = list(map(slice, starts.tolist(), ends))
@@ -37,7 +37,7 @@ class Sampled(NamedTuple):
             for row, params in enumerate(self.params if self.alternatives else ())
             if params.logprobs >= 0
         }
-        return Result([flat[cut] for cut in cuts[decodes:]], logprobs, [], flat[:decodes])
+        return StepResult([flat[cut] for cut in cuts[decodes:]], logprobs, [], flat[:decodes])
 
 
 class Sampler:
@@ -45,7 +45,7 @@ class Sampler:
         self.strategy = Strategy.TARGET_MATCH
         self.window = 0
         self._kernels, self._rows, self._draws = kernels, rows, draws
-        self._inputs = DrawInputs(rows, draws, vocabulary, kernels.device)
+        self._inputs = SamplingInputs(rows, draws, vocabulary, kernels.device)
         self._suppression: Suppression | None = None
         self._allocate(alternatives=1)
 
@@ -65,7 +65,7 @@ class Sampler:
         if asked > self._alternatives:
             self._allocate(asked)
         out = self._outputs.device
-        verdicts = Verdicts(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
+        verdicts = SamplerOutput(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
         if self._suppression is None:
             self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
         else:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ...kernels.draws import Draws
+from ...kernels.sampling import SamplingMetadata
 from ..engine.step import SuppressedTokens
 from ..models.checkpoint import Checkpoint, ModelError
 
@@ -35,7 +35,7 @@ class Suppression:
         self._always, self._at_start = self._tokens.split([len(always), len(at_start)])
 
     @contextmanager
-    def applied(self, logits: Tensor, draws: Draws, restore: bool) -> Iterator[None]:
+    def applied(self, logits: Tensor, draws: SamplingMetadata, restore: bool) -> Iterator[None]:
         """With `restore` the logits are put back afterwards, so logprobs stay the model's own."""
         original = logits.index_select(1, self._tokens) if restore else None
         logits.index_fill_(1, self._always, -math.inf)

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 from pydantic import ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, GetPydanticSchema
 from pydantic_core import CoreSchema, core_schema
 
-from ....workers.protocol.errors import InvalidRequest
-from ...frontend.conversation import Echoed
+from ....workers.common.protocol.errors import InvalidRequest
+from ...frontend.conversation import LenientBody
 from ..generating import Body
 
 
@@ -18,7 +18,7 @@ class AgentBody(Body):
     n: Literal[1] | None = None
 
 
-class Other(Echoed):
+class Other(LenientBody):
     """Of a type that this server has no use for."""
 
     type: str

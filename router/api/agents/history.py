@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....workers.protocol.errors import InvalidRequest
+from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import (
     Conversation,
     ImagePart,
@@ -12,7 +12,7 @@ from ...frontend.conversation import (
     PastCall,
     TextPart,
 )
-from ...frontend.validation import shown
+from ...frontend.options.validation import shown
 
 
 class History:

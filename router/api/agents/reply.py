@@ -12,12 +12,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Send
 
-from ....workers.protocol.errors import RequestError
+from ....workers.common.protocol.errors import RequestError
 from ...frontend.events import CallStart, Choice, Finish, Reasoning, Text
 from ...frontend.generation import Generation
 from ..errors import UNEXPECTED
 from ..generating import Reply
-from ..transport import EventStream, json_response, named_event
+from ..server.responses import EventStream, json_response, named_event
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     index: int
     kind: Literal["reasoning", "text", "call"]
     call_id: str = ""
@@ -48,7 +48,7 @@ class BlockReply(Reply):
 
     def __init__(self, generation: Generation, streams: bool) -> None:
         super().__init__(generation, streams)
-        self._blocks: list[Block] = []
+        self._blocks: list[ContentBlock] = []
         self._token_ids: list[int] = []
         self._finish: str | None = None
         self._started = self._quiet = False
@@ -61,13 +61,13 @@ class BlockReply(Reply):
     def _began(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterable[Json]: ...
+    def _opened(self, block: ContentBlock) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _grew(self, block: Block, text: str) -> Iterable[Json]: ...
+    def _grew(self, block: ContentBlock, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> Iterable[Json]: ...
+    def _closed(self, block: ContentBlock) -> Iterable[Json]: ...
 
     @abstractmethod
     def _waiting(self) -> Iterable[Json]: ...
@@ -131,7 +131,9 @@ class BlockReply(Reply):
                     self._finish = event.reason
                     yield from self._close()
                 elif isinstance(event, CallStart):
-                    yield from self._open(Block(len(self._blocks), "call", event.id, event.name))
+                    yield from self._open(
+                        ContentBlock(len(self._blocks), "call", event.id, event.name)
+                    )
                 else:
                     if isinstance(event, (Text, Reasoning)):
                         yield from self._turn_to("text" if isinstance(event, Text) else "reasoning")
@@ -140,9 +142,9 @@ class BlockReply(Reply):
 
     def _turn_to(self, kind: Literal["reasoning", "text"]) -> Iterator[Json]:
         if not self._blocks or self._blocks[-1].kind != kind:
-            yield from self._open(Block(len(self._blocks), kind))
+            yield from self._open(ContentBlock(len(self._blocks), kind))
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         yield from self._close()
         self._blocks.append(block)
         yield from self._opened(block)

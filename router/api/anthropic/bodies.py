@@ -5,19 +5,19 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ....configs.api import Count, Many, StopString
-from ....workers.protocol.errors import InvalidRequest
+from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import (
     Conversation,
-    Echoed,
     Function,
     FunctionName,
+    LenientBody,
     Name,
     NamedTool,
     TextPart,
     Tool,
     text_of,
 )
-from ...frontend.options import Options, PromisedSchema, SchemaFormat
+from ...frontend.options.options import Options, PromisedSchema, SchemaFormat
 from ..agents.bodies import BY_TYPE, AgentBody, Other
 from ..agents.history import History
 from ..generating import given_as
@@ -33,7 +33,7 @@ NAMES = {
 }
 
 
-class ClientTool(Echoed):
+class ClientTool(LenientBody):
     type: Literal["custom", None] = None
     name: Name
     description: str | None = None
@@ -50,7 +50,7 @@ class ClientTool(Echoed):
         return Tool(type="function", function=function)
 
 
-class MessagesToolChoice(Echoed):
+class MessagesToolChoice(LenientBody):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -66,17 +66,17 @@ class MessagesToolChoice(Echoed):
         return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
 
 
-class ThinkingConfig(Echoed):
+class ThinkingConfig(LenientBody):
     type: str = Field(description="Anything but `disabled` lets the model think.")
     budget_tokens: Count | None = None
 
 
-class OutputFormat(Echoed):
+class OutputFormat(LenientBody):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Echoed):
+class OutputConfig(LenientBody):
     effort: str | None = Field(None, description="With `thinking`, the `reasoning_effort`.")
     format: OutputFormat | None = None
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ....workers.protocol.errors import RequestError, TooLong
+from ....workers.common.protocol.errors import RequestError, TooLong
 from ..openapi import failures
 
 _KINDS = {

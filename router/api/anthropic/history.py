@@ -5,38 +5,38 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ....configs.api import Many
-from ...frontend.conversation import Echoed, ImageUrl, Part, PastCall, PastFunction, TextPart
+from ...frontend.conversation import ImageUrl, LenientBody, Part, PastCall, PastFunction, TextPart
 from ..agents.bodies import BY_TYPE, Other
 from ..agents.history import History, text_part, unreadable
 
 _BILLING = "x-anthropic-billing-header:"  # differs by conversation, and would end all sharing
 
 
-class InlineSource(Echoed):
+class InlineSource(LenientBody):
     type: Literal["base64", "text"]
     media_type: str = "text/plain"
     data: str
 
 
-class UrlSource(Echoed):
+class UrlSource(LenientBody):
     type: Literal["url"]
     url: str
 
 
-class MediaBlock(Echoed):
+class MediaBlock(LenientBody):
     type: Literal["image", "document"]
     source: Annotated[InlineSource | UrlSource | Other, BY_TYPE]
     title: str | None = None
 
 
-class SearchResultBlock(Echoed):
+class SearchResultBlock(LenientBody):
     type: Literal["search_result"]
     source: str
     title: str
     content: Many[TextPart]
 
 
-class ToolReferenceBlock(Echoed):
+class ToolReferenceBlock(LenientBody):
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -44,26 +44,26 @@ class ToolReferenceBlock(Echoed):
 Readable = TextPart | MediaBlock | SearchResultBlock | ToolReferenceBlock | Other
 
 
-class ThinkingBlock(Echoed):
+class ThinkingBlock(LenientBody):
     type: Literal["thinking"]
     thinking: str
     signature: str | None = Field(None, description="Never checked.")
 
 
-class ToolUseBlock(Echoed):
+class ToolUseBlock(LenientBody):
     type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any]
 
 
-class ToolResultBlock(Echoed):
+class ToolResultBlock(LenientBody):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Many[Annotated[Readable, BY_TYPE]] | None = None
 
 
-class InputMessage(Echoed):
+class InputMessage(LenientBody):
     role: Literal["user", "assistant", "system"]
     content: (
         str | Many[Annotated[Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock, BY_TYPE]]

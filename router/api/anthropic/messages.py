@@ -11,10 +11,10 @@ from ...frontend.conversation import Conversation, TextPart
 from ...frontend.model import GeneratingModel
 from ..agents.bodies import renamed
 from ..agents.history import History
-from ..body import off_loop_if_large
 from ..generating import chat, read_generation
 from ..openapi import documented
-from ..transport import json_response, unless_disconnected
+from ..server.body import off_loop_if_large
+from ..server.responses import json_response, unless_disconnected
 from .bodies import NAMES, CountBody, MessagesBody
 from .errors import ERRORS
 from .history import ThinkingBlock, ToolUseBlock

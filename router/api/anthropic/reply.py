@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import pydantic_core
 
-from ....workers.protocol.errors import RequestError
+from ....workers.common.protocol.errors import RequestError
 from ...frontend.generation import Generation
 from ...frontend.json_text import read_json
 from ...frontend.model import GeneratingModel
-from ..agents.reply import Block, BlockReply, Json
+from ..agents.reply import BlockReply, ContentBlock, Json
 from .errors import error_body
 
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
@@ -34,15 +34,15 @@ class MessageReply(BlockReply):
         message["usage"]["output_tokens"] = 0
         yield {"type": "message_start", "message": message}
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: ContentBlock) -> Iterator[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def _grew(self, block: Block, text: str) -> Iterator[Json]:
+    def _grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
         yield _delta(block, {"type": kind, field: text})
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": block.index}
@@ -98,11 +98,11 @@ class MessageReply(BlockReply):
         return min((stop for stop in stops if stop in end), key=end.find, default=None)
 
 
-def _delta(block: Block, delta: Json) -> Json:
+def _delta(block: ContentBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
@@ -110,7 +110,7 @@ def _content(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
 
 
-def _input(call: Block) -> Json:
+def _input(call: ContentBlock) -> Json:
     """Of a call that was cut short, the arguments that are whole, as the SDKs read a stream."""
     arguments = None
     try:

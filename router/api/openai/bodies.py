@@ -1,15 +1,50 @@
 """What the bodies of chat and completions share, and how they reach the front end."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from ....configs.api import Count, Many
+from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import TextPart, text_of
-from ...frontend.options import Options, ResponseFormat, StreamOptions
-from ...frontend.validation import Strict
+from ...frontend.options.options import (
+    JsonText,
+    Options,
+    ResponseFormat,
+    StreamOptions,
+    StructuredOutputs,
+    TextOptions,
+)
+from ...frontend.options.validation import Strict
 from ..generating import Body, given_as
-from .vllm_fields import Bookkeeping, VllmFields
+
+Bookkeeping = Annotated[Any, Field(description="Accepted, with no effect.")]
+
+_GUIDED = ("json", "regex", "choice", "grammar")
+
+
+class VllmFields(TextOptions):
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonText | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = Field(None, min_length=1)
+    guided_grammar: str | None = None
+    guided_decoding_backend: Bookkeeping = None
+    spaces_between_special_tokens: Bookkeeping = None
+
+    def constraint(self) -> dict[str, Any]:
+        """As fields of the front end's options."""
+        given = {
+            f"guided_{form}": StructuredOutputs.model_validate({form: value})
+            for form in _GUIDED
+            if (value := getattr(self, f"guided_{form}")) is not None
+        }
+        if self.structured_outputs:
+            given["structured_outputs"] = self.structured_outputs
+        if len(given) > 1:
+            first, second, *_ = given
+            raise InvalidRequest(f"{first} and {second} are both set; give only one.", second)
+        return next(iter(given.values())).as_options() if given else {}
 
 
 class Prediction(Strict):

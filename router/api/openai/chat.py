@@ -9,18 +9,17 @@ from starlette.responses import Response
 
 from ....configs.api import Many, TokenBudget
 from ...frontend.conversation import Conversation
-from ...frontend.custom_tools import custom_names
 from ...frontend.events import CallArguments, CallStart, Choice, Reasoning, Text
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
+from ...frontend.tools.custom import custom_names
 from ..generating import chat, given_as, read_generation
 from ..openapi import documented
-from .bodies import GenerationBody
+from .bodies import Bookkeeping, GenerationBody
 from .chat_tools import CallWriter, ChatMessage, ChatTool, ChatToolChoice
 from .logprobs import chat_logprobs
 from .reply import ChoicesReply
 from .shapes import ChatCompletion
-from .vllm_fields import Bookkeeping
 
 router = APIRouter()
 

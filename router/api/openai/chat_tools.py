@@ -5,33 +5,33 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator
 
 from ....configs.api import Many
-from ...frontend.conversation import Echoed, Message, Name, PastCall, Tool, ToolChoice
-from ...frontend.custom_tools import InputGrammar, InputReader, custom_tool, past_custom_call
+from ...frontend.conversation import LenientBody, Message, Name, PastCall, Tool, ToolChoice
 from ...frontend.events import CallArguments, CallStart
+from ...frontend.tools.custom import InputGrammar, InputReader, custom_tool, past_custom_call
 
 
-class CustomFormat(Echoed):
+class CustomFormat(LenientBody):
     type: Literal["text", "grammar"]
     grammar: InputGrammar | None = None
 
 
-class Custom(Echoed):
+class Custom(LenientBody):
     name: Name
     description: str | None = None
     format: CustomFormat | None = None
 
 
-class CustomTool(Echoed):
+class CustomTool(LenientBody):
     type: Literal["custom"]
     custom: Custom
 
 
-class CustomInput(Echoed):
+class CustomInput(LenientBody):
     name: str
     input: str
 
 
-class PastCustomCall(Echoed):
+class PastCustomCall(LenientBody):
     id: str | None = None
     custom: CustomInput
 

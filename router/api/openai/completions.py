@@ -9,14 +9,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Count, Many
-from ....workers.protocol.errors import InvalidRequest
+from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.events import Choice
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
-from ...frontend.options import Options
+from ...frontend.options.options import Options
 from ..generating import read_generation
 from ..openapi import documented
-from ..transport import unless_disconnected
+from ..server.responses import unless_disconnected
 from .bodies import GenerationBody
 from .logprobs import TextLogprobs
 from .reply import ChoicesReply

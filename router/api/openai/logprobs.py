@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from ....workers.protocol.outputs import TokenLogprobs
+from ....workers.common.protocol.outputs import TokenLogprobs
 from ...frontend.events import Prompt
-from ...frontend.options import Options
-from ...frontend.ranks import ranked
-from ...frontend.tokenizer import Tokenizer
+from ...frontend.logprobs import ranked
+from ...frontend.options.options import Options
+from ...frontend.templates.tokenizer import Tokenizer
 from .fragments import json_fragment
 
 _LEAST = -9999.0  # JSON has no -inf

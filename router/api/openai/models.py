@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ..context import context_of
-from ..transport import json_response
+from ..server.responses import json_response
 
 router = APIRouter()
 

@@ -10,15 +10,15 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Send
 
-from ....workers.protocol.errors import RequestError
-from ....workers.readers.lanes import TEXT, checkpoint
+from ....workers.common.executors import TEXT_EXECUTOR, raise_if_cancelled
+from ....workers.common.protocol.errors import RequestError
 from ...frontend.events import Choice, Prompt
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
-from ...frontend.options import StreamOptions
+from ...frontend.options.options import StreamOptions
 from ..errors import UNEXPECTED
 from ..generating import Reply
-from ..transport import EventStream, event, json_response
+from ..server.responses import EventStream, event, json_response
 from .errors import error_body
 from .fragments import json_fragment
 from .logprobs import prompt_logprobs
@@ -101,7 +101,7 @@ class ChoicesReply(Reply):
         tokens = sum(len(each.token_ids) for each in choices)
         if tokens + sum(len(each.prompt.logprobs or ()) for each in new) <= _INLINE_TOKENS:
             return self._chunks(choices)
-        return await TEXT.run(self._generation.tenant.id, self._chunks, choices)
+        return await TEXT_EXECUTOR.run(self._generation.tenant.id, self._chunks, choices)
 
     def _chunks(self, choices: list[Choice]) -> bytes:
         chunks, chunk = [], self._envelope  # written over, as this runs for each token
@@ -121,7 +121,7 @@ class ChoicesReply(Reply):
 
     def _choice(self, choice: Choice) -> dict[str, Any] | None:
         if self._scored:
-            checkpoint()
+            raise_if_cancelled()
         if fields := self._fields(choice):
             fields["index"] = choice.index
             if self._token_ids:

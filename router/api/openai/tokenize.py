@@ -9,19 +9,19 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Many
-from ....workers.protocol.errors import InvalidRequest
-from ....workers.readers.lanes import TEXT
+from ....workers.common.executors import TEXT_EXECUTOR
+from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import Conversation
 from ...frontend.encoders import Encoder, UnmetEncoder
-from ...frontend.options import Caller, Options
-from ...frontend.validation import Strict
-from ..body import read_body
+from ...frontend.options.options import Caller, Options
+from ...frontend.options.validation import Strict
 from ..context import context_of
 from ..generating import given_as
 from ..openapi import documented
-from ..transport import json_response, unless_disconnected
+from ..server.body import read_body
+from ..server.responses import json_response, unless_disconnected
 from .chat_tools import ChatMessage, ChatTool
-from .encoders import dispatch, encoder_for
+from .pooling.bodies import dispatch, encoder_for
 
 router = APIRouter()
 
@@ -66,7 +66,7 @@ async def tokenize(http: HttpRequest) -> Response:
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits, tenant=http.state.tenant, salt=http.state.salt)
     model.rules.check_allowed(body.model_fields_set, caller)
-    card = await model.generator.card()
+    worker_info = await model.generator.worker_info()
     if body.messages is None:
         work = model.tokenize(
             body.prompt or "", body.add_special_tokens is not False, caller.tenant.id
@@ -76,8 +76,8 @@ async def tokenize(http: HttpRequest) -> Response:
     tokens = await unless_disconnected(http, work)
     pieces: list[str] | None = None
     if body.return_token_strs:
-        pieces = await TEXT.run(caller.tenant.id, list, map(model.tokenizer.piece, tokens))
-    return _tokenized(tokens, card.capacity.context_tokens, pieces)
+        pieces = await TEXT_EXECUTOR.run(caller.tenant.id, list, map(model.tokenizer.piece, tokens))
+    return _tokenized(tokens, worker_info.capacity.context_tokens, pieces)
 
 
 async def _for_encoder(http: HttpRequest, body: TokenizeBody, model: Encoder) -> Response:

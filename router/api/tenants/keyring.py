@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ....configs.access import AccessSettings, Listing
 from ....configs.tenants import TenantSettings, Terms
-from ....workers.protocol.requests import Tenant
+from ....workers.common.protocol.requests import Tenant
 from .secret import new_secret
 
 logger = logging.getLogger(__name__)

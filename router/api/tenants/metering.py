@@ -3,12 +3,12 @@
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .quotas import Ticket
+from .quotas import RequestUsage
 
 _CLIENT_LEFT = 499
 
 
-def ticket_of(scope: Scope) -> Ticket | None:
+def usage_of(scope: Scope) -> RequestUsage | None:
     """A POST with a valid key has one."""
     return scope.get("state", {}).get("ticket")
 
@@ -23,7 +23,7 @@ class Metering:
 
         async def sending(message: Message) -> None:
             nonlocal status
-            if not message.get("more_body") and (ticket := ticket_of(scope)):
+            if not message.get("more_body") and (ticket := usage_of(scope)):
                 starts = message["type"] == "http.response.start"
                 status = message["status"] if starts else status
                 if not starts or status >= 400:  # before the client can send its next request
@@ -35,5 +35,5 @@ class Metering:
         try:
             await self._app(scope, receive, sending)
         finally:
-            if ticket := ticket_of(scope):
+            if ticket := usage_of(scope):
                 ticket.close(_CLIENT_LEFT)

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import NamedTuple
 
 from ....configs.tenants import Terms
-from ....workers.protocol.errors import Overloaded
-from ....workers.protocol.outputs import Output
-from ....workers.protocol.requests import Request
+from ....workers.common.protocol.errors import Overloaded
+from ....workers.common.protocol.outputs import Output
+from ....workers.common.protocol.requests import Request
 
 LIMITS = ("max_concurrent_requests", "requests_per_minute", "tokens_per_minute")
 HEADERS = tuple(
@@ -78,7 +78,7 @@ class Quota:
         return Tally(self.admitted, self.charged_tokens, self.running)
 
 
-class Ticket:
+class RequestUsage:
     """One request's account with its tenant: `admit`, any counting, then `close`."""
 
     def __init__(self, quota: Quota) -> None:

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from ....configs.access import AccessSettings
 from .keyring import Keyring, Member
-from .quotas import LIMITS, Quota, Tally, Ticket
+from .quotas import LIMITS, Quota, RequestUsage, Tally
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class Tenants(Collector):
         self._heard: dict[str, tuple[int, dict[str, Tally]]] = {}  # by router: when, and what
         self._rounds = 0
 
-    def ticket(self, member: Member) -> Ticket:
-        return Ticket(self._quota(member))
+    def ticket(self, member: Member) -> RequestUsage:
+        return RequestUsage(self._quota(member))
 
     def tallies(self) -> Tallies:
         return Tallies(self._id, {name: quota.tally() for name, quota in self._limited().items()})

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import httpx
 
 from ....configs.images import ImageSettings
-from ....workers.protocol.errors import InvalidRequest
-from ..validation import shown
+from ....workers.common.protocol.errors import InvalidRequest
+from ..options.validation import shown
 
 _MOST_REDIRECTS = 3
 _PORTS = {"http": 80, "https": 443}

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from PIL.Image import DecompressionBombError
 
 from ....configs.images import ImageSettings
-from ....workers.protocol.errors import InvalidRequest
-from ....workers.readers.images import TooComplex, read_header
-from ....workers.readers.lanes import IMAGES, checkpoint
+from ....workers.common.executors import IMAGES, raise_if_cancelled
+from ....workers.common.images import TooComplex, read_header
+from ....workers.common.protocol.errors import InvalidRequest
 from ..conversation import ImageUrl
-from ..validation import check_count, shown
+from ..options.validation import check_count, shown
 from .fetch import Fetcher
 
 _LONGEST_EDGE = 2**16  # resizing needs memory in proportion to an edge, however thin the image
@@ -42,7 +42,7 @@ class ImageReader:
         )
 
     def _file(self, field: str, source: ImageUrl, data: bytes | None) -> ImageFile:
-        checkpoint()
+        raise_if_cancelled()
         data = _embedded(field, source.url) if data is None else data
         check_count(field, len(data), self._settings.max_bytes, "bytes")
         most = self._settings.max_pixels

@@ -7,9 +7,9 @@ from typing import Any, Self
 from transformers import AutoProcessor
 
 from ....configs.images import ImageSettings
+from ....workers.common.protocol.errors import InvalidRequest
+from ....workers.common.protocol.requests import Media
 from ....workers.models.checkpoint import Checkpoint
-from ....workers.protocol.errors import InvalidRequest
-from ....workers.protocol.requests import Media
 from ..conversation import IMAGE_MARK
 from .files import ImageFile, ImageReader
 

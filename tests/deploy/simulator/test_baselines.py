@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from prefixserve.deploy.simulator.baselines import make_policy
-from support.routing import demand, load, make_balancer, queue, report
+from support.routing import load, make_balancer, queue, report, routing_request
 
 
 def balancer_of(name, **workers):
@@ -11,9 +11,9 @@ def balancer_of(name, **workers):
 
 
 def send(balancer, text, worker=None):
-    booking = balancer.book(demand(text), worker and [worker])
-    balancer.release(booking)
-    return booking.worker_id
+    reservation = balancer.reserve(routing_request(text), worker and [worker])
+    balancer.release(reservation)
+    return reservation.worker_id
 
 
 def test_after_ray_follows_past_prompts_whatever_the_load_or_else_takes_the_emptiest():
@@ -51,5 +51,5 @@ def test_a_rule_weighs_a_match_against_a_queue(name, held, its_load, chosen):
 def test_after_dynamo_counts_the_distinct_blocks_of_active_requests():
     balancer = balancer_of("after_dynamo", x="", y="")
     for text, worker in [("abc", "x"), ("abc", "x"), ("de", "y"), ("fg", "y")]:
-        balancer.first_token(balancer.book(demand(text), [worker]))
+        balancer.first_token(balancer.reserve(routing_request(text), [worker]))
     assert send(balancer, "z") == "x"

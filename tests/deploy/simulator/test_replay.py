@@ -23,7 +23,7 @@ def test_times_follow_the_profile():
     cold, warm = Replay(trace, Scenario(ROUND, 1)).served
     assert cold.ttft_s == pytest.approx(2 * 1 + 1500e-3 + sum(range(1500)) * 1e-6)
     assert cold.tpot_s == pytest.approx(1 + 1e-3 + (1501 + 1502 + 1503) / 3 * 1e-4)
-    assert warm.cached_tokens == warm.booking.cached_tokens == 1024
+    assert warm.cached_tokens == warm.reservation.cached_tokens == 1024
     assert warm.ttft_s == pytest.approx(1 + 76e-3 + sum(range(1024, 1100)) * 1e-6)
 
 
@@ -97,5 +97,5 @@ def test_slow_workers_get_less_and_beat_counting_requests():
     trace, scenario = at_load(traces.unrelated(250), 0.4, slowdowns=(1, 3))
     ours = Replay(trace, scenario).served
     blind = Replay(trace, replace(scenario, policy="least_loaded")).served
-    assert sum(served.booking.worker_id in "02" for served in ours) > 0.75 * len(ours)
+    assert sum(served.reservation.worker_id in "02" for served in ours) > 0.75 * len(ours)
     assert sum(served.ttft_s for served in ours) < 0.9 * sum(served.ttft_s for served in blind)

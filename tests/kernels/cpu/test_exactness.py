@@ -12,8 +12,8 @@ from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.cpu.build import compiler
 from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank
 from support.backends import assert_close
-from support.draws import Row, verify
 from support.paged import PagedSequences, random_qkv
+from support.sampling import Row, verify
 
 BUILDS = [("bfloat16", "native"), ("float16", "native"), ("float32", "native")]
 if platform.machine() == "x86_64":

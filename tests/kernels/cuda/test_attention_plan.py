@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prefixserve.kernels.cuda.attention_pieces import plan_pieces
-from prefixserve.kernels.interface import Pages
+from prefixserve.kernels.interface import PagedKV
 from support.emulator import emulated_kernels
 from support.gpu_launches import LLAMA_8B
 
@@ -31,7 +31,9 @@ def plans(spans, invariant=False, processors=132):
 
     kernels.gpu.launch_triton, ints = only_plan, torch.IntTensor
     numbers = ints(range(len(spans)))  # as table starts, they name each row's span
-    pages = Pages(ints([0, *accumulate(counts)]), ints(lengths), numbers, *[numbers] * 2, 16, None)
+    pages = PagedKV(
+        ints([0, *accumulate(counts)]), ints(lengths), numbers, *[numbers] * 2, 16, None
+    )
     qkv = torch.empty(sum(counts), LLAMA_8B.width, dtype=kernels.dtype)
     kernels.paged_attention(qkv, LLAMA_8B, 1.0, qkv, pages, qkv)
     return found

@@ -5,7 +5,6 @@ import json
 import sys
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +17,8 @@ from support.backends import CUDA, ON_GPU, backend
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
-    return importlib.import_module
+def bench():
+    return lambda name: importlib.import_module(f"bench.gpu.{name}")
 
 
 @pytest.fixture
@@ -38,7 +36,7 @@ def results_of(monkeypatch, tmp_path):
 
 @pytest.fixture
 def run_part(bench, results_of):
-    features, cuda = bench("gpu_features"), backend(f"{CUDA}-float16")
+    features, cuda = bench("features"), backend(f"{CUDA}-float16")
     assert tuple(features.PARTS) == FEATURES
 
     def run(part, kernels_with=None):
@@ -53,7 +51,7 @@ def run_part(bench, results_of):
 def test_the_benchmark_reports_every_step_kernel_and_kind_of_sampling(
     model, kernels, bench, results_of, capsys
 ):
-    gpu = bench("gpu")
+    gpu = bench("steps")
     _, *timed = results_of(gpu.report_tiny, backend(f"{CUDA}-float16"), {model: MODELS[model]})
     lines = capsys.readouterr().out.splitlines()
     assert sum("decode, 2 x 5" in line for line in lines) == 1 + kernels
@@ -95,7 +93,7 @@ def test_a_peer_is_timed_only_if_it_is_installed_and_agrees(run_part, bench, mon
     for name, attend in ("flash_attn", unpaged_attention), ("flash_attn_interface", wrong):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(flash_attn_varlen_func=attend))
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    monkeypatch.setattr(bench("gpu_attention"), "device_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(bench("attention"), "device_seconds", lambda *_: 1.0)
     outcomes = {(each["attention"], "s" in each) for each in run_part("attention")}
     timed = {(name, True) for name in ("ours", "ours, batch_invariant", "FlashAttention 2")}
     assert outcomes == timed | {("FlashAttention 3", False)}

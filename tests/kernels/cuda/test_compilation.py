@@ -12,7 +12,7 @@ from prefixserve.kernels.cuda.programs import (
     recurrent_program,
     sampling_program,
 )
-from prefixserve.kernels.interface import Heads, Reach
+from prefixserve.kernels.interface import AttentionWindow, Heads
 from prefixserve.kernels.recurrent import Recurrence
 from support.emulator import emulated_kernels
 from support.gpu_compilers import (
@@ -73,7 +73,7 @@ def test_segment_attention_fits_the_least_shared_memory_with_a_bias_or_wide_head
     with triton_target(kernels.gpu, 80) as compiled:
         for heads, bias in (Heads(12, 12, 64), torch.empty(12, 1023)), (Heads(3, 1, 256), None):
             qkv = torch.empty(512, heads.width, dtype=kernels.dtype)
-            kernels.segment_attention(qkv, heads, 1.0, starts, qkv, Reach(256, 256, bias))
+            kernels.segment_attention(qkv, heads, 1.0, starts, qkv, AttentionWindow(256, 256, bias))
     assert len(compiled) == 2
     assert max(kernel.metadata.shared for kernel in compiled) <= min(SHARED_KIB.values()) << 10
 

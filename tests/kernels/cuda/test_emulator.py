@@ -10,9 +10,9 @@ import triton.language as tl
 
 from prefixserve.kernels.cuda import programs
 from prefixserve.kernels.cuda.raw import load_program
-from support.draws import Row, random_row, verify
 from support.emulator import EmulatedGpu, emulated_kernels
 from support.emulator.process import KernelFault
+from support.sampling import Row, random_row, verify
 
 FOLDER = Path(programs.__file__).parent
 BARRIERS = [

@@ -11,9 +11,9 @@ import torch
 from msgspec import structs
 from torch.overrides import TorchFunctionMode
 
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from prefixserve.workers.engine.drafting.speculator import Speculator
-from prefixserve.workers.engine.step import Span, Step
+from prefixserve.workers.engine.step import QueryChunk, Step
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.runner import staging
 from prefixserve.workers.runner.inputs import Shape
@@ -118,7 +118,7 @@ def test_padding_writes_nothing_even_after_a_fuller_step(engine):
     runner.submit(synthetic_step(runner.capacity, sequences=4, tokens=4)).result()
     runner.cache.fill_(7)
     tables = [tuple(array("i", [block]).tobytes() for block in own) for own in ((2, 3), (5, 6))]
-    spans = [Span([9] * 4, 0, tables[0]), Span([9] * 3, 0, tables[1])]
+    spans = [QueryChunk([9] * 4, 0, tables[0]), QueryChunk([9] * 3, 0, tables[1])]
     runner.submit(Step((), spans, ())).result()
     pages = runner.cache[0].unflatten(-1, (2, runner.capacity.block_size, -1))  # of one KV head
     written = (pages != 7).any(-1).any(1).nonzero().tolist()

@@ -7,7 +7,7 @@ import torch
 
 from prefixserve.kernels.cuda.backend import CudaKernels
 from prefixserve.kernels.interface import Heads, LoraBank
-from prefixserve.workers import assembly
+from prefixserve.workers.building import assembly
 from support.adapters import save_adapter
 from support.backends import CUDA, ON_GPU, assert_close, backend
 from support.checkpoints import HYBRID, save_tiny_model

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, Pages, Rotation
+from prefixserve.kernels.interface import HeadNorms, Heads, LoraBank, PagedKV, Rotation
 from support.backends import CUDA, ON_GPU, assert_close, backend
 from support.paged import PagedSequences, random_qkv
 
@@ -160,7 +160,7 @@ def test_an_empty_batch_changes_nothing(kernels):
     x, weight = rows[:0], torch.ones(128, device=kernels.device)
     matrix = kernels.pack(torch.ones(128, 128))
     cache = kernels.allocate_cache(1, 1, 16, 2 * heads.kv * heads.size)
-    pages = Pages(ints(kernels, [0]), none, none, none, none, 16, None)
+    pages = PagedKV(ints(kernels, [0]), none, none, none, none, 16, None)
     cache.fill_(1)
     kernels.embed(none, matrix, 2.0, x)
     kernels.linear(x, matrix, x)

@@ -1,4 +1,4 @@
-"""Layouts that use every branch of the expansion. tests/bench/gpu_compile.py builds them all."""
+"""Layouts that use every branch of the expansion. `bench/gpu/compile_all.py` builds them all."""
 
 import pytest
 import torch

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from prefixserve.configs.engine import LoraSettings
-from prefixserve.router.frontend.adapter_table import LocalStore
-from prefixserve.router.frontend.adapters import AdapterRegistry
-from prefixserve.workers.transport.in_process import InProcessGenerator
+from prefixserve.router.frontend.lora.registry import AdapterRegistry
+from prefixserve.router.frontend.lora.table import LocalStore
+from prefixserve.workers.serving.in_process import InProcessGenerator
 from support.adapters import peft_model, save_adapter
 from support.api_server import ApiServer, generating_model
 from support.engines import make_engine

@@ -9,10 +9,10 @@ from http.client import HTTPConnection, HTTPResponse
 import pytest
 
 from prefixserve.configs.access import API_KEYS_VARIABLE
-from prefixserve.router.api import http1
-from prefixserve.router.api.uploads import UploadBudget
-from prefixserve.router.frontend.schemas import checking
-from prefixserve.workers.readers import lanes
+from prefixserve.router.api.server import http1
+from prefixserve.router.api.server.uploads import UploadBudget
+from prefixserve.router.frontend.grammars import checking
+from prefixserve.workers.common import executors
 from support.api_server import ApiServer, generating_model, wait_until
 from support.scripted import Scripted
 
@@ -59,13 +59,13 @@ def test_a_spent_budget_refuses_the_most_stalled_upload_of_the_tenant_that_holds
     model, monkeypatch
 ):
     monkeypatch.setenv(API_KEYS_VARIABLE, "a,b")
-    booked, book = {}, UploadBudget.book
+    reserved, reserve = {}, UploadBudget.reserve
 
     def note(budget, upload, size):
-        book(budget, upload, size)
-        booked[upload] = size
+        reserve(budget, upload, size)
+        reserved[upload] = size
 
-    monkeypatch.setattr(UploadBudget, "book", note)
+    monkeypatch.setattr(UploadBudget, "reserve", note)
     body, limits = {"prompt": "Hi", "user": "x" * 100 * KB}, {"total_body_bytes": 350 * KB}
     settings = {"limits": limits | {"body_bytes": 200 * KB}}
     with ApiServer(model, **settings) as server, ExitStack() as stack:
@@ -73,13 +73,13 @@ def test_a_spent_budget_refuses_the_most_stalled_upload_of_the_tenant_that_holds
         for key in "baaa":
             uploads.append(begin(server, body, 100 * KB, key))
             stack.enter_context(uploads[-1][0])
-            wait_until(lambda: sum(booked.values()) == 100 * KB * len(uploads))
+            wait_until(lambda: sum(reserved.values()) == 100 * KB * len(uploads))
         status, text = reply(uploads.pop(1)[0])
         assert (status, "too many large bodies" in text) == (429, True)
         for client, rest in uploads:
             client.sendall(rest)
             assert reply(client)[0] == 200
-        assert not any(upload.bytes for upload in booked)
+        assert not any(upload.bytes for upload in reserved)
 
 
 @pytest.mark.parametrize(
@@ -129,13 +129,13 @@ def test_a_schema_is_checked_no_further_once_its_client_has_left(api, script, mo
 
     def checkpoint():
         checks.append(None)
-        lanes._left.get().wait(20)
+        executors._left.get().wait(20)
         try:
-            lanes.checkpoint()
+            executors.raise_if_cancelled()
         finally:
             ended.set()
 
-    monkeypatch.setattr(checking, "checkpoint", checkpoint)
+    monkeypatch.setattr(checking, "raise_if_cancelled", checkpoint)
     with begin(api, {"prompt": "a", "response_format": SCHEMA})[0]:
         wait_until(lambda: checks)
         assert api.http.post("/v1/completions", json={"prompt": "b"}).status_code == 200
@@ -202,4 +202,4 @@ def test_a_template_stops_when_its_client_leaves(tiny_model, monkeypatch):
             connection.request("POST", "/v1/chat/completions", json.dumps(chat_of(4000)))
             assert started.wait(60)
         wait_until(lambda: ended)
-    assert ended == [lanes.Abandoned]
+    assert ended == [executors.Abandoned]

@@ -1,6 +1,6 @@
 """Work that grows with a request or its reply is linear, and is not done on the event loop.
 
-`tests/bench/request_growth.py` times the same cases.
+`tests/bench/serving/request_growth.py` times the same cases.
 """
 
 import asyncio
@@ -11,10 +11,10 @@ import orjson
 import pytest
 
 from prefixserve.router.api.agents.history import History
-from prefixserve.router.frontend import lark_regex
 from prefixserve.router.frontend.conversation import Message
-from prefixserve.router.frontend.formats import history
-from prefixserve.router.frontend.formats.parsing import ChoiceParser
+from prefixserve.router.frontend.grammars import lark_regex
+from prefixserve.router.frontend.templates import history
+from prefixserve.router.frontend.tools.parsing import ChoiceParser
 from support import large_requests
 from support.large_requests import CASES, application, post
 

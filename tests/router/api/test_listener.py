@@ -10,8 +10,8 @@ import pytest
 from ray.serve.config import HTTPOptions
 from starlette.responses import PlainTextResponse, StreamingResponse
 
-from prefixserve.router.api import http1, listener
-from prefixserve.router.api.listener import Listener
+from prefixserve.router.api.server import http1, listener
+from prefixserve.router.api.server.listener import Listener
 from support.certificates import issue
 from support.cluster import free_port
 

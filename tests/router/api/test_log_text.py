@@ -7,8 +7,8 @@ from select import PIPE_BUF
 
 import pytest
 
-from prefixserve.router.trail import Trail, request_log
-from prefixserve.workers import logs
+from prefixserve.router.log_context import LogContext, request_log
+from prefixserve.workers.common import logs
 
 HOSTILE = '\x1b[2J\x9b31m\u202e\x7f\r\n{"time":0,"tenant":"forged"}\n'
 
@@ -55,8 +55,8 @@ def test_paths_and_names_are_bounded_and_escaped(api, piped):
     read = piped()
     api.http.get("/%1B[2J%C2%9B%0A" + "%F0%9F%98%80" * 5000)
     api.http.get("/health")
-    Trail("GET " + '"' * 999, "\\" * 999).log(model="\x01" * 999, tenant="\U0001f600" * 64)
-    Trail().log(model=HOSTILE + "\ud800")
+    LogContext("GET " + '"' * 999, "\\" * 999).log(model="\x01" * 999, tenant="\U0001f600" * 64)
+    LogContext().log(model=HOSTILE + "\ud800")
     lines = read()
     assert all(map(is_plain, lines))
     path, _, name = map(json.loads, lines)

@@ -6,7 +6,7 @@ import pytest
 from prefixserve.configs.access import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE
 from prefixserve.configs.api import ApiSettings
 from prefixserve.router.api.app import create_app
-from prefixserve.router.api.origins import Ingress
+from prefixserve.router.api.server.origins import Ingress
 from support.api_server import FixedOperations
 from support.replies import COMPLETIONS, refusal
 

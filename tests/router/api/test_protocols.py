@@ -12,8 +12,8 @@ from prefixserve.configs.api import ApiSettings
 from prefixserve.router.api.agents import reply
 from prefixserve.router.api.app import create_app
 from prefixserve.router.dispatch import connection
-from prefixserve.workers.protocol.errors import RequestError, Unavailable
-from prefixserve.workers.transport import link
+from prefixserve.workers.common.protocol.errors import RequestError, Unavailable
+from prefixserve.workers.common.transport import link
 from support.agent_replies import CITY, MESSAGES, RESPONSES, USUAL, checked, post, streamed, whole
 from support.api_server import ApiServer, FixedOperations, generating_model, wait_until
 from support.fake_fleet import FakeFleet, until
@@ -238,9 +238,9 @@ def test_each_protocol_counts_the_reasoning_tokens_and_takes_a_budget(thinker):
 
 
 def test_a_cache_smaller_than_the_context_overflows_as_the_context_would(api, script, monkeypatch):
-    card = asyncio.run(script.card())
-    small = replace(card, capacity=replace(card.capacity, blocks=4))
-    monkeypatch.setattr(script, "card", AsyncMock(return_value=small))
+    worker_info = asyncio.run(script.worker_info())
+    small = replace(worker_info, capacity=replace(worker_info.capacity, blocks=4))
+    monkeypatch.setattr(script, "worker_info", AsyncMock(return_value=small))
     long = [{"role": "user", "content": "7" * 64}]
     assert post(api, RESPONSES, input=long).json()["error"]["code"] == "context_length_exceeded"
     assert post(api, MESSAGES, messages=long).json()["error"]["message"].endswith("> 64 maximum")

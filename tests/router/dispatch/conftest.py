@@ -1,7 +1,8 @@
 import pytest
 
 from prefixserve.router.dispatch import connection, fleet
-from prefixserve.workers.transport import host, link
+from prefixserve.workers.common.transport import link
+from prefixserve.workers.serving import link_server
 
 
 @pytest.fixture
@@ -13,6 +14,6 @@ def anyio_backend():
 def quick_clocks(monkeypatch):
     monkeypatch.setattr(link, "HEARTBEAT_S", 0.01)
     monkeypatch.setattr(connection, "SILENT_BEATS", 30)
-    monkeypatch.setattr(host, "DRAIN_POLL_S", 0.005)
+    monkeypatch.setattr(link_server, "DRAIN_POLL_S", 0.005)
     monkeypatch.setattr(fleet, "SEARCH_S", 0.01)
     monkeypatch.setattr(fleet, "RECHECK_S", 0.01)

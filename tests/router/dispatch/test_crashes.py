@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from prefixserve.router.dispatch.generators import PROBATION_TOKENS
-from prefixserve.workers.protocol.errors import Unavailable
-from prefixserve.workers.transport import trials
+from prefixserve.workers.common.protocol.errors import Unavailable
+from prefixserve.workers.serving import quarantine
 from support.fake_fleet import FakeFleet, FakeLoop, answer, request, until
 
 pytestmark = pytest.mark.anyio
@@ -16,7 +16,7 @@ POISON = [666]
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(trials, "POLL_S", 0.001)
+    monkeypatch.setattr(quarantine, "POLL_S", 0.001)
 
 
 async def tokens_of(router, asked):

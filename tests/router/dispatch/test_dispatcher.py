@@ -9,15 +9,15 @@ import pytest
 
 from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import dispatcher
-from prefixserve.router.dispatch.meter import OUTCOMES
-from prefixserve.workers.protocol.errors import (
+from prefixserve.router.dispatch.telemetry.generation_metrics import OUTCOMES
+from prefixserve.workers.common.protocol.errors import (
     InvalidRequest,
     Overloaded,
     RequestError,
     TimedOut,
     Unavailable,
 )
-from prefixserve.workers.protocol.requests import Sampling, Stops
+from prefixserve.workers.common.protocol.requests import Sampling, Stops
 from support.fake_fleet import FakeFleet, answer, request, text_of, until
 
 pytestmark = pytest.mark.anyio
@@ -185,8 +185,8 @@ async def test_a_restarted_router_waits_for_a_missing_model_only_when_it_is_aske
         await fleet.kill("w0")
         router = await fleet.add_router(restarted=True)
         with pytest.raises(Unavailable, match="No worker for 'fake'"):
-            await router.card()
+            await router.worker_info()
         router._failover = FailoverSettings()  # however long the next worker takes to come
-        asking = asyncio.create_task(router.card())
+        asking = asyncio.create_task(router.worker_info())
         await fleet.add_worker()
         assert (await asking).backend == "fake"

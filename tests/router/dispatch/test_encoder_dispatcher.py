@@ -10,18 +10,23 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.encoder import EncoderSettings
 from prefixserve.configs.settings import FailoverSettings
-from prefixserve.router.dispatch.encoder_meter import EncoderInstruments
 from prefixserve.router.dispatch.encoders import EncoderDispatcher
-from prefixserve.workers.protocol.encoding import EmbedRequest, Encoded, ForwardPass, RerankRequest
-from prefixserve.workers.protocol.errors import (
+from prefixserve.router.dispatch.telemetry.encoder_metrics import EncoderInstruments
+from prefixserve.workers.common.protocol.encoding import (
+    EmbedRequest,
+    Encoded,
+    ForwardPass,
+    RerankRequest,
+)
+from prefixserve.workers.common.protocol.errors import (
     InvalidRequest,
     Overloaded,
     RequestError,
     Unavailable,
 )
-from prefixserve.workers.protocol.requests import Tenant
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.encoder_host import EncoderHost
+from prefixserve.workers.common.protocol.requests import Tenant
+from prefixserve.workers.common.transport import link
+from prefixserve.workers.serving.encoder_server import EncoderServer
 from support.fake_fleet import until
 
 pytestmark = pytest.mark.anyio
@@ -56,7 +61,7 @@ class FakeEncoder:
 class Rig:
     def __init__(self, workers=1, queue=1, **failover):
         self.calls, self._registry = [], CollectorRegistry()
-        self.hosts = [EncoderHost(f"e{n}", FakeEncoder(self.calls), 30) for n in range(workers)]
+        self.hosts = [EncoderServer(f"e{n}", FakeEncoder(self.calls), 30) for n in range(workers)]
         self.router = EncoderDispatcher(
             EncoderSettings(model="m", workers=workers, max_waiting_requests=queue),
             FailoverSettings(**failover),
@@ -65,7 +70,9 @@ class Rig:
         )
 
     async def __aenter__(self):
-        self._found = [link.introduce(await host.start("127.0.0.1", "node")) for host in self.hosts]
+        self._found = [
+            link.make_handshake(await host.start("127.0.0.1", "node")) for host in self.hosts
+        ]
         await self.router.fleet.start()
         return self
 
@@ -74,8 +81,8 @@ class Rig:
         await asyncio.gather(*(host.stop(0) for host in self.hosts))
 
     async def add_worker(self):
-        self.hosts.append(EncoderHost(f"e{len(self.hosts)}", FakeEncoder(self.calls), 30))
-        self._found.append(link.introduce(await self.hosts[-1].start("127.0.0.1", "node")))
+        self.hosts.append(EncoderServer(f"e{len(self.hosts)}", FakeEncoder(self.calls), 30))
+        self._found.append(link.make_handshake(await self.hosts[-1].start("127.0.0.1", "node")))
 
     async def send(self, request=REQUEST):
         """The client's task and the worker's call, once the request has arrived."""

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from prefixserve.workers.protocol.errors import RequestError, Unavailable
-from prefixserve.workers.protocol.messages import VERSION, Generate
-from prefixserve.workers.protocol.outputs import Output
-from prefixserve.workers.protocol.requests import Beams
-from prefixserve.workers.transport import link
+from prefixserve.workers.common.protocol.errors import RequestError, Unavailable
+from prefixserve.workers.common.protocol.messages import VERSION, Generate
+from prefixserve.workers.common.protocol.outputs import Output
+from prefixserve.workers.common.protocol.requests import Beams
+from prefixserve.workers.common.transport import link
 from support.fake_fleet import FakeFleet, answer, request, text_of, until
 
 pytestmark = pytest.mark.anyio
@@ -143,8 +143,10 @@ async def test_a_router_does_not_start_with_a_worker_that_hashes_differently():
 async def test_a_worker_of_another_version_is_refused_by_name(version, monkeypatch, caplog):
     named = f"worker w1 speaks protocol {version}, but the router speaks protocol {VERSION};"
     async with FakeFleet(workers=1) as fleet:
-        introduce, other = link.introduce, (version, "w1", b"any format")
-        monkeypatch.setattr(link, "introduce", lambda own: introduce(own) if own else other)
+        make_handshake, other = link.make_handshake, (version, "w1", b"any format")
+        monkeypatch.setattr(
+            link, "make_handshake", lambda own: make_handshake(own) if own else other
+        )
         fleet.addresses["w1"] = None
         await until(lambda: named in caplog.text)
         assert (await fleet.finish(await fleet.router.generate(request(), None))).finished

@@ -2,15 +2,15 @@ from dataclasses import fields, replace
 
 import pytest
 
-from prefixserve.workers.protocol.hashing import WorkerIdentity
+from prefixserve.workers.common.protocol.hashing import WorkerIdentity
 from support import fake_fleet
-from support.fake_fleet import CARD, FakeFleet
+from support.fake_fleet import WORKER_INFO, FakeFleet
 
 pytestmark = pytest.mark.anyio
 
-IDENTITY = WorkerIdentity(CARD.identity, "cpu", "avx2", "1", "float32", "float16", "2x16")
+IDENTITY = WorkerIdentity(WORKER_INFO.identity, "cpu", "avx2", "1", "float32", "float16", "2x16")
 CHANGES = [(field.name, {field.name: "other"}) for field in fields(WorkerIdentity)[1:]]
-CHANGES += [("model", {"cache": replace(CARD.identity, model="other")})]
+CHANGES += [("model", {"cache": replace(WORKER_INFO.identity, model="other")})]
 
 
 @pytest.mark.parametrize(("field", "change"), CHANGES, ids=[field for field, _ in CHANGES])
@@ -18,7 +18,9 @@ async def test_a_worker_that_is_unlike_the_rest_is_shown_and_warned_of(
     monkeypatch, caplog, field, change
 ):
     def next_workers_have(identity):
-        monkeypatch.setattr(fake_fleet, "CARD", replace(CARD, worker_identity=identity))
+        monkeypatch.setattr(
+            fake_fleet, "WORKER_INFO", replace(WORKER_INFO, worker_identity=identity)
+        )
 
     next_workers_have(IDENTITY)
     async with FakeFleet(workers=2) as fleet:

@@ -6,19 +6,19 @@ from dataclasses import replace
 import pytest
 
 from prefixserve.router.dispatch import resets
-from prefixserve.router.dispatch.metrics import MetricsPage
-from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, Unavailable
-from prefixserve.workers.protocol.events import HOST, Stats, TierStats
-from prefixserve.workers.protocol.messages import TakeOver
-from prefixserve.workers.protocol.outputs import Output
-from prefixserve.workers.protocol.peers import Fetch
-from support.fake_fleet import CARD, request, until
+from prefixserve.router.dispatch.telemetry.page import MetricsPage
+from prefixserve.workers.common.protocol.errors import InvalidRequest, Overloaded, Unavailable
+from prefixserve.workers.common.protocol.events import HOST, Stats, TierStats
+from prefixserve.workers.common.protocol.messages import TakeOver
+from prefixserve.workers.common.protocol.outputs import Output
+from prefixserve.workers.common.protocol.peers import Fetch
+from support.fake_fleet import WORKER_INFO, request, until
 from support.scripted_fleet import IDENTITY, IDLE, ScriptedFleet
 
 pytestmark = pytest.mark.anyio
 
 LONG = request(prompt=range(1000))
-HASHES = CARD.identity.prompt_hashes(LONG)
+HASHES = WORKER_INFO.identity.prompt_hashes(LONG)
 SWAMPED = replace(IDLE, running=9, prefill_tokens=90_000, prefill_pairs=10**9)
 UNLIKE = replace(IDENTITY, kv_dtype="int8")
 

@@ -9,10 +9,9 @@ from ray.serve.config import HTTPOptions
 
 from prefixserve.configs.api import ApiSettings
 from prefixserve.router.api.app import create_app
-from prefixserve.router.api.listener import Listener, bind
+from prefixserve.router.api.server.listener import Listener, bind
+from prefixserve.workers.common.transport import link, tls
 from prefixserve.workers.parallel.channel import Channel, frame
-from prefixserve.workers.protocol import tls
-from prefixserve.workers.transport import link
 from support.api_server import FixedOperations, generating_model
 from support.certificates import issue, use_ray_tls
 from support.fake_fleet import FakeFleet, answer, request

@@ -15,23 +15,23 @@ from prometheus_client import CollectorRegistry
 from prefixserve.configs.api import Limits
 from prefixserve.configs.encoder import EncoderSettings
 from prefixserve.configs.settings import FailoverSettings
-from prefixserve.router.dispatch.encoder_meter import EncoderInstruments
 from prefixserve.router.dispatch.encoders import EncoderDispatcher
 from prefixserve.router.dispatch.reloading import FrontendReloader
+from prefixserve.router.dispatch.telemetry.encoder_metrics import EncoderInstruments
 from prefixserve.router.frontend.encoders import Reranker
 from prefixserve.router.frontend.model import GeneratingModel
-from prefixserve.router.frontend.options import Caller, Options
+from prefixserve.router.frontend.options.options import Caller, Options
+from prefixserve.workers.common.protocol.encoding import Encoded
+from prefixserve.workers.common.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.hashing import WorkerIdentity
+from prefixserve.workers.common.protocol.version import FrontendVersion, ModelVersion
+from prefixserve.workers.common.transport import link
 from prefixserve.workers.models.checkpoint import Checkpoint
-from prefixserve.workers.protocol.encoding import Encoded
-from prefixserve.workers.protocol.errors import Unavailable
-from prefixserve.workers.protocol.hashing import WorkerIdentity
-from prefixserve.workers.protocol.version import FrontendVersion, ModelVersion
-from prefixserve.workers.replica import WorkerReplica
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.encoder_host import EncoderHost
+from prefixserve.workers.serving.encoder_server import EncoderServer
+from prefixserve.workers.serving.replica import WorkerReplica
 from support import fake_fleet
 from support.engines import make_request
-from support.fake_fleet import CARD, FakeFleet, answer, until
+from support.fake_fleet import WORKER_INFO, FakeFleet, answer, until
 
 pytestmark = pytest.mark.anyio
 
@@ -40,9 +40,9 @@ OURS, THEIRS = FrontendVersion("config", "ours"), FrontendVersion("config", "the
 
 def card_of(frontend, weights="old", code="1"):
     version = ModelVersion(frontend, weights)
-    cache = replace(CARD.identity, model=version.id)
+    cache = replace(WORKER_INFO.identity, model=version.id)
     identity = WorkerIdentity(cache, *["fake"] * 6, code=code)
-    return replace(CARD, identity=cache, worker_identity=identity, version=version)
+    return replace(WORKER_INFO, identity=cache, worker_identity=identity, version=version)
 
 
 class Fleet(FakeFleet):
@@ -53,15 +53,15 @@ class Fleet(FakeFleet):
         self._cards = cards
 
     async def __aenter__(self):
-        for card in self._cards:
-            await self.add(card)
+        for worker_info in self._cards:
+            await self.add(worker_info)
         with mock.patch("prefixserve.router.dispatch.dispatcher.RESTART_S", 0):
             self.router = await self.add_router(restarted=True)
         await until(lambda: len(self.router.fleet.workers) == len(self._cards))
         return self
 
-    async def add(self, card):
-        with mock.patch.object(fake_fleet, "CARD", card):
+    async def add(self, worker_info):
+        with mock.patch.object(fake_fleet, "WORKER_INFO", worker_info):
             return await self.add_worker()
 
     async def kill(self, name):
@@ -213,7 +213,7 @@ async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder)
 async def test_a_worker_retires_only_if_its_successor_would_match_the_router(folder):
     replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
     replica._model = FakeFleet().model.model_copy(update={"model": str(folder)})
-    replica._card, replica._grace_s = card_of(stored(folder)), 5
+    replica._worker_info, replica._grace_s = card_of(stored(folder)), 5
     replica._host = mock.AsyncMock(healthy=True)
     old, new = stored(folder), renumber(folder)
     for wanted in (old, THEIRS):
@@ -234,10 +234,10 @@ async def test_one_version_scores_all_the_pairs_of_a_call():
         worker = mock.Mock(backend="fake", requests=0, waiting_tokens=0, encode=encode)
         worker.model.recipe = mock.Mock(reranks=True, max_tokens=16)
         worker.version.id = str(version)
-        return EncoderHost(f"e{version}", worker, 30)
+        return EncoderServer(f"e{version}", worker, 30)
 
     hosts = [host(1), host(2)]
-    found = [link.introduce(await each.start("127.0.0.1", "node")) for each in hosts]
+    found = [link.make_handshake(await each.start("127.0.0.1", "node")) for each in hosts]
     router = EncoderDispatcher(
         EncoderSettings(model="fake", workers=2),
         FailoverSettings(),

@@ -3,15 +3,15 @@ import asyncio
 import pytest
 
 from prefixserve.configs.engine import LoraSettings
-from prefixserve.router.frontend.adapter_table import Entry, LocalStore, write_entry
-from prefixserve.router.frontend.adapters import AdapterRegistry
-from prefixserve.workers.protocol.errors import RequestError
-from prefixserve.workers.protocol.requests import Adapter
+from prefixserve.router.frontend.lora.registry import AdapterRegistry
+from prefixserve.router.frontend.lora.table import Entry, LocalStore, write_entry
+from prefixserve.workers.common.protocol.errors import RequestError
+from prefixserve.workers.common.protocol.requests import Adapter
 
 ENTRY = Entry("tiny", Adapter("sql", bytes(range(32)), "/adapters/sql"))
 VERSION_1 = (  # as the registry of 0.1.0 stored it
     b"\x80\x04\x95\xa9\x00\x00\x00\x00\x00\x00\x00\x8c\x1bprefixserve.router.adapters\x94\x8c\x05"
-    b"Entry\x94\x93\x94\x8c\x04tiny\x94\x8c%prefixserve.workers.protocol.requests\x94\x8c\x07"
+    b"Entry\x94\x93\x94\x8c\x04tiny\x94\x8c%prefixserve.workers.common.protocol.requests\x94\x8c\x07"
     b"Adapter\x94\x93\x94)\x81\x94]\x94(\x8c\x03sql\x94C \x00\x01\x02\x03\x04\x05\x06\x07\x08\t\n"
     b"\x0b\x0c\r\x0e\x0f\x10\x11\x12\x13\x14\x15\x16\x17\x18\x19\x1a\x1b\x1c\x1d\x1e\x1f\x94\x8c\r"
     b"/adapters/sql\x94eb\x86\x94\x81\x94."

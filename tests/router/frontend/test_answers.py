@@ -8,9 +8,9 @@ import pytest
 
 from prefixserve.configs.api import Limits
 from prefixserve.router.frontend.events import Choice, Finish, Prompt, Text
-from prefixserve.router.frontend.options import Caller
-from prefixserve.router.frontend.schemas.answers import AnswerCheck
-from prefixserve.workers.protocol.errors import InvalidRequest
+from prefixserve.router.frontend.grammars.answers import AnswerCheck
+from prefixserve.router.frontend.options.options import Caller
+from prefixserve.workers.common.protocol.errors import InvalidRequest
 from support.replies import CHAT, COMPLETIONS, HELLO, post, refusal
 
 UNIQUE = {"type": "array", "uniqueItems": True}

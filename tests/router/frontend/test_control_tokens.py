@@ -8,18 +8,18 @@ import pytest
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
 
-from prefixserve.router.frontend import template_inputs
 from prefixserve.router.frontend.conversation import Conversation
-from prefixserve.router.frontend.options import Caller, Options
-from prefixserve.router.frontend.template import ChatTemplate
-from prefixserve.router.frontend.tokenizer import Tokenizer
+from prefixserve.router.frontend.options.options import Caller, Options
+from prefixserve.router.frontend.templates import inputs as template_inputs
+from prefixserve.router.frontend.templates.chat_template import ChatTemplate
+from prefixserve.router.frontend.templates.tokenizer import Tokenizer
+from prefixserve.workers.common.control_tokens import MARK, MarkedEncoder, TextMarker
+from prefixserve.workers.common.protocol.encoding import RerankRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.requests import Tenant
 from prefixserve.workers.embedding.limits import Limit
 from prefixserve.workers.embedding.prompted_pairs import PromptedPairs
 from prefixserve.workers.models.encoders.pairs import PairPrompt
-from prefixserve.workers.protocol.encoding import RerankRequest
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.requests import Tenant
-from prefixserve.workers.readers.control_tokens import MARK, MarkedEncoder, TextMarker
 from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer
 from support.formats import byte_tokenizer

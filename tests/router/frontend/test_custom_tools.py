@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixserve.router.frontend.custom_tools import InputReader
-from prefixserve.router.frontend.lark_regex import regex_of
+from prefixserve.router.frontend.grammars.lark_regex import regex_of
+from prefixserve.router.frontend.tools.custom import InputReader
 from support.agent_replies import RESPONSES, call, pieces, whole
 from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer

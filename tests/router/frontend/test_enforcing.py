@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from prefixserve.router.frontend.schemas.enforcing import enforceable
+from prefixserve.router.frontend.grammars.enforcing import enforceable
 from support.checkpoints import tiny_tokenizer
 from support.replies import CHAT, post, refusal
 

@@ -16,11 +16,11 @@ from prefixserve.router.frontend.events import (
     Text,
     Usage,
 )
-from prefixserve.router.frontend.formats.tools import FORMATS
-from prefixserve.router.frontend.options import Caller, Options
-from prefixserve.router.frontend.validation import validated
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.transport.in_process import InProcessGenerator
+from prefixserve.router.frontend.options.options import Caller, Options
+from prefixserve.router.frontend.options.validation import validated
+from prefixserve.router.frontend.tools.formats import FORMATS
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.serving.in_process import InProcessGenerator
 from support.api_server import generating_model
 from support.engines import make_engine
 from support.replies import CHAT, COMPLETIONS, HELLO, whole

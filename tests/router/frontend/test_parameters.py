@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from prefixserve.configs.api import RequestSettings
 from prefixserve.router.api.openai.chat import ChatBody
 from prefixserve.router.api.openai.completions import CompletionBody
-from prefixserve.workers.protocol.requests import Beams, Sampling, Stops
+from prefixserve.workers.common.protocol.requests import Beams, Sampling, Stops
 from support.api_server import ApiServer, generating_model
 from support.checkpoints import tiny_tokenizer
 from support.replies import CHAT, COMPLETIONS, HELLO, post, refusal, whole

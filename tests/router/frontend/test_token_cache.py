@@ -3,7 +3,7 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from prefixserve.router.frontend.token_cache import TokenCache
+from prefixserve.router.frontend.templates.token_cache import TokenCache
 from support.checkpoints import tiny_tokenizer
 
 PARTS = ["the ", " ", "\n", "é", "at", "<", ">", "<s>", "<l>", "<r>", "<a>", "<a><b>", "<b>", "b>c"]

@@ -3,10 +3,10 @@ from random import Random
 
 import pytest
 
-from prefixserve.router.routing.ledger import Demand
-from prefixserve.workers.protocol.hashing import CacheIdentity
-from prefixserve.workers.protocol.requests import Adapter, Media, Request, Stops
-from support.routing import BLOCK, IDLE, blocks, demand, load, make_balancer, queue, report
+from prefixserve.router.routing.ledger import RoutingRequest
+from prefixserve.workers.common.protocol.hashing import CacheIdentity
+from prefixserve.workers.common.protocol.requests import Adapter, Media, Request, Stops
+from support.routing import BLOCK, IDLE, blocks, load, make_balancer, queue, report, routing_request
 
 
 def credit(balancer, text, worker="w"):
@@ -21,7 +21,7 @@ class Spy:
         return [0] * len(context.candidates)
 
     def look(self, balancer):
-        balancer.release(balancer.book(demand("")))
+        balancer.release(balancer.reserve(routing_request("")))
         return self.load
 
 
@@ -34,9 +34,9 @@ def test_an_evicted_block_earns_no_credit():
 def test_a_worker_is_chosen_only_once_its_snapshot_has_come():
     balancer = make_balancer({})
     balancer.add_worker("w")
-    assert balancer.book(demand("a")) is None
+    assert balancer.reserve(routing_request("a")) is None
     balancer.apply(report("w"))
-    assert balancer.book(demand("a")).worker_id == "w"
+    assert balancer.reserve(routing_request("a")).worker_id == "w"
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -52,7 +52,10 @@ def test_the_index_is_exact_after_every_report(seed):
 
 def test_a_prompt_in_flight_counts_as_held_until_it_is_released():
     balancer = make_balancer({"w": ""})
-    first, second = balancer.book(demand("abc")), balancer.book(demand("abd"))
+    first, second = (
+        balancer.reserve(routing_request("abc")),
+        balancer.reserve(routing_request("abd")),
+    )
     assert (first.cached_tokens, second.cached_tokens) == (0, 2 * BLOCK)
     balancer.release(first)
     balancer.release(first)
@@ -64,12 +67,14 @@ def test_a_prompt_in_flight_counts_as_held_until_it_is_released():
 def test_a_booking_counts_once_before_and_after_a_report_shows_it():
     spy = Spy()
     balancer = make_balancer({"w": ("a", queue(7000))}, spy)
-    booking = balancer.book(demand("ab"))
+    reservation = balancer.reserve(routing_request("ab"))
     both = 7000 + BLOCK + 100
     assert spy.look(balancer).prefill_tokens == both
     balancer.apply(report("w", load=queue(7000)))
     assert spy.look(balancer).prefill_tokens == both
-    balancer.apply(report("w", load=queue(both, prefilling=frozenset({booking.demand.id}))))
+    balancer.apply(
+        report("w", load=queue(both, prefilling=frozenset({reservation.routing_request.id})))
+    )
     assert spy.look(balancer).prefill_tokens == both
     balancer.apply(report("w"))
     assert spy.look(balancer) == IDLE
@@ -79,26 +84,26 @@ def test_a_booking_counts_once_before_and_after_a_report_shows_it():
 def test_a_booking_that_no_report_showed_leaves_no_load(ending):
     spy = Spy()
     balancer = make_balancer({"w": ""}, spy)
-    getattr(balancer, ending)(balancer.book(demand("ab")))
+    getattr(balancer, ending)(balancer.reserve(routing_request("ab")))
     assert spy.look(balancer) == IDLE
 
 
 def test_a_removed_worker_leaves_nothing_and_its_late_report_is_harmless():
     balancer = make_balancer({"w": "abc"})
-    booking = balancer.book(demand("xyz"))
+    reservation = balancer.reserve(routing_request("xyz"))
     balancer.remove_worker("w")
     balancer.apply(report("w", blocks("q")))
-    assert balancer.book(demand("a"), ["w"]) is None
+    assert balancer.reserve(routing_request("a"), ["w"]) is None
     balancer.add_worker("w")
-    balancer.first_token(booking)
-    balancer.release(booking, 10)
+    balancer.first_token(reservation)
+    balancer.release(reservation, 10)
     assert len(balancer.index) == 0
 
 
 def test_only_an_allowed_worker_is_chosen():
     balancer = make_balancer({"warm": "abc", "cold": ("", load(waiting=50))})
-    assert balancer.book(demand("abc"), ["cold"]).worker_id == "cold"
-    assert balancer.book(demand("abc"), []) is None
+    assert balancer.reserve(routing_request("abc"), ["cold"]).worker_id == "cold"
+    assert balancer.reserve(routing_request("abc"), []) is None
 
 
 @pytest.mark.parametrize(
@@ -118,5 +123,5 @@ def test_the_prediction_follows_the_cache_identity(change, cached_blocks):
     request = Request("id", [7] * (3 * BLOCK), Stops(5), **extras)
     balancer = make_balancer({"w": ""})
     balancer.apply(report("w", identity.prompt_hashes(request)))
-    booking = balancer.book(Demand.of(replace(request, **change), identity))
-    assert booking.cached_tokens == cached_blocks * BLOCK
+    reservation = balancer.reserve(RoutingRequest.of(replace(request, **change), identity))
+    assert reservation.cached_tokens == cached_blocks * BLOCK

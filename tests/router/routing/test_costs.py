@@ -6,22 +6,22 @@ Three workers, so a second of prefill costs later requests 1 + 180 / (3 + 12) = 
 
 import pytest
 
-from prefixserve.router.routing.ledger import Account, Demand
+from prefixserve.router.routing.ledger import RoutingRequest, WorkerLoad
 from prefixserve.router.routing.policies import Candidate, RoutingContext, predicted_time
 from prefixserve.router.routing.reuse import Reuse
-from prefixserve.workers.protocol.events import Rates
+from prefixserve.workers.common.protocol.events import Rates
 from support.routing import load
 
 
 def worker(cached=0, foreign=False, **fields):
     fields = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100} | fields
-    return Candidate("w", Reuse(cached, cached), load(**fields), Account(), foreign)
+    return Candidate("w", Reuse(cached, cached), load(**fields), WorkerLoad(), foreign)
 
 
 def price(first=None, others=(0, 0), prompt=100, adapter=None, sharers=0):
     candidates = [first or worker(), *map(worker, others)]
-    demand = Demand("r", (), prompt, adapter=adapter)
-    context = RoutingContext(demand, candidates, 10, 20, sharers, unseen_tokens=50)
+    routing_request = RoutingRequest("r", (), prompt, adapter=adapter)
+    context = RoutingContext(routing_request, candidates, 10, 20, sharers, unseen_tokens=50)
     return predicted_time(context)[0]
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from prefixserve.router.routing.index import Match
-from prefixserve.router.routing.reuse import Reuse, offer_of, plan_reuse
-from prefixserve.workers.protocol.events import PEER, Rates, TierRate
+from prefixserve.router.routing.reuse import Reuse, best_remote_match, plan_reuse
+from prefixserve.workers.common.protocol.events import PEER, Rates, TierRate
 from support.routing import load
 
 TIMED = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100}
@@ -13,8 +13,10 @@ TIMED = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100}
 def fetch(blocks, peers_backlog):
     """Of 10 tokens each. The link takes 0.1 s, and 0.001 s for each token."""
     peer = load(prefill_tokens=peers_backlog, **TIMED)
-    offer = offer_of("peer", Match(blocks, stored_depth=blocks), peer, 10)
-    return plan_reuse(Match(), load(tier_rates={PEER: TierRate(0.1, 0.001)}, **TIMED), 10, offer)
+    remote_match = best_remote_match("peer", Match(blocks, stored_depth=blocks), peer, 10)
+    return plan_reuse(
+        Match(), load(tier_rates={PEER: TierRate(0.1, 0.001)}, **TIMED), 10, remote_match
+    )
 
 
 @pytest.mark.parametrize(("backlog", "wait_s"), [(0, 0), (40, 0.4), (5000, 1)])

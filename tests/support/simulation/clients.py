@@ -4,9 +4,21 @@ import asyncio
 from dataclasses import replace
 from itertools import count
 
-from prefixserve.workers.protocol.errors import Overloaded, RequestError, TimedOut, Unavailable
-from prefixserve.workers.protocol.outputs import Delta
-from prefixserve.workers.protocol.requests import Adapter, Beams, Request, Sampling, Stops, Tenant
+from prefixserve.workers.common.protocol.errors import (
+    Overloaded,
+    RequestError,
+    TimedOut,
+    Unavailable,
+)
+from prefixserve.workers.common.protocol.outputs import Delta
+from prefixserve.workers.common.protocol.requests import (
+    Adapter,
+    Beams,
+    Request,
+    Sampling,
+    Stops,
+    Tenant,
+)
 
 from ..fake_runner import SIZE
 from ..oracle import expected_answers, expected_logprobs
@@ -100,7 +112,7 @@ class Client:
 
     async def _ask(self):
         dispatcher = self.router.dispatcher
-        await dispatcher.card()
+        await dispatcher.worker_info()
         try:
             async with asyncio.timeout(self._stays_s):
                 self.stream = await dispatcher.generate(self.request, self._timeout_s)

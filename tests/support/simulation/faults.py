@@ -1,6 +1,6 @@
 """What goes wrong. A lasting fault is as likely to pass unnoticed as to outlast the heartbeats."""
 
-from prefixserve.workers.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.errors import Unavailable
 
 from .clients import TENANTS
 
@@ -34,7 +34,7 @@ class Faults:
 
     def inject(self):
         [fault] = self._rng.choices(list(self._weights), self._weights.values())
-        workers = [each for each in self._fleet.workers if each.introduction]
+        workers = [each for each in self._fleet.workers if each.handshake]
         if weights := [self._exposure(each) for each in workers]:
             fault(*self._rng.choices(workers, weights))
 

@@ -9,18 +9,18 @@ from random import Random
 from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import ModelSettings
-from prefixserve.router.dispatch.meter import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
-from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.hashing import WorkerIdentity
-from prefixserve.workers.tiers.tiers import Tiers
-from prefixserve.workers.transport import link
-from prefixserve.workers.transport.generator_host import GeneratorHost
+from prefixserve.workers.cache.tiers.tiers import Tiers
+from prefixserve.workers.common.protocol.hashing import WorkerIdentity
+from prefixserve.workers.common.protocol.worker_info import Capacity
+from prefixserve.workers.common.transport import link
+from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
+from prefixserve.workers.serving.generator_server import GeneratorServer
 
 from ..fake_runner import FixedCosts, fake_engine
-from ..fake_tiers import PAGE_BYTES, FakeMover, FakeStore
+from ..fake_tiers import PAGE_BYTES, FakeCopier, FakeStore
 from ..oracle import Model
 from .losses import WatchedDispatcher
 from .network import Machine, Network
@@ -76,16 +76,16 @@ class Worker:
         design, world = fleet.design, fleet.world
         self.slot, self.name, self.process = slot, name, Machine(fleet.network, name)
         self.prefills_only = slot >= design.settings.workers
-        self.introduction, self.retired, self.failed_checks = None, False, 0
+        self.handshake, self.retired, self.failed_checks = None, False, 0
         self.ailing_until = 0.0  # so that a slow fault can run its course
-        drafters = [LookupDrafter(History(1 << 12))]
+        drafters = [LookupDrafter(OutputHistory(1 << 12))]
         self.engine = engine = fake_engine(design.capacity, drafters, _costs(), max_adapters=1)
         engine.runner.asynchronous = design.overlaps
-        identity = WorkerIdentity(engine.card.identity, *["fake"] * 6)
-        engine.card = replace(engine.card, worker_identity=identity)
+        identity = WorkerIdentity(engine.worker_info.identity, *["fake"] * 6)
+        engine.worker_info = replace(engine.worker_info, worker_identity=identity)
         engine.scheduler.tiers = Tiers(
             engine.scheduler.cache,
-            FakeMover(engine.runner, world.rng, fleet.page_contents),
+            FakeCopier(engine.runner, world.rng, fleet.page_contents),
             lambda: engine.costs.rates,
             design.host_pages * PAGE_BYTES,
             fleet.open_disk(slot),
@@ -93,12 +93,12 @@ class Worker:
         )
         make_loop = partial(SteppedLoop, self.process, engine)
         limits = design.settings.max_requests, fleet.failover.stall_timeout_s
-        self.host = GeneratorHost(name, engine.card, make_loop, *limits)
+        self.host = GeneratorServer(name, engine.worker_info, make_loop, *limits)
         self.loop = self.host._loop
         self.process.create_task(self._start())
 
     async def _start(self):
-        self.introduction = link.introduce(await self.host.start(self.name, self.name))
+        self.handshake = link.make_handshake(await self.host.start(self.name, self.name))
 
 
 class Router:
@@ -142,7 +142,7 @@ class Fleet:
 
     @property
     def serving(self):
-        return [each for each in self.workers if each.introduction and not each.retired]
+        return [each for each in self.workers if each.handshake and not each.retired]
 
     @property
     def is_whole(self):
@@ -156,7 +156,7 @@ class Fleet:
         """The list may be stale by the time that it arrives."""
         found = [each for each in self.serving if each.prefills_only == prefills_only]
         await asyncio.sleep(self.world.rng.uniform(0.001, 0.05))
-        return [each.introduction for each in found]
+        return [each.handshake for each in found]
 
     def open_disk(self, slot):
         if not self.design.disk_pages:

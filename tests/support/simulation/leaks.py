@@ -33,7 +33,7 @@ def check(fleet):
     for worker in fleet.workers:
         _check_worker(worker)
     for router in fleet.routers:
-        _check_bookings(router)
+        _check_reservations(router)
         _check_index(router, fleet.workers)
         _check_counters(router)
 
@@ -43,22 +43,22 @@ def _check_worker(worker):
     assert not host.requests, f"{worker.name} counts requests that have ended"
     assert len(host._routers) == ROUTERS, f"{worker.name} writes to routers that have gone"
     assert engine.scheduler.idle and not engine.tiers._loader.claims
-    assert_nothing_is_held(engine.scheduler.cache, engine.card.capacity)
-    for copy in list(engine.tiers.places.mover.pending):
+    assert_nothing_is_held(engine.scheduler.cache, engine.worker_info.capacity)
+    for copy in list(engine.tiers.places.copier.pending):
         copy.wait()
     engine.tiers.places.host.settle()
     assert not any(pool.used for pool in engine.tiers.places.host.pools), "host pages are held"
 
 
-def _check_bookings(router):
+def _check_reservations(router):
     dispatcher, balancer = router.dispatcher, router.dispatcher.balancer
     assert not dispatcher._parked and not balancer._snapshots
     assert balancer._accounts.keys() == {each.id for each in dispatcher.connections()}
     for worker in dispatcher.connections():
         load = balancer._accounts[worker.id].load
-        booked = worker.requests, balancer.in_flight(worker.id), load.waiting, load.blocks_used
-        booked += load.running, load.prefill_tokens, balancer.index.promised_blocks(worker.id)
-        assert not any(booked), f"{router.name} has bookings at {worker.id}: {booked}"
+        reserved = worker.requests, balancer.in_flight(worker.id), load.waiting, load.blocks_used
+        reserved += load.running, load.prefill_tokens, balancer.index.promised_blocks(worker.id)
+        assert not any(reserved), f"{router.name} has bookings at {worker.id}: {reserved}"
 
 
 def _check_index(router, workers):
@@ -66,9 +66,9 @@ def _check_index(router, workers):
     index, truth = router.dispatcher.balancer.index, PrefixIndex()
     truth._shifts = index._shifts
     for worker in workers:
-        for tier, groups in worker.engine.tiers.places.holdings.items():
+        for tier, groups in worker.engine.tiers.places.block_map.items():
             truth.store(worker.name, groups[0], tier)
-            if worker.engine.card.capacity.states:
+            if worker.engine.worker_info.capacity.states:
                 truth.store(worker.name, groups[-1], tier)
     assert index._holders == truth._holders, f"the index of {router.name} is wrong"
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.workers.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.errors import Unavailable
 
 PROBATION_TOKENS = 16
 

@@ -12,10 +12,10 @@ from zlib import crc32
 
 from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import dispatcher
-from prefixserve.router.routing.ledger import Booking
+from prefixserve.router.routing.ledger import Reservation
+from prefixserve.workers.common.protocol.errors import Unavailable
 from prefixserve.workers.engine import loop
-from prefixserve.workers.protocol.errors import Unavailable
-from prefixserve.workers.transport import socket_writer
+from prefixserve.workers.serving import socket_writer
 
 from . import leaks
 from .clients import Traffic
@@ -138,7 +138,7 @@ def _patched(world):
     changes += [
         (socket_writer, "socket", sockets),
         (socket_writer.SocketWriter, "__hash__", lambda each: each._writer.transport.number),
-        (Booking, "__hash__", lambda each: crc32(each.demand.id.encode())),
+        (Reservation, "__hash__", lambda each: crc32(each.routing_request.id.encode())),
         (loop, "gc", SimpleNamespace(collect=lambda: None)),
         (logger, "handlers", [_Errors(world)]),
         (logger, "propagate", False),

@@ -85,7 +85,7 @@ class SteppedLoop(EngineLoop):
         if self.done.done():
             return
         if self._wake.waiting:
-            assert_nothing_is_held(engine.scheduler.cache, engine.card.capacity)
+            assert_nothing_is_held(engine.scheduler.cache, engine.worker_info.capacity)
             return
         assert_references_are_exact(engine)
         steps = engine.runner.steps[before:]

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixserve.workers.common.protocol.errors import Overloaded
+from prefixserve.workers.common.protocol.requests import Tenant
 from prefixserve.workers.embedding.batcher import Batcher
-from prefixserve.workers.protocol.errors import Overloaded
-from prefixserve.workers.protocol.requests import Tenant
 
 UNBOUNDED = 10**9
 LIGHT, HEAVY = Tenant("light"), Tenant("heavy", 3)

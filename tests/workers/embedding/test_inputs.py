@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
-from prefixserve.workers.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.encoding import EmbedRequest, RerankRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest
 from support.encoders import POSITIONS, edit_json, save_tiny_encoder, start_worker
 
 TEXTS = st.text("abc XY", min_size=1, max_size=20).filter(str.strip)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from prefixserve.workers.common.protocol.encoding import EmbedRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest, RequestError
 from prefixserve.workers.embedding import worker as worker_module
-from prefixserve.workers.protocol.encoding import EmbedRequest
-from prefixserve.workers.protocol.errors import InvalidRequest, RequestError
 from support.encoders import encode, save_tiny_encoder, start_worker
 from support.fake_fleet import until
 

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from prefixserve.workers.engine.admission import first_come_first_served
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.requests import Adapter, Media
+from prefixserve.workers.common.protocol.requests import Adapter, Media
+from prefixserve.workers.common.protocol.worker_info import Capacity
+from prefixserve.workers.engine.scheduler.admission import first_come_first_served
 from support.engines import make_request
 from support.fake_runner import fake_engine
 

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefixserve.workers.engine.admission import first_come_first_served, shortest_first
-from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.common.protocol.peers import Fetch, Peer
+from prefixserve.workers.common.protocol.requests import Adapter, Beams, Progress, Tenant
+from prefixserve.workers.common.protocol.worker_info import Capacity
+from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.peers import Fetch, Peer
-from prefixserve.workers.protocol.requests import Adapter, Beams, Progress, Tenant
+from prefixserve.workers.engine.scheduler.admission import first_come_first_served, shortest_first
 from support.engines import make_request, merge, run
 from support.fake_accounts import assert_nothing_is_held, assert_references_are_exact
 from support.fake_runner import (
@@ -86,13 +86,13 @@ def assert_states_are_exact(engine):
     sequences = [each for group in engine.scheduler.running for each in group.sequences]
     for each in (each for each in sequences if each.hashes):
         if (slot := states.snapshot(each.hashes[-1])) is not None:
-            tokens = each.tokens[: len(each.hashes) * engine.card.capacity.block_size]
+            tokens = each.tokens[: len(each.hashes) * engine.worker_info.capacity.block_size]
             assert engine.runner.slots[slot][:2] == (reduce(absorb, tokens, 0), len(tokens))
     tables = [each.table for each in sequences]
     slots = Counter(table._slot for table in tables) + held_by_tiers(engine.tiers, 1)
     assert states.references == [slots[slot] for slot in range(states.size)]
     rows = states.free_rows + [row for table in tables for row in table._logged]
-    assert sorted(rows) == list(range(engine.card.capacity.log_rows))
+    assert sorted(rows) == list(range(engine.worker_info.capacity.log_rows))
 
 
 def with_states(rng, capacity, least):
@@ -133,7 +133,7 @@ def fuzz(seed, recurrent, tiered=False):
     capacity = Capacity(99, roomy.sequences, step_tokens, blocks, size, windows)
     if recurrent:
         capacity = with_states(rng, capacity, least=width + width // 2)
-    drafters = [LookupDrafter(History(1 << 20))]
+    drafters = [LookupDrafter(OutputHistory(1 << 20))]
     if rng.random() < 0.3:
         small = Capacity(rng.choice([20, 99]), 9, 16, rng.choice([6, 99]), size, windows)
         if recurrent ^ (rng.random() < 0.2):
@@ -180,7 +180,7 @@ def fuzz(seed, recurrent, tiered=False):
     assert engine.idle and engine.scheduler.idle
     assert_nothing_is_held(engine.scheduler.cache, capacity)
     if tiered:
-        for copy in list(engine.tiers.places.mover.pending):
+        for copy in list(engine.tiers.places.copier.pending):
             copy.wait()
         engine.tiers.poll()
         assert not any(pool.used for pool in engine.tiers.places.host.pools)

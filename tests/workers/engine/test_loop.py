@@ -6,9 +6,9 @@ from weakref import ref
 
 import pytest
 
+from prefixserve.workers.common.protocol.errors import Unavailable
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.errors import Unavailable
 from support.engines import answer, make_engine, make_request, merge
 from support.fake_runner import fake_engine
 

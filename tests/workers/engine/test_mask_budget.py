@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from prefixserve.workers.common.protocol.requests import Beams, Tenant
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine.drafting.lookup import LookupDrafter
-from prefixserve.workers.engine.search import grammar
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.requests import Beams, Tenant
+from prefixserve.workers.engine.sampling import grammar
 from support.engines import make_request, merge
 from support.fake_accounts import assert_nothing_is_held
 from support.fake_runner import SIZE, FixedCosts, fake_engine

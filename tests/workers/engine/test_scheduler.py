@@ -1,8 +1,8 @@
 import pytest
 
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.requests import Beams
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.requests import Beams
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from support.engines import make_request, merge, run
 from support.fake_runner import fake_engine
 

@@ -4,12 +4,12 @@ from threading import Event
 
 import pytest
 
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine import loop as loop_module
-from prefixserve.workers.engine.costs import StepCosts, Work
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.transport.generator_host import GeneratorHost
+from prefixserve.workers.engine.step_costs import StepCosts, StepWork
+from prefixserve.workers.serving.generator_server import GeneratorServer
 from support.engines import make_request, run
 from support.fake_runner import FakeRunner, FixedCosts, fake_engine
 
@@ -23,7 +23,9 @@ class Device(StepCosts):
     def __init__(self, step_s, token_s, attention_s=0.0):
         self._rates = step_s, token_s, attention_s
         varied = (0, 0, 0), (1, 0, 0), (0, 900, 0), (0, 0, 900)
-        works = [Work(tokens, *rest) for tokens in (1, 3, 6, 12, 40, 99, 999) for rest in varied]
+        works = [
+            StepWork(tokens, *rest) for tokens in (1, 3, 6, 12, 40, 99, 999) for rest in varied
+        ]
         super().__init__([(work, self.true_seconds(work)) for work in works])
 
     def true_seconds(self, work):
@@ -36,7 +38,9 @@ class Device(StepCosts):
 
 def hosted(device):
     engine = fake_engine(CAPACITY, costs=device)
-    host = GeneratorHost("w", engine.card, lambda deliver: EngineLoop(engine, deliver), 9, STALL_S)
+    host = GeneratorServer(
+        "w", engine.worker_info, lambda deliver: EngineLoop(engine, deliver), 9, STALL_S
+    )
     return engine, host
 
 
@@ -46,7 +50,7 @@ def prompts(count, length, max_tokens):
 
 def steps_of(engine):
     return [
-        Work(sum(len(span.tokens) for span in step.spans), 0, *Work.of(step)[2:])
+        StepWork(sum(len(span.tokens) for span in step.spans), 0, *StepWork.of(step)[2:])
         for step in engine.runner.steps
     ]
 
@@ -113,4 +117,4 @@ def test_a_slow_draft_model_catches_up_a_little_in_each_step():
     engine = fake_engine(CAPACITY, [ModelDrafter(runner, CAPACITY, device)], FixedCosts(5.0))
     run(engine, *prompts(1, 400, 40))
     assert engine.stats.accepted_drafts
-    assert max(device.true_seconds(Work.of(step)) for step in runner.steps) < 3
+    assert max(device.true_seconds(StepWork.of(step)) for step in runner.steps) < 3

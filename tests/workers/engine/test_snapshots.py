@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from prefixserve.router.routing.balancer import Balancer
-from prefixserve.router.routing.ledger import Demand
+from prefixserve.router.routing.ledger import RoutingRequest
 from prefixserve.router.routing.policies import predicted_time
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.events import Report
+from prefixserve.workers.common.protocol.requests import Beams
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine.drafting.lookup import LookupDrafter
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.events import Report
-from prefixserve.workers.protocol.requests import Beams
 from support.engines import make_request, merge, run
 from support.fake_runner import SIZE, fake_engine
 
@@ -115,22 +115,24 @@ class Routed:
 
     def serve(self, *requests):
         """Return the predicted hits, the actual ones, and the first answers."""
-        engine, bookings, outputs = self.engine, {}, {}
+        engine, reservations, outputs = self.engine, {}, {}
         for request in requests:
-            demand = Demand.of(request, engine.card.identity, recurrent=True)
-            bookings[request.id] = self.balancer.book(demand)
+            routing_request = RoutingRequest.of(
+                request, engine.worker_info.identity, recurrent=True
+            )
+            reservations[request.id] = self.balancer.book(routing_request)
             engine.add(engine.prepare(request))
         while not engine.idle:
             stepped = engine.step()
             self.report()
             for output in stepped:
-                self.balancer.first_token(bookings[output.request_id])
+                self.balancer.first_token(reservations[output.request_id])
                 if output.finished:
-                    self.balancer.release(bookings[output.request_id])
+                    self.balancer.release(reservations[output.request_id])
             merge(outputs, stepped)
         return [
             (
-                bookings[each.id].cached_tokens,
+                reservations[each.id].cached_tokens,
                 outputs[each.id].prefill.cached_tokens,
                 outputs[each.id].deltas[0].token_ids,
             )

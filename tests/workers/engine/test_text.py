@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from prefixserve.workers.engine.search.text import Detokenizer
+from prefixserve.workers.engine.sampling.detokenizer import Detokenizer
 from support.checkpoints import tiny_tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"

@@ -9,10 +9,10 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefixserve import LLM
+from prefixserve.workers.common.protocol.encoding import EmbedRequest, RerankRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest, TooLong
 from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
-from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
-from prefixserve.workers.protocol.errors import InvalidRequest, TooLong
 from support.backends import CUDA, backend
 from support.decoder_encoders import (
     save_embedding_gemma,

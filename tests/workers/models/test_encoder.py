@@ -11,11 +11,11 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
+from prefixserve.workers.common.protocol.encoding import EmbedRequest, RerankRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoders.head import POOLINGS
-from prefixserve.workers.protocol.encoding import EmbedRequest, RerankRequest
-from prefixserve.workers.protocol.errors import InvalidRequest
 from support.backends import CUDA, backend
 from support.encoders import (
     EMBEDDER,

@@ -4,7 +4,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from prefixserve.configs.engine import EngineSettings
-from prefixserve.workers.assembly import describe_models
+from prefixserve.workers.building.assembly import describe_models
 from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from support.checkpoints import edited, save_model, save_tiny_model, tiny_config, tiny_tokenizer
@@ -78,7 +78,7 @@ def test_a_config_that_says_tied_gets_the_tables_that_transformers_uses(
 def test_yarn_extends_the_context_past_max_position_embeddings(tmp_path, original):
     rope = {"rope_type": "yarn", "factor": 4.0} | original
     folder = save_tiny_model(tmp_path, "qwen2", max_position_embeddings=40, rope_parameters=rope)
-    assert assert_matches_transformers(folder).card.capacity.context_tokens == 160
+    assert assert_matches_transformers(folder).worker_info.capacity.context_tokens == 160
     with pytest.raises(ModelError, match="only 160 positions"):
         make_engine(folder, max_context_tokens=161)
 
@@ -139,7 +139,7 @@ def test_a_draft_model_with_another_tokenizer_fails_at_start_up(tiny_model, tmp_
 
 def test_the_cache_is_sized_from_memory_and_limits_the_context(tiny_model):
     block_bytes = 2 * 2 * 16 * 2 * 64 * 4  # layers, K and V, tokens, heads, head size, float32
-    capacity = make_engine(tiny_model, kv_cache_gb=10 * block_bytes / 2**30).card.capacity
+    capacity = make_engine(tiny_model, kv_cache_gb=10 * block_bytes / 2**30).worker_info.capacity
     assert (capacity.blocks, capacity.context_tokens) == (10, 160)
     with pytest.raises(ModelError, match=r"holds 160 tokens.*raise kv_cache_gb"):
         make_engine(tiny_model, kv_cache_gb=10 * block_bytes / 2**30, max_context_tokens=161)

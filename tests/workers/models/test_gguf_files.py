@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from prefixserve import LLM, SamplingParams
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy.cli import app, preflight
+from prefixserve.deploy.cli import app
+from prefixserve.deploy.cli.startup import preflight
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from support.gguf_files import quick_engine

@@ -9,7 +9,7 @@ import transformers
 from gguf import GGMLQuantizationType, TokenType
 
 from prefixserve.router.frontend.conversation import Conversation, Message
-from prefixserve.router.frontend.options import Caller, Options
+from prefixserve.router.frontend.options.options import Caller, Options
 from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.layers.attention import Attention

@@ -1,4 +1,7 @@
-"""Any number of ranks gives the bits of one. `bench/parallel_families.py` tries every family."""
+"""Any number of ranks gives the bits of one.
+
+`bench/conformance/parallel_families.py` tries every family.
+"""
 
 import asyncio
 from contextlib import closing
@@ -7,8 +10,8 @@ from hashlib import sha256
 import pytest
 import torch
 
+from prefixserve.workers.common.protocol.requests import Media
 from prefixserve.workers.parallel.group import Leader
-from prefixserve.workers.protocol.requests import Media
 from support.adapters import save_adapter
 from support.checkpoints import HYBRID, VOCABULARY, save_model, save_tiny_model
 from support.engines import make_request, run

@@ -8,12 +8,12 @@ import torch
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.exchange import Rank
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from prefixserve.workers.assembly import describe_models, load_decoder
-from prefixserve.workers.footprint import rank_share
+from prefixserve.workers.building.assembly import describe_models, load_decoder
+from prefixserve.workers.building.footprint import rank_share
 from prefixserve.workers.models.checkpoint import ModelError
 from prefixserve.workers.models.checkpoint.gguf.file import StoredTensor
 from prefixserve.workers.parallel.exchanges import check_gpus
-from prefixserve.workers.parallel.seats import Arrival, Seat
+from prefixserve.workers.parallel.placement import RankLocation, RankPlacement
 from support.checkpoints import edited
 from support.gguf_samples import sample
 
@@ -68,9 +68,9 @@ SOCKETS = [{0, 1, 2, 3}, {4, 5, 6, 7}]
     [("aa", [0, 1], 4), ("aaaa", [0, 0, 1, 1], 2), ("abab", [0, 0, 1, 1], 4), ("ab", None, 8)],
 )
 def test_ranks_keep_to_a_socket_each_if_they_cover_all(machines, sockets, threads):
-    arrivals = [Arrival(machine, None) for machine in machines]
+    arrivals = [RankLocation(machine, None) for machine in machines]
     for rank in range(len(machines)):
-        seat = Seat.of(rank, arrivals, SOCKETS)
+        seat = RankPlacement.of(rank, arrivals, SOCKETS)
         assert seat.cores == (SOCKETS[sockets[rank]] if sockets else set(range(8)))
         assert seat.threads == threads
 
@@ -85,13 +85,13 @@ def test_ranks_keep_to_a_socket_each_if_they_cover_all(machines, sockets, thread
     ],
 )
 def test_a_rank_sees_its_own_gpu_first_and_then_its_neighbours(given, seen):
-    arrivals = [*(Arrival("a", gpus) for gpus in given), Arrival("b", "0")]
-    assert [Seat.of(rank, arrivals, SOCKETS).gpus for rank in range(3)] == [*seen, "0"]
+    arrivals = [*(RankLocation("a", gpus) for gpus in given), RankLocation("b", "0")]
+    assert [RankPlacement.of(rank, arrivals, SOCKETS).gpus for rank in range(3)] == [*seen, "0"]
 
 
 def test_too_few_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    seat = Seat.of(0, [Arrival("a", None)] * 2, SOCKETS)
+    seat = RankPlacement.of(0, [RankLocation("a", None)] * 2, SOCKETS)
     check_gpus("cpu", seat)
     with pytest.raises(ModelError, match="2 ranks need a GPU each, but torch finds 1"):
         check_gpus("auto", seat)

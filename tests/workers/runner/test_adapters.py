@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.requests import Beams
 from prefixserve.workers.models.checkpoint import ModelError
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.requests import Beams
 from support.adapters import adapter_in, peft_model, save_adapter
 from support.checkpoints import save_tiny_model
 from support.engines import ON_GPU, answer, make_engine, make_request, run

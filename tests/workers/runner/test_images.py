@@ -4,9 +4,9 @@ from itertools import count
 
 import pytest
 
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.requests import Beams, Media
 from prefixserve.workers.engine.step import ImageKey
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.requests import Beams, Media
 from support.adapters import save_adapter
 from support.engines import ON_GPU, make_engine, make_request, merge, run
 from support.images import TILE_TOKENS, Oracle, encoded, noise, turn

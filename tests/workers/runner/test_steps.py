@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
+from prefixserve.workers.common.protocol.requests import Beams
 from prefixserve.workers.engine.drafting.lookup import LookupDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.warmup import synthetic_step
-from prefixserve.workers.protocol.requests import Beams
 from support.adapters import save_adapter
 from support.engines import answer, make_engine, make_request, run
 from support.fake_runner import FixedCosts

@@ -6,7 +6,7 @@ from math import exp
 from typing import NamedTuple, Protocol
 
 from ..sequence import Sequence
-from ..step import DrawParams
+from ..step import SamplerParams
 
 _PRIOR_WEIGHT = 4.0
 _MEMORY = 0.998
@@ -52,7 +52,7 @@ class Proposal:
     """Drafts for one sequence, filled in by a drafter."""
 
     sequence: Sequence
-    params: DrawParams
+    params: SamplerParams
     acceptance: AcceptanceRate
     limit: int
     floor: float  # a draft with a lower chance would cost more to verify than it saves

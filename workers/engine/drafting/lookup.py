@@ -21,7 +21,7 @@ _SPARE_TIME = 0.005  # the share of a step spent looking for matches that may no
 _Match = tuple[int, Corpus, int, int]  # length, where, position, source
 
 
-class History:
+class OutputHistory:
     """Finished outputs, kept apart by cache identity, so by salt and adapter."""
 
     def __init__(self, most_bytes: int) -> None:
@@ -64,7 +64,7 @@ class _LookupState:
 
 
 class LookupDrafter:
-    def __init__(self, history: History | None = None) -> None:
+    def __init__(self, history: OutputHistory | None = None) -> None:
         self._history = history
         self._states: dict[Sequence, _LookupState] = {}
         self._withheld: set[Sequence] = set()  # from the history, as they ran through a reset

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from ...cache.cache import make_cache
 from ...cache.table import BlockTable
-from ...protocol.card import Capacity
-from ..costs import StepCosts, Work
-from ..pacing import prefill_seconds, tokens_within
+from ...common.protocol.worker_info import Capacity
 from ..runner import Runner
+from ..scheduler.chunk_sizing import prefill_seconds, tokens_within
 from ..sequence import Sequence
-from ..step import Draw, DrawParams, Result, Span, Step
+from ..step import QueryChunk, SamplerParams, SamplingRequest, Step, StepResult
+from ..step_costs import StepCosts, StepWork
 from .drafter import DraftKind, Proposal
 
 _CONFIDENCES = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
@@ -29,7 +29,7 @@ class _DraftState:
     """What the draft model has computed of one sequence."""
 
     table: BlockTable
-    params: DrawParams
+    params: SamplerParams
     computed: int = 0  # of the sequence's committed tokens
     drafts: list[int] = field(default_factory=list)  # drafts whose KV follows those
 
@@ -67,7 +67,9 @@ class ModelDrafter:
         usual = self._accepted / self._judged
         gain = sum(max(0.0, (1.0 if fresh else p.chance) * usual - p.floor) for p in proposals)
         count, context = len(proposals), sum(len(p.sequence.tokens) for p in proposals)
-        return count > 0 and gain * token_s > self._costs.seconds(Work(count, count, 0, context))
+        return count > 0 and gain * token_s > self._costs.seconds(
+            StepWork(count, count, 0, context)
+        )
 
     def _catch_up(self, proposals: list[Proposal]) -> list[Proposal]:
         budget, left_s = self._capacity.step_tokens, _LONGEST_CATCH_UP_S
@@ -122,7 +124,7 @@ class ModelDrafter:
                 continue
             if start >= len(tokens) and not state.table.reserve_log(len(feed)):
                 continue
-            span = Span(feed, start, state.table.packed)
+            span = QueryChunk(feed, start, state.table.packed)
             if self._capacity.states:
                 span = replace(
                     span, state=proposal.sequence.feed_state(state.table, start, len(feed))
@@ -136,16 +138,16 @@ class ModelDrafter:
                 history = b""
                 if state.params.sampling.penalised:
                     history = (tokens + array("i", state.drafts)).tobytes()
-                draws.append(Draw(len(spans) - 1, state.params, history=history))
+                draws.append(SamplingRequest(len(spans) - 1, state.params, history=history))
                 drawing.append(proposal)
         if not spans:
             return []
         step, started = Step((), spans, draws), perf_counter()
         result = self._runner.submit(step).result()
-        self._costs.observe(Work.of(step), perf_counter() - started)
+        self._costs.observe(StepWork.of(step), perf_counter() - started)
         return [p for row, p in enumerate(drawing) if self._take(p, result, row)]
 
-    def _take(self, proposal: Proposal, result: Result, row: int) -> bool:
+    def _take(self, proposal: Proposal, result: StepResult, row: int) -> bool:
         if not result.tokens[row]:
             return False
         if not self._states[proposal.sequence].drafts:

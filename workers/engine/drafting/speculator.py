@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
-from ..costs import StepCosts, Work
-from ..plan import Plan
-from ..scheduler import Scheduler
-from ..search.base import Search
-from ..search.sample import Sample
+from ..sampling.request_state import RequestState
+from ..sampling.sample import Sample
+from ..scheduler.plan import StepPlan
+from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
 from ..step import MAX_STEP_DRAFTS
+from ..step_costs import StepCosts, StepWork
 from .drafter import AcceptanceRate, Drafter, KindCounts, Proposal
 
 _MEMORY = 0.98
@@ -56,7 +56,7 @@ class Speculator:
         self._credit_s -= idle_s
 
     def draft(
-        self, scheduler: Scheduler, plan: Plan, searches: Mapping[SequenceGroup, Search]
+        self, scheduler: Scheduler, plan: StepPlan, searches: Mapping[SequenceGroup, RequestState]
     ) -> dict[Sequence, list[int]]:
         """Reserve room for drafts after the last tokens of sequences that draw in this step.
 
@@ -72,7 +72,7 @@ class Speculator:
                 drawing += [search.samples[sequence]] if search.samples else []
         if not drawing or not plan.budget:
             return {}
-        plain_s = self._costs.seconds(Work(count, count, 0, context))
+        plain_s = self._costs.seconds(StepWork(count, count, 0, context))
         gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
         token_s = self._token_value_s(plain_s, count, context) / gain
         fed = scheduler.capacity.step_tokens - plan.budget
@@ -92,7 +92,7 @@ class Speculator:
         self._steps_spent = _MEMORY * self._steps_spent + 1 + added_s / plain_s
         return drafts
 
-    def observe(self, search: Search, sequence: Sequence, emitted: list[int]) -> None:
+    def observe(self, search: RequestState, sequence: Sequence, emitted: list[int]) -> None:
         """Learn from what was emitted. That also tells of the first draft left unverified."""
         if sequence not in self._pending:
             return

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub.errors import StrictDataclassError
 
 from ....configs.base import Checkpointed
-from ...protocol.version import FrontendVersion, ModelVersion
+from ...common.protocol.version import FrontendVersion, ModelVersion
 from . import hub
 from .digest import digest_files, digest_value
 from .files import (

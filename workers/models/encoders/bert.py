@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ....kernels.interface import EVERYWHERE, Activation, Heads, Kernels, Matrix, Reach
+from ....kernels.interface import EVERYWHERE, Activation, AttentionWindow, Heads, Kernels, Matrix
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles, tensor_names
 from ..tensor_names import refuse_mismatch
@@ -174,7 +174,7 @@ class Bert(Encoder):
         types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
         return positions[:, None] + types
 
-    def _attention_reach(self, weights: Weights, most_tokens: int) -> Reach:
+    def _attention_reach(self, weights: Weights, most_tokens: int) -> AttentionWindow:
         return EVERYWHERE
 
     def _add_and_norm(self, hidden: Tensor, change: Tensor, norm: _Norm) -> None:

@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ....kernels.interface import EVERYWHERE, Kernels, Reach
+from ....kernels.interface import EVERYWHERE, AttentionWindow, Kernels
 from ..architectures.config import ModelConfig
 from ..architectures.registry import ARCHITECTURES
 from ..checkpoint import Checkpoint, ModelError
 from ..layers.attention import Attention
-from ..layers.base import Batch, Forward, Workspace
+from ..layers.base import Forward, ForwardBatch, Workspace
 from ..loading.opening import open_source
 from ..spec import ModelSpec
 from ..tensor_names import check_tensor_names
@@ -21,13 +21,13 @@ from .base import Encoder, Segments, require
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PackedBatch(Batch):
+class _PackedBatch(ForwardBatch):
     starts: Tensor
 
 
 @dataclass(kw_only=True)
 class _SegmentAttention(Attention):
-    reach: Reach
+    reach: AttentionWindow
 
     def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
         kernels, batch, heads = forward.kernels, forward.batch, self.heads
@@ -119,10 +119,10 @@ def _describe(checkpoint: Checkpoint) -> ModelSpec:
     return model
 
 
-def _reach(window: int | None, both_ways: bool) -> Reach:
+def _reach(window: int | None, both_ways: bool) -> AttentionWindow:
     if both_ways:  # transformers has already halved the file's window
-        return EVERYWHERE if window is None else Reach(window, window)
-    return Reach(after=0) if window is None else Reach(window - 1, 0)
+        return EVERYWHERE if window is None else AttentionWindow(window, window)
+    return AttentionWindow(after=0) if window is None else AttentionWindow(window - 1, 0)
 
 
 def _no_memory(layer: int) -> NoReturn:

@@ -32,7 +32,7 @@ _POOLING_FLAGS = {
 }
 
 
-class Module(NamedTuple):
+class ModuleEntry(NamedTuple):
     kind: str  # its class name
     folder: Path
 
@@ -41,13 +41,15 @@ class Module(NamedTuple):
         return read_json(self.folder / "config.json")
 
 
-def read_modules(checkpoint: Checkpoint) -> list[Module]:
+def read_modules(checkpoint: Checkpoint) -> list[ModuleEntry]:
     path = checkpoint.folder / "modules.json"
     if not path.is_file():
         return []
     try:
         listed = json.loads(path.read_bytes())
-        modules = [Module(m["type"].rpartition(".")[2], path.parent / m["path"]) for m in listed]
+        modules = [
+            ModuleEntry(m["type"].rpartition(".")[2], path.parent / m["path"]) for m in listed
+        ]
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"cannot read {path}: {error!r}") from error
     kinds = [module.kind for module in modules]
@@ -60,7 +62,7 @@ def read_modules(checkpoint: Checkpoint) -> list[Module]:
     return modules[1:]
 
 
-def poolings(module: Module) -> list[str]:
+def poolings(module: ModuleEntry) -> list[str]:
     config = module.config
     flagged = [name for flag, name in _POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
     named = config.get("pooling_mode") or flagged or "mean"
@@ -72,7 +74,7 @@ def poolings(module: Module) -> list[str]:
     return names
 
 
-def dense(module: Module) -> Dense:
+def dense(module: ModuleEntry) -> Dense:
     path = module.folder / "model.safetensors"
     try:
         tensors = load_file(path)
@@ -84,7 +86,7 @@ def dense(module: Module) -> Dense:
     return Dense(tensors["linear.weight"].double(), bias, dense_activation(module))
 
 
-def dense_activation(module: Module) -> Callable[[Tensor], Tensor]:
+def dense_activation(module: ModuleEntry) -> Callable[[Tensor], Tensor]:
     if module.config.get("use_residual"):
         raise ModelError(
             f"{module.folder} is a Dense module with use_residual, which is unsupported"

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Reach
+from ....kernels.interface import AttentionWindow
 from ..checkpoint import Checkpoint
 from .base import require
 from .bert import Roberta, Weights
@@ -29,10 +29,10 @@ class Mpnet(Roberta):
     def _place_table(self, weights: Weights) -> Tensor:
         return weights.tensor("embeddings.position_embeddings.weight").float()[:, None]
 
-    def _attention_reach(self, weights: Weights, most_tokens: int) -> Reach:
+    def _attention_reach(self, weights: Weights, most_tokens: int) -> AttentionWindow:
         table = weights.tensor("encoder.relative_attention_bias.weight").float()
         by_distance = table[_buckets(torch.arange(1 - most_tokens, most_tokens))]
-        return Reach(bias=by_distance.T.contiguous().to(self._kernels.device))
+        return AttentionWindow(bias=by_distance.T.contiguous().to(self._kernels.device))
 
 
 def _buckets(ahead: Tensor) -> Tensor:

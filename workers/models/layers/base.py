@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ....kernels.exchange import Exchange, Rank
-from ....kernels.interface import Kernels, Pages
-from ....kernels.recurrent import Memory, Recurrence, Walk
+from ....kernels.interface import Kernels, PagedKV
+from ....kernels.recurrent import Recurrence, RecurrentMetadata, RecurrentState
 from ..layout import CacheSpec
 from ..loading.source import WeightSource
 
@@ -17,12 +17,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    pages: tuple[Pages, ...]  # one for each cache group
+    pages: tuple[PagedKV, ...]  # one for each cache group
     adapters: Tensor | None = None  # [tokens] LoRA slot, or -1
-    walk: Walk | None = None  # if the model has recurrent layers
+    recurrent_metadata: RecurrentMetadata | None = None  # if the model has recurrent layers
 
 
 @dataclass
@@ -58,9 +58,11 @@ class Forward:
     """
 
     kernels: Kernels
-    batch: Batch
-    kv: Callable[[int], tuple[Tensor, Pages]]  # a layer's cache, and this step's place in it
-    state: Callable[[int], tuple[Memory, Walk]]  # the same for a recurrent layer
+    batch: ForwardBatch
+    kv: Callable[[int], tuple[Tensor, PagedKV]]  # a layer's cache, and this step's place in it
+    state: Callable[
+        [int], tuple[RecurrentState, RecurrentMetadata]
+    ]  # the same for a recurrent layer
     residual: Tensor
     hidden: Tensor
     pending: bool = False  # `hidden` has yet to be added to `residual`

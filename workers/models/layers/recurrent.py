@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.exchange import Rank
-from ....kernels.recurrent import Coefficients, Recurrence, Signals
+from ....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
 from ..loading.source import WeightSource
 from .base import Forward, Shapes, Sublayer, Workspace
 from .linear import Linear, Section, own_rows
@@ -85,10 +85,16 @@ class Recurrent(Sublayer):
         kernels, shape, tokens = forward.kernels, self.shape, x.shape[0]
         projected, mixed = self._projected[:tokens], self._mixed[:tokens]
         signals, gates = self._unpack(projected)
-        memory, walk = forward.state(self.layer)
+        memory, recurrent_metadata = forward.state(self.layer)
         self.project.run(x, projected, forward)
         kernels.recur(
-            signals, shape, self.coefficients, memory, walk, self._prepared[:tokens], mixed
+            signals,
+            shape,
+            self.coefficients,
+            memory,
+            recurrent_metadata,
+            self._prepared[:tokens],
+            mixed,
         )
         if self._norm_spans_ranks:
             mixed, gates = map(forward.gather, (mixed, gates), self._all_heads[:tokens].chunk(2, 1))
@@ -111,7 +117,7 @@ class Recurrent(Sublayer):
         """Of the outputs of `project`."""
 
     @abstractmethod
-    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
+    def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
         """What the recurrence reads, and the norm's gates."""
 
 
@@ -131,11 +137,11 @@ class DeltaNet(Recurrent):
     def _sections(self) -> list[Section]:
         return [*self._channels, self._values, (self.shape.heads, 1), (self.shape.heads, 1)]
 
-    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
+    def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
         heads = self.shape.heads
         edges = self.shape.channels, -2 * heads, -heads
         channels, gates, strengths, steps = projected.tensor_split(edges, 1)
-        return Signals(channels, steps, strengths), gates
+        return RecurrentInputs(channels, steps, strengths), gates
 
 
 class Mamba2(Recurrent):
@@ -153,7 +159,7 @@ class Mamba2(Recurrent):
     def _sections(self) -> list[Section]:
         return [self._values, *self._channels, (self.shape.heads, 1)]
 
-    def _unpack(self, projected: Tensor) -> tuple[Signals, Tensor]:
+    def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
         edges = -self.shape.channels - self.shape.heads, -self.shape.heads
         gates, channels, steps = projected.tensor_split(edges, 1)
-        return Signals(channels, steps, None), gates
+        return RecurrentInputs(channels, steps, None), gates

@@ -17,7 +17,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
 )
 
 from ....kernels.interface import Heads, Kernels
-from ...readers.images import read_header
+from ...common.images import read_header
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
 from .pixels import resized_rgb

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 from transformers.image_transforms import convert_to_rgb
 
-from ...readers.images import open_image
+from ...common.images import open_image
 
 _STRIP_PIXELS = 2**18
 

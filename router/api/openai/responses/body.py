@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from .....configs.api import Count, Many, TokenBudget
-from .....workers.protocol.errors import InvalidRequest
-from ....frontend.conversation import Conversation, Echoed
-from ....frontend.options import JsonSchema, Options, PlainFormat, SchemaFormat
+from .....workers.common.protocol.errors import InvalidRequest
+from ....frontend.conversation import Conversation, LenientBody
+from ....frontend.options.options import JsonSchema, Options, PlainFormat, SchemaFormat
 from ...agents.bodies import AgentBody, Other
 from ...agents.history import History, text_part
 from ...generating import given_as
@@ -23,7 +23,7 @@ NAMES = {
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
 
 
-class TextFormat(Echoed):
+class TextFormat(LenientBody):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
     definition: dict[str, Any] | None = Field(None, alias="schema")
@@ -36,11 +36,11 @@ class TextFormat(Echoed):
         return SchemaFormat(type=self.type, json_schema=schema)
 
 
-class TextConfig(Echoed):
+class TextConfig(LenientBody):
     format: TextFormat | None = None
 
 
-class ReasoningConfig(Echoed):
+class ReasoningConfig(LenientBody):
     effort: str | None = Field(None, description="`none` turns thinking off.")
 
 
@@ -118,5 +118,5 @@ class ResponseBody(AgentBody):
         }
 
 
-def _dumped(value: Echoed) -> dict[str, Any]:
+def _dumped(value: LenientBody) -> dict[str, Any]:
     return value.model_dump(exclude_none=True, by_alias=True)

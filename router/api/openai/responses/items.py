@@ -3,16 +3,16 @@
 from typing import Annotated, Literal
 
 from .....configs.api import Many
-from .....workers.protocol.errors import InvalidRequest
+from .....workers.common.protocol.errors import InvalidRequest
 from ....frontend.conversation import (
-    Echoed,
     ImageUrl,
+    LenientBody,
     Part,
     PastCall,
     PastFunction,
     RefusalPart,
 )
-from ....frontend.custom_tools import past_custom_call
+from ....frontend.tools.custom import past_custom_call
 from ...agents.bodies import BY_TYPE, Other
 from ...agents.history import History, text_part, unreadable
 from .tools import AnyTool, Toolbox, flat_name
@@ -20,12 +20,12 @@ from .tools import AnyTool, Toolbox, flat_name
 _STORED = ("item_reference", "compaction")
 
 
-class ItemText(Echoed):
+class ItemText(LenientBody):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
 
-class ItemImage(Echoed):
+class ItemImage(LenientBody):
     type: Literal["input_image"]
     image_url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
@@ -34,19 +34,19 @@ class ItemImage(Echoed):
 Content = str | Many[Annotated[ItemText | ItemImage | RefusalPart | Other, BY_TYPE]]
 
 
-class MessageItem(Echoed):
+class MessageItem(LenientBody):
     type: Literal["message", None] = None
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class ReasoningItem(Echoed):
+class ReasoningItem(LenientBody):
     type: Literal["reasoning"]
     content: Many[ItemText] | None = None
     summary: Many[ItemText] | None = None
 
 
-class FunctionCallItem(Echoed):
+class FunctionCallItem(LenientBody):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -54,7 +54,7 @@ class FunctionCallItem(Echoed):
     arguments: str
 
 
-class CustomCallItem(Echoed):
+class CustomCallItem(LenientBody):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -62,13 +62,13 @@ class CustomCallItem(Echoed):
     input: str
 
 
-class CallOutputItem(Echoed):
+class CallOutputItem(LenientBody):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
 
-class ToolsItem(Echoed):
+class ToolsItem(LenientBody):
     type: Literal["additional_tools"]
     tools: Many[AnyTool]
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-from .....workers.protocol.errors import RequestError
-from ....frontend.custom_tools import InputReader
+from .....workers.common.protocol.errors import RequestError
 from ....frontend.generation import Generation
-from ...agents.reply import Block, BlockReply, Json
-from ...transport import named_event
+from ....frontend.tools.custom import InputReader
+from ...agents.reply import BlockReply, ContentBlock, Json
+from ...server.responses import named_event
 from ..errors import error_body
 from .tools import Toolbox
 
@@ -75,7 +75,7 @@ class ResponseReply(BlockReply):
         yield {"type": "response.created", "response": self._response}
         yield from self._waiting()
 
-    def _opened(self, block: Block) -> Iterator[Json]:
+    def _opened(self, block: ContentBlock) -> Iterator[Json]:
         item = self._item = self._new_item(block)
         item["id"] = f"{_ITEMS[item['type']][0]}_{self._generation.id[-32:]}{block.index:02}"
         self._place = {"item_id": item["id"], "output_index": block.index}
@@ -86,13 +86,13 @@ class ResponseReply(BlockReply):
             self._place["content_index"] = 0
             yield {"type": "response.content_part.added", **self._place, "part": _part(block)}
 
-    def _grew(self, block: Block, text: str) -> Iterator[Json]:
+    def _grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if "input" in self._item:
             self._input.append(text := self._reader.feed(text))
         if text:
             yield self._event("delta", "delta", text)
 
-    def _closed(self, block: Block) -> Iterator[Json]:
+    def _closed(self, block: ContentBlock) -> Iterator[Json]:
         text, field = block.text, _ITEMS[self._item["type"]][2]
         if field == "input":
             if rest := "" if block.cut else self._reader.rest():
@@ -118,7 +118,7 @@ class ResponseReply(BlockReply):
     def _failed(self, error: RequestError) -> Iterator[Json]:
         yield failed(self._response | {"output": self._done}, error)
 
-    def _new_item(self, block: Block) -> Json:
+    def _new_item(self, block: ContentBlock) -> Json:
         """Codex drops an item that lacks any field, even as it is added."""
         if block.kind == "text":
             return {"type": "message", "role": "assistant", "content": []}
@@ -145,7 +145,7 @@ class ResponseReply(BlockReply):
         }
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -8,16 +8,16 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from .....workers.protocol.errors import TooLong
+from .....workers.common.protocol.errors import TooLong
 from ....frontend.conversation import Conversation
 from ....frontend.model import GeneratingModel
+from ...admin.operations import operations_of
 from ...agents.bodies import renamed
 from ...agents.history import History
-from ...body import off_loop_if_large
 from ...generating import chat, read_generation
 from ...openapi import documented
-from ...operations import operations_of
-from ...transport import EVENT_HEADERS
+from ...server.body import off_loop_if_large
+from ...server.responses import EVENT_HEADERS
 from .body import NAMES, ResponseBody
 from .reply import ResponseReply, failed, new_response, numbered
 from .tools import Toolbox

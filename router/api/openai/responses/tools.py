@@ -8,20 +8,20 @@ from .....configs.api import Many
 from ....frontend.conversation import (
     Allowance,
     AllowedTools,
-    Echoed,
     Function,
     FunctionName,
+    LenientBody,
     ListedTool,
     Name,
     NamedTool,
     Tool,
     ToolChoice,
 )
-from ....frontend.custom_tools import InputGrammar, custom_tool
+from ....frontend.tools.custom import InputGrammar, custom_tool
 from ...agents.bodies import BY_TYPE, Other
 
 
-class FunctionTool(Echoed):
+class FunctionTool(LenientBody):
     type: Literal["function"]
     name: Name
     description: str | None = None
@@ -33,14 +33,14 @@ class GrammarFormat(InputGrammar):
     type: Literal["grammar"]
 
 
-class FreeformTool(Echoed):
+class FreeformTool(LenientBody):
     type: Literal["custom"]
     name: Name
     description: str | None = None
     format: Annotated[GrammarFormat | Other, BY_TYPE] | None = None
 
 
-class NamespaceTool(Echoed):
+class NamespaceTool(LenientBody):
     type: Literal["namespace"]
     name: Name
     description: str = ""
@@ -50,13 +50,13 @@ class NamespaceTool(Echoed):
 AnyTool = Annotated[FunctionTool | FreeformTool | NamespaceTool | Other, BY_TYPE]
 
 
-class ChosenTool(Echoed):
+class ChosenTool(LenientBody):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
-class ChosenTools(Echoed):
+class ChosenTools(LenientBody):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Many[Annotated[ChosenTool | Other, BY_TYPE]] = Field(min_length=1)
@@ -68,7 +68,7 @@ AnyChoice = (
 )
 
 
-class Address(NamedTuple):
+class ToolAddress(NamedTuple):
     """What the client calls a tool."""
 
     name: str
@@ -81,7 +81,7 @@ class Toolbox:
 
     def __init__(self) -> None:
         self.tools: list[Tool] = []
-        self._addresses: dict[str, Address] = {}
+        self._addresses: dict[str, ToolAddress] = {}
         self._flat_names: dict[str, set[str]] = {}  # by a tool's name without its namespace
 
     def add(self, tools: list[AnyTool]) -> None:
@@ -93,8 +93,8 @@ class Toolbox:
             elif not isinstance(tool, Other):
                 self._add(tool)
 
-    def address(self, name: str) -> Address:
-        return self._addresses.get(name) or Address(name)
+    def address(self, name: str) -> ToolAddress:
+        return self._addresses.get(name) or ToolAddress(name)
 
     def choice(self, choice: AnyChoice) -> ToolChoice:
         if isinstance(choice, str):
@@ -122,7 +122,7 @@ class Toolbox:
     ) -> None:
         name = flat_name(tool.name, namespace)
         description = f"{preface}\n\n{tool.description or ''}" if preface else tool.description
-        self._addresses[name] = Address(tool.name, namespace, isinstance(tool, FreeformTool))
+        self._addresses[name] = ToolAddress(tool.name, namespace, isinstance(tool, FreeformTool))
         self._flat_names.setdefault(tool.name, set()).add(name)
         if isinstance(tool, FreeformTool):
             grammar = tool.format if isinstance(tool.format, GrammarFormat) else None

@@ -5,7 +5,7 @@ import pytest
 from anthropic.types import ErrorResponse
 from pydantic import BaseModel
 
-from prefixserve.workers.protocol.errors import Overloaded, Unavailable
+from prefixserve.workers.common.protocol.errors import Overloaded, Unavailable
 from support.agent_replies import (
     CITY,
     MESSAGES,

@@ -8,11 +8,11 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from prefixserve.router.api.openai.embeddings import Embeddings
-from prefixserve.router.api.openai.rerank import Ranking
-from prefixserve.router.api.openai.score import Scores
+from prefixserve.router.api.openai.pooling.embeddings import Embeddings
+from prefixserve.router.api.openai.pooling.rerank import Ranking
+from prefixserve.router.api.openai.pooling.score import Scores
 from prefixserve.router.frontend.encoders import Embedder, Reranker
-from prefixserve.workers.protocol.encoding import RerankRequest
+from prefixserve.workers.common.protocol.encoding import RerankRequest
 from support.api_server import ApiServer
 from support.decoder_encoders import QWEN_QUERY, save_qwen3_embedding, save_qwen3_reranker
 from support.encoders import encode, save_tiny_encoder, start_worker

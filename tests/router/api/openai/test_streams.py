@@ -7,7 +7,12 @@ import threading
 import openai
 import pytest
 
-from prefixserve.workers.protocol.errors import InvalidRequest, Overloaded, TimedOut, Unavailable
+from prefixserve.workers.common.protocol.errors import (
+    InvalidRequest,
+    Overloaded,
+    TimedOut,
+    Unavailable,
+)
 from support.api_server import wait_until
 from support.replies import CHAT, COMPLETIONS, HELLO, chunks, events, post, refusal, whole
 from support.scripted import HANG

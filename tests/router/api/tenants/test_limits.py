@@ -14,12 +14,12 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prefixserve.configs.access import AccessSettings
 from prefixserve.configs.tenants import Terms
 from prefixserve.router.api.tenants import keyring
-from prefixserve.router.api.tenants.quotas import Quota, Ticket
+from prefixserve.router.api.tenants.quotas import Quota, RequestUsage
 from prefixserve.router.api.tenants.registry import Tenants
 from prefixserve.router.frontend.encoders import Embedder
-from prefixserve.workers.protocol.encoding import Encoded
-from prefixserve.workers.protocol.errors import Overloaded
-from prefixserve.workers.protocol.requests import Tenant
+from prefixserve.workers.common.protocol.encoding import Encoded
+from prefixserve.workers.common.protocol.errors import Overloaded
+from prefixserve.workers.common.protocol.requests import Tenant
 from support.api_server import ApiServer, generating_model, wait_until
 from support.replies import CHAT, COMPLETIONS, HELLO, refusal
 from support.scripted import HANG
@@ -155,14 +155,14 @@ def test_a_prompt_above_the_allowance_needs_a_full_bucket_and_is_paid_off():
     now = 0.0
     quota = Quota(lambda: now)
     quota.set_terms(Terms(tokens_per_minute=60))
-    ticket = Ticket(quota)
+    ticket = RequestUsage(quota)
     ticket.reserve(150)
     assert ticket.headers()["x-ratelimit-reset-tokens"] == "2m30s"
     now = 90.5
     with pytest.raises(Overloaded, match=r"in 0\.5s"):
-        Ticket(quota).admit()
+        RequestUsage(quota).admit()
     now = 91.0
-    Ticket(quota).admit()
+    RequestUsage(quota).admit()
 
 
 def test_routers_charge_each_others_requests(listing):

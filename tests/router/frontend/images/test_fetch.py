@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from prefixserve.configs.images import ImageSettings
 from prefixserve.router.frontend.images.fetch import Fetcher
-from prefixserve.workers.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.errors import InvalidRequest
 from support.images import encoded, image_part, noise, turn
 from support.local import local_server
 

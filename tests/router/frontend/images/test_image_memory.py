@@ -14,9 +14,9 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from prefixserve.configs.images import ImageSettings
 from prefixserve.router.frontend.conversation import ImageUrl
 from prefixserve.router.frontend.images.files import ImageReader
+from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.models.vision import pixels
 from prefixserve.workers.models.vision.idefics3 import pixel_values, tiles_of
-from prefixserve.workers.protocol.errors import InvalidRequest
 from support.images import encoded, image_part, noise
 
 PROCESSOR = Idefics3ImageProcessorPil(

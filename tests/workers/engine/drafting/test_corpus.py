@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixserve.workers.engine.drafting.corpus import Corpus
-from prefixserve.workers.engine.drafting.lookup import History
+from prefixserve.workers.engine.drafting.lookup import OutputHistory
 
 
 @given(st.lists(st.integers(0, 9), max_size=90), st.lists(st.integers(0, 9), min_size=1), st.data())
@@ -24,7 +24,7 @@ def test_a_corpus_finds_the_longest_indexed_ending_however_it_was_built(text, co
 
 
 def test_history_stays_within_its_memory():
-    history = History(200_000)
+    history = OutputHistory(200_000)
     for tenant in range(50):
         history.add(bytes([tenant]), array("i", range(500)))
     assert 0 < sum(corpus.nbytes for corpus in history.corpora.values()) <= 200_000

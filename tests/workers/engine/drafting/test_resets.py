@@ -2,10 +2,10 @@
 
 import pytest
 
-from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.common.protocol.requests import Tenant
+from prefixserve.workers.common.protocol.worker_info import Capacity
+from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
 from prefixserve.workers.engine.drafting.model import ModelDrafter
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.requests import Tenant
 from support.engines import make_request, run
 from support.fake_runner import FakeRunner, FixedCosts, fake_engine
 from support.tiered import reset_cache
@@ -27,7 +27,7 @@ def is_drafted(engine, request):
 
 @pytest.fixture
 def engine():
-    return fake_engine(CAPACITY, [LookupDrafter(History(1 << 20))])
+    return fake_engine(CAPACITY, [LookupDrafter(OutputHistory(1 << 20))])
 
 
 @pytest.mark.parametrize(("tenant", "kept"), [("ann", [False, True]), (None, [False, False])])
@@ -56,7 +56,7 @@ def test_an_answer_that_ran_through_a_reset_is_not_remembered(engine):
 
 def test_a_reset_empties_the_tenants_part_of_the_draft_models_cache():
     drafter = ModelDrafter(FakeRunner(CAPACITY), CAPACITY, FixedCosts(0.05))
-    engine, [published] = fake_engine(CAPACITY, [drafter]), drafter.cache.holdings
+    engine, [published] = fake_engine(CAPACITY, [drafter]), drafter.cache.block_map
     run(engine, asked_by("bob"))
     bobs = set(published)
     run(engine, asked_by("ann"))

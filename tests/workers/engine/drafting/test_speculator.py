@@ -2,12 +2,12 @@ import random
 
 import pytest
 
+from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.common.protocol.requests import Adapter
+from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine.drafting.drafter import DraftKind
-from prefixserve.workers.engine.drafting.lookup import History, LookupDrafter
+from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
 from prefixserve.workers.engine.drafting.model import ModelDrafter
-from prefixserve.workers.protocol.card import Capacity
-from prefixserve.workers.protocol.errors import InvalidRequest
-from prefixserve.workers.protocol.requests import Adapter
 from support.engines import answer, make_request, run
 from support.fake_runner import FakeRunner, FixedCosts, fake_engine
 
@@ -118,7 +118,7 @@ def test_drafting_stops_when_the_batch_is_bound_by_arithmetic():
 
 def test_earlier_outputs_are_drafted_only_under_the_same_salt_and_adapter():
     def steps_after(**earlier):
-        engine = fake_engine(ROOMY, [LookupDrafter(History(1 << 20))], max_adapters=1)
+        engine = fake_engine(ROOMY, [LookupDrafter(OutputHistory(1 << 20))], max_adapters=1)
         steps_of(engine, temperature=1.0, **earlier)
         return steps_of(engine, temperature=1.0)[0]
 

@@ -6,14 +6,14 @@ from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from ....protocol.version import FrontendVersion
+from ....common.protocol.version import FrontendVersion
 from .. import Checkpoint
 from ..digest import digest_value
 from ..files import ModelError, first_line
 from ..watch import FileWatch
 from . import hub
 from .families import read_config, read_sampling
-from .file import GgufFile, Part, splits
+from .file import GgufFile, GgufSplit, splits
 from .tokenizer import build_tokenizer, end_token_ids
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class GgufCheckpoint(Checkpoint):
         if path.is_file() or ":" not in model:
             paths = [path.with_name(name) for name in splits(path.name)]
             watch = FileWatch(paths)
-            file = GgufFile([Part.at(each) for each in paths])
+            file = GgufFile([GgufSplit.at(each) for each in paths])
             return cls(model, path.parent, watch=watch, file=file)
         repo, _, tag = model.partition(":")
         commit, parts = hub.fetch(repo, tag, revision, weights)

@@ -32,7 +32,7 @@ def splits(name: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Part:
+class GgufSplit:
     """A file, here or on the hub."""
 
     name: str
@@ -60,7 +60,7 @@ def _read(path: Path, offset: int, length: int) -> bytearray:
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
-    part: Part
+    part: GgufSplit
     offset: int
     type: str
     shape: tuple[int, ...]  # outermost first
@@ -91,7 +91,7 @@ class StoredTensor:
 class GgufFile:
     """Opening it checks that every tensor is whole and of a supported type."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[GgufSplit]) -> None:
         self.name, self.parts = parts[0].name, parts
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, StoredTensor] = {}
@@ -109,7 +109,7 @@ class GgufFile:
             raise ModelError(f"{self.name} lacks the key {key}")
         return self.metadata[key]
 
-    def _add(self, index: int, part: Part) -> None:
+    def _add(self, index: int, part: GgufSplit) -> None:
         header = read_header(part.read, part.size)
         number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
         if (number, count) != (index, len(self.parts)):

@@ -19,12 +19,12 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..files import ModelError, first_line
 from ..hub import explained_failures
-from .file import SPLIT, Part, splits
+from .file import SPLIT, GgufSplit, splits
 
 _FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
 
 
-def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str, list[Part]]:
+def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str, list[GgufSplit]]:
     """The commit, and the files. Without `weights`, what is not cached stays remote."""
     with explained_failures(f"model '{repo}:{tag}' is not a file"):
         commit = HfApi().resolve_revision(repo, revision=revision).resolved
@@ -63,11 +63,11 @@ def _choose(repo: str, tag: str, names: list[str]) -> str:
     return found[0]
 
 
-def _part(repo: str, commit: str, name: str, weights: bool) -> Part:
+def _part(repo: str, commit: str, name: str, weights: bool) -> GgufSplit:
     if weights or isinstance(try_to_load_from_cache(repo, name, revision=commit), str):
-        return Part.at(Path(hf_hub_download(repo, name, revision=commit)))
+        return GgufSplit.at(Path(hf_hub_download(repo, name, revision=commit)))
     url = hf_hub_url(repo, name, revision=commit)
-    return Part(f"{repo}/{name}", get_hf_file_metadata(url).size or 0, partial(_read, url))
+    return GgufSplit(f"{repo}/{name}", get_hf_file_metadata(url).size or 0, partial(_read, url))
 
 
 def _read(url: str, offset: int, length: int) -> bytearray:

@@ -7,9 +7,9 @@ from ...files import ModelError
 from ..file import GgufFile
 from ..names import unknown_tensors
 from . import dense, hybrids, mixtures
-from .keys import Config, Keys
+from .keys import Config, Metadata
 
-FAMILIES: dict[str, Callable[[Keys], Config]] = {
+FAMILIES: dict[str, Callable[[Metadata], Config]] = {
     "llama": dense.llama,
     "mistral3": dense.mistral3,
     "qwen2": partial(dense.qwen, model_type="qwen2"),
@@ -41,7 +41,7 @@ def read_config(file: GgufFile) -> Config:
             f"{file.name} has the GGUF architecture {file.architecture!r}; "
             f"supported: {', '.join(FAMILIES)}"
         )
-    keys = Keys(file)
+    keys = Metadata(file)
     if (kind := file.metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{file.name} has general.type {kind!r}; supported: model")
     if keys.get("attention.causal") is False or keys.get("pooling_type"):

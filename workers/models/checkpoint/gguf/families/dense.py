@@ -1,11 +1,11 @@
 """The architectures whose layers are, as a rule, attention and one MLP."""
 
-from .keys import FULL, ROTARY_DIVISORS, SLIDING, Config, Keys, common, experts, rope, windows
+from .keys import FULL, ROTARY_DIVISORS, SLIDING, Config, Metadata, common, experts, rope, windows
 
 _GEMMA3_SCALED_CONTEXT = 131072  # every size but 1B has it, by a linear scaling of 8
 
 
-def llama(keys: Keys) -> Config:
+def llama(keys: Metadata) -> Config:
     """Mistral and Mixtral too."""
     own = windows(keys)
     if keys.get("expert_count"):
@@ -15,11 +15,11 @@ def llama(keys: Keys) -> Config:
     return common(keys, "llama", **own)
 
 
-def qwen(keys: Keys, model_type: str) -> Config:
+def qwen(keys: Metadata, model_type: str) -> Config:
     return common(keys, model_type, **windows(keys))
 
 
-def mistral3(keys: Keys) -> Config:
+def mistral3(keys: Metadata) -> Config:
     """Ministral 3, and Mistral Small, which is a Llama."""
     scale = keys.given("rope.scaling.", mscale_all_dim="yarn_log_multiplier")
     beta = keys.given("attention.", llama_4_scaling_beta="temperature_scale")
@@ -29,7 +29,7 @@ def mistral3(keys: Keys) -> Config:
     return common(keys, "ministral3", rope_parameters=parameters, **windows(keys))
 
 
-def phi3(keys: Keys) -> Config:
+def phi3(keys: Metadata) -> Config:
     parameters, original = rope(keys), keys.get("rope.scaling.original_context_length")
     if "rope_factors_long.weight" in keys.file.tensors:
         parameters |= {
@@ -47,13 +47,13 @@ def phi3(keys: Keys) -> Config:
     )
 
 
-def glm4(keys: Keys) -> Config:
+def glm4(keys: Metadata) -> Config:
     if keys.get("rope.dimension_sections"):
         raise ValueError("rope.dimension_sections marks GLM-4V, which is not supported")
     return common(keys, "glm4")
 
 
-def gemma3(keys: Keys) -> Config:
+def gemma3(keys: Metadata) -> Config:
     """The file keeps neither the attention's scale nor the layers' pattern."""
     window, is_27b = keys.get("attention.sliding_window"), keys.layers == 62
     width = keys["embedding_length"] // keys["attention.head_count"] if is_27b else keys.head_size
@@ -75,7 +75,7 @@ def gemma3(keys: Keys) -> Config:
     )
 
 
-def gemma4(keys: Keys) -> Config:
+def gemma4(keys: Metadata) -> Config:
     windowed = keys.by_layer("attention.sliding_window_pattern")
     kv_heads, sizes = map(keys.by_layer, ("attention.head_count_kv", "feed_forward_length"))
     full = [n for n in range(keys.layers) if not windowed[n]]
@@ -109,6 +109,6 @@ def gemma4(keys: Keys) -> Config:
     return config | {"vocab_size_per_layer_input": config["vocab_size"]}
 
 
-def _local_rope(keys: Keys) -> Config:
+def _local_rope(keys: Metadata) -> Config:
     base = keys.get("rope.freq_base_swa") or keys.get("rope.local.freq_base", 10000.0)
     return {"rope_type": "default", "rope_theta": base}

@@ -1,11 +1,11 @@
 """The architectures with recurrent layers, and all Granites. A layer's tensors tell its kind."""
 
-from .keys import FULL, RECURRENT, Config, Keys, common, experts, sigmoid_experts
+from .keys import FULL, RECURRENT, Config, Metadata, common, experts, sigmoid_experts
 
 _RECURRENT_MARK = "ssm_conv1d.weight"
 
 
-def qwen3_5(keys: Keys) -> Config:
+def qwen3_5(keys: Metadata) -> Config:
     names = (
         "num_key_heads",
         "num_value_heads",
@@ -21,7 +21,7 @@ def qwen3_5(keys: Keys) -> Config:
     return common(keys, "qwen3_5_moe_text", **own, **experts(keys, "num_experts"))
 
 
-def granite(keys: Keys) -> Config:
+def granite(keys: Metadata) -> Config:
     """A Granite 4 without Mamba2 layers is written as one of the older two architectures."""
     own = {
         "attention_multiplier": keys.get("attention.scale") or keys.head_size**-0.5,
@@ -50,7 +50,7 @@ def granite(keys: Keys) -> Config:
     )
 
 
-def nemotron_h(keys: Keys) -> Config:
+def nemotron_h(keys: Metadata) -> Config:
     names = ("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel")
     own = _recurrence(keys, *names)
     if keys.layers_with("ffn_gate_inp.weight"):
@@ -69,13 +69,13 @@ def nemotron_h(keys: Keys) -> Config:
     return config | {"layer_norm_epsilon": config["rms_norm_eps"]}
 
 
-def _layer_types(keys: Keys, **marks: str) -> list[str]:
+def _layer_types(keys: Metadata, **marks: str) -> list[str]:
     marks[RECURRENT] = _RECURRENT_MARK
     kinds = {layer: kind for kind, mark in marks.items() for layer in keys.layers_with(mark)}
     return [kinds.get(layer, FULL) for layer in range(keys.layers)]
 
 
-def _recurrence(keys: Keys, *fields: str) -> Config:
+def _recurrence(keys: Metadata, *fields: str) -> Config:
     """The fields for its groups, heads, key size, value size and taps."""
     groups, heads, taps = keys["ssm.group_count"], keys["ssm.time_step_rank"], "ssm.conv_kernel"
     sizes = groups, heads, keys["ssm.state_size"], keys["ssm.inner_size"] // heads, keys[taps]

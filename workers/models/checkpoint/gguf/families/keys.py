@@ -12,7 +12,7 @@ FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attent
 ROTARY_DIVISORS = "rope_freqs.weight"
 
 
-class Keys:
+class Metadata:
     """The keys under the architecture's name."""
 
     def __init__(self, file: GgufFile) -> None:
@@ -54,7 +54,7 @@ class Keys:
         return self.get("attention.key_length", usual)
 
 
-def rope(keys: Keys, head_size: int | None = None) -> Config:
+def rope(keys: Metadata, head_size: int | None = None) -> Config:
     parameters = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
     # As in llama.cpp, a factor with no type is linear, and old files give it another key.
     kind = keys.get("rope.scaling.type", "linear")
@@ -78,7 +78,7 @@ def rope(keys: Keys, head_size: int | None = None) -> Config:
     return parameters | {"partial_rotary_factor": keys.get("rope.dimension_count", size) / size}
 
 
-def windows(keys: Keys) -> Config:
+def windows(keys: Metadata) -> Config:
     """For the families whose files may or may not have a sliding window."""
     window = keys.get("attention.sliding_window")
     if not window or window >= keys["context_length"]:
@@ -94,7 +94,7 @@ def windows(keys: Keys) -> Config:
     }
 
 
-def common(keys: Keys, model_type: str, **own: Any) -> Config:
+def common(keys: Metadata, model_type: str, **own: Any) -> Config:
     tokens, heads = keys.file.require("tokenizer.ggml.tokens"), keys["attention.head_count"]
     table, eps = keys.file.tensors.get("token_embd.weight"), "attention.layer_norm_rms_epsilon"
     return {
@@ -114,12 +114,12 @@ def common(keys: Keys, model_type: str, **own: Any) -> Config:
     } | own
 
 
-def experts(keys: Keys, count: str = "num_local_experts") -> Config:
+def experts(keys: Metadata, count: str = "num_local_experts") -> Config:
     sizes = keys.given("expert_", moe_intermediate_size="feed_forward_length")
     return {count: keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]} | sizes
 
 
-def sigmoid_experts(keys: Keys) -> Config:
+def sigmoid_experts(keys: Metadata) -> Config:
     """DeepSeek-V3's. Not every converter has written the gating function, but its bias shows."""
     return experts(keys, "n_routed_experts") | {
         "scoring_func": "sigmoid" if keys.layers_with("exp_probs_b.bias") else "softmax",

@@ -1,15 +1,15 @@
 """The architectures with experts."""
 
-from .keys import Config, Keys, common, experts, rope, sigmoid_experts, windows
+from .keys import Config, Metadata, common, experts, rope, sigmoid_experts, windows
 
 
-def qwen3_moe(keys: Keys) -> Config:
+def qwen3_moe(keys: Metadata) -> Config:
     dense = keys.layers_with("ffn_down.weight")
     own = experts(keys, "num_experts") | windows(keys)
     return common(keys, "qwen3_moe", norm_topk_prob=True, mlp_only_layers=dense, **own)
 
 
-def gpt_oss(keys: Keys) -> Config:
+def gpt_oss(keys: Metadata) -> Config:
     """Early files lack the key for `truncate`."""
     parameters, window = rope(keys), keys["attention.sliding_window"]
     if parameters["rope_type"] == "yarn":
@@ -18,7 +18,7 @@ def gpt_oss(keys: Keys) -> Config:
     return common(keys, "gpt_oss", rope_parameters=parameters, sliding_window=window, **own)
 
 
-def glm4_moe(keys: Keys) -> Config:
+def glm4_moe(keys: Metadata) -> Config:
     return common(
         keys,
         "glm4_moe",
@@ -28,11 +28,11 @@ def glm4_moe(keys: Keys) -> Config:
     )
 
 
-def minimax_m2(keys: Keys) -> Config:
+def minimax_m2(keys: Metadata) -> Config:
     return common(keys, "minimax_m2", **experts(keys))
 
 
-def deepseek2(keys: Keys) -> Config:
+def deepseek2(keys: Metadata) -> Config:
     """DeepSeek-V3, Kimi and GLM-4.7-Flash. Early files give the heads' sizes without `_mla`."""
     turned = keys["rope.dimension_count"]
     parameters = rope(keys, turned)

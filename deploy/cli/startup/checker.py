@@ -1,0 +1,80 @@
+"""Runs the downloads and checks of `serve` in a process of their own, while Ray starts."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing import get_context, parent_process
+from multiprocessing.connection import Connection
+from threading import Thread
+
+from ..console import say
+from .preparation import Prepared
+
+_PROGRESS_S = 15
+
+
+class Checker:
+    def __init__(self, prepare: Callable[[], Prepared]) -> None:
+        context = get_context("fork")
+        self._pipe, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=_check, args=[prepare, sender])
+        self._process.start()
+        sender.close()  # so that the process's death closes the pipe
+        self._began = time.monotonic()
+        self._prepared: Prepared | None = None
+
+    def result(self) -> Prepared:
+        """Waits for the checks. Raises `ValueError` if one fails, or `OSError` if they crash."""
+        if self._prepared is None:
+            self._prepared = self._receive()
+        return self._prepared
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _receive(self) -> Prepared:
+        while not self._pipe.poll(_PROGRESS_S):
+            if not sys.stderr.isatty():  # a terminal has the hub's own bars
+                say(f"still downloading, after {time.monotonic() - self._began:.0f} s")
+        try:
+            outcome = self._pipe.recv()
+        except EOFError:
+            self._process.join()
+            ending = _ending(self._process.exitcode or 0)
+            raise ChildProcessError(f"the process that checks the models {ending}") from None
+        self._process.join()
+        if isinstance(outcome, str):
+            raise ValueError(outcome)
+        return outcome
+
+
+def _check(prepare: Callable[[], Prepared], sender: Connection) -> None:
+    """Sends the result, or a failure's text: not every exception survives pickling."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        sender.send(prepare())
+    except (ValueError, OSError) as error:
+        sender.send(str(error))
+    except Exception:
+        sender.send(f"checking the models failed unexpectedly:\n{traceback.format_exc()}")
+
+
+def _exit_with_parent() -> None:
+    parent = parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _ending(exit_code: int) -> str:
+    if exit_code == -signal.SIGKILL:
+        return "was killed by SIGKILL; the machine or container may be out of memory"
+    if exit_code < 0:
+        return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return f"exited with status {exit_code} and no result"

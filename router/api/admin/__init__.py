@@ -1,0 +1,1 @@
+"""The routes for operators: administration, probes and the home page."""

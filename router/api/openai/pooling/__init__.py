@@ -1,0 +1,1 @@
+"""The routes that encoders answer: embeddings, reranking and scoring."""

@@ -1,0 +1,62 @@
+"""What the embedding and reranking routes share."""
+
+import time
+from collections.abc import Awaitable
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from .....configs.api import Count
+from .....workers.common.protocol.encoding import Encoded
+from ....frontend.encoders import Encoder
+from ....frontend.fingerprint import HEADER, fingerprint
+from ....frontend.options.validation import Strict
+from ....log_context import Phase, current_log_context
+from ...context import context_of
+from ...server.body import RequestId
+from ...server.responses import json_response, unless_disconnected
+from ...tenants.metering import usage_of
+
+Kind = TypeVar("Kind", bound=Encoder)
+
+
+class EncoderBody(Strict):
+    model: str | None = None
+    truncate_prompt_tokens: Count | Literal[-1] | None = Field(
+        None, description="Cut each item to this many tokens; -1 is the model's limit."
+    )
+    user: str | None = None
+    request_id: RequestId | None = None
+
+
+class EncoderUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+async def encoder_for(
+    http: HttpRequest, name: str | None, kind: type[Kind], preferred: type = object
+) -> Kind:
+    model = await context_of(http).catalog.encoder(name, kind, preferred)
+    return model.serving(http.state.tenant)
+
+
+async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) -> Encoded:
+    http.state.dispatched = True
+    log_context, began = current_log_context(), time.monotonic()
+    log_context.model = model.name
+    encoded = await unless_disconnected(http, work)
+    log_context.prompt_tokens = encoded.tokens
+    if log_context.phases is not None:
+        log_context.phases.append(Phase("encode", began, time.monotonic(), {}))
+    if ticket := usage_of(http.scope):
+        ticket.count_prompt(encoded.tokens)
+    return encoded
+
+
+def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:
+    usage = {"prompt_tokens": encoded.tokens, "total_tokens": encoded.tokens}
+    headers = {HEADER: fingerprint(encoded.version or model.version, model.settings_digest)}
+    return json_response(content | {"model": model.name, "usage": usage}, headers)

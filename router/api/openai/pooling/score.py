@@ -1,0 +1,72 @@
+"""POST /v1/score, also at /score"""
+
+import secrets
+import time
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from .....configs.api import Many
+from .....workers.common.protocol.errors import InvalidRequest
+from ....frontend.encoders import Encoder, Reranker
+from ...context import context_of
+from ...openapi import documented
+from ...server.body import read_body
+from .bodies import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
+
+router = APIRouter()
+
+Texts = str | Many[str] | None
+
+
+class ScoreBody(EncoderBody):
+    queries: Texts = Field(None, description="One, or one for each document.")
+    documents: Texts = None
+    text_1: Texts = Field(None, description="This and `data_1` mean `queries`.")
+    text_2: Texts = Field(None, description="This, `data_2` and `items` mean `documents`.")
+    data_1: Texts = None
+    data_2: Texts = None
+    items: Texts = None
+    instruction: str | None = Field(None, description="What relevant means, for Qwen3-Reranker.")
+
+    def texts(self, *names: str) -> list[str]:
+        given = [value for name in names if (value := getattr(self, name)) is not None]
+        if len(given) != 1:
+            raise InvalidRequest(f"Give exactly one of {', '.join(names)}.", names[0])
+        return [given[0]] if isinstance(given[0], str) else given[0]
+
+
+class Score(BaseModel):
+    object: Literal["score"]
+    index: int
+    score: float
+
+
+class Scores(BaseModel):
+    id: str
+    object: Literal["list"]
+    created: int
+    data: list[Score]
+    model: str
+    usage: EncoderUsage
+
+
+@router.post("/score", include_in_schema=False)
+@router.post("/v1/score", **documented(ScoreBody, Scores))
+async def score(http: HttpRequest) -> Response:
+    """A reranker's score for each pair, in order, or the cosine of an embedding model's vectors."""
+    body, context = await read_body(http, ScoreBody), context_of(http)
+    model = await encoder_for(http, body.model, Encoder, preferred=Reranker)
+    queries = body.texts("queries", "text_1", "data_1")
+    documents = body.texts("documents", "text_2", "data_2", "items")
+    limits, truncate = context.settings.limits, body.truncate_prompt_tokens
+    encoded = await dispatch(
+        http, model, model.score(queries, documents, limits, truncate, body.instruction)
+    )
+    scores = encoded.rows[:, 0].tolist()
+    data = [{"object": "score", "index": at, "score": each} for at, each in enumerate(scores)]
+    head = {"id": f"score-{secrets.token_hex(16)}", "object": "list", "created": int(time.time())}
+    return with_usage(head | {"data": data}, model, encoded)

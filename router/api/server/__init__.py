@@ -1,0 +1,1 @@
+"""The HTTP server itself: the listener, the middleware, and request and response bodies."""

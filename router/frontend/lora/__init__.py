@@ -1,0 +1,1 @@
+"""The LoRA adapters that a server offers, and the table that stores them."""

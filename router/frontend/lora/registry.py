@@ -1,0 +1,100 @@
+"""The LoRA adapters that a server offers. A request carries its own, so workers need no list."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ....configs.engine import LoraSettings
+from ....workers.common.adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterError, AdapterFiles
+from ....workers.common.protocol.errors import InvalidRequest, NotFound, RequestError
+from ....workers.common.protocol.requests import Adapter
+from ....workers.common.protocol.worker_info import LoraTargets
+from .table import Entry, LocalStore, Store, read_entry, write_entry
+
+MAX_NAME_LENGTH = 256
+
+
+class AdapterRegistry:
+    """Those loaded while serving are read from the store at each use, so no router lags."""
+
+    def __init__(self, models: Mapping[str, LoraSettings], store: Store | None = None) -> None:
+        """Reads the config's adapters, so it blocks."""
+        self.folders = {model: _real(lora.folder) for model, lora in models.items() if lora.folder}
+        self._store = store or LocalStore()
+        self._configured = {
+            name: Entry(model, Adapter(name, AdapterFiles.read(folder).digest(), str(folder)))
+            for model, lora in models.items()
+            for name, folder in zip(lora.adapters, map(_real, lora.adapters.values()), strict=True)
+        }
+
+    async def find(self, name: str) -> Entry | None:
+        if name in self._configured or not self.folders or len(name) > MAX_NAME_LENGTH:
+            return self._configured.get(name)
+        return await asyncio.to_thread(self._loaded, name)
+
+    async def entries(self) -> list[Entry]:
+        loaded = await asyncio.to_thread(self._all_loaded) if self.folders else []
+        return [*self._configured.values(), *loaded]
+
+    async def load(
+        self, name: str, path: str, model: str, targets: LoraTargets, replace: bool
+    ) -> None:
+        self._check_changeable(name)
+        entry = Entry(model, await asyncio.to_thread(self._read, name, path, model, targets))
+        if not await asyncio.to_thread(self._store.put, name, write_entry(entry), replace):
+            raise InvalidRequest(
+                f"lora_name is {name!r}, which is loaded already; unload it, or set load_inplace.",
+                "lora_name",
+            )
+
+    async def unload(self, name: str) -> None:
+        self._check_changeable(name)
+        if not await asyncio.to_thread(self._store.delete, name):
+            raise NotFound(f"lora_name is {name!r}, which is not a loaded adapter.", "lora_name")
+
+    def _loaded(self, name: str) -> Entry | None:
+        value = self._store.get(name)
+        return None if value is None else read_entry(name, value)
+
+    def _all_loaded(self) -> list[Entry]:
+        entries = []
+        for name in sorted(self._store.names()):
+            with suppress(RequestError):  # one in a later format must not hide the rest
+                entries.append(self._loaded(name))
+        return [entry for entry in entries if entry]
+
+    def _check_changeable(self, name: str) -> None:
+        if name in self._configured:
+            raise InvalidRequest(
+                f"lora_name is {name!r}, which is in the server's config and changes only there.",
+                "lora_name",
+            )
+
+    def _read(self, name: str, path: str, model: str, targets: LoraTargets) -> Adapter:
+        folder = _confined(path, self.folders[model])
+        try:
+            files = AdapterFiles.read(folder)
+            files.modules(targets)
+        except AdapterError as error:
+            raise InvalidRequest(f"The adapter in {path!r} {error}.", "lora_path") from None
+        return Adapter(name, files.digest(), str(folder))
+
+
+def _real(folder: str) -> Path:
+    return Path(folder).expanduser().resolve()
+
+
+def _confined(path: str, root: Path) -> Path:
+    """The refusal is the same whatever lies outside. A link made later fails the digest."""
+    try:
+        folder = (root / path).resolve()
+        places = [folder, (folder / CONFIG_FILE).resolve(), (folder / WEIGHTS_FILE).resolve()]
+        if all(place.is_relative_to(root) for place in places):
+            return folder
+    except (OSError, RuntimeError, ValueError):  # a loop of links, or a null character
+        pass
+    raise InvalidRequest(
+        f"lora_path is {path!r}, but it and its files must lie inside lora.folder, links resolved.",
+        "lora_path",
+    )

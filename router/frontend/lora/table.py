@@ -1,0 +1,88 @@
+"""The table of adapters loaded while serving. It outlives routers, so it is a stored format.
+
+An entry is a JSON object with a `version`. Version 1 (prefixserve 0.1.0) was a pickle.
+"""
+
+import json
+import pickle
+from io import BytesIO
+from typing import Any, NamedTuple, Protocol
+
+from ....workers.common.protocol.errors import RequestError
+from ....workers.common.protocol.requests import Adapter
+
+VERSION = 2
+
+
+class Entry(NamedTuple):
+    model: str
+    adapter: Adapter
+
+
+class Store(Protocol):
+    """What all routers share. Each call is atomic, and may block."""
+
+    def get(self, name: str) -> bytes | None: ...
+
+    def put(self, name: str, value: bytes, replace: bool) -> bool:
+        """Whether it was stored."""
+
+    def delete(self, name: str) -> bool: ...
+
+    def names(self) -> list[str]: ...
+
+
+class LocalStore:
+    """For a router that has no peers and no successors."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def get(self, name: str) -> bytes | None:
+        return self._values.get(name)
+
+    def put(self, name: str, value: bytes, replace: bool) -> bool:
+        if replace:
+            self._values[name] = value
+        return self._values.setdefault(name, value) is value
+
+    def delete(self, name: str) -> bool:
+        return self._values.pop(name, None) is not None
+
+    def names(self) -> list[str]:
+        return list(self._values)
+
+
+def write_entry(entry: Entry) -> bytes:
+    model, adapter = entry
+    fields = {"name": adapter.name, "digest": adapter.digest.hex(), "path": adapter.path}
+    return json.dumps({"version": VERSION, "model": model} | fields).encode()
+
+
+def read_entry(name: str, value: bytes) -> Entry:
+    if value.startswith(pickle.PROTO):
+        model, old = _Version1(BytesIO(value)).load()
+        return Entry(model, Adapter(*old.fields))
+    fields = json.loads(value)
+    if fields["version"] != VERSION:
+        raise RequestError(
+            f"The adapter {name!r} is stored in format {fields['version']}, but this router reads "
+            f"1 and {VERSION}. Load it again with load_inplace, or upgrade the router."
+        )
+    adapter = Adapter(fields["name"], bytes.fromhex(fields["digest"]), fields["path"])
+    return Entry(fields["model"], adapter)
+
+
+class _PickledAdapter:
+    def __setstate__(self, fields: list[Any]) -> None:
+        self.fields = fields  # name, digest and path
+
+
+class _Version1(pickle.Unpickler):
+    """Imports nothing, so the classes that such an entry names are free to move or change."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return {
+            "prefixserve.router.adapters.Entry": Entry,
+            "prefixserve.workers.common.protocol.requests.Adapter": _PickledAdapter,
+        }[f"{module}.{name}"]

@@ -1,0 +1,1 @@
+"""Turns a caller's generation options into workers' requests, within the server's limits."""

@@ -1,0 +1,253 @@
+"""How each family of models writes calls and reasoning."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .reasoning import THINK, ReasoningBlock
+from .syntaxes import harmony
+from .syntaxes.base import Syntax
+from .syntaxes.gemma import GemmaCalls
+from .syntaxes.json_calls import JsonObjects, NamedJson
+from .syntaxes.pythonic import Pythonic
+from .syntaxes.tagged import Tagged
+
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>\n", "</tool_response>"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    signs: tuple[str, ...]  # a chat template that holds all of these uses the format
+    syntax: Syntax
+    blocks: tuple[ReasoningBlock, ...] = (THINK,)  # its models reason in one of these, or in none
+    stops: tuple[str, ...] = ()  # tokens that end a turn, though a checkpoint may not list them
+    call_ends_reasoning: bool = False
+    marks_all: bool = False  # every answer has its markup, with tools or without
+    # What its templates need of a history:
+    ids: Literal["any", "nine characters", "numbered"] = "any"
+    calls_a_turn: Literal["any", "one", "one, then its result"] = "any"
+    text_as_reasoning: bool = False  # they have no place for text before a call
+    tools_in_system_turn: bool = False
+    result_role: str = "tool"
+
+
+_CALL = '{"name": "{name}", "arguments": '
+_NAME = r"(?P<name>[\w.:/-]+?)"
+_MISTRAL_BLOCKS = (ReasoningBlock("[THINK]", "[/THINK]"), THINK)
+_MISTRAL = NamedJson(
+    head="[TOOL_CALLS]{name}[ARGS]",
+    opener="[TOOL_CALLS]",
+    header=_NAME + r"(?:\[CALL_ID\](?:(?P<id>[A-Za-z0-9]{9})|\w*))?(?:\[ARGS\])?",
+    strays=("[CALL_ID]", "[ARGS]"),
+)
+_GRANITE = JsonObjects(
+    before="<|tool_call|>[",
+    head=_CALL,
+    tail="}",
+    between=", ",
+    after="]",
+    bare="[",
+    starts=("<|tool_call|>", "<tool_call>"),
+    strays=("</tool_call>",),
+)
+_DEEPSEEK = NamedJson(
+    before="<｜tool▁calls▁begin｜>",
+    head="<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
+    tail="<｜tool▁call▁end｜>",
+    after="<｜tool▁calls▁end｜>",
+    opener="<｜tool▁call▁begin｜>",
+    header=rf"(?:function<｜tool▁sep｜>)?{_NAME}\s*(?:<｜tool▁sep｜>|```json)",
+    strays=("<｜tool▁sep｜>",),
+)
+
+
+def _dsml(block: str, space: str = "") -> Tagged:
+    dsml = "｜DSML｜" + space
+    return Tagged(
+        before=f"\n\n<{dsml}{block}>\n",
+        head=f'<{dsml}invoke name="{{name}}">\n',
+        parameter=f'<{dsml}parameter name="{{key}}" string="{{kind}}">'
+        f"{{value}}</{dsml}parameter>\n",
+        kinds=("true", "false"),
+        tail=f"</{dsml}invoke>\n",
+        after=f"</{dsml}{block}>",
+    )
+
+
+def _glm(*signs: str, space: str) -> ToolFormat:
+    syntax = Tagged(
+        head="<tool_call>{name}" + space,
+        parameter=f"<arg_key>{{key}}</arg_key>{space}<arg_value>{{value}}</arg_value>{space}",
+        tail="</tool_call>",
+        between=space,
+        strays=("</tool_call>",),
+    )
+    return ToolFormat(signs, syntax, stops=("<|observation|>", "<|user|>"))
+
+
+FORMATS = {  # a template gets the first that it shows the signs of
+    "harmony": ToolFormat(
+        ("<|channel|>", "<|message|>"),
+        harmony.Harmony(),
+        (ReasoningBlock(harmony.ANALYSIS, harmony.NEXT),),
+        stops=("<|call|>", "<|return|>"),
+        marks_all=True,
+        calls_a_turn="one, then its result",
+        text_as_reasoning=True,
+    ),
+    "gemma4": ToolFormat(
+        ("<|tool_call>",),
+        GemmaCalls(),
+        (ReasoningBlock("<|channel>thought", "<channel|>"),),
+        stops=("<|tool_response>", "<turn|>"),
+        ids="nine characters",  # any would do, but each result has to repeat its call's
+        text_as_reasoning=True,
+    ),
+    "kimi_k3": ToolFormat(
+        ("<|open|>", "<|sep|>"),
+        Tagged(
+            before="<|close|>response<|sep|><|open|>tools<|sep|>",
+            head='<|open|>call tool="{name}" index="{index}"<|sep|>',
+            parameter='<|open|>argument key="{key}" type="{kind}"<|sep|>{value}'
+            "<|close|>argument<|sep|>",
+            tail="<|close|>call<|sep|>",
+            after="<|close|>tools<|sep|><|close|>message<|sep|>",
+            ending="<|close|>response<|sep|><|close|>message<|sep|>",
+            strays=("<|open|>response<|sep|>",),
+        ),
+        (ReasoningBlock("<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),),
+        stops=("<|end_of_msg|>",),
+        marks_all=True,
+    ),
+    "kimi_k2": ToolFormat(
+        ("<|tool_calls_section_begin|>",),
+        NamedJson(
+            before="<|tool_calls_section_begin|>",
+            head="<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
+            tail="<|tool_call_end|>",
+            after="<|tool_calls_section_end|>",
+            opener="<|tool_call_begin|>",
+            header=rf"(?:functions\.)?{_NAME}(?::\d+)?\s*<\|tool_call_argument_begin\|>",
+            strays=("<|tool_call_argument_begin|>",),
+        ),
+        stops=("<|im_end|>",),
+        ids="numbered",
+    ),
+    "deepseek_v32": ToolFormat(("｜DSML｜", "function_calls>"), _dsml("function_calls")),
+    "deepseek_v4": ToolFormat(("｜DSML｜", "tool_calls>"), _dsml("tool_calls")),
+    "deepseek_v41": ToolFormat(("｜DSML｜", " calls>"), _dsml("calls", space=" ")),
+    "deepseek_v3": ToolFormat(
+        ("<｜tool▁sep｜>", "```json"),
+        replace(
+            _DEEPSEEK,
+            head="<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
+            tail="\n```<｜tool▁call▁end｜>",
+            between="\n",
+        ),
+    ),
+    "deepseek_v31": ToolFormat(("<｜tool▁sep｜>",), _DEEPSEEK),
+    "minimax_m2": ToolFormat(
+        ("<minimax:tool_call>",),
+        Tagged(
+            before="<minimax:tool_call>\n",
+            head='<invoke name="{name}">\n',
+            parameter='<parameter name="{key}">{value}</parameter>\n',
+            tail="</invoke>\n",
+            after="</minimax:tool_call>",
+        ),
+    ),
+    "glm47": _glm("</arg_key><arg_value>", space=""),
+    "glm45": _glm("<arg_key>", space="\n"),
+    "qwen3_coder": ToolFormat(
+        ("<tool_call>", "<function="),
+        Tagged(
+            head="<tool_call>\n<function={name}>\n",
+            parameter="<parameter={key}>\n{value}\n</parameter>\n",
+            tail="</function>\n</tool_call>",
+            between="\n",
+        ),
+        call_ends_reasoning=True,
+    ),
+    "hermes": ToolFormat(
+        ("<tool_call>",),
+        JsonObjects(
+            head="<tool_call>\n" + _CALL,
+            tail="}\n</tool_call>",
+            between="\n",
+            starts=("<tool_call>",),
+            # A small model copies the tags round a result into its answer.
+            strays=("</tool_call>", RESULT_OPENER, RESULT_CLOSER),
+            streams=True,
+        ),
+    ),
+    "mistral_with_ids": ToolFormat(
+        ("[TOOL_CALLS]", "[CALL_ID]"),
+        replace(_MISTRAL, head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
+        _MISTRAL_BLOCKS,
+        ids="nine characters",
+    ),
+    "mistral": ToolFormat(("[TOOL_CALLS]", "[ARGS]"), _MISTRAL, _MISTRAL_BLOCKS),
+    "mistral_nemo": ToolFormat(
+        ("[TOOL_CALLS]",),
+        JsonObjects(
+            before="[TOOL_CALLS][",
+            head=_CALL,
+            tail=', "id": "{id}"}',
+            between=", ",
+            after="]",
+            starts=("[TOOL_CALLS]",),
+        ),
+        ids="nine characters",
+    ),
+    "lfm2": ToolFormat(
+        ("<|tool_call_start|>",),
+        Pythonic(
+            before="<|tool_call_start|>[",
+            after="]<|tool_call_end|>",
+            starts=("<|tool_call_start|>",),
+            strays=("<|tool_call_end|>",),
+        ),
+    ),
+    "llama4": ToolFormat(
+        ("[func_name",),
+        Pythonic(
+            before="[",
+            after="]",
+            bare="[",
+            starts=("<|python_start|>",),
+            strays=("<|python_end|>",),
+        ),
+        stops=("<|eom|>", "<|eot|>", "<|eom_id|>", "<|eot_id|>"),
+    ),
+    "llama3": ToolFormat(
+        ("ipython",),
+        JsonObjects(
+            head='{"name": "{name}", "parameters": ',
+            tail="}",
+            between="; ",
+            bare="{",
+            starts=("<|python_tag|>",),
+            streams=True,
+        ),
+        stops=("<|eom_id|>", "<|eot_id|>"),
+        calls_a_turn="one",
+    ),
+    "granite3": ToolFormat(("<|tool_call|>", "<|start_of_role|>"), _GRANITE),
+    "phi4_mini": ToolFormat(
+        ("<|/tool|>",),
+        replace(
+            _GRANITE,
+            after="]<|/tool_call|>",
+            starts=("<|tool_call|>", "functools["),
+            strays=("<|/tool_call|>",),
+        ),
+        stops=("<|end|>",),
+        tools_in_system_turn=True,
+        result_role="tool_response",
+    ),
+}
+FALLBACK = "hermes"  # taught to a model whose template has none of these
+
+
+def format_of(template: str) -> str | None:
+    shown = (name for name, form in FORMATS.items() if all(s in template for s in form.signs))
+    return next(shown, None)

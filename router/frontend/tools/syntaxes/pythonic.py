@@ -1,0 +1,100 @@
+"""Calls as Python would write them, in a list. Their values are literals, and never evaluated."""
+
+import re
+import string
+from dataclasses import dataclass
+from typing import Any
+
+from ..answer import Answer
+from ..reader import Reader, Step
+from ..rules import Arguments
+from ..values import Schema, as_json, dumped, json_object
+from .base import KEY, Listed
+
+_NAME = string.ascii_letters + string.digits + "_.:/-"
+_SINGLY_QUOTED = r"/'([^'\\\x00-\x1F]|\\[\\'nrt])*'/"
+_QUOTE, _UNESCAPED = "'", r"/[^\\\x00-\x1F]*/"
+_CONSTRAINTS = {"minLength", "maxLength", "pattern", "format", "not"}
+_ARGUMENT = re.compile(r"\s*([^=\s][^=]*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pythonic(Listed):
+    head: str = "{name}("
+    tail: str = ")"
+    between: str = ", "
+
+    def write_arguments(self, arguments: Any) -> str:
+        return ", ".join(
+            f"{key}={dumped(value) if isinstance(value, (dict, list)) else repr(value)}"
+            for key, value in arguments.items()
+        )
+
+    def read_calls(self, reader: Reader, answer: Answer, opener: str | None) -> Step[None]:
+        """Calls count once their list has closed. Without tags, they have to name tools."""
+        written = [(yield from reader.skip(string.whitespace + "["))]
+        calls: list[tuple[str, str]] = []
+        while not (closed := (yield from reader.take("]"))):
+            name = yield from reader.skip(_NAME)
+            written.append(name)
+            if not (opener or answer.remote_matches(name)) or not (yield from reader.take("(")):
+                break
+            arguments = yield from _read_arguments(reader, written)
+            if arguments is None:
+                break
+            calls.append((name, arguments))
+            written.append((yield from reader.skip(string.whitespace + ",")))
+        text = "".join(written) + (closed or "")
+        if not (closed and calls and all(answer.call(*each) for each in calls)):
+            answer.garbled(text, not closed and reader.cut and bool(opener or "(" in text))
+
+    def arguments_rule(self, arguments: Arguments) -> str:
+        rules = arguments.rules
+
+        def member(key: str | None, schema: object) -> str:
+            values = [
+                choice for each in arguments.branches(schema) for choice in _values(arguments, each)
+            ]
+            opening = f'{KEY} "="' if key is None else dumped(f"{key}=")
+            return f"{opening} ({' | '.join(values)})"
+
+        objects = arguments.branches(arguments.root)
+        return rules.either([arguments.members(each, member, ", ") or '""' for each in objects])
+
+
+def _values(arguments: Arguments, schema: Schema) -> list[str]:
+    """JSON, which reads as well, and Python's own spelling where that is simple."""
+    kind = schema["type"]
+    choices = [
+        arguments.json({key: value for key, value in schema.items() if key != "type" or kind})
+    ]
+    if "enum" in schema:
+        choices += [
+            dumped(repr(each)) for each in schema["enum"] if kind not in ("integer", "number")
+        ]
+    elif kind in ("boolean", "null"):
+        choices += ['"True"', '"False"'] if kind == "boolean" else ['"None"']
+    elif kind == "string" and not schema.keys() & _CONSTRAINTS:
+        choices.append(_SINGLY_QUOTED)
+    elif kind == "string" and not schema.keys() & {"format", "not"}:
+        choices.append(f"{dumped(_QUOTE)} {arguments.string(schema, _QUOTE, _UNESCAPED)}")
+    return choices
+
+
+def _read_arguments(reader: Reader, written: list[str]) -> Step[str | None]:
+    """Up to the closing parenthesis. All that is read is added to `written`."""
+    written.append("(")
+    members: dict[str, str] = {}
+    start, depth = len(written), 0
+    while found := (yield from reader.outside_quotes((*"()[]{},",), written.append, ("'", '"'))):
+        depth += (found in "([{") - (found in ")]}")
+        written.append(found)
+        if depth < 0 or (depth == 0 and found == ","):
+            text, start = "".join(written[start:-1]), len(written)
+            if (named := _ARGUMENT.fullmatch(text)) and (value := as_json(named[2])):
+                members[named[1].rstrip()] = value
+            elif text.strip():
+                return None
+            if depth < 0:
+                return json_object(members)
+    return None

@@ -1,0 +1,143 @@
+"""Arguments that are not written as JSON: their types, and their JSON."""
+
+import ast
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from ..grammars.tree import Schema
+
+_TYPES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+_WORDS = {"true": True, "false": False, "null": None}
+_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_MOST_STEPS = 1000  # of one schema's references and unions
+
+
+def dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def type_of(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+def as_json(text: str) -> str | None:
+    """JSON as it is, or the JSON of a Python literal. Nothing is evaluated."""
+    text = text.strip()
+    with suppress(*_UNREADABLE):
+        json.loads(text, parse_constant=int)  # which refuses NaN
+        return text
+    for read in (json.JSONDecoder(strict=False).decode, _literal):
+        with suppress(*_UNREADABLE):
+            written = json.dumps(read(text), ensure_ascii=False, allow_nan=False)
+            return written.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return None
+
+
+def json_object(members: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{dumped(key)}: {value}" for key, value in members.items()) + "}"
+
+
+def typed(text: str, types: set[str | None]) -> str:
+    """The JSON of a bare value. Only the schema tells 42 from "42"."""
+    written = None if types == {"string"} else as_json(text)
+    if written is None:
+        return dumped(text)
+    found = type_of(json.loads(written))
+    fits = found in types or None in types or (found == "integer" and "number" in types)
+    is_text = ("string" in types or None in types) and (found == "string" or not fits)
+    return dumped(text) if is_text else written
+
+
+def types_by_argument(root: Schema) -> dict[str | None, set[str | None]]:
+    """The key None is for arguments that are not listed. The type None is any."""
+    types: dict[str | None, set[str | None]] = {}
+    for branch in branches(root, root):
+        others = branch.get("additionalProperties") or {}
+        for key, schema in [*properties_of(branch).items(), (None, others)]:
+            types.setdefault(key, set()).update(each["type"] for each in branches(schema, root))
+    types.setdefault(None, {None})
+    return types
+
+
+def properties_of(schema: Schema) -> dict[str, Any]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """A schema as alternatives that have no reference or union at their top, and one `type`."""
+    found: list[Schema] = []
+    waiting = [schema]
+    for _ in range(_MOST_STEPS):
+        if not waiting:
+            break
+        if (each := waiting.pop()) is False:
+            continue
+        rest = dict(each) if isinstance(each, dict) else {}
+        if isinstance(reference := rest.pop("$ref", None), str):
+            waiting.append(_both(_resolved(reference, root), rest))
+        elif isinstance(parts := rest.pop("allOf", None), list) and parts:
+            waiting.append(_both(parts[0], rest | {"allOf": parts[1:]}))
+        elif isinstance(parts := rest.pop("anyOf", None) or rest.pop("oneOf", None), list):
+            waiting += [_both(part, rest) for part in reversed(parts[:_MOST_STEPS])]
+        else:
+            found += _by_type(rest)
+    return found
+
+
+def _by_type(schema: Schema) -> Iterator[Schema]:
+    named = schema.get("type")
+    types = [each for each in (named if isinstance(named, list) else [named]) if each]
+    values = [schema.pop("const")] if "const" in schema else schema.pop("enum", None)
+    if not isinstance(values, list):
+        implied = ["object" if "properties" in schema else None]
+        known = [each for each in _TYPES.values() if each in types]
+        yield from (schema | {"type": each} for each in known or implied)
+        return
+    for each in dict.fromkeys(map(type_of, values)):
+        if not types or each in types or (each == "integer" and "number" in types):
+            yield schema | {"type": each, "enum": [v for v in values if type_of(v) == each]}
+
+
+def _both(first: Any, second: Schema) -> Any:
+    if not isinstance(first, dict):
+        return first and second
+    merged = first | second
+    if properties := properties_of(first) | properties_of(second):
+        merged["properties"] = properties
+    if required := required_of(first) + required_of(second):
+        merged["required"] = list(dict.fromkeys(required))
+    return merged
+
+
+def _resolved(reference: str, root: Schema) -> Any:
+    found: Any = root if reference.startswith("#") else {}
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key, {}) if isinstance(found, dict) else {}
+    return found
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
+
+
+def _literal(text: str) -> Any:
+    return ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))

@@ -1,0 +1,70 @@
+"""The share of the memory's bandwidth that one decoding sequence uses.
+
+A shared host's bandwidth changes by the second, so passes over plain memory alternate with steps.
+"""
+
+import argparse
+import os
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+from prefixserve.kernels.experts import ExpertMlps
+from prefixserve.kernels.interface import Matrix
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from bench.common.engine_rates import PROMPT_TOKENS, decoding, plain_engine
+from bench.common.limits import probe
+from bench.common.measure import Figure, print_table, save_json, seconds
+
+STEPS = 3
+
+
+def step_bytes(decoder):
+    """What a step reads: the matrices, the experts that one token chooses, and the KV."""
+    total = decoder.embeddings.output.data.nbytes + PROMPT_TOKENS * decoder.block_bytes(1)
+    for module in (module for layer in decoder.layers for module in layer.modules()):
+        for held in vars(module).values():
+            if isinstance(held, Matrix):
+                total += held.data.nbytes
+            elif isinstance(held, ExpertMlps):
+                one = held.up.matrices[0].data.nbytes + held.down.matrices[0].data.nbytes
+                total += module.router.routing.chosen * one
+    return total
+
+
+def bandwidth_share(engine, bandwidth, turns):
+    """Figures of the engine's bytes a second, and of the machine's just before and after."""
+    read, ours, machine = STEPS * step_bytes(engine.runner.decoder), [], [bandwidth()]
+    with decoding(engine, 1):
+        for _ in range(turns):
+            ours.append(read / seconds(lambda: [engine.step() for _ in range(STEPS)]))
+            machine.append(bandwidth())
+    around = [(before + after) / 2 for before, after in pairwise(machine)]
+    return Figure(tuple(ours)), Figure(tuple(around))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--turns", type=int, default=21)
+    parser.add_argument("--json", help="where to save every turn")
+    args = parser.parse_args()
+
+    with probe(args.threads) as (limits, bandwidth):
+        results = {
+            model: bandwidth_share(plain_engine(model, args.threads), bandwidth, args.turns)
+            for model in args.models
+        }
+    save_json(args.json, {"best": limits.bytes_per_s, "ours and the machine's": results})
+    print(f"At their best, the machine's limits are {limits}\n")
+    rows = [
+        [model, f"{ours.median / 1e9:.1f}", f"{machine.median / 1e9:.1f}", f"{ours / machine:.0%}"]
+        for model, (ours, machine) in results.items()
+    ]
+    print_table(["Model", "Our GB/s", "The machine's", "Share"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""What each feature costs on a GPU, for a model in the shape of Llama 3.1 8B with random weights.
+
+`steps` times whole steps, mixed ones and one long context among short ones included: plain, with
+`batch_invariant`, with adapters, with Q4_K weights and with int8 KV. It needs about 60 GB.
+`copies` times the host tier's copies in both directions.
+`attention` times that kernel beside FlashInfer and FlashAttention, where they are installed.
+"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from prefixserve.kernels.cuda.backend import CudaKernels
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from bench.gpu.attention import report_attention
+from bench.gpu.common import TINY_SIZES, Sizes, parse_arguments, shrunk
+from bench.gpu.copies import report_copies
+from bench.gpu.variants import report_steps
+from gpu_kit.plan import MODELS
+
+PARTS = {"steps": report_steps, "copies": report_copies, "attention": report_attention}
+
+if __name__ == "__main__":
+    parts, cuda, emulated = parse_arguments(__doc__, "--parts", PARTS)
+    case = (shrunk(MODELS["8b"]), TINY_SIZES) if emulated else (MODELS["8b"], Sizes())
+    for part in parts:
+        print(f"\n## {part}\n")
+        with torch.no_grad():
+            PARTS[part](partial(CudaKernels, cuda.dtype, cuda.gpu), *case)

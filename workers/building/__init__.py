@@ -1,0 +1,1 @@
+"""Builds an engine from settings, and works out how much memory it needs."""

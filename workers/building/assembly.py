@@ -1,0 +1,249 @@
+"""Builds an engine from its settings. Needs no Ray."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ...configs.engine import EngineSettings
+from ...kernels.choice import load_kernels
+from ...kernels.exchange import Exchange, Rank
+from ...kernels.interface import Kernels
+from ...kernels.sampling import Strategy
+from ..common.protocol.hashing import CacheIdentity
+from ..common.protocol.version import ModelVersion
+from ..common.protocol.worker_info import WorkerInfo
+from ..engine.drafting.drafter import Drafter
+from ..engine.drafting.lookup import LookupDrafter, OutputHistory
+from ..engine.drafting.model import ModelDrafter
+from ..engine.drafting.speculator import Speculator
+from ..engine.engine import Engine
+from ..engine.runner import Runner
+from ..engine.sampling.grammar import GrammarCompiler, index_vocabulary
+from ..engine.sampling.vocabulary import Vocabulary
+from ..engine.step_costs import StepCosts
+from ..engine.warmup import calibrate
+from ..models.architectures.registry import describe
+from ..models.checkpoint import Checkpoint, ModelError
+from ..models.decoder import Decoder
+from ..models.identity import model_version, worker_identity
+from ..models.loading.opening import at_load, open_source, weight_dtype
+from ..models.lora import check_adapters
+from ..models.spec import ModelSpec
+from ..models.tensor_names import check_tensor_names
+from ..parallel.exchanges import check_gpus, open_exchange
+from ..parallel.group import Leader, RankGroup
+from ..parallel.page_copier import make_copier
+from ..parallel.runners import LeaderRunner
+from ..runner.adapters import Adapters
+from ..runner.images import HeldFeatures, load_image_encoder
+from ..runner.replay import Buckets
+from ..runner.runner import ModelRunner
+from ..runner.suppression import read_suppressed_tokens
+from .sizing import room_for_cache, size_cache
+from .tiers import add_tiers
+
+logger = logging.getLogger(__name__)
+
+_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+_HISTORY_BYTES = 64 << 20
+
+
+def build_engine(
+    settings: EngineSettings,
+    *,
+    gpu_share: float = 1.0,
+    kernels: Kernels | None = None,
+    leader: Leader | None = None,
+) -> Engine:
+    """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given.
+
+    Several ranks need a `leader`, which the caller closes after the engine's last step.
+    """
+    leader = leader or Leader(1)
+    assert leader.size == settings.tensor_parallel_size
+    models = describe_models(settings)
+    check_gpus(settings.device, leader.seat)
+    leader.from_leader((settings, gpu_share))
+    checkpoint, speculation = models[0][0], settings.speculation
+    # Before the weights, whose loading then reuses the memory that building it leaves free.
+    tokenizer = checkpoint.tokenizer.backend_tokenizer
+    version = model_version(*models[0])
+    logger.info("Loading %s, version %s.", checkpoint.name, version.id)
+    # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
+    end_token_ids, dtype = list(checkpoint.eos_token_ids), weight_dtype(checkpoint, settings.dtype)
+    with leader.seat.pinned():
+        own = load_runners(settings, models, gpu_share, leader, kernels)
+        runners: list[Runner] = [
+            LeaderRunner(each, number, leader) if each.decoder.exchange else each
+            for number, each in enumerate(own)
+        ]
+        costs = [*map(_step_costs, runners, own)]
+    for each in own:
+        each.decoder.kernels.clear_cache(each.cache)
+    leader.start_serving()
+
+    drafters: list[Drafter] = []
+    if speculation.drafter != "none":
+        history = None if speculation.drafter == "ngram" else OutputHistory(_HISTORY_BYTES)
+        drafters.append(LookupDrafter(history))
+    if speculation.drafter == "model":
+        drafters.append(ModelDrafter(runners[1], own[1].capacity, costs[1]))
+
+    size, kernels, adapters = models[0][1].vocabulary, own[0].decoder.kernels, own[0].adapters
+    identity = _cache_identity(checkpoint, version, settings, dtype)
+    added = tokenizer.get_added_tokens_decoder()
+    targets = adapters.targets if adapters else None
+    worker = worker_identity(identity, models[0][1], kernels, own[0].cache[:, 0].shape, leader.size)
+    engine = Engine(
+        worker_info=WorkerInfo(
+            identity, own[0].capacity, size, kernels.name, targets, worker, version
+        ),
+        runner=runners[0],
+        costs=costs[0],
+        speculator=Speculator(drafters, costs[0], speculation.max_drafts),
+        vocabulary=Vocabulary(
+            size,
+            tokenizer.decode,
+            _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
+            frozenset(id for id, token in added.items() if token.special),
+            read_suppressed_tokens(checkpoint, size),
+        ),
+        compile_grammar=GrammarCompiler(
+            partial(index_vocabulary, checkpoint.tokenizer, size, end_token_ids),
+            size,
+            settings.max_mask_ms / 1000,
+        ),
+        max_adapters=settings.lora.max_resident,
+        greedy_only=speculation.strategy == "greedy",
+    )
+    add_tiers(engine, make_copier(own[0], leader), settings)
+    return engine
+
+
+def load_runners(
+    settings: EngineSettings,
+    models: Sequence[tuple[Checkpoint, ModelSpec]],
+    gpu_share: float,
+    group: RankGroup,
+    kernels: Kernels | None = None,
+) -> list[ModelRunner]:
+    """All ranks call this together. Rank 0 alone runs a draft model that they cannot split.
+
+    Raises if the model's files have changed since its version was read. With several ranks, each
+    reads its own as the exchange opens.
+    """
+    checkpoint, speculation = models[0][0], settings.speculation
+    dtype, threads = (
+        weight_dtype(checkpoint, settings.dtype),
+        settings.threads or group.seat.threads,
+    )
+    kernels = kernels or load_kernels(
+        settings.device,
+        dtype,
+        threads,
+        settings.cpu_products,
+        _kv_dtype(settings),
+        settings.batch_invariant,
+    )
+    exchange = open_exchange(group, kernels, [files for files, _ in models])
+    step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
+    loading = kernels, step_tokens, at_load(checkpoint, settings.quantization)
+    decoders = []
+    for files, model in models:
+        if model.can_split(Rank(0, group.size)):
+            decoders.append(load_decoder(files, model, *loading, exchange))
+        elif group.index == 0:
+            decoders.append(load_decoder(files, model, *loading))
+    adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
+    images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
+    checkpoint.check_unchanged()
+    rooms = group.to_leader(room_for_cache(settings, decoders, step_tokens, gpu_share))
+    capacities = size_cache(settings, decoders, step_tokens, min(rooms)) if rooms else []
+    capacities, buckets = group.from_leader(capacities), _buckets(settings, kernels)
+
+    runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
+    runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]
+    runners[0].sampler.window = speculation.verify_window
+    runners[0].sampler.suppress(read_suppressed_tokens(checkpoint, models[0][1].vocabulary))
+    runners += [ModelRunner(draft, capacities[1], buckets) for draft in decoders[1:]]
+    for runner in runners:
+        runner.replays.record_buckets(runner.adapters is not None)
+    return runners
+
+
+def describe_models(
+    settings: EngineSettings, *, weights: bool = True
+) -> list[tuple[Checkpoint, ModelSpec]]:
+    """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
+    target = Checkpoint.of(settings, weights=weights)
+    model = describe(target)
+    context = settings.max_context_tokens or model.context_tokens
+    if context > model.context_tokens:
+        raise ModelError(
+            f"max_context_tokens is {context}, but model {target.name!r} has only "
+            f"{model.context_tokens} positions"
+        )
+    at_load(target, settings.quantization)
+    model.check_ranks(settings.tensor_parallel_size, target.name)
+    check_adapters(model, settings.lora)
+    models = [(target, replace(model, context_tokens=context))]
+    if settings.speculation.draft_model:
+        draft = Checkpoint.open(
+            settings.speculation.draft_model, settings.speculation.draft_revision, weights=weights
+        )
+        small = describe(draft).with_vocabulary(model.vocabulary)
+        if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
+            raise ModelError(
+                f"draft_model {draft.name!r} has another tokenizer than model {target.name!r}; "
+                "the two must give every token the same id"
+            )
+        context = min(context, small.context_tokens)
+        models.append((draft, replace(small, context_tokens=context)))
+    for checkpoint, described in models:
+        check_tensor_names(checkpoint, described)
+    read_suppressed_tokens(target, model.vocabulary)  # refuses a list that holds no ids
+    return models
+
+
+def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:
+    return None if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+
+
+def _cache_identity(
+    checkpoint: Checkpoint, version: ModelVersion, settings: EngineSettings, dtype: torch.dtype
+) -> CacheIdentity:
+    kv_dtype = _kv_dtype(settings)
+    kv = f"KV {kv_dtype}" if kv_dtype else None
+    types = str(dtype), at_load(checkpoint, settings.quantization), kv
+    return CacheIdentity(version.id, ", ".join(filter(None, types)), settings.block_size)
+
+
+def load_decoder(
+    checkpoint: Checkpoint,
+    model: ModelSpec,
+    kernels: Kernels,
+    step_tokens: int,
+    quantization: str | None = None,
+    exchange: Exchange | None = None,
+) -> Decoder:
+    source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
+    return Decoder(model, source, kernels, step_tokens, exchange)
+
+
+def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
+    return Buckets.of(settings.graphs) if kernels.name == "cuda" else None
+
+
+def _step_costs(runner: Runner, own: ModelRunner) -> StepCosts:
+    model, capacity = own.decoder.model, own.capacity
+    buckets = [shape.tokens for shape in own.replays.shapes or ()]
+    return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets)
+
+
+def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
+    added = checkpoint.tokenizer.get_added_vocab()
+    start, end = added.get("<think>"), added.get("</think>")
+    return None if start is None or end is None else (start, end)

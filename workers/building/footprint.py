@@ -1,0 +1,129 @@
+"""The memory that a model takes, from its config and its files' headers. No weight is read."""
+
+import re
+from dataclasses import dataclass
+from math import prod
+from typing import Self
+
+import torch
+
+from ...configs.engine import EngineSettings
+from ...kernels.exchange import Rank
+from ..common.protocol.worker_info import Capacity
+from ..models.checkpoint import Checkpoint
+from ..models.checkpoint.gguf.checkpoint import GgufCheckpoint
+from ..models.checkpoint.gguf.file import FLOAT_TYPES, StoredTensor
+from ..models.checkpoint.gguf.names import layer_of
+from ..models.layers.experts import Router
+from ..models.layers.linear import Linear
+from ..models.layout import CacheLayout
+from ..models.loading.opening import at_load, weight_dtype
+from ..models.spec import ModelSpec
+
+_BITS_AT_LOAD = {"q8_0": 8.5, "q4_0": 4.5}
+_TABLE = re.compile(r"(embed_tokens\w*|embeddings|lm_head)\.weight")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Its bytes are those of one rank."""
+
+    parameters: int
+    weight_type: str
+    weight_bytes: int
+    token_bytes: int  # of KV, in all layers
+    state_bytes: int  # of a sequence's recurrent state
+    model: ModelSpec
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings) -> Self:
+        dtype = _dtype(checkpoint, settings.dtype)
+        sizes = {name: prod(shape) for name, shape in model.weight_shapes().items()}
+        quantise = at_load(checkpoint, settings.quantization)
+        scaled = settings.kv_cache_dtype == "int8"
+        ranks = settings.tensor_parallel_size
+        own = model.slice_of(Rank(0, ranks))
+        layout = CacheLayout.of(own.caches, scaled)
+        kv = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+        token_bytes = layout.block_values(1) * len(layout.windows) * kv.itemsize
+        return cls(
+            sum(sizes.values()),
+            _weight_type(checkpoint, dtype, quantise),
+            int(weight_bytes(checkpoint, model, dtype, quantise) * rank_share(model, ranks)),
+            token_bytes,
+            own.states.slot_bytes,
+            own,
+        )
+
+    def tokens_in(self, memory_bytes: float) -> int:
+        """That can be cached beside the weights and one sequence's state."""
+        spare = max(0, int(memory_bytes) - self.weight_bytes - self.state_bytes)
+        return (
+            spare // self.token_bytes if self.token_bytes else spare and self.model.context_tokens
+        )
+
+    def longest_context_in(self, memory_bytes: float, block_size: int, step_tokens: int) -> int:
+        """Windowed layers let one sequence be longer than that."""
+        windows = self.model.layout.windows
+        blocks = self.tokens_in(memory_bytes) // block_size * len(windows)
+        capacity = Capacity(self.model.context_tokens, 1, step_tokens, blocks, block_size, windows)
+        return 1 + capacity.most_new_tokens(1, 1)
+
+
+def _dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:
+    if setting != "auto" or isinstance(checkpoint, GgufCheckpoint):
+        return weight_dtype(checkpoint, setting)
+    declared = checkpoint.config.get_text_config().dtype or checkpoint.config.dtype
+    return (
+        declared if isinstance(declared, torch.dtype) and declared.itemsize > 1 else torch.bfloat16
+    )
+
+
+def weight_bytes(
+    checkpoint: Checkpoint, model: ModelSpec, dtype: torch.dtype, quantise: str | None
+) -> int:
+    """As loaded. `dtype` is that of the matrices that neither are quantised nor get so."""
+
+    def plain_bits(shape: tuple[int, ...], is_table: bool) -> float:
+        if len(shape) == 1:
+            return 32
+        if quantise and shape[-1] % 32 == 0:
+            return _BITS_AT_LOAD["q8_0" if is_table else quantise]
+        return 8 * dtype.itemsize
+
+    def size(name: str, shape: tuple[int, ...]) -> float:
+        is_table, declared = bool(_TABLE.fullmatch(name)), checkpoint.quantisation
+        multiplies = len(shape) > 1 and (name.startswith("lm_head") or not is_table)
+        stored = declared and multiplies and declared.bits_of(name.removesuffix(".weight"))
+        return prod(shape) * (stored or plain_bits(shape, is_table)) / 8
+
+    def stored_size(tensor: StoredTensor) -> float:
+        if tensor.type not in FLOAT_TYPES:
+            return tensor.size
+        return tensor.weights * plain_bits(tensor.shape, layer_of(tensor.name) is None) / 8
+
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return int(sum(size(*each) for each in model.weight_shapes().items()))
+    tensors, layers = checkpoint.file.tensors.values(), len(model.layers)  # any others only draft
+    return int(sum(stored_size(each) for each in tensors if (layer_of(each.name) or 0) < layers))
+
+
+def rank_share(model: ModelSpec, ranks: int) -> float:
+    """Of the weights. Ranks repeat vectors, routers, and KV heads that are too few to share."""
+    shapes = model.weight_shapes()
+    held = {name: prod(shape) / (ranks if shape[1:] else 1) for name, shape in shapes.items()}
+    for module in model.slice_of(Rank(0, ranks)).modules():
+        if isinstance(module, Router):
+            held |= {name: prod(shape) for name, shape in module.weight_shapes().items()}
+        elif isinstance(module, Linear):
+            for name in module.outputs:
+                held[f"{name}.weight"] = len(module.held_rows(name)) * module.inputs
+    return sum(held.values()) / sum(map(prod, shapes.values()))
+
+
+def _weight_type(checkpoint: Checkpoint, dtype: torch.dtype, quantise: str | None) -> str:
+    plain = quantise or str(dtype).removeprefix("torch.")
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return checkpoint.quantisation.method if checkpoint.quantisation else plain
+    kinds = {tensor.type for tensor in checkpoint.file.tensors.values()}
+    return ", ".join(sorted(kinds.difference(FLOAT_TYPES))) or plain

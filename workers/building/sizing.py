@@ -1,0 +1,182 @@
+"""How much KV and recurrent state a worker gets, and so how long a context it can serve."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from ...configs.engine import EngineSettings
+from ..common.protocol.worker_info import Capacity
+from ..engine.step import MAX_STEP_DRAFTS
+from ..engine.warmup import synthetic_step
+from ..models.checkpoint import ModelError
+from ..models.decoder import Decoder
+from ..models.layout import StateLayout
+from ..runner.page_copier import STAGING_BYTES
+from ..runner.replay import Buckets
+from ..runner.runner import ModelRunner
+
+if TYPE_CHECKING:
+    from ...kernels.cuda.backend import CudaKernels
+
+logger = logging.getLogger(__name__)
+
+_GIB = 2**30
+CPU_CACHE_GB = 2.0
+# Allowances for what the driver holds outside torch, which it does not report for each process.
+_CONTEXT_BYTES = _GIB
+_GRAPH_BYTES = 4 << 20
+_LOG_SHARE = 1 / 8  # at most, of the room for recurrent state
+_EMPTY_BLOCKS = 1 << 18  # for a model without attention, whose blocks only name prefixes
+
+
+class StateShare(NamedTuple):
+    slots: int
+    log_rows: int
+    bytes: int
+
+
+def room_for_cache(
+    settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, gpu_share: float
+) -> int:
+    """In bytes. It may run steps, so all ranks call it together."""
+    if _fills_gpu(settings, decoders):
+        smallest = _smallest_capacities(settings, decoders, step_tokens)
+        return _left_on_gpu(settings, decoders, smallest, gpu_share)
+    return int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB)
+
+
+def size_cache(
+    settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, cache_bytes: int
+) -> list[Capacity]:
+    """A capacity for the model and for any draft model, each holding about as many tokens."""
+    size, smallest = settings.block_size, _smallest_capacities(settings, decoders, step_tokens)
+    remedy = "kv_cache_gb"
+    if _fills_gpu(settings, decoders):
+        remedy = "gpu_memory_utilization or gpus_per_worker"
+
+    row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
+    states = StateShare(0, 0, 0)
+    if any(capacity.states for capacity in smallest):
+        layouts = [decoder.states for decoder in decoders]
+        states = share_for_states(settings, layouts, cache_bytes, row_bytes > 0, remedy)
+    cache_bytes -= states.bytes
+    capacities = [
+        replace(
+            c,
+            blocks=cache_bytes * len(c.windows) // row_bytes if row_bytes else _EMPTY_BLOCKS,
+            sequences=min(c.sequences, states.slots) if c.states else c.sequences,
+            states=states.slots if c.states else 0,
+            log_rows=states.log_rows if c.states else 0,
+        )
+        for c in smallest
+    ]
+    wanted, fitting = capacities[0].context_tokens, 1 + capacities[0].most_new_tokens(1, 1)
+    if fitting < (settings.max_context_tokens or min(size, wanted)):
+        if states.slots:
+            remedy += " or lower state_cache_gb,"
+        raise ModelError(
+            f"{cache_bytes / _GIB:.3g} GiB of KV cache holds {fitting} tokens of "
+            f"{settings.model!r}, and its context is {wanted}; raise {remedy} or lower "
+            "max_context_tokens"
+        )
+    if fitting < wanted:
+        logger.warning("The KV cache limits the context to %d of %d tokens", fitting, wanted)
+    return [replace(c, context_tokens=min(c.context_tokens, fitting)) for c in capacities]
+
+
+def share_for_states(
+    settings: EngineSettings,
+    layouts: Sequence[StateLayout],
+    cache_bytes: int,
+    attends: bool,
+    remedy: str,
+) -> StateShare:
+    """The model and any draft model get as many slots and log rows as each other."""
+    slot_bytes = sum(layout.slot_bytes for layout in layouts)
+    row_bytes = sum(layout.row_bytes for layout in layouts)
+    budget = min(cache_bytes, max(slot_bytes, cache_bytes // 2)) if attends else cache_bytes
+    if settings.state_cache_gb:
+        budget = int(settings.state_cache_gb * _GIB)
+        if budget > cache_bytes:
+            raise ModelError(
+                f"state_cache_gb is {settings.state_cache_gb:g}, but it is a part of the cache, "
+                f"which has {cache_bytes / _GIB:.3g} GiB; lower it or raise {remedy}"
+            )
+        remedy = "state_cache_gb"
+    if budget < slot_bytes:
+        raise ModelError(
+            f"A sequence of {settings.model!r} has {slot_bytes / _GIB:.3g} GiB of recurrent state, "
+            f"and there is room for {budget / _GIB:.3g} GiB; raise {remedy}"
+        )
+    rows = 0
+    if settings.speculation.drafter != "none":  # a step replays the last one's rows, and logs anew
+        rows = min(2 * MAX_STEP_DRAFTS, int(_LOG_SHARE * (budget - slot_bytes)) // row_bytes)
+    slots = (budget - rows * row_bytes) // slot_bytes
+    if slots < settings.max_running_sequences:
+        logger.info("The room for recurrent state limits a batch to %d sequences", slots)
+    return StateShare(slots, rows, slots * slot_bytes + rows * row_bytes)
+
+
+def _fills_gpu(settings: EngineSettings, decoders: Sequence[Decoder]) -> bool:
+    return settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda"
+
+
+def _smallest_capacities(
+    settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int
+) -> list[Capacity]:
+    return [
+        Capacity(
+            context_tokens=decoder.model.context_tokens,
+            sequences=settings.max_running_sequences,
+            step_tokens=step_tokens,
+            blocks=1,
+            block_size=settings.block_size,
+            windows=decoder.layout.windows,
+            states=1 if decoder.states.levels else 0,
+        )
+        for decoder in decoders
+    ]
+
+
+def _left_on_gpu(
+    settings: EngineSettings,
+    decoders: Sequence[Decoder],
+    capacities: Sequence[Capacity],
+    gpu_share: float,
+) -> int:
+    """Counts only this process's memory against its share, so neighbours may start in any order."""
+    gpu = cast("CudaKernels", decoders[0].kernels).gpu
+    memory = gpu.measure(lambda: _run_largest_steps(decoders, capacities))
+    buckets = Buckets.of(settings.graphs)
+    graphs = sum(len(buckets.shapes(c)) for c in capacities) * (1 + settings.lora.enabled)
+    needed = memory.peak_bytes + _CONTEXT_BYTES + graphs * _GRAPH_BYTES
+    if settings.kv_host_gb or settings.kv_disk.path:
+        needed += 2 * STAGING_BYTES
+    share = int(memory.total_bytes * gpu_share * settings.gpu_memory_utilization)
+    usable = min(share, memory.available_bytes)
+    if usable < share:
+        logger.warning(
+            "Only %.1f GiB of the GPU's memory is available, and this worker's share is %.1f GiB",
+            *(usable / _GIB, share / _GIB),
+        )
+    if usable <= needed:
+        raise ModelError(
+            f"{settings.model!r} needs {needed / _GIB:.1f} GiB of GPU memory before any KV cache, "
+            f"and this worker has {usable / _GIB:.1f} GiB; raise gpu_memory_utilization or "
+            "gpus_per_worker or tensor_parallel_size, or lower max_step_tokens"
+        )
+    return usable - needed
+
+
+def _run_largest_steps(decoders: Sequence[Decoder], capacities: Sequence[Capacity]) -> None:
+    """On runners like the real ones, all alive at once, but with one block of cache."""
+    runners = [
+        ModelRunner(decoder, capacity, Buckets((), ()))
+        for decoder, capacity in zip(decoders, capacities, strict=True)
+    ]
+    for runner, capacity in zip(runners, capacities, strict=True):
+        for sequences in (1, capacity.sequences):
+            drafts = MAX_STEP_DRAFTS // sequences
+            step = synthetic_step(capacity, sequences, capacity.step_tokens, drafts)
+            runner.submit(step).result()

@@ -1,0 +1,174 @@
+"""A folder behind threads, so that the engine never waits for the disk."""
+
+import atexit
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
+from typing import Any
+
+from ....common.protocol.events import TierStats
+from ...cache import kind_of
+from ...pool import Page
+from ..copying import Copier, PageBatch, Read
+from ..failures import FailureLog
+from ..meter import Speed
+from .folder import Folder, is_damage
+
+TIDY_S = 0.2  # and so how soon it hears of what other processes have written
+OPENING_S = 10.0  # how long a worker's start waits for the folder
+_READERS = 4
+_MOST_TOUCHES = 256  # that wait
+_CLOSE_S = 2.0
+
+_Jobs = SimpleQueue[tuple[Future, Callable[[], Any]] | None]
+
+
+class FolderStore:
+    """Its threads are daemons: an executor's would keep a process with a stalled disk alive."""
+
+    speed = Speed(0.002, 500e6)
+    chunk_bytes = 4 << 20
+
+    def __init__(self, folder: Folder, copier: Copier) -> None:
+        self.wake: Callable[[], None] = lambda: None
+        self._folder, self._copier = folder, copier
+        self._held = self._stored_bytes = self._failures = 0
+        self._tidied_s = -float("inf")
+        self._log = FailureLog()
+        self._tried_to_open = Event()
+        self._listed: set[Page] = set()  # as of the news
+        self._news: deque[list[tuple[Page, bool]]] = deque()
+        self._touches: deque[Sequence[Page]] = deque(maxlen=_MOST_TOUCHES)
+        self._reads: _Jobs = SimpleQueue()
+        self._changes: _Jobs = SimpleQueue()
+        self._writer = Thread(target=self._change_folder, name="kv-writer", daemon=True)
+        self._writer.start()
+        for _ in range(_READERS):
+            Thread(target=self._serve_reads, name="kv-reader", daemon=True).start()
+        atexit.register(self.close)  # few scripts close their `LLM`
+        if not self._tried_to_open.wait(OPENING_S):
+            self._warn(f"it has not opened within {OPENING_S:g} s")
+
+    @property
+    def stats(self) -> TierStats:
+        return TierStats(
+            self._held,
+            self._folder.limit,
+            stored_bytes=self._stored_bytes,
+            evictions=self._folder.evictions,
+            failures=self._failures,
+        )
+
+    def news(self) -> list[tuple[Page, bool]]:
+        return [change for _ in range(len(self._news)) for change in self._news.popleft()]
+
+    def read(self, pages: Sequence[Page]) -> Future[PageBatch]:
+        return self._post(self._reads, partial(self._read, pages))
+
+    def write(self, pages: Sequence[Page], tenants: Sequence[str], read: Read) -> Future[None]:
+        return self._post(self._changes, partial(self._write, pages, tenants, read))
+
+    def touch(self, pages: Sequence[Page]) -> None:
+        self._touches.append(pages)
+
+    def clear(self, tenant: str | None) -> Future[None]:
+        return self._post(self._changes, partial(self._clear, tenant))
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for jobs in [self._changes, *[self._reads] * _READERS]:
+            jobs.put(None)
+        self._writer.join(_CLOSE_S)
+
+    def _post(self, jobs: _Jobs, work: Callable[[], Any]) -> Future:
+        future: Future = Future()
+        jobs.put((future, work))
+        return future
+
+    def _run(self, future: Future, work: Callable[[], Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                self._note_failure(error)
+                future.set_exception(error)
+            self.wake()
+
+    def _serve_reads(self) -> None:
+        while job := self._reads.get():
+            self._run(*job)
+            del job  # or an idle thread would keep its memory
+
+    def _read(self, pages: Sequence[Page]) -> PageBatch:
+        began_s, memory = time.monotonic(), self._copier.allocate(kind_of(pages[0]), len(pages))
+        for count, (page, row) in enumerate(zip(pages, memory, strict=True)):
+            try:
+                self._folder.read(page, row)
+            except OSError as error:
+                self._warn(error)
+                self._post(self._changes, partial(self._remove, page))
+                return PageBatch(memory, range(count), began_s, time.monotonic())
+        return PageBatch(memory, range(len(pages)), began_s, time.monotonic())
+
+    def _change_folder(self) -> None:
+        self._keep_up()
+        self._tried_to_open.set()
+        while True:
+            with suppress(Empty):
+                if not (job := self._changes.get(timeout=TIDY_S)):
+                    break
+                self._run(*job)
+                del job
+            if time.monotonic() - self._tidied_s >= TIDY_S:
+                self._keep_up()
+        self._keep_up()
+        self._folder.close()
+
+    def _write(self, pages: Sequence[Page], tenants: Sequence[str], read: Read) -> None:
+        memory = read.result().memory
+        self._stored_bytes += self._folder.write(pages, tenants, memory) * memory.shape[1]
+        self._collect_news()
+        # The engine may have given up on an entry that is still listed.
+        self._news.append([(page, True) for page in pages if page in self._listed])
+
+    def _remove(self, page: Page) -> None:
+        self._folder.index.remove([page], whole=True)
+
+    def _clear(self, tenant: str | None) -> None:
+        if self._folder.root.exists():  # a folder that could never be made holds nothing
+            self._folder.index.clear(tenant)
+            self._collect_news()
+
+    def _keep_up(self) -> None:
+        self._tidied_s = time.monotonic()
+        try:
+            self._folder.tidy()
+            while self._touches:
+                self._folder.index.touch(self._touches.popleft(), time.time())
+            self._collect_news()
+        except Exception as error:  # whatever it is, this thread must go on
+            self._note_failure(error)
+
+    def _collect_news(self) -> None:
+        afresh, changes = self._folder.index.changes()
+        if afresh:
+            changes += [(page, False) for page in self._listed - {page for page, _ in changes}]
+        for page, stored in changes:
+            (self._listed.add if stored else self._listed.discard)(page)
+        self._held = self._folder.index.cost()
+        if changes:
+            self._news.append(changes)
+            self.wake()
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += 1
+        self._folder.damaged |= is_damage(error)
+        self._warn(error)
+
+    def _warn(self, cause: Exception | str) -> None:
+        self._log.report(f"The disk tier in {self._folder.root.parent} is failing", cause)

@@ -1,0 +1,109 @@
+"""What a worker tells the routers about itself, once."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .errors import InvalidRequest
+from .hashing import CacheIdentity, WorkerIdentity
+from .requests import Request
+from .version import FrontendVersion, ModelVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """The most that one request can be given, with the worker to itself."""
+
+    context_tokens: int
+    sequences: int
+    step_tokens: int
+    blocks: int
+    block_size: int
+    windows: tuple[int | None, ...] = (None,)  # one for each cache group
+    states: int = 0  # slots of recurrent state; none if the model has no recurrent layers
+    log_rows: int = 0  # drafts whose effect on recurrent state can be pending at once
+
+    def states_needed(self, num_sequences: int) -> int:
+        """Forks read their parent's state while they write their own."""
+        return num_sequences + num_sequences // 2 if self.states else 0
+
+    def blocks_needed(self, prompt_tokens: int, new_tokens: int, num_sequences: int) -> int:
+        size = self.block_size
+        shared = (prompt_tokens - 1) // size
+        own = -(-(prompt_tokens + new_tokens) // size) - shared
+        full = shared + num_sequences * own
+        return sum(
+            full
+            if window is None
+            else min(full, num_sequences * ((window + self.step_tokens) // size + 3))
+            for window in self.windows
+        )
+
+    def most_new_tokens(self, prompt_tokens: int, num_sequences: int) -> int:
+        """The largest `max_tokens` that fits; -1 if the prompt itself does not."""
+        lengths = range(self.context_tokens - prompt_tokens + 1)
+        fitting = bisect_right(
+            lengths,
+            self.blocks,
+            key=lambda new: self.blocks_needed(prompt_tokens, new, num_sequences),
+        )
+        return fitting - 1
+
+    def check(self, request: Request) -> None:
+        prompt, new, num_sequences = (
+            len(request.prompt),
+            request.stops.max_tokens,
+            request.num_sequences,
+        )
+        if prompt == 0:
+            raise InvalidRequest("The prompt is empty; it needs at least one token.", "prompt")
+        if prompt + new > self.context_tokens:
+            raise InvalidRequest(
+                f"The prompt has {prompt} tokens and max_tokens is {new}, but the model's maximum "
+                f"context length is {self.context_tokens} tokens.",
+                "max_tokens" if prompt < self.context_tokens else "prompt",
+            )
+        field = "beam_width" if request.beams else "n"
+        if num_sequences > self.sequences:
+            raise InvalidRequest(
+                f"{field} is {num_sequences}, but a worker runs at most "
+                f"{self.sequences} sequences.",
+                field,
+            )
+        if (needed := self.states_needed(num_sequences)) > self.states:
+            raise InvalidRequest(
+                f"{field} is {num_sequences}, which needs {needed} recurrent states, but a worker "
+                f"has room for {self.states}.",
+                field,
+            )
+        needed = self.blocks_needed(prompt, new, num_sequences)
+        if needed > self.blocks:
+            raise InvalidRequest(
+                f"A prompt of {prompt} tokens with {field} {num_sequences} and max_tokens {new} "
+                f"needs {needed} blocks of KV cache, but a worker has {self.blocks}.",
+                "max_tokens",
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class LoraTargets:
+    """What a model's adapters may change."""
+
+    # For each layer: inputs and outputs, by names like "self_attn.q_proj".
+    layers: tuple[Mapping[str, tuple[int, int]], ...]
+    max_rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    identity: CacheIdentity
+    capacity: Capacity
+    vocabulary: int
+    backend: str
+    lora: LoraTargets | None = None
+    worker_identity: WorkerIdentity | None = None
+    version: ModelVersion | None = None  # None only for an engine that runs no checkpoint
+
+    def matches(self, frontend: FrontendVersion | None) -> bool:
+        """Whether tokens mean the same to this worker as to a front end of that version."""
+        return frontend is None or self.version is None or self.version.frontend == frontend

@@ -1,0 +1,1 @@
+"""The link between a router and a worker: its handshake, framing and encryption."""

@@ -1,0 +1,1 @@
+"""Decides which tokens of which requests each step computes."""

@@ -1,0 +1,55 @@
+"""TLS on a blocking socket that one thread reads while another writes, as `SSLSocket` cannot."""
+
+import socket
+import ssl
+from collections.abc import Callable
+from threading import Lock
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_READ_BYTES = 2**18
+
+
+class TlsSocket:
+    """One thread at a time may send. The lock is never held while the socket waits."""
+
+    def __init__(self, connection: socket.socket, context: ssl.SSLContext, server: bool) -> None:
+        self._socket, self._lock = connection, Lock()
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
+        self._until_done(self._shake_hands)
+
+    @property
+    def pending(self) -> bool:
+        """Whether bytes have left the socket and not yet been read."""
+        with self._lock:
+            return bool(self._incoming.pending or self._tls.pending())
+
+    def sendall(self, data: bytes) -> None:
+        with self._lock:
+            self._tls.write(data)
+            records = self._outgoing.read()
+        self._socket.sendall(records)
+
+    def recv_into(self, room: memoryview) -> int:
+        data = self._until_done(lambda: self._tls.read(min(len(room), _READ_BYTES)))
+        room[: len(data)] = data
+        return len(data)
+
+    def _shake_hands(self) -> None:
+        try:
+            self._tls.do_handshake()
+        finally:
+            self._socket.sendall(self._outgoing.read())
+
+    def _until_done(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                with self._lock:
+                    return attempt()
+            except ssl.SSLWantReadError:
+                if not (records := self._socket.recv(_READ_BYTES)):
+                    raise EOFError from None
+                with self._lock:
+                    self._incoming.write(records)

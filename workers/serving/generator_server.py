@@ -1,0 +1,204 @@
+"""Offers one engine loop to the routers."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import asdict
+
+from ..common.fairness import admits
+from ..common.protocol.errors import Overloaded, RequestError
+from ..common.protocol.events import Report
+from ..common.protocol.messages import (
+    Cancel,
+    Generate,
+    GeneratorAddress,
+    GeneratorUpdate,
+    Reset,
+    TakeOver,
+)
+from ..common.protocol.outputs import Output
+from ..common.protocol.requests import Request, Tenant
+from ..common.protocol.worker_info import WorkerInfo
+from ..common.transport import link
+from ..engine.loop import EngineLoop
+from .link_server import LinkServer
+from .peers import Peers
+from .preparation import prepare
+from .socket_writer import SocketWriter
+
+logger = logging.getLogger(__name__)
+
+DECODING_REPORT_S = 0.1
+SUCCESSORS_WAIT_S = 2.0  # a draining worker waits so long for a peer to ask for its prefixes
+
+
+class GeneratorServer(LinkServer):
+    """Requests arrive on the event loop. Outputs leave straight from the engine thread."""
+
+    commands = Generate | Cancel | TakeOver | Reset
+
+    def __init__(
+        self,
+        worker_id: str,
+        worker_info: WorkerInfo,
+        make_loop: Callable[..., EngineLoop],
+        max_requests: int,
+        stall_timeout_s: float,
+    ) -> None:
+        super().__init__(worker_id)
+        self._worker_info = worker_info
+        self._loop = make_loop(self._deliver)
+        self._loop.limit_steps(stall_timeout_s)
+        self._max_requests = max_requests
+        self._tenants: dict[str, Tenant] = {}  # by request; those that have ended go lazily
+        self._preparing: dict[str, asyncio.Task] = {}
+        self._stall_timeout_s = stall_timeout_s
+        self._lock = threading.Lock()  # cache events must leave in the order in which they came
+        self._admitting = self._prefilling = False
+        self._peers: Peers | None = None
+        self._successors_due_s = 0.0
+        self._probe: Future | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self._loop.healthy(self._stall_timeout_s)
+
+    async def start(self, host: str, node: str) -> GeneratorAddress:
+        self._loop.start()
+        peer = None
+        if self._loop.moves_pages and self._worker_info.worker_identity:
+            self._peers = Peers(self._loop, self._worker_info.worker_identity)
+            peer = await self._peers.start(self.worker_id, host)
+        address = await super().start(host, node)
+        fingerprint = link.fingerprint(self._worker_info.identity)
+        return GeneratorAddress(
+            **asdict(address), worker_info=self._worker_info, fingerprint=fingerprint, peer=peer
+        )
+
+    async def stop(self, grace_s: float) -> None:
+        if self._peers and self._routers and self._loop.snapshot()[0].stored:
+            self._successors_due_s = time.monotonic() + SUCCESSORS_WAIT_S
+        await super().stop(grace_s)
+        if self._peers:
+            self._peers.stop()
+        if self.healthy:
+            await asyncio.to_thread(self._loop.stop)
+
+    def is_empty(self) -> bool:
+        """The engine has to answer a call first, since one that is stuck keeps its last load."""
+        probe = self._probe = self._probe or self._loop.call(lambda _: None)
+        if not probe.done() or probe.exception():
+            return False
+        self._probe = None
+        with self._lock:
+            load = self._broadcast({}).load
+        return not (load.running or load.waiting)
+
+    def _hang_up(self) -> None:
+        """The routers need the engine's exception to tell whether a request has caused it."""
+        if crash := self._loop.crash:
+            for router in tuple(self._routers):
+                router.send(link.frame(GeneratorUpdate(crash=crash)))
+        super()._hang_up()
+
+    def _busy(self) -> bool:
+        awaits_successors = bool(self._routers) and time.monotonic() < self._successors_due_s
+        return super()._busy() or awaits_successors or bool(self._peers and self._peers.askers)
+
+    def _admit(self, router: SocketWriter, command: Generate | TakeOver | Reset) -> None:
+        if isinstance(command, Generate):
+            self._generate(router, command)
+        elif isinstance(command, Reset):
+            self._spawn(self._reset(router, command))
+        elif self._peers and not self._draining:
+            self._spawn(self._peers.take_over(command))
+
+    async def _reset(self, router: SocketWriter, command: Reset) -> None:
+        try:
+            cleared = self._loop.reset(command.tenant)
+            await asyncio.wrap_future(await asyncio.wrap_future(cleared))
+            await asyncio.wrap_future(self._loop.call(lambda _: None))  # to hear from the disk
+        except Exception:
+            logger.exception("The cache could not be reset")
+            return
+        self._report()
+        router.send(link.frame(GeneratorUpdate(reset=command.request_id)))
+
+    def _generate(self, router: SocketWriter, command: Generate) -> None:
+        tenant, count = command.request.tenant, self.requests
+        if len(self._tenants) > 2 * count:
+            self._tenants = {k: v for k, v in self._tenants.items() if k in self._owners}
+        seated = (each for name, each in self._tenants.items() if name in self._owners)
+        if command.moved or admits(tenant, seated, count, self._max_requests):
+            self._tenants[command.request_id] = tenant
+            self._owners[command.request_id] = router
+            self._preparing[command.request_id] = self._spawn(self._submit(router, command.request))
+        else:
+            self._refuse(router, command.request_id, Overloaded("The worker's queue is full."))
+
+    async def _submit(self, router: SocketWriter, request: Request) -> None:
+        try:
+            search = await prepare(self._loop, request)
+        except RequestError as error:
+            self._refuse(router, request.id, error)
+            return
+        finally:
+            self._preparing.pop(request.id, None)
+        router.send(link.frame(GeneratorUpdate(accepted=request.id)))
+        self._loop.submit(search)
+        self._admitting = True
+
+    def _refuse(self, router: SocketWriter, request_id: str, error: RequestError) -> None:
+        self._owners.pop(request_id, None)
+        router.send(link.frame(GeneratorUpdate([Output(request_id, finished=True, error=error)])))
+
+    def _cancel(self, request_id: str) -> None:
+        if preparing := self._preparing.pop(request_id, None):
+            preparing.cancel()
+        self._loop.cancel(request_id)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        by_router: dict[SocketWriter, list[Output]] = defaultdict(list)
+        changed, self._admitting = self._admitting or not outputs, False
+        for output in outputs:
+            if router := self._owners.get(output.request_id):
+                by_router[router].append(output)
+                if output.finished:
+                    self._owners.pop(output.request_id, None)
+                    changed = True
+        # A report travels with a last token, so the next turn of a chat finds this one's blocks.
+        if changed or self._prefilling or time.monotonic() - self._reported_at > DECODING_REPORT_S:
+            with self._lock:
+                self._broadcast(by_router)
+        else:
+            for router, own in by_router.items():
+                router.send(link.frame(GeneratorUpdate(own)))
+
+    def _report(self) -> None:
+        with self._lock:
+            self._broadcast({})
+
+    def _join(self, router: SocketWriter) -> None:
+        with self._lock:
+            load = self._broadcast({}).load  # the snapshot is as of this report
+            on_device, in_tiers = self._loop.snapshot()
+            snapshot = Report(self.worker_id, on_device, load, in_tiers)
+            router.send(link.frame(self._update(snapshot, [])))
+            self._routers.add(router)
+
+    def _broadcast(self, outputs: Mapping[SocketWriter, list[Output]]) -> Report:
+        """Send every router its outputs and the next report. Call with the lock held."""
+        report = Report(self.worker_id, *self._loop.drain())
+        self._reported_at, self._prefilling = time.monotonic(), report.load.prefill_tokens > 0
+        for router in tuple(self._routers):
+            router.send(link.frame(self._update(report, outputs.get(router, []))))
+        return report
+
+    def _update(self, report: Report, outputs: list[Output]) -> GeneratorUpdate:
+        return GeneratorUpdate(
+            outputs, None, report, self._loop.stats, self._draining, trial=self._trials.current
+        )

@@ -1,0 +1,171 @@
+"""A worker in the caller's own process: nothing is serialised, and there is no failover."""
+
+import asyncio
+import math
+import threading
+from collections import defaultdict
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING, Self
+
+from ..common.protocol.encoding import Encoded, EncoderRequest
+from ..common.protocol.errors import RequestError, Unavailable
+from ..common.protocol.outputs import Output
+from ..common.protocol.requests import Request
+from ..common.protocol.version import FrontendVersion
+from ..common.protocol.worker_info import WorkerInfo
+from ..common.transport.stream import OutputStream, timed_out
+from ..engine.engine import Engine
+from ..engine.loop import EngineLoop
+from .preparation import prepare
+
+if TYPE_CHECKING:
+    from ..embedding.worker import EncoderWorker
+
+WORKER_ID = "local"
+HEALTH_POLL_S = 0.25
+
+
+class InProcessGenerator:
+    """A `service.Generator` over one engine. Any number of event loops may use it at once."""
+
+    def __init__(self, engine: Engine, stall_timeout_s: float = math.inf) -> None:
+        self._loop = EngineLoop(engine, self._deliver)
+        self._stall_timeout_s = stall_timeout_s
+        self._streams: dict[str, OutputStream] = {}  # of the unfinished requests
+        self._numbers = count()
+        self._failure: str | None = None
+        self._closed = threading.Event()
+        self._watchdog = threading.Thread(target=self._watch, name="engine-watchdog", daemon=True)
+        self._loop.start()
+        self._watchdog.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fail the unfinished requests, and let go of the engine. Safe to call twice."""
+        self._closed.set()
+        self._watchdog.join()
+        self._fail_all("The engine has been closed.")
+        if self._loop.done.done() or self._loop.healthy(self._stall_timeout_s):
+            self._loop.stop()  # a stalled one would never return
+
+    def session(self, frontend: FrontendVersion) -> Self:
+        if not self._loop.worker_info.matches(frontend):
+            raise Unavailable("The model's files changed while it was being loaded; load it again.")
+        return self
+
+    async def worker_info(self) -> WorkerInfo:
+        return self._loop.worker_info
+
+    async def generate(self, request: Request, timeout_s: float | None) -> OutputStream:
+        # The engine gets an id of its own, so that callers' ids may repeat.
+        own_id = f"{request.id}/{next(self._numbers)}"
+        stream = OutputStream(request.id, timeout_s, lambda _, error: self._abort(own_id, error))
+        self._streams[own_id], admission = stream, None
+        if self._failure:  # read after the stream is listed, so this or `_fail_all` ends it
+            self._abort(own_id, Unavailable(self._failure))
+        else:
+            admission = asyncio.create_task(self._admit(replace(request, id=own_id)))
+        try:
+            await stream.accepted()
+        finally:
+            if admission:
+                admission.cancel()  # if it is still going on, nobody waits for it
+        return stream
+
+    async def _admit(self, request: Request) -> None:
+        try:
+            search = await prepare(self._loop, request)
+        except RequestError as error:
+            self._abort(request.id, error)
+            return
+        if stream := self._streams.get(request.id):  # it may have ended meanwhile
+            self._loop.submit(search)
+            stream.accept(WORKER_ID)
+
+    def _abort(self, own_id: str, error: RequestError | None) -> None:
+        if stream := self._streams.pop(own_id, None):
+            self._loop.cancel(own_id)
+            stream.end(error)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        """From any thread. An event loop is woken once, for all of its outputs."""
+        by_event_loop: dict[asyncio.AbstractEventLoop, list[Output]] = defaultdict(list)
+        for output in outputs:
+            if stream := self._streams.get(output.request_id):
+                by_event_loop[stream.event_loop].append(output)
+        for event_loop, own in by_event_loop.items():
+            try:
+                event_loop.call_soon_threadsafe(self._hand_over, own)
+            except RuntimeError:  # it was closed with streams still open
+                for output in own:
+                    self._streams.pop(output.request_id, None)
+                    self._loop.cancel(output.request_id)
+
+    def _hand_over(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            own_id = output.request_id
+            if output.error:
+                self._abort(own_id, output.error)
+            elif stream := self._streams.get(own_id):
+                stream.put(output)
+                if output.finished:
+                    del self._streams[own_id]
+                    stream.end(None)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(HEALTH_POLL_S):
+            if not self._loop.healthy(self._stall_timeout_s):
+                self._fail_all("The engine has died or stalled; its log has the cause.")
+                return
+
+    def _fail_all(self, reason: str) -> None:
+        self._failure = reason
+        ids = self._streams.copy()
+        self._deliver([Output(own_id, finished=True, error=Unavailable(reason)) for own_id in ids])
+
+
+class InProcessEncoder:
+    """The same for an encoder. One event loop at a time may use it."""
+
+    def __init__(self, worker: "EncoderWorker", stall_timeout_s: float = math.inf) -> None:
+        self.worker = worker
+        self.reranks = worker.model.recipe.reranks
+        self._stall_timeout_s = stall_timeout_s
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fail the unfinished requests, and wait for the pass in progress. Safe to call twice."""
+        self._closed = True
+        self.worker.close(wait=self.worker.healthy(self._stall_timeout_s))
+
+    async def encode(self, request: EncoderRequest, timeout_s: float | None = None) -> Encoded:
+        """Cancelling it drops the inputs that have not run."""
+        self._check()
+        answer = asyncio.create_task(self.worker.encode(request))
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not (await asyncio.wait([answer], timeout=HEALTH_POLL_S))[0]:
+                    self._check()
+        except TimeoutError:
+            raise timed_out() from None
+        finally:
+            answer.cancel()
+        return answer.result()
+
+    def _check(self) -> None:
+        if self._closed:
+            raise Unavailable("The encoder has been closed.")
+        if not self.worker.healthy(self._stall_timeout_s):
+            raise Unavailable("The encoder has stalled or keeps failing; its log has the cause.")

@@ -1,0 +1,51 @@
+"""Starts a replica's other ranks as Ray actors, each in its bundle of the replica's group."""
+
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ...configs.settings import ModelSettings
+from ..parallel.launching import JoinInfo, RankLauncher, RankProcess
+from .follower import follow
+
+
+class RankActor:
+    """Its name is the process's title."""
+
+    def follow(self, ticket: JoinInfo) -> None:
+        follow(ticket, ray.get_runtime_context().get_node_id())
+
+
+class ActorLauncher(RankLauncher):
+    def __init__(self, model: ModelSettings, hang_timeout_s: float) -> None:
+        self.host = ray.util.get_node_ip_address()
+        self.machine = ray.get_runtime_context().get_node_id()
+        self.hang_timeout_s = hang_timeout_s
+        self._model = model
+
+    def start(self, ticket: JoinInfo) -> RankProcess:
+        group = ray.util.get_current_placement_group()
+        assert group, "the deployment gives a worker's ranks one"
+        actor: Any = ray.remote(RankActor).options(
+            num_cpus=self._model.cpus_per_worker or 0,
+            num_gpus=self._model.gpus_per_worker or 0,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, ticket.index),
+        )
+        return _Actor(actor.remote(), ticket)
+
+    def lost(self) -> None:
+        """So routers move its requests and Serve replaces it, wherever the engine is stuck."""
+        os._exit(1)
+
+
+class _Actor:
+    def __init__(self, handle: Any, ticket: JoinInfo) -> None:
+        self._handle, self._ended = handle, handle.follow.remote(ticket).future()
+
+    def alive(self) -> bool:
+        return not self._ended.done()
+
+    def kill(self) -> None:
+        ray.kill(self._handle)

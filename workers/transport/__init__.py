@@ -1,1 +1,0 @@
-"""How messages travel to a worker: over a link between processes, or within one."""
