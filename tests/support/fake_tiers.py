@@ -191,3 +191,21 @@ def held_by_tiers(tiers, kind):
     for chunk, _ in [copy for transfer in transfers for copy in transfer._copies]:
         held += zip(chunk.pages, chunk.blocks, strict=True)
     return Counter(block for (_, group), block in held if (group < 0) == kind)
+
+
+def make_fake_tiers(cache, copier, rates, host_pages, store, clock):
+    return Tiers(cache, copier, rates, host_pages * PAGE_BYTES, store, clock=clock)
+
+
+def assert_tiers_hold_nothing(tiers):
+    """Once the pending copies have ended, no request is known and no host slot is referenced."""
+    assert not tiers._loader.claims
+    for copy in list(tiers.places.copier.pending):
+        copy.wait()
+    tiers.places.host.settle()
+    assert not any(pool.used for pool in tiers.places.host.pools), "host pages are held"
+
+
+def block_maps(tiers):
+    """What the device and each of the worker's own tiers hold, by tier name."""
+    return tiers.places.block_map

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 from ...common.protocol.events import CacheEvents, TierRate, TierStats
 from ...common.protocol.requests import Request
 from ..cache import Cache
 from ..table import BlockTable
 
+Step = TypeVar("Step")
+Result = TypeVar("Result")
+
 
 class DeviceOnly:
     """A key names a request."""
+
+    moves_pages = False
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -71,6 +77,11 @@ class DeviceOnly:
 
     def save_evicted(self) -> None:
         """Before a step is submitted."""
+
+    def submit_step(self, submit: Callable[[Step], Result], step: Step) -> Result:
+        """Return `submit(step)`, once the evicted blocks that the step overwrites are safe."""
+        self.save_evicted()
+        return submit(step)
 
     def wait(self) -> None:
         """In place of a step, when there was none to run. It ends soon, or at `interrupt`."""

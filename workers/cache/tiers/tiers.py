@@ -37,6 +37,8 @@ class _Lease(NamedTuple):
 class Tiers(DeviceOnly):
     """Only the engine's thread may call it, but for `stats`, `wake` and `interrupt`."""
 
+    moves_pages = True
+
     def __init__(
         self,
         cache: Cache,
