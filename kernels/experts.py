@@ -1,16 +1,13 @@
 """Operations on a mixture of experts: choosing a token's experts, and running only those."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .interface import Activation, Matrix
+from .linear import Activation, Matrix, Stack
 
 MAX_EXPERTS = 1024
 
@@ -36,15 +33,6 @@ class Routing:
 class Routes:
     experts: Tensor  # [tokens, chosen] int32, ascending in each row
     weights: Tensor  # [tokens, chosen] float32
-
-
-@dataclass(frozen=True)
-class Stack:
-    """The same linear layer of every expert, in the layout of the back end that stacked it."""
-
-    matrices: tuple[Matrix, ...]
-    data: Tensor  # by which a kernel finds an expert's matrix
-    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)

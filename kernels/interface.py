@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
-from .latent import LatentKernels
+from .linear import Activation, Matrix, Stack
 from .quantised import Weight
 from .recurrent import RecurrentKernels
 from .sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
@@ -26,21 +24,9 @@ from .sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 SCALE_BYTES = 8  # for each KV head of a token, in an int8 cache
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-
 
 class BackendUnavailable(RuntimeError):
     """This machine lacks what a back end needs."""
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weight, in the layout of the back end that packed it."""
-
-    data: Tensor
-    bias: Tensor | None
-    outputs: int
-    inputs: int
 
 
 @dataclass(frozen=True)
@@ -131,7 +117,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels, ABC):
+class Kernels(ExpertKernels, RecurrentKernels, ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations
@@ -201,6 +187,13 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
         """out = x @ weight.T + bias. `out` is float32 for logits, whatever `dtype` is."""
 
     @abstractmethod
+    def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
+        """out[t, h] = x[t, h] @ matrices[h].T, with any gaps between heads.
+
+        The matrices are not quantised, and have no bias.
+        """
+
+    @abstractmethod
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         """out[t] += x[t] @ down[s].T @ up[s] with s = slots[t], where s is not -1."""
 
@@ -235,6 +228,24 @@ class Kernels(ElementwiseKernels, ExpertKernels, RecurrentKernels, LatentKernels
     @abstractmethod
     def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
         """out = kind(x), times `up` for a gated layer. `out` may be `x`."""
+
+    @abstractmethod
+    def add_scaled(
+        self, x: Tensor, x_scale: float, out: Tensor, y: Tensor | None = None, y_scale: float = 1.0
+    ) -> None:
+        """out = x * x_scale + y * y_scale. `out` may be either input."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """In place, in float32: cap * tanh(logits / cap)."""
+
+    @abstractmethod
+    def copy_heads(self, x: Tensor, out: Tensor) -> None:
+        """Both are `[tokens, heads, size]`, with any gaps between heads."""
+
+    @abstractmethod
+    def gate_heads(self, gates: Tensor, out: Tensor) -> None:
+        """out *= sigmoid(gates), both laid out as for `copy_heads`."""
 
     @abstractmethod
     def rotate_and_store(

@@ -102,7 +102,7 @@ class SamplingMetadata:
 class SamplerOutput:
     tokens: Tensor  # [draws] what each draw emitted, or -1
     counts: Tensor  # [rows] tokens emitted
-    reasons: Tensor  # [rows]
+    reasons: Tensor | None = None  # never written
 
 
 @dataclass(frozen=True)

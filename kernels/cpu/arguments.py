@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..interface import Heads, Matrix, PagedKV
+from ..interface import Heads, PagedKV
+from ..linear import Matrix
 from .launcher import Argument
 from .quantised import PartedMatrix
 

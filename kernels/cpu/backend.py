@@ -10,23 +10,20 @@ from torch import Tensor
 
 from ..interface import (
     EVERYWHERE,
-    Activation,
     AttentionWindow,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
-    Matrix,
     PagedKV,
     Rotation,
 )
+from ..linear import Activation, Matrix, Stack
 from ..quantised import Quantised, Weight
 from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
-from .arguments import ints, of_bank, of_cache, of_heads, of_matrix, rows
+from .arguments import by_head, ints, of_bank, of_cache, of_heads, of_matrix, rows
 from .build import compiler, instruction_sets, load_library, load_quantised_library
-from .elementwise import CpuElementwise
 from .experts import CpuExperts
-from .latent import CpuLatent
 from .launcher import Launcher
 from .memory import Arena, release
 from .quantised import PlainFormat, pack_parts
@@ -37,7 +34,7 @@ _CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
 _DRAW_FIELDS = [field.name for field in fields(SamplingMetadata)]
 
 
-class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
+class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")
@@ -118,6 +115,9 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
         assert out.shape == (x.shape[0], matrix.outputs) and x.shape[1] == matrix.inputs
         self._launch("linear", *rows(x), x.shape[0], *of_matrix(matrix), *rows(out))
 
+    def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
+        self._launch("linear_heads", *by_head(x), *by_head(out), *x.shape[:2], matrices.data)
+
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         adapters = (*of_bank(bank.down), *of_bank(bank.up), ints(bank.ranks), ints(slots))
         self._launch("add_lora", *rows(x), *x.shape, *adapters, *rows(out), out.shape[1])
@@ -143,6 +143,21 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
     def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
         tensors = (*rows(x), *rows(up), *rows(out))
         self._launch("activate", *tensors, *x.shape, get_args(Activation).index(kind))
+
+    def add_scaled(
+        self, x: Tensor, x_scale: float, out: Tensor, y: Tensor | None = None, y_scale: float = 1.0
+    ) -> None:
+        tensors = (*rows(x), *rows(y), *rows(out))
+        self._launch("add_scaled", *tensors, *x.shape, float(x_scale), float(y_scale))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._launch("soft_cap", *rows(logits), *logits.shape, float(cap))
+
+    def copy_heads(self, x: Tensor, out: Tensor) -> None:
+        self._launch("copy_heads", *by_head(x), *by_head(out), *x.shape)
+
+    def gate_heads(self, gates: Tensor, out: Tensor) -> None:
+        self._launch("gate_heads", *by_head(gates), *by_head(out), *gates.shape)
 
     def rotate_and_store(
         self,
@@ -204,7 +219,7 @@ class CpuKernels(CpuLatent, CpuElementwise, CpuExperts, CpuRecurrent, Kernels):
     ) -> None:
         rules = [getattr(draws, name) for name in _DRAW_FIELDS]
         options = (draws.starts.shape[0] - 1, int(strategy), window)
-        results = (out.tokens, out.counts, out.reasons, out.tokens.shape[0])
+        results = (out.tokens, out.counts, torch.empty_like(out.counts), out.tokens.shape[0])
         self._launch("sample", *rows(logits), logits.shape[1], *rules, *options, *results)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:

@@ -6,8 +6,9 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
-from ..interface import Activation, Kernels, Matrix
+from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing
+from ..interface import Kernels
+from ..linear import Activation, Matrix, Stack
 from .arguments import ints, of_matrix, rows
 from .launcher import Argument
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Matrix
+from ..linear import Matrix
 from ..quantised import E4M3, SCALE_DTYPES, Codes, Factor, Part, Quantised
 from .codings import choose_coding
 from .memory import Arena

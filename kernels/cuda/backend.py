@@ -14,34 +14,32 @@ from torch import Tensor
 
 from ..interface import (
     EVERYWHERE,
-    Activation,
     AttentionWindow,
     BackendUnavailable,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
-    Matrix,
     PagedKV,
     Rotation,
 )
+from ..linear import Activation, Matrix, Stack
 from ..quantised import Codes, Quantised, Weight
 from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from . import attention, layouts, lora, matmul
-from .elementwise import CudaElementwise
 from .experts import CudaExperts
 from .gpu import Gpu
-from .latent import CudaLatent
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 from .recurrent import CudaRecurrent
 
 _WARP = 32
 _PACK_BYTES = 16
+_ELEMENTWISE_THREADS = 128
 _SCORES_PER_THREAD = 16  # at least; more once a block is full
 
 
-class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kernels):
+class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
     name = "cuda"
     cache_order = "kv,head,token"
 
@@ -103,6 +101,14 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         else:
             self.gpu.multiply(x, matrix.data, matrix.bias, out)
 
+    def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
+        if not len(x):
+            return
+        if self.batch_invariant:
+            matmul.linear_heads(self.gpu, x, matrices, out)
+        else:
+            self.gpu.multiply_batch(x.transpose(0, 1), matrices.data.mT, out.transpose(0, 1))
+
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         self.add_loras(x, [bank], slots, [out])
 
@@ -136,6 +142,40 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         kernel, packs = self._layer_kernel("activate", width, x, up, out)
         threads = _threads(packs, 256)
         kernel((tokens, -(-packs // threads)), threads, x, ACTIVATIONS.index(kind), up, out, width)
+
+    def add_scaled(
+        self, x: Tensor, x_scale: float, out: Tensor, y: Tensor | None = None, y_scale: float = 1.0
+    ) -> None:
+        tokens, width = x.shape
+        kernel, packs = self._layer_kernel("add_scaled", width, x, y, out)
+        kernel(
+            _elementwise_grid(tokens, packs),
+            _ELEMENTWISE_THREADS,
+            x,
+            x_scale,
+            y,
+            y_scale,
+            out,
+            width,
+        )
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rows, width = logits.shape
+        kernel, _ = self._layer_kernel("soft_cap", 0)
+        kernel(_elementwise_grid(rows, width), _ELEMENTWISE_THREADS, logits, cap, width)
+
+    def copy_heads(self, x: Tensor, out: Tensor) -> None:
+        self._map_heads(x, out, gates=False)
+
+    def gate_heads(self, gates: Tensor, out: Tensor) -> None:
+        self._map_heads(gates, out, gates=True)
+
+    def _map_heads(self, x: Tensor, out: Tensor, gates: bool) -> None:
+        tokens, heads, size = x.shape
+        aligned = gcd(size, x.stride(1), out.stride(1))
+        kernel, packs = self._layer_kernel("map_heads", aligned, x, out)
+        grid = _elementwise_grid(tokens, heads * size // aligned * packs)
+        kernel(grid, _ELEMENTWISE_THREADS, x, x.stride(1), out, out.stride(1), heads, size, gates)
 
     def rotate_and_store(
         self,
@@ -225,7 +265,7 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
         self._sampling["verify_rows"](
             (-(-rows // _WARP),),
             _WARP,
-            *(*rules, winners, standings, out.tokens, out.counts, out.reasons),
+            *(*rules, winners, standings, out.tokens, out.counts, torch.empty_like(out.counts)),
         )
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
@@ -250,6 +290,10 @@ class CudaKernels(CudaLatent, CudaElementwise, CudaExperts, CudaRecurrent, Kerne
             program = layer_program(self.dtype, lanes)
             self._layers[lanes] = load_program(self.gpu, program, self.dtype)
         return self._layers[lanes][name], width // lanes
+
+
+def _elementwise_grid(rows: int, threads: int) -> tuple[int, int]:
+    return rows, -(-threads // _ELEMENTWISE_THREADS)
 
 
 def _threads(wanted: int, most: int = 1024) -> int:

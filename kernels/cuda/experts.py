@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
-from ..interface import Activation, Kernels, Matrix
+from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing
+from ..interface import Kernels
+from ..linear import Activation, Matrix, Stack
 from .gpu import Gpu
 from .layouts import blocks_of
 from .matmul import Picks, choose_tiling, linear_experts

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Matrix
+from ..linear import Matrix
 from ..quantised import E2M1_DOUBLED, E4M3, Codes, Part, Quantised, Table
 
 DEPTH = 128  # a row is padded to a multiple of this many inputs, which no product's step exceeds

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..experts import ClippedSwiglu, Stack
-from ..interface import Activation, Matrix
+from ..experts import ClippedSwiglu
+from ..linear import Activation, Matrix, Stack
 from .expansion import embed_block, reorder
 from .gpu import Gpu
 from .layouts import DEPTH, Block, blocks_of

@@ -7,7 +7,7 @@ from typing import get_args
 import torch
 
 from ..experts import MAX_EXPERTS
-from ..interface import Activation
+from ..linear import Activation
 from ..recurrent import LENGTH_EPS, Recurrence
 from ..sampling import MAX_SCORE, Mode, Reason, Strategy
 

@@ -9,23 +9,20 @@ from torch import Tensor
 
 from ..interface import (
     EVERYWHERE,
-    Activation,
     AttentionWindow,
     HeadNorms,
     Heads,
     Kernels,
     LoraBank,
-    Matrix,
     PagedKV,
     Rotation,
 )
+from ..linear import Activation, Matrix, Stack
 from ..quantised import Weight, dequantised
 from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from . import sampling
 from .cache import load, store
-from .elementwise import ReferenceElementwise
 from .experts import ReferenceExperts
-from .latent import ReferenceLatent
 from .recurrent import ReferenceRecurrent
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -36,9 +33,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(
-    ReferenceLatent, ReferenceElementwise, ReferenceExperts, ReferenceRecurrent, Kernels
-):
+class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
     name = "reference"
     cache_order = "token,head,kv"
     device = torch.device("cpu")
@@ -64,6 +59,10 @@ class ReferenceKernels(
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(F.linear(x, matrix.data, matrix.bias))
+
+    def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
+        for head, matrix in enumerate(matrices.matrices):
+            out[:, head] = x[:, head] @ matrix.data.T
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         for slot in set(slots.tolist()) - {-1}:
@@ -93,6 +92,20 @@ class ReferenceKernels(
     def activate(self, x: Tensor, kind: Activation, out: Tensor, up: Tensor | None = None) -> None:
         activated = _ACTIVATIONS[kind](x)
         out.copy_(activated if up is None else activated * up)
+
+    def add_scaled(
+        self, x: Tensor, x_scale: float, out: Tensor, y: Tensor | None = None, y_scale: float = 1.0
+    ) -> None:
+        out.copy_(x * x_scale if y is None else x * x_scale + y * y_scale)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def copy_heads(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    def gate_heads(self, gates: Tensor, out: Tensor) -> None:
+        out.mul_(gates.sigmoid())
 
     def rotate_and_store(
         self,

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing, Stack
-from ..interface import Activation, Kernels, Matrix
+from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing
+from ..interface import Kernels
+from ..linear import Activation, Matrix, Stack
 
 
 class ReferenceExperts(Kernels):

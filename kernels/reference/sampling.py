@@ -27,14 +27,12 @@ def sample(
     out.tokens.fill_(-1)
     for row, (start, end) in enumerate(pairwise(draws.starts.tolist())):
         tokens: list[int] = []
-        reason = Reason.NONE
         if start < end and draws.modes[row] != Mode.SKIP:
             scores = [_scores(logits[draw], draws, row, draw) for draw in range(start, end)]
             drafts = draws.drafts[start : end - 1].tolist()
-            tokens, reason = _verify(scores, drafts, draws, row, strategy, window)
+            tokens, _ = _verify(scores, drafts, draws, row, strategy, window)
         out.tokens[start : start + len(tokens)] = torch.tensor(tokens, dtype=torch.int32)
         out.counts[row] = len(tokens)
-        out.reasons[row] = int(reason)
 
 
 def logprobs(logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:

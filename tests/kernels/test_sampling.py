@@ -8,14 +8,14 @@ import pytest
 import torch
 import transformers
 
-from prefixserve.kernels.sampling import Reason, Strategy
+from prefixserve.kernels.sampling import Strategy
 from support.sampling import Row, logprobs, random_row, verify
 
 INF, NAN = math.inf, math.nan
 
 
 def winner(sampler, logits, **rule):
-    [([token], _)] = verify(sampler, [Row([logits], **rule)])
+    [[token]] = verify(sampler, [Row([logits], **rule)])
     return token
 
 
@@ -23,8 +23,8 @@ def kept(sampler, logits, among=None, temperature=1.0, **rule):
     """`nucleus` accepts exactly the drafts that the filters keep, which makes them visible."""
     among = range(len(logits)) if among is None else among
     rows = [Row([logits, logits], [token], temperature=temperature, **rule) for token in among]
-    verdicts = verify(sampler, rows, Strategy.NUCLEUS)
-    return [token for token, (tokens, _) in zip(among, verdicts, strict=True) if len(tokens) == 2]
+    emitted = verify(sampler, rows, Strategy.NUCLEUS)
+    return [token for token, tokens in zip(among, emitted, strict=True) if len(tokens) == 2]
 
 
 def logs(*probabilities):
@@ -143,7 +143,7 @@ def test_a_draw_with_no_possible_token_emits_nothing(sampler, logits, rule):
         Row([[1, 2, 3]], allowed=[[]], **rule),
         Row([[0, 99, 0]], **rule),
     ]
-    assert verify(sampler, rows) == [([], Reason.NO_TOKEN)] * 2 + [([1], Reason.NONE)]
+    assert verify(sampler, rows) == [[]] * 2 + [[1]]
 
 
 @pytest.mark.parametrize("rule", [{}, {"temperature": 1, "top_k": 3, "top_p": 0.9}])
@@ -151,8 +151,8 @@ def test_the_best_token_is_found_wherever_it_lies(sampler, rule):
     places = [*range(0, 2100, 61), 2100]
     logits = torch.randn(len(places), 2101)
     logits[range(len(places)), places] = 40
-    verdicts = verify(sampler, [Row([draw], **rule) for draw in logits])
-    assert [tokens for tokens, _ in verdicts] == [[place] for place in places]
+    emitted = verify(sampler, [Row([draw], **rule) for draw in logits])
+    assert emitted == [[place] for place in places]
 
 
 def test_noise_is_the_documented_function_of_key_position_and_token(sampler):
@@ -180,7 +180,7 @@ def test_noise_is_the_documented_function_of_key_position_and_token(sampler):
 def test_frequencies_match_the_distribution(sampler, rule, weights):
     logits = torch.tensor(logs(8, 1, 4, 2, 5))
     rows = [Row([logits], key=i // 30, position=i % 30, **rule) for i in range(900)]
-    tokens = [token for [token], _ in verify(sampler, rows)]
+    tokens = [token for [token] in verify(sampler, rows)]
     assert_frequencies(tokens, [weight / sum(weights) for weight in weights])
 
 
@@ -188,7 +188,7 @@ def test_frequencies_match_the_target_under_a_poor_drafter(sampler):
     first, second = [0.5, 0.3, 0.2], [0.1, 0.2, 0.7]
     logits = torch.tensor([logs(*first), logs(*second), logs(*first)])
     rows = [Row(logits, [1, 0], key=key, temperature=1) for key in range(900)]
-    runs = [tokens for tokens, _ in verify(sampler, rows)]
+    runs = verify(sampler, rows)
     assert_frequencies([run[0] for run in runs], first)
     assert_frequencies([run[1] for run in runs if run[0] == 1], second)
 

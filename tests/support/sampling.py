@@ -10,7 +10,6 @@ import torch
 from prefixserve.kernels.sampling import (
     Logprobs,
     Mode,
-    Reason,
     SamplerOutput,
     SamplingMetadata,
     Strategy,
@@ -43,7 +42,7 @@ class Row:
 
 
 def stage(rows, device):
-    """The logits and the draws of `rows`, and verdicts that are yet to be written."""
+    """The logits and the draws of `rows`, and an output that is yet to be written."""
     logits = [torch.as_tensor(draw, dtype=torch.float32) for row in rows for draw in row.logits]
     logits = torch.stack(logits) if logits else torch.empty(0, 8)
     allowed = [tokens for row in rows for tokens in row.allowed or [None] * len(row.logits)]
@@ -94,27 +93,25 @@ def stage(rows, device):
         masks=torch.from_numpy(words).to(device),
     )
     assert len(draws.drafts) == len(logits)
-    sizes = len(logits), len(rows), len(rows)
+    sizes = len(logits), len(rows)
     return logits.to(device), draws, SamplerOutput(*(tensor([_UNWRITTEN] * size) for size in sizes))
 
 
 def verify(kernels, rows, strategy=Strategy.TARGET_MATCH, window=0):
-    """(tokens, reason) for each row. Checks that the inputs survive and unused slots hold -1."""
+    """Return the tokens of each row, checking that the inputs survive and unused slots hold -1."""
     logits, draws, out = stage(rows, kernels.device)
     inputs = [logits, *(getattr(draws, item.name) for item in fields(draws))]
     before = [tensor.clone() for tensor in inputs]
     kernels.sample(logits, draws, strategy, window, out)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
 
-    tokens, verdicts = out.tokens.tolist(), []
+    tokens, emitted = out.tokens.tolist(), []
     bounds = pairwise(draws.starts.tolist())
-    for (start, end), count, reason in zip(
-        bounds, out.counts.tolist(), out.reasons.tolist(), strict=True
-    ):
+    for (start, end), count in zip(bounds, out.counts.tolist(), strict=True):
         assert 0 <= count <= end - start
         assert tokens[start + count : end] == [-1] * (end - start - count)
-        verdicts.append((tokens[start : start + count], Reason(reason)))
-    return verdicts
+        emitted.append(tokens[start : start + count])
+    return emitted
 
 
 def logprobs(kernels, logits, tokens, counts):
@@ -157,7 +154,7 @@ def random_row(rng, vocabulary):
     return Row(
         logits=list(torch.from_numpy(logits).float()),
         drafts=[int(best[min(rng.choice([0, 0, 0, 1, 2]), len(best) - 1)]) for best in ranked[:-1]],
-        mode=Mode(sometimes(rng.choice([Mode.SKIP, Mode.REFUSE]), Mode.VERIFY, 0.15)),
+        mode=sometimes(Mode.REFUSE, Mode.VERIFY, 0.15),
         position=20,
         key=int(rng.integers(-(2**63), 2**63)),
         temperature=float(rng.choice([0, 0.3, 0.7, 1, 2])),

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from prefixserve.kernels.experts import ExpertMlps
-from prefixserve.kernels.interface import Matrix
+from prefixserve.kernels.linear import Matrix
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.engine_rates import PROMPT_TOKENS, decoding, plain_engine
