@@ -129,9 +129,30 @@ class Engine:
         `meanwhile` is the host's other work, and may add and cancel requests. It runs beside the
         device if there is one, and otherwise first, so that nothing it sends waits for the step.
         """
-        self._stepping, previous = True, self._in_flight
-        plan = self.scheduler.schedule(self.costs.rates) if self._may_schedule else StepPlan(0)
-        submitted = self._in_flight = self._run(plan, meanwhile)
+        self.schedule()
+        if self.asynchronous:
+            self.submit()
+            meanwhile()
+        else:
+            meanwhile()
+            self.submit()
+        return self.commit()
+
+    @property
+    def asynchronous(self) -> bool:
+        return self.runner.asynchronous
+
+    def schedule(self) -> None:
+        self._stepping, self._previous = True, self._in_flight
+        self._plan = (
+            self.scheduler.schedule(self.costs.rates) if self._may_schedule else StepPlan(0)
+        )
+
+    def submit(self) -> None:
+        self._in_flight = self._submit(self._plan)
+
+    def commit(self) -> list[Output]:
+        plan, previous, submitted = self._plan, self._previous, self._in_flight
         outputs = self._commit_one(previous, submitted)
         if plan.needs_images:
             step_s = perf_counter() - submitted.at_s if submitted else None
@@ -149,14 +170,6 @@ class Engine:
             return True
         overlaps = self.runner.asynchronous and self._in_flight.submission.predictable
         return overlaps and not (self.scheduler.decoding and self.speculator.worth_waiting)
-
-    def _run(self, plan: StepPlan, meanwhile: Callable[[], None]) -> _InFlight | None:
-        if not self.runner.asynchronous:
-            meanwhile()
-            return self._submit(plan)
-        submitted = self._submit(plan)
-        meanwhile()
-        return submitted
 
     def _submit(self, plan: StepPlan) -> _InFlight | None:
         scheduler, speculator, overlaps = self.scheduler, self.speculator, self.runner.asynchronous

@@ -111,6 +111,11 @@ class DecodeRows(Struct, frozen=True):
     A step's draws are numbered through its `decodes`, and then through its `draws`.
     """
     constraints: Constraints | None = {}  # None until `Runner.constrain` brings them
+    query_lens: bytes = b""  # int32, 1 + drafts for each row; empty if no row has drafts
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) // 4
 
     def __len__(self) -> int:
         return len(self.params)
