@@ -77,7 +77,8 @@ class Batcher:
                 f"{self._max_waiting_tokens}. Try again later."
             )
         queued = QueuedRequest(lengths, tokens, self._max_length, tenant.id)
-        self._queues[tenant.id], own.weight = own, tenant.weight
+        self._queues[tenant.id] = own
+        own.weight = tenant.weight
         own.requests.append(queued)
         return queued
 
@@ -97,7 +98,8 @@ class Batcher:
         while taking:
             queue = min(taking, key=attrgetter("service"))
             queued = queue.requests.popleft()
-            before, fitted = queued.tokens_left, self._take_turn(queued, streams, batch)
+            before = queued.tokens_left
+            fitted = self._take_turn(queued, streams, batch)
             queue.service += (before - queued.tokens_left) / queue.weight
             if not fitted:
                 passed_over.append(queued)

@@ -40,7 +40,8 @@ class _Frame:
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerFast, *probe: str) -> "_Frame":
         sample = tokenizer(*probe)
-        ids, owners = sample["input_ids"], sample.sequence_ids()
+        ids = sample["input_ids"]
+        owners = sample.sequence_ids()
         text = [at for at, owner in enumerate(owners) if owner is not None]
         between = [ids[at] for at in range(text[0], text[-1]) if owners[at] is None]
         typed = sum(sample.get("token_type_ids", ()))
@@ -98,7 +99,8 @@ class InputReader:
 
     def read_pairs(self, request: RerankRequest) -> list[Item]:
         limit = self._limit(request.truncate_tokens, len(self._pair) + 2)
-        prompt, instruction = self._recipe.pair_prompt, request.instruction
+        prompt = self._recipe.pair_prompt
+        instruction = request.instruction
         if instruction and not (prompt and prompt.takes_instruction):
             raise InvalidRequest("This reranker takes no instruction.", "instruction")
         if self._prompted:
@@ -154,7 +156,8 @@ class InputReader:
         return Limit(asked, truncates=True)
 
     def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
-        piece, size = [], 0
+        piece = []
+        size = 0
         for index, text in enumerate(texts):
             check_characters(text, field, index)
             piece.append(text)
@@ -163,7 +166,8 @@ class InputReader:
                 raise_if_cancelled()
                 for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
                     yield encoding.ids
-                piece, size = [], 0
+                piece = []
+                size = 0
 
     def _from_ids(self, index: int, ids: Sequence[int], limit: Limit) -> Item:
         """Ids are fed as they are: without the special tokens, they are another tokenizer's."""
@@ -174,7 +178,8 @@ class InputReader:
                     f"{self._vocabulary - 1}. {_SEND_TEXT}",
                     "input",
                 )
-        opening, closing = self._single.opening, self._single.closing
+        opening = self._single.opening
+        closing = self._single.closing
         if [*ids[: len(opening)], *ids[len(ids) - len(closing) :]] != opening + closing:
             raise InvalidRequest(
                 f"input[{index}] does not begin with the ids {opening} and end with {closing}, as "

@@ -78,7 +78,8 @@ class Packed:
         A padding or separator token attends to itself alone, as an empty row would give NaN.
         """
         ids = self.segment_ids[streams]
-        queries, keys = ids[:, :, None], ids[:, None, :]
+        queries = ids[:, :, None]
+        keys = ids[:, None, :]
         return (queries == keys) & (keys > 0) | np.eye(ids.shape[1], dtype=np.bool_)
 
     def unpack(self, outputs: Array) -> list[Array]:

@@ -25,7 +25,9 @@ class PromptedPairs:
 
     def rows(self, request: RerankRequest, default_task: str, limit: Limit) -> Iterator[list[int]]:
         """Each prompt is tokenized whole, since a token may span the edge of a text."""
-        prompt, encode, mark = self._prompt, self._encode, self._marker.mark
+        prompt = self._prompt
+        encode = self._encode
+        mark = self._marker.mark
         check_characters(request.instruction or "", "instruction", 0)
         check_characters(request.query, "query", 0)
         opening = prompt.opening(mark(request.instruction or "") or default_task)
@@ -39,7 +41,8 @@ class PromptedPairs:
         if limit.truncates and len(ends := encode(mark(query)).ends) > limit.tokens:
             query = query[: ends[limit.tokens]]  # or each document would tokenize the rest
         head = opening + mark(query) + prompt.between
-        query_start, document_start = len(unmarked(opening)), len(unmarked(head))
+        query_start = len(unmarked(opening))
+        document_start = len(unmarked(head))
         for index, document in enumerate(request.documents):
             raise_if_cancelled()
             check_characters(document, "documents", index)

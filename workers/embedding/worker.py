@@ -47,7 +47,8 @@ class EncoderWorker:
         checkpoint = Checkpoint.of(settings)
         family_of(checkpoint)  # names what it refuses, before any weights are opened
         self.version = checkpoint.version  # before the weights, so that a change to them is noticed
-        dtype, threads = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype), settings.threads
+        dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
+        threads = settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
         default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
         self._batcher = Batcher(
@@ -135,10 +136,12 @@ class EncoderWorker:
     def _timed_pass(self, items: list[Item]) -> np.ndarray:
         lengths = [len(item.token_ids) for item in items]
         work = sum(length * (1 + length / _ATTENTION_TOKENS) for length in lengths)
-        self._expected_s, began = work * self._seconds_per_work, time.monotonic()
+        self._expected_s = work * self._seconds_per_work
+        began = time.monotonic()
         rows = self.model.run(items)
         if work >= self._largest_work:
-            self._largest_work, self._seconds_per_work = work, (time.monotonic() - began) / work
+            self._largest_work = work
+            self._seconds_per_work = (time.monotonic() - began) / work
         return rows
 
     async def _drain(self) -> None:

@@ -36,11 +36,14 @@ class Decoder:
     ) -> None:
         """Given an `exchange`, it is one rank's slice of `model`."""
         model = model.slice_of(exchange.rank) if exchange else model
-        self.model, self.kernels, self.exchange = model, kernels, exchange
+        self.model = model
+        self.kernels = kernels
+        self.exchange = exchange
         self.layout = CacheLayout.of(model.caches, scaled=kernels.cache_dtype == torch.int8)
         self.states = model.states
         # Copies take the weights, so that whoever holds the description holds no memory.
-        self.embeddings, self.final_norm = deepcopy(model.embeddings), deepcopy(model.final_norm)
+        self.embeddings = deepcopy(model.embeddings)
+        self.final_norm = deepcopy(model.final_norm)
         self.layers = [deepcopy(layer) for layer in model.layers]
 
         workspace = Workspace(kernels, step_tokens, model.context_tokens, exchange)
@@ -61,7 +64,8 @@ class Decoder:
 
     def allocate_states(self, slots: int, log_rows: int) -> RecurrentState:
         """Of all recurrent layers: the second dimension counts them."""
-        states, allocate = self.states, self.kernels.allocate_states
+        states = self.states
+        allocate = self.kernels.allocate_states
         return RecurrentState(
             allocate(slots, len(states.levels), states.state_values),
             allocate(log_rows, len(states.levels), states.log_values),
@@ -87,7 +91,8 @@ class Decoder:
                 memory.slots[:, level], memory.log[:, level]
             ), batch.recurrent_metadata
 
-        residual, hidden = self.residual[: len(batch.tokens)], self.hidden[: len(batch.tokens)]
+        residual = self.residual[: len(batch.tokens)]
+        hidden = self.hidden[: len(batch.tokens)]
         forward = Forward(self.kernels, batch, kv, state, residual, hidden, exchange=self.exchange)
         for layer in self.layers:
             layer.run(forward)

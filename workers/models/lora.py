@@ -55,7 +55,8 @@ class Banks:
     """Gives each projection of a decoder room for `slots` adapters."""
 
     def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:
-        device, dtype = decoder.kernels.device, decoder.kernels.weight_dtype
+        device = decoder.kernels.device
+        dtype = decoder.kernels.weight_dtype
         places = [each for each in _places(decoder.layers) if len(each[2].held_rows(each[1]))]
         self._ranks = torch.zeros(len(places), slots, dtype=torch.int32, device=device)
         self._banks: dict[Place, LoraBank] = {}

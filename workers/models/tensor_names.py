@@ -1,16 +1,14 @@
 """Matches the names of a checkpoint's tensors against those that its model reads.
 
-A tensor that is missing would stop the load halfway. A tensor in a decoder layer that nothing reads
-means that the checkpoint is not the architecture that its config names, so its answers would be
-wrong. Tensors outside the decoder's layers, such as a vision tower's or a draft head's, may stay
-unread.
+A missing tensor would stop the load halfway. A tensor inside a layer that nothing reads means that
+the checkpoint is not the architecture that its config names, so its answers would be wrong. Tensors
+outside the layers that run, such as a draft head's or an unused vision tower's, may stay unread.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from .checkpoint import Checkpoint, ModelError
-from .checkpoint.gguf.checkpoint import GgufCheckpoint
+from .checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .checkpoint.gguf.names import HARMLESS, fused_into, layer_of, stored_names
 from .layers.attention import BorrowingAttention
 from .layers.experts import Experts
@@ -23,8 +21,18 @@ from .spec import ModelSpec
 _SCALES = {"qweight": ("scales", "qzeros"), "weight_packed": ("weight_scale",)}
 _PARTS_OF_A_MATRIX = (
     *CODES,
-    *("bias", "scales", "qzeros", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point"),
-    *("weight_scale", "weight_scales", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    "bias",
+    "scales",
+    "qzeros",
+    "g_idx",
+    "weight_g_idx",
+    "weight_shape",
+    "weight_zero_point",
+    "weight_scale",
+    "weight_scales",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
 )
 # Scales for quantising activations and KV, which each back end does in its own way; Transformer
 # Engine's training state; and the rotary tables that old checkpoints saved.
@@ -33,7 +41,17 @@ _NEVER_NEEDED = re.compile(
     r"|_proj\.[kv]_bias$|_quantizer\._amax$|\._extra_state$"
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
-_SHOWN_NAMES = 3
+_VISION_LAYER_MODULES = (
+    "layer_norm1",
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.out_proj",
+    "layer_norm2",
+    "mlp.fc1",
+    "mlp.fc2",
+)
+_SHOWN_NAMES = 3  # how many names an error message lists
 
 
 def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
@@ -43,6 +61,29 @@ def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
     else:
         missing, unread = _match_safetensors(tensor_names(checkpoint), model)
     refuse_mismatch(checkpoint, missing, unread)
+
+
+def check_vision_tensor_names(checkpoint: Checkpoint) -> None:
+    """Refuse a checkpoint whose tensors are not those that its vision tower reads.
+
+    Only Idefics3's tower, which SmolVLM uses, is ever loaded, so any other model passes. The names
+    are listed here because importing the tower from transformers takes seconds.
+    """
+    if checkpoint.config.model_type != "idefics3":
+        return
+    tower = "model.vision_model"
+    layer_count = checkpoint.config.vision_config.num_hidden_layers
+    layers = tuple(f"{tower}.encoder.layers.{index}." for index in range(layer_count))
+    modules = [f"{tower}.embeddings.patch_embedding", f"{tower}.post_layernorm"]
+    modules += [layer + module for layer in layers for module in _VISION_LAYER_MODULES]
+    read = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
+    read.add(f"{tower}.embeddings.position_embedding.weight")
+    read.add("model.connector.modality_projection.proj.weight")
+    stored = tensor_names(checkpoint)
+    unread = [
+        name for name in stored - read if name.startswith(layers) and not _NEVER_NEEDED.search(name)
+    ]
+    refuse_mismatch(checkpoint, read - stored, unread)
 
 
 def refuse_mismatch(
@@ -115,7 +156,8 @@ def _missing_parts(matrix: str, stored: set[str]) -> list[str]:
 
 def _match_gguf(checkpoint: GgufCheckpoint, model: ModelSpec) -> tuple[list[str], list[str]]:
     """The names that are missing, and those that are unread."""
-    file, stacks = checkpoint.file, {each.name for each in _expert_stacks(model)}
+    file = checkpoint.file
+    stacks = {each.name for each in _expert_stacks(model)}
     missing: list[str] = []
     read: set[str] = set()
     for name, shape in model.weight_shapes().items():

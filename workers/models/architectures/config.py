@@ -13,7 +13,8 @@ from ....kernels.interface import Activation, Heads
 from ..checkpoint import ModelError
 from ..layers.rotary import LongRotary, Rotary
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 _ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _ACTIVATIONS: dict[str, Activation] = {
@@ -74,7 +75,8 @@ class ModelConfig:
     def rotary(self, layer_type: str, head_size: int, partial: bool = False) -> Rotary:
         """Only a `partial` family reads `partial_rotary_factor`. For text, M-RoPE is plain."""
         parameters = self.rope_parameters(layer_type)
-        kind, share = parameters["rope_type"], parameters.get("partial_rotary_factor", 1)
+        kind = parameters["rope_type"]
+        share = parameters.get("partial_rotary_factor", 1)
         self.require("the rotary type", kind, _ROTARY_TYPES)
         if not partial and kind != "proportional":
             self.require("partial_rotary_factor", share, (1,))
@@ -98,7 +100,8 @@ class ModelConfig:
     @property
     def context_tokens(self) -> int:
         """Configs that turn YaRN on often leave `max_position_embeddings` as it was."""
-        positions, rope = self.text.max_position_embeddings, self.rope_parameters(FULL)
+        positions = self.text.max_position_embeddings
+        rope = self.rope_parameters(FULL)
         if rope.get("rope_type") != "yarn" or not rope.get("factor"):
             return positions
         return max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))

@@ -22,7 +22,9 @@ def describe(config: ModelConfig) -> ModelSpec:
         "dense" if index < config.get("first_k_dense_replace", 0) else "sparse"
         for index in range(config.text.num_hidden_layers)
     ]
-    return parts.model(config, (_layer(config, *each) for each in enumerate(kinds)))
+    return parts.model(
+        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(kinds))
+    )
 
 
 def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
@@ -33,10 +35,16 @@ def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
 
 def _attention(config: ModelConfig, index: int) -> LatentAttention:
     config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
-    at, text, hidden = f"layers.{index}.self_attn", config.text, config.text.hidden_size
-    heads, latent, turned = text.num_attention_heads, text.kv_lora_rank, text.qk_rope_head_dim
-    plain, values = text.qk_nope_head_dim, text.v_head_dim
-    queries, widen = {"q_proj": heads * (plain + turned)}, None
+    at = f"layers.{index}.self_attn"
+    text = config.text
+    hidden = config.text.hidden_size
+    heads = text.num_attention_heads
+    latent = text.kv_lora_rank
+    turned = text.qk_rope_head_dim
+    plain = text.qk_nope_head_dim
+    values = text.v_head_dim
+    queries = {"q_proj": heads * (plain + turned)}
+    widen = None
     if rank := text.q_lora_rank:
         norm = RmsNorm(f"{at}.q_a_layernorm", rank, _LATENT_EPS)
         queries, widen = {"q_a_proj": rank}, (norm, Linear(at, rank, q_b_proj=queries["q_proj"]))

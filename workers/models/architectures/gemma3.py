@@ -14,7 +14,10 @@ _OFFSET = 1.0
 def describe(config: ModelConfig) -> ModelSpec:
     return ModelSpec(
         embeddings=parts.embeddings(config, scale=config.text.hidden_size**0.5),
-        layers=tuple(_layer(config, *each) for each in enumerate(config.layer_types())),
+        layers=tuple(
+            _layer(config, index, layer_type)
+            for index, layer_type in enumerate(config.layer_types())
+        ),
         final_norm=parts.norm(config, "norm", _OFFSET),
         context_tokens=config.context_tokens,
     )

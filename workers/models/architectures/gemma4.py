@@ -18,11 +18,13 @@ from .config import FULL, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    text, types = config.text, config.layer_types()
+    text = config.text
+    types = config.layer_types()
     lenders = max(map(types.index, types)) + 1  # the first layers that include every type
     shared = config.get("num_kv_shared_layers", 0)
     config.require("num_kv_shared_layers", shared, range(len(types) - lenders + 1))
-    hidden, cap = text.hidden_size, text.final_logit_softcapping
+    hidden = text.hidden_size
+    cap = text.final_logit_softcapping
     return ModelSpec(
         embeddings=Embeddings(
             "embed_tokens", text.vocab_size, hidden, config.tied, hidden**0.5, cap
@@ -40,7 +42,8 @@ def _layer(config: ModelConfig, index: int, caching_layers: int) -> Layer:
     def norm(name: str) -> RmsNorm:
         return parts.norm(config, f"layers.{index}.{name}_layernorm")
 
-    text, small = config.text, bool(config.get("hidden_size_per_layer_input"))
+    text = config.text
+    small = bool(config.get("hidden_size_per_layer_input"))
     doubled = text.use_double_wide_mlp and index >= caching_layers
     mlp: Sublayer = parts.gated_mlp(config, index, size=text.intermediate_size * (1 + doubled))
     if config.get("enable_moe_block"):
@@ -55,8 +58,12 @@ def _layer(config: ModelConfig, index: int, caching_layers: int) -> Layer:
 
 
 def _attention(config: ModelConfig, index: int, caching_layers: int) -> Attention:
-    at, hidden, heads = f"layers.{index}.self_attn", config.text.hidden_size, config.heads
-    queries, kv, types = heads.queries * heads.size, heads.kv * heads.size, config.layer_types()
+    at = f"layers.{index}.self_attn"
+    hidden = config.text.hidden_size
+    heads = config.heads
+    queries = heads.queries * heads.size
+    kv = heads.kv * heads.size
+    types = config.layer_types()
     norms = *parts.head_norms(config, index), UnweightedNorm(heads.size, config.text.rms_norm_eps)
     attention = replace(parts.attention(config, index, types[index]), scale=1.0, head_norms=norms)
     if index >= caching_layers:
@@ -75,7 +82,8 @@ def _beside_experts(config: ModelConfig, index: int, mlp: Sublayer) -> Sublayer:
     def norm(name: str, branch: int) -> RmsNorm:
         return parts.norm(config, f"{at}.{name}_feedforward_layernorm_{branch}")
 
-    at, text = f"layers.{index}", config.text
+    at = f"layers.{index}"
+    text = config.text
     router = ResidualRouter(
         f"{at}.router.proj",
         text.hidden_size,
@@ -90,7 +98,8 @@ def _beside_experts(config: ModelConfig, index: int, mlp: Sublayer) -> Sublayer:
 
 
 def _per_layer_inputs(config: ModelConfig) -> PerLayerInputs:
-    text, size = config.text, config.text.hidden_size_per_layer_input
+    text = config.text
+    size = config.text.hidden_size_per_layer_input
     config.require("vocab_size_per_layer_input", text.vocab_size_per_layer_input, [text.vocab_size])
     return PerLayerInputs(
         table="embed_tokens_per_layer",
@@ -103,7 +112,9 @@ def _per_layer_inputs(config: ModelConfig) -> PerLayerInputs:
 
 
 def _per_layer_gate(config: ModelConfig, index: int) -> PerLayerGate:
-    at, text, size = f"layers.{index}", config.text, config.text.hidden_size_per_layer_input
+    at = f"layers.{index}"
+    text = config.text
+    size = config.text.hidden_size_per_layer_input
     return PerLayerGate(
         layer=index,
         layers=text.num_hidden_layers,

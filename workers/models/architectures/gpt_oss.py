@@ -12,7 +12,13 @@ from .config import ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return parts.model(config, (_layer(config, *each) for each in enumerate(config.layer_types())))
+    return parts.model(
+        config,
+        (
+            _layer(config, index, layer_type)
+            for index, layer_type in enumerate(config.layer_types())
+        ),
+    )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
@@ -22,8 +28,11 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
 
 
 def _experts(config: ModelConfig, at: str) -> Experts:
-    router, text = mixtures.softmax_router(config, f"{at}.router"), config.text
-    count, hidden, size = router.routing.experts, text.hidden_size, text.intermediate_size
+    router = mixtures.softmax_router(config, f"{at}.router")
+    text = config.text
+    count = router.routing.experts
+    hidden = text.hidden_size
+    size = text.intermediate_size
     up = ExpertWeights(f"{at}.experts.gate_up_proj", count, 2 * size, hidden, interleaved=True)
     down = ExpertWeights(f"{at}.experts.down_proj", count, hidden, size)
     # Whatever `hidden_act` says.

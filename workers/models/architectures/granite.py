@@ -30,7 +30,9 @@ def attention(config: ModelConfig, index: int, rotary: bool = True) -> Attention
 def experts(config: ModelConfig, index: int) -> Experts:
     at = f"layers.{index}.block_sparse_moe"
     router = mixtures.softmax_router(config, f"{at}.router.layer")
-    count, hidden, size = router.routing.experts, router.inputs, config.text.intermediate_size
+    count = router.routing.experts
+    hidden = router.inputs
+    size = config.text.intermediate_size
     up = ExpertWeights(f"{at}.input_linear.weight", count, 2 * size, hidden)
     down = ExpertWeights(f"{at}.output_linear.weight", count, hidden, size)
     return Experts(router, up, config.activation, down)

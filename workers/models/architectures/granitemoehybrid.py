@@ -23,12 +23,14 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
         positions = config.get("position_embedding_type", "nope")
         config.require("position_embedding_type", positions, ("nope", "rope"))
         return granite.attention(config, index, rotary=positions == "rope")
-    shape, text = hybrids.recurrence(config, "mamba2", "hidden_act", *_SIZES), config.text
+    shape = hybrids.recurrence(config, "mamba2", "hidden_act", *_SIZES)
+    text = config.text
     return hybrids.mamba2(config, index, "mamba", shape, text.rms_norm_eps, text.mamba_conv_bias)
 
 
 def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
-    at, size = f"layers.{index}.shared_mlp", config.text.shared_intermediate_size
+    at = f"layers.{index}.shared_mlp"
+    size = config.text.shared_intermediate_size
     shared = parts.fused_mlp(config, at, size, ("input_linear", "output_linear"))
     if not config.get("num_local_experts"):
         return shared

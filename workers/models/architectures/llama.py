@@ -7,7 +7,10 @@ from .config import ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return parts.model(config, (layer(config, *each) for each in enumerate(config.layer_types())))
+    return parts.model(
+        config,
+        (layer(config, index, layer_type) for index, layer_type in enumerate(config.layer_types())),
+    )
 
 
 def layer(config: ModelConfig, index: int, layer_type: str) -> Layer:

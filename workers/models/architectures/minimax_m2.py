@@ -29,7 +29,8 @@ def describe(config: ModelConfig) -> ModelSpec:
 
 
 def _layer(config: ModelConfig, index: int) -> Layer:
-    at, routing = f"layers.{index}.block_sparse_moe", Routing(*mixtures.counts(config), "sigmoid")
+    at = f"layers.{index}.block_sparse_moe"
+    routing = Routing(*mixtures.counts(config), "sigmoid")
     router = Router(f"{at}.gate", config.text.hidden_size, routing, f"{at}.e_score_correction_bias")
     attention = parts.projection_normed_attention(config, index, FULL)
     return parts.layer(config, index, attention, mixtral.experts(config, index, router))

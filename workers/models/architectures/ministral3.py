@@ -11,11 +11,14 @@ from .config import SLIDING, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     layer_types = config.layer_types(usual=SLIDING)
-    return parts.model(config, (_layer(config, *each) for each in enumerate(layer_types)))
+    return parts.model(
+        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
+    )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
-    attention, rope = parts.attention(config, index, layer_type), config.rope_parameters(layer_type)
+    attention = parts.attention(config, index, layer_type)
+    rope = config.rope_parameters(layer_type)
     if attention.rotary and (beta := rope.get("llama_4_scaling_beta")):
         period = rope.get("original_max_position_embeddings") or config.context_tokens
         rotary = SharpeningRotary(**asdict(attention.rotary), beta=beta, period=period)

@@ -7,4 +7,7 @@ from .config import SLIDING, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     layer_types = config.layer_types(usual=SLIDING)
-    return parts.model(config, (llama.layer(config, *each) for each in enumerate(layer_types)))
+    return parts.model(
+        config,
+        (llama.layer(config, index, layer_type) for index, layer_type in enumerate(layer_types)),
+    )

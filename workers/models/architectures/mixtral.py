@@ -9,11 +9,14 @@ from .config import SLIDING, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     layer_types = config.layer_types(usual=SLIDING)
-    return parts.model(config, (_layer(config, *each) for each in enumerate(layer_types)))
+    return parts.model(
+        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
+    )
 
 
 def experts(config: ModelConfig, index: int, router: Router) -> Experts:
-    at, size = f"layers.{index}.block_sparse_moe.experts", config.text.intermediate_size
+    at = f"layers.{index}.block_sparse_moe.experts"
+    size = config.text.intermediate_size
     return mixtures.experts(router, at, size, config.activation, up=("w1", "w3"), down="w2")
 
 

@@ -22,11 +22,13 @@ def sigmoid_router(config: ModelConfig, name: str) -> Router:
     """DeepSeek-V3's, with groups and a bias."""
     config.require("scoring_func", config.get("scoring_func", "sigmoid"), ("sigmoid",))
     config.require("topk_method", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
-    (count, chosen), groups = counts(config), config.get("n_group", 1)
+    count, chosen = counts(config)
+    groups = config.get("n_group", 1)
     _check(config, "n_group", groups, [n for n in range(1, count // 2 + 1) if count % n == 0])
     kept = config.get("topk_group", groups)
     _check(config, "topk_group", kept, range(-(-chosen * groups // count), groups + 1))
-    normalise, scale = config.get("norm_topk_prob", True), config.get("routed_scaling_factor", 1.0)
+    normalise = config.get("norm_topk_prob", True)
+    scale = config.get("routed_scaling_factor", 1.0)
     routing = Routing(count, chosen, "sigmoid", bool(normalise), float(scale), groups, kept)
     return Router(name, config.text.hidden_size, routing, f"{name}.e_score_correction_bias")
 
@@ -44,7 +46,8 @@ def experts(
 
     They read and write `width` values, if that is not the router's input.
     """
-    count, width = router.routing.experts, width or router.inputs
+    count = router.routing.experts
+    width = width or router.inputs
     stacked = "gate_up_proj" if len(up) == 2 else "up_proj"
     return Experts(
         router,
@@ -56,7 +59,8 @@ def experts(
 
 def deepseek_experts(config: ModelConfig, index: int) -> Experts:
     """With a sigmoid router and shared experts, which are stored as one wide MLP."""
-    at, size = f"layers.{index}.mlp", config.text.moe_intermediate_size
+    at = f"layers.{index}.mlp"
+    size = config.text.moe_intermediate_size
     routed = experts(sigmoid_router(config, f"{at}.gate"), f"{at}.experts", size, config.activation)
     if not (shared_size := size * config.get("n_shared_experts", 0)):
         return routed

@@ -30,7 +30,8 @@ def describe(config: ModelConfig) -> ModelSpec:
 
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
-    at, text = f"layers.{index}.mixer", config.text
+    at = f"layers.{index}.mixer"
+    text = config.text
     if layer_type == FULL:
         return parts.attention(config, index, FULL, at, rotary=False)
     if layer_type == "mlp":
@@ -43,9 +44,11 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
 
 
 def _experts(config: ModelConfig, at: str) -> Sublayer:
-    text, latent = config.text, config.get("moe_latent_size")
+    text = config.text
+    latent = config.get("moe_latent_size")
     config.require("n_shared_experts", text.n_shared_experts, (1,))
-    router, size = mixtures.sigmoid_router(config, f"{at}.gate"), text.moe_intermediate_size
+    router = mixtures.sigmoid_router(config, f"{at}.gate")
+    size = text.moe_intermediate_size
     experts = mixtures.experts(router, f"{at}.experts", size, "relu2", ("up_proj",), width=latent)
     if latent:
         narrow = Linear(at, text.hidden_size, fc1_latent_proj=latent)

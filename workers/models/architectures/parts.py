@@ -23,7 +23,9 @@ def norm(config: ModelConfig, name: str, offset: float = 0.0) -> RmsNorm:
 
 
 def head_norms(config: ModelConfig, index: int, offset: float = 0.0) -> tuple[RmsNorm, RmsNorm]:
-    at, size, eps = f"layers.{index}.self_attn", config.heads.size, config.text.rms_norm_eps
+    at = f"layers.{index}.self_attn"
+    size = config.heads.size
+    eps = config.text.rms_norm_eps
     return RmsNorm(f"{at}.q_norm", size, eps, offset), RmsNorm(f"{at}.k_norm", size, eps, offset)
 
 
@@ -43,8 +45,11 @@ def attention(
     config.refuse("attn_logit_softcapping")
     if config.get("use_bidirectional_attention") != "vision":  # which leaves text causal
         config.refuse("use_bidirectional_attention")
-    at, hidden, heads = at or f"layers.{index}.self_attn", config.text.hidden_size, config.heads
-    queries, kv = heads.queries * heads.size, heads.kv * heads.size
+    at = at or f"layers.{index}.self_attn"
+    hidden = config.text.hidden_size
+    heads = config.heads
+    queries = heads.queries * heads.size
+    kv = heads.kv * heads.size
     return Attention(
         layer=index,
         heads=heads,
@@ -57,7 +62,9 @@ def attention(
 
 
 def projection_normed_attention(config: ModelConfig, index: int, layer_type: str) -> Attention:
-    at, heads, eps = f"layers.{index}.self_attn", config.heads, config.text.rms_norm_eps
+    at = f"layers.{index}.self_attn"
+    heads = config.heads
+    eps = config.text.rms_norm_eps
     return ProjectionNormedAttention.like(
         attention(config, index, layer_type, partial=True),
         query_norm=RmsNorm(f"{at}.q_norm", heads.queries * heads.size, eps),
@@ -68,8 +75,11 @@ def projection_normed_attention(config: ModelConfig, index: int, layer_type: str
 def gated_attention(
     config: ModelConfig, index: int, layer_type: str, norm_offset: float
 ) -> Attention:
-    at, hidden, heads = f"layers.{index}.self_attn", config.text.hidden_size, config.heads
-    queries, kv = heads.queries * heads.size, heads.kv * heads.size
+    at = f"layers.{index}.self_attn"
+    hidden = config.text.hidden_size
+    heads = config.heads
+    queries = heads.queries * heads.size
+    kv = heads.kv * heads.size
     return GatedAttention.like(
         attention(config, index, layer_type, partial=True),
         qkv=Linear(at, hidden, k_proj=kv, v_proj=kv, q_proj=2 * queries),
@@ -80,7 +90,8 @@ def gated_attention(
 def gated_mlp(
     config: ModelConfig, index: int, name: str = "mlp", size: int | None = None
 ) -> GatedMlp:
-    at, hidden = f"layers.{index}.{name}", config.text.hidden_size
+    at = f"layers.{index}.{name}"
+    hidden = config.text.hidden_size
     size = size or config.text.intermediate_size
     gate_up = Linear(at, hidden, gate_proj=size, up_proj=size)
     return GatedMlp(gate_up, config.activation, Linear(at, size, down_proj=hidden))
@@ -90,8 +101,10 @@ def fused_mlp(
     config: ModelConfig, at: str, size: int, names: tuple[str, str] = ("gate_up_proj", "down_proj")
 ) -> GatedMlp:
     """The gate and the up projection are stored as one matrix, the gate first."""
-    hidden, (gate_up, down) = config.text.hidden_size, names
-    first, second = Linear(at, hidden, **{gate_up: 2 * size}), Linear(at, size, **{down: hidden})
+    hidden = config.text.hidden_size
+    gate_up, down = names
+    first = Linear(at, hidden, **{gate_up: 2 * size})
+    second = Linear(at, size, **{down: hidden})
     return GatedMlp(first, config.activation, second)
 
 

@@ -11,7 +11,9 @@ from .config import SLIDING, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     layer_types = config.layer_types(usual=SLIDING)
-    return parts.model(config, (_layer(config, *each) for each in enumerate(layer_types)))
+    return parts.model(
+        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
+    )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:

@@ -9,7 +9,13 @@ from .config import ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return parts.model(config, (_layer(config, *each) for each in enumerate(config.layer_types())))
+    return parts.model(
+        config,
+        (
+            _layer(config, index, layer_type)
+            for index, layer_type in enumerate(config.layer_types())
+        ),
+    )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:

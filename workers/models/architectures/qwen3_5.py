@@ -19,7 +19,10 @@ def describe(config: ModelConfig) -> ModelSpec:
     config.refuse("mlp_only_layers")
     config.require("attn_output_gate", config.get("attn_output_gate", True), (True,))
     config.require("output_gate_type", config.get("output_gate_type", "silu"), hybrids.SILU)
-    layers = (_layer(config, *each) for each in enumerate(hybrids.layer_types(config)))
+    layers = (
+        _layer(config, index, layer_type)
+        for index, layer_type in enumerate(hybrids.layer_types(config))
+    )
     return replace(parts.model(config, layers), final_norm=parts.norm(config, "norm", _OFFSET))
 
 
@@ -44,7 +47,8 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
 
 def _experts(config: ModelConfig, index: int) -> Sublayer:
     config.require("norm_topk_prob", config.get("norm_topk_prob", True), (True,))
-    at, text = f"layers.{index}.mlp", config.text
+    at = f"layers.{index}.mlp"
+    text = config.text
     router = mixtures.softmax_router(config, f"{at}.gate")
     shared_size = text.shared_expert_intermediate_size
     return replace(

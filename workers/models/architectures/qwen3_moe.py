@@ -11,7 +11,9 @@ from .config import SLIDING, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     layer_types = config.layer_types(usual=SLIDING)
-    return parts.model(config, (_layer(config, *each) for each in enumerate(layer_types)))
+    return parts.model(
+        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
+    )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
@@ -21,7 +23,8 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
 
 
 def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
-    text, at = config.text, f"layers.{index}.mlp"
+    text = config.text
+    at = f"layers.{index}.mlp"
     if index in config.get("mlp_only_layers", ()) or (index + 1) % text.decoder_sparse_step:
         return parts.gated_mlp(config, index)
     # The VL model always normalises, whatever its config says.

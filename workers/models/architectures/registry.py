@@ -70,7 +70,8 @@ _HEADS = ("CausalLM", "ConditionalGeneration")
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:
     """Reads only the config, and raises `ModelError` for a model that the decoder cannot run."""
-    name, raw = checkpoint.name, checkpoint.raw_config
+    name = checkpoint.name
+    raw = checkpoint.raw_config
     if chosen := (raw.get("text_config") or raw).get("index_topk"):
         raise ModelError(
             f"model {name!r} has the architecture {raw.get('model_type')!r} with index_topk "

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 _CONFIGS = (
     "generation_config.json",

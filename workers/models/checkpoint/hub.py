@@ -51,7 +51,13 @@ def tensor_names(repo: str, commit: str, folder: Path) -> set[str]:
             raise ModelError(f"model {repo!r} has no {missing[0]}")
         if indexed := weight_map(folder):
             return set(indexed)
-        header = HfApi().parse_safetensors_file_metadata(repo, SINGLE_FILE, revision=commit)
+    return file_tensor_names(repo, commit, SINGLE_FILE)
+
+
+def file_tensor_names(repo: str, commit: str, file_name: str) -> set[str]:
+    """Return the names in the header of one safetensors file, without downloading its weights."""
+    with explained_failures(f"model {repo!r} has a {file_name} that is not cached"):
+        header = HfApi().parse_safetensors_file_metadata(repo, file_name, revision=commit)
         return set(header.tensors)
 
 

@@ -15,8 +15,13 @@ _EVERY_LAYER = ("Linear",)
 _MODELOPT = {"FP8": (8, None), "FP8_PER_CHANNEL_PER_TOKEN": (8, None), "FP8_PB_WO": (8, 128)}
 _MODELOPT |= {"NVFP4": (4, 16), "W4A16_NVFP4": (4, 16)}
 _COMPRESSED_FORMATS = (
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
 )
 
 

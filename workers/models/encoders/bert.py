@@ -79,17 +79,23 @@ class Bert(Encoder):
     counts_from_pad = False  # positions start after the pad id, and pad tokens take that id
     # The names of a layer's projections, and of the module that holds their norm.
     attention: tuple[str, ...] = (
-        *("attention.self.query", "attention.self.key", "attention.self.value"),
-        *("attention.output.dense", "attention.output"),
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+        "attention.output.dense",
+        "attention.output",
     )
     tables: tuple[str, ...] = (
-        *("embeddings.word_embeddings", "embeddings.position_embeddings"),
+        "embeddings.word_embeddings",
+        "embeddings.position_embeddings",
         "embeddings.token_type_embeddings",
     )
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
-        weights, config = Weights(checkpoint, kernels, self.prefix), checkpoint.config
-        size, heads = config.hidden_size, config.num_attention_heads
+        weights = Weights(checkpoint, kernels, self.prefix)
+        config = checkpoint.config
+        size = config.hidden_size
+        heads = config.num_attention_heads
         self._kernels = kernels
         self._heads = Heads(heads, heads, size // heads)
         self._activation = _ACTIVATIONS[config.hidden_act]
@@ -145,7 +151,8 @@ class Bert(Encoder):
         return config.max_position_embeddings - unused
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
-        kernels, heads = self._kernels, self._heads
+        kernels = self._kernels
+        heads = self._heads
         tokens, places, starts = (
             x.to(kernels.device) for x in (segments.tokens, self._place(segments), segments.starts)
         )
@@ -158,8 +165,10 @@ class Bert(Encoder):
             kernels.linear(hidden, layer.qkv, qkv)
             kernels.segment_attention(qkv, heads, heads.size**-0.5, starts, attended, self._reach)
             if first_only and layer is self._layers[-1]:
-                hidden, attended = hidden[starts[:-1]], attended[starts[:-1]]
-                change, wide = change[: len(hidden)], wide[: len(hidden)]
+                hidden = hidden[starts[:-1]]
+                attended = attended[starts[:-1]]
+                change = change[: len(hidden)]
+                wide = wide[: len(hidden)]
             kernels.linear(attended, layer.mix, change)
             self._add_and_norm(hidden, change, layer.attention_norm)
             kernels.linear(hidden, layer.up, wide)
@@ -182,7 +191,8 @@ class Bert(Encoder):
 
     def _place(self, segments: Segments) -> Tensor:
         """Each token's row in the table of summed position and type embeddings."""
-        first, positions = segments.firsts, segments.positions
+        first = segments.firsts
+        positions = segments.positions
         types = positions >= segments.type_starts.repeat_interleave(segments.starts.diff())
         if self._pad is not None:
             real = segments.tokens != self._pad

@@ -30,7 +30,9 @@ class _SegmentAttention(Attention):
     reach: AttentionWindow
 
     def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
-        kernels, batch, heads = forward.kernels, forward.batch, self.heads
+        kernels = forward.kernels
+        batch = forward.batch
+        heads = self.heads
         assert isinstance(batch, _PackedBatch)
         kernels.rotate_and_store(
             row, heads, batch.positions, self._rotation, None, None, self._norms
@@ -42,7 +44,8 @@ class _LazyWorkspace(Workspace):
     """It has room for the longest input, whose pages a CPU need not hold until one comes."""
 
     def scratch(self, name: str, columns: int) -> Tensor:
-        size, kernels = (self.step_tokens, columns), self.kernels
+        size = (self.step_tokens, columns)
+        kernels = self.kernels
         return self.shared(
             (name, columns), lambda: torch.empty(size, dtype=kernels.dtype, device=kernels.device)
         )
@@ -87,7 +90,8 @@ class DecoderEncoder(Encoder):
         return _describe(checkpoint).context_tokens
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
-        kernels, model = self._kernels, self._model
+        kernels = self._kernels
+        model = self._model
         tokens, positions, starts = (
             x.to(kernels.device) for x in (segments.tokens, segments.positions, segments.starts)
         )
@@ -108,7 +112,8 @@ def _is_bidirectional(checkpoint: Checkpoint) -> bool:
 
 
 def _describe(checkpoint: Checkpoint) -> ModelSpec:
-    text, both_ways = copy(checkpoint.config), _is_bidirectional(checkpoint)
+    text = copy(checkpoint.config)
+    both_ways = _is_bidirectional(checkpoint)
     if both_ways:
         text.use_bidirectional_attention = False  # which a family refuses for a cached layer
     model = ARCHITECTURES[text.model_type](ModelConfig(checkpoint.name, text, tied=True))

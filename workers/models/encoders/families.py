@@ -1,7 +1,6 @@
 """The encoder for each `model_type`."""
 
-from ..checkpoint import Checkpoint, ModelError
-from ..checkpoint.gguf.checkpoint import GgufCheckpoint
+from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .base import Encoder, require
 from .bert import Bert, Roberta
 from .decoders import DecoderEncoder

@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..checkpoint import Checkpoint, ModelError, read_json
+from ..checkpoint import Checkpoint, ModelError, hub, read_json
+from ..checkpoint.files import SINGLE_FILE
+from ..loading.safetensors import file_tensor_names
 from .head import POOLINGS, Dense
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -74,14 +76,33 @@ def poolings(module: ModuleEntry) -> list[str]:
     return names
 
 
+def check_dense_tensor_names(checkpoint: Checkpoint, module: ModuleEntry) -> None:
+    """Refuse a Dense module whose file does not hold exactly the tensors that `dense` reads.
+
+    If the file has not been downloaded, only its header is read from the hub.
+    """
+    path = module.folder / SINGLE_FILE
+    if checkpoint.commit and not path.is_file():
+        file_name = path.relative_to(checkpoint.folder).as_posix()
+        stored = hub.file_tensor_names(checkpoint.name, checkpoint.commit, file_name)
+    else:
+        stored = set(file_tensor_names(path))
+    needed = {"linear.weight"}
+    if module.config.get("bias"):
+        needed.add("linear.bias")
+    if missing := needed - stored:
+        raise ModelError(f"{path} lacks the tensor {', '.join(sorted(missing))}")
+    if extra := stored - {"linear.weight", "linear.bias"}:
+        raise ModelError(f"{path} has {', '.join(sorted(extra))}; supported: a weight and a bias")
+
+
 def dense(module: ModuleEntry) -> Dense:
-    path = module.folder / "model.safetensors"
+    """Load a Dense module, in float64."""
+    path = module.folder / SINGLE_FILE
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
-    if extra := set(tensors) - {"linear.weight", "linear.bias"}:
-        raise ModelError(f"{path} has {', '.join(sorted(extra))}; supported: a weight and a bias")
     bias = tensors["linear.bias"].double() if "linear.bias" in tensors else None
     return Dense(tensors["linear.weight"].double(), bias, dense_activation(module))
 

@@ -1,6 +1,7 @@
 """How a language model that reranks is shown a query and a document, and how it answers."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
+from ..tensor_names import refuse_mismatch
 
 # Spaces at the ends show whether a template would trim what it is given.
 _MARKS = {role: f" \0{role}\0 " for role in ("system", "query", "document")}
@@ -66,19 +68,42 @@ def _render(checkpoint: Checkpoint, roles: tuple[str, ...], options: dict) -> st
         return ""
 
 
-def answer_weight(checkpoint: Checkpoint, config: dict | None) -> Tensor:
-    """Gives the logit of yes less that of no. `config` is that of a LogitScore module."""
-    no: int | None
-    if config is None:
-        vocabulary = checkpoint.tokenizer.get_vocab()
-        if not {"yes", "no"} <= vocabulary.keys():
-            raise ModelError(f"encoder {checkpoint.name!r} needs the tokens yes and no to rerank")
-        yes, no = vocabulary["yes"], vocabulary["no"]
-    else:
-        yes, no = config["true_token_id"], config.get("false_token_id")
+def answer_token_ids(checkpoint: Checkpoint, config: dict | None) -> tuple[int, int | None]:
+    """Return the ids of the answers yes and no. `config` is that of a LogitScore module, if any."""
+    if config is not None:
+        return config["true_token_id"], config.get("false_token_id")
+    vocabulary = checkpoint.tokenizer.get_vocab()
+    if not {"yes", "no"} <= vocabulary.keys():
+        raise ModelError(f"encoder {checkpoint.name!r} needs the tokens yes and no to rerank")
+    return vocabulary["yes"], vocabulary["no"]
+
+
+def output_weight_name(checkpoint: Checkpoint, stored: Collection[str]) -> str:
+    """Return which of the `stored` tensors is the output layer's weight.
+
+    Raises `ModelError` if that weight is missing or quantised.
+    """
+    module = "lm_head"
+    has_lm_head = any(name.startswith("lm_head.") for name in stored)
+    if checkpoint.config.tie_word_embeddings and not has_lm_head:
+        modules = (name.rpartition(".")[0] for name in stored)
+        module = next((name for name in modules if name.endswith("embed_tokens")), module)
+    if any(name.startswith((f"{module}.weight_", f"{module}.qweight")) for name in stored):
+        raise ModelError(
+            f"encoder {checkpoint.name!r} has a quantised {module}; a language model that reranks "
+            "needs an output layer that is not quantised"
+        )
+    weight = f"{module}.weight"
+    if weight not in stored:
+        refuse_mismatch(checkpoint, missing=[weight], unread=())
+    return weight
+
+
+def answer_weight(checkpoint: Checkpoint, yes: int, no: int | None) -> Tensor:
+    """Return the `[1, hidden size]` weight that gives the logit of `yes` minus that of `no`."""
     files = SafetensorsFiles(checkpoint)
-    own = any(name.startswith("lm_head.") for name in files.files)
-    tied = checkpoint.config.tie_word_embeddings and not own
-    inputs = next((name for name in files.files if name.endswith("embed_tokens.weight")), None)
-    table = files.tensor(inputs if tied and inputs else "lm_head.weight")
-    return (table[yes].double() - (0 if no is None else table[no].double()))[None]
+    table = files.tensor(output_weight_name(checkpoint, files.files))
+    weight = table[yes].double()
+    if no is not None:
+        weight = weight - table[no].double()
+    return weight[None]

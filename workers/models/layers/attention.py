@@ -45,7 +45,8 @@ class Attention(Sublayer):
         self.output.split(rank, gathers_inputs=True)
         if self.sinks:
             self.sinks.rank = rank
-        queries, kv = len(rank.share(self.heads.queries)), len(rank.share(self.heads.kv))
+        queries = len(rank.share(self.heads.queries))
+        kv = len(rank.share(self.heads.kv))
         self.heads = replace(self.heads, queries=queries, kv=kv)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
@@ -60,7 +61,8 @@ class Attention(Sublayer):
             self._norms = HeadNorms(query, key, self.head_norms[0].eps, value)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        row, mixed = self._row[: x.shape[0]], self._mixed[: x.shape[0]]
+        row = self._row[: x.shape[0]]
+        mixed = self._mixed[: x.shape[0]]
         self._project(x, row, forward)
         self._attend(row, mixed, forward)
         self.output.run(mixed, x, forward)
@@ -91,8 +93,11 @@ class Attention(Sublayer):
         self.qkv.run(x, row, forward)
 
     def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
-        kernels, heads, positions = forward.kernels, self._projected, forward.batch.positions
-        qkv, queries = row[:, : heads.width], row[:, : heads.queries * heads.size]
+        kernels = forward.kernels
+        heads = self._projected
+        positions = forward.batch.positions
+        qkv = row[:, : heads.width]
+        queries = row[:, : heads.queries * heads.size]
         cache, pages = forward.kv(self.layer)
         sinks = self.sinks.values if self.sinks else None
         kernels.rotate_and_store(qkv, heads, positions, self._rotation, cache, pages, self._norms)
@@ -123,7 +128,8 @@ class ProjectionNormedAttention(Attention):
         self.query_norm.run(sections[0], forward)
         self.key_norm.run(sections[1], forward)
         if forward.exchange:
-            size, counts = self.heads.size, [count for count, _ in self._sections]
+            size = self.heads.size
+            counts = [count for count, _ in self._sections]
             targets = row.unflatten(1, (-1, size)).split(counts, 1)
             for section, own in zip(sections, targets, strict=True):
                 heads = section.unflatten(1, (-1, size))
@@ -143,7 +149,8 @@ class GatedAttention(Attention):
         return [*super()._sections[1:], (self.heads.queries, 2 * self.heads.size)]
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
-        queries, projected = row[:, : self._mixed_width], row[:, self._mixed_width :]
+        queries = row[:, : self._mixed_width]
+        projected = row[:, self._mixed_width :]
         self.qkv.run(x, projected, forward)
         forward.kernels.copy_heads(self._pairs(row)[:, :, 0], self._by_head(queries))
 

@@ -43,7 +43,8 @@ class Workspace:
 
     def scratch(self, name: str, columns: int) -> Tensor:
         """Activations, a row for each token of a step. The next layer may overwrite them."""
-        size, kernels = (self.step_tokens, columns), self.kernels
+        size = (self.step_tokens, columns)
+        kernels = self.kernels
         return self.shared(
             (name, columns), lambda: torch.zeros(size, dtype=kernels.dtype, device=kernels.device)
         )

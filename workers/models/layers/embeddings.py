@@ -24,9 +24,11 @@ class Embeddings(Module):
         return {f"{name}.weight": (self.vocabulary, self.hidden_size) for name in names}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        names, self._rows = self._stored_names(source), TokenRows(self.vocabulary, workspace)
+        names = self._stored_names(source)
+        self._rows = TokenRows(self.vocabulary, workspace)
         tables = [source.table(name, self._rows.held, self.hidden_size) for name in names]
-        self.input, self.output = tables[0], tables[-1]
+        self.input = tables[0]
+        self.output = tables[-1]
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         self._rows.look_up(tokens, self.input, self.scale, out)

@@ -24,7 +24,8 @@ class Router(Module):
     expert_scales: str | None = None  # names a vector that multiplies the weights
 
     def weight_shapes(self) -> Shapes:
-        count, names = self.routing.experts, (self.choice_bias, self.expert_scales)
+        count = self.routing.experts
+        names = (self.choice_bias, self.expert_scales)
         return {f"{self.name}.weight": (count, self.inputs)} | {n: (count,) for n in names if n}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
@@ -32,7 +33,8 @@ class Router(Module):
             size = workspace.step_tokens, columns
             return workspace.shared((name, columns), lambda: torch.zeros(size, dtype=dtype))
 
-        count, chosen = self.routing.experts, self.routing.chosen
+        count = self.routing.experts
+        chosen = self.routing.chosen
         self.matrix = source.matrix({self.name: count}, self.inputs)
         self._bias = source.vector(self.choice_bias, count) if self.choice_bias else None
         self._scales = source.vector(self.expert_scales, count) if self.expert_scales else None
@@ -90,9 +92,13 @@ class Experts(Sublayer):
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         """A rank holds a slice of every expert, so all have the same work whoever is chosen."""
         super().load(source, workspace)
-        stack, size, up_rows, down_rows = workspace.kernels.stack, self.down.inputs, None, None
+        stack = workspace.kernels.stack
+        size = self.down.inputs
+        up_rows = None
+        down_rows = None
         if exchange := workspace.exchange:
-            rank, chosen = exchange.rank, self.router.routing.chosen
+            rank = exchange.rank
+            chosen = self.router.routing.chosen
             up_rows = own_rows(rank, *[(size, 1)] * (self.up.outputs // size))
             down_rows = own_rows(rank, (self.down.outputs, 1))
             self._own_inner = workspace.scratch("own_inner", chosen * len(rank.share(size)))
@@ -108,11 +114,13 @@ class Experts(Sublayer):
             self._latent = workspace.scratch("experts_latent", self.up.inputs)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        kernels, tokens = forward.kernels, x.shape[0]
+        kernels = forward.kernels
+        tokens = x.shape[0]
         routed = self._routed[:tokens] if self.shared else x
         routes = self.router.run(x, forward)
         if self.latent:
-            (narrow, widen), latent = self.latent, self._latent[:tokens]
+            narrow, widen = self.latent
+            latent = self._latent[:tokens]
             narrow.run(x, latent, forward)
             self._mix(latent, routes, latent, forward)
             widen.run(latent, routed, forward)
@@ -127,11 +135,13 @@ class Experts(Sublayer):
             kernels.add_routed(x, gate, routed)
 
     def _mix(self, x: Tensor, routes: Routes, out: Tensor, forward: Forward) -> None:
-        kernels, mlps = forward.kernels, self.mlps
+        kernels = forward.kernels
+        mlps = self.mlps
         if not forward.exchange:
             kernels.mix_experts(x, routes, mlps, out)
             return
-        picks, own = routes.experts.numel(), forward.own_columns(out)
+        picks = routes.experts.numel()
+        own = forward.own_columns(out)
         own_inner, inner = (t[: len(x)].view(picks, -1) for t in (self._own_inner, self._inner))
         kernels.expand_experts(x, routes, mlps.up, mlps.activation, own_inner)
         kernels.contract_experts(forward.gather(own_inner, inner), routes, mlps.down, own)

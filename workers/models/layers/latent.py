@@ -32,8 +32,10 @@ class Expansion(Module):
         return {f"{self.name}.weight": (outputs, self.latent)}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        [shape], kernels = self.weight_shapes().values(), workspace.kernels
-        outputs, size = shape[0], self.key_size + self.value_size
+        [shape] = self.weight_shapes().values()
+        kernels = workspace.kernels
+        outputs = shape[0]
+        size = self.key_size + self.value_size
         own = source.dense(self.name, outputs, self.latent, own_rows(self.rank, (self.heads, size)))
         by_head = own.unflatten(0, (-1, size))
         keys, values = by_head.tensor_split([self.key_size], 1)
@@ -68,22 +70,29 @@ class LatentAttention(Attention):
         self.qkv.split(rank)
         self.expansion.rank = rank
         if self.widen_queries:
-            widen, count = self.widen_queries[1], self.heads.queries
+            widen = self.widen_queries[1]
+            count = self.heads.queries
             widen.keep_heads(rank, (count, widen.width // count))
 
     def _project(self, x: Tensor, row: Tensor, forward: Forward) -> None:
-        kernels, heads, narrow = forward.kernels, self.heads, self._narrow[: x.shape[0]]
-        turned, plain = heads.size - heads.latent, self.expansion.key_size
+        kernels = forward.kernels
+        heads = self.heads
+        narrow = self._narrow[: x.shape[0]]
+        turned = heads.size - heads.latent
+        plain = self.expansion.key_size
         self.qkv.run(x, narrow, forward)
         queries, latent, key = narrow.tensor_split([-heads.size, -turned], 1)
         if self.widen_queries:
-            (norm, widen), narrow, queries = self.widen_queries, queries, self._queries[: len(x)]
+            norm, widen = self.widen_queries
+            narrow = queries
+            queries = self._queries[: len(x)]
             norm.run(narrow, forward)
             widen.run(narrow, queries, forward)
         elif forward.exchange:
             queries = forward.own_columns(queries)
 
-        queries, out = self._by_head(queries), row.unflatten(1, (-1, heads.size))
+        queries = self._by_head(queries)
+        out = row.unflatten(1, (-1, heads.size))
         kernels.copy_heads(queries[..., plain:], out[:, :-1, :turned])
         kernels.linear_heads(
             queries[..., :plain], self.expansion.from_queries, out[:, :-1, turned:]

@@ -45,7 +45,8 @@ class SideBySide(Sublayer):
         self._beside = workspace.scratch("beside", self.second_norm.size)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        beside, norm = self._beside[: x.shape[0]], self.second_norm
+        beside = self._beside[: x.shape[0]]
+        norm = self.second_norm
         self.first.run(x, forward)
         self.first_output_norm.run(x, forward)
         forward.kernels.rms_norm(forward.residual, norm.weight, norm.eps, beside)

@@ -57,7 +57,8 @@ class Linear(Module):
         """It still gives every rank all outputs. Each may give it only a share of the inputs."""
         self._gathers_inputs = gathers_inputs
         if self.width >= rank.size:
-            self._rows, self._gathers_outputs = own_rows(rank, (self.width, 1)), True
+            self._rows = own_rows(rank, (self.width, 1))
+            self._gathers_outputs = True
 
     def keep_heads(self, rank: Rank, *sections: Section) -> None:
         """Split it, so that it gives a rank only that rank's heads."""

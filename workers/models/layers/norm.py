@@ -28,7 +28,8 @@ class RmsNorm(Module):
 
     def read_residual(self, forward: Forward) -> Tensor:
         """Bring the residual up to date, and return its norm, in `forward.hidden`."""
-        x, residual = forward.hidden, forward.residual
+        x = forward.hidden
+        residual = forward.residual
         if forward.pending:
             forward.kernels.rms_norm(x, self.weight, self.eps, x, residual)
         else:

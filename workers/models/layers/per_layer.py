@@ -42,8 +42,10 @@ class PerLayerInputs(Module):
 
     def run(self, forward: Forward) -> None:
         """Before the first layer, while the residual holds the embeddings."""
-        kernels, tokens = forward.kernels, forward.batch.tokens
-        inputs, rows = self._inputs[: len(tokens)], self._rows[: len(tokens)]
+        kernels = forward.kernels
+        tokens = forward.batch.tokens
+        inputs = self._inputs[: len(tokens)]
+        rows = self._rows[: len(tokens)]
         own = forward.own_columns(inputs) if forward.exchange else inputs
         kernels.linear(forward.residual, self._projection, own)
         if forward.exchange:
@@ -72,7 +74,9 @@ class PerLayerGate(Module):
         self._gate = workspace.scratch("per_layer_gate", self.output.inputs)
 
     def run(self, forward: Forward) -> None:
-        kernels, x, residual = forward.kernels, forward.hidden, forward.residual
+        kernels = forward.kernels
+        x = forward.hidden
+        residual = forward.residual
         gate = self._gate[: len(x)]
         kernels.add_scaled(x, 1, residual, residual)
         self.gate.run(residual, gate, forward)
@@ -92,7 +96,9 @@ class ScaledLayer(Layer):
         gate: PerLayerGate | None,
     ) -> None:
         super().__init__(*branches)
-        self.scalar, self.inputs, self.gate = scalar, inputs, gate
+        self.scalar = scalar
+        self.inputs = inputs
+        self.gate = gate
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
@@ -104,6 +110,7 @@ class ScaledLayer(Layer):
         super().run(forward)
         if self.gate:
             self.gate.run(forward)
-        residual, scale = forward.residual, self._scale
+        residual = forward.residual
+        scale = self._scale
         forward.kernels.add_scaled(forward.hidden, scale, residual, residual, scale)
         forward.pending = False

@@ -20,8 +20,11 @@ class Recurrent(Sublayer):
     def __init__(
         self, layer: int, at: str, shape: Recurrence, project: Linear, norm: RmsNorm
     ) -> None:
-        self.layer, self.at, self.shape = layer, at, shape
-        self.project, self.norm = project, norm
+        self.layer = layer
+        self.at = at
+        self.shape = shape
+        self.project = project
+        self.norm = norm
         self.output = Linear(at, shape.heads * shape.value_size, out_proj=project.inputs)
         self._gate_first = shape.rule == "mamba2"
         self._normed = self.output.inputs // shape.groups if self._gate_first else shape.value_size
@@ -55,7 +58,8 @@ class Recurrent(Sublayer):
         self._own_heads = own_rows(rank, (shape.heads, 1))
         if not self._norm_spans_ranks:
             self._own_values = own_rows(rank, self._values)
-        groups, heads = len(rank.share(shape.groups)), len(rank.share(shape.heads))
+        groups = len(rank.share(shape.groups))
+        heads = len(rank.share(shape.heads))
         self.shape = replace(shape, groups=groups, heads=heads)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
@@ -82,8 +86,11 @@ class Recurrent(Sublayer):
         self._prepared = workspace.shared(("prepared", size), lambda: torch.zeros(size))
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        kernels, shape, tokens = forward.kernels, self.shape, x.shape[0]
-        projected, mixed = self._projected[:tokens], self._mixed[:tokens]
+        kernels = forward.kernels
+        shape = self.shape
+        tokens = x.shape[0]
+        projected = self._projected[:tokens]
+        mixed = self._mixed[:tokens]
         signals, gates = self._unpack(projected)
         memory, recurrent_metadata = forward.state(self.layer)
         self.project.run(x, projected, forward)
@@ -98,7 +105,8 @@ class Recurrent(Sublayer):
         )
         if self._norm_spans_ranks:
             mixed, gates = map(forward.gather, (mixed, gates), self._all_heads[:tokens].chunk(2, 1))
-        weight, eps = self._norm_weight, self.norm.eps
+        weight = self._norm_weight
+        eps = self.norm.eps
         kernels.gated_norm(mixed, gates, weight, self._normed, eps, self._gate_first)
         self.output.run(mixed, x, forward)
 

@@ -10,14 +10,16 @@ from .base import Workspace
 
 class TokenRows:
     def __init__(self, vocabulary: int, workspace: Workspace) -> None:
-        self._kernels, self._exchange = workspace.kernels, workspace.exchange
+        self._kernels = workspace.kernels
+        self._exchange = workspace.exchange
         self.held = (self._exchange.rank if self._exchange else Rank()).share(vocabulary)
         if self._exchange:
             count = workspace.step_tokens
             self._rows = workspace.shared("rows", lambda: torch.zeros(count, dtype=torch.int32))
 
     def look_up(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
-        kernels, first = self._kernels, self.held.start
+        kernels = self._kernels
+        first = self.held.start
         if not self._exchange:
             kernels.embed(tokens, table, scale, out)
             return

@@ -3,8 +3,7 @@
 import torch
 
 from ....kernels.interface import Kernels
-from ..checkpoint import Checkpoint, ModelError
-from ..checkpoint.gguf.checkpoint import GgufCheckpoint
+from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .gguf.source import GgufSource, stored_dtype
 from .packing import AT_LOAD, Packer
 from .safetensors import SafetensorsFiles, SafetensorsSource

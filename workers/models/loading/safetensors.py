@@ -26,11 +26,7 @@ class SafetensorsFiles:
         self.name = checkpoint.name
         self.files: dict[str, Path] = {}  # the file that holds each tensor
         for shard in checkpoint.weight_files:
-            try:
-                with safe_open(shard, "pt") as tensors:
-                    self.files |= dict.fromkeys(tensors.keys(), shard)
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read {shard}: {error}") from error
+            self.files |= dict.fromkeys(file_tensor_names(shard), shard)
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
@@ -77,8 +73,10 @@ class SafetensorsFiles:
 class SafetensorsSource(WeightSource):
     def __init__(self, checkpoint: Checkpoint, packer: Packer, embedding: str) -> None:
         """A multimodal model nests its decoder, which is found by the name of its `embedding`."""
-        self.name, self._packer = checkpoint.name, packer
-        self._files, self._checkpoint = SafetensorsFiles(checkpoint), checkpoint
+        self.name = checkpoint.name
+        self._packer = packer
+        self._files = SafetensorsFiles(checkpoint)
+        self._checkpoint = checkpoint
         self._prefix = decoder_prefix(self._files.files, embedding, usual="model.")
         self._output_prefix = decoder_prefix(self._files.files, OUTPUT_LAYER, usual="")
 
@@ -90,7 +88,10 @@ class SafetensorsSource(WeightSource):
         return self._packer.linear(next(iter(outputs)), concatenate(weights, rows), bias, rows)
 
     def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
-        name, count, outputs, inputs = weights.name, weights.count, weights.outputs, weights.inputs
+        name = weights.name
+        count = weights.count
+        outputs = weights.outputs
+        inputs = weights.inputs
         if weights.parts and not self._has(name):
             yield from (self.matrix(weights.unstacked(each), inputs, rows) for each in range(count))
             return
@@ -117,7 +118,8 @@ class SafetensorsSource(WeightSource):
         return any(self._has(f"{name}.{codes}") for codes in CODES)
 
     def equal_tables(self, first: str, second: str) -> bool:
-        one, other = (self._find(first, "weight"), self._find(second, "weight"))
+        one = self._find(first, "weight")
+        other = self._find(second, "weight")
         plain = one is not None and other is not None and one.dtype == other.dtype
         return plain and torch.equal(one, other)  # type: ignore[arg-type]
 
@@ -132,7 +134,9 @@ class SafetensorsSource(WeightSource):
 
     def _stacked(self, weights: ExpertWeights, expert: int) -> Weight:
         """A stack's name stands where a layer's `weight` does, and its scales turn with it."""
-        name, outputs, inputs = weights.name, weights.outputs, weights.inputs
+        name = weights.name
+        outputs = weights.outputs
+        inputs = weights.inputs
         stack = self._files.find(self._stored_name(name))
         turned = stack is not None and stack.shape[1:] == (inputs, outputs)
         transposed = turned and (weights.transposed or inputs != outputs)
@@ -152,7 +156,8 @@ class SafetensorsSource(WeightSource):
     def _quantised(
         self, name: str, find: Callable[[str], Tensor | None], outputs: int, inputs: int
     ) -> Weight | None:
-        title, declared = f"model {self.name!r}: {name}", self._checkpoint.quantisation
+        title = f"model {self.name!r}: {name}"
+        declared = self._checkpoint.quantisation
         return read_quantised(StoredLinear(title, find, outputs, inputs, declared))
 
     def _find(self, name: str, part: str) -> Tensor | None:
@@ -180,9 +185,19 @@ def decoder_prefix(names: Collection[str], table: str, usual: str) -> str:
     return min(own, key=len, default=usual)
 
 
+def file_tensor_names(path: Path) -> list[str]:
+    """Return the names in the header of one safetensors file."""
+    try:
+        with safe_open(path, "pt") as tensors:
+            return tensors.keys()
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+
+
 def tensor_names(checkpoint: Checkpoint) -> set[str]:
     """From the files' headers, or from the hub if the weights have not been downloaded."""
-    folder, commit = checkpoint.folder, checkpoint.commit
+    folder = checkpoint.folder
+    commit = checkpoint.commit
     if commit and not all((folder / name).is_file() for name in hub.weight_file_names(folder)):
         return hub.tensor_names(checkpoint.name, commit, folder)
     return set(SafetensorsFiles(checkpoint).files)

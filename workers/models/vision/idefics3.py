@@ -29,10 +29,12 @@ class VisionTower:
     """Turns each square tile of an image into `tile_tokens` rows for the decoder."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        config, vision = checkpoint.config, checkpoint.config.vision_config
+        config = checkpoint.config
+        vision = checkpoint.config.vision_config
         self.token_id: int = config.image_token_id
         self.tile_tokens = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-        self._kernels, self._patch_size = kernels, vision.patch_size
+        self._kernels = kernels
+        self._patch_size = vision.patch_size
         try:
             self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
         except OSError as error:
@@ -111,7 +113,8 @@ def _use_kernels(tower: Any, kernels: Kernels) -> None:
 class _Linear(nn.Module):
     def __init__(self, linear: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self._kernels, self._matrix = kernels, kernels.pack(linear.weight, linear.bias)
+        self._kernels = kernels
+        self._matrix = kernels.pack(linear.weight, linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:2], self._matrix.outputs)
@@ -134,7 +137,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     heads, tokens, size = query[0].shape
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], 1).flatten(1)
-    starts, out = torch.tensor([0, tokens], dtype=torch.int32), qkv.new_empty(tokens, heads * size)
+    starts = torch.tensor([0, tokens], dtype=torch.int32)
+    out = qkv.new_empty(tokens, heads * size)
     module.kernels.segment_attention(qkv, Heads(heads, heads, size), module.scale, starts, out)
     return out[None], None
 

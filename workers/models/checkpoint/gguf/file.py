@@ -17,14 +17,24 @@ from .header import Read, read_header
 FLOAT_TYPES = ("F32", "F16", "BF16")
 TYPES = (
     *FLOAT_TYPES,
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
 )
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 
 
-def splits(name: str) -> list[str]:
+def split_names(name: str) -> list[str]:
     """Every split's name, from that of any one."""
     if not (match := SPLIT.search(name)):
         return [name]
@@ -92,7 +102,8 @@ class GgufFile:
     """Opening it checks that every tensor is whole and of a supported type."""
 
     def __init__(self, parts: Sequence[GgufSplit]) -> None:
-        self.name, self.parts = parts[0].name, parts
+        self.name = parts[0].name
+        self.parts = parts
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, StoredTensor] = {}
         for index, part in enumerate(parts):
@@ -111,7 +122,8 @@ class GgufFile:
 
     def _add(self, index: int, part: GgufSplit) -> None:
         header = read_header(part.read, part.size)
-        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        number = header.metadata.get("split.no", 0)
+        count = header.metadata.get("split.count") or 1
         if (number, count) != (index, len(self.parts)):
             raise ValueError(
                 f"is split {number + 1} of {count}, so its name must end in "

@@ -38,7 +38,8 @@ def read_header(read: Read, file_size: int) -> Header:
     metadata = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(key_count)}
     tensors = []
     for _ in range(tensor_count):
-        name, (rank,) = cursor.string(), cursor.numbers("I")
+        name = cursor.string()
+        rank = cursor.numbers("I")
         *innermost_first, kind, offset = cursor.numbers(f"{rank}QIQ")
         tensors.append((name, tuple(reversed(innermost_first)), kind, offset))
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -49,8 +50,10 @@ def read_header(read: Read, file_size: int) -> Header:
 
 class _Cursor:
     def __init__(self, read: Read, size: int) -> None:
-        self._read, self._size = read, size
-        self._data, self.at = bytearray(), 0
+        self._read = read
+        self._size = size
+        self._data = bytearray()
+        self.at = 0
 
     def numbers(self, layout: str, count: int = 1) -> tuple:
         start = self._pass(struct.calcsize("<" + layout) * count)
@@ -75,7 +78,8 @@ class _Cursor:
         return float(str(np.float32(number))) if kind == GGUFValueType.FLOAT32 else number
 
     def _pass(self, length: int) -> int:
-        start, self.at = self.at, self.at + length
+        start = self.at
+        self.at = self.at + length
         if (held := len(self._data)) < self.at:
             if self.at > min(self._size, _MOST_BYTES):
                 raise ValueError(f"is cut short or damaged: its header breaks off at byte {start}")

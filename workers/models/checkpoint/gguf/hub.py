@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..files import ModelError, first_line
 from ..hub import explained_failures
-from .file import SPLIT, GgufSplit, splits
+from .file import SPLIT, GgufSplit, split_names
 
 _FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
 
@@ -28,7 +28,7 @@ def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str
     """The commit, and the files. Without `weights`, what is not cached stays remote."""
     with explained_failures(f"model '{repo}:{tag}' is not a file"):
         commit = HfApi().resolve_revision(repo, revision=revision).resolved
-        names = splits(_find(repo, tag, commit))
+        names = split_names(_find(repo, tag, commit))
         return commit, [_part(repo, commit, name, weights) for name in names]
 
 

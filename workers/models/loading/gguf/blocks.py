@@ -35,7 +35,8 @@ def _fields(data: Tensor, bits: int, run: int) -> Tensor:
 
 
 def _of_32(bits: int, has_minimum: bool, blocks: Tensor) -> Codes:
-    codes, scales = _fields(blocks[..., -16:], 4, 16), (_half(blocks, 0, 32),)
+    codes = _fields(blocks[..., -16:], 4, 16)
+    scales = (_half(blocks, 0, 32),)
     if bits == 5:
         codes |= _fields(blocks[..., -20:-16], 1, 1) << 4
     if not has_minimum:

@@ -44,7 +44,8 @@ class Conventions:
     @property
     def _tiles(self) -> bool:
         """Value heads that share a key head are neighbours in the original, and not in the file."""
-        config, tiling = self.config, self.architecture in _TILE_VALUE_HEADS
+        config = self.config
+        tiling = self.architecture in _TILE_VALUE_HEADS
         return tiling and config.linear_num_value_heads != config.linear_num_key_heads
 
     def _value_heads(self, whole: bool) -> Tensor:

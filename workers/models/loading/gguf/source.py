@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .....kernels.interface import Matrix
 from .....kernels.quantised import Quantised, concatenate, dequantised
-from ...checkpoint import ModelError
-from ...checkpoint.gguf.checkpoint import GgufCheckpoint
+from ...checkpoint import GgufCheckpoint, ModelError
 from ...checkpoint.gguf.file import StoredTensor
 from ...checkpoint.gguf.names import fused_into, stored_names
 from ..packing import Packer
@@ -31,8 +30,10 @@ def stored_dtype(checkpoint: GgufCheckpoint) -> torch.dtype:
 
 class GgufSource(WeightSource):
     def __init__(self, checkpoint: GgufCheckpoint, packer: Packer) -> None:
-        self.name, self._packer = checkpoint.name, packer
-        self._file, self._config = checkpoint.file, checkpoint.config
+        self.name = checkpoint.name
+        self._packer = packer
+        self._file = checkpoint.file
+        self._config = checkpoint.config
         self._conventions = Conventions(self._file.architecture, self._config)
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
@@ -43,7 +44,8 @@ class GgufSource(WeightSource):
         return self._packer.linear(next(iter(outputs)), select(weights, rows), bias, rows)
 
     def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
-        name, count = weights.name.removesuffix(".weight"), weights.count
+        name = weights.name.removesuffix(".weight")
+        count = weights.count
         stacks = self._tensors(f"{name}.weight", count, weights.outputs, weights.inputs, joined=1)
         biases = None
         if self._has(f"{name}.bias"):
@@ -59,7 +61,8 @@ class GgufSource(WeightSource):
         names = stored_names(self._file, f"{name}.weight")
         if not name.endswith("kv_b_proj") or len(names) == 1:
             return dequantised(select([self._weight(f"{name}.weight", outputs, inputs)], rows))
-        heads, values = self._config.num_attention_heads, self._config.v_head_dim
+        heads = self._config.num_attention_heads
+        values = self._config.v_head_dim
         shapes = (heads, inputs, outputs // heads - values), (heads, values, inputs)
         own = torch.arange(heads) if rows is None else (rows // (outputs // heads)).unique()
         turned_keys, to_values = (
@@ -106,7 +109,8 @@ class GgufSource(WeightSource):
 
     def _tensors(self, name: str, *shape: int, joined: int = 0) -> list[StoredTensor]:
         """Where the file has several for one, they share its dimension `joined` equally."""
-        names, each = stored_names(self._file, name), list(shape)
+        names = stored_names(self._file, name)
+        each = list(shape)
         each[joined] //= len(names)
         return [self._tensor(stored, *each) for stored in names]
 

@@ -12,11 +12,14 @@ _MX_GROUP = 32
 def bytes_times_scales(stored: StoredLinear) -> Quantised:
     """With one scale for the tensor, or for each row, group or block. Despite its name,
     `weight_scale_inv` multiplies too."""
-    outputs, inputs = stored.outputs, stored.inputs
+    outputs = stored.outputs
+    inputs = stored.inputs
     weight = stored.tensor("weight", shape=(outputs, inputs))
     scales = _as_grid(stored.scales("weight_scale", "weight_scale_inv"))
-    height, span = stored.span(outputs, len(scales)), stored.span(inputs, scales.shape[1])
-    table, zeros = INT8 if weight.dtype == torch.int8 else E4M3, stored.find("weight_zero_point")
+    height = stored.span(outputs, len(scales))
+    span = stored.span(inputs, scales.shape[1])
+    table = INT8 if weight.dtype == torch.int8 else E4M3
+    zeros = stored.find("weight_zero_point")
     if zeros is not None:
         zeros = zeros.float().to(torch.int8).reshape(scales.shape) if zeros.float().any() else None
     if (groups := stored.find("weight_g_idx")) is not None and groups.diff().lt(0).any():
@@ -51,7 +54,8 @@ def fp4_blocks(stored: StoredLinear) -> Quantised:
 
 
 def _fp4(stored: StoredLinear, codes: Tensor, scales: Tensor, overall: float) -> Quantised:
-    outputs, inputs = stored.outputs, stored.inputs
+    outputs = stored.outputs
+    inputs = stored.inputs
     if scales.shape not in ((outputs, inputs // 16), (outputs, inputs // _MX_GROUP)):
         raise stored.error(
             f"has scales of the shape {tuple(scales.shape)}, not for 16 or 32 inputs"

@@ -15,7 +15,8 @@ def awq_or_gptq(stored: StoredLinear) -> Quantised:
     method = stored.declared.method if stored.declared else None
     if stored.declared is None or method not in ("awq", "gptq", "gptq_v2"):
         raise stored.error("has a qweight, but the config declares neither AWQ nor GPTQ")
-    bits, outputs = stored.declared.schemes[0].bits, stored.outputs
+    bits = stored.declared.schemes[0].bits
+    outputs = stored.outputs
     scales = stored.scales("scales")
     zeros = unpacked(stored.tensor("qzeros", shape=(len(scales), _words(outputs, bits))), bits)
     if method == "awq":
@@ -39,10 +40,12 @@ def _awq(stored: StoredLinear, scales: Tensor, zeros: Tensor) -> Quantised:
 
 def compressed_tensors(stored: StoredLinear) -> Quantised:
     """Codes and zero points are signed, and stored plus half their range."""
-    outputs, inputs = stored.outputs, stored.inputs
+    outputs = stored.outputs
+    inputs = stored.inputs
     bits = 8 if stored.tensor("weight_packed").shape[-1] == _words(inputs, 8) else 4
     words = stored.tensor("weight_packed", shape=(outputs, _words(inputs, bits)))
-    scales, zeros = stored.scales("weight_scale"), stored.find("weight_zero_point")
+    scales = stored.scales("weight_scale")
+    zeros = stored.find("weight_zero_point")
     scales = scales.expand(outputs, 1) if scales.numel() == 1 else scales
     if zeros is None:
         zeros = torch.full(scales.shape, 2 ** (bits - 1))
@@ -61,16 +64,20 @@ def _grouped(
     zeros: Tensor,
 ) -> Quantised:
     """`scales` and `zeros` are [outputs, groups]. Packing may have padded `zeros` and `codes`."""
-    outputs, inputs, centre = stored.outputs, stored.inputs, 2 ** (bits - 1)
+    outputs = stored.outputs
+    inputs = stored.inputs
+    centre = 2 ** (bits - 1)
     if scales.ndim != 2 or len(scales) != outputs or zeros[:outputs].shape != scales.shape:
         raise stored.error(f"lacks a scale and a zero point for each of its {outputs} outputs")
     span = stored.span(inputs, scales.shape[1])
     order = _act_order(stored, span)
     shifts = (zeros[:outputs].int() - centre).to(torch.int8)
-    symmetric, table = not shifts.any(), counting(bits, centre)
+    symmetric = not shifts.any()
+    table = counting(bits, centre)
 
     def read(rows: Tensor) -> Codes:
-        own, scale = codes(rows)[:, :inputs], Factor(scales[rows], span)
+        own = codes(rows)[:, :inputs]
+        scale = Factor(scales[rows], span)
         offsets = () if symmetric else (Factor(shifts[rows], span), scale)
         return Codes(own if order is None else own[:, order], table, (scale,), offsets, order)
 
@@ -80,7 +87,8 @@ def _grouped(
 def _act_order(stored: StoredLinear, span: int) -> Tensor | None:
     """The order of the inputs in which each group is a run, if that is not their own."""
     name = "g_idx" if stored.find("g_idx") is not None else "weight_g_idx"
-    groups, usual = stored.find(name), torch.arange(stored.inputs) // span
+    groups = stored.find(name)
+    usual = torch.arange(stored.inputs) // span
     if groups is None or groups.lt(0).all() or torch.equal(groups.long(), usual):
         return None
     ordered, order = groups.long().sort(stable=True)

@@ -30,7 +30,8 @@ def mistral3(keys: Metadata) -> Config:
 
 
 def phi3(keys: Metadata) -> Config:
-    parameters, original = rope(keys), keys.get("rope.scaling.original_context_length")
+    parameters = rope(keys)
+    original = keys.get("rope.scaling.original_context_length")
     if "rope_factors_long.weight" in keys.file.tensors:
         parameters |= {
             "rope_type": "longrope",
@@ -55,13 +56,16 @@ def glm4(keys: Metadata) -> Config:
 
 def gemma3(keys: Metadata) -> Config:
     """The file keeps neither the attention's scale nor the layers' pattern."""
-    window, is_27b = keys.get("attention.sliding_window"), keys.layers == 62
+    window = keys.get("attention.sliding_window")
+    is_27b = keys.layers == 62
     width = keys["embedding_length"] // keys["attention.head_count"] if is_27b else keys.head_size
-    global_rope, soft_cap = rope(keys), keys.get("final_logit_softcapping")
+    global_rope = rope(keys)
+    soft_cap = keys.get("final_logit_softcapping")
     if base := keys.get("rope.global.freq_base"):
         # Ollama's early converter. It left out the scaling, and wrote a soft cap that Gemma 3 does
         # not have. Ollama's own engine corrects both.
-        global_rope["rope_theta"], soft_cap = base, None
+        global_rope["rope_theta"] = base
+        soft_cap = None
         if keys["context_length"] >= _GEMMA3_SCALED_CONTEXT and "factor" not in global_rope:
             global_rope |= {"rope_type": "linear", "factor": 8.0}
     return common(

@@ -29,7 +29,8 @@ def granite(keys: Metadata) -> Config:
         "residual_multiplier": keys.get("residual_scale") or 1.0,
         "logits_scaling": keys.get("logit_scale") or 1.0,
     }
-    sparse, recurrent = keys.get("expert_count"), keys.layers_with(_RECURRENT_MARK)
+    sparse = keys.get("expert_count")
+    recurrent = keys.layers_with(_RECURRENT_MARK)
     rotary = keys.get("rope.scaling.finetuned", True)
     own |= experts(keys) if sparse else {"num_local_experts": 0}
     if rotary and not recurrent and not keys.layers_with("ffn_down_shexp.weight"):
@@ -77,6 +78,8 @@ def _layer_types(keys: Metadata, **marks: str) -> list[str]:
 
 def _recurrence(keys: Metadata, *fields: str) -> Config:
     """The fields for its groups, heads, key size, value size and taps."""
-    groups, heads, taps = keys["ssm.group_count"], keys["ssm.time_step_rank"], "ssm.conv_kernel"
+    groups = keys["ssm.group_count"]
+    heads = keys["ssm.time_step_rank"]
+    taps = "ssm.conv_kernel"
     sizes = groups, heads, keys["ssm.state_size"], keys["ssm.inner_size"] // heads, keys[taps]
     return dict(zip(fields, sizes, strict=True))

@@ -8,7 +8,9 @@ from ..file import GgufFile
 
 Config = dict[str, Any]
 
-FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
 ROTARY_DIVISORS = "rope_freqs.weight"
 
 
@@ -16,7 +18,8 @@ class Metadata:
     """The keys under the architecture's name."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.file, self._prefix = file, file.architecture + "."
+        self.file = file
+        self._prefix = file.architecture + "."
 
     def __getitem__(self, key: str) -> Any:
         return self.file.require(self._prefix + key)
@@ -95,8 +98,10 @@ def windows(keys: Metadata) -> Config:
 
 
 def common(keys: Metadata, model_type: str, **own: Any) -> Config:
-    tokens, heads = keys.file.require("tokenizer.ggml.tokens"), keys["attention.head_count"]
-    table, eps = keys.file.tensors.get("token_embd.weight"), "attention.layer_norm_rms_epsilon"
+    tokens = keys.file.require("tokenizer.ggml.tokens")
+    heads = keys["attention.head_count"]
+    table = keys.file.tensors.get("token_embd.weight")
+    eps = "attention.layer_norm_rms_epsilon"
     return {
         "model_type": model_type,
         "vocab_size": table.shape[0] if table else len(tokens),

@@ -11,7 +11,8 @@ def qwen3_moe(keys: Metadata) -> Config:
 
 def gpt_oss(keys: Metadata) -> Config:
     """Early files lack the key for `truncate`."""
-    parameters, window = rope(keys), keys["attention.sliding_window"]
+    parameters = rope(keys)
+    window = keys["attention.sliding_window"]
     if parameters["rope_type"] == "yarn":
         parameters.setdefault("truncate", False)
     own = experts(keys) | {"intermediate_size": keys["expert_feed_forward_length"]}
