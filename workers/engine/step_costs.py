@@ -1,4 +1,8 @@
-"""Learns how long a step takes from the steps that have run."""
+"""Learns how long a step takes, by regression on the steps that have run.
+
+The speculator uses the full fit. The scheduler and the routers get its summary, the four `Rates`
+from which `workers/common/costs.py` predicts times.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -9,47 +13,61 @@ import numpy as np
 from ..common.protocol.events import Rates
 from .step import Step
 
-# A few rows ride on the memory traffic of one; many are bound by arithmetic. So the cost of one
-# more token may rise after each of these counts.
+# A step of a few tokens is bound by reading the weights, and a step of many by arithmetic. So the
+# cost of one more token may rise after each of these token counts.
 _KNOTS = (0, 2, 4, 8, 16, 64, 256)
-# With experts it may fall too: each token reads more of them, until the step reads them all.
+# In a mixture of experts that cost may also fall after these counts: each further token reads more
+# experts, until the step reads them all.
 _PLATEAUS = (2, 4, 8, 16, 64)
-_LONG_PREFILL_TOKENS = 512
-_REFIT_STEPS = 16
-_REFIT_S = 0.5  # or sooner, so that one long prompt is enough to correct the rates
-_PREFILL_TOKENS_PER_DRAW = 4  # from here on, a step is mostly prompts
-_MEMORY = 0.97  # what a refit keeps of the older steps' weight
-_CALIBRATION_WEIGHT = 4.0
-_OUTLIER = 1.5
+_LONG_PREFILL_TOKENS = 512  # `Rates.token_s` is the mean cost of a token in a step of this many
+_REFIT_STEPS = 16  # the fit is renewed after this many steps
+_REFIT_S = 0.5  # or after this much time, so that one long prompt corrects the rates
+_PREFILL_TOKENS_PER_ROW = 4  # a step with this many tokens per sampled row is mostly prefill
+_MEMORY = 0.97  # the fraction of the older steps' weight that a refit keeps
+_CALIBRATION_WEIGHT = 4.0  # a start-up measurement counts as this many steps of traffic
+_OUTLIER = 1.5  # a step's measured time is clipped to within this factor of its prediction
 
 
 class StepWork(NamedTuple):
+    """The quantities of a step that decide its duration."""
+
     tokens: int
-    draws: int = 0  # rows of logits
-    pairs: int = 0  # (token, earlier token) pairs, of prefills and drafts
+    sampled_rows: int = 0  # rows of logits
+    pairs: int = 0  # (token, earlier token) attention pairs of prefills and drafts
     context: int = 0  # earlier tokens, counted once for each sequence
 
     @classmethod
     def of(cls, step: Step) -> "StepWork":
-        tokens = draws = len(step.decodes)
-        pairs, context = 0, int(np.frombuffer(step.decodes.starts, np.int32).sum(dtype=np.int64))
-        for span in step.spans:
-            count = len(span.tokens)
+        """Count the work in a step."""
+        tokens = sampled_rows = len(step.decodes)
+        pairs = 0
+        context = int(np.frombuffer(step.decodes.starts, np.int32).sum(dtype=np.int64))
+        for chunk in step.spans:
+            count = len(chunk.tokens)
             tokens += count
-            context += span.start
-            pairs += (count - 1) * (span.start + count // 2)
-        return cls(tokens, draws + sum([1 + draw.drafts for draw in step.draws]), pairs, context)
+            context += chunk.start
+            # `context` covers the attention of the chunk's first token, and `pairs` the rest.
+            pairs += (count - 1) * (chunk.start + count // 2)
+        sampled_rows += sum([1 + request.drafts for request in step.draws])
+        return cls(tokens, sampled_rows, pairs, context)
 
 
 def _padded(tokens: int, buckets: Sequence[int]) -> int:
-    at = bisect_left(buckets, tokens)
-    return buckets[at] if at < len(buckets) else tokens
+    """Return the smallest bucket that holds `tokens`, or `tokens` if none does."""
+    index = bisect_left(buckets, tokens)
+    return buckets[index] if index < len(buckets) else tokens
 
 
 def _features(
     works: Sequence[StepWork], plateaus: tuple[int, ...], buckets: Sequence[int]
 ) -> np.ndarray:
-    """Padding costs as much arithmetic as tokens do, but all of it chooses the same experts."""
+    """Return the regression's inputs, with one row for each step.
+
+    The columns are a constant, the padded tokens beyond each knot, the tokens up to each plateau,
+    and the other fields of `StepWork`. Padding counts for the knots because it costs as much
+    arithmetic as real tokens. It does not count for the plateaus, because all padding chooses the
+    same experts.
+    """
     columns = np.array(works, dtype=np.float64)
     hinges = np.maximum(np.array([[_padded(work.tokens, buckets)] for work in works]) - _KNOTS, 0)
     ramps = np.minimum(columns[:, :1], plateaus)
@@ -57,13 +75,14 @@ def _features(
 
 
 def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    """Least squares, dropping the most negative term until none is left."""
+    """Solve a least-squares problem, dropping the most negative term until none is negative."""
     norms = np.sqrt(gram.diagonal()) + 1e-30
     scaled = gram / np.outer(norms, norms) + 1e-7 * np.eye(len(gram))
     terms = list(range(len(gram)))
-    while (
-        solution := np.linalg.solve(scaled[terms][:, terms], (moments / norms)[terms])
-    ).min() < 0:
+    while True:
+        solution = np.linalg.solve(scaled[terms][:, terms], (moments / norms)[terms])
+        if not solution.min() < 0:
+            break
         del terms[solution.argmin()]
     weights = np.zeros(len(gram))
     weights[terms] = solution
@@ -71,71 +90,84 @@ def _solve_non_negative(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 
 class _Fit:
-    """A fit by relative error, times a factor that follows the machine's current speed.
+    """A least-squares fit of steps' durations by relative error.
 
-    The calibration is never forgotten: traffic alone may not vary enough to tell the terms apart.
+    Its predictions are multiplied by a slowdown factor that follows the machine's current speed.
+    The start-up calibration is never forgotten, because traffic alone may not vary enough to tell
+    the terms apart.
     """
 
     def __init__(
         self, calibration: Iterable[tuple[StepWork, float]], experts: bool, buckets: Sequence[int]
     ) -> None:
-        self._plateaus, self._buckets = _PLATEAUS if experts else (), buckets
+        self._plateaus = _PLATEAUS if experts else ()
+        self._buckets = buckets
         works, seconds = zip(*calibration, strict=True)
         rows = _features(works, self._plateaus, buckets) / np.array(seconds)[:, None]
-        self._prior = _CALIBRATION_WEIGHT * rows.T @ rows, _CALIBRATION_WEIGHT * rows.sum(0)
-        self._gram, self._moments = np.zeros_like(self._prior[0]), np.zeros_like(self._prior[1])
+        # The normal equations of the calibration, and those of the steps that have run since.
+        self._prior_gram = _CALIBRATION_WEIGHT * rows.T @ rows
+        self._prior_moments = _CALIBRATION_WEIGHT * rows.sum(0)
+        self._gram = np.zeros_like(self._prior_gram)
+        self._moments = np.zeros_like(self._prior_moments)
         self._slowdown = 1.0
         self._recent: list[tuple[StepWork, float]] = []
         self._recent_s = 0.0
         self._fit()
 
     def observe(self, work: StepWork, seconds: float) -> None:
+        """Record a step's duration, and refit once enough steps have been recorded."""
         self._recent.append((work, seconds))
         self._recent_s += seconds
         wanted = _REFIT_STEPS if self._recent_s < _REFIT_S else 3  # a median needs three
         if len(self._recent) < wanted:
             return
         works, durations = zip(*self._recent, strict=True)
-        self._recent, self._recent_s = [], 0.0
+        self._recent = []
+        self._recent_s = 0.0
         features = _features(works, self._plateaus, self._buckets)
-        predicted = features @ self._shape
+        predicted = features @ self._coefficients
         ratios = np.array(durations) / predicted
         self._slowdown = (self._slowdown * float(np.median(ratios))) ** 0.5
         rows = features / predicted[:, None]
         targets = np.clip(ratios / self._slowdown, 1 / _OUTLIER, _OUTLIER)
-        # Long steps are rare, yet take much of the time: by count they would never be heard.
+        # Long steps are rare but take much of the time, so they are weighted by their tokens.
         weighted = rows.T * np.clip(features[:, 1] / 16, 1, 32)
         self._gram = _MEMORY * self._gram + weighted @ rows
         self._moments = _MEMORY * self._moments + weighted @ targets
         self._fit()
 
     def seconds(self, work: StepWork) -> float:
+        """Return the predicted duration of a step."""
         fed = sum(
             [slope * (work.tokens - knot) for knot, slope in self._hinges if work.tokens > knot]
         )
-        rest = self._draw_s * work.draws + self.rates.pair_s * work.pairs
+        rest = self._sampled_row_s * work.sampled_rows + self.rates.pair_s * work.pairs
         rest += self.padding_seconds(work.tokens)
         return self.rates.step_s + fed + rest + self.rates.context_s * work.context
 
     def draft_seconds(self, tokens: int, context: int) -> float:
-        """What one more draft adds to a step of `tokens` tokens, if steps were not padded."""
+        """Return what one more draft token adds to a step of `tokens` tokens, ignoring padding."""
         fed = sum([slope for knot, slope in self._hinges if tokens >= knot])
-        return fed + self._draw_s + self.rates.pair_s * context
+        return fed + self._sampled_row_s + self.rates.pair_s * context
 
     def padding_seconds(self, tokens: int) -> float:
-        """What a step of `tokens` tokens spends on the rest of its bucket."""
-        if (padded := _padded(tokens, self._buckets)) == tokens:
+        """Return the time that a step of `tokens` tokens spends on padding."""
+        padded = _padded(tokens, self._buckets)
+        if padded == tokens:
             return 0.0
-        slopes = zip(_KNOTS, self._arithmetic, strict=True)
-        return sum([s * (padded - max(tokens, knot)) for knot, s in slopes if padded > knot])
+        slopes = zip(_KNOTS, self._padding_slopes, strict=True)
+        return sum([slope * (padded - max(tokens, knot)) for knot, slope in slopes if padded > knot])
 
     def _fit(self) -> None:
-        self._shape = _solve_non_negative(
-            self._prior[0] + self._gram, self._prior[1] + self._moments
+        """Solve for the coefficients, and derive from them the terms that predictions use."""
+        self._coefficients = _solve_non_negative(
+            self._prior_gram + self._gram, self._prior_moments + self._moments
         )
-        step_s, *slopes, self._draw_s, pair_s, context_s = (self._shape * self._slowdown).tolist()
-        slopes, ramps = slopes[: len(_KNOTS)], slopes[len(_KNOTS) :]
-        self._arithmetic = tuple(slopes)
+        terms_s = (self._coefficients * self._slowdown).tolist()  # in the order of `_features`
+        step_s, *token_terms_s, self._sampled_row_s, pair_s, context_s = terms_s
+        slopes = token_terms_s[: len(_KNOTS)]
+        ramps = token_terms_s[len(_KNOTS) :]
+        self._padding_slopes = tuple(slopes)
         for plateau, slope in zip(self._plateaus, ramps, strict=True):
             slopes[0] += slope
             slopes[_KNOTS.index(plateau)] -= slope
@@ -145,7 +177,10 @@ class _Fit:
 
 
 class StepCosts:
-    """Prompts have a fit of their own, so that costly decoding does not make them look slow."""
+    """Predicts the duration of one engine's steps.
+
+    Prefill steps have a fit of their own, so that costly decoding does not make prompts look slow.
+    """
 
     def __init__(
         self,
@@ -153,18 +188,28 @@ class StepCosts:
         experts: bool = False,
         buckets: Iterable[int] = (),
     ) -> None:
-        """`buckets` are the counts of tokens that steps are padded to."""
-        fitted = list(calibration), experts, sorted(set(buckets))
-        self._steps, self._prefills = _Fit(*fitted), _Fit(*fitted)
+        """Fit the (work, seconds) measurements that were taken at start-up.
+
+        `experts` says whether the model is a mixture of experts. `buckets` are the token counts to
+        which steps are padded.
+        """
+        measurements = list(calibration)
+        sorted_buckets = sorted(set(buckets))
+        self._steps = _Fit(measurements, experts, sorted_buckets)
+        self._prefills = _Fit(measurements, experts, sorted_buckets)
         self.padding_seconds = self._steps.padding_seconds
-        self.seconds, self.draft_seconds = self._steps.seconds, self._steps.draft_seconds
+        self.seconds = self._steps.seconds
+        self.draft_seconds = self._steps.draft_seconds
 
     @property
     def rates(self) -> Rates:
-        steps, prefills = self._steps.rates, self._prefills.rates
+        """The current fit in four terms, as the scheduler and the routers use it."""
+        steps = self._steps.rates
+        prefills = self._prefills.rates
         return Rates(steps.step_s, prefills.token_s, prefills.pair_s, steps.context_s)
 
     def observe(self, work: StepWork, seconds: float) -> None:
+        """Learn from the measured duration of a step."""
         self._steps.observe(work, seconds)
-        if work.tokens >= _PREFILL_TOKENS_PER_DRAW * work.draws:
+        if work.tokens >= _PREFILL_TOKENS_PER_ROW * work.sampled_rows:
             self._prefills.observe(work, seconds)
