@@ -156,7 +156,9 @@ class _Fit:
         if padded == tokens:
             return 0.0
         slopes = zip(_KNOTS, self._padding_slopes, strict=True)
-        return sum([slope * (padded - max(tokens, knot)) for knot, slope in slopes if padded > knot])
+        return sum(
+            [slope * (padded - max(tokens, knot)) for knot, slope in slopes if padded > knot]
+        )
 
     def _fit(self) -> None:
         """Solve for the coefficients, and derive from them the terms that predictions use."""
