@@ -22,7 +22,7 @@ _PLATEAUS = (2, 4, 8, 16, 64)
 _LONG_PREFILL_TOKENS = 512  # `Rates.token_s` is the mean cost of a token in a step of this many
 _REFIT_STEPS = 16  # the fit is renewed after this many steps
 _REFIT_S = 0.5  # or after this much time, so that one long prompt corrects the rates
-_PREFILL_TOKENS_PER_ROW = 4  # a step with this many tokens per sampled row is mostly prefill
+_PREFILL_TOKENS_PER_ROW = 4  # a step with this many tokens per row of logits is mostly prefill
 _MEMORY = 0.97  # the fraction of the older steps' weight that a refit keeps
 _CALIBRATION_WEIGHT = 4.0  # a start-up measurement counts as this many steps of traffic
 _OUTLIER = 1.5  # a step's measured time is clipped to within this factor of its prediction
@@ -32,24 +32,29 @@ class StepWork(NamedTuple):
     """The quantities of a step that decide its duration."""
 
     tokens: int
-    sampled_rows: int = 0  # rows of logits
+    logit_rows: int = 0  # rows of logits
     pairs: int = 0  # (token, earlier token) attention pairs of prefills and drafts
     context: int = 0  # earlier tokens, counted once for each sequence
 
     @classmethod
     def of(cls, step: Step) -> "StepWork":
         """Count the work in a step."""
-        tokens = sampled_rows = len(step.decodes)
+        decodes = step.decodes
+        tokens = logit_rows = decodes.num_tokens
+        starts = np.frombuffer(decodes.starts, np.int32)
+        # `context` covers the attention of each sequence's first token, and `pairs` the rest.
+        context = int(starts.sum(dtype=np.int64))
         pairs = 0
-        context = int(np.frombuffer(step.decodes.starts, np.int32).sum(dtype=np.int64))
+        if decodes.query_lens:  # some rows verify drafts
+            counts = np.frombuffer(decodes.query_lens, np.int32).astype(np.int64)
+            pairs = int(((counts - 1) * (starts + counts // 2)).sum())
         for chunk in step.spans:
             count = len(chunk.tokens)
             tokens += count
             context += chunk.start
-            # `context` covers the attention of the chunk's first token, and `pairs` the rest.
             pairs += (count - 1) * (chunk.start + count // 2)
-        sampled_rows += sum([1 + request.drafts for request in step.draws])
-        return cls(tokens, sampled_rows, pairs, context)
+        logit_rows += sum([1 + request.drafts for request in step.draws])
+        return cls(tokens, logit_rows, pairs, context)
 
 
 def _padded(tokens: int, buckets: Sequence[int]) -> int:
@@ -141,14 +146,14 @@ class _Fit:
         fed = sum(
             [slope * (work.tokens - knot) for knot, slope in self._hinges if work.tokens > knot]
         )
-        rest = self._sampled_row_s * work.sampled_rows + self.rates.pair_s * work.pairs
+        rest = self._logit_row_s * work.logit_rows + self.rates.pair_s * work.pairs
         rest += self.padding_seconds(work.tokens)
         return self.rates.step_s + fed + rest + self.rates.context_s * work.context
 
     def draft_seconds(self, tokens: int, context: int) -> float:
         """Return what one more draft token adds to a step of `tokens` tokens, ignoring padding."""
         fed = sum([slope for knot, slope in self._hinges if tokens >= knot])
-        return fed + self._sampled_row_s + self.rates.pair_s * context
+        return fed + self._logit_row_s + self.rates.pair_s * context
 
     def padding_seconds(self, tokens: int) -> float:
         """Return the time that a step of `tokens` tokens spends on padding."""
@@ -166,7 +171,7 @@ class _Fit:
             self._prior_gram + self._gram, self._prior_moments + self._moments
         )
         terms_s = (self._coefficients * self._slowdown).tolist()  # in the order of `_features`
-        step_s, *token_terms_s, self._sampled_row_s, pair_s, context_s = terms_s
+        step_s, *token_terms_s, self._logit_row_s, pair_s, context_s = terms_s
         slopes = token_terms_s[: len(_KNOTS)]
         ramps = token_terms_s[len(_KNOTS) :]
         self._padding_slopes = tuple(slopes)
@@ -213,5 +218,5 @@ class StepCosts:
     def observe(self, work: StepWork, seconds: float) -> None:
         """Learn from the measured duration of a step."""
         self._steps.observe(work, seconds)
-        if work.tokens >= _PREFILL_TOKENS_PER_ROW * work.sampled_rows:
+        if work.tokens >= _PREFILL_TOKENS_PER_ROW * work.logit_rows:
             self._prefills.observe(work, seconds)

@@ -7,7 +7,7 @@ token comes sooner. No step may come near the stall timeout.
 
 from math import inf
 
-from ...common.costs import compute_seconds, prefill_seconds, prefill_tokens_within
+from ...common import costs
 from ...common.protocol.events import Rates
 
 # A step may take this many times as long as a full step at the start of a prompt.
@@ -48,12 +48,12 @@ class ChunkSizer:
         The step's first chunk gets at least one token, so that a prompt always advances.
         """
         is_first = not self._prefill_s
-        fitting = prefill_tokens_within(self._rates, start, start + tokens, self._left_s())
+        fitting = costs.prefill_tokens_within(self._rates, start, start + tokens, self._left_s())
         if fitting < tokens:
             least = max(1, self._step_tokens // _LEAST_CHUNK_DIVISOR) if is_first else 0
             tokens = min(tokens, max(least, fitting - fitting % _ALIGNMENT))
         safe_s = self._stall_allowance_s - self._prefill_s
-        safe_tokens = prefill_tokens_within(self._rates, start, start + tokens, safe_s)
+        safe_tokens = costs.prefill_tokens_within(self._rates, start, start + tokens, safe_s)
         return min(tokens, max(1, safe_tokens)) if is_first else safe_tokens
 
     def can_decode(self, rows: int, context_tokens: int) -> bool:
@@ -66,7 +66,7 @@ class ChunkSizer:
 
     def spend(self, start: int, tokens: int) -> None:
         """Record that a chunk of `tokens` tokens from position `start` on is in this step."""
-        self._prefill_s += prefill_seconds(self._rates, start, start + tokens)
+        self._prefill_s += costs.prefill_seconds(self._rates, start, start + tokens)
 
     def leaves_out(self, tokens: int, context_tokens: int = 0) -> bool:
         """Decide whether to put off some work, so that the prompts scheduled so far end sooner.
@@ -98,10 +98,20 @@ class ChunkSizer:
         return max(_STALL_FRACTION * self.stall_timeout_s, 2 * self._rates.step_s)
 
     def _rows_seconds(self, rows: int, context_tokens: int) -> float:
-        return compute_seconds(self._rates, rows, context_tokens=context_tokens)
+        return costs.compute_seconds(self._rates, rows, context_tokens=context_tokens)
 
     def _left_s(self) -> float:
         """Return how much more prefill time fits before the step is too long."""
         step_s = self._rates.step_s
-        longest_s = _LONGEST_STEP * (step_s + prefill_seconds(self._rates, 0, self._step_tokens))
+        longest_s = _LONGEST_STEP * (
+            step_s + costs.prefill_seconds(self._rates, 0, self._step_tokens)
+        )
         return longest_s - step_s - self._decode_s - self._prefill_s
+
+
+def tokens_within(seconds: float, start: int, tokens: int, rates: Rates) -> int:
+    return costs.prefill_tokens_within(rates, start, start + tokens, seconds)
+
+
+def prefill_seconds(start: int, tokens: int, rates: Rates) -> float:
+    return costs.prefill_seconds(rates, start, start + tokens)
