@@ -15,17 +15,22 @@ VERSION = 2
 
 
 class Entry(NamedTuple):
+    """An adapter, and the name of its base model."""
+
     model: str
     adapter: Adapter
 
 
 class Store(Protocol):
-    """What all routers share. Each call is atomic, and may block."""
+    """A key-value store that all routers share. Each call is atomic, and may block."""
 
     def get(self, name: str) -> bytes | None: ...
 
     def put(self, name: str, value: bytes, replace: bool) -> bool:
-        """Whether it was stored."""
+        """Stores the value unless the name exists and `replace` is false.
+
+        Returns whether it did.
+        """
 
     def delete(self, name: str) -> bool: ...
 
@@ -33,7 +38,7 @@ class Store(Protocol):
 
 
 class LocalStore:
-    """For a router that has no peers and no successors."""
+    """A store in memory, for a router that shares its adapters with no other."""
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
@@ -60,8 +65,9 @@ def write_entry(entry: Entry) -> bytes:
 
 
 def read_entry(name: str, value: bytes) -> Entry:
+    """Decodes a stored entry of any version so far."""
     if value.startswith(pickle.PROTO):
-        model, old = _Version1(BytesIO(value)).load()
+        model, old = _Version1Unpickler(BytesIO(value)).load()
         return Entry(model, Adapter(*old.fields))
     fields = json.loads(value)
     if fields["version"] != VERSION:
@@ -74,15 +80,21 @@ def read_entry(name: str, value: bytes) -> Entry:
 
 
 class _PickledAdapter:
+    """Receives the fields of the `Adapter` in a version 1 entry."""
+
     def __setstate__(self, fields: list[Any]) -> None:
         self.fields = fields  # name, digest and path
 
 
-class _Version1(pickle.Unpickler):
-    """Imports nothing, so the classes that such an entry names are free to move or change."""
+class _Version1Unpickler(pickle.Unpickler):
+    """Reads a version 1 entry without importing anything.
+
+    The class names below are those inside the stored bytes. They must stay as they are when today's
+    classes move.
+    """
 
     def find_class(self, module: str, name: str) -> type:
         return {
             "prefixserve.router.adapters.Entry": Entry,
-            "prefixserve.workers.common.protocol.requests.Adapter": _PickledAdapter,
+            "prefixserve.workers.protocol.requests.Adapter": _PickledAdapter,
         }[f"{module}.{name}"]

@@ -1,3 +1,5 @@
+"""Adapter entries that any release has stored can still be read."""
+
 import asyncio
 
 import pytest
@@ -9,12 +11,13 @@ from prefixserve.workers.common.protocol.errors import RequestError
 from prefixserve.workers.common.protocol.requests import Adapter
 
 ENTRY = Entry("tiny", Adapter("sql", bytes(range(32)), "/adapters/sql"))
-VERSION_1 = (  # as the registry of 0.1.0 stored it
-    b"\x80\x04\x95\xa9\x00\x00\x00\x00\x00\x00\x00\x8c\x1bprefixserve.router.adapters\x94\x8c\x05"
-    b"Entry\x94\x93\x94\x8c\x04tiny\x94\x8c%prefixserve.workers.common.protocol.requests\x94\x8c\x07"
-    b"Adapter\x94\x93\x94)\x81\x94]\x94(\x8c\x03sql\x94C \x00\x01\x02\x03\x04\x05\x06\x07\x08\t\n"
-    b"\x0b\x0c\r\x0e\x0f\x10\x11\x12\x13\x14\x15\x16\x17\x18\x19\x1a\x1b\x1c\x1d\x1e\x1f\x94\x8c\r"
-    b"/adapters/sql\x94eb\x86\x94\x81\x94."
+# The pickle that 0.1.0 wrote for this entry. It is in hex, so that renaming modules across the
+# repository cannot change the module names inside it.
+VERSION_1 = bytes.fromhex(
+    "800495a9000000000000008c1b70726566697873657276652e726f757465722e6164617074657273948c05456e74"
+    "72799493948c0474696e79948c2570726566697873657276652e776f726b6572732e70726f746f636f6c2e726571"
+    "7565737473948c07416461707465729493942981945d94288c0373716c944320000102030405060708090a0b0c0d"
+    "0e0f101112131415161718191a1b1c1d1e1f948c0d2f61646170746572732f73716c946562869481942e"
 )
 VERSION_2 = (
     b'{"version": 2, "model": "tiny", "name": "sql", "digest": "000102030405060708090a0b0c0d0e0f'
