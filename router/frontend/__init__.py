@@ -1,1 +1,5 @@
-"""From a conversation to a request, and from outputs to typed events. No HTTP and no Ray."""
+"""Turns conversations into workers' requests, and workers' outputs into typed events.
+
+Start at `model.py`, which takes a `conversation.py` and returns a `generation.py`, whose results
+are in `events.py`. Nothing here serves HTTP or uses Ray.
+"""

@@ -1,4 +1,4 @@
-"""A conversation as chat templates know it. Every protocol is translated to this."""
+"""A conversation in the shape of OpenAI's chat API, to which every other API is translated."""
 
 import secrets
 from collections.abc import Sequence
@@ -11,13 +11,17 @@ from ...configs.api import Many
 from ...workers.common.protocol.errors import InvalidRequest
 from .options.validation import Strict, shown
 
-IMAGE_MARK = secrets.token_hex(16)  # stands for an image in a text, where no client can type it
-NAME = "[A-Za-z0-9_.:/-]{1,128}"  # of a tool
-_REASONING = ("reasoning", "thinking", "reasoning_text")  # other names of `reasoning_content`
+# Stands for an image inside a message's text. It is random, so that no client can type it.
+IMAGE_MARK = secrets.token_hex(16)
+NAME = "[A-Za-z0-9_.:/-]{1,128}"  # the pattern of a tool's name
+_REASONING_FIELDS = ("reasoning", "thinking", "reasoning_text")  # aliases of `reasoning_content`
 
 
 class LenientBody(Strict):
-    """Clients send back what they and other servers added to these, so that is passed over."""
+    """An object whose unknown fields are ignored.
+
+    Clients send back the fields that they and other servers have added to messages and tools.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -46,7 +50,7 @@ class ImagePart(LenientBody):
 
     @field_validator("image_url", mode="before")
     @classmethod
-    def _may_be_bare(cls, image_url: Any) -> Any:
+    def _accept_bare_url(cls, image_url: Any) -> Any:
         return {"url": image_url} if isinstance(image_url, str) else image_url
 
 
@@ -75,7 +79,8 @@ class Message(LenientBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_of_the_functions_api(cls, fields: Any) -> Any:
+    def _accept_functions_api(cls, fields: Any) -> Any:
+        """Translates OpenAI's older `function_call` field and `function` role."""
         if not isinstance(fields, dict):
             return fields
         if fields.get("function_call") and not fields.get("tool_calls"):
@@ -84,27 +89,29 @@ class Message(LenientBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _gathers_reasoning(cls, fields: Any) -> Any:
+    def _gather_reasoning(cls, fields: Any) -> Any:
+        """Moves an assistant's reasoning to `reasoning_content`, wherever the client put it."""
         if not isinstance(fields, dict) or fields.get("role") != "assistant":
             return fields
-        thoughts = [fields.get(name) for name in _REASONING]
+        thoughts = [fields.get(name) for name in _REASONING_FIELDS]
         if isinstance(parts := fields.get("content"), list):
-            thoughts.append([part for part in parts if _is_thought(part)])
-            fields = fields | {"content": [part for part in parts if not _is_thought(part)]}
-        reasoning = fields.get("reasoning_content") or next(filter(None, map(_said, thoughts)), "")
+            thoughts.append([part for part in parts if _is_reasoning_part(part)])
+            fields = fields | {"content": [part for part in parts if not _is_reasoning_part(part)]}
+        texts = filter(None, map(_reasoning_text, thoughts))
+        reasoning = fields.get("reasoning_content") or next(texts, "")
         return fields | {"reasoning_content": reasoning} if reasoning else fields
 
 
-def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (*_REASONING, "redacted_thinking")
+def _is_reasoning_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_REASONING_FIELDS, "redacted_thinking")
 
 
-def _said(thought: Any) -> str:
-    """A text, a part that holds one, or a list of such parts, which Mistral nests."""
+def _reasoning_text(thought: Any) -> str:
+    """Returns the text of a string, a content part, or a list of parts (as Mistral nests)."""
     if isinstance(thought, list):
-        return "".join(map(_said, thought))
+        return "".join(map(_reasoning_text, thought))
     if isinstance(thought, dict):
-        return _said([thought.get(name) for name in (*_REASONING, "text")])
+        return _reasoning_text([thought.get(name) for name in (*_REASONING_FIELDS, "text")])
     return thought if isinstance(thought, str) else ""
 
 
@@ -154,16 +161,16 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """What one request lets its answers call."""
+    """The calls that one request allows or requires of its answers."""
 
     functions: list[Function]
     required: bool
     parallel: bool
-    enforced: bool = False  # by a grammar
+    enforced: bool = False  # whether a grammar constrains the calls
 
 
 class Conversation(Strict):
-    """A field that is left unset gets the model's default."""
+    """Messages and tools. A field that is left unset gets the model's default."""
 
     messages: Many[Message] = Field(min_length=1)
     tools: Many[Tool] | None = None
@@ -173,17 +180,17 @@ class Conversation(Strict):
     continue_final_message: bool | None = None
 
     def image_urls(self) -> dict[str, ImageUrl]:
-        """In order, by the field that holds each."""
+        """Returns the images in order, keyed by the path of the field that holds each."""
         return {
-            f"messages[{at}].content[{place}].image_url": part.image_url
-            for at, message in enumerate(self.messages)
+            f"messages[{message_index}].content[{part_index}].image_url": part.image_url
+            for message_index, message in enumerate(self.messages)
             if isinstance(message.content, list) and ImagePart in map(type, message.content)
-            for place, part in enumerate(message.content)
+            for part_index, part in enumerate(message.content)
             if isinstance(part, ImagePart)
         }
 
     def open_text(self) -> str | None:
-        """The final message's text, if the answer is to continue it."""
+        """Returns the final message's text if the answer is to continue it, or else None."""
         if not self.continue_final_message:
             return None
         if self.add_generation_prompt:
@@ -195,17 +202,22 @@ class Conversation(Strict):
         return text_of(self.messages[-1].content)
 
     def tool_use(self, formatted: bool = False) -> ToolUse | None:
-        """`formatted` says that an answer with no calls has a format to keep."""
+        """Resolves `tools` and `tool_choice`. Returns None if the answer may call nothing.
+
+        `formatted` says that an answer without calls must follow a `response_format`.
+        """
         choice = self.tool_choice or "auto"
         functions = {tool.function.name: tool.function for tool in self.tools or ()}
         if len(functions) < len(self.tools or ()):
             raise InvalidRequest("Two tools have the same name; each needs its own.", "tools")
         parallel = self.parallel_tool_calls is not False
         if isinstance(choice, NamedTool):
-            return ToolUse(_chosen([choice], functions), True, parallel=False, enforced=True)
+            return ToolUse(
+                _chosen_functions([choice], functions), True, parallel=False, enforced=True
+            )
         chosen = list(functions.values())
         if isinstance(choice, AllowedTools):
-            chosen = _chosen(choice.allowed_tools.tools, functions)
+            chosen = _chosen_functions(choice.allowed_tools.tools, functions)
             choice = choice.allowed_tools.mode
         if choice == "required" and not functions:
             raise InvalidRequest(
@@ -213,12 +225,13 @@ class Conversation(Strict):
             )
         if choice == "none" or not functions:
             return None
-        required, narrowed = choice == "required", len(chosen) < len(functions)
+        required = choice == "required"
+        narrowed = len(chosen) < len(functions)
         enforced = required or narrowed or formatted or any(each.strict for each in chosen)
         return ToolUse(chosen, required, parallel, enforced)
 
 
-def _chosen(
+def _chosen_functions(
     tools: Sequence[NamedTool | ListedTool], functions: dict[str, Function]
 ) -> list[Function]:
     names = dict.fromkeys(tool.function.name for tool in tools)
@@ -232,6 +245,7 @@ def _chosen(
 
 
 def text_of(content: str | list[Part] | list[TextPart] | None, separator: str = "\n") -> str:
+    """Returns a message's content as one string, with `IMAGE_MARK` for each image."""
     if isinstance(content, list):
         return separator.join(part.text for part in content)
     return content or ""

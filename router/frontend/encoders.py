@@ -1,4 +1,7 @@
-"""Embedding and reranking models. Their methods check at once, and return the work to await."""
+"""The front ends of embedding and reranking models.
+
+Their methods validate their input when called, and return an awaitable that does the work.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,14 +27,17 @@ _PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
 
 @dataclass(frozen=True)
 class Encoder:
+    """What embedders and rerankers share. `encode` sends one request to the model's workers."""
+
     name: str
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
-    max_tokens: int | None = None  # of one input
+    max_tokens: int | None = None  # the longest input that the model takes
     aliases: tuple[str, ...] = ()
     version: str = ""  # the id of its `ModelVersion`
-    settings_digest: str = ""  # of the settings that change its answers
+    settings_digest: str = ""  # covers the settings that change its answers
 
     def serving(self, tenant: Tenant) -> Self:
+        """Returns a copy whose requests belong to `tenant`."""
         return replace(self, encode=lambda request: self.encode(replace(request, tenant=tenant)))
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> Awaitable[Encoded]:
@@ -45,7 +51,7 @@ class Encoder:
         truncate_tokens: int | None = None,
         instruction: str | None = None,
     ) -> Awaitable[Encoded]:
-        """A row for each document: against the one query, or against its own."""
+        """Scores each document against the single query, or against the query at its own index."""
         _check_size("documents", len(documents), limits)
         if len(queries) not in (1, len(documents)):
             raise InvalidRequest(
@@ -56,12 +62,18 @@ class Encoder:
         return self._score(queries, documents, truncate_tokens, instruction)
 
     async def _score(
-        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+        self,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        truncate_tokens: int | None,
+        instruction: str | None,
     ) -> Encoded:
         raise NotImplementedError
 
 
 class Embedder(Encoder):
+    """An embedding model. It scores a pair by the cosine similarity of its two vectors."""
+
     def embed(
         self,
         inputs: Sequence[str] | Sequence[Sequence[int]],
@@ -74,11 +86,15 @@ class Embedder(Encoder):
         return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions, prompt_name))
 
     async def _score(
-        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+        self,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        truncate_tokens: int | None,
+        instruction: str | None,
     ) -> Encoded:
-        if task:
+        if instruction:
             raise InvalidRequest(f"instruction is for a reranker, not {self.name}.", "instruction")
-        encoded = await self.encode(EmbedRequest([*queries, *documents], cut))
+        encoded = await self.encode(EmbedRequest([*queries, *documents], truncate_tokens))
         rows = await asyncio.to_thread(
             cosines, encoded.rows[: len(queries)], encoded.rows[len(queries) :]
         )
@@ -86,6 +102,8 @@ class Embedder(Encoder):
 
 
 class Reranker(Encoder):
+    """A cross-encoder, which reads a query and a document together and gives their score."""
+
     def rerank(
         self,
         query: str,
@@ -98,22 +116,34 @@ class Reranker(Encoder):
         return self.encode(RerankRequest(query, documents, truncate_tokens, instruction))
 
     async def _score(
-        self, queries: Sequence[str], documents: Sequence[str], cut: int | None, task: str | None
+        self,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        truncate_tokens: int | None,
+        instruction: str | None,
     ) -> Encoded:
         if len(queries) == 1:
-            return await self.encode(RerankRequest(queries[0], documents, cut, task))
-        pairs = [RerankRequest(q, [d], cut, task) for q, d in zip(queries, documents, strict=True)]
+            return await self.encode(
+                RerankRequest(queries[0], documents, truncate_tokens, instruction)
+            )
+        pairs = [
+            RerankRequest(query, [document], truncate_tokens, instruction)
+            for query, document in zip(queries, documents, strict=True)
+        ]
         # The first pair decides the version, since scores of two versions cannot be compared.
         scored = [await self.encode(pairs[0])]
         rest = [replace(pair, version=scored[0].version) for pair in pairs[1:]]
-        for at in range(0, len(rest), _PAIRS_AT_ONCE):
-            scored += await asyncio.gather(*map(self.encode, rest[at : at + _PAIRS_AT_ONCE]))
-        return Encoded(np.concatenate([s.rows for s in scored]), sum(s.tokens for s in scored))
+        for start in range(0, len(rest), _PAIRS_AT_ONCE):
+            scored += await asyncio.gather(*map(self.encode, rest[start : start + _PAIRS_AT_ONCE]))
+        return Encoded(
+            np.concatenate([result.rows for result in scored]),
+            sum(result.tokens for result in scored),
+        )
 
 
 @dataclass(frozen=True)
 class UnmetEncoder:
-    """Until one of its workers has started, nobody knows whether it embeds or reranks."""
+    """An encoder none of whose workers has started, so it is not known to embed or rerank."""
 
     name: str
     meet: Callable[[], Awaitable[Encoder]]
@@ -121,7 +151,7 @@ class UnmetEncoder:
 
 
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Row by row."""
+    """Returns the cosine similarity of each pair of rows."""
     x, y = first.astype(float), second.astype(float)
     return (x * y).sum(-1) / (np.linalg.norm(x, axis=-1) * np.linalg.norm(y, axis=-1))
 

@@ -1,4 +1,4 @@
-"""What a generation gives back. Each protocol words these in its own way."""
+"""The results of a generation, which each API renders in its own format."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,25 +9,35 @@ from ...workers.common.protocol.outputs import FinishReason, TokenLogprobs
 
 
 class Text(Struct):
+    """A piece of the answer's content."""
+
     text: str
 
 
 class Reasoning(Struct):
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 class CallStart(Struct):
+    """The start of a tool call, whose `CallArguments` follow."""
+
     index: int  # among the choice's calls
     id: str
     name: str
 
 
 class CallArguments(Struct):
+    """A piece of a tool call's arguments."""
+
     index: int
     text: str  # the next piece of a JSON object
 
 
 class Finish(Struct):
+    """The last event of a choice."""
+
     reason: FinishReason | Literal["tool_calls"]
 
 
@@ -35,27 +45,30 @@ Event = Text | Reasoning | CallStart | CallArguments | Finish
 
 
 class Usage(Struct):
-    """Of all prompts and choices, so far."""
+    """The token counts so far, summed over all prompts and choices."""
 
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
-    reasoning_tokens: int = 0  # those of the completion's that lie between reasoning's markers
+    reasoning_tokens: int = 0  # the completion tokens inside reasoning blocks
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
 
 
 class Prompt(Struct):
-    """As the model saw it. The last two fields are filled in before its first `Choice`."""
+    """A prompt as the model saw it.
+
+    `cached_tokens` and `logprobs` are filled in before the prompt's first `Choice`.
+    """
 
     token_ids: Sequence[int]
-    text: str = ""  # with `echo`
+    text: str = ""  # set only with `echo`
     cached_tokens: int = 0
     logprobs: list[TokenLogprobs] | None = None  # if asked for, from the second token on
 
 
 class Choice(Struct):
-    """One answer, or in a stream its next piece: as the model wrote it, and read as events."""
+    """One answer, or in a stream its next piece, both as raw text and as parsed events."""
 
     index: int  # the prompt's index times `n`, plus the answer's
     prompt: Prompt
@@ -64,4 +77,4 @@ class Choice(Struct):
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
-    score: float | None  # of a finished beam
+    score: float | None  # set only for a finished beam

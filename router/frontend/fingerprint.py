@@ -17,32 +17,41 @@ _PARTS = ("version (the weights, config or tokenizer)", "settings", "adapter")
 _DIGITS = 16
 _PRECISION = {"dtype", "quantization", "kv_cache_dtype", "cpu_products"}
 # These refuse a request or affect only its speed. A template counts by its text, not its path.
-_OF_NO_EFFECT = {"allowed", "bounds", "prefix_caching", "chat_template"}
+_IRRELEVANT_SETTINGS = {"allowed", "bounds", "prefix_caching", "chat_template"}
 
 
 def generation_settings_digest(model: ModelSettings, template_source: str) -> str:
-    """Covers the settings that change answers. Defaults are left out, so new keys change none."""
+    """Returns a digest of the settings that change a generating model's answers.
+
+    Settings at their defaults are left out, so that a new setting changes no digest.
+    """
     requests = model.requests
     return _digest(
         model.model_dump(include=_PRECISION, exclude_defaults=True),
         model.speculation.model_dump(include={"strategy", "verify_window"}, exclude_defaults=True),
-        requests.model_dump(exclude=_OF_NO_EFFECT, exclude_defaults=True),
+        requests.model_dump(exclude=_IRRELEVANT_SETTINGS, exclude_defaults=True),
         requests.bounds.max_tokens,
         requests.chat_template and template_source,
     )
 
 
 def encoder_settings_digest(encoder: EncoderSettings) -> str:
-    """The context's length changes an answer only where inputs are cut to it."""
+    """Returns a digest of the settings that change an encoder's answers.
+
+    The context length matters only where inputs are truncated to it.
+    """
     return _digest(encoder.dtype, encoder.max_context_tokens if encoder.truncate else None)
 
 
 def fingerprint(version: str, settings_digest: str, adapter: Adapter | None = None) -> str:
-    return ".".join([version, settings_digest, *([adapter.digest.hex()] if adapter else [])])
+    parts = [version, settings_digest]
+    if adapter:
+        parts.append(adapter.digest.hex())
+    return ".".join(parts)
 
 
 def differing_parts(first: str, second: str) -> list[str]:
-    """The names of the parts in which two fingerprints differ."""
+    """Returns the names of the parts in which two fingerprints differ."""
     ours, theirs = (dict(zip(_PARTS, each.split("."), strict=False)) for each in (first, second))
     return [part for part in _PARTS if ours.get(part) != theirs.get(part)]
 

@@ -1,18 +1,20 @@
-"""Reading JSON that a client or a model wrote."""
+"""Parses JSON that a client or a model wrote."""
 
 import re
 from typing import Any
 
 import orjson
 
-_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
 
 def read_json(data: bytes) -> Any:
-    """Half a character, as JavaScript leaves when it cuts a string, becomes U+FFFD.
+    """Parses JSON, and replaces lone surrogates with U+FFFD.
 
-    Raises `orjson.JSONDecodeError`, also for NaN, infinities and invalid UTF-8.
+    JavaScript leaves those when it cuts a string. Raises `orjson.JSONDecodeError`, also for NaN,
+    infinities and invalid UTF-8.
     """
     try:
         return orjson.loads(data)

@@ -11,7 +11,10 @@ Ranked = tuple[float, int | None, str]  # logprob, rank if it is among the alter
 def ranked(
     tokenizer: Tokenizer, tokens: Sequence[int], entries: Sequence[TokenLogprobs], count: int
 ) -> Iterator[dict[int, Ranked]]:
-    """Each token first, then the `count` likeliest. -1 is all that the entry has."""
+    """Yields each position's logprobs: its own token first, then the `count` likeliest.
+
+    A count of -1 means all the alternatives that the entry has.
+    """
     for token, entry in zip(tokens, entries, strict=True):
         row: dict[int, Ranked] = {token: (entry.logprob, None, tokenizer.token_text(token))}
         for rank, (other, logprob) in enumerate(entry.top, 1):

@@ -1,4 +1,7 @@
-"""A generating model's front end: everything but its weights."""
+"""The front end of a generating model: its tokenizer, chat template, tool format and defaults.
+
+`chat` and `complete` turn an API call into a `Generation`, which is ready to run on the workers.
+"""
 
 import asyncio
 import copy
@@ -18,15 +21,15 @@ from ...workers.common.protocol.requests import Adapter, Media
 from ...workers.models.checkpoint import Checkpoint
 from .conversation import Conversation, Message
 from .fingerprint import fingerprint, generation_settings_digest
-from .generation import Generation
+from .generation import Generation, Generator, Workers
 from .grammars.builder import GrammarBuilder
 from .images.files import ImageFile
 from .images.vision import Vision
-from .options.options import Caller, OptionRules, Options
+from .options.defaults import OptionRules
+from .options.options import Caller, Options
 from .options.requests import RequestBuilder
 from .options.sampling import beams_of, sampling_of, stops_of
 from .options.validation import check_count, check_token_ids
-from .service import Generator, Workers
 from .templates.chat_template import ChatTemplate
 from .templates.next_turn import unstable_ends
 from .templates.tokenizer import Tokenizer
@@ -40,26 +43,30 @@ logger = logging.getLogger(__name__)
 _UNLIMITED = Limits(
     **dict.fromkeys(("schema_bytes", "schema_properties", "stops", "stop_length"), 2**62)
 )
-_MOST_CHARACTERS = 2**21  # to tokenize whole, which needs some hundred bytes of memory for each
+# The longest text that is tokenized whole, which needs some hundred bytes for each character.
+_MAX_CHARACTERS = 2**21
 
 
 class GeneratingModel:
-    """Making one checks its settings, and needs no workers. Bad input raises `InvalidRequest`."""
+    """Builds the requests for one model. Bad input raises `InvalidRequest`.
+
+    Constructing it validates the model's settings, and needs no workers.
+    """
 
     def __init__(self, model: ModelSettings, generator: Workers | None = None) -> None:
-        self.name, self.aliases, self._generator = model.name, model.aliases, generator
+        self.name = model.name
+        self.aliases = model.aliases
+        self._generator = generator
         self.settings = settings = model.requests
         self.adapter: Adapter | None = None
-        self.parent: str | None = None  # of an adapter
-        raise_if_cancelled = Checkpoint.of(model, weights=False)
-        self.version = raise_if_cancelled.frontend_version
-        self.vision, pretrained = (
-            Vision.of(raise_if_cancelled, model.images),
-            raise_if_cancelled.tokenizer,
-        )
+        self.parent: str | None = None  # the base model's name, if this serves an adapter
+        checkpoint = Checkpoint.of(model, weights=False)
+        self.version = checkpoint.frontend_version
+        self.vision = Vision.of(checkpoint, model.images)
+        pretrained = checkpoint.tokenizer
         self._why_no_images = ""
-        if raise_if_cancelled.raw_config.get("vision_config"):
-            kind = raise_if_cancelled.raw_config.get("model_type")
+        if checkpoint.raw_config.get("vision_config"):
+            kind = checkpoint.raw_config.get("model_type")
             self._why_no_images = f" here: the vision tower of {kind} is not supported"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
@@ -78,77 +85,89 @@ class GeneratingModel:
         self.dialect = Dialect(template.tool_format, self.tokenizer, template.source)
         if template.fallback:
             logger.warning("%s: %s", self.name, template.fallback)
-        ends = settings.end_token_ids
-        self.end_token_ids = frozenset(raise_if_cancelled.eos_token_ids if ends is None else ends)
-        self._turn_ends = self.end_token_ids.union(self.dialect.stop_ids if ends is None else ())
+        if settings.end_token_ids is None:
+            self.end_token_ids = frozenset(checkpoint.eos_token_ids)
+            self._chat_end_token_ids = self.end_token_ids | self.dialect.stop_ids
+        else:
+            self.end_token_ids = frozenset(settings.end_token_ids)
+            self._chat_end_token_ids = self.end_token_ids
         self._check_token_settings()
         try:
             greedy = model.speculation.strategy == "greedy"
-            self.rules = OptionRules(settings, raise_if_cancelled.generation_config, greedy)
-            self._check_defaults(raise_if_cancelled.config.get_text_config().vocab_size)
+            self.rules = OptionRules(settings, checkpoint.generation_config, greedy)
+            self._check_defaults(checkpoint.config.get_text_config().vocab_size)
         except InvalidRequest as error:
             raise ValueError(f"requests.defaults: {error}") from None
-        raise_if_cancelled.check_unchanged()
+        checkpoint.check_unchanged()
 
     @property
     def generator(self) -> Generator:
-        """A new session each time, so that each call is pinned to a version by itself."""
+        """A new session with the workers, which pins one API call to one version."""
         assert self._generator is not None, "this front end was made without workers"
         return self._generator.session(self.version)
 
     def under(self, adapter: Adapter) -> Self:
+        """Returns this model as served with a LoRA adapter, under the adapter's name."""
         adapted = copy.copy(self)
-        adapted.name, adapted.adapter, adapted.parent = adapter.name, adapter, self.name
+        adapted.name = adapter.name
+        adapted.adapter = adapter
+        adapted.parent = self.name
         adapted.aliases = ()
         return adapted
 
     async def fingerprint(self) -> str:
-        """Names the version, settings and adapter that answer now."""
+        """Returns the fingerprint of the version, settings and adapter that answer now."""
         version = (await self.generator.worker_info()).version
         return fingerprint(version.id if version else "", self._settings_digest, self.adapter)
 
     async def chat(
         self, conversation: Conversation, options: Options, caller: Caller
     ) -> Generation:
+        """Renders, tokenizes and validates a chat, off the event loop."""
         conversation, options = self.rules.for_chat(conversation, options, caller)
-        builder = replace(await self._builder(options, caller), end_token_ids=self._turn_ends)
+        builder = replace(
+            await self._builder(options, caller), end_token_ids=self._chat_end_token_ids
+        )
         images = await self._read_images(conversation, caller)
-        lanes = GRAMMAR_EXECUTOR if conversation.tools or options.answer_format else TEXT_EXECUTOR
-        return await lanes.run(caller.tenant.id, self._chat, conversation, images, builder)
+        executor = (
+            GRAMMAR_EXECUTOR if conversation.tools or options.answer_format else TEXT_EXECUTOR
+        )
+        return await executor.run(caller.tenant.id, self._build_chat, conversation, images, builder)
 
     async def complete(
         self, prompts: Sequence[str | list[int]], options: Options, caller: Caller
     ) -> Generation:
-        """Each of one or more prompts is a text, or token ids to be fed as they are."""
+        """Tokenizes and validates prompts, each a text or token ids to be used as they are."""
         options = self.rules.for_completion(options, caller)
         check_count("prompt", len(prompts), caller.limits.inputs)
         builder = await self._builder(options, caller)
-        lanes = GRAMMAR_EXECUTOR if options.answer_format else TEXT_EXECUTOR
-        return await lanes.run(caller.tenant.id, self._complete, prompts, builder)
+        executor = GRAMMAR_EXECUTOR if options.answer_format else TEXT_EXECUTOR
+        return await executor.run(caller.tenant.id, self._build_completion, prompts, builder)
 
     async def tokenize_chat(
         self, conversation: Conversation, options: Options, caller: Caller
     ) -> list[int]:
-        """With all its tools, and however long."""
+        """Returns a chat's prompt tokens, with all its tools and without truncation."""
         conversation, options = self.rules.for_chat(conversation, options, caller)
         images = await self._read_images(conversation, caller)
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        in_lane = partial(TEXT_EXECUTOR.run, caller.tenant.id)
+        run_in_executor = partial(TEXT_EXECUTOR.run, caller.tenant.id)
         render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
-        text = await in_lane(render, conversation, options.template_variables)
-        check_count("messages", len(unmarked(text)), _MOST_CHARACTERS, "characters")
+        text = await run_in_executor(render, conversation, options.template_variables)
+        check_count("messages", len(unmarked(text)), _MAX_CHARACTERS, "characters")
         tokenize = partial(
             self.tokenizer.encode_prompt,
             templated=True,
             salt=caller.salt.hex(),
             tenant=caller.tenant.id,
         )
-        return (await in_lane(self._with_images, text, images, tokenize))[0]
+        tokens, _ = await run_in_executor(self._with_images, text, images, tokenize)
+        return tokens
 
     async def tokenize(
         self, text: str, add_special_tokens: bool = True, tenant: str = ""
     ) -> list[int]:
-        check_count("prompt", len(text), _MOST_CHARACTERS, "characters")
+        check_count("prompt", len(text), _MAX_CHARACTERS, "characters")
         return await TEXT_EXECUTOR.run(
             tenant, self.tokenizer.encode_prompt, text, False, "", add_special_tokens
         )
@@ -159,7 +178,7 @@ class GeneratingModel:
         return await TEXT_EXECUTOR.run(tenant, self.tokenizer.decode, tokens)
 
     async def forget(self, tenant: str | None) -> None:
-        """Drops the text that this router has cached for a tenant, or for None everyone's."""
+        """Drops the text that this router has cached for a tenant, or for all if it is None."""
         await asyncio.to_thread(self.tokenizer.forget, tenant)
 
     async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
@@ -174,17 +193,18 @@ class GeneratingModel:
             self.adapter,
         )
 
-    def _chat(
+    def _build_chat(
         self, conversation: Conversation, images: list[ImageFile], builder: RequestBuilder
     ) -> Generation:
         options, caller, dialect = builder.options, builder.caller, self.dialect
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
-        wanted, started = options.answer_format, self.template.open_text(conversation)
-        use = conversation.tool_use(formatted=wanted is not None)
+        answer_format = options.answer_format
+        started = self.template.open_text(conversation)
+        tool_use = conversation.tool_use(formatted=answer_format is not None)
         render = partial(
             self.template.render,
             variables=options.template_variables,
-            with_tools=use is not None,
+            with_tools=tool_use is not None,
             cpu_s=caller.limits.template_cpu_s,
         )
         text = render(conversation)
@@ -192,42 +212,51 @@ class GeneratingModel:
         thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
         prompt, media = self._with_images(text, images, tokenize)
-        rules, grammar = GrammarBuilder(self.tokenizer, caller.limits), None
-        if use or wanted is not None:
-            with rules.metered("tools" if use else "response_format"):
-                grammar = chat_grammar(rules, wanted, thinking, use, dialect)
-        budget = dialect.budget(options.thinking_token_budget, thinking, use, grammar is not None)
-        shown = dialect.markers(use).shown
-        requests = builder.requests([prompt], "messages", grammar, media, shown, budget)
-        if builder.worker_info.capacity.states:
-            ends = unstable_ends(conversation, text, render)
-            requests = [builder.with_stable_tokens(each, ends) for each in requests]
-        parser: Callable[[], TextParser] = TextParser
-        if use or dialect.block:
-            parser = partial(ChoiceParser, dialect, thinking, use, started is not None)
-        return Generation(self.generator, requests, options, caller, parser, rules.unenforced)
-
-    def _complete(self, given: Sequence[str | list[int]], builder: RequestBuilder) -> Generation:
-        options, caller = builder.options, builder.caller
-        prompts = [
-            builder.tokenize(each, f"prompt[{at}]" if len(given) > 1 else "prompt", templated=False)
-            if isinstance(each, str)
-            else each
-            for at, each in enumerate(given)
-        ]
-        rules, wanted = GrammarBuilder(self.tokenizer, caller.limits), options.answer_format
+        grammar_builder = GrammarBuilder(self.tokenizer, caller.limits)
         grammar = None
-        if wanted is not None:
-            with rules.metered("response_format"):
-                grammar = completion_grammar(rules, wanted)
+        if tool_use or answer_format is not None:
+            with grammar_builder.metered("tools" if tool_use else "response_format"):
+                grammar = chat_grammar(grammar_builder, answer_format, thinking, tool_use, dialect)
+        budget = dialect.budget(
+            options.thinking_token_budget, thinking, tool_use, grammar is not None
+        )
+        shown_ids = dialect.markers(tool_use).shown
+        requests = builder.requests([prompt], "messages", grammar, media, shown_ids, budget)
+        if builder.worker_info.capacity.states:  # a recurrent model saves its state for next turn
+            ends = unstable_ends(conversation, text, render)
+            requests = [builder.with_stable_tokens(request, ends) for request in requests]
+        parser: Callable[[], TextParser] = TextParser
+        if tool_use or dialect.block:
+            parser = partial(ChoiceParser, dialect, thinking, tool_use, started is not None)
+        return Generation(
+            self.generator, requests, options, caller, parser, grammar_builder.unenforced
+        )
+
+    def _build_completion(
+        self, given: Sequence[str | list[int]], builder: RequestBuilder
+    ) -> Generation:
+        options, caller = builder.options, builder.caller
+        prompts = []
+        for index, text_or_tokens in enumerate(given):
+            if isinstance(text_or_tokens, str):
+                field = f"prompt[{index}]" if len(given) > 1 else "prompt"
+                prompts.append(builder.tokenize(text_or_tokens, field, templated=False))
+            else:
+                prompts.append(text_or_tokens)
+        grammar_builder = GrammarBuilder(self.tokenizer, caller.limits)
+        answer_format = options.answer_format
+        grammar = None
+        if answer_format is not None:
+            with grammar_builder.metered("response_format"):
+                grammar = completion_grammar(grammar_builder, answer_format)
         requests = builder.requests(prompts, "prompt", grammar)
         generation = Generation(
-            self.generator, requests, options, caller, TextParser, rules.unenforced
+            self.generator, requests, options, caller, TextParser, grammar_builder.unenforced
         )
         if options.echo:
-            for each, tokens, prompt in zip(given, prompts, generation.prompts, strict=True):
-                if isinstance(each, str) and len(prompt.token_ids) == len(tokens):
-                    prompt.text = each
+            for original, tokens, prompt in zip(given, prompts, generation.prompts, strict=True):
+                if isinstance(original, str) and len(prompt.token_ids) == len(tokens):
+                    prompt.text = original
                 else:
                     prompt.text = self.tokenizer.decode(list(prompt.token_ids))
         return generation
@@ -246,23 +275,25 @@ class GeneratingModel:
     def _with_images(
         self, text: str, images: list[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Media, ...]]:
+        """Tokenizes a rendered chat, and returns its tokens and where its images lie in them."""
         if self.vision and images:
             return self.vision.prompt(text, images, tokenize)
         return tokenize(text), ()
 
     def _check_defaults(self, vocabulary: int) -> None:
-        """As far as it can go without workers, make a request that names nothing."""
+        """Validates the configured defaults, as far as that is possible without workers."""
         bare = Conversation(messages=[Message(role="user")])
         conversation, options = self.rules.for_chat(bare, Options(), Caller())
-        wanted = options.answer_format
-        use = conversation.tool_use(formatted=wanted is not None)
+        answer_format = options.answer_format
+        tool_use = conversation.tool_use(formatted=answer_format is not None)
         grammar = GrammarBuilder(self.tokenizer, _UNLIMITED)
-        chat_grammar(grammar, wanted, Thinking.OVER, use, self.dialect)
+        chat_grammar(grammar, answer_format, Thinking.OVER, tool_use, self.dialect)
         sampling_of(options, vocabulary)
-        beams_of(options, self.settings, constrained=wanted is not None)
+        beams_of(options, self.settings, constrained=answer_format is not None)
         stops_of(options, self.settings, self.end_token_ids, _UNLIMITED, vocabulary)
 
     def _check_token_settings(self) -> None:
+        """Refuses configured token ids that the tokenizer does not have."""
         for key in ("start_token_id", "end_token_ids", "extra_stop_token_ids"):
             ids = getattr(self.settings, key) or 0
             highest = ids if isinstance(ids, int) else max(ids)

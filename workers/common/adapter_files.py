@@ -1,4 +1,4 @@
-"""PEFT's LoRA files: what routers and workers both must know to name and to check an adapter."""
+"""Reads and validates PEFT's LoRA files, for both routers and workers."""
 
 import json
 import re
@@ -36,12 +36,15 @@ _WITHOUT_EFFECT = {*_CHOOSE_MODULES, *_FOR_TRAINING, *_FOR_INITIALISING, *_NOTES
 
 
 class AdapterError(ValueError):
-    """The message continues a sentence that starts with the adapter's name."""
+    """An adapter is unusable. The message continues a sentence that starts with its name."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoraModule:
-    """Adds `x @ down.T @ up.T * scaling`. Its tensors are a `dtype`, a `shape` and `data`."""
+    """The LoRA weights of one linear layer, which add `x @ down.T @ up.T * scaling`.
+
+    Each tensor is a dict of `dtype`, `shape` and `data`, as safetensors deserializes it.
+    """
 
     layer: int
     name: str
@@ -51,6 +54,8 @@ class LoraModule:
 
 
 class _Scaling(BaseModel):
+    """The options of `adapter_config.json` that set each module's rank and scaling."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     r: PositiveInt = 8
@@ -60,7 +65,7 @@ class _Scaling(BaseModel):
     alpha_pattern: dict[str, float] = {}
 
     def of(self, path: str) -> tuple[int, float]:
-        """The rank and scaling of the module at `path`."""
+        """Returns the rank and scaling of the module at `path`."""
         rank = int(_first_match(self.rank_pattern, path, self.r))
         alpha = _first_match(self.alpha_pattern, path, self.lora_alpha)
         return rank, alpha / (rank**0.5 if self.use_rslora else rank)
@@ -68,7 +73,7 @@ class _Scaling(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class AdapterFiles:
-    """Read once, so that the bytes which are digested are the bytes which are used."""
+    """An adapter's two files, read once so that the digest covers the bytes that are used."""
 
     config: bytes
     weights: bytes
@@ -81,7 +86,7 @@ class AdapterFiles:
         return sha256(sha256(self.config).digest() + sha256(self.weights).digest()).digest()
 
     def modules(self, targets: LoraTargets) -> list[LoraModule]:
-        """Refuses whatever would make the answers differ from PEFT's."""
+        """Parses the adapter, and refuses whatever would make the answers differ from PEFT's."""
         scaling = _read_options(self.config)
         try:
             tensors = dict(deserialize(self.weights))
@@ -102,6 +107,7 @@ def _read(file: Path) -> bytes:
 
 
 def _read_options(config: bytes) -> _Scaling:
+    """Parses the config. An unknown option is refused unless it is empty or false."""
     try:
         options = json.loads(config)
     except (ValueError, RecursionError) as error:
@@ -132,7 +138,8 @@ def _modules(
     tensors: dict[str, dict[str, Any]], scaling: _Scaling, targets: LoraTargets
 ) -> Iterator[LoraModule]:
     for path, layer, name in sorted({_locate(tensor, targets) for tensor in sorted(tensors)}):
-        (rank, scale), (inputs, outputs) = scaling.of(path), targets.layers[layer][name]
+        rank, scale = scaling.of(path)
+        inputs, outputs = targets.layers[layer][name]
         if rank > targets.max_rank:
             raise AdapterError(
                 f"has rank {rank} at {path}, above lora.max_rank, {targets.max_rank}"
@@ -143,15 +150,16 @@ def _modules(
 
 
 def _locate(tensor: str, targets: LoraTargets) -> tuple[str, int, str]:
-    found = _TENSOR.fullmatch(tensor)
+    """Returns the module path, layer and module name of a tensor, or refuses the tensor."""
+    match = _TENSOR.fullmatch(tensor)
     layers = dict(enumerate(targets.layers))
-    if not found or found["module"] not in layers.get(int(found["layer"]), ()):
+    if not match or match["module"] not in layers.get(int(match["layer"]), ()):
         modules = dict.fromkeys(name for layer in targets.layers for name in layer)
         raise AdapterError(
             f"holds {tensor:.200}; supported are lora_A and lora_B of {', '.join(modules)} "
             f"in the decoder's {len(layers)} layers"
         )
-    return found["path"], int(found["layer"]), found["module"]
+    return match["path"], int(match["layer"]), match["module"]
 
 
 def _tensor(tensors: dict[str, dict[str, Any]], name: str, shape: list[int]) -> dict[str, Any]:
@@ -169,7 +177,7 @@ def _tensor(tensors: dict[str, dict[str, Any]], name: str, shape: list[int]) -> 
 
 
 def _first_match(patterns: Mapping[str, float], path: str, default: float) -> float:
-    """A pattern is a regular expression for the last parts of a module's path."""
+    """Returns the value of the first pattern that matches the last parts of a module's path."""
     for pattern, value in patterns.items():
         try:
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", path):

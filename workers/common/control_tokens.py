@@ -29,10 +29,10 @@ def unmarked(text: str) -> str:
 
 
 def control_tokens(added: Mapping[int, AddedToken], markup: str) -> set[str]:
-    """The special tokens, and the other added tokens that structure a prompt.
+    """Returns the special tokens, and the other added tokens that structure a prompt.
 
-    Those are the tags that `markup` spells, like Qwen's `<tool_call>`, and all with a bar,
-    like DeepSeek's `<｜User｜>`. Added words, runs of spaces and Gemma's HTML tags are just text.
+    Those are the tags that `markup` spells, like Qwen's `<tool_call>`, and all with a bar, like
+    DeepSeek's `<｜User｜>`. Added words, runs of spaces and Gemma's HTML tags are just text.
     """
 
     def is_tag(text: str) -> bool:
@@ -47,7 +47,7 @@ def control_tokens(added: Mapping[int, AddedToken], markup: str) -> set[str]:
 
 
 class TextMarker:
-    """Marks the strings that one template will print. It takes linear time."""
+    """Marks the control tokens in strings that one template will print, in linear time."""
 
     def __init__(
         self,
@@ -59,60 +59,72 @@ class TextMarker:
         """`literals` are the template's own strings. It may cut a text at any of `separators`."""
         self._flags = flags = re.IGNORECASE if ignore_case else re.NOFLAG
         self._tokens = known = set(tokens)
-        self._whole = _token_patterns(known, flags)
-        heads = {t[:at] for t in known if not t[0].isalnum() for at in range(1, len(t))}
-        tails = {t[at:] for t in known if not t[-1].isalnum() for at in range(1, len(t))}
+        self._whole_tokens = _token_patterns(known, flags)
+        # The proper prefixes and suffixes of tokens, which neighbouring text could complete.
+        heads: set[str] = set()
+        tails: set[str] = set()
+        for token in known:
+            cuts = range(1, len(token))
+            if not token[0].isalnum():
+                heads.update(token[:cut] for cut in cuts)
+            if not token[-1].isalnum():
+                tails.update(token[cut:] for cut in cuts)
         self._longest = max(map(len, known), default=0)
         self._reversed_head = re.compile(_any_of(head[::-1] for head in heads), flags)
         self._tail = re.compile(_any_of(tails), flags)
         self._middles = _middles(known, literals)
         separators = [each for each in separators if each]
         self._separator = re.compile(_any_of(separators)) if separators else None
-        edges = {text[at] for text in [*known, *separators] for at in (0, -1)}
+        # A text with none of these characters holds no token, head, tail or separator.
+        edges = {text[index] for text in [*known, *separators] for index in (0, -1)}
         self._edge = re.compile(_any_of(edges), flags)
 
     def allowing(self, tokens: set[str]) -> Self:
-        """A marker that leaves these tokens alone where a text spells them whole."""
+        """Returns a marker that does not mark these tokens where a text spells them whole."""
         marker = copy.copy(self)
-        marker._whole = _token_patterns(self._tokens - tokens, self._flags)
+        marker._whole_tokens = _token_patterns(self._tokens - tokens, self._flags)
         return marker
 
     def mark(self, text: str, on_work: Callable[[], None] = lambda: None) -> str:
-        """`on_work` is called for each token and separator that is found, and may raise."""
+        """Returns `text` with its marks.
+
+        `on_work` is called for each token and separator that is found, and may raise.
+        """
         if len(text) <= _SHORT_TEXT and not self._edge.search(text):
             return self._mark_ends(text) if text.strip() in self._middles else text
 
-        def mark_last(found: re.Match[str]) -> str:
+        def mark_last(match: re.Match[str]) -> str:
             on_work()
-            return found[0] + MARK
+            return match[0] + MARK
 
-        for pattern in self._whole:
+        for pattern in self._whole_tokens:
             text = pattern.sub(mark_last, text)
         if self._separator is None:
             return self._mark_ends(text)
-        pieces, done = [], 0
-        for found in self._separator.finditer(text):
+        pieces = []
+        done = 0
+        for match in self._separator.finditer(text):
             on_work()
-            pieces += [self._mark_ends(text[done : found.start()]), found[0]]
-            done = found.end()
+            pieces += [self._mark_ends(text[done : match.start()]), match[0]]
+            done = match.end()
         return "".join([*pieces, self._mark_ends(text[done:])])
 
     def _mark_ends(self, text: str) -> str:
         """Marks a part of a token at either end, which the text beside it could complete."""
         core = text.strip()
         start = len(text) - len(text.lstrip())
-        places = set()
+        positions = set()
         if core in self._middles or self._reversed_head.match(core[: -self._longest : -1]):
-            places.add(start + len(core) - 1)
+            positions.add(start + len(core) - 1)
         if tail := self._tail.match(core):
-            places.add(start + tail.end() - 1)
-        for at in sorted(places, reverse=True):
-            text = text[:at] + MARK + text[at:]
+            positions.add(start + tail.end() - 1)
+        for position in sorted(positions, reverse=True):
+            text = text[:position] + MARK + text[position:]
         return text
 
 
 def _token_patterns(tokens: set[str], flags: re.RegexFlag) -> list[re.Pattern[str]]:
-    """Each match ends where a mark belongs: before a token's last character."""
+    """Returns patterns whose matches end where a mark belongs, before a token's last character."""
     # A mark in a token also breaks every longer token that contains it.
     shortest = sorted(token for token in tokens if tokens.isdisjoint(_substrings(token)))
     # With one pattern for each first character, `re` can skip quickly to the candidates.
@@ -128,7 +140,7 @@ def _substrings(token: str) -> Iterator[str]:
 
 
 def _middles(tokens: Iterable[str], literals: Collection[str]) -> set[str]:
-    """The strings that become a token between two literals, as in `'<' ~ key ~ '>'`.
+    """Returns the strings that become a token between two literals, as in `'<' ~ key ~ '>'`.
 
     A string that is itself a literal is left out, since the template may compare with it.
     """
@@ -148,13 +160,14 @@ def _middles(tokens: Iterable[str], literals: Collection[str]) -> set[str]:
 
 
 def _any_of(words: Iterable[str], leave_last: bool = False) -> str:
-    """A pattern in the shape of a trie, so that a thousand words cost no more than a few.
+    """Returns a pattern in the shape of a trie, so that a thousand words cost no more than a few.
 
     It matches the shortest word. With `leave_last`, the match stops before the last character.
     """
     branches = []
     for first, group in groupby(sorted(words), key=lambda word: word[0]):
-        rests, escaped = [word[1:] for word in group], re.escape(first)
+        rests = [word[1:] for word in group]
+        escaped = re.escape(first)
         if "" not in rests:
             branches.append(escaped + _any_of(rests, leave_last))
         else:
@@ -165,19 +178,21 @@ def _any_of(words: Iterable[str], leave_last: bool = False) -> str:
 
 
 class Tokens(NamedTuple):
+    """The tokens of one text."""
+
     ids: list[int]
     ends: list[int]  # where each token ends, in the text without its marks
 
 
-class _Span(NamedTuple):
-    """An added token, and the characters of a text that spell it."""
+class _Occurrence(NamedTuple):
+    """An added token, and the range of characters in a text that spell it."""
 
     id: int
     start: int
     end: int
 
-    def holds_any(self, sorted_places: list[int]) -> bool:
-        return bisect_left(sorted_places, self.start) < bisect_left(sorted_places, self.end)
+    def holds_any(self, sorted_positions: list[int]) -> bool:
+        return bisect_left(sorted_positions, self.start) < bisect_left(sorted_positions, self.end)
 
 
 class MarkedEncoder:
@@ -195,6 +210,7 @@ class MarkedEncoder:
         self._longest = max(map(len, self._ids), default=0)
 
     def ids(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
+        """Returns the token ids of each text. Texts without marks are tokenized as one batch."""
         # Only the batch forms release the interpreter's lock.
         plain = [text for text in texts if MARK not in text]
         encoded = iter(
@@ -206,40 +222,51 @@ class MarkedEncoder:
         ]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
+        """Tokenizes one text, reading each added token that holds a mark as ordinary text."""
         pieces = text.split(MARK)
-        text, marked = "".join(pieces), list(accumulate(map(len, pieces[:-1])))
+        text = "".join(pieces)
+        marked = list(accumulate(map(len, pieces[:-1])))  # the marked characters' positions
         [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         ids, offsets = encoding.ids, encoding.offsets
-        added = [_Span(id, *at) for id, at in zip(ids, offsets, strict=True) if id in self._added]
-        if not any(span.holds_any(marked) for span in added):
+        added = [
+            _Occurrence(id, *offset)
+            for id, offset in zip(ids, offsets, strict=True)
+            if id in self._added
+        ]
+        if not any(occurrence.holds_any(marked) for occurrence in added):
             return Tokens(ids, [end for _, end in offsets])
         kept = []
-        for span in added:
-            if span.holds_any(marked):
+        for occurrence in added:
+            if occurrence.holds_any(marked):
                 # It may have hidden the template's next token, as `[e~` does before `[e~[`.
-                after_mark = marked[bisect_left(marked, span.end) - 1] + 1
-                hidden = self._starting_in(text, range(after_mark, span.end))
+                after_mark = marked[bisect_left(marked, occurrence.end) - 1] + 1
+                hidden = self._starting_in(text, range(after_mark, occurrence.end))
                 kept += [each for each in hidden if not each.holds_any(marked)]
             else:
-                kept.append(span)
+                kept.append(occurrence)
         return self._encode_keeping(text, kept, add_special_tokens)
 
-    def _starting_in(self, text: str, starts: range) -> Iterator[_Span]:
-        """The added tokens that `text` spells from each of `starts`, longest first."""
+    def _starting_in(self, text: str, starts: range) -> Iterator[_Occurrence]:
+        """Yields the added tokens that `text` spells from each of `starts`, longest first."""
         for start in starts:
             for end in range(min(start + self._longest, len(text)), start, -1):
                 if (id := self._ids.get(text[start:end])) is not None:
-                    yield _Span(id, start, end)
+                    yield _Occurrence(id, start, end)
 
-    def _encode_keeping(self, text: str, kept: list[_Span], add_special_tokens: bool) -> Tokens:
-        """Of the added tokens that `text` spells, only those in the spans `kept` stay tokens."""
-        pieces, done = [], 0
-        alias_ends, growth = [], [0]  # by how much the text has grown, up to each alias
+    def _encode_keeping(
+        self, text: str, kept: list[_Occurrence], add_special_tokens: bool
+    ) -> Tokens:
+        """Tokenizes `text` so that only the added tokens in `kept` stay single tokens."""
+        pieces = []
+        done = 0
+        alias_ends = []  # where each alias ends in the aliased text
+        growth = [0]  # by how much the text has grown, up to each alias
         for id, start, end in kept:
             content, alias = self._added[id].content, self._alias(id)
-            if (at := text.find(content, max(start, done), end)) >= 0:
-                pieces += [text[done:at], alias]
-                done = at + len(content)
+            position = text.find(content, max(start, done), end)
+            if position >= 0:
+                pieces += [text[done:position], alias]
+                done = position + len(content)
                 growth.append(growth[-1] + len(alias) - len(content))
                 alias_ends.append(done + growth[-1])
         twin, _ = self._twin
@@ -252,7 +279,7 @@ class MarkedEncoder:
         return tokens
 
     def _original_ids(self, encoding: Encoding) -> Iterator[tuple[int, int]]:
-        """Each token's id in the model's own tokenizer, and its end."""
+        """Yields each of the twin's tokens as an id of the model's tokenizer, with its end."""
         _, originals = self._twin
         rows = zip(encoding.ids, encoding.offsets, encoding.special_tokens_mask, strict=True)
         for id, (_, end), from_post_processor in rows:
@@ -281,9 +308,12 @@ class MarkedEncoder:
         twin.add_tokens(
             [
                 AddedToken(
-                    self._alias(id), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                    self._alias(id),
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
                 )
-                for id, t in self._added.items()
+                for id, token in self._added.items()
             ]
         )
         aliases = twin.get_vocab()

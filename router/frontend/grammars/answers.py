@@ -21,8 +21,8 @@ from ..options.options import Caller
 from .tree import Schema
 
 _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("validator.py")))
-_LANES = TenantExecutor(2)  # which also bounds the number of processes
-_idle: deque[subprocess.Popen[bytes]] = deque()
+_VALIDATION_EXECUTOR = TenantExecutor(2)  # its threads also bound the number of processes
+_idle_processes: deque[subprocess.Popen[bytes]] = deque()
 
 
 class AnswerCheck:
@@ -35,7 +35,11 @@ class AnswerCheck:
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
 
     async def add(self, choices: list[Choice]) -> None:
-        """Raises `InvalidRequest`. A choice that was cut short or called a tool is not checked."""
+        """Takes the choices' next pieces, and raises `InvalidRequest` for an invalid finished
+        answer.
+
+        A choice that was cut short or called a tool is not checked.
+        """
         for choice in choices:
             for event in choice.events:
                 if isinstance(event, Text):
@@ -43,11 +47,11 @@ class AnswerCheck:
                 elif isinstance(event, Finish):
                     text = "".join(self._texts.pop(choice.index, ()))
                     if event.reason == "stop":
-                        await _LANES.run(self._tenant, self._validate, text)
+                        await _VALIDATION_EXECUTOR.run(self._tenant, self._validate, text)
 
     def _validate(self, text: str) -> None:
         job = [self._schema, self._unenforced, text, self._cpu_s]
-        if not (reply := _ask(json.dumps(job).encode())):
+        if not (reply := _run_job(json.dumps(job).encode())):
             raise InvalidRequest(
                 f"The answer cannot be checked against {', '.join(self._unenforced)} within this "
                 f"server's {self._cpu_s:g} seconds. Simplify the schema.",
@@ -57,22 +61,23 @@ class AnswerCheck:
             raise InvalidRequest(problem, self._field)
 
 
-def _ask(job: bytes) -> bytes:
-    """Return a validator's reply, which is empty if the process ended without one."""
+def _run_job(job: bytes) -> bytes:
+    """Returns a validator's reply, which is empty if the process ended without one."""
     process = _take_process()
     assert process.stdin and process.stdout
     process.stdin.write(job + b"\n")
     process.stdin.flush()
     if reply := process.stdout.readline():
-        _idle.append(process)
+        _idle_processes.append(process)
     else:
         process.communicate()
     return reply
 
 
 def _take_process() -> subprocess.Popen[bytes]:
+    """Returns an idle validator process that is still alive, or starts a new one."""
     with suppress(IndexError):
-        while (process := _idle.pop()).poll() is not None:
+        while (process := _idle_processes.pop()).poll() is not None:
             process.communicate()
         return process
     # In a session of its own, it does not get a terminal's Ctrl-C. It ends when its input closes.
@@ -82,5 +87,5 @@ def _take_process() -> subprocess.Popen[bytes]:
 
 @atexit.register
 def _close_idle_processes() -> None:
-    while _idle:
-        _idle.pop().communicate()
+    while _idle_processes:
+        _idle_processes.pop().communicate()

@@ -1,4 +1,4 @@
-"""Building an llguidance grammar, within the limits on its schemas."""
+"""Builds one request's llguidance grammar, within the server's limits on schemas."""
 
 import itertools
 import json
@@ -23,11 +23,16 @@ _SPACE = r"[\x20\x0A\x0D\x09]{1,16}"
 
 
 class GrammarBuilder:
-    """Lark rules, collected as each part of an answer is described."""
+    """Collects Lark rules as each part of an answer is described. `start` finishes them.
+
+    For errors, `field` is the request field that holds a schema, and `owner` is a phrase such as "
+    of get_weather". Methods that define a rule return its name.
+    """
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._tokenizer, self._limits = tokenizer, limits
-        self.unenforced: set[str] = set()  # keywords
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self.unenforced: set[str] = set()  # the schemas' keywords that the grammar leaves out
         self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
         self._bytes = self._properties = 0
         self._numbers = itertools.count()
@@ -35,7 +40,10 @@ class GrammarBuilder:
 
     @contextmanager
     def metered(self, field: str) -> Iterator[None]:
-        """All the checks inside share one budget: their number depends on what is wrong."""
+        """Makes all the grammar checks inside the block share one budget of CPU time.
+
+        A limit for each check would not do, since their number depends on what is wrong.
+        """
         seconds = self._limits.schema_cpu_s
         try:
             with cpu_budget(seconds):
@@ -49,41 +57,49 @@ class GrammarBuilder:
         schema: Schema,
         field: str,
         strict: bool,
-        whose: str = "",
+        owner: str = "",
         otherwise: Schema | None = None,
     ) -> Schema:
-        """What `json` can take of a client's schema. With `strict`, all of it or an error."""
-        GrammarBuilder(self._tokenizer, self._limits).count(schema, field)  # before any work on it
-        most, unenforced, problem = enforceable(schema)
+        """Returns the part of a client's schema that `json` can enforce, and records the rest.
+
+        With `strict`, anything left out is an error. `otherwise` stands in for a schema that cannot
+        be enforced at all.
+        """
+        # Refuse an oversized schema before any work on it. `json` adds it to our own totals later.
+        GrammarBuilder(self._tokenizer, self._limits).count(schema, field)
+        relaxed, unenforced, problem = enforceable(schema)
         if problem:
             if strict or otherwise is None:
-                raise _unenforceable(field, whose, problem)
+                raise _unenforceable(field, owner, problem)
             self.unenforced.add("parameters")
             return otherwise
         for keyword, reason in unenforced.items():
-            self.leave_out(keyword, reason, field, strict, whose)
-        return most
+            self.leave_out(keyword, reason, field, strict, owner)
+        return relaxed
 
-    def leave_out(self, keyword: str, reason: str, field: str, strict: bool, whose: str) -> None:
+    def leave_out(self, keyword: str, reason: str, field: str, strict: bool, owner: str) -> None:
+        """Records a keyword as unenforced or, with `strict`, refuses the request."""
         if strict:
             remedy = f"Leave out {keyword}, or turn strict off."
-            raise _unenforceable(field, whose, f"{reason.rstrip('.')}. {remedy}")
+            raise _unenforceable(field, owner, f"{reason.rstrip('.')}. {remedy}")
         self.unenforced.add(keyword)
 
-    def json(self, schema: Schema, field: str, whose: str = "") -> str:
+    def json(self, schema: Schema, field: str, owner: str = "") -> str:
+        """Defines a rule for the JSON values that match an enforceable schema."""
         self.count(schema, field)
         text = json.dumps(schema | {"x-guidance": {"whitespace_pattern": _SPACE}})
-        self._schemas.append((field, whose, text))
+        self._schemas.append((field, owner, text))
         return self.rule(f"%json {text}")
 
     def count(self, schema: Schema, field: str) -> None:
-        """Against the limits."""
+        """Adds a schema to the request's totals, which must stay within the limits."""
         self._bytes += len(json.dumps(schema))
         check_count(field, self._bytes, self._limits.schema_bytes, "bytes of schema")
         self._properties += _count_properties(schema)
         check_count(field, self._properties, self._limits.schema_properties, "schema properties")
 
     def language(self, language: Language, field: str) -> str:
+        """Defines a rule for a list of choices, a regular expression, or a client's grammar."""
         size = len(language.model_dump_json(exclude_none=True))
         check_count(field, size, self._limits.schema_bytes, "bytes")
         if language.choice is not None:
@@ -111,17 +127,24 @@ class GrammarBuilder:
         return name
 
     def start(self, definition: str, field: str) -> str:
+        """Returns the whole grammar, with `definition` as its start rule.
+
+        If it does not compile, the error names the schema that is at fault, where one is.
+        """
         grammar = "\n".join([f"start: {definition}", *self._rules])
         if (problem := _problem(grammar)) is None:
             return grammar
-        for own_field, whose, text in self._schemas:
-            if own_problem := _problem(f'{{"grammars": [{{"json_schema": {text}}}]}}'):
-                raise _unenforceable(own_field, whose, own_problem)
+        for schema_field, owner, text in self._schemas:
+            if schema_problem := _problem(f'{{"grammars": [{{"json_schema": {text}}}]}}'):
+                raise _unenforceable(schema_field, owner, schema_problem)
         raise _unenforceable(field, "", problem)
 
 
 def _count_properties(value: Any) -> int:
-    """The time to compile an object grows faster than the number of names in it."""
+    """Counts the property names in a schema, at every depth.
+
+    They are limited because the time to compile an object grows faster than their number.
+    """
     if isinstance(value, list):
         return sum(map(_count_properties, value))
     if not isinstance(value, dict):
@@ -135,5 +158,5 @@ def _problem(grammar: str) -> str | None:
     return on_deep_stack(lambda: problem_of(grammar))
 
 
-def _unenforceable(field: str, whose: str, reason: str) -> InvalidRequest:
-    return InvalidRequest(f"The schema{whose} in {field} cannot be enforced: {reason}", field)
+def _unenforceable(field: str, owner: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"The schema{owner} in {field} cannot be enforced: {reason}", field)

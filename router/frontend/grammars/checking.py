@@ -1,4 +1,4 @@
-"""Asks llguidance about a grammar, while its request is wanted and has time left."""
+"""Asks llguidance whether a grammar compiles, within its request's budget of CPU time."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from ....workers.common.executors import raise_if_cancelled
 
 
 class OverBudget(Exception):
-    pass
+    """The request's grammar checks have used up their CPU time."""
 
 
 @dataclass
@@ -25,7 +25,10 @@ _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def cpu_budget(seconds: float) -> Iterator[None]:
-    """It counts the CPU's time, so a busy machine refuses no more than an idle one."""
+    """Makes all the checks inside the block share one budget.
+
+    The budget counts CPU time, so a busy machine refuses no more than an idle one.
+    """
     token = _budget.set(_Budget(seconds))
     try:
         yield
@@ -34,9 +37,13 @@ def cpu_budget(seconds: float) -> Iterator[None]:
 
 
 def problem_of(grammar: str) -> str | None:
-    """Call it on a deep stack. A call that has begun cannot be stopped."""
+    """Returns llguidance's error for a grammar, or None if it compiles.
+
+    Call this through `on_deep_stack`. A check that has begun cannot be stopped.
+    """
     raise_if_cancelled()
-    budget, began = _budget.get(), time.thread_time()
+    budget = _budget.get()
+    began = time.thread_time()
     if budget and budget.seconds < 0:
         raise OverBudget
     failed, problems = LLMatcher.validate_grammar_with_warnings(grammar)

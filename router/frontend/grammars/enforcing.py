@@ -1,4 +1,7 @@
-"""Finds the most of a schema that can be enforced, and names the rest."""
+"""Relaxes a JSON schema until llguidance can enforce it, and names the keywords left out.
+
+A `level` is one schema object, considered without the subschemas inside it.
+"""
 
 import json
 import re
@@ -12,32 +15,37 @@ from .rewrites import rewritten
 from .tree import Schema, target, transformed, with_children
 
 _UNSATISFIABLE = "Unsatisfiable schema"
-_NAMES = {"$schema", "$id", "id", "$anchor"}  # these demand nothing of an answer
-_OF_ONE_LEVEL = (  # the type is first, since the meaning of the others depends on it
-    *("type", "const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *("multipleOf", "minLength", "maxLength", "pattern", "format", "allOf", "anyOf"),
-    *("prefixItems", "items", "additionalItems", "minItems", "maxItems", "uniqueItems"),
-    *("contains", "minContains", "maxContains", "unevaluatedItems", "properties", "required"),
-    *("additionalProperties", "minProperties", "maxProperties", "propertyNames", "dependencies"),
-    *("dependentRequired", "dependentSchemas", "unevaluatedProperties", "not", "if", "then"),
-    *("else", "$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
-)
+_IDENTIFIERS = {"$schema", "$id", "id", "$anchor"}  # these demand nothing of an answer
+# "type" comes first, since the meaning of the others depends on it.
+_LEVEL_KEYWORDS = """
+    type const enum minimum maximum exclusiveMinimum exclusiveMaximum
+    multipleOf minLength maxLength pattern format allOf anyOf
+    prefixItems items additionalItems minItems maxItems uniqueItems
+    contains minContains maxContains unevaluatedItems properties required
+    additionalProperties minProperties maxProperties propertyNames dependencies
+    dependentRequired dependentSchemas unevaluatedProperties not if then
+    else $dynamicRef $dynamicAnchor $recursiveRef $recursiveAnchor
+""".split()  # noqa: SIM905
 _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 _PATTERN_PART = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 
 
 class Enforceable(NamedTuple):
+    """A relaxed schema, and what was lost in relaxing it."""
+
     schema: Schema
-    unenforced: dict[str, str]  # why, by keyword
-    problem: str | None = None  # if not even `schema` can be enforced
+    unenforced: dict[str, str]  # the reason for each keyword that was left out
+    problem: str | None = None  # llguidance's error, if not even `schema` can be enforced
 
 
 def enforceable(schema: Schema) -> Enforceable:
-    """A schema that llguidance takes as it is comes back unchanged."""
+    """Returns as much of a schema as can be enforced. One that compiles is unchanged."""
     return on_deep_stack(partial(_Relaxation().run, schema))
 
 
 class _Relaxation:
+    """Relaxes one schema: first level by level, and then by the `_last_resorts`."""
+
     def __init__(self) -> None:
         self._unenforced: dict[str, str] = {}
 
@@ -52,38 +60,50 @@ class _Relaxation:
         for keyword, relax in _last_resorts(schema).items():
             if problem and _UNSATISFIABLE not in problem:
                 relaxed = transformed(schema, relax)
-                if (next_problem := _problem(relaxed)) != problem:
-                    self._unenforced |= {keyword: problem} if keyword else {}
+                next_problem = _problem(relaxed)
+                if next_problem != problem:
+                    if keyword:
+                        self._unenforced[keyword] = problem
                     schema, problem = relaxed, next_problem
         return Enforceable(schema, self._unenforced, problem)
 
     def _keep_what_works(self, level: Schema) -> Schema:
-        own = with_children({k: level[k] for k in _OF_ONE_LEVEL if k in level}, lambda _: True)
-        if not _refusal(own):
+        """Returns `level` without the keywords that llguidance refuses.
+
+        Keywords are added one at a time, with every subschema replaced by `true`.
+        """
+        shallow = with_children(
+            {k: level[k] for k in _LEVEL_KEYWORDS if k in level}, lambda _: True
+        )
+        if not _refusal(shallow):
             return level
         kept: Schema = {}
         level = dict(level)
-        for keyword in own:
-            if reason := _refusal(kept | {keyword: own[keyword]}):
+        for keyword in shallow:
+            if reason := _refusal(kept | {keyword: shallow[keyword]}):
                 self._unenforced.setdefault(keyword, reason)
                 value = level.pop(keyword)
                 if keyword == "pattern" and isinstance(value, str):
                     looser = {keyword: _without_look_around(value)}
-                    level |= {} if _refusal(kept | looser) else looser
+                    if not _refusal(kept | looser):
+                        level |= looser
             else:
-                kept[keyword] = own[keyword]
+                kept[keyword] = shallow[keyword]
         return level
 
 
 def _last_resorts(root: Schema) -> dict[str, Callable[[Schema], Schema]]:
-    """For what fails only in combination. Each is tried on all levels at once, mildest first."""
+    """Returns the relaxations for keywords that fail only in combination, mildest first.
+
+    Each is applied to all levels at once. Its key is the keyword that it gives up, if any.
+    """
 
     def without_lost_reference(level: Schema) -> Schema:
         return _without({"$ref"}, level) if target(level.get("$ref"), root) is None else level
 
     dropped = ("minProperties", "maxProperties", "allOf")
     return {
-        "": partial(_without, _NAMES),
+        "": partial(_without, _IDENTIFIERS),
         "$ref": without_lost_reference,
         "oneOf": _as_any_of,
         "patternProperties": _without_patterns,
@@ -98,7 +118,10 @@ def _as_any_of(level: Schema) -> Schema:
 
 
 def _without_patterns(level: Schema) -> Schema:
-    """Without its patterns, `additionalProperties` would govern more names than it should."""
+    """Drops `patternProperties`, and with it `additionalProperties`.
+
+    Left alone, the latter would govern more names than it should.
+    """
     if "patternProperties" not in level:
         return level
     return _without({"patternProperties", "additionalProperties"}, level)
@@ -109,12 +132,14 @@ def _without(keywords: set[str], level: Schema) -> Schema:
 
 
 def _without_look_around(pattern: str) -> str:
+    """Removes a pattern's look-ahead and look-behind groups."""
     kept, depth = [], 0
     for part in _PATTERN_PART.findall(pattern):
         if _LOOK_AROUND.fullmatch(part) or (depth and part == "("):
             depth += 1
         elif depth:
-            depth -= part == ")"
+            if part == ")":
+                depth -= 1
         else:
             kept.append(part)
     return "".join(kept)
@@ -125,6 +150,9 @@ def _problem(schema: Schema) -> str | None:
 
 
 def _refusal(schema: Schema) -> str | None:
-    """A part that no value can satisfy is enforced by leaving it out of the answer."""
+    """Returns llguidance's error for a subschema, unless it is merely unsatisfiable.
+
+    A part that no value can satisfy is enforced by leaving it out of the answer.
+    """
     problem = _problem(schema)
     return None if problem and _UNSATISFIABLE in problem else problem

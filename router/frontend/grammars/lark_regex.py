@@ -1,4 +1,4 @@
-"""A Lark grammar as a regular expression, which a JSON schema can demand of a string."""
+"""Converts a regular Lark grammar to a regular expression, for a JSON schema's `pattern`."""
 
 import json
 import re
@@ -22,13 +22,16 @@ _COMMON = {
     "NEWLINE": r"(\r?\n)+",
 }
 _OPERATORS = {"(": "(", ")": ")", "[": "(", "]": ")?", "|": "|", "?": "?", "*": "*", "+": "+"}
-_MOST_CHARACTERS = 2**13  # rules that use each other twice grow exponentially
-_MOST_DEPTH = 32
+_MAX_REGEX_CHARACTERS = 2**13  # rules that use each other twice grow exponentially
+_MAX_DEPTH = 32
 _LONGEST_GRAMMAR = 2**18  # a search holds the interpreter's lock
 
 
 def regex_of(grammar: str) -> str | None:
-    """None if a rule is recursive, or the grammar uses more of Lark, such as `%ignore`."""
+    """Returns the grammar's regular expression, or None if it cannot be converted.
+
+    That is so if it is too large, has a recursive rule, or uses more of Lark, such as `%ignore`.
+    """
     if len(grammar) > _LONGEST_GRAMMAR:
         return None
     try:
@@ -38,6 +41,8 @@ def regex_of(grammar: str) -> str | None:
 
 
 class _Rules:
+    """A parsed Lark grammar. Whatever is unsupported raises `ValueError` or `LookupError`."""
+
     def __init__(self, grammar: str) -> None:
         self._bodies: dict[str, list[str]] = {}
         self._regexes: dict[str, str] = {}
@@ -46,22 +51,25 @@ class _Rules:
             token = match[0]
             if token in ('"', "/"):  # never closed; each later one would search the line again
                 raise ValueError(token)
-            if token == "|" and not lines[-1]:  # a rule goes on
+            if token == "|" and not lines[-1]:  # this line continues the previous rule
                 lines.pop()
             if token == "\n":
-                lines += [[]] if lines[-1] else []
+                if lines[-1]:
+                    lines.append([])
             elif not token.startswith(("//", "#")):
                 lines[-1].append(token)
         for line in filter(None, lines):
             self._define(line)
 
     def regex(self, name: str, depth: int) -> str:
+        """Returns the regular expression of a rule, with the rules that it uses inlined."""
         if name not in self._regexes:
-            if depth > _MOST_DEPTH:
+            if depth > _MAX_DEPTH:
                 raise ValueError(name)
             regex = ""
             for token in self._bodies[name]:
-                if len(regex := regex + self._piece(token, depth)) > _MOST_CHARACTERS:
+                regex += self._piece(token, depth)
+                if len(regex) > _MAX_REGEX_CHARACTERS:
                     raise ValueError(name)
             self._regexes[name] = regex
         return self._regexes[name]
@@ -77,7 +85,8 @@ class _Rules:
                 raise ValueError(line)
 
     def _piece(self, token: str, depth: int) -> str:
-        if token.startswith("->"):  # a name for the tree, which is not built
+        """Returns the regular expression for one token of a rule's body."""
+        if token.startswith("->"):  # an alias only names a node of the parse tree
             return ""
         if token in _OPERATORS:
             return _OPERATORS[token]

@@ -1,7 +1,8 @@
-"""Says in keywords that llguidance has what a schema says in others.
+"""Rewrites JSON Schema keywords that llguidance lacks in terms of those that it has.
 
-A rewrite may rule out some valid answers, as a fixed order of properties does. It never lets in
-one that the schema forbids.
+A rewrite may rule out some valid answers, as a fixed order of properties does. It never lets in one
+that the schema forbids. Each rewrite takes the keyword's value, the schema that holds it and the
+root. It returns the keywords that replace it, or None if it has no replacement.
 """
 
 import json
@@ -24,38 +25,39 @@ _FORMATS: dict[str, Schema] = {
     "idn-hostname": {"format": "hostname"},
     "json-pointer": {"pattern": r"^(/([^~/]|~[01])*)*$"},
 }
-_DEFINED_BY_PATTERN = {  # zod's, which it sends with a pattern
+_DEFINED_BY_PATTERN = {  # zod sends these formats together with a pattern that defines them
     *("base64url", "cidrv4", "cidrv6", "cuid", "cuid2", "e164", "ends_with", "hex", "includes"),
     *("ksuid", "lowercase", "nanoid", "starts_with", "ulid", "uppercase", "xid"),
 }
-_PATTERNS = {  # pydantic's Decimal and zod's email, which look ahead
+_PATTERNS = {  # substitutes for pydantic's Decimal and zod's email, which use look-ahead
     r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^-?\d+(\.\d+)?$",
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
     r"[A-Za-z]{2,}$": r"^[\w+-]+(\.[\w+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$",
 }
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 _ANNOTATIONS = {"title", "description"}
-_MOST_DEPENDENCIES = 4  # each doubles the alternatives
+_MAX_DEPENDENCIES = 4  # each doubles the alternatives
 _LARGEST_BOUND = 2**53
 
 
 def rewritten(schema: Schema, root: Schema) -> Schema:
-    """Of this level alone. A keyword that has no rewrite stays."""
+    """Returns a schema with its own keywords rewritten, but not those of its subschemas."""
     result = dict(schema)
     for keyword, rewrite in _REWRITES.items():
-        if (
-            keyword in result
-            and (routing_requests := rewrite(result[keyword], result, root)) is not None
-        ):
+        if keyword not in result:
+            continue
+        replacement = rewrite(result[keyword], result, root)
+        if replacement is not None:
             del result[keyword]
-            result = _joined(result, routing_requests)
+            result = _joined(result, replacement)
     return result
 
 
-def _joined(schema: Schema, routing_requests: Schema) -> Schema:
-    if schema.keys().isdisjoint(routing_requests):
-        return schema | routing_requests
-    return schema | {"allOf": [*_listed(schema.get("allOf")), routing_requests]}
+def _joined(schema: Schema, other: Schema) -> Schema:
+    """Returns a schema that requires both, using `allOf` if they share a keyword."""
+    if schema.keys().isdisjoint(other):
+        return schema | other
+    return schema | {"allOf": [*_listed(schema.get("allOf")), other]}
 
 
 def _listed(value: Any) -> list:
@@ -74,6 +76,8 @@ def _pattern(pattern: Any, *_: Schema) -> Schema | None:
 
 
 def _bound(keyword: str, sign: int) -> Callable[..., Schema | None]:
+    """Returns a rewrite that clamps a huge `minimum` or `maximum` to what llguidance accepts."""
+
     def clamp(value: Any, *_: Schema) -> Schema | None:
         beyond = isinstance(value, float) and sign * value > _LARGEST_BOUND
         return {keyword: sign * _LARGEST_BOUND} if beyond else None
@@ -86,6 +90,7 @@ def _unique_items(wanted: Any, schema: Schema, _: Schema) -> Schema | None:
 
 
 def _not(refused: Any, *_: Schema) -> Schema | None:
+    """Rewrites the two simple negations: of one required property, and of everything."""
     match refused:
         case {"required": [str(name)]} if len(refused) == 1:
             return {"properties": {name: False}}
@@ -93,6 +98,7 @@ def _not(refused: Any, *_: Schema) -> Schema | None:
 
 
 def _property_names(names: Any, schema: Schema, root: Schema) -> Schema | None:
+    """Rewrites `propertyNames` as the `properties` or `patternProperties` of a closed object."""
     names = _followed(names, root)
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return {} if names is True else None
@@ -101,7 +107,8 @@ def _property_names(names: Any, schema: Schema, root: Schema) -> Schema | None:
         return {}
     if "properties" in schema or "patternProperties" in schema:
         return None
-    closed, value = {"additionalProperties": False}, schema.get("additionalProperties", True)
+    closed = {"additionalProperties": False}
+    value = schema.get("additionalProperties", True)
     match rules:
         case {"enum": list(listed)} if len(rules) == 1:
             return closed | {"properties": dict.fromkeys(map(str, listed), value)}
@@ -120,17 +127,25 @@ def _unevaluated(value: Any, schema: Schema, _: Schema) -> Schema | None:
 
 
 def _dependencies(by_name: Any, *_: Schema) -> Schema | None:
-    if not isinstance(by_name, dict) or len(by_name) > _MOST_DEPENDENCIES:
+    """Rewrites each dependency as: either the property is absent, or its schema holds."""
+    if not isinstance(by_name, dict) or len(by_name) > _MAX_DEPENDENCIES:
         return None
-    routing_requests = {
-        n: {"required": d} if isinstance(d, list) else d for n, d in by_name.items()
+    implied = {
+        name: {"required": dependency} if isinstance(dependency, list) else dependency
+        for name, dependency in by_name.items()
     }
-    either = [{"anyOf": [{"properties": {name: False}}, d]} for name, d in routing_requests.items()]
+    either = [
+        {"anyOf": [{"properties": {name: False}}, dependency]}
+        for name, dependency in implied.items()
+    ]
     return {"allOf": either} if either else {}
 
 
 def _tagged_union(branches: Any, _: Schema, root: Schema) -> Schema | None:
-    """Objects that one property tells apart cannot overlap, once that property is required."""
+    """Rewrites `oneOf` as `anyOf`, if one property's value tells its objects apart.
+
+    Such objects cannot overlap, once that property is required.
+    """
     objects = [_followed(branch, root) for branch in _listed(branches)]
     if not objects or not all(
         isinstance(each, dict) and each.get("type") == "object" for each in objects
@@ -147,6 +162,7 @@ def _tagged_union(branches: Any, _: Schema, root: Schema) -> Schema | None:
 
 
 def _tags(schema: Any) -> set[str]:
+    """Returns the JSON of each value that a `const` or `enum` allows."""
     if not isinstance(schema, dict):
         return set()
     values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
@@ -154,6 +170,7 @@ def _tags(schema: Any) -> set[str]:
 
 
 def _followed(schema: Any, root: Schema) -> Any:
+    """Returns the target of a schema that is only a reference, or else the schema itself."""
     if isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}:
         return target(schema["$ref"], root)
     return schema

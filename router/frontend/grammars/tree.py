@@ -1,4 +1,4 @@
-"""Walking a JSON schema."""
+"""Traverses and transforms the subschemas of a JSON schema."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,19 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _HOLD_ONE_OR_A_LIST = {
-    *("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "items",
+    "oneOf",
+    "prefixItems",
 }
 _HOLD_BY_NAME = {"$defs", "definitions", "patternProperties", "properties"}
 
 
 def with_children(schema: Schema, change: Callable[[Schema], Any]) -> Schema:
-    """A copy in which each subschema that can be enforced is changed."""
+    """Returns a copy with `change` applied to each direct subschema that can be enforced."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, list):
@@ -30,18 +36,18 @@ def with_children(schema: Schema, change: Callable[[Schema], Any]) -> Schema:
 
 
 def transformed(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """From the root down, so that a change may bring subschemas of its own."""
+    """Applies `change` at every depth, from the root down, so that it may add subschemas."""
     return with_children(change(schema), lambda child: transformed(child, change))
 
 
 def target(reference: object, root: Schema) -> Any:
-    """What a pointer within the document names, or None."""
+    """Returns what a `$ref` within the document points to, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    found: Any = root
+    node: Any = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(at): item for at, item in enumerate(found)}
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
         name = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(name) if isinstance(found, dict) else None
-    return found
+        node = node.get(name) if isinstance(node, dict) else None
+    return node

@@ -23,6 +23,7 @@ Errors = Iterator[ValidationError]
 
 
 def problem_of(schema: dict[str, Any], unenforced: list[str], text: str) -> str | None:
+    """Returns the error message for an answer that breaks the schema, or None."""
     try:
         answer, _ = json.JSONDecoder().raw_decode(text.lstrip())  # a stop token's text may follow
     except json.JSONDecodeError:
@@ -39,6 +40,7 @@ def problem_of(schema: dict[str, Any], unenforced: list[str], text: str) -> str 
 
 
 def _validator(schema: dict[str, Any], checks_formats: bool) -> Any:
+    """Returns a jsonschema validator that reads a schema the way clients mean it."""
     named = {"$schema": str(schema.get("$schema"))}
     dialect = validators.validator_for(named, default=Draft202012Validator)
     keywords = {"pattern": _pattern, "multipleOf": _multiple_of}
@@ -55,18 +57,19 @@ def _validator(schema: dict[str, Any], checks_formats: bool) -> Any:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, _: Any) -> Errors:
-    """Unlike `re`, `regex` has JavaScript's named groups and Unicode properties."""
+    """Checks `pattern` with `regex`, which has JavaScript's named groups and Unicode properties."""
     if validator.is_type(value, "string") and not regex.search(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Errors:
-    """Divide as decimals, since in floating point 0.07 is no multiple of 0.01."""
+    """Checks `multipleOf` in decimal, since in floating point 0.07 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step!r}")
 
 
 def _items(validator: Any, items: Any, value: Any, schema: dict[str, Any]) -> Errors:
+    """Checks `items`, also in draft 7's form of a list."""
     if isinstance(items, list):
         for keyword in ("items", "additionalItems"):
             check = Draft7Validator.VALIDATORS[keyword]
@@ -78,7 +81,7 @@ def _items(validator: Any, items: Any, value: Any, schema: dict[str, Any]) -> Er
 def _blamed(
     errors: Iterable[ValidationError], unenforced: list[str]
 ) -> Iterator[tuple[str, ValidationError]]:
-    """The errors that lie under an unenforced keyword, also inside the branches of an `anyOf`."""
+    """Yields each error under an unenforced keyword, with that keyword, even inside an `anyOf`."""
     for error in errors:
         yield from ((each, error) for each in reversed(error.schema_path) if each in unenforced)
         yield from _blamed(error.context, unenforced)

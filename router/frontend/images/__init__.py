@@ -1,1 +1,1 @@
-"""From a conversation's image URLs to files, and to their places among its tokens."""
+"""Reads a conversation's image URLs into files, and places the images among its tokens."""

@@ -1,4 +1,4 @@
-"""From a chat's `image_url` parts to files within the limits. No pixel is decoded here."""
+"""Turns a chat's `image_url` parts into files within the limits, without decoding any pixel."""
 
 import binascii
 import math
@@ -20,6 +20,8 @@ _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class ImageFile(NamedTuple):
+    """An image's encoded bytes, their SHA-256, and its size once it is upright."""
+
     data: bytes
     digest: bytes
     width: int
@@ -28,37 +30,44 @@ class ImageFile(NamedTuple):
 
 
 class ImageReader:
+    """Fetches or base64-decodes a request's images, and validates their headers."""
+
     def __init__(self, settings: ImageSettings) -> None:
-        self._settings, self._fetcher = settings, Fetcher(settings)
+        self._settings = settings
+        self._fetcher = Fetcher(settings)
 
     async def read(
         self, urls: dict[str, ImageUrl], fetched_bytes: int, tenant: str = ""
     ) -> list[ImageFile]:
+        """Returns the file for each field's URL. At most `fetched_bytes` are downloaded in all."""
         check_count("messages", len(urls), self._settings.max_count, "images")
-        remote = {at: each.url for at, each in urls.items() if each.url[:5].lower() != "data:"}
+        remote = {
+            field: image.url for field, image in urls.items() if image.url[:5].lower() != "data:"
+        }
         fetched = await self._fetcher.fetch(remote, fetched_bytes)
         return await IMAGES.run(
-            tenant, lambda: [self._file(at, each, fetched.get(at)) for at, each in urls.items()]
+            tenant,
+            lambda: [self._file(field, image, fetched.get(field)) for field, image in urls.items()],
         )
 
     def _file(self, field: str, source: ImageUrl, data: bytes | None) -> ImageFile:
         raise_if_cancelled()
-        data = _embedded(field, source.url) if data is None else data
+        data = _decode_data_url(field, source.url) if data is None else data
         check_count(field, len(data), self._settings.max_bytes, "bytes")
-        most = self._settings.max_pixels
+        max_pixels = self._settings.max_pixels
         try:
             width, height, decoding_bytes = read_header(data)
         except TooComplex as error:
             raise InvalidRequest(f"{field} is too costly to read: {error}.", field) from None
         except DecompressionBombError:
             raise InvalidRequest(
-                f"{field} has far more than the {most} pixels that this server allows.", field
+                f"{field} has far more than the {max_pixels} pixels that this server allows.", field
             ) from None
-        except Exception:  # a parser fails on a damaged file in any way it likes
+        except Exception:  # Pillow can raise anything for a damaged file
             raise InvalidRequest(
                 f"{field} is not a PNG, JPEG or WebP image, or its header is damaged.", field
             ) from None
-        check_count(field, width * height, most, "pixels")
+        check_count(field, width * height, max_pixels, "pixels")
         check_count(field, max(width, height), _LONGEST_EDGE, "pixels along one edge")
         if decoding_bytes > self._settings.max_decoding_mb * 2**20:
             raise InvalidRequest(
@@ -70,8 +79,11 @@ class ImageReader:
         return ImageFile(data, sha256(data).digest(), width, height, source.detail == "low")
 
 
-def _embedded(field: str, url: str) -> bytes:
-    """The declared type is passed over, as clients often get it wrong. So are line breaks."""
+def _decode_data_url(field: str, url: str) -> bytes:
+    """Returns a data URL's bytes.
+
+    Its declared type is ignored, since clients often get it wrong. So is white space in its data.
+    """
     header, _, text = url.partition(",")
     if not header.strip().lower().endswith(";base64"):
         raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""Where a chat's images go among its tokens, as Idefics3's and SmolVLM's processor lays down."""
+"""Places a chat's images among its tokens, as the processor of Idefics3 and SmolVLM does."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,6 +15,8 @@ from .files import ImageFile, ImageReader
 
 
 class Vision:
+    """The router's side of a vision model: it reads images and expands their placeholders."""
+
     def __init__(self, processor: Any, settings: ImageSettings) -> None:
         self.reader = ImageReader(settings)
         self.chat_template: str | None = processor.chat_template
@@ -23,6 +25,7 @@ class Vision:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: ImageSettings) -> Self | None:
+        """Returns None for a checkpoint that has no supported vision tower."""
         if checkpoint.raw_config.get("model_type") != "idefics3":
             return None
         processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
@@ -31,7 +34,11 @@ class Vision:
     def prompt(
         self, text: str, files: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], tuple[Media, ...]]:
-        """In `text` the mark follows each image's token. One without the mark takes no image."""
+        """Tokenizes `text`, expanding each image's placeholder. Returns the tokens and the images.
+
+        In `text`, `IMAGE_MARK` follows the image token of each real image. An image token without
+        the mark takes no image.
+        """
         image_token, image_id = self._processor.image_token, self._processor.image_token_id
         marked = [rest.startswith(IMAGE_MARK) for rest in text.split(image_token)[1:]]
         if sum(marked) != len(files):
@@ -40,22 +47,26 @@ class Vision:
                 f"{sum(marked)}.",
                 "messages",
             )
-        short = tokenize(text.replace(IMAGE_MARK, ""))
-        # Counted from the end, since truncation may have taken the start.
-        places = [at for at, token in enumerate(short) if token == image_id]
-        places = [at for at, real in zip(places[::-1], marked[::-1], strict=False) if real][::-1]
+        unexpanded = tokenize(text.replace(IMAGE_MARK, ""))
+        positions = [position for position, token in enumerate(unexpanded) if token == image_id]
+        # Match tokens to marks from the end, since truncation may have removed the start.
+        from_end = zip(reversed(positions), reversed(marked), strict=False)
+        positions = sorted(position for position, is_marked in from_end if is_marked)
         tokens: list[int] = []
-        media, done = [], 0
-        for at, file in zip(places, files[len(files) - len(places) :], strict=True):
-            own = self._tokens(file)
-            first, end = own.index(image_id), len(own) - own[::-1].index(image_id)
-            tokens += short[done:at]
+        media = []
+        done = 0
+        for position, file in zip(positions, files[len(files) - len(positions) :], strict=True):
+            image_tokens = self._tokens(file)
+            first = image_tokens.index(image_id)
+            end = len(image_tokens) - image_tokens[::-1].index(image_id)
+            tokens += unexpanded[done:position]
             media.append(Media(file.digest, len(tokens) + first, end - first, file.data))
-            tokens += own
-            done = at + 1
-        return tokens + short[done:], tuple(media)
+            tokens += image_tokens
+            done = position + 1
+        return tokens + unexpanded[done:], tuple(media)
 
     def _tokens(self, file: ImageFile) -> list[int]:
+        """Returns the tokens that stand for an image, which depend on its grid of tiles."""
         options = {"do_image_splitting": False} if file.low_detail else {}
         count = self._processor.image_processor.get_number_of_image_patches
         _, rows, columns = count(file.height, file.width, options)

@@ -1,4 +1,7 @@
-"""The LoRA adapters that a server offers. A request carries its own, so workers need no list."""
+"""The LoRA adapters that a server offers.
+
+A request carries its adapter's path and digest, so workers need no list of adapters.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -16,16 +19,23 @@ MAX_NAME_LENGTH = 256
 
 
 class AdapterRegistry:
-    """Those loaded while serving are read from the store at each use, so no router lags."""
+    """Finds adapters by name, among those of the config and those loaded while serving.
+
+    The latter are read from the shared store at each use, so no router has a stale view.
+    """
 
     def __init__(self, models: Mapping[str, LoraSettings], store: Store | None = None) -> None:
-        """Reads the config's adapters, so it blocks."""
-        self.folders = {model: _real(lora.folder) for model, lora in models.items() if lora.folder}
+        """Reads the files of the config's adapters, so it blocks."""
+        self.folders = {
+            model: _resolved(lora.folder) for model, lora in models.items() if lora.folder
+        }
         self._store = store or LocalStore()
         self._configured = {
             name: Entry(model, Adapter(name, AdapterFiles.read(folder).digest(), str(folder)))
             for model, lora in models.items()
-            for name, folder in zip(lora.adapters, map(_real, lora.adapters.values()), strict=True)
+            for name, folder in zip(
+                lora.adapters, map(_resolved, lora.adapters.values()), strict=True
+            )
         }
 
     async def find(self, name: str) -> Entry | None:
@@ -40,6 +50,7 @@ class AdapterRegistry:
     async def load(
         self, name: str, path: str, model: str, targets: LoraTargets, replace: bool
     ) -> None:
+        """Validates the adapter at `path` against the model's `targets`, and stores it."""
         self._check_changeable(name)
         entry = Entry(model, await asyncio.to_thread(self._read, name, path, model, targets))
         if not await asyncio.to_thread(self._store.put, name, write_entry(entry), replace):
@@ -60,7 +71,7 @@ class AdapterRegistry:
     def _all_loaded(self) -> list[Entry]:
         entries = []
         for name in sorted(self._store.names()):
-            with suppress(RequestError):  # one in a later format must not hide the rest
+            with suppress(RequestError):  # an entry in a later format must not hide the rest
                 entries.append(self._loaded(name))
         return [entry for entry in entries if entry]
 
@@ -81,16 +92,20 @@ class AdapterRegistry:
         return Adapter(name, files.digest(), str(folder))
 
 
-def _real(folder: str) -> Path:
+def _resolved(folder: str) -> Path:
     return Path(folder).expanduser().resolve()
 
 
 def _confined(path: str, root: Path) -> Path:
-    """The refusal is the same whatever lies outside. A link made later fails the digest."""
+    """Resolves a client's path, and refuses it unless it and its files lie inside `root`.
+
+    The refusal reveals nothing of what lies outside. If a file is swapped for a link later, the
+    worker's check of the digest fails.
+    """
     try:
         folder = (root / path).resolve()
-        places = [folder, (folder / CONFIG_FILE).resolve(), (folder / WEIGHTS_FILE).resolve()]
-        if all(place.is_relative_to(root) for place in places):
+        paths = [folder, (folder / CONFIG_FILE).resolve(), (folder / WEIGHTS_FILE).resolve()]
+        if all(resolved.is_relative_to(root) for resolved in paths):
             return folder
     except (OSError, RuntimeError, ValueError):  # a loop of links, or a null character
         pass

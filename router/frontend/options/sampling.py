@@ -1,4 +1,4 @@
-"""From resolved options to how a worker samples, searches and stops."""
+"""Converts resolved options to a request's parameters for sampling, beam search and stopping."""
 
 import secrets
 
@@ -9,7 +9,7 @@ from ..templates.tokenizer import Tokenizer
 from .options import Options
 from .validation import check_bound, check_count, check_token_ids, shown
 
-_NOT_FOR_BEAMS = {  # with their neutral values
+_NOT_FOR_BEAMS = {  # options that beam search refuses, unless they have these neutral values
     "repetition_penalty": 1,
     "frequency_penalty": 0,
     "presence_penalty": 0,
@@ -17,10 +17,11 @@ _NOT_FOR_BEAMS = {  # with their neutral values
     "allowed_token_ids": None,
     "bad_words": [],
 }
-_BAD_WORD_TOKENS = 32  # each length costs a look-up for each token drawn
+_BAD_WORD_TOKENS = 32  # each distinct length costs a look-up for each sampled token
 
 
 def sampling_of(options: Options, vocabulary: int) -> Sampling:
+    """Returns the sampling parameters. A request without a seed gets a random one."""
     temperatures = _temperatures(options)
     if options.use_beam_search:
         return Sampling((0.0,) * len(temperatures))
@@ -38,6 +39,7 @@ def sampling_of(options: Options, vocabulary: int) -> Sampling:
 
 
 def beams_of(options: Options, settings: RequestSettings, constrained: bool) -> Beams | None:
+    """Returns the beam search parameters, or None. `constrained` says that there is a grammar."""
     if not options.use_beam_search:
         return None
     n = options.n or 1
@@ -68,18 +70,19 @@ def stops_of(
     limits: Limits,
     vocabulary: int,
 ) -> Stops:
-    """The lengths are left at 0: they depend on the prompt."""
+    """Returns the stop conditions. The lengths depend on the prompt, so they are left at 0."""
     strings = [options.stop] if isinstance(options.stop, str) else options.stop or []
-    ids, sequences = options.stop_token_ids or [], options.stop_token_sequences or []
+    ids = options.stop_token_ids or []
+    sequences = options.stop_token_sequences or []
     check_count("stop", len(strings), limits.stops)
     check_count("stop_token_ids", len(ids), limits.stops)
     check_count("stop_token_sequences", len(sequences), limits.stops)
     check_token_ids("stop_token_ids", ids, vocabulary)
-    for at, string in enumerate(strings):
-        check_count(f"stop[{at}]", len(string), limits.stop_length, "characters")
-    for at, sequence in enumerate(sequences):
-        check_count(f"stop_token_sequences[{at}]", len(sequence), limits.stop_length, "tokens")
-        check_token_ids(f"stop_token_sequences[{at}]", sequence, vocabulary)
+    for index, string in enumerate(strings):
+        check_count(f"stop[{index}]", len(string), limits.stop_length, "characters")
+    for index, sequence in enumerate(sequences):
+        check_count(f"stop_token_sequences[{index}]", len(sequence), limits.stop_length, "tokens")
+        check_token_ids(f"stop_token_sequences[{index}]", sequence, vocabulary)
     ends = frozenset() if options.ignore_eos else end_token_ids
     return Stops(
         max_tokens=0,
@@ -91,33 +94,48 @@ def stops_of(
 
 
 def bans_of(options: Options, tokenizer: Tokenizer, limits: Limits, vocabulary: int) -> Bans | None:
-    """A bad word is banned as the tokenizer spells it, alone and after a space."""
-    allowed, words = options.allowed_token_ids or [], options.bad_words or []
+    """Returns the token bans of `allowed_token_ids` and `bad_words`, or None.
+
+    A bad word is banned as the tokenizer spells it, both by itself and after a space.
+    """
+    allowed = options.allowed_token_ids or []
+    words = options.bad_words or []
     check_token_ids("allowed_token_ids", allowed, vocabulary)
     check_count("bad_words", len(words), limits.stops)
     runs = set()
-    for at, word in enumerate(words):
-        check_count(f"bad_words[{at}]", len(word), limits.stop_length, "characters")
-        for spelling in {word, word.lstrip(), " " + word.lstrip()} if word.strip() else {word}:
-            runs.add(run := tuple(tokenizer.encode(spelling)))
-            check_count(f"bad_words[{at}]", len(run), _BAD_WORD_TOKENS, "tokens")
+    for index, word in enumerate(words):
+        check_count(f"bad_words[{index}]", len(word), limits.stop_length, "characters")
+        spellings = {word}
+        if word.strip():
+            spellings |= {word.lstrip(), " " + word.lstrip()}
+        for spelling in spellings:
+            run = tuple(tokenizer.encode(spelling))
+            runs.add(run)
+            check_count(f"bad_words[{index}]", len(run), _BAD_WORD_TOKENS, "tokens")
     runs.discard(())
     return Bans(tuple(set(allowed)), tuple(runs)) if allowed or runs else None
 
 
-def lengths_of(options: Options, settings: RequestSettings, room: int) -> tuple[int, int]:
-    """`min_tokens` and `max_tokens`. A default shrinks to fit; so does a ceiling."""
-    least, most = options.min_tokens or 0, options.max_tokens
-    if most is None or "max_tokens" not in options.model_fields_set:
-        caps = (options.token_ceiling or most, settings.bounds.max_tokens, max(room, 1))
-        most = min(cap for cap in caps if cap is not None)
-    if least > most and "min_tokens" in options.model_fields_set:
-        raise InvalidRequest(f"min_tokens is {least}, above max_tokens, {most}.", "min_tokens")
-    return min(least, most), most
+def lengths_of(options: Options, settings: RequestSettings, available: int) -> tuple[int, int]:
+    """Returns `min_tokens` and `max_tokens`.
+
+    A `max_tokens` that the caller gave stands. A default or a `token_ceiling` shrinks to fit the
+    `available` tokens.
+    """
+    min_tokens, max_tokens = options.min_tokens or 0, options.max_tokens
+    if max_tokens is None or "max_tokens" not in options.model_fields_set:
+        caps = (options.token_ceiling or max_tokens, settings.bounds.max_tokens, max(available, 1))
+        max_tokens = min(cap for cap in caps if cap is not None)
+    if min_tokens > max_tokens and "min_tokens" in options.model_fields_set:
+        raise InvalidRequest(
+            f"min_tokens is {min_tokens}, above max_tokens, {max_tokens}.", "min_tokens"
+        )
+    return min(min_tokens, max_tokens), max_tokens
 
 
 def _temperatures(options: Options) -> tuple[float, ...]:
-    n, temperature = options.n or 1, options.temperature
+    n = options.n or 1
+    temperature = options.temperature
     if not isinstance(temperature, list):
         return (1.0 if temperature is None else temperature,) * n
     if len(temperature) != n:

@@ -1,4 +1,4 @@
-"""Checking what a caller gives. Each error names the field, the value and what is accepted."""
+"""Validates what a caller gives. Each error names the field, the value and what is accepted."""
 
 import reprlib
 from collections.abc import Collection
@@ -10,13 +10,14 @@ from pydantic_core import ErrorDetails
 
 from ....workers.common.protocol.errors import InvalidRequest
 
-_MOST_ERRORS = 20_000  # that are worth reading to find the clearest
+_MAX_ERRORS = 20_000  # with more than this, finding the clearest one costs too much
 _BRIEF = reprlib.Repr()
-_BRIEF.maxstring, _BRIEF.maxlevel = 80, 2
+_BRIEF.maxstring = 80
+_BRIEF.maxlevel = 2
 
 
 class Strict(BaseModel):
-    """What a client gives, or an object inside it."""
+    """The base of clients' objects, which refuses unknown fields and converts no types."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -25,7 +26,7 @@ Shape = TypeVar("Shape", bound=Strict)
 
 
 def shown(value: object) -> str:
-    """A client's value for an error message, short whatever its size."""
+    """Returns a client's value for an error message, short whatever its size."""
     return _BRIEF.repr(value)
 
 
@@ -51,6 +52,7 @@ def check_token_ids(field: str, ids: Collection[int], vocabulary: int) -> None:
 
 
 def validated(shape: type[Shape], fields: dict[str, Any], lenient: bool = False) -> Shape:
+    """Parses `fields` as `shape`, or raises `InvalidRequest`. `lenient` ignores unknown fields."""
     if not lenient:
         _check_known(fields, shape)
     try:
@@ -72,29 +74,34 @@ def _check_known(fields: dict[str, Any], shape: type[Strict]) -> None:
 
 
 def _explain(failure: ValidationError, fields: dict[str, Any]) -> InvalidRequest:
-    """A union fails once for each of its members. The member that got furthest says the most."""
-    if failure.error_count() > _MOST_ERRORS:
+    """Turns the clearest of pydantic's errors into an `InvalidRequest`.
+
+    A union fails once for each of its members, and the member that got furthest says the most.
+    """
+    if failure.error_count() > _MAX_ERRORS:
         return InvalidRequest("The body has too many values of the wrong type to list them.")
     located = [(_path(error, fields), error) for error in failure.errors(include_url=False)]
     path = max((path for path, _ in located if path[:1] == located[0][0][:1]), key=len)
     errors = [error for where, error in located if where == path]
     errors = [error for error in errors if not error["type"].endswith("_type")] or errors
-    param = "".join(f"[{at}]" if isinstance(at, int) else f".{at[:80]}" for at in path)[1:]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)[1:]
     return InvalidRequest(_message(param, errors), param or None)
 
 
 def _path(error: ErrorDetails, value: Any) -> list[str | int]:
-    """The error's location, without the names of union members that pydantic mixes in."""
+    """Returns the error's location, without the names of union members that pydantic mixes in."""
     path: list[str | int] = []
     for step in error["loc"]:
-        if isinstance(value, list) if isinstance(step, int) else _has_key(value, step):
+        if _has_step(value, step):
             path.append(step)
             value = value[step]
     return [*path, error["loc"][-1]] if error["type"] == "missing" else path
 
 
-def _has_key(value: Any, key: str) -> bool:
-    return isinstance(value, dict) and key in value
+def _has_step(value: Any, step: str | int) -> bool:
+    if isinstance(step, int):
+        return isinstance(value, list)
+    return isinstance(value, dict) and step in value
 
 
 def _message(param: str, errors: list[ErrorDetails]) -> str:
@@ -108,7 +115,7 @@ def _message(param: str, errors: list[ErrorDetails]) -> str:
     subject = f"{param} is {shown(first['input'])}"
     if first["type"] == "union_tag_invalid":
         return f"{subject}, but its type should be one of {first['ctx']['expected_tags']}."
-    wishes = [error["msg"].partition(" should ")[2] for error in errors]
-    if not all(wishes):
+    expectations = [error["msg"].partition(" should ")[2] for error in errors]
+    if not all(expectations):
         return f"{subject}: {first['msg']}."
-    return f"{subject}, but it should {' or '.join(dict.fromkeys(wishes))}."
+    return f"{subject}, but it should {' or '.join(dict.fromkeys(expectations))}."

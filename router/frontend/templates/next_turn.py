@@ -1,7 +1,7 @@
-"""Where a chat's next turn will depart from this one's prompt, by asking the template.
+"""Finds where the prompt of a chat's next turn will differ from this turn's.
 
-Templates drop the reasoning of past answers, and some open the generation prompt with tokens that
-a past answer lacks. A recurrent model has to keep its state from before that.
+Templates drop the reasoning of past answers, and some open the generation prompt with tokens that a
+past answer lacks. A recurrent model can reuse its state only if it saved it before that point.
 """
 
 from bisect import bisect_left
@@ -18,7 +18,7 @@ _QUESTION = Message(role="user", content="?")
 def unstable_ends(
     conversation: Conversation, text: str, render: Callable[[Conversation], str]
 ) -> set[str]:
-    """The ends of `text` that change once it is answered, and once the user has spoken again."""
+    """Returns the suffixes of `text` that change once it is answered, or the user speaks again."""
     answered = list(conversation.messages)
     if answered[-1].role != "assistant":
         answered.append(_ANSWER)
@@ -32,4 +32,7 @@ def unstable_ends(
 
 
 def _shared_length(text: str, other: str) -> int:
-    return bisect_left(range(len(text)), True, key=lambda at: not other.startswith(text[: at + 1]))
+    """Returns the length of the common prefix, by bisection."""
+    return bisect_left(
+        range(len(text)), True, key=lambda index: not other.startswith(text[: index + 1])
+    )

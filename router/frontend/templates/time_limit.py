@@ -17,35 +17,43 @@ from jinja2.defaults import DEFAULT_TESTS
 
 from ....workers.common.executors import raise_if_cancelled
 
-_REPORT = "%}{% if 0 is in_time %}{% endif "  # ends a tag, and leaves one open
+# Inserted before the `%}` of each `for` tag, so it ends that tag and leaves its own last one open.
+_REPORT = "%}{% if 0 is in_time %}{% endif "
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class TooSlow(Exception):
-    pass
+    """A template has used up its CPU time."""
 
 
 @cache
-def watched(source: str) -> str:
-    """It renders the same text."""
+def with_time_checks(source: str) -> str:
+    """Returns the source with a time check at the start of each loop's body.
+
+    It renders the same.
+    """
     source = re.sub("\r\n?", "\n", source)  # as the lexer does
-    parts, tag, at = [], "", 0
+    parts = []
+    tag = ""  # the first name in the current block tag
+    position = 0
     for _, kind, text in Environment(keep_trailing_newline=True).lex(source):
-        end = source.index(text, at) + len(text)  # it leaves out the spaces that a tag strips
+        # The lexer omits the white space that a tag strips, so search for each token.
+        end = source.index(text, position) + len(text)
         if kind == "block_begin":
             tag = ""
         elif kind == "name":
             tag = tag or text
         elif kind == "block_end" and tag == "for":
             parts.append(_REPORT)
-        parts.append(source[at:end])
-        at = end
+        parts.append(source[position:end])
+        position = end
     return "".join(parts)
 
 
 @contextmanager
 def cpu_limit(seconds: float) -> Iterator[None]:
+    """Makes a template's time checks raise `TooSlow` after this much CPU time."""
     token = _deadline.set(time.thread_time() + seconds)
     try:
         yield

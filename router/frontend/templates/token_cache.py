@@ -1,7 +1,7 @@
-"""Remembers the tokens of a conversation's turns, so that a request tokenizes only its new ones.
+"""Caches the tokens of a conversation's turns, so that a request tokenizes only its new ones.
 
-A tokenizer splits a text at its added tokens before all else. So the pieces that start at such
-tokens have the same ids apart as together.
+A tokenizer first splits a text at its added tokens. So the pieces that start at such tokens have
+the same ids whether they are tokenized separately or together.
 """
 
 import re
@@ -14,8 +14,8 @@ from typing import Any
 from ....workers.common.control_tokens import MARK, MarkedEncoder
 
 _BUDGET_BYTES = 128 << 20
-_UNPROVEN_BYTES = 16 << 20  # of those, for pieces that have not come a second time
-_ENTRY_BYTES = 400
+_UNPROVEN_BYTES = 16 << 20  # the part of the budget for pieces that were seen only once
+_ENTRY_BYTES = 400  # the overhead of one entry
 _SHORTEST_TEXT = 4096  # characters; a shorter prompt is tokenized sooner than looked up
 
 # A tenant, a salt and a piece of text. With the salt, timing tells nothing of another user's text.
@@ -23,7 +23,11 @@ _Key = tuple[str, str, str]
 
 
 class TokenCache:
-    """Any thread may use it."""
+    """A thread-safe LRU cache from pieces of prompts to their tokens.
+
+    A piece is "unproven" until it is seen a second time. Unproven pieces have a smaller budget of
+    their own, so that one-off prompts cannot evict ongoing conversations.
+    """
 
     def __init__(
         self,
@@ -36,14 +40,19 @@ class TokenCache:
         self._starts = _turn_starts(backend)
         self._pieces: OrderedDict[_Key, array[int]] = OrderedDict()  # least recently used first
         self._unproven: OrderedDict[_Key, int] = OrderedDict()  # their sizes, oldest first
-        self._spare_bytes, self._spare_unproven_bytes = budget_bytes, unproven_bytes
+        self._spare_bytes = budget_bytes
+        self._spare_unproven_bytes = unproven_bytes
         self._lock = Lock()
 
     def encode(self, text: str, salt: str, tenant: str = "") -> list[int]:
+        """Tokenizes `text`, reusing the pieces cached for the same tenant and salt."""
         if len(text) < _SHORTEST_TEXT or self._starts is None:
             return self._encode([text])[0]
-        starts = (found.start() for found in self._starts.finditer(text))
-        cuts = [0, *(at for at in starts if not text.endswith(MARK, 0, at)), len(text)]
+        starts = (match.start() for match in self._starts.finditer(text))
+        # A marked token is a client's text, so no piece starts there.
+        cuts = [0]
+        cuts += (start for start in starts if not text.endswith(MARK, 0, start))
+        cuts.append(len(text))
         keys = [(tenant, salt, text[start:end]) for start, end in pairwise(cuts) if start < end]
         known = self._recall(keys)
         new = [key for key in dict.fromkeys(keys) if key not in known]
@@ -54,7 +63,7 @@ class TokenCache:
         return array("i", b"".join([known[key] for key in keys])).tolist()
 
     def forget(self, tenant: str | None) -> None:
-        """Drops one tenant's text, or for None everyone's."""
+        """Drops one tenant's text, or everyone's if `tenant` is None."""
         with self._lock:
             for key in [key for key in self._pieces if tenant in (None, key[0])]:
                 self._forget(key)
@@ -89,7 +98,10 @@ def _size(key: _Key, ids: "array[int]") -> int:
 
 
 def _turn_starts(backend: Any) -> re.Pattern[str] | None:
-    """The special tokens that are matched wherever they are spelled, whatever precedes them."""
+    """Returns a pattern for the special tokens at which a text can safely be cut, or None.
+
+    Those are the ones that the tokenizer matches wherever they are spelled, whatever precedes them.
+    """
     added = backend.get_added_tokens_decoder().values()
     tails = {token.content[at:] for token in added for at in range(1, len(token.content))}
     heads = {tail[:end] for tail in tails for end in range(1, len(tail) + 1)}

@@ -18,6 +18,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
+    """Encodes prompts and decodes tokens, with the Rust backend of a transformers tokenizer."""
+
     def __init__(self, pretrained: Any, start_token_id: int | None = None) -> None:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
@@ -49,7 +51,10 @@ class Tokenizer:
         add_special_tokens: bool | None = None,
         tenant: str = "",
     ) -> list[int]:
-        """By default a chat template writes its own start token, and plain text gets one."""
+        """Tokenizes a prompt, which is `templated` if a chat template rendered it.
+
+        By default a chat template writes its own start token, and plain text gets one.
+        """
         if add_special_tokens is False and not templated:
             return self.encode(text)
         if templated and self._chat_start is not None:
@@ -61,13 +66,19 @@ class Tokenizer:
         return _starting_with(self._start, tokens)
 
     def forget(self, tenant: str | None) -> None:
-        """Drops what is cached of a tenant's text. The cache of words has no owners, so all go."""
+        """Drops a tenant's cached text.
+
+        The backend's word cache has no owners, so it is cleared.
+        """
         self._turns.forget(tenant)
         if isinstance(self._backend.model, BPE | Unigram):
             self._backend.model._clear_cache()
 
     def tail(self, text: str, tokens: int) -> str:
-        """`text`, or else an end of it with well over `tokens` tokens, found at a bounded cost."""
+        """Returns `text`, or if it is very long, a suffix that has well over `tokens` tokens.
+
+        The cost is bounded, however long the text is.
+        """
         if len(text) <= max(8 * tokens, 16 * _SLICE):
             return text
         start = len(text)
@@ -80,13 +91,14 @@ class Tokenizer:
         return self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
 
     def piece(self, token: int) -> str:
-        """As the vocabulary spells it. A model may have more ids than its tokenizer."""
+        """Returns a token as the vocabulary spells it, or "" for an id that only the model has."""
         return self._backend.id_to_token(token) or ""
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
     def _token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token stands for, which may be part of a character."""
         piece = self.piece(token)
         if token in self._added:
             return piece.encode()

@@ -1,4 +1,4 @@
-"""What has been read of one answer, as events."""
+"""Collects the content, reasoning and tool calls that a parser finds in one answer, as events."""
 
 import re
 import secrets
@@ -12,23 +12,32 @@ _NAME = re.compile(NAME)
 
 
 class Answer:
-    """White space next to markup belongs to the markup, so it is held until more text follows."""
+    """The output side of a streaming parser, for one choice.
 
-    def __init__(self, use: ToolUse | None, strays: tuple[str, ...]) -> None:
-        self.use = use
-        self.strays = strays  # markers that mean nothing in the content, and are dropped from it
-        self.enforced = bool(use and use.enforced)  # so no mistake needs forgiving
+    White space next to markup belongs to the markup, so it is held back until more text follows.
+    """
+
+    def __init__(self, tool_use: ToolUse | None, stray_markers: tuple[str, ...]) -> None:
+        self.tool_use = tool_use
+        self.stray_markers = (
+            stray_markers  # markers that mean nothing in the content, and are dropped from it
+        )
+        self.enforced = bool(tool_use and tool_use.enforced)  # a grammar rules out malformed calls
         self.calls = 0
         self.unfinished = False  # the last call lacks some of its arguments
-        self.thoughts: list[tuple[int, int]] = []  # where each finished block of reasoning lies
-        self.thinks_since: int | None = None
-        self._functions = {each.name: each for each in use.functions} if use else {}
+        self.reasoning_ranges: list[tuple[int, int]] = []  # the closed blocks' character ranges
+        self.reasoning_start: int | None = None  # where the open block of reasoning starts
+        self._functions = {each.name: each for each in tool_use.functions} if tool_use else {}
         self._events: list[Event] = []
-        self._space: list[str] = []
+        self._held_space: list[str] = []
         self._gap = ""  # the space between the last text and the markup after it
-        self._said = self._thought = self._after_markup = self._trims = False
+        self._has_content = False
+        self._has_reasoning = False
+        self._after_markup = False  # no content has followed the latest markup yet
+        self._strips_leading_space = False
 
     def take_events(self) -> list[Event]:
+        """Returns the events since the last call, with adjacent pieces of one kind joined."""
         events, self._events = self._events, []
         if len(events) < 2:
             return events
@@ -41,80 +50,102 @@ class Answer:
             merged += [first, *rest]
         return merged
 
-    def say(self, text: str) -> None:
-        text = self._trimmed(text)
-        body = text.rstrip() if self.use or self.strays else text
+    def add_content(self, text: str) -> None:
+        """Adds text to the content."""
+        text = self._without_leading_space(text)
+        body = text.rstrip() if self.tool_use or self.stray_markers else text
         if body:
-            self._events.append(Text("".join([self._gap, *self._space, body])))
-            self._gap, self._space, self._said, self._after_markup = "", [], True, False
+            self._events.append(Text("".join([self._gap, *self._held_space, body])))
+            self._gap = ""
+            self._held_space = []
+            self._has_content = True
+            self._after_markup = False
         if len(body) < len(text):
-            self._space.append(text[len(body) :])
+            self._held_space.append(text[len(body) :])
 
-    def markup(self) -> None:
-        if self._said and not self._after_markup:
-            self._gap = "".join(self._space)
-        self._space, self._after_markup = [], True
+    def note_markup(self) -> None:
+        """Records that markup was read here, so that the white space after it is dropped."""
+        if self._has_content and not self._after_markup:
+            self._gap = "".join(self._held_space)
+        self._held_space = []
+        self._after_markup = True
 
-    def garbled(self, text: str, cut: bool) -> None:
-        """What began as a call and is none. Unless the limit cut it short, it is content."""
-        if not cut and not (self.use and self.use.required):
-            for marker in self.strays:
+    def add_malformed_call(self, text: str, truncated: bool) -> None:
+        """Handles text that began like a call but is not one.
+
+        It becomes content, unless `max_tokens` has `truncated` it or the request requires a call.
+        """
+        if not truncated and not (self.tool_use and self.tool_use.required):
+            for marker in self.stray_markers:
                 text = text.replace(marker, "")
-            self.say(text)
+            self.add_content(text)
 
     def close(self) -> None:
-        if self._space and not self._after_markup:
-            self._events.append(Text("".join(self._space)))
+        """Ends the answer, and emits any held white space that does not follow markup."""
+        if self._held_space and not self._after_markup:
+            self._events.append(Text("".join(self._held_space)))
 
     def open_reasoning(self, position: int) -> None:
-        self.markup()
-        self.thinks_since, self._trims = position, True
-        self._space = ["\n"] if self._thought else []
+        """Starts a reasoning block at a character position. A newline separates two blocks."""
+        self.note_markup()
+        self.reasoning_start = position
+        self._strips_leading_space = True
+        self._held_space = ["\n"] if self._has_reasoning else []
 
-    def think(self, text: str) -> None:
-        text = self._trimmed(text)
+    def add_reasoning(self, text: str) -> None:
+        """Adds text to the open reasoning block."""
+        text = self._without_leading_space(text)
         if body := text.rstrip():
-            self._events.append(Reasoning("".join([*self._space, body])))
-            self._space, self._thought = [], True
-        self._space.append(text[len(body) :])
+            self._events.append(Reasoning("".join([*self._held_space, body])))
+            self._held_space = []
+            self._has_reasoning = True
+        self._held_space.append(text[len(body) :])
 
     def close_reasoning(self, position: int) -> None:
-        self.thoughts.append((self.thinks_since or 0, position))
-        self.thinks_since, self._space, self._trims = None, [], True
+        self.reasoning_ranges.append((self.reasoning_start or 0, position))
+        self.reasoning_start = None
+        self._held_space = []
+        self._strips_leading_space = True
 
-    def remote_matches(self, name: str) -> bool:
+    def has_function(self, name: str) -> bool:
+        """Whether the request lets the model call a function of this name."""
         return name in self._functions
 
     def schema_of(self, name: str) -> dict[str, Any]:
+        """Returns the schema of a function's parameters, which is empty for an unknown function."""
         function = self._functions.get(name)
         return (function and function.parameters) or {}
 
-    def call(self, name: str, arguments: str | None, own_id: str = "") -> bool:
-        """Add a whole call, if that is what was read."""
-        if self.use is None or not _NAME.fullmatch(name) or (arguments or "")[:1] != "{":
+    def add_call(self, name: str, arguments: str | None, model_call_id: str = "") -> bool:
+        """Adds a whole call and returns True, or returns False if these parts make no call."""
+        if self.tool_use is None or not _NAME.fullmatch(name) or (arguments or "")[:1] != "{":
             return False
-        self.begin_call(name, own_id)
+        self.begin_call(name, model_call_id)
         self.add_arguments(arguments or "")
         return True
 
-    def begin_call(self, name: str, own_id: str = "") -> None:
-        """An id that the model wrote ends ours, so that the next prompt can repeat it."""
-        self.markup()
+    def begin_call(self, name: str, model_call_id: str = "") -> None:
+        """Starts a call, whose arguments follow through `add_arguments`.
+
+        An id that the model wrote becomes the end of ours, so that the next prompt can repeat it.
+        """
+        self.note_markup()
         self.calls += 1
-        if self._counts:
-            id = f"call_{secrets.token_hex(12)[len(own_id) :]}{own_id}"
+        if self._reports_call:
+            id = f"call_{secrets.token_hex(12)[len(model_call_id) :]}{model_call_id}"
             self._events.append(CallStart(self.calls - 1, id, name))
 
     def add_arguments(self, text: str) -> None:
-        if self._counts:
+        if self._reports_call:
             self._events.append(CallArguments(self.calls - 1, text))
 
     @property
-    def _counts(self) -> bool:
-        return self.calls == 1 or bool(self.use and self.use.parallel)
+    def _reports_call(self) -> bool:
+        """Whether the client gets the current call. Without parallel calls, only the first."""
+        return self.calls == 1 or bool(self.tool_use and self.tool_use.parallel)
 
-    def _trimmed(self, text: str) -> str:
-        if self._trims:
+    def _without_leading_space(self, text: str) -> str:
+        if self._strips_leading_space:
             text = text.lstrip()
-            self._trims = not text
+            self._strips_leading_space = not text
         return text

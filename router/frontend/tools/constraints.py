@@ -1,49 +1,55 @@
-"""The grammar of a whole answer: its reasoning, then text of some format or tool calls."""
+"""Builds the grammar of a whole answer: its reasoning, then formatted text or tool calls."""
 
 from ..conversation import ToolUse
 from ..grammars.builder import GrammarBuilder
 from ..options.options import AnswerFormat, Language
 from .dialect import Dialect
 from .reasoning import ReasoningBlock, Thinking
-from .rules import Rules
+from .rules import MarkupRules
 
 
-def completion_grammar(grammar: GrammarBuilder, wanted: AnswerFormat) -> str:
-    return grammar.start(_formatted(grammar, wanted), _field(wanted))
+def completion_grammar(grammar: GrammarBuilder, answer_format: AnswerFormat) -> str:
+    """Returns the grammar of a completion, which has no reasoning or calls."""
+    return grammar.start(_format_rule(grammar, answer_format), _field(answer_format))
 
 
 def chat_grammar(
     grammar: GrammarBuilder,
-    wanted: AnswerFormat | None,
+    answer_format: AnswerFormat | None,
     thinking: Thinking,
-    use: ToolUse | None,
+    tool_use: ToolUse | None,
     dialect: Dialect,
 ) -> str | None:
-    rules, syntax, choices = Rules(grammar, dialect.markers(use)), dialect.form.syntax, []
-    if wanted is not None and not (use and use.required):
-        choices.append(syntax.answer_rule(rules, _formatted(grammar, wanted)))
-    if use and use.enforced:
-        rule = syntax.required_rule if use.required or choices else syntax.optional_rule
-        choices.append(rule(rules, syntax.calls_rule(rules, use)))
+    """Returns the grammar of a chat answer, or None if nothing in it is constrained."""
+    rules = MarkupRules(grammar, dialect.markers(tool_use))
+    syntax = dialect.form.syntax
+    choices = []
+    if answer_format is not None and not (tool_use and tool_use.required):
+        choices.append(syntax.answer_rule(rules, _format_rule(grammar, answer_format)))
+    if tool_use and tool_use.enforced:
+        rule = syntax.required_rule if tool_use.required or choices else syntax.optional_rule
+        choices.append(rule(rules, syntax.calls_rule(rules, tool_use)))
     if not choices:
         return None
-    start = f"{_reasoning(rules, thinking, dialect.block)} ({' | '.join(choices)})"
-    return grammar.start(start, "tools" if use else _field(wanted))
+    start = f"{_reasoning_rule(rules, thinking, dialect.block)} ({' | '.join(choices)})"
+    return grammar.start(start, "tools" if tool_use else _field(answer_format))
 
 
-def _formatted(grammar: GrammarBuilder, wanted: AnswerFormat) -> str:
-    if isinstance(wanted, Language):
-        return grammar.language(wanted, _field(wanted))
-    schema = {"type": "object"} if wanted.definition is None else wanted.definition
-    field = _field(wanted)
-    return grammar.json(grammar.enforceable(schema, field, bool(wanted.strict)), field)
+def _format_rule(grammar: GrammarBuilder, answer_format: AnswerFormat) -> str:
+    if isinstance(answer_format, Language):
+        return grammar.language(answer_format, _field(answer_format))
+    schema = {"type": "object"} if answer_format.definition is None else answer_format.definition
+    field = _field(answer_format)
+    return grammar.json(grammar.enforceable(schema, field, bool(answer_format.strict)), field)
 
 
-def _field(wanted: AnswerFormat | None) -> str:
-    return "structured_outputs" if isinstance(wanted, Language) else "response_format"
+def _field(answer_format: AnswerFormat | None) -> str:
+    """Returns the request field that an error about the format should name."""
+    return "structured_outputs" if isinstance(answer_format, Language) else "response_format"
 
 
-def _reasoning(rules: Rules, thinking: Thinking, block: ReasoningBlock | None) -> str:
+def _reasoning_rule(rules: MarkupRules, thinking: Thinking, block: ReasoningBlock | None) -> str:
+    """Returns the rule for what remains of the reasoning block, whose text is free."""
     if block is None or thinking is Thinking.OVER:
         return ""
     rest = f"{rules.text_until(block.closer)} SPACE?"

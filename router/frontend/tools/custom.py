@@ -1,4 +1,7 @@
-"""Custom tools take free text. To a model, one is a function with a single string argument."""
+"""The Responses API's custom tools, whose input is free text.
+
+The model sees such a tool as a function with a single string argument, `input`.
+"""
 
 import re
 from typing import Any, Literal
@@ -17,16 +20,21 @@ _ESCAPES = re.compile(r'(?:\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
 
 
 class InputGrammar(LenientBody):
+    """The grammar that a client gives for a custom tool's input."""
+
     syntax: Literal["lark", "regex"]
     definition: str
 
 
 class CustomFunction(Function):
-    """Its calls go back to the client as text."""
+    """A function that stands for a custom tool. Its calls reach the client as text."""
 
 
 def custom_tool(name: str, description: str | None, grammar: InputGrammar | None) -> Tool:
-    """A grammar is always shown to the model, and enforced if it is regular."""
+    """Returns the function tool that stands for a custom tool.
+
+    The grammar is always shown to the model, and is enforced if it is regular.
+    """
     text: dict[str, Any] = {"type": "string"}
     if grammar:
         text["description"] = f"Follows this {grammar.syntax} grammar:\n{grammar.definition}"
@@ -48,33 +56,37 @@ def custom_names(tools: list[Tool] | None) -> set[str]:
 
 
 def past_custom_call(id: str | None, name: str, text: str) -> PastCall:
+    """Returns a custom tool's earlier call, in the form that a conversation holds."""
     return PastCall(id=id, function=PastFunction(name=name, arguments={"input": text}))
 
 
 class InputReader:
-    """From the pieces of a call's arguments to the pieces of its text, however they are cut."""
+    """Extracts a custom call's text from the streamed pieces of its JSON arguments."""
 
     def __init__(self) -> None:
         self._held = ""
-        self._inside = self._over = False
+        self._in_string = False
+        self._string_closed = False
 
     def feed(self, arguments: str) -> str:
-        if self._over:
+        """Returns the text that this piece completes. An unfinished escape waits for the next."""
+        if self._string_closed:
             return ""
         self._held += arguments
-        if not self._inside:
+        if not self._in_string:
             if not (head := _HEAD.match(self._held)):
                 return ""
-            self._held, self._inside = self._held[head.end() :], True
+            self._held = self._held[head.end() :]
+            self._in_string = True
         whole = _WHOLE.match(self._held)
         assert whole
         self._held = self._held[whole.end() :]
-        self._over = self._held.startswith('"')
+        self._string_closed = self._held.startswith('"')
         return _ESCAPES.sub(_unescaped, whole[0])
 
     def rest(self) -> str:
-        """Of a whole call. Arguments that began with no string are its text as they stand."""
-        return "" if self._inside else self._held
+        """Returns what is left when the call ends: arguments that held no string, unchanged."""
+        return "" if self._in_string else self._held
 
 
 def _unescaped(escapes: re.Match[str]) -> str:

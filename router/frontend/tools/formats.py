@@ -1,4 +1,7 @@
-"""How each family of models writes calls and reasoning."""
+"""The table of tool formats: how each family of models writes calls and reasoning.
+
+To add a format, add a row to `FORMATS` and its name in `configs/api.py`.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,18 +19,20 @@ RESULT_OPENER, RESULT_CLOSER = "<tool_response>\n", "</tool_response>"
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
-    signs: tuple[str, ...]  # a chat template that holds all of these uses the format
+    """One family's markup, and what its chat templates need of a history."""
+
+    signature: tuple[str, ...]  # a chat template that holds all of these uses the format
     syntax: Syntax
-    blocks: tuple[ReasoningBlock, ...] = (THINK,)  # its models reason in one of these, or in none
+    blocks: tuple[ReasoningBlock, ...] = (THINK,)  # the reasoning markups that a model may use
     stops: tuple[str, ...] = ()  # tokens that end a turn, though a checkpoint may not list them
-    call_ends_reasoning: bool = False
-    marks_all: bool = False  # every answer has its markup, with tools or without
+    call_ends_reasoning: bool = False  # a call may start without the reasoning block's closer
+    always_has_markup: bool = False  # every answer has this markup, even without tools
     # What its templates need of a history:
-    ids: Literal["any", "nine characters", "numbered"] = "any"
-    calls_a_turn: Literal["any", "one", "one, then its result"] = "any"
-    text_as_reasoning: bool = False  # they have no place for text before a call
-    tools_in_system_turn: bool = False
-    result_role: str = "tool"
+    ids: Literal["any", "nine characters", "numbered"] = "any"  # the form of calls' ids
+    calls_per_turn: Literal["any", "one", "one, then its result"] = "any"
+    text_as_reasoning: bool = False  # text before a call can only be rendered as reasoning
+    tools_in_system_turn: bool = False  # the template reads tools from the system message
+    result_role: str = "tool"  # the role of a message that holds a tool's result
 
 
 _CALL = '{"name": "{name}", "arguments": '
@@ -37,7 +42,7 @@ _MISTRAL = NamedJson(
     head="[TOOL_CALLS]{name}[ARGS]",
     opener="[TOOL_CALLS]",
     header=_NAME + r"(?:\[CALL_ID\](?:(?P<id>[A-Za-z0-9]{9})|\w*))?(?:\[ARGS\])?",
-    strays=("[CALL_ID]", "[ARGS]"),
+    stray_markers=("[CALL_ID]", "[ARGS]"),
 )
 _GRANITE = JsonObjects(
     before="<|tool_call|>[",
@@ -47,7 +52,7 @@ _GRANITE = JsonObjects(
     after="]",
     bare="[",
     starts=("<|tool_call|>", "<tool_call>"),
-    strays=("</tool_call>",),
+    stray_markers=("</tool_call>",),
 )
 _DEEPSEEK = NamedJson(
     before="<｜tool▁calls▁begin｜>",
@@ -56,11 +61,12 @@ _DEEPSEEK = NamedJson(
     after="<｜tool▁calls▁end｜>",
     opener="<｜tool▁call▁begin｜>",
     header=rf"(?:function<｜tool▁sep｜>)?{_NAME}\s*(?:<｜tool▁sep｜>|```json)",
-    strays=("<｜tool▁sep｜>",),
+    stray_markers=("<｜tool▁sep｜>",),
 )
 
 
 def _dsml(block: str, space: str = "") -> Tagged:
+    """Returns DeepSeek's DSML syntax. Its versions differ in the outer tag's name and a space."""
     dsml = "｜DSML｜" + space
     return Tagged(
         before=f"\n\n<{dsml}{block}>\n",
@@ -73,25 +79,26 @@ def _dsml(block: str, space: str = "") -> Tagged:
     )
 
 
-def _glm(*signs: str, space: str) -> ToolFormat:
+def _glm(*signature: str, space: str) -> ToolFormat:
+    """Returns a GLM format. Its versions differ in the white space between tags."""
     syntax = Tagged(
         head="<tool_call>{name}" + space,
         parameter=f"<arg_key>{{key}}</arg_key>{space}<arg_value>{{value}}</arg_value>{space}",
         tail="</tool_call>",
         between=space,
-        strays=("</tool_call>",),
+        stray_markers=("</tool_call>",),
     )
-    return ToolFormat(signs, syntax, stops=("<|observation|>", "<|user|>"))
+    return ToolFormat(signature, syntax, stops=("<|observation|>", "<|user|>"))
 
 
-FORMATS = {  # a template gets the first that it shows the signs of
+FORMATS = {  # Order matters: a template gets the first format whose signature it contains.
     "harmony": ToolFormat(
         ("<|channel|>", "<|message|>"),
         harmony.Harmony(),
         (ReasoningBlock(harmony.ANALYSIS, harmony.NEXT),),
         stops=("<|call|>", "<|return|>"),
-        marks_all=True,
-        calls_a_turn="one, then its result",
+        always_has_markup=True,
+        calls_per_turn="one, then its result",
         text_as_reasoning=True,
     ),
     "gemma4": ToolFormat(
@@ -99,7 +106,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
         GemmaCalls(),
         (ReasoningBlock("<|channel>thought", "<channel|>"),),
         stops=("<|tool_response>", "<turn|>"),
-        ids="nine characters",  # any would do, but each result has to repeat its call's
+        ids="nine characters",  # any form works, but a result must repeat its call's id
         text_as_reasoning=True,
     ),
     "kimi_k3": ToolFormat(
@@ -112,11 +119,11 @@ FORMATS = {  # a template gets the first that it shows the signs of
             tail="<|close|>call<|sep|>",
             after="<|close|>tools<|sep|><|close|>message<|sep|>",
             ending="<|close|>response<|sep|><|close|>message<|sep|>",
-            strays=("<|open|>response<|sep|>",),
+            stray_markers=("<|open|>response<|sep|>",),
         ),
         (ReasoningBlock("<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>"),),
         stops=("<|end_of_msg|>",),
-        marks_all=True,
+        always_has_markup=True,
     ),
     "kimi_k2": ToolFormat(
         ("<|tool_calls_section_begin|>",),
@@ -127,7 +134,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
             after="<|tool_calls_section_end|>",
             opener="<|tool_call_begin|>",
             header=rf"(?:functions\.)?{_NAME}(?::\d+)?\s*<\|tool_call_argument_begin\|>",
-            strays=("<|tool_call_argument_begin|>",),
+            stray_markers=("<|tool_call_argument_begin|>",),
         ),
         stops=("<|im_end|>",),
         ids="numbered",
@@ -174,8 +181,8 @@ FORMATS = {  # a template gets the first that it shows the signs of
             tail="}\n</tool_call>",
             between="\n",
             starts=("<tool_call>",),
-            # A small model copies the tags round a result into its answer.
-            strays=("</tool_call>", RESULT_OPENER, RESULT_CLOSER),
+            # A small model copies the tags around a result into its answer.
+            stray_markers=("</tool_call>", RESULT_OPENER, RESULT_CLOSER),
             streams=True,
         ),
     ),
@@ -204,7 +211,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
             before="<|tool_call_start|>[",
             after="]<|tool_call_end|>",
             starts=("<|tool_call_start|>",),
-            strays=("<|tool_call_end|>",),
+            stray_markers=("<|tool_call_end|>",),
         ),
     ),
     "llama4": ToolFormat(
@@ -214,7 +221,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
             after="]",
             bare="[",
             starts=("<|python_start|>",),
-            strays=("<|python_end|>",),
+            stray_markers=("<|python_end|>",),
         ),
         stops=("<|eom|>", "<|eot|>", "<|eom_id|>", "<|eot_id|>"),
     ),
@@ -229,7 +236,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
             streams=True,
         ),
         stops=("<|eom_id|>", "<|eot_id|>"),
-        calls_a_turn="one",
+        calls_per_turn="one",
     ),
     "granite3": ToolFormat(("<|tool_call|>", "<|start_of_role|>"), _GRANITE),
     "phi4_mini": ToolFormat(
@@ -238,7 +245,7 @@ FORMATS = {  # a template gets the first that it shows the signs of
             _GRANITE,
             after="]<|/tool_call|>",
             starts=("<|tool_call|>", "functools["),
-            strays=("<|/tool_call|>",),
+            stray_markers=("<|/tool_call|>",),
         ),
         stops=("<|end|>",),
         tools_in_system_turn=True,
@@ -249,5 +256,8 @@ FALLBACK = "hermes"  # taught to a model whose template has none of these
 
 
 def format_of(template: str) -> str | None:
-    shown = (name for name, form in FORMATS.items() if all(s in template for s in form.signs))
-    return next(shown, None)
+    """Returns the name of the format that a chat template's source uses, or None."""
+    for name, form in FORMATS.items():
+        if all(text in template for text in form.signature):
+            return name
+    return None

@@ -1,4 +1,8 @@
-"""Telling a marker's own token from the same characters spelled with ordinary tokens."""
+"""Tells a marker's own token from the same characters spelled with ordinary tokens.
+
+A marker is a piece of markup, such as `<tool_call>`. If the model has a token for it, only that
+token is markup, so an answer can quote the marker as text.
+"""
 
 import codecs
 import re
@@ -9,7 +13,7 @@ from ..templates.tokenizer import Tokenizer
 
 
 class Markers:
-    """The tokens that a model has for parts of some markup."""
+    """The added tokens of a model that occur in some markup."""
 
     def __init__(self, tokenizer: Tokenizer, markup: Iterable[str]) -> None:
         joined = "\n".join(markup)
@@ -20,17 +24,18 @@ class Markers:
             if len(text) > 2 and not text[0].isalnum() and text.strip() == text and text in joined
         }
         self.special = {text for text, token in self.ids.items() if token in tokenizer.special_ids}
-        self.shown = frozenset(self.ids[text] for text in self.special)  # or workers erase them
+        # Workers leave special tokens out of the text, unless a request lists them as shown.
+        self.shown = frozenset(self.ids[text] for text in self.special)
         choices = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True)))
         self._pattern = re.compile(f"({choices or '(?!)'})")
 
     def split(self, text: str) -> list[str]:
-        """Ordinary text at the even places, and a token's text at the odd ones."""
+        """Splits text at marker tokens: ordinary text has the even indices, and tokens the odd."""
         return self._pattern.split(text)
 
 
-class Spelling:
-    """Where an answer's tokens lie in its text. It decodes them only when it is asked."""
+class TokenPositions:
+    """Maps an answer's tokens to character positions in its text, decoding them on demand."""
 
     def __init__(self, markers: Markers) -> None:
         self.markers = markers
@@ -41,12 +46,12 @@ class Spelling:
 
     def imitates(self, marker: str, position: int) -> bool:
         """Whether ordinary tokens spell a part of `marker` that the model has a token for."""
-        for place, part in enumerate(self.markers.split(marker)):
-            if place % 2:
+        for index, part in enumerate(self.markers.split(marker)):
+            if index % 2:
                 self._decode()
                 first = bisect_right(self._edges, position) - 1
                 spelled = "".join(self._pieces[first : first + len(part.encode())])
-                # Only what the ids confirm counts, so a drift in positions loses no real marker.
+                # The tokens must confirm the text, so that drifting positions lose no real marker.
                 confirmed = spelled.startswith(part, position - self._edges[first])
                 if confirmed and self.token_ids[first] != self.markers.ids[part]:
                     return True
@@ -54,11 +59,12 @@ class Spelling:
         return False
 
     def count(self, start: int, end: int) -> int:
-        """The tokens that lie wholly between two positions."""
+        """Returns the number of tokens that lie wholly between two character positions."""
         self._decode()
         return max(0, bisect_right(self._edges, end) - 1 - bisect_left(self._edges, start))
 
     def _decode(self) -> None:
+        """Decodes the tokens that have arrived since the last call."""
         tokenizer = self.markers.tokenizer
         for token in self.token_ids[len(self._pieces) :]:
             erased = token in tokenizer.special_ids and token not in self.markers.shown

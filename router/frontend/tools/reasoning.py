@@ -1,4 +1,4 @@
-"""Parting a model's reasoning block from its answer."""
+"""Separates a model's reasoning block, such as `<add_reasoning>...</think>`, from its answer."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,36 +9,49 @@ from .syntaxes.base import tags
 
 
 class Thinking(Enum):
-    """Where an answer stands with its reasoning block."""
+    """The state of the reasoning block when an answer starts."""
 
-    POSSIBLE = auto()
-    OPEN = auto()
-    OVER = auto()
+    POSSIBLE = auto()  # the model may open the block
+    OPEN = auto()  # the prompt has opened it
+    OVER = auto()  # the prompt has closed it, or the model does not reason
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningBlock:
-    """The markup round reasoning, which comes first in an answer."""
+    """The markup around reasoning, which comes first in an answer."""
 
     opener: str
     closer: str
 
     def after(self, prompt: str) -> Thinking:
-        """Templates open the block to force reasoning, and close it to prevent it."""
+        """Returns the state after `prompt`.
+
+        Templates open the block to force reasoning, and close it to prevent it.
+        """
         end = prompt.rstrip()
         if end.endswith(self.opener):
             return Thinking.OPEN
         return Thinking.OVER if end.endswith(tags(self.closer)) else Thinking.POSSIBLE
 
     def within(self, started: str) -> Thinking:
-        """For an answer that continues `started`."""
+        """Returns the state of an answer that continues the text `started`."""
         opened = started.rfind(self.opener) > started.rfind(self.closer)
         return Thinking.OPEN if opened else Thinking.OVER
 
     def read(
-        self, reader: Reader, answer: Answer, state: Thinking, call: str | None, ends: bool
+        self,
+        reader: Reader,
+        answer: Answer,
+        state: Thinking,
+        call_opener: str | None,
+        call_ends_block: bool,
     ) -> Step[None]:
-        """`call` opens calls. In a block it `ends` the block, or else counts if none closes."""
+        """Reads the reasoning block, if the answer starts with one.
+
+        `call_opener` is the marker that begins a tool call. With `call_ends_block`, it ends the
+        block too. Otherwise a call inside the block counts only if the model never closes the
+        block.
+        """
         if state is Thinking.POSSIBLE:
             space = yield from reader.skip()
             if not (yield from reader.take(self.opener)):
@@ -46,13 +59,18 @@ class ReasoningBlock:
                 return
         answer.open_reasoning(reader.position)
         closers = tags(self.closer)
-        tag = yield from reader.until((*closers, call) if call else closers, answer.think)
-        if call and tag == call:
-            rest, tag = ("", None) if ends else (yield from reader.text_until(*closers))
-            if ends or not (tag or reader.cut):
-                reader.put_back(call + rest)
+        tag = yield from reader.until(
+            (*closers, call_opener) if call_opener else closers, answer.add_reasoning
+        )
+        if call_opener and tag == call_opener:
+            if call_ends_block:
+                rest, tag = "", None
             else:
-                answer.think(call + rest)
+                rest, tag = yield from reader.text_until(*closers)
+            if call_ends_block or not (tag or reader.truncated):
+                reader.put_back(call_opener + rest)
+            else:
+                answer.add_reasoning(call_opener + rest)
         answer.close_reasoning(reader.position - len(tag or ""))
 
 

@@ -1,4 +1,7 @@
-"""The pieces of which the grammars of calls are made."""
+"""Building blocks for the Lark grammars of tool calls.
+
+Methods return Lark expressions, and define any rules that those need in the `GrammarBuilder`.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ from ..grammars.builder import GrammarBuilder
 from .markers import Markers
 from .values import Schema, branches, dumped, properties_of, required_of
 
-_BLANKS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,4}/"}
+_PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,4}/"}
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -27,14 +30,17 @@ _STRING_FORMATS = {
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
-_BEYOND_MARKUP = (  # keywords that only a value written as JSON can be held to
+_JSON_ONLY_KEYWORDS = (  # keywords that only a value written as JSON can be held to
     *("not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
     *("dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
 )
 
 
-class Rules:
-    """llguidance matches an added token only by its id, never by its text."""
+class MarkupRules:
+    """Writes rules for markup, using token ids for the markers that are added tokens.
+
+    llguidance matches an added token only by its id, never by its text.
+    """
 
     def __init__(self, grammar: GrammarBuilder, markers: Markers) -> None:
         self.grammar, self._markers = grammar, markers
@@ -43,18 +49,21 @@ class Rules:
         return self.grammar.rule(" | ".join(choices))
 
     def literal(self, text: str) -> str:
-        """Its lexer never backs up, so what is written in one go must be given in one go."""
+        """Returns an expression for exactly `text`, with `{id}` and `{index}` as placeholders.
+
+        llguidance's lexer never backtracks, so adjacent fixed text must be given in one call.
+        """
         parts: list[str] = []
-        for place, part in enumerate(self._markers.split(text)):
-            if place % 2:
+        for index, part in enumerate(self._markers.split(text)):
+            if index % 2:
                 parts.append(f"<[{self._markers.ids[part]}]>")
             else:
                 pieces = filter(None, re.split(r"(\{id\}|\{index\})", part))
-                parts += (_BLANKS.get(piece) or dumped(piece) for piece in pieces)
+                parts += (_PLACEHOLDERS.get(piece) or dumped(piece) for piece in pieces)
         return " ".join(parts)
 
     def text_until(self, marker: str, text: str = "TEXT") -> str:
-        """Text of this terminal, up to the first `marker` and with it."""
+        """Returns an expression for the terminal `text`, up to and including the first `marker`."""
         spelled, *tokens = self._markers.split(marker)
         if not tokens:
             return self.grammar.rule(f"{text} {dumped(marker)}", "[lazy]")
@@ -62,53 +71,57 @@ class Rules:
         return f"{start} {self.literal(''.join(tokens))}"
 
     def text_without(self, marker: str, text: str = "TEXT") -> str:
+        """Returns the terminal `text`, narrowed so that it cannot contain `marker`."""
         spelled, *tokens = self._markers.split(marker)
         if tokens:
             return text
         return self.grammar.terminal(f"{text} & ~(TEXT {dumped(spelled)} TEXT)")
 
 
-class Arguments:
-    """The rules for one function's arguments, from its schema."""
+class ArgumentRules:
+    """Writes the rules for one function's arguments, from the schema of its parameters."""
 
-    def __init__(self, rules: Rules, function: Function) -> None:
-        self.rules, self._grammar = rules, rules.grammar
-        self._strict, self._whose = bool(function.strict), f" of {function.name}"
+    def __init__(self, rules: MarkupRules, function: Function) -> None:
+        self.rules = rules
+        self._grammar = rules.grammar
+        self._strict = bool(function.strict)
+        self._owner = f" of {function.name}"  # follows "The schema" in an error
         root: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
         if _lists_all_its_arguments(root):
             root["additionalProperties"] = False
         self.root = self._grammar.enforceable(
-            root, "tools", self._strict, self._whose, otherwise={"type": "object"}
+            root, "tools", self._strict, self._owner, otherwise={"type": "object"}
         )
 
     def branches(self, schema: object) -> list[Schema]:
         return branches(schema, self.root)
 
     def json(self, schema: Schema) -> str:
-        """A value that is written as JSON: all the arguments, or one."""
+        """Returns the rule for a value written as JSON: all the arguments, or one of them."""
         if schema is not self.root and '"$ref": "#' in json.dumps(schema):
+            # The subschema becomes a document of its own, so its references need the root.
             text = json.dumps(schema | {"$defs": {"root": self.root}})
             schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return self._grammar.json(schema, "tools", self._whose)
+        return self._grammar.json(schema, "tools", self._owner)
 
     def string(self, schema: Schema, closer: str, text: str = "TEXT") -> str:
-        """A string that is written as it is, and the marker that ends it."""
+        """Returns the rule for a string without JSON's escapes, and the `closer` after it."""
         self.check(schema)
         self._grammar.count(schema, "tools")
         if "enum" in schema:
             return self.rules.either([self.rules.literal(each + closer) for each in schema["enum"]])
-        routing_requests = [text]
+        constraints = [text]
         if "minLength" in schema or "maxLength" in schema:
-            routing_requests.append(
+            constraints.append(
                 f"/(?s:.){repeats(schema.get('minLength'), schema.get('maxLength'))}/"
             )
         if isinstance(pattern := schema.get("pattern"), str):
-            routing_requests.append(_regex(_found_anywhere(pattern)))
+            constraints.append(_regex(_found_anywhere(pattern)))
         if (name := str(schema.get("format"))) in _STRING_FORMATS:
-            routing_requests.append(_regex(_STRING_FORMATS[name]))
+            constraints.append(_regex(_STRING_FORMATS[name]))
         elif "format" in schema:
             self._unenforced("format", f"the format {name[:80]}")
-        text = self._grammar.terminal(" & ".join(routing_requests))
+        text = self._grammar.terminal(" & ".join(constraints))
         return self.rules.text_until(closer, self.rules.text_without(closer.strip(), text))
 
     def members(
@@ -118,39 +131,55 @@ class Arguments:
         separator: str = "",
         sorts: bool = False,
     ) -> str:
-        """An object's members in order, each by `member`. A key of None is one not listed."""
+        """Returns the rule for an object's members, in the schema's order or, with `sorts`, sorted.
+
+        `member` gives the rule for one key and its schema. The key None stands for any key that the
+        schema does not list.
+        """
         self.check(schema)
         required = dict.fromkeys(required_of(schema), True)
         listed = dict(properties_of(schema))
         listed |= {name: {} for name in required if name not in listed}
         self._grammar.count({"properties": dict.fromkeys(listed, True)}, "tools")
-        comma, rule = separator and dumped(separator), self._grammar.rule
-        some, more = None, ""  # rules for the members from here on: before any, and after one
-        if others := schema.get("additionalProperties", not listed):
-            other = rule(member(None, others))
+        comma = dumped(separator) if separator else ""
+        rule = self._grammar.rule
+        # The rules are built from the last member backwards. Both describe the remaining members:
+        # `as_first` where none has been written yet, and `after_comma` where one has.
+        as_first = None
+        after_comma = ""
+        if unlisted_schema := schema.get("additionalProperties", not listed):
+            unlisted = rule(member(None, unlisted_schema))
             if listed:  # or else a listed key could come again, with any value
                 self._unenforced("additionalProperties", "additionalProperties beside properties")
-            more = rule(f"({comma} {other})*")
-            some = f"{other} {more}"
+            after_comma = rule(f"({comma} {unlisted})*")
+            as_first = f"{unlisted} {after_comma}"
         for key in reversed(sorted(listed, key=str.lower) if sorts else listed):
             if listed[key] is False:
                 continue
-            own = rule(member(key, listed[key]))
-            some = rule(f"{own} {more}" + (f" | {some}" if some and key not in required else ""))
-            more = rule(f"({comma} {own}){'' if key in required else '?'} {more}")
-        return "" if some is None else some if required else f"({some})?"
+            this_member = rule(member(key, listed[key]))
+            choices = f"{this_member} {after_comma}"
+            if as_first and key not in required:
+                choices += f" | {as_first}"
+            as_first = rule(choices)
+            optional = "" if key in required else "?"
+            after_comma = rule(f"({comma} {this_member}){optional} {after_comma}")
+        if as_first is None:
+            return ""
+        return as_first if required else f"({as_first})?"
 
     def check(self, schema: Schema) -> None:
-        for keyword in _BEYOND_MARKUP:
+        """Reports the schema's keywords that cannot be enforced outside JSON."""
+        for keyword in _JSON_ONLY_KEYWORDS:
             if schema.get(keyword):
                 self._unenforced(keyword, f"the keyword {keyword}")
 
     def _unenforced(self, keyword: str, what: str) -> None:
         reason = f"{what} is not supported in this model's tool format"
-        self._grammar.leave_out(keyword, reason, "tools", self._strict, self._whose)
+        self._grammar.leave_out(keyword, reason, "tools", self._strict, self._owner)
 
 
 def repeats(least: object, most: object) -> str:
+    """Returns the quantifier `{least,most}`, leaving out a bound that is not an integer."""
     bounds = (each if type(each) is int else "" for each in (least or 0, most))
     return "{" + ",".join(map(str, bounds)) + "}"
 
@@ -160,14 +189,24 @@ def _regex(pattern: str) -> str:
 
 
 def _found_anywhere(pattern: str) -> str:
-    """JSON Schema searches for a pattern, where a terminal has to match whole."""
-    starts, ends = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
-    inner = pattern[starts : len(pattern) - ends]
-    return f"{'' if starts else '(?s:.*)'}({inner}){'' if ends else '(?s:.*)'}"
+    """Returns a pattern that matches a whole string wherever `pattern` occurs in it.
+
+    JSON Schema searches for a pattern, but a Lark terminal has to match whole.
+    """
+    anything = "(?s:.*)"
+    before = after = anything
+    if pattern.endswith("$") and not pattern.endswith(r"\$"):
+        pattern, after = pattern[:-1], ""
+    if pattern.startswith("^"):
+        pattern, before = pattern[1:], ""
+    return f"{before}({pattern}){after}"
 
 
 def _lists_all_its_arguments(schema: Schema) -> bool:
-    """Then no others are allowed: JSON Schema would let a model invent some."""
+    """Whether the schema is a plain object that lists every required property.
+
+    Other properties are then forbidden, though JSON Schema would let a model invent some.
+    """
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
         schema.keys() <= _PLAIN_OBJECT

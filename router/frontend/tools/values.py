@@ -1,4 +1,4 @@
-"""Arguments that are not written as JSON: their types, and their JSON."""
+"""Converts arguments that a model did not write as JSON, with types taken from their schemas."""
 
 import ast
 import json
@@ -20,7 +20,7 @@ _TYPES = {
 }
 _WORDS = {"true": True, "false": False, "null": None}
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-_MOST_STEPS = 1000  # of one schema's references and unions
+_MAX_STEPS = 1000  # of one schema's references and unions
 
 
 def dumped(value: object) -> str:
@@ -28,11 +28,15 @@ def dumped(value: object) -> str:
 
 
 def type_of(value: object) -> str:
+    """Returns the JSON Schema name of a value's type."""
     return _TYPES[type(value)]
 
 
 def as_json(text: str) -> str | None:
-    """JSON as it is, or the JSON of a Python literal. Nothing is evaluated."""
+    """Returns `text` if it is JSON, or converts lax JSON or a Python literal, or returns None.
+
+    Nothing is evaluated.
+    """
     text = text.strip()
     with suppress(*_UNREADABLE):
         json.loads(text, parse_constant=int)  # which refuses NaN
@@ -40,27 +44,32 @@ def as_json(text: str) -> str | None:
     for read in (json.JSONDecoder(strict=False).decode, _literal):
         with suppress(*_UNREADABLE):
             written = json.dumps(read(text), ensure_ascii=False, allow_nan=False)
+            # The round trip joins surrogate pairs and replaces lone surrogates.
             return written.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return None
 
 
 def json_object(members: dict[str, str]) -> str:
+    """Returns the text of an object whose values are given as JSON texts."""
     return "{" + ", ".join(f"{dumped(key)}: {value}" for key, value in members.items()) + "}"
 
 
 def typed(text: str, types: set[str | None]) -> str:
-    """The JSON of a bare value. Only the schema tells 42 from "42"."""
+    """Returns the JSON of an unquoted value. Only the schema's `types` tell 42 from "42"."""
     written = None if types == {"string"} else as_json(text)
     if written is None:
         return dumped(text)
-    found = type_of(json.loads(written))
-    fits = found in types or None in types or (found == "integer" and "number" in types)
-    is_text = ("string" in types or None in types) and (found == "string" or not fits)
+    parsed_type = type_of(json.loads(written))
+    fits = parsed_type in types or None in types or (parsed_type == "integer" and "number" in types)
+    is_text = ("string" in types or None in types) and (parsed_type == "string" or not fits)
     return dumped(text) if is_text else written
 
 
 def types_by_argument(root: Schema) -> dict[str | None, set[str | None]]:
-    """The key None is for arguments that are not listed. The type None is any."""
+    """Returns the types that each argument may have.
+
+    The key None is for arguments that the schema does not list. The type None means any type.
+    """
     types: dict[str | None, set[str | None]] = {}
     for branch in branches(root, root):
         others = branch.get("additionalProperties") or {}
@@ -81,27 +90,31 @@ def required_of(schema: Schema) -> list[str]:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """A schema as alternatives that have no reference or union at their top, and one `type`."""
-    found: list[Schema] = []
+    """Flattens a schema into alternatives, each with one `type` and no top-level reference or
+    union.
+    """
+    alternatives: list[Schema] = []
     waiting = [schema]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not waiting:
             break
-        if (each := waiting.pop()) is False:
+        current = waiting.pop()
+        if current is False:
             continue
-        rest = dict(each) if isinstance(each, dict) else {}
+        rest = dict(current) if isinstance(current, dict) else {}
         if isinstance(reference := rest.pop("$ref", None), str):
-            waiting.append(_both(_resolved(reference, root), rest))
+            waiting.append(_merged(_resolved(reference, root), rest))
         elif isinstance(parts := rest.pop("allOf", None), list) and parts:
-            waiting.append(_both(parts[0], rest | {"allOf": parts[1:]}))
+            waiting.append(_merged(parts[0], rest | {"allOf": parts[1:]}))
         elif isinstance(parts := rest.pop("anyOf", None) or rest.pop("oneOf", None), list):
-            waiting += [_both(part, rest) for part in reversed(parts[:_MOST_STEPS])]
+            waiting += [_merged(part, rest) for part in reversed(parts[:_MAX_STEPS])]
         else:
-            found += _by_type(rest)
-    return found
+            alternatives += _by_type(rest)
+    return alternatives
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:
+    """Yields a copy of the schema for each type that it allows. The type None means any."""
     named = schema.get("type")
     types = [each for each in (named if isinstance(named, list) else [named]) if each]
     values = [schema.pop("const")] if "const" in schema else schema.pop("enum", None)
@@ -115,7 +128,8 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
             yield schema | {"type": each, "enum": [v for v in values if type_of(v) == each]}
 
 
-def _both(first: Any, second: Schema) -> Any:
+def _merged(first: Any, second: Schema) -> Any:
+    """Approximates the intersection of two schemas. In a conflict, the second's keyword wins."""
     if not isinstance(first, dict):
         return first and second
     merged = first | second
@@ -127,14 +141,17 @@ def _both(first: Any, second: Schema) -> Any:
 
 
 def _resolved(reference: str, root: Schema) -> Any:
-    found: Any = root if reference.startswith("#") else {}
+    """Returns the subschema that a reference names, or the empty schema if there is none."""
+    node: Any = root if reference.startswith("#") else {}
     for step in unquote(reference).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key, {}) if isinstance(found, dict) else {}
-    return found
+        node = node.get(key, {}) if isinstance(node, dict) else {}
+    return node
 
 
 class _JsonWords(ast.NodeTransformer):
+    """Lets a Python literal use JSON's `true`, `false` and `null`."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
 

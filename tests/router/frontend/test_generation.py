@@ -1,4 +1,4 @@
-"""The front end by itself, with no HTTP round it."""
+"""The front end by itself, with no HTTP around it."""
 
 import asyncio
 import re

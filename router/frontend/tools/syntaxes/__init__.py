@@ -1,1 +1,1 @@
-"""The few ways of writing calls. Each can write a call, read one, and give its grammar."""
+"""The syntaxes of tool calls. Each can write a call, parse one, and give its grammar."""

@@ -1,4 +1,4 @@
-"""Gemma's calls: JSON with bare keys, in order, and a token for quotes."""
+"""Gemma's call syntax, which is like JSON with unquoted, sorted keys and a token for quotes."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from .....workers.common.protocol.errors import InvalidRequest
 from ..answer import Answer
 from ..reader import Reader, Step
-from ..rules import Arguments, repeats
+from ..rules import ArgumentRules, repeats
 from ..values import Schema, as_json, dumped
 from .base import KEY, Syntax
 
@@ -17,14 +17,16 @@ QUOTE = '<|"|>'
 _OPENER = "<|tool_call>"
 _BARE = r'[^\s{}\[\],:"][^{}\[\],:"]*'
 _BARE_KEY = re.compile(rf"(?<=[{{,])\s*+({_BARE}+):")
-_ANY = ("string", "number", "boolean", "null", "array", "object")
+_ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaCalls(Syntax):
+    """Calls such as `<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>`."""
+
     head: str = _OPENER + "call:{name}"
     tail: str = "<tool_call|>"
-    strays: tuple[str, ...] = (QUOTE, "<tool_call|>")
+    stray_markers: tuple[str, ...] = (QUOTE, "<tool_call|>")
 
     @cached_property
     def openers(self) -> dict[str, str]:
@@ -40,6 +42,7 @@ class GemmaCalls(Syntax):
         return QUOTE + arguments + QUOTE if isinstance(arguments, str) else dumped(arguments)
 
     def read_call(self, reader: Reader, answer: Answer) -> Step[None]:
+        """Rewrites the call's keys and strings as JSON while reading, then parses the result."""
         pieces: list[str] = []
         while True:
             bare, tag = yield from reader.text_until(QUOTE, self.tail)
@@ -50,21 +53,21 @@ class GemmaCalls(Syntax):
             pieces.append(dumped(text))
         written = "".join(pieces).strip().removeprefix("call:")
         name, brace, rest = written.partition("{")
-        if not answer.call(name.strip(), as_json(brace + rest)):
-            answer.garbled(written, tag is None and reader.cut)
+        if not answer.add_call(name.strip(), as_json(brace + rest)):
+            answer.add_malformed_call(written, tag is None and reader.truncated)
 
-    def arguments_rule(self, arguments: Arguments) -> str:
+    def arguments_rule(self, arguments: ArgumentRules) -> str:
         rules, grammar = arguments.rules, arguments.rules.grammar
-        names: dict[str, str] = {}  # of each schema's rule, which may refer to itself
+        names: dict[str, str] = {}  # each schema's rule, named first so that it can recurse
 
         def value(schema: object) -> str:
-            if (text := json.dumps(schema)) not in names:
+            text = json.dumps(schema)
+            if text not in names:
                 names[text] = name = grammar.new_name()
-                choices = [
-                    of_type(each | {"type": kind})
-                    for each in arguments.branches(schema)
-                    for kind in ([each["type"]] if each["type"] else _ANY)
-                ]
+                choices = []
+                for branch in arguments.branches(schema):
+                    kinds = [branch["type"]] if branch["type"] else _ALL_TYPES
+                    choices += [of_type(branch | {"type": kind}) for kind in kinds]
                 grammar.define(name, " | ".join(choices))
             return names[text]
 
@@ -94,15 +97,19 @@ class GemmaCalls(Syntax):
 
 
 def _key(key: str) -> str:
-    return (
-        f"{key}:" if re.fullmatch(_BARE, key) and key == key.rstrip() else f"{QUOTE}{key}{QUOTE}:"
-    )
+    """Returns a key and its colon. The key is quoted only if it could not be read back bare."""
+    if re.fullmatch(_BARE, key) and key == key.rstrip():
+        return f"{key}:"
+    return f"{QUOTE}{key}{QUOTE}:"
 
 
 def _items(schema: Schema, item: str) -> str:
-    least, most = (schema.get(key) for key in ("minItems", "maxItems"))
-    if most == 0:
+    """Returns the rule for an array's comma-separated items, within the schema's bounds."""
+    min_items, max_items = (schema.get(key) for key in ("minItems", "maxItems"))
+    if max_items == 0:
         return ""
-    fewer = (max(each - 1, 0) if type(each) is int else None for each in (least, most))
-    items = item if most == 1 else f'{item} ("," {item}){repeats(*fewer)}'
-    return items if least else f"({items})?"
+    bounds_after_first = (
+        max(each - 1, 0) if type(each) is int else None for each in (min_items, max_items)
+    )
+    items = item if max_items == 1 else f'{item} ("," {item}){repeats(*bounds_after_first)}'
+    return items if min_items else f"({items})?"

@@ -1,4 +1,4 @@
-"""Calls whose arguments are JSON: in an object with the name, or after it."""
+"""Call syntaxes whose arguments are JSON, either in an object with the name or after the name."""
 
 import json
 import re
@@ -18,52 +18,61 @@ _OWN_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclass(frozen=True, kw_only=True)
 class JsonObjects(Listed):
-    """Each call is an object with a name and arguments. Some models put them in a list."""
+    """Calls such as `{"name": "weather", "arguments": {...}}`, which some models list."""
 
-    streams: bool = False  # a call that begins with its name is passed on as it comes
+    streams: bool = False  # whether arguments are streamed, if the call's name comes first
 
     def read_calls(self, reader: Reader, answer: Answer, opener: str | None) -> Step[None]:
-        tagged = opener is not None and self.bare != "{"  # or else it may be an answer in JSON
+        # Without a tag that only calls have, the object may just be an answer in JSON.
+        tagged = opener is not None and self.bare != "{"
         separators = string.whitespace + ",;[]"
-        skipped, called = (yield from reader.skip(separators)), False
+        skipped = yield from reader.skip(separators)
+        called = False
         while (yield from reader.peek("{")):
             if not (yield from self._read_object(reader, answer, tagged or called, skipped)):
                 return
-            skipped, called = (yield from reader.skip(separators)), True
+            skipped = yield from reader.skip(separators)
+            called = True
         if called:
-            answer.say(re.sub(r"\A(?:\s*[,;\]])+", "", skipped))
+            answer.add_content(re.sub(r"\A(?:\s*[,;\]])+", "", skipped))
         else:
-            answer.garbled(skipped, tagged and reader.cut)
+            answer.add_malformed_call(skipped, tagged and reader.truncated)
 
     def _read_object(
         self, reader: Reader, answer: Answer, tagged: bool, skipped: str
     ) -> Step[bool]:
-        """Without tags, only a tool's name tells a call from an answer."""
+        """Parses one JSON object, and returns whether it was a call.
+
+        Unless it is `tagged`, it is a call only if it names one of the request's tools.
+        """
         yield from reader.take("{")
         pieces = ["{", (yield from reader.skip())]
         before = "" if tagged else skipped
         first_key = yield from reader.peek(*_KEYS)
         if not (tagged or first_key):
-            answer.say(before + "".join(pieces))
+            answer.add_content(before + "".join(pieces))
             return False
-        found = yield from reader.outside_quotes(("{", "}", "<"), pieces.append)
-        reader.put_back(found or "")
+        delimiter = yield from reader.outside_quotes(("{", "}", "<"), pieces.append)
+        reader.put_back(delimiter or "")
         head = _HEAD.fullmatch("".join(pieces))
-        if self.streams and found == "{" and head and (tagged or answer.remote_matches(head[1])):
+        if self.streams and delimiter == "{" and head and (tagged or answer.has_function(head[1])):
             answer.begin_call(head[1])
             answer.unfinished = not (yield from reader.json_object(answer.add_arguments))
             yield from reader.json_object(pieces.append, depth=1)
             return True
         closed = yield from reader.json_object(pieces.append, depth=1)
-        name, arguments, own_id = _parts("".join(pieces))
-        if (tagged or answer.remote_matches(name)) and answer.call(name, arguments, own_id):
+        name, arguments, model_call_id = _parse_call("".join(pieces))
+        if (tagged or answer.has_function(name)) and answer.add_call(
+            name, arguments, model_call_id
+        ):
             return True
-        cut = not closed and reader.cut and (tagged or first_key == '"name"')
-        answer.garbled(before + "".join(pieces), cut)
+        truncated = not closed and reader.truncated and (tagged or first_key == '"name"')
+        answer.add_malformed_call(before + "".join(pieces), truncated)
         return False
 
 
-def _parts(text: str) -> tuple[str, str | None, str]:
+def _parse_call(text: str) -> tuple[str, str | None, str]:
+    """Returns a call object's name, the JSON of its arguments, and any id that the model wrote."""
     call = json.loads(as_json(text) or "{}")
     name, id = call.get("name"), call.get("id")
     arguments = call.get("arguments") or call.get("parameters") or {}
@@ -77,10 +86,10 @@ def _parts(text: str) -> tuple[str, str | None, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class NamedJson(Syntax):
-    """A marker, the name among more markup, and then the arguments."""
+    """Calls such as `[TOOL_CALLS]weather[ARGS]{...}`: a marker, a header and the arguments."""
 
     opener: str
-    header: str  # a pattern for all between the opener and the arguments
+    header: str  # a pattern for the text before the arguments, with the groups `name` and `id`
 
     @cached_property
     def openers(self) -> dict[str, str]:
@@ -92,13 +101,13 @@ class NamedJson(Syntax):
         return tags(self.tail.lstrip("\n`")) + tags(self.after)
 
     def read_call(self, reader: Reader, answer: Answer) -> Step[None]:
-        header, found = yield from reader.text_until("{", self.opener, *self.closers)
-        reader.put_back(found or "")
+        header, delimiter = yield from reader.text_until("{", self.opener, *self.closers)
+        reader.put_back(delimiter or "")
         pieces: list[str] = []
-        closed = found == "{" and (yield from reader.json_object(pieces.append))
-        named = re.fullmatch(self.header, header.strip()) if len(header) < 1024 else None
-        parts = named.groupdict("") if named else {"name": ""}
-        if not answer.call(parts["name"], as_json("".join(pieces)), parts.get("id", "")):
-            answer.garbled(header + "".join(pieces), not closed and reader.cut)
+        closed = delimiter == "{" and (yield from reader.json_object(pieces.append))
+        match = re.fullmatch(self.header, header.strip()) if len(header) < 1024 else None
+        parts = match.groupdict("") if match else {"name": ""}
+        if not answer.add_call(parts["name"], as_json("".join(pieces)), parts.get("id", "")):
+            answer.add_malformed_call(header + "".join(pieces), not closed and reader.truncated)
         elif self.tail:
             yield from reader.skip(string.whitespace + "`")

@@ -1,4 +1,4 @@
-"""Calls as Python would write them, in a list. Their values are literals, and never evaluated."""
+"""Calls written as a Python list. Their values are literals, and are never evaluated."""
 
 import re
 import string
@@ -7,7 +7,7 @@ from typing import Any
 
 from ..answer import Answer
 from ..reader import Reader, Step
-from ..rules import Arguments
+from ..rules import ArgumentRules
 from ..values import Schema, as_json, dumped, json_object
 from .base import KEY, Listed
 
@@ -20,6 +20,8 @@ _ARGUMENT = re.compile(r"\s*([^=\s][^=]*)=(.*)", re.DOTALL)
 
 @dataclass(frozen=True, kw_only=True)
 class Pythonic(Listed):
+    """Calls such as `[weather(city='Oslo', days=2), time()]`."""
+
     head: str = "{name}("
     tail: str = ")"
     between: str = ", "
@@ -31,13 +33,16 @@ class Pythonic(Listed):
         )
 
     def read_calls(self, reader: Reader, answer: Answer, opener: str | None) -> Step[None]:
-        """Calls count once their list has closed. Without tags, they have to name tools."""
+        """Parses a list of calls, which count only once the list has closed.
+
+        Without an `opener`, each call has to name one of the request's tools.
+        """
         written = [(yield from reader.skip(string.whitespace + "["))]
         calls: list[tuple[str, str]] = []
         while not (closed := (yield from reader.take("]"))):
             name = yield from reader.skip(_NAME)
             written.append(name)
-            if not (opener or answer.remote_matches(name)) or not (yield from reader.take("(")):
+            if not (opener or answer.has_function(name)) or not (yield from reader.take("(")):
                 break
             arguments = yield from _read_arguments(reader, written)
             if arguments is None:
@@ -45,10 +50,12 @@ class Pythonic(Listed):
             calls.append((name, arguments))
             written.append((yield from reader.skip(string.whitespace + ",")))
         text = "".join(written) + (closed or "")
-        if not (closed and calls and all(answer.call(*each) for each in calls)):
-            answer.garbled(text, not closed and reader.cut and bool(opener or "(" in text))
+        if closed and calls and all(answer.add_call(*call) for call in calls):
+            return
+        looks_like_call = bool(opener) or "(" in text
+        answer.add_malformed_call(text, not closed and reader.truncated and looks_like_call)
 
-    def arguments_rule(self, arguments: Arguments) -> str:
+    def arguments_rule(self, arguments: ArgumentRules) -> str:
         rules = arguments.rules
 
         def member(key: str | None, schema: object) -> str:
@@ -62,8 +69,8 @@ class Pythonic(Listed):
         return rules.either([arguments.members(each, member, ", ") or '""' for each in objects])
 
 
-def _values(arguments: Arguments, schema: Schema) -> list[str]:
-    """JSON, which reads as well, and Python's own spelling where that is simple."""
+def _values(arguments: ArgumentRules, schema: Schema) -> list[str]:
+    """Returns the rules for a value: its JSON, and Python's spelling where that is simple."""
     kind = schema["type"]
     choices = [
         arguments.json({key: value for key, value in schema.items() if key != "type" or kind})
@@ -82,17 +89,28 @@ def _values(arguments: Arguments, schema: Schema) -> list[str]:
 
 
 def _read_arguments(reader: Reader, written: list[str]) -> Step[str | None]:
-    """Up to the closing parenthesis. All that is read is added to `written`."""
+    """Parses through the closing parenthesis, and returns the arguments' JSON or None.
+
+    All the text that is read is appended to `written`.
+    """
     written.append("(")
     members: dict[str, str] = {}
     start, depth = len(written), 0
-    while found := (yield from reader.outside_quotes((*"()[]{},",), written.append, ("'", '"'))):
-        depth += (found in "([{") - (found in ")]}")
-        written.append(found)
-        if depth < 0 or (depth == 0 and found == ","):
-            text, start = "".join(written[start:-1]), len(written)
-            if (named := _ARGUMENT.fullmatch(text)) and (value := as_json(named[2])):
-                members[named[1].rstrip()] = value
+    while delimiter := (
+        yield from reader.outside_quotes((*"()[]{},",), written.append, ("'", '"'))
+    ):
+        if delimiter in "([{":
+            depth += 1
+        elif delimiter in ")]}":
+            depth -= 1
+        written.append(delimiter)
+        if depth < 0 or (depth == 0 and delimiter == ","):
+            text = "".join(written[start:-1])
+            start = len(written)
+            argument = _ARGUMENT.fullmatch(text)
+            value = as_json(argument[2]) if argument else None
+            if argument and value:
+                members[argument[1].rstrip()] = value
             elif text.strip():
                 return None
             if depth < 0:

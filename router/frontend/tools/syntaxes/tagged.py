@@ -1,4 +1,4 @@
-"""Calls with a tag for each argument, whose strings are written as they are."""
+"""XML-like call syntaxes, with a tag for each argument and strings written without escapes."""
 
 import html
 import re
@@ -8,24 +8,27 @@ from typing import Any
 
 from ..answer import Answer
 from ..reader import Reader, Step
-from ..rules import Arguments, Rules
+from ..rules import ArgumentRules, MarkupRules
 from ..values import dumped, json_object, type_of, typed, types_by_argument
 from .base import KEY, Syntax, tags
 
 _NAME = re.compile(r"\s*([\w.:/-]*)")
 _EMPTY = '"/>'  # ends the head of a call that has no arguments and no tail
-_ANY = [{"type": each} for each in ("string", "number", "boolean", "null", "array", "object")]
+_ALL_TYPES = [{"type": each} for each in ("string", "number", "boolean", "null", "array", "object")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tagged(Syntax):
-    parameter: str  # with `{key}`, `{value}` and perhaps `{kind}`
-    kinds: tuple[str, str] | None = None  # of a string and of the rest; by default the type's name
-    ending: str = ""  # of an answer with no calls
+    """Calls such as `<invoke name="weather"><parameter name="city">Oslo</parameter></invoke>`."""
+
+    parameter: str  # one argument's markup, with `{key}`, `{value}` and perhaps `{kind}`
+    # What `{kind}` is for a string and for other types. By default it is the type's name.
+    kinds: tuple[str, str] | None = None
+    ending: str = ""  # the markup that ends an answer with no calls
 
     @cached_property
-    def _pieces(self) -> list[str]:
-        """The markup before a key, between it and the value, and after that."""
+    def _parameter_markup(self) -> list[str]:
+        """The markup before a key, between the key and its value, and after the value."""
         return re.split(r"\{key\}|\{value\}", self.parameter)
 
     @cached_property
@@ -36,27 +39,28 @@ class Tagged(Syntax):
         return "".join(
             self._opening(key, type_of(value))
             + (value if isinstance(value, str) else dumped(value))
-            + self._pieces[2]
+            + self._parameter_markup[2]
             for key, value in arguments.items()
         )
 
     def read_call(self, reader: Reader, answer: Answer) -> Step[None]:
-        start = self._pieces[0]
+        start = self._parameter_markup[0]
         header, tag = yield from reader.text_until(start, self._closer, _EMPTY, *self.closers)
         name = _NAME.match(header)[1]  # type: ignore[index]
-        types, members = types_by_argument(answer.schema_of(name)), dict[str, str]()
+        types = types_by_argument(answer.schema_of(name))
+        members: dict[str, str] = {}
         while tag == start:
-            key, kind = yield from self._read_key(reader)
-            own = kind or types.get(key, types[None])
-            text, tag = yield from self._read_value(reader, answer.enforced, own)
-            members[key] = typed(text, own)
-        if tag is None or not answer.call(name, json_object(members)):
+            key, declared_types = yield from self._read_key(reader)
+            value_types = declared_types or types.get(key, types[None])
+            text, tag = yield from self._read_value(reader, answer.enforced, value_types)
+            members[key] = typed(text, value_types)
+        if tag is None or not answer.add_call(name, json_object(members)):
             written = f"{name} {json_object(members)}" if members else header
-            answer.garbled(written, tag is None and reader.cut)
+            answer.add_malformed_call(written, tag is None and reader.truncated)
 
     def _read_key(self, reader: Reader) -> Step[tuple[str, set[str | None] | None]]:
-        """And the value's types, if the markup tells them."""
-        attribute, has_kind, middle = self._pieces[1].rpartition("{kind}")
+        """Parses an argument's key. Returns it with the value's types, if the markup gives them."""
+        attribute, has_kind, middle = self._parameter_markup[1].rpartition("{kind}")
         first, *others = tags(middle)
         key, _ = yield from reader.text_until(first)
         for tag in others:
@@ -67,14 +71,20 @@ class Tagged(Syntax):
         if has_kind and attribute in key:
             key, _, named = key.rpartition(attribute)
             kind = {"string" if named == self._kind("string") else "object"}
-        return html.unescape(key) if '"' in self._pieces[0] else key.strip(), kind
+        is_attribute = '"' in self._parameter_markup[0]
+        key = html.unescape(key) if is_attribute else key.strip()
+        return key, kind
 
     def _read_value(
         self, reader: Reader, enforced: bool, types: set[str | None]
     ) -> Step[tuple[str, str | None]]:
-        """A closing tag is only text unless another argument or the call's end follows it."""
-        start, _, after = self._pieces
-        closer, pieces = after.strip(), list[str]()
+        """Parses an argument's value, and returns its text and the tag that comes next.
+
+        A closing tag is only text unless another argument or the call's end follows it.
+        """
+        start, _, after = self._parameter_markup
+        closer = after.strip()
+        pieces: list[str] = []
         on_lines = after.startswith("\n")
         # Where tags have lines of their own, the next one shows that a closing tag went missing.
         unclosed = {f"\n{start}": start, f"\n{self.tail}": self._closer}
@@ -88,47 +98,58 @@ class Tagged(Syntax):
                 return text.removesuffix("\n") if on_lines else text, tag
             pieces += [closer, space]
         text = "".join(pieces)
-        if tag is None and not reader.cut and text.rstrip().endswith(self._closer):
+        if tag is None and not reader.truncated and text.rstrip().endswith(self._closer):
             return text.rstrip().removesuffix(self._closer), self._closer
         return text, tag and unclosed[tag]
 
-    def arguments_rule(self, arguments: Arguments) -> str:
-        rules, (start, middle, after) = arguments.rules, self._pieces
+    def arguments_rule(self, arguments: ArgumentRules) -> str:
+        rules = arguments.rules
+        start, middle, after = self._parameter_markup
 
         def member(key: str | None, schema: object) -> str:
             choices = []
             for branch in arguments.branches(schema):
-                for each in [branch] if branch["type"] else [branch | any for any in _ANY]:
-                    kind = each["type"]
+                if branch["type"]:
+                    variants = [branch]
+                else:
+                    variants = [branch | typed_schema for typed_schema in _ALL_TYPES]
+                for variant in variants:
+                    kind = variant["type"]
                     if key is None:
                         rest = middle.replace("{kind}", self._kind(kind))
                         opening = f"{rules.literal(start)} {KEY} {rules.literal(rest)}"
                     else:
                         opening = rules.literal(self._opening(key, kind))
                     if kind == "string":
-                        choices.append(f"{opening} {self._string(arguments, each)}")
+                        choices.append(f"{opening} {self._string(arguments, variant)}")
                     else:
-                        choices.append(f"{opening} {arguments.json(each)} {rules.literal(after)}")
+                        choices.append(
+                            f"{opening} {arguments.json(variant)} {rules.literal(after)}"
+                        )
                     if not branch["type"] and "{kind}" not in middle:
-                        break  # any text is some value
+                        break  # the rule for a string already accepts a value of any type
             return " | ".join(choices)
 
         objects = arguments.branches(arguments.root)
         return rules.either([arguments.members(each, member) or '""' for each in objects])
 
-    def answer_rule(self, rules: Rules, content: str) -> str:
+    def answer_rule(self, rules: MarkupRules, content: str) -> str:
         return f"{content} ({rules.literal(self.ending)})?" if self.ending else content
 
-    def _string(self, arguments: Arguments, schema: dict[str, Any]) -> str:
-        after = self._pieces[2]
+    def _string(self, arguments: ArgumentRules, schema: dict[str, Any]) -> str:
+        after = self._parameter_markup[2]
         closer = after.rstrip()
         return f"{arguments.string(schema, closer)} {arguments.rules.literal(after[len(closer) :])}"
 
     def _opening(self, key: str, type: str) -> str:
-        start, middle, _ = self._pieces
+        """Returns the markup up to an argument's value."""
+        start, middle, _ = self._parameter_markup
         if '"' in start:
             key = key.replace("&", "&amp;").replace('"', "&quot;")
         return start + key + middle.replace("{kind}", self._kind(type))
 
     def _kind(self, type: str) -> str:
-        return self.kinds[type != "string"] if self.kinds else type.replace("integer", "number")
+        if self.kinds is None:
+            return type.replace("integer", "number")
+        string_kind, other_kind = self.kinds
+        return string_kind if type == "string" else other_kind

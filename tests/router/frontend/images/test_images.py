@@ -31,7 +31,7 @@ def server(tiny_vision_model):
 
 @pytest.fixture(scope="module")
 def limited(tiny_vision_model):
-    """A router alone, with low limits."""
+    """A router without workers, with low limits."""
     limits = {"max_count": 2, "max_bytes": 20_000, "max_pixels": 100_000}
     generator = Scripted()
     generator.vocabulary = 400

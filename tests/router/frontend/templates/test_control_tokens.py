@@ -10,7 +10,7 @@ from tokenizers import Tokenizer as Backend
 
 from prefixserve.router.frontend.conversation import Conversation
 from prefixserve.router.frontend.options.options import Caller, Options
-from prefixserve.router.frontend.templates import inputs as template_inputs
+from prefixserve.router.frontend.templates import inputs
 from prefixserve.router.frontend.templates.chat_template import ChatTemplate
 from prefixserve.router.frontend.templates.tokenizer import Tokenizer
 from prefixserve.workers.common.control_tokens import MARK, MarkedEncoder, TextMarker
@@ -137,13 +137,13 @@ def test_a_template_still_finds_the_reasoning_in_an_answer():
 
 
 def test_only_the_operators_own_variables_may_spell_tokens():
-    chat, user = Chat(own_variables={"note": END}), said("user")
+    chat, user = Chat(operator_variables={"note": END}), said("user")
     assert chat.added(user, variables={"note": END}) == [END, START, END]
     assert chat.added(user, variables={"note": START}) == [START, END]
 
 
 def test_a_flood_of_spelled_tokens_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(template_inputs, "MOST_MARKS", 10)
+    monkeypatch.setattr(inputs, "MAX_MARKS", 10)
     assert Chat().added(said("user", END * 10)) == [START, END]
     with pytest.raises(InvalidRequest, match=r"^messages and tools spell .* over 10 times"):
         Chat().ids(said("user", END * 6), said("user", END * 5))

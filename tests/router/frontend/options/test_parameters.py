@@ -43,7 +43,7 @@ def test_every_sampling_and_stop_field_reaches_the_worker(api, script, route):
     assert 0 < script.timeouts[-1] <= 30
 
 
-def test_a_request_ends_at_eos_and_draws_its_own_seed(api, script):
+def test_a_request_ends_at_eos_and_gets_its_own_seed(api, script):
     whole(api, COMPLETIONS, prompt=[5] * 48)
     whole(api, COMPLETIONS, prompt=[5] * 48, ignore_eos=True)
     first, second = script.requests

@@ -89,7 +89,9 @@ def test_a_custom_tools_grammar_is_enforced_inside_its_call(api, script, accepts
     assert not accepts(script.last.grammar, call("patch", input=good.replace("+", "-")))
 
 
-def test_and_in_a_format_that_writes_strings_as_they_are(tiny_model, script, accepts):
+def test_a_custom_tools_grammar_is_enforced_in_a_format_with_unescaped_strings(
+    tiny_model, script, accepts
+):
     def written(text):
         inside = f"<function=patch>\n<parameter=input>\n{text}\n</parameter>\n</function>"
         return f"<tool_call>\n{inside}\n</tool_call>"

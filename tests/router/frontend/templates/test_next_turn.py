@@ -26,7 +26,7 @@ TEMPLATE = """
   {%- if drops %}{{ '<reasoning that is long enough to fill blocks>' }}{% endif %}
 {%- endif %}
 """
-# Answers of digits, which tokenize again as they were drawn.
+# Answers of digits, which tokenize again as they were sampled.
 DIGITS = dict.fromkeys(map(str, tiny_tokenizer().convert_tokens_to_ids([*"0123456789"])), 100)
 
 
