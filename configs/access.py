@@ -1,4 +1,4 @@
-"""Who may use the server: the keys in the environment and in files, and their tenants."""
+"""Settings for who may use the server, and the reading of keys from files and the environment."""
 
 import codecs
 import os
@@ -24,8 +24,8 @@ Source = TypeVar("Source")
 
 
 @dataclass(slots=True)
-class Listing:
-    """What all the sources hold at one time. No error or warning repeats a key."""
+class KeyFiles:
+    """The contents of all the key files at one time. No error or warning quotes a key."""
 
     tenants_file: TenantsFile = field(default_factory=TenantsFile, repr=False)
     api_keys_in_file: list[str] = field(default_factory=list, repr=False)
@@ -35,36 +35,48 @@ class Listing:
 
     @property
     def tenants(self) -> list[TenantSettings]:
-        """The owners of the API keys. A key that is also in `tenants_file` has its tenant there."""
+        """The owners of all API keys. A key that is also in `tenants_file` has its tenant there."""
         file = self.tenants_file
         owned = {key for tenant in file.tenants for key in tenant.keys}
         keys = _keys_in_variable(API_KEYS_VARIABLE) + self.api_keys_in_file
-        return [*file.tenants, *(file.lone(key) for key in keys if key not in owned)]
+        return [*file.tenants, *(file.default_tenant(key) for key in keys if key not in owned)]
 
     @property
     def admins(self) -> list[TenantSettings]:
+        """A tenant for each admin key, which can also call the inference routes."""
         keys = _keys_in_variable(ADMIN_KEY_VARIABLE) + self.admin_keys_in_file
-        return [self.tenants_file.lone(key) for key in keys]
+        return [self.tenants_file.default_tenant(key) for key in keys]
 
 
 class AccessSettings(Section):
+    """Where the server's keys come from, and what a server without keys allows."""
+
     api_keys_file: FileName | None = Field(
-        None, description=f"One key a line. Adds to those in ${API_KEYS_VARIABLE}."
+        None,
+        description="The file holds one API key a line, in addition to those in "
+        f"${API_KEYS_VARIABLE}.",
     )
     admin_key_file: FileName | None = Field(
-        None, description=f"The same for admin keys and ${ADMIN_KEY_VARIABLE}."
+        None,
+        description=f"The file holds one admin key a line, in addition to ${ADMIN_KEY_VARIABLE}.",
     )
     tenants_file: FileName | None = Field(
-        None, description="YAML: [tenants](tenants.md) with names, keys, weights and limits."
+        None,
+        description="The YAML file lists [tenants](tenants.md) with their names, keys, weights "
+        "and limits.",
     )
-    share_cache: bool = Field(False, description="Lets different tenants reuse each other's KV.")
+    share_cache: bool = Field(
+        False, description="If true, different tenants reuse each other's KV."
+    )
     allowed_hosts: tuple[HostName, ...] = Field(
         (),
-        description="Other [host names](operations.md#who-may-connect) that a server without keys "
-        "answers to on loopback. `*` is all.",
+        description="A server without keys on loopback also answers to these [host "
+        "names](operations.md#who-may-connect). `*` allows all.",
     )
     open_admin_routes: bool = Field(
-        False, description="Without keys, lets clients beyond loopback use the admin routes."
+        False,
+        description="If true, a server without keys lets clients on other machines use the admin "
+        "routes.",
     )
 
     @property
@@ -79,7 +91,7 @@ class AccessSettings(Section):
         return [key for admin in self.read().admins for key in admin.keys]
 
     def exposure_warning(self, host: str | None) -> str | None:
-        """What to tell the operator of a server that listens on `host`, if anyone can use it."""
+        """Return a warning if a server that listens on `host` would be open to anyone."""
         if not host or is_loopback(host) or self.api_keys():
             return None
         return (
@@ -87,16 +99,20 @@ class AccessSettings(Section):
             f"it. Set ${API_KEYS_VARIABLE} or api.access.api_keys_file."
         )
 
-    def read(self) -> Listing:
-        """Raises `ConfigError` for a file that is missing, empty or wrong."""
-        listing = self.reread(Listing())
-        if listing.errors:
-            raise ConfigError(listing.errors[0])
-        return listing
+    def read(self) -> KeyFiles:
+        """Read all the key files. Raises `ConfigError` if one is missing, empty or invalid."""
+        key_files = self.reread(KeyFiles())
+        if key_files.errors:
+            raise ConfigError(key_files.errors[0])
+        return key_files
 
-    def reread(self, earlier: Listing) -> Listing:
-        """A file that is refused adds no key, and keeps only its earlier keys that it still has."""
-        listing = self.without_removed_keys(earlier)
+    def reread(self, earlier: KeyFiles) -> KeyFiles:
+        """Read the key files again, and record any errors instead of raising them.
+
+        An invalid file adds no key, and keeps only those of its earlier keys that its text still
+        has.
+        """
+        key_files = self.without_removed_keys(earlier)
 
         def attempt(read: Callable[[str], Source], setting: str, otherwise: Source) -> Source:
             if (file := getattr(self, setting)) is None:
@@ -104,30 +120,30 @@ class AccessSettings(Section):
             try:
                 return read(file)
             except ConfigError as error:
-                listing.errors.append(str(error))
+                key_files.errors.append(str(error))
             except Exception as error:  # its message might quote a key
                 cause = type(error).__name__
-                listing.errors.append(f"{setting} is {file!r}, which cannot be read: {cause}")
+                key_files.errors.append(f"{setting} is {file!r}, which cannot be read: {cause}")
             return otherwise
 
         def keys_of(setting: str, otherwise: list[str]) -> list[str]:
-            return attempt(partial(_read_keys, setting, listing.warnings), setting, otherwise)
+            return attempt(partial(_read_keys, setting, key_files.warnings), setting, otherwise)
 
-        listing.tenants_file = attempt(TenantsFile.read, "tenants_file", listing.tenants_file)
-        listing.api_keys_in_file = keys_of("api_keys_file", listing.api_keys_in_file)
-        listing.admin_keys_in_file = keys_of("admin_key_file", listing.admin_keys_in_file)
-        if self.tenants_file is not None and not (listing.tenants or listing.errors):
-            listing.errors.append(f"tenants_file is {self.tenants_file!r}, which lists no tenant")
-        return listing
+        key_files.tenants_file = attempt(TenantsFile.read, "tenants_file", key_files.tenants_file)
+        key_files.api_keys_in_file = keys_of("api_keys_file", key_files.api_keys_in_file)
+        key_files.admin_keys_in_file = keys_of("admin_key_file", key_files.admin_keys_in_file)
+        if self.tenants_file is not None and not (key_files.tenants or key_files.errors):
+            key_files.errors.append(f"tenants_file is {self.tenants_file!r}, which lists no tenant")
+        return key_files
 
-    def without_removed_keys(self, earlier: Listing) -> Listing:
-        """Drops each key that its file no longer spells out. The files need not be valid."""
+    def without_removed_keys(self, earlier: KeyFiles) -> KeyFiles:
+        """Return `earlier` without the keys that have left their files, which may be invalid."""
 
         def still_listed(keys: list[str], file: str | None) -> list[str]:
             lines = {line.strip() for line in _text_of(file).splitlines()}
             return [key for key in keys if key in lines]
 
-        return Listing(
+        return KeyFiles(
             earlier.tenants_file.with_keys_in(_text_of(self.tenants_file)),
             still_listed(earlier.api_keys_in_file, self.api_keys_file),
             still_listed(earlier.admin_keys_in_file, self.admin_key_file),
@@ -135,7 +151,7 @@ class AccessSettings(Section):
 
 
 def is_loopback(host: str) -> bool:
-    """Whether an address or a name can only mean this machine."""
+    """Return whether an address or a name can only mean this machine."""
     try:
         address = ip_address(host)
     except ValueError:
@@ -148,7 +164,7 @@ def _keys_in_variable(variable: str) -> list[str]:
 
 
 def _text_of(file: str | None) -> str:
-    """Empty for a file that cannot be read."""
+    """Return the file's text, or "" if it cannot be read."""
     try:
         data = Path(file).read_bytes() if file else b""
     except OSError:
@@ -158,6 +174,7 @@ def _text_of(file: str | None) -> str:
 
 
 def _read_keys(setting: str, warnings: list[str], file: str) -> list[str]:
+    """Return the keys in a file that has one a line, and add a warning for each suspect line."""
     where = f"{setting} is {file!r}"
     try:
         lines = [line.strip() for line in Path(file).read_text("utf-8-sig").splitlines()]
@@ -165,18 +182,21 @@ def _read_keys(setting: str, warnings: list[str], file: str) -> list[str]:
         raise ConfigError(f"{where}, which cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"{where}, which cannot be read; save it as UTF-8") from None
-    listed = {at: line for at, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    listed = {
+        number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")
+    }
     if not listed:
         raise ConfigError(f"{where}, which holds no key; write one on each line")
     if "tenants:" in listed.values():  # or else that word would be a key
         raise ConfigError(f"{where}, which lists tenants; name it in tenants_file instead")
-    for at, line in listed.items():
-        if doubt := _doubt(line):
-            warnings.append(f"{file}, line {at}: the whole line is one key, {doubt}.")
+    for number, line in listed.items():
+        if mistake := _likely_mistake(line):
+            warnings.append(f"{file}, line {number}: the whole line is one key, {mistake}.")
     return list(listed.values())
 
 
-def _doubt(line: str) -> str | None:
+def _likely_mistake(line: str) -> str | None:
+    """Return the end of a warning if the line looks like something other than one key."""
     if re.search(r"\s#", line):
         return "with what follows the #; put a comment on a line of its own"
     if re.search(r"[,;\s]", line):

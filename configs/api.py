@@ -17,7 +17,8 @@ from .access import AccessSettings
 from .base import FileName, Section
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
+# A list whose validation stops at its first wrong item, so that a million of them make one error.
+Many = Annotated[list[Item], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 TokenBudget = Annotated[int, Field(ge=0, lt=2**31)]
@@ -52,43 +53,68 @@ ToolFormatName = Literal[
 
 
 class Parameters(BaseModel):
-    """How to generate. A request overrides the config's defaults, which override the model's."""
+    """The sampling parameters. A request's values override the config's, and those the model's."""
 
-    n: Count | None = Field(None, description="How many answers to return.")
-    temperature: Temperature | Many[Temperature] | None = Field(
-        None, description="0 is greedy. A list has one value for each of the `n` answers."
+    n: Count | None = Field(
+        None, description="The server returns this many answers to each prompt."
     )
-    top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 and -1 keep all tokens.")
-    top_p: float | None = Field(None, ge=0, le=1, description="Applied after `top_k`.")
+    temperature: Temperature | Many[Temperature] | None = Field(
+        None,
+        description="A temperature of 0 is greedy. A list has one value for each of the `n` "
+        "answers.",
+    )
+    top_k: int | None = Field(
+        None,
+        ge=-1,
+        lt=2**31,
+        description="Sampling keeps this many of the likeliest tokens; 0 and -1 keep all.",
+    )
+    top_p: float | None = Field(
+        None, ge=0, le=1, description="Sampling keeps this share of the probability, after `top_k`."
+    )
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[str | int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        None, description="Token id to the amount added to its logit."
+        None, description="Each token id maps to the amount that is added to its logit."
     )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     max_tokens: int | None = Field(
-        None, ge=0, lt=2**31, description="By default all that fit, or 16 for completions."
+        None,
+        ge=0,
+        lt=2**31,
+        description="An answer has at most this many tokens. The default is all that fit, or 16 "
+        "for completions.",
     )
     min_tokens: int | None = Field(None, ge=0, lt=2**31)
     stop: StopString | Many[StopString] | None = None
-    stop_token_ids: Many[TokenId] | None = Field(None, description="Each ends an answer, as EOS.")
+    stop_token_ids: Many[TokenId] | None = Field(
+        None, description="Each of these tokens ends an answer, as EOS does."
+    )
     stop_token_sequences: Many[Annotated[Many[TokenId], Field(min_length=1)]] | None = Field(
-        None, description="Runs of token ids that end an answer."
+        None, description="Each of these runs of token ids ends an answer."
     )
     ignore_eos: bool | None = None
     use_beam_search: bool | None = None
-    beam_width: Count | None = Field(None, description="By default `n`.")
+    beam_width: Count | None = Field(
+        None, description="Beam search keeps this many beams. The default is `n`."
+    )
     length_penalty: float | None = Field(None, ge=-10, le=10)
     early_stopping: bool | Literal["never"] | None = None
     truncate_prompt_tokens: Count | Literal[-1] | None = Field(
-        None, description="Keep this many of the prompt's last tokens; -1 keeps what fits."
+        None, description="The prompt is cut to this many of its last tokens; -1 keeps what fits."
     )
     chat_template_kwargs: dict[str, Any] | None = None
-    speculative: bool | None = Field(None, description="False turns drafts off.")
-    timeout: float | None = Field(None, gt=0, le=1e6, description="In seconds.")
-    priority: Priority | None = Field(None, description="Of a tenant's requests, lowest first.")
+    speculative: bool | None = Field(
+        None, description="If false, the request uses no speculative decoding."
+    )
+    timeout: float | None = Field(
+        None, gt=0, le=1e6, description="The request times out after this many seconds."
+    )
+    priority: Priority | None = Field(
+        None, description="Among one tenant's requests, the lowest value goes first."
+    )
 
     @field_validator("stop_token_sequences", mode="before")
     @classmethod
@@ -120,13 +146,15 @@ SETTABLE = (
     "thinking_token_budget",
     "tools",
 )
-"""What an allow-list governs. Clients may always send the other fields."""
+"""The fields that `requests.allowed` governs. Clients may always send the others."""
 
 
 class Defaults(Section, Parameters):
-    """What a request gets where it says nothing. Each route takes the fields that it has."""
+    """Values for the fields that a request leaves out. Each route takes the fields that it has."""
 
-    logprobs: NonNegativeInt | None = Field(None, description="Alternatives, on both routes.")
+    logprobs: NonNegativeInt | None = Field(
+        None, description="Chat and completions return this many alternatives for each token."
+    )
     echo: bool | None = None
     return_token_ids: bool | None = None
     reasoning_effort: str | None = None
@@ -142,12 +170,22 @@ class Defaults(Section, Parameters):
 class Bounds(Section):
     """The most that a request may ask for, inclusive."""
 
-    top_k: PositiveInt | None = Field(None, description="0, which keeps all, is always allowed.")
-    n: PositiveInt = Field(128, description="Answers to one prompt.")
-    beam_width: PositiveInt = Field(64, description="Beams of one search.")
-    logprobs: NonNegativeInt = Field(20, description="Alternatives for each token.")
-    prompt_tokens: PositiveInt | None = Field(None, description="After any truncation.")
-    max_tokens: PositiveInt | None = Field(None, description="Decode steps of one answer.")
+    top_k: PositiveInt | None = Field(
+        None,
+        description="A request's `top_k` is at most this. 0, which keeps all tokens, is always "
+        "allowed.",
+    )
+    n: PositiveInt = Field(128, description="One prompt gets at most this many answers.")
+    beam_width: PositiveInt = Field(64, description="One beam search has at most this many beams.")
+    logprobs: NonNegativeInt = Field(
+        20, description="Each token has at most this many alternatives."
+    )
+    prompt_tokens: PositiveInt | None = Field(
+        None, description="A prompt has at most this many tokens, after any truncation."
+    )
+    max_tokens: PositiveInt | None = Field(
+        None, description="One answer has at most this many tokens."
+    )
 
 
 class RequestSettings(Section):
@@ -156,22 +194,26 @@ class RequestSettings(Section):
     defaults: Defaults = Defaults()
     bounds: Bounds = Bounds()
     allowed: tuple[str, ...] | None = Field(
-        None, description="The parameters that clients may set. By default, all."
+        None, description="Clients may set only these parameters. By default they may set all."
     )
     start_token_id: TokenId | None = Field(
-        None, description="Begins every prompt given as text, in place of the tokenizer's own."
+        None,
+        description="This token begins every prompt given as text, in place of the tokenizer's "
+        "own.",
     )
     end_token_ids: tuple[TokenId, ...] | None = Field(
-        None, description="In place of the model's EOS tokens."
+        None, description="These tokens replace the model's EOS tokens."
     )
     extra_stop_token_ids: tuple[TokenId, ...] = Field(
-        (), description="End every answer, even under `ignore_eos`."
+        (), description="These tokens end every answer, even under `ignore_eos`."
     )
     chat_template: FileName | None = Field(
-        None, description="A Jinja file or text, in place of the model's own template."
+        None, description="This Jinja file or text replaces the model's own chat template."
     )
     tool_format: ToolFormatName = Field(
-        "auto", description="How the model writes tool calls. `auto` reads the chat template."
+        "auto",
+        description="The model writes tool calls in this format. `auto` detects it from the chat "
+        "template.",
     )
     parse_control_tokens: bool = Field(
         False,
@@ -180,7 +222,8 @@ class RequestSettings(Section):
     )
     prefix_caching: bool = Field(True, description="If false, no prompt reuses another's KV.")
     template_date: date | None = Field(
-        None, description="What a chat template prints as today's date. By default, the real one."
+        None,
+        description="The chat template prints this as today's date. The default is the real date.",
     )
 
     @field_validator("allowed")
@@ -206,43 +249,81 @@ class RequestSettings(Section):
 class Limits(Section):
     """The largest request that the server will read, inclusive."""
 
-    body_bytes: PositiveInt = Field(32 * 2**20, description="Images included.")
+    body_bytes: PositiveInt = Field(
+        32 * 2**20, description="A request's body has at most this many bytes, images included."
+    )
     total_body_bytes: PositiveInt = Field(
-        256 * 2**20, description="Of all that a router is reading or preparing. One always fits."
+        256 * 2**20,
+        description="The bodies that a router is reading or preparing total at most this many "
+        "bytes. One body always fits.",
     )
-    body_timeout_s: float = Field(60, gt=0, description="For a whole body to arrive.")
-    json_depth: int = Field(64, ge=8, le=200, description="Of a body, schemas included.")
-    json_values: PositiveInt = Field(2**21, description="In one body.")
-    json_nodes: PositiveInt = Field(2**17, description="Objects, arrays and keys in one body.")
-    schema_bytes: PositiveInt = Field(2**18, description="Of all that one grammar enforces.")
-    schema_properties: PositiveInt = Field(5000, description="Counted as `schema_bytes` is.")
+    body_timeout_s: float = Field(
+        60, gt=0, description="A whole body must arrive within this many seconds."
+    )
+    json_depth: int = Field(
+        64, ge=8, le=200, description="A body is nested at most this deep, schemas included."
+    )
+    json_values: PositiveInt = Field(2**21, description="A body has at most this many JSON values.")
+    json_nodes: PositiveInt = Field(
+        2**17, description="A body has at most this many objects, arrays and keys."
+    )
+    schema_bytes: PositiveInt = Field(
+        2**18, description="The schemas that one grammar enforces total at most this many bytes."
+    )
+    schema_properties: PositiveInt = Field(
+        5000, description="The schemas that one grammar enforces have at most this many properties."
+    )
     schema_cpu_s: float = Field(
-        10, gt=0, description="To check all of one request's schemas, and to validate each answer."
+        10,
+        gt=0,
+        description="Checking one request's schemas, or validating one answer, may take this many "
+        "seconds of CPU time.",
     )
-    template_cpu_s: float = Field(10, gt=0, description="To render a chat's template once.")
-    messages: PositiveInt = Field(4096, description="In one chat.")
-    tools: PositiveInt = Field(512, description="Offered in one request.")
-    stops: PositiveInt = Field(256, description="Entries in each list of stops or bad words.")
-    stop_length: PositiveInt = Field(1024, description="Characters or token ids in one stop.")
-    inputs: PositiveInt = Field(2048, description="Prompts, texts to embed or documents to rank.")
-    choices: PositiveInt = Field(2048, description="Prompts times `n`.")
+    template_cpu_s: float = Field(
+        10,
+        gt=0,
+        description="Rendering a chat template once may take this many seconds of CPU time.",
+    )
+    messages: PositiveInt = Field(4096, description="A chat has at most this many messages.")
+    tools: PositiveInt = Field(512, description="A request offers at most this many tools.")
+    stops: PositiveInt = Field(
+        256, description="Each list of stops or bad words has at most this many entries."
+    )
+    stop_length: PositiveInt = Field(
+        1024, description="One stop has at most this many characters or token ids."
+    )
+    inputs: PositiveInt = Field(
+        2048,
+        description="A request has at most this many prompts, texts to embed or documents to rank.",
+    )
+    choices: PositiveInt = Field(
+        2048, description="A request's prompts times its `n` are at most this."
+    )
     reply_tokens: PositiveInt = Field(
-        2**22, description="Echoed or with logprobs, in one reply. Each alternative counts."
+        2**22,
+        description="A reply has at most this many tokens that are echoed or have logprobs. Each "
+        "alternative counts as one.",
     )
 
 
 class ApiSettings(Section):
+    """The settings of the HTTP layer that apply to all models."""
+
     access: AccessSettings = AccessSettings()
     limits: Limits = Limits()
-    ignore_unknown_fields: bool = Field(False, description="By default they get a 400.")
+    ignore_unknown_fields: bool = Field(
+        False, description="If true, unknown request fields are ignored. By default they get a 400."
+    )
     cors_origins: tuple[str, ...] = Field(
-        (), description="Web pages that may call the server, besides local ones. `*` is all."
+        (),
+        description="Web pages from these origins may call the server, besides local ones. `*` "
+        "allows all.",
     )
 
     @field_validator("cors_origins")
     @classmethod
     def _are_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        """As browsers send them: in lower case, and with no slash at the end."""
+        """Check each origin, and spell it as browsers do: in lower case, with no final slash."""
         for origin in origins:
             if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", origin):
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""What every section of the settings has in common."""
+"""The base classes of the settings."""
 
 from os.path import expanduser
 from typing import Annotated, Any, Literal
@@ -9,34 +9,47 @@ FileName = Annotated[str, AfterValidator(expanduser)]
 
 
 class Section(BaseModel):
+    """A group of settings. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Checkpointed(Section):
-    """A model, and where it runs."""
+    """The settings that name a checkpoint and the device that runs it."""
 
     model: str = Field(
-        min_length=1, description="A Hugging Face hub name, a folder, a GGUF file or `REPO:TYPE`."
+        min_length=1,
+        description="The model is a Hugging Face hub name, a folder, a GGUF file or `REPO:TYPE`.",
     )
-    revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
-    hf_overrides: dict[str, Any] = Field({}, description="Replace fields of its `config.json`.")
+    revision: str | None = Field(
+        None, description="The model is loaded from this branch, tag or commit on the hub."
+    )
+    hf_overrides: dict[str, Any] = Field(
+        {}, description="These values replace fields of the model's `config.json`."
+    )
     device: Literal["auto", "cuda", "cpu", "reference"] = Field(
-        "auto", description="`auto` is `cuda` if there is a GPU, else `cpu`."
+        "auto",
+        description="The model runs on this back end. `auto` is `cuda` if there is a GPU, and "
+        "otherwise `cpu`.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="Of the weights. `auto` is the checkpoint's own."
+        "auto", description="The weights are loaded in this type. `auto` is the checkpoint's own."
     )
-    threads: PositiveInt | None = Field(None, description="For each worker on the CPU.")
+    threads: PositiveInt | None = Field(
+        None, description="Each worker on the CPU uses this many threads."
+    )
 
 
-class Served(Checkpointed):
-    """The same, under the names that requests give."""
+class ServedSettings(Checkpointed):
+    """A checkpoint's settings, plus the names by which requests select it."""
 
     served_model_name: str | None = Field(
-        None, min_length=1, description="What requests call it. By default `model`."
+        None,
+        min_length=1,
+        description="Requests call the model by this name. The default is `model`.",
     )
     aliases: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
-        (), description="Other names that requests may use. Responses give the first."
+        (), description="Requests may also use these names. Responses always give the served name."
     )
 
     @property

@@ -2,29 +2,42 @@
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from .base import Served
+from .base import ServedSettings
 
 
-class EncoderSettings(Served):
-    workers: PositiveInt = Field(1, description="Each holds a copy of the weights.")
-    on_demand: bool = Field(False, description="Its workers start at its first request.")
+class EncoderSettings(ServedSettings):
+    """One encoder and its workers."""
+
+    workers: PositiveInt = Field(
+        1, description="The encoder has this many workers, each with a copy of the weights."
+    )
+    on_demand: bool = Field(
+        False, description="If true, the workers start at the encoder's first request."
+    )
     gpus_per_worker: PositiveFloat | None = Field(
-        None, le=1, description="A worker's share of one GPU, when it runs on one."
+        None, le=1, description="A worker that runs on a GPU reserves this share of it."
     )
     max_length: PositiveInt = Field(
-        512, description="Tokens in one packed stream. A longer input takes several."
+        512,
+        description="Inputs are packed into streams of this many tokens. A longer input takes "
+        "several.",
     )
     streams_per_batch: PositiveInt | None = Field(
-        None, description="Streams in one forward pass. By default 2 on the CPU and 32 on a GPU."
+        None,
+        description="One forward pass takes this many streams. The default is 2 on the CPU and 32 "
+        "on a GPU.",
     )
     max_context_tokens: int | None = Field(
-        None, ge=8, description="The longest input. By default the model's limit."
+        None,
+        ge=8,
+        description="An input has at most this many tokens. The default is the model's limit.",
     )
     truncate: bool = Field(
-        False, description="Cut an input that is over the model's limit, in place of a 400."
+        False, description="If true, an input over the limit is cut. Otherwise it gets a 400."
     )
     max_waiting_requests: PositiveInt = Field(
-        512, description="What one router holds for each worker; then 429."
+        512,
+        description="A router holds this many requests for each worker. Further ones get a 429.",
     )
     max_waiting_tokens: PositiveInt = Field(
         1_000_000, description="A request that would wait for more tokens than this gets a 429."

@@ -19,17 +19,33 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class SpeculationSettings(Section):
+    """How speculative decoding proposes and verifies draft tokens."""
+
     drafter: Literal["suffix", "ngram", "model", "none"] = Field(
         "suffix",
-        description="`ngram` looks in the request itself; `suffix` also in earlier outputs.",
+        description="The drafter proposes tokens. `ngram` looks them up in the request itself, "
+        "and `suffix` also in earlier outputs.",
     )
-    draft_model: str | None = Field(None, description="For `drafter: model`.")
-    draft_revision: str | None = Field(None, description="As `revision`, for `draft_model`.")
-    max_drafts: int = Field(16, ge=1, le=64, description="For one sequence in one step.")
+    draft_model: str | None = Field(
+        None, description="This model proposes the drafts under `drafter: model`."
+    )
+    draft_revision: str | None = Field(
+        None, description="The draft model is loaded from this branch, tag or commit."
+    )
+    max_drafts: int = Field(
+        16, ge=1, le=64, description="One sequence gets at most this many draft tokens in a step."
+    )
     strategy: Literal["target_match", "greedy", "nucleus"] = Field(
-        "target_match", description="`nucleus` changes the output distribution."
+        "target_match",
+        description="The [strategy](speculation.md#strategies) decides which drafts are accepted. "
+        "`nucleus` changes the output distribution.",
     )
-    verify_window: int = Field(0, ge=0, description="For `strategy: nucleus`.")
+    verify_window: int = Field(
+        0,
+        ge=0,
+        description="Under `strategy: nucleus`, the model's second choice is also accepted if "
+        "this many later drafts are all its first.",
+    )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -49,21 +65,28 @@ class GraphSettings(Section):
         True, description="Without graphs, start-up is faster and decoding slower."
     )
     batch_sizes: tuple[PositiveInt, ...] = Field(
-        (1, 2, 4, 8, 16, 32, 64, 128, 256), description="Buckets for the sequences in a step."
+        (1, 2, 4, 8, 16, 32, 64, 128, 256),
+        description="A step's sequences are padded up to one of these counts.",
     )
     token_counts: tuple[PositiveInt, ...] = Field(
         (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512),
-        description="Buckets for the tokens in a step, drafts included.",
+        description="A step's tokens, drafts included, are padded up to one of these counts.",
     )
 
 
 class LoraSettings(Section):
-    adapters: dict[Name, Name] = Field({}, description="Served name to PEFT folder.")
-    folder: Name | None = Field(
-        None, description="Allows loading adapters from inside this folder while serving."
+    """The LoRA adapters of one model."""
+
+    adapters: dict[Name, Name] = Field(
+        {}, description="Each served name maps to an adapter's PEFT folder."
     )
-    max_resident: PositiveInt = Field(4, description="Adapters that one batch can hold.")
-    max_rank: PositiveInt = Field(64, description="Each resident adapter has room for this rank.")
+    folder: Name | None = Field(
+        None, description="Adapters inside this folder can be loaded while serving."
+    )
+    max_resident: PositiveInt = Field(4, description="One batch can use this many adapters.")
+    max_rank: PositiveInt = Field(
+        64, description="An adapter's rank is at most this. Every slot is sized for it."
+    )
 
     @property
     def enabled(self) -> bool:
@@ -71,26 +94,36 @@ class LoraSettings(Section):
 
 
 class DiskSettings(Section):
+    """The tier that keeps KV blocks on disk."""
+
     path: FileName | None = Field(
-        None, min_length=1, description="A folder for the [disk tier](tiers.md#disk), or none."
+        None,
+        min_length=1,
+        description="The [disk tier](tiers.md#disk) lives in this folder. Without one, the tier "
+        "is off.",
     )
     gb: PositiveFloat | None = Field(
         None,
-        description="In GiB, for all who share the folder. By default the size that the folder was "
-        "last given, or 16.",
+        description="The folder holds this many GiB, for all who share it. The default is the "
+        "size that it was last given, or 16.",
     )
     lifetime_s: PositiveFloat | None = Field(
-        None, description="How long an entry may last after it was written. By default for ever."
+        None,
+        description="An entry expires this many seconds after it was written. By default none "
+        "expires.",
     )
 
     @model_validator(mode="after")
     def _has_a_folder(self) -> Self:
-        if self.path is None and (self.lifetime_s or self.gb not in (None, 16)):  # 16 says nothing
+        # A size of 16 is the default, so it does not show that the tier was wanted.
+        if self.path is None and (self.lifetime_s or self.gb not in (None, 16)):
             raise ValueError("gb and lifetime_s need a path, which turns the disk tier on")
         return self
 
 
 class EngineSettings(Checkpointed):
+    """The settings from which a worker builds its engine."""
+
     quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
         None, description="`q8_0` or `q4_0` [quantises the weights](quantisation.md) as they load."
     )
@@ -98,47 +131,66 @@ class EngineSettings(Checkpointed):
         1,
         ge=1,
         le=64,
-        description="The processes, or ranks, that [share one worker's model](parallelism.md). "
+        description="This many processes, or ranks, [share one worker's model](parallelism.md). "
         "Threads, CPUs, GPUs and cache sizes then count for each rank.",
     )
     cpu_products: Literal["float32", "bfloat16"] = Field(
         "float32",
-        description="`bfloat16` [trades precision for speed](performance.md#bfloat16-products).",
+        description="The CPU's matmuls use this type. `bfloat16` [trades precision for "
+        "speed](performance.md#bfloat16-products).",
     )
     batch_invariant: bool = Field(
         False,
-        description="On a GPU, [the same bits in any batch](gpu.md#the-same-answer-in-any-batch).",
+        description="If true, a GPU gives [the same bits in any "
+        "batch](gpu.md#the-same-answer-in-any-batch).",
     )
     kv_cache_gb: PositiveFloat | None = Field(
-        None, description="In GiB. By default 2 on the CPU, and what is left of the GPU's share."
+        None,
+        description="The KV cache takes this many GiB. The default is 2 on the CPU, and on a GPU "
+        "what is left of the worker's share.",
     )
     state_cache_gb: PositiveFloat | None = Field(
         None,
-        description="The part of that for [recurrent state](models.md#recurrent-state), if the "
-        "model has any. By default half, or all if it has no attention.",
+        description="This many GiB of `kv_cache_gb` hold [recurrent "
+        "state](models.md#recurrent-state), if the model has any. The default is half, or all if "
+        "it has no attention.",
     )
     kv_host_gb: NonNegativeFloat = Field(
-        0, description="In GiB. Each worker's [host tier](tiers.md#host), for evicted blocks."
+        0,
+        description="Each worker keeps this many GiB of evicted blocks in its [host "
+        "tier](tiers.md#host).",
     )
     kv_disk: DiskSettings = DiskSettings()
     kv_cache_dtype: Literal["auto", "float16", "bfloat16", "int8"] = Field(
-        "auto", description="`int8` [holds about twice the tokens](models.md#8-bit-kv)."
+        "auto",
+        description="The cache stores KV in this type. `int8` [holds about twice the "
+        "tokens](models.md#8-bit-kv).",
     )
     gpu_memory_utilization: float = Field(
-        0.9, gt=0, le=1, description="Of the worker's share of its GPU."
+        0.9, gt=0, le=1, description="A worker uses this fraction of its share of the GPU's memory."
     )
-    block_size: Literal[16, 32, 64, 128, 256] = Field(16, description="Tokens in a block of KV.")
+    block_size: Literal[16, 32, 64, 128, 256] = Field(
+        16, description="A block of KV holds this many tokens."
+    )
     max_context_tokens: PositiveInt | None = Field(
-        None, description="By default the model's own limit, or what the cache holds if less."
+        None,
+        description="A sequence has at most this many tokens. The default is the model's limit, "
+        "or what the cache holds if that is less.",
     )
     max_step_tokens: PositiveInt | None = Field(
-        None, description="Tokens fed in one step. By default 512 on the CPU and 8,192 on a GPU."
+        None,
+        description="One step computes at most this many tokens. The default is 512 on the CPU "
+        "and 8,192 on a GPU.",
     )
     max_running_sequences: PositiveInt = Field(
-        256, description="In one batch. Each of a request's samples or beams counts."
+        256,
+        description="One batch has at most this many sequences. Each of a request's samples or "
+        "beams counts.",
     )
     max_mask_ms: PositiveFloat = Field(
-        20, description="The CPU time that an output format may take for each token, on average."
+        20,
+        description="A grammar's token masks may take this many milliseconds of CPU time for each "
+        "token, on average.",
     )
     speculation: SpeculationSettings = SpeculationSettings()
     graphs: GraphSettings = GraphSettings()

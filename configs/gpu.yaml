@@ -14,7 +14,7 @@ applications:
           device: cuda
           dtype: bfloat16
           workers: 1  # raise it to the number of GPUs
-          gpus_per_worker: 1  # 0.5 puts two workers on one large card
+          gpus_per_worker: 1  # 0.5 puts two workers on one large GPU
           gpu_memory_utilization: 0.9
           max_step_tokens: 8192
           max_running_sequences: 256

@@ -12,16 +12,26 @@ Host = Annotated[
 
 
 class ImageSettings(Section):
-    max_count: NonNegativeInt = Field(16, description="Images in one request.")
-    max_bytes: PositiveInt = Field(20 * 2**20, description="Of one image's file.")
-    max_pixels: PositiveInt = Field(2**26, le=2**26, description="One image's width times height.")
+    """The limits on a request's images, and the cache of their features."""
+
+    max_count: NonNegativeInt = Field(16, description="A request has at most this many images.")
+    max_bytes: PositiveInt = Field(
+        20 * 2**20, description="An image's file has at most this many bytes."
+    )
+    max_pixels: PositiveInt = Field(
+        2**26, le=2**26, description="An image's width times its height is at most this."
+    )
     max_decoding_mb: PositiveInt = Field(
-        512, description="In MiB. The memory to decode one image, as its header predicts it."
+        512, description="Decoding an image may take this many MiB, as predicted from its header."
     )
     allowed_hosts: tuple[Host, ...] = Field(
-        (), description="Images are fetched only from these, each `HOST` or `HOST:PORT`."
+        (),
+        description="Images are fetched only from these hosts, each given as `HOST` or "
+        "`HOST:PORT`.",
     )
-    fetch_timeout_s: PositiveFloat = Field(10, description="For all of one request's images.")
+    fetch_timeout_s: PositiveFloat = Field(
+        10, description="All of a request's images must be fetched within this many seconds."
+    )
     feature_cache_mb: NonNegativeInt = Field(
-        256, description="In MiB. What a worker keeps of the vision tower's latest results."
+        256, description="A worker keeps this many MiB of the vision tower's latest outputs."
     )

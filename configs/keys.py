@@ -14,6 +14,7 @@ class ConfigError(ValueError):
 
 
 def parse(model: type[Model], content: Any) -> Model:
+    """Validate `content` as a `model`, or raise a `ConfigError` that names the first bad key."""
     _refuse_unknown_keys(model, content, model, "")
     try:
         return model.model_validate(content)
@@ -29,7 +30,7 @@ def parse(model: type[Model], content: Any) -> Model:
 
 
 def all_keys(model: type[BaseModel]) -> Iterator[str]:
-    """Dotted, sections included, and without the positions in lists."""
+    """Yield every dotted key of `model`, sections included, without positions in lists."""
     for name, field in model.model_fields.items():
         yield name
         if section := section_of(field.annotation):
@@ -37,13 +38,18 @@ def all_keys(model: type[BaseModel]) -> Iterator[str]:
 
 
 def section_of(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field holds: alone, optionally or in a list."""
+    """Return the section that a field holds, whether directly, optionally or in a list."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(section_of, get_args(annotation))), None)
 
 
 def unknown_key(path: str, name: str, siblings: list[str], elsewhere: list[str]) -> ConfigError:
+    """Return the error for an unknown key, with a suggestion.
+
+    The suggestion is a similar key among its `siblings`, or the same key in another section, from
+    `elsewhere`.
+    """
     spelling = name.lower().replace("-", "_")
     misplaced = [key for key in elsewhere if key.rpartition(".")[2] == spelling]
     nearest = (

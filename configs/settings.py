@@ -13,36 +13,60 @@ from pydantic import (
 )
 
 from .api import ApiSettings, RequestSettings
-from .base import Section, Served
+from .base import Section, ServedSettings
 from .encoder import EncoderSettings
 from .engine import EngineSettings
 from .routing import RoutingSettings
 
 
 class AutoscalingSettings(Section):
-    max_workers: PositiveInt = Field(description="The model's `workers` is then the least.")
-    target_requests: PositiveFloat = Field(16, description="Running and waiting, for each worker.")
-    upscale_delay_s: NonNegativeFloat = Field(10, description="How long the excess must last.")
-    downscale_delay_s: NonNegativeFloat = Field(300, description="How long the lull must last.")
+    """When Serve adds and removes a model's workers."""
+
+    max_workers: PositiveInt = Field(
+        description="The model grows to at most this many workers. Its `workers` is the minimum."
+    )
+    target_requests: PositiveFloat = Field(
+        16, description="Scaling aims at this many running and waiting requests for each worker."
+    )
+    upscale_delay_s: NonNegativeFloat = Field(
+        10, description="Load must stay above the target for this many seconds to add workers."
+    )
+    downscale_delay_s: NonNegativeFloat = Field(
+        300, description="Load must stay below the target for this many seconds to remove workers."
+    )
 
 
-class ModelSettings(EngineSettings, Served):
+class ModelSettings(EngineSettings, ServedSettings):
     """One generating model and its workers."""
 
-    workers: PositiveInt = Field(1, description="Each holds the weights and a cache of its own.")
+    workers: PositiveInt = Field(
+        1,
+        description="The model has this many workers, each with the weights and a cache of its "
+        "own.",
+    )
     prefill_workers: NonNegativeInt = Field(
         0,
-        description="Further workers, that only [compute long prompts](routing.md#split-prefill).",
+        description="This many further workers only [compute long "
+        "prompts](routing.md#split-prefill).",
     )
-    autoscaling: AutoscalingSettings | None = Field(None, description="Adds workers under load.")
+    autoscaling: AutoscalingSettings | None = Field(
+        None, description="If this is set, workers are added under load."
+    )
     cpus_per_worker: NonNegativeFloat | None = Field(
-        None, description="What Ray reserves for a worker. By default its share of the cores."
+        None,
+        description="Ray reserves this many CPUs for a worker. The default is its share of the "
+        "cores.",
     )
     gpus_per_worker: PositiveFloat | None = Field(
-        None, le=1, description="A worker's share of one GPU. By default the GPUs are split evenly."
+        None,
+        le=1,
+        description="A worker reserves this share of one GPU. By default the GPUs are split "
+        "evenly.",
     )
     max_waiting_requests: NonNegativeInt = Field(
-        128, description="What a worker accepts beyond `max_running_sequences`; then 429."
+        128,
+        description="A worker accepts this many requests beyond `max_running_sequences`. Further "
+        "ones get a 429.",
     )
     requests: RequestSettings = RequestSettings()
 
@@ -52,7 +76,7 @@ class ModelSettings(EngineSettings, Served):
 
     @property
     def max_replicas(self) -> int:
-        """The most workers of both kinds."""
+        """The largest number of workers, prefill workers included."""
         return self.max_workers + self.prefill_workers
 
     @property
@@ -61,7 +85,7 @@ class ModelSettings(EngineSettings, Served):
 
     @property
     def max_requests(self) -> int:
-        """The most that one worker holds, running and waiting."""
+        """The largest number of requests that one worker holds, running and waiting."""
         return self.max_running_sequences + self.max_waiting_requests
 
     @model_validator(mode="after")
@@ -83,33 +107,50 @@ class ModelSettings(EngineSettings, Served):
 
 
 class FailoverSettings(Section):
-    max_moves: NonNegativeInt = Field(10, description="How many workers one request may outlive.")
+    """What happens to requests when a worker fails or stalls."""
+
+    max_moves: NonNegativeInt = Field(
+        10, description="A request is moved to another worker at most this many times."
+    )
     stall_timeout_s: float = Field(
         30, ge=1, description="A worker whose step takes longer than this is replaced."
     )
     worker_wait_s: NonNegativeFloat = Field(
-        30, description="How long a request waits when no worker is ready; then 503."
+        30, description="A request waits this many seconds for a ready worker, and then gets a 503."
     )
 
 
 class Settings(Section):
-    models: tuple[ModelSettings, ...] = Field((), description="The models that generate.")
-    encoders: tuple[EncoderSettings, ...] = Field((), description="Those that embed or rerank.")
-    routers: PositiveInt = Field(1, description="Processes that serve HTTP and choose workers.")
+    """The root of the settings."""
+
+    models: tuple[ModelSettings, ...] = Field((), description="These models generate text.")
+    encoders: tuple[EncoderSettings, ...] = Field((), description="These models embed or rerank.")
+    routers: PositiveInt = Field(
+        1, description="This many processes serve HTTP and choose workers."
+    )
     routing: RoutingSettings = RoutingSettings()
     failover: FailoverSettings = FailoverSettings()
     api: ApiSettings = ApiSettings()
     shutdown_grace_s: NonNegativeFloat = Field(
-        30, description="How long a router or worker that is told to stop may finish its requests."
+        30,
+        description="A router or worker that is told to stop has this many seconds to finish its "
+        "requests.",
     )
-    log_requests: bool = Field(True, description="One line of JSON for each request.")
+    log_requests: bool = Field(
+        True, description="If true, each request is logged as one line of JSON."
+    )
     otlp_endpoint: str | None = Field(
-        None, min_length=1, description="Where [traces](monitoring.md#traces) go."
+        None,
+        min_length=1,
+        description="[Traces](monitoring.md#traces) are sent to this OTLP endpoint.",
     )
-    vllm_metrics: bool = Field(False, description="Also exports [vLLM's names](vllm.md#metrics).")
+    vllm_metrics: bool = Field(
+        False,
+        description="If true, metrics are also exported under [vLLM's names](vllm.md#metrics).",
+    )
 
     @property
-    def served(self) -> list[Served]:
+    def served(self) -> list[ServedSettings]:
         return [*self.models, *self.encoders]
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The file of tenants. It holds secrets, so its errors name places and never repeat its text."""
+"""Reads the tenants file. It holds secrets, so errors give positions and never quote it."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ Limit = Annotated[int, Field(ge=1, le=10**15)]
 
 
 class _TextLoader(Loader):
-    """Leaves a key such as 0123 or 1e5 as it is written."""
+    """A YAML loader that keeps scalars as text, so that a key such as 0123 or 1e5 is unchanged."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [pair for pair in pairs if pair[0].endswith((":null", ":merge"))]
@@ -24,14 +24,18 @@ class _TextLoader(Loader):
     }
 
 
-class Terms(Section):
+class TenantLimits(Section):
+    """A tenant's weight in fair scheduling, and its rate limits."""
+
     weight: float = Field(1, ge=0.001, le=1000)
     max_concurrent_requests: Limit | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
 
 
-class TenantSettings(Terms):
+class TenantSettings(TenantLimits):
+    """One tenant: its name, its API keys and its limits."""
+
     name: str | None = Field(None, min_length=1, max_length=64)
     keys: tuple[str, ...] = Field(min_length=1, repr=False)
 
@@ -54,12 +58,15 @@ class TenantSettings(Terms):
 
 
 class TenantsFile(Section):
+    """The contents of the tenants file."""
+
     version: int = Field(1, ge=1, le=1)
-    defaults: Terms = Terms()  # also of the keys that are listed elsewhere
+    defaults: TenantLimits = TenantLimits()  # These also apply to keys from the other sources.
     tenants: tuple[TenantSettings, ...] = ()
 
     @classmethod
     def read(cls, file: str) -> Self:
+        """Read and validate the file, or raise a `ConfigError` that quotes no key."""
         try:
             content = read(Path(file), _TextLoader)
         except ConfigError as error:
@@ -70,12 +77,15 @@ class TenantsFile(Section):
         except ValidationError as error:
             raise ConfigError(f"{file}: {_explain(error.errors()[0])}") from None
 
-    def lone(self, key: str) -> TenantSettings:
-        """The tenant of a key that is not in this file."""
+    def default_tenant(self, key: str) -> TenantSettings:
+        """Return an unnamed tenant with the default limits, for a key from another source."""
         return TenantSettings.model_construct(keys=(key,), **dict(self.defaults))
 
     def with_keys_in(self, text: str) -> Self:
-        """Keeps the keys that are whole words of `text`, outside comments. It need not be YAML."""
+        """Return a copy with only the keys that are whole words of `text`, outside comments.
+
+        The text need not be valid YAML.
+        """
         text = re.sub(r"(?<!\S)#.*", "", text)
         words = {*text.replace(",", " ").split(), *re.findall(r"""[^\s,\[\]{}'"]+""", text)}
         tenants = (
@@ -99,13 +109,16 @@ class TenantsFile(Section):
     def _are_distinct(self) -> Self:
         names: dict[str, int] = {}
         keys: dict[str, int] = {}
-        for at, tenant in enumerate(self.tenants, 1):
-            if tenant.name and (first := names.setdefault(tenant.name, at)) != at:
-                raise ValueError(f"tenants {first} and {at} have the same name")
+        for number, tenant in enumerate(self.tenants, 1):
+            if tenant.name:
+                first = names.setdefault(tenant.name, number)
+                if first != number:
+                    raise ValueError(f"tenants {first} and {number} have the same name")
             for key in tenant.keys:
-                if (first := keys.setdefault(key, at)) != at:
-                    raise ValueError(f"tenants {first} and {at} have a key in common")
-        if exposed := [at for name, at in names.items() if name in keys]:
+                first = keys.setdefault(key, number)
+                if first != number:
+                    raise ValueError(f"tenants {first} and {number} have a key in common")
+        if exposed := [number for name, number in names.items() if name in keys]:
             raise ValueError(f"tenant {exposed[0]} has a key for its name, and names are logged")
         return self
 
@@ -114,17 +127,25 @@ _FIELDS = {*TenantsFile.model_fields, *TenantSettings.model_fields}
 
 
 def _without_secrets(problem: str) -> str:
-    """YAML's errors quote names and aliases, which may be keys."""
+    """Blank out the names and aliases that a YAML error quotes, since they may be keys."""
     return re.sub(
         r"'([^'\s<]{2,})'", lambda found: found[0] if found[1] in _FIELDS else "'...'", problem
     )
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    place, kind = list(error["loc"]), error["type"]
+    """Reword one of pydantic's errors so that it gives its position and none of the input."""
+    location = list(error["loc"])
+    kind = error["type"]
     if kind in ("extra_forbidden", "invalid_key"):
-        name = str(place.pop()).lower().replace("-", "_")
-        section = Terms if place == ["defaults"] else TenantSettings if place else TenantsFile
+        name = str(location.pop()).lower().replace("-", "_")
+        section: type[Section]
+        if location == ["defaults"]:
+            section = TenantLimits
+        elif location:
+            section = TenantSettings
+        else:
+            section = TenantsFile
         known = list(section.model_fields)
         nearest = get_close_matches(name, known, 1)
         hint = f"did you mean {nearest[0]}?" if nearest else f"known are {', '.join(known)}"
@@ -136,7 +157,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     else:
         problem = error["msg"].replace("valid tuple", "list").replace("Input", "it")
         problem = problem.replace("Tuple", "it").replace("Field required", "it is required")
-    if len(place) > 1 and place[0] == "tenants":
-        place[:2] = [f"tenant {place[1] + 1}"]
-    words = [part for part in place if isinstance(part, str)]
+    if len(location) > 1 and location[0] == "tenants":
+        location[:2] = [f"tenant {location[1] + 1}"]
+    words = [part for part in location if isinstance(part, str)]
     return ": ".join(filter(None, (", ".join(words), problem)))

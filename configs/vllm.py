@@ -1,4 +1,4 @@
-"""vLLM's options, as one table onto our keys. They are keywords of `LLM` and flags of `serve`."""
+"""Translates vLLM's options to our config keys, for `LLM`'s keywords and `serve`'s flags."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,18 +7,23 @@ from typing import Any, Literal, get_args
 from .api import ToolFormatName
 from .keys import ConfigError
 
-Keys = dict[str, Any]  # by dotted key
-Takes = Literal["text", "size", "json", "texts", "switch"]  # on the command line
+ConfigKeys = dict[str, Any]  # Values by dotted config key.
+# The kind of value that a flag takes on the command line.
+Takes = Literal["text", "size", "json", "texts", "switch"]
 
 
-class Needless(Exception):
+class IgnoredOption(Exception):
     """The option may be given, and has no effect. The message says why."""
 
 
 @dataclass(frozen=True)
 class Option:
+    """One of vLLM's options: the value that it takes, and the config keys that a value sets."""
+
     takes: Takes
-    keys: Callable[[Any], Keys]  # raises `Needless`, or `ConfigError` with what to do instead
+    keys: Callable[
+        [Any], ConfigKeys
+    ]  # raises `IgnoredOption`, or `ConfigError` with what to do instead
 
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -38,34 +43,51 @@ _TOOL_FORMATS = {name: name for name in get_args(ToolFormatName)} | {
     "qwen3_xml": "qwen3_coder",
 }
 _REASONING_PARSERS = (
-    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41", "gemma4", "glm45", "glm47"),
-    *("kimi_k2", "kimi_k3", "minimax_m2", "minimax_m2_append_think", "mistral", "nemotron_v3"),
-    *("openai_gptoss", "qwen3"),
+    "deepseek_r1",
+    "deepseek_v3",
+    "deepseek_v4",
+    "deepseek_v41",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "kimi_k3",
+    "minimax_m2",
+    "minimax_m2_append_think",
+    "mistral",
+    "nemotron_v3",
+    "openai_gptoss",
+    "qwen3",
 )
 
 
 def _key(key: str, takes: Takes = "text") -> Option:
+    """Return an option that copies its value to one config key."""
     return Option(takes, lambda value: {key: value})
 
 
-def needless(reason: str, takes: Takes = "switch") -> Option:
-    def keys(_: Any) -> Keys:
-        raise Needless(reason)
+def ignored(reason: str, takes: Takes = "switch") -> Option:
+    """Return an option that is accepted and has no effect, for the given reason."""
+
+    def keys(_: Any) -> ConfigKeys:
+        raise IgnoredOption(reason)
 
     return Option(takes, keys)
 
 
 def _refused(advice: str, takes: Takes = "text", unless: object = None) -> Option:
-    def keys(value: Any) -> Keys:
+    """Return an option that is refused with `advice`, except when its value is `unless`."""
+
+    def keys(value: Any) -> ConfigKeys:
         if str(value) == str(unless):
-            raise Needless("that is the default")
+            raise IgnoredOption("that is the default")
         raise ConfigError(advice)
 
     return Option(takes, keys)
 
 
-def _adapters(modules: list[Any]) -> Keys:
-    """Each is `name=path`, or a mapping with those two."""
+def _adapters(modules: list[Any]) -> ConfigKeys:
+    """Translate `lora_modules`, whose entries are `name=path` or mappings with those two keys."""
     pairs = [
         (each.get("name"), each.get("path")) if isinstance(each, Mapping) else each.split("=", 1)
         for each in modules
@@ -75,31 +97,31 @@ def _adapters(modules: list[Any]) -> Keys:
     return {"lora.adapters": dict(pairs)}
 
 
-def _generation_config(source: str) -> Keys:
+def _generation_config(source: str) -> ConfigKeys:
     if source not in ("auto", "vllm"):
         raise ConfigError("give the values with --override-generation-config")
     return _sampling_defaults(_NEUTRAL if source == "vllm" else {})
 
 
-def _names(given: str | list[str]) -> Keys:
+def _names(given: str | list[str]) -> ConfigKeys:
     first, *others = [given] if isinstance(given, str) else given
     return {"served_model_name": first} | ({"aliases": others} if others else {})
 
 
-def _reasoning_parser(name: str) -> Keys:
+def _reasoning_parser(name: str) -> ConfigKeys:
     if name not in _REASONING_PARSERS:
         raise ConfigError(
             f"that reasoning is not parsed; known are {', '.join(_REASONING_PARSERS)}"
         )
-    raise Needless("reasoning is always parsed, in the form that the chat template shows")
+    raise IgnoredOption("reasoning is always parsed, in the form that the chat template shows")
 
 
-def _sampling_defaults(config: Mapping[str, Any]) -> Keys:
+def _sampling_defaults(config: Mapping[str, Any]) -> ConfigKeys:
     names = {"max_new_tokens": "max_tokens"}
     return {f"requests.defaults.{names.get(name, name)}": value for name, value in config.items()}
 
 
-def _speculation(config: Mapping[str, Any]) -> Keys:
+def _speculation(config: Mapping[str, Any]) -> ConfigKeys:
     names = {
         "method": "drafter",
         "model": "draft_model",
@@ -111,7 +133,7 @@ def _speculation(config: Mapping[str, Any]) -> Keys:
     return {"speculation": keys | {"drafter": _DRAFTERS.get(drafter, drafter)}}
 
 
-def _tool_parser(name: str) -> Keys:
+def _tool_parser(name: str) -> ConfigKeys:
     if name not in _TOOL_FORMATS:
         known = ", ".join(sorted(_TOOL_FORMATS))
         raise ConfigError(
@@ -138,7 +160,7 @@ OPTIONS: dict[str, Option] = {
     "kv_cache_dtype": _key("kv_cache_dtype"),
     "kv_cache_memory_bytes": Option("size", lambda size: {"kv_cache_gb": size / 2**30}),
     "kv_offloading_size": _key("kv_host_gb"),
-    "limit_mm_per_prompt": Option("json", lambda most: {"images.max_count": most.get("image")}),
+    "limit_mm_per_prompt": Option("json", lambda limits: {"images.max_count": limits.get("image")}),
     "lora_modules": Option("texts", _adapters),
     "max_logprobs": Option("size", lambda n: {"requests.bounds.logprobs": 2**31 if n < 0 else n}),
     "max_lora_rank": _key("lora.max_rank"),
@@ -160,27 +182,27 @@ OPTIONS: dict[str, Option] = {
     "tensor_parallel_size": _key("tensor_parallel_size"),
     "tool_call_parser": Option("text", _tool_parser),
     "reasoning_parser": Option("text", _reasoning_parser),
-    "async_scheduling": needless("a GPU's next step is always built while one runs"),
-    "attention_backend": needless("there is one for each device", "text"),
-    "chat_template_content_format": needless("the template is given what it takes", "text"),
-    "disable_custom_all_reduce": needless("ranks use NCCL alone"),
-    "disable_log_requests": needless("no prompt is logged; log_requests=false drops the lines"),
-    "disable_log_stats": needless("no statistics are logged"),
-    "disable_uvicorn_access_log": needless("log_requests=false turns off the request log"),
-    "distributed_executor_backend": needless("Ray places the ranks", "text"),
-    "enable_auto_tool_choice": needless("tool calls are always parsed"),
-    "enable_chunked_prefill": needless("prompts are always chunked, which changes no answer"),
-    "enable_log_requests": needless("every request is logged"),
-    "enable_offline_docs": needless("/docs needs no network"),
-    "enable_prompt_tokens_details": needless("usage always has cached_tokens"),
-    "enable_request_id_headers": needless("every response has x-request-id"),
-    "guided_decoding_backend": needless("llguidance enforces every grammar", "text"),
-    "language_model_only": needless("limit_mm_per_prompt refuses images"),
-    "max_cpu_loras": needless("adapters that are not resident are read from their files", "text"),
-    "scheduling_policy": needless("a request's priority always counts", "text"),
-    "seed": needless("a request without a seed draws its own", "text"),
-    "swap_space": needless("kv_host_gb sets the host memory for KV", "text"),
-    "trust_remote_code": needless("a model's own code is never run"),
+    "async_scheduling": ignored("a GPU's next step is always built while one runs"),
+    "attention_backend": ignored("there is one for each device", "text"),
+    "chat_template_content_format": ignored("the template is given what it takes", "text"),
+    "disable_custom_all_reduce": ignored("ranks use NCCL alone"),
+    "disable_log_requests": ignored("no prompt is logged; log_requests=false drops the lines"),
+    "disable_log_stats": ignored("no statistics are logged"),
+    "disable_uvicorn_access_log": ignored("log_requests=false turns off the request log"),
+    "distributed_executor_backend": ignored("Ray places the ranks", "text"),
+    "enable_auto_tool_choice": ignored("tool calls are always parsed"),
+    "enable_chunked_prefill": ignored("prompts are always chunked, which changes no answer"),
+    "enable_log_requests": ignored("every request is logged"),
+    "enable_offline_docs": ignored("/docs needs no network"),
+    "enable_prompt_tokens_details": ignored("usage always has cached_tokens"),
+    "enable_request_id_headers": ignored("every response has x-request-id"),
+    "guided_decoding_backend": ignored("llguidance enforces every grammar", "text"),
+    "language_model_only": ignored("limit_mm_per_prompt refuses images"),
+    "max_cpu_loras": ignored("adapters that are not resident are read from their files", "text"),
+    "scheduling_policy": ignored("a request's priority always counts", "text"),
+    "seed": ignored("a request without a seed gets a random one", "text"),
+    "swap_space": ignored("kv_host_gb sets the host memory for KV", "text"),
+    "trust_remote_code": ignored("a model's own code is never run"),
     "allowed_local_media_path": _refused("send images as data: URLs"),
     "compilation_config": _refused("set graphs.batch_sizes and graphs.token_counts"),
     "cpu_offload_gb": _refused("use --quantization or --tensor-parallel-size to fit", unless=0),
@@ -200,12 +222,12 @@ OPTIONS: dict[str, Option] = {
 
 
 def from_vllm(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings, from any mix of vLLM's keywords and ours. None means not given."""
+    """Return nested settings from any mix of vLLM's keywords and ours. None means not given."""
     settings: dict[str, Any] = {}
     for name, value in given.items():
         try:
             keys = {} if value is None else OPTIONS.get(name, _key(name)).keys(value)
-        except Needless:
+        except IgnoredOption:
             continue
         except ConfigError as error:
             raise ConfigError(f"{name} is {value!r}, which is not supported: {error}") from None
@@ -215,10 +237,12 @@ def from_vllm(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merge(section: dict[str, Any], path: list[str], value: Any, name: str) -> None:
+    """Set `value` at `path`, or raise if the option `name` contradicts an earlier one."""
     key, *rest = path
     if rest:
         _merge(section.setdefault(key, {}), rest, value, name)
-    elif isinstance(value, Mapping) and value and key != "hf_overrides":  # where None is a value
+    # `hf_overrides` is set whole, because None is a real value inside it.
+    elif isinstance(value, Mapping) and value and key != "hf_overrides":
         for inner, item in value.items():
             _merge(section.setdefault(key, {}), [inner], item, name)
     elif value is not None and section.setdefault(key, value) != value:

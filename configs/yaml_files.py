@@ -1,4 +1,4 @@
-"""Reads a YAML file as people save it."""
+"""Reads a YAML file, tolerating the encodings and stray characters that editors leave."""
 
 import codecs
 import re
@@ -11,7 +11,7 @@ from .keys import ConfigError
 
 
 class Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML libraries keep the last without a word."""
+    """A loader that refuses a repeated key, where PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -25,6 +25,7 @@ class Loader(yaml.SafeLoader):
 
 
 def read(file: Path, loader: type[Loader] = Loader) -> dict[str, Any]:
+    """Return the file's one mapping, or raise a `ConfigError` that says what is wrong."""
     try:
         text = _decode(file.expanduser().read_bytes()).replace("\xa0", " ").rstrip("\x1a")
         text = re.sub(r"[ \t]+(?=[\r\n]|$)", "", text)

@@ -20,17 +20,19 @@ from .revisions import pin
 
 logger = logging.getLogger(__name__)
 
-UNBOUNDED = 100_000  # Serve's queues stay out of the way: ours answer in OpenAI's error shape
+# Serve's queues must never fill: our own admission answers in OpenAI's error format.
+UNBOUNDED = 100_000
 START_ATTEMPTS = 3
 STOP_MARGIN_S = 5
 HEALTH_PERIOD_S = 2
 MAX_HEALTH_TIMEOUT_S = 10
 
 _NEXT_TO_NOTHING = {"memory": 1.0}  # Ray refuses an empty bundle
-_EVERY_REPLICA = {
+_REPLICA_ENVIRONMENT = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_worker_niceness": "0",  # at Ray's default, 15, any other busy process starves a replica
 }
+# These make a router's code and Serve's own run on one event loop.
 _ONE_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -38,6 +40,7 @@ _ONE_LOOP = {
 
 
 def build(args: dict[str, Any]) -> Application:
+    """Build the application from the `args` of a Serve config. This is its `import_path`."""
     settings = pin(place(parse(Settings, args), Hardware.of_cluster()))
     workers = [_workers(model, settings, n) for n, model in enumerate(settings.models)]
     prefillers = {
@@ -64,7 +67,10 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
-    """Serve's own policy counts handle calls, and generation makes none."""
+    """Autoscale a model by the requests that its workers report.
+
+    Serve's own policy counts handle calls, and generation makes none.
+    """
     counts = (context.aggregated_metrics or {}).get("requests")
     if not counts or not context.config:
         return context.target_num_replicas, {}
@@ -72,6 +78,7 @@ def scale_by_requests(context: AutoscalingContext) -> tuple[float, dict]:
 
 
 def stay_awake(context: AutoscalingContext) -> tuple[float, dict]:
+    """Scale an on-demand encoder to all its workers at its first call, and keep them."""
     wanted = context.target_num_replicas or context.total_num_requests
     return (context.config.max_replicas if wanted and context.config else 0), {}
 
@@ -79,6 +86,7 @@ def stay_awake(context: AutoscalingContext) -> tuple[float, dict]:
 def _workers(
     model: ModelSettings, settings: Settings, position: int, prefills_only: bool = False
 ) -> Application:
+    """Return the deployment of one model's workers, or of its prefill workers."""
     stall_s = settings.failover.stall_timeout_s
     deployment = serve.deployment(
         WorkerReplica,
@@ -106,7 +114,7 @@ def _encoders(encoder: EncoderSettings, settings: Settings, position: int) -> Ap
 
 
 def _on_demand(encoder: EncoderSettings) -> dict[str, Any]:
-    """A router's first call wakes them all, and they stay."""
+    """Return options with which an encoder's workers start at a router's first call, and stay."""
     scaling = {"min_replicas": 0, "max_replicas": encoder.workers, "downscale_delay_s": 1e9}
     return {
         "autoscaling_config": scaling | {"policy": {"policy_function": f"{__name__}:stay_awake"}}
@@ -114,10 +122,12 @@ def _on_demand(encoder: EncoderSettings) -> dict[str, Any]:
 
 
 def _name(kind: str, position: int, model: str) -> str:
+    """Return a deployment's name, such as `worker-0-Qwen3-0.6B`."""
     return "-".join([kind, str(position), *re.findall(r"[\w.]+", model.rstrip("/").split("/")[-1])])
 
 
 def _size(model: ModelSettings) -> dict[str, Any]:
+    """Return the options for a fixed or an autoscaled number of workers."""
     if not (scaling := model.autoscaling):
         return {"num_replicas": model.workers}
     window_s = max(1.0, min(10.0, scaling.upscale_delay_s))
@@ -136,7 +146,10 @@ def _size(model: ModelSettings) -> dict[str, Any]:
 
 
 def _placement_group(model: ModelSettings) -> dict[str, Any]:
-    """A bundle for each rank. They go on as few nodes as they can, and start all or none."""
+    """Return the options for a placement group with one bundle for each rank.
+
+    The ranks go on as few nodes as possible, and either all start or none does.
+    """
     if model.tensor_parallel_size == 1:
         return {}
     wanted = {"CPU": model.cpus_per_worker, "GPU": model.gpus_per_worker}
@@ -147,20 +160,26 @@ def _placement_group(model: ModelSettings) -> dict[str, Any]:
     }
 
 
-def _actor_options(each: ModelSettings | EncoderSettings, cpus: float) -> dict[str, Any]:
-    runtime_env = _runtime_env({"OMP_NUM_THREADS": str(each.threads)})
+def _actor_options(model: ModelSettings | EncoderSettings, cpus: float) -> dict[str, Any]:
+    runtime_env = _runtime_env({"OMP_NUM_THREADS": str(model.threads)})
     options = {"num_cpus": cpus, "runtime_env": runtime_env}
-    return options | ({"num_gpus": each.gpus_per_worker} if each.gpus_per_worker else {})
+    if model.gpus_per_worker:
+        options["num_gpus"] = model.gpus_per_worker
+    return options
 
 
 def _runtime_env(variables: dict[str, str]) -> dict[str, Any]:
-    """Serve lets a deployment's own replace the application's, so the two are merged here."""
+    """Add `variables` to the application's runtime environment.
+
+    Serve would let a deployment's environment replace the application's, so the two are merged
+    here.
+    """
     given = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return given | {"env_vars": _EVERY_REPLICA | variables | given.get("env_vars", {})}
+    return given | {"env_vars": _REPLICA_ENVIRONMENT | variables | given.get("env_vars", {})}
 
 
 def _health_checks(stall_s: float) -> dict[str, Any]:
-    """Serve replaces a replica that fails three in a row."""
+    """Return the health check options. Serve replaces a replica that fails three in a row."""
     return {
         "health_check_period_s": HEALTH_PERIOD_S,
         "health_check_timeout_s": min(stall_s, MAX_HEALTH_TIMEOUT_S),

@@ -1,4 +1,4 @@
-"""Shares out cores and GPUs among workers whose settings leave that open."""
+"""Divides the cores and GPUs among the workers whose settings do not say what they get."""
 
 import os
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _IN_KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"  # the operator sets it in every 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The cores of each node, and the number of GPUs in all."""
+
     node_cores: Sequence[int]
     gpus: int
     grows: bool = False  # nodes with GPUs may arrive after the application
@@ -42,7 +44,7 @@ class Hardware:
         return cls(cores or [1], gpus, grows=_IN_KUBERAY in os.environ)
 
     def cores_each(self, workers: int) -> float:
-        """A rank lives on one node, so the share is the largest that fits `workers` times."""
+        """Return the most cores that each of `workers` can get, with none spanning two nodes."""
         if workers > sum(self.node_cores):
             return _round_down(1 / ceil(workers / sum(self.node_cores)))
         shares = range(1, max(self.node_cores) + 1)
@@ -50,7 +52,10 @@ class Hardware:
 
 
 def place(settings: Settings, hardware: Hardware) -> Settings:
-    """Fill in threads and CPUs, and `gpus_per_worker` for exactly those that run on a GPU."""
+    """Return the settings with threads, CPUs and GPU shares filled in.
+
+    Afterwards `gpus_per_worker` is set for exactly those models that run on a GPU.
+    """
     encoders = [_with_gpus(each, ENCODER_GPU_SHARE, hardware) for each in settings.encoders]
     models = [
         _with_gpus(model, 1.0, hardware) if model.tensor_parallel_size > 1 else model
@@ -74,43 +79,50 @@ def _cores_wanted(model: ModelSettings, threads: int) -> int:
     return 1 if model.gpus_per_worker else model.threads or threads
 
 
-def _may_use_gpu(each: ModelSettings | EncoderSettings) -> bool:
-    return each.device in ("auto", "cuda")
+def _may_use_gpu(model: ModelSettings | EncoderSettings) -> bool:
+    return model.device in ("auto", "cuda")
 
 
-def _with_gpus(each: Placed, share: float, hardware: Hardware) -> Placed:
-    if each.device == "cuda" and not hardware.gpus and not each.gpus_per_worker:
-        raise ConfigError(f"{each.name} has `device: cuda`, but Ray sees no GPU; try `auto`")
-    expected = hardware.gpus or (hardware.grows and each.gpus_per_worker)
-    if each.device == "cuda" or (each.device == "auto" and expected):
-        return _filled(each, gpus_per_worker=share)
-    return each.model_copy(update={"gpus_per_worker": None})
+def _with_gpus(model: Placed, share: float, hardware: Hardware) -> Placed:
+    """Default `gpus_per_worker` to `share` if the model will run on a GPU, and clear it if not."""
+    if model.device == "cuda" and not hardware.gpus and not model.gpus_per_worker:
+        raise ConfigError(f"{model.name} has `device: cuda`, but Ray sees no GPU; try `auto`")
+    expects_gpu = hardware.gpus or (hardware.grows and model.gpus_per_worker)
+    if model.device == "cuda" or (model.device == "auto" and expects_gpu):
+        return _filled(model, gpus_per_worker=share)
+    return model.model_copy(update={"gpus_per_worker": None})
 
 
 def _gpu_share(
     models: Sequence[ModelSettings], encoders: Sequence[EncoderSettings], hardware: Hardware
 ) -> float:
+    """Return the share of a GPU for each worker that has no `gpus_per_worker` of its own."""
     wanting = [model for model in models if _may_use_gpu(model)]
     workers = sum(model.max_replicas for model in wanting if not model.gpus_per_worker)
     taken = [m.gpus_per_worker for m in wanting for _ in range(m.max_ranks) if m.gpus_per_worker]
     taken += [e.gpus_per_worker for e in encoders for _ in range(e.workers) if e.gpus_per_worker]
     gpus = hardware.gpus - taken.count(1)
-    parts = [share for share in taken if share < 1]
-    if not (workers and hardware.gpus) or gpus >= workers + len(parts):
+    fractions = [share for share in taken if share < 1]
+    if not (workers and hardware.gpus) or gpus >= workers + len(fractions):
         return 1.0
-    # Ray may put any of them on any GPU, so each GPU keeps room for as many as it could get.
-    room = 1 - ceil(len(parts) / gpus) * max(parts, default=0) if gpus > 0 else 0
-    if room <= 0:
+    # Ray may put any fractional reservation on any GPU, so each GPU sets aside enough for as many
+    # of the largest as it could get.
+    free_share = 0.0
+    if gpus > 0:
+        free_share = 1 - ceil(len(fractions) / gpus) * max(fractions, default=0)
+    if free_share <= 0:
         raise ConfigError(
             f"{hardware.gpus} GPUs leave no room for {workers} more workers; "
             "set `gpus_per_worker` for every model, or `device: cpu` for some"
         )
-    return _round_down(room / ceil(workers / gpus))
+    return _round_down(free_share / ceil(workers / gpus))
 
 
 def _round_down(share: float) -> float:
     return floor(share * 1000 + 1e-6) / 1000
 
 
-def _filled(each: Placed, **values: float) -> Placed:
-    return each.model_copy(update={k: v for k, v in values.items() if getattr(each, k) is None})
+def _filled(model: Placed, **values: float) -> Placed:
+    """Return a copy with those of `values` that the settings left as None."""
+    unset = {name: value for name, value in values.items() if getattr(model, name) is None}
+    return model.model_copy(update=unset)

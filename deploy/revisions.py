@@ -13,7 +13,10 @@ Pinned = TypeVar("Pinned", bound=Checkpointed)
 
 
 def pin(settings: Settings) -> Settings:
-    """Downloads no weights. A model that is listed twice gets one commit."""
+    """Return the settings with each revision resolved to a commit.
+
+    No weights are downloaded. A model that is listed twice gets one commit.
+    """
     commits: dict[tuple[str, str | None], str | None] = {}
 
     def commit(model: str, revision: str | None) -> str | None:

@@ -10,19 +10,22 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
-    """Spells out what a terminal would obey. The spelling is JSON's, so JSON keeps its value."""
+    """Escape the control characters that a terminal would obey.
+
+    The escapes are JSON's, so JSON text keeps its value.
+    """
     return _CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
 
 
 def show(text: str = "", *, end: str = "\n", err: bool = False) -> None:
-    """Prints a command's output: inert in a terminal, and exactly as it is in a pipe or file."""
+    """Print a command's output: escaped in a terminal, and unchanged in a pipe or file."""
     stream = sys.stderr if err else sys.stdout
     stream.write((inert(text) if stream.isatty() else text) + end)
     stream.flush()
 
 
 class InertLogRecord(logging.LogRecord):
-    """As the log record factory, this covers every library's handlers."""
+    """A log record with escaped text. As the record factory, it covers every library's logs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -9,7 +9,7 @@ import httpx
 from ...configs.encoder import EncoderSettings
 from ...configs.settings import ModelSettings, Settings
 from .job import NoModel
-from .plan import PrefixGroup
+from .plan import ModelGroup
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _CONNECT_S = 10
 
 
-def server(url: str, api_key: str | None, _: PrefixGroup) -> httpx.AsyncClient:
+def server(url: str, api_key: str | None, _: ModelGroup) -> httpx.AsyncClient:
+    """Return a client of a running server. It is the same for every group of lines."""
     headers = {"content-type": "application/json"}
     return httpx.AsyncClient(
         base_url=url.rstrip("/").removesuffix("/v1"),
@@ -29,9 +30,12 @@ def server(url: str, api_key: str | None, _: PrefixGroup) -> httpx.AsyncClient:
 
 @asynccontextmanager
 async def in_process(
-    settings_for: Callable[[str], Settings], group: PrefixGroup
+    settings_for: Callable[[str], Settings], group: ModelGroup
 ) -> AsyncIterator[httpx.AsyncClient]:
-    """Holds the group's model alone. `settings_for` takes its name, and may raise `NoModel`."""
+    """Load only the group's model, and yield a client of an application that serves it.
+
+    `settings_for` takes the model's name, and may raise `NoModel`.
+    """
     from ...router.api.app import create_local_app
     from ...router.frontend.lora.registry import AdapterRegistry
     from ..llm.encoding import LocalEncoder
@@ -57,11 +61,13 @@ def _client(app: "FastAPI") -> httpx.AsyncClient:
     return httpx.AsyncClient(transport=transport, base_url="http://localhost", timeout=None)
 
 
-def _chosen(settings: Settings, group: PrefixGroup) -> ModelSettings | EncoderSettings:
+def _chosen(settings: Settings, group: ModelGroup) -> ModelSettings | EncoderSettings:
+    """Return the settings of the model that the group names, or of the first of its kind."""
     fitting: dict[str, ModelSettings | EncoderSettings] = {}
-    for each in settings.encoders if group.encodes else settings.models:
-        adapters = each.lora.adapters if isinstance(each, ModelSettings) else ()
-        fitting |= dict.fromkeys([each.name, *each.aliases, *adapters], each)
+    candidates = settings.encoders if group.encodes else settings.models
+    for candidate in candidates:
+        adapters = candidate.lora.adapters if isinstance(candidate, ModelSettings) else ()
+        fitting |= dict.fromkeys([candidate.name, *candidate.aliases, *adapters], candidate)
     if model := fitting.get(group.model or next(iter(fitting), "")):
         return model
     served = ", ".join(fitting) or "none"

@@ -14,28 +14,31 @@ import httpx
 from tqdm import tqdm
 
 from .lines import BatchRequest, answer_row, error_row
-from .plan import JobPlan, PrefixGroup
-from .results import Results
-from .sources import OtherModel, Source
+from .plan import JobPlan, ModelGroup
+from .results import OutputFile
+from .sources import AnswerSource, ModelChanged
 
-Connect = Callable[[PrefixGroup], AbstractAsyncContextManager[httpx.AsyncClient]]
+Connect = Callable[[ModelGroup], AbstractAsyncContextManager[httpx.AsyncClient]]
 
-PATIENCE_S = 60  # with a server that cannot be reached or has no worker
+PATIENCE_S = 60  # How long to retry a server that cannot be reached or has no worker.
 _RETRY_S = 1
 _PIPED_PROGRESS_S = 10
 
 
 class NoModel(Exception):
-    """From a `Connect`. The lines of that group get error rows, unless some have answers."""
+    """Raised by a `Connect` that cannot serve a group's model.
+
+    The group's lines get error rows, unless some already have answers; then the job stops.
+    """
 
 
 class Stopped(OSError):
-    """No line can be answered now, so none gets an error row."""
+    """No line can be answered now, so the job stops without writing error rows."""
 
 
-def run_job(source: Path, target: Path, connect: Connect, lanes: int) -> Results:
-    """`lanes` requests at a time."""
-    with closing(JobPlan(source)) as plan, closing(Results(target, plan.mark_done)) as results:
+def run_job(source: Path, target: Path, connect: Connect, concurrency: int) -> OutputFile:
+    """Answer each line of `source` that has no row in `target` yet, `concurrency` at a time."""
+    with closing(JobPlan(source)) as plan, closing(OutputFile(target, plan.mark_done)) as results:
         interval_s = 0.2 if sys.stderr.isatty() else _PIPED_PROGRESS_S
         with tqdm(
             total=plan.size, initial=results.rows, unit="line", mininterval=interval_s
@@ -45,11 +48,13 @@ def run_job(source: Path, target: Path, connect: Connect, lanes: int) -> Results
                 results.add(row)
                 bar.update()
 
-            def run(groups: list[PrefixGroup]) -> None:
+            def run(groups: list[ModelGroup]) -> None:
                 for group in groups:
-                    asyncio.run(_GroupRun(plan, group, write).run(connect(group), lanes))
+                    asyncio.run(_GroupRun(plan, group, write).run(connect(group), concurrency))
 
-            run(plan.groups(answered=True))  # first, so that a refused job adds no other row
+            # Groups with earlier answers go first. If their model has changed, the job is then
+            # refused before it adds any other row.
+            run(plan.groups(answered=True))
             for row in plan.bad_rows():
                 write(row)
             run(plan.groups(answered=False))
@@ -63,33 +68,38 @@ class _GroupRun:
     """
 
     def __init__(
-        self, plan: JobPlan, group: PrefixGroup, write: Callable[[dict[str, Any]], None]
+        self, plan: JobPlan, group: ModelGroup, write: Callable[[dict[str, Any]], None]
     ) -> None:
-        self._plan, self._group, self._write = plan, group, write
-        self._sources: dict[str, set[Source]] = defaultdict(set)
+        self._plan = plan
+        self._group = group
+        self._write = write
+        self._sources: dict[str, set[AnswerSource]] = defaultdict(set)
         self._answered: dict[str, BatchRequest] = {}  # a line that has an answer, by url
-        for source, call in plan.answered(group):
-            self._sources[call.url].add(source)
-            self._answered[call.url] = call
+        for source, request in plan.answered(group):
+            self._sources[request.url].add(source)
+            self._answered[request.url] = request
 
     async def run(
-        self, connection: AbstractAsyncContextManager[httpx.AsyncClient], lanes: int
+        self, connection: AbstractAsyncContextManager[httpx.AsyncClient], concurrency: int
     ) -> None:
         try:
             async with connection as client:
                 await self._check_model(client)
-                await self._answer_the_rest(client, lanes)
+                await self._answer_the_rest(client, concurrency)
         except NoModel as error:
             if self._answered:
                 self._model_is_gone(str(error))
-            for id, call in self._plan.calls(self._group):
-                self._write(error_row(id, call.custom_id, "model_not_found", str(error)))
+            for id, request in self._plan.unanswered(self._group):
+                self._write(error_row(id, request.custom_id, "model_not_found", str(error)))
 
     async def _check_model(self, client: httpx.AsyncClient) -> None:
-        """Learns who answers from the next line, or failing that by repeating an answered one."""
+        """Check that each url is still answered by the model that gave its earlier answers.
+
+        The next unanswered line shows the model. Failing that, an answered line is sent again.
+        """
         new_rows = []
         for url, answered in self._answered.items():
-            if line := next(self._plan.calls(self._group, url), None):
+            if line := next(self._plan.unanswered(self._group, url), None):
                 row = await _answer(client, *line)
                 if self._check_row(url, row):
                     new_rows.append(row)
@@ -101,59 +111,66 @@ class _GroupRun:
             self._write(row)
             self._plan.mark_done(row)
 
-    async def _answer_the_rest(self, client: httpx.AsyncClient, lanes: int) -> None:
-        calls = self._plan.calls(self._group)
+    async def _answer_the_rest(self, client: httpx.AsyncClient, concurrency: int) -> None:
+        unanswered = self._plan.unanswered(self._group)
 
-        async def lane() -> None:
-            for id, call in calls:
-                row = await _answer(client, id, call)
-                self._check_row(call.url, row)
+        async def answer_lines() -> None:
+            for id, request in unanswered:
+                row = await _answer(client, id, request)
+                self._check_row(request.url, row)
                 self._write(row)
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for _ in range(lanes):
-                    tasks.create_task(lane())
+                for _ in range(concurrency):
+                    tasks.create_task(answer_lines())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     def _check_row(self, url: str, row: dict[str, Any]) -> bool:
-        """Returns whether the row shows its model. Raises `OtherModel` if that has changed."""
-        if source := Source.of(row):
+        """Return whether the row shows its model. Raises `ModelChanged` if that has changed."""
+        if source := AnswerSource.of(row):
             for earlier in self._sources[url]:
                 earlier.check_continued_by(source)
             self._sources[url].add(source)
         return source is not None
 
     def _model_is_gone(self, message: str) -> None:
-        """A model that has finished its lines need not be served any more."""
+        """Refuse the job, unless the missing model has already answered all its lines."""
         if self._plan.has_lines_left(self._group):
             name = min(source.name for each in self._sources.values() for source in each)
-            raise OtherModel(
+            raise ModelChanged(
                 f"the output has answers from {name!r}, but a line that it answered now fails: "
                 + message.rstrip(".")
             )
 
 
-async def _answer(client: httpx.AsyncClient, id: str, call: BatchRequest) -> dict[str, Any]:
-    content, failing_since = json.dumps(call.body), None
+async def _answer(client: httpx.AsyncClient, id: str, request: BatchRequest) -> dict[str, Any]:
+    """Send one line and return its row, retrying while the server is busy or briefly away."""
+    content = json.dumps(request.body)
+    failing_since = None
     while True:
         try:
-            response = await client.post(call.url, content=content)
-            status, problem = response.status_code, f"answers {response.status_code}"
+            response = await client.post(request.url, content=content)
+            status = response.status_code
+            problem = f"answers {status}"
             is_final = response.headers.get("x-should-retry") == "false"
         except httpx.TransportError as error:
-            status, problem = 503, f"cannot be reached: {error or type(error).__name__}"
+            status = 503
+            problem = f"cannot be reached: {error or type(error).__name__}"
             is_final = False
         if status in (401, 403):
-            said = _row(id, call, response)["error"]["message"]
+            said = _row(id, request, response)["error"]["message"]
             raise Stopped(f"{client.base_url} {problem} ({said}); check --url and --api-key")
         if is_final or status not in (429, 502, 503, 504):
-            return _row(id, call, response)
-        failing_since = None if status == 429 else failing_since or time.monotonic()
+            return _row(id, request, response)
+        if status == 429:  # a busy server is waited for without limit
+            failing_since = None
+        elif failing_since is None:
+            failing_since = time.monotonic()
         if failing_since and time.monotonic() - failing_since > PATIENCE_S:
             if await _is_ready(client):  # so the fault is this line's
-                return error_row(id, call.custom_id, "server_error", f"The server {problem}.")
+                return error_row(id, request.custom_id, "server_error", f"The server {problem}.")
             raise Stopped(f"{client.base_url} {problem}; run the job again to resume it")
         await asyncio.sleep(_RETRY_S)
 
@@ -165,11 +182,11 @@ async def _is_ready(client: httpx.AsyncClient) -> bool:
         return False
 
 
-def _row(id: str, call: BatchRequest, response: httpx.Response) -> dict[str, Any]:
+def _row(id: str, request: BatchRequest, response: httpx.Response) -> dict[str, Any]:
     try:
         return answer_row(
-            id, call.custom_id, response.status_code, response.headers, response.json()
+            id, request.custom_id, response.status_code, response.headers, response.json()
         )
     except (ValueError, LookupError, TypeError, AttributeError):  # such as a proxy's page
         message = f"The server answered {response.status_code}: {response.text[:200]}"
-        return error_row(id, call.custom_id, "server_error", message)
+        return error_row(id, request.custom_id, "server_error", message)

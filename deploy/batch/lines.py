@@ -18,6 +18,8 @@ _PIECE_BYTES = 64  # about a block of tokens
 
 
 class BadLine(ValueError):
+    """An input line is not a valid request. The message continues "Line N ..."."""
+
     def __init__(self, message: str, custom_id: str | None = None) -> None:
         super().__init__(message)
         self.custom_id = custom_id
@@ -25,12 +27,15 @@ class BadLine(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class BatchRequest:
+    """One valid line of the input."""
+
     custom_id: str
     url: str
     body: dict[str, Any]
 
     @classmethod
     def read(cls, line: bytes) -> "BatchRequest":
+        """Parse a line, or raise `BadLine`."""
         try:
             fields = json.loads(line.decode())
         except UnicodeDecodeError:
@@ -55,15 +60,16 @@ class BatchRequest:
         return name if isinstance(name, str) and name.isprintable() else ""
 
     def prefix_key(self) -> bytes:
-        """In the order of these, prompts that begin alike are neighbours."""
+        """Return a sort key under which prompts with a common prefix are neighbours."""
         text = json.dumps([*map(self.body.get, _PROMPT_FIELDS)], sort_keys=True).encode()
-        pieces = (text[at : at + _PIECE_BYTES] for at in range(0, len(text), _PIECE_BYTES))
+        pieces = (text[start : start + _PIECE_BYTES] for start in range(0, len(text), _PIECE_BYTES))
         return b"".join(blake2b(piece, digest_size=3).digest() for piece in pieces)
 
 
 def answer_row(
     id: str, custom_id: str, status: int, headers: Mapping[str, str], body: Any
 ) -> dict[str, Any]:
+    """Return the output row for a response, which may be an error response."""
     response = {"status_code": status, "request_id": headers.get("x-request-id", ""), "body": body}
     if kept := {name: headers[name] for name in _KEPT_HEADERS if name in headers}:
         response["headers"] = kept
@@ -75,5 +81,6 @@ def answer_row(
 
 
 def error_row(id: str, custom_id: str | None, code: str, message: str) -> dict[str, Any]:
+    """Return the output row for a line that got no usable response."""
     error = {"code": code, "message": message}
     return {"id": id, "custom_id": custom_id, "response": None, "error": error}

@@ -1,4 +1,4 @@
-"""What is left of a job, in the order that shares prefixes. It is kept on disk, not in memory."""
+"""Tracks which lines of a job are left, and orders them so that prefixes are shared."""
 
 import json
 import sqlite3
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .lines import ENCODING_ROUTES, BadLine, BatchRequest, error_row
-from .sources import Source
+from .sources import AnswerSource
 
 _TABLE = """
 CREATE TABLE lines (
@@ -19,7 +19,7 @@ CREATE INDEX repeats ON lines (digest);
 """
 
 
-class PrefixGroup(NamedTuple):
+class ModelGroup(NamedTuple):
     """The lines that one model answers."""
 
     model: str  # empty if they name none
@@ -27,7 +27,10 @@ class PrefixGroup(NamedTuple):
 
 
 class JobPlan:
-    """A line's id comes from its text, so a job may be resumed with lines added or moved."""
+    """The job's lines, in a temporary SQLite table so that a large job needs little memory.
+
+    A line's id comes from its text, so a job can be resumed with lines added or moved.
+    """
 
     def __init__(self, file: Path) -> None:
         self._db = sqlite3.connect("")  # a temporary file, which no exit leaves behind
@@ -47,32 +50,36 @@ class JobPlan:
         self._db.close()
 
     def mark_done(self, row: dict[str, Any]) -> bool:
-        """Notes a row of the output. Returns whether the job has such a line."""
-        source = Source.of(row)
+        """Record a row of the output, and return whether the job has such a line."""
+        source = AnswerSource.of(row)
         query = "UPDATE lines SET done = 1, source = ? WHERE id = ?"
         return self._db.execute(query, [source and json.dumps(source), row["id"]]).rowcount > 0
 
     def bad_rows(self) -> Iterator[dict[str, Any]]:
+        """Yield an error row for each invalid line that has none yet."""
         query = "SELECT id, number, problem, line FROM lines WHERE problem NOTNULL AND NOT done"
         for id, number, problem, line in self._db.execute(query):
             yield error_row(id, _custom_id(line), "invalid_line", f"Line {number} {problem}.")
 
-    def groups(self, answered: bool) -> list[PrefixGroup]:
-        """Those with earlier answers, finished ones first; or else the others with lines left."""
+    def groups(self, answered: bool) -> list[ModelGroup]:
+        """Return the groups that have earlier answers, finished ones first, if `answered`.
+
+        Otherwise return the groups that have no answers and still have lines left.
+        """
         query = """
             SELECT model, encodes FROM lines WHERE problem ISNULL AND (source NOTNULL OR NOT done)
             GROUP BY model, encodes HAVING max(source NOTNULL) = ? ORDER BY min(done) DESC
         """
-        found = self._db.execute(query, [answered])
-        return [PrefixGroup(model, bool(encodes)) for model, encodes in found]
+        rows = self._db.execute(query, [answered])
+        return [ModelGroup(model, bool(encodes)) for model, encodes in rows]
 
-    def has_lines_left(self, group: PrefixGroup) -> bool:
-        return next(self.calls(group), None) is not None
+    def has_lines_left(self, group: ModelGroup) -> bool:
+        return next(self.unanswered(group), None) is not None
 
-    def calls(
-        self, group: PrefixGroup, url: str | None = None
+    def unanswered(
+        self, group: ModelGroup, url: str | None = None
     ) -> Iterator[tuple[str, BatchRequest]]:
-        """The lines that have no row yet."""
+        """Yield the id and request of each of the group's lines that has no row yet."""
         query = """
             SELECT id, line FROM lines
             WHERE model = ? AND encodes = ? AND url = coalesce(?, url) AND NOT done ORDER BY prefix
@@ -80,14 +87,16 @@ class JobPlan:
         for id, line in self._db.execute(query, [*group, url]):
             yield id, BatchRequest.read(line)
 
-    def answered(self, group: PrefixGroup) -> list[tuple[Source, BatchRequest]]:
-        """For each url, the models that have answered, each with the shortest line that it did."""
+    def answered(self, group: ModelGroup) -> list[tuple[AnswerSource, BatchRequest]]:
+        """Return each model that has answered each url, with the shortest line it answered."""
         query = """
             SELECT source, line, min(length(line)) FROM lines
             WHERE model = ? AND encodes = ? AND source NOTNULL GROUP BY url, source
         """
-        found = self._db.execute(query, group)
-        return [(Source(*json.loads(source)), BatchRequest.read(line)) for source, line, _ in found]
+        rows = self._db.execute(query, group)
+        return [
+            (AnswerSource(*json.loads(source)), BatchRequest.read(line)) for source, line, _ in rows
+        ]
 
     def _add(self, number: int, line: bytes) -> None:
         digest = sha256(line).hexdigest()[:24]
@@ -98,14 +107,15 @@ class JobPlan:
         except BadLine as problem:
             self._insert(row | {"line": line, "problem": str(problem)})
 
-    def _described(self, call: BatchRequest) -> dict[str, Any]:
-        name = call.custom_id.encode(errors="surrogatepass")
+    def _described(self, request: BatchRequest) -> dict[str, Any]:
+        """Return a valid line's columns, or raise `BadLine` if its custom_id is taken."""
+        name = request.custom_id.encode(errors="surrogatepass")
         for (first,) in self._db.execute("SELECT number FROM lines WHERE name = ?", [name]):
             raise BadLine(f"repeats the custom_id of line {first}")
-        encodes = call.url in ENCODING_ROUTES
-        prefix = b"" if encodes else call.prefix_key()
-        group = {"model": call.model, "encodes": encodes}
-        return group | {"name": name, "url": call.url, "prefix": prefix}
+        encodes = request.url in ENCODING_ROUTES
+        prefix = b"" if encodes else request.prefix_key()
+        group = {"model": request.model, "encodes": encodes}
+        return group | {"name": name, "url": request.url, "prefix": prefix}
 
     def _insert(self, row: dict[str, Any]) -> None:
         values = ", ".join(f":{name}" for name in row)

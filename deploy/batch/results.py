@@ -9,10 +9,13 @@ from typing import Any
 _OPENING = b'{"id": "batch_req_'
 
 
-class Results:
+class OutputFile:
+    """The open output file. It is locked, so that only one job appends to it."""
+
     def __init__(self, path: Path, mark_done: Callable[[dict[str, Any]], bool]) -> None:
-        """Reads the rows of an earlier run, and drops one that it left unfinished."""
-        self.rows = self.errors = 0
+        """Pass the rows of an earlier run to `mark_done`, and drop one that is half written."""
+        self.rows = 0
+        self.errors = 0
         self._file = path.open("ab+")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,22 +37,24 @@ class Results:
 
     def _resume(self, path: Path, mark_done: Callable[[dict[str, Any]], bool]) -> None:
         self._file.seek(0)
-        whole = 0
+        complete_bytes = 0
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)]):
-                self._file.truncate(whole)
+                self._file.truncate(complete_bytes)
                 return
-            if not ((row := _row(line)) and mark_done(row)):
+            row = _row(line)
+            if not (row and mark_done(row)):
                 raise ValueError(
                     f"line {number} of {path} answers no line of this input; delete it, or name "
                     "another output"
                 )
-            whole += len(line)
+            complete_bytes += len(line)
             self._count(row)
 
     def _count(self, row: dict[str, Any]) -> None:
         self.rows += 1
-        self.errors += bool(row.get("error"))
+        if row.get("error"):
+            self.errors += 1
 
 
 def _row(line: bytes) -> dict[str, Any] | None:

@@ -43,6 +43,7 @@ for command in (generate, chat, simulate):
 
 
 def main() -> None:
+    """Run the command line, with all log output made safe for a terminal."""
     logging.setLogRecordFactory(InertLogRecord)
     try:
         app()

@@ -1,4 +1,4 @@
-"""`prefixserve run-batch`"""
+"""`prefixserve run-batch`: answers a file of requests, in this process or through a server."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,28 +13,37 @@ from .console import say
 from .serve import read_arguments
 from .startup.preparation import configure
 
-_LANES = 64
+_DEFAULT_CONCURRENCY = 64
 
 
 def run_batch(
     source: Annotated[
-        Path, typer.Option("--input-file", "-i", help="Requests, in OpenAI's batch format.")
+        Path,
+        typer.Option("--input-file", "-i", help="The file of requests, in OpenAI's batch format."),
     ],
     target: Annotated[
-        Path, typer.Option("--output-file", "-o", help="Answers. If it exists, the job resumes.")
+        Path,
+        typer.Option(
+            "--output-file", "-o", help="The file of answers. If it exists, the job resumes."
+        ),
     ],
     words: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="[MODEL] [KEY=VALUE]... [FLAG]...",
-            help="As for `serve`. Without MODEL or --config, each line's own model is loaded.",
+            help="The model and its settings, as for `serve`. Without MODEL or --config, each "
+            "line's own model is loaded.",
             show_default=False,
         ),
     ] = None,
-    config: Annotated[Path | None, typer.Option("--config", "-c", help="As for `serve`.")] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="A config file, as for `serve`.")
+    ] = None,
     url: Annotated[str | None, typer.Option(help="Use this server, and load no model.")] = None,
     api_key: ApiKey = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Requests at a time.")] = _LANES,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="How many requests run at a time.")
+    ] = _DEFAULT_CONCURRENCY,
 ) -> None:
     """Answer a file of requests, in the order that shares their prefixes."""
     from ..batch import endpoints
@@ -56,7 +65,7 @@ def run_batch(
 
 
 class _Models:
-    """Those of the command line, or else whichever a line names."""
+    """Gives the settings for a line's model: the command line's, or else the one that it names."""
 
     def __init__(self, file: Path | None, words: list[str]) -> None:
         # A job has no route that loads adapters, so it serves only those that are listed.

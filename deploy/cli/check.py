@@ -31,12 +31,17 @@ def check_model(
     settings: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="Such as quantization=q4_0.", show_default=False
+            metavar="[KEY=VALUE]...",
+            help="Settings, such as quantization=q4_0.",
+            show_default=False,
         ),
     ] = None,
     memory_gb: Annotated[
         float | None,
-        typer.Option(min=0, help="For weights and cache, in GiB. By default this machine's."),
+        typer.Option(
+            min=0,
+            help="The GiB available for weights and cache. By default, this machine's memory.",
+        ),
     ] = None,
     list_supported: Annotated[
         bool, typer.Option("--list", help="List the supported families and formats.")
@@ -55,7 +60,7 @@ def check_model(
     try:
         wanted = load(None, model, ["encoders=[]", *(settings or ())])[1].models[0]
         with _opened(wanted) as checkpoint:
-            rows |= dict(_facts(checkpoint, wanted, memory))
+            rows |= dict(_describe(checkpoint, wanted, memory))
             if _is_config_file(wanted):
                 rows["Checked"] = "only the config, and neither the tokenizer nor the tensors"
             else:
@@ -92,6 +97,7 @@ def _is_config_file(settings: ModelSettings) -> bool:
 
 @contextmanager
 def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
+    """Open the model without its weights. A lone config file is opened as a checkpoint too."""
     from ...workers.models.checkpoint import Checkpoint
 
     path = Path(settings.model).expanduser()
@@ -105,9 +111,10 @@ def _opened(settings: ModelSettings) -> Iterator["Checkpoint"]:
             yield Checkpoint(settings.model, Path(folder), overrides=settings.hf_overrides)
 
 
-def _facts(
+def _describe(
     checkpoint: "Checkpoint", settings: ModelSettings, memory: float
 ) -> Iterator[tuple[str, str]]:
+    """Yield the report's rows on the model's family, sizes and fit in `memory` bytes."""
     from ...workers.building.footprint import Footprint
     from ...workers.models.architectures.registry import describe
     from ...workers.models.encoders.families import is_encoder
@@ -123,10 +130,11 @@ def _facts(
             yield "Prompts", ", ".join(named)
         return
     model = describe(checkpoint)
-    model.check_ranks(ranks := settings.tensor_parallel_size, settings.model)
+    ranks = settings.tensor_parallel_size
+    model.check_ranks(ranks, settings.model)
     sizes = ", ".join(map(str, model.tensor_parallel_sizes))
-    each = f"; the memory below is that of each of {ranks} ranks" if ranks > 1 else ""
-    yield "Tensor parallel", f"sizes {sizes}{each}"
+    note = f"; the memory below is that of each of {ranks} ranks" if ranks > 1 else ""
+    yield "Tensor parallel", f"sizes {sizes}{note}"
     footprint = Footprint.of(checkpoint, model, settings)
     parameters = f"{footprint.parameters / 1e9:,.2f} billion in {footprint.weight_type}"
     yield "Weights", f"{_size(footprint.weight_bytes)} ({parameters})"
@@ -141,7 +149,10 @@ def _facts(
 
 
 def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tuple[str, str]]:
-    """Does all that a worker and a router do as they start, short of loading the weights."""
+    """Do all that a worker and a router do as they start, except load the weights.
+
+    Yields the report's rows on the tokenizer and the chat template.
+    """
     from ...router.frontend.conversation import Conversation, Message
     from ...router.frontend.model import GeneratingModel
     from ...router.frontend.options.options import Caller, Options
@@ -151,7 +162,7 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
     from ...workers.models.encoders.recipe import Usage
 
     if is_encoder(checkpoint):
-        Usage(checkpoint).check_tensor_names()
+        Usage(checkpoint).check_can_load()
         yield "Tokenizer", f"{len(checkpoint.tokenizer):,} tokens"
         return
     describe_models(settings, weights=False)
@@ -169,7 +180,8 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
 
 
 def _size(count: float) -> str:
-    unit, scale = next(
-        (each for each in (("GiB", _GIB), ("MiB", 2**20)) if count >= each[1]), ("KiB", 2**10)
-    )
-    return f"{count / scale:.4g} {unit}"
+    if count >= _GIB:
+        return f"{count / _GIB:.4g} GiB"
+    if count >= 2**20:
+        return f"{count / 2**20:.4g} MiB"
+    return f"{count / 2**10:.4g} KiB"

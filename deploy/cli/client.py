@@ -14,15 +14,22 @@ from ..terminal import inert, show
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Url = Annotated[str, typer.Option(envvar="PREFIXSERVE_URL", help="The server's address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="PREFIXSERVE_API_KEY", help="If it needs one.")]
-Model = Annotated[str | None, typer.Option(help="By default the server's first.")]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(envvar="PREFIXSERVE_API_KEY", help="The API key, if the server needs one."),
+]
+Model = Annotated[
+    str | None, typer.Option(help="The model's name. By default, the server's first.")
+]
 System = Annotated[str | None, typer.Option(help="A system message.")]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+Temperature = Annotated[float | None, typer.Option(help="The sampling temperature; 0 is greedy.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens.")]
-TopP = Annotated[float | None, typer.Option(help="Sample within this share of the mass.")]
-MaxTokens = Annotated[int | None, typer.Option(help="The longest answer.")]
+TopP = Annotated[float | None, typer.Option(help="Sample within this share of the probability.")]
+MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, typer.Option(help="Ends an answer. May be repeated.")]
+Stop = Annotated[
+    list[str] | None, typer.Option(help="A string that ends an answer. May be repeated.")
+]
 Extra = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="FIELD=JSON", help="Any other request field. May be repeated."),
@@ -30,7 +37,7 @@ Extra = Annotated[
 
 
 class Failure(Exception):
-    """Worded for the user."""
+    """A failed call to the server, with a message that is meant for the user."""
 
     def report(self) -> None:
         show(f"Error: {inert(str(self))}", err=True)
@@ -82,7 +89,8 @@ def chat(
 ) -> None:
     """Talk with a running server. /clear starts over; /exit or Ctrl-D leaves."""
     body = _body(model, temperature, top_k, top_p, max_tokens, seed, stop) | _parsed(extra)
-    messages, failed = _opening(system), False
+    messages = _opening(system)
+    failed = False
     for line in _lines():
         if line == "/clear":
             messages = _opening(system)
@@ -90,7 +98,8 @@ def chat(
         asked = [*messages, _turn("user", line)]
         try:
             answer = _print_answers(_chunks(url, api_key, body | {"messages": asked}))
-            messages, failed = [*asked, _turn("assistant", answer)], False
+            messages = [*asked, _turn("assistant", answer)]
+            failed = False
         except KeyboardInterrupt:
             typer.echo()
         except Failure as failure:
@@ -100,6 +109,7 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    """Yield the user's non-empty lines, until /exit or the end of the input."""
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
@@ -116,6 +126,7 @@ def _body(*values: Any) -> dict[str, Any]:
 
 
 def _parsed(assignments: list[str] | None) -> dict[str, Any]:
+    """Parse the `--set` options. A value that is not JSON is taken as a string."""
     fields: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals, value = assignment.partition("=")
@@ -137,6 +148,7 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 
 
 def _chunks(url: str, api_key: str | None, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Send the request, and yield the chunks of its streamed response."""
     route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
     headers = {"content-type": "application/json"}
     if api_key:

@@ -1,4 +1,4 @@
-"""A Serve config from a file, a model's name and `key=value` overrides."""
+"""Builds a Serve config from a file, a model's name and `key=value` overrides."""
 
 from collections.abc import Mapping, Sequence
 from os.path import expanduser
@@ -27,10 +27,12 @@ def load(
     keys: Mapping[str, Any] | None = None,
     encodes: bool = False,
 ) -> tuple[dict[str, Any], Settings]:
-    """The file is a Serve config, or only its `args`. The built-in config fills in the rest.
+    """Return the Serve config, and the settings that are parsed from its `args`.
 
-    Of `keys`, those of a model set the first model alone. If `model` `encodes`, it goes among
-    the encoders.
+    `file` holds a Serve config or only its `args`, and the built-in config fills in the rest.
+    `model` replaces the first model, and is moved to the encoders if `encodes` is set. `keys` come
+    from flags, and a model's keys among them set only the first model. `overrides` are applied
+    last.
     """
     config = read(DEFAULT_CONFIG)
     built_in_encoder = None if file else application(config)["args"]["encoders"][0]["model"]
@@ -63,19 +65,23 @@ def load(
 
 
 def is_setting(word: str) -> bool:
+    """Return whether a command-line word is KEY=VALUE with a known top-level key."""
     key, equals, _ = word.partition("=")
     return bool(equals) and key.partition(".")[0] in _TOP_KEYS
 
 
 def application(config: dict[str, Any]) -> dict[str, Any]:
-    listed = config["applications"]
-    for each in listed if isinstance(listed, list) else ():
-        if isinstance(each, dict) and each.get("import_path") == IMPORT_PATH:
-            return each
+    """Return prefixserve's entry among the Serve config's applications."""
+    applications = config["applications"]
+    if isinstance(applications, list):
+        for entry in applications:
+            if isinstance(entry, dict) and entry.get("import_path") == IMPORT_PATH:
+                return entry
     raise ConfigError(f"`applications` must list one with `import_path: {IMPORT_PATH}`")
 
 
 def _replace_model(args: dict[str, Any], model: str) -> None:
+    """Make `model` the first model, and drop the keys that were specific to the old one."""
     args["models"] = args.get("models") or [{}]
     _assign(args, ["models", "0", "model"], model, "MODEL")
     for key in ("revision", "served_model_name", "aliases", "hf_overrides"):
@@ -83,10 +89,11 @@ def _replace_model(args: dict[str, Any], model: str) -> None:
 
 
 def _place_model(args: dict[str, Any], encodes: bool, built_in_encoder: str | None) -> None:
-    """The first model, which is MODEL, takes the place of an encoder that it makes needless.
+    """Remove an encoder that MODEL makes redundant, and list MODEL as an encoder if it is one.
 
-    That is the same model under the same name, or the built-in config's encoder. If MODEL
-    encodes, it keeps that encoder's settings, under those of its own keys that an encoder has.
+    MODEL is the first model. The redundant encoder is the same model under the same name, or the
+    built-in config's encoder. If MODEL encodes, it inherits that encoder's settings, overridden by
+    those of its own keys that an encoder has.
     """
     try:
         first = ModelSettings.model_validate(args["models"][0])
@@ -94,16 +101,16 @@ def _place_model(args: dict[str, Any], encodes: bool, built_in_encoder: str | No
     except (ValidationError, LookupError, TypeError):
         return  # parsing the whole config will name the key at fault
     inherited: dict[str, Any] = {}
-    for at, encoder in enumerate(encoders):
+    for index, encoder in enumerate(encoders):
         same_name = encoder.name in (first.name, *first.aliases)
         is_built_in = encoder.model == built_in_encoder
         if (same_name and encoder.model == first.model) or (is_built_in and (same_name or encodes)):
-            inherited = args["encoders"].pop(at)
+            inherited = args["encoders"].pop(index)
             break
     if encodes:
         model = args["models"].pop(0)
-        own = {key: model[key] for key in model.keys() & EncoderSettings.model_fields.keys()}
-        args["encoders"] = [inherited | own, *(args.get("encoders") or ())]
+        kept = {key: model[key] for key in model.keys() & EncoderSettings.model_fields.keys()}
+        args["encoders"] = [inherited | kept, *(args.get("encoders") or ())]
 
 
 def _override(config: dict[str, Any], args: dict[str, Any], override: str) -> None:
@@ -118,6 +125,7 @@ def _override(config: dict[str, Any], args: dict[str, Any], override: str) -> No
 
 
 def _set(config: dict[str, Any], args: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in the HTTP options, the server's settings or every model's settings."""
     path = key.split(".")
     if path[0] in _ADDRESS_KEYS:
         _assign(config, ["http_options", *path], value, key)
@@ -132,20 +140,20 @@ def _set(config: dict[str, Any], args: dict[str, Any], key: str, value: Any) -> 
 
 
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
-    """A number picks one entry of a list; without one, every entry is set."""
-    name, rest = path[0], path[1:]
-    place: str | int = name
+    """Set `value` at `path`. In a list, a number picks one entry; without one, all are set."""
+    name, *rest = path
+    index: str | int = name
     if isinstance(node, list) and node and not name.isdecimal():
         for item in node:
             _assign(item, path, value, key)
         return
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
-        place = int(name)
+        index = int(name)
     elif not isinstance(node, dict):
         raise ConfigError(f"cannot set {key}: there is no {name!r} in {node!r}")
     elif node.get(name) is None:
         node[name] = {}
     if rest:
-        _assign(node[place], rest, value, key)
+        _assign(node[index], rest, value, key)
     else:
-        node[place] = value
+        node[index] = value

@@ -1,4 +1,4 @@
-"""The arguments of `serve`: a model, KEY=VALUE settings, and vLLM's flags as vLLM reads them."""
+"""Parses the arguments of `serve`: a model, KEY=VALUE settings, and vLLM's flags."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.keys import ConfigError
-from ...configs.vllm import OPTIONS, Keys, Needless, Option, Takes, needless
+from ...configs.vllm import OPTIONS, ConfigKeys, IgnoredOption, Option, Takes, ignored
 from .config import is_setting
 
 _SHORT = {
@@ -24,15 +24,18 @@ _BY_ITS_FILES = "a model's files tell whether it generates, embeds or reranks"
 
 @dataclass
 class Arguments:
-    config: Path | None = None  # a file of our own
+    """A parsed command line."""
+
+    config: Path | None = None  # A config file in our own format.
     model: str | None = None
     overrides: list[str] = field(default_factory=list)  # each is KEY=VALUE
-    keys: Keys = field(default_factory=dict)  # what the flags set
+    keys: ConfigKeys = field(default_factory=dict)  # what the flags set
     api_keys: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # a line for each needless flag
+    notes: list[str] = field(default_factory=list)  # A line for each flag that has no effect.
     enable_lora: bool | None = None  # what it sets depends on the other `lora` settings
 
     def over(self, file: "Arguments") -> "Arguments":
+        """Return these arguments merged over those from a vLLM config file."""
         return Arguments(
             model=self.model or file.model,
             overrides=file.overrides + self.overrides,
@@ -43,7 +46,7 @@ class Arguments:
         )
 
 
-def _api_keys(keys: list[str]) -> Keys:
+def _api_keys(keys: list[str]) -> ConfigKeys:
     if any(re.search(r"[\s,]|^$", key) for key in keys):
         raise ConfigError("a key has no comma or space; give several as separate words")
     return {"api_keys": keys}
@@ -53,13 +56,14 @@ FLAGS = OPTIONS | {
     "api_key": Option("texts", _api_keys),
     "model": Option("text", lambda name: {"model": name}),
     "enable_lora": Option("switch", lambda enabled: {"enable_lora": enabled}),
-    **dict.fromkeys(("convert", "runner", "task"), needless(_BY_ITS_FILES, "text")),
+    **dict.fromkeys(("convert", "runner", "task"), ignored(_BY_ITS_FILES, "text")),
 }
 
 
 def parse_arguments(words: Sequence[str]) -> Arguments:
-    """Raises one error for all the flags that are refused."""
-    arguments, refusals = Arguments(), []
+    """Parse a command line. Raises one `ConfigError` that lists all the refused flags."""
+    arguments = Arguments()
+    refusals = []
     given: dict[str, Any] = {}
     for flag, values in _split(words):
         if not flag:
@@ -69,11 +73,13 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
             _add_flag(given, flag, values)
         except ConfigError as error:
             refusals.append(f"{flag}: {error}")
-    for name in (name for name in FLAGS if name in given):
+    for name in FLAGS:  # in the table's order, which decides between flags that set one key
+        if name not in given:
+            continue
         flag = "--" + name.replace("_", "-")
         try:
             arguments.keys |= FLAGS[name].keys(given[name])
-        except Needless as reason:
+        except IgnoredOption as reason:
             arguments.notes.append(f"{flag} is not needed: {reason}")
         except ConfigError as error:
             refusals.append(f"{flag}: {error}")
@@ -89,7 +95,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
 
 
 def as_words(content: Mapping[str, Any]) -> list[str] | None:
-    """The command line that a config file of vLLM's stands for. None if the file is ours."""
+    """Return the command line that a vLLM config file stands for, or None if the file is ours."""
     names = {str(key).replace("-", "_"): value for key, value in content.items()}
     if not any(name in FLAGS or name in ("host", "port") for name in names):
         return None
@@ -102,25 +108,31 @@ def as_words(content: Mapping[str, Any]) -> list[str] | None:
         elif isinstance(value, bool):
             words.append(f"--{'' if value else 'no-'}{name}")
         elif value is not None:
-            several = isinstance(value, list) and _takes(name) == "texts"
-            texts = (
-                v if isinstance(v, str) else json.dumps(v) for v in (value if several else [value])
-            )
-            words += [f"--{name}", *texts]
+            takes_several = isinstance(value, list) and _takes(name) == "texts"
+            items = value if takes_several else [value]
+            words.append(f"--{name}")
+            words += [item if isinstance(item, str) else json.dumps(item) for item in items]
     return words
 
 
 def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each flag with its values, and each other word under the flag ""."""
+    """Yield each flag with its values. Any other word is yielded with an empty flag."""
     rest = list(words)
     while rest:
-        if not _is_flag(word := rest.pop(0)):
+        word = rest.pop(0)
+        if not _is_flag(word):
             yield "", [word]
             continue
         flag, equals, attached = word.partition("=")
-        values, takes = [attached] if equals else [], _takes(_name(flag))
-        most = 0 if takes == "switch" or equals else len(rest) if takes == "texts" else 1
-        while rest and len(values) < most and not (_is_flag(rest[0]) or is_setting(rest[0])):
+        values = [attached] if equals else []
+        takes = _takes(_name(flag))
+        if takes == "switch" or equals:
+            max_values = 0
+        elif takes == "texts":
+            max_values = len(rest)
+        else:
+            max_values = 1
+        while rest and len(values) < max_values and not (_is_flag(rest[0]) or is_setting(rest[0])):
             values.append(rest.pop(0))
         yield flag, values
 
@@ -130,7 +142,7 @@ def _is_flag(word: str) -> bool:
 
 
 def _name(flag: str) -> str:
-    """Without any `.member` of a JSON value."""
+    """Return the flag's name in `FLAGS`, without any `.member` of a JSON value."""
     return _SHORT.get(flag) or flag.lstrip("-").partition(".")[0].replace("-", "_")
 
 
@@ -141,6 +153,7 @@ def _takes(name: str) -> Takes:
 
 
 def _add_word(arguments: Arguments, word: str) -> None:
+    """Take a word that is not a flag as the model, or as a KEY=VALUE override."""
     if re.match(r"[\w.-]+=", word) or arguments.model:
         arguments.overrides.append(word)
     else:
@@ -148,7 +161,9 @@ def _add_word(arguments: Arguments, word: str) -> None:
 
 
 def _add_flag(given: dict[str, Any], flag: str, values: list[str]) -> None:
-    name, members = _name(flag), flag.split(".")[1:]
+    """Record the flag's parsed value in `given`, or raise `ConfigError`."""
+    name = _name(flag)
+    members = flag.split(".")[1:]
     positive = name.removeprefix("no_")
     if positive in FLAGS and _takes(positive) == "switch":
         if values:
@@ -174,7 +189,8 @@ def _value(name: str, values: list[str]) -> Any:
         case "texts":
             return [_json(text) if text.startswith("{") else text for text in values]
         case "json":
-            value, kind = _json(values[0]), list if name == "allowed_origins" else dict
+            value = _json(values[0])
+            kind = list if name == "allowed_origins" else dict
             if not isinstance(value, kind):
                 raise ConfigError(
                     f"{values[0]!r} is not a JSON {'list' if kind is list else 'object'}"
@@ -186,7 +202,7 @@ def _value(name: str, values: list[str]) -> Any:
 
 
 def _size(text: str) -> int:
-    """8k is 8,000 and 8K is 8,192."""
+    """Parse a size as vLLM does: 8k is 8,000, 8K is 8,192, and `auto` is -1."""
     if text == "auto":
         return -1
     if not (match := re.fullmatch(r"(-?\d+(?:\.\d+)?)([kmgKMG]?)", text)):
@@ -209,6 +225,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _advice(name: str) -> str:
+    """Return what to tell the user about an unknown flag."""
     if is_setting(f"{name}="):
         return f"give it as {name}=VALUE"
     if nearest := get_close_matches(name, [*FLAGS, "host", "port", "config"], 1, cutoff=0.85):

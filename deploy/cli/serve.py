@@ -1,4 +1,4 @@
-"""`prefixserve serve`: from a command line to a running server."""
+"""`prefixserve serve`: reads the command line, and runs a server on this machine."""
 
 import os
 import signal
@@ -29,6 +29,8 @@ TAKES_FLAGS = {"ignore_unknown_options": True}
 
 
 class Level(StrEnum):
+    """The values of `--log-level`."""
+
     DEBUG = auto()
     INFO = auto()
     WARNING = auto()
@@ -47,10 +49,15 @@ def serve(
         ),
     ] = None,
     config: Annotated[
-        Path | None, typer.Option("--config", "-c", help="In place of the built-in config.")
+        Path | None,
+        typer.Option("--config", "-c", help="A config file, in place of the built-in one."),
     ] = None,
-    host: Annotated[str | None, typer.Option(help="By default 127.0.0.1.")] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 8000.")] = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on. By default, 127.0.0.1.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port to listen on. By default, 8000.")
+    ] = None,
     log_level: Annotated[
         Level, typer.Option(case_sensitive=False, help="`debug` shows Ray's lines too.")
     ] = Level.INFO,
@@ -69,7 +76,10 @@ def serve(
 
 
 def read_arguments(file: Path | None, words: list[str]) -> Arguments:
-    """Keys given as flags go into the environment, so that no stored config holds them."""
+    """Parse the command line, merged over `file` if that is a vLLM config.
+
+    API keys given as flags go into the environment, so that no stored config holds them.
+    """
     arguments = replace(parse_arguments(words), config=file)
     if file and (of_file := as_words(read(file))):
         arguments = arguments.over(parse_arguments(of_file))
@@ -81,6 +91,7 @@ def read_arguments(file: Path | None, words: list[str]) -> Arguments:
 
 
 def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> None:
+    """Set Ray's environment, start the model checks, and only then import and start Ray."""
     collect_seldom()
     environment = isolated_environment(home)
     ray_home = environment.pop("HOME")
@@ -93,4 +104,4 @@ def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> 
         os.environ.update(relay_replicas(home, level))
         from .startup.launch import run
 
-        run(config, checker.result, ray_home, chatty=level == Level.DEBUG)
+        run(config, checker.result, ray_home, verbose=level == Level.DEBUG)

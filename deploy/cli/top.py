@@ -30,6 +30,8 @@ Labels = frozenset[tuple[str, str]]
 
 @dataclass(frozen=True)
 class Reading:
+    """One scrape of /metrics: the values of each series, by name and then by labels."""
+
     time_s: float
     series: dict[str, dict[Labels, float]]
 
@@ -51,7 +53,10 @@ class Reading:
 
 
 class Window:
-    """The latest readings. Each figure sums the series that have the given labels."""
+    """The readings of the last `WINDOW_S` seconds.
+
+    Each method sums over the series that have the given labels.
+    """
 
     def __init__(self) -> None:
         self._readings: deque[Reading] = deque()
@@ -66,13 +71,17 @@ class Window:
             self._readings.popleft()
 
     def names(self, label: str, name: str, **labels: str) -> list[str]:
+        """Return the values that `label` has in the series called `name`."""
         return sorted({dict(key)[label] for key in self._readings[-1].select(name, labels)})
 
     def now(self, name: str, **labels: str) -> float:
         return sum(self._readings[-1].select(name, labels).values())
 
     def growth(self, name: str, **labels: str) -> float:
-        """A series may be missing from a page, and starts again when its router does."""
+        """Return how much a counter grew over the window.
+
+        A series may be missing from a reading, and starts again from zero when its router restarts.
+        """
         grown = 0.0
         for before, after in pairwise(each.select(name, labels) for each in self._readings):
             for key in before.keys() & after.keys():
@@ -95,7 +104,8 @@ def show_fleet(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Show a running server's workers, load, cache use and hit rate, until Ctrl-C."""
-    console, window = Console(), Window()
+    console = Console()
+    window = Window()
     page = url.rstrip("/").removesuffix("/v1") + "/metrics"
     with httpx.Client(timeout=TIMEOUT_S) as http:
 
@@ -116,6 +126,7 @@ def show_fleet(
 
 
 def _follow(live: Live, refresh: Callable[[], RenderableType], interval_s: float) -> None:
+    """Redraw until Ctrl-C. A failed reading is shown, and does not end the loop."""
     with suppress(KeyboardInterrupt), live:
         while True:
             live.refresh()
@@ -137,6 +148,7 @@ def _read(http: httpx.Client, page: str) -> Reading:
 
 
 def render(window: Window) -> RenderableType:
+    """Draw one frame, with a section for each model and each encoder."""
     parts: list[RenderableType] = []
     for model in window.names("model", "workers_ready"):
         parts += [_model(window, model), _workers(window, model), *_tiers(window, model), Text()]
@@ -187,18 +199,21 @@ def _workers(window: Window, model: str) -> Table:
 
 
 def _tiers(window: Window, model: str) -> list[Table]:
-    """Of those that are configured or have been used. Workers may share one disk."""
+    """Return a table of the tiers that are configured or have been used, if there are any.
+
+    Workers may share one disk.
+    """
     figures = ("Hits", "Loaded", "Each load", "Stored", "Failed", "Holds", "Full")
     columns = (Column(name, justify="right") for name in figures)
     table = Table("Tier", *columns, box=None, pad_edge=False, header_style="bold cyan")
     prompt_tokens = window.growth("prompt_tokens_total", model=model)
     for tier in TIERS:
         labels = {"model": model, "tier": tier}
-        held, room, loads, failed = (
+        held, capacity, loads, failed = (
             window.now(f"kv_tier_{name}", **labels)
             for name in ("bytes_used", "bytes_capacity", "loads_total", "failures_total")
         )
-        if room or loads or failed:
+        if capacity or loads or failed:
             hits = _divide(window.growth("kv_tier_hit_tokens_total", **labels), prompt_tokens)
             load_s = window.ratio("kv_tier_load_seconds_total", "kv_tier_loads_total", **labels)
             table.add_row(
@@ -209,8 +224,8 @@ def _tiers(window: Window, model: str) -> list[Table]:
                 _milliseconds(load_s),
                 f"{decimal(round(window.rate('kv_tier_stored_bytes_total', **labels)))}/s",
                 f"{failed:,.0f}",
-                decimal(round(held)) if room else "-",
-                _show(_divide(held, room), "{:.0%}"),
+                decimal(round(held)) if capacity else "-",
+                _show(_divide(held, capacity), "{:.0%}"),
             )
     return [table] if table.row_count else []
 

@@ -1,4 +1,4 @@
-"""Runs a call's items on an event loop of their own, so that a notebook's loop is no obstacle."""
+"""Runs a call's items on a private event loop, so that `LLM` works inside a notebook's loop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -15,6 +15,8 @@ Progress = bool | Callable[..., tqdm]
 
 
 class BatchRunner:
+    """Runs coroutines for a blocking caller, on an event loop in a background thread."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="llm", daemon=True)
@@ -24,15 +26,21 @@ class BatchRunner:
         self,
         work: Callable[[Item], Awaitable[Result]],
         items: Sequence[Item],
-        lanes: int,
+        concurrency: int,
         progress: Progress = False,
         priorities: Sequence[int] = (),
     ) -> list[Result]:
-        """`lanes` at a time, lowest priority first. A failure or Ctrl-C cancels the rest."""
+        """Run `work` on every item, and return the results in the items' order.
+
+        At most `concurrency` run at a time, lowest priority first. A failure or Ctrl-C cancels the
+        rest.
+        """
         order = sorted(range(len(items)), key=priorities.__getitem__ if priorities else None)
         make_bar = progress if callable(progress) else tqdm
         with make_bar(total=len(items), desc="Processed prompts", disable=not progress) as bar:
-            return self._run(_map(work, [(at, items[at]) for at in order], lanes, bar))
+            return self._run(
+                _map(work, [(index, items[index]) for index in order], concurrency, bar)
+            )
 
     def close(self) -> None:
         self._run(_cancel_others())
@@ -49,27 +57,30 @@ class BatchRunner:
 
 
 async def _map(
-    work: Callable[[Item], Awaitable[Result]], items: list[tuple[int, Item]], lanes: int, bar: tqdm
+    work: Callable[[Item], Awaitable[Result]],
+    items: list[tuple[int, Item]],
+    concurrency: int,
+    bar: tqdm,
 ) -> list[Result]:
     results: dict[int, Result] = {}
     unstarted = iter(items)
 
-    async def lane() -> None:
-        for at, item in unstarted:
+    async def run_items() -> None:
+        for index, item in unstarted:
             try:
-                results[at] = await work(item)
+                results[index] = await work(item)
             except RequestError as error:
                 kind = ValueError if isinstance(error, InvalidRequest) else RuntimeError
-                raise kind(f"Item {at}: {error}" if len(items) > 1 else str(error)) from None
+                raise kind(f"Item {index}: {error}" if len(items) > 1 else str(error)) from None
             bar.update()
 
-    tasks = [asyncio.create_task(lane()) for _ in range(min(lanes, len(items)))]
+    tasks = [asyncio.create_task(run_items()) for _ in range(min(concurrency, len(items)))]
     try:
         await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
-    return [results[at] for at in range(len(items))]
+    return [results[index] for index in range(len(items))]
 
 
 async def _cancel_others() -> None:

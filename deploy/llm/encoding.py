@@ -17,7 +17,10 @@ _LIMITS = Limits()
 
 
 class LocalEncoder:
-    """Each input is a request of its own: the worker packs those that wait into its passes."""
+    """An encoder's front end and worker.
+
+    Each input is its own request, and the worker packs the waiting ones into its forward passes.
+    """
 
     def __init__(self, settings: EncoderSettings) -> None:
         self.settings = settings
@@ -47,7 +50,10 @@ class LocalEncoder:
         )
 
     async def score(self, pair: tuple[Any, Any], params: PoolingParams) -> tuple[float, list[int]]:
-        """With the ids that were fed. An embedding model gives the cosine of the two vectors."""
+        """Return the pair's score, and the token ids that were fed.
+
+        An embedding model scores with the cosine of the two vectors.
+        """
         if not self.reranks:
             first, second = [await self.embed(each, params) for each in pair]
             cosine = cosines(first.rows[0], second.rows[0])

@@ -1,4 +1,4 @@
-"""A generating model in this process: its front end, straight on its engine."""
+"""A generating model in this process, with its front end connected directly to its engine."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, closing
@@ -20,13 +20,15 @@ from ...workers.serving.in_process import InProcessGenerator
 from .inputs import content_of, salt_of
 from .params import LoRARequest
 
-# From a model's front end, a prompt and the fields of its options.
+# Prepares a generation from a model's front end, a prompt and the fields of its options.
 Starter = Callable[[GeneratingModel, Any, dict[str, Any]], Awaitable[Generation]]
 
 _OPTION_NAMES = {"top_logprobs": "logprobs"}
 
 
 class LocalModel:
+    """Owns one model's engine, its other ranks and its front end, until `close`."""
+
     def __init__(self, settings: ModelSettings, seed: int | None) -> None:
         self.settings = settings
         self._seeds = None if seed is None else Random(seed)
@@ -45,14 +47,18 @@ class LocalModel:
     def close(self) -> None:
         self._owned.close()
 
-    def own_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """What the keywords of `LLM` add to one prompt's options."""
+    def with_seed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Give a prompt's options a seed derived from `LLM`'s, unless they have their own."""
         if self._seeds and fields.get("seed") is None:
             return fields | {"seed": self._seeds.getrandbits(63)}
         return fields
 
     def fronts(self, wanted: Iterable[LoRARequest | None]) -> dict[Any, GeneratingModel]:
-        """Reads each adapter's files once, so that a call sees them as they are now."""
+        """Return a front end for each adapter, and the base model's for None.
+
+        Each adapter's files are read once for each call, so that the call sees them as they are
+        now.
+        """
         return {
             each: self.front.under(self._adapter(each)) if each else self.front
             for each in set(wanted)

@@ -1,4 +1,4 @@
-"""From vLLM's prompts, messages and parameters to the front end's."""
+"""Converts vLLM's prompts, messages and parameters to the front end's."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,14 @@ from .params import PromptType, SamplingParams
 
 Item = TypeVar("Item")
 
+# These parameters only affect how results are written.
 _OF_RESULTS = {"detokenize", "spaces_between_special_tokens"}
+# These have other names or forms in the front end's options.
 _TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
 
 
 def as_prompts(prompts: PromptType | Sequence[PromptType]) -> list[Any]:
+    """Return a list of prompts, given either one prompt or several."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
     listed = list(prompts)
@@ -24,7 +27,7 @@ def as_prompts(prompts: PromptType | Sequence[PromptType]) -> list[Any]:
 
 
 def for_each(name: str, given: Item | Sequence[Item], count: int) -> list[Item]:
-    """One value for all prompts, or one for each."""
+    """Return a value for each of `count` prompts, given one for all or a list of them."""
     if not isinstance(given, list | tuple):
         return [given] * count  # type: ignore[list-item]
     if len(given) != count:
@@ -33,6 +36,7 @@ def for_each(name: str, given: Item | Sequence[Item], count: int) -> list[Item]:
 
 
 def content_of(prompt: Any) -> str | list[int]:
+    """Return a prompt's text or token ids."""
     if isinstance(prompt, Mapping):
         if unknown := sorted({*prompt} - {"prompt", "prompt_token_ids", "cache_salt", "type"}):
             raise InvalidRequest(
@@ -54,7 +58,7 @@ def salt_of(prompt: Any) -> dict[str, Any]:
 
 
 def with_image_urls(message: Any) -> Any:
-    """vLLM also takes a PIL image as a part."""
+    """Replace each PIL image in the message, which vLLM accepts as a part, with a data URL."""
     if not isinstance(message, Mapping) or not isinstance(message.get("content"), list):
         return message
     return {**message, "content": [_as_url_part(part) for part in message["content"]]}
@@ -70,6 +74,7 @@ def _as_url_part(part: Any) -> Any:
 
 
 def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, Any]:
+    """Return the fields of `Options` for the parameters that the caller set."""
     if params is None:
         return {}
     names = (params.model_fields_set | {"max_tokens"}) - _OF_RESULTS - _TRANSLATED

@@ -44,9 +44,11 @@ _ENCODES = {"generate": False, "pooling": True, "embed": True, "embedding": True
 
 
 class LLM:
-    """`settings` are the keys of a model's or an encoder's config, or vLLM's names for them.
+    """Runs one model in the caller's process, with vLLM's interface.
 
-    Bad input raises `ValueError` before any prompt has run. Ctrl-C cancels a call, and no more.
+    `settings` are the keys of a model's or an encoder's config, or vLLM's names for them. Bad input
+    raises `ValueError` before any prompt has run. Ctrl-C cancels the current call and leaves the
+    object usable.
     """
 
     def __init__(
@@ -69,7 +71,8 @@ class LLM:
         else:
             parsed = parse(ModelSettings, from_vllm(settings))
             self._local = LocalModel(parsed, seed)
-        self._runner, self._ids = BatchRunner(), map(str, count())
+        self._runner = BatchRunner()
+        self._ids = map(str, count())
         self._owned: list[_Closeable] = [self._local, self._runner]
         weakref.finalize(self, _close_later, self._owned).atexit = False
 
@@ -83,14 +86,15 @@ class LLM:
         lora_request: Adapted = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Of the prompts, that with the lowest `priority` runs first."""
-        if (given := prompt_token_ids if prompts is None else prompts) is None:
+        """Continue each prompt. Prompts with a lower `priority` run first."""
+        given = prompt_token_ids if prompts is None else prompts
+        if given is None:
             raise ValueError("generate needs prompts or prompt_token_ids")
         listed = as_prompts(given)
         priorities: list[Any] = for_each("priority", priority, len(listed))
-        own = [_given(priority=each) for each in priorities]
+        extras = [_given(priority=value) for value in priorities]
         outputs = self._sample(
-            start_completion, listed, sampling_params, lora_request, use_tqdm, own
+            start_completion, listed, sampling_params, lora_request, use_tqdm, extras
         )
         for prompt, output in zip(listed, outputs, strict=True):
             text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
@@ -108,7 +112,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One conversation or several. The answers are raw: tool calls stay in their text."""
+        """Answer one conversation or several. Tool calls are not parsed out of the text."""
         chats: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         common = {"add_generation_prompt": add_generation_prompt} | _given(tools=tools)
         listed = [common | {"messages": [*map(with_image_urls, chat)]} for chat in chats]
@@ -125,7 +129,9 @@ class LLM:
         lora_request: Adapted = None,
         use_tqdm: Progress = False,
     ) -> list[BeamSearchOutput]:
-        listed, writer = as_prompts(prompts), self._writer(None, None)
+        """Return the `beam_width` best continuations of each prompt."""
+        listed = as_prompts(prompts)
+        writer = self._writer(None, None)
         fields = vars(params) | {"n": params.beam_width, "logprobs": True}
         adapters = for_each("lora_request", lora_request, len(listed))
         answers = self._run(start_completion, listed, [fields] * len(listed), adapters, use_tqdm)
@@ -140,18 +146,27 @@ class LLM:
         use_tqdm: Progress = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
     ) -> list[EmbeddingRequestOutput]:
-        encoder, listed = self._encoder(), as_prompts(prompts)
+        """Return a vector for each prompt. The model must be an embedding model."""
+        encoder = self._encoder()
+        listed = as_prompts(prompts)
         if encoder.reranks:
             raise ValueError(f"{encoder.settings.name!r} is a reranker; use score")
         params = _pooling(
             pooling_params, len(listed), truncate_prompt_tokens, prompt_name=prompt_name
         )
-        items, lanes = [*zip(listed, params, strict=True)], encoder.settings.max_waiting_requests
+        results = self._runner.map(
+            lambda item: encoder.embed(*item),
+            list(zip(listed, params, strict=True)),
+            encoder.settings.max_waiting_requests,
+            use_tqdm,
+        )
         return [
             EmbeddingRequestOutput(
-                next(self._ids), EmbeddingOutput(each.rows[0].tolist()), list(each.token_ids[0])
+                next(self._ids),
+                EmbeddingOutput(encoded.rows[0].tolist()),
+                list(encoded.token_ids[0]),
             )
-            for each in self._runner.map(lambda item: encoder.embed(*item), items, lanes, use_tqdm)
+            for encoded in results
         ]
 
     def score(
@@ -165,13 +180,18 @@ class LLM:
         use_tqdm: Progress = True,
         pooling_params: PoolingParams | None = None,
     ) -> list[ScoringRequestOutput]:
-        """One query against each document, or as many queries as documents, pair by pair."""
-        encoder, queries, documents = self._encoder(), as_prompts(data_1), as_prompts(data_2)
+        """Score one query against each document, or equally many of both pair by pair."""
+        encoder = self._encoder()
+        queries = as_prompts(data_1)
+        documents = as_prompts(data_2)
         if len(queries) not in (1, len(documents)):
             raise ValueError(f"there are {len(queries)} queries for {len(documents)} documents")
         [params] = _pooling(pooling_params, 1, truncate_prompt_tokens, instruction=instruction)
-        pairs, lanes = [*zip(cycle(queries), documents)], encoder.settings.max_waiting_requests
-        scored = self._runner.map(partial(encoder.score, params=params), pairs, lanes, use_tqdm)
+        pairs = list(zip(cycle(queries), documents))
+        concurrency = encoder.settings.max_waiting_requests
+        scored = self._runner.map(
+            partial(encoder.score, params=params), pairs, concurrency, use_tqdm
+        )
         return [ScoringRequestOutput(next(self._ids), ScoringOutput(s), ids) for s, ids in scored]
 
     @property
@@ -180,7 +200,7 @@ class LLM:
         return self._version().id
 
     def get_tokenizer(self) -> Any:
-        """transformers' tokenizer, a copy that is the caller's to change."""
+        """Return a copy of transformers' tokenizer, which the caller may change."""
         checkpoint = Checkpoint.of(self._open().settings)
         if checkpoint.frontend_version.tokenizer != self._version().frontend.tokenizer:
             raise ValueError(
@@ -217,8 +237,8 @@ class LLM:
         ]
         answers = self._run(start, prompts, fields, adapters, progress)
         return [
-            self._writer(own, adapter).request(next(self._ids), choices)
-            for own, adapter, choices in zip(params, adapters, answers, strict=True)
+            self._writer(prompt_params, adapter).request(next(self._ids), choices)
+            for prompt_params, adapter, choices in zip(params, adapters, answers, strict=True)
         ]
 
     def _run(
@@ -229,15 +249,17 @@ class LLM:
         adapters: list[Any],
         progress: Progress,
     ) -> list[list[Choice]]:
+        """Prepare every prompt, so that bad input fails first, and then generate them all."""
         model = self._model()
-        fronts, lanes = model.fronts(adapters), model.settings.max_requests
+        fronts = model.fronts(adapters)
+        concurrency = model.settings.max_requests
         items = [
-            (fronts[adapter], prompt, model.own_fields(own))
-            for adapter, prompt, own in zip(adapters, prompts, fields, strict=True)
+            (fronts[adapter], prompt, model.with_seed(prompt_fields))
+            for adapter, prompt, prompt_fields in zip(adapters, prompts, fields, strict=True)
         ]
-        checked = self._runner.map(lambda item: start(*item), items, lanes)
-        priorities = [each.options.priority or 0 for each in checked]
-        return self._runner.map(Generation.gather, checked, lanes, progress, priorities)
+        generations = self._runner.map(lambda item: start(*item), items, concurrency)
+        priorities = [generation.options.priority or 0 for generation in generations]
+        return self._runner.map(Generation.gather, generations, concurrency, progress, priorities)
 
     def _writer(self, params: SamplingParams | None, adapter: LoRARequest | None) -> ResultWriter:
         front = self._model().front
@@ -267,6 +289,7 @@ class LLM:
 
 
 def _encodes(kind: str, settings: dict[str, Any]) -> bool:
+    """Return whether the model is an encoder, from `runner` or `task`, or else its files."""
     if kind == "auto":
         return is_encoder(Checkpoint.open(settings["model"], settings.get("revision")))
     if kind not in _ENCODES:
@@ -294,6 +317,9 @@ def _close(owned: list[_Closeable]) -> None:
 
 
 def _close_later(owned: list[_Closeable]) -> None:
-    """The collector may run on one of the threads that closing waits for."""
+    """Close a dropped `LLM`'s parts on a new thread.
+
+    The garbage collector may be running on one of the threads that closing waits for.
+    """
     if owned:  # a daemon that is freeing tensors as Python exits would abort the process
         Thread(target=_close, args=(owned,), daemon=False).start()

@@ -1,4 +1,4 @@
-"""What the methods of `LLM` return."""
+"""The result objects that the methods of `LLM` return, with vLLM's names and fields."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """One of the answers to a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -29,6 +31,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its answers."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -41,7 +45,9 @@ class RequestOutput:
 
 @dataclass
 class BeamSearchSequence:
-    tokens: list[int]  # the prompt's too, as in `text`
+    """One finished beam."""
+
+    tokens: list[int]  # These include the prompt's, as `text` does.
     text: str
     logprobs: list[dict[int, Logprob]]
     cum_logprob: float
@@ -50,6 +56,8 @@ class BeamSearchSequence:
 
 @dataclass
 class BeamSearchOutput:
+    """The beams of one prompt."""
+
     sequences: list[BeamSearchSequence]  # best first
 
 

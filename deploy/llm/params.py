@@ -1,4 +1,4 @@
-"""What the methods of `LLM` take. The front end checks the values, as it does a request's."""
+"""The parameters that the methods of `LLM` take. The front end checks their values."""
 
 from dataclasses import dataclass
 from typing import NotRequired, Self, TypedDict
@@ -33,7 +33,9 @@ class StructuredOutputsParams(StructuredOutputs):
 
 
 class SamplingParams(_Params):
-    """But for `max_tokens`, a field that is not given takes the model's default, as over HTTP."""
+    """How to sample. As over HTTP, a field that is not given takes the model's default, except for
+    `max_tokens`.
+    """
 
     n: int = 1
     temperature: float | list[float] = 1.0
@@ -67,6 +69,8 @@ class SamplingParams(_Params):
 
 @dataclass
 class BeamSearchParams:
+    """How `LLM.beam_search` searches."""
+
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
@@ -75,15 +79,20 @@ class BeamSearchParams:
 
 
 class PoolingParams(_Params):
+    """How `LLM.embed` and `LLM.score` treat their inputs."""
+
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = None
-    prompt_name: str | None = None  # of an embedding model's prompts
+    prompt_name: str | None = None  # selects one of an embedding model's prompts
     instruction: str | None = None  # for a language model that reranks
 
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Adapters are told apart by their files' content, so the number may be anything."""
+    """Selects a LoRA adapter.
+
+    Adapters are told apart by their files' content, so `lora_int_id` may be anything.
+    """
 
     lora_name: str
     lora_int_id: int = 0

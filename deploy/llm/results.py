@@ -1,4 +1,4 @@
-"""From the front end's choices to vLLM's result objects."""
+"""Converts the front end's choices to vLLM's result objects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,16 @@ from .params import LoRARequest, SamplingParams
 
 @dataclass(frozen=True)
 class ResultWriter:
+    """Builds the results of one prompt, with the details that its parameters asked for."""
+
     tokenizer: Tokenizer
     end_token_ids: frozenset[int]
     params: SamplingParams
     lora_request: LoRARequest | None
 
     def request(self, request_id: str, choices: list[Choice]) -> RequestOutput:
-        prompt, scored = choices[0].prompt, None
+        prompt = choices[0].prompt
+        scored = None
         ids = list(prompt.token_ids)
         if (count := self.params.prompt_logprobs) is not None:
             scored = [None, *self._logprobs(ids[1:], prompt.logprobs, count)]
@@ -39,7 +42,8 @@ class ResultWriter:
         )
 
     def _completion(self, choice: Choice) -> CompletionOutput:
-        count, ids, stop = self.params.logprobs, choice.token_ids, self._stop_reason(choice)
+        count = self.params.logprobs
+        ids = choice.token_ids
         return CompletionOutput(
             index=choice.index,
             text=choice.text if self.params.detokenize else "",
@@ -47,12 +51,14 @@ class ResultWriter:
             cumulative_logprob=None if count is None else _total(choice),
             logprobs=None if count is None else self._logprobs(ids, choice.logprobs, count),
             finish_reason=choice.finish_reason,
-            stop_reason=stop,
+            stop_reason=self._stop_reason(choice),
             lora_request=self.lora_request,
         )
 
     def _stop_reason(self, choice: Choice) -> int | str | None:
-        params, ids = self.params, choice.token_ids
+        """Return the request's stop token or stop string that ended the answer, if one did."""
+        params = self.params
+        ids = choice.token_ids
         if choice.finish_reason != "stop" or ids[-1] in self.end_token_ids:
             return None
         if ids[-1] in (params.stop_token_ids or ()):

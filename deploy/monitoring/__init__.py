@@ -1,0 +1,1 @@
+"""Grafana dashboards, alert rules and a Prometheus config for a prefixserve server."""

@@ -19,14 +19,18 @@ from .panels import (
 
 FOLDER = Path(__file__).parent / "grafana" / "dashboards"
 
-_SHARE, _PER_SECOND = "percentunit", "cps"
-_PROMPT, _CACHED = of_model("prompt_tokens_total"), of_model("cached_tokens_total")
+_SHARE = "percentunit"
+_PER_SECOND = "cps"
+_PROMPT = of_model("prompt_tokens_total")
+_CACHED = of_model("cached_tokens_total")
 _PREDICTED = of_model("predicted_cached_tokens_total")
 _GENERATED = of_model("generation_tokens_total")
-_DRAFTS, _ACCEPTED = of_worker("draft_tokens_total"), of_worker("draft_tokens_accepted_total")
+_DRAFTS = of_worker("draft_tokens_total")
+_ACCEPTED = of_worker("draft_tokens_accepted_total")
 
 
 def fleet() -> dict[str, list[Panel]]:
+    """Return the rows of the dashboard for traffic, latency and workers."""
     outcomes = {"{{outcome}}": rate(of_model("requests_total"), "outcome")}
     refusals = {"{{status}}": rate("prefixserve_requests_refused_total", "status")}
     tokens = {"prompt": rate(_PROMPT), "generated": rate(_GENERATED)}
@@ -64,6 +68,7 @@ def fleet() -> dict[str, list[Panel]]:
 
 
 def routing() -> dict[str, list[Panel]]:
+    """Return the rows of the dashboard for cache hits, load balance and tiers."""
     hits = {
         "{{model}} actual": ratio(_CACHED, _PROMPT, "model"),
         "{{model}} predicted": ratio(_PREDICTED, _PROMPT, "model"),
@@ -98,6 +103,7 @@ def routing() -> dict[str, list[Panel]]:
 
 
 def speculation() -> dict[str, list[Panel]]:
+    """Return the rows of the dashboard for speculative decoding."""
     all_accepted = of_model("draft_tokens_accepted_total")  # the routers' counts name no worker
     acceptance = {"{{worker}}": ratio(_ACCEPTED, _DRAFTS, "worker")}
     drafts = {"verified": rate(_DRAFTS), "accepted": rate(_ACCEPTED)}
@@ -128,9 +134,8 @@ def _tiers() -> dict[str, list[Panel]]:
         rates = rate(of_worker(f"kv_tier_{counter}_total"), "tier")
         return graph(title, unit, description, {"{{tier}}": rates})
 
-    spent, loads = (
-        rate(of_worker(f"kv_tier_{n}_total"), "tier") for n in ("load_seconds", "loads")
-    )
+    spent = rate(of_worker("kv_tier_load_seconds_total"), "tier")
+    loads = rate(of_worker("kv_tier_loads_total"), "tier")
     load_s = f"{spent} / clamp_min({loads}, 1e-9)"
     held = {"{{worker}} {{tier}}": of_worker("kv_tier_bytes_used")}
     return {
@@ -165,7 +170,7 @@ def _encoders() -> list[Panel]:
 
 
 def _since_start(title: str, counter: str) -> Panel:
-    # Not `increase`, which extrapolates: this equals what the clients were told.
+    # The raw counter equals what the clients were told; `increase` would extrapolate.
     return figure(title, "short", "Since the routers started.", total(counter))
 
 
@@ -203,7 +208,7 @@ def _batch_size() -> Panel:
 
 
 def render() -> dict[str, str]:
-    """Each file's name and text."""
+    """Return the JSON text of each dashboard, by file name."""
     encoder = JSONEncoder(sort_keys=True, indent=1)
     titles = {fleet: "fleet", routing: "routing and cache", speculation: "speculation"}
     return {

@@ -15,10 +15,12 @@ _GRID_COLUMNS = 24
 
 
 def of_model(name: str) -> str:
+    """Return the PromQL selector of a metric, for the models chosen in the dashboard."""
     return f'prefixserve_{name}{{model=~"$model"}}'
 
 
 def of_worker(name: str) -> str:
+    """Return the PromQL selector of a metric, for the chosen models and workers."""
     return f'prefixserve_{name}{{model=~"$model", worker=~"$worker"}}'
 
 
@@ -35,6 +37,7 @@ def ratio(part: str, whole: str, by: str = "", window: str = "$__rate_interval")
 
 
 def percentiles(histogram: str) -> dict[str, str]:
+    """Return the queries for a histogram's p50, p95 and p99, by legend."""
     buckets = rate(of_model(f"{histogram}_bucket"), "model, le")
     return {
         f"{{{{model}}}} p{rank}": f"histogram_quantile({rank / 100}, {buckets})"
@@ -43,6 +46,7 @@ def percentiles(histogram: str) -> dict[str, str]:
 
 
 def figure(title: str, unit: str, description: str, query: str) -> stat.Panel:
+    """Return a panel that shows one number."""
     return (
         stat.Panel()
         .title(title)
@@ -57,7 +61,7 @@ def figure(title: str, unit: str, description: str, query: str) -> stat.Panel:
 
 
 def graph(title: str, unit: str, description: str, queries: dict[str, str]) -> timeseries.Panel:
-    """`queries` are keyed by their legends."""
+    """Return a time-series panel. `queries` are keyed by their legends."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
     panel = (
         timeseries.Panel()
@@ -77,7 +81,7 @@ def graph(title: str, unit: str, description: str, queries: dict[str, str]) -> t
 
 
 def board(uid: str, title: str, rows: dict[str, list[Panel]]) -> dashboard.Dashboard:
-    """The panels of a row share its width."""
+    """Return a dashboard of these rows. The panels of a row share its width equally."""
     links = dashboard.DashboardLink("Dashboards").type(options.DashboardLinkType.DASHBOARDS)
     built = (
         dashboard.Dashboard(f"prefixserve: {title}")
@@ -103,6 +107,7 @@ def board(uid: str, title: str, rows: dict[str, list[Panel]]) -> dashboard.Dashb
 
 
 def _choice(label: str, series: str) -> dashboard.QueryVariable:
+    """Return a drop-down of the values that `label` has in `series`."""
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())

@@ -1,4 +1,4 @@
-"""The application: its routes, and the key that each needs."""
+"""Builds the FastAPI application from its routes, middleware and key checks."""
 
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -11,19 +11,18 @@ from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
 from ..frontend.lora.registry import AdapterRegistry
-from .admin import probes
-from .admin import routes as admin
+from .admin import probes, routes
 from .admin.operations import Operations
 from .admin.pages import add_pages
 from .anthropic import errors as anthropic_errors
 from .anthropic import messages
-from .context import Catalog, Context, Served
+from .context import Catalog, Context, ServedModel
 from .errors import ErrorBody, Forbidden, handle_errors
 from .openai import chat, completions, models, tokenize
 from .openai.errors import ERRORS, error_body
 from .openai.pooling import embeddings, rerank, score
 from .openai.responses import route as responses
-from .openapi import Documented
+from .openapi import DocumentedApp
 from .server.origins import Ingress, OriginGuard
 from .server.request_ids import RequestIdMiddleware
 from .server.responses import json_response
@@ -36,38 +35,46 @@ if TYPE_CHECKING:
     from .server.tracing import Tracer
 
 ROUTERS = [
-    each.router
-    for each in (
-        chat,
-        completions,
-        responses,
-        messages,
-        embeddings,
-        rerank,
-        score,
-        tokenize,
-        models,
-    )
+    chat.router,
+    completions.router,
+    responses.router,
+    messages.router,
+    embeddings.router,
+    rerank.router,
+    score.router,
+    tokenize.router,
+    models.router,
 ]
-ADMIN_ROUTERS = [admin.router]
+ADMIN_ROUTERS = [routes.router]
 
 
-class Application(Documented):
-    metered = False
-    checks_host = False
+class Application(DocumentedApp):
+    """The FastAPI application, wrapped in the middleware that every response must pass."""
+
+    metered = False  # whether the server has API keys, and so counts each tenant's usage
+    checks_host = False  # whether a foreign Host header is refused
     tracer: "Tracer | None" = None
 
     def __init__(
-        self, settings: ApiSettings, served: Sequence[Served], registry: AdapterRegistry | None
+        self, settings: ApiSettings, served: Sequence[ServedModel], registry: AdapterRegistry | None
     ) -> None:
-        about = {"title": "prefixserve", "version": version("prefixserve"), "responses": ERRORS}
-        super().__init__(**about, docs_url=None, redoc_url=None)  # type: ignore[arg-type]
+        super().__init__(
+            title="prefixserve",
+            version=version("prefixserve"),
+            responses=ERRORS,
+            docs_url=None,
+            redoc_url=None,
+        )
         self.state.context = Context(settings, Catalog(served), registry or AdapterRegistry({}))
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Outermost, since added middleware never sees the response to an unexpected failure."""
+        """Wrap FastAPI's whole stack in our middleware.
+
+        Middleware from `add_middleware` would never see the response to an unexpected failure.
+        """
         stack = super().build_middleware_stack()
-        stack = Metering(stack) if self.metered else stack
+        if self.metered:
+            stack = Metering(stack)
         stack = OriginGuard(stack, self.state.context.settings, self.checks_host, self._refuse)
         return RequestIdMiddleware(stack, self.tracer)
 
@@ -77,20 +84,23 @@ class Application(Documented):
         return json_response(_error_body_for(http)(error), status=error.status)
 
     def add_routers(self, routers: Sequence[APIRouter], guard: Callable[..., Any]) -> None:
+        """Add routes that run the dependency `guard`, such as a key check, before each request."""
         for router in routers:
             self.include_router(router, dependencies=[Depends(guard)])
 
 
 def create_app(
     settings: ApiSettings,
-    served: Sequence[Served],
+    served: Sequence[ServedModel],
     operations: Operations,
     registry: AdapterRegistry | None = None,
     tenants: Tenants | None = None,
     tracer: "Tracer | None" = None,
     ingress: Ingress | None = None,
 ) -> FastAPI:
-    app, tenants = Application(settings, served, registry), tenants or Tenants(settings.access)
+    """Build a router's application, with the inference routes, admin routes and probes."""
+    app = Application(settings, served, registry)
+    tenants = tenants or Tenants(settings.access)
     ingress = ingress or Ingress()
     app.metered = tenants.keyring.keys.required
     app.checks_host = ingress.is_loopback and not app.metered
@@ -107,9 +117,9 @@ def create_app(
 
 
 def create_local_app(
-    settings: ApiSettings, served: Served, registry: AdapterRegistry | None = None
+    settings: ApiSettings, served: ServedModel, registry: AdapterRegistry | None = None
 ) -> FastAPI:
-    """For a caller in this process: no keys, and none of the operator's routes."""
+    """Build an application for a caller in this process, without keys or admin routes."""
     app = Application(settings, [served], registry)
     handle_errors(app, _error_body_for, lambda _: None)
     app.add_routers(ROUTERS, as_anyone)
@@ -117,5 +127,6 @@ def create_local_app(
 
 
 def _error_body_for(http: HttpRequest) -> ErrorBody:
+    """Choose between Anthropic's and OpenAI's error format for this request."""
     is_anthropic = messages.PATH in http.scope["path"] or "anthropic-version" in http.headers
     return anthropic_errors.error_body if is_anthropic else error_body

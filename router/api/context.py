@@ -1,4 +1,4 @@
-"""What every route can reach: the models by name, and the settings."""
+"""The state that every route can reach: the served models, the adapters and the settings."""
 
 import asyncio
 import copy
@@ -19,7 +19,9 @@ from ..frontend.model import GeneratingModel
 from ..frontend.options.validation import shown
 
 
-class Served(Protocol):
+class ServedModel(Protocol):
+    """A generating model or an encoder, which requests select by its name or an alias."""
+
     @property
     def name(self) -> str: ...
 
@@ -33,7 +35,9 @@ _WORKER_INFO_WAIT_S = 0.1
 
 
 class Catalog:
-    def __init__(self, models: Sequence[Served]) -> None:
+    """The served models, by name and alias."""
+
+    def __init__(self, models: Sequence[ServedModel]) -> None:
         self._models = {name: each for each in models for name in (each.name, *each.aliases)}
         self._created = int(time.time())
 
@@ -44,17 +48,23 @@ class Catalog:
     def names(self) -> list[str]:
         return list(self._models)
 
-    def plus(self, models: Sequence[Served]) -> Self:
-        more = copy.copy(self)
-        more._models = self._models | {each.name: each for each in models if each.name not in self}
-        return more
+    def plus(self, models: Sequence[ServedModel]) -> Self:
+        """Return a copy that also has `models`, except for those whose names are taken."""
+        extended = copy.copy(self)
+        added = {model.name: model for model in models if model.name not in self}
+        extended._models = self._models | added
+        return extended
 
-    def replace(self, model: Served) -> None:
-        """Serve `model` in place of the one of its name. Requests that have begun keep theirs."""
+    def replace(self, model: ServedModel) -> None:
+        """Serve `model` instead of the one with its name. Running requests keep the old one."""
         self._models |= dict.fromkeys((model.name, *model.aliases), model)
 
     def find(self, name: str | None, kind: type[Kind], preferred: type = object) -> Kind:
-        """The model of this name, or with no name the first of this kind, or of a `preferred`."""
+        """Return the model called `name`, which must be an instance of `kind`.
+
+        Without a name, return the first model of that kind. One that is also an instance of
+        `preferred` comes before the others.
+        """
         model = None if name is None else self._named(name)
         if isinstance(model, kind):
             return model
@@ -69,8 +79,13 @@ class Catalog:
         )
 
     async def encoder(self, name: str | None, kind: type[Kind], preferred: type = object) -> Kind:
-        """As `find`, after waiting for any encoder that it might give."""
-        for model in self._models.values() if name is None else [self._named(name)]:
+        """Return an encoder as `find` does, after waiting for the candidates to report in.
+
+        An encoder's kind, embedding or reranking, is known only once one of its workers has
+        started.
+        """
+        candidates = self._models.values() if name is None else [self._named(name)]
+        for model in candidates:
             if isinstance(model, UnmetEncoder):
                 model = await model.meet()
                 self.replace(model)
@@ -78,12 +93,13 @@ class Catalog:
                 break
         return self.find(name, kind, preferred)
 
-    def means(self, name: str | None, kind: type | UnionType) -> bool:
-        """Whether the model of this name, or with no name every model, is of this kind."""
+    def is_kind(self, name: str | None, kind: type | UnionType) -> bool:
+        """Return whether the model called `name`, or every model if it is None, is a `kind`."""
         models = self._models.values() if name is None else [self._models.get(name)]
         return all(isinstance(model, kind) for model in models)
 
     async def describe(self, name: str) -> dict[str, Any]:
+        """Return the model's entry for /v1/models."""
         model = self._named(name)
         fields: dict[str, Any] = {
             "id": name,
@@ -95,17 +111,20 @@ class Catalog:
             fields["max_model_len"] = getattr(model, "max_tokens", None)
             return fields | {"version": getattr(model, "version", None) or None}
         fields |= {"max_model_len": None, "version": None}
-        with suppress(TimeoutError, Unavailable):  # one model without workers hides no other
+        # A model that has no workers must not hold up the listing of the others.
+        with suppress(TimeoutError, Unavailable):
             async with asyncio.timeout(_WORKER_INFO_WAIT_S):
                 worker_info = await model.generator.worker_info()
             fields["max_model_len"] = worker_info.capacity.context_tokens
             fields["version"] = worker_info.version and worker_info.version.id
-        return fields | ({"parent": model.parent} if model.parent else {})
+        if model.parent:
+            fields["parent"] = model.parent
+        return fields
 
     async def describe_all(self) -> list[dict[str, Any]]:
         return [await self.describe(name) for name in self._models]
 
-    def _named(self, name: str) -> Served:
+    def _named(self, name: str) -> ServedModel:
         if name not in self._models:
             served = ", ".join(self._models)
             raise NotFound(f"The model {shown(name)} does not exist; served: {served}.", "model")
@@ -114,12 +133,14 @@ class Catalog:
 
 @dataclass(frozen=True, slots=True)
 class Context:
+    """What the routes of one application share."""
+
     settings: ApiSettings
     catalog: Catalog
     adapters: AdapterRegistry
 
     async def with_adapters(self, name: str | None = None) -> Catalog:
-        """The models, and the adapter of this name if there is one, or else every adapter."""
+        """Return the catalog plus the adapter called `name`, or else plus every adapter."""
         entry = await self.adapters.find(name) if name else None
         entries = [entry] if entry else await self.adapters.entries()
         return self.catalog.plus(
@@ -127,10 +148,12 @@ class Context:
         )
 
     async def generating_model(self, name: str | None) -> GeneratingModel:
+        """Return the base model or adapter called `name`, or by default the first base model."""
         is_base = name is None or name in self.catalog
         catalog = self.catalog if is_base else await self.with_adapters(name)
         return catalog.find(name, GeneratingModel)
 
 
 def context_of(http: HttpRequest) -> Context:
+    """Return the `Context` of the application that received this request."""
     return http.app.state.context

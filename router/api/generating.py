@@ -1,4 +1,4 @@
-"""How any protocol's request reaches the front end, and how its answer leaves."""
+"""What the generating routes of every protocol share: reading a request and sending a reply."""
 
 import time
 from abc import ABC, abstractmethod
@@ -28,20 +28,26 @@ from .server.responses import unless_disconnected
 from .server.uploads import upload_of
 from .tenants.metering import usage_of
 
-_INLINE_TOKENS = 4096  # a whole reply with more is built off the event loop
-_TOKENS_PER_CHOICE = 32  # what a choice costs to build besides its tokens
+_INLINE_TOKENS = 4096  # A non-streamed reply with more tokens is built off the event loop.
+_TOKENS_PER_CHOICE = 32  # Building a choice costs as much as this many further tokens.
 
 
 class Body(Strict, Parameters):
+    """The fields that every generating route takes."""
+
     id_prefix: ClassVar[str]
 
-    model: str | None = Field(None, description="By default the first that generates.")
+    model: str | None = Field(
+        None, description="The model's name. By default, the first model that generates."
+    )
     stream: bool | None = None
-    cache_salt: str | None = Field(None, description="Only equal salts share cache and drafts.")
+    cache_salt: str | None = Field(
+        None, description="Requests share cached KV and drafts only if their salts are equal."
+    )
     request_id: RequestId | None = None
 
     def option_names(self) -> dict[str, str]:
-        """This protocol's own names for options, for errors."""
+        """Map our option names to this protocol's field names, for use in error messages."""
         return {}
 
 
@@ -51,13 +57,23 @@ Given = TypeVar("Given", bound=Body)
 async def read_generation(
     http: HttpRequest, shape: type[Given]
 ) -> tuple[Given, GeneratingModel, Caller]:
-    arrival, context = time.monotonic(), context_of(http)
+    """Read a generating request's body, and return it with its model and its caller."""
+    arrival = time.monotonic()
+    context = context_of(http)
     body = await read_body(http, shape)
-    log_context, limits = current_log_context(), context.settings.limits
-    log_context.own_id = id = shape.id_prefix + log_context.own_id
+    log_context = current_log_context()
+    request_id = shape.id_prefix + log_context.own_id
+    log_context.own_id = request_id
     shown_id = shape.id_prefix + body.request_id if body.request_id else ""
-    tenant, salt = http.state.tenant, http.state.salt
-    caller = Caller(id, limits, tenant, salt, arrival, body.option_names(), shown_id)
+    caller = Caller(
+        request_id,
+        context.settings.limits,
+        http.state.tenant,
+        http.state.salt,
+        arrival,
+        body.option_names(),
+        shown_id,
+    )
     model = await context.generating_model(body.model)
     log_context.model = model.name
     http.state.model = model
@@ -65,7 +81,10 @@ async def read_generation(
 
 
 def given_as(shape: type[Shape], body: Strict, **translated: Any) -> Shape:
-    """The fields of `shape` that the client gave. They have been validated as part of `body`."""
+    """Build a `shape` from the fields that the client set in `body`, and from `translated`.
+
+    Nothing is validated again, since the fields were validated as part of `body`.
+    """
     given = {
         name: getattr(body, name) for name in body.model_fields_set & shape.model_fields.keys()
     }
@@ -84,15 +103,20 @@ async def chat(
     options: Options,
     caller: Caller,
 ) -> Generation:
+    """Prepare a chat's generation, and give up if the client disconnects meanwhile."""
     return await unless_disconnected(http, model.chat(conversation, options, caller))
 
 
 class Reply(Response, ABC):
-    """Runs a generation as it is sent, and stops it if the client leaves."""
+    """A response that runs a generation while it is sent, and stops it if the client leaves.
+
+    Each protocol's subclass formats the whole response and the stream.
+    """
 
     def __init__(self, generation: Generation, streams: bool) -> None:
         super().__init__()
-        self._generation, self._streams = generation, streams
+        self._generation = generation
+        self._streams = streams
         self._fingerprint = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,9 +124,9 @@ class Reply(Response, ABC):
         self._fingerprint = await http.state.model.fingerprint()
         if upload := upload_of(scope):
             upload.release()
-        if ticket := usage_of(scope):
-            ticket.reserve(self._generation.usage.prompt_tokens)
-            self._generation.on_output = ticket.count
+        if usage := usage_of(scope):
+            usage.reserve(self._generation.usage.prompt_tokens)
+            self._generation.on_output = usage.count
         http.state.dispatched = True
         work = self._stream if self._streams else self._gather
         with suppress(ClientDisconnect):
@@ -123,12 +147,15 @@ class Reply(Response, ABC):
         return tokens > _INLINE_TOKENS
 
     @abstractmethod
-    def _whole_response(self, choices: list[Choice]) -> Response: ...
+    def _whole_response(self, choices: list[Choice]) -> Response:
+        """Format the finished choices as one response. This may run on another thread."""
 
     @abstractmethod
-    async def _stream(self, http: HttpRequest, send: Send) -> None: ...
+    async def _stream(self, http: HttpRequest, send: Send) -> None:
+        """Run the generation, and send it as server-sent events."""
 
     def _own_headers(self) -> dict[str, str]:
+        """Return the `x-` headers that prefixserve adds to a reply of any protocol."""
         generation = self._generation
         headers = {"x-worker-id": generation.worker_id, fingerprint.HEADER: self._fingerprint}
         if generation.unenforced:

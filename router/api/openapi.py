@@ -1,4 +1,7 @@
-"""The OpenAPI document. Routes read and write their JSON themselves, and declare it here."""
+"""Builds the OpenAPI document.
+
+Routes parse and write their JSON without FastAPI, so they declare their schemas here.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ def documented(
     streams: bool = False,
     body_required: bool = True,
 ) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
+    """Return the arguments for a route's decorator that declare its body and its response."""
     schema = body.model_json_schema(ref_template="#/components/schemas/{model}")
     events: dict[str, Any] = {"content": {"text/event-stream": {}}} if streams else {}
     return {
@@ -27,15 +30,18 @@ def documented(
 
 
 def failures(body: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    """Return the OpenAPI entries for error responses that have this body."""
     return {
         "4XX": {"model": body, "description": "The request was refused."},
         "5XX": {"model": body, "description": "No worker finished the request."},
     }
 
 
-class Documented(FastAPI):
+class DocumentedApp(FastAPI):
+    """A FastAPI application whose OpenAPI document resolves the schemas from `documented`."""
+
     def openapi(self) -> dict[str, Any]:
-        """Move the definitions of each request body to where its references point."""
+        """Return the document, with each request body's `$defs` moved to the shared schemas."""
         document = super().openapi()
         for path in document["paths"].values():
             for operation in path.values():

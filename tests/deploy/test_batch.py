@@ -1,6 +1,9 @@
 import json
 import random
-from itertools import groupby
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count, groupby
+from threading import Event, Thread
 
 import httpx
 import pytest
@@ -84,31 +87,64 @@ def test_questions_about_one_document_go_together(files):
     prompts = [f"{document}Question {n}?" for document in documents for n in range(8)]
     random.Random(0).shuffle(prompts)
     source.write_text("\n".join(line(str(at), prompt=each) for at, each in enumerate(prompts)))
-    run_job(source, target, echoing(seen := []), lanes=1)
+    run_job(source, target, echoing(seen := []), concurrency=1)
     assert len(seen) == 48 and len(list(groupby(body["prompt"][:20] for body in seen))) == 6
 
 
 def test_a_job_cut_at_any_byte_resumes_with_nothing_lost_or_doubled(files):
     source, target = files
     source.write_text("\n".join([line("a", prompt="1"), "bad", "bad", line("b", prompt="2")]))
-    run_job(source, target, echoing([]), lanes=2)
+    run_job(source, target, echoing([]), concurrency=2)
     whole = target.read_bytes()
     for cut in [*range(0, len(whole), 7), len(whole) - 1, len(whole)]:
         target.write_bytes(whole[:cut])
-        run_job(source, target, echoing(seen := []), lanes=2)
+        run_job(source, target, echoing(seen := []), concurrency=2)
         assert sorted(target.read_bytes().splitlines()) == sorted(whole.splitlines())
         assert len(seen) == min(2, 4 - whole[:cut].count(b"\n"))
+
+
+@contextmanager
+def stalling_proxy(cluster, answers):
+    """Yields the URL of a proxy that forwards `answers` requests, and never answers the next."""
+    numbers, released = count(), Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            if next(numbers) >= answers:
+                released.wait()
+                return
+            response = cluster.http.post(self.path, content=body)
+            self.send_response(response.status_code)
+            for name, value in response.headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(response.content)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}"
+        finally:
+            released.set()
+            proxy.shutdown()
 
 
 def test_a_killed_job_resumes_against_a_server(cluster, files, tmp_path):
     source, target = files
     body = {"model": "tiny", "max_tokens": 20, "ignore_eos": True}
     source.write_text("\n".join(line(str(n), prompt=f"Line {n}", **body) for n in range(60)))
-    words = ["run-batch", "-i", str(source), "-o", str(target), "--url", f"{cluster.url}/v1"]
-    process = Process([script("prefixserve"), *words, "--concurrency", "1"], tmp_path / "log")
-    wait_for(lambda: target.exists() and target.stat().st_size)
-    process.kill()
-    assert CliRunner().invoke(app, words).exit_code == 0
+    words = ["run-batch", "-i", str(source), "-o", str(target), "--url"]
+    with stalling_proxy(cluster, answers=5) as url:
+        command = [script("prefixserve"), *words, url, "--concurrency", "1"]
+        process = Process(command, tmp_path / "log")
+        try:
+            wait_for(lambda: target.exists() and target.read_text().count("\n") == 5)
+        finally:
+            process.kill()
+    first_rows = rows(target)
+    assert CliRunner().invoke(app, [*words, f"{cluster.url}/v1"]).exit_code == 0
+    assert rows(target)[:5] == first_rows
     assert sorted(int(row["custom_id"]) for row in rows(target)) == list(range(60))
     assert all(row["response"]["body"]["usage"]["completion_tokens"] == 20 for row in rows(target))
 
@@ -120,9 +156,9 @@ def test_a_busy_server_is_waited_for_and_a_lost_one_stops_the_job(files, monkeyp
     monkeypatch.setattr(job, "PATIENCE_S", -1)
     for statuses, advice in ([503, 503], "resume"), ([401], "--api-key"):
         with pytest.raises(job.Stopped, match=advice):
-            run_job(source, target, echoing([], statuses), lanes=3)
+            run_job(source, target, echoing([], statuses), concurrency=3)
         assert not rows(target)
-    assert run_job(source, target, echoing([], [429, 429]), lanes=3).errors == 0
+    assert run_job(source, target, echoing([], [429, 429]), concurrency=3).errors == 0
 
 
 @pytest.mark.parametrize("content", ["notes", "notes\n", '{"id": "batch_req_of_another"}\n'])
@@ -131,7 +167,7 @@ def test_another_file_is_never_overwritten(files, content):
     source.write_text(line("a", prompt="1"))
     target.write_text(content)
     with pytest.raises(ValueError, match="answers no line of this input"):
-        run_job(source, target, echoing([]), lanes=1)
+        run_job(source, target, echoing([]), concurrency=1)
     assert target.read_text() == content
 
 
@@ -139,11 +175,11 @@ def test_utf_16_is_named(files):
     source, target = files
     source.write_text(line("a", prompt="1"), "utf-16")
     with pytest.raises(ValueError, match="UTF-16"):
-        run_job(source, target, echoing([]), lanes=1)
+        run_job(source, target, echoing([]), concurrency=1)
 
 
 def test_an_empty_file_is_named(files):
     source, target = files
     source.write_text("\n")
     with pytest.raises(ValueError, match="holds no request"):
-        run_job(source, target, echoing([]), lanes=1)
+        run_job(source, target, echoing([]), concurrency=1)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.deploy.batch.job import run_job
-from prefixserve.deploy.batch.sources import OtherModel
+from prefixserve.deploy.batch.sources import ModelChanged
 from prefixserve.deploy.cli import app
 from prefixserve.router.frontend.fingerprint import HEADER, generation_settings_digest
 from support.adapters import save_adapter
@@ -54,7 +54,7 @@ class Job:
         def connect(_):
             return httpx.AsyncClient(transport=httpx.MockTransport(answer), base_url="http://a")
 
-        run_job(self.source, self.target, connect, lanes=1)
+        run_job(self.source, self.target, connect, concurrency=1)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_server_that_is_redeployed_during_a_job_stops_it(job):
     for _ in range(3):
         job.add()
     fingerprints = iter(["old.same", "old.same", "new.same"])
-    with pytest.raises(OtherModel, match="differs in its version"):
+    with pytest.raises(ModelChanged, match="differs in its version"):
         job.run_against(
             lambda _: httpx.Response(200, json={}, headers={HEADER: next(fingerprints)})
         )
@@ -132,7 +132,7 @@ def test_a_model_that_is_gone_stops_the_job_only_if_it_has_lines_left(job):
         job.add(model=name)
         job.run_against(serving(name))
     job.add(model="a")
-    with pytest.raises(OtherModel, match="No such model"):
+    with pytest.raises(ModelChanged, match="No such model"):
         job.run_against(serving("b"))
     assert [row["error"] for row in job.rows()] == [None, None]
 

@@ -224,15 +224,22 @@ def test_the_streams_of_killed_workers_go_on_unchanged(cluster):
 
 
 def test_a_frozen_worker_is_left_behind_and_replaced(cluster):
-    workers = {worker["id"]: worker for worker in cluster.wait_for_workers("tiny", 2)}
-    failovers = cluster.metric("failovers_total")
-    worker_id, stream = streamed(cluster, "Tell me.", **LONG)
-    kill(workers[worker_id], signal.SIGSTOP)
-    assert cluster.metric("workers_ready", model="other") == 1  # the page still answers
-    assert read(stream) == read(streamed(cluster, "Tell me.", **LONG)[1])
-    assert cluster.metric("failovers_total") == failovers + 1
-    assert worker_id not in [worker["id"] for worker in cluster.wait_for_workers("tiny", 2)]
-    wait_for(lambda: workers[worker_id]["pid"] not in [p.pid for p in cluster.process.family()])
+    expected = read(streamed(cluster, "Tell me.", **LONG)[1])
+
+    def freeze_the_worker_of_a_stream():
+        """Returns the number of failovers, which is 0 if the answer was finished by then."""
+        workers = {worker["id"]: worker for worker in cluster.wait_for_workers("tiny", 2)}
+        failovers = cluster.metric("failovers_total")
+        worker_id, stream = streamed(cluster, "Tell me.", **LONG)
+        kill(workers[worker_id], signal.SIGSTOP)
+        assert cluster.metric("workers_ready", model="other") == 1  # the page still answers
+        assert read(stream) == expected
+        wait_for(lambda: workers[worker_id]["pid"] not in [p.pid for p in cluster.process.family()])
+        assert worker_id not in [worker["id"] for worker in cluster.wait_for_workers("tiny", 2)]
+        return cluster.metric("failovers_total") - failovers
+
+    attempts = (freeze_the_worker_of_a_stream() for _ in range(5))
+    assert next(filter(None, attempts), 0) == 1
 
 
 def test_restarted_routers_recover_who_holds_what(cluster):

@@ -12,7 +12,7 @@ from prefixserve.configs.access import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE
 from prefixserve.deploy.app import build
 from prefixserve.router import cluster
 from prefixserve.router.frontend.model import GeneratingModel
-from prefixserve.workers.engine.engine import Engine
+from prefixserve.workers.engine.loop import EngineLoop
 from support.agent_replies import MESSAGES, RESPONSES, USUAL
 from support.cluster import Endpoint, free_port
 from support.replies import CHAT, COMPLETIONS, HELLO
@@ -49,21 +49,22 @@ def test_a_reset_also_empties_the_routers_cache_of_text(router, monkeypatch):
 
 
 def test_streams_that_outlast_the_grace_end_with_their_protocols_error(router, monkeypatch):
-    step, allowed = Engine.step, threading.Event()
+    step, allowed = EngineLoop._step, threading.Event()
 
     last_step = 0
 
-    def step_if_allowed(engine, meanwhile):
+    def step_if_allowed(loop):
         """Each request gets a few tokens, and can then only end by the shutdown."""
         nonlocal last_step
+        engine = loop._engine
         if engine.load().waiting:
             last_step = engine.stats.steps + 3
         if engine.stats.steps < last_step or engine.idle or allowed.wait(0.001):
-            return step(engine, meanwhile)
-        meanwhile()
-        return []
+            step(loop)
+        else:
+            loop._deliver_and_receive()
 
-    monkeypatch.setattr(Engine, "step", step_if_allowed)
+    monkeypatch.setattr(EngineLoop, "_step", step_if_allowed)
     bodies = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}, **USUAL}
     long = {"stream": True, "ignore_eos": True, "speculative": False}
     with ExitStack() as stack:

@@ -12,7 +12,6 @@ from ray.serve.schema import HTTPOptionsSchema
 from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.configs.settings import Settings
 from prefixserve.deploy.cli.startup.checker import Checker
-from prefixserve.deploy.cli.startup.preparation import Prepared
 from prefixserve.deploy.cli.startup.summary import summary
 from support.cluster import Process, wait_for
 from support.processes import is_alive
@@ -77,6 +76,6 @@ def test_a_killed_launchers_processes_end_but_not_those_that_it_had_before(tmp_p
 )
 def test_the_start_warns_of_a_server_that_anyone_can_use(monkeypatch, host, keys, warns):
     monkeypatch.setenv(API_KEYS_VARIABLE, keys)
-    plan = Prepared({}, Settings(encoders=[{"model": "e"}]), 0, {})
-    lines = summary(plan, HTTPOptionsSchema(host=host), [])
+    settings = Settings(encoders=[{"model": "e"}])
+    lines = summary(settings, {}, HTTPOptionsSchema(host=host), [])
     assert any("no API keys" in line for line in lines) == warns

@@ -16,7 +16,7 @@ from prefixserve.deploy.cli.startup import preflight
 from prefixserve.deploy.cli.startup.preparation import configure
 from prefixserve.deploy.placement import Hardware, place
 from prefixserve.workers.models.architectures.registry import ARCHITECTURES, WRAPPERS
-from support.cluster import ENCODER, Server, script, wait_for
+from support.cluster import ENCODER, Server, kill, script, wait_for
 from support.processes import is_alive
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,9 +68,20 @@ def test_a_model_starts_calmly_runs_the_examples_and_on_sigterm_finishes_and_lea
 
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Why?"}]
         slow = {"ignore_eos": True, "speculative": False}
-        worker_id, stream = start(messages, max_tokens=100, extra_body=slow)
+        [worker] = server.workers(MODEL)
         family = server.process.family()
+        for _ in range(5):  # until the worker is frozen before it has finished
+            finished = server.metric("requests_total", model=MODEL)
+            worker_id, stream = start(messages, max_tokens=100, extra_body=slow)
+            kill(worker, signal.SIGSTOP)
+            if server.metric("requests_total", model=MODEL) == finished:
+                break
+            kill(worker, signal.SIGCONT)
+        else:
+            pytest.fail("every request finished before its worker was frozen")
         server.process.popen.send_signal(signal.SIGTERM)
+        wait_for(lambda: not server.is_ready())
+        kill(worker, signal.SIGCONT)
         *_, second = stream
         assert worker_id == holder
         assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 16
@@ -148,7 +159,8 @@ do_without_torch()
 from transformers import AutoConfig
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.frontend.model import GeneratingModel
-import prefixserve.router.api.app, prefixserve.workers.models.checkpoint.gguf.checkpoint
+import prefixserve.router.api.app
+from prefixserve.workers.models.checkpoint.gguf import families, hub, tokenizer
 for family in sys.argv[2:]:
     AutoConfig.for_model(family).get_text_config()
 print(bool(GeneratingModel(ModelSettings(model=sys.argv[1])).vision), sys.modules["torch"])

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.configs.keys import ConfigError, all_keys
 from prefixserve.configs.settings import ModelSettings, Settings
-from prefixserve.configs.vllm import OPTIONS, Needless
+from prefixserve.configs.vllm import OPTIONS, IgnoredOption
 from prefixserve.deploy.cli import app
 from prefixserve.deploy.cli.serve import read_arguments
 from prefixserve.deploy.cli.startup.preparation import configure
@@ -165,7 +165,7 @@ def test_every_option_sets_keys_that_exist(name):
     samples = {"text": "auto", "size": 1, "json": {}, "texts": ["a=b"], "switch": True}
     try:
         keys = OPTIONS[name].keys(samples[OPTIONS[name].takes])
-    except (Needless, ConfigError) as reason:
+    except (IgnoredOption, ConfigError) as reason:
         assert str(reason)
     else:
         known = {*all_keys(Settings), *all_keys(ModelSettings)}

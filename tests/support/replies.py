@@ -6,7 +6,7 @@ import json
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from prefixserve.router.api.openai import errors, shapes
+from prefixserve.router.api.openai import errors, schemas
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,10 +23,10 @@ def whole(server, route, **body):
     reply = response.json()
     if route == CHAT:
         ChatCompletion.model_validate(reply, strict=True)
-        shapes.ChatCompletion.model_validate(reply, strict=True, extra="forbid")
+        schemas.ChatCompletion.model_validate(reply, strict=True, extra="forbid")
     else:
         Completion.model_validate(_without_legacy_nulls(reply), strict=True)
-        shapes.Completion.model_validate(reply, strict=True, extra="forbid")
+        schemas.Completion.model_validate(reply, strict=True, extra="forbid")
     return reply
 
 

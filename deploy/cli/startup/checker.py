@@ -17,6 +17,8 @@ _PROGRESS_S = 15
 
 
 class Checker:
+    """Runs `prepare` in a forked process, so that this process never has to import torch."""
+
     def __init__(self, prepare: Callable[[], Prepared]) -> None:
         context = get_context("fork")
         self._pipe, sender = context.Pipe(duplex=False)
@@ -27,7 +29,7 @@ class Checker:
         self._prepared: Prepared | None = None
 
     def result(self) -> Prepared:
-        """Waits for the checks. Raises `ValueError` if one fails, or `OSError` if they crash."""
+        """Wait for the checks. Raises `ValueError` if one fails, or `OSError` if they crash."""
         if self._prepared is None:
             self._prepared = self._receive()
         return self._prepared
@@ -54,7 +56,7 @@ class Checker:
 
 
 def _check(prepare: Callable[[], Prepared], sender: Connection) -> None:
-    """Sends the result, or a failure's text: not every exception survives pickling."""
+    """Send the result of `prepare`, or its failure as text, since not every exception pickles."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     Thread(target=_exit_with_parent, daemon=True).start()
     try:
@@ -73,6 +75,7 @@ def _exit_with_parent() -> None:
 
 
 def _ending(exit_code: int) -> str:
+    """Describe how the checking process ended, as the rest of a sentence."""
     if exit_code == -signal.SIGKILL:
         return "was killed by SIGKILL; the machine or container may be out of memory"
     if exit_code < 0:

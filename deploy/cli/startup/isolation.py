@@ -1,4 +1,4 @@
-"""The environment of a Ray instance that keeps to one machine. Ray reads much of it on import."""
+"""The environment variables that keep Ray to this machine. Ray reads many of them on import."""
 
 import secrets
 from pathlib import Path
@@ -20,7 +20,7 @@ LEAN_RAY = {
 
 
 def isolated_environment(home: Path) -> dict[str, str]:
-    """`home` is an empty folder, to stand in for the user's."""
+    """Return the variables for a private Ray. `home` is an empty folder that replaces $HOME."""
     # Without this file in its home, Ray asks the metadata addresses of three clouds where it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {

@@ -1,4 +1,4 @@
-"""A private Ray instance, and the application on it until a signal comes."""
+"""Starts a private Ray instance, and runs the application on it until a signal arrives."""
 
 import logging
 import os
@@ -28,22 +28,27 @@ from .summary import summary
 OBJECT_STORE_BYTES = 256 * 2**20  # only the encoders' inputs and vectors pass through it
 SHUTDOWN_MARGIN_S = 15
 POLL_S = 0.1
-_LASTING = ("ConfigError", "ModelError", "ValueError")  # no other attempt would end better
+# A replica that fails with one of these would fail again, so it is not retried.
+_PERMANENT_ERRORS = ("ConfigError", "ModelError", "ValueError")
 
 
 def run(
-    config: dict[str, Any], prepared: Callable[[], Prepared], ray_home: str, chatty: bool
+    config: dict[str, Any], prepared: Callable[[], Prepared], ray_home: str, verbose: bool
 ) -> None:
-    """Needs the environment of `isolation`, all but its HOME, to be set before this is imported.
+    """Start Ray, deploy the application, and serve until SIGINT or SIGTERM.
 
-    `prepared` waits for the checks, which go on while Ray starts. It may change `args` alone.
+    The variables of `isolated_environment`, except HOME, must be set before this module is
+    imported. `prepared` waits for the model checks, which run while Ray starts. Its config may
+    differ from `config` only in `args`.
     """
-    grace_s, schema = 0.0, parse(ServeDeploySchema, config)
-    bind(schema.http_options.host, schema.http_options.port).close()
+    grace_s = 0.0
+    schema = parse(ServeDeploySchema, config)
+    bind(schema.http_options.host, schema.http_options.port).close()  # fail early on a taken port
     reaper = Reaper()
     try:
         may_have_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-        logs = _start_ray(Hardware.local(prepared().gpus if may_have_gpus else 0), ray_home, chatty)
+        gpus = prepared().gpus if may_have_gpus else 0
+        logs = _start_ray(Hardware.local(gpus), ray_home, verbose)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
         cluster.start(schema)
         reaper.stop_polling()
@@ -51,9 +56,10 @@ def run(
         say(f"starting the workers; Ray's logs are in {logs}")
         cluster.deploy(parse(ServeDeploySchema, plan.config))
         grace_s = plan.settings.shutdown_grace_s
-        _wait_until_running(name := application(plan.config).get("name", "default"))
+        name = application(plan.config).get("name", "default")
+        _wait_until_running(name)
         workers = serve.get_app_handle(name).workers.remote().result()
-        for line in summary(plan, schema.http_options, workers):
+        for line in summary(plan.settings, plan.formats, schema.http_options, workers):
             say(line)
         while True:
             time.sleep(60)
@@ -69,13 +75,15 @@ def run(
         reaper.close()
 
 
-def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
-    level = logging.INFO if chatty else logging.CRITICAL
+def _start_ray(hardware: Hardware, home: str, verbose: bool) -> Path:
+    """Start Ray with `home` as its $HOME, and return the folder of its logs."""
+    level = logging.INFO if verbose else logging.CRITICAL
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).setLevel(level)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= level)
-    _trim_ray(chatty)
-    user_home, os.environ["HOME"] = str(Path.home()), home
+    _trim_ray(verbose)
+    user_home = str(Path.home())
+    os.environ["HOME"] = home
     try:
         context: Any = ray.init(
             address="local",
@@ -84,7 +92,7 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=level,
-            log_to_driver=chatty,
+            log_to_driver=verbose,
             runtime_env={"env_vars": {"HOME": user_home}},  # for the user's caches and hub token
         )
     finally:
@@ -92,19 +100,25 @@ def _start_ray(hardware: Hardware, home: str, chatty: bool) -> Path:
     return Path(context["session_dir"]).with_name("session_latest") / "logs"
 
 
-def _trim_ray(chatty: bool) -> None:
-    """`ray.init` has no switch for these. Each process costs a second and 50 MB."""
+def _trim_ray(verbose: bool) -> None:
+    """Patch out the Ray processes that one machine does not need.
+
+    `ray.init` has no switch for them, and each costs a second and 50 MB.
+    """
     node: Any = ray._private.node.Node
     node.start_monitor = lambda _: None  # adds and removes machines
     node.start_api_server = lambda self, **_: setattr(self, "_webui_url", "")  # reports usage
-    if not chatty:
+    if not verbose:
         node.start_log_monitor = lambda _: None
         ray._private.worker.print_to_stdstream = lambda *_, **__: None  # the raylet's notices
 
 
 def _wait_until_running(name: str) -> None:
-    """Serve would retry a failed replica for ever if another of its kind had started."""
-    failures: set[str] = set()  # each names its process
+    """Wait for the application to run, or raise `ConfigError` with the cause of its failure.
+
+    Serve itself would retry a failed replica for ever if another of its deployment had started.
+    """
+    failures: set[str] = set()  # Each message names its process, so each attempt adds one.
     while True:
         if app := serve.status().applications.get(name):
             if app.status == ApplicationStatus.RUNNING:
@@ -116,14 +130,14 @@ def _wait_until_running(name: str) -> None:
             for message in set(failed) - failures:
                 failures.add(message)
                 kind, cause = _cause(message)
-                if kind.endswith(_LASTING) or len(failures) >= START_ATTEMPTS:
+                if kind.endswith(_PERMANENT_ERRORS) or len(failures) >= START_ATTEMPTS:
                     raise ConfigError(cause)
                 say(f"a replica did not start, and is tried again: {cause}")
         time.sleep(POLL_S)
 
 
 def _cause(traceback: str) -> tuple[str, str]:
-    """The kind of exception, if there was one, and its message."""
+    """Return the exception's type, or "" if there is none, and its message."""
     last = traceback.strip().splitlines()[-1]
     kind, _, message = last.partition(": ")
     return (kind, message) if message and " " not in kind else ("", last)

@@ -1,4 +1,4 @@
-"""The host memory that a config needs, found from headers before anything is loaded."""
+"""Estimates the host memory that a config needs, from file headers and before any loading."""
 
 import math
 from collections import Counter
@@ -21,6 +21,7 @@ GIB = 2**30
 
 
 def check_memory(settings: Settings) -> None:
+    """Raise `ConfigError` if the workers would need more memory than this machine has."""
     parts: Counter[str] = Counter()
     for model in settings.models:
         workers = model.workers + model.prefill_workers
@@ -37,24 +38,34 @@ def check_memory(settings: Settings) -> None:
 
 
 def worker_bytes(model: ModelSettings) -> dict[str, float]:
-    """With all its ranks, by what sets the size. What is on a GPU does not count."""
-    models, on_cpu = describe_models(model), not model.gpus_per_worker
-    (target, spec), size = models[0], model.tensor_parallel_size  # a draft model takes its types
-    dtype, quantization = weight_dtype(target, model.dtype), at_load(target, model.quantization)
+    """Return the host bytes of one worker with all its ranks, by the setting that sizes them.
+
+    Memory on a GPU is not counted.
+    """
+    models = describe_models(model)  # the target, and then any draft model
+    target, spec = models[0]
+    on_cpu = not model.gpus_per_worker
+    size = model.tensor_parallel_size
+    # A draft model is loaded in the target's types.
+    dtype = weight_dtype(target, model.dtype)
+    quantization = at_load(target, model.quantization)
     weights = 0.0
-    for files, each in models:
-        ranks = size if size in each.tensor_parallel_sizes else 1
-        weights += weight_bytes(files, each, dtype, quantization) * ranks * rank_share(each, ranks)
+    for checkpoint, model_spec in models:
+        ranks = size if size in model_spec.tensor_parallel_sizes else 1
+        whole_bytes = weight_bytes(checkpoint, model_spec, dtype, quantization)
+        weights += whole_bytes * ranks * rank_share(model_spec, ranks)
+    cache_bytes = size * (model.kv_cache_gb or CPU_CACHE_GB) * GIB
     parts = {
-        "weights": on_cpu * weights,
-        "`kv_cache_gb`": on_cpu * size * (model.kv_cache_gb or CPU_CACHE_GB) * GIB,
+        "weights": weights if on_cpu else 0,
+        "`kv_cache_gb`": cache_bytes if on_cpu else 0,
         "`kv_host_gb`": model.kv_host_gb * GIB,
     }
-    if model.kv_disk.path:  # its buffers, each way
-        parts["`kv_disk`"] = 2 * window_bytes(parts["`kv_cache_gb`"] if on_cpu else math.inf)
+    if model.kv_disk.path:  # the disk tier has one buffer for reads and one for writes
+        parts["`kv_disk`"] = 2 * window_bytes(cache_bytes if on_cpu else math.inf)
     if (lora := model.lora).enabled:
         sizes = (sum(pair) for layer in lora_targets(spec, lora).layers for pair in layer.values())
-        adapters = lora.max_resident * (on_cpu + ON_HOST_PER_SLOT)
+        copies_per_slot = ON_HOST_PER_SLOT + 1 if on_cpu else ON_HOST_PER_SLOT
+        adapters = lora.max_resident * copies_per_slot
         parts["`lora`"] = adapters * lora.max_rank * sum(sizes) * dtype.itemsize
     if on_cpu and target.raw_config.get("model_type") == "idefics3":
         parts["`images.feature_cache_mb`"] = model.images.feature_cache_mb * 2**20
@@ -64,5 +75,6 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
 def _encoder_bytes(encoder: EncoderSettings) -> int:
     checkpoint = Checkpoint.of(encoder)
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
-    wanted, own = (weight_dtype(checkpoint, dtype).itemsize for dtype in (encoder.dtype, "auto"))
-    return stored * wanted // own
+    loaded_itemsize = weight_dtype(checkpoint, encoder.dtype).itemsize
+    stored_itemsize = weight_dtype(checkpoint, "auto").itemsize
+    return stored * loaded_itemsize // stored_itemsize

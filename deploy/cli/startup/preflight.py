@@ -8,40 +8,45 @@ from ....workers.building.assembly import describe_models
 from ....workers.building.footprint import Footprint
 from ...placement import Hardware
 from .memory import check_memory
-from .preparation import Facts
+from .summary import ModelFormats
 
 
-def check(settings: Settings, hardware: Hardware) -> dict[str, Facts]:
-    """Downloads the models too, so that it happens once, and in sight. `settings` are placed."""
+def check(settings: Settings, hardware: Hardware) -> dict[str, ModelFormats]:
+    """Check the keys, hardware, memory and models, and return each model's formats by name.
+
+    `settings` must have been through `place`. This also downloads the models, so that it happens
+    once and where the user can see the progress.
+    """
     settings.api.access.api_keys()
     settings.api.access.admin_keys()
     _check_reservations(settings, hardware)
     check_memory(settings)
-    return {model.name: _facts(model) for model in settings.models}
+    return {model.name: _formats(model) for model in settings.models}
 
 
-def _facts(model: ModelSettings) -> Facts:
-    front = GeneratingModel(model)  # a router's view of it checks `requests`, and needs no workers
-    form = next(name for name, each in FORMATS.items() if each is front.template.tool_format)
-    return Facts(Footprint.of(*describe_models(model)[0], model).weight_type, form)
+def _formats(model: ModelSettings) -> ModelFormats:
+    front = GeneratingModel(model)  # building it checks `requests`, and needs no workers
+    tool_format = next(name for name, form in FORMATS.items() if form is front.template.tool_format)
+    checkpoint, spec = describe_models(model)[0]
+    return ModelFormats(Footprint.of(checkpoint, spec, model).weight_type, tool_format)
 
 
 def _check_reservations(settings: Settings, hardware: Hardware) -> None:
-    """Ray would wait for ever for what it does not have."""
+    """Refuse settings that reserve more CPUs or GPUs than exist. Ray would wait for ever."""
     ranks = [
-        m
-        for m in settings.models
-        for _ in range((m.workers + m.prefill_workers) * m.tensor_parallel_size)
+        model
+        for model in settings.models
+        for _ in range((model.workers + model.prefill_workers) * model.tensor_parallel_size)
     ]
     cpus = sum(model.cpus_per_worker or 0 for model in ranks)
     gpus = sum(model.gpus_per_worker or 0 for model in ranks)
     gpus += sum(each.workers * (each.gpus_per_worker or 0) for each in settings.encoders)
-    for kind, wanted, there in (
+    for kind, wanted, available in (
         ("CPU", cpus, hardware.node_cores[0]),
         ("GPU", gpus, hardware.gpus),
     ):
-        if round(wanted, 3) > there:
+        if round(wanted, 3) > available:
             raise ConfigError(
-                f"the workers need {wanted:g} {kind}s, but there are {there}; check "
+                f"the workers need {wanted:g} {kind}s, but there are {available}; check "
                 f"`device`, `workers`, `tensor_parallel_size` and `{kind.lower()}s_per_worker`"
             )

@@ -1,36 +1,39 @@
-"""Downloads and checks the models. That takes torch, so `serve` does it in a process that ends."""
+"""Completes the config, and downloads and checks the models.
+
+That needs torch, so `serve` does it in a short-lived process.
+"""
 
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....configs.engine import LoraSettings
 from ....configs.settings import Settings
-from ....configs.vllm import Keys
+from ....configs.vllm import ConfigKeys
 from ..config import load
 from ..console import say
 from ..flags import Arguments
+from .summary import ModelFormats
 
 _VLLM_LOADING_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
-class Facts(NamedTuple):
-    weight_type: str
-    tool_format: str
-
-
 @dataclass(frozen=True)
 class Prepared:
+    """The final config, and what the checks learnt about the machine and the models."""
+
     config: dict[str, Any]
     settings: Settings
     gpus: int
-    facts: dict[str, Facts]  # by model
+    formats: dict[str, ModelFormats]  # by model name
 
 
 def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings]:
-    def with_defaults(keys: Keys, encodes: bool = False) -> tuple[dict[str, Any], Settings]:
+    """Return the Serve config and settings, with the defaults that depend on the model's kind."""
+
+    def with_defaults(keys: ConfigKeys, encodes: bool = False) -> tuple[dict[str, Any], Settings]:
         return load(given.config, given.model, given.overrides, keys | given.keys, encodes)
 
     _, settings = with_defaults({})
@@ -43,6 +46,7 @@ def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings
 
 
 def prepare(given: Arguments) -> Prepared:
+    """Complete the config for this machine, and run the preflight checks on it."""
     import torch
 
     from ...placement import Hardware, place
@@ -51,12 +55,15 @@ def prepare(given: Arguments) -> Prepared:
     logging.getLogger("prefixserve").setLevel(logging.ERROR)  # the replicas will warn
     hardware = Hardware.local(torch.cuda.device_count())
     config, settings = configure(given, hardware.gpus)
-    facts = preflight.check(place(settings, hardware), hardware)
-    return Prepared(config, settings, hardware.gpus, facts)
+    formats = preflight.check(place(settings, hardware), hardware)
+    return Prepared(config, settings, hardware.gpus, formats)
 
 
 def _for_one_model(settings: Settings, gpus: int) -> dict[str, Any]:
-    """Only a default changes: the built-in config is a demonstration of two workers."""
+    """Return the defaults for `serve MODEL`: as many workers as the GPUs hold, or else one.
+
+    They replace those of the built-in config, which demonstrates two workers.
+    """
     model = settings.models[0]
     groups = gpus // model.tensor_parallel_size if model.device in ("auto", "cuda") else 0
     workers = 1 if model.autoscaling else max(1, groups - model.prefill_workers)
@@ -64,10 +71,11 @@ def _for_one_model(settings: Settings, gpus: int) -> dict[str, Any]:
     return {"workers": workers} | encoders
 
 
-def _for_adapters(lora: LoraSettings) -> Keys:
-    """What `--enable-lora` sets. Without listed adapters it can only be meant for loading them.
+def _for_adapters(lora: LoraSettings) -> ConfigKeys:
+    """Return the keys that `--enable-lora` sets.
 
-    In `LLM` the option permits any folder, which a server must not.
+    Without listed adapters, the flag can only be meant for loading them while serving. That is
+    confined to the current folder: `LLM` permits any folder, but a server must not.
     """
     if lora.folder:
         return {}
@@ -81,6 +89,7 @@ def _for_adapters(lora: LoraSettings) -> Keys:
 
 
 def _encodes(settings: Settings) -> bool:
+    """Return whether the first model's files show it to be an encoder."""
     from ....workers.models.checkpoint import Checkpoint
     from ....workers.models.encoders.families import is_encoder
 

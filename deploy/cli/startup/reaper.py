@@ -18,7 +18,7 @@ _POLL_S = 0.2
 
 
 class Reaper:
-    """The launcher's end. Processes that the launcher had before it made this are left alone."""
+    """The launcher's handle on the reaper. Children that the launcher already had are spared."""
 
     def __init__(self) -> None:
         spared = [child.pid for child in psutil.Process().children(recursive=True)]
@@ -31,22 +31,26 @@ class Reaper:
         )
 
     def stop_polling(self) -> None:
-        """Call this once Ray's agents are running. It returns when they have been noted."""
+        """Tell the reaper that Ray's agents are running, and wait until it has noted them."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(b"\n")
         self._process.stdout.read()
 
     def close(self) -> None:
-        """Ends whatever Ray's own shutdown has left."""
+        """End whatever Ray's own shutdown has left running."""
         self._process.communicate()
 
 
 def _watch(launcher_pid: int, *spared_pids: int) -> None:
-    """An orphan no longer shows its ancestry, so the processes are noted while Ray starts."""
+    """Note the launcher's descendants while Ray starts, and kill them when the launcher ends.
+
+    They must be noted early, because an orphan no longer shows its ancestry.
+    """
     noted: set[psutil.Process] = set()
     with suppress(psutil.NoSuchProcess):
-        launcher, started = psutil.Process(launcher_pid), False
+        launcher = psutil.Process(launcher_pid)
+        started = False
         while not started:
             started = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
             for child in launcher.children():

@@ -1,32 +1,48 @@
-"""The last lines of a start: what is served, and where."""
+"""The lines that `serve` prints once it has started: what is served, and where."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ray.serve.schema import HTTPOptionsSchema
+from ....configs.settings import Settings
 
-from .preparation import Prepared
+if TYPE_CHECKING:  # this module is imported before Ray's environment is set
+    from ray.serve.schema import HTTPOptionsSchema
+
+
+class ModelFormats(NamedTuple):
+    """The formats that the preflight checks found in a model's files."""
+
+    weight_type: str
+    tool_format: str
 
 
 def summary(
-    plan: Prepared, http: HTTPOptionsSchema, workers: Sequence[dict[str, Any]]
+    settings: Settings,
+    formats: Mapping[str, ModelFormats],
+    http: "HTTPOptionsSchema",
+    workers: Sequence[dict[str, Any]],
 ) -> Iterator[str]:
-    """`workers` are entries of /workers."""
-    for model in plan.settings.models:
-        if own := [each for each in workers if each["model"] == model.name]:
-            count, (weights, tool_format) = len(own), plan.facts[model.name]
-            yield (
-                f"{model.name}: {count} {own[0]['backend']} worker{'s' * (count > 1)}, "
-                f"{weights} weights, a context of {min(w['context_tokens'] for w in own):,} "
-                f"tokens, a cache of {sum(w['cache_tokens'] for w in own):,}, {tool_format} tools, "
-                f"version {own[0]['version']}"
-            )
-    for encoder in plan.settings.encoders:
+    """Yield the lines to print. `formats` is by model name, and `workers` are from /workers."""
+    for model in settings.models:
+        if model_workers := [worker for worker in workers if worker["model"] == model.name]:
+            yield _model_line(model.name, formats[model.name], model_workers)
+    for encoder in settings.encoders:
         if encoder.on_demand:
             yield f"{encoder.name}: starts at its first request"
-    if warning := plan.settings.api.access.exposure_warning(http.host):
+    if warning := settings.api.access.exposure_warning(http.host):
         yield f"warning: {warning}"
-    names = ", ".join(each.name for each in plan.settings.served)
+    names = ", ".join(model.name for model in settings.served)
     scheme = "https" if http.ssl_certfile else "http"
     host = f"[{http.host}]" if ":" in http.host else http.host
     yield f"serving {names} at {scheme}://{host}:{http.port}"
+
+
+def _model_line(name: str, formats: ModelFormats, workers: Sequence[dict[str, Any]]) -> str:
+    noun = "workers" if len(workers) > 1 else "worker"
+    context_tokens = min(worker["context_tokens"] for worker in workers)
+    cache_tokens = sum(worker["cache_tokens"] for worker in workers)
+    return (
+        f"{name}: {len(workers)} {workers[0]['backend']} {noun}, {formats.weight_type} weights, "
+        f"a context of {context_tokens:,} tokens, a cache of {cache_tokens:,}, "
+        f"{formats.tool_format} tools, version {workers[0]['version']}"
+    )

@@ -1,4 +1,4 @@
-"""What the operator's routes need of the deployment that hosts the application."""
+"""The interface through which the operator's routes reach the router that hosts them."""
 
 from typing import Any, Protocol
 
@@ -6,21 +6,30 @@ from starlette.requests import Request as HttpRequest
 
 
 class Operations(Protocol):
-    async def ready(self) -> bool: ...
+    """What the probes and admin routes ask of the router."""
 
-    async def workers(self) -> list[dict[str, Any]]: ...
+    async def ready(self) -> bool:
+        """Return whether any worker can take requests."""
 
-    async def encoders(self) -> list[dict[str, Any]]: ...
+    async def workers(self) -> list[dict[str, Any]]:
+        """Return the /workers entry of each generating worker."""
+
+    async def encoders(self) -> list[dict[str, Any]]:
+        """Return the /workers entry of each encoder."""
 
     async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
-        """None stands for all. Returns the ids of the workers, once they have emptied it."""
+        """Empty the prefix cache, and return the ids of the workers once they have done so.
+
+        A `model` or `tenant` of None stands for all of them.
+        """
 
     async def metrics(self, with_tenants: bool) -> bytes:
-        """In Prometheus's text format."""
+        """Return the metrics page, in Prometheus's text format."""
 
     def refused(self, status: int) -> None:
         """Count a request that got a 4xx before it reached a `Generator`."""
 
 
 def operations_of(http: HttpRequest) -> Operations:
+    """Return the `Operations` of the application that received this request."""
     return http.app.state.operations

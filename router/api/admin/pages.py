@@ -1,4 +1,4 @@
-"""The pages for a person: what is served, and the API's reference. Neither needs the network."""
+"""The home page and the API reference. Neither loads anything from another server."""
 
 from importlib.resources import files
 
@@ -11,7 +11,7 @@ from starlette.staticfiles import StaticFiles
 from ..context import context_of
 
 _ASSETS = "/docs/assets"
-_PLACES = {
+_LINKS = {
     "OpenAI's API": "v1",
     "Anthropic's API": "v1/messages",
     "Models": "v1/models",
@@ -23,6 +23,7 @@ router = APIRouter(include_in_schema=False)
 
 
 def add_pages(app: FastAPI, names_models: bool) -> None:
+    """Add both pages. The home page lists the served models only if `names_models` is set."""
     app.state.names_models = names_models
     app.include_router(router)
     app.mount(_ASSETS, StaticFiles(directory=str(files("fastapi_offline") / "static")))
@@ -33,7 +34,7 @@ async def home(http: HttpRequest) -> Response:
     names = ", ".join(context_of(http).catalog.names)
     served = names if http.app.state.names_models else "those who have an API key"
     lines = [f"prefixserve {http.app.version} serves {served}.", ""]
-    lines += [f"{title:<17}{http.base_url}{path}" for title, path in _PLACES.items()]
+    lines += [f"{title:<17}{http.base_url}{path}" for title, path in _LINKS.items()]
     return PlainTextResponse("\n".join(lines) + "\n")
 
 

@@ -26,14 +26,14 @@ class Version(BaseModel):
 
 @router.get("/health", response_model=Status)
 async def health() -> Response:
-    """The router is running."""
+    """Answer 200 while the router is running."""
     return json_response({"status": "ok"})
 
 
 @router.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
 @router.get("/ready", response_model=Status)
 async def ready(http: HttpRequest) -> Response:
-    """A worker's engine loop is alive."""
+    """Answer 200 if a worker's engine loop is alive, and 503 otherwise."""
     if not await operations_of(http).ready():
         raise Unavailable("No worker is ready.")
     return json_response({"status": "ok"})
@@ -41,12 +41,15 @@ async def ready(http: HttpRequest) -> Response:
 
 @router.get("/version", response_model=Version)
 async def version(http: HttpRequest) -> Response:
-    """Of prefixserve."""
+    """Return the version of prefixserve."""
     return json_response({"version": http.app.version})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(http: HttpRequest) -> Response:
-    """Of every router and worker, for Prometheus. The admin key adds each tenant's series."""
+    """Return the Prometheus metrics of every router and worker.
+
+    With the admin key, the page also has each tenant's series.
+    """
     page = await operations_of(http).metrics(with_tenants=has_admin_key(http))
     return Response(page, media_type=CONTENT_TYPE_LATEST)

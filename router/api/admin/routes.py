@@ -22,16 +22,23 @@ from .operations import operations_of
 
 router = APIRouter()
 
-_VLLM_RESET_PARAMETERS = ("reset_running_requests", "reset_external")  # they change nothing here
+# vLLM's clients send these query parameters. They are accepted, and have no effect.
+_VLLM_RESET_PARAMETERS = ("reset_running_requests", "reset_external")
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class LoadBody(Strict):
-    lora_name: Name = Field(description="What requests will call it.")
-    lora_path: str = Field(max_length=4096, description="Inside `lora.folder`, or relative to it.")
-    load_inplace: bool = Field(False, description="Replaces a loaded adapter of that name.")
-    model: str | None = Field(None, description="Its base, if several models allow loading.")
+    lora_name: Name = Field(description="The model name by which requests select the adapter.")
+    lora_path: str = Field(
+        max_length=4096, description="The adapter's folder, inside `lora.folder` or relative to it."
+    )
+    load_inplace: bool = Field(
+        False, description="If true, a loaded adapter of that name is replaced."
+    )
+    model: str | None = Field(
+        None, description="The base model, needed if several models allow loading."
+    )
 
 
 class UnloadBody(Strict):
@@ -45,8 +52,12 @@ class Unloaded(BaseModel):
 
 
 class ResetBody(Strict):
-    tenant: str | None = Field(None, max_length=256, description="By default every tenant's.")
-    model: str | None = Field(None, description="By default every model's.")
+    tenant: str | None = Field(
+        None, max_length=256, description="The tenant whose blocks are dropped. By default, all."
+    )
+    model: str | None = Field(
+        None, description="The model whose blocks are dropped. By default, all."
+    )
 
 
 class WasReset(BaseModel):
@@ -61,7 +72,7 @@ class Workers(BaseModel):
 
 @router.get("/workers", response_model=Workers)
 async def workers(http: HttpRequest) -> Response:
-    """The generating workers, and apart from them the encoders."""
+    """List the generating workers and the encoders."""
     operations = operations_of(http)
     generating, encoders = await asyncio.gather(operations.workers(), operations.encoders())
     return json_response({"workers": generating, "encoders": encoders})
@@ -69,28 +80,33 @@ async def workers(http: HttpRequest) -> Response:
 
 @router.post("/reset_prefix_cache", **documented(ResetBody, WasReset, body_required=False))
 async def reset_prefix_cache(http: HttpRequest) -> Response:
-    """Once this returns, no tier has the blocks. Requests under way go on."""
+    """Empty the prefix cache.
+
+    Once this returns, no tier holds the blocks. Running requests continue.
+    """
     for name in http.query_params:
         if name not in _VLLM_RESET_PARAMETERS:
             message = f"The URL has the parameter {shown(name)}; give tenant and model as JSON."
             raise InvalidRequest(message, name[:80])
-    context, body = context_of(http), await read_optional_body(http, ResetBody)
+    body = await read_optional_body(http, ResetBody)
     if body.model is not None:
-        context.catalog.find(body.model, GeneratingModel)
+        context_of(http).catalog.find(body.model, GeneratingModel)  # refuses an unknown model
     workers = await operations_of(http).reset_cache(body.model, body.tenant)
     return json_response({"success": True, "workers": workers})
 
 
 @router.post("/v1/load_lora_adapter", **documented(LoadBody, Model))
 async def load_lora_adapter(http: HttpRequest) -> Response:
-    """Once this returns, every router serves the adapter."""
-    registry, catalog = _changeable_registry(http), context_of(http).catalog
+    """Load a LoRA adapter. Once this returns, every router serves it."""
+    registry = _changeable_registry(http)
+    catalog = context_of(http).catalog
     body = await read_body(http, LoadBody)
-    name, base = body.lora_name, catalog.find(_base_name(body.model, registry), GeneratingModel)
+    name = body.lora_name
+    base = catalog.find(_base_name(body.model, registry), GeneratingModel)
     if name in catalog:
         raise InvalidRequest(f"lora_name is {name!r}, which is a model's name.", "lora_name")
     targets = (await base.generator.worker_info()).lora
-    assert targets, "a model with a folder has room for adapters"
+    assert targets, "a model with lora.folder has adapter slots"
     await registry.load(name, body.lora_path, base.name, targets, body.load_inplace)
     catalog = await context_of(http).with_adapters(name)
     return json_response(await catalog.describe(name))
@@ -98,7 +114,7 @@ async def load_lora_adapter(http: HttpRequest) -> Response:
 
 @router.post("/v1/unload_lora_adapter", **documented(UnloadBody, Unloaded))
 async def unload_lora_adapter(http: HttpRequest) -> Response:
-    """Requests under way finish with the adapter."""
+    """Unload a LoRA adapter. Running requests finish with it."""
     registry = _changeable_registry(http)
     body = await read_body(http, UnloadBody)
     await registry.unload(body.lora_name)
@@ -106,6 +122,7 @@ async def unload_lora_adapter(http: HttpRequest) -> Response:
 
 
 def _changeable_registry(http: HttpRequest) -> AdapterRegistry:
+    """Return the adapter registry, or raise a 403 if no model allows loading while serving."""
     registry = context_of(http).adapters
     if not registry.folders:
         raise Forbidden("Loading adapters while serving is off; lora.folder turns it on.")
@@ -113,6 +130,7 @@ def _changeable_registry(http: HttpRequest) -> AdapterRegistry:
 
 
 def _base_name(given: str | None, registry: AdapterRegistry) -> str:
+    """Return the name of the base model, which may be left out if only one allows loading."""
     if given is None and len(registry.folders) == 1:
         return next(iter(registry.folders))
     if given is None or given not in registry.folders:

@@ -1,4 +1,4 @@
-"""Reading the bodies of clients that add fields, tools and kinds of block with each release."""
+"""Lenient parsing for agent clients, which add fields, tools and block types in each release."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,18 +13,21 @@ from ..generating import Body
 
 
 class AgentBody(Body):
+    """The base of the Responses and Messages bodies: unknown fields are ignored, and `n` is 1."""
+
     model_config = ConfigDict(extra="ignore")
 
     n: Literal[1] | None = None
 
 
 class Other(LenientBody):
-    """Of a type that this server has no use for."""
+    """An item, block or tool of a type that this server does not use."""
 
     type: str
 
 
 def _by_type(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    """Build a schema that picks the union's member by the value's `type`, or else `Other`."""
     shapes = {shape.__name__: shape for shape in get_args(union)}
     names: dict[str | None, str] = {}
     for name, shape in shapes.items():
@@ -42,16 +45,21 @@ def _by_type(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
 
 
 def _any_of(schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-    return {"anyOf": handler(schema)["oneOf"]}  # `Other` overlaps the rest
+    # `Other` overlaps the rest, so `oneOf` would be wrong.
+    return {"anyOf": handler(schema)["oneOf"]}
 
 
-# Marks a union that includes `Other`. A value's `type` picks its member, so errors are that one's.
+# An annotation for a union that includes `Other`. A value's `type` picks one member, so a
+# validation error describes only that member.
 BY_TYPE = GetPydanticSchema(_by_type, _any_of)
 
 
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """The front end's errors name a chat completion's fields; make them name the client's."""
+    """Reword errors to name the client's fields, where the front end names a chat's.
+
+    `names` maps each chat completion field to the client's name for it.
+    """
     try:
         yield
     except InvalidRequest as error:

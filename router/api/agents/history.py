@@ -1,4 +1,4 @@
-"""From a history of blocks to the messages that a chat completion would have sent."""
+"""Converts a history of content blocks to the messages of a chat completion."""
 
 from typing import Any
 
@@ -16,10 +16,11 @@ from ...frontend.options.validation import shown
 
 
 class History:
-    """Adjacent reasoning, text and calls join into one assistant turn.
+    """Collects chat messages. Adjacent reasoning, text and calls join into one assistant turn.
 
-    What the model cannot read is refused, unless a tool returned it. Then the model is told so:
-    its client cannot take that back, and every later turn would fail.
+    Content that the model cannot read is refused, unless a tool returned it. In that case the model
+    gets a note instead: the client cannot take a tool's result back, so every later turn would
+    fail.
     """
 
     def __init__(self, sees_images: bool) -> None:
@@ -29,7 +30,10 @@ class History:
         self._image_fields: list[str] = []
 
     def messages(self) -> list[Message]:
-        """Call it once all is added. Joining here keeps the cost of many thoughts linear."""
+        """Return the messages, once all have been added.
+
+        Reasoning is joined only here, so that the cost of many reasoning blocks stays linear.
+        """
         for index, thoughts in self._reasoning.items():
             self._messages[index].reasoning_content = "\n".join(thoughts)
         return self._messages
@@ -56,18 +60,20 @@ class History:
         self._messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
 
     def image(self, url: ImageUrl, field: str, of_tool: bool) -> Part:
+        """Return the part for an image, and note the client's `field` for error messages."""
         if of_tool and not self._sees_images:
             return unreadable("image", field, of_tool)
         self._image_fields.append(field)
         return ImagePart(type="image_url", image_url=url)
 
     def image_names(self, conversation: Conversation) -> dict[str, str]:
-        """The client's field for each of the conversation's images."""
+        """Map each of the conversation's image fields to the client's name for it."""
         if not self._image_fields:
             return {}
         return dict(zip(conversation.image_urls(), self._image_fields, strict=True))
 
     def _answer(self) -> Message:
+        """Return the assistant turn that is open, and start one if there is none."""
         if not self._messages or self._messages[-1].role != "assistant":
             self._messages.append(Message(role="assistant", content=[]))
         return self._messages[-1]
@@ -78,6 +84,7 @@ def text_part(text: str) -> Part:
 
 
 def unreadable(kind: str, field: str, of_tool: bool) -> Part:
+    """Refuse content that the model cannot read, or return a note if a tool produced it."""
     if of_tool:
         return text_part(f"[The tool's {kind} is left out: this model cannot read it.]")
     raise InvalidRequest(

@@ -1,4 +1,4 @@
-"""Sending an answer as blocks of reasoning, text and calls: whole, or as named events."""
+"""Sends an answer as blocks of reasoning, text and tool calls, whole or as named events."""
 
 import asyncio
 import logging
@@ -28,12 +28,14 @@ Json = dict[str, Any]
 
 @dataclass(slots=True)
 class ContentBlock:
+    """A run of reasoning or text, or one tool call, within an answer."""
+
     index: int
     kind: Literal["reasoning", "text", "call"]
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    cut: bool = False  # by the length limit
+    cut: bool = False  # whether the length limit ended it
 
     @property
     def text(self) -> str:
@@ -41,9 +43,10 @@ class ContentBlock:
 
 
 class BlockReply(Reply):
-    """A stream starts with the first token, or with the first keep-alive if that comes sooner.
+    """Groups an answer into blocks. A subclass gives its protocol's events for each stage.
 
-    Until then a failure gets its true status.
+    A stream starts with the first token, or with the first keep-alive if that comes sooner. Until
+    then a failure gets its true HTTP status.
     """
 
     def __init__(self, generation: Generation, streams: bool) -> None:
@@ -51,38 +54,47 @@ class BlockReply(Reply):
         self._blocks: list[ContentBlock] = []
         self._token_ids: list[int] = []
         self._finish: str | None = None
-        self._started = self._quiet = False
+        self._started = False
+        self._quiet = False  # nothing has been sent since the keep-alive timer was set
         self._writing = asyncio.Lock()
 
     @abstractmethod
-    def _whole(self) -> Json: ...
+    def _whole(self) -> Json:
+        """Return the body of a response that is not streamed."""
 
     @abstractmethod
-    def _began(self) -> Iterable[Json]: ...
+    def _began(self) -> Iterable[Json]:
+        """Return the events that start a stream."""
 
     @abstractmethod
-    def _opened(self, block: ContentBlock) -> Iterable[Json]: ...
+    def _opened(self, block: ContentBlock) -> Iterable[Json]:
+        """Return the events that start a block."""
 
     @abstractmethod
-    def _grew(self, block: ContentBlock, text: str) -> Iterable[Json]: ...
+    def _grew(self, block: ContentBlock, text: str) -> Iterable[Json]:
+        """Return the events that add `text` to the open block."""
 
     @abstractmethod
-    def _closed(self, block: ContentBlock) -> Iterable[Json]: ...
+    def _closed(self, block: ContentBlock) -> Iterable[Json]:
+        """Return the events that end a block."""
 
     @abstractmethod
-    def _waiting(self) -> Iterable[Json]: ...
+    def _waiting(self) -> Iterable[Json]:
+        """Return the events that keep a quiet stream alive."""
 
     @abstractmethod
-    def _ended(self) -> Iterable[Json]: ...
+    def _ended(self) -> Iterable[Json]:
+        """Return the events that end a successful stream."""
 
     @abstractmethod
-    def _failed(self, error: RequestError) -> Iterable[Json]: ...
+    def _failed(self, error: RequestError) -> Iterable[Json]:
+        """Return the events that end a stream with `error`."""
 
     def _encoded(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(named_event, events))
 
     def _whole_response(self, choices: list[Choice]) -> Response:
-        for _ in self._read(choices):
+        for _ in self._read(choices):  # builds the blocks; the events are not needed
             pass
         return json_response(self._whole(), self._own_headers())
 
@@ -122,6 +134,7 @@ class BlockReply(Reply):
                 await stream.write(data, last)
 
     def _read(self, choices: list[Choice]) -> Iterator[Json]:
+        """Add the first choice's new output to the blocks, and yield the stream's events."""
         for choice in choices:
             if choice.index:  # the config's default may ask for more answers
                 continue
@@ -141,6 +154,7 @@ class BlockReply(Reply):
                     yield from self._grew(self._blocks[-1], event.text)
 
     def _turn_to(self, kind: Literal["reasoning", "text"]) -> Iterator[Json]:
+        """Open a block of this kind, unless the open block is one already."""
         if not self._blocks or self._blocks[-1].kind != kind:
             yield from self._open(ContentBlock(len(self._blocks), kind))
 

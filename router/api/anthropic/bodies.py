@@ -1,4 +1,4 @@
-"""The body of a request for a message, and what it asks of the front end."""
+"""The request bodies of the Messages API, and their translation for the front end."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,6 +23,7 @@ from ..agents.history import History
 from ..generating import given_as
 from .history import InputMessage, add_message, add_system
 
+# The client's name for each of the front end's fields, for error messages.
 NAMES = {
     "stop": "stop_sequences",
     "token_ceiling": "max_tokens",
@@ -56,6 +57,7 @@ class MessagesToolChoice(LenientBody):
     disable_parallel_tool_use: bool | None = None
 
     def as_fields(self) -> dict[str, Any]:
+        """Return this choice as fields of a `Conversation`."""
         choice: Any = "required" if self.type == "any" else self.type
         if self.type == "tool":
             if self.name is None:
@@ -77,7 +79,9 @@ class OutputFormat(LenientBody):
 
 
 class OutputConfig(LenientBody):
-    effort: str | None = Field(None, description="With `thinking`, the `reasoning_effort`.")
+    effort: str | None = Field(
+        None, description="With `thinking` on, this sets the reasoning effort."
+    )
     format: OutputFormat | None = None
 
 
@@ -87,24 +91,27 @@ class CountBody(AgentBody):
     messages: Many[InputMessage] = Field(min_length=1)
     system: str | Many[TextPart] = ""
     tools: Many[Annotated[ClientTool | Other, BY_TYPE]] | None = Field(
-        None, description="Those that Anthropic defines or hosts are left out."
+        None, description="Tools that Anthropic defines or hosts are left out."
     )
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = Field(None, description="As `output_config.format`.")
+    output_format: OutputFormat | None = Field(
+        None, description="This means `output_config.format`."
+    )
 
     def as_conversation(self, history: History) -> Conversation:
         add_system(history, self.system)
-        for at, message in enumerate(self.messages):
-            add_message(history, message, f"messages[{at}]")
+        for index, message in enumerate(self.messages):
+            add_message(history, message, f"messages[{index}]")
         if not (messages := history.messages()):
             raise InvalidRequest("messages has no content; it needs some text.", "messages")
         fields = self.tool_choice.as_fields() if self.tool_choice else {}
         if self.tools is not None:
             fields["tools"] = [t.as_tool() for t in self.tools if isinstance(t, ClientTool)]
         last = messages[-1]
-        if last.role == "assistant" and not last.tool_calls:  # the answer's given beginning
+        # A final assistant turn prefills the answer.
+        if last.role == "assistant" and not last.tool_calls:
             if text_of(last.content):
                 fields["continue_final_message"] = True
             elif len(messages) > 1:
@@ -127,7 +134,10 @@ class CountBody(AgentBody):
 
 
 class MessagesBody(CountBody):
-    max_tokens: Count = Field(description="It shrinks to what fits, and to the server's bound.")
+    max_tokens: Count = Field(
+        description="The most tokens to generate. It is lowered to what fits, and to the server's "
+        "bound."
+    )
     stop_sequences: Many[StopString] | None = None
 
     def as_options(self, **translated: Any) -> Options:

@@ -1,4 +1,4 @@
-"""A failure in Anthropic's shape."""
+"""Errors in Anthropic's format."""
 
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ ERRORS = failures(MessagesErrorResponse)
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
+    """Return the JSON body for `error`."""
     general = "invalid_request_error" if error.status < 500 else "api_error"
     message = error.message
     if isinstance(error, TooLong):  # Claude Code compacts when it reads these words

@@ -1,4 +1,4 @@
-"""The blocks of `system` and `messages`."""
+"""The content blocks of `system` and `messages`, and how each is added to a `History`."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,7 +9,9 @@ from ...frontend.conversation import ImageUrl, LenientBody, Part, PastCall, Past
 from ..agents.bodies import BY_TYPE, Other
 from ..agents.history import History, text_part, unreadable
 
-_BILLING = "x-anthropic-billing-header:"  # differs by conversation, and would end all sharing
+# A system line that starts with this differs for each conversation. It is dropped, because it would
+# keep conversations from sharing a cached prefix.
+_BILLING = "x-anthropic-billing-header:"
 
 
 class InlineSource(LenientBody):
@@ -47,7 +49,7 @@ Readable = TextPart | MediaBlock | SearchResultBlock | ToolReferenceBlock | Othe
 class ThinkingBlock(LenientBody):
     type: Literal["thinking"]
     thinking: str
-    signature: str | None = Field(None, description="Never checked.")
+    signature: str | None = Field(None, description="The signature is never checked.")
 
 
 class ToolUseBlock(LenientBody):
@@ -71,6 +73,7 @@ class InputMessage(LenientBody):
 
 
 def add_system(history: History, system: str | list[TextPart]) -> None:
+    """Add the system prompt to `history`, without any billing line."""
     texts = [system] if isinstance(system, str) else [block.text for block in system]
     texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
     if parts := [text_part(text) for text in texts if text]:
@@ -78,13 +81,13 @@ def add_system(history: History, system: str | list[TextPart]) -> None:
 
 
 def add_message(history: History, message: InputMessage, field: str) -> None:
-    """A turn's results come first, each as a message of its own."""
+    """Add one message to `history`. Its tool results come first, each as a message of its own."""
     if isinstance(message.content, str):
         history.add(message.role, [text_part(message.content)])
         return
     rest = []
-    for at, block in enumerate(message.content):
-        where = f"{field}.content[{at}]"
+    for index, block in enumerate(message.content):
+        where = f"{field}.content[{index}]"
         if isinstance(block, ToolResultBlock):
             history.add_result(block.tool_use_id, _result(history, block, where))
         elif isinstance(block, ThinkingBlock):
@@ -93,21 +96,25 @@ def add_message(history: History, message: InputMessage, field: str) -> None:
             function = PastFunction(name=block.name, arguments=block.input)
             history.add_call(PastCall(id=block.id, function=function))
         elif message.role == "user" or not isinstance(block, Other):
-            rest.append((block, where))  # not another server's redacted thinking or hosted calls
+            # This leaves out unknown blocks outside a user's turn, such as another server's
+            # redacted thinking or hosted calls.
+            rest.append((block, where))
     if rest:
-        history.add(message.role, [_part(history, block, where, False) for block, where in rest])
+        parts = [_part(history, block, where, of_tool=False) for block, where in rest]
+        history.add(message.role, parts)
 
 
 def _result(history: History, result: ToolResultBlock, field: str) -> list[Part]:
     if not isinstance(result.content, list):
         return [text_part(result.content or "")]
     return [
-        _part(history, block, f"{field}.content[{at}]", True)
-        for at, block in enumerate(result.content)
+        _part(history, block, f"{field}.content[{index}]", of_tool=True)
+        for index, block in enumerate(result.content)
     ]
 
 
 def _part(history: History, block: Readable, field: str, of_tool: bool) -> Part:
+    """Convert a block to a part of a chat message."""
     match block:
         case TextPart():
             return block

@@ -30,7 +30,7 @@ class ThinkingTokens(BaseModel):
 
 
 class MessageUsage(BaseModel):
-    input_tokens: int = Field(description="Those that were not cached.")
+    input_tokens: int = Field(description="The prompt's tokens that were not cached.")
     cache_read_input_tokens: int
     cache_creation_input_tokens: Literal[0]
     output_tokens: int
@@ -54,6 +54,7 @@ class TokenCount(BaseModel):
 
 @router.post(PATH, **documented(MessagesBody, OutputMessage, streams=True))
 async def create_message(http: HttpRequest) -> Response:
+    """Generate the assistant's next message."""
     body, model, caller = await read_generation(http, MessagesBody)
     conversation, names = await off_loop_if_large(http, _translate, body, model)
     with renamed(names):
@@ -63,7 +64,7 @@ async def create_message(http: HttpRequest) -> Response:
 
 @router.post(f"{PATH}/count_tokens", **documented(CountBody, TokenCount))
 async def count_tokens(http: HttpRequest) -> Response:
-    """The length of the prompt that /v1/messages would make, whether or not it fits."""
+    """Count the tokens of the prompt that /v1/messages would make, whether or not it fits."""
     body, model, caller = await read_generation(http, CountBody)
     conversation, names = await off_loop_if_large(http, _translate, body, model)
     if conversation.tool_choice == "none":
@@ -74,7 +75,7 @@ async def count_tokens(http: HttpRequest) -> Response:
 
 
 def _translate(body: CountBody, model: GeneratingModel) -> tuple[Conversation, dict[str, str]]:
-    """The conversation, and the client's names for its fields."""
+    """Return the conversation, and the client's names for its fields."""
     history = History(sees_images=model.vision is not None)
     conversation = body.as_conversation(history)
     return conversation, history.image_names(conversation) | NAMES

@@ -1,4 +1,4 @@
-"""An answer as a message, and as its events."""
+"""Formats an answer as an Anthropic message, or as its stream of events."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +13,7 @@ from ..agents.reply import BlockReply, ContentBlock, Json
 from .errors import error_body
 
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+# For each kind of block: the type of its deltas, and the field that holds their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -22,6 +23,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessageReply(BlockReply):
+    """The reply of /v1/messages."""
+
     def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
         super().__init__(generation, streams)
         self._model = model
@@ -89,9 +92,15 @@ class MessageReply(BlockReply):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _stop_sequence(self) -> str | None:
-        """An answer's tokens include its stop, and no character takes more than four."""
-        stop, tokenizer = self._generation.options.stop, self._model.tokenizer
-        if not (stops := [stop] if isinstance(stop, str) else stop):
+        """Return the stop sequence that ended the answer, if one did.
+
+        It is found by decoding the last tokens: they include the stop, and no character takes more
+        than four.
+        """
+        tokenizer = self._model.tokenizer
+        stop = self._generation.options.stop
+        stops = [stop] if isinstance(stop, str) else stop
+        if not stops:
             return None
         last = self._token_ids[-4 * max(map(len, stops)) - 1 :]
         end = tokenizer.decode([token for token in last if token not in tokenizer.special_ids])
@@ -111,7 +120,10 @@ def _content(block: ContentBlock) -> Json:
 
 
 def _input(call: ContentBlock) -> Json:
-    """Of a call that was cut short, the arguments that are whole, as the SDKs read a stream."""
+    """Parse a call's arguments.
+
+    If the call was cut short, keep those that are complete, as the SDKs do when they read a stream.
+    """
     arguments = None
     try:
         arguments = read_json(call.text.encode())

@@ -1,4 +1,4 @@
-"""What the bodies of chat and completions share, and how they reach the front end."""
+"""The fields that chat and completions share, and their translation to front-end options."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,12 +18,14 @@ from ...frontend.options.options import (
 from ...frontend.options.validation import Strict
 from ..generating import Body, given_as
 
-Bookkeeping = Annotated[Any, Field(description="Accepted, with no effect.")]
+Bookkeeping = Annotated[Any, Field(description="This field is accepted, and has no effect.")]
 
 _GUIDED = ("json", "regex", "choice", "grammar")
 
 
 class VllmFields(TextOptions):
+    """The request fields that vLLM adds to OpenAI's."""
+
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonText | None = None
     guided_regex: str | None = None
@@ -33,7 +35,7 @@ class VllmFields(TextOptions):
     spaces_between_special_tokens: Bookkeeping = None
 
     def constraint(self) -> dict[str, Any]:
-        """As fields of the front end's options."""
+        """Return the structured-output constraint, if there is one, as fields of `Options`."""
         given = {
             f"guided_{form}": StructuredOutputs.model_validate({form: value})
             for form in _GUIDED
@@ -53,14 +55,17 @@ class Prediction(Strict):
 
 
 class GenerationBody(Body, VllmFields):
+    """The base of the chat and completions bodies."""
+
     max_tokens: int | None = Field(
         None,
         ge=-1,
         lt=2**31,
-        description="-1 is all that fit, and so is the default, except for 16 in completions.",
+        description="The most tokens to generate. -1 means all that fit, which is the default "
+        "except in completions, where it is 16.",
     )
     max_completion_tokens: Count | Literal[-1] | None = Field(
-        None, description="Overrides `max_tokens`."
+        None, description="This overrides `max_tokens`."
     )
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -81,8 +86,10 @@ class GenerationBody(Body, VllmFields):
         return None if stop == "" else stop
 
     def as_options(self, **translated: Any) -> Options:
-        if (most := self.max_completion_tokens or self.max_tokens) is not None:
-            translated["max_tokens"] = None if most == -1 else most
+        """Return the front end's options. `translated` holds any that a subclass has renamed."""
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens is not None:
+            translated["max_tokens"] = None if max_tokens == -1 else max_tokens
         if self.prediction is not None:
             translated["prediction"] = text_of(self.prediction.content, separator="")
         return given_as(Options, self, **translated | self.constraint())

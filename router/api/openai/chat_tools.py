@@ -1,4 +1,4 @@
-"""Tools in a chat completion: custom ones on the way in, and calls on the way out."""
+"""Tools in a chat completion: reads custom tools as functions, and writes the model's calls."""
 
 from typing import Annotated, Any, Literal
 
@@ -52,7 +52,7 @@ def _as_call(call: PastCall | PastCustomCall) -> PastCall:
 
 
 def _naming_functions(choice: Any) -> Any:
-    """A choice names a custom tool as it does a function, but for the word."""
+    """Rewrite a `tool_choice` that names custom tools so that it names them as functions."""
     match choice:
         case {"type": "custom", "custom": named}:
             return {"type": "function", "function": named}
@@ -70,14 +70,15 @@ class ChatMessage(Message):
 
 
 class CallWriter:
-    """Writes one choice's calls. A chunk has at most one entry for each."""
+    """Writes one choice's tool calls. A chunk has at most one entry for each call."""
 
     def __init__(self, custom_names: set[str]) -> None:
         self._custom_names = custom_names
-        self._reader: InputReader | None = None  # of the open call, if it is a custom tool's
+        self._reader: InputReader | None = None  # set while the open call is to a custom tool
         self._index = 0
 
     def add(self, message: dict[str, Any], event: CallStart | CallArguments) -> None:
+        """Add the start of a call, or more of its arguments, to `message`."""
         if isinstance(event, CallArguments):
             self._extend(message, self._reader.feed(event.text) if self._reader else event.text)
             return
@@ -89,7 +90,7 @@ class CallWriter:
         message.setdefault("tool_calls", []).append(call | {kind: {"name": event.name, field: ""}})
 
     def end(self, message: dict[str, Any]) -> None:
-        """The open call is whole."""
+        """Add whatever was held back of the open call, which is now complete."""
         if self._reader:
             self._extend(message, self._reader.rest())
 

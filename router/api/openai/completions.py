@@ -20,7 +20,7 @@ from ..server.responses import unless_disconnected
 from .bodies import GenerationBody
 from .logprobs import TextLogprobs
 from .reply import ChoicesReply
-from .shapes import Completion
+from .schemas import Completion
 
 router = APIRouter()
 
@@ -29,12 +29,15 @@ class CompletionBody(GenerationBody):
     id_prefix = "cmpl-"
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
-    logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
+    logprobs: int | None = Field(
+        None, ge=0, description="The number of alternatives to return for each token."
+    )
     echo: bool | None = None
-    best_of: Count | None = Field(None, description="Must equal `n`.")
+    best_of: Count | None = Field(None, description="If given, this must equal `n`.")
     suffix: Literal[""] | None = None
 
     def prompts(self) -> Sequence[str | list[int]]:
+        """Return `prompt` as a list of prompts, each a text or token ids."""
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [cast(str | list[int], self.prompt)]
         return cast(list[str] | list[list[int]], self.prompt)
@@ -50,6 +53,7 @@ class CompletionBody(GenerationBody):
 
 @router.post("/v1/completions", **documented(CompletionBody, Completion, streams=True))
 async def create_completion(http: HttpRequest) -> Response:
+    """Continue one or more prompts, with no chat template."""
     body, model, caller = await read_generation(http, CompletionBody)
     work = model.complete(body.prompts(), body.as_options(), caller)
     generation = await unless_disconnected(http, work)
@@ -61,15 +65,22 @@ async def create_completion(http: HttpRequest) -> Response:
 
 
 class CompletionReply(ChoicesReply):
+    """The reply of /v1/completions."""
+
     def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
         super().__init__(model, generation, streams, "text_completion")
+        # The choices that have had output, each with its logprobs if those were asked for.
         self._begun: dict[int, TextLogprobs | None] = {}
 
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
-        text, finish, logprobs = choice.text, choice.finish_reason, None
-        if first := choice.index not in self._begun:
-            text, self._begun[choice.index] = choice.prompt.text + text, self._columns(choice)
-        opening = self._of_prompt(choice.prompt) if first else {}
+        text = choice.text
+        finish = choice.finish_reason
+        logprobs = None
+        opening: dict[str, Any] = {}
+        if choice.index not in self._begun:
+            text = choice.prompt.text + text
+            self._begun[choice.index] = self._columns(choice)
+            opening = self._of_prompt(choice.prompt)
         if columns := self._begun[choice.index]:
             columns.add(choice.token_ids, choice.logprobs or ())
             logprobs = columns.take()
@@ -80,7 +91,8 @@ class CompletionReply(ChoicesReply):
     def _columns(self, choice: Choice) -> TextLogprobs | None:
         if not self._logprobs:
             return None
-        columns, prompt = TextLogprobs(self._tokenizer, self._options), choice.prompt
+        columns = TextLogprobs(self._tokenizer, self._options)
+        prompt = choice.prompt
         if self._options.echo:
             columns.add_prompt(prompt.text, prompt.token_ids, prompt.logprobs or ())
         return columns

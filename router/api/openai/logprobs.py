@@ -1,4 +1,4 @@
-"""Log-probabilities in the two forms of OpenAI's protocol, and a prompt's in vLLM's."""
+"""Formats logprobs for chat and completions as OpenAI does, and for prompts as vLLM does."""
 
 import codecs
 from collections.abc import Sequence
@@ -9,17 +9,20 @@ from ...frontend.events import Prompt
 from ...frontend.logprobs import ranked
 from ...frontend.options.options import Options
 from ...frontend.templates.tokenizer import Tokenizer
-from .fragments import json_fragment
+from ..server.responses import json_fragment
 
-_LEAST = -9999.0  # JSON has no -inf
+_MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def chat_logprobs(
     tokenizer: Tokenizer, options: Options, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
 ) -> dict[str, Any]:
+    """Return the `logprobs` field of a chat choice."""
+
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        name, data = _name(tokenizer, options, token), tokenizer.token_bytes(token)
-        return {"token": name, "bytes": list(data), "logprob": max(_LEAST, logprob)}
+        name = _name(tokenizer, options, token)
+        data = tokenizer.token_bytes(token)
+        return {"token": name, "bytes": list(data), "logprob": max(_MIN_LOGPROB, logprob)}
 
     return {
         "content": [
@@ -32,11 +35,16 @@ def chat_logprobs(
 
 
 def prompt_logprobs(tokenizer: Tokenizer, count: int, prompt: Prompt) -> list[Any]:
+    """Return vLLM's `prompt_logprobs`, with `count` alternatives. The first token has none."""
     rows = ranked(tokenizer, prompt.token_ids[1:], prompt.logprobs or (), count)
     return [None] + [
         json_fragment(
             {
-                str(token): {"logprob": max(_LEAST, logprob), "rank": rank, "decoded_token": text}
+                str(token): {
+                    "logprob": max(_MIN_LOGPROB, logprob),
+                    "rank": rank,
+                    "decoded_token": text,
+                }
                 for token, (logprob, rank, text) in row.items()
             }
         )
@@ -45,10 +53,11 @@ def prompt_logprobs(tokenizer: Tokenizer, count: int, prompt: Prompt) -> list[An
 
 
 class TextLogprobs:
-    """The legacy form, for one choice. It says where in the choice's text each token begins."""
+    """Builds one completion choice's `logprobs`, with each token's offset in the text."""
 
     def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
-        self._tokenizer, self._options = tokenizer, options
+        self._tokenizer = tokenizer
+        self._options = options
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = 0
         self._unsent = _columns()
@@ -72,14 +81,16 @@ class TextLogprobs:
                 self._offset += len(piece)
 
     def take(self) -> dict[str, list[Any]]:
+        """Return the entries that were added since the last call."""
         columns, self._unsent = self._unsent, _columns()
         return columns
 
     def _add(self, token: int, entry: TokenLogprobs | None) -> str:
+        """Add one token's entries, and return the text that it completes."""
         data = self._tokenizer.token_bytes(token)
         self._unsent["tokens"].append(_name(self._tokenizer, self._options, token))
         self._unsent["text_offset"].append(self._offset)
-        self._unsent["token_logprobs"].append(entry and max(_LEAST, entry.logprob))
+        self._unsent["token_logprobs"].append(entry and max(_MIN_LOGPROB, entry.logprob))
         self._unsent["top_logprobs"].append(
             entry and json_fragment(self._alternatives(token, entry))
         )
@@ -88,7 +99,7 @@ class TextLogprobs:
     def _alternatives(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*entry.top[: self._options.top_logprobs], (chosen, entry.logprob)):
-            top.setdefault(_name(self._tokenizer, self._options, token), max(_LEAST, logprob))
+            top.setdefault(_name(self._tokenizer, self._options, token), max(_MIN_LOGPROB, logprob))
         return top
 
 
@@ -97,6 +108,7 @@ def _columns() -> dict[str, list[Any]]:
 
 
 def _name(tokenizer: Tokenizer, options: Options, token: int) -> str:
+    """Return how a token is shown: as its id if asked, or its text, or else its escaped bytes."""
     if options.return_tokens_as_token_ids:
         return f"token_id:{token}"
     data = tokenizer.token_bytes(token)

@@ -30,11 +30,13 @@ class ModelList(BaseModel):
 
 @router.get("/v1/models", response_model=ModelList)
 async def list_models(http: HttpRequest) -> Response:
+    """List the served models and adapters."""
     catalog = await context_of(http).with_adapters()
     return json_response({"object": "list", "data": await catalog.describe_all()})
 
 
 @router.get("/v1/models/{model:path}", response_model=Model)
 async def retrieve_model(http: HttpRequest, model: str) -> Response:
+    """Describe one model or adapter."""
     catalog = await context_of(http).with_adapters(model)
     return json_response(await catalog.describe(model))

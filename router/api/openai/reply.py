@@ -1,4 +1,4 @@
-"""Sending a generation's choices, whole or as chunks."""
+"""Sends the choices of a chat or a completion, whole or as a stream of chunks."""
 
 import logging
 import time
@@ -18,20 +18,25 @@ from ...frontend.model import GeneratingModel
 from ...frontend.options.options import StreamOptions
 from ..errors import UNEXPECTED
 from ..generating import Reply
-from ..server.responses import EventStream, event, json_response
+from ..server.responses import EventStream, event, json_fragment, json_response
 from .errors import error_body
-from .fragments import json_fragment
 from .logprobs import prompt_logprobs
 
 logger = logging.getLogger(__name__)
 
-_INLINE_TOKENS = 256  # with logprobs; a reader that fell behind gets many at once
-_INLINE_ECHOES = 2**16  # tokens of prompts that a whole reply repeats
+# A chunk with logprobs for more tokens than this is built off the event loop. A client that has
+# fallen behind gets many tokens at once.
+_INLINE_TOKENS = 256
+# So is a whole reply that repeats more prompt tokens than this.
+_INLINE_ECHOES = 2**16
 _NO_OPTIONS = StreamOptions.model_construct()
 
 
 class ChoicesReply(Reply):
-    """Nothing is sent before the first output, so any earlier failure gets its true status."""
+    """The base of the chat and completions replies.
+
+    Nothing is sent before the first output, so any earlier failure gets its true HTTP status.
+    """
 
     def __init__(
         self, model: GeneratingModel, generation: Generation, streams: bool, object: str
@@ -40,24 +45,27 @@ class ChoicesReply(Reply):
         self._tokenizer = model.tokenizer
         self._options = generation.options
         self._logprobs = generation.options.logprobs
-        self._scored = self._logprobs or self._options.prompt_logprobs is not None
-        self._scored_before: set[int] = set()
+        self._scored = self._logprobs or self._options.prompt_logprobs is not None  # any logprobs
+        self._scored_before: set[int] = set()  # the choices whose first chunk has been built
         self._token_ids = generation.options.return_token_ids
-        usage = generation.options.stream_options or _NO_OPTIONS
-        self._usage_at_end, self._usage_always = usage.include_usage, usage.continuous_usage_stats
+        stream_options = generation.options.stream_options or _NO_OPTIONS
+        self._usage_at_end = stream_options.include_usage
+        self._usage_always = stream_options.continuous_usage_stats
         self._envelope: dict[str, Any] = {
             "id": generation.id,
             "created": int(time.time()),
             "model": model.name,
             "object": object,
         }
-        self._opening: dict[str, Any] | None = None  # for a whole response, or a first chunk
+        # Top-level fields that go only into a whole response or the first chunk.
+        self._opening: dict[str, Any] | None = None
 
     @abstractmethod
     def _fields(self, choice: Choice) -> dict[str, Any] | None:
-        """The route's own fields of a choice; None if there is nothing to say yet."""
+        """Return the route's own fields of a choice, or None if there is nothing to send yet."""
 
     def _of_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        """Return the prompt's token ids and logprobs, where the request asked for them."""
         fields: dict[str, Any] = {"prompt_token_ids": prompt.token_ids} if self._token_ids else {}
         if (count := self._options.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = prompt_logprobs(self._tokenizer, count, prompt)
@@ -77,14 +85,17 @@ class ChoicesReply(Reply):
     async def _stream(self, http: HttpRequest, send: Send) -> None:
         stream = EventStream(send)
         async with aclosing(self._generation.stream()) as pieces:
-            to_chunks = self._scored_chunks if self._scored else None
             choices = await anext(pieces)
-            chunks = await to_chunks(choices) if to_chunks else self._chunks(choices)
+            chunks = await self._scored_chunks(choices) if self._scored else self._chunks(choices)
             await stream.start(self._own_headers())
             await stream.write(chunks)
             try:
                 async for choices in pieces:
-                    if chunks := await to_chunks(choices) if to_chunks else self._chunks(choices):
+                    if self._scored:
+                        chunks = await self._scored_chunks(choices)
+                    else:
+                        chunks = self._chunks(choices)
+                    if chunks:
                         await stream.write(chunks)
                 ending = self._usage_chunk()
             except RequestError as error:
@@ -95,7 +106,10 @@ class ChoicesReply(Reply):
             await stream.write(ending + b"data: [DONE]\n\n", last=True)
 
     async def _scored_chunks(self, choices: list[Choice]) -> bytes:
-        """A choice's first chunk may hold a whole prompt's logprobs."""
+        """Build chunks that have logprobs, on a thread if there are many.
+
+        A choice's first chunk may hold a whole prompt's logprobs.
+        """
         new = [each for each in choices if each.index not in self._scored_before]
         self._scored_before.update(each.index for each in new)
         tokens = sum(len(each.token_ids) for each in choices)
@@ -104,7 +118,8 @@ class ChoicesReply(Reply):
         return await TEXT_EXECUTOR.run(self._generation.tenant.id, self._chunks, choices)
 
     def _chunks(self, choices: list[Choice]) -> bytes:
-        chunks, chunk = [], self._envelope  # written over, as this runs for each token
+        chunks = []
+        chunk = self._envelope  # overwritten rather than copied, since this runs for each token
         for choice in choices:
             if fields := self._choice(choice):
                 chunk["choices"] = [fields]
@@ -144,4 +159,6 @@ class ChoicesReply(Reply):
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             }
-        return fields | {"completion_tokens_details": details} if details else fields
+        if details:
+            fields["completion_tokens_details"] = details
+        return fields

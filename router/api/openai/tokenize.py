@@ -29,10 +29,14 @@ router = APIRouter()
 class TokenizeBody(Strict):
     model: str | None = None
     prompt: str | None = None
-    add_special_tokens: bool | None = Field(None, description="To `prompt`. By default true.")
+    add_special_tokens: bool | None = Field(
+        None, description="This applies to `prompt`, and is true by default."
+    )
     messages: Many[ChatMessage] | None = Field(None, min_length=1)
     tools: Many[ChatTool] | None = None
-    add_generation_prompt: bool | None = Field(None, description="To `messages`. By default true.")
+    add_generation_prompt: bool | None = Field(
+        None, description="This applies to `messages`, and is true by default."
+    )
     continue_final_message: bool | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -57,11 +61,12 @@ class Detokenized(BaseModel):
 
 @router.post("/tokenize", **documented(TokenizeBody, Tokenized))
 async def tokenize(http: HttpRequest) -> Response:
-    """The tokens that `prompt` would be on /v1/completions, `messages` in a chat, or an input."""
-    body, context = await read_body(http, TokenizeBody), context_of(http)
+    """Tokenize `prompt` as a completion or an encoder would, or `messages` as a chat would."""
+    body = await read_body(http, TokenizeBody)
+    context = context_of(http)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
-    if context.catalog.means(body.model, Encoder | UnmetEncoder):
+    if context.catalog.is_kind(body.model, Encoder | UnmetEncoder):
         return await _for_encoder(http, body, await encoder_for(http, body.model, Encoder))
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits, tenant=http.state.tenant, salt=http.state.salt)
@@ -83,11 +88,11 @@ async def tokenize(http: HttpRequest) -> Response:
 async def _for_encoder(http: HttpRequest, body: TokenizeBody, model: Encoder) -> Response:
     if body.prompt is None:
         raise InvalidRequest(f"messages is given, but {model.name} takes a prompt.", "messages")
-    found = await dispatch(
+    encoded = await dispatch(
         http, model, model.tokenize(body.prompt, body.add_special_tokens is not False)
     )
-    pieces = found.pieces if body.return_token_strs else None
-    return _tokenized(found.token_ids[0], model.max_tokens, pieces)
+    pieces = encoded.pieces if body.return_token_strs else None
+    return _tokenized(encoded.token_ids[0], model.max_tokens, pieces)
 
 
 def _tokenized(tokens: Sequence[int], limit: int | None, pieces: Sequence[str] | None) -> Response:
@@ -98,7 +103,7 @@ def _tokenized(tokens: Sequence[int], limit: int | None, pieces: Sequence[str] |
 
 @router.post("/detokenize", **documented(DetokenizeBody, Detokenized))
 async def detokenize(http: HttpRequest) -> Response:
-    """The text of `tokens`, special ones included."""
+    """Return the text of `tokens`, special tokens included."""
     body = await read_body(http, DetokenizeBody)
     model = await context_of(http).generating_model(body.model)
     return json_response({"prompt": await model.detokenize(body.tokens, http.state.tenant.id)})

@@ -1,4 +1,4 @@
-"""From a request's bytes to a validated body, in bounded time and memory."""
+"""Reads a request's bytes and validates them as a body, in bounded time and memory."""
 
 import asyncio
 import codecs
@@ -24,11 +24,16 @@ _INLINE_BYTES = 2**16  # a larger body is parsed and translated off the event lo
 Result = TypeVar("Result")
 
 RequestId = Annotated[
-    str, Field(pattern=r"^[!-~]{1,256}$", description="Names the response, as X-Request-Id does.")
+    str,
+    Field(
+        pattern=r"^[!-~]{1,256}$",
+        description="An id for the response, used as the X-Request-Id header is.",
+    ),
 ]
 
 
 async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
+    """Read the request's JSON, and validate it as a `shape`."""
     settings = context_of(http).settings
     data = await _read(http, settings.limits.body_bytes)
     http.state.body_bytes = len(data)
@@ -41,14 +46,21 @@ async def read_body(http: HttpRequest, shape: type[Shape]) -> Shape:
 async def off_loop_if_large(
     http: HttpRequest, work: Callable[..., Result], *arguments: Any
 ) -> Result:
-    """Do work that grows with the body that `read_body` read. A small body needs no thread."""
+    """Call `work`, whose cost grows with the body that `read_body` read.
+
+    It runs on a thread if that body is large, and on the event loop otherwise.
+    """
     if http.state.body_bytes <= _INLINE_BYTES:
         return work(*arguments)
     return await TEXT_EXECUTOR.run(_tenant_of(http), work, *arguments)
 
 
 async def read_optional_body(http: HttpRequest, shape: type[Shape]) -> Shape:
-    """A small one, whose unknown fields are refused on any server: no field means "everything"."""
+    """Read a small body that may be empty.
+
+    Unknown fields are always refused: a missing field means "everything", so a misspelt one must
+    not be ignored.
+    """
     settings = context_of(http).settings.model_copy(update={"ignore_unknown_fields": False})
     data = await _read(http, min(_INLINE_BYTES, settings.limits.body_bytes))
     return _parse(data.strip() or b"{}", shape, settings)
@@ -69,23 +81,27 @@ async def _read(http: HttpRequest, limit: int) -> bytes:
 
 
 async def _receive(http: HttpRequest, limit: int) -> bytes:
-    """The body, or its start if that is over the limit."""
-    timeout_s, upload = context_of(http).settings.limits.body_timeout_s, upload_of(http.scope)
-    chunks, size = [], 0
+    """Receive the body, and stop as soon as it is over `limit` bytes."""
+    timeout_s = context_of(http).settings.limits.body_timeout_s
+    upload = upload_of(http.scope)
+    chunks = []
+    size = 0
     try:
         async with asyncio.timeout(timeout_s) as deadline:
             if upload:
-                upload.tenant, upload.deadline = _tenant_of(http), deadline
+                upload.tenant = _tenant_of(http)
+                upload.deadline = deadline
             async for chunk in http.stream():
                 chunks.append(chunk)
-                if (size := size + len(chunk)) > limit:
+                size += len(chunk)
+                if size > limit:
                     break
                 if upload:
                     upload.grow(size)
-        _check_kept(upload)
+        _raise_if_refused(upload)
         return b"".join(chunks)
     except TimeoutError:
-        _check_kept(upload)
+        _raise_if_refused(upload)
         raise TimedOut(
             f"The body did not arrive within this server's {timeout_s:g} seconds; {size} bytes did."
         ) from None
@@ -95,13 +111,13 @@ async def _receive(http: HttpRequest, limit: int) -> bytes:
             upload.deadline = None
 
 
-def _check_kept(upload: Upload | None) -> None:
+def _raise_if_refused(upload: Upload | None) -> None:
     if upload and upload.refused:
         raise Overloaded("The server is holding too many large bodies; try again soon.") from None
 
 
 def _tenant_of(http: HttpRequest) -> str:
-    tenant = getattr(http.state, "tenant", None)  # an administrator is none
+    tenant = getattr(http.state, "tenant", None)  # admin routes have no tenant
     return tenant.id if tenant else ""
 
 
@@ -117,6 +133,7 @@ def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:
 
 
 def _load(data: bytes, limits: Limits) -> dict[str, Any]:
+    """Parse a JSON object. Its values are bounded first, by counting bytes, which is cheap."""
     if data.count(b"[") + data.count(b"{") + data.count(b",") > limits.json_values:
         raise TooLarge(f"The body has more than this server's {limits.json_values} JSON values.")
     try:
@@ -130,7 +147,10 @@ def _load(data: bytes, limits: Limits) -> dict[str, Any]:
 
 
 def _check_structure(body: dict[str, Any], limits: Limits) -> None:
-    """Validation holds the interpreter's lock, and costs most for objects and their keys."""
+    """Refuse a body that is nested too deeply, or has too many objects, arrays and keys.
+
+    Validation holds the GIL, and costs most for objects and their keys.
+    """
     level: list[Any] = [body]
     nodes = 0
     for _ in range(limits.json_depth):

@@ -1,7 +1,8 @@
-"""HTTP/1.1 that bounds a request's head, closes silent connections and declines offers to upgrade.
+"""Extends uvicorn's HTTP/1.1 to bound headers, close idle connections and decline upgrades.
 
-Java's client offers HTTP/2 with its first request. The parser takes all that follows such a
-request's headers for the new protocol, so the request is parsed again without the offer.
+Java's client offers an upgrade to HTTP/2 with its first request. The parser takes all that follows
+such a request's headers for the new protocol, so the request is parsed again without the Upgrade
+header.
 """
 
 import asyncio
@@ -11,11 +12,13 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-HEAD_BYTES = 2**20  # or of a chunked body's trailers
+HEAD_BYTES = 2**20  # The limit on a request's line and headers, and on a chunked body's trailers.
 HEAD_TIMEOUT_S = 60
 
 
 class Http1(HttpToolsProtocol):
+    """One connection's protocol. It builds on uvicorn's `HttpToolsProtocol`, a private class."""
+
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.parser = _Parser(self)
@@ -48,7 +51,7 @@ class Http1(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._lift_deadline()
-        if not self.has_remote_match():
+        if not self.offers_upgrade():
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -57,15 +60,16 @@ class Http1(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        if not self.has_remote_match():
+        if not self.offers_upgrade():
             super().on_message_complete()
 
-    def has_remote_match(self) -> bool:
+    def offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
     def start_over(self) -> bytes:
-        """Take a new parser, and return the head of the request without its offer."""
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        """Replace the parser, and return the request's head without its Upgrade header."""
+        method = self.parser.get_method()
+        version = self.parser.get_http_version().encode()
         headers = (b"%b: %b\r\n" % pair for pair in self.headers if pair[0] != b"upgrade")
         self.parser = _Parser(self)
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(headers))
@@ -74,7 +78,7 @@ class Http1(HttpToolsProtocol):
         return bool(self.cycle and not self.cycle.response_complete)
 
     def _time_out(self) -> None:
-        if self._is_answering():  # a request before this one
+        if self._is_answering():  # an earlier request on this connection is still running
             self._set_deadline(self._time_out)
         else:
             self.send_400_response(f"The request's headers took over {HEAD_TIMEOUT_S} seconds.")
@@ -90,6 +94,8 @@ class Http1(HttpToolsProtocol):
 
 
 class _Parser(httptools.HttpRequestParser):
+    """A parser that feeds a request to a new parser if the request offers an upgrade."""
+
     def __init__(self, protocol: Http1) -> None:
         super().__init__(protocol)
         self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
@@ -100,6 +106,6 @@ class _Parser(httptools.HttpRequestParser):
             try:
                 return httptools.HttpRequestParser.feed_data(self._http.parser, data)
             except httptools.HttpParserUpgrade as upgrade:
-                if not self._http.has_remote_match():
+                if not self._http.offers_upgrade():
                     raise
                 data = self._http.start_over() + data[upgrade.args[0] :]

@@ -14,15 +14,18 @@ from starlette.types import ASGIApp
 
 from .http1 import Http1
 from .port_claims import claim_port, new_server_id
-from .shutdown import FAREWELL_S
+from .shutdown import ERROR_DELIVERY_S
 
 BACKLOG = 4096
-PORT_WAIT_S = 5  # for a router that this one replaces
-UNREAD_TIMEOUT_S = 300  # for a client that takes no byte of its response, or has vanished
+PORT_WAIT_S = 5  # How long to wait for the router that this one replaces to free the port.
+UNREAD_TIMEOUT_S = 300  # A client that reads nothing for this long, or has vanished, is dropped.
 
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    """The kernel deals the connections to a `shared` port among its listeners."""
+    """Return a bound socket.
+
+    The kernel spreads a `shared` port's connections over its listeners.
+    """
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
@@ -35,6 +38,7 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
 
 @contextmanager
 def _naming_address(host: str, port: int) -> Iterator[None]:
+    """Add the address to the message of any socket error."""
     try:
         yield
     except (OSError, OverflowError) as error:
@@ -43,6 +47,8 @@ def _naming_address(host: str, port: int) -> Iterator[None]:
 
 
 class Listener:
+    """A uvicorn server that runs on the router's event loop, with Serve's HTTP options."""
+
     def __init__(self, app: ASGIApp, options: HTTPOptions, grace_s: float) -> None:
         config = uvicorn.Config(
             app,
@@ -50,7 +56,7 @@ class Listener:
             port=options.port,
             root_path=options.root_path,
             timeout_keep_alive=options.keep_alive_timeout_s,
-            timeout_graceful_shutdown=math.ceil(grace_s + FAREWELL_S),
+            timeout_graceful_shutdown=math.ceil(grace_s + ERROR_DELIVERY_S),
             ssl_keyfile=options.ssl_keyfile,
             ssl_certfile=options.ssl_certfile,
             ssl_keyfile_password=options.ssl_keyfile_password,
@@ -69,7 +75,7 @@ class Listener:
         self._claim: socket.socket | None = None
 
     async def start(self, *, shared: bool, server_id: str | None = None) -> None:
-        """Only listeners with the same `server_id` can share a port."""
+        """Open the port and start serving. Only listeners with one `server_id` can share a port."""
         deadline = time.monotonic() + PORT_WAIT_S
         while True:
             try:
@@ -83,11 +89,11 @@ class Listener:
         self._serving = asyncio.create_task(self._server.serve([self._socket]))
 
     async def stop(self) -> None:
-        """Close the port, and wait out the grace period for the responses under way."""
+        """Close the port, and give the running responses the grace period to finish."""
         self._server.should_exit = True
         while self._socket.fileno() >= 0 and not self._serving.done():
             await asyncio.sleep(0.01)
-        if self._claim:  # only now, or another server could join the port while it is still open
+        if self._claim:  # Releasing the claim earlier would let another server join the open port.
             self._claim.close()
         await self._serving
 

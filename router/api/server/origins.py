@@ -1,7 +1,7 @@
-"""Where a request comes from: which web page, under which host name, and from which machine.
+"""Checks where a request comes from: its web page, its Host header and its machine.
 
-A browser sends a page's simple POST without asking first, and a page whose name resolves to
-127.0.0.1 counts as the server's own. So CORS headers alone do not protect a server without keys.
+A browser sends a page's simple POST without a preflight, and a page whose name resolves to
+127.0.0.1 counts as same-origin. So CORS headers alone do not protect a server without keys.
 """
 
 import re
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -18,8 +19,19 @@ from ....configs.access import is_loopback
 from ....configs.api import ApiSettings
 from ...frontend.options.validation import shown
 from ..errors import Forbidden
-from .cors import cors_middleware
+from ..tenants.quotas import HEADERS
 
+_LOCAL_ORIGIN = r"https?://(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?"
+_EXPOSED = (
+    "request-id",
+    "retry-after",
+    "x-model-fingerprint",
+    "x-request-id",
+    "x-should-retry",
+    "x-unenforced-keywords",
+    "x-worker-id",
+    *HEADERS,
+)
 _HOST = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+))(?::\d*)?", re.ASCII)
 _ANY_ADDRESS = ("0.0.0.0", "::")  # a client that connects to one reaches its own machine
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
@@ -37,7 +49,10 @@ class Ingress:
         return bool(self.host and is_loopback(self.host))
 
     def is_from_this_machine(self, http: HTTPConnection) -> bool:
-        """A forwarded request never is: its proxy may be local, but its client need not be."""
+        """Return whether the client connected directly from this machine.
+
+        A forwarded request never counts: its proxy may be local while its client is not.
+        """
         return (
             not self.hides_clients
             and http.client is not None
@@ -48,7 +63,7 @@ class Ingress:
 
 
 class OriginGuard:
-    """Middleware. Refuses foreign pages and host names, and gives other pages CORS headers."""
+    """Middleware that refuses foreign origins and host names, and adds CORS headers otherwise."""
 
     def __init__(
         self,
@@ -58,7 +73,7 @@ class OriginGuard:
         refuse: Callable[[HttpRequest, Forbidden], Response],
     ) -> None:
         self._app = app
-        self._cors = cors_middleware(app, settings)
+        self._cors = _cors_middleware(app, settings)
         self._allowed_hosts = settings.access.allowed_hosts
         self._checks_host = checks_host and "*" not in self._allowed_hosts
         self._refuse = refuse
@@ -74,7 +89,9 @@ class OriginGuard:
         await app(scope, receive, send)
 
     def _host_problem(self, headers: Headers) -> str | None:
-        for host in headers.getlist("host") if self._checks_host else ():
+        if not self._checks_host:
+            return None
+        for host in headers.getlist("host"):
             name = _host_name(host)
             if not (_is_local(name) or name in self._allowed_hosts):
                 return (
@@ -93,8 +110,24 @@ class OriginGuard:
         return None
 
 
+def _cors_middleware(app: ASGIApp, settings: ApiSettings) -> CORSMiddleware:
+    """Wrap `app` so that local pages and those in `cors_origins` get CORS headers."""
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.cors_origins,
+        allow_origin_regex=_LOCAL_ORIGIN,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        expose_headers=_EXPOSED,
+    )
+
+
 def _is_own_page(origin: str, headers: Headers) -> bool:
-    """Behind a proxy that rewrites Host, only the browser knows. No page can set Sec-Fetch-Site."""
+    """Return whether the request comes from one of this server's own pages.
+
+    Behind a proxy that rewrites Host, only the browser knows. It says so in Sec-Fetch-Site, which
+    no page can set.
+    """
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin"
     host = headers.get("host", "").lower()
@@ -102,9 +135,9 @@ def _is_own_page(origin: str, headers: Headers) -> bool:
 
 
 def _host_name(header: str) -> str:
-    """The name or address in a Host header, without its port. Empty if it is malformed."""
-    found = _HOST.fullmatch(header.lower())
-    return (found[1] or found[2]) if found else ""
+    """Return the name or address in a Host header without its port, or "" if it is malformed."""
+    match = _HOST.fullmatch(header.lower())
+    return (match[1] or match[2]) if match else ""
 
 
 def _is_local(name: str) -> bool:

@@ -14,11 +14,15 @@ _ANY_ADDRESS = ("0.0.0.0", "::")
 
 
 def new_server_id() -> str:
+    """Return a random id, for all the routers of one server to share."""
     return secrets.token_hex(8)
 
 
 def claim_port(address: str, port: int, server_id: str) -> socket.socket:
-    """The claim holds until it is closed. Two servers that claim at once may both be refused."""
+    """Claim the port until the returned socket is closed, or raise `OSError` if it is taken.
+
+    Two servers that claim a port at the same moment may both be refused.
+    """
     claim = socket.socket(socket.AF_UNIX)
     claim.bind(f"\0prefixserve/{port}/{address}/{server_id}/{secrets.token_hex(8)}")
     if _claimants(address, port) - {server_id}:
@@ -28,7 +32,7 @@ def claim_port(address: str, port: int, server_id: str) -> socket.socket:
 
 
 def _claimants(address: str, port: int) -> set[str]:
-    """The servers that claim this port, on this address or on one that overlaps it."""
+    """Return the servers that claim this port, on this address or on one that overlaps it."""
     table = Path("/proc/net/unix").read_text(errors="replace")
     return {
         server

@@ -14,20 +14,25 @@ if TYPE_CHECKING:
     from .tracing import Tracer
 
 _ID = b"x-request-id"
-_LONGEST = 256  # of what a client chooses
+_LONGEST = 256  # A client's request id and path are cut to this many characters.
 _PRINTABLE = string.punctuation + " "  # besides letters and digits
-_PROBES = ("/health", "/ready", "/ping", "/metrics", "/workers")  # asked for every few seconds
+# These routes are polled every few seconds, so they are logged only when they refuse a caller.
+_PROBES = ("/health", "/ready", "/ping", "/metrics", "/workers")
 _CLIENT_LEFT = 499
 
 
 class RequestIdMiddleware:
+    """Sets up each request's `LogContext`, adds X-Request-Id, and records the request's end."""
+
     def __init__(self, app: ASGIApp, tracer: "Tracer | None") -> None:
-        self._app, self._tracer = app, tracer
+        self._app = app
+        self._tracer = tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, status = dict(scope["headers"]), _CLIENT_LEFT
+        headers = dict(scope["headers"])
+        status = _CLIENT_LEFT
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         log_context = LogContext(
             f"{scope['method']} {_escaped(path)}", _escaped(headers.get(_ID, b""))
@@ -35,20 +40,22 @@ class RequestIdMiddleware:
         log_context.phases = [] if self._tracer else None
         follow(log_context)
 
-        async def sending(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status, id = message["status"], (_ID, log_context.id.encode("latin-1"))
-                message = {**message, "headers": [*message["headers"], id]}
+                status = message["status"]
+                id_header = (_ID, log_context.id.encode("latin-1"))
+                message = {**message, "headers": [*message["headers"], id_header]}
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, send_with_id)
         finally:
             if path not in _PROBES or status in (401, 403):
                 self._record(scope, log_context, status)
 
     def _record(self, scope: Scope, log_context: LogContext, status: int) -> None:
+        """Export the request's trace, and log a line unless its generations log their own."""
         tenant = scope.get("state", {}).get("tenant")
         if self._tracer:
             self._tracer.record(scope, log_context, status)
@@ -64,5 +71,5 @@ class RequestIdMiddleware:
 
 
 def _escaped(text: str | bytes) -> str:
-    """The start of a client's text, with all but printable ASCII percent-encoded."""
+    """Return the start of a client's text, with all but printable ASCII percent-encoded."""
     return quote(text[:_LONGEST], safe=_PRINTABLE)[:_LONGEST].strip()

@@ -1,4 +1,4 @@
-"""Writing JSON and server-sent events, and noticing that a client has left."""
+"""Writes JSON responses and server-sent events, and notices when a client disconnects."""
 
 import asyncio
 from collections.abc import Awaitable, Mapping
@@ -22,8 +22,20 @@ EVENT_HEADERS = {
 def json_response(
     content: object, headers: Mapping[str, str] | None = None, status: int = 200
 ) -> Response:
+    """Return `content` as a JSON response. It may hold NumPy arrays."""
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(body, status, headers, "application/json")
+
+
+def json_fragment(content: object) -> orjson.Fragment:
+    """Return `content` as JSON text, which orjson later copies into a reply unchanged.
+
+    orjson holds the GIL, so writing millions of values in one call would stall the event loop even
+    from another thread. Text is also far smaller than the objects it replaces.
+    """
+    # orjson's own buffer is at least 1 KiB, however short the text, so the text is copied out.
+    text = bytes(memoryview(orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)))
+    return orjson.Fragment(text)
 
 
 class EventStream:
@@ -41,10 +53,12 @@ class EventStream:
 
 
 def event(content: object) -> bytes:
+    """Encode `content` as one server-sent event."""
     return b"data: %b\n\n" % orjson.dumps(content)
 
 
 def named_event(content: Mapping[str, Any]) -> bytes:
+    """Encode `content` as a server-sent event that is named after its `type`."""
     return b"event: %b\n%b" % (content["type"].encode(), event(content))
 
 
@@ -58,7 +72,7 @@ async def unless_disconnected(http: HttpRequest, work: Awaitable[Result]) -> Res
         watcher.cancel()
         interrupted = task.cancel()
         if interrupted:
-            await asyncio.wait([task])  # so that it has logged its end before the request does
+            await asyncio.wait([task])  # Let the task log its end before the request does.
     if interrupted:
         raise ClientDisconnect
     return task.result()

@@ -1,4 +1,4 @@
-"""A request's trail as OpenTelemetry spans. They are made when it ends, and sent by a thread."""
+"""Exports each request as OpenTelemetry spans, built when it ends and sent by a thread."""
 
 import os
 import time
@@ -17,7 +17,7 @@ _HTTP_PATH = "/v1/traces"
 
 
 class Tracer:
-    """The standard `OTEL_*` variables set the sampler, headers and certificates."""
+    """Sends traces over OTLP. The `OTEL_*` variables set the sampler, headers and certificates."""
 
     def __init__(self, endpoint: str) -> None:
         name = os.environ.get("OTEL_SERVICE_NAME", "prefixserve")
@@ -27,10 +27,11 @@ class Tracer:
         self._propagator = TraceContextTextMapPropagator()
 
     def close(self) -> None:
-        """Sends what is left."""
+        """Send the remaining spans, and stop the exporter."""
         self._provider.shutdown()
 
     def record(self, scope: Scope, log_context: LogContext, status: int) -> None:
+        """Make a span for a finished request, with a child span for each of its phases."""
         epoch = time.time() - time.monotonic()
 
         def nanoseconds(moment: float) -> int:
@@ -64,6 +65,7 @@ class Tracer:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
+    """Return the HTTP exporter for an endpoint that ends in /v1/traces, or else the gRPC one."""
     if endpoint.endswith(_HTTP_PATH):
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 

@@ -1,4 +1,4 @@
-"""One budget for the bodies of all requests, from their first byte until their answers begin."""
+"""Bounds the memory of all request bodies, from their first byte until their replies begin."""
 
 import asyncio
 import time
@@ -8,20 +8,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ....configs.api import Limits
 
-_FREE_BYTES = 2**16  # about what a connection's buffers hold anyway
+# Smaller bodies are not counted, since a connection's buffers hold as much anyway.
+_FREE_BYTES = 2**16
 _KEY = "prefixserve.upload"
 
 
 class Upload:
-    """One request's part of the budget. A refusal comes as the early end of its deadline."""
+    """One request's part of the budget. The budget refuses it by expiring its read deadline."""
 
     def __init__(self, budget: "UploadBudget") -> None:
-        self.tenant, self.bytes, self.grown_at = "", 0, 0.0
-        self.deadline: asyncio.Timeout | None = None  # while it is being read
+        self.tenant = ""
+        self.bytes = 0
+        self.grown_at = 0.0
+        self.deadline: asyncio.Timeout | None = None  # set only while the body is being read
         self.refused = False
         self._budget = budget
 
     def grow(self, size: int) -> None:
+        """Record that `size` bytes of the body have arrived so far."""
         if size > _FREE_BYTES and not self.refused:
             self._budget.reserve(self, size)
 
@@ -31,7 +35,11 @@ class Upload:
 
 
 class UploadBudget:
-    """Middleware. When it is spent, the tenant that holds most loses its most stalled upload."""
+    """Middleware that gives each request an `Upload`, and bounds their total size.
+
+    When the budget runs out, the tenant that holds the most bytes loses its upload that has been
+    stalled longest.
+    """
 
     def __init__(self, app: ASGIApp, limits: Limits) -> None:
         self._app = app
@@ -46,8 +54,10 @@ class UploadBudget:
             upload.release()
 
     def reserve(self, upload: Upload, size: int) -> None:
+        """Grow `upload` to `size` bytes, and refuse uploads until the total fits again."""
         self._spare_bytes -= size - upload.bytes
-        upload.bytes, upload.grown_at = size, time.monotonic()
+        upload.bytes = size
+        upload.grown_at = time.monotonic()
         self._uploads.add(upload)
         while self._spare_bytes < 0:
             self._refuse_one()
@@ -58,11 +68,11 @@ class UploadBudget:
         self._uploads.discard(upload)
 
     def _refuse_one(self) -> None:
-        held: Counter[str] = Counter()
-        for each in self._uploads:
-            held[each.tenant] += each.bytes
-        reading = (each for each in self._uploads if each.deadline)
-        loser = max(reading, key=lambda each: (held[each.tenant], -each.grown_at))
+        bytes_by_tenant: Counter[str] = Counter()
+        for upload in self._uploads:
+            bytes_by_tenant[upload.tenant] += upload.bytes
+        reading = (upload for upload in self._uploads if upload.deadline)
+        loser = max(reading, key=lambda upload: (bytes_by_tenant[upload.tenant], -upload.grown_at))
         self.release(loser)
         loser.refused = True
         if loser.deadline and not loser.deadline.expired():
@@ -70,5 +80,5 @@ class UploadBudget:
 
 
 def upload_of(scope: Scope) -> Upload | None:
-    """None for a caller in this process."""
+    """Return the request's upload, or None if the caller is in this process."""
     return scope.get(_KEY)

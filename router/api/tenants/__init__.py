@@ -1,1 +1,1 @@
-"""Whose a key is, and how much its tenant may use and has used."""
+"""API keys, the tenants that own them, and each tenant's rate limits and usage."""

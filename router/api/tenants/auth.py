@@ -1,4 +1,4 @@
-"""Who may call what, and whose cache they see."""
+"""Checks a request's key, and sets the tenant and cache salt that the request runs under."""
 
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
@@ -7,12 +7,12 @@ from ....configs.access import ADMIN_KEY_VARIABLE
 from ....workers.common.protocol.requests import Tenant
 from ..errors import Forbidden, Unauthenticated
 from ..server.origins import Ingress
-from .keyring import Keys, digest
+from .keyring import ValidKeys, digest
 from .registry import Tenants
 
 
 class _Guard(HTTPBearer):
-    """A FastAPI dependency."""
+    """A FastAPI dependency that appears in the OpenAPI document as a bearer scheme."""
 
     def __init__(self, tenants: Tenants) -> None:
         super().__init__(scheme_name=type(self).__name__)
@@ -20,22 +20,23 @@ class _Guard(HTTPBearer):
 
 
 class ApiKey(_Guard):
-    """Also holds a POST to its tenant's limits, before the body is read."""
+    """Requires an API key, and applies its tenant's limits to a POST before the body is read."""
 
     async def __call__(self, request: HTTPConnection) -> None:
-        keys, state = self._tenants.keyring.keys, request.state
+        keys = self._tenants.keyring.keys
         if not keys.required:
             await as_anyone(request)
             return
-        member = keys.members[_known(request, keys)[0]]
-        state.tenant, state.salt = member.tenant, member.salt
+        owner = keys.owners[_known_digests(request, keys)[0]]
+        request.state.tenant = owner.tenant
+        request.state.salt = owner.salt
         if request.scope["method"] == "POST":
-            state.ticket = self._tenants.ticket(member)
-            state.ticket.admit()
+            request.state.usage = self._tenants.new_request_usage(owner)
+            request.state.usage.admit()
 
 
 class AdminKey(_Guard):
-    """On a server that has no keys at all, admits the clients of its own machine instead."""
+    """Requires the admin key. A server without any keys admits local clients instead."""
 
     def __init__(self, tenants: Tenants, ingress: Ingress, open_to_all: bool) -> None:
         super().__init__(tenants)
@@ -51,33 +52,41 @@ class AdminKey(_Guard):
                     f"localhost. The operator can set ${ADMIN_KEY_VARIABLE}, or open it to all "
                     "with api.access.open_admin_routes."
                 )
-        elif keys.admins.isdisjoint(_known(request, keys)):
+        elif keys.admins.isdisjoint(_known_digests(request, keys)):
             raise Forbidden(
                 f"This route needs the admin key, which the operator sets in ${ADMIN_KEY_VARIABLE}."
             )
 
 
 def has_admin_key(http: HTTPConnection) -> bool:
-    return not http.app.state.keyring.keys.admins.isdisjoint(_given(http))
+    return not http.app.state.keyring.keys.admins.isdisjoint(_sent_digests(http))
 
 
 async def as_anyone(request: HTTPConnection) -> None:
-    request.state.tenant, request.state.salt = Tenant(), b""
+    """Run the request as the anonymous tenant, with no cache salt."""
+    request.state.tenant = Tenant()
+    request.state.salt = b""
 
 
-def _given(http: HTTPConnection) -> list[bytes]:
-    """The keys sent, as digests. Claude Code may send both headers, with a placeholder in one."""
+def _sent_digests(http: HTTPConnection) -> list[bytes]:
+    """Return the digests of the keys that the request carries.
+
+    Claude Code may send both headers, with a placeholder in one.
+    """
     scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
     keys = [bearer] if scheme.lower() == "bearer" else []
     keys += http.headers.getlist("x-api-key")[:1]
     return [digest(key.strip().encode("latin-1")) for key in keys]
 
 
-def _known(http: HTTPConnection, keys: Keys) -> list[bytes]:
-    if not (given := _given(http)):
+def _known_digests(http: HTTPConnection, keys: ValidKeys) -> list[bytes]:
+    """Return the digests of the request's valid keys, or raise a 401 if it has none."""
+    sent = _sent_digests(http)
+    if not sent:
         raise Unauthenticated(
             "Send an API key in the header `Authorization: Bearer KEY` or `x-api-key: KEY`."
         )
-    if not (known := [each for each in given if each in keys.members]):
+    known = [key_digest for key_digest in sent if key_digest in keys.owners]
+    if not known:
         raise Unauthenticated("The API key is not one of this server's.")
     return known

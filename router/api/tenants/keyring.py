@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from ....configs.access import AccessSettings, Listing
-from ....configs.tenants import TenantSettings, Terms
+from ....configs.access import AccessSettings, KeyFiles
+from ....configs.tenants import TenantLimits, TenantSettings
 from ....workers.common.protocol.requests import Tenant
 from .secret import new_secret
 
@@ -21,78 +21,91 @@ _UNSETTLED_POLLS = 4  # after these, files that keep changing lose their removed
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class KeyOwner:
+    """The tenant that a key belongs to, with its cache salt and its limits."""
+
     tenant: Tenant
     salt: bytes
-    terms: Terms
+    limits: TenantLimits
 
 
 def digest(key: bytes) -> bytes:
-    """Keys are looked up by this, so the time taken shows nothing of them."""
+    """Hash a key. Keys are looked up by their digests, so timing reveals nothing about them."""
     return sha256(key).digest()
 
 
-class Keys:
-    """What is required follows the settings, so that a file which loses its keys opens nothing."""
+class ValidKeys:
+    """The valid keys at one moment, by digest.
 
-    def __init__(self, listing: Listing, settings: AccessSettings, secret: bytes) -> None:
-        tenants, admins = listing.tenants, listing.admins
+    Whether a key is required follows the settings too, so a file that loses all its keys does not
+    open the server.
+    """
+
+    def __init__(self, key_files: KeyFiles, settings: AccessSettings, secret: bytes) -> None:
+        tenants = key_files.tenants
+        admins = key_files.admins
         self.required = bool(tenants or settings.api_keys_file or settings.tenants_file)
         self.admin_required = bool(self.required or admins or settings.admin_key_file)
-        self.members: dict[bytes, Member] = {}  # by digest
-        for each in (*admins, *tenants):
-            member = _member(each, settings.share_cache, secret)
-            self.members |= dict.fromkeys(_digests(each), member)
-        self.admins = {each for admin in admins for each in _digests(admin)}
+        self.owners: dict[bytes, KeyOwner] = {}
+        for tenant in (*admins, *tenants):
+            owner = _owner(tenant, settings.share_cache, secret)
+            self.owners |= dict.fromkeys(_digests(tenant), owner)
+        self.admins = {key_digest for admin in admins for key_digest in _digests(admin)}
 
 
 class Keyring:
-    """Making one raises `ConfigError` for a bad file. Later, a bad file can only lose keys.
+    """Keeps `keys` up to date with the key files, which a thread polls.
 
-    Keyrings with the same `secret` agree on the ids and salts of tenants that have no name.
+    The constructor raises `ConfigError` for a bad file. A file that goes bad later can only lose
+    keys. Keyrings with the same `secret` agree on the ids and salts of tenants that have no name.
     """
 
     def __init__(self, settings: AccessSettings, secret: bytes | None = None) -> None:
         self._settings = settings
         self._secret = secret or new_secret()
-        self._seen = self._contents()
-        self._taken: list[bytes | None] | None = self._seen
+        self._seen = self._contents()  # the files' bytes at the last poll
+        self._taken: list[bytes | None] | None = self._seen  # the bytes that `keys` came from
         self._unsettled_polls = 0
         self._take(settings.read())
-        self.stale = False  # a file is missing, empty or wrong
+        self.stale = False  # true while a file is missing, empty or invalid
         if settings.files:
             threading.Thread(target=_watch, args=[weakref.ref(self)], daemon=True).start()
 
     def refresh(self) -> None:
-        """A new key counts once the files stay the same for a poll, so half a write adds none."""
-        earlier, self._seen = self._seen, self._contents()
+        """Poll the files once, and reload the keys if they have changed.
+
+        A new key counts only once the files stay the same for a poll, so a half-written file adds
+        none.
+        """
+        earlier = self._seen
+        self._seen = self._contents()
         if self._seen == earlier == self._taken:
             self._unsettled_polls = 0
             return
         if self._seen == earlier:
-            listing = self._settings.reread(self._listing)
+            key_files = self._settings.reread(self._key_files)
             if self._contents() == self._seen:
-                self._reload(listing)
+                self._reload(key_files)
                 return
         self._unsettled_polls += 1
         if self._unsettled_polls >= _UNSETTLED_POLLS:
             self._taken = None
-            self._take(self._settings.without_removed_keys(self._listing))
+            self._take(self._settings.without_removed_keys(self._key_files))
 
-    def _reload(self, listing: Listing) -> None:
-        self._take(listing)
+    def _reload(self, key_files: KeyFiles) -> None:
+        self._take(key_files)
         self._taken = self._seen
         self._unsettled_polls = 0
-        self.stale = bool(listing.errors)
-        for error in listing.errors:
+        self.stale = bool(key_files.errors)
+        for error in key_files.errors:
             logger.error("%s. Only its earlier keys that it still holds are valid.", error)
-        logger.warning("The keys were reloaded: there are %d.", len(self.keys.members))
+        logger.warning("The keys were reloaded: there are %d.", len(self.keys.owners))
 
-    def _take(self, listing: Listing) -> None:
-        for warning in listing.warnings:
+    def _take(self, key_files: KeyFiles) -> None:
+        for warning in key_files.warnings:
             logger.warning("%s", warning)
-        self._listing = listing
-        self.keys = Keys(listing, self._settings, self._secret)
+        self._key_files = key_files
+        self.keys = ValidKeys(key_files, self._settings, self._secret)
 
     def _contents(self) -> list[bytes | None]:
         return [_content(file) for file in self._settings.files]
@@ -106,6 +119,7 @@ def _content(file: Path) -> bytes | None:
 
 
 def _watch(reference: weakref.ref[Keyring]) -> None:
+    """Poll until the keyring is garbage collected. No reference is held during the sleep."""
     while keyring := reference():
         keyring.refresh()
         del keyring
@@ -116,11 +130,13 @@ def _digests(settings: TenantSettings) -> list[bytes]:
     return [digest(key.encode()) for key in settings.keys]
 
 
-def _member(settings: TenantSettings, share_cache: bool, secret: bytes) -> Member:
+def _owner(settings: TenantSettings, share_cache: bool, secret: bytes) -> KeyOwner:
+    """Derive a tenant's id and cache salt from its name, or else from its key and the secret."""
     if settings.name:
-        tenant_id, salt = settings.name, digest(f"tenant\n{settings.name}".encode())
+        tenant_id = settings.name
+        salt = digest(f"tenant\n{settings.name}".encode())
     else:
         key = settings.keys[0].encode()
         tenant_id = hmac.digest(secret, key, sha256).hex()[:12]
         salt = hmac.digest(secret, b"salt\n" + key, sha256)  # no key holds a line break
-    return Member(Tenant(tenant_id, settings.weight), b"" if share_cache else salt, settings)
+    return KeyOwner(Tenant(tenant_id, settings.weight), b"" if share_cache else salt, settings)

@@ -1,4 +1,4 @@
-"""Gives a response its tenant's rate-limit headers, and closes its ticket however it ends."""
+"""Adds the rate-limit headers to a response, and closes the request's usage however it ends."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,11 +9,13 @@ _CLIENT_LEFT = 499
 
 
 def usage_of(scope: Scope) -> RequestUsage | None:
-    """A POST with a valid key has one."""
-    return scope.get("state", {}).get("ticket")
+    """Return the request's usage record. Only a POST with a valid key has one."""
+    return scope.get("state", {}).get("usage")
 
 
 class Metering:
+    """Middleware that reports each response's status to its `RequestUsage`."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -21,19 +23,22 @@ class Metering:
         status = _CLIENT_LEFT
         scope.setdefault("state", {})
 
-        async def sending(message: Message) -> None:
+        async def send_metered(message: Message) -> None:
             nonlocal status
-            if not message.get("more_body") and (ticket := usage_of(scope)):
-                starts = message["type"] == "http.response.start"
-                status = message["status"] if starts else status
-                if not starts or status >= 400:  # before the client can send its next request
-                    ticket.close(status)
-                if starts:
-                    MutableHeaders(scope=message).update(ticket.headers())
+            if not message.get("more_body") and (usage := usage_of(scope)):
+                is_start = message["type"] == "http.response.start"
+                if is_start:
+                    status = message["status"]
+                # Close before the last bytes go, or the client's next request could find this one
+                # still counted as running.
+                if not is_start or status >= 400:
+                    usage.close(status)
+                if is_start:
+                    MutableHeaders(scope=message).update(usage.headers())
             await send(message)
 
         try:
-            await self._app(scope, receive, sending)
+            await self._app(scope, receive, send_metered)
         finally:
-            if ticket := usage_of(scope):
-                ticket.close(_CLIENT_LEFT)
+            if usage := usage_of(scope):
+                usage.close(_CLIENT_LEFT)

@@ -12,13 +12,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ....configs.access import AccessSettings
-from .keyring import Keyring, Member
-from .quotas import LIMITS, Quota, RequestUsage, Tally
+from .keyring import KeyOwner, Keyring
+from .quotas import LIMITS, Quota, RequestUsage, UsageTotals
 
 logger = logging.getLogger(__name__)
 
-SHARE_S = 0.5
-_FORGET_ROUNDS = 120  # without a word from a router
+SHARE_S = 0.5  # how often the routers exchange their usage
+_FORGET_ROUNDS = 120  # a router that is silent for this many exchanges is forgotten
 
 _TOKENS = {
     "prompt_tokens": "A tenant's prompt tokens, those of encoders included.",
@@ -28,47 +28,58 @@ _TOKENS = {
 
 
 class Tallies(NamedTuple):
-    router: str  # new at each start
-    tenants: dict[str, Tally]
+    """One router's usage totals, by tenant id."""
+
+    router: str  # a random id, which is new at each start
+    tenants: dict[str, UsageTotals]
 
 
 class Tenants(Collector):
-    """Quotas go by a tenant's id, so they outlast a change of its keys or its limits."""
+    """Holds one router's keyring and quotas, and exports the tenants' metrics.
+
+    Quotas are kept by tenant id, so they outlast a change of the tenant's keys or limits.
+    """
 
     def __init__(self, settings: AccessSettings, secret: bytes | None = None) -> None:
         self.keyring = Keyring(settings, secret)
         self._id = secrets.token_hex(8)
         self._quotas: defaultdict[str, Quota] = defaultdict(Quota)
-        self._heard: dict[str, tuple[int, dict[str, Tally]]] = {}  # by router: when, and what
+        # For each other router: the round in which it last reported, and what it reported.
+        self._reports: dict[str, tuple[int, dict[str, UsageTotals]]] = {}
         self._rounds = 0
 
-    def ticket(self, member: Member) -> RequestUsage:
-        return RequestUsage(self._quota(member))
+    def new_request_usage(self, owner: KeyOwner) -> RequestUsage:
+        return RequestUsage(self._quota(owner))
 
     def tallies(self) -> Tallies:
-        return Tallies(self._id, {name: quota.tally() for name, quota in self._limited().items()})
+        """Return this router's totals for the tenants that have limits."""
+        return Tallies(self._id, {name: quota.totals() for name, quota in self._limited().items()})
 
     def absorb(self, routers: Iterable[Tallies]) -> None:
-        """Charge what the others have drawn since they were last heard."""
+        """Charge the quotas for what the other routers have used since their last reports."""
         self._rounds += 1
         quotas = self._limited()
         for quota in quotas.values():
             quota.running_elsewhere = 0
-        for router, tallies in routers:
+        for router, totals in routers:
             if router == self._id:
                 continue
-            _, earlier = self._heard.get(router, (0, {}))
-            self._heard[router] = self._rounds, tallies
-            for name in tallies.keys() & quotas.keys():
-                quota, now, before = quotas[name], tallies[name], earlier.get(name, tallies[name])
+            _, earlier_totals = self._reports.get(router, (0, {}))
+            self._reports[router] = self._rounds, totals
+            for name in totals.keys() & quotas.keys():
+                now = totals[name]
+                before = earlier_totals.get(name, now)
+                quota = quotas[name]
                 quota.requests.take(now.requests - before.requests)
                 quota.tokens.take(now.tokens - before.tokens)
                 quota.running_elsewhere += now.running
         oldest = self._rounds - _FORGET_ROUNDS
-        self._heard = {name: heard for name, heard in self._heard.items() if heard[0] > oldest}
+        self._reports = {
+            name: report for name, report in self._reports.items() if report[0] > oldest
+        }
 
     async def share(self, ask: Callable[[], Awaitable[Iterable[Tallies]]]) -> None:
-        """Runs until it is cancelled."""
+        """Keep absorbing the usage that `ask` fetches from the routers, until cancelled."""
         while True:
             try:
                 if self._limited():
@@ -80,15 +91,18 @@ class Tenants(Collector):
     def collect(self) -> Iterator[Metric]:
         text = "1 while a file of keys is missing, empty or wrong."
         yield GaugeMetricFamily("prefixserve_keys_stale", text, self.keyring.stale)
-        keys, by = self.keyring.keys, ["tenant"]
-        members = keys.members.values() if keys.required else ()
+        keys = self.keyring.keys
+        owners = keys.owners.values() if keys.required else ()
+        quotas = {owner.tenant.id: self._quota(owner) for owner in owners}
         running = GaugeMetricFamily(
-            "prefixserve_tenant_requests_running", "A tenant's requests under way.", labels=by
+            "prefixserve_tenant_requests_running",
+            "A tenant's requests under way.",
+            labels=["tenant"],
         )
         requests = _counter("requests", "A tenant's POST requests, by status.", "status")
         limited = _counter("requests_limited", "Those refused for one of its limits.", "limit")
         tokens = {name: _counter(name, text) for name, text in _TOKENS.items()}
-        for tenant, quota in {each.tenant.id: self._quota(each) for each in members}.items():
+        for tenant, quota in quotas.items():
             running.add_metric([tenant], quota.running)
             for family, counts in (requests, quota.statuses), (limited, quota.limited):
                 for label, count in counts.items():
@@ -97,21 +111,23 @@ class Tenants(Collector):
                 family.add_metric([tenant], getattr(quota, name))
         yield from (running, requests, limited, *tokens.values())
 
-    def _quota(self, member: Member) -> Quota:
-        quota = self._quotas[member.tenant.id]
-        quota.set_terms(member.terms)
+    def _quota(self, owner: KeyOwner) -> Quota:
+        """Return the tenant's quota, updated to its current limits."""
+        quota = self._quotas[owner.tenant.id]
+        quota.set_limits(owner.limits)
         return quota
 
     def _limited(self) -> dict[str, Quota]:
+        """Return the quotas of the tenants that have any limit, by tenant id."""
         return {
-            member.tenant.id: self._quota(member)
-            for member in self.keyring.keys.members.values()
-            if any(getattr(member.terms, name) for name in LIMITS)
+            owner.tenant.id: self._quota(owner)
+            for owner in self.keyring.keys.owners.values()
+            if any(getattr(owner.limits, name) for name in LIMITS)
         }
 
 
 def without_tenants(families: Iterable[Metric]) -> list[Metric]:
-    """The series that may be shown without the admin key."""
+    """Return the metrics that may be shown without the admin key."""
     return [each for each in families if not each.name.startswith("prefixserve_tenant_")]
 
 

@@ -20,9 +20,10 @@ def new_secret() -> bytes:
 
 
 def load_secret(agree: Callable[[bytes], bytes]) -> bytes:
-    """`agree` takes this router's proposal and returns the one that all the routers use.
+    """Return the secret from the environment, or else the saved one, or else a new one.
 
-    The secret is saved, so that ids and the disk tier's entries outlast a restart.
+    `agree` takes this router's proposal and returns the one that all the routers use. The secret is
+    saved, so that ids and the disk tier's entries outlast a restart.
     """
     if given := os.environ.get(SECRET_VARIABLE):
         return os.fsencode(given)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from itertools import count
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from prefixserve import LLM, SamplingParams
 from prefixserve.configs.keys import parse
 from prefixserve.configs.settings import ModelSettings
 from prefixserve.configs.vllm import from_vllm
+from prefixserve.workers.runner.runner import ModelRunner
 from support.api_server import wait_until
 
 GREEDY = SamplingParams(temperature=0)
@@ -37,7 +39,7 @@ assert not {{"ray", "fastapi", "starlette", "uvicorn"}} & set(sys.modules)
     assert "Processed prompts: 100%" in done.stderr
 
 
-def test_ctrl_c_stops_the_work_and_leaves_it_usable(llm):
+def test_ctrl_c_stops_the_work_and_leaves_it_usable(llm, monkeypatch):
     class Interrupting(tqdm):
         def update(self):
             os.kill(os.getpid(), signal.SIGINT)
@@ -46,8 +48,21 @@ def test_ctrl_c_stops_the_work_and_leaves_it_usable(llm):
     before = llm.generate("the cat", GREEDY)[0].outputs
     params = [SamplingParams(max_tokens=most, ignore_eos=True) for most in (1, *[2000] * 40)]
     steps = engine_of(llm).stats.steps
-    with pytest.raises(KeyboardInterrupt):
-        llm.generate(["a"] * len(params), params, use_tqdm=Interrupting)
+    submit, submitted, cancelled = ModelRunner.submit, count(), threading.Event()
+
+    def submit_until_cancelled(*arguments):
+        """Holds the engine after 100 steps, so that the long requests cannot finish first."""
+        if next(submitted) >= 100:
+            cancelled.wait()
+        return submit(*arguments)
+
+    monkeypatch.setattr(ModelRunner, "submit", submit_until_cancelled)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(["a"] * len(params), params, use_tqdm=Interrupting)
+        wait_until(lambda: not asyncio.all_tasks(llm._runner._loop))
+    finally:
+        cancelled.set()
     wait_until(lambda: engine_of(llm).idle)
     assert engine_of(llm).stats.steps - steps < 2000 and engine_of(llm).load().blocks_used == 0
     assert llm.generate("the cat", GREEDY)[0].outputs == before

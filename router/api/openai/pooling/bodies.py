@@ -1,4 +1,4 @@
-"""What the embedding and reranking routes share."""
+"""The request fields and the dispatch that the embedding, rerank and score routes share."""
 
 import time
 from collections.abc import Awaitable
@@ -23,6 +23,8 @@ Kind = TypeVar("Kind", bound=Encoder)
 
 
 class EncoderBody(Strict):
+    """The fields that every encoder route takes."""
+
     model: str | None = None
     truncate_prompt_tokens: Count | Literal[-1] | None = Field(
         None, description="Cut each item to this many tokens; -1 is the model's limit."
@@ -39,24 +41,28 @@ class EncoderUsage(BaseModel):
 async def encoder_for(
     http: HttpRequest, name: str | None, kind: type[Kind], preferred: type = object
 ) -> Kind:
+    """Return the encoder that `Catalog.encoder` finds, bound to the request's tenant."""
     model = await context_of(http).catalog.encoder(name, kind, preferred)
     return model.serving(http.state.tenant)
 
 
 async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) -> Encoded:
+    """Await an encoder's `work`, and record it in the log, the trace and the tenant's usage."""
     http.state.dispatched = True
-    log_context, began = current_log_context(), time.monotonic()
+    log_context = current_log_context()
+    began = time.monotonic()
     log_context.model = model.name
     encoded = await unless_disconnected(http, work)
     log_context.prompt_tokens = encoded.tokens
     if log_context.phases is not None:
         log_context.phases.append(Phase("encode", began, time.monotonic(), {}))
-    if ticket := usage_of(http.scope):
-        ticket.count_prompt(encoded.tokens)
+    if usage := usage_of(http.scope):
+        usage.count_prompt(encoded.tokens)
     return encoded
 
 
 def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:
+    """Return `content` as a response, with the model's name, usage and fingerprint."""
     usage = {"prompt_tokens": encoded.tokens, "total_tokens": encoded.tokens}
     headers = {HEADER: fingerprint(encoded.version or model.version, model.settings_digest)}
     return json_response(content | {"model": model.name, "usage": usage}, headers)

@@ -16,7 +16,7 @@ from ....frontend.encoders import Embedder
 from ...context import context_of
 from ...openapi import documented
 from ...server.body import read_body
-from ..fragments import json_fragment
+from ...server.responses import json_fragment
 from .bodies import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
 
 _INLINE_NUMBERS = 2**15  # a reply with more is built off the event loop
@@ -48,7 +48,10 @@ class Embeddings(BaseModel):
 
 @router.post("/v1/embeddings", **documented(EmbeddingsBody, Embeddings))
 async def embeddings(http: HttpRequest) -> Response:
-    """A vector for each input. Token ids are the model's own, with its special tokens."""
+    """Return a vector for each input.
+
+    Token ids are the model's own, and must include its special tokens.
+    """
     body = await read_body(http, EmbeddingsBody)
     model = await encoder_for(http, body.model, Embedder)
     given = body.input
@@ -77,5 +80,5 @@ def _response(model: Embedder, encoded: Encoded, encoding: str) -> Response:
 def _vector(row: np.ndarray, encoding: str) -> str | np.ndarray:
     if encoding == "base64":
         return b64encode(row.astype("<f4").tobytes()).decode()
-    # Widened, or the shortest decimals would parse to other numbers than base64 gives.
+    # The shortest decimals of a float32 would parse to other numbers than base64 gives.
     return row.astype(np.float64)

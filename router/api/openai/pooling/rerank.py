@@ -27,7 +27,9 @@ class RerankBody(EncoderBody):
     documents: Many[str | Document]
     top_n: int = Field(0, ge=0, description="How many of the best to return; 0 is all.")
     return_documents: bool = True
-    instruction: str | None = Field(None, description="What relevant means, for Qwen3-Reranker.")
+    instruction: str | None = Field(
+        None, description="This tells Qwen3-Reranker what counts as relevant."
+    )
 
     def texts(self) -> list[str]:
         return [each if isinstance(each, str) else each.text for each in self.documents]
@@ -50,7 +52,7 @@ class Ranking(BaseModel):
 @router.post("/v2/rerank", include_in_schema=False)
 @router.post("/v1/rerank", **documented(RerankBody, Ranking))
 async def rerank(http: HttpRequest) -> Response:
-    """The documents, from the most relevant to the query down."""
+    """Rank the documents by their relevance to the query, most relevant first."""
     body = await read_body(http, RerankBody)
     model = await encoder_for(http, body.model, Reranker)
     limits = context_of(http).settings.limits
@@ -62,9 +64,10 @@ async def rerank(http: HttpRequest) -> Response:
     )
     scores = encoded.rows[:, 0].tolist()
     best = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: body.top_n or None]
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index in best
-    ]
+    results = []
+    for index in best:
+        result = {"index": index, "relevance_score": scores[index]}
+        if body.return_documents:
+            result["document"] = {"text": texts[index]}
+        results.append(result)
     return with_usage({"id": f"rerank-{secrets.token_hex(16)}", "results": results}, model, encoded)

@@ -23,16 +23,19 @@ Texts = str | Many[str] | None
 
 
 class ScoreBody(EncoderBody):
-    queries: Texts = Field(None, description="One, or one for each document.")
+    queries: Texts = Field(None, description="One query for all documents, or one for each.")
     documents: Texts = None
     text_1: Texts = Field(None, description="This and `data_1` mean `queries`.")
     text_2: Texts = Field(None, description="This, `data_2` and `items` mean `documents`.")
     data_1: Texts = None
     data_2: Texts = None
     items: Texts = None
-    instruction: str | None = Field(None, description="What relevant means, for Qwen3-Reranker.")
+    instruction: str | None = Field(
+        None, description="This tells Qwen3-Reranker what counts as relevant."
+    )
 
     def texts(self, *names: str) -> list[str]:
+        """Return the texts of whichever one of the synonymous fields `names` was given."""
         given = [value for name in names if (value := getattr(self, name)) is not None]
         if len(given) != 1:
             raise InvalidRequest(f"Give exactly one of {', '.join(names)}.", names[0])
@@ -57,16 +60,19 @@ class Scores(BaseModel):
 @router.post("/score", include_in_schema=False)
 @router.post("/v1/score", **documented(ScoreBody, Scores))
 async def score(http: HttpRequest) -> Response:
-    """A reranker's score for each pair, in order, or the cosine of an embedding model's vectors."""
-    body, context = await read_body(http, ScoreBody), context_of(http)
+    """Score each pair, with a reranker or by the cosine of an embedding model's vectors."""
+    body = await read_body(http, ScoreBody)
     model = await encoder_for(http, body.model, Encoder, preferred=Reranker)
     queries = body.texts("queries", "text_1", "data_1")
     documents = body.texts("documents", "text_2", "data_2", "items")
-    limits, truncate = context.settings.limits, body.truncate_prompt_tokens
+    limits = context_of(http).settings.limits
+    truncate = body.truncate_prompt_tokens
     encoded = await dispatch(
         http, model, model.score(queries, documents, limits, truncate, body.instruction)
     )
     scores = encoded.rows[:, 0].tolist()
-    data = [{"object": "score", "index": at, "score": each} for at, each in enumerate(scores)]
+    data = [
+        {"object": "score", "index": index, "score": value} for index, value in enumerate(scores)
+    ]
     head = {"id": f"score-{secrets.token_hex(16)}", "object": "list", "created": int(time.time())}
     return with_usage(head | {"data": data}, model, encoded)

@@ -1,4 +1,4 @@
-"""The body of a request for a response, and what it asks of the front end."""
+"""The request body of the Responses API, and its translation for the front end."""
 
 from typing import Any, Literal
 
@@ -14,12 +14,14 @@ from ...generating import given_as
 from .items import Item, add_item, not_stored
 from .tools import AnyChoice, AnyTool, Toolbox
 
+# The client's name for each of the front end's fields, for error messages.
 NAMES = {
     "messages": "input",
     "token_ceiling": "max_output_tokens",
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
+# These fields need state on the server, so they are refused.
 _STORED = ("previous_response_id", "conversation", "prompt", "background")
 
 
@@ -53,17 +55,21 @@ class ResponseBody(AgentBody):
     tool_choice: AnyChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningConfig = ReasoningConfig()
-    thinking_token_budget: TokenBudget | None = Field(None, description="The most reasoning.")
+    thinking_token_budget: TokenBudget | None = Field(
+        None, description="The most tokens to spend on reasoning."
+    )
     text: TextConfig = TextConfig()
     max_output_tokens: Count | None = Field(
-        None, description="It shrinks to what fits, and to the server's bound."
+        None,
+        description="The most tokens to generate. It is lowered to what fits, and to the server's "
+        "bound.",
     )
-    top_logprobs: Literal[0] | None = Field(None, description="Chat completions have logprobs.")
-    metadata: dict[str, Any] | None = Field(None, description="Comes back in the response.")
-    previous_response_id: Any = Field(None, description="Refused: nothing is stored.")
-    conversation: Any = Field(None, description="Refused too.")
-    prompt: Any = Field(None, description="Refused too.")
-    background: Any = Field(None, description="Refused too, if true.")
+    top_logprobs: Literal[0] | None = Field(None, description="For logprobs, use chat completions.")
+    metadata: dict[str, Any] | None = Field(None, description="The response repeats this.")
+    previous_response_id: Any = Field(None, description="This is refused, since nothing is stored.")
+    conversation: Any = Field(None, description="This is refused, since nothing is stored.")
+    prompt: Any = Field(None, description="This is refused, since nothing is stored.")
+    background: Any = Field(None, description="True is refused, since nothing is stored.")
 
     def as_conversation(self, history: History, toolbox: Toolbox) -> Conversation:
         for name in _STORED:
@@ -75,8 +81,8 @@ class ResponseBody(AgentBody):
         if isinstance(self.input, str):
             history.add("user", [text_part(self.input)])
         else:
-            for at, item in enumerate(self.input):
-                add_item(history, toolbox, item, f"input[{at}]")
+            for index, item in enumerate(self.input):
+                add_item(history, toolbox, item, f"input[{index}]")
         if not (messages := history.messages()):
             raise InvalidRequest("input has no message; it needs at least one.", "input")
         fields: dict[str, Any] = {}
@@ -99,7 +105,7 @@ class ResponseBody(AgentBody):
         return options
 
     def echo(self) -> dict[str, Any]:
-        """What a response repeats of its request."""
+        """Return the fields that a response repeats from its request."""
         tools = [_dumped(tool) for tool in self.tools or () if not isinstance(tool, Other)]
         choice = self.tool_choice or "auto"
         return {

@@ -1,4 +1,4 @@
-"""The items of `input`."""
+"""The items of a request's `input`, and how each is added to a `History`."""
 
 from typing import Annotated, Literal
 
@@ -86,10 +86,10 @@ Item = Annotated[
 
 
 def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None:
-    """Items of other types, such as the calls of hosted tools, are passed over."""
+    """Add one item to `history` or `toolbox`. Other types, such as hosted calls, are skipped."""
     match item:
         case MessageItem():
-            history.add(item.role, _parts(history, item.content, f"{field}.content", False))
+            history.add(item.role, _parts(history, item.content, f"{field}.content", of_tool=False))
         case ReasoningItem():
             history.add_reasoning("\n".join(p.text for p in item.content or item.summary or ()))
         case FunctionCallItem():
@@ -100,7 +100,9 @@ def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None
             name = flat_name(item.name, item.namespace)
             history.add_call(past_custom_call(item.call_id, name, item.input))
         case CallOutputItem():
-            history.add_result(item.call_id, _parts(history, item.output, f"{field}.output", True))
+            history.add_result(
+                item.call_id, _parts(history, item.output, f"{field}.output", of_tool=True)
+            )
         case ToolsItem():
             toolbox.add(item.tools)
         case Other() if item.type in _STORED:
@@ -108,6 +110,7 @@ def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None
 
 
 def not_stored(what: str, field: str) -> InvalidRequest:
+    """Return the error for a request that refers to stored state."""
     return InvalidRequest(
         f"{what}, but this server stores nothing. Send the whole history in input; its prefix is "
         "cached.",
@@ -119,12 +122,12 @@ def _parts(history: History, content: Content, field: str, of_tool: bool) -> lis
     if isinstance(content, str):
         return [text_part(content)]
     parts = []
-    for at, part in enumerate(content):
+    for index, part in enumerate(content):
         if isinstance(part, ItemImage):
             url = ImageUrl(url=part.image_url, detail=part.detail)
-            parts.append(history.image(url, f"{field}[{at}]", of_tool))
+            parts.append(history.image(url, f"{field}[{index}]", of_tool))
         elif isinstance(part, Other):
-            parts.append(unreadable(part.type, f"{field}[{at}]", of_tool))
+            parts.append(unreadable(part.type, f"{field}[{index}]", of_tool))
         else:
             parts.append(text_part(part.text))
     return parts

@@ -1,8 +1,9 @@
-"""An answer as a response, and as its events."""
+"""Formats an answer as a response object, or as its stream of events."""
 
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 from .....workers.common.protocol.errors import RequestError
 from ....frontend.generation import Generation
@@ -12,16 +13,25 @@ from ...server.responses import named_event
 from ..errors import error_body
 from .tools import Toolbox
 
-# For each type of item: its id's prefix, its events' name, and the field that they fill.
+
+class _ItemNames(NamedTuple):
+    """The names that the protocol uses for one type of output item."""
+
+    id_prefix: str
+    event: str
+    text_field: str
+
+
 _ITEMS = {
-    "message": ("msg", "response.output_text", "text"),
-    "reasoning": ("rs", "response.reasoning_text", "text"),
-    "function_call": ("fc", "response.function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
+    "message": _ItemNames("msg", "response.output_text", "text"),
+    "reasoning": _ItemNames("rs", "response.reasoning_text", "text"),
+    "function_call": _ItemNames("fc", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": _ItemNames("ctc", "response.custom_tool_call_input", "input"),
 }
 
 
 def new_response(id: str, model: str, echo: Json) -> Json:
+    """Return a response object that is in progress and has no output yet."""
     return echo | {
         "id": id,
         "object": "response",
@@ -36,7 +46,7 @@ def new_response(id: str, model: str, echo: Json) -> Json:
 
 
 def failed(response: Json, error: RequestError) -> Json:
-    """Codex retries a failure unless it knows the code to be final."""
+    """Return the `response.failed` event. Codex retries unless it knows the code to be final."""
     code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
     if error.status == 400:
         code = error_body(error)["error"]["code"] or code
@@ -45,22 +55,26 @@ def failed(response: Json, error: RequestError) -> Json:
 
 
 def numbered(events: Iterable[Json], numbers: Iterator[int]) -> bytes:
+    """Encode events, each with the next of `numbers` as its sequence number."""
     return b"".join(named_event(event | {"sequence_number": next(numbers)}) for event in events)
 
 
 class ResponseReply(BlockReply):
+    """The reply of /v1/responses."""
+
     def __init__(
         self, generation: Generation, streams: bool, response: Json, toolbox: Toolbox
     ) -> None:
         super().__init__(generation, streams)
-        self._response, self._toolbox = response, toolbox
+        self._response = response
+        self._toolbox = toolbox
         self._numbers = count()
         self._done: list[Json] = []
-        # Of the open item: its fixed fields, what its events share, and a custom call's text.
-        self._item: Json = {}
-        self._place: Json = {}
-        self._reader = InputReader()
-        self._input: list[str] = []
+        # The rest describe the open item.
+        self._item: Json = {}  # its fixed fields
+        self._position: Json = {}  # the ids and indexes that each of its events carries
+        self._reader = InputReader()  # extracts a custom call's input from its JSON arguments
+        self._input: list[str] = []  # that input so far
 
     def _encoded(self, events: Iterable[Json]) -> bytes:
         return numbered(events, self._numbers)
@@ -77,39 +91,47 @@ class ResponseReply(BlockReply):
 
     def _opened(self, block: ContentBlock) -> Iterator[Json]:
         item = self._item = self._new_item(block)
-        item["id"] = f"{_ITEMS[item['type']][0]}_{self._generation.id[-32:]}{block.index:02}"
-        self._place = {"item_id": item["id"], "output_index": block.index}
-        self._reader, self._input = InputReader(), []
+        id_prefix = _ITEMS[item["type"]].id_prefix
+        item["id"] = f"{id_prefix}_{self._generation.id[-32:]}{block.index:02}"
+        self._position = {"item_id": item["id"], "output_index": block.index}
+        self._reader = InputReader()
+        self._input = []
         added = item | {"status": "in_progress"}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": added}
         if block.kind != "call":
-            self._place["content_index"] = 0
-            yield {"type": "response.content_part.added", **self._place, "part": _part(block)}
+            self._position["content_index"] = 0
+            yield {"type": "response.content_part.added", **self._position, "part": _part(block)}
 
     def _grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if "input" in self._item:
-            self._input.append(text := self._reader.feed(text))
+            text = self._reader.feed(text)
+            self._input.append(text)
         if text:
             yield self._event("delta", "delta", text)
 
     def _closed(self, block: ContentBlock) -> Iterator[Json]:
-        text, field = block.text, _ITEMS[self._item["type"]][2]
+        text = block.text
+        field = _ITEMS[self._item["type"]].text_field
         if field == "input":
-            if rest := "" if block.cut else self._reader.rest():
+            rest = "" if block.cut else self._reader.rest()
+            if rest:
                 yield self._event("delta", "delta", rest)
             text = "".join(self._input) + rest
         filled = {field: text} if block.kind == "call" else {"content": [_part(block)]}
         item = self._item | filled | {"status": "incomplete" if block.cut else "completed"}
         self._done.append(item)
         if field == "input" and block.cut:
-            return  # Codex would run it, and no broken JSON shows that half a patch is missing
+            # Codex would run a call that is reported done, and a custom call has no broken JSON to
+            # show that half of a patch is missing.
+            return
         yield self._event("done", field, text)
         if block.kind != "call":
-            yield {"type": "response.content_part.done", **self._place, "part": _part(block)}
+            yield {"type": "response.content_part.done", **self._position, "part": _part(block)}
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def _waiting(self) -> Iterator[Json]:
-        yield {"type": "response.in_progress", "response": self._response}  # comments do not count
+        # An SSE comment would not reset the client's idle timer, so this is a real event.
+        yield {"type": "response.in_progress", "response": self._response}
 
     def _ended(self) -> Iterator[Json]:
         response = self._whole()
@@ -119,19 +141,19 @@ class ResponseReply(BlockReply):
         yield failed(self._response | {"output": self._done}, error)
 
     def _new_item(self, block: ContentBlock) -> Json:
-        """Codex drops an item that lacks any field, even as it is added."""
+        """Return an empty item with all its fields, since Codex drops one that lacks any."""
         if block.kind == "text":
             return {"type": "message", "role": "assistant", "content": []}
         if block.kind == "reasoning":
             return {"type": "reasoning", "summary": [], "content": []}
         name, namespace, is_custom = self._toolbox.address(block.name)
         kind = "custom_tool_call" if is_custom else "function_call"
-        item = {"type": kind, "call_id": block.call_id, "name": name, _ITEMS[kind][2]: ""}
+        item = {"type": kind, "call_id": block.call_id, "name": name, _ITEMS[kind].text_field: ""}
         return item | ({"namespace": namespace} if namespace else {})
 
     def _event(self, stage: str, field: str, text: str) -> Json:
         kind = self._item["type"]
-        event = {"type": f"{_ITEMS[kind][1]}.{stage}", **self._place, field: text}
+        event = {"type": f"{_ITEMS[kind].event}.{stage}", **self._position, field: text}
         return event | {"logprobs": []} if kind == "message" else event
 
     def _usage(self) -> Json:

@@ -35,7 +35,7 @@ class OutputTokensDetails(BaseModel):
 
 
 class ResponseUsage(BaseModel):
-    input_tokens: int = Field(description="Cached ones included.")
+    input_tokens: int = Field(description="The prompt's tokens, cached ones included.")
     input_tokens_details: InputTokensDetails
     output_tokens: int
     output_tokens_details: OutputTokensDetails
@@ -43,7 +43,7 @@ class ResponseUsage(BaseModel):
 
 
 class ResponseObject(BaseModel):
-    """It also repeats the request's settings."""
+    """A finished response. It also repeats the request's settings."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -52,12 +52,15 @@ class ResponseObject(BaseModel):
     created_at: int
     model: str
     status: Literal["completed", "incomplete"]
-    output: list[dict[str, Any]] = Field(description="Items, which `input` takes back.")
+    output: list[dict[str, Any]] = Field(
+        description="The answer's items, which a later `input` can repeat."
+    )
     usage: ResponseUsage
 
 
 @router.post("/v1/responses", **documented(ResponseBody, ResponseObject, streams=True))
 async def create_response(http: HttpRequest) -> Response:
+    """Generate a response to the items of `input`. Nothing is stored."""
     body, model, caller = await read_generation(http, ResponseBody)
     toolbox = Toolbox()
     conversation, names, echo = await off_loop_if_large(http, _translate, body, model, toolbox)
@@ -78,7 +81,7 @@ async def create_response(http: HttpRequest) -> Response:
 def _translate(
     body: ResponseBody, model: GeneratingModel, toolbox: Toolbox
 ) -> tuple[Conversation, dict[str, str], dict[str, Any]]:
-    """The conversation, the client's names for its fields, and what the response repeats."""
+    """Return the conversation, the client's names for its fields, and the fields to echo."""
     history = History(sees_images=model.vision is not None)
     conversation = body.as_conversation(history, toolbox)
     return conversation, history.image_names(conversation) | NAMES, body.echo()

@@ -69,7 +69,7 @@ AnyChoice = (
 
 
 class ToolAddress(NamedTuple):
-    """What the client calls a tool."""
+    """A tool's name and namespace, as the client knows them."""
 
     name: str
     namespace: str | None = None
@@ -77,7 +77,10 @@ class ToolAddress(NamedTuple):
 
 
 class Toolbox:
-    """Hosted tools, such as `web_search`, are left out."""
+    """Flattens a request's tools into functions, and maps the model's calls back to them.
+
+    Hosted tools, such as `web_search`, are left out.
+    """
 
     def __init__(self) -> None:
         self.tools: list[Tool] = []
@@ -88,15 +91,18 @@ class Toolbox:
         for tool in tools:
             if isinstance(tool, NamespaceTool):
                 members = [each for each in tool.tools if not isinstance(each, Other)]
-                for at, member in enumerate(members):  # its description is shown once
-                    self._add(member, tool.name, "" if at else tool.description)
+                for index, member in enumerate(members):
+                    # The namespace's description is shown once, before its first tool's.
+                    self._add(member, tool.name, tool.description if index == 0 else "")
             elif not isinstance(tool, Other):
                 self._add(tool)
 
     def address(self, name: str) -> ToolAddress:
+        """Return the client's name for the function that the model called."""
         return self._addresses.get(name) or ToolAddress(name)
 
     def choice(self, choice: AnyChoice) -> ToolChoice:
+        """Translate `tool_choice` to the front end's form."""
         if isinstance(choice, str):
             return choice
         if isinstance(choice, ChosenTool):
@@ -112,7 +118,7 @@ class Toolbox:
         return AllowedTools(type="allowed_tools", allowed_tools=allowance)
 
     def _chosen(self, tool: ChosenTool) -> FunctionName:
-        """A choice need not give the namespace of a name that only one tool has."""
+        """Return a chosen tool's flat name. The namespace may be left out if the name is unique."""
         name = flat_name(tool.name, tool.namespace)
         alike = self._flat_names.get(name, ())
         return FunctionName(name=next(iter(alike)) if len(alike) == 1 else name)
@@ -135,4 +141,5 @@ class Toolbox:
 
 
 def flat_name(name: str, namespace: str | None) -> str:
+    """Return the name that the model sees for a tool, with its namespace as a prefix."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name

@@ -13,6 +13,7 @@ from prefixserve.workers.common.protocol.errors import (
     TimedOut,
     Unavailable,
 )
+from prefixserve.workers.engine.loop import EngineLoop
 from support.api_server import wait_until
 from support.replies import CHAT, COMPLETIONS, HELLO, chunks, events, post, refusal, whole
 from support.scripted import HANG
@@ -91,18 +92,18 @@ def test_a_disconnect_closes_every_stream(api, script, stream, prompts, said):
 @streamed_or_not
 def test_a_disconnect_frees_the_engine(live, stream, monkeypatch):
     """The engine stands still after its second step, so the request cannot end by itself."""
-    engine, step = live.engine, live.engine.step
+    engine, step = live.engine, EngineLoop._step
     wait_until(lambda: engine.idle)
     held_at, released = engine.stats.steps + 2, threading.Event()
 
-    def step_unless_held(meanwhile):
-        is_held = engine.stats.steps >= held_at and not engine.idle
+    def step_unless_held(loop):
+        is_held = loop._engine is engine and engine.stats.steps >= held_at and not engine.idle
         if is_held and not released.wait(0.001):
-            meanwhile()  # takes in messages, such as a cancellation
-            return []
-        return step(meanwhile)
+            loop._deliver_and_receive()  # takes in messages, such as a cancellation
+        else:
+            step(loop)
 
-    monkeypatch.setattr(engine, "step", step_unless_held)
+    monkeypatch.setattr(EngineLoop, "_step", step_unless_held)
     body = {"prompt": "a", "n": 4, "max_tokens": 100, "ignore_eos": True, "speculative": False}
     try:
         with connect(live, stream=stream, **body):

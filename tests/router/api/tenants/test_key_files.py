@@ -21,7 +21,7 @@ def file(tmp_path, monkeypatch):
 
 
 def member(ring, key):
-    return ring.keys.members.get(sha256(key.encode()).digest())
+    return ring.keys.owners.get(sha256(key.encode()).digest())
 
 
 def save(ring, file, text):
@@ -35,7 +35,7 @@ def test_a_doubtful_line_stays_one_key_and_is_warned_of_without_being_shown(file
     file.write_text("\n".join(["# staff", *lines]))
     ring = Keyring(AccessSettings(api_keys_file=str(file)))
     assert len({member(ring, key).salt for key in lines}) == len(lines)
-    assert len(ring.keys.members) == len(lines)
+    assert len(ring.keys.owners) == len(lines)
     places = [message.split(": ")[0] for message in caplog.messages]
     assert places == [f"{file}, line {at}" for at in (2, 3, 5, 6)]
     assert "key-" not in "".join(caplog.messages).replace(str(file), "")
@@ -55,7 +55,7 @@ tenants:
     named, lone, plain = (member(ring, key) for key in ("0123", "lone", "plain"))
     assert named is member(ring, "1e5") is member(ring, "no") and named.tenant.id == "007"
     terms = [
-        (each.tenant.weight, each.terms.requests_per_minute, each.terms.tokens_per_minute)
+        (each.tenant.weight, each.limits.requests_per_minute, each.limits.tokens_per_minute)
         for each in (named, lone, plain)
     ]
     assert terms == [(0.5, 60, 100_000), (2, None, None), (2, 60, None)]

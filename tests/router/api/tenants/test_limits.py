@@ -12,7 +12,7 @@ import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
 from prefixserve.configs.access import AccessSettings
-from prefixserve.configs.tenants import Terms
+from prefixserve.configs.tenants import TenantLimits
 from prefixserve.router.api.tenants import keyring
 from prefixserve.router.api.tenants.quotas import Quota, RequestUsage
 from prefixserve.router.api.tenants.registry import Tenants
@@ -154,10 +154,10 @@ def test_priority_reaches_the_worker_from_every_protocol(model, script, listing)
 def test_a_prompt_above_the_allowance_needs_a_full_bucket_and_is_paid_off():
     now = 0.0
     quota = Quota(lambda: now)
-    quota.set_terms(Terms(tokens_per_minute=60))
-    ticket = RequestUsage(quota)
-    ticket.reserve(150)
-    assert ticket.headers()["x-ratelimit-reset-tokens"] == "2m30s"
+    quota.set_limits(TenantLimits(tokens_per_minute=60))
+    usage = RequestUsage(quota)
+    usage.reserve(150)
+    assert usage.headers()["x-ratelimit-reset-tokens"] == "2m30s"
     now = 90.5
     with pytest.raises(Overloaded, match=r"in 0\.5s"):
         RequestUsage(quota).admit()
@@ -175,17 +175,17 @@ def test_routers_charge_each_others_requests(listing):
             router.absorb(tallies)
 
     def admit(router):
-        ticket = router.ticket(router.keyring.keys.members[keyring.digest(b"key-a")])
-        ticket.admit()
-        return ticket
+        usage = router.new_request_usage(router.keyring.keys.owners[keyring.digest(b"key-a")])
+        usage.admit()
+        return usage
 
     share()
-    tickets = [admit(routers[0]), admit(routers[0])]
+    usages = [admit(routers[0]), admit(routers[0])]
     share()
     with pytest.raises(Overloaded, match="max_concurrent_requests"):
         admit(routers[1])
-    for ticket in tickets:
-        ticket.close(200)
+    for usage in usages:
+        usage.close(200)
     share()
     admit(routers[1]).close(200)
     share()

@@ -1,4 +1,4 @@
-"""The shapes of whole generations, for the OpenAPI document. Routes build plain dicts."""
+"""The schemas of chat and completion responses, for OpenAPI. The routes build plain dicts."""
 
 from typing import Literal
 
@@ -33,7 +33,7 @@ class _Generation(BaseModel):
 class _Choice(BaseModel):
     index: int
     token_ids: list[int] | None = None
-    score: float | None = Field(None, description="Of a beam.")
+    score: float | None = Field(None, description="The beam's score, in beam search.")
 
 
 class TextLogprobs(BaseModel):
@@ -45,7 +45,9 @@ class TextLogprobs(BaseModel):
 
 class RankedLogprob(BaseModel):
     logprob: float
-    rank: int | None = Field(description="Null outside the alternatives that were asked for.")
+    rank: int | None = Field(
+        description="This is null for a token outside the requested alternatives."
+    )
     decoded_token: str
 
 
