@@ -27,16 +27,22 @@ class LenientBody(Strict):
 
 
 class TextPart(LenientBody):
+    """A piece of text in a message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class RefusalPart(LenientBody):
+    """An assistant's earlier refusal, which is read as text."""
+
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
 class ImageUrl(LenientBody):
+    """Where an image is, and in how much detail the model sees it."""
+
     url: str = Field(description="A data URL, or one on a host in `images.allowed_hosts`.")
     detail: Literal["auto", "low", "high", "original"] | None = Field(
         None, description="`low` shows the model one tile."
@@ -44,6 +50,8 @@ class ImageUrl(LenientBody):
 
 
 class ImagePart(LenientBody):
+    """An image in a message's content."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
     text: ClassVar[str] = IMAGE_MARK
@@ -58,16 +66,22 @@ Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")
 
 
 class PastFunction(LenientBody):
+    """The function and arguments of an earlier call."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastCall(LenientBody):
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     function: PastFunction
 
 
 class Message(LenientBody):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] | None = None
     name: str | None = None
@@ -119,6 +133,8 @@ Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
 class Function(LenientBody):
+    """A function that the model may call. `parameters` is a JSON schema."""
+
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -126,25 +142,35 @@ class Function(LenientBody):
 
 
 class Tool(LenientBody):
+    """An entry of `tools`."""
+
     type: Literal["function"]
     function: Function
 
 
 class FunctionName(LenientBody):
+    """Refers to one of the request's functions."""
+
     name: str
 
 
 class NamedTool(Strict):
+    """A `tool_choice` that requires one call of this function."""
+
     type: Literal["function"]
     function: FunctionName
 
 
 class ListedTool(LenientBody):
+    """An entry of `allowed_tools`."""
+
     type: Literal["function"]
     function: FunctionName
 
 
 class Allowance(Strict):
+    """The tools that may be called, and whether a call is required."""
+
     mode: Literal["auto", "required"]
     tools: Many[ListedTool] = Field(min_length=1)
 

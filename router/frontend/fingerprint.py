@@ -44,6 +44,7 @@ def encoder_settings_digest(encoder: EncoderSettings) -> str:
 
 
 def fingerprint(version: str, settings_digest: str, adapter: Adapter | None = None) -> str:
+    """Returns the value of the `x-model-fingerprint` header."""
     parts = [version, settings_digest]
     if adapter:
         parts.append(adapter.digest.hex())

@@ -83,6 +83,7 @@ class AdapterFiles:
         return cls(_read(folder / CONFIG_FILE), _read(folder / WEIGHTS_FILE))
 
     def digest(self) -> bytes:
+        """Returns the SHA-256 that identifies the adapter, whatever its name or path."""
         return sha256(sha256(self.config).digest() + sha256(self.weights).digest()).digest()
 
     def modules(self, targets: LoraTargets) -> list[LoraModule]:

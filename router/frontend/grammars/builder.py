@@ -114,9 +114,11 @@ class GrammarBuilder:
             raise _unenforceable(field, "", str(error)[:500]) from None
 
     def rule(self, definition: str, attributes: str = "") -> str:
+        """Defines a rule under a new name, with Lark `attributes` such as `[lazy]`."""
         return self.define(self.new_name(), definition, attributes)
 
     def terminal(self, definition: str) -> str:
+        """Defines a terminal, which the lexer matches as one regular expression."""
         return self.define(self.new_name().upper(), definition)
 
     def new_name(self) -> str:

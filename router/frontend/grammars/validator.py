@@ -98,6 +98,7 @@ def _reply(schema: dict[str, Any], unenforced: list[str], text: str) -> str | No
 
 
 def main() -> None:
+    """Answers jobs until the input closes, within limits on memory and CPU time."""
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
     for line in sys.stdin.buffer:

@@ -39,11 +39,13 @@ class AdapterRegistry:
         }
 
     async def find(self, name: str) -> Entry | None:
+        """Returns the adapter of this name, or None."""
         if name in self._configured or not self.folders or len(name) > MAX_NAME_LENGTH:
             return self._configured.get(name)
         return await asyncio.to_thread(self._loaded, name)
 
     async def entries(self) -> list[Entry]:
+        """Returns all the adapters, with those of the config first."""
         loaded = await asyncio.to_thread(self._all_loaded) if self.folders else []
         return [*self._configured.values(), *loaded]
 

@@ -59,6 +59,7 @@ class LocalStore:
 
 
 def write_entry(entry: Entry) -> bytes:
+    """Encodes an entry in the latest version."""
     model, adapter = entry
     fields = {"name": adapter.name, "digest": adapter.digest.hex(), "path": adapter.path}
     return json.dumps({"version": VERSION, "model": model} | fields).encode()

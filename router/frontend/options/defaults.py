@@ -3,10 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from ....configs.api import (
-    SETTABLE,
-    RequestSettings,
-)
+from ....configs.api import SETTABLE, RequestSettings
 from ....workers.common.protocol.errors import InvalidRequest
 from ..conversation import Conversation
 from .options import Caller, Options
@@ -52,7 +49,7 @@ class OptionRules:
     def for_chat(
         self, conversation: Conversation, options: Options, caller: Caller
     ) -> tuple[Conversation, Options]:
-        """Validates a chat's options, and returns it and them with the defaults filled in."""
+        """Returns the conversation and the options, validated and with defaults filled in."""
         self.check_allowed(conversation.model_fields_set | options.model_fields_set, caller)
         filled = _filled(conversation, self._conversation)
         if not filled.tools:

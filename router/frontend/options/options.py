@@ -22,6 +22,8 @@ from .validation import Strict
 
 
 class JsonSchema(Strict):
+    """The JSON schema that an answer must follow."""
+
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
@@ -29,19 +31,25 @@ class JsonSchema(Strict):
 
 
 class PlainFormat(Strict):
+    """A `response_format` of any text, or of any JSON object."""
+
     type: Literal["text", "json_object"]
 
 
 class PromisedSchema(JsonSchema):
-    """The finished answer is validated against the keywords that a grammar cannot enforce."""
+    """A schema whose finished answer is validated against the keywords that a grammar omits."""
 
 
 class SchemaFormat(Strict):
+    """A `response_format` that has a JSON schema."""
+
     type: Literal["json_schema"]
     json_schema: JsonSchema
 
 
 class StreamOptions(Strict):
+    """What a stream reports besides the answer."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = Field(None, description="Usage in every chunk.")
     include_obfuscation: bool | None = Field(None, description="Has no effect.")
@@ -74,7 +82,7 @@ JsonText = dict[str, Any] | Json[dict[str, Any]]
 
 
 class StructuredOutputs(Language):
-    """vLLM's form of both."""
+    """vLLM's `structured_outputs`: a JSON schema, a regex, choices or a grammar."""
 
     json_schema: JsonText | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -99,7 +107,7 @@ class StructuredOutputs(Language):
 
 
 class TextOptions(Strict):
-    """Those of chat and completions that the config gives no defaults."""
+    """The options of chat and completions for which the config gives no defaults."""
 
     add_special_tokens: bool | None = Field(None, description="By default only to plain text.")
     allowed_token_ids: Many[TokenId] | None = Field(None, min_length=1)

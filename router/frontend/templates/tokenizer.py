@@ -95,6 +95,7 @@ class Tokenizer:
         return self._backend.id_to_token(token) or ""
 
     def token_text(self, token: int) -> str:
+        """Returns one token's text, in which part of a character becomes U+FFFD."""
         return self.token_bytes(token).decode(errors="replace")
 
     def _token_bytes(self, token: int) -> bytes:

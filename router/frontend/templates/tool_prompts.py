@@ -1,4 +1,4 @@
-"""Writing tools, calls and results into turns, where a chat template cannot."""
+"""Writes tools, calls and results into turns as text, for a chat template that cannot render them."""
 
 from itertools import groupby
 from typing import Any
@@ -7,10 +7,11 @@ from ..tools.formats import RESULT_CLOSER, RESULT_OPENER
 from ..tools.syntaxes.base import Syntax
 from ..tools.values import dumped
 
-Turn = dict[str, Any]
+Turn = dict[str, Any]  # a message as chat templates take it
 
 
 def instructions(tools: list[dict[str, Any]], syntax: Syntax) -> str:
+    """Returns the text that tells a model its tools, and how to call one."""
     described = "\n".join(dumped(tool["function"]) for tool in tools)
     arguments = {"ARGUMENT": "VALUE"}
     call = {"id": "a1B2c3D4e", "function": {"name": "FUNCTION", "arguments": arguments}}
@@ -22,7 +23,7 @@ def instructions(tools: list[dict[str, Any]], syntax: Syntax) -> str:
 
 
 def results_as_user_turns(turns: list[Turn]) -> list[Turn]:
-    """One for each run of results."""
+    """Replaces each run of tool results with one user turn."""
     plain: list[Turn] = []
     for is_result, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
@@ -34,9 +35,9 @@ def results_as_user_turns(turns: list[Turn]) -> list[Turn]:
 
 
 def with_calls_as_text(turn: Turn, syntax: Syntax, gap: str) -> Turn:
+    """Writes a turn's calls at the end of its content, after `gap`."""
     if "tool_calls" not in turn:
         return turn
     content = gap.join(filter(None, (turn["content"], syntax.write(turn["tool_calls"]))))
-    return {key: turn[key] for key in ("role", "reasoning_content") if key in turn} | {
-        "content": content
-    }
+    kept = {key: turn[key] for key in ("role", "reasoning_content") if key in turn}
+    return kept | {"content": content}

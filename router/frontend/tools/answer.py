@@ -19,11 +19,9 @@ class Answer:
 
     def __init__(self, tool_use: ToolUse | None, stray_markers: tuple[str, ...]) -> None:
         self.tool_use = tool_use
-        self.stray_markers = (
-            stray_markers  # markers that mean nothing in the content, and are dropped from it
-        )
+        self.stray_markers = stray_markers  # these are dropped from the content
         self.enforced = bool(tool_use and tool_use.enforced)  # a grammar rules out malformed calls
-        self.calls = 0
+        self.calls = 0  # the number of calls begun so far
         self.unfinished = False  # the last call lacks some of its arguments
         self.reasoning_ranges: list[tuple[int, int]] = []  # the closed blocks' character ranges
         self.reasoning_start: int | None = None  # where the open block of reasoning starts

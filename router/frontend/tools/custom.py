@@ -51,6 +51,7 @@ def custom_tool(name: str, description: str | None, grammar: InputGrammar | None
 
 
 def custom_names(tools: list[Tool] | None) -> set[str]:
+    """Returns the names of the tools that stand for custom tools."""
     functions = (tool.function for tool in tools or ())
     return {function.name for function in functions if isinstance(function, CustomFunction)}
 

@@ -46,6 +46,7 @@ class MarkupRules:
         self.grammar, self._markers = grammar, markers
 
     def either(self, choices: list[str]) -> str:
+        """Defines a rule that matches any one of `choices`."""
         return self.grammar.rule(" | ".join(choices))
 
     def literal(self, text: str) -> str:
@@ -94,6 +95,7 @@ class ArgumentRules:
         )
 
     def branches(self, schema: object) -> list[Schema]:
+        """Returns a subschema's alternatives, each of which has one type."""
         return branches(schema, self.root)
 
     def json(self, schema: Schema) -> str:

@@ -24,6 +24,7 @@ _MAX_STEPS = 1000  # of one schema's references and unions
 
 
 def dumped(value: object) -> str:
+    """Returns a value's JSON, with non-ASCII characters unescaped."""
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -77,6 +77,7 @@ class Syntax:
         return self.write_arguments({"a": "b"}) == dumped({"a": "b"})
 
     def write_arguments(self, arguments: Any) -> str:
+        """Returns a call's arguments as the model would write them. The default is JSON."""
         return dumped(arguments)
 
     def read(self, reader: Reader, answer: Answer) -> Step[None]:
@@ -121,6 +122,7 @@ class Syntax:
         return rules.grammar.rule(f"{call} {more} {rules.literal(self.after)}")
 
     def arguments_rule(self, arguments: ArgumentRules) -> str:
+        """Returns the rule for one function's arguments. The default is JSON."""
         return arguments.json(arguments.root)
 
     def required_rule(self, rules: MarkupRules, calls: str) -> str:

@@ -61,6 +61,7 @@ class GemmaCalls(Syntax):
         names: dict[str, str] = {}  # each schema's rule, named first so that it can recurse
 
         def value(schema: object) -> str:
+            """Returns the name of the rule for any value of `schema`."""
             text = json.dumps(schema)
             if text not in names:
                 names[text] = name = grammar.new_name()
@@ -76,6 +77,7 @@ class GemmaCalls(Syntax):
             return f"{opening} {value(schema)}"
 
         def of_type(schema: Schema) -> str:
+            """Returns the rule for a schema that has a single type."""
             if "enum" in schema:
                 return " | ".join(rules.literal(self.write_arguments(v)) for v in schema["enum"])
             if schema["type"] == "string":

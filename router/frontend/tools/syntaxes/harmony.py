@@ -78,6 +78,7 @@ class Harmony(Syntax):
         return super().calls_rule(rules, replace(tool_use, parallel=False))
 
     def optional_rule(self, rules: MarkupRules, calls: str) -> str:
+        """Allows a commentary message, and then either a final message or a call."""
         preamble = f"{rules.literal(COMMENTARY + _MESSAGE)} {rules.text_until(NEXT)}"
         final = self.answer_rule(rules, rules.text_without(_ENDS[0]))
         return f"({preamble})? ({final} | {self.required_rule(rules, calls)})"

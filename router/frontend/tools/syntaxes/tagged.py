@@ -107,6 +107,7 @@ class Tagged(Syntax):
         start, middle, after = self._parameter_markup
 
         def member(key: str | None, schema: object) -> str:
+            """Returns the rule for one argument, with an alternative for each of its types."""
             choices = []
             for branch in arguments.branches(schema):
                 if branch["type"]:
