@@ -1,4 +1,4 @@
-"""Writes tools, calls and results into turns as text, for a chat template that cannot render them."""
+"""Writes tools, calls and results into turns as text, where a chat template cannot."""
 
 from itertools import groupby
 from typing import Any
