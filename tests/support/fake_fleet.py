@@ -82,8 +82,8 @@ class FakeLoop:
     def cancel(self, request_id):
         self.jobs.pop(request_id, None)
 
-    def call(self, work):
-        (future := Future()).set_result(work(None))
+    def execute(self, command):
+        (future := Future()).set_result(command.run(None))
         return future
 
     def drain(self):

@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from hashlib import sha256
 from threading import Condition, Thread
@@ -10,45 +11,85 @@ from time import monotonic
 from traceback import clear_frames, extract_tb
 from typing import Any, NamedTuple
 
+from ..cache.changes import ChangeLog
 from ..cache.tiers.tier_set import DEVICE
 from ..cache.tiers.tiers import Tiers
 from ..common.protocol.errors import Unavailable
 from ..common.protocol.events import CacheEvents, Load, Stats
 from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request
+from .commands import EngineCommand, ResetCache, Result
 from .engine import Engine
-from .reported import Reported
 from .sampling.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
-_OVERRUN = 3  # a step has not stalled until it has taken so many times as long as predicted
+_OVERRUN = 3  # A step has not stalled until it has taken this many times as long as predicted.
 
 
-class _Call(NamedTuple):
-    work: Callable[[Any], Any]
+class _PendingCommand(NamedTuple):
+    command: EngineCommand
     future: Future
 
 
-_Message = RequestState | str | _Call | None  # a string cancels that request, and None only wakes
+class _TiersCall(EngineCommand):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self._work = work
+
+    def run(self, engine: Engine) -> Any:
+        return self._work(engine.tiers)
+
+
+# A string is the id of a request to cancel. None only wakes the engine's thread.
+_Message = RequestState | str | _PendingCommand | None
+
+
+class _EventLog:
+    """The cache events that routers have yet to be sent, and the blocks that they know of."""
+
+    def __init__(self) -> None:
+        self._unsent: dict[str, ChangeLog] = defaultdict(ChangeLog)
+        self._reported: dict[str, set[bytes]] = defaultdict(set)  # as of the last drain
+
+    def extend(self, by_tier: Mapping[str, CacheEvents]) -> None:
+        for tier, events in by_tier.items():
+            self._unsent[tier].extend(events)
+
+    def drain(self) -> dict[str, CacheEvents]:
+        by_tier = {tier: changes.drain() for tier, changes in self._unsent.items()}
+        for tier, events in by_tier.items():
+            self._reported[tier].difference_update(events.removed)
+            self._reported[tier].update(events.stored)
+        return {tier: events for tier, events in by_tier.items() if events.stored or events.removed}
+
+    def snapshot(self) -> dict[str, CacheEvents]:
+        return {
+            tier: CacheEvents(stored=tuple(hashes))
+            for tier, hashes in self._reported.items()
+            if hashes
+        }
 
 
 class EngineLoop:
-    """Any thread may call these methods, and only `stop` waits for a step.
+    """Steps an engine on its own thread. Any thread may call the methods.
 
-    `deliver` runs on the engine's thread with each step's outputs, if need be none. By then the
-    next step is scheduled, and `drain` tells of what that admitted. `done` is set when the thread
-    ends, with its exception if it died: unfinished requests then get no more outputs.
+    Only `stop` waits for a step. `deliver` runs on the engine's thread with each step's outputs,
+    which may be an empty list. By then the next step is scheduled, so `drain` covers the requests
+    that it admitted.
+
+    `done` completes when the thread ends, with its exception if it crashed. Unfinished requests
+    then get no more outputs.
     """
 
     def __init__(self, engine: Engine, deliver: Callable[[list[Output]], None]) -> None:
-        self.worker_info, self.moves_pages = engine.worker_info, isinstance(engine.tiers, Tiers)
+        self.worker_info = engine.worker_info
+        self.moves_pages = isinstance(engine.tiers, Tiers)
         self.done: Future[None] = Future()
         self._engine: Engine | None = engine
         self._deliver = deliver
         self._thread = Thread(target=self._run, name="engine", daemon=True)
         self._outputs: list[Output] = []  # of the last step
-        self._settled = True  # the engine is idle, and the last delivery has said so
+        self._settled = True  # whether the engine is idle, and the last delivery has reported that
         self._last_stats = engine.stats
         self._expected_s = [0.0, 0.0]  # of the last two steps, since both may be in flight
         self._wake = Condition()  # guards the fields below
@@ -56,7 +97,7 @@ class EngineLoop:
         self._stopping = False
         self._busy_since: float | None = None
         self._load = engine.load()
-        self._reported = Reported()
+        self._events = _EventLog()
         engine.tiers.on_wake = lambda: self._post(None)
         self._collect_events()
 
@@ -66,7 +107,7 @@ class EngineLoop:
 
     @property
     def crash(self) -> str | None:
-        """A digest of the exception that ended the loop: its type, its message and its line."""
+        """A digest of the exception that ended the loop (its type, message and line), if one did."""
         if not (self.done.done() and (error := self.done.exception())):
             return None
         raised_at = extract_tb(error.__traceback__)[-1]
@@ -74,14 +115,14 @@ class EngineLoop:
         return sha256(described.encode()).hexdigest()
 
     def limit_steps(self, stall_timeout_s: float) -> None:
-        """Before `start`. Steps are then sized to end well within that time."""
+        """Have steps sized to end well within the stall timeout. Call this before `start`."""
         self._live_engine().scheduler.pace.stall_timeout_s = stall_timeout_s
 
     def start(self) -> None:
         self._thread.start()
 
     def stop(self) -> None:
-        """Drop every request and the engine. If nobody else holds that, its memory is freed."""
+        """Drop every request and the engine, whose memory is freed unless another object holds it."""
         with self._wake:
             self._stopping = True
             dropped, self._inbox = self._inbox, []
@@ -92,33 +133,31 @@ class EngineLoop:
             self._thread.join()
         if self._engine:
             self._engine.tiers.close(flush=self.done.done() and not self.done.exception())
-        self._last_stats, self._engine = self.stats, None
-        gc.collect()  # recordings and sequences refer back to their owners
+        self._last_stats = self.stats
+        self._engine = None
+        gc.collect()  # Recorded kernel launches and sequences refer back to their owners.
 
     def prepare(self, request: Request) -> RequestState:
+        """Do a request's slow and fallible work on the calling thread, before `submit`."""
         return self._live_engine().prepare(request)
 
-    def submit(self, search: RequestState) -> None:
-        self._post(search)
+    def submit(self, state: RequestState) -> None:
+        self._post(state)
 
     def cancel(self, request_id: str) -> None:
         self._post(request_id)
 
+    def execute(self, command: EngineCommand[Result]) -> Future[Result]:
+        """Run a command between two steps. Once it is done, `drain` reports what it changed."""
+        future: Future[Result] = Future()
+        self._post(_PendingCommand(command, future))
+        return future
+
     def call(self, work: Callable[[Any], Any]) -> Future:
-        """Run `work` on the tiers, between steps. Once it is done, `drain` tells what changed."""
-        self._post(call := _Call(work, Future()))
-        return call.future
+        return self.execute(_TiersCall(work))
 
     def reset(self, tenant: str | None) -> Future[Future[None]]:
-        """Forget what is cached of one tenant, or of all. The inner future waits for the disk."""
-
-        def work(tiers: Tiers) -> Future[None]:
-            engine = self._live_engine()
-            engine.speculator.reset(tenant)
-            engine.runner.forget_images()  # of every tenant, since they are kept by salt
-            return tiers.reset(tenant)
-
-        return self.call(work)
+        return self.execute(ResetCache(tenant))
 
     def healthy(self, stall_s: float) -> bool:
         """Whether the loop is alive, and has not been in one step for longer than `stall_s`.
@@ -131,15 +170,15 @@ class EngineLoop:
         return alive and (since is None or monotonic() - since < stall_s)
 
     def drain(self) -> tuple[CacheEvents, Load, dict[str, CacheEvents]]:
-        """The device's events, the load, and the other tiers' events."""
+        """Return the device's new cache events, the load, and the other tiers' new events."""
         with self._wake:
-            by_tier = self._reported.drain()
+            by_tier = self._events.drain()
             return by_tier.pop(DEVICE, CacheEvents()), self._load, by_tier
 
     def snapshot(self) -> tuple[CacheEvents, dict[str, CacheEvents]]:
-        """All that the drains so far have told of."""
+        """Return the blocks on the device and in the other tiers, as of the last `drain`."""
         with self._wake:
-            by_tier = self._reported.snapshot()
+            by_tier = self._events.snapshot()
             return by_tier.pop(DEVICE, CacheEvents()), by_tier
 
     def _live_engine(self) -> Engine:
@@ -163,12 +202,13 @@ class EngineLoop:
                 self._outputs = self._live_engine().step(self._meanwhile)
         except Exception as error:
             logger.exception("The engine failed, and can serve no more")
-            clear_frames(error.__traceback__)  # or `done` would keep the engine's memory
+            clear_frames(error.__traceback__)  # Otherwise `done` keeps the engine's memory.
             self.done.set_exception(error)
         else:
             self.done.set_result(None)
 
     def _await_work(self) -> bool:
+        """Sleep while the engine is idle. Return False when the loop should end."""
         with self._wake:
             if self._settled:
                 self._busy_since = None
@@ -192,7 +232,7 @@ class EngineLoop:
         by_tier = {DEVICE: engine.scheduler.pool.drain_events(), **engine.tiers.drain_events()}
         load = engine.load()
         with self._wake:
-            self._reported.extend(by_tier)
+            self._events.extend(by_tier)
             self._load = load
 
     def _receive(self) -> None:
@@ -205,18 +245,19 @@ class EngineLoop:
             elif isinstance(message, str):
                 self._live_engine().cancel(message)
             elif message and message.future.set_running_or_notify_cancel():
-                self._answer(message)
+                self._run_command(message)
 
-    def _answer(self, call: _Call) -> None:
+    def _run_command(self, pending: _PendingCommand) -> None:
         try:
-            result = call.work(self._live_engine().tiers)
+            result = pending.command.run(self._live_engine())
         except Exception as error:
-            call.future.set_exception(error)
+            pending.future.set_exception(error)
             raise
         self._collect_events()
-        call.future.set_result(result)
+        pending.future.set_result(result)
 
 
 def _refuse(message: _Message) -> None:
-    if isinstance(message, _Call) and message.future.set_running_or_notify_cancel():
+    """Fail a command that the engine will never run."""
+    if isinstance(message, _PendingCommand) and message.future.set_running_or_notify_cancel():
         message.future.set_exception(Unavailable("The engine has stopped."))

@@ -24,6 +24,7 @@ from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request, Tenant
 from ..common.protocol.worker_info import WorkerInfo
 from ..common.transport import link
+from ..engine.commands import Barrier, ResetCache
 from ..engine.loop import EngineLoop
 from .link_server import LinkServer
 from .peers import Peers
@@ -90,7 +91,7 @@ class GeneratorServer(LinkServer):
 
     def is_empty(self) -> bool:
         """The engine has to answer a call first, since one that is stuck keeps its last load."""
-        probe = self._probe = self._probe or self._loop.call(lambda _: None)
+        probe = self._probe = self._probe or self._loop.execute(Barrier())
         if not probe.done() or probe.exception():
             return False
         self._probe = None
@@ -119,9 +120,9 @@ class GeneratorServer(LinkServer):
 
     async def _reset(self, router: SocketWriter, command: Reset) -> None:
         try:
-            cleared = self._loop.reset(command.tenant)
+            cleared = self._loop.execute(ResetCache(command.tenant))
             await asyncio.wrap_future(await asyncio.wrap_future(cleared))
-            await asyncio.wrap_future(self._loop.call(lambda _: None))  # to hear from the disk
+            await asyncio.wrap_future(self._loop.execute(Barrier()))  # to hear from the disk
         except Exception:
             logger.exception("The cache could not be reset")
             return

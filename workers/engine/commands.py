@@ -1,0 +1,50 @@
+"""Commands that other threads have the engine's thread carry out between two steps.
+
+A new operation on a running engine is one subclass of `EngineCommand`, which its caller passes to
+`EngineLoop.execute`. What must also happen on the other ranks of a tensor-parallel worker travels
+on as a `RankCommand` (see `parallel/commands.py`).
+"""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from .engine import Engine
+
+Result = TypeVar("Result")
+
+
+class EngineCommand(ABC, Generic[Result]):
+    """One operation on the engine. A subclass holds the arguments as its fields."""
+
+    @abstractmethod
+    def run(self, engine: Engine) -> Result:
+        """Carry out the command on the engine's thread.
+
+        Every request waits meanwhile, so a slow operation returns a future instead of blocking.
+        An exception ends the engine, because the command may have left its state half changed.
+        """
+
+
+class Barrier(EngineCommand[None]):
+    """Does nothing. Its completion shows that the engine is alive and its events are collected."""
+
+    def run(self, engine: Engine) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class ResetCache(EngineCommand[Future[None]]):
+    """Forgets what is cached for one tenant, or for all tenants if `tenant` is None.
+
+    The result is a future that completes when the disk tier has been cleared too.
+    """
+
+    tenant: str | None
+
+    def run(self, engine: Engine) -> Future[None]:
+        engine.speculator.reset(self.tenant)
+        # Image features are cached by salt and not by tenant, so those of every tenant go.
+        engine.runner.forget_images()
+        return engine.tiers.reset(self.tenant)
