@@ -27,8 +27,8 @@ class ForkingLauncher(RankLauncher):
         self.hang_timeout_s, self.processes = hang_timeout_s, []
         self._machine, self._life = followers_machine, life
 
-    def start(self, ticket):
-        self.processes.append(_Fork(target=self._life, args=(ticket, self._machine), daemon=True))
+    def start(self, join_info):
+        self.processes.append(_Fork(target=self._life, args=(join_info, self._machine), daemon=True))
         self.processes[-1].start()
         return self.processes[-1]
 

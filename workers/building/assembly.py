@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,9 +13,10 @@ from ...kernels.choice import load_kernels
 from ...kernels.exchange import Exchange, Rank
 from ...kernels.interface import Kernels
 from ...kernels.sampling import Strategy
+from ..common.gc_tuning import calm_collector
 from ..common.protocol.hashing import CacheIdentity
 from ..common.protocol.version import ModelVersion
-from ..common.protocol.worker_info import WorkerInfo
+from ..common.protocol.worker_info import Capacity, WorkerInfo
 from ..engine.drafting.drafter import Drafter
 from ..engine.drafting.lookup import LookupDrafter, OutputHistory
 from ..engine.drafting.model import ModelDrafter
@@ -33,6 +35,7 @@ from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters
 from ..models.spec import ModelSpec
 from ..models.tensor_names import check_tensor_names
+from ..parallel.commands import FollowerState, RankCommand
 from ..parallel.exchanges import check_gpus, open_exchange
 from ..parallel.group import Leader, RankGroup
 from ..parallel.page_copier import make_copier
@@ -65,8 +68,8 @@ def build_engine(
     leader = leader or Leader(1)
     assert leader.size == settings.tensor_parallel_size
     models = describe_models(settings)
-    check_gpus(settings.device, leader.seat)
-    leader.from_leader((settings, gpu_share))
+    check_gpus(settings.device, leader.placement)
+    leader.send(LoadModel(settings.model_dump(include=set(EngineSettings.model_fields)), gpu_share))
     checkpoint, speculation = models[0][0], settings.speculation
     # Before the weights, whose loading then reuses the memory that building it leaves free.
     tokenizer = checkpoint.tokenizer.backend_tokenizer
@@ -74,7 +77,7 @@ def build_engine(
     logger.info("Loading %s, version %s.", checkpoint.name, version.id)
     # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
     end_token_ids, dtype = list(checkpoint.eos_token_ids), weight_dtype(checkpoint, settings.dtype)
-    with leader.seat.pinned():
+    with leader.placement.pinned():
         own = load_runners(settings, models, gpu_share, leader, kernels)
         runners: list[Runner] = [
             LeaderRunner(each, number, leader) if each.decoder.exchange else each
@@ -123,6 +126,19 @@ def build_engine(
     return engine
 
 
+class LoadModel(RankCommand):
+    """Has a follower load its slice of a model, in step with rank 0's `build_engine`."""
+
+    settings: dict[str, Any]  # the fields of an `EngineSettings`
+    gpu_share: float
+
+    def run_on_follower(self, state: FollowerState) -> None:
+        settings = EngineSettings(**self.settings)
+        models = describe_models(settings)
+        state.set_runners(load_runners(settings, models, self.gpu_share, state.group))
+        calm_collector()
+
+
 def load_runners(
     settings: EngineSettings,
     models: Sequence[tuple[Checkpoint, ModelSpec]],
@@ -138,7 +154,7 @@ def load_runners(
     checkpoint, speculation = models[0][0], settings.speculation
     dtype, threads = (
         weight_dtype(checkpoint, settings.dtype),
-        settings.threads or group.seat.threads,
+        settings.threads or group.placement.threads,
     )
     kernels = kernels or load_kernels(
         settings.device,
@@ -160,9 +176,10 @@ def load_runners(
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
     checkpoint.check_unchanged()
-    rooms = group.to_leader(room_for_cache(settings, decoders, step_tokens, gpu_share))
+    rooms = group.gather(room_for_cache(settings, decoders, step_tokens, gpu_share), int)
     capacities = size_cache(settings, decoders, step_tokens, min(rooms)) if rooms else []
-    capacities, buckets = group.from_leader(capacities), _buckets(settings, kernels)
+    capacities = group.broadcast(capacities, list[Capacity])
+    buckets = _buckets(settings, kernels)
 
     runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
     runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]

@@ -1,25 +1,23 @@
 """Commands that other threads have the engine's thread carry out between two steps.
 
-A new operation on a running engine is one subclass of `EngineCommand`, which its caller passes to
-`EngineLoop.execute`. What must also happen on the other ranks of a tensor-parallel worker travels
-on as a `RankCommand` (see `parallel/commands.py`).
+A new operation on a running engine is one class with a `run` method, which its caller passes to
+`EngineLoop.execute`. If the other ranks of a tensor-parallel worker must act too, the class is
+also a `RankCommand` (see `parallel/commands.py`), and `run` sends it to them.
 """
 
-from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Protocol, TypeVar
 
 from .engine import Engine
 
-Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
 
 
-class EngineCommand(ABC, Generic[Result]):
-    """One operation on the engine. A subclass holds the arguments as its fields."""
+class EngineCommand(Protocol[Result_co]):
+    """One operation on the engine. Its class holds the arguments as fields."""
 
-    @abstractmethod
-    def run(self, engine: Engine) -> Result:
+    def run(self, engine: Engine) -> Result_co:
         """Carry out the command on the engine's thread.
 
         Every request waits meanwhile, so a slow operation returns a future instead of blocking.

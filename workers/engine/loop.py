@@ -9,7 +9,7 @@ from hashlib import sha256
 from threading import Condition, Thread
 from time import monotonic
 from traceback import clear_frames, extract_tb
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..cache.changes import ChangeLog
 from ..cache.tiers.tier_set import DEVICE
@@ -18,11 +18,13 @@ from ..common.protocol.errors import Unavailable
 from ..common.protocol.events import CacheEvents, Load, Stats
 from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request
-from .commands import EngineCommand, ResetCache, Result
+from .commands import EngineCommand, ResetCache
 from .engine import Engine
 from .sampling.request_state import RequestState
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _OVERRUN = 3  # A step has not stalled until it has taken this many times as long as predicted.
 
@@ -107,7 +109,7 @@ class EngineLoop:
 
     @property
     def crash(self) -> str | None:
-        """A digest of the exception that ended the loop (its type, message and line), if one did."""
+        """A digest of the type, message and line of the exception that ended the loop, if any."""
         if not (self.done.done() and (error := self.done.exception())):
             return None
         raised_at = extract_tb(error.__traceback__)[-1]
@@ -122,7 +124,7 @@ class EngineLoop:
         self._thread.start()
 
     def stop(self) -> None:
-        """Drop every request and the engine, whose memory is freed unless another object holds it."""
+        """Drop every request and the engine, whose memory is freed unless others hold it."""
         with self._wake:
             self._stopping = True
             dropped, self._inbox = self._inbox, []

@@ -21,15 +21,17 @@ from .group import RankGroup
 from .placement import RankPlacement
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)
-_TIMEOUT = timedelta(days=1)  # the group notices a lost rank long before
+_TIMEOUT = timedelta(days=1)  # The group notices a lost rank long before this.
 
 
-def check_gpus(device: str, seat: RankPlacement) -> None:
-    if seat.neighbours == 1 or device not in ("auto", "cuda"):
+def check_gpus(device: str, placement: RankPlacement) -> None:
+    """Raise `ModelError` if this machine has GPUs, but fewer than it has ranks."""
+    if placement.local_size == 1 or device not in ("auto", "cuda"):
         return
-    if 0 < (gpus := torch.cuda.device_count()) < seat.neighbours:
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < placement.local_size:
         raise ModelError(
-            f"{seat.neighbours} ranks need a GPU each, but torch finds {gpus}; lower "
+            f"{placement.local_size} ranks need a GPU each, but torch finds {gpus}; lower "
             "tensor_parallel_size or set device to 'cpu'"
         )
 
@@ -37,12 +39,16 @@ def check_gpus(device: str, seat: RankPlacement) -> None:
 def open_exchange(
     group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]
 ) -> Exchange | None:
+    """Connect the ranks by shared memory, NCCL or gloo. A single rank needs no exchange.
+
+    All ranks call this together.
+    """
     if group.size == 1:
         return None
-    _check_alike(group, kernels, checkpoints)
+    _check_ranks_match(group, kernels, checkpoints)
     rank = Rank(group.index, group.size)
     exchange: Exchange
-    if isinstance(kernels, CpuKernels) and group.seat.neighbours == group.size:
+    if isinstance(kernels, CpuKernels) and group.placement.local_size == group.size:
         exchange = SharedMemoryExchange(kernels.launcher, rank, _shared_memory(group))
     elif kernels.device.type == "cuda":
         options = dist.ProcessGroupNCCL.Options()
@@ -55,51 +61,59 @@ def open_exchange(
     return exchange
 
 
-def _check_alike(group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
-    """Ranks repeat the small parts of a step, and must get the same bits from them."""
-    own = {
+def _check_ranks_match(group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
+    """Raise `ModelError` on rank 0 if another rank has different files, software or hardware.
+
+    Every rank repeats the small parts of a step, and all must get the same bits from them.
+    """
+    local_facts = {
         "model": " and ".join(checkpoint.version.id for checkpoint in checkpoints),
         "back end": f"{kernels.name} ({kernels.version})",
         "instruction set": kernels.instruction_set,
         "software": f"{CODE} ({LIBRARIES})",
     }
-    for index, facts in enumerate(group.to_leader(own)):
+    for index, facts in enumerate(group.gather(local_facts, dict[str, str])):
         for name, value in facts.items():
-            if value != own[name]:
+            if value != local_facts[name]:
                 raise ModelError(
-                    f"rank {index} has the {name} {value}, and rank 0 has {own[name]}; the ranks "
+                    f"rank {index} has the {name} {value}, and rank 0 has {local_facts[name]}; the ranks "
                     "of a worker need the same files, software and hardware"
                 )
 
 
 def _shared_memory(group: RankGroup) -> torch.Tensor:
-    """Its file is gone as soon as all have mapped it."""
-    size, path = SharedMemoryExchange.memory_bytes(group.size), ""
+    """Return memory that all ranks have mapped. Its file is deleted before this returns."""
+    size = SharedMemoryExchange.memory_bytes(group.size)
+    path = ""
     with ExitStack() as stack:
         if group.index == 0:
             file = stack.enter_context(NamedTemporaryFile(prefix="prefixserve-", dir="/dev/shm"))
             file.write(bytes(size))
             file.flush()
             path = file.name
-        memory = torch.from_file(group.from_leader(path), True, size, dtype=torch.uint8)
-        group.from_all(None)
+        memory = torch.from_file(group.broadcast(path, str), True, size, dtype=torch.uint8)
+        group.all_gather(None, None)  # The file must stay until every rank has mapped it.
     return memory
 
 
 def _gloo(group: RankGroup) -> dist.ProcessGroupGloo:
-    """By default it would listen on the host name's address, and not on the node's."""
+    """Open a gloo group on the node's address. By default it would listen on the host name's."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=group.host)]
-    options._timeout, options._threads = _CONNECT_TIMEOUT, 1
+    options._timeout = _CONNECT_TIMEOUT
+    options._threads = 1
     gloo = dist.ProcessGroupGloo(_store(group), group.index, group.size, options)
     gloo.set_timeout(_TIMEOUT)
     return gloo
 
 
 def _store(group: RankGroup) -> dist.Store:
-    """On a socket of our own, since its own would listen on every interface."""
+    """Return the rendezvous store.
+
+    Rank 0 binds its socket, or it would listen on every interface.
+    """
     if group.index:
-        host, port = group.from_leader(("", 0))
+        host, port = group.broadcast(("", 0), tuple[str, int])
         return dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT)
     listener = socket.socket(socket.AF_INET6 if ":" in group.host else socket.AF_INET)
     listener.bind((group.host, 0))
@@ -107,5 +121,5 @@ def _store(group: RankGroup) -> dist.Store:
     store = dist.TCPStore(
         host, port, is_master=True, timeout=_CONNECT_TIMEOUT, master_listen_fd=listener.detach()
     )
-    group.from_leader((host, port))
+    group.broadcast((host, port), tuple[str, int])
     return store

@@ -1,7 +1,9 @@
-"""A worker's ranks as one group, which lives and dies whole. Activations do not travel here.
+"""The ranks of one worker as a group, which lives and dies as a whole.
 
-A follower beats while it lives. Its leader ends the group when one falls silent or hangs up, and a
-follower ends itself when its leader hangs up. So nothing else needs a timeout.
+The group carries commands and small collectives. Activations travel through an exchange instead.
+
+A follower sends heartbeats while it lives. The leader ends the group when a follower falls silent
+or hangs up, and a follower exits when its leader hangs up. Nothing else therefore needs a timeout.
 """
 
 import logging
@@ -10,15 +12,18 @@ import secrets
 import select
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import RLock, Thread
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from .channel import Channel, frame
+from msgspec import DecodeError, Raw, Struct
+
+from ..common.transport.codec import unpack
+from ..common.transport.link import SAME_VERSION, frame
+from .channel import Channel
 from .launching import JoinInfo, RankLauncher, RankProcess
 from .placement import GPUS, RankLocation, RankPlacement, cores_by_socket
 
@@ -26,9 +31,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_BEAT_S = 0.25
-_START_TIMEOUT_S = 600  # of silence: a rank beats while it loads
-_GREETING_TIMEOUT_S = 10
+_HEARTBEAT_S = 0.25
+_START_TIMEOUT_S = 600  # This limits silence, not loading, during which a rank sends heartbeats.
+_HANDSHAKE_TIMEOUT_S = 10
 _SECRET_BYTES = 32
 
 
@@ -36,99 +41,130 @@ class RankLost(RuntimeError):
     """A rank has died, hung or failed, and so has its worker."""
 
 
-@dataclass(frozen=True)
-class _Reply:
-    value: object = None
-    error: str | None = None
+class _Heartbeat(Struct, tag=True):
+    """Tells the leader that a follower's process is still running."""
+
+
+class _Failure(Struct, tag=True):
+    """Tells the leader which exception has ended a follower."""
+
+    reason: str
+
+
+class _Value(Struct, Generic[T], tag=True):
+    """One rank's part in a collective."""
+
+    value: T
+
+
+_FromFollower = _Heartbeat | _Failure | _Value[Raw]  # Only `gather` knows a value's type.
+
+
+def _unpack_value(data: bytearray, kind: Any) -> Any:
+    return unpack(data, _Value[kind]).value
 
 
 class RankGroup(ABC):
-    """Every rank makes the same calls, in the same order."""
+    """One rank's view of its group. Every rank calls the same collectives, in the same order.
+
+    A collective's `kind` is the type of its value, against which the receiver checks the message.
+    """
 
     index: int
     size: int
-    host: str  # this rank's address
-    seat: RankPlacement
+    host: str  # this rank's IP address
+    placement: RankPlacement
     on_lost: Callable[[], None] | None = None  # frees a thread that waits for another rank
 
     @abstractmethod
-    def from_leader(self, value: T) -> T:
-        """Rank 0's value."""
+    def broadcast(self, value: T, kind: Any) -> T:
+        """Return rank 0's value, on every rank."""
 
     @abstractmethod
-    def to_leader(self, value: T) -> list[T]:
-        """For rank 0, every rank's value."""
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """Return every rank's value on rank 0, and an empty list on the others."""
 
-    def from_all(self, value: T) -> list[T]:
-        return self.from_leader(self.to_leader(value))
+    def all_gather(self, value: T, kind: Any) -> list[T]:
+        """Return every rank's value, on every rank."""
+        return self.broadcast(self.gather(value, kind), list[kind])
 
-    def _take_seat(self, machine: str) -> None:
-        self.seat = RankPlacement.of(
-            self.index, self.from_all(RankLocation(machine)), cores_by_socket()
-        )
-        if self.seat.gpus:
-            os.environ[GPUS] = self.seat.gpus
+    def _choose_placement(self, machine: str) -> None:
+        locations = self.all_gather(RankLocation(machine), RankLocation)
+        self.placement = RankPlacement.of(self.index, locations, cores_by_socket())
+        if self.placement.gpus:
+            os.environ[GPUS] = self.placement.gpus
 
 
 class Leader(RankGroup):
+    """Rank 0, which starts the followers, sends them commands and watches their health."""
+
     def __init__(self, size: int, launcher: RankLauncher | None = None) -> None:
         launcher = launcher or RankLauncher()
-        self.index, self.size, self.host, self._launcher = 0, size, launcher.host, launcher
+        self.index = 0
+        self.size = size
+        self.host = launcher.host
+        self._launcher = launcher
         self._processes: list[RankProcess] = []
         self._channels: dict[int, Channel] = {}
-        self._replies = {index: SimpleQueue[_Reply]() for index in range(1, size)}
-        self._ending = RLock()
-        self._ended: str | None = None  # why
+        self._replies = {index: SimpleQueue[bytearray]() for index in range(1, size)}
+        self._end_lock = RLock()
+        self._end_reason: str | None = None  # the reason, once the group has ended
         self._serving = False
         try:
             if size > 1:
                 self._start_followers()
-            self._take_seat(launcher.machine)
+            self._choose_placement(launcher.machine)
         except BaseException:
             self.close()
             raise
 
     def start_serving(self) -> None:
+        """Switch from the long timeout of start-up to the launcher's hang timeout."""
         self._serving = True
         for channel in self._channels.values():
             channel.socket.settimeout(self._launcher.hang_timeout_s)
 
-    def from_leader(self, value: T) -> T:
+    def send(self, message: Struct) -> None:
+        """Send one message to every follower."""
         if self._channels:
-            self._send([frame(value)] * (self.size - 1))
+            self._send_frames([frame(message)] * (self.size - 1))
+
+    def send_each(self, messages: Iterable[Struct]) -> None:
+        """Send each follower a message of its own, in the order of their ranks."""
+        self._send_frames(map(frame, messages))
+
+    def broadcast(self, value: T, kind: Any) -> T:
+        self.send(_Value(value))
         return value
 
-    def to_each(self, values: Sequence[object]) -> None:
-        """One for each follower."""
-        self._send(map(frame, values))
-
-    def to_leader(self, value: T) -> list[T]:
+    def gather(self, value: T, kind: Any) -> list[T]:
         self.check()
-        values: list[Any] = [replies.get().value for replies in self._replies.values()]
+        packed = [replies.get() for replies in self._replies.values()]
         self.check()
-        return [value, *values]
+        return [value] + [_unpack_value(data, kind) for data in packed]
 
     def check(self) -> None:
-        """Call this before trusting what was computed together."""
-        if self._ended:
-            raise RankLost(self._ended)
+        """Raise `RankLost` if the group has ended. Call this before trusting a joint result."""
+        if self._end_reason:
+            raise RankLost(self._end_reason)
 
-    def close(self, why: str = "The worker has stopped.") -> None:
-        with self._ending:
-            if self._ended:
+    def close(self, reason: str = "The worker has stopped.") -> None:
+        """Kill the followers, and wake every thread that waits for one. Safe to call twice."""
+        with self._end_lock:
+            if self._end_reason:
                 return
-            self._ended = why
+            self._end_reason = reason
             for process in self._processes:
                 process.kill()
             for channel in self._channels.values():
                 with suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_RDWR)
             for replies in self._replies.values():
-                replies.put(_Reply())
+                replies.put(bytearray())  # This wakes `gather`, whose check then raises.
             if self.on_lost:
                 self.on_lost()
 
-    def _send(self, frames: Iterable[bytes]) -> None:
+    def _send_frames(self, frames: Iterable[bytes]) -> None:
         for index, framed in enumerate(frames, 1):
             try:
                 self._channels[index].send(framed)
@@ -137,26 +173,27 @@ class Leader(RankGroup):
         self.check()
 
     def _start_followers(self) -> None:
-        indices = {secrets.token_bytes(_SECRET_BYTES): index for index in self._replies}
+        awaited = {secrets.token_bytes(_SECRET_BYTES): index for index in self._replies}
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         with socket.create_server((self.host, 0), family=family) as listener:
-            for secret, index in indices.items():
-                ticket = JoinInfo(listener.getsockname()[:2], secret, index, self.size)
-                self._processes.append(self._launcher.start(ticket))
-            listener.settimeout(_BEAT_S)
+            for secret, index in awaited.items():
+                join_info = JoinInfo(listener.getsockname()[:2], secret, index, self.size)
+                self._processes.append(self._launcher.start(join_info))
+            listener.settimeout(_HEARTBEAT_S)
             deadline = monotonic() + _START_TIMEOUT_S
-            while indices:
-                for index in indices.values():
+            while awaited:
+                for index in awaited.values():
                     if not self._processes[index - 1].alive() or monotonic() > deadline:
                         raise RankLost(f"Rank {index} of {self.size} did not start.")
                 with suppress(TimeoutError):
-                    self._admit(listener.accept()[0], indices)
+                    self._accept_follower(listener.accept()[0], awaited)
 
-    def _admit(self, connection: socket.socket, indices: dict[bytes, int]) -> None:
-        connection.settimeout(_GREETING_TIMEOUT_S)
+    def _accept_follower(self, connection: socket.socket, awaited: dict[bytes, int]) -> None:
+        """Keep a connection only if it opens with the secret of a rank that is still awaited."""
+        connection.settimeout(_HANDSHAKE_TIMEOUT_S)
         try:
             channel = Channel(connection, server=True)
-            index = indices.pop(bytes(channel.read_exactly(_SECRET_BYTES)))
+            index = awaited.pop(bytes(channel.read_exactly(_SECRET_BYTES)))
         except (KeyError, EOFError, OSError):
             connection.close()
             return
@@ -165,59 +202,75 @@ class Leader(RankGroup):
         Thread(target=self._listen, args=(index,), name=f"rank-{index}", daemon=True).start()
 
     def _listen(self, index: int) -> None:
+        """Read one follower's messages, on a thread of its own, until the follower is lost."""
         channel = self._channels[index]
         with channel.socket:
             try:
                 while True:
                     channel.await_message()
-                    if (reply := channel.receive()) and reply.error:
-                        return self._lose(index, f"has failed: {reply.error}")
-                    if reply:  # or else a beat
-                        self._replies[index].put(reply)
+                    data = channel.read_frame()
+                    message = unpack(data, _FromFollower)
+                    if isinstance(message, _Failure):
+                        self._lose(index, f"has failed: {message.reason}")
+                        return
+                    if isinstance(message, _Value):
+                        self._replies[index].put(data)
+            except DecodeError as error:
+                self._lose(index, f"sent a message that could not be read ({error}); {SAME_VERSION}")
             except TimeoutError:
                 self._lose(index, f"has been silent for {channel.socket.gettimeout():g} s")
             except (EOFError, OSError):
                 self._lose(index, "has died")
 
     def _lose(self, index: int, how: str) -> None:
-        with self._ending:
-            if not self._ended:
+        with self._end_lock:
+            if not self._end_reason:
                 self.close(f"Rank {index} of {self.size} {how}.")
                 if self._serving:
-                    logger.error(self._ended)
+                    logger.error(self._end_reason)
                     self._launcher.lost()
 
 
 class Follower(RankGroup):
-    def __init__(self, ticket: JoinInfo, machine: str) -> None:
-        connection = socket.create_connection(ticket.address)
-        self.index, self.size, self.host = ticket.index, ticket.size, connection.getsockname()[0]
+    """A rank other than 0. Creating it joins the leader's group."""
+
+    def __init__(self, join_info: JoinInfo, machine: str) -> None:
+        connection = socket.create_connection(join_info.address)
+        self.index = join_info.index
+        self.size = join_info.size
+        self.host = connection.getsockname()[0]
         self._channel = Channel(connection, server=False)
-        self._channel.send(ticket.secret)
-        Thread(target=self._beat, name="beat", daemon=True).start()
-        self._take_seat(machine)
+        self._channel.send(join_info.secret)
+        Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
+        self._choose_placement(machine)
 
-    def from_leader(self, value: T) -> T:
-        return self.receive()
+    def broadcast(self, value: T, kind: Any) -> T:
+        return self.receive(_Value[kind]).value
 
-    def to_leader(self, value: T) -> list[T]:
-        self._channel.send(frame(_Reply(value)))
+    def gather(self, value: T, kind: Any) -> list[T]:
+        self._channel.send(frame(_Value(value)))
         return []
 
-    def receive(self) -> Any:
+    def receive(self, kind: Any) -> Any:
+        """Wait for the leader's next message. The process exits if the leader has hung up."""
         try:
-            return self._channel.receive()
+            data = self._channel.read_frame()
         except (EOFError, ConnectionError):
             os._exit(0)
+        return unpack(data, kind)
 
     def fail(self, error: Exception) -> None:
-        self._channel.send(frame(_Reply(error=str(error).rstrip(".") or repr(error))))
+        """Report an exception to the leader, which then ends the group."""
+        self._channel.send(frame(_Failure(str(error).rstrip(".") or repr(error))))
 
-    def _beat(self) -> None:
-        """It exits from here, since the main thread may be waiting for the leader in a kernel."""
+    def _send_heartbeats(self) -> None:
+        """Send heartbeats, and exit the process when the leader hangs up.
+
+        This thread has to exit, because the main one may be waiting for the leader in a kernel.
+        """
         hang_ups = select.poll()
         hang_ups.register(self._channel.socket, select.POLLRDHUP)
         with suppress(OSError):
-            while not hang_ups.poll(1000 * _BEAT_S):
-                self._channel.send(frame(None))
+            while not hang_ups.poll(1000 * _HEARTBEAT_S):
+                self._channel.send(frame(_Heartbeat()))
         os._exit(0)

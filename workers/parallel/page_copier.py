@@ -1,4 +1,7 @@
-"""The tiers live with rank 0. To them, a page is the ranks' slices of it side by side."""
+"""Copies pages between the tiers and the devices of all ranks.
+
+The tiers live with rank 0. To them, a page is every rank's slice of a block, side by side.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,96 +11,81 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cache.tiers.copying import Copier, Copy
-from ..runner.page_copier import PageCopier, make_page_copier
+from ..runner.page_copier import PageCopier
 from ..runner.runner import ModelRunner
-from .group import Follower, Leader
+from .commands import LoadPages, PageSlices, SavePages, local_copier
+from .group import Leader
 
 
-class Move(NamedTuple):
-    kind: int
-    blocks: Sequence[int]
-    loaded: np.ndarray | None = None  # a row for each block, or else they are to be saved
-    held: bool = False
+class _GroupCopy(NamedTuple):
+    """A `Copy` that is done when every rank has done its part."""
 
-
-class _JointCopy(NamedTuple):
     seconds: Future[float]
 
     def done(self) -> bool:
-        """Raises if a rank was lost, so that half a page never counts as one."""
-        return self.seconds.done() and self.wait() >= 0
+        if not self.seconds.done():
+            return False
+        self.wait()  # This raises if a rank was lost, so that half a page never counts as one.
+        return True
 
     def wait(self) -> float:
         return self.seconds.result()
 
 
 class LeaderPageCopier:
-    """A `Copier`. Followers answer each move in turn, and a thread collects that."""
+    """A `Copier` for several ranks. Followers reply in order, and one thread collects that."""
 
-    def __init__(self, own: PageCopier, leader: Leader) -> None:
-        self.page_bytes = tuple(leader.size * each for each in own.page_bytes)
-        self._own, self._leader = own, leader
+    def __init__(self, local: PageCopier, leader: Leader) -> None:
+        self.page_bytes = tuple(leader.size * slice_bytes for slice_bytes in local.page_bytes)
+        self._local = local
+        self._leader = leader
         self._collector = ThreadPoolExecutor(1, "pages")
 
     def allocate(self, kind: int, pages: int) -> np.ndarray:
-        memory = self._own.allocate(kind, pages * self._leader.size)
+        memory = self._local.allocate(kind, pages * self._leader.size)
         return memory.reshape(pages, self.page_bytes[kind])
 
     def save(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int], held: bool
     ) -> Copy:
-        started, rows = perf_counter(), list(rows)
-        own, *others = np.hsplit(memory, self._leader.size)
-        self._leader.from_leader(Move(kind, blocks, held=held))
+        started_s = perf_counter()
+        rows = list(rows)
+        local_columns, *follower_columns = np.hsplit(memory, self._leader.size)
+        self._leader.send(SavePages(kind, blocks, held))
 
-        def store(slices: Sequence[np.ndarray]) -> None:
-            for columns, values in zip(others, slices, strict=True):
-                columns[rows] = values
+        def store(replies: Sequence[PageSlices]) -> None:
+            for columns, slices in zip(follower_columns, replies, strict=True):
+                for row, data in zip(rows, slices, strict=True):
+                    columns[row] = np.frombuffer(data, np.uint8)
 
-        return self._join(started, self._own.save(kind, blocks, own, rows, held), store)
+        local_copy = self._local.save(kind, blocks, local_columns, rows, held)
+        return self._collect(started_s, local_copy, store)
 
     def load(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int]
     ) -> Copy:
-        started, rows = perf_counter(), list(rows)
-        own, *others = np.hsplit(memory, self._leader.size)
-        self._leader.to_each([Move(kind, blocks, columns[rows]) for columns in others])
-        return self._join(started, self._own.load(kind, blocks, own, rows), lambda _: None)
+        started_s = perf_counter()
+        rows = list(rows)
+        local_columns, *follower_columns = np.hsplit(memory, self._leader.size)
+        self._leader.send_each(
+            LoadPages(kind, blocks, [columns[row].data for row in rows])
+            for columns in follower_columns
+        )
+        local_copy = self._local.load(kind, blocks, local_columns, rows)
+        return self._collect(started_s, local_copy, lambda replies: None)
 
-    def _join(self, started: float, own: Copy, take: Callable[[list], None]) -> Copy:
-        def collect() -> float:
-            take(self._leader.to_leader(None)[1:])
-            own.wait()
-            return perf_counter() - started
+    def _collect(
+        self, started_s: float, local_copy: Copy, on_replies: Callable[[Sequence[PageSlices]], None]
+    ) -> Copy:
+        def wait_for_all() -> float:
+            on_replies(self._leader.gather((), PageSlices)[1:])
+            local_copy.wait()
+            return perf_counter() - started_s
 
-        return _JointCopy(self._collector.submit(collect))
-
-
-class FollowerPageCopier:
-    def __init__(self, runner: ModelRunner, group: Follower) -> None:
-        self._own, self._group = _pages_of(runner), group
-        self._answerer = ThreadPoolExecutor(1, "pages")
-
-    def move(self, order: Move) -> None:
-        kind, blocks, saved = order.kind, order.blocks, None
-        if order.loaded is None:
-            saved = self._own.allocate(kind, len(blocks))
-            copy = self._own.save(kind, blocks, saved, range(len(blocks)), order.held)
-        else:
-            copy = self._own.load(kind, blocks, order.loaded, range(len(blocks)))
-        self._answerer.submit(self._answer, copy, saved)
-
-    def _answer(self, copy: Copy, saved: np.ndarray | None) -> None:
-        try:
-            copy.wait()
-            self._group.to_leader(saved)
-        except Exception as error:
-            self._group.fail(error)
+        return _GroupCopy(self._collector.submit(wait_for_all))
 
 
 def make_copier(runner: ModelRunner, leader: Leader) -> Copier:
-    return LeaderPageCopier(_pages_of(runner), leader) if leader.size > 1 else _pages_of(runner)
-
-
-def _pages_of(runner: ModelRunner) -> PageCopier:
-    return make_page_copier(runner.cache, runner.states.slots if runner.states else None)
+    """Return the copier that the tiers of a worker with this leader use."""
+    local = local_copier(runner)
+    return LeaderPageCopier(local, leader) if leader.size > 1 else local

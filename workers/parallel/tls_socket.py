@@ -12,11 +12,16 @@ _READ_BYTES = 2**18
 
 
 class TlsSocket:
-    """One thread at a time may send. The lock is never held while the socket waits."""
+    """An encrypted socket on which one thread may read while one other sends.
+
+    A lock guards the TLS state, and is never held while the socket waits.
+    """
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext, server: bool) -> None:
-        self._socket, self._lock = connection, Lock()
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._socket = connection
+        self._lock = Lock()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server)
         self._until_done(self._shake_hands)
 
@@ -32,9 +37,9 @@ class TlsSocket:
             records = self._outgoing.read()
         self._socket.sendall(records)
 
-    def recv_into(self, room: memoryview) -> int:
-        data = self._until_done(lambda: self._tls.read(min(len(room), _READ_BYTES)))
-        room[: len(data)] = data
+    def recv_into(self, buffer: memoryview) -> int:
+        data = self._until_done(lambda: self._tls.read(min(len(buffer), _READ_BYTES)))
+        buffer[: len(data)] = data
         return len(data)
 
     def _shake_hands(self) -> None:
@@ -44,12 +49,14 @@ class TlsSocket:
             self._socket.sendall(self._outgoing.read())
 
     def _until_done(self, attempt: Callable[[], Result]) -> Result:
+        """Repeat a TLS operation, feeding it records from the socket, until it has enough."""
         while True:
             try:
                 with self._lock:
                     return attempt()
             except ssl.SSLWantReadError:
-                if not (records := self._socket.recv(_READ_BYTES)):
+                records = self._socket.recv(_READ_BYTES)
+                if not records:
                     raise EOFError from None
                 with self._lock:
                     self._incoming.write(records)

@@ -1,44 +1,38 @@
-"""The life of a rank other than 0: it joins its leader, and does as it is told."""
+"""The process of a rank other than 0, which joins its leader and runs the leader's commands."""
 
 import logging
-import pickle
 import sys
+from functools import reduce
+from operator import or_
 
-from ..common.gc_tuning import calm_collector
+from ..common.transport.codec import unpack
 from ..parallel.group import Follower
 from ..parallel.launching import JoinInfo, RankLauncher
 
 logger = logging.getLogger(__name__)
 
 
-def follow(ticket: JoinInfo, machine: str = RankLauncher.machine) -> None:
-    group = Follower(ticket, machine)
+def follow(join_info: JoinInfo, machine: str = RankLauncher.machine) -> None:
+    """Serve as a follower. The process exits when the leader hangs up."""
+    group = Follower(join_info, machine)
     try:
-        group.seat.pin()
-        _obey(group)
+        group.placement.pin()
+        _follower_loop(group)
     except Exception as error:
         logger.exception("Rank %d has failed", group.index)
         group.fail(error)
 
 
-def _obey(group: Follower) -> None:
-    # Not at the top: torch must find the GPU that the rank's seat gives it.
-    from ..building.assembly import describe_models, load_runners
-    from ..parallel.page_copier import FollowerPageCopier, Move
-    from ..parallel.runners import Call, FollowerRunner
+def _follower_loop(group: Follower) -> None:
+    # These import torch, which must wait until joining the group has chosen this rank's GPU.
+    from ..building import assembly  # noqa: F401 (it defines the `LoadModel` command)
+    from ..parallel.commands import FollowerState, RankCommand
 
-    order = group.receive()
-    while True:  # a leader may load one model after another
-        settings, gpu_share = order
-        own = load_runners(settings, describe_models(settings), gpu_share, group)
-        runners, pages = [*map(FollowerRunner, own)], FollowerPageCopier(own[0], group)
-        calm_collector()
-        while isinstance(order := group.receive(), Call | Move):
-            if isinstance(order, Move):
-                pages.move(order)
-            else:
-                getattr(runners[order.runner], order.method)(*order.arguments)
+    any_command = reduce(or_, RankCommand.__subclasses__())
+    state = FollowerState(group)
+    while True:
+        group.receive(any_command).run_on_follower(state)
 
 
 if __name__ == "__main__":
-    follow(pickle.load(sys.stdin.buffer))
+    follow(unpack(sys.stdin.buffer.read(), JoinInfo))

@@ -14,8 +14,8 @@ from .follower import follow
 class RankActor:
     """Its name is the process's title."""
 
-    def follow(self, ticket: JoinInfo) -> None:
-        follow(ticket, ray.get_runtime_context().get_node_id())
+    def follow(self, join_info: JoinInfo) -> None:
+        follow(join_info, ray.get_runtime_context().get_node_id())
 
 
 class ActorLauncher(RankLauncher):
@@ -25,15 +25,15 @@ class ActorLauncher(RankLauncher):
         self.hang_timeout_s = hang_timeout_s
         self._model = model
 
-    def start(self, ticket: JoinInfo) -> RankProcess:
+    def start(self, join_info: JoinInfo) -> RankProcess:
         group = ray.util.get_current_placement_group()
         assert group, "the deployment gives a worker's ranks one"
         actor: Any = ray.remote(RankActor).options(
             num_cpus=self._model.cpus_per_worker or 0,
             num_gpus=self._model.gpus_per_worker or 0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, ticket.index),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, join_info.index),
         )
-        return _Actor(actor.remote(), ticket)
+        return _Actor(actor.remote(), join_info)
 
     def lost(self) -> None:
         """So routers move its requests and Serve replaces it, wherever the engine is stuck."""
@@ -41,8 +41,8 @@ class ActorLauncher(RankLauncher):
 
 
 class _Actor:
-    def __init__(self, handle: Any, ticket: JoinInfo) -> None:
-        self._handle, self._ended = handle, handle.follow.remote(ticket).future()
+    def __init__(self, handle: Any, join_info: JoinInfo) -> None:
+        self._handle, self._ended = handle, handle.follow.remote(join_info).future()
 
     def alive(self) -> bool:
         return not self._ended.done()

@@ -65,7 +65,7 @@ def test_ranks_on_several_machines_exchange_over_gloo(tmp_path):
     model = save_model(tmp_path, family_model("gemma4_text small", **UNEVEN | {"hidden_size": 71}))
     with closing(Leader(2, ForkingLauncher("another machine"))) as leader:
         engine = assert_equals_one_rank(leader, model)
-    assert type(engine.runner.own.decoder.exchange).__name__ == "DistributedExchange"
+    assert type(engine.runner.local.decoder.exchange).__name__ == "DistributedExchange"
 
 
 def test_quantised_safetensors_beside_weights_quantised_as_they_load(two, tiny_model, tmp_path):

@@ -67,13 +67,13 @@ def test_a_rank_without_the_leaders_files_stops_the_start(
         engine_on(leader, "./a/b/model")
 
 
-def test_a_connection_without_a_ticket_takes_no_seat():
+def test_a_connection_without_a_ranks_secret_does_not_join():
     class Visited(ForkingLauncher):
-        def start(self, ticket):
-            self.visitor = socket.create_connection(ticket.address)
-            self.visitor.sendall(bytes(len(ticket.secret)))
-            return super().start(ticket)
+        def start(self, join_info):
+            self.visitor = socket.create_connection(join_info.address)
+            self.visitor.sendall(bytes(len(join_info.secret)))
+            return super().start(join_info)
 
     launcher = Visited()
     with closing(Leader(2, launcher)) as leader, launcher.visitor:
-        assert launcher.visitor.recv(1) == b"" and leader.seat.neighbours == 2
+        assert launcher.visitor.recv(1) == b"" and leader.placement.local_size == 2

@@ -70,9 +70,9 @@ SOCKETS = [{0, 1, 2, 3}, {4, 5, 6, 7}]
 def test_ranks_keep_to_a_socket_each_if_they_cover_all(machines, sockets, threads):
     arrivals = [RankLocation(machine, None) for machine in machines]
     for rank in range(len(machines)):
-        seat = RankPlacement.of(rank, arrivals, SOCKETS)
-        assert seat.cores == (SOCKETS[sockets[rank]] if sockets else set(range(8)))
-        assert seat.threads == threads
+        placement = RankPlacement.of(rank, arrivals, SOCKETS)
+        assert placement.cores == (SOCKETS[sockets[rank]] if sockets else set(range(8)))
+        assert placement.threads == threads
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_rank_sees_its_own_gpu_first_and_then_its_neighbours(given, seen):
 
 def test_too_few_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    seat = RankPlacement.of(0, [RankLocation("a", None)] * 2, SOCKETS)
-    check_gpus("cpu", seat)
+    placement = RankPlacement.of(0, [RankLocation("a", None)] * 2, SOCKETS)
+    check_gpus("cpu", placement)
     with pytest.raises(ModelError, match="2 ranks need a GPU each, but torch finds 1"):
-        check_gpus("auto", seat)
+        check_gpus("auto", placement)

@@ -21,7 +21,7 @@ def pack(message: object) -> bytes:
         return json.dumps(plain, ensure_ascii=False).encode(errors="surrogatepass")
 
 
-def unpack(data: bytes, kind: Any) -> Any:
+def unpack(data: bytes | bytearray, kind: Any) -> Any:
     """Raises `msgspec.ValidationError` if the message is not of that kind."""
     if data.startswith(b"{"):  # no MessagePack map does
         return msgspec.convert(json.loads(data), kind, str_keys=True, dec_hook=_from_plain)

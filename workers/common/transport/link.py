@@ -26,7 +26,7 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0
 SAME_VERSION = "install the same version of prefixserve on every node"
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 
 
 class Incompatible(RuntimeError):
@@ -72,12 +72,12 @@ def fingerprint(identity: CacheIdentity) -> bytes:
 
 def frame(message: object) -> bytes:
     body = pack(message)
-    return len(body).to_bytes(_LENGTH_BYTES) + body
+    return len(body).to_bytes(LENGTH_BYTES) + body
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes:
     """The next message, still packed. A closed link raises EOFError or OSError."""
-    length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+    length = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
     return await reader.readexactly(length)
 
 
