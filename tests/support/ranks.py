@@ -28,7 +28,9 @@ class ForkingLauncher(RankLauncher):
         self._machine, self._life = followers_machine, life
 
     def start(self, join_info):
-        self.processes.append(_Fork(target=self._life, args=(join_info, self._machine), daemon=True))
+        self.processes.append(
+            _Fork(target=self._life, args=(join_info, self._machine), daemon=True)
+        )
         self.processes[-1].start()
         return self.processes[-1]
 

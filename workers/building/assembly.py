@@ -34,7 +34,7 @@ from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters
 from ..models.spec import ModelSpec
-from ..models.tensor_names import check_tensor_names
+from ..models.tensor_names import check_tensor_names, check_vision_tensor_names
 from ..parallel.commands import FollowerState, RankCommand
 from ..parallel.exchanges import check_gpus, open_exchange
 from ..parallel.group import Leader, RankGroup
@@ -221,6 +221,8 @@ def describe_models(
         models.append((draft, replace(small, context_tokens=context)))
     for checkpoint, described in models:
         check_tensor_names(checkpoint, described)
+    if settings.images.max_count:
+        check_vision_tensor_names(target)
     read_suppressed_tokens(target, model.vocabulary)  # refuses a list that holds no ids
     return models
 

@@ -10,8 +10,7 @@ import torch
 from ...configs.engine import EngineSettings
 from ...kernels.exchange import Rank
 from ..common.protocol.worker_info import Capacity
-from ..models.checkpoint import Checkpoint
-from ..models.checkpoint.gguf.checkpoint import GgufCheckpoint
+from ..models.checkpoint import Checkpoint, GgufCheckpoint
 from ..models.checkpoint.gguf.file import FLOAT_TYPES, StoredTensor
 from ..models.checkpoint.gguf.names import layer_of
 from ..models.layers.experts import Router

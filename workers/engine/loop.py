@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..cache.changes import ChangeLog
 from ..cache.tiers.tier_set import DEVICE
-from ..cache.tiers.tiers import Tiers
 from ..common.protocol.errors import Unavailable
 from ..common.protocol.events import CacheEvents, Load, Stats
 from ..common.protocol.outputs import Output
@@ -85,7 +84,7 @@ class EngineLoop:
 
     def __init__(self, engine: Engine, deliver: Callable[[list[Output]], None]) -> None:
         self.worker_info = engine.worker_info
-        self.moves_pages = isinstance(engine.tiers, Tiers)
+        self.moves_pages = engine.tiers.moves_pages
         self.done: Future[None] = Future()
         self._engine: Engine | None = engine
         self._deliver = deliver
@@ -201,7 +200,7 @@ class EngineLoop:
         try:
             while self._await_work():
                 self._receive()
-                self._outputs = self._live_engine().step(self._meanwhile)
+                self._step()
         except Exception as error:
             logger.exception("The engine failed, and can serve no more")
             clear_frames(error.__traceback__)  # Otherwise `done` keeps the engine's memory.
@@ -218,7 +217,19 @@ class EngineLoop:
             self._busy_since = monotonic()
             return not self._stopping
 
-    def _meanwhile(self) -> None:
+    def _step(self) -> None:
+        engine = self._live_engine()
+        engine.schedule()
+        if engine.asynchronous:  # The device computes while this thread delivers.
+            engine.submit()
+            self._deliver_and_receive()
+        else:  # On the CPU `submit` blocks, and the last step's tokens must not wait for it.
+            self._deliver_and_receive()
+            engine.submit()
+        self._outputs = engine.commit()
+
+    def _deliver_and_receive(self) -> None:
+        """Deliver the last step's outputs, then take in the messages that have come since."""
         engine = self._live_engine()
         self._collect_events()
         expected_s = engine.scheduler.pace.expected_s(
@@ -226,7 +237,8 @@ class EngineLoop:
         )
         self._expected_s = [self._expected_s[-1], expected_s]
         self._settled = engine.idle and not engine.tiers.busy
-        self._deliver(self._outputs)
+        outputs, self._outputs = self._outputs, []
+        self._deliver(outputs)
         self._receive()
 
     def _collect_events(self) -> None:

@@ -61,7 +61,9 @@ def open_exchange(
     return exchange
 
 
-def _check_ranks_match(group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]) -> None:
+def _check_ranks_match(
+    group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]
+) -> None:
     """Raise `ModelError` on rank 0 if another rank has different files, software or hardware.
 
     Every rank repeats the small parts of a step, and all must get the same bits from them.

@@ -216,7 +216,9 @@ class Leader(RankGroup):
                     if isinstance(message, _Value):
                         self._replies[index].put(data)
             except DecodeError as error:
-                self._lose(index, f"sent a message that could not be read ({error}); {SAME_VERSION}")
+                self._lose(
+                    index, f"sent a message that could not be read ({error}); {SAME_VERSION}"
+                )
             except TimeoutError:
                 self._lose(index, f"has been silent for {channel.socket.gettimeout():g} s")
             except (EOFError, OSError):

@@ -38,7 +38,9 @@ class RankPlacement:
         memory near its cores.
         """
         machine = locations[rank].machine
-        local_ranks = [other for other, location in enumerate(locations) if location.machine == machine]
+        local_ranks = [
+            other for other, location in enumerate(locations) if location.machine == machine
+        ]
         index = local_ranks.index(rank)
         cores = set[int]().union(*sockets)
         gpus = _visible_gpus([locations[other].gpus for other in local_ranks], index)

@@ -11,7 +11,9 @@ from prefixserve.configs.api import ApiSettings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.api.server.listener import Listener, bind
 from prefixserve.workers.common.transport import link, tls
-from prefixserve.workers.parallel.channel import Channel, frame
+from prefixserve.workers.common.transport.codec import unpack
+from prefixserve.workers.common.transport.link import frame
+from prefixserve.workers.parallel.channel import Channel
 from support.api_server import FixedOperations, generating_model
 from support.certificates import issue, use_ray_tls
 from support.fake_fleet import FakeFleet, answer, request
@@ -72,7 +74,7 @@ async def test_the_channel_of_two_ranks_is_encrypted(ray_tls):
         )
         leader.send(frame("a secret prompt"))
         assert b"secret" not in ends[0].recv(999, socket.MSG_PEEK)
-        assert follower.receive() == "a secret prompt"
+        assert unpack(follower.read_frame(), str) == "a secret prompt"
         messages = [None, "short", bytes(2**22)]
         sending = asyncio.create_task(
             asyncio.to_thread(list, map(follower.send, map(frame, messages)))
@@ -80,7 +82,7 @@ async def test_the_channel_of_two_ranks_is_encrypted(ray_tls):
         await asyncio.sleep(0.01)
         for message in messages:
             leader.await_message()
-            assert leader.receive() == message
+            assert unpack(leader.read_frame(), type(message)) == message
         await sending
 
 

@@ -12,7 +12,6 @@ from prefixserve.configs.settings import ModelSettings
 from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
-from prefixserve.workers.cache.tiers.tiers import Tiers
 from prefixserve.workers.common.protocol.hashing import WorkerIdentity
 from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.common.transport import link
@@ -20,7 +19,7 @@ from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHist
 from prefixserve.workers.serving.generator_server import GeneratorServer
 
 from ..fake_runner import FixedCosts, fake_engine
-from ..fake_tiers import PAGE_BYTES, FakeCopier, FakeStore
+from ..fake_tiers import FakeCopier, FakeStore, make_fake_tiers
 from ..oracle import Model
 from .losses import WatchedDispatcher
 from .network import Machine, Network
@@ -83,13 +82,13 @@ class Worker:
         engine.runner.asynchronous = design.overlaps
         identity = WorkerIdentity(engine.worker_info.identity, *["fake"] * 6)
         engine.worker_info = replace(engine.worker_info, worker_identity=identity)
-        engine.scheduler.tiers = Tiers(
+        engine.scheduler.tiers = make_fake_tiers(
             engine.scheduler.cache,
             FakeCopier(engine.runner, world.rng, fleet.page_contents),
             lambda: engine.costs.rates,
-            design.host_pages * PAGE_BYTES,
+            design.host_pages,
             fleet.open_disk(slot),
-            clock=world.time,
+            world.time,
         )
         make_loop = partial(SteppedLoop, self.process, engine)
         limits = design.settings.max_requests, fleet.failover.stall_timeout_s

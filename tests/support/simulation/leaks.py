@@ -5,6 +5,7 @@ from collections import Counter
 from prefixserve.router.routing.index import PrefixIndex
 
 from ..fake_accounts import assert_nothing_is_held
+from ..fake_tiers import assert_tiers_hold_nothing, block_maps
 from .fleet import ROUTERS
 
 
@@ -42,12 +43,9 @@ def _check_worker(worker):
     engine, host = worker.engine, worker.host
     assert not host.requests, f"{worker.name} counts requests that have ended"
     assert len(host._routers) == ROUTERS, f"{worker.name} writes to routers that have gone"
-    assert engine.scheduler.idle and not engine.tiers._loader.claims
+    assert engine.scheduler.idle
     assert_nothing_is_held(engine.scheduler.cache, engine.worker_info.capacity)
-    for copy in list(engine.tiers.places.copier.pending):
-        copy.wait()
-    engine.tiers.places.host.settle()
-    assert not any(pool.used for pool in engine.tiers.places.host.pools), "host pages are held"
+    assert_tiers_hold_nothing(engine.tiers)
 
 
 def _check_reservations(router):
@@ -66,7 +64,7 @@ def _check_index(router, workers):
     index, truth = router.dispatcher.balancer.index, PrefixIndex()
     truth._shifts = index._shifts
     for worker in workers:
-        for tier, groups in worker.engine.tiers.places.block_map.items():
+        for tier, groups in block_maps(worker.engine.tiers).items():
             truth.store(worker.name, groups[0], tier)
             if worker.engine.worker_info.capacity.states:
                 truth.store(worker.name, groups[-1], tier)

@@ -109,9 +109,9 @@ class SteppedLoop(EngineLoop):
             self._inbox, self._late = self._inbox[:early], self._inbox[early:]
         return goes_on
 
-    def _meanwhile(self):
+    def _deliver_and_receive(self):
         self._inbox[:0], self._late = self._late, []
-        super()._meanwhile()
+        super()._deliver_and_receive()
         for request in [each.request for each in self._engine.scheduler.running]:
             if request.salt == POISON:
                 self._process.world.note("crash by a request", self._process.name, request.id)
