@@ -64,7 +64,7 @@ def open_exchange(
 def _check_ranks_match(
     group: RankGroup, kernels: Kernels, checkpoints: Sequence[Checkpoint]
 ) -> None:
-    """Raise `ModelError` on rank 0 if another rank has different files, software or hardware.
+    """Raise on rank 0 if a rank has other files, software or hardware.
 
     Every rank repeats the small parts of a step, and all must get the same bits from them.
     """
@@ -94,7 +94,7 @@ def _shared_memory(group: RankGroup) -> torch.Tensor:
             file.flush()
             path = file.name
         memory = torch.from_file(group.broadcast(path, str), True, size, dtype=torch.uint8)
-        group.all_gather(None, None)  # The file must stay until every rank has mapped it.
+        group.all_gather(None, None)  # The file stays until all have mapped it.
     return memory
 
 
