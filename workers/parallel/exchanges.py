@@ -68,18 +68,18 @@ def _check_ranks_match(
 
     Every rank repeats the small parts of a step, and all must get the same bits from them.
     """
-    local_facts = {
+    expected = {
         "model": " and ".join(checkpoint.version.id for checkpoint in checkpoints),
         "back end": f"{kernels.name} ({kernels.version})",
         "instruction set": kernels.instruction_set,
         "software": f"{CODE} ({LIBRARIES})",
     }
-    for index, facts in enumerate(group.gather(local_facts, dict[str, str])):
+    for index, facts in enumerate(group.gather(expected, dict[str, str])):
         for name, value in facts.items():
-            if value != local_facts[name]:
+            if value != expected[name]:
                 raise ModelError(
-                    f"rank {index} has the {name} {value}, and rank 0 has {local_facts[name]}; the ranks "
-                    "of a worker need the same files, software and hardware"
+                    f"rank {index} has the {name} {value}, and rank 0 has {expected[name]}; the "
+                    "ranks of a worker need the same files, software and hardware"
                 )
 
 
