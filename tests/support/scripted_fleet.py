@@ -92,7 +92,7 @@ class ScriptedWorker(LinkServer):
         self._routers.add(router)
         self.say()
 
-    def _report(self):
+    def report(self):
         self.say()
 
     def _admit(self, router, command):

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of the way of tokens, in routers and workers alike."""
+"""Keeps Python's garbage collector from delaying tokens, in routers and workers alike."""
 
 import gc
 
@@ -6,12 +6,19 @@ _YOUNG_OBJECTS = 100_000  # more than a step of thousands of sequences has alive
 
 
 def collect_seldom() -> None:
-    """Call before heavy imports, which would set off a full pass again and again."""
+    """Raise the collector's threshold.
+
+    Call this before heavy imports, which would otherwise set off one full collection after another.
+    """
     gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def calm_collector() -> None:
-    """Call once loading is done. A pass over what torch and transformers hold takes 0.2 s."""
+    """Exempt every object that exists now from later collections.
+
+    Call this once loading is done. A collection that visits the objects of torch and transformers
+    takes 0.2 s.
+    """
     gc.collect()
     gc.freeze()
     collect_seldom()

@@ -1,4 +1,4 @@
-"""Where a replica's own log lines go. `prefixserve serve` takes them apart from Ray's."""
+"""Sends a replica's log lines to a pipe, where `prefixserve serve` reads them apart from Ray's."""
 
 import logging
 import os
@@ -6,23 +6,24 @@ import sys
 from contextlib import suppress
 from select import PIPE_BUF
 
-PIPE_VARIABLE, LEVEL_VARIABLE = "PREFIXSERVE_LOG_PIPE", "PREFIXSERVE_LOG_LEVEL"
+PIPE_VARIABLE = "PREFIXSERVE_LOG_PIPE"
+LEVEL_VARIABLE = "PREFIXSERVE_LOG_LEVEL"
 
 _LONGEST_LINE = 1000  # in characters, so that a line is within PIPE_BUF in any script
-_MOST_TRACEBACK_LINES = 200
+_MAX_TRACEBACK_LINES = 200
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with each character that a terminal might obey written as an escape."""
+    """Return `text` on one line, with each character that a terminal might obey escaped."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 class _PlainText(logging.Formatter):
-    """Messages and exceptions quote clients and models, whose text must not pass for a log line.
+    """Formats a message as one escaped line of bounded length, and indents a traceback.
 
-    So a message is one escaped line of bounded length, and a traceback's lines are indented.
+    Messages and exceptions quote clients and models, whose text must not pass for a log line.
     """
 
     def format(self, record: logging.LogRecord) -> str:
@@ -30,8 +31,8 @@ class _PlainText(logging.Formatter):
         lines = [self.formatMessage(record)]
         if record.exc_info:
             traceback = self.formatException(record.exc_info).split("\n")
-            if len(traceback) > _MOST_TRACEBACK_LINES:
-                half = _MOST_TRACEBACK_LINES // 2
+            if len(traceback) > _MAX_TRACEBACK_LINES:
+                half = _MAX_TRACEBACK_LINES // 2
                 traceback[half:-half] = ["..."]
             lines += [f"  {line}" for line in traceback]
         return "\n".join(map(_bounded, lines))
@@ -43,7 +44,7 @@ def _bounded(line: str) -> str:
 
 
 class _Pipe(logging.Handler):
-    """Drops a line rather than wait for a reader that has stalled.
+    """Writes to the log pipe, and drops a line rather than wait for a reader that has stalled.
 
     All replicas write to one pipe. A write of up to PIPE_BUF bytes arrives whole or not at all.
     """
@@ -59,7 +60,8 @@ class _Pipe(logging.Handler):
 
 
 def route_logs() -> None:
-    if logging.lastResort:  # it has the libraries' lines, and ours too where there is no pipe
+    """Escape this process's log lines, and send prefixserve's to the pipe if there is one."""
+    if logging.lastResort:  # It handles the libraries' lines, and ours if there is no pipe.
         logging.lastResort.setFormatter(_PlainText())
     if path := os.environ.get(PIPE_VARIABLE):
         handler = _Pipe(path)
@@ -68,11 +70,12 @@ def route_logs() -> None:
 
 
 def show_bare(logger: logging.Logger) -> None:
-    """Its lines go to standard output as they are, whatever the level."""
+    """Send a logger's lines to standard output without a prefix, whatever the log level."""
     path = os.environ.get(PIPE_VARIABLE)
     _route(logger, _Pipe(path) if path else logging.StreamHandler(sys.stdout), "INFO")
 
 
 def _route(logger: logging.Logger, handler: logging.Handler, level: str) -> None:
     logger.setLevel(level)
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False

@@ -1,4 +1,4 @@
-"""Offers one encoder to the routers."""
+"""The link server of an encoding worker, which embeds, reranks and tokenizes for routers."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class EncoderServer(LinkServer):
-    """Routers hear of its queue whenever a request joins or leaves it."""
+    """Runs each request as a task, and reports whenever one joins or leaves the queue."""
 
     commands = Embed | Rerank | Tokenize | Cancel
 
@@ -46,7 +46,7 @@ class EncoderServer(LinkServer):
 
     async def _answer(self, router: SocketWriter, request_id: str, request: EncoderRequest) -> None:
         try:
-            answer = await self._worker.encode(request, self._report)
+            answer = await self._worker.encode(request, self.report)
             if not isinstance(request, TokenizeRequest):
                 answer = replace(answer, token_ids=())
             router.send(link.frame(self._update(request_id, answer=answer)))
@@ -65,14 +65,15 @@ class EncoderServer(LinkServer):
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         del self._running[request_id]
-        self._report()
+        self.report()
 
     def _join(self, router: SocketWriter) -> None:
         router.send(link.frame(self._update()))
         self._routers.add(router)
 
-    def _report(self) -> None:
-        self._reported_at, data = time.monotonic(), link.frame(self._update())
+    def report(self) -> None:
+        self._reported_at = time.monotonic()
+        data = link.frame(self._update())
         for router in self._routers:
             router.send(data)
 
@@ -82,7 +83,8 @@ class EncoderServer(LinkServer):
         answer: Encoded | None = None,
         error: RequestError | None = None,
     ) -> EncoderUpdate:
-        worker, recipe = self._worker, self._worker.model.recipe
+        worker = self._worker
+        recipe = worker.model.recipe
         status = EncoderStatus(
             worker.backend,
             recipe.reranks,

@@ -1,4 +1,4 @@
-"""Offers one engine loop to the routers."""
+"""The link server of a generating worker, which connects routers to one engine loop."""
 
 import asyncio
 import logging
@@ -33,12 +33,12 @@ from .socket_writer import SocketWriter
 
 logger = logging.getLogger(__name__)
 
-DECODING_REPORT_S = 0.1
-SUCCESSORS_WAIT_S = 2.0  # a draining worker waits so long for a peer to ask for its prefixes
+DECODING_REPORT_S = 0.1  # the interval between reports while requests only decode
+SUCCESSORS_WAIT_S = 2.0  # how long a draining worker waits for a peer to ask for its prefixes
 
 
 class GeneratorServer(LinkServer):
-    """Requests arrive on the event loop. Outputs leave straight from the engine thread."""
+    """Takes requests on the event loop, and sends outputs straight from the engine's thread."""
 
     commands = Generate | Cancel | TakeOver | Reset
 
@@ -55,14 +55,15 @@ class GeneratorServer(LinkServer):
         self._loop = make_loop(self._deliver)
         self._loop.limit_steps(stall_timeout_s)
         self._max_requests = max_requests
-        self._tenants: dict[str, Tenant] = {}  # by request; those that have ended go lazily
+        self._tenants: dict[str, Tenant] = {}  # by request id; ended requests are pruned lazily
         self._preparing: dict[str, asyncio.Task] = {}
         self._stall_timeout_s = stall_timeout_s
-        self._lock = threading.Lock()  # cache events must leave in the order in which they came
-        self._admitting = self._prefilling = False
+        self._lock = threading.Lock()  # Cache events must be sent in the order of their draining.
+        self._admitting = False  # whether a request was submitted since the last delivery
+        self._prefilling = False  # whether the last report had prompt tokens left to feed
         self._peers: Peers | None = None
         self._successors_due_s = 0.0
-        self._probe: Future | None = None
+        self._barrier: Future | None = None
 
     @property
     def healthy(self) -> bool:
@@ -81,7 +82,8 @@ class GeneratorServer(LinkServer):
         )
 
     async def stop(self, grace_s: float) -> None:
-        if self._peers and self._routers and self._loop.snapshot()[0].stored:
+        on_device, _ = self._loop.snapshot()
+        if self._peers and self._routers and on_device.stored:
             self._successors_due_s = time.monotonic() + SUCCESSORS_WAIT_S
         await super().stop(grace_s)
         if self._peers:
@@ -90,17 +92,24 @@ class GeneratorServer(LinkServer):
             await asyncio.to_thread(self._loop.stop)
 
     def is_empty(self) -> bool:
-        """The engine has to answer a call first, since one that is stuck keeps its last load."""
-        probe = self._probe = self._probe or self._loop.execute(Barrier())
-        if not probe.done() or probe.exception():
+        """Whether the engine has no request left. The caller polls this.
+
+        The engine must answer a command first, because one that is stuck keeps its last load.
+        """
+        if self._barrier is None:
+            self._barrier = self._loop.execute(Barrier())
+        if not self._barrier.done() or self._barrier.exception():
             return False
-        self._probe = None
+        self._barrier = None
         with self._lock:
             load = self._broadcast({}).load
         return not (load.running or load.waiting)
 
     def _hang_up(self) -> None:
-        """The routers need the engine's exception to tell whether a request has caused it."""
+        """Close the links, after sending the digest of any exception that ended the engine.
+
+        Routers compare these digests to tell whether one request keeps causing the same crash.
+        """
         if crash := self._loop.crash:
             for router in tuple(self._routers):
                 router.send(link.frame(GeneratorUpdate(crash=crash)))
@@ -119,22 +128,31 @@ class GeneratorServer(LinkServer):
             self._spawn(self._peers.take_over(command))
 
     async def _reset(self, router: SocketWriter, command: Reset) -> None:
+        """Reset the cache, and confirm that only after the routers have been sent the evictions."""
         try:
-            cleared = self._loop.execute(ResetCache(command.tenant))
-            await asyncio.wrap_future(await asyncio.wrap_future(cleared))
-            await asyncio.wrap_future(self._loop.execute(Barrier()))  # to hear from the disk
+            disk_cleared = await asyncio.wrap_future(self._loop.execute(ResetCache(command.tenant)))
+            await asyncio.wrap_future(disk_cleared)
+            await asyncio.wrap_future(
+                self._loop.execute(Barrier())
+            )  # It collects the disk's events.
         except Exception:
             logger.exception("The cache could not be reset")
             return
-        self._report()
+        self.report()
         router.send(link.frame(GeneratorUpdate(reset=command.request_id)))
 
     def _generate(self, router: SocketWriter, command: Generate) -> None:
-        tenant, count = command.request.tenant, self.requests
+        """Admit a request, or refuse it if its tenant's share of the queue is full."""
+        tenant = command.request.tenant
+        count = self.requests
         if len(self._tenants) > 2 * count:
-            self._tenants = {k: v for k, v in self._tenants.items() if k in self._owners}
-        seated = (each for name, each in self._tenants.items() if name in self._owners)
-        if command.moved or admits(tenant, seated, count, self._max_requests):
+            self._tenants = {
+                key: value for key, value in self._tenants.items() if key in self._owners
+            }
+        admitted = (
+            other for request_id, other in self._tenants.items() if request_id in self._owners
+        )
+        if command.moved or admits(tenant, admitted, count, self._max_requests):
             self._tenants[command.request_id] = tenant
             self._owners[command.request_id] = router
             self._preparing[command.request_id] = self._spawn(self._submit(router, command.request))
@@ -143,14 +161,14 @@ class GeneratorServer(LinkServer):
 
     async def _submit(self, router: SocketWriter, request: Request) -> None:
         try:
-            search = await prepare(self._loop, request)
+            state = await prepare(self._loop, request)
         except RequestError as error:
             self._refuse(router, request.id, error)
             return
         finally:
             self._preparing.pop(request.id, None)
         router.send(link.frame(GeneratorUpdate(accepted=request.id)))
-        self._loop.submit(search)
+        self._loop.submit(state)
         self._admitting = True
 
     def _refuse(self, router: SocketWriter, request_id: str, error: RequestError) -> None:
@@ -163,8 +181,13 @@ class GeneratorServer(LinkServer):
         self._loop.cancel(request_id)
 
     def _deliver(self, outputs: list[Output]) -> None:
+        """Send a step's outputs to their routers, with a report if one is due.
+
+        This runs on the engine's thread.
+        """
         by_router: dict[SocketWriter, list[Output]] = defaultdict(list)
-        changed, self._admitting = self._admitting or not outputs, False
+        changed = self._admitting or not outputs
+        self._admitting = False
         for output in outputs:
             if router := self._owners.get(output.request_id):
                 by_router[router].append(output)
@@ -176,16 +199,16 @@ class GeneratorServer(LinkServer):
             with self._lock:
                 self._broadcast(by_router)
         else:
-            for router, own in by_router.items():
-                router.send(link.frame(GeneratorUpdate(own)))
+            for router, router_outputs in by_router.items():
+                router.send(link.frame(GeneratorUpdate(router_outputs)))
 
-    def _report(self) -> None:
+    def report(self) -> None:
         with self._lock:
             self._broadcast({})
 
     def _join(self, router: SocketWriter) -> None:
         with self._lock:
-            load = self._broadcast({}).load  # the snapshot is as of this report
+            load = self._broadcast({}).load  # The snapshot is as of this report.
             on_device, in_tiers = self._loop.snapshot()
             snapshot = Report(self.worker_id, on_device, load, in_tiers)
             router.send(link.frame(self._update(snapshot, [])))
@@ -194,12 +217,17 @@ class GeneratorServer(LinkServer):
     def _broadcast(self, outputs: Mapping[SocketWriter, list[Output]]) -> Report:
         """Send every router its outputs and the next report. Call with the lock held."""
         report = Report(self.worker_id, *self._loop.drain())
-        self._reported_at, self._prefilling = time.monotonic(), report.load.prefill_tokens > 0
+        self._reported_at = time.monotonic()
+        self._prefilling = report.load.prefill_tokens > 0
         for router in tuple(self._routers):
             router.send(link.frame(self._update(report, outputs.get(router, []))))
         return report
 
     def _update(self, report: Report, outputs: list[Output]) -> GeneratorUpdate:
         return GeneratorUpdate(
-            outputs, None, report, self._loop.stats, self._draining, trial=self._trials.current
+            outputs,
+            report=report,
+            stats=self._loop.stats,
+            draining=self._draining,
+            trial=self._trials.current,
         )

@@ -1,4 +1,4 @@
-"""A worker in the caller's own process: nothing is serialised, and there is no failover."""
+"""Workers in the caller's own process, where nothing is serialised and nothing fails over."""
 
 import asyncio
 import math
@@ -27,7 +27,7 @@ HEALTH_POLL_S = 0.25
 
 
 class InProcessGenerator:
-    """A `service.Generator` over one engine. Any number of event loops may use it at once."""
+    """Serves a front end from one engine. Any number of event loops may use it at once."""
 
     def __init__(self, engine: Engine, stall_timeout_s: float = math.inf) -> None:
         self._loop = EngineLoop(engine, self._deliver)
@@ -52,9 +52,10 @@ class InProcessGenerator:
         self._watchdog.join()
         self._fail_all("The engine has been closed.")
         if self._loop.done.done() or self._loop.healthy(self._stall_timeout_s):
-            self._loop.stop()  # a stalled one would never return
+            self._loop.stop()  # This would never return if the engine had stalled.
 
     def session(self, frontend: FrontendVersion) -> Self:
+        """Return the generator for a front end of this version, or raise if the model differs."""
         if not self._loop.worker_info.matches(frontend):
             raise Unavailable("The model's files changed while it was being loaded; load it again.")
         return self
@@ -63,59 +64,62 @@ class InProcessGenerator:
         return self._loop.worker_info
 
     async def generate(self, request: Request, timeout_s: float | None) -> OutputStream:
-        # The engine gets an id of its own, so that callers' ids may repeat.
-        own_id = f"{request.id}/{next(self._numbers)}"
-        stream = OutputStream(request.id, timeout_s, lambda _, error: self._abort(own_id, error))
-        self._streams[own_id], admission = stream, None
-        if self._failure:  # read after the stream is listed, so this or `_fail_all` ends it
-            self._abort(own_id, Unavailable(self._failure))
+        """Return the request's stream once the engine has accepted it, or raise its refusal."""
+        # The engine gets an id of its loop_outputs, so that callers' ids may repeat.
+        engine_id = f"{request.id}/{next(self._numbers)}"
+        stream = OutputStream(request.id, timeout_s, lambda _, error: self._abort(engine_id, error))
+        self._streams[engine_id] = stream
+        admission = None
+        # This is read after the stream is listed, so either this or `_fail_all` ends the stream.
+        if self._failure:
+            self._abort(engine_id, Unavailable(self._failure))
         else:
-            admission = asyncio.create_task(self._admit(replace(request, id=own_id)))
+            admission = asyncio.create_task(self._admit(replace(request, id=engine_id)))
         try:
             await stream.accepted()
         finally:
             if admission:
-                admission.cancel()  # if it is still going on, nobody waits for it
+                admission.cancel()  # If it is still running, nobody waits for it any more.
         return stream
 
     async def _admit(self, request: Request) -> None:
         try:
-            search = await prepare(self._loop, request)
+            state = await prepare(self._loop, request)
         except RequestError as error:
             self._abort(request.id, error)
             return
-        if stream := self._streams.get(request.id):  # it may have ended meanwhile
-            self._loop.submit(search)
+        if stream := self._streams.get(request.id):  # The request may have ended meanwhile.
+            self._loop.submit(state)
             stream.accept(WORKER_ID)
 
-    def _abort(self, own_id: str, error: RequestError | None) -> None:
-        if stream := self._streams.pop(own_id, None):
-            self._loop.cancel(own_id)
+    def _abort(self, engine_id: str, error: RequestError | None) -> None:
+        if stream := self._streams.pop(engine_id, None):
+            self._loop.cancel(engine_id)
             stream.end(error)
 
     def _deliver(self, outputs: list[Output]) -> None:
-        """From any thread. An event loop is woken once, for all of its outputs."""
+        """Pass outputs to their streams from any thread, waking each event loop only once."""
         by_event_loop: dict[asyncio.AbstractEventLoop, list[Output]] = defaultdict(list)
         for output in outputs:
             if stream := self._streams.get(output.request_id):
                 by_event_loop[stream.event_loop].append(output)
-        for event_loop, own in by_event_loop.items():
+        for event_loop, loop_outputs in by_event_loop.items():
             try:
-                event_loop.call_soon_threadsafe(self._hand_over, own)
-            except RuntimeError:  # it was closed with streams still open
-                for output in own:
+                event_loop.call_soon_threadsafe(self._feed_streams, loop_outputs)
+            except RuntimeError:  # The event loop was closed with streams still open.
+                for output in loop_outputs:
                     self._streams.pop(output.request_id, None)
                     self._loop.cancel(output.request_id)
 
-    def _hand_over(self, outputs: list[Output]) -> None:
+    def _feed_streams(self, outputs: list[Output]) -> None:
         for output in outputs:
-            own_id = output.request_id
+            engine_id = output.request_id
             if output.error:
-                self._abort(own_id, output.error)
-            elif stream := self._streams.get(own_id):
+                self._abort(engine_id, output.error)
+            elif stream := self._streams.get(engine_id):
                 stream.put(output)
                 if output.finished:
-                    del self._streams[own_id]
+                    del self._streams[engine_id]
                     stream.end(None)
 
     def _watch(self) -> None:
@@ -126,12 +130,14 @@ class InProcessGenerator:
 
     def _fail_all(self, reason: str) -> None:
         self._failure = reason
-        ids = self._streams.copy()
-        self._deliver([Output(own_id, finished=True, error=Unavailable(reason)) for own_id in ids])
+        ids = list(self._streams)
+        self._deliver(
+            [Output(engine_id, finished=True, error=Unavailable(reason)) for engine_id in ids]
+        )
 
 
 class InProcessEncoder:
-    """The same for an encoder. One event loop at a time may use it."""
+    """Serves a front end from one encoder. One event loop at a time may use it."""
 
     def __init__(self, worker: "EncoderWorker", stall_timeout_s: float = math.inf) -> None:
         self.worker = worker
@@ -151,12 +157,15 @@ class InProcessEncoder:
         self.worker.close(wait=self.worker.healthy(self._stall_timeout_s))
 
     async def encode(self, request: EncoderRequest, timeout_s: float | None = None) -> Encoded:
-        """Cancelling it drops the inputs that have not run."""
+        """Encode a request. Cancelling the call drops the inputs that have not yet run."""
         self._check()
         answer = asyncio.create_task(self.worker.encode(request))
         try:
             async with asyncio.timeout(timeout_s):
-                while not (await asyncio.wait([answer], timeout=HEALTH_POLL_S))[0]:
+                while True:
+                    finished, _ = await asyncio.wait([answer], timeout=HEALTH_POLL_S)
+                    if finished:
+                        break
                     self._check()
         except TimeoutError:
             raise timed_out() from None

@@ -26,26 +26,34 @@ IDLE_S = 2.0
 
 
 class _AnyCommand(Struct):
+    """The one field that every command has, to name a request whose command cannot be read."""
+
     request_id: str
 
 
 class LinkServer(ABC):
-    """Listens, beats while the worker is healthy, and cancels the requests of a lost router."""
+    """What generating and encoding workers have in common as servers of routers.
 
-    commands: ClassVar[Any]  # the union of those that it takes
+    It accepts links, sends heartbeats while the worker is healthy, quarantines requests when told
+    to, and cancels the requests of a router that it has lost.
+    """
+
+    commands: ClassVar[Any]  # the union of the command types that the subclass accepts
 
     def __init__(self, worker_id: str) -> None:
         self.worker_id = worker_id
         self._routers: set[SocketWriter] = set()
-        self._owners: dict[str, SocketWriter] = {}  # of each unfinished request
+        self._owners: dict[str, SocketWriter] = {}  # the router of each unfinished request
         self._tasks: set[asyncio.Task] = set()
         self._draining = False
         self._trials = QuarantineQueue(self)
         self._commands = self.commands | Quarantine | EndQuarantine
-        self._reported_at = self._heard_at = 0.0
+        self._reported_at = 0.0  # when the routers were last sent the worker's state
+        self._heard_at = 0.0  # when a router last sent a command
 
     @property
     def requests(self) -> int:
+        """How many unfinished requests the worker has, from all routers."""
         return len(self._owners)
 
     @property
@@ -53,6 +61,7 @@ class LinkServer(ABC):
     def healthy(self) -> bool: ...
 
     async def start(self, host: str, node: str) -> Address:
+        """Listen on a free port of the interface `host`, and return the address for routers."""
         self._server = await link.listen(self._serve, host)
         self._address = Address(
             self.worker_id,
@@ -63,16 +72,19 @@ class LinkServer(ABC):
             router_secret=secrets.token_bytes(),
             worker_secret=secrets.token_bytes(),
         )
-        self._heartbeat = asyncio.create_task(self._beat())
+        self._heartbeat = asyncio.create_task(self._send_heartbeats())
         await self._server.start_serving()
         return self._address
 
     async def stop(self, grace_s: float) -> None:
-        """Ask for no more requests, and finish those here. The routers move any that are left."""
+        """Drain: ask for no more requests, and finish the present ones within `grace_s`.
+
+        The links then close, and the routers move any requests that are left.
+        """
         self._draining = True
-        self._report()
+        self.report()
         deadline = time.monotonic() + grace_s
-        await asyncio.sleep(DRAIN_POLL_S)  # for those already on their way
+        await asyncio.sleep(DRAIN_POLL_S)  # Requests may already be on their way.
         while self._busy() and time.monotonic() < deadline:
             await asyncio.sleep(DRAIN_POLL_S)
         self._heartbeat.cancel()
@@ -80,7 +92,7 @@ class LinkServer(ABC):
         self._hang_up()
 
     def when_idle(self, work: Callable[[], object]) -> None:
-        """Do it once, on a thread, when a router has been linked a while and has sent nothing."""
+        """Run `work` once, on a thread, after a router has been linked and silent for `IDLE_S`."""
 
         async def wait() -> None:
             since = time.monotonic()
@@ -95,13 +107,10 @@ class LinkServer(ABC):
 
         self._spawn(wait())
 
-    def announce(self) -> None:
-        self._report()
-
     def has(self, request_id: str) -> bool:
         return request_id in self._owners
 
-    def send_away(self) -> None:
+    def return_requests(self) -> None:
         for request_id, router in self._owners.copy().items():
             if request_id not in self._trials.waiting:
                 self._withdraw(request_id)
@@ -115,8 +124,8 @@ class LinkServer(ABC):
         """Send a new router a snapshot, and add it to `_routers`."""
 
     @abstractmethod
-    def _report(self) -> None:
-        """Tell every router how the worker stands, and set `_reported_at`."""
+    def report(self) -> None:
+        """Send every router the worker's state, and set `_reported_at`."""
 
     @abstractmethod
     def _admit(self, router: SocketWriter, command: Any) -> None:
@@ -136,21 +145,23 @@ class LinkServer(ABC):
         return task
 
     def _busy(self) -> bool:
+        """Whether stopping now would cut a request short, or lose outputs that are not yet sent."""
         return bool(self._owners) or any(router.behind for router in tuple(self._routers))
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(link.HEARTBEAT_S)
             if not self.healthy:
                 self._hang_up()
             elif time.monotonic() - self._reported_at > link.HEARTBEAT_S / 2:
-                self._report()
+                self.report()
 
     def _hang_up(self) -> None:
         for router in tuple(self._routers):
             router.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve one router's link until it closes."""
         router = writer_for(writer)
         try:
             with suppress(EOFError, OSError):
@@ -171,26 +182,29 @@ class LinkServer(ABC):
         self._heard_at = time.monotonic()
         try:
             command = unpack(data, self._commands)
-        except ValidationError as error:  # the link's other requests must not suffer
+        except ValidationError as error:  # The link's other requests must not suffer.
             request_id = unpack(data, _AnyCommand).request_id
             logger.error("Request %s could not be read: %s", request_id, error)
             refusal = RequestError(f"The worker could not read the request: {error}.")
             self._refuse(router, request_id, refusal)
             return
-        request_id, trials = command.request_id, self._trials
+        request_id = command.request_id
         if isinstance(command, Cancel):
             self._withdraw(request_id)
         elif isinstance(command, EndQuarantine):
-            trials.clear(request_id)
+            self._trials.release(request_id)
         elif isinstance(command, Quarantine):
-            trials.add_suspect(request_id, self._hold(router, command.command))
-        elif trials.current is None or isinstance(command, Reset | TakeOver):
+            self._trials.add(request_id, self._hold_back(router, command.command))
+        elif self._trials.current is None or isinstance(command, Reset | TakeOver):
             self._admit(router, command)
         else:
-            trials.waiting[request_id] = self._hold(router, command)
+            self._trials.waiting[request_id] = self._hold_back(router, command)
 
-    def _hold(self, router: SocketWriter, command: Any) -> Callable[[], None]:
-        """It has an owner meanwhile, so that it counts and can be cancelled."""
+    def _hold_back(self, router: SocketWriter, command: Any) -> Callable[[], None]:
+        """Hold a request back during a quarantine, and return the function that starts it.
+
+        The request has an owner meanwhile, so that it is counted and can be cancelled.
+        """
         self._owners[command.request_id] = router
 
         def start() -> None:
@@ -200,5 +214,9 @@ class LinkServer(ABC):
         return start
 
     def _withdraw(self, request_id: str) -> None:
-        if self._owners.pop(request_id, None) and not self._trials.waiting.pop(request_id, None):
+        """Drop a request, whether it has started or is held back."""
+        if not self._owners.pop(request_id, None):
+            return
+        was_held_back = self._trials.waiting.pop(request_id, None)
+        if not was_held_back:
             self._cancel(request_id)

@@ -1,4 +1,4 @@
-"""Getting a request ready for the engine, without holding up the event loop."""
+"""Prepares a request for the engine without holding up the event loop."""
 
 import logging
 
@@ -14,12 +14,15 @@ LONG_PROMPT_TOKENS = 2048
 
 
 async def prepare(loop: EngineLoop, request: Request) -> RequestState:
-    """Whatever goes wrong is raised as a `RequestError`. Cancelling it stops the work."""
-    extras = (request.adapter, request.media, request.prediction, request.resume, request.bans)
+    """Prepare a request, on one of its tenant's threads unless it is short and plain.
+
+    Every failure is raised as a `RequestError`. Cancelling the call stops the work.
+    """
+    slow_parts = request.adapter, request.media, request.prediction, request.resume, request.bans
     try:
         if request.grammar:
             return await GRAMMAR_EXECUTOR.run(request.tenant.id, loop.prepare, request)
-        if any(extras) or request.n * len(request.prompt) > LONG_PROMPT_TOKENS:
+        if any(slow_parts) or request.n * len(request.prompt) > LONG_PROMPT_TOKENS:
             return await TEXT_EXECUTOR.run(request.tenant.id, loop.prepare, request)
         return loop.prepare(request)
     except RequestError:

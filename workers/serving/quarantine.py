@@ -1,4 +1,8 @@
-"""Runs the suspects of crashes alone, one at a time, whichever routers they come from."""
+"""Runs each request that is suspected of crashing workers with no other request beside it.
+
+If the worker then crashes, the router knows which request caused it. Quarantined requests run one
+at a time, whichever routers they come from.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -7,67 +11,76 @@ from typing import Protocol
 POLL_S = 0.01
 
 
-class Worker(Protocol):
+class QuarantineWorker(Protocol):
+    """What the queue needs of the worker's link server."""
+
     @property
     def healthy(self) -> bool: ...
 
-    def announce(self) -> None:
-        """Tell the routers of `QuarantineQueue.current`."""
+    def report(self) -> None:
+        """Send every router the worker's state, which includes `QuarantineQueue.current`."""
 
-    def send_away(self) -> None:
-        """Give every request that has started back to its router."""
+    def return_requests(self) -> None:
+        """Give every request that has started back to its router, to be moved elsewhere."""
 
     def is_empty(self) -> bool:
-        """Whether the work of those requests has really ended."""
+        """Whether the work of the returned requests has really ended."""
 
-    def has(self, request_id: str) -> bool: ...
+    def has(self, request_id: str) -> bool:
+        """Whether the request is still unfinished at this worker."""
 
 
 class QuarantineQueue:
-    """While any suspect is here, every other request waits at the door."""
+    """A worker's quarantined requests. While it has any, other requests wait for admission."""
 
-    def __init__(self, worker: Worker) -> None:
-        self.current: str | None = None  # who runs alone; empty while the others leave
-        self.waiting: dict[str, Callable[[], None]] = {}  # how to start each request
-        self._suspects: list[str] = []
+    def __init__(self, worker: QuarantineWorker) -> None:
+        # The id of the quarantined request that is running. It is "" while the worker is being
+        # emptied for the next one, and None when no request is quarantined.
+        self.current: str | None = None
+        # For each request that is held back, quarantined or not, the function that starts it.
+        self.waiting: dict[str, Callable[[], None]] = {}
+        self._queue: list[str] = []
         self._worker = worker
 
-    def add_suspect(self, request_id: str, start: Callable[[], None]) -> None:
+    def add(self, request_id: str, start: Callable[[], None]) -> None:
+        """Queue a request, and call `start` when it can have the worker to itself."""
         self.waiting[request_id] = start
-        self._suspects.append(request_id)
+        self._queue.append(request_id)
         if self.current is None:
             self.current = ""
             self._task = asyncio.create_task(self._run())
 
-    def clear(self, request_id: str) -> None:
+    def release(self, request_id: str) -> None:
+        """End the quarantine of a running request that has proved harmless."""
         if self.current == request_id:
             self.current = ""
 
     async def _run(self) -> None:
-        worker = self._worker
-        while self._suspects:
-            if (request_id := self._suspects.pop(0)) in self.waiting:
-                await self._empty()
-                await self._try(request_id)
-        self.current, waiting, self.waiting = None, self.waiting, {}
-        worker.announce()
-        for start in waiting.values():
+        while self._queue:
+            request_id = self._queue.pop(0)
+            if request_id in self.waiting:  # Otherwise it has been cancelled.
+                await self._empty_worker()
+                await self._run_isolated(request_id)
+        self.current = None
+        held_back, self.waiting = self.waiting, {}
+        self._worker.report()
+        for start in held_back.values():
             start()
 
-    async def _try(self, request_id: str) -> None:
+    async def _run_isolated(self, request_id: str) -> None:
         self.current = request_id
-        self._worker.announce()
-        await asyncio.sleep(POLL_S)  # so that its router knows, even if it crashes at once
-        if start := self.waiting.pop(request_id, None):  # unless it has been cancelled
+        self._worker.report()
+        await asyncio.sleep(POLL_S)  # The router must hear first, in case the crash is immediate.
+        if start := self.waiting.pop(request_id, None):  # It may have been cancelled meanwhile.
             start()
         while self.current and self._worker.has(request_id):
             await asyncio.sleep(POLL_S)
 
-    async def _empty(self) -> None:
-        """Or a step of theirs could crash, and the suspect would be blamed."""
+    async def _empty_worker(self) -> None:
+        """Wait for the other requests to leave, so that none of them can cause the next crash."""
         self.current = ""
-        self._worker.announce()
-        self._worker.send_away()
+        self._worker.report()
+        self._worker.return_requests()
         await asyncio.sleep(POLL_S)
         while not (self._worker.is_empty() and self._worker.healthy):
             await asyncio.sleep(POLL_S)

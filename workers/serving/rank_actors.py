@@ -1,4 +1,4 @@
-"""Starts a replica's other ranks as Ray actors, each in its bundle of the replica's group."""
+"""Starts a replica's followers as Ray actors, each in its bundle of the placement group."""
 
 import os
 from typing import Any
@@ -12,13 +12,15 @@ from .follower import follow
 
 
 class RankActor:
-    """Its name is the process's title."""
+    """A follower as a Ray actor. Ray shows this class's name as the title of the process."""
 
     def follow(self, join_info: JoinInfo) -> None:
         follow(join_info, ray.get_runtime_context().get_node_id())
 
 
 class ActorLauncher(RankLauncher):
+    """The launcher of a worker that runs in Ray Serve."""
+
     def __init__(self, model: ModelSettings, hang_timeout_s: float) -> None:
         self.host = ray.util.get_node_ip_address()
         self.machine = ray.get_runtime_context().get_node_id()
@@ -27,7 +29,7 @@ class ActorLauncher(RankLauncher):
 
     def start(self, join_info: JoinInfo) -> RankProcess:
         group = ray.util.get_current_placement_group()
-        assert group, "the deployment gives a worker's ranks one"
+        assert group, "a worker with several ranks is deployed in a placement group"
         actor: Any = ray.remote(RankActor).options(
             num_cpus=self._model.cpus_per_worker or 0,
             num_gpus=self._model.gpus_per_worker or 0,
@@ -36,13 +38,19 @@ class ActorLauncher(RankLauncher):
         return _Actor(actor.remote(), join_info)
 
     def lost(self) -> None:
-        """So routers move its requests and Serve replaces it, wherever the engine is stuck."""
+        """Exit at once, since the engine may be stuck anywhere.
+
+        The routers then move the worker's requests, and Serve replaces it.
+        """
         os._exit(1)
 
 
 class _Actor:
+    """A `RankProcess` that is a Ray actor."""
+
     def __init__(self, handle: Any, join_info: JoinInfo) -> None:
-        self._handle, self._ended = handle, handle.follow.remote(join_info).future()
+        self._handle = handle
+        self._ended = handle.follow.remote(join_info).future()
 
     def alive(self) -> bool:
         return not self._ended.done()

@@ -26,26 +26,33 @@ logger = logging.getLogger(__name__)
 
 
 def own_worker_id() -> str:
+    """Return this replica's id, by which routers, logs and metrics name the worker."""
     if ray.is_initialized():
         return serve.get_replica_context().replica_id.unique_id
     return f"local-{os.urandom(4).hex()}"  # Serve's local testing mode
 
 
 class LinkedReplica:
-    """Serve starts, checks, counts and stops it. Its requests come over links, not handles."""
+    """A replica whose requests come over links, and not through Serve's handles.
+
+    Serve only starts it, checks its health, counts its requests and stops it.
+    """
 
     _stopping: asyncio.Task | None = None
 
-    async def _listen(self, host: LinkServer, grace_s: float) -> None:
-        interface, node = "127.0.0.1", "local"
+    async def _listen(self, server: LinkServer, grace_s: float) -> None:
+        interface = "127.0.0.1"
+        node = "local"
         if ray.is_initialized():
             interface = ray.util.get_node_ip_address()
             node = ray.get_runtime_context().get_node_id()
         calm_collector()
-        self._host, self._grace_s = host, grace_s
-        self._handshake = link.make_handshake(await host.start(interface, node))
+        self._host = server
+        self._grace_s = grace_s
+        self._handshake = link.make_handshake(await server.start(interface, node))
 
     async def make_handshake(self) -> Handshake:
+        """Return what a router needs to open a link to this worker."""
         return self._handshake
 
     async def check_health(self) -> None:
@@ -57,29 +64,33 @@ class LinkedReplica:
             await self._stop()
 
     def _stop(self) -> asyncio.Task:
-        """Drain and stop, once."""
+        """Start to drain and stop, unless that has begun, and return the task that does it."""
         self._stopping = self._stopping or asyncio.create_task(self._host.stop(self._grace_s))
         return self._stopping
 
 
 class WorkerReplica(LinkedReplica):
+    """A generating worker. With tensor parallelism, this process is rank 0."""
+
     async def __init__(self, model: ModelSettings, stall_timeout_s: float, grace_s: float) -> None:  # type: ignore[misc]
         route_logs()
         collect_seldom()
         launcher = ActorLauncher(model, stall_timeout_s) if ray.is_initialized() else None
         self._leader = Leader(model.tensor_parallel_size, launcher)
-        # Not at the top: whoever builds the application has no need of torch.
+        # Imported here, so that the process which builds the application does not load torch.
         from ..building.assembly import build_engine
         from ..engine.loop import EngineLoop
 
         engine = build_engine(model, gpu_share=model.gpus_per_worker or 1.0, leader=self._leader)
-        self._model, self._worker_info = model, engine.worker_info
+        self._model = model
+        self._worker_info = engine.worker_info
         make_loop = partial(EngineLoop, engine)
-        host = GeneratorServer(
+        server = GeneratorServer(
             own_worker_id(), engine.worker_info, make_loop, model.max_requests, stall_timeout_s
         )
-        await self._listen(host, grace_s)
-        host.when_idle(engine.compile_grammar.index)  # or the first schema would pause all streams
+        await self._listen(server, grace_s)
+        # Index the vocabulary for grammars early, or the first schema would pause all streams.
+        server.when_idle(engine.compile_grammar.index)
 
     async def __del__(self) -> None:
         await super().__del__()
@@ -87,13 +98,16 @@ class WorkerReplica(LinkedReplica):
             self._leader.close()
 
     async def retire_if_outdated(self, wanted: FrontendVersion) -> None:
-        """Drain, then fail the health check, if only a new worker would match the asking router."""
+        """Retire if the model's files now match a router's version, and this worker does not.
+
+        The worker drains and then fails its health check, so that Serve starts a new one.
+        """
         if self._stopping or self._worker_info.matches(wanted):
             return
-        stored = await asyncio.to_thread(
+        on_disk = await asyncio.to_thread(
             lambda: Checkpoint.of(self._model, weights=False).frontend_version
         )
-        if stored == wanted:
+        if on_disk == wanted:
             logger.warning(
                 "The files of %s have changed, so this worker retires.", self._model.name
             )
@@ -109,12 +123,14 @@ class WorkerReplica(LinkedReplica):
 
 
 class EncoderReplica(LinkedReplica):
+    """A worker that embeds or reranks."""
+
     async def __init__(  # type: ignore[misc]
         self, settings: EncoderSettings, stall_timeout_s: float, grace_s: float
     ) -> None:
         route_logs()
-        # Not at the top: whoever builds the application has no need of torch.
+        # Imported here, so that the process which builds the application does not load torch.
         from ..embedding.worker import EncoderWorker
 
-        host = EncoderServer(own_worker_id(), EncoderWorker(settings), stall_timeout_s)
-        await self._listen(host, grace_s)
+        server = EncoderServer(own_worker_id(), EncoderWorker(settings), stall_timeout_s)
+        await self._listen(server, grace_s)

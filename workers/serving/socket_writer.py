@@ -9,7 +9,7 @@ MAX_BACKLOG_BYTES = 256 * 2**20
 
 
 class SocketWriter:
-    """The sending half of a stream. What the socket cannot take at once, the event loop sends."""
+    """The sending half of a link. The event loop sends what the socket cannot take at once."""
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._loop = asyncio.get_running_loop()
@@ -23,10 +23,11 @@ class SocketWriter:
 
     @property
     def behind(self) -> bool:
+        """Whether some bytes have yet to be written to the socket."""
         return bool(self._backlog) and not self._closed
 
     def send(self, data: bytes) -> None:
-        """Safe on any thread. A reader that has fallen too far behind is cut off."""
+        """Send bytes from any thread. A reader that has fallen too far behind is disconnected."""
         with self._lock:
             if self._closed:
                 return
@@ -34,12 +35,14 @@ class SocketWriter:
                 self._loop.call_soon_threadsafe(self.close)
             elif self._backlog:
                 self._backlog += data
-            elif rest := data[self._write(data) :]:
-                self._backlog += rest
-                self._loop.call_soon_threadsafe(self._watch)
+            else:
+                written = self._write(data)
+                if written < len(data):
+                    self._backlog += data[written:]
+                    self._loop.call_soon_threadsafe(self._watch)
 
     def close(self) -> None:
-        """Call on the event loop. The stream's reader then sees its end."""
+        """Close the link, so that its reading half ends too. Call this on the event loop."""
         with self._lock:
             if self._closed:
                 return
@@ -51,14 +54,16 @@ class SocketWriter:
         self._writer.close()
 
     def _write(self, data: bytes | bytearray) -> int:
+        """Write without blocking, and return how many bytes need not be tried again."""
         try:
             return self._socket.send(data)
         except BlockingIOError:
             return 0
-        except OSError:  # the reading half finds out too, and closes
+        except OSError:  # The reading half sees the error too, and closes the link.
             return len(data)
 
     def _watch(self) -> None:
+        """Have the event loop flush the backlog whenever the socket can take more."""
         if not self._closed:
             self._loop.add_writer(self._socket.fileno(), self._flush)
 
@@ -70,11 +75,17 @@ class SocketWriter:
 
 
 class TlsWriter(SocketWriter):
-    """Only the event loop may touch the cipher's state, so all that is sent passes through it."""
+    """The sending half of an encrypted link.
+
+    Only the event loop may touch the TLS state, so every byte passes through it.
+    """
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self._loop, self._transport = asyncio.get_running_loop(), writer.transport
-        self._lock, self._backlog, self._closed = threading.Lock(), bytearray(), False
+        self._loop = asyncio.get_running_loop()
+        self._transport = writer.transport
+        self._lock = threading.Lock()
+        self._backlog = bytearray()
+        self._closed = False
 
     @property
     def behind(self) -> bool:
@@ -92,7 +103,7 @@ class TlsWriter(SocketWriter):
     def close(self) -> None:
         self._flush()
         self._closed = True
-        self._transport.abort()  # closing would wait for the other side's answer
+        self._transport.abort()  # Closing would wait for the other side's answer.
 
     def _flush(self) -> None:
         with self._lock:
@@ -105,4 +116,5 @@ class TlsWriter(SocketWriter):
 
 
 def writer_for(writer: asyncio.StreamWriter) -> SocketWriter:
+    """Return the kind of writer that suits the stream, which may be encrypted."""
     return TlsWriter(writer) if writer.get_extra_info("ssl_object") else SocketWriter(writer)

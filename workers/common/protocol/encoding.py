@@ -1,4 +1,4 @@
-"""What an encoder worker is asked, and what it answers. It tokenizes for itself."""
+"""The requests and answers of an encoder worker, which tokenizes its inputs itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from .requests import Tenant
 
 @dataclass(frozen=True, slots=True)
 class EmbedRequest:
+    """Asks for one vector for each input."""
+
     inputs: Sequence[str | Sequence[int]]  # all texts, or all token ids
     truncate_tokens: int | None = None  # -1 is the model's limit
     dimensions: int | None = None
@@ -19,12 +21,14 @@ class EmbedRequest:
 
     @property
     def size(self) -> int:
-        """In characters or ids."""
+        """The total length of the inputs, in characters or token ids."""
         return sum(map(len, self.inputs))
 
 
 @dataclass(frozen=True, slots=True)
 class RerankRequest:
+    """Asks for a score of each document's relevance to the query."""
+
     query: str
     documents: Sequence[str]
     truncate_tokens: int | None = None
@@ -34,14 +38,14 @@ class RerankRequest:
 
     @property
     def size(self) -> int:
-        """In characters, counting the query and the instruction for each document."""
+        """The total length in characters, counting query and instruction once per document."""
         shared = len(self.query) + len(self.instruction or "")
         return sum(shared + len(document) for document in self.documents)
 
 
 @dataclass(frozen=True, slots=True)
 class TokenizeRequest:
-    """Answered with `token_ids` and `pieces`, however many, and no rows."""
+    """Asks for a text's `token_ids` and `pieces`, with no limit on length. No rows come back."""
 
     text: str
     add_special_tokens: bool = True
@@ -53,25 +57,31 @@ EncoderRequest = EmbedRequest | RerankRequest | TokenizeRequest
 
 @dataclass(frozen=True, slots=True)
 class ForwardPass:
+    """One batch that an encoder has run."""
+
     fill: float  # the share of the batch's capacity that held tokens
     duration_s: float
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """The answer to an `EncoderRequest`."""
+
     rows: NDArray[np.float32]  # [inputs, dimensions] or [documents, 1], in the request's order
     tokens: int  # fed to the model: after truncation, special tokens included
-    passes: Sequence[ForwardPass] = ()  # the worker's since its previous answer, for the metrics
-    token_ids: Sequence[Sequence[int]] = ()  # each input's, as fed; on a link, only to tokenize
+    passes: Sequence[ForwardPass] = ()  # those run since the worker's last answer, for metrics
+    token_ids: Sequence[Sequence[int]] = ()  # of each input; a link carries them only to tokenize
     pieces: Sequence[str] = ()  # of a tokenized text, as the vocabulary spells them
     version: str = ""  # of the model that answered; the router fills it in
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderStatus:
+    """What an encoder worker can do, and how much it has queued."""
+
     backend: str
     reranks: bool
     max_input_tokens: int
     requests: int
     waiting_tokens: int
-    version: str = ""  # the id of its `ModelVersion`
+    version: str = ""  # the id of the worker's `ModelVersion`

@@ -1,11 +1,11 @@
-"""Why a request was not served. A link tells the kinds apart by their status."""
+"""The errors with which a request can fail. On a link, the HTTP status identifies the class."""
 
 
 class RequestError(Exception):
-    """A failure of the server's own. `param` names the request field at fault, if one is."""
+    """The base class, and by itself an internal error. `param` names the field at fault, if any."""
 
     status = 500
-    harmful = False  # the request itself crashes workers, so nobody should repeat it
+    harmful = False  # whether the request itself crashes workers, and so must not be retried
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
@@ -17,11 +17,16 @@ class RequestError(Exception):
 
 
 class InvalidRequest(RequestError):
+    """The request is malformed, or asks for what the model cannot do."""
+
     status = 400
 
 
 class TooLong(InvalidRequest):
-    """Clients know this failure by its first words, and then shorten their history."""
+    """The request exceeds the context length.
+
+    Clients recognise this error by its first words, and then shorten their history.
+    """
 
     WORDS = "This model's maximum context length is"
 
@@ -32,16 +37,24 @@ class TooLong(InvalidRequest):
 
 
 class NotFound(RequestError):
+    """The request names something that does not exist, such as a model."""
+
     status = 404
 
 
 class Overloaded(RequestError):
+    """A queue is full or a limit is reached, so the client should retry later."""
+
     status = 429
 
 
 class Unavailable(RequestError):
+    """No worker can serve the request now."""
+
     status = 503
 
 
 class TimedOut(RequestError):
-    status = 408  # the deadline is the client's own
+    """The request did not finish within the timeout that it set."""
+
+    status = 408  # The deadline is the client's own, so this is no server error.

@@ -11,7 +11,7 @@ OUTPUT_COST = 2  # in a tenant's service: of a step of one running sequence, in 
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """A step's duration as the worker has measured it: the sum of these four terms."""
+    """The worker's measured cost model. A step's duration is the sum of these four terms."""
 
     step_s: float
     token_s: float  # for each token fed
@@ -41,10 +41,10 @@ class Backlog:
 
     @classmethod
     def extend(cls, backlogs: dict[str, "Backlog"], tenant: Tenant, tokens: int) -> None:
-        """A server without keys has no tenants to tell apart."""
+        """Add one prompt to its tenant's backlog. A server without keys keeps no backlogs."""
         if tenant.id:
-            had = backlogs.get(tenant.id) or cls(tenant.weight)
-            backlogs[tenant.id] = cls(tenant.weight, had.requests + 1, had.tokens + tokens)
+            before = backlogs.get(tenant.id) or cls(tenant.weight)
+            backlogs[tenant.id] = cls(tenant.weight, before.requests + 1, before.tokens + tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +64,17 @@ class Load:
     prefilling: frozenset[str] = frozenset()  # ids of the requests that `prefill_tokens` covers
     step_tokens: int = 8192  # the most that one step feeds
     max_sequences: int = 256
-    tier_rates: Mapping[str, TierRate] = field(default_factory=dict)  # of each tier that it has
+    tier_rates: Mapping[str, TierRate] = field(default_factory=dict)  # by tier, for those it has
     loading_s: float = 0.0  # how long the loads that have begun should still take
     backlogs: Mapping[str, Backlog] = field(default_factory=dict)  # by tenant
 
 
 @dataclass(frozen=True, slots=True)
 class TierStats:
-    """The first two are as of now, and 0 for `PEER`, whose stores are what peers fetched here."""
+    """One tier's gauges (the first two fields) and counters.
+
+    For `PEER` the gauges are 0, and `stored_bytes` counts what peers have fetched from here.
+    """
 
     bytes_held: int = 0
     bytes_total: int = 0
@@ -86,7 +89,7 @@ class TierStats:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """Counted since the engine started."""
+    """An engine's counters, since it started."""
 
     steps: int = 0
     sequences: int = 0  # summed over steps
@@ -109,11 +112,13 @@ class CacheEvents:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A link's first is a snapshot: what its events have stored is all that the worker holds."""
+    """A worker's cache events and load.
+
+    The first report on a link is a snapshot: its events list all the blocks that the worker holds.
+    """
 
     worker_id: str
     events: CacheEvents  # on the device
     load: Load
-    tier_events: Mapping[str, CacheEvents] = field(
-        default_factory=dict
-    )  # a block may be in several
+    # By tier. A block may be in several tiers at once.
+    tier_events: Mapping[str, CacheEvents] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Cache identity: the one function that names a block of KV, for routers and workers alike."""
+"""The hashes that identify blocks of KV, computed in the same way by routers and workers."""
 
 import struct
 import sys
@@ -17,30 +17,37 @@ assert sys.byteorder == "little" and array("i").itemsize == 4, "tokens hash as l
 
 
 def _field(tag: bytes, value: bytes) -> bytes:
+    """Encode a value with a tag and its length, so that no two lists of fields hash alike."""
     return tag + struct.pack("<I", len(value)) + value
 
 
 def _chain(
     parent: bytes, data: bytes, stride: int, extras: dict[int, bytes] | None = None, first: int = 0
 ) -> list[bytes]:
-    hashes, tokens_tag = [], b"t" + stride.to_bytes(4, "little")
-    for at in range(0, len(data), stride):
-        block = _PARENT_TAG + parent + tokens_tag + data[at : at + stride]
+    """Hash each `stride` bytes of `data` as a block, whose parent is the block before it.
+
+    `extras` has more bytes to hash for some blocks, by index. `first` is the first block's index.
+    """
+    hashes = []
+    tokens_tag = b"t" + stride.to_bytes(4, "little")
+    for offset in range(0, len(data), stride):
+        block = _PARENT_TAG + parent + tokens_tag + data[offset : offset + stride]
         if extras:
-            block += extras.get(first + at // stride, b"")
+            block += extras.get(first + offset // stride, b"")
         parent = sha256(block).digest()[:HASH_BYTES]
         hashes.append(parent)
     return hashes
 
 
-# A long chat's next turn repeats all but its end. 512 runs of 4,096 tokens take about 16 MB.
+# A long chat's next turn repeats most of its prompt, so the hashes of whole runs of 4,096 tokens
+# are cached. 512 runs take about 16 MB.
 _RUN_BYTES = 4 * 4096
-_remembered_chain = lru_cache(512)(_chain)
+_cached_chain = lru_cache(512)(_chain)
 
 
 @dataclass(frozen=True, slots=True)
 class BlockHasher:
-    """A full block's hash covers its parent's hash, its tokens and the media that overlap it."""
+    """Hashes a request's full blocks. Each hash covers the parent's, the tokens and any media."""
 
     root: bytes
     block_size: int
@@ -48,18 +55,22 @@ class BlockHasher:
 
     def extend(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
         """Append to `hashes` those of the full blocks of `tokens` that it lacks, and return it."""
-        size, first, end = self.block_size, len(hashes), len(tokens) // self.block_size
-        data, stride = array("i", tokens[first * size : end * size]).tobytes(), 4 * size
+        size = self.block_size
+        first, end = len(hashes), len(tokens) // size
+        data = array("i", tokens[first * size : end * size]).tobytes()
+        stride = 4 * size
         extras = self._extras(first, end) if self.media else None
-        for at in range(0, len(data), _RUN_BYTES):
-            parent, run = hashes[-1] if hashes else self.root, data[at : at + _RUN_BYTES]
+        for offset in range(0, len(data), _RUN_BYTES):
+            parent = hashes[-1] if hashes else self.root
+            run = data[offset : offset + _RUN_BYTES]
             if extras or len(run) < _RUN_BYTES:
                 hashes += _chain(parent, run, stride, extras, len(hashes))
             else:
-                hashes += _remembered_chain(parent, run, stride)
+                hashes += _cached_chain(parent, run, stride)
         return hashes
 
     def _extras(self, first: int, end: int) -> dict[int, bytes]:
+        """Return the encoded media that overlap each of the blocks `first:end`, by block index."""
         extras: dict[int, bytes] = {}
         for item in self.media:
             key = _field(b"m", struct.pack("<II", item.offset, item.length) + item.digest)
@@ -78,6 +89,7 @@ class CacheIdentity:
     block_size: int
 
     def hasher(self, request: Request) -> BlockHasher:
+        """Return a hasher whose root covers this identity, and the request's adapter and salt."""
         root = sha256(
             _field(b"M", self.model.encode())
             + _field(b"D", self.dtype.encode())
@@ -93,24 +105,26 @@ class CacheIdentity:
 
 @dataclass(frozen=True, slots=True)
 class WorkerIdentity:
-    """All that can change a bit of KV. Only workers that agree on it give the same answers."""
+    """Everything that can change a bit of KV. Only workers that agree on it give equal answers."""
 
     cache: CacheIdentity
     backend: str
     instruction_set: str
     kernel_version: str
-    products: str  # the type to which a matrix product's inputs are rounded
+    products: str  # the dtype to which a matmul's inputs are rounded
     kv_dtype: str
     layout: str  # the shape of a block, and the order of a layer's values in it
     code: str = ""  # a digest of the source of the models, the runner and the kernels
-    libraries: str = ""  # the versions of those that compute any part of KV
+    libraries: str = ""  # the versions of the libraries that compute any part of KV
     rotary: str = ""  # a digest of the first rows of the rotary tables, as this machine made them
 
     def describe(self) -> dict[str, str | int]:
+        """Return all fields in one flat mapping, including those of `cache`."""
         fields = asdict(self)
         return fields.pop("cache") | fields
 
     def differences(self, other: "WorkerIdentity") -> list[str]:
+        """Describe each field in which this identity differs from `other`."""
         ours, theirs = self.describe(), other.describe()
         return [
             f"{key} is {ours[key]}, not {theirs[key]}" for key in ours if ours[key] != theirs[key]

@@ -20,11 +20,13 @@ from .worker_info import WorkerInfo
 VERSION = 4
 
 Handshake = tuple[int, str, bytes]
-"""A worker's version, id and packed address. It travels through Ray, in every version's shape."""
+"""A worker's protocol version, id and packed address. It goes through Ray, and never changes."""
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where a worker listens for routers, and the secrets that the two sides show each other."""
+
     worker_id: str
     pid: int
     node: str
@@ -36,20 +38,22 @@ class Address:
 
 @dataclass(frozen=True)
 class GeneratorAddress(Address):
+    """The address of a generating worker, with what routers need to know before they link."""
+
     worker_info: WorkerInfo
-    fingerprint: bytes  # of the way in which it hashes blocks
-    peer: Peer | None = None  # where other workers fetch its KV
+    fingerprint: bytes  # of how the worker hashes blocks; see `link.fingerprint`
+    peer: Peer | None = None  # where other workers fetch this one's KV
 
 
 class Command(Struct, tag=True):
-    """From a router, about one request."""
+    """A message from a router to a worker, about one request."""
 
     request_id: str
 
 
 class Generate(Command):
     request: Request
-    moved: bool = False  # another worker had accepted it, so a full queue does not refuse it
+    moved: bool = False  # If another worker had accepted it, a full queue does not refuse it.
 
 
 class Embed(Command):
@@ -65,21 +69,27 @@ class Tokenize(Command):
 
 
 class Cancel(Command):
-    pass
+    """Stop the request. The worker does not answer this."""
 
 
 class Quarantine(Command):
-    """Run a suspect of crashes with no other request, until it ends or is `EndQuarantine`."""
+    """Run a request that is suspected of crashing workers with no other request beside it.
+
+    The quarantine lasts until the request ends, or until `EndQuarantine` arrives.
+    """
 
     command: Generate | Embed | Rerank | Tokenize
 
 
 class EndQuarantine(Command):
-    """The request that runs alone has shown that it is harmless."""
+    """The quarantined request has proved harmless, so other requests may run beside it."""
 
 
 class TakeOver(Command):
-    """Fetch the hottest prefixes of a draining peer: those of share `index`, out of `shares`."""
+    """Fetch a draining peer's hottest prefixes.
+
+    They are dealt out among `shares` successors, of which this worker is number `index`.
+    """
 
     peer: Peer
     index: int = 0
@@ -93,22 +103,29 @@ class Reset(Command):
 
 
 class GeneratorUpdate(Struct, omit_defaults=True):
-    """A refusal is an output with an error, for a request never `accepted`."""
+    """A message from a generating worker to a router.
+
+    A refusal is an output with an error, for a request that was never `accepted`.
+    """
 
     outputs: Sequence[Output] = ()
-    accepted: str | None = None
+    accepted: str | None = None  # the id of a request that the worker has just accepted
     report: Report | None = None  # comes with the two fields below
     stats: Stats | None = None
     draining: bool = False
-    reset: str | None = None  # the id of a `Reset` that is done, and that reports have told of
-    trial: str | None = None  # with a report: who runs alone; empty while the others leave
+    reset: str | None = None  # the id of a finished `Reset`, whose evictions have been reported
+    # Comes with a report: the id of the quarantined request that is running, "" while the worker
+    # is being emptied for one, or None.
+    trial: str | None = None
     crash: str | None = None  # sent last: a digest of the exception that ended the engine
 
 
 class EncoderUpdate(Struct, omit_defaults=True):
+    """A message from an encoder worker to a router: its status, and perhaps one answer."""
+
     status: EncoderStatus
     draining: bool = False
     request_id: str | None = None  # comes with one of the two fields below
     answer: Encoded | None = None
     error: RequestError | None = None
-    trial: str | None = None  # as a generator's
+    trial: str | None = None  # as in `GeneratorUpdate`

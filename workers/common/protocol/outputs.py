@@ -11,14 +11,17 @@ FinishReason = Literal["stop", "length"]
 
 
 class TokenLogprobs(NamedTuple):
-    """Of the model's own distribution, before penalties, masks and temperature."""
+    """A token's logprob and its alternatives, before penalties, masks and temperature."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # (token id, logprob), best first
 
 
 class Delta(Struct, gc=False):
-    """The next piece of one answer. Text lags the ids while a character or a stop is open."""
+    """The next piece of one answer.
+
+    The text lags behind the ids while it ends in part of a character, or of a stop string.
+    """
 
     index: int
     token_ids: list[int]
@@ -28,6 +31,7 @@ class Delta(Struct, gc=False):
     score: float | None = None  # of a finished beam
 
     def extend(self, later: "Delta") -> None:
+        """Append the next delta of the same answer to this one."""
         self.token_ids += later.token_ids
         self.text += later.text
         if self.logprobs is None:
@@ -40,7 +44,7 @@ class Delta(Struct, gc=False):
 
 @dataclass(slots=True)
 class Prefill:
-    """Sent once by each worker that serves the request, with its first output."""
+    """Facts about the prompt. Each worker of a request sends them with its first output."""
 
     cached_tokens: int  # found at first admission; recomputing after a preemption adds nothing
     queue_s: float
@@ -49,6 +53,8 @@ class Prefill:
 
 
 class Output(Struct):
+    """What one step has produced for one request."""
+
     request_id: str
     deltas: list[Delta] = []
     prefill: Prefill | None = None

@@ -1,4 +1,4 @@
-"""Where one worker fetches KV from another."""
+"""The messages with which one worker fetches KV from another, its peer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 @dataclass(frozen=True, slots=True)
 class Peer:
-    """Routers learn it from a worker's address, and pass it on to workers of the same identity."""
+    """Where a worker serves its KV. Routers pass this on to workers of the same identity."""
 
     worker_id: str
     host: str
@@ -19,7 +19,7 @@ class Peer:
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
-    """A hint: the peer holds the prompt's first `blocks` blocks, in one tier or another."""
+    """A router's hint that `peer` holds the prompt's first `blocks` blocks, in some tier."""
 
     peer: Peer
     blocks: int
@@ -27,24 +27,29 @@ class Fetch:
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
+    """The block hashes of one of a tenant's cached prefixes."""
+
     tenant: str
     hashes: Sequence[bytes]
 
 
 class PeerRequest(Struct, tag=True):
-    """One for each connection. A peer of another identity answers it with nothing."""
+    """The one request of a connection. A peer of another identity answers with nothing."""
 
-    space: bytes  # a digest of the asker's identity
+    space: bytes  # a digest of the asking worker's identity
 
 
 class GetPages(PeerRequest):
-    """The answer is a checksum and the bytes of each, up to the first that the peer lacks."""
+    """Asks for pages. The answer is each one's checksum and bytes, until the peer lacks one."""
 
-    pages: list[tuple[bytes, int]]
+    pages: list[tuple[bytes, int]]  # (hash, cache group)
 
 
 class GetHottest(PeerRequest):
-    """The answer is a `Hottest`. A draining peer stays until the asker hangs up."""
+    """Asks a draining peer for share `index`, out of `shares`, of its most recent prefixes.
+
+    The answer is a `Hottest`. The peer stays up until the asking worker closes the connection.
+    """
 
     index: int
     shares: int
@@ -52,4 +57,6 @@ class GetHottest(PeerRequest):
 
 
 class Hottest(Struct):
+    """The answer to `GetHottest`, most recent prefix first."""
+
     prefixes: list[Prefix]

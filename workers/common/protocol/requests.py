@@ -9,6 +9,8 @@ from .peers import Fetch
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """A request's sampling parameters."""
+
     temperatures: tuple[float, ...] = (1.0,)  # one for each answer; 0 is greedy
     seed: int = 0
     top_k: int = 0  # 0 keeps all
@@ -26,10 +28,10 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Stops:
-    """What ends an answer. Its ids and usage include the stop; its text only if `in_text`."""
+    """What ends an answer. Its ids and usage include the stop, and its text does if `in_text`."""
 
     max_tokens: int  # 0 only computes the prompt
-    min_tokens: int = 0  # until then stop tokens are never drawn and other stops are ignored
+    min_tokens: int = 0  # before this, stop tokens are never sampled and other stops are ignored
     token_ids: frozenset[int] = frozenset()  # EOS is one of these, unless it is ignored
     token_sequences: tuple[tuple[int, ...], ...] = ()
     strings: tuple[str, ...] = ()
@@ -38,13 +40,15 @@ class Stops:
 
 @dataclass(frozen=True, slots=True)
 class Bans:
-    all_but: tuple[int, ...] = ()  # if there are any, only these tokens may be drawn
-    runs: tuple[tuple[int, ...], ...] = ()  # of tokens, which an answer may not complete
+    """Tokens and token sequences that an answer may not contain."""
+
+    all_but: tuple[int, ...] = ()  # if there are any, only these tokens may be sampled
+    runs: tuple[tuple[int, ...], ...] = ()  # token sequences that an answer may not complete
 
 
 @dataclass(frozen=True, slots=True)
 class Beams:
-    """Beam search ranks raw log-probabilities: it takes no grammar, penalty or bias."""
+    """The settings of a beam search, which ranks raw logprobs: no grammar, penalty or bias."""
 
     width: int
     length_penalty: float = 1.0
@@ -53,16 +57,18 @@ class Beams:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
-    """After this many tokens of reasoning, an answer has to go on with `closing`."""
+    """Limits reasoning to `tokens` tokens, after which the answer must go on with `closing`."""
 
     tokens: int
-    opener: str  # an answer that starts with this reasons; empty if the prompt has opened the block
-    closers: tuple[int | str, ...]  # each ends the reasoning: a token, or a text that has none
-    closing: tuple[int, ...]
+    opener: str  # the text that starts the reasoning; empty if the prompt has started it
+    closers: tuple[int | str, ...]  # each ends the reasoning: a token id, or else a text
+    closing: tuple[int, ...]  # token ids
 
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
+    """The LoRA adapter that a request uses."""
+
     name: str
     digest: bytes  # of the adapter's config and weights
     path: str  # a folder that every worker can read
@@ -96,6 +102,8 @@ class Tenant:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One prompt, with everything that decides its answers and how they are scheduled."""
+
     id: str  # made by the router, and unique
     prompt: Sequence[int]
     stops: Stops
@@ -117,7 +125,7 @@ class Request:
     shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text
     thinking: ThinkingBudget | None = None  # not with beams
     fetch: Fetch | None = None
-    prefill_only: bool = False  # its blocks are kept a while for the worker that will fetch them
+    prefill_only: bool = False  # keeps the blocks a while, for the worker that will fetch them
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""
 
@@ -132,7 +140,7 @@ class Request:
         return self.beams.width if self.beams else self.n
 
     def for_prefill(self) -> "Request":
-        """A request that only computes this one's prompt, for another worker to fetch."""
+        """Return a request that only computes this one's prompt, for another worker to fetch."""
         return Request(
             self.id,
             self.prompt,

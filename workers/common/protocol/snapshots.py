@@ -8,19 +8,22 @@ from .requests import Request
 
 
 def snapshot_key(block_hash: bytes) -> bytes:
-    """Names the state after a block. Cache events list these keys among the blocks' hashes."""
+    """Return the key of the state after a block. Cache events list these among block hashes."""
     return block_hash + b"s"
 
 
 def block_of(key: bytes) -> bytes:
+    """Return the hash of the block that a snapshot's key belongs to."""
     return key[:-1]
 
 
 def snapshot_depths(request: Request, block_size: int) -> set[int]:
-    """How many blocks of a prompt its later turns will reuse, and how many a retry will.
+    """Return after how many blocks of a prompt to keep snapshots, for later turns and a retry.
 
-    Without a chat template to say, the next turn is taken to differ in the last block or so.
+    If no chat template gave `stable_tokens`, the next turn is assumed to differ from this prompt in
+    about its last block.
     """
     last = len(request.prompt) - 1
     stable = request.stable_tokens or (last - block_size,)
-    return {min(tokens, last) // block_size for tokens in (*stable, last) if tokens > 0} - {0}
+    lengths = [min(tokens, last) for tokens in (*stable, last)]
+    return {tokens // block_size for tokens in lengths if tokens >= block_size}

@@ -6,7 +6,7 @@ from hashlib import sha256
 
 @dataclass(frozen=True, slots=True)
 class FrontendVersion:
-    """The part that needs no weights, so a router can compute it and compare it with a worker's."""
+    """The part of a version that needs no weights, so that a router can compute it too."""
 
     config: str  # a digest of the config with its overrides, and of the processors' configs
     tokenizer: str  # a digest of the tokenizer and the chat template
@@ -17,7 +17,10 @@ class FrontendVersion:
 
 @dataclass(frozen=True, slots=True)
 class ModelVersion:
-    """Covers no path, time or code, so it is the same on every machine and after an upgrade."""
+    """Identifies a model's contents.
+
+    It covers no path, time or code, so it is the same on every machine and after an upgrade.
+    """
 
     frontend: FrontendVersion
     weights: str  # a digest of every byte
@@ -25,7 +28,7 @@ class ModelVersion:
 
     @property
     def id(self) -> str:
-        """Users see it and output files store it, so the way to compute it must never change."""
+        """The version as one string. Output files store it, so its formula must never change."""
         parts = [self.frontend.config, self.frontend.tokenizer, self.weights]
         if self.long_rope:
             parts.append("long rope")

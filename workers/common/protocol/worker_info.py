@@ -12,7 +12,7 @@ from .version import FrontendVersion, ModelVersion
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """The most that one request can be given, with the worker to itself."""
+    """A worker's limits, which are also the most that one request can use."""
 
     context_tokens: int
     sequences: int
@@ -24,23 +24,28 @@ class Capacity:
     log_rows: int = 0  # drafts whose effect on recurrent state can be pending at once
 
     def states_needed(self, num_sequences: int) -> int:
-        """Forks read their parent's state while they write their own."""
+        """Return how many slots of recurrent state a request can need at once.
+
+        A fork reads its parent's state while it writes its own, which takes extra slots.
+        """
         return num_sequences + num_sequences // 2 if self.states else 0
 
     def blocks_needed(self, prompt_tokens: int, new_tokens: int, num_sequences: int) -> int:
+        """Return how many blocks a request can need at once, over all cache groups."""
         size = self.block_size
         shared = (prompt_tokens - 1) // size
-        own = -(-(prompt_tokens + new_tokens) // size) - shared
-        full = shared + num_sequences * own
-        return sum(
-            full
-            if window is None
-            else min(full, num_sequences * ((window + self.step_tokens) // size + 3))
-            for window in self.windows
-        )
+        per_sequence = -(-(prompt_tokens + new_tokens) // size) - shared
+        full = shared + num_sequences * per_sequence
+        total = 0
+        for window in self.windows:
+            if window is None:
+                total += full
+            else:  # A sequence holds its window, one step's tokens and a margin for part blocks.
+                total += min(full, num_sequences * ((window + self.step_tokens) // size + 3))
+        return total
 
     def most_new_tokens(self, prompt_tokens: int, num_sequences: int) -> int:
-        """The largest `max_tokens` that fits; -1 if the prompt itself does not."""
+        """Return the largest `max_tokens` that fits, or -1 if the prompt itself does not."""
         lengths = range(self.context_tokens - prompt_tokens + 1)
         fitting = bisect_right(
             lengths,
@@ -50,11 +55,10 @@ class Capacity:
         return fitting - 1
 
     def check(self, request: Request) -> None:
-        prompt, new, num_sequences = (
-            len(request.prompt),
-            request.stops.max_tokens,
-            request.num_sequences,
-        )
+        """Raise `InvalidRequest` if the request would not fit even an otherwise idle worker."""
+        prompt = len(request.prompt)
+        new = request.stops.max_tokens
+        num_sequences = request.num_sequences
         if prompt == 0:
             raise InvalidRequest("The prompt is empty; it needs at least one token.", "prompt")
         if prompt + new > self.context_tokens:
@@ -70,7 +74,8 @@ class Capacity:
                 f"{self.sequences} sequences.",
                 field,
             )
-        if (needed := self.states_needed(num_sequences)) > self.states:
+        needed = self.states_needed(num_sequences)
+        if needed > self.states:
             raise InvalidRequest(
                 f"{field} is {num_sequences}, which needs {needed} recurrent states, but a worker "
                 f"has room for {self.states}.",
@@ -96,6 +101,8 @@ class LoraTargets:
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
+    """The facts about a generating worker that do not change while it runs."""
+
     identity: CacheIdentity
     capacity: Capacity
     vocabulary: int

@@ -1,4 +1,4 @@
-"""Messages as bytes, checked against their annotations as they are read."""
+"""Turns messages into bytes and back, checking them against their annotations as they are read."""
 
 import json
 from functools import cache
@@ -13,7 +13,10 @@ _ERRORS = {kind.status: kind for kind in RequestError.__subclasses__()}
 
 
 def pack(message: object) -> bytes:
-    """MessagePack, or JSON if it holds what that cannot: a lone surrogate, or over 64 bits."""
+    """Encode a message as MessagePack, or as JSON if it holds what MessagePack cannot.
+
+    That is a string with a lone surrogate, or an integer of more than 64 bits.
+    """
     try:
         return _ENCODER.encode(message)
     except (UnicodeEncodeError, OverflowError):
@@ -22,13 +25,14 @@ def pack(message: object) -> bytes:
 
 
 def unpack(data: bytes | bytearray, kind: Any) -> Any:
-    """Raises `msgspec.ValidationError` if the message is not of that kind."""
-    if data.startswith(b"{"):  # no MessagePack map does
+    """Decode a message of the type `kind`, or raise `msgspec.ValidationError`."""
+    if data.startswith(b"{"):  # No MessagePack map starts with this byte.
         return msgspec.convert(json.loads(data), kind, str_keys=True, dec_hook=_from_plain)
     return _decoder(kind).decode(data)
 
 
 def _to_plain(value: Any) -> Any:
+    """Convert a value of a type that msgspec does not know."""
     if isinstance(value, RequestError):
         return value.status, value.message, value.param
     if isinstance(value, np.ndarray):
@@ -41,6 +45,7 @@ def _to_plain(value: Any) -> Any:
 
 
 def _from_plain(kind: Any, plain: Any) -> Any:
+    """Rebuild a `RequestError` or a float32 array, the two custom types in annotations."""
     if kind is RequestError:
         status, message, param = msgspec.convert(plain, tuple[int, str, str | None])
         return _ERRORS.get(status, RequestError)(message, param)

@@ -1,7 +1,8 @@
-"""The connection between one router and one worker.
+"""The link: the one connection between a router and a worker, and the framing of its messages.
 
-It carries all of their requests, so a whole step's outputs cost one write and one read. A router
-connects only to a worker of its own version, and each side then shows its half of a secret.
+A link carries all of the pair's requests, so a whole step's outputs cost one write and one read. A
+router connects only to a worker of its own protocol version, and each side then shows its secret.
+Peers and ranks frame their messages in the same way.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ LENGTH_BYTES = 8
 
 
 class Incompatible(RuntimeError):
-    """The two sides cannot work together."""
+    """A router and a worker differ in their protocol, or in how they hash blocks."""
 
 
 def version_mismatch(worker_id: str, worker_version: int, router_version: int) -> str:
@@ -41,10 +42,12 @@ def version_mismatch(worker_id: str, worker_version: int, router_version: int) -
 
 
 def make_handshake(address: Address) -> Handshake:
+    """Pack a worker's address so that a router of any version can at least tell the version."""
     return messages.VERSION, address.worker_id, pack(address)
 
 
 def read_address(handshake: Handshake, kind: type[AddressT]) -> AddressT:
+    """Return the address in a handshake, or raise `Incompatible`."""
     version, worker_id, packed = handshake
     if version != messages.VERSION:
         raise Incompatible(version_mismatch(worker_id, version, messages.VERSION))
@@ -58,7 +61,7 @@ def read_address(handshake: Handshake, kind: type[AddressT]) -> AddressT:
 
 
 def fingerprint(identity: CacheIdentity) -> bytes:
-    """Equal in two processes if they give the same names to blocks."""
+    """Return a hash that is equal in two processes if they hash blocks in the same way."""
     probe = Request(
         "probe",
         range(2 * identity.block_size),
@@ -71,18 +74,19 @@ def fingerprint(identity: CacheIdentity) -> bytes:
 
 
 def frame(message: object) -> bytes:
+    """Return a packed message with its length in front."""
     body = pack(message)
     return len(body).to_bytes(LENGTH_BYTES) + body
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes:
-    """The next message, still packed. A closed link raises EOFError or OSError."""
+    """Return the next message, still packed. A closed link raises EOFError or OSError."""
     length = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
     return await reader.readexactly(length)
 
 
 async def listen(serve: Handler, host: str) -> asyncio.Server:
-    """On a free port. It takes no connection before `start_serving`."""
+    """Open a server on a free port. It accepts no connection before `start_serving`."""
     return await asyncio.start_server(
         serve, host, 0, ssl=tls.context(server=True), start_serving=False
     )
@@ -91,7 +95,10 @@ async def listen(serve: Handler, host: str) -> asyncio.Server:
 async def connect(
     host: str, port: int, own_secret: bytes, other_secret: bytes
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Raises EOFError or OSError if the other side is gone, or either secret is wrong."""
+    """Open a connection, and exchange secrets.
+
+    Raises EOFError or OSError if the other side is gone, or if either secret is wrong.
+    """
     secure = tls.context(server=False)
     try:
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
@@ -109,6 +116,7 @@ async def connect(
 
 
 async def expect_secret(reader: asyncio.StreamReader, secret: bytes) -> None:
+    """Read the other side's secret, and raise `ConnectionRefusedError` if it is wrong."""
     async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
         if not compare_digest(await reader.readexactly(len(secret)), secret):
             raise ConnectionRefusedError("the other side does not know the link's secret")

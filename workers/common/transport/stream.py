@@ -1,4 +1,4 @@
-"""One request's outputs, held for their reader."""
+"""Buffers one request's outputs until its reader takes them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -13,10 +13,11 @@ def timed_out() -> TimedOut:
 
 
 class OutputStream:
-    """Outputs that the reader has not taken merge into one, so it holds at most the answer.
+    """One request's outputs. Unread ones are merged, so it never holds more than the answer.
 
-    It belongs to the event loop that made it. `abort` is called with the stream and an error at
-    the timeout, or with None when the reader leaves, and must stop the work and call `end`.
+    A stream belongs to the event loop that made it. `abort` is called with the stream and an error
+    at the timeout, or with the stream and None when the reader leaves. It must stop the work and
+    call `end`.
     """
 
     def __init__(
@@ -26,7 +27,7 @@ class OutputStream:
         abort: Callable[[Any, RequestError | None], None],
     ) -> None:
         self.request_id = request_id
-        self.worker_id = ""  # the last to accept it
+        self.worker_id = ""  # of the last worker that accepted the request
         self.ended = False
         self.event_loop = asyncio.get_running_loop()
         self._abort = abort
@@ -50,16 +51,21 @@ class OutputStream:
         self._changed.set()
 
     def end(self, error: RequestError | None) -> None:
-        self.ended, self._error = True, error
+        """End the stream. The reader gets any unread output, and then the error if there is one."""
+        self.ended = True
+        self._error = error
         if self._timer:
             self._timer.cancel()
         self._changed.set()
 
     async def accepted(self) -> None:
-        """Raises a refusal. Cancelling it closes the stream."""
+        """Wait until a worker accepts the request, or raise its refusal.
+
+        Cancelling the call closes the stream.
+        """
         try:
             while not (self.worker_id or self.ended):
-                await self._change()
+                await self._wait_for_change()
         except BaseException:
             self.close()
             raise
@@ -72,13 +78,14 @@ class OutputStream:
                 output, self._unread = self._unread, None
                 yield output
             else:
-                await self._change()
+                await self._wait_for_change()
         if self._error:
             raise self._error
 
     def close(self) -> None:
+        """Stop the request, because its reader has left."""
         self._abort(self, None)
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()

@@ -13,6 +13,7 @@ _FILES = "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"
 
 
 def context(*, server: bool) -> ssl.SSLContext | None:
+    """Return the TLS context for one side of a connection, or None if TLS is off."""
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
         return None
     files = [Path(os.environ.get(name, "")) for name in _FILES]
@@ -23,12 +24,16 @@ def context(*, server: bool) -> ssl.SSLContext | None:
 
 
 @lru_cache(2)
-def _context(server: bool, own: Path, key: Path, authority: Path, _when: object) -> ssl.SSLContext:
-    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    made.minimum_version = ssl.TLSVersion.TLSv1_3
-    made.check_hostname, made.verify_mode = False, ssl.CERT_REQUIRED
-    made.load_cert_chain(own, key)
-    made.load_verify_locations(authority)
+def _context(
+    server: bool, certificate: Path, key: Path, authority: Path, _mtimes: object
+) -> ssl.SSLContext:
+    """Build a context. `_mtimes` is only in the cache's key, so that renewed files are read."""
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    tls.minimum_version = ssl.TLSVersion.TLSv1_3
+    tls.check_hostname = False
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_cert_chain(certificate, key)
+    tls.load_verify_locations(authority)
     if server:
-        made.num_tickets = 0
-    return made
+        tls.num_tickets = 0
+    return tls
