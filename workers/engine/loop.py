@@ -9,7 +9,7 @@ from hashlib import sha256
 from threading import Condition, Thread
 from time import monotonic
 from traceback import clear_frames, extract_tb
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..cache.changes import ChangeLog
 from ..cache.tiers.tier_set import DEVICE
@@ -17,15 +17,26 @@ from ..common.protocol.errors import Unavailable
 from ..common.protocol.events import CacheEvents, Load, Stats
 from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request
-from .commands import EngineCommand, ResetCache
 from .engine import Engine
 from .sampling.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
 
 _OVERRUN = 3  # A step has not stalled until it has taken this many times as long as predicted.
+
+
+class EngineCommand(Protocol[Result_co]):
+    """One operation on the engine. Its class holds the arguments as fields."""
+
+    def run(self, engine: Engine) -> Result_co:
+        """Carry out the command on the engine's thread.
+
+        Every request waits meanwhile, so a slow operation returns a future instead of blocking.
+        An exception ends the engine, because the command may have left its state half changed.
+        """
 
 
 class _PendingCommand(NamedTuple):
@@ -158,7 +169,13 @@ class EngineLoop:
         return self.execute(_TiersCall(work))
 
     def reset(self, tenant: str | None) -> Future[Future[None]]:
-        return self.execute(ResetCache(tenant))
+        def work(tiers: Any) -> Future[None]:
+            engine = self._live_engine()
+            engine.speculator.reset(tenant)
+            engine.runner.forget_images()
+            return tiers.reset(tenant)
+
+        return self.call(work)
 
     def healthy(self, stall_s: float) -> bool:
         """Whether the loop is alive, and has not been in one step for longer than `stall_s`.

@@ -24,8 +24,8 @@ from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request, Tenant
 from ..common.protocol.worker_info import WorkerInfo
 from ..common.transport import link
-from ..engine.commands import Barrier, ResetCache
 from ..engine.loop import EngineLoop
+from .commands import Barrier, ResetCache
 from .link_server import LinkServer
 from .peers import Peers
 from .preparation import prepare

@@ -1,4 +1,4 @@
-"""Commands that other threads have the engine's thread carry out between two steps.
+"""Commands that a worker has its engine carry out between two steps.
 
 A new operation on a running engine is one class with a `run` method, which its caller passes to
 `EngineLoop.execute`. If the other ranks of a tensor-parallel worker must act too, the class is
@@ -7,22 +7,9 @@ also a `RankCommand` (see `parallel/commands.py`), and `run` sends it to them.
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
 
-from .engine import Engine
-
-Result_co = TypeVar("Result_co", covariant=True)
-
-
-class EngineCommand(Protocol[Result_co]):
-    """One operation on the engine. Its class holds the arguments as fields."""
-
-    def run(self, engine: Engine) -> Result_co:
-        """Carry out the command on the engine's thread.
-
-        Every request waits meanwhile, so a slow operation returns a future instead of blocking.
-        An exception ends the engine, because the command may have left its state half changed.
-        """
+from ..engine.engine import Engine
+from ..engine.loop import EngineCommand
 
 
 class Barrier(EngineCommand[None]):
