@@ -76,7 +76,7 @@ def after_dynamo(context: RoutingContext) -> list[float]:
         / context.block_size
         + len(
             set(routing_request.hashes).union(
-                *[reservation.routing_request.hashes for reservation in c.account.reservations]
+                *[reservation.routing_request.hashes for reservation in c.ledger.reservations]
             )
         )
         for c in context.candidates

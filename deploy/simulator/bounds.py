@@ -6,7 +6,7 @@ from itertools import takewhile
 from math import ceil
 from statistics import fmean
 
-from ...router.routing.estimates import compute_s, prefill_pairs
+from ...workers.common.costs import compute_seconds, prefill_pairs, prefill_seconds
 from .profile import Profile
 from .trace import Arrival, Trace
 
@@ -26,7 +26,7 @@ def floor_ttft_s(trace: Trace, profile: Profile) -> float:
         reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // trace.block_size]
         cached = trace.block_size * len(list(takewhile(seen.__contains__, reusable)))
         steps = ceil((arrival.prompt_tokens - cached) / profile.max_step_tokens)
-        times_s.append(steps * rates.step_s + compute_s(rates, cached, arrival.prompt_tokens))
+        times_s.append(steps * rates.step_s + prefill_seconds(rates, cached, arrival.prompt_tokens))
         seen.update(arrival.hashes)
     return fmean(times_s)
 
@@ -64,5 +64,5 @@ def _work_s(arrival: Arrival, cached_tokens: int, profile: Profile) -> float:
         output / profile.max_running_sequences,
         read / profile.cache_tokens,
     )
-    prefill_s = fed * profile.token_s + prefill_pairs(cached_tokens, prompt) * profile.pair_s
-    return steps * profile.step_s + prefill_s + read * profile.context_s
+    pairs = prefill_pairs(cached_tokens, prompt)
+    return steps * profile.step_s + compute_seconds(profile.rates(), fed, pairs, read)

@@ -169,7 +169,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
     def _hand_over(self, worker: GeneratorConnection) -> None:
         """Its peers each fetch a share of a draining worker's hottest prefixes."""
         worker.handed_over = True
-        if self.balancer.leads and (peer := worker.address.peer):
+        if self.balancer.is_leader and (peer := worker.address.peer):
             successors = self.balancer.peers(worker.id, [each.id for each in self.fleet.ready])
             for index, successor in enumerate(successors):
                 self._connections[successor].send(

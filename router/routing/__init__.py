@@ -1,1 +1,1 @@
-"""Which worker should take a request. Pure and synchronous: nothing here waits or does I/O."""
+"""Chooses the worker for a request. Pure and synchronous: nothing here waits or does I/O."""

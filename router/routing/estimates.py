@@ -1,31 +1,15 @@
-"""How long work takes, by a worker's measured rates."""
+"""Estimates how long the work that is queued at a worker will take."""
 
-from ...workers.common.protocol.events import Load, Rates
-
-
-def prefill_pairs(cached_tokens: int, prompt_tokens: int) -> int:
-    """The (token, earlier token) pairs among a prompt's uncached tokens."""
-    return (prompt_tokens - cached_tokens) * (prompt_tokens + cached_tokens - 1) // 2
-
-
-def compute_s(rates: Rates, start: int, end: int) -> float:
-    """For a prompt's tokens `start:end`, without the fixed cost of the steps."""
-    return (end - start) * rates.token_s + prefill_pairs(start, end) * rates.pair_s
+from ...workers.common.costs import compute_seconds
+from ...workers.common.costs import prefill_pairs as prefill_pairs
+from ...workers.common.protocol.events import Load
 
 
 def backlog_s(load: Load) -> float:
-    return load.prefill_tokens * load.rates.token_s + load.prefill_pairs * load.rates.pair_s
+    """Return the time to compute all the prompt tokens that wait at a worker."""
+    return compute_seconds(load.rates, load.prefill_tokens, load.prefill_pairs)
 
 
 def first_step_s(load: Load) -> float:
-    """The part of the backlog that one step takes."""
+    """Return the part of `backlog_s` that the worker's current step takes."""
     return backlog_s(load) * load.step_tokens / max(load.step_tokens, load.prefill_tokens)
-
-
-def decode_step_s(rates: Rates, sequences: int, context_tokens: int) -> float:
-    return rates.step_s + sequences * rates.token_s + context_tokens * rates.context_s
-
-
-def pace_s(load: Load) -> float:
-    """For each token of a full step."""
-    return max(1e-9, load.rates.token_s + load.rates.step_s / load.step_tokens)

@@ -1,82 +1,109 @@
-"""A policy prices a request at each worker. The cheapest gets it, and ties are broken at random."""
+"""The routing policies, each of which gives a request a cost at every worker.
+
+The balancer sends the request to the cheapest worker, and breaks ties at random.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...workers.common.costs import prefill_pairs, prefill_seconds, step_seconds
 from ...workers.common.protocol.events import Load
-from .estimates import backlog_s, compute_s, decode_step_s, first_step_s, prefill_pairs
-from .ledger import RoutingRequest, WorkerLoad
+from .estimates import backlog_s, first_step_s
+from .ledger import RoutingRequest, WorkerLedger
 from .reuse import Reuse
 
-# What a second of delay to someone else, or of another kind, weighs against one of this request's
-# own wait. They were fitted together in the simulator, and hold no machine's speed.
-LATE_WEIGHT = 4.0  # extra, for the wait beyond `LATE_STEPS` full steps
+# `predicted_time` adds up several kinds of delay. Each weight says what a second of one kind counts
+# for, against a second of the request's own wait for its first token. The weights were fitted
+# together in the simulator. They are ratios, so they do not depend on a machine's speed.
+LATE_WEIGHT = 4.0  # added for the part of the wait that is beyond `LATE_STEPS` full steps
 LATE_STEPS = 3
-BATCHMATE_WEIGHT = 2.0  # for each prompt whose last step this one lengthens
+BATCHMATE_WEIGHT = 2.0  # for each other prompt whose last step this prompt lengthens
 STALL_WEIGHT = 0.14  # for each sequence whose decoding waits for a prefill
 TOKEN_TIME_WEIGHT = 12  # for the time between this request's own tokens
-UNSEEN_WEIGHT = 8.0  # for what other routers have probably just sent
-FOREIGN_WEIGHT = 5.0  # extra, for a prefill on another router's share of the workers
-LATER_WEIGHT = 180  # for the requests still to come, over the fleet's size plus `LATER_WORKERS`
+UNSEEN_WEIGHT = 8.0  # for the prompts that other routers have probably just sent
+FOREIGN_WEIGHT = 5.0  # added for a prefill on a worker that another router prefers
+LATER_WEIGHT = 180  # for the requests still to come; divided by the fleet's size + `LATER_WORKERS`
 LATER_WORKERS = 12
 
-HOT_SHARERS = 4  # so many users of a prefix that one worker holds pay for half of a copy
-ADAPTER_LOAD_S = 0.05
-PASSING_RATIO = 4  # as between the classes of a worker's admission policy
+# If one worker holds a prefix that this many requests use, a request pays for half of a new copy.
+HOT_SHARERS = 4
+ADAPTER_LOAD_S = 0.05  # the assumed time to load an adapter that is not resident
+# A worker's admission policy lets a prompt overtake one that is this many times as long.
+PASSING_RATIO = 4
 
 
 class Candidate(NamedTuple):
+    """A worker that could take the request."""
+
     worker_id: str
     reuse: Reuse
     load: Load
-    account: WorkerLoad
-    foreign: bool  # in another router's share of the workers
-    wanted_blocks: int = 0  # by this router's prompts in flight there, and this one
-    copying_tokens: int = 0  # of the prefix that it is still computing, though another has them
+    ledger: WorkerLedger
+    foreign: bool  # whether the worker is in another router's partition of the fleet
+    wanted_blocks: int = 0  # the blocks of this prompt and of this router's others in flight there
+    # The tokens of the prefix that this worker is still computing, though another stores them.
+    copying_tokens: int = 0
 
 
 class RoutingContext(NamedTuple):
+    """All that a policy may read to price one request."""
+
     routing_request: RoutingRequest
     candidates: Sequence[Candidate]
     block_size: int
-    output_tokens: float  # of a typical answer
-    sharers: int  # recent or current requests that use the longest match
-    unseen_tokens: float  # typically on their way from another router to one of its workers
+    output_tokens: float  # the length of a typical answer
+    sharers: int  # how many recent or current requests use this request's longest match
+    unseen_tokens: float  # typically on their way from another router to one of its own workers
 
 
 Policy = Callable[[RoutingContext], Sequence[float]]
+"""Returns a cost for each of the context's candidates, in their order."""
 
 
 def round_robin(context: RoutingContext) -> list[float]:
-    return [candidate.account.last_turn for candidate in context.candidates]
+    """Prefer the worker that this router has gone longest without choosing."""
+    return [candidate.ledger.last_turn for candidate in context.candidates]
 
 
 def least_loaded(context: RoutingContext) -> list[float]:
+    """Prefer the worker with the fewest requests."""
     return [candidate.load.running + candidate.load.waiting for candidate in context.candidates]
 
 
 def predicted_time(context: RoutingContext) -> list[float]:
-    """Recomputing or fetching a popular prefix makes a copy, whose later users share the cost."""
+    """Prefer the worker at which the request costs the least time, its own and other requests'.
+
+    Recomputing or fetching a popular prefix makes a copy that later requests will use too. So the
+    request pays only a fraction of the copy's cost, which lets a hot prefix spread over the fleet.
+    """
     longest = max(candidate.reuse.own_tokens for candidate in context.candidates)
     copies = sum([candidate.reuse.own_tokens == longest for candidate in context.candidates])
-    own_share = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
-    colds_s = [_cold_s(context.routing_request, candidate.load) for candidate in context.candidates]
-    costs, fastest_s = [], min(colds_s)
-    for candidate, cold_s in zip(context.candidates, colds_s, strict=True):
-        speed = fastest_s / cold_s
+    own_fraction = 1 / (1 + (context.sharers / HOT_SHARERS / copies**0.5) ** 3)
+    uncached_times_s = [
+        _uncached_s(context.routing_request, candidate.load) for candidate in context.candidates
+    ]
+    fastest_s = min(uncached_times_s)
+    costs = []
+    for candidate, uncached_s in zip(context.candidates, uncached_times_s, strict=True):
+        speed = fastest_s / uncached_s
         cost_s = _cost_s(context, candidate, candidate.reuse, speed)
         if context.sharers and (candidate.reuse.own_tokens < longest or candidate.copying_tokens):
-            warm_s = _cost_s(context, _copied(candidate), Reuse(longest, longest), speed)
-            cost_s = warm_s + own_share * (cost_s - warm_s)
+            warm_s = _cost_s(context, _without_copy(candidate), Reuse(longest, longest), speed)
+            cost_s = warm_s + own_fraction * (cost_s - warm_s)
         costs.append(cost_s)
     return costs
 
 
-def _copied(candidate: Candidate) -> Candidate:
-    """Without the copy that it has begun. To wait for a copy is to share its cost, too."""
-    load, end = candidate.load, candidate.reuse.own_tokens
-    if not (tokens := min(candidate.copying_tokens, load.prefill_tokens)):
+def _without_copy(candidate: Candidate) -> Candidate:
+    """Return the candidate without the load of a copy of the prefix that it has begun.
+
+    Waiting for that copy then counts as part of the copy's cost, which all its users share.
+    """
+    load = candidate.load
+    end = candidate.reuse.own_tokens
+    tokens = min(candidate.copying_tokens, load.prefill_tokens)
+    if not tokens:
         return candidate
     pairs = max(0, load.prefill_pairs - prefill_pairs(end - tokens, end))
     load = replace(load, prefill_tokens=load.prefill_tokens - tokens, prefill_pairs=pairs)
@@ -84,28 +111,42 @@ def _copied(candidate: Candidate) -> Candidate:
 
 
 def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: float) -> float:
-    """`speed` is relative to the fastest worker: a slow one's time is worth less to others."""
-    routing_request, load, rates = context.routing_request, candidate.load, candidate.load.rates
-    new_tokens = routing_request.prompt_tokens - reuse.tokens
-    prefill_s = compute_s(rates, reuse.tokens, routing_request.prompt_tokens)
-    if routing_request.adapter and routing_request.adapter not in load.adapters:
+    """Return the weighted sum of the delays that the request would suffer and cause at a worker.
+
+    `speed` is relative to the fastest worker, since a slow worker's time is worth less to others.
+    """
+    request = context.routing_request
+    load = candidate.load
+    rates = load.rates
+    new_tokens = request.prompt_tokens - reuse.tokens
+    prefill_s = prefill_seconds(rates, reuse.tokens, request.prompt_tokens)
+    if request.adapter and request.adapter not in load.adapters:
         prefill_s += ADAPTER_LOAD_S
     queue_s = backlog_s(load)
-    loaded_s = reuse.load_s and load.loading_s + reuse.load_s
     full_step_s = load.step_tokens * rates.token_s
-    step_s = decode_step_s(rates, load.decoding, load.context_tokens)
+
+    # The request's own time to its first token. Its prefix loads while it waits in the queue.
+    loaded_s = load.loading_s + reuse.load_s if reuse.load_s else 0.0
+    step_s = step_seconds(rates, load.decoding, context_tokens=load.context_tokens)
     steps = 1 + (load.prefill_tokens + new_tokens) / load.step_tokens
-    until_room = _steps_until_room(context, candidate, new_tokens)
-    turn_s = queue_s if until_room else _turn_s(load, new_tokens)
-    first_token_s = max(turn_s, loaded_s) + prefill_s + (steps + until_room) * step_s
+    admission_steps = _steps_until_admitted(context, candidate, new_tokens)
+    wait_s = queue_s if admission_steps else _wait_s(load, new_tokens)
+    first_token_s = max(wait_s, loaded_s) + prefill_s + (steps + admission_steps) * step_s
     late_s = max(0.0, first_token_s - LATE_STEPS * full_step_s)
 
+    # The request's own time per token, once the prompts that wait now are decoding too.
     sequences = load.decoding + len(load.prefilling)
-    context_tokens = load.context_tokens + load.prefill_tokens + routing_request.prompt_tokens
-    token_time_s = decode_step_s(rates, sequences + routing_request.num_sequences, context_tokens)
-    # A sequence that is about to finish, or is already being stalled, feels a stall the most.
+    context_tokens = load.context_tokens + load.prefill_tokens + request.prompt_tokens
+    token_time_s = step_seconds(
+        rates, sequences + request.num_sequences, context_tokens=context_tokens
+    )
+
+    # The delay to other requests. A stall matters most to a sequence that is about to finish, or
+    # that is being stalled already.
     stalled_s = sequences * (prefill_s + min(prefill_s, full_step_s)) + load.decoding * queue_s
-    batched_s = len(load.prefilling) * prefill_s * min(1, _last_step_room(candidate) / new_tokens)
+    batched_fraction = min(1, _last_step_spare_tokens(candidate) / new_tokens)
+    batched_s = len(load.prefilling) * prefill_s * batched_fraction
+
     cost_s = (
         first_token_s
         + LATE_WEIGHT * late_s
@@ -120,26 +161,32 @@ def _cost_s(context: RoutingContext, candidate: Candidate, reuse: Reuse, speed: 
     return cost_s
 
 
-def _turn_s(load: Load, new_tokens: int) -> float:
-    """A short prompt passes a lone long one after the step under way. A queue limits passing."""
+def _wait_s(load: Load, new_tokens: int) -> float:
+    """Return how long a new prompt waits for the prompts that are at the worker already.
+
+    A short prompt overtakes a single long one after the current step. Behind several prompts it is
+    assumed to wait for them all, because a worker limits how far prompts are overtaken.
+    """
     is_short = PASSING_RATIO * new_tokens <= min(load.prefill_tokens, load.step_tokens)
     return first_step_s(load) if is_short and len(load.prefilling) == 1 else backlog_s(load)
 
 
-def _cold_s(routing_request: RoutingRequest, load: Load) -> float:
+def _uncached_s(routing_request: RoutingRequest, load: Load) -> float:
+    """Return the time that a worker would take for the whole prompt, with no cache or queue."""
     steps = routing_request.prompt_tokens / load.step_tokens
     return max(
-        1e-9, compute_s(load.rates, 0, routing_request.prompt_tokens) + steps * load.rates.step_s
+        1e-9,
+        prefill_seconds(load.rates, 0, routing_request.prompt_tokens) + steps * load.rates.step_s,
     )
 
 
 def _later_requests(workers: int) -> float:
-    """What a prefill costs those still to come. In a large fleet they can go elsewhere."""
+    """Return what a second of prefill costs future requests. A large fleet lets them avoid it."""
     return 1 + LATER_WEIGHT / (workers + LATER_WORKERS)
 
 
-def _steps_until_room(context: RoutingContext, candidate: Candidate, new_tokens: int) -> float:
-    """Until enough of what runs there has finished to free this request's blocks and slots."""
+def _steps_until_admitted(context: RoutingContext, candidate: Candidate, new_tokens: int) -> float:
+    """Return how many steps pass until the worker has free blocks and sequences for the request."""
     load = candidate.load
     wanted = load.blocks_used + (load.prefill_tokens + new_tokens) / context.block_size
     blocks_short = max(wanted, candidate.wanted_blocks) - load.blocks_total
@@ -149,13 +196,18 @@ def _steps_until_room(context: RoutingContext, candidate: Candidate, new_tokens:
         + context.routing_request.num_sequences
         - load.max_sequences
     )
+    # One turnover replaces all that runs there, and takes as many steps as a typical answer.
     turnovers = max(0.0, blocks_short / max(1, load.blocks_used), slots_short / load.max_sequences)
     return turnovers * context.output_tokens
 
 
-def _last_step_room(candidate: Candidate) -> int:
-    """Tokens that would join the backlog's last step. A report's first step has already begun."""
-    load, unreported = candidate.load, candidate.account.unreported_tokens
+def _last_step_spare_tokens(candidate: Candidate) -> int:
+    """Return how many more tokens would fit in the step that ends the worker's prefill backlog.
+
+    The first step of a reported backlog has begun already, so nothing can join that step.
+    """
+    load = candidate.load
+    unreported = candidate.ledger.unreported_tokens
     unscheduled = max(0, load.prefill_tokens - unreported - load.step_tokens) + unreported
     return -unscheduled % load.step_tokens
 

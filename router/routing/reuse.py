@@ -1,17 +1,20 @@
-"""How a worker would come by a prompt's prefix: from its tiers, from a peer, or by computing it."""
+"""Predicts how a worker would get a prompt's prefix: from its tiers or a peer, or by computing."""
 
 from typing import NamedTuple
 
-from ...workers.common.protocol.events import DISK, HOST, PEER, Load
-from .estimates import compute_s, first_step_s
+from ...workers.common.costs import seconds_saved_by_loading
+from ...workers.common.protocol.events import HOST, PEER, Load
+from .estimates import first_step_s
 from .index import Match
 
 
 class Reuse(NamedTuple):
-    tokens: int = 0  # that need no computing
-    own_tokens: int = 0  # of those, from the worker's own tiers
-    load_s: float = 0.0  # until they are on its device, if nothing else is loading
-    peer_id: str | None = None  # that has the rest
+    """The prefix of a prompt that one worker would not have to compute."""
+
+    tokens: int = 0  # the length of the prefix
+    own_tokens: int = 0  # how many of those tokens the worker has itself, in any tier
+    load_s: float = 0.0  # the time until all are on its device, if nothing else is loading
+    peer_id: str | None = None  # the peer that has the other tokens
 
 
 class RemoteMatch(NamedTuple):
@@ -19,34 +22,49 @@ class RemoteMatch(NamedTuple):
 
     peer_id: str
     tokens: int
-    read_s: float  # for each token, what the peer's own disk adds
-    wait_s: float = 0.0  # for the step that it is in, since it sends only between steps
+    read_s: float  # the time per token that the peer needs to read the prefix from its tiers
+    wait_s: float = 0.0  # the time until the peer's step ends, since it sends only between steps
+
+
+def blocks_to_read(match: Match) -> dict[str, int]:
+    """Return, by tier, the matched blocks that a worker must read before it can send them.
+
+    Blocks that lie in host memory already are sent as they are.
+    """
+    return {tier: blocks for tier, blocks in match.offloaded.items() if tier != HOST}
 
 
 def best_remote_match(worker_id: str, match: Match, load: Load, block_size: int) -> RemoteMatch:
-    disk = load.tier_rates.get(DISK)
-    read_s = disk.token_s * match.disk / match.depth if disk and match.disk else 0.0
+    """Describe the prefix that a worker with this match and load could send to its peers."""
+    read_s = 0.0
+    for tier, blocks in blocks_to_read(match).items():
+        if rate := load.tier_rates.get(tier):
+            read_s += rate.token_s * blocks / match.depth
     return RemoteMatch(worker_id, match.stored_depth * block_size, read_s, first_step_s(load))
 
 
 def plan_reuse(
     match: Match, load: Load, block_size: int, remote_match: RemoteMatch | None = None
 ) -> Reuse:
-    """Take each further part only if that is quicker than computing it, as the worker will."""
-    tokens, load_s, tier_rates = match.depth * block_size, 0.0, load.tier_rates
-    if match.host or match.disk:
-        nearest = tokens - (match.host + match.disk) * block_size
-        parts = (HOST, match.host), (DISK, match.disk)
-        load_s = sum([tier_rates[tier].seconds(n * block_size) for tier, n in parts if n])
-        if load_s >= compute_s(load.rates, nearest, tokens):
-            tokens, load_s = nearest, 0.0
-    if (
-        remote_match
-        and remote_match.tokens > match.depth * block_size
-        and (link := tier_rates.get(PEER))
-    ):
-        missing = remote_match.tokens - tokens
+    """Return the prefix that a worker would reuse.
+
+    As in the worker, the blocks in its tiers, and then those at a peer, are taken only if loading
+    them is quicker than computing them.
+    """
+    matched_tokens = own_tokens = match.depth * block_size
+    load_s = 0.0
+    if match.offloaded:
+        device_tokens = matched_tokens
+        for tier, blocks in match.offloaded.items():
+            device_tokens -= blocks * block_size
+            load_s += load.tier_rates[tier].seconds(blocks * block_size)
+        if seconds_saved_by_loading(load.rates, device_tokens, matched_tokens, load_s) <= 0:
+            own_tokens = device_tokens
+            load_s = 0.0
+    link = load.tier_rates.get(PEER)
+    if link and remote_match and remote_match.tokens > matched_tokens:
+        missing = remote_match.tokens - own_tokens
         fetch_s = remote_match.wait_s + link.seconds(missing) + remote_match.read_s * missing
-        if fetch_s < compute_s(load.rates, tokens, remote_match.tokens):
-            return Reuse(remote_match.tokens, tokens, load_s + fetch_s, remote_match.peer_id)
-    return Reuse(tokens, tokens, load_s)
+        if seconds_saved_by_loading(load.rates, own_tokens, remote_match.tokens, fetch_s) > 0:
+            return Reuse(remote_match.tokens, own_tokens, load_s + fetch_s, remote_match.peer_id)
+    return Reuse(own_tokens, own_tokens, load_s)

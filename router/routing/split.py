@@ -1,41 +1,47 @@
-"""Split prefill: which prompts go to a prefill worker first, and to which."""
+"""Split prefill: decides which prompts go to a prefill worker first, and to which one."""
 
 from collections.abc import Sequence
 
+from ...workers.common.costs import prefill_seconds, seconds_saved_by_loading
 from ...workers.common.protocol.events import PEER
-from .estimates import backlog_s, compute_s
+from .estimates import backlog_s
 from .ledger import RoutingRequest
 from .policies import Candidate
 
-LONG_STEP_SHARE = 0.25  # a prompt with fewer uncached tokens than this much of a step is short
+# A prompt with fewer uncached tokens than this fraction of a step is too short to split off.
+LONG_STEP_FRACTION = 0.25
 
 
 def choose_prefiller(
-    routing_request: RoutingRequest, decoder: Candidate, prefillers: Sequence[Candidate]
+    request: RoutingRequest, decoder: Candidate, prefillers: Sequence[Candidate]
 ) -> Candidate | None:
-    """None if `decoder`, where the request would otherwise go, should compute the prompt itself.
+    """Return the prefill worker that should compute the prompt, or None if `decoder` should.
 
-    So it should if it has most of the prompt, or if a queue at the prefill workers would cost this
-    request more than its prefill would cost the sequences that are decoding there.
+    `decoder` is the worker to which the request would otherwise go. It keeps a prompt that is
+    short or mostly cached there, or that it could compute faster than fetch. It also keeps one for
+    which the prefill workers' queue would cost more than the stall of its own decoding sequences.
     """
-    load, cached_tokens = decoder.load, decoder.reuse.tokens
-    new_tokens, link = routing_request.prompt_tokens - cached_tokens, load.tier_rates.get(PEER)
-    if not (prefillers and link and routing_request.reuses):
+    load = decoder.load
+    link = load.tier_rates.get(PEER)
+    if not (prefillers and link and request.reuses):
         return None
-    if new_tokens < max(cached_tokens, LONG_STEP_SHARE * load.step_tokens):
+    cached_tokens = decoder.reuse.tokens
+    new_tokens = request.prompt_tokens - cached_tokens
+    if new_tokens < max(cached_tokens, LONG_STEP_FRACTION * load.step_tokens):
         return None
-    prefill_s = compute_s(load.rates, cached_tokens, routing_request.prompt_tokens)
-    if (fetch_s := link.seconds(new_tokens)) >= prefill_s:
+    fetch_s = link.seconds(new_tokens)
+    if seconds_saved_by_loading(load.rates, cached_tokens, request.prompt_tokens, fetch_s) <= 0:
         return None
-    best = min(prefillers, key=lambda candidate: _ready_s(routing_request, candidate))
-    stalled_s = (1 + load.decoding) * prefill_s  # one for those that would start meanwhile
-    splits = (
-        _ready_s(routing_request, best) + fetch_s < _ready_s(routing_request, decoder) + stalled_s
-    )
-    return best if splits else None
+    best = min(prefillers, key=lambda candidate: _ready_s(request, candidate))
+    prefill_s = prefill_seconds(load.rates, cached_tokens, request.prompt_tokens)
+    # The 1 stands for the sequences that would start to decode during the prefill.
+    stalled_s = (1 + load.decoding) * prefill_s
+    split_s = _ready_s(request, best) + fetch_s
+    unsplit_s = _ready_s(request, decoder) + stalled_s
+    return best if split_s < unsplit_s else None
 
 
-def _ready_s(routing_request: RoutingRequest, candidate: Candidate) -> float:
-    load, reuse = candidate.load, candidate.reuse
-    prefill_s = compute_s(load.rates, reuse.tokens, routing_request.prompt_tokens)
-    return max(backlog_s(load), reuse.load_s) + prefill_s
+def _ready_s(request: RoutingRequest, candidate: Candidate) -> float:
+    """Return the time until a worker would have computed the whole prompt."""
+    prefill_s = prefill_seconds(candidate.load.rates, candidate.reuse.tokens, request.prompt_tokens)
+    return max(backlog_s(candidate.load), candidate.reuse.load_s) + prefill_s

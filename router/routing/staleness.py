@@ -1,66 +1,84 @@
-"""A worker that looks slow gets no work, and so never measures itself again."""
+"""Gives a worker that looks slow another try.
+
+A worker measures its rates only on the work that it gets. Without a retry, one that once looked
+slow would get no work, and so would never correct its rates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...workers.common.protocol.events import Load
-from .estimates import pace_s
 from .policies import Candidate
 
-PATIENCE_STEPS = 8  # full steps of work for each other worker, while one idles
-CORRECTIONS = 3  # of a start-up calibration; each takes out about half of its error
+# An idle worker's rates are stale once each other worker has had about this many full steps.
+PATIENCE_STEPS = 8
+# A start-up calibration is trusted after this many corrections, each of which halves its error.
+CORRECTIONS = 3
 
 
 @dataclass(slots=True)
-class _Standing:
-    busy_at_tokens: float
+class _RateHistory:
+    """What decides whether one worker's rates are trusted."""
+
+    busy_at_tokens: float  # the router's total of reserved tokens when the worker last had work
     corrections_due: int
     patience_steps: int = PATIENCE_STEPS
-    token_s: float | None = None  # as last reported
+    token_s: float | None = None  # as the worker last reported it
 
 
 class StaleRates:
-    """Prices a worker that has long been passed over at the fastest one's rates, to try it again.
+    """Prices a worker that has long been passed over at the fastest worker's rates.
 
-    One that really is slow is tried half as often each time. If workers are `learning`, the same
-    goes for one that traffic has yet to correct: it calibrated itself while others were starting.
+    A worker that really is slow is tried half as often each time. If workers are `learning` their
+    rates, one that traffic has yet to correct is priced in the same way, because it calibrated
+    itself while other workers were starting.
     """
 
     def __init__(self, learning: bool) -> None:
         self._corrections = CORRECTIONS if learning else 0
-        self._reserved_tokens = 0.0
-        self._standings: dict[str, _Standing] = {}
+        self._reserved_tokens = 0.0  # all the work that this router has sent, which is its clock
+        self._histories: dict[str, _RateHistory] = {}
 
     def add_worker(self, worker_id: str) -> None:
-        self._standings[worker_id] = _Standing(self._reserved_tokens, self._corrections)
+        self._histories[worker_id] = _RateHistory(self._reserved_tokens, self._corrections)
 
     def remove_worker(self, worker_id: str) -> None:
-        del self._standings[worker_id]
+        del self._histories[worker_id]
 
     def report(self, worker_id: str, load: Load) -> None:
-        standing = self._standings[worker_id]
+        """Note from a worker's report whether it is busy, and whether its rates have changed."""
+        history = self._histories[worker_id]
         if load.running:
-            standing.busy_at_tokens = self._reserved_tokens
-        if standing.corrections_due and standing.token_s not in (None, load.rates.token_s):
-            standing.corrections_due -= 1
-        standing.token_s = load.rates.token_s
+            history.busy_at_tokens = self._reserved_tokens
+        if history.corrections_due and history.token_s not in (None, load.rates.token_s):
+            history.corrections_due -= 1
+        history.token_s = load.rates.token_s
 
     def reserve(self, chosen: Candidate, tokens: float) -> None:
-        standing, tried = self._standings[chosen.worker_id], self._is_stale(chosen)
-        standing.patience_steps = 2 * standing.patience_steps if tried else PATIENCE_STEPS
+        """Note that a worker was sent about so many tokens of work."""
+        history = self._histories[chosen.worker_id]
+        was_retried = self._is_stale(chosen)
+        history.patience_steps = 2 * history.patience_steps if was_retried else PATIENCE_STEPS
         self._reserved_tokens += tokens
-        standing.busy_at_tokens = self._reserved_tokens
+        history.busy_at_tokens = self._reserved_tokens
 
     def revise(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        fastest = min([candidate.load for candidate in candidates], key=pace_s).rates
-        return [
-            each._replace(load=replace(each.load, rates=fastest))
-            if self._standings[each.worker_id].corrections_due or self._is_stale(each)
-            else each
-            for each in candidates
-        ]
+        """Return the candidates, with the fastest one's rates in place of any untrusted rates."""
+        fastest = min([candidate.load for candidate in candidates], key=_seconds_per_token).rates
+        revised = []
+        for candidate in candidates:
+            if self._histories[candidate.worker_id].corrections_due or self._is_stale(candidate):
+                candidate = candidate._replace(load=replace(candidate.load, rates=fastest))
+            revised.append(candidate)
+        return revised
 
     def _is_stale(self, candidate: Candidate) -> bool:
-        standing, others = self._standings[candidate.worker_id], len(self._standings) - 1
-        missed_tokens = self._reserved_tokens - standing.busy_at_tokens
-        return missed_tokens > others * standing.patience_steps * candidate.load.step_tokens
+        history = self._histories[candidate.worker_id]
+        other_workers = len(self._histories) - 1
+        missed_tokens = self._reserved_tokens - history.busy_at_tokens
+        return missed_tokens > other_workers * history.patience_steps * candidate.load.step_tokens
+
+
+def _seconds_per_token(load: Load) -> float:
+    """Return a worker's time for each token of a full step."""
+    return max(1e-9, load.rates.token_s + load.rates.step_s / load.step_tokens)

@@ -6,7 +6,7 @@ Three workers, so a second of prefill costs later requests 1 + 180 / (3 + 12) = 
 
 import pytest
 
-from prefixserve.router.routing.ledger import RoutingRequest, WorkerLoad
+from prefixserve.router.routing.ledger import RoutingRequest, WorkerLedger
 from prefixserve.router.routing.policies import Candidate, RoutingContext, predicted_time
 from prefixserve.router.routing.reuse import Reuse
 from prefixserve.workers.common.protocol.events import Rates
@@ -15,7 +15,7 @@ from support.routing import load
 
 def worker(cached=0, foreign=False, **fields):
     fields = {"rates": Rates(1, 0.01, 0, 0), "step_tokens": 100} | fields
-    return Candidate("w", Reuse(cached, cached), load(**fields), WorkerLoad(), foreign)
+    return Candidate("w", Reuse(cached, cached), load(**fields), WorkerLedger(), foreign)
 
 
 def price(first=None, others=(0, 0), prompt=100, adapter=None, sharers=0):

@@ -24,6 +24,15 @@ def test_a_fetch_waits_for_the_step_that_the_peer_is_in(backlog, wait_s):
     assert fetch(30, backlog) == (300, 0, pytest.approx(0.4 + wait_s), "peer")
 
 
+def test_blocks_in_a_tier_of_any_name_are_loaded_only_if_that_beats_computing():
+    """Computing the 10 blocks takes 1 s."""
+    match = Match(10, {"archive": 10})
+    quick = load(tier_rates={"archive": TierRate(0.1, 0.001)}, **TIMED)
+    slow = load(tier_rates={"archive": TierRate(1, 0.001)}, **TIMED)
+    assert plan_reuse(match, quick, 10) == (100, 100, pytest.approx(0.2), None)
+    assert plan_reuse(match, slow, 10) == Reuse()
+
+
 def test_a_short_prefix_is_computed_if_its_peer_is_busy():
     assert fetch(10, 0).peer_id == "peer"
     assert fetch(10, 5000) == Reuse()
