@@ -1,1 +1,1 @@
-"""Embeddings and reranking: packing, its batcher, and the worker that runs them."""
+"""Serves embedders and rerankers: it tokenizes inputs, batches them and runs the encoder."""

@@ -1,4 +1,4 @@
-"""Turns a request's texts or ids into what the encoder is fed, cutting only when asked to."""
+"""Turns a request's texts or token ids into encoder inputs, truncating only when asked to."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,74 +12,84 @@ from ..common.executors import raise_if_cancelled
 from ..common.protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
 from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.recipe import Recipe
-from .limits import Limit, check_characters, share
+from .limits import Limit, check_characters, truncated_lengths
 from .prompted_pairs import PromptedPairs
 
-# The tokenizer has one pool of threads for all requests. Small pieces let them take turns.
-_PIECE_CHARACTERS = 2**16
+# The tokenizer has one pool of threads for all requests. Texts go to it in groups of about this
+# size, so that requests take turns.
+_GROUP_CHARACTERS = 2**16
 _SEND_TEXT = (
     "Send text, or the ids that /tokenize gives. LangChain's OpenAIEmbeddings sends tiktoken's ids "
     "unless check_embedding_ctx_length=False."
 )
 
 
-class Item(NamedTuple):
+class EncoderInput(NamedTuple):
+    """One sequence as the encoder is fed it, with its special tokens."""
+
     token_ids: Sequence[int]
-    type_start: int  # tokens from here on have type 1
+    type_start: int  # the tokens from this index on have token type 1
 
 
 @dataclass(frozen=True)
-class _Frame:
+class _SpecialTokens:
     """The special tokens that a tokenizer puts round one text or two."""
 
     opening: list[int]
     between: list[int]
     closing: list[int]
-    typed_tail: int | None  # special tokens of type 1; None if the second text has type 0
+    typed_tail: int | None  # how many special tokens have type 1; None if all tokens have type 0
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerFast, *probe: str) -> "_Frame":
+    def of(cls, tokenizer: PreTrainedTokenizerFast, *probe: str) -> "_SpecialTokens":
+        """Find the special tokens by tokenizing `probe`, which is one text or a pair."""
         sample = tokenizer(*probe)
         ids = sample["input_ids"]
-        owners = sample.sequence_ids()
-        text = [at for at, owner in enumerate(owners) if owner is not None]
-        between = [ids[at] for at in range(text[0], text[-1]) if owners[at] is None]
-        typed = sum(sample.get("token_type_ids", ()))
-        typed_tail = typed - owners.count(1) if typed else None
-        return cls(ids[: text[0]], between, ids[text[-1] + 1 :], typed_tail)
+        sources = sample.sequence_ids()  # for each token, its text's index, or None if special
+        text_indices = [index for index, source in enumerate(sources) if source is not None]
+        first = text_indices[0]
+        last = text_indices[-1]
+        between = [ids[index] for index in range(first, last) if sources[index] is None]
+        type_1_tokens = sum(sample.get("token_type_ids", ()))
+        typed_tail = type_1_tokens - sources.count(1) if type_1_tokens else None
+        return cls(ids[:first], between, ids[last + 1 :], typed_tail)
 
     def __len__(self) -> int:
         return len(self.opening) + len(self.between) + len(self.closing)
 
-    def around(self, first: Sequence[int], second: Sequence[int] = ()) -> Item:
+    def around(self, first: Sequence[int], second: Sequence[int] = ()) -> EncoderInput:
+        """Return the input made of one text's ids, or a pair's, and the special tokens."""
         ids = [*self.opening, *first, *self.between, *second, *self.closing]
         typed = 0 if self.typed_tail is None else len(second) + self.typed_tail
-        return Item(ids, len(ids) - typed)
+        return EncoderInput(ids, len(ids) - typed)
 
 
 class InputReader:
-    """Safe to use from several threads at once."""
+    """Tokenizes and checks the inputs of requests. Several threads may use it at once."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerFast, recipe: Recipe, vocabulary: int, truncates: bool
     ) -> None:
-        self._single = _Frame.of(tokenizer, "a")
-        self._pair = _Frame.of(tokenizer, "a", "a")
+        self._single = _SpecialTokens.of(tokenizer, "a")
+        self._pair = _SpecialTokens.of(tokenizer, "a", "a")
         self._recipe = recipe
         self._vocabulary = vocabulary
-        self._truncates = truncates  # where a request does not say
+        self._truncates = truncates  # the default, for a request that does not say
         self._tokenizer = backend = tokenizer.backend_tokenizer
-        # A tokenizer file can ask for both, and would then cut inputs silently.
+        # A tokenizer file can turn on padding and truncation, which would cut inputs silently.
         backend.no_truncation()
         backend.no_padding()
         if recipe.lower_case:
-            own = [backend.normalizer] if backend.normalizer else []
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-        self._prompted: PromptedPairs | None = None
+            existing = [backend.normalizer] if backend.normalizer else []
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+        self._prompted_pairs: PromptedPairs | None = None
         if recipe.pair_prompt:
-            self._prompted = PromptedPairs(backend, recipe.pair_prompt, tokenizer.unk_token_id)
+            self._prompted_pairs = PromptedPairs(
+                backend, recipe.pair_prompt, tokenizer.unk_token_id
+            )
 
-    def read_inputs(self, request: EmbedRequest) -> list[Item]:
+    def read_inputs(self, request: EmbedRequest) -> list[EncoderInput]:
+        """Return an encoder input for each text or list of ids in an embedding request."""
         limit = self._limit(request.truncate_tokens, len(self._single) + 1)
         for index, entry in enumerate(request.inputs):
             if not entry:
@@ -97,26 +107,29 @@ class InputReader:
             items.append(self._single.around(ids[: limit.tokens - len(self._single)]))
         return items
 
-    def read_pairs(self, request: RerankRequest) -> list[Item]:
+    def read_pairs(self, request: RerankRequest) -> list[EncoderInput]:
+        """Return an encoder input for each document of a rerank request, paired with the query."""
         limit = self._limit(request.truncate_tokens, len(self._pair) + 2)
         prompt = self._recipe.pair_prompt
         instruction = request.instruction
         if instruction and not (prompt and prompt.takes_instruction):
             raise InvalidRequest("This reranker takes no instruction.", "instruction")
-        if self._prompted:
-            rows = self._prompted.rows(request, self._recipe.prompt, limit)
-            return [Item(ids, len(ids)) for ids in rows]
+        if self._prompted_pairs:
+            rows = self._prompted_pairs.rows(request, self._recipe.prompt, limit)
+            return [EncoderInput(ids, len(ids)) for ids in rows]
         [query] = self._tokenize([self._recipe.prompt + request.query], "query")
         items = []
         for index, document in enumerate(self._tokenize(request.documents, "documents")):
             length = len(query) + len(document) + len(self._pair)
             limit.check(length, "documents", index, "and the query have")
-            first, second = share(len(query), len(document), limit.tokens - len(self._pair))
+            first, second = truncated_lengths(
+                len(query), len(document), limit.tokens - len(self._pair)
+            )
             items.append(self._pair.around(query[:first], document[:second]))
         return items
 
     def tokenize(self, request: TokenizeRequest) -> Encoded:
-        """With its special tokens, the text as `read_inputs` would feed it uncut."""
+        """Tokenize a text. With special tokens, the ids are what `read_inputs` gives uncut."""
         prompt = (
             self._recipe.prompt
             if request.add_special_tokens and not self._recipe.pair_prompt
@@ -129,6 +142,7 @@ class InputReader:
         return Encoded(np.empty((0, 0), np.float32), 0, token_ids=[ids], pieces=pieces)
 
     def _prompt(self, name: str | None) -> str:
+        """Return the prompt of that name, which goes before each text, or the default prompt."""
         recipe = self._recipe
         if name is None:
             return recipe.prompt
@@ -143,34 +157,40 @@ class InputReader:
             )
         return recipe.prompts[name]
 
-    def _limit(self, asked: int | None, least: int) -> Limit:
-        most = self._recipe.max_tokens
+    def _limit(self, asked: int | None, min_tokens: int) -> Limit:
+        """Return the limit for a request whose `truncate_prompt_tokens` is `asked`."""
+        max_tokens = self._recipe.max_tokens
         if asked is None or asked == -1:
-            return Limit(most, truncates=self._truncates or asked is not None)
-        if not least <= asked <= most:
+            return Limit(max_tokens, truncates=self._truncates or asked is not None)
+        if not min_tokens <= asked <= max_tokens:
             raise InvalidRequest(
-                f"truncate_prompt_tokens is {asked}, but this model accepts {least} to {most}, "
-                f"or -1 for {most}.",
+                f"truncate_prompt_tokens is {asked}, but this model accepts {min_tokens} to "
+                f"{max_tokens}, or -1 for {max_tokens}.",
                 "truncate_prompt_tokens",
             )
         return Limit(asked, truncates=True)
 
     def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
-        piece = []
-        size = 0
+        """Yield each text's ids, without special tokens. Errors name the request's `field`."""
+        group = []
+        characters = 0
         for index, text in enumerate(texts):
             check_characters(text, field, index)
-            piece.append(text)
-            size += len(text)
-            if size >= _PIECE_CHARACTERS or index == len(texts) - 1:
+            group.append(text)
+            characters += len(text)
+            if characters >= _GROUP_CHARACTERS or index == len(texts) - 1:
                 raise_if_cancelled()
-                for encoding in self._tokenizer.encode_batch_fast(piece, add_special_tokens=False):
+                for encoding in self._tokenizer.encode_batch_fast(group, add_special_tokens=False):
                     yield encoding.ids
-                piece = []
-                size = 0
+                group = []
+                characters = 0
 
-    def _from_ids(self, index: int, ids: Sequence[int], limit: Limit) -> Item:
-        """Ids are fed as they are: without the special tokens, they are another tokenizer's."""
+    def _from_ids(self, index: int, ids: Sequence[int], limit: Limit) -> EncoderInput:
+        """Check token ids that the client gave, and return them as an input.
+
+        Ids that lack this model's special tokens most likely come from another tokenizer, so they
+        are refused.
+        """
         for token in (min(ids), max(ids)):
             if not 0 <= token < self._vocabulary:
                 raise InvalidRequest(
@@ -189,4 +209,4 @@ class InputReader:
         limit.check(len(ids), "input", index)
         if len(ids) > limit.tokens:
             ids = [*ids[: limit.tokens - len(closing)], *closing]
-        return Item(ids, len(ids))
+        return EncoderInput(ids, len(ids))

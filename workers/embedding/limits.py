@@ -1,37 +1,47 @@
-"""How long an input may be, and who gives way when it is cut."""
+"""Limits on the length of an encoder's input, and how a pair of texts is truncated."""
 
 from dataclasses import dataclass
 
 from ..common.protocol.errors import InvalidRequest, TooLong
 
-_MOST_CHARACTERS = 2**21  # of one text: tokenizing takes some hundred bytes for each
+_MAX_CHARACTERS = 2**21  # in one text; tokenizing takes some hundred bytes for each character
 
 
 @dataclass(frozen=True)
 class Limit:
+    """The most tokens that an input may have, and whether a longer one is cut or refused."""
+
     tokens: int
     truncates: bool
 
     def check(self, length: int, field: str, index: int, subject: str = "has") -> None:
+        """Raise `TooLong` if an input is over the limit and may not be cut.
+
+        The message reads "`field`[`index`] `subject` N tokens".
+        """
         if length > self.tokens and not self.truncates:
-            however = (
+            message = (
                 f"{field}[{index}] {subject} {length} tokens, but the model takes at most "
                 f"{self.tokens}. Shorten it, or set truncate_prompt_tokens."
             )
-            raise TooLong(length, self.tokens, however, field)
+            raise TooLong(length, self.tokens, message, field)
 
 
 def check_characters(text: str, field: str, index: int) -> None:
-    if len(text) > _MOST_CHARACTERS:
+    """Refuse a text that would take too much memory to tokenize."""
+    if len(text) > _MAX_CHARACTERS:
         name = f"{field}[{index}]" if field in ("input", "documents") else field
         raise InvalidRequest(
             f"{name} has {len(text)} characters, but a text may have at most "
-            f"{_MOST_CHARACTERS}, even to be truncated.",
+            f"{_MAX_CHARACTERS}, even to be truncated.",
             field,
         )
 
 
-def share(first: int, second: int, room: int) -> tuple[int, int]:
-    """The most that each text may keep when the longer is cut first, as in transformers."""
-    shorter = min(first, second, room // 2)
-    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+def truncated_lengths(first: int, second: int, budget: int) -> tuple[int, int]:
+    """Return the most tokens that each of two texts may keep, out of `budget` for both.
+
+    The longer text is cut first, as in transformers.
+    """
+    shorter = min(first, second, budget // 2)
+    return (shorter, budget - shorter) if first <= second else (budget - shorter, shorter)

@@ -15,16 +15,20 @@ Array = TypeVar("Array", np.ndarray, "Tensor")
 
 
 class Streams:
-    """First-fit placement in `count` streams of `max_length` tokens."""
+    """First-fit packing into `count` streams. A stream is one row of `max_length` tokens."""
 
     def __init__(self, max_length: int, count: int) -> None:
         self._max_length = max_length
         self._used = [0] * count
-        # Streams only fill up, so the search for a length resumes where it last ended.
+        # By length, the first stream that may still fit it. Streams only fill up, so the search for
+        # a length resumes where it last ended.
         self._resume: dict[int, int] = {}
 
     def place(self, length: int) -> tuple[int, int] | None:
-        """The stream and offset given to `length` tokens, or None if no stream has room."""
+        """Take `length` tokens of the first stream that fits them.
+
+        Returns that stream and the offset in it, or None if they fit nowhere.
+        """
         for stream in range(self._resume.get(length, 0), len(self._used)):
             offset = self._used[stream]
             if offset + length <= self._max_length:
@@ -34,7 +38,10 @@ class Streams:
         return None
 
     def reserve(self, length: int) -> bool:
-        """Give an input that exceeds a stream as many empty ones as it covers, or all of them."""
+        """Take empty streams for an input that is longer than one, and return whether that worked.
+
+        The input needs as many streams as it covers, or all of them if it covers more.
+        """
         needed = min(-(-length // self._max_length), len(self._used))
         if self._used.count(0) < needed:
             return False
@@ -44,7 +51,7 @@ class Streams:
 
 
 class Segment(NamedTuple):
-    """Where one input lies."""
+    """The location of one input in the packed arrays."""
 
     request: int  # the input's index
     stream: int
@@ -59,7 +66,10 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Arrays are `[streams, longest stream]`. All but `input_ids` are 0 outside the segments."""
+    """The result of `pack`.
+
+    Each array is `[streams, longest stream]`. All but `input_ids` are 0 outside the segments.
+    """
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]  # from 0 in each segment
@@ -69,13 +79,16 @@ class Packed:
 
     @property
     def attention_mask(self) -> NDArray[np.int64]:
-        """1 inside a segment. It does not keep segments apart: `pair_mask` does."""
+        """A mask that is 1 inside segments.
+
+        It does not keep them apart: use `pair_mask` for that.
+        """
         return (self.segment_ids > 0).astype(np.int64)
 
     def pair_mask(self, streams: slice = slice(None)) -> NDArray[np.bool_]:
-        """`[streams, queries, keys]`, true where the query may attend to the key.
+        """Return a `[streams, queries, keys]` mask, true where the query may attend to the key.
 
-        A padding or separator token attends to itself alone, as an empty row would give NaN.
+        A padding or separator token attends only to itself, since an empty row would give NaN.
         """
         ids = self.segment_ids[streams]
         queries = ids[:, :, None]
@@ -107,24 +120,24 @@ def pack(
 
     A separator goes between neighbours and counts towards `max_length`. Nothing is cut.
     """
-    _check_setting("max_length", max_length, least=1)
-    _check_setting("pad_token_id", pad_token_id, least=0)
+    _check_setting("max_length", max_length, minimum=1)
+    _check_setting("pad_token_id", pad_token_id, minimum=0)
     if separator_token_id is not None:
-        _check_setting("separator_token_id", separator_token_id, least=0)
-    rows = _rows("inputs", inputs)
-    types = None if token_type_ids is None else _types(token_type_ids, rows)
-    segments = _segments(rows, max_length, gap=int(separator_token_id is not None))
+        _check_setting("separator_token_id", separator_token_id, minimum=0)
+    rows = _checked_rows("inputs", inputs)
+    types = None if token_type_ids is None else _checked_token_types(token_type_ids, rows)
+    segments = _lay_out(rows, max_length, gap=int(separator_token_id is not None))
 
-    count = max(segment.stream for segment in segments) + 1
-    shape = count, max(segment.offset + segment.length for segment in segments)
+    stream_count = max(segment.stream for segment in segments) + 1
+    shape = stream_count, max(segment.offset + segment.length for segment in segments)
     ids = np.full(shape, pad_token_id, np.int64)
     positions, type_ids, segment_ids = np.zeros((3, *shape), np.int64)
-    members = [0] * count
+    segment_counts = [0] * stream_count
     for segment in segments:
-        members[segment.stream] += 1
+        segment_counts[segment.stream] += 1
         ids[segment.where] = rows[segment.request]
         positions[segment.where] = np.arange(segment.length)
-        segment_ids[segment.where] = members[segment.stream]
+        segment_ids[segment.where] = segment_counts[segment.stream]
         if types is not None:
             type_ids[segment.where] = types[segment.request]
         if separator_token_id is not None and segment.offset:
@@ -132,26 +145,27 @@ def pack(
     return Packed(ids, positions, type_ids, segment_ids, segments)
 
 
-def _segments(rows: list[np.ndarray], max_length: int, gap: int) -> tuple[Segment, ...]:
-    # Every input books a gap after it. The last one in a stream needs none, so allow for that.
+def _lay_out(rows: list[np.ndarray], max_length: int, gap: int) -> tuple[Segment, ...]:
+    """Give each row a segment, with `gap` tokens between neighbours."""
+    # Every input takes a gap after it. The last in a stream needs none, so streams grow by one gap.
     streams = Streams(max_length + gap, len(rows))
     segments = []
     for request, row in enumerate(rows):
-        place = streams.place(len(row) + gap)
-        if place is None:
+        location = streams.place(len(row) + gap)
+        if location is None:
             raise ValueError(
                 f"inputs[{request}] has {len(row)} tokens, but max_length is {max_length}"
             )
-        segments.append(Segment(request, *place, len(row)))
+        segments.append(Segment(request, *location, len(row)))
     return tuple(segments)
 
 
-def _check_setting(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}, but must be an integer of at least {least}")
+def _check_setting(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} is {value!r}, but must be an integer of at least {minimum}")
 
 
-def _rows(name: str, sequences: Sequence[ArrayLike]) -> list[np.ndarray]:
+def _checked_rows(name: str, sequences: Sequence[ArrayLike]) -> list[np.ndarray]:
     rows = [np.asarray(sequence) for sequence in sequences]
     if not rows:
         raise ValueError(f"{name} is empty, but must hold at least one sequence")
@@ -166,8 +180,10 @@ def _rows(name: str, sequences: Sequence[ArrayLike]) -> list[np.ndarray]:
     return rows
 
 
-def _types(token_type_ids: Sequence[ArrayLike], rows: list[np.ndarray]) -> list[np.ndarray]:
-    types = _rows("token_type_ids", token_type_ids)
+def _checked_token_types(
+    token_type_ids: Sequence[ArrayLike], rows: list[np.ndarray]
+) -> list[np.ndarray]:
+    types = _checked_rows("token_type_ids", token_type_ids)
     if len(types) != len(rows):
         raise ValueError(f"token_type_ids has {len(types)} sequences, but inputs has {len(rows)}")
     for index, (kinds, row) in enumerate(zip(types, rows, strict=True)):

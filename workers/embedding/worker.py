@@ -1,4 +1,4 @@
-"""Serves concurrent requests from one model. Its state belongs to the event loop."""
+"""The worker that batches concurrent embedding and rerank requests for one model."""
 
 import asyncio
 import logging
@@ -19,40 +19,52 @@ from ..common.protocol.errors import RequestError
 from ..models.checkpoint import Checkpoint
 from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
-from .batcher import Batcher, Pick, QueuedRequest
-from .inputs import Item
+from .batcher import BatchEntry, Batcher, QueuedRequest
+from .inputs import EncoderInput
 from .model import EncoderModel
 
 logger = logging.getLogger(__name__)
 
-# A CPU is at full speed once a pass outgrows its weights' cost; beyond that, latency only grows.
+# The default size of a batch, in streams of `max_length` tokens. A CPU is at full speed once a pass
+# computes for longer than it takes to read the weights, and a larger batch only adds latency.
 _CPU_STREAMS = 2
 _GPU_STREAMS = 32
-_MOST_FAILURES = 3
-_TIMED_TOKENS = 64  # of the input that gives the first measure of the model's speed
+_MAX_FAILURES = 3  # failed passes in a row, after which the worker is unhealthy
+_TIMED_TOKENS = 64  # the length of the input that first measures the model's speed
 _ATTENTION_TOKENS = 4096  # in an input of this length, attention about doubles a token's cost
-_UNREPORTED_PASSES = 10_000
-_INLINE_SIZE = 4096  # so small a request must not queue for a thread behind large ones
+_UNREPORTED_PASSES = 10_000  # how many passes' statistics may wait for a response to carry them
+# A request up to this size is tokenized on the event loop, so that it never queues for a thread
+# behind large ones.
+_INLINE_SIZE = 4096
 
 
 @dataclass
-class _Waiter:
-    items: list[Item]
+class _PendingRequest:
+    """A request's inputs, and the rows that have been computed for them so far."""
+
+    items: list[EncoderInput]
     done: asyncio.Future[None]
-    rows: list[np.ndarray] = field(default_factory=list)  # its items are run in order
+    rows: list[np.ndarray] = field(default_factory=list)  # in the order of `items`
 
 
 class EncoderWorker:
+    """Queues requests, and runs their inputs in shared batches on one thread.
+
+    Its queues belong to the event loop, so call it only from there.
+    """
+
     def __init__(self, settings: EncoderSettings) -> None:
         checkpoint = Checkpoint.of(settings)
-        family_of(checkpoint)  # names what it refuses, before any weights are opened
-        self.version = checkpoint.version  # before the weights, so that a change to them is noticed
+        family_of(checkpoint)  # refuses an unsupported model before any weights are opened
+        self.version = checkpoint.version  # taken before loading, so that a later change is noticed
         dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
         threads = settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
-        default = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
+        default_streams = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
         self._batcher = Batcher(
-            settings.max_length, settings.streams_per_batch or default, settings.max_waiting_tokens
+            settings.max_length,
+            settings.streams_per_batch or default_streams,
+            settings.max_waiting_tokens,
         )
         self.model = EncoderModel(
             checkpoint,
@@ -65,17 +77,19 @@ class EncoderWorker:
         self.backend = kernels.name
         self._passes: deque[ForwardPass] = deque(maxlen=_UNREPORTED_PASSES)
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self._waiters: dict[QueuedRequest, _Waiter] = {}
-        self._draining: asyncio.Task[None] | None = None
-        self._pass_began: float | None = None
-        self._largest_work = self._seconds_per_work = 0.0  # as the largest pass so far measured it
-        self._expected_s = 0.0  # of the pass that is running
-        self._failures = 0  # in a row
+        self._pending: dict[QueuedRequest, _PendingRequest] = {}
+        self._batch_task: asyncio.Task[None] | None = None
+        self._pass_started_at: float | None = None
+        # The largest pass so far gives the speed from which a pass's duration is predicted.
+        self._largest_work = 0.0
+        self._seconds_per_work = 0.0
+        self._expected_s = 0.0  # the predicted duration of the running pass
+        self._failures = 0  # consecutive failed passes
         self._thread.submit(self._warm_up).result()
 
     @property
     def requests(self) -> int:
-        return len(self._waiters)
+        return len(self._pending)
 
     @property
     def waiting_tokens(self) -> int:
@@ -83,18 +97,20 @@ class EncoderWorker:
 
     @property
     def busy(self) -> bool:
-        return self._pass_began is not None
+        return self._pass_started_at is not None
 
     def healthy(self, stall_timeout_s: float) -> bool:
-        """False if a pass is stuck at one layer, or passes keep failing, as after a GPU fault.
+        """Return False if a pass is stuck in one layer, or passes keep failing as after a GPU
+        fault.
 
-        An input cannot be split, so a layer may always take as long as its whole pass should.
+        A long input cannot be split, so one layer may always take as long as its whole pass is
+        predicted to take.
         """
-        if self._failures >= _MOST_FAILURES:
+        if self._failures >= _MAX_FAILURES:
             return False
-        if self._pass_began is None:
+        if self._pass_started_at is None:
             return True
-        progress_at = max(self._pass_began, self.model.encoder.progress_at)
+        progress_at = max(self._pass_started_at, self.model.encoder.progress_at)
         return time.monotonic() - progress_at < max(stall_timeout_s, self._expected_s)
 
     def close(self, wait: bool) -> None:
@@ -103,7 +119,10 @@ class EncoderWorker:
     async def encode(
         self, request: EncoderRequest, on_queued: Callable[[], None] = lambda: None
     ) -> Encoded:
-        """Cancelling it drops the inputs that have not run."""
+        """Answer one request. Cancelling this call drops the inputs that have not yet run.
+
+        `on_queued` is called once the request has been tokenized and admitted.
+        """
         if isinstance(request, TokenizeRequest):
             return await TEXT_EXECUTOR.run(request.tenant.id, self.model.reader.tokenize, request)
         if request.size <= _INLINE_SIZE:
@@ -112,63 +131,73 @@ class EncoderWorker:
             items = await TEXT_EXECUTOR.run(request.tenant.id, self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
         queued = self._batcher.add(lengths, request.tenant)
-        waiter = self._waiters[queued] = _Waiter(items, asyncio.get_running_loop().create_future())
-        if self._draining is None or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
+        pending = self._pending[queued] = _PendingRequest(
+            items, asyncio.get_running_loop().create_future()
+        )
+        if self._batch_task is None or self._batch_task.done():
+            self._batch_task = asyncio.create_task(self._run_batches())
         try:
             on_queued()
-            await waiter.done
+            await pending.done
         finally:
             self._batcher.remove(queued)
-            del self._waiters[queued]
-        rows = self.model.finish(request, np.stack(waiter.rows))
+            del self._pending[queued]
+        rows = self.model.finish(request, np.stack(pending.rows))
         passes = [self._passes.popleft() for _ in range(len(self._passes))]
         return Encoded(rows, sum(lengths), passes, [item.token_ids for item in items])
 
     def _warm_up(self) -> None:
-        """Kernels compile now, and a model that they cannot run fails before it takes traffic."""
-        if self.backend == "cpu" and torch.get_num_threads() > 1:
-            torch.set_num_threads(1)  # after pooling, torch's would spin on the kernels' cores
-        self.model.run([Item([0, 0], 2)])
-        tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
-        self._timed_pass([Item([0] * tokens, tokens)])
+        """Run two small passes, to compile the kernels and to measure their speed.
 
-    def _timed_pass(self, items: list[Item]) -> np.ndarray:
+        A model that the kernels cannot run thus fails before it takes traffic.
+        """
+        if self.backend == "cpu" and torch.get_num_threads() > 1:
+            # Torch only pools here, and its idle threads would spin on the kernels' cores.
+            torch.set_num_threads(1)
+        self.model.run([EncoderInput([0, 0], 2)])
+        tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
+        self._timed_pass([EncoderInput([0] * tokens, tokens)])
+
+    def _timed_pass(self, items: list[EncoderInput]) -> np.ndarray:
+        """Run a forward pass, predicting its duration beforehand and measuring it afterwards."""
         lengths = [len(item.token_ids) for item in items]
         work = sum(length * (1 + length / _ATTENTION_TOKENS) for length in lengths)
         self._expected_s = work * self._seconds_per_work
-        began = time.monotonic()
+        started_at = time.monotonic()
         rows = self.model.run(items)
         if work >= self._largest_work:
             self._largest_work = work
-            self._seconds_per_work = (time.monotonic() - began) / work
+            self._seconds_per_work = (time.monotonic() - started_at) / work
         return rows
 
-    async def _drain(self) -> None:
-        """Never waits for a batch to fill: requests gather while the previous pass runs."""
-        while batch := self._batcher.next_batch():
-            await self._run(batch)
+    async def _run_batches(self) -> None:
+        """Run batches until nothing waits.
 
-    async def _run(self, batch: list[Pick]) -> None:
-        waiters = [self._waiters[queued] for queued, _ in batch]
-        items = [waiter.items[pick.item] for waiter, pick in zip(waiters, batch, strict=True)]
-        self._pass_began = began = time.monotonic()
+        This never waits for a batch to fill: requests gather while the previous pass runs.
+        """
+        while batch := self._batcher.next_batch():
+            await self._run_batch(batch)
+
+    async def _run_batch(self, batch: list[BatchEntry]) -> None:
+        requests = [self._pending[queued] for queued, _ in batch]
+        items = [pending.items[entry.item] for pending, entry in zip(requests, batch, strict=True)]
+        self._pass_started_at = started_at = time.monotonic()
         try:
             rows = await asyncio.wrap_future(self._thread.submit(self._timed_pass, items))
         except Exception as error:
             logger.exception("A forward pass failed")
             self._failures += 1
-            for waiter in waiters:
-                if not waiter.done.done():
-                    waiter.done.set_exception(RequestError(f"The encoder failed: {error!r}"))
+            for pending in requests:
+                if not pending.done.done():
+                    pending.done.set_exception(RequestError(f"The encoder failed: {error!r}"))
             return
         finally:
-            self._pass_began = None
+            self._pass_started_at = None
         self._failures = 0
-        for waiter, row in zip(waiters, rows, strict=True):
-            waiter.rows.append(row)
-            if len(waiter.rows) == len(waiter.items) and not waiter.done.done():
-                waiter.done.set_result(None)
+        for pending, row in zip(requests, rows, strict=True):
+            pending.rows.append(row)
+            if len(pending.rows) == len(pending.items) and not pending.done.done():
+                pending.done.set_result(None)
         tokens = sum(len(item.token_ids) for item in items)
         fill = min(1.0, tokens / self._batcher.capacity_tokens)
-        self._passes.append(ForwardPass(fill, time.monotonic() - began))
+        self._passes.append(ForwardPass(fill, time.monotonic() - started_at))

@@ -1,1 +1,1 @@
-"""Checkpoints and forward passes, written on the kernel interface."""
+"""Checkpoints, their weights, and forward passes written on the kernel interface."""

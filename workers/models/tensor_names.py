@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from .checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .checkpoint.gguf.names import HARMLESS, fused_into, layer_of, stored_names
-from .layers.attention import BorrowingAttention
+from .layers.attention import SharedKvAttention
 from .layers.experts import Experts
 from .loading.safetensors import decoder_prefix, tensor_names
 from .loading.schemes import CODES
@@ -190,5 +190,5 @@ def _expert_stacks(model: ModelSpec) -> Iterator[ExpertWeights]:
 def _spare_modules(model: ModelSpec) -> Iterator[str]:
     """Gemma 4's checkpoints keep key and value weights in layers that read another layer's KV."""
     for index, layer in enumerate(model.layers):
-        if any(isinstance(module, BorrowingAttention) for module in layer.modules()):
+        if any(isinstance(module, SharedKvAttention) for module in layer.modules()):
             yield from (f"layers.{index}.self_attn.{n}" for n in ("k_proj", "v_proj", "k_norm"))

@@ -1,6 +1,7 @@
 """Faults in a vision tower's or a head's tensors are found without reading any weights."""
 
 import shutil
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -22,8 +23,16 @@ def change_tensors(path, drop=None, add=None):
     save_file(tensors, path)
 
 
+def push(hub, folder):
+    """Push a folder with its subfolders, which `hub.push` does not look into."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    contents = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    with TemporaryDirectory() as empty:
+        hub.push(REPO, empty, contents)
+
+
 def assert_check_and_load_refuse(folder, hub, message):
-    hub.push(REPO, folder)
+    push(hub, folder)
     for model in (str(folder), REPO):
         with pytest.raises(ModelError, match=message):
             Usage(Checkpoint.open(model, weights=False)).check_can_load()
@@ -55,7 +64,7 @@ def test_a_tensor_that_a_towers_layer_would_ignore_is_refused(tiny_vision_model,
 
 
 def test_a_sound_dense_module_passes_with_no_download(hub, tmp_path_factory):
-    hub.push(REPO, save_embedding_gemma(tmp_path_factory.mktemp("embedder")))
+    push(hub, save_embedding_gemma(tmp_path_factory.mktemp("embedder")))
     Usage(Checkpoint.open(REPO, weights=False)).check_can_load()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 

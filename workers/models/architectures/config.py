@@ -1,4 +1,4 @@
-"""Reads the fields that families share, and refuses by name what the layers cannot compute."""
+"""Reads the config fields that families share, and refuses values that no layer can compute."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ....kernels.interface import Activation, Heads
+from ....kernels.interface import Heads
+from ....kernels.linear import Activation
 from ..checkpoint import ModelError
 from ..layers.rotary import LongRotary, Rotary
 
@@ -26,6 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def require(model: str, what: str, value: object, supported: Collection[object]) -> None:
+    """Raise a `ModelError` that names `what` and its value, unless the value is supported."""
     if value not in tuple(supported):
         raise ModelError(
             f"model {model!r} has {what} {value!r}; supported: {', '.join(map(str, supported))}"
@@ -34,11 +36,14 @@ def require(model: str, what: str, value: object, supported: Collection[object])
 
 @dataclass
 class ModelConfig:
-    name: str
-    text: PreTrainedConfig  # the decoder's own, where a multimodal config wraps it
-    tied: bool
+    """A decoder's config, as the families read it."""
+
+    name: str  # the model's name, for error messages
+    text: PreTrainedConfig  # the decoder's own config, which a multimodal config may wrap
+    tied: bool  # whether the input embedding also serves as the output layer
 
     def get(self, field: str, default: Any = None) -> Any:
+        """Return a field's value, or `default` if it is missing or None."""
         value = getattr(self.text, field, None)
         return default if value is None else value
 
@@ -46,11 +51,13 @@ class ModelConfig:
         require(self.name, what, value, supported)
 
     def refuse(self, *options: str) -> None:
+        """Raise `ModelError` if the config turns on any of these options."""
         for option in options:
             self.require(option, self.get(option) or None, (None,))
 
-    def layer_types(self, usual: str = FULL) -> list[str]:
-        return self.get("layer_types") or [usual] * self.text.num_hidden_layers
+    def layer_types(self, default: str = FULL) -> list[str]:
+        """Return each layer's type. If the config lists none, all have the type `default`."""
+        return self.get("layer_types") or [default] * self.text.num_hidden_layers
 
     @cached_property
     def activation(self) -> Activation:
@@ -65,43 +72,60 @@ class ModelConfig:
         return Heads(queries, self.text.num_key_value_heads, size)
 
     def window(self, layer_type: str) -> int | None:
+        """Return the sliding window of such a layer, or None if it attends to all tokens."""
         self.require("the layer type", layer_type, (FULL, SLIDING))
         return self.text.sliding_window if layer_type == SLIDING else None
 
     def rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        """Return the rotary parameters for a layer type.
+
+        Most configs have one set for all types.
+        """
         parameters = self.get("rope_parameters", {})
         return parameters.get(layer_type, parameters)
 
     def rotary(self, layer_type: str, head_size: int, partial: bool = False) -> Rotary:
-        """Only a `partial` family reads `partial_rotary_factor`. For text, M-RoPE is plain."""
+        """Return the rotary embedding for a layer type.
+
+        Only a family that passes `partial` may have a `partial_rotary_factor`. M-RoPE needs no case
+        of its own, since for text it equals the plain rotary embedding.
+        """
         parameters = self.rope_parameters(layer_type)
         kind = parameters["rope_type"]
-        share = parameters.get("partial_rotary_factor", 1)
+        fraction = parameters.get("partial_rotary_factor", 1)
         self.require("the rotary type", kind, _ROTARY_TYPES)
         if not partial and kind != "proportional":
-            self.require("partial_rotary_factor", share, (1,))
+            self.require("partial_rotary_factor", fraction, (1,))
         if kind == "default":
-            size = int(head_size * share)
+            size = int(head_size * fraction)
             exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
             divisors = torch.tensor(self.get("rope_divisors", 1.0))  # a GGUF file's Llama 3 scaling
             return Rotary(tuple((1.0 / parameters["rope_theta"] ** exponents / divisors).tolist()))
 
         def scaled(context: int | None = None) -> tuple[tuple[float, ...], float]:
-            own = layer_type if parameters is not self.text.rope_parameters else None
+            # Transformers takes a layer type only if the config has parameters for each type.
+            parameters_key = layer_type if parameters is not self.text.rope_parameters else None
             compute = ROPE_INIT_FUNCTIONS[kind]
-            frequencies, amplitude = compute(self.text, seq_len=context, layer_type=own)
+            frequencies, amplitude = compute(self.text, seq_len=context, layer_type=parameters_key)
             return tuple(frequencies.tolist()), amplitude
 
         if kind == "longrope":
-            short = parameters["original_max_position_embeddings"]
-            return LongRotary(*scaled(), short_context=short, long_frequencies=scaled(short + 1)[0])
+            short_context = parameters["original_max_position_embeddings"]
+            return LongRotary(
+                *scaled(),
+                short_context=short_context,
+                long_frequencies=scaled(short_context + 1)[0],
+            )
         return Rotary(*scaled())
 
     @property
     def context_tokens(self) -> int:
-        """Configs that turn YaRN on often leave `max_position_embeddings` as it was."""
+        """The longest context. Configs that turn YaRN on often leave the positions as they were."""
         positions = self.text.max_position_embeddings
-        rope = self.rope_parameters(FULL)
-        if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        rope_parameters = self.rope_parameters(FULL)
+        if rope_parameters.get("rope_type") != "yarn" or not rope_parameters.get("factor"):
             return positions
-        return max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+        return max(
+            positions,
+            int(rope_parameters["original_max_position_embeddings"] * rope_parameters["factor"]),
+        )

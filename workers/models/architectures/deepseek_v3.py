@@ -22,9 +22,7 @@ def describe(config: ModelConfig) -> ModelSpec:
         "dense" if index < config.get("first_k_dense_replace", 0) else "sparse"
         for index in range(config.text.num_hidden_layers)
     ]
-    return parts.model(
-        config, (_layer(config, index, layer_type) for index, layer_type in enumerate(kinds))
-    )
+    return parts.model(config, (_layer(config, index, kind) for index, kind in enumerate(kinds)))
 
 
 def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
@@ -35,28 +33,29 @@ def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
 
 def _attention(config: ModelConfig, index: int) -> LatentAttention:
     config.refuse("attn_logit_softcapping", "use_bidirectional_attention")
-    at = f"layers.{index}.self_attn"
+    prefix = f"layers.{index}.self_attn"
     text = config.text
-    hidden = config.text.hidden_size
+    hidden_size = config.text.hidden_size
     heads = text.num_attention_heads
-    latent = text.kv_lora_rank
-    turned = text.qk_rope_head_dim
-    plain = text.qk_nope_head_dim
-    values = text.v_head_dim
-    queries = {"q_proj": heads * (plain + turned)}
-    widen = None
-    if rank := text.q_lora_rank:
-        norm = RmsNorm(f"{at}.q_a_layernorm", rank, _LATENT_EPS)
-        queries, widen = {"q_a_proj": rank}, (norm, Linear(at, rank, q_b_proj=queries["q_proj"]))
+    latent_size = text.kv_lora_rank
+    rope_size = text.qk_rope_head_dim
+    nope_size = text.qk_nope_head_dim
+    value_size = text.v_head_dim
+    queries = {"q_proj": heads * (nope_size + rope_size)}
+    query_up = None
+    if rank := text.q_lora_rank:  # the queries pass through a low-rank bottleneck
+        norm = RmsNorm(f"{prefix}.q_a_layernorm", rank, _LATENT_EPS)
+        query_up = norm, Linear(prefix, rank, q_b_proj=queries["q_proj"])
+        queries = {"q_a_proj": rank}
     return LatentAttention(
         layer=index,
-        heads=Heads(heads, 1, turned + latent, latent),
-        scale=yarn_apply_mscale(text.rope_parameters, (plain + turned) ** -0.5),
-        rotary=replace(config.rotary(FULL, turned), neighbours=bool(text.rope_interleave)),
+        heads=Heads(heads, 1, rope_size + latent_size, latent_size),
+        scale=yarn_apply_mscale(text.rope_parameters, (nope_size + rope_size) ** -0.5),
+        rotary=replace(config.rotary(FULL, rope_size), neighbours=bool(text.rope_interleave)),
         window=None,
-        qkv=Linear(at, hidden, **queries, kv_a_proj_with_mqa=latent + turned),
-        output=Linear(at, heads * values, o_proj=hidden),
-        widen_queries=widen,
-        latent_norm=RmsNorm(f"{at}.kv_a_layernorm", latent, _LATENT_EPS),
-        expansion=Expansion(f"{at}.kv_b_proj", heads, latent, plain, values),
+        qkv=Linear(prefix, hidden_size, **queries, kv_a_proj_with_mqa=latent_size + rope_size),
+        output=Linear(prefix, heads * value_size, o_proj=hidden_size),
+        query_up=query_up,
+        latent_norm=RmsNorm(f"{prefix}.kv_a_layernorm", latent_size, _LATENT_EPS),
+        expansion=Expansion(f"{prefix}.kv_b_proj", heads, latent_size, nope_size, value_size),
     )

@@ -1,4 +1,4 @@
-"""Gemma 3: norms on heads and on both sides of a branch, whose weights are stored less one."""
+"""Gemma 3: a norm on each query and key head, and norms before and after every sublayer."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from ..spec import ModelSpec
 from . import parts
 from .config import ModelConfig
 
-_OFFSET = 1.0
+_NORM_OFFSET = 1.0  # the checkpoint stores each norm's weight minus one
 
 
 def describe(config: ModelConfig) -> ModelSpec:
@@ -18,19 +18,19 @@ def describe(config: ModelConfig) -> ModelSpec:
             _layer(config, index, layer_type)
             for index, layer_type in enumerate(config.layer_types())
         ),
-        final_norm=parts.norm(config, "norm", _OFFSET),
+        final_norm=parts.norm(config, "norm", _NORM_OFFSET),
         context_tokens=config.context_tokens,
     )
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     def norm(name: str) -> RmsNorm:
-        return parts.norm(config, f"layers.{index}.{name}_layernorm", _OFFSET)
+        return parts.norm(config, f"layers.{index}.{name}_layernorm", _NORM_OFFSET)
 
     attention = replace(
         parts.attention(config, index, layer_type),
         scale=config.text.query_pre_attn_scalar**-0.5,
-        head_norms=parts.head_norms(config, index, _OFFSET),
+        head_norms=parts.head_norms(config, index, _NORM_OFFSET),
     )
     return Layer(
         Branch(norm("input"), attention, norm("post_attention")),

@@ -1,4 +1,4 @@
-"""GLM-4: partial rotary that pairs neighbours, a fused MLP, and norms on both sides of a branch."""
+"""GLM-4: partial, interleaved rotary, a fused MLP, and norms before and after each sublayer."""
 
 from dataclasses import replace
 
@@ -10,7 +10,9 @@ from .config import FULL, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return parts.model(config, (_layer(config, i) for i in range(config.text.num_hidden_layers)))
+    return parts.model(
+        config, (_layer(config, index) for index in range(config.text.num_hidden_layers))
+    )
 
 
 def _layer(config: ModelConfig, index: int) -> Layer:

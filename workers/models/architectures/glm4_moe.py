@@ -9,7 +9,9 @@ from .config import FULL, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return parts.model(config, (_layer(config, i) for i in range(config.text.num_hidden_layers)))
+    return parts.model(
+        config, (_layer(config, index) for index in range(config.text.num_hidden_layers))
+    )
 
 
 def _layer(config: ModelConfig, index: int) -> Layer:

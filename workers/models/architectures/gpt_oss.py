@@ -27,14 +27,16 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     return parts.layer(config, index, attention, _experts(config, f"layers.{index}.mlp"))
 
 
-def _experts(config: ModelConfig, at: str) -> Experts:
-    router = mixtures.softmax_router(config, f"{at}.router")
+def _experts(config: ModelConfig, prefix: str) -> Experts:
+    router = mixtures.softmax_router(config, f"{prefix}.router")
     text = config.text
     count = router.routing.experts
-    hidden = text.hidden_size
+    hidden_size = text.hidden_size
     size = text.intermediate_size
-    up = ExpertWeights(f"{at}.experts.gate_up_proj", count, 2 * size, hidden, interleaved=True)
-    down = ExpertWeights(f"{at}.experts.down_proj", count, hidden, size)
-    # Whatever `hidden_act` says.
+    up = ExpertWeights(
+        f"{prefix}.experts.gate_up_proj", count, 2 * size, hidden_size, interleaved=True
+    )
+    down = ExpertWeights(f"{prefix}.experts.down_proj", count, hidden_size, size)
+    # gpt-oss always uses this activation, whatever `hidden_act` says.
     activation = ClippedSwiglu(config.get("swiglu_alpha", 1.702), config.get("swiglu_limit", 7.0))
     return Experts(router, replace(up, transposed=True), activation, replace(down, transposed=True))

@@ -1,5 +1,8 @@
-"""Granite, dense or with experts: Llama, with constants that scale its embeddings, attention
-scores, branches and logits."""
+"""Granite, dense or with experts.
+
+It is Llama with constants that scale the embeddings, attention scores, residual branches and
+logits. Granite 4 reuses the parts here.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -18,7 +21,11 @@ def describe(config: ModelConfig) -> ModelSpec:
     feed_forward = parts.gated_mlp if config.text.model_type == "granite" else experts
     indices = range(config.text.num_hidden_layers)
     return model(
-        config, (layer(config, i, attention(config, i), feed_forward(config, i)) for i in indices)
+        config,
+        (
+            layer(config, index, attention(config, index), feed_forward(config, index))
+            for index in indices
+        ),
     )
 
 
@@ -28,13 +35,13 @@ def attention(config: ModelConfig, index: int, rotary: bool = True) -> Attention
 
 
 def experts(config: ModelConfig, index: int) -> Experts:
-    at = f"layers.{index}.block_sparse_moe"
-    router = mixtures.softmax_router(config, f"{at}.router.layer")
+    prefix = f"layers.{index}.block_sparse_moe"
+    router = mixtures.softmax_router(config, f"{prefix}.router.layer")
     count = router.routing.experts
-    hidden = router.inputs
+    hidden_size = router.inputs
     size = config.text.intermediate_size
-    up = ExpertWeights(f"{at}.input_linear.weight", count, 2 * size, hidden)
-    down = ExpertWeights(f"{at}.output_linear.weight", count, hidden, size)
+    up = ExpertWeights(f"{prefix}.input_linear.weight", count, 2 * size, hidden_size)
+    down = ExpertWeights(f"{prefix}.output_linear.weight", count, hidden_size, size)
     return Experts(router, up, config.activation, down)
 
 

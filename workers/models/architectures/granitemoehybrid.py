@@ -7,7 +7,13 @@ from ..spec import ModelSpec
 from . import granite, hybrids, parts
 from .config import FULL, ModelConfig
 
-_SIZES = ("mamba_n_groups", "mamba_n_heads", "mamba_d_state", "mamba_d_head", "mamba_d_conv")
+_RECURRENCE_FIELDS = (
+    "mamba_n_groups",
+    "mamba_n_heads",
+    "mamba_d_state",
+    "mamba_d_head",
+    "mamba_d_conv",
+)
 
 
 def describe(config: ModelConfig) -> ModelSpec:
@@ -23,15 +29,15 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
         positions = config.get("position_embedding_type", "nope")
         config.require("position_embedding_type", positions, ("nope", "rope"))
         return granite.attention(config, index, rotary=positions == "rope")
-    shape = hybrids.recurrence(config, "mamba2", "hidden_act", *_SIZES)
+    shape = hybrids.recurrence(config, "mamba2", "hidden_act", *_RECURRENCE_FIELDS)
     text = config.text
     return hybrids.mamba2(config, index, "mamba", shape, text.rms_norm_eps, text.mamba_conv_bias)
 
 
 def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
-    at = f"layers.{index}.shared_mlp"
+    prefix = f"layers.{index}.shared_mlp"
     size = config.text.shared_intermediate_size
-    shared = parts.fused_mlp(config, at, size, ("input_linear", "output_linear"))
+    shared = parts.fused_mlp(config, prefix, size, ("input_linear", "output_linear"))
     if not config.get("num_local_experts"):
         return shared
     return replace(granite.experts(config, index), shared=shared)

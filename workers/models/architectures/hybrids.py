@@ -1,4 +1,4 @@
-"""What the families with recurrent layers share."""
+"""Builds the parts that the families with recurrent layers share."""
 
 import math
 
@@ -9,10 +9,11 @@ from .config import FULL, ModelConfig
 
 SILU = ("silu", "swish")
 
-_UNREACHED_TIME_STEP = 1e9  # JSON has no infinity, so some configs give a huge limit for none
+_UNREACHED_TIME_STEP = 1e9  # JSON has no infinity, so some configs write a huge limit for "none"
 
 
 def layer_types(config: ModelConfig, *others: str) -> list[str]:
+    """Return each layer's type, which must be recurrent, full attention or one of `others`."""
     kinds = config.layer_types()
     for kind in kinds:
         config.require("the layer type", kind, ("linear_attention", FULL, *others))
@@ -20,18 +21,22 @@ def layer_types(config: ModelConfig, *others: str) -> list[str]:
 
 
 def recurrence(config: ModelConfig, rule: Rule, activation: str, *fields: str) -> Recurrence:
-    """From the config's field for the activation, and those for `Recurrence`'s sizes in order."""
+    """Read and check the sizes of a recurrent layer.
+
+    `activation` names the config's field for the activation. `fields` name those for the groups,
+    heads, key size, value size and convolution taps, in that order.
+    """
     config.require(activation, config.get(activation), SILU)
     shape = Recurrence(rule, *map(config.get, fields))
-    groups, heads, key_size = fields[:3]
+    groups_field, heads_field, key_size_field = fields[:3]
     if shape.groups < 1 or shape.heads % shape.groups:
         raise ModelError(
-            f"model {config.name!r} has {groups} {shape.groups}; "
-            f"it must divide {heads}, which is {shape.heads}"
+            f"model {config.name!r} has {groups_field} {shape.groups}; "
+            f"it must divide {heads_field}, which is {shape.heads}"
         )
     if shape.key_size > MAX_KEY_SIZE:
         raise ModelError(
-            f"model {config.name!r} has {key_size} {shape.key_size}; "
+            f"model {config.name!r} has {key_size_field} {shape.key_size}; "
             f"supported: up to {MAX_KEY_SIZE}"
         )
     return shape
@@ -40,9 +45,10 @@ def recurrence(config: ModelConfig, rule: Rule, activation: str, *fields: str) -
 def mamba2(
     config: ModelConfig, index: int, name: str, shape: Recurrence, eps: float, filter_bias: bool
 ) -> Mamba2:
+    """Describe the Mamba2 mixer `name` of a layer. A limit on its time step is refused."""
     unlimited = (0.0, math.inf)
-    least, most = config.get("time_step_limit", unlimited)
-    if least > 0 or most < _UNREACHED_TIME_STEP:
-        config.require("time_step_limit", (least, most), [unlimited])
-    at = f"layers.{index}.{name}"
-    return Mamba2(index, at, shape, config.text.hidden_size, eps, filter_bias)
+    min_step, max_step = config.get("time_step_limit", unlimited)
+    if min_step > 0 or max_step < _UNREACHED_TIME_STEP:
+        config.require("time_step_limit", (min_step, max_step), [unlimited])
+    prefix = f"layers.{index}.{name}"
+    return Mamba2(index, prefix, shape, config.text.hidden_size, eps, filter_bias)

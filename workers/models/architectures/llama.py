@@ -1,4 +1,4 @@
-"""Llama and SmolLM2. Qwen2 differs only in its biases and windows, which its files tell."""
+"""Llama and SmolLM2. Qwen2 only adds biases and sliding windows, which its files declare."""
 
 from ..layers.layer import Layer
 from ..spec import ModelSpec

@@ -7,7 +7,7 @@ from ..spec import ModelSpec
 from . import mixtral, mixtures, parts
 from .config import FULL, ModelConfig
 
-# The makers' own code reads these, and transformers assumes them.
+# MiniMax's own code reads these fields, while transformers assumes these values for them.
 _ASSUMED = {
     "scoring_func": "sigmoid",
     "use_routing_bias": True,
@@ -25,12 +25,16 @@ def describe(config: ModelConfig) -> ModelSpec:
         config.require("in attn_type_list", attention_type, (1,))
     rotated = int(config.heads.size * config.rope_parameters(FULL).get("partial_rotary_factor", 1))
     config.require("rotary_dim", config.get("rotary_dim", rotated), (rotated,))
-    return parts.model(config, (_layer(config, i) for i in range(config.text.num_hidden_layers)))
+    return parts.model(
+        config, (_layer(config, index) for index in range(config.text.num_hidden_layers))
+    )
 
 
 def _layer(config: ModelConfig, index: int) -> Layer:
-    at = f"layers.{index}.block_sparse_moe"
+    prefix = f"layers.{index}.block_sparse_moe"
     routing = Routing(*mixtures.counts(config), "sigmoid")
-    router = Router(f"{at}.gate", config.text.hidden_size, routing, f"{at}.e_score_correction_bias")
+    router = Router(
+        f"{prefix}.gate", config.text.hidden_size, routing, f"{prefix}.e_score_correction_bias"
+    )
     attention = parts.projection_normed_attention(config, index, FULL)
     return parts.layer(config, index, attention, mixtral.experts(config, index, router))

@@ -1,4 +1,4 @@
-"""Ministral 3: Mistral, with queries that grow each time the original context is passed."""
+"""Ministral 3: Mistral, with queries scaled up at each multiple of the original context."""
 
 from dataclasses import asdict, replace
 
@@ -10,7 +10,7 @@ from .config import SLIDING, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    layer_types = config.layer_types(usual=SLIDING)
+    layer_types = config.layer_types(default=SLIDING)
     return parts.model(
         config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
     )
@@ -18,9 +18,9 @@ def describe(config: ModelConfig) -> ModelSpec:
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     attention = parts.attention(config, index, layer_type)
-    rope = config.rope_parameters(layer_type)
-    if attention.rotary and (beta := rope.get("llama_4_scaling_beta")):
-        period = rope.get("original_max_position_embeddings") or config.context_tokens
+    rope_parameters = config.rope_parameters(layer_type)
+    if attention.rotary and (beta := rope_parameters.get("llama_4_scaling_beta")):
+        period = rope_parameters.get("original_max_position_embeddings") or config.context_tokens
         rotary = SharpeningRotary(**asdict(attention.rotary), beta=beta, period=period)
         attention = replace(attention, rotary=rotary)
     return parts.layer(config, index, attention, parts.gated_mlp(config, index))

@@ -8,16 +8,16 @@ from .config import SLIDING, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    layer_types = config.layer_types(usual=SLIDING)
+    layer_types = config.layer_types(default=SLIDING)
     return parts.model(
         config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
     )
 
 
 def experts(config: ModelConfig, index: int, router: Router) -> Experts:
-    at = f"layers.{index}.block_sparse_moe.experts"
+    prefix = f"layers.{index}.block_sparse_moe.experts"
     size = config.text.intermediate_size
-    return mixtures.experts(router, at, size, config.activation, up=("w1", "w3"), down="w2")
+    return mixtures.experts(router, prefix, size, config.activation, up=("w1", "w3"), down="w2")
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:

@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3: each layer is one branch, of Mamba2, attention, an MLP or experts."""
+"""Nemotron-H and Nemotron 3: each layer has one sublayer: Mamba2, attention, an MLP or experts."""
 
 from dataclasses import replace
 
@@ -10,7 +10,13 @@ from ..spec import ModelSpec
 from . import hybrids, mixtures, parts
 from .config import FULL, ModelConfig
 
-_SIZES = ("n_groups", "mamba_num_heads", "ssm_state_size", "mamba_head_dim", "conv_kernel")
+_RECURRENCE_FIELDS = (
+    "n_groups",
+    "mamba_num_heads",
+    "ssm_state_size",
+    "mamba_head_dim",
+    "conv_kernel",
+)
 
 
 def describe(config: ModelConfig) -> ModelSpec:
@@ -30,29 +36,33 @@ def describe(config: ModelConfig) -> ModelSpec:
 
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
-    at = f"layers.{index}.mixer"
+    prefix = f"layers.{index}.mixer"
     text = config.text
     if layer_type == FULL:
-        return parts.attention(config, index, FULL, at, rotary=False)
+        return parts.attention(config, index, FULL, prefix, rotary=False)
     if layer_type == "mlp":
-        return parts.mlp(config, at, text.intermediate_size, "relu2")
+        return parts.mlp(config, prefix, text.intermediate_size, "relu2")
     if layer_type == "moe":
-        return _experts(config, at)
-    shape = hybrids.recurrence(config, "mamba2", "mamba_hidden_act", *_SIZES)
+        return _experts(config, prefix)
+    shape = hybrids.recurrence(config, "mamba2", "mamba_hidden_act", *_RECURRENCE_FIELDS)
     eps = text.layer_norm_epsilon
     return hybrids.mamba2(config, index, "mixer", shape, eps, text.use_conv_bias)
 
 
-def _experts(config: ModelConfig, at: str) -> Sublayer:
+def _experts(config: ModelConfig, prefix: str) -> Sublayer:
     text = config.text
     latent = config.get("moe_latent_size")
     config.require("n_shared_experts", text.n_shared_experts, (1,))
-    router = mixtures.sigmoid_router(config, f"{at}.gate")
+    router = mixtures.sigmoid_router(config, f"{prefix}.gate")
     size = text.moe_intermediate_size
-    experts = mixtures.experts(router, f"{at}.experts", size, "relu2", ("up_proj",), width=latent)
+    experts = mixtures.experts(
+        router, f"{prefix}.experts", size, "relu2", ("up_proj",), width=latent
+    )
     if latent:
-        narrow = Linear(at, text.hidden_size, fc1_latent_proj=latent)
-        widen = Linear(at, latent, fc2_latent_proj=text.hidden_size)
+        narrow = Linear(prefix, text.hidden_size, fc1_latent_proj=latent)
+        widen = Linear(prefix, latent, fc2_latent_proj=text.hidden_size)
         experts = replace(experts, latent=(narrow, widen))
     shared_size = text.moe_shared_expert_intermediate_size
-    return replace(experts, shared=parts.mlp(config, f"{at}.shared_experts", shared_size, "relu2"))
+    return replace(
+        experts, shared=parts.mlp(config, f"{prefix}.shared_experts", shared_size, "relu2")
+    )

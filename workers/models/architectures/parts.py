@@ -1,11 +1,12 @@
-"""Layers under Llama's names and config fields, which most families keep.
+"""Builds layers from Llama's tensor names and config fields, which most families use.
 
-A family that differs in a field changes it with `dataclasses.replace`.
+A family that differs in one attribute changes it with `dataclasses.replace`. `index` is a layer's
+number, and `prefix` is a module's name in the checkpoint, such as `layers.0.mlp`.
 """
 
 from collections.abc import Iterable
 
-from ....kernels.interface import Activation
+from ....kernels.linear import Activation
 from ..layers.attention import Attention, GatedAttention, ProjectionNormedAttention
 from ..layers.base import Sublayer
 from ..layers.embeddings import Embeddings
@@ -19,17 +20,22 @@ from .config import ModelConfig
 
 
 def norm(config: ModelConfig, name: str, offset: float = 0.0) -> RmsNorm:
+    """Describe an RMSNorm over the hidden state. `offset` is added to its stored weight."""
     return RmsNorm(name, config.text.hidden_size, config.text.rms_norm_eps, offset)
 
 
 def head_norms(config: ModelConfig, index: int, offset: float = 0.0) -> tuple[RmsNorm, RmsNorm]:
-    at = f"layers.{index}.self_attn"
+    """Describe the norms of each query head and each key head."""
+    prefix = f"layers.{index}.self_attn"
     size = config.heads.size
     eps = config.text.rms_norm_eps
-    return RmsNorm(f"{at}.q_norm", size, eps, offset), RmsNorm(f"{at}.k_norm", size, eps, offset)
+    return RmsNorm(f"{prefix}.q_norm", size, eps, offset), RmsNorm(
+        f"{prefix}.k_norm", size, eps, offset
+    )
 
 
 def sinks(config: ModelConfig, index: int) -> Vector:
+    """Describe a layer's attention sinks: one learned logit for each head."""
     return Vector(f"layers.{index}.self_attn.sinks", config.heads.queries)
 
 
@@ -37,16 +43,17 @@ def attention(
     config: ModelConfig,
     index: int,
     layer_type: str,
-    at: str | None = None,
+    prefix: str | None = None,
     *,
     rotary: bool = True,
     partial: bool = False,
 ) -> Attention:
+    """Describe grouped-query attention. `partial` lets the config rotate only part of a head."""
     config.refuse("attn_logit_softcapping")
-    if config.get("use_bidirectional_attention") != "vision":  # which leaves text causal
+    if config.get("use_bidirectional_attention") != "vision":  # "vision" leaves text causal
         config.refuse("use_bidirectional_attention")
-    at = at or f"layers.{index}.self_attn"
-    hidden = config.text.hidden_size
+    prefix = prefix or f"layers.{index}.self_attn"
+    hidden_size = config.text.hidden_size
     heads = config.heads
     queries = heads.queries * heads.size
     kv = heads.kv * heads.size
@@ -56,33 +63,35 @@ def attention(
         scale=heads.size**-0.5,
         window=config.window(layer_type),
         rotary=config.rotary(layer_type, heads.size, partial) if rotary else None,
-        qkv=Linear(at, hidden, q_proj=queries, k_proj=kv, v_proj=kv),
-        output=Linear(at, queries, o_proj=hidden),
+        qkv=Linear(prefix, hidden_size, q_proj=queries, k_proj=kv, v_proj=kv),
+        output=Linear(prefix, queries, o_proj=hidden_size),
     )
 
 
 def projection_normed_attention(config: ModelConfig, index: int, layer_type: str) -> Attention:
-    at = f"layers.{index}.self_attn"
+    """Describe attention with one norm over all query heads and one over all key heads."""
+    prefix = f"layers.{index}.self_attn"
     heads = config.heads
     eps = config.text.rms_norm_eps
     return ProjectionNormedAttention.like(
         attention(config, index, layer_type, partial=True),
-        query_norm=RmsNorm(f"{at}.q_norm", heads.queries * heads.size, eps),
-        key_norm=RmsNorm(f"{at}.k_norm", heads.kv * heads.size, eps),
+        query_norm=RmsNorm(f"{prefix}.q_norm", heads.queries * heads.size, eps),
+        key_norm=RmsNorm(f"{prefix}.k_norm", heads.kv * heads.size, eps),
     )
 
 
 def gated_attention(
     config: ModelConfig, index: int, layer_type: str, norm_offset: float
 ) -> Attention:
-    at = f"layers.{index}.self_attn"
-    hidden = config.text.hidden_size
+    """Describe attention whose query projection also gives a gate for each head's output."""
+    prefix = f"layers.{index}.self_attn"
+    hidden_size = config.text.hidden_size
     heads = config.heads
     queries = heads.queries * heads.size
     kv = heads.kv * heads.size
     return GatedAttention.like(
         attention(config, index, layer_type, partial=True),
-        qkv=Linear(at, hidden, k_proj=kv, v_proj=kv, q_proj=2 * queries),
+        qkv=Linear(prefix, hidden_size, k_proj=kv, v_proj=kv, q_proj=2 * queries),
         head_norms=head_norms(config, index, norm_offset),
     )
 
@@ -90,27 +99,36 @@ def gated_attention(
 def gated_mlp(
     config: ModelConfig, index: int, name: str = "mlp", size: int | None = None
 ) -> GatedMlp:
-    at = f"layers.{index}.{name}"
-    hidden = config.text.hidden_size
+    """Describe an MLP with separate gate, up and down projections."""
+    prefix = f"layers.{index}.{name}"
+    hidden_size = config.text.hidden_size
     size = size or config.text.intermediate_size
-    gate_up = Linear(at, hidden, gate_proj=size, up_proj=size)
-    return GatedMlp(gate_up, config.activation, Linear(at, size, down_proj=hidden))
+    gate_up = Linear(prefix, hidden_size, gate_proj=size, up_proj=size)
+    return GatedMlp(gate_up, config.activation, Linear(prefix, size, down_proj=hidden_size))
 
 
 def fused_mlp(
-    config: ModelConfig, at: str, size: int, names: tuple[str, str] = ("gate_up_proj", "down_proj")
+    config: ModelConfig,
+    prefix: str,
+    size: int,
+    names: tuple[str, str] = ("gate_up_proj", "down_proj"),
 ) -> GatedMlp:
-    """The gate and the up projection are stored as one matrix, the gate first."""
-    hidden = config.text.hidden_size
-    gate_up, down = names
-    first = Linear(at, hidden, **{gate_up: 2 * size})
-    second = Linear(at, size, **{down: hidden})
-    return GatedMlp(first, config.activation, second)
+    """Describe a gated MLP whose gate and up projections are stored as one matrix, gate first."""
+    hidden_size = config.text.hidden_size
+    gate_up_name, down_name = names
+    gate_up = Linear(prefix, hidden_size, **{gate_up_name: 2 * size})
+    down = Linear(prefix, size, **{down_name: hidden_size})
+    return GatedMlp(gate_up, config.activation, down)
 
 
-def mlp(config: ModelConfig, at: str, size: int, activation: Activation) -> Mlp:
-    hidden = config.text.hidden_size
-    return Mlp(Linear(at, hidden, up_proj=size), activation, Linear(at, size, down_proj=hidden))
+def mlp(config: ModelConfig, prefix: str, size: int, activation: Activation) -> Mlp:
+    """Describe an MLP with no gate."""
+    hidden_size = config.text.hidden_size
+    return Mlp(
+        Linear(prefix, hidden_size, up_proj=size),
+        activation,
+        Linear(prefix, size, down_proj=hidden_size),
+    )
 
 
 def layer(
@@ -120,6 +138,8 @@ def layer(
     feed_forward: Sublayer,
     multiplier: float = 1.0,
 ) -> Layer:
+    """Describe a pre-norm layer. `multiplier` scales what each sublayer adds to the residual."""
+
     def branch(name: str, sublayer: Sublayer) -> Branch:
         return Branch(norm(config, f"layers.{index}.{name}"), sublayer, multiplier=multiplier)
 
@@ -133,4 +153,5 @@ def embeddings(config: ModelConfig, scale: float = 1.0) -> Embeddings:
 
 
 def model(config: ModelConfig, layers: Iterable[Layer]) -> ModelSpec:
+    """Describe a whole decoder: these layers, between Llama's embeddings and final norm."""
     return ModelSpec(embeddings(config), tuple(layers), norm(config, "norm"), config.context_tokens)

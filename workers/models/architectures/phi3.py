@@ -10,7 +10,7 @@ from .config import SLIDING, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    layer_types = config.layer_types(usual=SLIDING)
+    layer_types = config.layer_types(default=SLIDING)
     return parts.model(
         config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
     )

@@ -11,8 +11,14 @@ from ..spec import ModelSpec
 from . import hybrids, mixtures, parts
 from .config import FULL, ModelConfig
 
-_OFFSET = 1.0  # norms are stored less one, except the delta net's
-_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+_NORM_OFFSET = 1.0  # the checkpoint stores norms' weights minus one, except the delta net's
+_RECURRENCE_FIELDS = (
+    "num_key_heads",
+    "num_value_heads",
+    "key_head_dim",
+    "value_head_dim",
+    "conv_kernel_dim",
+)
 
 
 def describe(config: ModelConfig) -> ModelSpec:
@@ -23,12 +29,12 @@ def describe(config: ModelConfig) -> ModelSpec:
         _layer(config, index, layer_type)
         for index, layer_type in enumerate(hybrids.layer_types(config))
     )
-    return replace(parts.model(config, layers), final_norm=parts.norm(config, "norm", _OFFSET))
+    return replace(parts.model(config, layers), final_norm=parts.norm(config, "norm", _NORM_OFFSET))
 
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     def norm(name: str) -> RmsNorm:
-        return parts.norm(config, f"layers.{index}.{name}_layernorm", _OFFSET)
+        return parts.norm(config, f"layers.{index}.{name}_layernorm", _NORM_OFFSET)
 
     feed_forward = _experts if config.text.model_type == "qwen3_5_moe_text" else parts.gated_mlp
     return Layer(
@@ -39,20 +45,23 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
     if layer_type == FULL:
-        return parts.gated_attention(config, index, FULL, _OFFSET)
-    shape = hybrids.recurrence(config, "delta", "hidden_act", *(f"linear_{s}" for s in _SIZES))
-    at = f"layers.{index}.linear_attn"
-    return DeltaNet(index, at, shape, config.text.hidden_size, config.text.rms_norm_eps)
+        return parts.gated_attention(config, index, FULL, _NORM_OFFSET)
+    fields = [f"linear_{name}" for name in _RECURRENCE_FIELDS]
+    shape = hybrids.recurrence(config, "delta", "hidden_act", *fields)
+    prefix = f"layers.{index}.linear_attn"
+    return DeltaNet(index, prefix, shape, config.text.hidden_size, config.text.rms_norm_eps)
 
 
 def _experts(config: ModelConfig, index: int) -> Sublayer:
     config.require("norm_topk_prob", config.get("norm_topk_prob", True), (True,))
-    at = f"layers.{index}.mlp"
+    prefix = f"layers.{index}.mlp"
     text = config.text
-    router = mixtures.softmax_router(config, f"{at}.gate")
+    router = mixtures.softmax_router(config, f"{prefix}.gate")
     shared_size = text.shared_expert_intermediate_size
     return replace(
-        mixtures.experts(router, f"{at}.experts", text.moe_intermediate_size, config.activation),
+        mixtures.experts(
+            router, f"{prefix}.experts", text.moe_intermediate_size, config.activation
+        ),
         shared=parts.gated_mlp(config, index, "mlp.shared_expert", shared_size),
-        shared_gate=Linear(at, text.hidden_size, shared_expert_gate=1),
+        shared_gate=Linear(prefix, text.hidden_size, shared_expert_gate=1),
     )

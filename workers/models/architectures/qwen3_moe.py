@@ -10,7 +10,7 @@ from .config import SLIDING, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    layer_types = config.layer_types(usual=SLIDING)
+    layer_types = config.layer_types(default=SLIDING)
     return parts.model(
         config, (_layer(config, index, layer_type) for index, layer_type in enumerate(layer_types))
     )
@@ -24,10 +24,13 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
 
 def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
     text = config.text
-    at = f"layers.{index}.mlp"
-    if index in config.get("mlp_only_layers", ()) or (index + 1) % text.decoder_sparse_step:
+    prefix = f"layers.{index}.mlp"
+    is_sparse_step = (index + 1) % text.decoder_sparse_step == 0
+    if index in config.get("mlp_only_layers", ()) or not is_sparse_step:
         return parts.gated_mlp(config, index)
     # The VL model always normalises, whatever its config says.
     normalise = text.model_type != "qwen3_moe" or text.norm_topk_prob
-    router = mixtures.softmax_router(config, f"{at}.gate", normalise)
-    return mixtures.experts(router, f"{at}.experts", text.moe_intermediate_size, config.activation)
+    router = mixtures.softmax_router(config, f"{prefix}.gate", normalise)
+    return mixtures.experts(
+        router, f"{prefix}.experts", text.moe_intermediate_size, config.activation
+    )

@@ -1,4 +1,4 @@
-"""The served families, by `model_type`."""
+"""The table of supported decoder families, by the config's `model_type`."""
 
 from collections.abc import Callable
 
@@ -53,7 +53,7 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "granitemoehybrid": granitemoehybrid.describe,
     "nemotron_h": nemotron_h.describe,
 }
-WRAPPERS = (  # hold a decoder's config under `text_config`
+WRAPPERS = (  # multimodal types, whose decoder's config is under `text_config`
     "gemma3",
     "gemma4",
     "gemma4_unified",
@@ -69,16 +69,16 @@ _HEADS = ("CausalLM", "ConditionalGeneration")
 
 
 def describe(checkpoint: Checkpoint) -> ModelSpec:
-    """Reads only the config, and raises `ModelError` for a model that the decoder cannot run."""
+    """Describe the checkpoint's decoder from its config. Raises `ModelError` if unsupported."""
     name = checkpoint.name
-    raw = checkpoint.raw_config
-    if chosen := (raw.get("text_config") or raw).get("index_topk"):
+    raw_config = checkpoint.raw_config
+    if index_topk := (raw_config.get("text_config") or raw_config).get("index_topk"):
         raise ModelError(
-            f"model {name!r} has the architecture {raw.get('model_type')!r} with index_topk "
-            f"{chosen}; an indexer that chooses which keys to attend to is not supported"
+            f"model {name!r} has the architecture {raw_config.get('model_type')!r} with index_topk "
+            f"{index_topk}; an indexer that chooses which keys to attend to is not supported"
         )
-    require(name, "the architecture", raw.get("model_type"), (*ARCHITECTURES, *WRAPPERS))
-    for architecture in raw.get("architectures") or ():
+    require(name, "the architecture", raw_config.get("model_type"), (*ARCHITECTURES, *WRAPPERS))
+    for architecture in raw_config.get("architectures") or ():
         require(name, "the head", architecture.rpartition("For")[2], _HEADS)
     checkpoint.quantisation  # noqa: B018 (refuses a kind that cannot be read)
     text = checkpoint.config.get_text_config()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ....kernels.interface import EVERYWHERE, Activation, AttentionWindow, Heads, Kernels, Matrix
+from ....kernels.interface import EVERYWHERE, AttentionWindow, Heads, Kernels
+from ....kernels.linear import Activation, Matrix
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles, tensor_names
 from ..tensor_names import refuse_mismatch

@@ -162,7 +162,7 @@ class GatedAttention(Attention):
         return self._by_head(row[:, self.heads.width :]).unflatten(2, (2, -1))
 
 
-class KeyValuedAttention(Attention):
+class KeysAsValuesAttention(Attention):
     """`qkv` gives no values: they start as copies of the keys, before any norm or rotation."""
 
     @property
@@ -175,7 +175,7 @@ class KeyValuedAttention(Attention):
         forward.kernels.copy_heads(row[:, None, -2 * width : -width], row[:, None, -width:])
 
 
-class BorrowingAttention(Attention):
+class SharedKvAttention(Attention):
     """`qkv` gives only queries, which read what an earlier `layer` has cached."""
 
     @property

@@ -69,7 +69,7 @@ class Forward:
     pending: bool = False  # `hidden` has yet to be added to `residual`
     exchange: Exchange | None = None
 
-    def own_columns(self, x: Tensor) -> Tensor:
+    def rank_columns(self, x: Tensor) -> Tensor:
         assert self.exchange
         return self.exchange.rank.columns(x)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ....kernels.interface import Kernels
 from ..loading.source import OUTPUT_LAYER, WeightSource
 from .base import Module, Shapes, Workspace
-from .table import TokenRows
+from .table import VocabularyShard
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Embeddings(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         names = self._stored_names(source)
-        self._rows = TokenRows(self.vocabulary, workspace)
+        self._rows = VocabularyShard(self.vocabulary, workspace)
         tables = [source.table(name, self._rows.held, self.hidden_size) for name in names]
         self.input = tables[0]
         self.output = tables[-1]

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ....kernels.exchange import Rank
 from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
-from ....kernels.interface import Activation
+from ....kernels.linear import Activation
 from ..loading.source import ExpertWeights, WeightSource
 from .base import Forward, Module, Shapes, Sublayer, Workspace
-from .linear import Linear, own_rows
+from .linear import Linear, rank_rows
 
 
 @dataclass
@@ -99,8 +99,8 @@ class Experts(Sublayer):
         if exchange := workspace.exchange:
             rank = exchange.rank
             chosen = self.router.routing.chosen
-            up_rows = own_rows(rank, *[(size, 1)] * (self.up.outputs // size))
-            down_rows = own_rows(rank, (self.down.outputs, 1))
+            up_rows = rank_rows(rank, *[(size, 1)] * (self.up.outputs // size))
+            down_rows = rank_rows(rank, (self.down.outputs, 1))
             self._own_inner = workspace.scratch("own_inner", chosen * len(rank.share(size)))
             self._inner = workspace.scratch("experts_inner", chosen * size)
         up = stack(source.experts(self.up, up_rows), self.up.count)
@@ -141,7 +141,7 @@ class Experts(Sublayer):
             kernels.mix_experts(x, routes, mlps, out)
             return
         picks = routes.experts.numel()
-        own = forward.own_columns(out)
+        own = forward.rank_columns(out)
         own_inner, inner = (t[: len(x)].view(picks, -1) for t in (self._own_inner, self._inner))
         kernels.expand_experts(x, routes, mlps.up, mlps.activation, own_inner)
         kernels.contract_experts(forward.gather(own_inner, inner), routes, mlps.down, own)

@@ -12,7 +12,7 @@ from ....kernels.exchange import Rank
 from ..loading.source import WeightSource
 from .attention import Attention
 from .base import Forward, Module, Shapes, Workspace
-from .linear import Linear, own_rows
+from .linear import Linear, rank_rows
 from .norm import RmsNorm
 
 
@@ -36,7 +36,9 @@ class Expansion(Module):
         kernels = workspace.kernels
         outputs = shape[0]
         size = self.key_size + self.value_size
-        own = source.dense(self.name, outputs, self.latent, own_rows(self.rank, (self.heads, size)))
+        own = source.dense(
+            self.name, outputs, self.latent, rank_rows(self.rank, (self.heads, size))
+        )
         by_head = own.unflatten(0, (-1, size))
         keys, values = by_head.tensor_split([self.key_size], 1)
         self.from_queries = kernels.stack(map(kernels.pack, keys.mT), len(by_head))
@@ -50,7 +52,7 @@ class LatentAttention(Attention):
     `qkv` gives the queries, or what `widen_queries` makes them from, the latent and the rotary key.
     """
 
-    widen_queries: tuple[RmsNorm, Linear] | None
+    query_up: tuple[RmsNorm, Linear] | None
     latent_norm: RmsNorm
     expansion: Expansion
 
@@ -58,8 +60,8 @@ class LatentAttention(Attention):
         super().load(source, workspace)
         self._narrow = workspace.scratch("narrow_qkv", self.qkv.width)
         self._latents = workspace.scratch("mixed_latents", self.heads.queries * self.heads.latent)
-        if self.widen_queries:
-            self._queries = workspace.scratch("queries", self.widen_queries[1].width)
+        if self.query_up:
+            self._queries = workspace.scratch("queries", self.query_up[1].width)
 
     @property
     def _mixed_width(self) -> int:
@@ -69,8 +71,8 @@ class LatentAttention(Attention):
         """Every rank needs the whole latent, and caches it."""
         self.qkv.split(rank)
         self.expansion.rank = rank
-        if self.widen_queries:
-            widen = self.widen_queries[1]
+        if self.query_up:
+            widen = self.query_up[1]
             count = self.heads.queries
             widen.keep_heads(rank, (count, widen.width // count))
 
@@ -82,14 +84,14 @@ class LatentAttention(Attention):
         plain = self.expansion.key_size
         self.qkv.run(x, narrow, forward)
         queries, latent, key = narrow.tensor_split([-heads.size, -turned], 1)
-        if self.widen_queries:
-            norm, widen = self.widen_queries
+        if self.query_up:
+            norm, widen = self.query_up
             narrow = queries
             queries = self._queries[: len(x)]
             norm.run(narrow, forward)
             widen.run(narrow, queries, forward)
         elif forward.exchange:
-            queries = forward.own_columns(queries)
+            queries = forward.rank_columns(queries)
 
         queries = self._by_head(queries)
         out = row.unflatten(1, (-1, heads.size))

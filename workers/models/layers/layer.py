@@ -31,7 +31,7 @@ class Branch(Module):
 
 
 @dataclass
-class SideBySide(Sublayer):
+class ParallelSublayers(Sublayer):
     """The sum of two sublayers' normed outputs. The second reads the residual by its own norm."""
 
     first: Sublayer

@@ -17,7 +17,7 @@ from .base import Forward, Module, Shapes, Workspace
 Section = tuple[int, int]  # of a matrix's outputs: a count of heads, and the size of one
 
 
-def own_rows(rank: Rank, *sections: Section) -> Tensor:
+def rank_rows(rank: Rank, *sections: Section) -> Tensor:
     """A rank's share of the heads of each section."""
     starts = accumulate((count * size for count, size in sections), initial=0)
     return torch.cat(
@@ -57,12 +57,12 @@ class Linear(Module):
         """It still gives every rank all outputs. Each may give it only a share of the inputs."""
         self._gathers_inputs = gathers_inputs
         if self.width >= rank.size:
-            self._rows = own_rows(rank, (self.width, 1))
+            self._rows = rank_rows(rank, (self.width, 1))
             self._gathers_outputs = True
 
     def keep_heads(self, rank: Rank, *sections: Section) -> None:
         """Split it, so that it gives a rank only that rank's heads."""
-        self._rows = own_rows(rank, *sections)
+        self._rows = rank_rows(rank, *sections)
 
     def weight_shapes(self) -> Shapes:
         return {f"{name}.weight": (count, self.inputs) for name, count in self.outputs.items()}
@@ -77,7 +77,7 @@ class Linear(Module):
     def run(self, x: Tensor, out: Tensor, forward: Forward) -> None:
         if self._gathers_inputs:
             x = forward.gather(x, self._gathered[: len(x)])
-        own = forward.own_columns(out) if self._gathers_outputs else out
+        own = forward.rank_columns(out) if self._gathers_outputs else out
         forward.kernels.linear(x, self.matrix, own)
         if (slots := forward.batch.adapters) is not None:
             outs = [own[:, self._columns[name]] for name in self.banks]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ....kernels.exchange import Rank
-from ....kernels.interface import Activation
+from ....kernels.linear import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Sublayer, Workspace
 from .linear import Linear

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ....kernels.interface import Activation
+from ....kernels.linear import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Module, Shapes, Workspace
 from .layer import Branch, Layer
-from .linear import Linear, own_rows
+from .linear import Linear, rank_rows
 from .norm import RmsNorm
-from .table import TokenRows
+from .table import VocabularyShard
 from .vector import Vector
 
 _BUFFER = "per_layer_inputs"
@@ -33,9 +33,9 @@ class PerLayerInputs(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._tokens = TokenRows(self.vocabulary, workspace)
+        self._tokens = VocabularyShard(self.vocabulary, workspace)
         self._table = source.table(self.table, self._tokens.held, self.width)
-        rows = own_rows(workspace.exchange.rank, (self.width, 1)) if workspace.exchange else None
+        rows = rank_rows(workspace.exchange.rank, (self.width, 1)) if workspace.exchange else None
         self._projection = source.matrix({self.projection: self.width}, self.hidden_size, rows)
         self._inputs = workspace.scratch(_BUFFER, self.width)
         self._rows = workspace.scratch("per_layer_rows", self.width)
@@ -46,7 +46,7 @@ class PerLayerInputs(Module):
         tokens = forward.batch.tokens
         inputs = self._inputs[: len(tokens)]
         rows = self._rows[: len(tokens)]
-        own = forward.own_columns(inputs) if forward.exchange else inputs
+        own = forward.rank_columns(inputs) if forward.exchange else inputs
         kernels.linear(forward.residual, self._projection, own)
         if forward.exchange:
             forward.gather(own, inputs)

@@ -10,7 +10,7 @@ from ....kernels.exchange import Rank
 from ....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
 from ..loading.source import WeightSource
 from .base import Forward, Shapes, Sublayer, Workspace
-from .linear import Linear, Section, own_rows
+from .linear import Linear, Section, rank_rows
 from .norm import RmsNorm
 
 
@@ -54,10 +54,10 @@ class Recurrent(Sublayer):
         self._norm_spans_ranks = self._gate_first and shape.groups < rank.size
         self.project.keep_heads(rank, *self._sections)
         self.output.split(rank, gathers_inputs=not self._norm_spans_ranks)
-        self._own_channels = own_rows(rank, *self._channels)
-        self._own_heads = own_rows(rank, (shape.heads, 1))
+        self._own_channels = rank_rows(rank, *self._channels)
+        self._own_heads = rank_rows(rank, (shape.heads, 1))
         if not self._norm_spans_ranks:
-            self._own_values = own_rows(rank, self._values)
+            self._own_values = rank_rows(rank, self._values)
         groups = len(rank.share(shape.groups))
         heads = len(rank.share(shape.heads))
         self.shape = replace(shape, groups=groups, heads=heads)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ....kernels.exchange import Rank
-from ....kernels.interface import Matrix
+from ....kernels.linear import Matrix
 from .base import Workspace
 
 
-class TokenRows:
+class VocabularyShard:
     def __init__(self, vocabulary: int, workspace: Workspace) -> None:
         self._kernels = workspace.kernels
         self._exchange = workspace.exchange

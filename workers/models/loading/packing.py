@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Kernels, Matrix
+from ....kernels.interface import Kernels
+from ....kernels.linear import Matrix
 from ....kernels.quantised import Codes, Quantised, Weight, concatenate
 from .source import Rows
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ....kernels.interface import Matrix
+from ....kernels.linear import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
 from ..checkpoint import Checkpoint, ModelError, hub
 from .packing import Packer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ....kernels.interface import Matrix
+from ....kernels.linear import Matrix
 
 OUTPUT_LAYER = "lm_head"
 

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .....kernels.interface import Matrix
+from .....kernels.linear import Matrix
 from .....kernels.quantised import Quantised, concatenate, dequantised
 from ...checkpoint import GgufCheckpoint, ModelError
 from ...checkpoint.gguf.file import StoredTensor
