@@ -1,6 +1,7 @@
-"""Parses what precedes a GGUF file's weights.
+"""Parses a GGUF file's header: its metadata and the list of its tensors.
 
-`gguf.GGUFReader` makes numpy arrays of every token and merge, which takes seconds and gigabytes.
+`gguf.GGUFReader` is not used because it makes a numpy array of every token and merge, which takes
+seconds and gigabytes.
 """
 
 import struct
@@ -11,24 +12,27 @@ from typing import Any
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
-Read = Callable[[int, int], bytearray]  # from an offset, so many bytes
+Read = Callable[[int, int], bytearray]  # takes an offset and a length, and returns those bytes
 
 _VERSIONS = (2, 3)
 _READ_BYTES = 4 << 20
-_MOST_BYTES = 256 << 20  # a larger header is a damaged length
+_MAX_HEADER_BYTES = 256 << 20  # a longer header can only come from a damaged length field
 _LENGTH = struct.Struct("<Q")
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# The `struct` format of each numeric GGUF value type.
+_NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
 @dataclass(frozen=True)
 class Header:
+    """What precedes the weights in one file."""
+
     metadata: dict[str, Any]
     tensors: list[tuple[str, tuple[int, ...], int, int]]  # name, shape, type, offset
-    size: int  # offsets count from here
+    size: int  # in bytes, with padding; the tensors' offsets count from here
 
 
 def read_header(read: Read, file_size: int) -> Header:
-    """Raises `ValueError`, with words that follow the file's name."""
+    """Parse a header. Raises a `ValueError` whose message is meant to follow the file's name."""
     cursor = _Cursor(read, file_size)
     if file_size < 4 or cursor.numbers("4s") != (b"GGUF",):
         raise ValueError("is not a GGUF file: it does not begin with GGUF")
@@ -39,49 +43,57 @@ def read_header(read: Read, file_size: int) -> Header:
     tensors = []
     for _ in range(tensor_count):
         name = cursor.string()
-        rank = cursor.numbers("I")
+        [rank] = cursor.numbers("I")
         *innermost_first, kind, offset = cursor.numbers(f"{rank}QIQ")
         tensors.append((name, tuple(reversed(innermost_first)), kind, offset))
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:
         raise ValueError(f"is damaged: general.alignment is {alignment!r}")
-    return Header(metadata, tensors, cursor.at + -cursor.at % alignment)
+    padding = -cursor.position % alignment
+    return Header(metadata, tensors, cursor.position + padding)
 
 
 class _Cursor:
+    """Reads little-endian values one after another, fetching more of the file as needed."""
+
     def __init__(self, read: Read, size: int) -> None:
         self._read = read
         self._size = size
         self._data = bytearray()
-        self.at = 0
+        self.position = 0
 
     def numbers(self, layout: str, count: int = 1) -> tuple:
-        start = self._pass(struct.calcsize("<" + layout) * count)
+        """Read values in the `struct` format `layout`. With a `count`, it must be one letter."""
+        start = self._advance(struct.calcsize("<" + layout) * count)
         return struct.unpack_from(f"<{count if count != 1 else ''}{layout}", self._data, start)
 
     def string(self) -> str:
-        start = self._pass(*_LENGTH.unpack_from(self._data, self._pass(_LENGTH.size)))
-        return self._data[start : self.at].decode(errors="replace")
+        [length] = _LENGTH.unpack_from(self._data, self._advance(_LENGTH.size))
+        start = self._advance(length)
+        return self._data[start : self.position].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind == GGUFValueType.ARRAY:
             inner, count = self.numbers("IQ")
-            if inner in _NUMBERS:
-                return list(self.numbers(_NUMBERS[inner], count))
+            if inner in _NUMBER_FORMATS:
+                return list(self.numbers(_NUMBER_FORMATS[inner], count))
             return [self.value(inner) for _ in range(count)]
-        if kind not in _NUMBERS:
-            raise ValueError(f"is damaged: a value before byte {self.at} has the type {kind}")
-        (number,) = self.numbers(_NUMBERS[kind])
-        # The shortest decimal is the one that the original config had.
+        if kind not in _NUMBER_FORMATS:
+            raise ValueError(f"is damaged: a value before byte {self.position} has the type {kind}")
+        (number,) = self.numbers(_NUMBER_FORMATS[kind])
+        # The shortest decimal that rounds to this float32 is the original config's value.
         return float(str(np.float32(number))) if kind == GGUFValueType.FLOAT32 else number
 
-    def _pass(self, length: int) -> int:
-        start = self.at
-        self.at = self.at + length
-        if (held := len(self._data)) < self.at:
-            if self.at > min(self._size, _MOST_BYTES):
+    def _advance(self, length: int) -> int:
+        """Move past `length` bytes, fetching them if need be, and return where they start."""
+        start = self.position
+        self.position = self.position + length
+        if (buffered := len(self._data)) < self.position:
+            if self.position > min(self._size, _MAX_HEADER_BYTES):
                 raise ValueError(f"is cut short or damaged: its header breaks off at byte {start}")
-            self._data += self._read(held, min(self.at + _READ_BYTES, self._size) - held)
+            self._data += self._read(
+                buffered, min(self.position + _READ_BYTES, self._size) - buffered
+            )
         return start
