@@ -1,1 +1,1 @@
-"""Chooses a worker for each request and speaks OpenAI's API."""
+"""The router: it serves the HTTP APIs, turns requests into tokens, and chooses their workers."""

@@ -1,7 +1,6 @@
-"""All that the project asks of Ray Serve beyond its stable interface."""
+"""The project's calls into Ray and Ray Serve, most of which go beyond their stable interfaces."""
 
 import asyncio
-import re
 import time
 from hashlib import sha256
 from typing import Any
@@ -11,14 +10,14 @@ from ray import serve
 from ray.experimental import internal_kv
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
-from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
 
 from ..workers.common.protocol.messages import Handshake
 
 ASK_TIMEOUT_S = 1.0
-HEAD_NODE = {"node:__internal_head__": 0.001}
+HEAD_NODE = {"node:__internal_head__": 0.001}  # the resource that pins a replica to the head node
 
 
 class SharedStore:
@@ -26,57 +25,51 @@ class SharedStore:
 
     def __init__(self, table: str) -> None:
         name = f"{serve.get_replica_context().app_name}/{table}".encode()
-        self._space = f"prefixserve-{sha256(name).hexdigest()}"
+        self._namespace = f"prefixserve-{sha256(name).hexdigest()}"
 
     def get(self, name: str) -> bytes | None:
-        return internal_kv._internal_kv_get(name.encode(), namespace=self._space)
+        return internal_kv._internal_kv_get(name.encode(), namespace=self._namespace)
 
     def put(self, name: str, value: bytes, replace: bool) -> bool:
-        existed = internal_kv._internal_kv_put(name.encode(), value, replace, namespace=self._space)
+        """Store a value, and return whether it was stored. Only `replace` overwrites a value."""
+        existed = internal_kv._internal_kv_put(
+            name.encode(), value, replace, namespace=self._namespace
+        )
         return replace or not existed
 
     def delete(self, name: str) -> bool:
-        return internal_kv._internal_kv_del(name.encode(), namespace=self._space) > 0
+        """Delete a value, and return whether there was one."""
+        return internal_kv._internal_kv_del(name.encode(), namespace=self._namespace) > 0
 
     def names(self) -> list[str]:
-        return [name.decode() for name in internal_kv._internal_kv_list(b"", namespace=self._space)]
+        return [
+            name.decode() for name in internal_kv._internal_kv_list(b"", namespace=self._namespace)
+        ]
 
 
 async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
-    """The answers of those replicas that give one in time."""
-    return [
-        each
-        for each in await _broadcast(handle, method, *arguments)
-        if not isinstance(each, BaseException)
-    ]
+    """Call a method on every replica of a deployment, and return the answers that come in time.
 
-
-async def handshakes(handle: DeploymentHandle) -> list[Handshake]:
-    """Those of a deployment's workers. One of protocol 1 lacks the method, and so gives no id."""
-    found = []
-    for answer in await _broadcast(handle, "make_handshake"):
-        if not isinstance(answer, BaseException):
-            found.append(answer)
-        elif isinstance(answer, RayServeException) and "that does not exist" in str(answer):
-            process = re.findall(r"\b(?:pid|ip)=[\w.:]+", str(answer))  # only the text has them
-            found.append((1, " ".join([handle.deployment_name, *process[:2]]), b""))
-    return found
-
-
-async def _broadcast(handle: DeploymentHandle, method: str, *arguments: object) -> list[Any]:
-    """Each replica's answer or error."""
+    A replica that raises or hangs is left out.
+    """
     try:
         # The public way to wait returns nothing at all if a single replica hangs.
         async with asyncio.timeout(ASK_TIMEOUT_S):
             calls = await handle.broadcast(method, *arguments)._fetch_replica_results_async()
     except (TimeoutError, DeploymentUnavailableError):
         return []
-    answers = (asyncio.wait_for(call.get_async(), ASK_TIMEOUT_S) for call in calls)
-    return await asyncio.gather(*answers, return_exceptions=True)
+    waits = [asyncio.wait_for(call.get_async(), ASK_TIMEOUT_S) for call in calls]
+    answers = await asyncio.gather(*waits, return_exceptions=True)
+    return [answer for answer in answers if not isinstance(answer, BaseException)]
+
+
+async def handshakes(handle: DeploymentHandle) -> list[Handshake]:
+    """Return the handshake of each of a deployment's workers, which says how to link to it."""
+    return await ask_all(handle, "make_handshake")
 
 
 def own_rank() -> tuple[int, int]:
-    """This replica's rank, and how many its deployment has."""
+    """Return this replica's rank, and how many replicas its deployment has."""
     if not ray.is_initialized():  # local testing mode
         return 0, 1
     context = serve.get_replica_context()
@@ -84,7 +77,10 @@ def own_rank() -> tuple[int, int]:
 
 
 def http_options() -> tuple[HTTPOptions | None, bool]:
-    """The options of the Serve instance that is running, if one is, and whether it has a proxy."""
+    """Return the running Serve instance's HTTP options, and whether it has a proxy.
+
+    If no instance is running, the options are None and a proxy is assumed.
+    """
     client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
     if not client:
         return None, True
@@ -93,7 +89,7 @@ def http_options() -> tuple[HTTPOptions | None, bool]:
 
 
 def start(config: ServeDeploySchema) -> None:
-    """With `deploy`, this is what `serve run` does."""
+    """Start Serve with a config's options. With `deploy`, this is what `serve run` does."""
     serve.start(
         proxy_location=config.proxy_location,
         http_options=config.http_options.model_dump(),
@@ -103,13 +99,14 @@ def start(config: ServeDeploySchema) -> None:
 
 
 def deploy(config: ServeDeploySchema) -> None:
+    """Ask Serve to deploy a config's applications, without waiting for them."""
     client = _get_global_client()
     assert client
     client.deploy_apps(config, _blocking=False)
 
 
 def shut_down(timeout_s: float) -> None:
-    """Unlike `serve.shutdown`, this can wait for longer than 30 seconds."""
+    """Shut Serve down. Unlike `serve.shutdown`, this can wait for longer than 30 seconds."""
     if client := _get_global_client(raise_if_no_controller_running=False):
         _, proxied = http_options()
         if proxied:  # Serve's shutdown kills its proxies at once, so the routers drain before it

@@ -1,4 +1,4 @@
-"""A router, as the Serve application's ingress replica."""
+"""A router as a Ray Serve replica: it joins the HTTP API, the front ends and the dispatchers."""
 
 import asyncio
 import os
@@ -51,7 +51,10 @@ if TYPE_CHECKING:
 
 
 class RouterReplica:
-    """Also the API's `Operations`. The first starts to listen when every model has a worker."""
+    """The Serve application's ingress, which also implements the admin routes' `Operations`.
+
+    A server's first routers start to listen once every model has a worker.
+    """
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -61,6 +64,7 @@ class RouterReplica:
         encoders: Sequence[DeploymentHandle],
         http: HTTPOptions | None,
     ) -> None:
+        """Build the router. With `http` it listens itself; without, Serve's proxy calls it."""
         route_logs()
         collect_seldom()
         if ray.is_initialized():
@@ -71,12 +75,12 @@ class RouterReplica:
         self._refusals = _refusal_counter(self._registry)
         self._tenants = await asyncio.to_thread(_tenants, settings.api.access)
         self._registry.register(self._tenants)
-        self._sharing: asyncio.Task | None = None
+        self._usage_sharing: asyncio.Task | None = None
         self._draining: asyncio.Task | None = None
         self._reloaders: list[asyncio.Task] = []
         instruments = Instruments(self._registry)
         self._generators = [
-            self._generator(model, handle, prefillers.get(model.name), instruments)
+            self._make_dispatcher(model, handle, prefillers.get(model.name), instruments)
             for model, handle in zip(settings.models, workers, strict=True)
         ]
         encoder_instruments = EncoderInstruments(self._registry)
@@ -91,8 +95,8 @@ class RouterReplica:
             for encoder, handle in zip(settings.encoders, encoders, strict=True)
         ]
         self._generating = await asyncio.to_thread(self._generating_models)
-        for dispatcher, front in zip(self._generators, self._generating, strict=True):
-            dispatcher.use_frontend(front.version)
+        for dispatcher, frontend in zip(self._generators, self._generating, strict=True):
+            dispatcher.use_frontend(frontend.version)
         self._adapters = await asyncio.to_thread(_adapter_registry, settings.models)
         await self._start_dispatchers()
         self._tracer = _tracer(settings.otlp_endpoint)
@@ -100,13 +104,17 @@ class RouterReplica:
         self._api = self._build_api(self._generating, ingress)
         self._follow_versions(workers, prefillers)
         if self._has_peers:
-            self._sharing = asyncio.create_task(self._tenants.share(partial(_ask_peers, "tallies")))
+            self._usage_sharing = asyncio.create_task(
+                self._tenants.share(partial(_ask_peers, "tallies"))
+            )
         calm_collector()
         if settings.log_requests:
             show_bare(request_log)
         if http:
             listener = Listener(self._api, http, settings.shutdown_grace_s)
-            server_id = await asyncio.to_thread(_agreed, "server id", new_server_id().encode())
+            server_id = await asyncio.to_thread(
+                _agreed_value, "server id", new_server_id().encode()
+            )
             await listener.start(shared=settings.routers > 1, server_id=server_id.decode())
             self._listener = listener
         elif ray.is_initialized():
@@ -116,10 +124,11 @@ class RouterReplica:
         return self._api
 
     async def __del__(self) -> None:
+        """Drain and stop. Serve awaits this when it removes the replica."""
         if self._listener:
             self._draining = asyncio.create_task(self._drain())
             await self._listener.stop()
-        for task in filter(None, (self._draining, self._sharing, *self._reloaders)):
+        for task in filter(None, (self._draining, self._usage_sharing, *self._reloaders)):
             task.cancel()
         for dispatcher in self._dispatchers():
             dispatcher.stop()
@@ -127,16 +136,23 @@ class RouterReplica:
             await asyncio.to_thread(self._tracer.close)
 
     async def ready(self) -> bool:
-        asleep = all(each.on_demand for each in self._settings.encoders) and not self._generators
-        return asleep or any(each.is_ready for each in self._generators or self._encoders)
+        """Return whether a generating worker is ready or, with only encoders, one of theirs is."""
+        if self._generators:
+            return any(dispatcher.is_ready for dispatcher in self._generators)
+        if all(encoder.on_demand for encoder in self._settings.encoders):
+            return True
+        return any(dispatcher.is_ready for dispatcher in self._encoders)
 
     async def workers(self) -> list[dict[str, Any]]:
-        return [worker for each in self._generators for worker in each.workers()]
+        """Describe every worker of the generating models."""
+        return [worker for dispatcher in self._generators for worker in dispatcher.workers()]
 
     async def encoders(self) -> list[dict[str, Any]]:
-        return [worker for each in self._encoders for worker in each.workers()]
+        """Describe every worker of the encoders."""
+        return [worker for dispatcher in self._encoders for worker in dispatcher.workers()]
 
     async def reset_cache(self, model: str | None, tenant: str | None) -> list[str]:
+        """Empty the workers' KV caches and all routers' text caches; return the workers' ids."""
         chosen = [each for each in self._generators if model in (None, each.name)]
         resets = await asyncio.gather(*(each.reset_cache(tenant) for each in chosen))
         if not self._has_peers:
@@ -147,11 +163,12 @@ class RouterReplica:
 
     async def forget_text(self, model: str | None = None, tenant: str | None = None) -> None:
         """Empty this router's caches of prompts' text."""
-        for each in self._generating:
-            if model in (None, each.name):
-                await each.forget(tenant)
+        for frontend in self._generating:
+            if model in (None, frontend.name):
+                await frontend.forget(tenant)
 
     async def metrics(self, with_tenants: bool) -> bytes:
+        """Render the Prometheus page of the whole server, asking the other routers for theirs."""
         routers = [await self.samples()]
         if self._has_peers:
             routers += await _ask_peers("samples")
@@ -161,12 +178,15 @@ class RouterReplica:
         return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics).render()
 
     async def samples(self) -> tuple[str, list[Metric]]:
+        """Return this router's rank and its own metrics, for whichever router renders the page."""
         return str(cluster.own_rank()[0]), list(self._registry.collect())
 
     async def tallies(self) -> Tallies:
+        """Return this router's counts of the tenants' usage, for the other routers."""
         return self._tenants.tallies()
 
     def refused(self, status: int) -> None:
+        """Count a request that was refused before it reached a dispatcher."""
         self._refusals.labels(status).inc()
 
     @property
@@ -174,6 +194,7 @@ class RouterReplica:
         return self._settings.routers > 1 and ray.is_initialized()
 
     async def _start_dispatchers(self) -> None:
+        """Connect to the workers. A mark in Ray's store tells whether this is a restart."""
         names = " ".join(each.name for each in self._settings.served)
         starts = cluster.SharedStore("starts") if ray.is_initialized() else LocalStore()
         restarted = await asyncio.to_thread(starts.get, names) is not None
@@ -183,27 +204,30 @@ class RouterReplica:
     def _follow_versions(
         self, workers: Sequence[DeploymentHandle], prefillers: Mapping[str, DeploymentHandle]
     ) -> None:
-        """Keep each model's front end at the version that its workers have."""
-        for at, model in enumerate(self._settings.models):
-            handles = [workers[at], *([prefillers[model.name]] if model.name in prefillers else [])]
+        """Keep each model's frontend end at the version that its workers have."""
+        for index, model in enumerate(self._settings.models):
+            handles = [workers[index]]
+            if model.name in prefillers:
+                handles.append(prefillers[model.name])
             reloader = FrontendReloader(
                 model,
-                self._generators[at],
-                partial(self._replace_generating, at),
+                self._generators[index],
+                partial(self._replace_generating, index),
                 partial(_retire_outdated, handles),
             )
             self._reloaders.append(asyncio.create_task(reloader.run()))
         for dispatcher, encoder in zip(self._encoders, self._settings.encoders, strict=True):
             dispatcher.on_join = partial(self._replace_encoder, dispatcher, encoder)
 
-    def _replace_generating(self, at: int, model: "GeneratingModel") -> None:
-        self._generating[at] = model
+    def _replace_generating(self, index: int, model: "GeneratingModel") -> None:
+        self._generating[index] = model
         self._api.state.context.catalog.replace(model)
 
     def _replace_encoder(self, dispatcher: EncoderDispatcher, encoder: EncoderSettings) -> None:
-        self._api.state.context.catalog.replace(_front_of(dispatcher, encoder))
+        self._api.state.context.catalog.replace(_encoder_frontend(dispatcher, encoder))
 
     async def _drain(self) -> None:
+        """End the requests that outlast the shutdown's grace period."""
         await end_requests_after(self._settings.shutdown_grace_s, self._end_requests)
 
     async def _drain_behind_proxy(self) -> None:
@@ -217,7 +241,7 @@ class RouterReplica:
     def _dispatchers(self) -> list[Dispatcher]:
         return [*self._generators, *self._encoders]
 
-    def _generator(
+    def _make_dispatcher(
         self,
         model: ModelSettings,
         handle: DeploymentHandle,
@@ -235,7 +259,7 @@ class RouterReplica:
         )
 
     def _generating_models(self) -> list["GeneratingModel"]:
-        # Not at the top: whoever builds the application has no need of transformers.
+        # Imported late, so that the process that builds the application loads no transformers.
         from .frontend.model import GeneratingModel
 
         return [
@@ -247,8 +271,8 @@ class RouterReplica:
         from .api.app import create_app
 
         encoding = [
-            _front_of(e, each)
-            for e, each in zip(self._encoders, self._settings.encoders, strict=True)
+            _encoder_frontend(dispatcher, encoder)
+            for dispatcher, encoder in zip(self._encoders, self._settings.encoders, strict=True)
         ]
         served: list[Any] = [*generating, *encoding]
         return create_app(
@@ -257,15 +281,19 @@ class RouterReplica:
 
 
 def do_without_torch() -> None:
-    """transformers would import it, at a cost of seconds and 200 MB, to read a config."""
+    """Keep transformers from importing torch, which would cost a router seconds and 200 MB."""
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _front_of(dispatcher: EncoderDispatcher, encoder: EncoderSettings) -> Encoder | UnmetEncoder:
-    aliases, digest = encoder.aliases, encoder_settings_digest(encoder)
+def _encoder_frontend(
+    dispatcher: EncoderDispatcher, encoder: EncoderSettings
+) -> Encoder | UnmetEncoder:
+    """Return an encoder's front end, or a placeholder if none of its workers is connected."""
+    aliases = encoder.aliases
+    digest = encoder_settings_digest(encoder)
 
-    def known() -> Encoder:
+    def build() -> Encoder:
         kind = Reranker if dispatcher.reranks else Embedder
         return kind(
             dispatcher.name,
@@ -278,13 +306,14 @@ def _front_of(dispatcher: EncoderDispatcher, encoder: EncoderSettings) -> Encode
 
     async def meet() -> Encoder:
         await dispatcher.meet()
-        return known()
+        return build()
 
-    return known() if dispatcher.fleet.workers else UnmetEncoder(dispatcher.name, meet, aliases)
+    return build() if dispatcher.fleet.workers else UnmetEncoder(dispatcher.name, meet, aliases)
 
 
 def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
-    # A config with other folders starts an empty table, so that no adapter outlives its permit.
+    # The table is named after the allowed folders. A config with other folders thus starts an empty
+    # table, and no adapter stays loaded from a folder that is no longer allowed.
     folders = sorted((model.name, model.lora.folder) for model in models if model.lora.folder)
     store = cluster.SharedStore(f"adapters/{folders}") if ray.is_initialized() else None
     return AdapterRegistry({model.name: model.lora for model in models}, store)
@@ -292,17 +321,20 @@ def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:
 
 def _tenants(access: AccessSettings) -> Tenants:
     has_keys = access.api_keys() or access.admin_keys()
-    return Tenants(access, load_secret(partial(_agreed, "tenant secret")) if has_keys else None)
+    return Tenants(
+        access, load_secret(partial(_agreed_value, "tenant secret")) if has_keys else None
+    )
 
 
-def _agreed(name: str, proposal: bytes) -> bytes:
-    """The first value that any router of this server proposed."""
+def _agreed_value(name: str, proposal: bytes) -> bytes:
+    """Return the first value that any router of this server proposed under this name."""
     store = cluster.SharedStore("agreed") if ray.is_initialized() else LocalStore()
     store.put(name, proposal, False)
     return store.get(name) or proposal
 
 
 async def _ask_peers(method: str) -> list[Any]:
+    """Call a method on every router of this server, this one included."""
     peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
     return await cluster.ask_all(peers, method)
 
@@ -313,6 +345,7 @@ async def _retire_outdated(handles: Sequence[DeploymentHandle], wanted: Frontend
 
 
 async def _discover(handle: DeploymentHandle, balancer: Balancer) -> list[Handshake]:
+    """Return the workers' handshakes, and refresh this router's rank, which scaling can change."""
     balancer.set_rank(*cluster.own_rank())
     return await cluster.handshakes(handle)
 

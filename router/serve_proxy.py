@@ -1,4 +1,4 @@
-"""What a router behind Serve's proxy must know, and Serve's stable interface does not tell."""
+"""What a router needs to run behind Serve's proxy, read from Serve's private state."""
 
 import asyncio
 
@@ -12,7 +12,10 @@ _POLL_S = 0.2
 
 
 def ingress() -> Ingress:
-    """Serve's HAProxy sends no X-Forwarded-For, so every client looks like the proxy itself."""
+    """Describe how requests reach this router through the proxy.
+
+    Serve's HAProxy sends no X-Forwarded-For, so behind it every client looks like the proxy itself.
+    """
     options, _ = cluster.http_options()
     return Ingress(options.host if options else None, hides_clients=RAY_SERVE_ENABLE_HA_PROXY)
 
@@ -20,8 +23,8 @@ def ingress() -> Ingress:
 async def told_to_stop() -> None:
     """Return when Serve begins to drain this replica.
 
-    Serve calls the destructor only after the proxy's requests have ended, and kills a replica whose
-    requests go on for too long.
+    The destructor is too late for that. Serve calls it only after the proxy's requests have ended,
+    and kills a replica whose requests go on for too long.
     """
     worker = ray._private.worker.global_worker
     replica = worker.actors[worker.actor_id]._replica_impl

@@ -1,4 +1,7 @@
-"""Published routing rules, rewritten from their descriptions. None is its project's own code."""
+"""Published routing rules to compare with, rewritten from their descriptions.
+
+None is its project's own code. `after_ray` is the rule modelled after Ray Serve's, and so on.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,18 +9,22 @@ from functools import partial
 from itertools import takewhile
 from random import Random
 
-from ...router.routing.policies import POLICIES, Policy, RoutingContext, least_loaded
+from ...router.routing.policies import POLICIES, Candidate, Policy, RoutingContext, least_loaded
 
-LLM_D_MATCH = 0.8
-LLM_D_PATIENCE_S = 2.0
-RAY_MATCH = 0.1
+LLM_D_MATCH = 0.8  # the fraction of the prompt that counts as a good match
+LLM_D_PATIENCE_S = 2.0  # how much longer than the shortest wait a good match is worth
+RAY_MATCH = 0.1  # a match of a smaller fraction of the prompt is ignored
 
-# Costs from the share of the prompt that each worker was sent before, and its remembered blocks.
+# A rule returns a cost for each worker. Besides the context, it gets the fraction of the prompt
+# that each worker was sent before, and how many distinct blocks each worker has been sent in all.
 Rule = Callable[[RoutingContext, list[float], list[int]], Sequence[float]]
 
 
 class PastPrompts:
-    """For routers that get no cache events, and take a worker to hold all that it was sent."""
+    """Runs a rule for a router without cache events, which assumes that workers never evict.
+
+    It makes the choice itself, so that it can remember which worker was sent the prompt.
+    """
 
     def __init__(self, rule: Rule, rng: Random) -> None:
         self._rule = rule
@@ -32,12 +39,13 @@ class PastPrompts:
         ]
         matches = [depth * context.block_size / routing_request.prompt_tokens for depth in depths]
         costs = self._rule(context, matches, [len(blocks) for blocks in sent])
-        chosen = min(range(len(sent)), key=lambda at: (costs[at], self._rng.random()))
+        chosen = min(range(len(sent)), key=lambda index: (costs[index], self._rng.random()))
         sent[chosen].update(routing_request.hashes)
-        return [at != chosen for at in range(len(sent))]
+        return [0 if index == chosen else 1 for index in range(len(sent))]
 
 
 def after_ray(context: RoutingContext, matches: list[float], sizes: list[int]) -> Sequence[float]:
+    """Prefer the longest match or, if all are poor, the worker that has been sent the least."""
     return [-match for match in matches] if max(matches) >= RAY_MATCH else sizes
 
 
@@ -49,14 +57,19 @@ def after_sglang(
     ratio: float = 1.5,
     threshold: float = 0.3,
 ) -> list[float]:
+    """Prefer the longest match, unless it is poor or the workers' loads are far apart."""
     loads = least_loaded(context)
     imbalanced = max(loads) - min(loads) > gap and max(loads) > ratio * min(loads)
     return loads if imbalanced or max(matches) <= threshold else [-match for match in matches]
 
 
 def after_llm_d(context: RoutingContext) -> list[float]:
-    candidates, enough = context.candidates, LLM_D_MATCH * context.routing_request.prompt_tokens
-    waits_s = [c.load.prefill_tokens * c.load.rates.token_s for c in candidates]
+    """Prefer the shortest prefill backlog, among the good matches if one is not too busy."""
+    candidates = context.candidates
+    enough = LLM_D_MATCH * context.routing_request.prompt_tokens
+    waits_s = [
+        candidate.load.prefill_tokens * candidate.load.rates.token_s for candidate in candidates
+    ]
     longest_s = min(waits_s) + LLM_D_PATIENCE_S
     kept = [
         candidate.reuse.own_tokens >= enough and wait_s <= longest_s
@@ -70,25 +83,29 @@ def after_llm_d(context: RoutingContext) -> list[float]:
 
 
 def after_dynamo(context: RoutingContext) -> list[float]:
-    routing_request = context.routing_request
-    return [
-        (c.load.prefill_tokens + routing_request.prompt_tokens - c.reuse.own_tokens)
-        / context.block_size
-        + len(
-            set(routing_request.hashes).union(
-                *[reservation.routing_request.hashes for reservation in c.ledger.reservations]
-            )
-        )
-        for c in context.candidates
-    ]
+    """Prefer the fewest blocks to prefill plus distinct blocks of active requests."""
+    request = context.routing_request
+    costs = []
+    for candidate in context.candidates:
+        active_blocks = set(request.hashes)
+        for reservation in candidate.ledger.reservations:
+            active_blocks.update(reservation.routing_request.hashes)
+        costs.append(_prefill_tokens(context, candidate) / context.block_size + len(active_blocks))
+    return costs
 
 
 def after_lmetric(context: RoutingContext) -> list[float]:
+    """Prefer the lowest product of tokens to prefill and requests."""
     return [
-        (c.load.prefill_tokens + context.routing_request.prompt_tokens - c.reuse.own_tokens)
-        * (c.load.running + c.load.waiting + 1)
-        for c in context.candidates
+        _prefill_tokens(context, candidate) * (candidate.load.running + candidate.load.waiting + 1)
+        for candidate in context.candidates
     ]
+
+
+def _prefill_tokens(context: RoutingContext, candidate: Candidate) -> int:
+    """Return the worker's prefill backlog if it took the request."""
+    new_tokens = context.routing_request.prompt_tokens - candidate.reuse.own_tokens
+    return candidate.load.prefill_tokens + new_tokens
 
 
 _REMEMBERING: dict[str, Rule] = {
@@ -103,6 +120,7 @@ POLICY_NAMES = (*POLICIES, *_REMEMBERING, *_STATELESS)
 
 
 def make_policy(name: str, rng: Random) -> Policy:
+    """Return the server's policy or the baseline of this name, for one router."""
     if name in _REMEMBERING:
         return PastPrompts(_REMEMBERING[name], rng)
     return (POLICIES | _STATELESS)[name]

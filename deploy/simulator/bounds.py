@@ -1,4 +1,4 @@
-"""Yardsticks that need no replay: a pooled cache's hits, the soonest first token, and capacity."""
+"""Reference figures that need no replay: a pooled cache's hit rate, the least TTFT and capacity."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from .trace import Arrival, Trace
 
 
 def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
-    """Of one LRU cache as large as all the workers', holding nothing but prompts."""
+    """Return the hit rate of one LRU cache of prompts that is as large as all the workers'."""
     in_memory = workers * (profile.cache_tokens + profile.host_cache_tokens)
     on_disk = ceil(workers / profile.workers_per_disk) * profile.disk_cache_tokens
     hits = _hits(trace.arrivals, max(in_memory, on_disk), trace.block_size)  # disks hold copies
@@ -20,8 +20,10 @@ def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
 
 
 def floor_ttft_s(trace: Trace, profile: Profile) -> float:
-    """The mean if every earlier prompt were on the device, and each had a worker to itself."""
-    rates, seen, times_s = profile.rates(), set[bytes](), []
+    """Return the mean TTFT if all earlier prompts were cached and no request ever waited."""
+    rates = profile.rates()
+    seen: set[bytes] = set()
+    times_s = []
     for arrival in trace.arrivals:
         reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // trace.block_size]
         cached = trace.block_size * len(list(takewhile(seen.__contains__, reusable)))
@@ -32,19 +34,23 @@ def floor_ttft_s(trace: Trace, profile: Profile) -> float:
 
 
 def capacity_speed(trace: Trace, profile: Profile, workers: int) -> float:
-    """The trace speed at which round robin's workers would just keep up, with every step full.
+    """Return the trace speed at which round robin's workers just keep up, with every step full.
 
     Tiers do not count, so fleets with and without them get the same traffic at the same load.
     """
     work_s = 0.0
     for worker in range(workers):
-        share = trace.arrivals[worker::workers]
-        hits = _hits(share, profile.cache_tokens, trace.block_size)
-        work_s += sum(_work_s(*each, profile) for each in zip(share, hits, strict=True))
+        arrivals = trace.arrivals[worker::workers]
+        hits = _hits(arrivals, profile.cache_tokens, trace.block_size)
+        work_s += sum(
+            _work_s(arrival, cached, profile)
+            for arrival, cached in zip(arrivals, hits, strict=True)
+        )
     return workers * trace.duration_s / work_s
 
 
 def _hits(arrivals: Iterable[Arrival], cache_tokens: int, block_size: int) -> Iterator[int]:
+    """Yield how many tokens of each prompt an LRU cache of this size would hold."""
     cache: OrderedDict[bytes, None] = OrderedDict()
     for arrival in arrivals:
         reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // block_size]
@@ -57,12 +63,18 @@ def _hits(arrivals: Iterable[Arrival], cache_tokens: int, block_size: int) -> It
 
 
 def _work_s(arrival: Arrival, cached_tokens: int, profile: Profile) -> float:
-    prompt, output = arrival.prompt_tokens, arrival.output_tokens
-    fed, read = prompt - cached_tokens + output, output * (prompt + output / 2)
+    """Return the time that a request takes of a worker whose steps are all full."""
+    prompt = arrival.prompt_tokens
+    output = arrival.output_tokens
+    fed_tokens = prompt - cached_tokens + output
+    context_tokens = output * (prompt + output / 2)  # summed over its decoding steps
+    # The request's share of the steps, by whichever limit of a step it uses the most.
     steps = max(
-        fed / profile.max_step_tokens,
+        fed_tokens / profile.max_step_tokens,
         output / profile.max_running_sequences,
-        read / profile.cache_tokens,
+        context_tokens / profile.cache_tokens,
     )
     pairs = prefill_pairs(cached_tokens, prompt)
-    return steps * profile.step_s + compute_seconds(profile.rates(), fed, pairs, read)
+    return steps * profile.step_s + compute_seconds(
+        profile.rates(), fed_tokens, pairs, context_tokens
+    )

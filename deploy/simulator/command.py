@@ -1,8 +1,8 @@
-"""`prefixserve simulate`."""
+"""The `prefixserve simulate` command: it checks the options, runs each scenario and reports."""
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import product
@@ -27,6 +27,7 @@ MULTIPLES = {"k": 1e3, "m": 1e6}
 
 
 def _sweep(help_text: str) -> object:
+    """Declare an option that takes a comma-separated list of values to try."""
     return typer.Option(help=help_text, metavar="LIST", rich_help_panel="Sweeps (comma-separated)")
 
 
@@ -79,10 +80,13 @@ def simulate(
     _check_output("--json", json_path, trace)
     _check_output("--plot", plot_path, trace, PLOT_SUFFIXES)
     goal = Goal(_positive("--ttft-goal", ttft_goal), _positive("--tpot-goal", tpot_goal))
-    paces = _numbers("--speed", speed or "1") if load is None else _numbers("--load", load)
-    fleets, router_counts = _counts("--workers", workers), _counts("--routers", routers)
+    speeds_or_loads = (
+        _numbers("--speed", speed or "1") if load is None else _numbers("--load", load)
+    )
+    worker_counts = _counts("--workers", workers)
+    router_counts = _counts("--routers", routers)
     policies = _policies(policy)
-    with _blaming("--calibrate" if calibrate else "--profile"):
+    with _errors_of("--calibrate" if calibrate else "--profile"):
         base = profiles.read_profile(profile) if profile else profiles.H100_8B
         base = profiles.calibrate(calibrate, model, api_key) if calibrate else base
     for key, given in (("host_gb_per_s", host_gb_per_s), ("disk_gb_per_s", disk_gb_per_s)):
@@ -95,22 +99,34 @@ def simulate(
         "link_gb_per_s": link_gb_per_s,
     }
     variants = _variants(base, sweeps)
-    prefillers = _counts("--prefill-workers", prefill_workers, or_zero=True)
-    if any(prefillers) and not all(each.link_gb_per_s for each in variants):
+    prefiller_counts = _counts("--prefill-workers", prefill_workers, or_zero=True)
+    if any(prefiller_counts) and not all(variant.link_gb_per_s for variant in variants):
         message = "their KV has to reach the other workers; give --link-gb-per-s, such as 25"
         raise typer.BadParameter(message, param_hint="--prefill-workers")
-    with _blaming(str(trace)):
+    with _errors_of(str(trace)):
         requests = read_trace(trace)
     if minutes is not None:
         requests = requests.first(60 * _positive("--minutes", minutes))
     _check_fit(requests, variants, load)
 
     scenarios = []
-    for fleet, extra, sized, pace in product(fleets, prefillers, variants, paces):
-        unit = 1 if load is None else capacity_speed(requests, sized, fleet + extra)
-        for count, name in product(router_counts, policies):
+    for worker_count, prefiller_count, variant, speed_or_load in product(
+        worker_counts, prefiller_counts, variants, speeds_or_loads
+    ):
+        unit = (
+            1 if load is None else capacity_speed(requests, variant, worker_count + prefiller_count)
+        )
+        for router_count, name in product(router_counts, policies):
             scenarios.append(
-                Scenario(sized, fleet, name, pace * unit, count, seed, prefill_workers=extra)
+                Scenario(
+                    variant,
+                    worker_count,
+                    name,
+                    speed_or_load * unit,
+                    router_count,
+                    seed,
+                    prefill_workers=prefiller_count,
+                )
             )
     progress = Console(stderr=True)
     runs = track(
@@ -128,16 +144,17 @@ def simulate(
         console.print(*advice(results, goal), sep="\n")
     if json_path:
         report = {"profile": base.model_dump(), "goal": goal._asdict()}
-        with _blaming("--json"):
+        with _errors_of("--json"):
             rows = [asdict(result) for result in results]
             json_path.write_text(json.dumps({**report, "results": rows}, indent=2) + "\n")
     if plot_path:
-        with _blaming("--plot"):
+        with _errors_of("--plot"):
             plot(results, plot_path)
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _errors_of(source: str) -> Iterator[None]:
+    """Report a failure to read or write as a usage error that names this option or file."""
     try:
         yield
     except (TraceError, profiles.ProfileError, OSError) as error:
@@ -152,7 +169,7 @@ def _exclusive(flag: str, value: object, other_flag: str, other: object) -> None
 def _check_output(
     flag: str, path: Path | None, trace: Path, suffixes: tuple[str, ...] = ()
 ) -> None:
-    """Before the sweep, which may take minutes."""
+    """Check an output path before the sweep, which may take minutes."""
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir():
@@ -168,23 +185,25 @@ def _flag(key: str) -> str:
 
 
 def _variants(base: profiles.Profile, sweeps: dict[str, str | None]) -> list[profiles.Profile]:
-    """One for each combination of the values that were given for the profile's keys."""
-    values = {
-        key: (_counts if key.endswith("tokens") else _numbers)(
-            _flag(key), text, key != "cache_tokens"
-        )
-        for key, text in sweeps.items()
-        if text
-    }
-    changes = [dict(zip(values, each, strict=True)) for each in product(*values.values())]
+    """Return a profile for each combination of the values that were given for its keys."""
+    values: dict[str, Sequence[float]] = {}
+    for key, text in sweeps.items():
+        if text:
+            parse = _counts if key.endswith("tokens") else _numbers
+            values[key] = parse(_flag(key), text, or_zero=key != "cache_tokens")
+    changes = [
+        dict(zip(values, combination, strict=True)) for combination in product(*values.values())
+    ]
     return [base.model_copy(update=change) for change in changes]
 
 
 def _check_fit(trace: Trace, variants: list[profiles.Profile], load: str | None) -> None:
+    """Refuse caches that are smaller than the trace's blocks, and a load that has no meaning."""
     for profile, key in product(
         variants, ("cache_tokens", "host_cache_tokens", "disk_cache_tokens")
     ):
-        if 0 < (tokens := getattr(profile, key)) < trace.block_size:
+        tokens = getattr(profile, key)
+        if 0 < tokens < trace.block_size:
             message = f"{tokens} is less than one block of {trace.block_size} tokens"
             raise typer.BadParameter(message, param_hint=_flag(key))
     if load is not None and not trace.duration_s:
@@ -199,6 +218,7 @@ def _positive(flag: str, value: float) -> float:
 
 
 def _numbers(flag: str, text: str, or_zero: bool = False) -> list[float]:
+    """Parse a comma-separated list of positive numbers, which may end in k or M."""
     values = []
     for item in map(str.strip, text.split(",")):
         multiple = MULTIPLES.get(item[-1:].lower())
@@ -211,6 +231,7 @@ def _numbers(flag: str, text: str, or_zero: bool = False) -> list[float]:
 
 
 def _counts(flag: str, text: str, or_zero: bool = False) -> list[int]:
+    """Parse a list like `_numbers`, of whole numbers."""
     values = _numbers(flag, text, or_zero)
     for value in values:
         if not math.isclose(value, round(value)):

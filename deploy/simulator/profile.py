@@ -1,4 +1,4 @@
-"""What is modelled: how long a worker's steps and loads take, and how much it holds."""
+"""The simulator's model of a worker: how long its steps and loads take, and how much it holds."""
 
 from pathlib import Path
 from statistics import median
@@ -20,10 +20,13 @@ from ...workers.common.protocol.events import DISK, HOST, PEER, Rates
 
 
 class ProfileError(ValueError):
-    pass
+    """A profile could not be read from a file or from a server."""
+
 
 
 class Profile(Section):
+    """The costs and limits of a simulated worker. Its fields are the keys of a `--profile` file."""
+
     step_s: PositiveFloat = Field(description="For every step.")
     token_s: NonNegativeFloat = Field(description="For each token fed.")
     pair_s: NonNegativeFloat = Field(description="For each (prefill token, earlier token) pair.")
@@ -41,15 +44,17 @@ class Profile(Section):
     link_gb_per_s: NonNegativeFloat = Field(0, description="Into each worker; 0 for no links.")
 
     def rates(self, slowdown: float = 1.0) -> Rates:
+        """Return the rates of a worker that takes `slowdown` times as long as the profile says."""
         terms = self.step_s, self.token_s, self.pair_s, self.context_s
         return Rates(*(slowdown * seconds for seconds in terms))
 
 
-# An estimate on paper, not a measurement.
+# An 8B model on an H100. This is an estimate on paper, not a measurement.
 H100_8B = Profile(step_s=6e-3, token_s=25e-6, pair_s=0.9e-9, context_s=45e-9)
 
 
 def read_profile(path: Path) -> Profile:
+    """Read a profile from a YAML or JSON file."""
     try:
         return Profile.model_validate(yaml.safe_load(path.read_bytes()))
     except (OSError, yaml.YAMLError) as error:
@@ -63,7 +68,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def calibrate(url: str, model: str | None = None, api_key: str | None = None) -> Profile:
-    """The median of what a running server's workers have measured of themselves."""
+    """Build a profile from the median of what a running server's workers have measured."""
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     address = url.rstrip("/").removesuffix("/v1") + "/workers"
     try:
@@ -88,8 +93,10 @@ def calibrate(url: str, model: str | None = None, api_key: str | None = None) ->
 
 
 def _tiers(workers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the profile's fields for the tiers that these entries of `GET /workers` list."""
     first = workers[0]
-    if not (tiers := first.get("tiers")):
+    tiers = first.get("tiers")
+    if not tiers:
         return {}
     token_bytes = round(next(iter(tiers.values()))["rates"]["token_bytes"])
     fields = {"token_bytes": token_bytes}
@@ -99,4 +106,6 @@ def _tiers(workers: list[dict[str, Any]]) -> dict[str, Any]:
             fields[f"{name}_gb_per_s"] = token_bytes / token_s / 1e9
             if tier != PEER:
                 fields[f"{name}_cache_tokens"] = tiers[tier]["bytes_total"] // token_bytes
-    return fields | {"workers_per_disk": sum(each["node"] == first["node"] for each in workers)}
+    return fields | {
+        "workers_per_disk": [worker["node"] for worker in workers].count(first["node"])
+    }

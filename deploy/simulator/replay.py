@@ -1,4 +1,4 @@
-"""Plays arrivals, steps and reports in the order of their virtual times."""
+"""The simulator's event loop: arrivals, workers' steps and reports, in order of virtual time."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -20,23 +20,27 @@ from .storage import Storage
 from .trace import Arrival, Trace
 from .worker import SimulatedWorker
 
-REPORT_DELAY_S = 0.002
+REPORT_DELAY_S = 0.002  # the time that a report takes from a worker to the routers
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """The fleet, policy and traffic speed of one replay."""
+
     profile: Profile
     workers: int
     policy: str = "predicted_time"
-    speed: float = 1.0  # of the trace
+    speed: float = 1.0  # a multiple of the trace's own speed
     routers: int = 1
     seed: int = 0
-    slowdowns: tuple[float, ...] = (1.0,)  # of the workers, in turn
-    prefill_workers: int = 0  # beyond `workers`
+    slowdowns: tuple[float, ...] = (1.0,)  # how slow the workers are; repeated over the fleet
+    prefill_workers: int = 0  # in addition to `workers`
 
 
 @dataclass(slots=True)
 class ServedRequest:
+    """A request that a worker took, with its times on the virtual clock."""
+
     arrival: Arrival
     router: Balancer
     reservation: Reservation
@@ -48,16 +52,18 @@ class ServedRequest:
 
     @property
     def ttft_s(self) -> float:
+        """The time to the first token."""
         return self.first_token_at_s - self.arrived_at_s
 
     @property
     def tpot_s(self) -> float:
+        """The mean time per output token after the first."""
         decoding_s = self.finished_at_s - self.first_token_at_s
         return decoding_s / max(1, self.arrival.output_tokens - 1)
 
 
 class _Update(NamedTuple):
-    """What a worker sent when a run ended, on its way to the routers."""
+    """What a worker sent at the end of a run of steps, on its way to the routers."""
 
     due_at_s: float
     report: Report
@@ -66,6 +72,7 @@ class _Update(NamedTuple):
 
 
 def capacity_of(profile: Profile, block_size: int) -> Capacity:
+    """Return the limits of a worker with this profile."""
     blocks = profile.cache_tokens // block_size
     return Capacity(
         context_tokens=blocks * block_size,
@@ -77,7 +84,11 @@ def capacity_of(profile: Profile, block_size: int) -> Capacity:
 
 
 class Replay:
-    """Runs when made. A request is refused if it fits no cache, or if every queue is full."""
+    """One replay of a trace. The constructor runs it, and leaves the outcome in the attributes.
+
+    A request is refused if it fits no cache, or if every queue is full. With `skip_ahead`, a worker
+    takes consecutive decoding steps in which nothing happens as one run, which is only quicker.
+    """
 
     def __init__(self, trace: Trace, scenario: Scenario, skip_ahead: bool = True) -> None:
         profile = scenario.profile
@@ -88,19 +99,22 @@ class Replay:
         self._max_requests = self._capacity.sequences + profile.max_waiting_requests
         self._rng = Random(scenario.seed)
         self._now_s = 0.0
-        self._ends: list[tuple[float, str]] = []  # a heap; entries of shortened runs stay in it
+        # A heap of (the end of a run of steps, the worker's id). If a run is cut short, its old
+        # entry stays in the heap and is skipped.
+        self._ends: list[tuple[float, str]] = []
         self._updates: deque[_Update] = deque()
         self._storage = Storage(profile, trace.block_size, lambda: self._now_s)
         self.workers: dict[str, SimulatedWorker] = {}
-        for at in range(scenario.workers + scenario.prefill_workers):
-            rates = profile.rates(scenario.slowdowns[at % len(scenario.slowdowns)])
-            worker = self.workers[str(at)] = SimulatedWorker(str(at), self._capacity, rates)
+        for index in range(scenario.workers + scenario.prefill_workers):
+            rates = profile.rates(scenario.slowdowns[index % len(scenario.slowdowns)])
+            worker = self.workers[str(index)] = SimulatedWorker(str(index), self._capacity, rates)
             self._storage.equip(worker.id, worker.scheduler, rates)
             worker.scheduler.tiers.on_wake = partial(self._wake, worker)
         names = list(self.workers)
-        self._generators, self._prefillers = names[: scenario.workers], names[scenario.workers :]
-        self._held = dict.fromkeys(self.workers, 0)
-        self._routers = [self._router(scenario, rank) for rank in range(scenario.routers)]
+        self._generators = names[: scenario.workers]
+        self._prefillers = names[scenario.workers :]
+        self._request_counts = dict.fromkeys(self.workers, 0)
+        self._routers = [self._make_router(scenario, rank) for rank in range(scenario.routers)]
         for worker in self.workers.values():
             self._deliver(_Update(0.0, worker.report(), [], []))
         for arrival in trace.arrivals:
@@ -108,7 +122,7 @@ class Replay:
             self._dispatch(arrival)
         self._advance_to(inf)
 
-    def _router(self, scenario: Scenario, rank: int) -> Balancer:
+    def _make_router(self, scenario: Scenario, rank: int) -> Balancer:
         rng = Random(self._rng.random())
         router = Balancer(make_policy(scenario.policy, rng), self._capacity.block_size, rng)
         router.set_rank(rank, scenario.routers)
@@ -118,65 +132,75 @@ class Replay:
         return router
 
     def _advance_to(self, time_s: float) -> None:
-        """Requests with one timestamp are all routed before any worker has heard of one."""
+        """Play the events up to `time_s`.
+
+        A run that ends exactly then is left for later, so that requests with one timestamp are all
+        routed before any worker has begun one of them.
+        """
         while True:
             ends_at_s = self._ends[0][0] if self._ends else inf
             if self._updates and self._updates[0].due_at_s <= min(ends_at_s, time_s):
                 self._now_s = self._updates[0].due_at_s
                 self._deliver(self._updates.popleft())
             elif ends_at_s < time_s:
-                if (worker := self.workers[heappop(self._ends)[1]]).ends_at_s == ends_at_s:
+                _, worker_id = heappop(self._ends)
+                worker = self.workers[worker_id]
+                if worker.ends_at_s == ends_at_s:
                     self._now_s = ends_at_s
-                    self._turn(worker, ends_at_s)
+                    self._end_run(worker, ends_at_s)
             else:
                 break
         if time_s < inf:
             self._now_s = time_s
 
     def _dispatch(self, arrival: Arrival) -> None:
+        """Route an arriving request through a random router, or refuse it."""
         router = self._rng.choice(self._routers)
         routing_request = RoutingRequest(
             str(len(self.served)), arrival.hashes, arrival.prompt_tokens
         )
-        allowed, prefillers = (
-            [name for name in names if self._held[name] < self._max_requests]
-            for names in (self._generators, self._prefillers)
-        )
+        allowed = self._not_full(self._generators)
+        prefillers = self._not_full(self._prefillers)
         fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
-        if (
-            not fits
-            or (reservation := router.reserve(routing_request, allowed, prefillers)) is None
-        ):
+        reservation = router.reserve(routing_request, allowed, prefillers) if fits else None
+        if reservation is None:
             self.refused += 1
             return
         self.served.append(ServedRequest(arrival, router, reservation, self._now_s))
         self._submit(self.served[-1])
 
+    def _not_full(self, worker_ids: list[str]) -> list[str]:
+        return [name for name in worker_ids if self._request_counts[name] < self._max_requests]
+
     def _submit(self, served: ServedRequest) -> None:
-        reservation, worker = served.reservation, self.workers[served.reservation.worker_id]
+        reservation = served.reservation
+        worker = self.workers[reservation.worker_id]
         fetch = None
         if peer_id := reservation.reuse.peer_id:
             fetch = Fetch(
                 Peer(peer_id, "", 0), reservation.cached_tokens // self._capacity.block_size
             )
-        self._held[worker.id] += 1
+        self._request_counts[worker.id] += 1
         worker.submit(
             reservation.routing_request.id, served.arrival, fetch, reservation.prefill_only
         )
         self._wake(worker)
 
-    def _hand_on(self, served: ServedRequest) -> None:
-        """A prefill worker has computed its prompt."""
+    def _send_to_decoder(self, served: ServedRequest) -> None:
+        """Route a request again, now that a prefill worker has computed its prompt."""
         reservation = served.router.reserve(served.reservation.routing_request, self._generators)
         assert reservation
-        served.reservation, served.was_split = reservation, True
+        served.reservation = reservation
+        served.was_split = True
         self._submit(served)
 
     def _wake(self, worker: SimulatedWorker) -> None:
+        """Make a worker look at its requests and loads as soon as its current step allows."""
         worker.interrupt(self._now_s)
         self._expect_end(worker)
 
-    def _turn(self, worker: SimulatedWorker, now_s: float) -> None:
+    def _end_run(self, worker: SimulatedWorker, now_s: float) -> None:
+        """End a worker's run of steps, begin its next, and send its report to the routers."""
         started, finished = worker.end_run()
         for seq_group in started:
             served = self._served(seq_group)
@@ -185,17 +209,20 @@ class Replay:
                 served.cached_tokens = seq_group.cached_tokens or 0
         for seq_group in finished:
             self._served(seq_group).finished_at_s = now_s
-        self._held[worker.id] -= len(finished)
-        changed = (
-            [self._served(seq_group) for seq_group in seq_groups]
-            for seq_groups in (started, finished)
-        )
+        self._request_counts[worker.id] -= len(finished)
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
         if worker.has_news:
-            self._updates.append(_Update(now_s + REPORT_DELAY_S, worker.report(), *changed))
+            update = _Update(
+                due_at_s=now_s + REPORT_DELAY_S,
+                report=worker.report(),
+                started=[self._served(seq_group) for seq_group in started],
+                finished=[self._served(seq_group) for seq_group in finished],
+            )
+            self._updates.append(update)
 
     def _deliver(self, update: _Update) -> None:
+        """Give a worker's update to the routers."""
         for router in self._routers:
             router.apply(update.report)
         for served in update.started:
@@ -203,7 +230,7 @@ class Replay:
         for served in update.finished:
             served.router.release(served.reservation, served.arrival.output_tokens)
             if served.reservation.prefill_only:
-                self._hand_on(served)
+                self._send_to_decoder(served)
 
     def _expect_end(self, worker: SimulatedWorker) -> None:
         if worker.ends_at_s is not None:

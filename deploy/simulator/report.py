@@ -1,4 +1,4 @@
-"""Results as a table, as an answer to how many workers are needed, and as a plot."""
+"""Presents replays' results as tables, as the number of workers needed, and as a plot."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from rich.table import Table
 
 from .results import Goal, ReplayResult
 
-ENOUGH = 0.9  # the share of requests within the goal
+ENOUGH = 0.9  # a fleet suffices if it serves this fraction of the requests within the goal
 
 
 def _ms(seconds: float | None) -> str:
@@ -22,6 +22,7 @@ def _tokens(count: int) -> str:
 
 
 def _extras(result: ReplayResult) -> str:
+    """Describe a fleet's tiers, links, prefill workers and routers, where it has any."""
     parts = {
         f"{_tokens(result.host_cache_tokens)} on the host": result.host_cache_tokens,
         f"{_tokens(result.disk_cache_tokens)} on disk": result.disk_cache_tokens,
@@ -29,7 +30,7 @@ def _extras(result: ReplayResult) -> str:
         f"{result.prefill_workers} more for prefill": result.prefill_workers,
         f"{result.routers} routers": result.routers > 1,
     }
-    return "".join(f", {text}" for text, there in parts.items() if there)
+    return "".join(f", {text}" for text, applies in parts.items() if applies)
 
 
 def _notes(rows: Sequence[ReplayResult]) -> str:
@@ -42,7 +43,7 @@ def _notes(rows: Sequence[ReplayResult]) -> str:
 
 def _title(result: ReplayResult) -> str:
     load = "" if result.load is None else f" (load {result.load:.0%})"
-    workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
+    workers = "1 worker" if result.workers == 1 else f"{result.workers} workers"
     fleet = f"{workers} of {_tokens(result.cache_tokens)}{_extras(result)}"
     return f"{fleet}, speed {result.speed:.3g}{load}"
 
@@ -57,7 +58,7 @@ def _grouped(
 
 
 def tables(results: Sequence[ReplayResult]) -> Iterable[Table]:
-    """One for each fleet and load, with a row for each policy."""
+    """Yield a table for each fleet and load, with a row for each policy."""
     headings = "Hit\nrate", "TTFT\nmean", "TTFT\np90", "TPOT\nmean", "TPOT\np99"
     for title, rows in _grouped(results, _title).items():
         table = Table(
@@ -74,15 +75,15 @@ def tables(results: Sequence[ReplayResult]) -> Iterable[Table]:
             table.add_column(heading, justify="right", overflow="fold")
         for row in rows:
             times = map(_ms, (row.ttft_mean_s, row.ttft_p90_s, row.tpot_mean_s, row.tpot_p99_s))
-            rest = f"{row.imbalance:.0%}", str(row.refused), f"{row.within_goal:.1%}"
-            table.add_row(row.policy, f"{row.hit_rate:.1%}", *times, *rest)
+            outcomes = f"{row.imbalance:.0%}", str(row.refused), f"{row.within_goal:.1%}"
+            table.add_row(row.policy, f"{row.hit_rate:.1%}", *times, *outcomes)
         yield table
 
 
 def advice(results: Sequence[ReplayResult], goal: Goal) -> list[str]:
-    """The fewest workers that suffice, among runs that differ in nothing else."""
+    """Return lines that give the fewest workers that suffice, among runs alike in all else."""
 
-    def rest(result: ReplayResult) -> str:
+    def setting(result: ReplayResult) -> str:
         caches = _tokens(result.cache_tokens)
         return f"{result.policy}, {caches} tokens each{_extras(result)}, speed {result.speed:.3g}"
 
@@ -90,15 +91,15 @@ def advice(results: Sequence[ReplayResult], goal: Goal) -> list[str]:
         f"Fewest workers that serve {ENOUGH:.0%} of requests within {goal.ttft_s:g} s to the first "
         f"token and {goal.tpot_s:g} s a token:"
     ]
-    for name, rows in _grouped(results, rest).items():
+    for name, rows in _grouped(results, setting).items():
         enough = [row.workers for row in rows if row.within_goal >= ENOUGH]
-        most = max(row.workers for row in rows)
-        lines.append(f"  {name}: {min(enough) if enough else f'more than {most}'}")
+        largest = max(row.workers for row in rows)
+        lines.append(f"  {name}: {min(enough) if enough else f'more than {largest}'}")
     return lines
 
 
 def plot(results: Sequence[ReplayResult], path: Path) -> None:
-    """A panel for each figure, a row for each fleet and load, and a mark for each policy."""
+    """Draw a panel for each figure, a row for each fleet and load, and a mark for each policy."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
@@ -113,14 +114,14 @@ def plot(results: Sequence[ReplayResult], path: Path) -> None:
     figure = Figure(figsize=(16, 1.6 + 0.45 * len(titles)), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True)
     for axes, (field, label) in zip(all_axes, panels.items(), strict=True):
-        for at, (policy, rows) in enumerate(_grouped(results, lambda r: r.policy).items()):
+        for index, (policy, rows) in enumerate(_grouped(results, lambda row: row.policy).items()):
             shown = [row for row in rows if getattr(row, field) is not None]
             axes.scatter(
                 [getattr(row, field) for row in shown],
                 [titles.index(_title(row)) for row in shown],
                 label=policy,
-                marker="oxs^vD+P*"[at % 9],
-                s=70 if at == 0 else 28,
+                marker="oxs^vD+P*"[index % 9],
+                s=70 if index == 0 else 28,
                 alpha=0.85,
             )
         low, high = axes.dataLim.intervalx

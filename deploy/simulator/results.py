@@ -1,4 +1,4 @@
-"""One replay in figures."""
+"""Runs one replay and sums it up in figures."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from .trace import Trace
 
 
 class Goal(NamedTuple):
-    """A request meets it if it is served with neither time above its limit."""
+    """Limits on the time to the first token and per later token. A request must meet both."""
 
     ttft_s: float = 2.0
     tpot_s: float = 0.1
@@ -20,7 +20,7 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ReplayResult:
-    """Its fields are the keys of the JSON report. Times are None if nothing was served."""
+    """One replay's figures, as keys of the JSON report. Times are None if nothing was served."""
 
     policy: str
     workers: int
@@ -37,7 +37,7 @@ class ReplayResult:
     preemptions: int
     hit_rate: float
     pooled_hit_rate: float
-    loaded: dict[str, float]  # from each tier, as shares of the prompts' tokens
+    loaded: dict[str, float]  # the fraction of the prompts' tokens that each tier supplied
     split_prefills: int
     ttft_floor_s: float
     ttft_mean_s: float | None
@@ -52,19 +52,24 @@ class ReplayResult:
 
 
 def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
+    """Replay a trace in a scenario, and return the figures."""
     replay = Replay(trace, scenario)
-    served, workers = replay.served, replay.workers.values()
-    ttfts_s = [each.ttft_s for each in served]
-    tpots_s = [each.tpot_s for each in served if each.arrival.output_tokens > 1]
+    served = replay.served
+    workers = replay.workers.values()
+    ttfts_s = [request.ttft_s for request in served]
+    tpots_s = [request.tpot_s for request in served if request.arrival.output_tokens > 1]
     p50, p90, p99 = np.percentile(ttfts_s, [50, 90, 99]).tolist() if served else [None] * 3
-    prompt_tokens = sum(each.arrival.prompt_tokens for each in served)
+    prompt_tokens = sum(request.arrival.prompt_tokens for request in served)
     works_s = [worker.work_s for worker in workers][: scenario.workers]
-    profile, fleet = scenario.profile, len(workers)
+    profile = scenario.profile
+    fleet = len(workers)
     capacity = capacity_speed(trace, profile, fleet)
     loaded: Counter[str] = Counter()
     for worker in workers:
-        loaded.update({tier: s.hit_tokens for tier, s in worker.scheduler.tiers.stats.items()})
-    met = sum(each.ttft_s <= goal.ttft_s and each.tpot_s <= goal.tpot_s for each in served)
+        loaded.update(
+            {tier: stats.hit_tokens for tier, stats in worker.scheduler.tiers.stats.items()}
+        )
+    met = sum(request.ttft_s <= goal.ttft_s and request.tpot_s <= goal.tpot_s for request in served)
     return ReplayResult(
         policy=scenario.policy,
         workers=scenario.workers,
@@ -79,10 +84,10 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
         requests=len(trace.arrivals),
         refused=replay.refused,
         preemptions=sum(worker.scheduler.preemptions for worker in workers),
-        hit_rate=sum(each.cached_tokens for each in served) / max(1, prompt_tokens),
+        hit_rate=sum(request.cached_tokens for request in served) / max(1, prompt_tokens),
         pooled_hit_rate=pooled_hit_rate(trace, profile, fleet),
         loaded={tier: tokens / max(1, prompt_tokens) for tier, tokens in loaded.items()},
-        split_prefills=sum(each.was_split for each in served),
+        split_prefills=sum(request.was_split for request in served),
         ttft_floor_s=floor_ttft_s(trace, profile),
         ttft_mean_s=_mean(ttfts_s),
         ttft_p50_s=p50,
@@ -97,6 +102,7 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
 
 
 def _p99(counted: list[tuple[float, int]]) -> float | None:
+    """Return the 99th percentile of values that are given as (value, count) pairs."""
     if not counted:
         return None
     values, counts = np.array(sorted(counted)).T

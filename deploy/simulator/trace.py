@@ -11,12 +11,13 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096)  # a tie goes to the earlier
+BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096)  # of two that fit, the first wins
 EXAMPLE = '{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}'
 
 
 class TraceError(ValueError):
-    pass
+    """A trace file is unreadable or malformed. The message says where."""
+
 
 
 def _not_boolean(value: object) -> object:
@@ -26,17 +27,21 @@ def _not_boolean(value: object) -> object:
 
 
 class Record(BaseModel):
+    """One line of a trace. `timestamp` is in milliseconds."""
+
     timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
     input_length: Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_boolean)]
     output_length: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
     hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
 
     def fits(self, block_size: int) -> bool:
-        """A last, partial block may have an id or not."""
+        """Return whether the ids match this block size. A last, partial block may have no id."""
         return abs(len(self.hash_ids) * block_size - self.input_length) < block_size
 
 
 class Arrival(NamedTuple):
+    """One request, as the simulator replays it."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -45,6 +50,8 @@ class Arrival(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """The requests of a trace, and the size of their blocks in tokens."""
+
     arrivals: tuple[Arrival, ...]  # in order of time, from 0
     block_size: int
 
@@ -53,10 +60,14 @@ class Trace:
         return self.arrivals[-1].at_s
 
     def first(self, seconds: float) -> Self:
-        return replace(self, arrivals=tuple(a for a in self.arrivals if a.at_s < seconds))
+        """Return the part of the trace that arrives in its first `seconds`."""
+        return replace(
+            self, arrivals=tuple(arrival for arrival in self.arrivals if arrival.at_s < seconds)
+        )
 
     @classmethod
     def of(cls, records: Iterable[Record], block_size: int) -> Self:
+        """Build a trace from records in any order, turning their block ids into prefix hashes."""
         ordered = sorted(records, key=lambda record: record.timestamp)
         # As with real hashes, equal ids name the same block only after equal prefixes.
         names: dict[tuple[bytes, int | str], bytes] = {}
@@ -73,12 +84,12 @@ class Trace:
 
 
 def read_trace(path: Path) -> Trace:
-    """The block size is the one that the most lines agree with."""
+    """Read a trace file, inferring the block size that the most lines agree with."""
     lines = enumerate(_text(path).split("\n"), start=1)
     records = {number: _parse(number, line) for number, line in lines if line.strip()}
     if not records:
         raise TraceError(f"The file has no requests. Each line should look like {EXAMPLE}")
-    size = max(BLOCK_SIZES, key=lambda size: sum(r.fits(size) for r in records.values()))
+    size = max(BLOCK_SIZES, key=lambda size: sum(record.fits(size) for record in records.values()))
     for number, record in records.items():
         if not record.fits(size):
             raise TraceError(
@@ -89,6 +100,7 @@ def read_trace(path: Path) -> Trace:
 
 
 def _text(path: Path) -> str:
+    """Return a file's text. It may be gzipped, and in UTF-8 or UTF-16."""
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
@@ -101,6 +113,7 @@ def _text(path: Path) -> str:
 
 
 def _parse(number: int, line: str) -> Record:
+    """Parse one line, or raise a `TraceError` that names the line and its fault."""
     try:
         return Record.model_validate_json(line)
     except ValidationError as invalid:

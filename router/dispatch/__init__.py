@@ -1,1 +1,1 @@
-"""Getting each request to a worker, and its answer back, whatever happens to that worker."""
+"""Sends each request to a worker and brings its answer back, failing over if the worker is lost."""

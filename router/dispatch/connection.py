@@ -19,10 +19,12 @@ from ...workers.common.protocol.messages import (
 from ...workers.common.transport import link
 from ...workers.common.transport.codec import unpack
 
-SILENT_BEATS = 10  # missed in a row, after which the worker counts as frozen
+SILENT_BEATS = 10  # a worker that misses this many heartbeats in a row counts as frozen
 
 
 class Connection(ABC):
+    """The link to one worker, with that worker's latest state and this router's requests there."""
+
     address_type: ClassVar[type[Address]]
     update_type: ClassVar[type]
 
@@ -32,47 +34,53 @@ class Connection(ABC):
         self.address = address
         self.id = address.worker_id
         self.draining = False
-        self.trial: str | None = None  # the request that runs alone there; empty between two
+        # The id of the attempt that the worker runs in quarantine. It is empty between two such
+        # attempts, and None if the worker is not in quarantine.
+        self.trial: str | None = None
         self.crash: str | None = None  # a digest of its engine's exception, if it reported one
-        self.requests: dict[str, Any] = {}  # their states by attempt, oldest first
-        self._reader, self._writer = reader, writer
+        self.requests: dict[str, Any] = {}  # the requests there by attempt id, oldest first
+        self._reader = reader
+        self._writer = writer
         self._missed_beats = 0
 
     @classmethod
     async def open(cls, address: Address) -> Self:
-        """Raises EOFError or OSError if the worker is gone or unwell."""
+        """Connect to a worker. Raises EOFError or OSError if it is gone or unhealthy."""
         secrets = address.router_secret, address.worker_secret
         return cls(address, *await link.connect(address.host, address.port, *secrets))
 
     def send(self, command: Command) -> None:
+        """Queue a command for the worker. It is dropped if the link is closing."""
         if not self._writer.is_closing():
             self._writer.write(link.frame(command))
 
-    async def follow(self, take: Callable[[Self, Any], None]) -> None:
-        """Return when the worker has hung up, died or fallen silent."""
-        watchdog = asyncio.create_task(self._watch())
+    async def read_updates(self, on_update: Callable[[Self, Any], None]) -> None:
+        """Pass each update to `on_update`, until the worker hangs up, dies or falls silent."""
+        watchdog = asyncio.create_task(self._watch_heartbeats())
         try:
             with suppress(EOFError, OSError):
                 while True:
                     update = unpack(await link.read_frame(self._reader), self.update_type)
                     self._missed_beats = 0
-                    self._note(update)
-                    take(self, update)
+                    self._record(update)
+                    on_update(self, update)
         finally:
             watchdog.cancel()
             self._writer.transport.abort()
 
     def describe(self) -> dict[str, Any]:
-        """Its entry in /workers."""
+        """Return the worker's entry in `GET /workers`."""
         state = "draining" if self.draining else "ready"
         return {"id": self.id, "pid": self.address.pid, "node": self.address.node, "state": state}
 
     @abstractmethod
-    def _note(self, update: Any) -> None:
-        """Keep what the update says of the worker itself."""
+    def _record(self, update: Any) -> None:
+        """Keep what an update says about the worker itself."""
 
-    async def _watch(self) -> None:
-        # Beats are counted, not timed, so a router that was itself held up blames nobody.
+    async def _watch_heartbeats(self) -> None:
+        """Close the link once the worker has been silent for too long."""
+        # Heartbeats are counted and not timed, so that a pause of the router's own event loop is
+        # not taken for the worker's silence.
         while self._missed_beats < SILENT_BEATS:
             await asyncio.sleep(link.HEARTBEAT_S)
             self._missed_beats += 1
@@ -80,20 +88,25 @@ class Connection(ABC):
 
 
 class GeneratorConnection(Connection):
-    address_type, update_type = GeneratorAddress, GeneratorUpdate
+    """The link to a worker of a generating model."""
+
+    address_type = GeneratorAddress
+    update_type = GeneratorUpdate
     address: GeneratorAddress
     load: Load
     stats: Stats
     prefills_only = False
-    handed_over = False
+    handed_over = False  # whether the router has acted on the worker's drain
 
     def describe(self) -> dict[str, Any]:
-        address, load, capacity = self.address, self.load, self.address.worker_info.capacity
-        identity = address.worker_info.worker_identity
+        info = self.address.worker_info
+        load = self.load
+        capacity = info.capacity
+        identity = info.worker_identity
         return super().describe() | {
             "role": "prefill" if self.prefills_only else "generate",
-            "backend": address.worker_info.backend,
-            "version": address.worker_info.version and address.worker_info.version.id,
+            "backend": info.backend,
+            "version": info.version and info.version.id,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
             "requests_waiting": load.waiting,
@@ -112,25 +125,32 @@ class GeneratorConnection(Connection):
             },
         }
 
-    def _note(self, update: GeneratorUpdate) -> None:
+    def _record(self, update: GeneratorUpdate) -> None:
         self.crash = update.crash or self.crash
         if update.report and update.stats:
-            self.load, self.stats, self.draining = update.report.load, update.stats, update.draining
+            self.load = update.report.load
+            self.stats = update.stats
+            self.draining = update.draining
             self.trial = update.trial
 
 
 class PrefillConnection(GeneratorConnection):
-    """The worker is like any other. Only the routers treat it differently."""
+    """The link to a prefill worker, which is an ordinary worker that routers send only prompts."""
 
     prefills_only = True
 
 
 class EncoderConnection(Connection):
-    address_type, update_type = Address, EncoderUpdate
+    """The link to a worker of an embedding or rerank model."""
+
+    address_type = Address
+    update_type = EncoderUpdate
     status: EncoderStatus
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | asdict(self.status)
 
-    def _note(self, update: EncoderUpdate) -> None:
-        self.status, self.draining, self.trial = update.status, update.draining, update.trial
+    def _record(self, update: EncoderUpdate) -> None:
+        self.status = update.status
+        self.draining = update.draining
+        self.trial = update.trial

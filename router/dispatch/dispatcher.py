@@ -1,4 +1,9 @@
-"""What becomes of a request whose worker is lost, or that finds none: one rule for all models."""
+"""Failover and quarantine, as generating models and encoders share them.
+
+A request whose worker is lost moves to another worker, and one that finds no worker is parked until
+one is ready. A request that may be crashing workers is quarantined: it runs with no other request
+beside it, and is given up if that worker is lost too.
+"""
 
 import asyncio
 import logging
@@ -12,25 +17,30 @@ from .fleet import Discover, Fleet, Worker
 
 logger = logging.getLogger(__name__)
 
-MAX_SUSPICION = 3  # before the last of these losses, a request is run alone
-RESTART_S = 2.0
+# A request is given up once it is a suspect in this many workers' losses. It is quarantined before
+# the last of them, so that the last crash can be no other request's.
+MAX_SUSPICION = 3
+RESTART_S = 2.0  # how long a router that replaces another waits for its links
 
 
 class Movable:
-    moves = 0
-    was_moved = False  # even if only to let a suspect run alone, which `moves` does not count
-    suspicion = 0  # workers that were lost with it, and with little progress between
-    crashes: tuple[str | None, ...] = ()  # the exception that each of those reported, if any
+    """One request's history of failovers."""
+
+    moves = 0  # the failovers that count towards `failover.max_moves`
+    was_moved = False  # also true if it only made way for a quarantine, which `moves` leaves out
+    suspected_losses = 0  # the workers that were lost with it, with little progress in between
+    crashes: tuple[str | None, ...] = ()  # the exception that each of those workers reported
 
     @property
-    def runs_alone(self) -> bool:
-        return self.suspicion >= MAX_SUSPICION - 1
+    def needs_quarantine(self) -> bool:
+        """Whether the request has lost so many workers that it must run with no other request."""
+        return self.suspected_losses >= MAX_SUSPICION - 1
 
     @property
     def reproduces_a_crash(self) -> bool:
-        """Whether every one of those workers reported the same exception from its engine.
+        """Whether every worker that was lost with the request reported the same exception.
 
-        A worker that is killed, stalls or is cut off reports none: its loss proves nothing.
+        A worker that is killed, stalls or is cut off reports none, so its loss proves nothing.
         """
         return None not in self.crashes and len(set(self.crashes)) == 1
 
@@ -39,35 +49,42 @@ State = TypeVar("State", bound=Movable)
 
 
 class Dispatcher(ABC, Generic[Worker, State]):
-    """Places each request of one model on a worker, and on another if that one is lost."""
+    """Assigns each request of one model to a worker, and to another if that one is lost.
+
+    It is its fleet's `Observer`. A subclass chooses the workers and reads their answers.
+    """
 
     def __init__(
         self,
         name: str,
         failover: FailoverSettings,
-        kind: type[Worker],
+        connection_type: type[Worker],
         discover: Discover,
         workers: int,
     ) -> None:
         self.name = name
-        self.fleet = Fleet(kind, discover, workers, self)
+        self.fleet = Fleet(connection_type, discover, workers, self)
         self._failover = failover
-        self._parked: dict[State, asyncio.TimerHandle] = {}  # until a worker is ready
-        self._met = asyncio.Event()
+        self._parked: dict[State, asyncio.TimerHandle] = {}  # requests that wait for a worker
+        self._has_met_worker = asyncio.Event()
 
     @property
     def is_ready(self) -> bool:
+        """Whether some worker could take a new request."""
         return bool(self.fleet.ready)
 
     async def start(self, restarted: bool = False) -> None:
-        """A router that replaces another waits for no worker that is not ready already."""
-        await (self.fleet.start(0, RESTART_S) if restarted else self.fleet.start())
+        """Connect to the workers. A `restarted` router waits only for those that are ready."""
+        if restarted:
+            await self.fleet.start(0, RESTART_S)
+        else:
+            await self.fleet.start()
 
     async def meet(self) -> None:
-        """Return once any worker has told what the model is like."""
-        if not self._met.is_set():
+        """Wait until some worker has connected, so that the model's properties are known."""
+        if not self._has_met_worker.is_set():
             try:
-                await asyncio.wait_for(self._met.wait(), self._failover.worker_wait_s)
+                await asyncio.wait_for(self._has_met_worker.wait(), self._failover.worker_wait_s)
             except TimeoutError:
                 raise self._no_worker() from None
 
@@ -76,37 +93,44 @@ class Dispatcher(ABC, Generic[Worker, State]):
 
     def end_all(self, error: RequestError) -> None:
         """End every request that is at a worker or is waiting for one."""
-        placed = [state for worker in self.connections() for state in worker.requests.values()]
-        for state in [*self._parked, *placed]:
+        assigned = [state for worker in self.connections() for state in worker.requests.values()]
+        for state in [*self._parked, *assigned]:
             self._end(state, error)
 
     def connections(self) -> list[Worker]:
+        """Return the link to every worker, including those that are draining."""
         return list(self.fleet.workers.values())
 
     def workers(self) -> list[dict[str, Any]]:
-        """As entries of /workers."""
+        """Return this model's entries in `GET /workers`."""
         return [{"model": self.name} | worker.describe() for worker in self.connections()]
 
     def joined(self, worker: Worker, snapshot: Any) -> None:
-        self._met.set()
-        self._review_parked()
+        """Give the parked requests a chance at a new worker."""
+        self._has_met_worker.set()
+        self._retry_parked()
 
     @abstractmethod
-    def heard(self, worker: Worker, update: Any) -> None: ...
+    def heard(self, worker: Worker, update: Any) -> None:
+        """Take in one update from a worker."""
 
     def lost(self, worker: Worker) -> None:
-        """Any request may have killed it, unless it was draining or had one running alone."""
+        """Move or give up each request of a lost worker.
+
+        Every request there is suspected of having crashed it. If the worker was running a request
+        in quarantine, only that request is, and if the worker was draining, none is.
+        """
         for attempt_id, state in list(worker.requests.items()):
-            was_alone = attempt_id == worker.trial and not worker.draining
-            if was_alone or (worker.trial is None and not worker.draining):
+            was_quarantined = attempt_id == worker.trial and not worker.draining
+            if was_quarantined or (worker.trial is None and not worker.draining):
                 self._suspect(state, worker)
-            if was_alone and state.suspicion >= MAX_SUSPICION:
+            if was_quarantined and state.suspected_losses >= MAX_SUSPICION:
                 error = self._given_up(state, ", the last while it ran alone")
                 error.harmful = state.reproduces_a_crash
                 self._end(state, error)
             else:
-                self._move(state, counts=was_alone or worker.trial is None)
-        self._review_parked()
+                self._move(state, counts=was_quarantined or worker.trial is None)
+        self._retry_parked()
 
     @abstractmethod
     def _may_run(self, state: State, worker: Worker) -> bool:
@@ -117,7 +141,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
         """Whether the request needs a version that a worker which starts now may not have."""
 
     @abstractmethod
-    def _place(self, state: State) -> None:
+    def _assign(self, state: State) -> None:
         """Send the request to a worker, park it or end it."""
 
     @abstractmethod
@@ -125,20 +149,27 @@ class Dispatcher(ABC, Generic[Worker, State]):
         """Take the request off its worker, if it has one."""
 
     @abstractmethod
-    def _end(self, state: State, error: RequestError | None) -> None: ...
+    def _end(self, state: State, error: RequestError | None) -> None:
+        """End the request, with `error` if there is one."""
 
     @abstractmethod
-    def _moving(self, state: State) -> None:
+    def _count_failover(self, state: State) -> None:
         """Count a failover."""
 
     def _suspect(self, state: State, worker: Worker) -> None:
-        state.crashes = (*state.crashes[: state.suspicion], worker.crash)
-        state.suspicion += 1
+        """Record that a worker was lost while it had this request."""
+        # The slice drops the crashes from before the request was last cleared of suspicion.
+        state.crashes = (*state.crashes[: state.suspected_losses], worker.crash)
+        state.suspected_losses += 1
 
     def _workers_for(self, state: State) -> list[Worker]:
-        """Every router sends its suspects to the same worker, and all else past it."""
+        """Return the workers to which a request may be sent now.
+
+        All routers pick the same worker for quarantine. Other requests avoid that worker, unless it
+        is the only one.
+        """
         ready = [worker for worker in self.fleet.ready if self._may_run(state, worker)]
-        if ready and state.runs_alone:
+        if ready and state.needs_quarantine:
             return [min(ready, key=lambda worker: (worker.trial is None, worker.id))]
         return [worker for worker in ready if worker.trial is None] or ready
 
@@ -147,20 +178,24 @@ class Dispatcher(ABC, Generic[Worker, State]):
     ) -> None:
         worker.requests[command.request_id] = state
         try:
-            worker.send(Quarantine(command.request_id, command) if state.runs_alone else command)
+            worker.send(
+                Quarantine(command.request_id, command) if state.needs_quarantine else command
+            )
         except (TypeError, ValueError):
             logger.exception("Request %s could not be packed.", command.request_id)
             self._end(state, RequestError("The request could not be sent to a worker."))
 
     def _move(self, state: State, counts: bool) -> None:
+        """Fail a request over. `counts` says whether this counts towards `max_moves`."""
         self._withdraw(state)
         if counts and state.moves >= self._failover.max_moves:
             self._end(state, self._given_up(state))
         else:
-            state.moves += counts
+            if counts:
+                state.moves += 1
             state.was_moved = True
-            self._moving(state)
-            self._place(state)
+            self._count_failover(state)
+            self._assign(state)
 
     def _given_up(self, state: State, how: str = "") -> Unavailable:
         return Unavailable(
@@ -168,23 +203,25 @@ class Dispatcher(ABC, Generic[Worker, State]):
         )
 
     def _park(self, state: State) -> None:
+        """Hold a request until a worker is ready for it, for at most `worker_wait_s`."""
         if self._is_stranded(state):
             self._end(state, self._version_gone())
         else:
-            loop, wait_s = asyncio.get_running_loop(), self._failover.worker_wait_s
+            loop = asyncio.get_running_loop()
+            wait_s = self._failover.worker_wait_s
             self._parked[state] = loop.call_later(wait_s, self._stop_waiting, state)
 
-    def _review_parked(self) -> None:
-        """Requests that still have no worker keep their deadlines."""
+    def _retry_parked(self) -> None:
+        """Assign the parked requests that now have a worker. The others keep their deadlines."""
         for state in list(self._parked):
             if self._workers_for(state):
                 self._unpark(state)
-                self._place(state)
+                self._assign(state)
             elif self._is_stranded(state):
                 self._end(state, self._version_gone())
 
     def _is_stranded(self, state: State) -> bool:
-        """For a request that no ready worker may run: whether no other worker is expected."""
+        """Whether a request that no ready worker may run cannot expect any other worker."""
         return self.fleet.is_full and self._has_old_version(state)
 
     def _stop_waiting(self, state: State) -> None:

@@ -1,4 +1,4 @@
-"""A router's way to the workers of one encoder. They keep no state, so any may take a request."""
+"""Dispatches the requests of one encoder. Its workers keep no state, so any may take a request."""
 
 import asyncio
 import logging
@@ -23,15 +23,22 @@ logger = logging.getLogger(__name__)
 
 
 class RoutedEncoderRequest(Movable):
+    """One embedding, rerank or tokenize request, from its arrival until its answer."""
+
     def __init__(self, request: EncoderRequest) -> None:
         self.request = request
+        # The version of the model that the request needs. It is empty if any version will do.
         self.version = request.version if isinstance(request, RerankRequest) else ""
         self.attempt: tuple[EncoderConnection, str] | None = None  # its worker, and its id there
         self.answer: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
 
 
 class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
-    """Knows whether its model reranks, and its limit, once it has met a worker."""
+    """Sends each request of an encoder to the worker with the shortest queue.
+
+    `reranks` and `max_tokens` are set when the first worker connects. An encoder that starts on
+    demand is given `wake`, which starts its workers.
+    """
 
     reranks: bool
     max_tokens: int
@@ -48,17 +55,18 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
         super().__init__(settings.name, failover, EncoderConnection, discover, settings.workers)
         self._instruments = instruments
         self._max_requests = settings.workers * settings.max_waiting_requests
-        self._held: set[RoutedEncoderRequest] = set()
+        self._unfinished: set[RoutedEncoderRequest] = set()
         self._wake = wake
         self._waking: asyncio.Task | None = None
         self.on_join: Callable[[], None] = lambda: None
         instruments.start(self.name)
 
     async def start(self, restarted: bool = False) -> None:
-        if not self._wake:  # or the search for workers would wake them
+        if not self._wake:  # searching for on-demand workers would start them
             await super().start(restarted)
 
     async def meet(self) -> None:
+        """Start an on-demand encoder if need be, and wait until a worker has connected."""
         if self._wake and not self._waking:
             self._waking = asyncio.create_task(self._wake_workers(self._wake))
         await super().meet()
@@ -71,13 +79,16 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
         await super().start(restarted=True)
 
     async def encode(self, request: EncoderRequest) -> Encoded:
-        state, began, status = RoutedEncoderRequest(request), time.monotonic(), 500
+        """Run a request on a worker, and return its answer. Cancelling this cancels it there."""
+        state = RoutedEncoderRequest(request)
+        began = time.monotonic()
+        status = 500
         try:
-            seated = (each.request.tenant for each in self._held)
-            if not admits(request.tenant, seated, len(self._held), self._max_requests):
+            tenants = (other.request.tenant for other in self._unfinished)
+            if not admits(request.tenant, tenants, len(self._unfinished), self._max_requests):
                 raise self._overloaded()
-            self._held.add(state)
-            self._place(state)
+            self._unfinished.add(state)
+            self._assign(state)
             answer = await state.answer
             status = 200
         except RequestError as error:
@@ -88,13 +99,14 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
             raise
         finally:
             self._end(state, None)
-            self._held.discard(state)
+            self._unfinished.discard(state)
             self._instruments.requests.labels(self.name, status).inc()
         self._instruments.answered(self.name, answer, time.monotonic() - began)
         return answer
 
     def joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
-        self.reranks, self.max_tokens = snapshot.status.reranks, snapshot.status.max_input_tokens
+        self.reranks = snapshot.status.reranks
+        self.max_tokens = snapshot.status.max_input_tokens
         self.version = snapshot.status.version
         self.on_join()
         super().joined(worker, snapshot)
@@ -103,7 +115,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
         if update.request_id and (state := worker.requests.pop(update.request_id, None)):
             state.attempt = None
             if isinstance(update.error, Unavailable) and worker.trial is not None:
-                self._move(state, counts=False)
+                self._move(state, counts=False)  # the worker gave it back, to begin a quarantine
             elif update.error:
                 self._end(state, update.error)
             elif update.answer and not state.answer.done():
@@ -115,11 +127,13 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
     def _has_old_version(self, state: RoutedEncoderRequest) -> bool:
         return bool(state.version)
 
-    def _place(self, state: RoutedEncoderRequest) -> None:
+    def _assign(self, state: RoutedEncoderRequest) -> None:
         if not (ready := self._workers_for(state)):
             self._park(state)
             return
-        worker, attempt_id, request = min(ready, key=_queue), secrets.token_hex(8), state.request
+        worker = min(ready, key=_queue_length)
+        attempt_id = secrets.token_hex(8)
+        request = state.request
         state.attempt = worker, attempt_id
         if isinstance(request, EmbedRequest):
             self._send(worker, state, Embed(attempt_id, request))
@@ -128,12 +142,13 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
         else:
             self._send(worker, state, Tokenize(attempt_id, request))
 
-    def _moving(self, state: RoutedEncoderRequest) -> None:
+    def _count_failover(self, state: RoutedEncoderRequest) -> None:
         self._instruments.failovers.labels(self.name).inc()
 
     def _withdraw(self, state: RoutedEncoderRequest) -> None:
         if state.attempt:
-            (worker, attempt_id), state.attempt = state.attempt, None
+            worker, attempt_id = state.attempt
+            state.attempt = None
             del worker.requests[attempt_id]
             worker.send(Cancel(attempt_id))
 
@@ -144,7 +159,10 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
             state.answer.set_exception(error)
 
 
-def _queue(worker: EncoderConnection) -> tuple[int, int, float]:
-    """Its status covers all routers' requests, but not yet those just sent."""
+def _queue_length(worker: EncoderConnection) -> tuple[int, int, float]:
+    """Return a sort key by which the least busy worker comes first, with ties broken at random.
+
+    A worker's status covers all routers' requests, but not yet those that were just sent.
+    """
     requests = max(worker.status.requests, len(worker.requests))
     return requests, worker.status.waiting_tokens, random.random()

@@ -1,4 +1,4 @@
-"""A router's way to the workers of one generating model."""
+"""Dispatches the requests of one generating model to its workers, and reads their outputs."""
 
 import asyncio
 import logging
@@ -33,12 +33,16 @@ from .telemetry.generation_metrics import Meter
 
 logger = logging.getLogger(__name__)
 
-# A request that crashed a worker resumes where it was, so it would crash the next by then.
+# A suspect is cleared once each of its answers has grown by this many tokens. A request resumes
+# where it stopped, so one that had crashed a worker would have crashed the next by then.
 PROBATION_TOKENS = 16
 
 
 class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
-    """A `service.Workers`. Only `generate` waits, so choosing and booking are one act."""
+    """The front end's `service.Workers` in a server: it routes, streams and fails over requests.
+
+    Nothing awaits between choosing a worker and reserving it, so each choice sees all earlier ones.
+    """
 
     def __init__(
         self,
@@ -52,31 +56,35 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         super().__init__(model.name, failover, GeneratorConnection, discover, model.workers)
         self.balancer = balancer
         self._max_requests = model.max_requests
-        self._meter = meter
+        self._metrics = meter
         self._resets = Resets()
         self._prefillers: Fleet[GeneratorConnection] | None = None
         if discover_prefillers:
             size = model.prefill_workers
             self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
         self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
-        self.frontend: FrontendVersion | None = None  # with which this router makes new requests
-        self._cards: dict[FrontendVersion | None, WorkerInfo] = {}  # kept when workers are lost
-        self._cards_changed = asyncio.Event()
+        self.frontend: FrontendVersion | None = None  # the version that tokenizes new requests
+        # What the workers of each version are like. An entry stays when its workers are lost.
+        self._worker_infos: dict[FrontendVersion | None, WorkerInfo] = {}
+        self._worker_infos_changed = asyncio.Event()
 
     @property
     def is_ready(self) -> bool:
         return any(worker.address.worker_info.matches(self.frontend) for worker in self.fleet.ready)
 
     def use_frontend(self, frontend: FrontendVersion) -> None:
+        """Say which tokenizer and config the router uses for new requests from now on."""
         self.frontend = frontend
-        self._cards_changed.set()
-        self._review_parked()
+        self._worker_infos_changed.set()
+        self._retry_parked()
 
     async def start(self, restarted: bool = False) -> None:
-        """Requests can do without the prefill workers."""
+        """Connect to the workers. Prefill workers are optional, so the start needs none of them."""
         patience_s = RESTART_S if restarted else STRAGGLER_S
-        extra = [self._prefillers.start(0, patience_s)] if self._prefillers else []
-        await asyncio.gather(super().start(restarted), *extra)
+        starts = [super().start(restarted)]
+        if self._prefillers:
+            starts.append(self._prefillers.start(0, patience_s))
+        await asyncio.gather(*starts)
 
     def stop(self) -> None:
         super().stop()
@@ -87,24 +95,26 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         return list(self._connections.values())
 
     async def reset_cache(self, tenant: str | None) -> list[str]:
+        """Empty every worker's cache, or one tenant's part of it, and return the workers' ids."""
         if not self._connections:
             raise Unavailable(f"{self.name!r} has no worker that could empty its cache.")
         return await self._resets.run(self.connections(), tenant)
 
     def session(self, frontend: FrontendVersion) -> "Session":
+        """Return a generator for one API call, whose requests all use one version of the model."""
         return Session(self, VersionPin(frontend))
 
     async def worker_info(self, frontend: FrontendVersion | None = None) -> WorkerInfo:
-        """Waits until a worker with this tokenizer and config has been met."""
-        if worker_info := self._known_card(frontend):
+        """Describe the workers with this tokenizer and config, waiting until one has connected."""
+        if worker_info := self._known_worker_info(frontend):
             return worker_info
         try:
             async with asyncio.timeout(self._failover.worker_wait_s):
-                while not (worker_info := self._known_card(frontend)):
+                while not (worker_info := self._known_worker_info(frontend)):
                     if self._is_outdated(frontend):
                         raise self._version_gone()
-                    self._cards_changed.clear()
-                    await self._cards_changed.wait()
+                    self._worker_infos_changed.clear()
+                    await self._worker_infos_changed.wait()
         except TimeoutError:
             raise self._no_worker() from None
         return worker_info
@@ -112,17 +122,19 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
     async def generate(
         self, request: Request, timeout_s: float | None, pin: VersionPin | None = None
     ) -> RoutedRequest:
+        """Send a request to a worker, and return its stream of outputs once it is accepted."""
         pin = pin or VersionPin()
         worker_info = await self.worker_info(pin.frontend)
         routing_request = RoutingRequest.of(
             request, worker_info.identity, recurrent=worker_info.capacity.states > 0
         )
         state = RoutedRequest(request, routing_request, pin, timeout_s, self._end)
-        self._place(state)
+        self._assign(state)
         await state.accepted()
         return state
 
     def joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
+        """Add a new worker to the balancer, with the snapshot of its cache."""
         self._warn_if_unlike(worker)
         self._connections[worker.id] = worker
         identity = worker.address.worker_info.worker_identity if worker.address.peer else None
@@ -130,30 +142,32 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         self.heard(worker, snapshot)
         if worker.prefills_only:
             return
-        self._note_card(worker.address.worker_info)
+        self._record_worker_info(worker.address.worker_info)
         super().joined(worker, snapshot)
 
     def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
+        """Give a worker's report to the balancer, and its outputs to their requests."""
         if update.report:
             self.balancer.apply(update.report)
         if update.reset:
             self._resets.confirm(worker.id, update.reset)
         if worker.draining and not worker.handed_over:
             self._hand_over(worker)
-        # Only the worker that will answer can say that the whole request is good.
+        # A prefill worker sees only the prompt, so it cannot accept the whole request.
         state = worker.requests.get(update.accepted) if update.accepted else None
         if state and not worker.prefills_only:
             state.accept(worker.id)
         for output in update.outputs:
             if state := worker.requests.get(output.request_id):
                 if worker.prefills_only:
-                    self._prefilled(state, output)
+                    self._on_prefill_output(state, output)
                 elif output.error:
-                    self._fail(state, worker, output.error)
+                    self._on_error(state, worker, output.error)
                 else:
-                    self._advance(state, output)
+                    self._on_output(state, output)
 
     def lost(self, worker: GeneratorConnection) -> None:
+        """Fail over a lost worker's requests. Losing a prefill worker counts as no failover."""
         del self._connections[worker.id]
         self.balancer.remove_worker(worker.id)
         self._resets.lost(worker.id)
@@ -162,39 +176,45 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 if not worker.draining:
                     self._suspect(state, worker)
                 self._withdraw(state)
-                self._place(state)
+                self._assign(state)
         else:
             super().lost(worker)
 
     def _hand_over(self, worker: GeneratorConnection) -> None:
-        """Its peers each fetch a share of a draining worker's hottest prefixes."""
+        """Ask each peer of a draining worker to fetch a part of its hottest prefixes."""
         worker.handed_over = True
         if self.balancer.is_leader and (peer := worker.address.peer):
-            successors = self.balancer.peers(worker.id, [each.id for each in self.fleet.ready])
+            successors = self.balancer.peers(worker.id, [other.id for other in self.fleet.ready])
             for index, successor in enumerate(successors):
                 self._connections[successor].send(
                     TakeOver(f"drain/{worker.id}", peer, index, len(successors))
                 )
 
-    def _known_card(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
+    def _known_worker_info(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
         return next(
-            (worker_info for worker_info in self._cards.values() if worker_info.matches(frontend)),
+            (
+                worker_info
+                for worker_info in self._worker_infos.values()
+                if worker_info.matches(frontend)
+            ),
             None,
         )
 
-    def _note_card(self, new: WorkerInfo) -> None:
-        """Requests are sized for the smallest worker, so that any can take over.
+    def _record_worker_info(self, new: WorkerInfo) -> None:
+        """Update the description of the workers of one version, when one of them joins.
 
-        Their blocks are named as the newest worker names them, as the others will follow it.
+        Requests are sized for the smallest worker, so that any worker can take them over. Their
+        blocks are hashed as the newest worker hashes them, since a deploy replaces the others with
+        its like.
         """
         frontend = new.version.frontend if new.version else None
-        cards = [each.address.worker_info for each in self.fleet.workers.values()]
+        connected = [worker.address.worker_info for worker in self.fleet.workers.values()]
         capacities = [
-            worker_info.capacity for worker_info in cards if worker_info.matches(frontend)
+            worker_info.capacity for worker_info in connected if worker_info.matches(frontend)
         ]
         smallest = min(capacities, key=lambda capacity: (capacity.blocks, capacity.states))
-        self._cards[frontend] = replace(new, capacity=smallest)
-        self._cards_changed.set()
+        self._worker_infos[frontend] = replace(new, capacity=smallest)
+        self._worker_infos_changed.set()
 
     def _may_run(self, state: RoutedRequest, worker: GeneratorConnection) -> bool:
         return state.pin.allows(worker.address.worker_info)
@@ -215,6 +235,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         )
 
     def _warn_if_unlike(self, new: GeneratorConnection) -> None:
+        """Log a warning if a new worker's version differs from the router's or another worker's."""
         worker_info = new.address.worker_info
         if worker_info.version and not worker_info.matches(self.frontend):
             logger.warning(
@@ -236,9 +257,10 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 )
                 return
 
-    def _place(self, state: RoutedRequest) -> None:
+    def _assign(self, state: RoutedRequest) -> None:
+        """Send the request to the worker that the balancer chooses, or else park or refuse it."""
         ready = self._workers_for(state)
-        moved = state.was_moved or state.was_split  # then no full queue refuses it
+        moved = state.was_moved or state.was_split  # no full queue refuses such a request
         allowed = [
             worker.id
             for worker in ready
@@ -248,55 +270,63 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         state.attempts += 1
         attempt_id = f"{state.request_id}/{state.attempts}"
         routing_request = replace(state.routing_request, id=attempt_id)
-        if reservation := self.balancer.reserve(
-            routing_request, allowed, self._free_prefillers(state)
-        ):
+        reservation = self.balancer.reserve(routing_request, allowed, self._free_prefillers(state))
+        if reservation:
             worker = self._connections[reservation.worker_id]
             state.attempt = Attempt(attempt_id, worker, reservation, state.moves)
-            state.was_split |= reservation.prefill_only
-            if not reservation.prefill_only:  # a prefill worker adds nothing to the answer
+            if reservation.prefill_only:
+                state.was_split = True
+            else:  # only a worker that adds to the answer fixes the version
                 state.pin.hold(state.request_id, worker.address.worker_info)
             self._send(
-                worker, state, Generate(attempt_id, self._request(state, reservation), moved)
+                worker,
+                state,
+                Generate(attempt_id, self._request_to_send(state, reservation), moved),
             )
         elif not ready and (moved or self._admits_request(state, self._parked)):
             self._park(state)
         else:
             self._end(state, self._overloaded())
 
-    def _admits_request(self, state: RoutedRequest, seated: Collection[RoutedRequest]) -> bool:
-        tenants = (each.routing_request.tenant for each in seated)
-        return admits(state.routing_request.tenant, tenants, len(seated), self._max_requests)
+    def _admits_request(self, state: RoutedRequest, queued: Collection[RoutedRequest]) -> bool:
+        tenants = (other.routing_request.tenant for other in queued)
+        return admits(state.routing_request.tenant, tenants, len(queued), self._max_requests)
 
     def _free_prefillers(self, state: RoutedRequest) -> list[str]:
+        """Return the prefill workers that could take the request. It may be split only once."""
         is_new = not (state.was_moved or state.was_split)
         ready = self._prefillers.ready if self._prefillers and is_new else []
         return [worker.id for worker in ready if len(worker.requests) < self._max_requests]
 
-    def _request(self, state: RoutedRequest, reservation: Reservation) -> Request:
-        request, reuse = (
-            state.transcript.remainder(reservation.routing_request.id),
-            reservation.reuse,
-        )
+    def _request_to_send(self, state: RoutedRequest, reservation: Reservation) -> Request:
+        """Return what is left to do of the request, with the peer that has its prefix, if any."""
+        request = state.transcript.remainder(reservation.routing_request.id)
+        reuse = reservation.reuse
         if reuse.peer_id and (peer := self._connections[reuse.peer_id].address.peer):
             worker_info = self._connections[reuse.peer_id].address.worker_info
             blocks = reuse.tokens // worker_info.identity.block_size
             request = replace(request, fetch=Fetch(peer, blocks))
         return request.for_prefill() if reservation.prefill_only else request
 
-    def _prefilled(self, state: RoutedRequest, output: Output) -> None:
-        """However the prefill ends, the request goes on: at worst the prompt is computed again."""
+    def _on_prefill_output(self, state: RoutedRequest, output: Output) -> None:
+        """Take in an output from a prefill worker.
+
+        However the prefill ends, the request goes on to a generating worker. At worst that worker
+        computes the prompt again.
+        """
         assert state.attempt
         if output.prefill:
             state.split = Split(output.prefill, state.attempt.reservation.cached_tokens)
             state.attempt.answer(output)
-            self._meter.split_prefill()
+            self._metrics.split_prefill()
         if output.finished:
             self._withdraw(state, output_tokens=0)
-            self._place(state)
+            self._assign(state)
 
-    def _advance(self, state: RoutedRequest, output: Output) -> None:
-        attempt, transcript = state.attempt, state.transcript
+    def _on_output(self, state: RoutedRequest, output: Output) -> None:
+        """Record an output from a generating worker, and pass it to the request's reader."""
+        attempt = state.attempt
+        transcript = state.transcript
         assert attempt
         if not attempt.answered_at:
             attempt.answer(output)
@@ -310,21 +340,24 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         except RequestError as error:
             self._end(state, error)
             return
-        self._meter.output(state, output, predicted_tokens)
+        self._metrics.output(state, output, predicted_tokens)
         state.put(output)
         if output.finished:
             self._withdraw(state, transcript.tokens)
             self._end(state, None, finished=True)
-        elif state.suspicion and transcript.tokens >= state.cleared_at_tokens:
-            if state.runs_alone:
+        elif state.suspected_losses and transcript.tokens >= state.probation_ends_at_tokens:
+            if state.needs_quarantine:
                 attempt.worker.send(EndQuarantine(attempt.id))
-            state.suspicion = 0
+            state.suspected_losses = 0
 
-    def _fail(self, state: RoutedRequest, worker: GeneratorConnection, error: RequestError) -> None:
-        if isinstance(error, Overloaded):  # other routers have filled it
+    def _on_error(
+        self, state: RoutedRequest, worker: GeneratorConnection, error: RequestError
+    ) -> None:
+        """Try another worker if this one is full or stopping. Other errors end the request."""
+        if isinstance(error, Overloaded):  # other routers have filled the worker's queue
             state.refused_by.add(worker.id)
             self._withdraw(state)
-            self._place(state)
+            self._assign(state)
         elif isinstance(error, Unavailable):
             self._move(state, counts=worker.trial is None)
         else:
@@ -333,17 +366,18 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
     def _suspect(self, state: RoutedRequest, worker: GeneratorConnection) -> None:
         super()._suspect(state, worker)
         transcript = state.transcript
-        state.cleared_at_tokens = transcript.tokens + PROBATION_TOKENS * transcript.request.n
+        state.probation_ends_at_tokens = transcript.tokens + PROBATION_TOKENS * transcript.request.n
 
-    def _moving(self, state: RoutedRequest) -> None:
+    def _count_failover(self, state: RoutedRequest) -> None:
         state.refused_by.clear()
-        self._meter.failover()
+        self._metrics.failover()
 
     def _withdraw(self, state: RoutedRequest, output_tokens: int | None = None) -> None:
-        """`output_tokens` says that the request ran to its end there."""
+        """Take the request off its worker. Pass `output_tokens` only if it finished there."""
         if attempt := state.attempt:
-            state.attempt, attempt.left_at = None, time.monotonic()
-            state.stays.append(attempt)
+            state.attempt = None
+            attempt.left_at = time.monotonic()
+            state.past_attempts.append(attempt)
             self.balancer.release(attempt.reservation, output_tokens)
             del attempt.worker.requests[attempt.id]
             if not (state.transcript.prefill or state.transcript.tokens):
@@ -354,17 +388,17 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
     def _end(
         self, state: RoutedRequest, error: RequestError | None, *, finished: bool = False
     ) -> None:
-        """With neither an error nor `finished`, the reader has gone."""
+        """End the request, once. With neither an error nor `finished`, its reader has left."""
         if not state.ended:
             self._withdraw(state)
             self._unpark(state)
             state.end(error)
-            self._meter.ended(state, error, finished)
+            self._metrics.ended(state, error, finished)
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """A `service.Generator`, whose requests share one pin."""
+    """A `service.Generator` for one API call. Its requests share one version pin."""
 
     dispatcher: GeneratorDispatcher
     pin: VersionPin

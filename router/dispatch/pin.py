@@ -6,28 +6,32 @@ from ...workers.common.protocol.worker_info import WorkerInfo
 
 
 class VersionPin:
-    """The tokenizer and config are fixed from the start, since the router has used them.
+    """The version of a model that the requests of one API call must use.
 
-    The rest, which is a worker's identity, is fixed by the first worker that takes a request. It
-    comes free again if every request leaves its worker before giving any output.
+    The tokenizer and config are fixed from the start, since the router has used them. The rest is a
+    worker's identity, which the first worker to take a request fixes. The identity is free again if
+    every request leaves its worker before giving any output.
     """
 
     def __init__(self, frontend: FrontendVersion | None = None) -> None:
         self.frontend = frontend  # None if no front end has made the requests
         self.identity: WorkerIdentity | None = None
-        self._holders: set[str] = set()
+        self._holders: set[str] = set()  # the ids of the requests that fix `identity`
 
     def allows(self, worker_info: WorkerInfo) -> bool:
+        """Return whether a worker has the pinned version."""
         return worker_info.matches(self.frontend) and self.identity in (
             None,
             worker_info.worker_identity,
         )
 
     def hold(self, request_id: str, worker_info: WorkerInfo) -> None:
+        """Fix the identity to that of the worker to which a request is being sent."""
         self._holders.add(request_id)
         self.identity = worker_info.worker_identity
 
     def release(self, request_id: str) -> None:
+        """Record that a request has left its worker with no output."""
         self._holders.discard(request_id)
         if not self._holders:
             self.identity = None

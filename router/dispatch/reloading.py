@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-POLL_S = 0.5
-RETRY_S = 5.0
+POLL_S = 0.5  # the time between two comparisons of versions
+RETRY_S = 5.0  # the pause after the model's files have been read
 
 
 class FrontendReloader:
-    """Acts only while some worker has another tokenizer or config than the router.
+    """Resolves a difference in tokenizer or config between a router and some of its workers.
 
-    Whichever side read the files earlier is out of date. A router reloads its front end. A worker
-    is asked to retire, so that Serve replaces it. Neither happens in a rolling deploy to other
-    files, where each side's own files still hold what it loaded.
+    Whichever side read the files earlier is out of date. An outdated router reloads its front end.
+    An outdated worker is asked to retire, so that Serve replaces it. Neither happens in a rolling
+    deploy to other files, where each side's own files still hold what it loaded.
     """
 
     def __init__(
@@ -41,10 +41,11 @@ class FrontendReloader:
         self._retire_outdated = retire_outdated
 
     async def run(self) -> None:
+        """Compare the versions for ever, and reconcile them whenever they differ."""
         while True:
             await asyncio.sleep(POLL_S)
-            cards = [worker.address.worker_info for worker in self._dispatcher.connections()]
-            if all(worker_info.matches(self._dispatcher.frontend) for worker_info in cards):
+            worker_infos = [worker.address.worker_info for worker in self._dispatcher.connections()]
+            if all(worker_info.matches(self._dispatcher.frontend) for worker_info in worker_infos):
                 continue
             try:
                 await self.reconcile()
@@ -53,7 +54,8 @@ class FrontendReloader:
             await asyncio.sleep(RETRY_S)
 
     async def reconcile(self) -> None:
-        # Not at the top: whoever builds the application has no need of transformers.
+        """Read the model's files, and replace whichever side does not match them."""
+        # Imported late, so that the process that builds the application loads no transformers.
         from ..frontend.model import GeneratingModel
 
         dispatcher = self._dispatcher
@@ -64,7 +66,8 @@ class FrontendReloader:
         workers: Counter[FrontendVersion | None] = Counter(
             version.frontend for version in versions if version
         )
-        # One new worker must not make a larger fleet restart.
+        # The router follows the files only once as many workers have the new version as the old.
+        # Otherwise one restarted worker would make all the others restart.
         if stored != dispatcher.frontend and workers[stored] >= workers[dispatcher.frontend]:
             model = await asyncio.to_thread(GeneratingModel, self._settings, dispatcher)
             self._install(model)

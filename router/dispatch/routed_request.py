@@ -1,4 +1,4 @@
-"""One generation, from its arrival until its last output has been read."""
+"""The router's state for one generation, from its arrival until its last output has been read."""
 
 import time
 from collections.abc import Callable
@@ -18,35 +18,45 @@ from .transcript import Transcript
 
 @dataclass(slots=True)
 class Attempt:
-    """A request's stay at one worker. Its id is its own, so no output of an earlier one gets in."""
+    """One try of a request at one worker.
+
+    Each attempt has an id of its own, so a late output of an earlier attempt is ignored.
+    """
 
     id: str
     worker: GeneratorConnection
     reservation: Reservation
-    moves: int  # before it
+    moves: int  # the request's failovers before this attempt
     sent_at: float = field(default_factory=time.monotonic)
     answered_at: float = 0
     left_at: float = 0
     prefill: Prefill | None = None
 
     def answer(self, output: Output) -> None:
-        self.answered_at, self.prefill = time.monotonic(), output.prefill
+        """Record the attempt's first output."""
+        self.answered_at = time.monotonic()
+        self.prefill = output.prefill
 
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """What a prefill worker found and did."""
+    """What a prefill worker reported of a prompt, and what the router had predicted."""
 
     prefill: Prefill
     predicted_cached_tokens: int
 
     def credit(self, later: Prefill) -> None:
-        """What was computed for this very request does not count as cached."""
+        """Correct the generating worker's report, `later`, for the prefill worker's part.
+
+        Tokens that the prefill worker computed for this very request do not count as cached.
+        """
         later.cached_tokens = min(later.cached_tokens, self.prefill.cached_tokens)
         later.queue_s += self.prefill.queue_s
 
 
 class RoutedRequest(OutputStream, Movable):
+    """A request's stream of outputs, with all that is needed to resume it at another worker."""
+
     def __init__(
         self,
         request: Request,
@@ -59,13 +69,13 @@ class RoutedRequest(OutputStream, Movable):
         self.transcript = Transcript(request)
         self.routing_request = routing_request
         self.pin = pin
-        self.attempt: Attempt | None = None
+        self.attempt: Attempt | None = None  # None while the request is at no worker
         self.attempts = 0
-        self.cleared_at_tokens = 0  # of its answers, by when it is no longer a suspect
-        self.stays: list[Attempt] = []  # those that are over
+        self.probation_ends_at_tokens = 0  # with so many output tokens, a suspect is cleared
+        self.past_attempts: list[Attempt] = []
         self.log_context = current_log_context()
-        self.was_split = False  # it went to a prefill worker, whatever came of that
+        self.was_split = False  # whether it was sent to a prefill worker, with any result
         self.split: Split | None = None
-        self.refused_by: set[str] = set()
+        self.refused_by: set[str] = set()  # the workers whose queues were full
         self.arrived_at = time.monotonic()
         self.first_output_at: float | None = None

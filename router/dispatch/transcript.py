@@ -1,4 +1,4 @@
-"""What the router has received of a request's answers, so that another worker can go on."""
+"""Records a request's answers as they arrive, so that another worker can continue them."""
 
 from dataclasses import dataclass, field, replace
 
@@ -14,15 +14,16 @@ class _Choice:
     token_ids: list[int] = field(default_factory=list)
     characters: int = 0
     finish_reason: str | None = None
-    # How much of the above a worker that started over has yet to repeat.
-    tokens_owed: int = 0
-    characters_owed: int = 0
+    # How much of the above a worker that has restarted a beam search has yet to repeat.
+    tokens_to_skip: int = 0
+    characters_to_skip: int = 0
 
     def skip_repeated(self, delta: Delta) -> None:
-        count = min(self.tokens_owed, len(delta.token_ids))
-        start = len(self.token_ids) - self.tokens_owed
-        self.tokens_owed -= count
-        ended_early = delta.finish_reason and self.tokens_owed
+        """Cut from `delta` what the client has already, after checking that the tokens agree."""
+        count = min(self.tokens_to_skip, len(delta.token_ids))
+        start = len(self.token_ids) - self.tokens_to_skip
+        self.tokens_to_skip -= count
+        ended_early = delta.finish_reason and self.tokens_to_skip
         if ended_early or delta.token_ids[:count] != self.token_ids[start : start + count]:
             raise RequestError(
                 "A worker was lost, and the search came out differently on the next."
@@ -30,31 +31,38 @@ class _Choice:
         del delta.token_ids[:count]
         if delta.logprobs:
             del delta.logprobs[:count]
-        characters = min(self.characters_owed, len(delta.text))
-        self.characters_owed -= characters
+        characters = min(self.characters_to_skip, len(delta.text))
+        self.characters_to_skip -= characters
         delta.text = delta.text[characters:]
 
 
 class Transcript:
+    """A request, and the tokens that workers have generated for it so far."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.prefill: Prefill | None = None  # from the first worker to send one
-        self.tokens = 0
+        self.tokens = 0  # of all the answers together
         self._choices = [_Choice() for _ in range(request.n)]
 
     @property
     def finish_reason(self) -> str:
-        return "length" if any(c.finish_reason == "length" for c in self._choices) else "stop"
+        """The reason that the metrics give: "length" if any answer was cut off, else "stop"."""
+        return (
+            "length"
+            if any(choice.finish_reason == "length" for choice in self._choices)
+            else "stop"
+        )
 
     def record(self, output: Output) -> None:
-        """Note the output, after cutting from it all that an earlier worker has sent."""
+        """Record an output, after cutting from it all that an earlier worker has sent."""
         if self.prefill:
             output.prefill = None
         else:
             self.prefill = output.prefill
         for delta in output.deltas:
             choice = self._choices[delta.index]
-            if choice.tokens_owed or choice.characters_owed:
+            if choice.tokens_to_skip or choice.characters_to_skip:
                 choice.skip_repeated(delta)
             choice.token_ids += delta.token_ids
             choice.characters += len(delta.text)
@@ -62,15 +70,18 @@ class Transcript:
             self.tokens += len(delta.token_ids)
 
     def remainder(self, request_id: str) -> Request:
-        """The request for the next worker. A beam search starts over; others carry on."""
+        """Return the request for the next worker. A beam search starts over; others resume."""
         request = replace(self.request, id=request_id)
         if not self.prefill:
             return request
         request = replace(request, prompt_logprobs=False)
         if request.beams:
             for choice in self._choices:
-                choice.tokens_owed = len(choice.token_ids)
-                choice.characters_owed = choice.characters
+                choice.tokens_to_skip = len(choice.token_ids)
+                choice.characters_to_skip = choice.characters
             return request
-        progress = (Progress(tuple(c.token_ids), bool(c.finish_reason)) for c in self._choices)
+        progress = (
+            Progress(tuple(choice.token_ids), bool(choice.finish_reason))
+            for choice in self._choices
+        )
         return replace(request, resume=tuple(progress))

@@ -1,4 +1,4 @@
-"""What a router counts of its embedding and rerank requests."""
+"""The Prometheus metrics of a router's embedding and rerank requests."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from ....workers.common.protocol.encoding import Encoded
 
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # the status under which a cancelled request is counted
 _SECONDS = [2.0**power for power in range(-9, 8)]
-_SHARES = [tenths / 10 for tenths in range(1, 11)]
+_FRACTIONS = [tenths / 10 for tenths in range(1, 11)]
 
 
 class EncoderInstruments:
-    """One router's series, for all its encoders."""
+    """One router's metrics for all its encoders."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         options: dict[str, Any] = {"namespace": "prefixserve_encoder", "registry": registry}
@@ -29,18 +29,20 @@ class EncoderInstruments:
             "batch_duration_seconds", "Of one forward pass.", buckets=_SECONDS, **options
         )
         self.fill = Histogram(
-            "batch_fill_ratio", "A pass's tokens over its capacity.", buckets=_SHARES, **options
+            "batch_fill_ratio", "A pass's tokens over its capacity.", buckets=_FRACTIONS, **options
         )
 
     def start(self, model: str) -> None:
+        """Create a model's series, so that they exist before its first request."""
         for status in (200, 400, 429, CLIENT_LEFT, 500, 503):
             self.requests.labels(model, status)
         for series in (self.tokens, self.failovers, self.latency, self.pass_duration, self.fill):
             series.labels(model)
 
     def answered(self, model: str, answer: Encoded, duration_s: float) -> None:
+        """Count an answered request, and the forward passes that its answer reports."""
         self.tokens.labels(model).inc(answer.tokens)
         self.latency.labels(model).observe(duration_s)
-        for each in answer.passes:
-            self.fill.labels(model).observe(each.fill)
-            self.pass_duration.labels(model).observe(each.duration_s)
+        for forward_pass in answer.passes:
+            self.fill.labels(model).observe(forward_pass.fill)
+            self.pass_duration.labels(model).observe(forward_pass.duration_s)

@@ -1,4 +1,4 @@
-"""What a router counts and logs of its requests. No prompt or answer gets this far."""
+"""The Prometheus metrics and log lines of a router's generations. They hold no prompt or answer."""
 
 import logging
 import time
@@ -33,7 +33,7 @@ _HISTOGRAMS = {
 
 
 class Instruments:
-    """One router's series, for all its models."""
+    """One router's metrics for all its generating models."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         options: dict[str, Any] = {"namespace": "prefixserve", "registry": registry}
@@ -50,7 +50,7 @@ class Instruments:
 
 
 class Meter:
-    """Those series for one model."""
+    """Records the requests of one model in the router's metrics, request log and traces."""
 
     def __init__(self, instruments: Instruments, model: str) -> None:
         self._model = model
@@ -59,6 +59,7 @@ class Meter:
         self._outcomes = {name: instruments.requests.labels(model, name) for name in OUTCOMES}
 
     def output(self, state: RoutedRequest, output: Output, predicted_cached_tokens: int) -> None:
+        """Count an output's tokens and, for a request's first output, its prompt and its wait."""
         counters = self._counters
         if prefill := output.prefill:
             state.first_output_at = time.monotonic()
@@ -78,7 +79,9 @@ class Meter:
         self._counters["split_prefills"].inc()
 
     def ended(self, state: RoutedRequest, error: RequestError | None, finished: bool) -> None:
-        now, transcript = time.monotonic(), state.transcript
+        """Count and log a request that has finished, failed or been cancelled."""
+        now = time.monotonic()
+        transcript = state.transcript
         if finished:
             outcome = transcript.finish_reason
             self._histograms["request_duration"].observe(now - state.arrived_at)
@@ -102,7 +105,8 @@ class Meter:
             log_context.phases += phases_of(state)
 
     def _log(self, state: RoutedRequest, outcome: str, now: float) -> None:
-        prefill, first = state.transcript.prefill, state.first_output_at
+        prefill = state.transcript.prefill
+        first_at = state.first_output_at
         state.log_context.log(
             id=state.request_id,
             model=self._model,
@@ -114,6 +118,6 @@ class Meter:
             completion_tokens=state.transcript.tokens,
             failovers=state.moves,
             queue_s=round(prefill.queue_s, 4) if prefill else None,
-            first_token_s=round(first - state.arrived_at, 4) if first else None,
+            first_token_s=round(first_at - state.arrived_at, 4) if first_at else None,
             total_s=round(now - state.arrived_at, 4),
         )

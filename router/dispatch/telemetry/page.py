@@ -1,12 +1,12 @@
-"""One Prometheus page for the whole server.
+"""Renders `GET /metrics`, one Prometheus page for the whole server.
 
-Workers push their figures with their reports, so a page never waits for one. Each router keeps its
-own counters under a `router` label: were they summed, one that missed a page would look like a
-reset.
+Workers push their figures with their reports, so a page never waits for a worker. Each router's
+counters keep a `router` label. If they were summed, a router that missed one scrape would look like
+a counter reset.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 from operator import attrgetter
 
 from prometheus_client import Metric, generate_latest
@@ -19,6 +19,7 @@ from .vllm_metrics import under_vllm_names
 
 _LABELS = ["model", "worker"]
 _BATCH_SIZES = [2**power for power in range(11)]
+# Each metric's name, with its attribute on a worker's connection and its help text.
 _GAUGES = {
     "requests_running": ("load.running", "Requests in the worker's batch."),
     "requests_waiting": ("load.waiting", "Requests in the worker's queue."),
@@ -34,6 +35,7 @@ _COUNTERS = {
     "busy_seconds": ("stats.busy_s", "Time that the engine spent in steps."),
 }
 
+_STANDARD_TIERS = (HOST, DISK, PEER)
 _TIER_GAUGES = {
     "bytes_used": ("bytes_held", "KV that the tier holds."),
     "bytes_capacity": ("bytes_total", "The most that the tier may hold."),
@@ -50,6 +52,8 @@ _TIER_COUNTERS = {
 
 
 class MetricsPage(Collector):
+    """One scrape, made from each model's workers and from each router's own metrics."""
+
     def __init__(
         self,
         fleets: Mapping[str, Sequence[GeneratorConnection]],
@@ -65,7 +69,9 @@ class MetricsPage(Collector):
 
     def collect(self) -> Iterable[Metric]:
         ours = list(self._families())
-        return [*ours, *under_vllm_names(ours, self._fleets)] if self._vllm_names else ours
+        if self._vllm_names:
+            return [*ours, *under_vllm_names(ours, self._fleets)]
+        return ours
 
     def _families(self) -> Iterable[Metric]:
         yield from self._router_series()
@@ -73,7 +79,8 @@ class MetricsPage(Collector):
             "prefixserve_workers_ready", "Workers that take traffic.", labels=["model"]
         )
         for model, fleet in self._fleets.items():
-            ready.add_metric([model], sum(not (w.draining or w.prefills_only) for w in fleet))
+            serving = [worker for worker in fleet if not (worker.draining or worker.prefills_only)]
+            ready.add_metric([model], len(serving))
         yield ready
         for kind, series in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (path, text) in series.items():
@@ -90,6 +97,7 @@ class MetricsPage(Collector):
                 yield [model, worker.id], worker
 
     def _router_series(self) -> Iterable[Metric]:
+        """Merge the routers' metrics into one family for each name, with a `router` label."""
         merged: dict[str, Metric] = {}
         for router, families in self._routers.items():
             for family in families:
@@ -102,14 +110,18 @@ class MetricsPage(Collector):
         return merged.values()
 
     def _tiers(self) -> Iterable[Metric]:
-        """A tier that a worker lacks has zeros, so every series exists from start-up."""
+        """Yield the metrics of every tier that a worker reports.
+
+        A standard tier that a worker lacks has zeros, so that its series exist from start-up.
+        """
+        zeros = dict.fromkeys(_STANDARD_TIERS, TierStats())
         kinds = (GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)
         for kind, series in kinds:
             for name, (field, text) in series.items():
                 family = kind(f"prefixserve_kv_tier_{name}", text, labels=[*_LABELS, "tier"])
-                for (labels, worker), tier in product(self._workers(), (HOST, DISK, PEER)):
-                    stats = worker.stats.tiers.get(tier, TierStats())
-                    family.add_metric([*labels, tier], getattr(stats, field))
+                for labels, worker in self._workers():
+                    for tier, stats in {**zeros, **worker.stats.tiers}.items():
+                        family.add_metric([*labels, tier], getattr(stats, field))
                 yield family
 
     def _batch_sizes(self) -> Metric:

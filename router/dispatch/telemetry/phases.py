@@ -1,4 +1,4 @@
-"""A generation's stays at workers, as the phases of its trace."""
+"""Turns a generation's attempts at workers into the phases of its trace."""
 
 from collections.abc import Iterator
 
@@ -7,27 +7,36 @@ from ..routed_request import Attempt, RoutedRequest
 
 
 def phases_of(state: RoutedRequest) -> Iterator[Phase]:
-    """A worker gives durations, not times, so they are laid out on the router's clock."""
-    since, moves = state.arrived_at, 0
-    for stay in state.stays:
-        where = {"prefixserve.generation": state.request_id, "prefixserve.worker": stay.worker.id}
-        expected = {"prefixserve.expected_cached_tokens": stay.reservation.cached_tokens}
-        name = "failover" if stay.moves > moves else "routing"
-        yield Phase(name, since, stay.sent_at, where | expected)
-        yield from _at_worker(stay, where)
-        since, moves = stay.left_at, stay.moves
+    """Yield a request's phases in order.
+
+    A worker reports durations and not times, so the phases are laid out on the router's clock.
+    """
+    since = state.arrived_at
+    moves = 0
+    for attempt in state.past_attempts:
+        attributes = {
+            "prefixserve.generation": state.request_id,
+            "prefixserve.worker": attempt.worker.id,
+        }
+        expected = {"prefixserve.expected_cached_tokens": attempt.reservation.cached_tokens}
+        name = "failover" if attempt.moves > moves else "routing"
+        yield Phase(name, since, attempt.sent_at, attributes | expected)
+        yield from _at_worker(attempt, attributes)
+        since = attempt.left_at
+        moves = attempt.moves
 
 
-def _at_worker(stay: Attempt, where: dict[str, str]) -> Iterator[Phase]:
-    if not (prefill := stay.prefill):
-        yield Phase("queue", stay.sent_at, stay.left_at, where)
+def _at_worker(attempt: Attempt, attributes: dict[str, str]) -> Iterator[Phase]:
+    """Yield the phases of one attempt. One that gave no output counts as queueing throughout."""
+    if not (prefill := attempt.prefill):
+        yield Phase("queue", attempt.sent_at, attempt.left_at, attributes)
         return
-    queued = min(stay.sent_at + prefill.queue_s, stay.answered_at)
-    loaded = min(queued + prefill.load_s, stay.answered_at)
+    queued = min(attempt.sent_at + prefill.queue_s, attempt.answered_at)
+    loaded = min(queued + prefill.load_s, attempt.answered_at)
     cached = {"prefixserve.cached_tokens": prefill.cached_tokens}
-    yield Phase("queue", stay.sent_at, queued, where)
+    yield Phase("queue", attempt.sent_at, queued, attributes)
     if prefill.load_s:
-        yield Phase("kv_load", queued, loaded, where)
-    yield Phase("prefill", loaded, stay.answered_at, where | cached)
-    if not stay.reservation.prefill_only:
-        yield Phase("decode", stay.answered_at, stay.left_at, where)
+        yield Phase("kv_load", queued, loaded, attributes)
+    yield Phase("prefill", loaded, attempt.answered_at, attributes | cached)
+    if not attempt.reservation.prefill_only:
+        yield Phase("decode", attempt.answered_at, attempt.left_at, attributes)

@@ -1,4 +1,4 @@
-"""Our series under vLLM's main names, which gateways and autoscalers read."""
+"""Repeats the server's metrics under vLLM's main names, which gateways and autoscalers read."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from ..connection import GeneratorConnection
 
+# Each of vLLM's names, with ours for the same metric.
 _RENAMED = {
     "e2e_request_latency_seconds": "request_duration_seconds",
     "generation_tokens": "generation_tokens",
@@ -34,14 +35,16 @@ _FINISHES = {"stop": "stop", "length": "length", "cancelled": "abort", "error": 
 def under_vllm_names(
     ours: Sequence[Metric], fleets: Mapping[str, Sequence[GeneratorConnection]]
 ) -> Iterator[Metric]:
+    """Yield vLLM's metrics, made from our metric families and from the workers' loads."""
     by_name = {family.name: family for family in ours}
-    for name, own in _RENAMED.items():
-        if family := by_name.get(f"prefixserve_{own}"):
+    for name, our_name in _RENAMED.items():
+        if family := by_name.get(f"prefixserve_{our_name}"):
             yield _renamed(family, f"vllm:{name}")
     yield from _gauges(fleets)
 
 
 def _renamed(family: Metric, name: str) -> Metric:
+    """Copy a metric family with vLLM's name and labels, leaving out outcomes that vLLM lacks."""
     renamed = Metric(name, family.documentation, family.type)
     for sample in family.samples:
         labels = {_LABELS.get(label, label): value for label, value in sample.labels.items()}
@@ -54,7 +57,7 @@ def _renamed(family: Metric, name: str) -> Metric:
 
 
 def _gauges(fleets: Mapping[str, Sequence[GeneratorConnection]]) -> Iterator[Metric]:
-    """One series for a model's whole fleet, since a gateway reads one for each address."""
+    """Yield one series for each model's whole fleet, since a gateway reads one per address."""
     values: dict[str, dict[str, float]] = defaultdict(dict)
     config = GaugeMetricFamily("vllm:cache_config_info", "The size of the fleet's cache.")
     for model, workers in fleets.items():
