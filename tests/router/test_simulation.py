@@ -61,16 +61,16 @@ async def first_suspects_worker(fleet, traffic):
         traffic.send()
     while True:
         for worker in fleet.serving:
-            if worker.host._trials.current is not None:
+            if worker.server._trials.current is not None:
                 return worker
-        for worker in [each for each in fleet.serving if each.host.requests]:
+        for worker in [each for each in fleet.serving if each.server.requests]:
             fleet.kill(worker)
         await asyncio.sleep(0.002)
 
 
 async def drain_it_under_the_suspect(fleet, traffic):
     worker = await first_suspects_worker(fleet, traffic)
-    while not worker.host._trials.current:
+    while not worker.server._trials.current:
         await asyncio.sleep(0.002)
     fleet.drain(worker, grace_s=0)
 
@@ -91,7 +91,7 @@ def resumes_a_token_short(original):
     return lambda tokens, finished: original(tokens[:-1], finished)
 
 
-def frees_only_finished_bookings(original):
+def frees_only_finished_reservations(original):
     return lambda self, reservation, tokens=None: (
         tokens is None or original(self, reservation, tokens)
     )
@@ -140,7 +140,7 @@ def never_gives_up(original):
         (transcript, "Progress", resumes_a_token_short, None, "stream was altered"),
         (transcript._Choice, "skip_repeated", does_nothing, None, "stream was altered"),
         (connection, "SILENT_BEATS", never_gives_up, "vanish", "stream hangs|not come to rest"),
-        (Balancer, "release", frees_only_finished_bookings, "reset_link", "has bookings"),
+        (Balancer, "release", frees_only_finished_reservations, "reset_link", "has reservations"),
         (PrefixIndex, "evict", does_nothing, None, "index of router-.* is wrong"),
         (Movable, "reproduces_a_crash", always_blames, None, "told not to retry"),
         (dispatcher, "MAX_SUSPICION", gives_up_early, None, "stream was lost"),

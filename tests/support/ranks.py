@@ -10,6 +10,7 @@ import psutil
 
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.workers.building import assembly
+from prefixserve.workers.parallel.commands import RankCommand
 from prefixserve.workers.parallel.launching import RankLauncher
 from prefixserve.workers.serving.follower import follow
 from support.checkpoints import VOCABULARY
@@ -38,6 +39,22 @@ class ForkingLauncher(RankLauncher):
 class _Fork(_FORKS.Process):
     def alive(self):
         return self.is_alive()
+
+
+class ReportProcesses(RankCommand):
+    """A command for both the engine and the ranks. Its result is every rank's process id."""
+
+    def run(self, engine):
+        engine.runner.leader.send(self)
+        return engine.runner.leader.gather(os.getpid(), int)
+
+    def run_on_follower(self, state):
+        state.group.gather(os.getpid(), int)
+
+
+def follow_with_test_commands(*arguments):
+    """A follower that starts here has imported this module, and so knows its commands."""
+    follow(*arguments)
 
 
 def follow_in(folder):

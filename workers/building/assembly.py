@@ -45,7 +45,7 @@ from ..runner.images import HeldFeatures, load_image_encoder
 from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
-from .sizing import room_for_cache, size_cache
+from .sizing import cache_budget_bytes, size_cache
 from .tiers import add_tiers
 
 logger = logging.getLogger(__name__)
@@ -61,31 +61,34 @@ def build_engine(
     kernels: Kernels | None = None,
     leader: Leader | None = None,
 ) -> Engine:
-    """Load and warm up. `gpu_share` is the fraction of its GPU that this worker was given.
+    """Load a model, warm it up and return its engine.
 
-    Several ranks need a `leader`, which the caller closes after the engine's last step.
+    `gpu_share` is the fraction of its GPU that this worker was given. Several ranks need a
+    `leader`, which the caller closes after the engine's last step.
     """
     leader = leader or Leader(1)
     assert leader.size == settings.tensor_parallel_size
     models = describe_models(settings)
     check_gpus(settings.device, leader.placement)
     leader.send(LoadModel(settings.model_dump(include=set(EngineSettings.model_fields)), gpu_share))
-    checkpoint, speculation = models[0][0], settings.speculation
-    # Before the weights, whose loading then reuses the memory that building it leaves free.
+    checkpoint, model = models[0]
+    speculation = settings.speculation
+    # The tokenizer is built first, so that the weights can reuse the memory that this frees.
     tokenizer = checkpoint.tokenizer.backend_tokenizer
-    version = model_version(*models[0])
+    version = model_version(checkpoint, model)
     logger.info("Loading %s, version %s.", checkpoint.name, version.id)
     # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
-    end_token_ids, dtype = list(checkpoint.eos_token_ids), weight_dtype(checkpoint, settings.dtype)
+    end_token_ids = list(checkpoint.eos_token_ids)
+    dtype = weight_dtype(checkpoint, settings.dtype)
     with leader.placement.pinned():
-        own = load_runners(settings, models, gpu_share, leader, kernels)
+        local_runners = load_runners(settings, models, gpu_share, leader, kernels)
         runners: list[Runner] = [
-            LeaderRunner(each, number, leader) if each.decoder.exchange else each
-            for number, each in enumerate(own)
+            LeaderRunner(runner, index, leader) if runner.decoder.exchange else runner
+            for index, runner in enumerate(local_runners)
         ]
-        costs = [*map(_step_costs, runners, own)]
-    for each in own:
-        each.decoder.kernels.clear_cache(each.cache)
+        costs = list(map(_step_costs, runners, local_runners))
+    for runner in local_runners:
+        runner.decoder.kernels.clear_cache(runner.cache)
     leader.start_serving()
 
     drafters: list[Drafter] = []
@@ -93,16 +96,20 @@ def build_engine(
         history = None if speculation.drafter == "ngram" else OutputHistory(_HISTORY_BYTES)
         drafters.append(LookupDrafter(history))
     if speculation.drafter == "model":
-        drafters.append(ModelDrafter(runners[1], own[1].capacity, costs[1]))
+        drafters.append(ModelDrafter(runners[1], local_runners[1].capacity, costs[1]))
 
-    size, kernels, adapters = models[0][1].vocabulary, own[0].decoder.kernels, own[0].adapters
+    size = model.vocabulary
+    kernels = local_runners[0].decoder.kernels
+    adapters = local_runners[0].adapters
     identity = _cache_identity(checkpoint, version, settings, dtype)
-    added = tokenizer.get_added_tokens_decoder()
+    added_tokens = tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
-    worker = worker_identity(identity, models[0][1], kernels, own[0].cache[:, 0].shape, leader.size)
+    worker = worker_identity(
+        identity, model, kernels, local_runners[0].cache[:, 0].shape, leader.size
+    )
     engine = Engine(
         worker_info=WorkerInfo(
-            identity, own[0].capacity, size, kernels.name, targets, worker, version
+            identity, local_runners[0].capacity, size, kernels.name, targets, worker, version
         ),
         runner=runners[0],
         costs=costs[0],
@@ -111,7 +118,7 @@ def build_engine(
             size,
             tokenizer.decode,
             _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
-            frozenset(id for id, token in added.items() if token.special),
+            frozenset(id for id, token in added_tokens.items() if token.special),
             read_suppressed_tokens(checkpoint, size),
         ),
         compile_grammar=GrammarCompiler(
@@ -122,7 +129,7 @@ def build_engine(
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
-    add_tiers(engine, make_copier(own[0], leader), settings)
+    add_tiers(engine, make_copier(local_runners[0], leader), settings)
     return engine
 
 
@@ -146,16 +153,17 @@ def load_runners(
     group: RankGroup,
     kernels: Kernels | None = None,
 ) -> list[ModelRunner]:
-    """All ranks call this together. Rank 0 alone runs a draft model that they cannot split.
+    """Load this rank's slice of the model and of any draft model, and allocate their caches.
+
+    All ranks call this together. A draft model that they cannot split is loaded by rank 0 only.
 
     Raises if the model's files have changed since its version was read. With several ranks, each
-    reads its own as the exchange opens.
+    reads the version of its own files as the exchange opens.
     """
-    checkpoint, speculation = models[0][0], settings.speculation
-    dtype, threads = (
-        weight_dtype(checkpoint, settings.dtype),
-        settings.threads or group.placement.threads,
-    )
+    checkpoint = models[0][0]
+    speculation = settings.speculation
+    dtype = weight_dtype(checkpoint, settings.dtype)
+    threads = settings.threads or group.placement.threads
     kernels = kernels or load_kernels(
         settings.device,
         dtype,
@@ -166,18 +174,21 @@ def load_runners(
     )
     exchange = open_exchange(group, kernels, [files for files, _ in models])
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
-    loading = kernels, step_tokens, at_load(checkpoint, settings.quantization)
+    quantization = at_load(checkpoint, settings.quantization)
     decoders = []
     for files, model in models:
         if model.can_split(Rank(0, group.size)):
-            decoders.append(load_decoder(files, model, *loading, exchange))
+            decoders.append(
+                load_decoder(files, model, kernels, step_tokens, quantization, exchange)
+            )
         elif group.index == 0:
-            decoders.append(load_decoder(files, model, *loading))
+            decoders.append(load_decoder(files, model, kernels, step_tokens, quantization))
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
     checkpoint.check_unchanged()
-    rooms = group.gather(room_for_cache(settings, decoders, step_tokens, gpu_share), int)
-    capacities = size_cache(settings, decoders, step_tokens, min(rooms)) if rooms else []
+    # Every rank gets the capacities that suit the one with the least memory.
+    budgets = group.gather(cache_budget_bytes(settings, decoders, step_tokens, gpu_share), int)
+    capacities = size_cache(settings, decoders, step_tokens, min(budgets)) if budgets else []
     capacities = group.broadcast(capacities, list[Capacity])
     buckets = _buckets(settings, kernels)
 
@@ -194,7 +205,11 @@ def load_runners(
 def describe_models(
     settings: EngineSettings, *, weights: bool = True
 ) -> list[tuple[Checkpoint, ModelSpec]]:
-    """The model, then any draft model. Reads no weights, so it suits a check before start-up."""
+    """Return the checkpoint and spec of the model, and then those of any draft model.
+
+    This reads no weights, and raises `ModelError` for settings that the model cannot serve. It
+    therefore also serves as a check before start-up.
+    """
     target = Checkpoint.of(settings, weights=weights)
     model = describe(target)
     context = settings.max_context_tokens or model.context_tokens
@@ -211,19 +226,19 @@ def describe_models(
         draft = Checkpoint.open(
             settings.speculation.draft_model, settings.speculation.draft_revision, weights=weights
         )
-        small = describe(draft).with_vocabulary(model.vocabulary)
+        draft_model = describe(draft).with_vocabulary(model.vocabulary)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise ModelError(
                 f"draft_model {draft.name!r} has another tokenizer than model {target.name!r}; "
                 "the two must give every token the same id"
             )
-        context = min(context, small.context_tokens)
-        models.append((draft, replace(small, context_tokens=context)))
+        context = min(context, draft_model.context_tokens)
+        models.append((draft, replace(draft_model, context_tokens=context)))
     for checkpoint, described in models:
         check_tensor_names(checkpoint, described)
     if settings.images.max_count:
         check_vision_tensor_names(target)
-    read_suppressed_tokens(target, model.vocabulary)  # refuses a list that holds no ids
+    read_suppressed_tokens(target, model.vocabulary)  # This raises if the list is malformed.
     return models
 
 
@@ -248,21 +263,26 @@ def load_decoder(
     quantization: str | None = None,
     exchange: Exchange | None = None,
 ) -> Decoder:
+    """Load a checkpoint's weights: all of them, or with an `exchange` this rank's slice."""
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
     return Decoder(model, source, kernels, step_tokens, exchange)
 
 
 def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
+    """Return the shapes for which to record CUDA graphs, or None for another back end."""
     return Buckets.of(settings.graphs) if kernels.name == "cuda" else None
 
 
-def _step_costs(runner: Runner, own: ModelRunner) -> StepCosts:
-    model, capacity = own.decoder.model, own.capacity
-    buckets = [shape.tokens for shape in own.replays.shapes or ()]
+def _step_costs(runner: Runner, local: ModelRunner) -> StepCosts:
+    """Time some synthetic steps, and return the cost model fitted to them."""
+    model = local.decoder.model
+    capacity = local.capacity
+    buckets = [shape.tokens for shape in local.replays.shapes or ()]
     return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets)
 
 
 def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
-    added = checkpoint.tokenizer.get_added_vocab()
-    start, end = added.get("<think>"), added.get("</think>")
+    """Return the ids of `<think>` and `</think>`, if the vocabulary has both."""
+    added_tokens = checkpoint.tokenizer.get_added_vocab()
+    start, end = added_tokens.get("<think>"), added_tokens.get("</think>")
     return None if start is None or end is None else (start, end)

@@ -1,4 +1,4 @@
-"""The memory that a model takes, from its config and its files' headers. No weight is read."""
+"""Estimates a model's memory from its config and its files' headers, without reading weights."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _TABLE = re.compile(r"(embed_tokens\w*|embeddings|lm_head)\.weight")
 
 @dataclass(frozen=True)
 class Footprint:
-    """Its bytes are those of one rank."""
+    """A model's size. The byte counts, and `model`, describe the slice of one rank."""
 
     parameters: int
     weight_type: str
@@ -41,8 +41,8 @@ class Footprint:
         quantise = at_load(checkpoint, settings.quantization)
         scaled = settings.kv_cache_dtype == "int8"
         ranks = settings.tensor_parallel_size
-        own = model.slice_of(Rank(0, ranks))
-        layout = CacheLayout.of(own.caches, scaled)
+        rank_model = model.slice_of(Rank(0, ranks))
+        layout = CacheLayout.of(rank_model.caches, scaled)
         kv = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
         token_bytes = layout.block_values(1) * len(layout.windows) * kv.itemsize
         return cls(
@@ -50,19 +50,19 @@ class Footprint:
             _weight_type(checkpoint, dtype, quantise),
             int(weight_bytes(checkpoint, model, dtype, quantise) * rank_share(model, ranks)),
             token_bytes,
-            own.states.slot_bytes,
-            own,
+            rank_model.states.slot_bytes,
+            rank_model,
         )
 
     def tokens_in(self, memory_bytes: float) -> int:
-        """That can be cached beside the weights and one sequence's state."""
+        """Return how many tokens of KV fit beside the weights and one sequence's state."""
         spare = max(0, int(memory_bytes) - self.weight_bytes - self.state_bytes)
-        return (
-            spare // self.token_bytes if self.token_bytes else spare and self.model.context_tokens
-        )
+        if not self.token_bytes:  # A model without attention keeps nothing for tensor token.
+            return self.model.context_tokens if spare else 0
+        return spare // self.token_bytes
 
     def longest_context_in(self, memory_bytes: float, block_size: int, step_tokens: int) -> int:
-        """Windowed layers let one sequence be longer than that."""
+        """Return the longest sequence that fits. Sliding windows let it exceed `tokens_in`."""
         windows = self.model.layout.windows
         blocks = self.tokens_in(memory_bytes) // block_size * len(windows)
         capacity = Capacity(self.model.context_tokens, 1, step_tokens, blocks, block_size, windows)
@@ -70,18 +70,22 @@ class Footprint:
 
 
 def _dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:
+    """Return the dtype of the weights that are not quantised."""
     if setting != "auto" or isinstance(checkpoint, GgufCheckpoint):
         return weight_dtype(checkpoint, setting)
     declared = checkpoint.config.get_text_config().dtype or checkpoint.config.dtype
-    return (
-        declared if isinstance(declared, torch.dtype) and declared.itemsize > 1 else torch.bfloat16
-    )
+    if isinstance(declared, torch.dtype) and declared.itemsize > 1:
+        return declared
+    return torch.bfloat16
 
 
 def weight_bytes(
     checkpoint: Checkpoint, model: ModelSpec, dtype: torch.dtype, quantise: str | None
 ) -> int:
-    """As loaded. `dtype` is that of the matrices that neither are quantised nor get so."""
+    """Return the size of all weights once loaded.
+
+    `dtype` is that of the matrices that are quantised neither in the files nor as they load.
+    """
 
     def plain_bits(shape: tuple[int, ...], is_table: bool) -> float:
         if len(shape) == 1:
@@ -91,10 +95,12 @@ def weight_bytes(
         return 8 * dtype.itemsize
 
     def size(name: str, shape: tuple[int, ...]) -> float:
-        is_table, declared = bool(_TABLE.fullmatch(name)), checkpoint.quantisation
-        multiplies = len(shape) > 1 and (name.startswith("lm_head") or not is_table)
-        stored = declared and multiplies and declared.bits_of(name.removesuffix(".weight"))
-        return prod(shape) * (stored or plain_bits(shape, is_table)) / 8
+        is_table = bool(_TABLE.fullmatch(name))
+        in_matmul = len(shape) > 1 and (name.startswith("lm_head") or not is_table)
+        stored_bits = None
+        if checkpoint.quantisation and in_matmul:
+            stored_bits = checkpoint.quantisation.bits_of(name.removesuffix(".weight"))
+        return prod(shape) * (stored_bits or plain_bits(shape, is_table)) / 8
 
     def stored_size(tensor: StoredTensor) -> float:
         if tensor.type not in FLOAT_TYPES:
@@ -102,15 +108,21 @@ def weight_bytes(
         return tensor.weights * plain_bits(tensor.shape, layer_of(tensor.name) is None) / 8
 
     if not isinstance(checkpoint, GgufCheckpoint):
-        return int(sum(size(*each) for each in model.weight_shapes().items()))
-    tensors, layers = checkpoint.file.tensors.values(), len(model.layers)  # any others only draft
-    return int(sum(stored_size(each) for each in tensors if (layer_of(each.name) or 0) < layers))
+        return int(sum(size(name, shape) for name, shape in model.weight_shapes().items()))
+    tensors = checkpoint.file.tensors.values()
+    layers = len(model.layers)  # Any later layers in the file only draft, and are not loaded.
+    return int(
+        sum(stored_size(tensor) for tensor in tensors if (layer_of(tensor.name) or 0) < layers)
+    )
 
 
 def rank_share(model: ModelSpec, ranks: int) -> float:
-    """Of the weights. Ranks repeat vectors, routers, and KV heads that are too few to share."""
+    """Return the fraction of the weights that one of `ranks` ranks holds.
+
+    Every rank repeats the vectors, the experts' routers, and KV heads that are too few to split.
+    """
     shapes = model.weight_shapes()
-    held = {name: prod(shape) / (ranks if shape[1:] else 1) for name, shape in shapes.items()}
+    held = {name: prod(shape) / (ranks if len(shape) > 1 else 1) for name, shape in shapes.items()}
     for module in model.slice_of(Rank(0, ranks)).modules():
         if isinstance(module, Router):
             held |= {name: prod(shape) for name, shape in module.weight_shapes().items()}
@@ -121,6 +133,7 @@ def rank_share(model: ModelSpec, ranks: int) -> float:
 
 
 def _weight_type(checkpoint: Checkpoint, dtype: torch.dtype, quantise: str | None) -> str:
+    """Name the weights' dtype or quantisation, for display."""
     plain = quantise or str(dtype).removeprefix("torch.")
     if not isinstance(checkpoint, GgufCheckpoint):
         return checkpoint.quantisation.method if checkpoint.quantisation else plain

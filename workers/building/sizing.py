@@ -1,4 +1,4 @@
-"""How much KV and recurrent state a worker gets, and so how long a context it can serve."""
+"""Decides how much KV and recurrent state a worker gets, and so how long a context it serves."""
 
 import logging
 from collections.abc import Sequence
@@ -26,20 +26,25 @@ CPU_CACHE_GB = 2.0
 # Allowances for what the driver holds outside torch, which it does not report for each process.
 _CONTEXT_BYTES = _GIB
 _GRAPH_BYTES = 4 << 20
-_LOG_SHARE = 1 / 8  # at most, of the room for recurrent state
+_LOG_SHARE = 1 / 8  # the largest part of the recurrent state's budget that logs drafts
 _EMPTY_BLOCKS = 1 << 18  # for a model without attention, whose blocks only name prefixes
 
 
-class StateShare(NamedTuple):
+class StateAllocation(NamedTuple):
+    """The part of the cache that holds recurrent state."""
+
     slots: int
     log_rows: int
     bytes: int
 
 
-def room_for_cache(
+def cache_budget_bytes(
     settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, gpu_share: float
 ) -> int:
-    """In bytes. It may run steps, so all ranks call it together."""
+    """Return the memory that this rank can give to KV and recurrent state.
+
+    On a GPU this runs steps to measure their peak, so all ranks must call it together.
+    """
     if _fills_gpu(settings, decoders):
         smallest = _smallest_capacities(settings, decoders, step_tokens)
         return _left_on_gpu(settings, decoders, smallest, gpu_share)
@@ -49,29 +54,37 @@ def room_for_cache(
 def size_cache(
     settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int, cache_bytes: int
 ) -> list[Capacity]:
-    """A capacity for the model and for any draft model, each holding about as many tokens."""
-    size, smallest = settings.block_size, _smallest_capacities(settings, decoders, step_tokens)
+    """Divide `cache_bytes` into a capacity for the model and one for any draft model.
+
+    Each holds about as many tokens. Raises `ModelError` if the configured context does not fit.
+    """
+    size = settings.block_size
+    smallest = _smallest_capacities(settings, decoders, step_tokens)
     remedy = "kv_cache_gb"
     if _fills_gpu(settings, decoders):
         remedy = "gpu_memory_utilization or gpus_per_worker"
 
-    row_bytes = sum(d.block_bytes(size) * len(d.layout.windows) for d in decoders)
-    states = StateShare(0, 0, 0)
+    # The bytes of one block in every cache group of every model.
+    row_bytes = sum(decoder.block_bytes(size) * len(decoder.layout.windows) for decoder in decoders)
+    states = StateAllocation(0, 0, 0)
     if any(capacity.states for capacity in smallest):
         layouts = [decoder.states for decoder in decoders]
-        states = share_for_states(settings, layouts, cache_bytes, row_bytes > 0, remedy)
+        states = size_states(settings, layouts, cache_bytes, row_bytes > 0, remedy)
     cache_bytes -= states.bytes
     capacities = [
         replace(
-            c,
-            blocks=cache_bytes * len(c.windows) // row_bytes if row_bytes else _EMPTY_BLOCKS,
-            sequences=min(c.sequences, states.slots) if c.states else c.sequences,
-            states=states.slots if c.states else 0,
-            log_rows=states.log_rows if c.states else 0,
+            capacity,
+            blocks=cache_bytes * len(capacity.windows) // row_bytes if row_bytes else _EMPTY_BLOCKS,
+            sequences=min(capacity.sequences, states.slots)
+            if capacity.states
+            else capacity.sequences,
+            states=states.slots if capacity.states else 0,
+            log_rows=states.log_rows if capacity.states else 0,
         )
-        for c in smallest
+        for capacity in smallest
     ]
-    wanted, fitting = capacities[0].context_tokens, 1 + capacities[0].most_new_tokens(1, 1)
+    wanted = capacities[0].context_tokens
+    fitting = 1 + capacities[0].most_new_tokens(1, 1)
     if fitting < (settings.max_context_tokens or min(size, wanted)):
         if states.slots:
             remedy += " or lower state_cache_gb,"
@@ -82,20 +95,26 @@ def size_cache(
         )
     if fitting < wanted:
         logger.warning("The KV cache limits the context to %d of %d tokens", fitting, wanted)
-    return [replace(c, context_tokens=min(c.context_tokens, fitting)) for c in capacities]
+    return [
+        replace(capacity, context_tokens=min(capacity.context_tokens, fitting))
+        for capacity in capacities
+    ]
 
 
-def share_for_states(
+def size_states(
     settings: EngineSettings,
     layouts: Sequence[StateLayout],
     cache_bytes: int,
-    attends: bool,
+    has_attention: bool,
     remedy: str,
-) -> StateShare:
-    """The model and any draft model get as many slots and log rows as each other."""
+) -> StateAllocation:
+    """Decide how many state slots and log rows the model, and any draft model, each get.
+
+    `remedy` names the settings that an error should tell the user to raise.
+    """
     slot_bytes = sum(layout.slot_bytes for layout in layouts)
     row_bytes = sum(layout.row_bytes for layout in layouts)
-    budget = min(cache_bytes, max(slot_bytes, cache_bytes // 2)) if attends else cache_bytes
+    budget = min(cache_bytes, max(slot_bytes, cache_bytes // 2)) if has_attention else cache_bytes
     if settings.state_cache_gb:
         budget = int(settings.state_cache_gb * _GIB)
         if budget > cache_bytes:
@@ -110,21 +129,24 @@ def share_for_states(
             f"and there is room for {budget / _GIB:.3g} GiB; raise {remedy}"
         )
     rows = 0
-    if settings.speculation.drafter != "none":  # a step replays the last one's rows, and logs anew
+    if settings.speculation.drafter != "none":
+        # A step replays the rows that the last one logged while it logs its own, so it needs both.
         rows = min(2 * MAX_STEP_DRAFTS, int(_LOG_SHARE * (budget - slot_bytes)) // row_bytes)
     slots = (budget - rows * row_bytes) // slot_bytes
     if slots < settings.max_running_sequences:
-        logger.info("The room for recurrent state limits a batch to %d sequences", slots)
-    return StateShare(slots, rows, slots * slot_bytes + rows * row_bytes)
+        logger.info("The memory for recurrent state limits a batch to %d sequences", slots)
+    return StateAllocation(slots, rows, slots * slot_bytes + rows * row_bytes)
 
 
 def _fills_gpu(settings: EngineSettings, decoders: Sequence[Decoder]) -> bool:
+    """Whether the cache takes whatever is left of the worker's share of a GPU."""
     return settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda"
 
 
 def _smallest_capacities(
     settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int
 ) -> list[Capacity]:
+    """Return each decoder's limits, with a cache of only one block and one state."""
     return [
         Capacity(
             context_tokens=decoder.model.context_tokens,
@@ -145,11 +167,17 @@ def _left_on_gpu(
     capacities: Sequence[Capacity],
     gpu_share: float,
 ) -> int:
-    """Counts only this process's memory against its share, so neighbours may start in any order."""
+    """Return the bytes of the worker's share that the weights and the largest step leave free.
+
+    Only this process's memory counts against its share, so workers on one GPU may start in any
+    order.
+    """
     gpu = cast("CudaKernels", decoders[0].kernels).gpu
     memory = gpu.measure(lambda: _run_largest_steps(decoders, capacities))
     buckets = Buckets.of(settings.graphs)
-    graphs = sum(len(buckets.shapes(c)) for c in capacities) * (1 + settings.lora.enabled)
+    graphs = sum(len(buckets.shapes(capacity)) for capacity in capacities)
+    if settings.lora.enabled:
+        graphs *= 2  # Each shape is recorded with adapters and without.
     needed = memory.peak_bytes + _CONTEXT_BYTES + graphs * _GRAPH_BYTES
     if settings.kv_host_gb or settings.kv_disk.path:
         needed += 2 * STAGING_BYTES
@@ -158,7 +186,8 @@ def _left_on_gpu(
     if usable < share:
         logger.warning(
             "Only %.1f GiB of the GPU's memory is available, and this worker's share is %.1f GiB",
-            *(usable / _GIB, share / _GIB),
+            usable / _GIB,
+            share / _GIB,
         )
     if usable <= needed:
         raise ModelError(
@@ -170,7 +199,10 @@ def _left_on_gpu(
 
 
 def _run_largest_steps(decoders: Sequence[Decoder], capacities: Sequence[Capacity]) -> None:
-    """On runners like the real ones, all alive at once, but with one block of cache."""
+    """Run the steps that need the most memory, on runners that have one block of cache.
+
+    The runners are otherwise like the real ones, and are all alive at once.
+    """
     runners = [
         ModelRunner(decoder, capacity, Buckets((), ()))
         for decoder, capacity in zip(decoders, capacities, strict=True)

@@ -1,1 +1,1 @@
-"""Real routers' dispatch, links, hosts, engines and tiers, in one thread and in virtual time."""
+"""Runs the real dispatch, links, engines and tiers in one thread, in virtual time."""

@@ -1,4 +1,4 @@
-"""Requests of every kind, and readers that hold each piece of an answer against the oracle."""
+"""Requests of every kind, and clients that check each piece of an answer against the oracle."""
 
 import asyncio
 from dataclasses import replace
@@ -30,11 +30,13 @@ ADAPTERS = *[None] * 10, Adapter("a", b"a", ""), Adapter("b", b"b", "")
 
 
 class Traffic:
-    """Prompts share a few stems, and some go on from an earlier answer."""
+    """Makes random requests. Their prompts share a few prefixes, or continue earlier answers."""
 
     def __init__(self, fleet):
-        self.clients, self._fleet, self._rng = [], fleet, fleet.world.rng
-        self._stems = [self._rng.choices(range(SIZE), k=LONGEST_PROMPT) for _ in range(2)]
+        self.clients = []
+        self._fleet = fleet
+        self._rng = fleet.world.rng
+        self._prefixes = [self._rng.choices(range(SIZE), k=LONGEST_PROMPT) for _ in range(2)]
         self._numbers = count()
 
     def send(self, poisoned=False):
@@ -44,14 +46,14 @@ class Traffic:
             if poisoned:
                 request = replace(request, salt=POISON)
             expected = expected_answers(request, model)
-            if not request.beams and rng.random() < 0.3:  # mostly right, so that drafts hold
+            if not request.beams and rng.random() < 0.3:  # a prediction that is mostly right
                 guess = [token if rng.random() < 0.9 else 1 for token in expected[0].token_ids]
                 request = replace(request, prediction=tuple(guess))
             self.clients.append(Client(rng.choice(routers), request, expected, model))
 
     def _request(self):
         rng = self._rng
-        prompt = rng.choice(self._stems)[: rng.randint(1, LONGEST_PROMPT)]
+        prompt = rng.choice(self._prefixes)[: rng.randint(1, LONGEST_PROMPT)]
         tenant, adapter = rng.choice(TENANTS), rng.choice(ADAPTERS)
         if self.clients and rng.random() < 0.3:
             earlier = rng.choice(self.clients[-10:])
@@ -82,17 +84,24 @@ class Traffic:
 
 
 class Client:
-    """It runs in its router, as the handler of an HTTP request does, and dies with it."""
+    """Reads one request's stream. Like an HTTP handler, it runs in its router and dies with it."""
 
     def __init__(self, router, request, expected, model):
-        self.router, self.request, self.expected = router, request, expected
-        self.outcome, self.stream, self.tokens = None, None, 0
-        self._world, self._model = router.process.world, model
+        self.router = router
+        self.request = request
+        self.expected = expected
+        self.outcome = None
+        self.stream = None
+        self.tokens = 0
+        self._world = router.process.world
+        self._model = model
         self._read = [Delta(index, [], "") for index in range(request.n)]
         self._prefills = 0
         rng = self._world.rng
         self._timeout_s = rng.expovariate(1) if rng.random() < 0.04 else None
-        self._stays_s = rng.expovariate(rng.choice([1, 100])) if rng.random() < 0.12 else None
+        self._leaves_after_s = (
+            rng.expovariate(rng.choice([1, 100])) if rng.random() < 0.12 else None
+        )
         self._pause_s = rng.choice([0, 0, 0, 0.3])
         router.clients.append(self)
         router.process.create_task(self._run())
@@ -111,10 +120,11 @@ class Client:
             self._world.note(f"stream {self.outcome}", self.request.id, self.tokens)
 
     async def _ask(self):
+        """Make the request, and return how it ended. An outcome that is not allowed raises."""
         dispatcher = self.router.dispatcher
         await dispatcher.worker_info()
         try:
-            async with asyncio.timeout(self._stays_s):
+            async with asyncio.timeout(self._leaves_after_s):
                 self.stream = await dispatcher.generate(self.request, self._timeout_s)
                 await self._follow()
         except TimeoutError:
@@ -126,7 +136,8 @@ class Client:
                 assert self.request.salt == POISON, "an innocent request was told not to retry"
                 return "given up as poisoned"
             if isinstance(error, Unavailable) and (reason := dispatcher.excuse(self.request)):
-                return f"{'poisoned, ' * (self.request.salt == POISON)}given up {reason}"
+                prefix = "poisoned, " if self.request.salt == POISON else ""
+                return f"{prefix}given up {reason}"
             if isinstance(error, TimedOut) and self._timeout_s is not None:
                 return "timed out"
             if isinstance(error, Overloaded) and not self.stream:
@@ -155,7 +166,7 @@ class Client:
             assert prefill.logprobs == expected, "the prompt's logprobs differ"
 
     def _check(self, delta):
-        """Nothing may be sent that the whole answer lacks, even if the reader leaves early."""
+        """Check that a delta continues the expected answer, since the reader may leave early."""
         read, expected = self._read[delta.index], self.expected[delta.index]
         assert not read.finish_reason, f"{delta} comes after the end of {read}"
         read.extend(delta)

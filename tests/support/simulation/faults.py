@@ -1,17 +1,21 @@
-"""What goes wrong. A lasting fault is as likely to pass unnoticed as to outlast the heartbeats."""
+"""The faults that the simulation injects."""
 
 from prefixserve.workers.common.protocol.errors import Unavailable
 
 from .clients import TENANTS
 
-SILENCE_S = 5.0  # after which a router gives a worker up
-_SHELTER = 0.1  # the first slot's share of kills, so that some caches grow old
+SILENCE_S = 5.0  # the silence after which a router gives up on a worker
+_SHELTER = 0.1  # The first slot gets this fraction of the faults, so that some caches grow old.
 
 
 class Faults:
+    """Injects random faults. `often` names one to make as common as kills."""
+
     def __init__(self, fleet, often=None):
         self.ends_at = 0.0  # of the last lasting fault
-        self._fleet, self._world, self._rng = fleet, fleet.world, fleet.world.rng
+        self._fleet = fleet
+        self._world = fleet.world
+        self._rng = fleet.world.rng
         self._weights = {
             self.kill: 56,
             self.kill_several: 6,
@@ -40,7 +44,7 @@ class Faults:
 
     def kill(self, worker, vanish=False):
         self._world.note("kill", worker.name)
-        self._world.counts["kill of a busy worker"] += worker.host.requests > 0
+        self._world.counts["kill of a busy worker"] += worker.server.requests > 0
         self._fleet.kill(worker, vanish)
 
     def kill_several(self, worker):
@@ -55,7 +59,7 @@ class Faults:
     def crash(self, worker):
         self._lasting("engine crash", worker)
         worker.loop.crashes = True
-        worker.loop.cancel("nothing")  # or an idle one would crash after the faults have ended
+        worker.loop.cancel("nothing")  # This wakes an idle engine, so that it crashes now.
 
     def stall(self, worker):
         limit_s = self._fleet.failover.stall_timeout_s
@@ -112,21 +116,27 @@ class Faults:
         self._freeze(router.process, self._lasting("router freeze", router, ails=False))
 
     def kill_router(self, worker):
-        if len(routers := self._fleet.routers) > 1:
-            self._world.note("router kill", (router := self._rng.choice(routers)).name)
+        if len(self._fleet.routers) > 1:
+            router = self._rng.choice(self._fleet.routers)
+            self._world.note("router kill", router.name)
             waiting = sum(client.is_waiting for client in router.clients)
             self._world.counts["stream of a killed router"] += waiting
             self._fleet.kill_router(router)
 
     def _exposure(self, worker):
+        """Return a worker's weight as the next victim. Busy workers are the likeliest."""
         if worker.ailing_until > self._world.now:
             return 0.005
-        return (0.02 + worker.host.requests) * (1 if worker.slot else _SHELTER)
+        return (0.02 + worker.server.requests) * (1 if worker.slot else _SHELTER)
 
     def _lasting(self, kind, victim, ails=True, noticed_s=SILENCE_S):
-        seconds = self._rng.uniform(
-            *self._rng.choice([(0.05, 1.5), (noticed_s - 0.5, noticed_s + 3)])
-        )
+        """Record a lasting fault, and return its duration.
+
+        The fault is as likely to be brief as to last about `noticed_s`, after which it is detected.
+        If it `ails`, the victim is mostly spared other faults meanwhile.
+        """
+        shortest_s, longest_s = self._rng.choice([(0.05, 1.5), (noticed_s - 0.5, noticed_s + 3)])
+        seconds = self._rng.uniform(shortest_s, longest_s)
         self._world.note(kind, victim.name, round(seconds, 3))
         self.ends_at = max(self.ends_at, self._world.now + seconds)
         if ails:

@@ -36,7 +36,7 @@ _costs = cache(partial(FixedCosts, STEP_S, TOKEN_S))
 
 @dataclass(frozen=True)
 class Design:
-    """What a seed chooses before anything runs."""
+    """The model, sizes and settings that a seed chooses before anything runs."""
 
     model: Model
     capacity: Capacity
@@ -47,7 +47,7 @@ class Design:
     disk_pages: int
 
     @classmethod
-    def draw(cls, rng):
+    def sample(cls, rng):
         model = Model(rng.choice([(None,), (None,), (None, 5)]), rng.random() < 0.25)
         sequences, step_tokens = rng.choice([4, 12, 12]), rng.choice([12, 32])
         capacity = Capacity(99, sequences, step_tokens, 0, rng.choice([2, 4]), model.windows)
@@ -69,13 +69,17 @@ class Design:
 
 
 class Worker:
-    """Its `slot` has a disk, which its successor inherits."""
+    """A real link server and engine on a fake model. Its successor inherits its `slot`'s disk."""
 
     def __init__(self, fleet, slot, name):
         design, world = fleet.design, fleet.world
-        self.slot, self.name, self.process = slot, name, Machine(fleet.network, name)
+        self.slot = slot
+        self.name = name
+        self.process = Machine(fleet.network, name)
         self.prefills_only = slot >= design.settings.workers
-        self.handshake, self.retired, self.failed_checks = None, False, 0
+        self.handshake = None
+        self.retired = False
+        self.failed_checks = 0
         self.ailing_until = 0.0  # so that a slow fault can run its course
         drafters = [LookupDrafter(OutputHistory(1 << 12))]
         self.engine = engine = fake_engine(design.capacity, drafters, _costs(), max_adapters=1)
@@ -92,19 +96,25 @@ class Worker:
         )
         make_loop = partial(SteppedLoop, self.process, engine)
         limits = design.settings.max_requests, fleet.failover.stall_timeout_s
-        self.host = GeneratorServer(name, engine.worker_info, make_loop, *limits)
-        self.loop = self.host._loop
+        self.server = GeneratorServer(name, engine.worker_info, make_loop, *limits)
+        self.loop = self.server._loop
         self.process.create_task(self._start())
 
     async def _start(self):
-        self.handshake = link.make_handshake(await self.host.start(self.name, self.name))
+        self.handshake = link.make_handshake(await self.server.start(self.name, self.name))
 
 
 class Router:
+    """A real dispatcher and balancer, without HTTP or a front end."""
+
     def __init__(self, fleet, rank, name, restarted):
         design, settings = fleet.design, fleet.design.settings
-        self.rank, self.name, self.process = rank, name, Machine(fleet.network, name)
-        self.registry, self.clients, self.listens = CollectorRegistry(), [], False
+        self.rank = rank
+        self.name = name
+        self.process = Machine(fleet.network, name)
+        self.registry = CollectorRegistry()
+        self.clients = []
+        self.listens = False
         rng = Random(fleet.world.rng.random())
         balancer = Balancer(POLICIES[design.policy], design.capacity.block_size, rng)
         balancer.set_rank(rank, ROUTERS)
@@ -124,13 +134,17 @@ class Router:
 
 
 class Fleet:
-    """It replaces what has died, retires workers that fail their checks, and lists the rest."""
+    """Stands in for Ray Serve: it lists the workers, checks their health and replaces them."""
 
     def __init__(self, world, design, failover):
-        self.world, self.design, self.failover = world, design, failover
-        self.network, self.process = Network(world), Process(world, "serve")
+        self.world = world
+        self.design = design
+        self.failover = failover
+        self.network = Network(world)
+        self.process = Process(world, "serve")
         self.workers, self.routers = [], []  # that are alive
-        self.page_contents, self.disks = [], {}
+        self.page_contents = []
+        self.disks = {}  # by slot
         self._numbers = count()
         self.size = design.settings.workers + design.settings.prefill_workers
         for slot in range(self.size):
@@ -145,14 +159,14 @@ class Fleet:
 
     @property
     def is_whole(self):
-        """Everything runs, and every router has a link to every worker."""
+        """Whether everything runs, and every router has a link to every worker."""
         names = {each.name for each in self.workers}
         views = [{each.id for each in router.dispatcher.connections()} for router in self.routers]
         listening = all(router.listens for router in self.routers)
         return listening and len(self.serving) == self.size and views == [names] * ROUTERS
 
     async def discover(self, prefills_only):
-        """The list may be stale by the time that it arrives."""
+        """Return the workers' handshakes after a delay, by which time they may be stale."""
         found = [each for each in self.serving if each.prefills_only == prefills_only]
         await asyncio.sleep(self.world.rng.uniform(0.001, 0.05))
         return [each.handshake for each in found]
@@ -175,7 +189,7 @@ class Fleet:
 
     def drain(self, worker, grace_s):
         async def stop():
-            await worker.host.stop(grace_s)
+            await worker.server.stop(grace_s)
             self.kill(worker)
 
         self._replace(worker)
@@ -212,7 +226,7 @@ class Fleet:
         while True:
             await asyncio.sleep(HEALTH_PERIOD_S)
             for worker in [each for each in self.serving if not each.process.stopped]:
-                worker.failed_checks = 0 if worker.host.healthy else worker.failed_checks + 1
+                worker.failed_checks = 0 if worker.server.healthy else worker.failed_checks + 1
                 if worker.failed_checks == HEALTH_FAILURES:
                     self.world.note("unhealthy worker", worker.name)
                     self.drain(worker, 1.0)

@@ -11,17 +11,18 @@ from .fleet import ROUTERS
 
 def is_at_rest(fleet):
     busy = [
-        not each.engine.idle or each.engine.tiers.busy or each.host._tasks for each in fleet.workers
+        not each.engine.idle or each.engine.tiers.busy or each.server._tasks
+        for each in fleet.workers
     ]
     sockets = [len(each.process.sockets) for each in fleet.workers]
     return fleet.is_whole and not any(busy) and sockets == [ROUTERS] * fleet.size
 
 
 def describe(fleet):
-    """Why it may not be at rest."""
+    """Describe each worker and router, to show why the fleet does not come to rest."""
     lines = [
         f"{each.name}: {each.engine.load()}, tiers busy: {each.engine.tiers.busy}, "
-        f"{len(each.host._tasks)} tasks, {len(each.process.sockets)} sockets"
+        f"{len(each.server._tasks)} tasks, {len(each.process.sockets)} sockets"
         for each in fleet.workers
     ]
     for router in fleet.routers:
@@ -40,9 +41,9 @@ def check(fleet):
 
 
 def _check_worker(worker):
-    engine, host = worker.engine, worker.host
-    assert not host.requests, f"{worker.name} counts requests that have ended"
-    assert len(host._routers) == ROUTERS, f"{worker.name} writes to routers that have gone"
+    engine, server = worker.engine, worker.server
+    assert not server.requests, f"{worker.name} counts requests that have ended"
+    assert len(server._routers) == ROUTERS, f"{worker.name} writes to routers that have gone"
     assert engine.scheduler.idle
     assert_nothing_is_held(engine.scheduler.cache, engine.worker_info.capacity)
     assert_tiers_hold_nothing(engine.tiers)
@@ -56,11 +57,11 @@ def _check_reservations(router):
         load = balancer._accounts[worker.id].load
         reserved = worker.requests, balancer.in_flight(worker.id), load.waiting, load.blocks_used
         reserved += load.running, load.prefill_tokens, balancer.index.promised_blocks(worker.id)
-        assert not any(reserved), f"{router.name} has bookings at {worker.id}: {reserved}"
+        assert not any(reserved), f"{router.name} has reservations at {worker.id}: {reserved}"
 
 
 def _check_index(router, workers):
-    """It credits each worker with exactly what that holds, tier by tier."""
+    """Check that the router's index lists exactly the blocks that each worker's tiers hold."""
     index, truth = router.dispatcher.balancer.index, PrefixIndex()
     truth._shifts = index._shifts
     for worker in workers:
@@ -72,7 +73,7 @@ def _check_index(router, workers):
 
 
 def _check_counters(router):
-    """A reader that left may not have read all that was counted for it."""
+    """Check the metrics against the clients. One that left may not have read all its tokens."""
     counted = Counter()
     for family in router.registry.collect():
         for sample in family.samples:

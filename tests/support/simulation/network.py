@@ -14,17 +14,20 @@ END, RESET = "end", "reset"
 
 @dataclass
 class Path:
-    """Between two machines, both ways."""
+    """The state of the network between two machines, in both directions."""
 
     cut_until: float = 0.0
     slow_until: float = 0.0
     slow_s: float = 0.0  # the most that slowness adds
-    garbles_until: float = 0.0  # pages of KV
+    garbles_until: float = 0.0  # until then, pages of KV arrive with a flipped bit
 
 
 class Network:
+    """The listening ports, and the paths between machines."""
+
     def __init__(self, world):
-        self.world, self.numbers = world, count(1)
+        self.world = world
+        self.numbers = count(1)  # for ports and sockets
         self.listeners = {}  # by port
         self._paths = defaultdict(Path)
 
@@ -32,6 +35,7 @@ class Network:
         return self._paths[frozenset((one.name, other.name))]
 
     def arrival(self, path):
+        """Return when data that is sent now would arrive."""
         now, rng = self.world.now, self.world.rng
         slow_s = rng.uniform(0, path.slow_s) if now < path.slow_until else 0.0
         return max(now, path.cut_until) + rng.uniform(*LATENCY_S) + slow_s
@@ -42,18 +46,21 @@ class Machine(Process):
 
     def __init__(self, network, name):
         super().__init__(network.world, name)
-        self.network, self.sockets, self.vanished = network, [], False
+        self.network = network
+        self.sockets = []
+        self.vanished = False
 
     def kill(self, vanish=False):
-        """If the machine vanishes with it, nobody is told."""
+        """Kill the process. If its machine vanishes too, the other ends are not told."""
         super().kill()
         self.vanished = vanish
         for socket in self.sockets[:]:
             socket.abort()
 
     async def create_server(self, make_protocol, host, port, **options):
-        port, listeners = next(self.network.numbers), self.network.listeners
-        listeners[port] = listener = SimpleNamespace(machine=self, make_protocol=None)
+        port = next(self.network.numbers)
+        listener = SimpleNamespace(machine=self, make_protocol=None)
+        self.network.listeners[port] = listener
 
         async def start_serving():
             listener.make_protocol = make_protocol
@@ -66,7 +73,8 @@ class Machine(Process):
 
     async def create_connection(self, make_protocol, host, port, **options):
         listener = self.network.listeners[port]
-        path = self.network.path(self, other := listener.machine)
+        other = listener.machine
+        path = self.network.path(self, other)
         await asyncio.sleep(self.network.arrival(path) - self.time())
         if other.vanished:
             await self.create_future()
@@ -98,10 +106,14 @@ class Socket(asyncio.Transport):
 
     def __init__(self, machine, path):
         super().__init__({"socket": self})
-        self.machine, self.path, self.number = machine, path, next(machine.network.numbers)
+        self.machine = machine
+        self.path = path
+        self.number = next(machine.network.numbers)
         self.other = self.protocol = self.writable = None
-        self._world, self._closing = machine.world, False
-        self._flying, self._arrives_at = deque(), 0.0
+        self._world = machine.world
+        self._closing = False
+        self._in_flight = deque()
+        self._arrives_at = 0.0
         machine.sockets.append(self)
 
     def open(self, make_protocol):
@@ -114,7 +126,7 @@ class Socket(asyncio.Transport):
             self._world.note("page garbled", self.machine.name)
             data = bytes([data[0] ^ 1, *data[1:]])
         if not self._closing:
-            self._fly(bytes(data))
+            self._transmit(bytes(data))
 
     def is_closing(self):
         return self._closing
@@ -126,11 +138,11 @@ class Socket(asyncio.Transport):
         self._close(RESET)
 
     def reset(self):
-        """By something between the two ends."""
+        """Reset the connection, as something between its two ends might."""
         self._close(RESET, ConnectionResetError("reset"))
 
     def send(self, data):
-        """A slow link takes only a part, and a cut one nothing."""
+        """Write as a non-blocking socket does: a slow link takes a part, and a cut one nothing."""
         now, size = self._world.now, len(data)
         if now < self.path.cut_until:
             raise BlockingIOError
@@ -153,22 +165,23 @@ class Socket(asyncio.Transport):
             return
         self._closing = True
         self.machine.sockets.remove(self)
-        if last is RESET and self._flying:  # what is on its way may end at any byte
+        if last is RESET and self._in_flight:  # The data in flight may end at any byte.
             rng = self._world.rng
-            *whole, torn = list(self._flying)[: rng.randint(1, len(self._flying))]
-            self._flying = deque([*whole, torn[: rng.randint(1, len(torn))]])
+            *whole, torn = list(self._in_flight)[: rng.randint(1, len(self._in_flight))]
+            self._in_flight = deque([*whole, torn[: rng.randint(1, len(torn))]])
         if not self.machine.vanished:
-            self._fly(last)
+            self._transmit(last)
         if self.protocol:
             self.machine.call_soon(self.protocol.connection_lost, error)
 
-    def _fly(self, item):
-        self._flying.append(item)
+    def _transmit(self, item):
+        self._in_flight.append(item)
         self._arrives_at = max(self._arrives_at, self.machine.network.arrival(self.path))
         self.other.machine.call_at(self._arrives_at, self._arrive)
 
     def _arrive(self):
-        item, other = self._flying.popleft() if self._flying else None, self.other
+        item = self._in_flight.popleft() if self._in_flight else None
+        other = self.other
         if item is None or other.is_closing():
             return
         if item is RESET:

@@ -1,4 +1,4 @@
-"""One seed's run: traffic under faults, then calm, then the search for leaks."""
+"""One seed's run: traffic under faults, then a calm period, then the checks for leaks."""
 
 import asyncio
 import logging
@@ -33,6 +33,8 @@ TRACE_LINES = 25
 
 
 class Violation(AssertionError):
+    """A failed check, with the seed and the last events before it."""
+
     def __init__(self, seed, design, world):
         last = "\n".join(map(show, world.trace[-TRACE_LINES:]))
         super().__init__(f"Seed {seed}, at {world.now:.4f} s: {world.failure}\n{design}\n{last}")
@@ -40,7 +42,7 @@ class Violation(AssertionError):
 
 
 def simulate(seed, kills=KILLS, often=None, stress=False):
-    """The world afterwards, with its counts and its trace. Raises `Violation`.
+    """Run one seed, and return the world with its counts and its trace. Raises `Violation`.
 
     `often` names a fault to make as common as kills. Failover has its default settings, unless
     `stress` lifts every limit: then no request may be given up, however often it moves.
@@ -55,7 +57,7 @@ def simulate(seed, kills=KILLS, often=None, stress=False):
 def play(seed, scenario, failover):
     """Await `scenario(fleet, traffic)` once the fleet is up, and then check everything."""
     world = World(seed)
-    design = Design.draw(world.rng)
+    design = Design.sample(world.rng)
     with _patched(world):
         fleet = Fleet(world, design, failover)
         world.run(fleet.process.create_task(_main(fleet, scenario)))
@@ -75,7 +77,7 @@ async def _main(fleet, scenario):
     await scenario(fleet, traffic)
     clients = traffic.clients
     await _until(lambda: not any(each.is_waiting for each in clients), "a stream hangs", fleet)
-    for _ in range(2):  # the second time, the routers have heard of everything
+    for _ in range(2):  # By the second round, the routers have had every report.
         await _until(lambda: leaks.is_at_rest(fleet), "the fleet does not come to rest", fleet)
         await asyncio.sleep(1.5)
     leaks.check(fleet)
@@ -84,7 +86,10 @@ async def _main(fleet, scenario):
 
 
 async def _storm(kills, often, poisoned_share, fleet, traffic):
-    """The last requests meet no kill, so that the workers which are checked have had work."""
+    """Send requests and inject faults until there have been `kills` kills.
+
+    The last requests meet no kill, so that the workers that are checked afterwards have had work.
+    """
     world, faults = fleet.world, Faults(fleet, often)
 
     async def send():
@@ -110,6 +115,8 @@ async def _until(condition, complaint, fleet):
 
 
 class _Errors(logging.Handler):
+    """Fails the run when the product logs an error that no injected fault explains."""
+
     def __init__(self, world):
         super().__init__()
         self._world = world
@@ -122,7 +129,7 @@ class _Errors(logging.Handler):
 
 @contextmanager
 def _patched(world):
-    """The product gets the world's clock and sockets, and sets that keep one order."""
+    """Give the product the world's clock and sockets, and hashes that fix the order of sets."""
     # Only threads outside the world sleep, such as an earlier test's watcher of key files.
     clock = SimpleNamespace(monotonic=world.time, perf_counter=world.time, sleep=time.sleep)
     clocks = {"time": clock, "monotonic": world.time, "perf_counter": world.time}

@@ -9,12 +9,12 @@ from ..fake_accounts import assert_nothing_is_held, assert_references_are_exact
 
 STEP_S, TOKEN_S = 0.05, 0.004
 EMPTY_TURN_S = 0.001
-MOST_EMPTY_TURNS = 1000
+MAX_EMPTY_TURNS = 1000
 POISON = "poison"  # a request with this salt crashes any engine that runs it
 
 
 class PlantedCrash(Exception):
-    pass
+    """An engine's crash that the simulation has caused on purpose."""
 
 
 class _Pause(BaseException):
@@ -22,9 +22,12 @@ class _Pause(BaseException):
 
 
 class _Condition(nullcontext):
+    """Stands in for the loop's `threading.Condition`: waiting ends the turn."""
+
     def __init__(self, wake):
         super().__init__()
-        self.waiting, self._wake = False, wake
+        self.waiting = False
+        self._wake = wake
 
     def wait_for(self, predicate):
         if not predicate():
@@ -38,16 +41,21 @@ class _Condition(nullcontext):
 
 
 class _Event:
-    """`wait` only says how long the turn should take, unless `set` cuts it short."""
+    """Stands in for the tiers' `threading.Event`.
+
+    `wait` only records how long the turn should take, and `set` cuts that time short.
+    """
 
     def __init__(self, wake):
-        self.nap_s, self._is_set, self._wake = None, False, wake
+        self.sleep_s = None
+        self._is_set = False
+        self._wake = wake
 
     def wait(self, timeout_s):
-        self.nap_s = None if self._is_set else timeout_s
+        self.sleep_s = None if self._is_set else timeout_s
 
     def set(self):
-        if self.nap_s:
+        if self.sleep_s:
             self._wake()
         else:
             self._is_set = True
@@ -57,18 +65,23 @@ class _Event:
 
 
 class SteppedLoop(EngineLoop):
-    """It checks the engine's blocks after every step."""
+    """Runs one step in each turn, and checks the references to the engine's blocks after it."""
 
     def __init__(self, process, engine, deliver):
         super().__init__(engine, deliver)
-        self.crashes, self.stall_s = False, 0.0  # in its next step
-        self._process, self._rng = process, process.world.rng
+        self.crashes = False  # whether the next step raises
+        self.stall_s = 0.0  # how long the next step stalls
+        self._process = process
+        self._rng = process.world.rng
         self._thread = SimpleNamespace(
             start=self._plan_turn, is_alive=lambda: not self.done.done(), join=self._run
         )
         self._wake = _Condition(self._plan_turn)
-        self._napping = engine.tiers._woken = _Event(self._plan_turn)
-        self._next, self._stepped, self._late, self._empty_turns = None, False, [], 0
+        self._tiers_event = engine.tiers._woken = _Event(self._plan_turn)
+        self._next = None  # the timer of the next turn
+        self._stepped = False  # whether this turn has had its one step
+        self._late = []  # messages that arrive only after the step is scheduled
+        self._empty_turns = 0
 
     def _plan_turn(self, delay_s=0.0):
         if self._next:
@@ -78,7 +91,9 @@ class SteppedLoop(EngineLoop):
     def _turn(self):
         if self.done.done():
             return
-        engine, self._stepped, self._napping.nap_s = self._engine, False, None
+        engine = self._engine
+        self._stepped = False
+        self._tiers_event.sleep_s = None
         before = len(engine.runner.steps)
         with suppress(_Pause):
             self._run()
@@ -89,22 +104,24 @@ class SteppedLoop(EngineLoop):
             return
         assert_references_are_exact(engine)
         steps = engine.runner.steps[before:]
-        tokens = sum(len(span.tokens) for step in steps for span in step.spans)
+        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.spans)
         work_s = (len(steps) * STEP_S + tokens * TOKEN_S) * self._rng.uniform(0.7, 1.3)
         self._empty_turns = 0 if steps or engine.tiers.busy else self._empty_turns + 1
-        assert self._empty_turns < MOST_EMPTY_TURNS, "the engine spins, and runs nothing"
+        assert self._empty_turns < MAX_EMPTY_TURNS, "the engine spins, and runs nothing"
         stall_s, self.stall_s = self.stall_s, 0.0
         if stall_s:
-            work_s, self._napping.nap_s = stall_s, None
-        self._plan_turn(work_s or self._napping.nap_s or EMPTY_TURN_S)
+            work_s = stall_s
+            self._tiers_event.sleep_s = None
+        self._plan_turn(work_s or self._tiers_event.sleep_s or EMPTY_TURN_S)
 
     def _await_work(self):
         if self._stepped and not self._stopping:
             raise _Pause
-        self._stepped, goes_on = True, super()._await_work()
+        goes_on = super()._await_work()
+        self._stepped = True
         if self.crashes:
             raise PlantedCrash(f"the device of {self._process.name} has failed")
-        if self._inbox and self._rng.random() < 0.3:  # some come while the step is scheduled
+        if self._inbox and self._rng.random() < 0.3:  # Some arrive during scheduling.
             early = self._rng.randrange(len(self._inbox))
             self._inbox, self._late = self._inbox[:early], self._inbox[early:]
         return goes_on

@@ -9,24 +9,33 @@ from random import Random
 
 
 class World:
-    """All chance comes from `rng`, and callbacks run by time and then in order, so runs repeat."""
+    """The virtual clock, and the scheduler of every process's callbacks.
+
+    All randomness comes from `rng`, and callbacks run by time and then in order, so a seed's run
+    always repeats.
+    """
 
     def __init__(self, seed):
-        self.rng, self.now = Random(seed), 1.0
-        self.counts, self.trace = Counter(), []
+        self.rng = Random(seed)
+        self.now = 1.0
+        self.counts = Counter()
+        self.trace = []
         self.failure = None
-        self._processes, self._due, self._order = [], [], count()
+        self._processes = []
+        self._due = []  # a heap of (time, order, handle)
+        self._order = count()
         self._ending = False
 
     def time(self):
         return self.now
 
     def note(self, kind, *details):
+        """Count an event, and add it to the trace."""
         self.counts[kind] += 1
         self.trace.append((self.now, kind, *details))
 
     def fail(self, cause):
-        """The first failure ends the run."""
+        """Record a failed check. The first failure ends the run."""
         if isinstance(cause, BaseException):
             cause = "".join(traceback.format_exception(cause))
         if not self._ending:
@@ -41,11 +50,11 @@ class World:
         return handle
 
     def run(self, main):
-        """Until that task ends, or something fails."""
+        """Run until the task `main` ends, or until something fails."""
         try:
             self._run(lambda: main.done() or self.failure)
             for task in [task for each in self._processes for task in each.tasks]:
-                if task._log_traceback:  # nobody has seen its exception
+                if task._log_traceback:  # Nobody has retrieved its exception.
                     self.fail(task.exception())
         finally:
             self._end()
@@ -57,7 +66,8 @@ class World:
                 self.now, _, handle = heappop(self._due)
                 if handle.cancelled():
                     continue
-                if (process := handle._loop).stopped:
+                process = handle._loop
+                if process.stopped:
                     process.held.append(handle)
                 else:
                     asyncio._set_running_loop(process)
@@ -66,7 +76,7 @@ class World:
             asyncio._set_running_loop(outer)
 
     def _end(self):
-        """Unwind every task, even of the dead, so that none does so during a later run."""
+        """Unwind every task, even those of dead processes, so that none unwinds in a later run."""
         self._ending = True
         due, self._due = self._due, []
         for when, _, handle in sorted(due):
@@ -83,12 +93,16 @@ class World:
 
 
 class Process(asyncio.BaseEventLoop):
+    """An event loop on the world's clock, which can be frozen or killed."""
+
     def __init__(self, world, name):
         super().__init__()
         self.set_debug(False)
-        self.world, self.name = world, name
+        self.world = world
+        self.name = name
         self.stopped = self.dead = False
-        self.tasks, self.held = [], []
+        self.tasks = []
+        self.held = []  # the callbacks that fell due while the process was stopped
         world.adopt(self)
 
     def freeze(self):
@@ -96,7 +110,8 @@ class Process(asyncio.BaseEventLoop):
 
     def thaw(self):
         if not self.dead:
-            self.stopped, held, self.held = False, self.held, []
+            self.stopped = False
+            held, self.held = self.held, []
             for handle in held:
                 self.world.schedule(self.world.now, handle)
 
@@ -119,7 +134,7 @@ class Process(asyncio.BaseEventLoop):
         return self.tasks[-1]
 
     def run_in_executor(self, executor, work, *args):
-        """It runs whole, at some moment of the time that a thread might take."""
+        """Run `work` all at once, after a random delay that stands for a thread's time."""
         future = self.create_future()
 
         def run():
@@ -134,5 +149,6 @@ class Process(asyncio.BaseEventLoop):
         return future
 
     def call_exception_handler(self, context):
-        if "future" not in context:  # those come whenever it is collected; `World.run` sees to them
+        # A future's exception comes whenever it is collected, so `World.run` checks those instead.
+        if "future" not in context:
             self.world.fail(context.get("exception") or context["message"])

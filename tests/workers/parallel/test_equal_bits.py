@@ -5,6 +5,7 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 from hashlib import sha256
 
 import pytest
@@ -117,6 +118,15 @@ def test_overlapped_steps_whose_tokens_stay_on_each_rank(two, tiny_model):
         return [(output.deltas, output.prefill.logprobs) for output in outputs]
 
     assert_equals_one_rank(two, tiny_model, observe, speculation={"drafter": "none"})
+
+
+def test_a_seed_that_messagepack_cannot_hold(two, tiny_model):
+    def observe(engine):
+        request = make_request([5, 6], 4, temperature=1.0)
+        request = replace(request, sampling=replace(request.sampling, seed=2**70))
+        return run(engine, request)[0].deltas
+
+    assert_equals_one_rank(two, tiny_model, observe)
 
 
 def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_from_disk(four, tmp_path):

@@ -1,5 +1,6 @@
 """A group of ranks lives and dies whole."""
 
+import os
 import signal
 import socket
 from contextlib import closing
@@ -8,12 +9,21 @@ from threading import Timer
 import psutil
 import pytest
 
+from prefixserve.workers.common.protocol.messages import Cancel
+from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.models.checkpoint import ModelError
 from prefixserve.workers.parallel.group import Leader, RankLost
 from support.checkpoints import edited
 from support.cluster import wait_for
 from support.engines import answer
-from support.ranks import ForkingLauncher, engine_on, follow_in, is_gone
+from support.ranks import (
+    ForkingLauncher,
+    ReportProcesses,
+    engine_on,
+    follow_in,
+    follow_with_test_commands,
+    is_gone,
+)
 
 
 def followers_of(launcher):
@@ -39,6 +49,20 @@ def test_a_rank_lost_in_a_step_fails_the_engine_and_leaves_no_process(
         with pytest.raises(RankLost, match=cause):
             answer(engine, [5, 6, 7])
         wait_for(lambda: all(map(is_gone, followers)))
+
+
+def test_one_command_class_reaches_the_engine_and_every_rank(tiny_model):
+    launcher = ForkingLauncher(life=follow_with_test_commands)
+    with closing(Leader(2, launcher)) as leader:
+        loop = EngineLoop(engine_on(leader, tiny_model), lambda outputs: None)
+        loop.start()
+        process_ids = loop.execute(ReportProcesses()).result(timeout=60)
+        assert process_ids == [os.getpid(), launcher.processes[0].pid]
+        loop.stop()
+
+        leader.send(Cancel("a command that no rank knows"))
+        with pytest.raises(RankLost, match="Rank 1 of 2 has failed: Invalid value 'Cancel'"):
+            leader.gather(None, None)
 
 
 def test_followers_end_themselves_when_their_leader_hangs_up():

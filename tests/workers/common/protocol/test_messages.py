@@ -47,7 +47,7 @@ def test_no_message_changes_without_a_new_version():
     assert shape() == RECORD.read_text().splitlines(), advice
 
 
-def test_an_introduction_has_the_same_shape_in_every_version():
+def test_a_handshake_has_the_same_shape_in_every_version():
     assert messages.Handshake == tuple[int, str, bytes]
 
 
