@@ -9,7 +9,7 @@ from prefixserve.configs.engine import EngineSettings
 from prefixserve.kernels.cuda.gpu import Memory
 from prefixserve.kernels.reference.backend import ReferenceKernels
 from prefixserve.workers.building.assembly import describe_models, load_decoder
-from prefixserve.workers.building.sizing import room_for_cache, size_cache
+from prefixserve.workers.building.sizing import cache_budget_bytes, size_cache
 from prefixserve.workers.models.checkpoint import ModelError
 from support.engines import ON_GPU, answer, make_engine
 
@@ -44,8 +44,8 @@ def cache_gb(model, kernels, share=1.0, graphs=NO_GRAPHS, step_tokens=32, **fiel
         load_decoder(files, description, kernels, step_tokens)
         for files, description in describe_models(settings)
     ]
-    room = room_for_cache(settings, decoders, step_tokens, share)
-    capacities = size_cache(settings, decoders, step_tokens, room)
+    budget = cache_budget_bytes(settings, decoders, step_tokens, share)
+    capacities = size_cache(settings, decoders, step_tokens, budget)
     return sum(capacity.blocks for capacity in capacities) * BLOCK_BYTES / GIB
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from .requests import Tenant
 
 HOST, DISK, PEER = "host", "disk", "peer"  # the tiers beyond the device, nearest first
-OUTPUT_COST = 2  # in a tenant's service: of a step of one running sequence, in prompt tokens
 
 
 @dataclass(frozen=True, slots=True)
