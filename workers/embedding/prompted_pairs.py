@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
-from ..common.control_tokens import MarkedEncoder, TextMarker, Tokens, control_tokens, unmarked
+from ..common.control_tokens import TextMarker, control_tokens, unmarked
 from ..common.executors import raise_if_cancelled
+from ..common.marked_encoder import MarkedEncoder, Tokens
 from ..common.protocol.encoding import RerankRequest
 from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.pairs import PairPrompt

@@ -11,7 +11,8 @@ from itertools import pairwise
 from threading import Lock
 from typing import Any
 
-from ....workers.common.control_tokens import MARK, MarkedEncoder
+from ....workers.common.control_tokens import MARK
+from ....workers.common.marked_encoder import MarkedEncoder
 
 _BUDGET_BYTES = 128 << 20
 _UNPROVEN_BYTES = 16 << 20  # the part of the budget for pieces that were seen only once

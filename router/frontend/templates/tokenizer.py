@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers.models import BPE, Unigram
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ....workers.common.control_tokens import MarkedEncoder
+from ....workers.common.marked_encoder import MarkedEncoder
 from .token_cache import TokenCache
 
 _SLICE = 2**16  # characters

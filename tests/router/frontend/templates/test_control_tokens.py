@@ -13,7 +13,8 @@ from prefixserve.router.frontend.options.options import Caller, Options
 from prefixserve.router.frontend.templates import inputs
 from prefixserve.router.frontend.templates.chat_template import ChatTemplate
 from prefixserve.router.frontend.templates.tokenizer import Tokenizer
-from prefixserve.workers.common.control_tokens import MARK, MarkedEncoder, TextMarker
+from prefixserve.workers.common.control_tokens import MARK, TextMarker
+from prefixserve.workers.common.marked_encoder import MarkedEncoder
 from prefixserve.workers.common.protocol.encoding import RerankRequest
 from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.common.protocol.requests import Tenant
