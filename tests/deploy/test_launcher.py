@@ -43,8 +43,8 @@ def test_a_checking_process_that_dies_or_fails_ends_the_wait_with_the_cause(prep
 
 LAUNCHER = """
 import subprocess, time
-from prefixserve.deploy.cli.checker import Checker
-from prefixserve.deploy.cli.reaper import Reaper
+from prefixserve.deploy.cli.startup.checker import Checker
+from prefixserve.deploy.cli.startup.reaper import Reaper
 
 bystander = subprocess.Popen(["sleep", "600"])
 checker = Checker(lambda: time.sleep(600))

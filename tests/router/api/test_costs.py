@@ -129,7 +129,7 @@ def test_a_schema_is_checked_no_further_once_its_client_has_left(api, script, mo
 
     def checkpoint():
         checks.append(None)
-        executors._left.get().wait(20)
+        executors._cancelled.get().wait(20)
         try:
             executors.raise_if_cancelled()
         finally:
