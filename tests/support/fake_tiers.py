@@ -2,13 +2,15 @@
 
 from collections import Counter, deque
 from concurrent.futures import Future
-from functools import partial
 from itertools import count, takewhile
 
 import numpy as np
 
-from prefixserve.workers.cache.tiers.copying import PageBatch, Source
+from prefixserve.workers.cache.tiers.copying import PageBatch
+from prefixserve.workers.cache.tiers.disk.tier import DiskTier
+from prefixserve.workers.cache.tiers.host import HostTier
 from prefixserve.workers.cache.tiers.meter import Speed
+from prefixserve.workers.cache.tiers.peer import PeerTier
 from prefixserve.workers.cache.tiers.tiers import Tiers
 from prefixserve.workers.common.protocol.events import PEER, Rates, TierStats
 
@@ -45,7 +47,7 @@ class _Copy:
 class FakeCopier:
     """A row names what a page held. Each copy happens as late as a GPU's might.
 
-    Movers can read each other's rows if they share one list of `contents`.
+    Copiers can read each other's rows if they share one list of `contents`.
     """
 
     def __init__(self, runner, rng, contents=None):
@@ -113,16 +115,16 @@ class FakeStore:
     speed, chunk_bytes, stats = FAST, 2 * PAGE_BYTES, TierStats()
 
     def __init__(self, rng, pages, failure_rate=0.1):
-        self.rows, self.archive, self._news = {}, {}, []
+        self.rows, self.archive, self._changes = {}, {}, []
         self._rng, self._pages, self.failure_rate = rng, pages, failure_rate
 
     def inherit(self, earlier):
         self.rows = dict(earlier.rows)
-        self._news = [(page, True) for page in self.rows]
+        self._changes = [(page, True) for page in self.rows]
 
-    def news(self):
-        news, self._news = self._news, []
-        return news
+    def drain_changes(self):
+        changes, self._changes = self._changes, []
+        return changes
 
     def read(self, pages, rows=None):
         rng, rows = self._rng, self.rows if rows is None else rows
@@ -140,7 +142,7 @@ class FakeStore:
         def finish():
             self.archive.update(new := dict(zip(pages, read.result().memory, strict=True)))
             self.rows.update(new)
-            self._news += [(page, True) for page in pages]
+            self._changes += [(page, True) for page in pages]
             self._drop(list(self.rows)[: -self._pages])
 
         return _Late(self._rng, finish)
@@ -160,52 +162,63 @@ class FakeStore:
     def _drop(self, pages):
         for page in pages:
             del self.rows[page]
-            self._news.append((page, False))
+            self._changes.append((page, False))
+
+
+def make_fake_tiers(cache, copier, rates, host_pages, store, clock):
+    """Return the real tiers over a fake copier, with a host tier and a disk tier if asked for."""
+    tiers = Tiers(cache, copier, rates, clock)
+    if host_pages:
+        tiers.add(HostTier(tiers.tier_set, host_pages * PAGE_BYTES))
+    if store:
+        tiers.add(DiskTier(tiers.tier_set, store))
+    return tiers
 
 
 def add_fake_tiers(engine, rng, host_pages=0, store=None):
-    """Its clock moves on whenever it is read, and loading always beats computing."""
-    ticks, scheduler = count(), engine.scheduler
-    tiers = scheduler.tiers = Tiers(
-        scheduler.cache,
+    """Give an engine tiers whose clock moves whenever it is read, and whose loads always pay."""
+    ticks = count()
+    tiers = engine.scheduler.tiers = make_fake_tiers(
+        engine.scheduler.cache,
         FakeCopier(engine.runner, rng),
         lambda: Rates(1.0, 1e3, 0.0, 0.0),
-        host_pages * PAGE_BYTES,
+        host_pages,
         store,
-        clock=lambda: next(ticks) / 100,
+        lambda: next(ticks) / 100,
     )
     tiers.wait = lambda: None
     if store:
-        source = Source(PEER, partial(store.read, rows=store.archive), 3 * PAGE_BYTES)
-        tiers.join_peers(lambda peer: source, FAST)
+
+        def read(peer, pages):
+            return store.read(pages, store.archive)
+
+        tiers.add(PeerTier(tiers.tier_set, tiers.loader, read, FAST, 3 * PAGE_BYTES))
     return tiers
 
 
 def held_by_tiers(tiers, kind):
-    """The references to each block, or state slot, that no sequence has."""
-    if not isinstance(tiers, Tiers):
+    """Count the references that transfers and leases have to each block, or each state slot."""
+    if not tiers.moves_pages:
         return Counter()
-    transfers = tiers._loader.transfers
-    pins = [each.pins for each in [*transfers, *tiers._leases]]
-    held = [(page, block) for each in pins for page, block in each.blocks.items()]
+    transfers = list(tiers.loader.transfers)
+    peer_tier = tiers.tier_set.tiers.get(PEER)
+    holders = transfers + list(peer_tier.leases if peer_tier else ())
+    held = [(page, block) for holder in holders for page, block in holder.pins.blocks.items()]
     for chunk, _ in [copy for transfer in transfers for copy in transfer._copies]:
         held += zip(chunk.pages, chunk.blocks, strict=True)
     return Counter(block for (_, group), block in held if (group < 0) == kind)
 
 
-def make_fake_tiers(cache, copier, rates, host_pages, store, clock):
-    return Tiers(cache, copier, rates, host_pages * PAGE_BYTES, store, clock=clock)
-
-
 def assert_tiers_hold_nothing(tiers):
     """Once the pending copies have ended, no request is known and no host slot is referenced."""
-    assert not tiers._loader.claims
-    for copy in list(tiers.places.copier.pending):
+    assert not tiers.loader.requests
+    for copy in list(tiers.tier_set.copier.pending):
         copy.wait()
-    tiers.places.host.settle()
-    assert not any(pool.used for pool in tiers.places.host.pools), "host pages are held"
+    if host := tiers.tier_set.tiers.get("host"):
+        host.poll()
+        assert not any(pool.used for pool in host.pools), "host pages are held"
 
 
 def block_maps(tiers):
-    """What the device and each of the worker's own tiers hold, by tier name."""
-    return tiers.places.block_map
+    """Return what the device and each of the worker's own tiers hold, by tier name."""
+    return tiers.tier_set.block_maps

@@ -64,7 +64,7 @@ def full_disk(rng):
     return mock.patch.object(os, "writev", write)
 
 
-class Trial:
+class FaultRun:
     def __init__(self, worker, link, request, expected, rng):
         self.worker, self.link, self.rng = worker, link, rng
         self.request, self.expected = request, expected
@@ -89,7 +89,7 @@ class Trial:
                 assert await self.ask() == 0
         elif fault in ON_THE_LINK:
             await worker.reset()
-            size = 16 + worker.tiers.places.copier.page_bytes[0]
+            size = 16 + worker.tiers.tier_set.copier.page_bytes[0]
             self.link.fault, self.link.at = ON_THE_LINK[fault], 32 + at * size + rng.randrange(size)
             patience = (0.1, 0.1) if fault == "a stalled peer" else loader.PATIENCE_S
             with mock.patch.object(loader, "PATIENCE_S", patience):
@@ -127,10 +127,10 @@ async def inject(model, folder, faults, rng, **settings):
             Worker(tiered_engine(model, **settings | tiers)) as worker,
             FaultyLink(source.peer) as link,
         ):
-            trial = Trial(worker, link, request, (await source.run(request)).deltas, rng)
-            assert await trial.ask() == 0
+            fault_run = FaultRun(worker, link, request, (await source.run(request)).deltas, rng)
+            assert await fault_run.ask() == 0
             for fault in faults:
-                await trial.suffer(fault)
+                await fault_run.suffer(fault)
                 survived[fault] += 1
             await source.settle()
             await worker.settle()

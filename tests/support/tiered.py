@@ -1,12 +1,14 @@
 """Real workers with tiers, on loopback and without a router, and a link between two that fails."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from unittest import mock
 
 from prefixserve.workers.building import assembly
-from prefixserve.workers.engine.loop import EngineLoop
+from prefixserve.workers.engine.loop import EngineCommand, EngineLoop
+from prefixserve.workers.serving.commands import ResetCache
 from prefixserve.workers.serving.peers import Peers
 from support.engines import make_engine, merge
 from support.fake_fleet import until
@@ -14,7 +16,7 @@ from support.fake_runner import FixedCosts
 
 
 def tiered_engine(model, kernels=None, **settings):
-    """It takes computing to be slow, and so always loads."""
+    """Return an engine that takes computing to be slow, and so always loads."""
     with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts(0.01, 0.1)):
         return make_engine(model, kernels, **{"speculation": {"drafter": "none"}} | settings)
 
@@ -23,20 +25,36 @@ def evict_all(tiers):
     for pool in tiers.cache.pools:
         count = pool.available if pool.size < 1 << 16 else 0  # or blocks hold nothing
         blocks = [pool.allocate() for _ in range(count)]
-        tiers.save_evicted()
+        tiers.poll()
         for block in blocks:
             pool.release(block)
 
 
 def reset_cache(engine, tenant):
-    """As the loop's thread does it, between two steps."""
+    """Reset the cache as the loop's thread would, between two steps."""
     loop = EngineLoop(engine, lambda outputs: None)
-    cleared = loop.reset(tenant)
+    cleared = loop.execute(ResetCache(tenant))
     loop._receive()
     cleared.result(0).result(0)
 
 
+@dataclass(frozen=True)
+class WithTiers(EngineCommand):
+    """Calls a function with the engine's tiers, between two steps."""
+
+    work: Callable
+
+    def run(self, engine):
+        return self.work(engine.tiers)
+
+
+def disk_tier(engine):
+    return engine.tiers.tier_set.tiers["disk"]
+
+
 class Worker:
+    """An engine on its own thread, which serves its pages to peers."""
+
     def __init__(self, engine):
         self.engine, self.tiers, self._outputs = engine, engine.tiers, {}
         self.loop = EngineLoop(engine, lambda outputs: merge(self._outputs, outputs))
@@ -53,7 +71,7 @@ class Worker:
             await asyncio.to_thread(self.loop.stop)
 
     async def call(self, work):
-        return await asyncio.wrap_future(self.loop.call(work))
+        return await asyncio.wrap_future(self.loop.execute(WithTiers(work)))
 
     async def run(self, request):
         self.loop.submit(self.loop.prepare(request))
@@ -64,23 +82,25 @@ class Worker:
         return output
 
     async def settle(self):
-        """Until all is written, and nothing is held. A leak is a timeout."""
-        places = self.tiers.places
-        await until(lambda: not self.tiers.busy and not (places.disk and places.disk.unwritten))
-        await until(lambda: not any(p.used for p in places.cache.pools + places.host.pools))
+        """Wait until all is written and nothing is held. A leak shows as a timeout."""
+        tier_set = self.tiers.tier_set
+        tiers = list(tier_set.tiers.values())
+        pools = [pool for pools in tier_set.pools_by_tier for pool in pools]
+        await until(lambda: not self.tiers.busy and not any(tier.unwritten for tier in tiers))
+        await until(lambda: not any(pool.used for pool in pools))
 
     async def forget(self):
-        """What the device has."""
+        """Empty the device's cache, and leave the tiers as they are."""
         await self.settle()
         await self.call(lambda tiers: tiers.cache.clear())
 
     async def reset(self, tenant=None):
-        await asyncio.wrap_future(await asyncio.wrap_future(self.loop.reset(tenant)))
+        await asyncio.wrap_future(await asyncio.wrap_future(self.loop.execute(ResetCache(tenant))))
         await self.call(lambda _: None)
 
     def files(self, request):
-        """Of the prompt's blocks on the disk."""
-        folder = self.tiers.places.disk.store._folder
+        """Return the paths of the prompt's blocks on the disk."""
+        folder = disk_tier(self.engine).store._folder
         hashes = self.engine.worker_info.identity.prompt_hashes(request)
         return [folder.files.path(folder._space, (each, 0)) for each in hashes]
 

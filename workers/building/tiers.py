@@ -1,26 +1,32 @@
-"""Gives an engine the tiers that its settings ask for."""
+"""Gives an engine the KV tiers that its settings ask for."""
 
-import math
+from collections.abc import Callable
 
 from ...configs.engine import EngineSettings
-from ..cache.tiers.checksum import PageChecksum
 from ..cache.tiers.copying import Copier
-from ..cache.tiers.disk.folder import Folder
-from ..cache.tiers.disk.store import FolderStore
+from ..cache.tiers.disk.store import build_disk_tier
+from ..cache.tiers.host import build_host_tier
+from ..cache.tiers.tier import Tier
+from ..cache.tiers.tier_set import TierSet
 from ..cache.tiers.tiers import Tiers
+from ..common.protocol.hashing import WorkerIdentity
 from ..engine.engine import Engine
 
-_GIB = 2**30
+TierBuilder = Callable[[TierSet, EngineSettings, WorkerIdentity | None], Tier | None]
+"""Builds one tier, or returns None if the settings leave it off."""
+
+# Nearest first. A worker adds the peer tier after these, once it is listening for peers.
+TIER_BUILDERS: list[TierBuilder] = [
+    build_host_tier,
+    build_disk_tier,
+]
 
 
 def add_tiers(engine: Engine, copier: Copier, settings: EngineSettings) -> None:
-    """Before its first request. With none configured, it can still trade pages with peers."""
-    store, disk, identity = None, settings.kv_disk, engine.worker_info.worker_identity
-    if disk.path and identity:
-        limit = math.ceil(disk.gb * _GIB) if disk.gb else None
-        folder = Folder(
-            disk.path, limit, disk.lifetime_s, PageChecksum(identity, copier.page_bytes)
-        )
-        store = FolderStore(folder, copier)
-    scheduler, costs, host_bytes = engine.scheduler, engine.costs, int(settings.kv_host_gb * _GIB)
-    scheduler.tiers = Tiers(scheduler.cache, copier, lambda: costs.rates, host_bytes, store)
+    """Give an engine its tiers. Call this before its first request."""
+    costs = engine.costs
+    tiers = Tiers(engine.scheduler.cache, copier, lambda: costs.rates)
+    for build in TIER_BUILDERS:
+        if tier := build(tiers.tier_set, settings, engine.worker_info.worker_identity):
+            tiers.add(tier)
+    engine.scheduler.tiers = tiers

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, MutableSequence, Sequence
 
 from ..common.protocol.requests import Request
 from ..common.protocol.snapshots import snapshot_depths
@@ -21,6 +21,16 @@ class Cache:
         self.blocks = BlockPool(capacity.blocks, len(capacity.windows), self._changes)
         self.pools = [self.blocks]  # by kind: blocks, and then any states
         self.block_map = list(self.blocks.published)
+
+    @property
+    def full_attention_groups(self) -> int:
+        """How many cache groups need more blocks as a prefix grows, counted as at least 1."""
+        return self.capacity.windows.count(None) or 1
+
+    def subscribe(self, queue: MutableSequence[Page]) -> None:
+        """Append each newly published page that is worth storing to `queue`, from now on."""
+        for pool in self.pools:
+            pool.subscribers.append(queue)
 
     def table(self, tenant: str = "") -> BlockTable:
         table = self._table()

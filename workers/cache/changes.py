@@ -12,6 +12,12 @@ class ChangeLog:
         if self._stored.pop(block_hash, None) is None:
             self._stored[block_hash] = stored
 
+    def note_page(self, page: tuple[bytes, int], stored: bool) -> None:
+        """Record a change if routers follow such pages: the first cache group's, and snapshots."""
+        key, group = page
+        if group <= 0:
+            self.note(key, stored)
+
     def extend(self, events: CacheEvents) -> None:
         for block_hash in events.stored:
             self.note(block_hash, stored=True)

@@ -12,6 +12,9 @@ NOBODY = Owner()
 Page = tuple[bytes, int]
 """What a block or a slot holds: a hash and a cache group, or a snapshot's key and `STATES`."""
 
+EvictedPage = tuple[Page, Owner, int]
+"""An evicted page, its owner, and the block that still holds its bytes."""
+
 
 class BlockPool:
     """A block is in use, evictable (published and unreferenced) or empty.
@@ -27,8 +30,8 @@ class BlockPool:
         self.owners = [NOBODY] * blocks
         # Whoever sets these to lists must empty them: the blocks that a host tier could still
         # save, and the pages that a disk tier has not heard of.
-        self.evicted: list[tuple[Page, Owner, int]] | None = None
-        self.fresh: MutableSequence[Page] | None = None
+        self.evicted: list[EvictedPage] | None = None
+        self.subscribers: list[MutableSequence[Page]] = []
         self._pages: list[Page | None] = [None] * blocks
         self._reused = [False] * blocks
         self._empty = list(reversed(range(blocks)))
@@ -46,6 +49,11 @@ class BlockPool:
     @property
     def empty(self) -> int:
         return len(self._empty)
+
+    def find(self, page: Page) -> int | None:
+        """Return the block that holds a page of this pool's kind, if any does."""
+        key, group = page
+        return self.published[group].get(key)  # `STATES` is -1, and so a state pool's only group
 
     def allocate(self) -> int:
         block = self._empty.pop() if self._empty else self._evict()
@@ -78,7 +86,7 @@ class BlockPool:
         else:
             self._evictable.add(block, self.owners[block])
 
-    def spend(self, block: int) -> None:
+    def mark_useless(self, block: int) -> None:
         """If it is evictable, it goes first, and to no other tier."""
         if block in self._evictable:
             self._evictable.spend(block)
@@ -139,8 +147,7 @@ class BlockPool:
         return page
 
     def _note(self, page: Page, stored: bool) -> None:
-        key, group = page
-        if group <= 0:
-            self._changes.note(key, stored)
-        if stored and group != STATES and self.fresh is not None:
-            self.fresh.append(page)
+        self._changes.note_page(page, stored)
+        if stored and page[1] != STATES:
+            for queue in self.subscribers:
+                queue.append(page)

@@ -32,10 +32,10 @@ class StatePool(BlockPool):
         assert self.references[slot] == 1
         self._displace(slot, worth_saving=True)
 
-    def keep(self, hashes: Iterable[bytes]) -> None:
+    def keep(self, hashes: Sequence[bytes]) -> None:
         """Offer snapshots to the disk. Most of an answer's are outdated too soon for that."""
-        if self.fresh is not None:
-            self.fresh += [(snapshot_key(block_hash), STATES) for block_hash in hashes]
+        for queue in self.subscribers:
+            queue += [(snapshot_key(block_hash), STATES) for block_hash in hashes]
 
     def evict_last(self, hashes: Iterable[bytes]) -> None:
         for slot in self._idle(hashes):
@@ -44,7 +44,7 @@ class StatePool(BlockPool):
 
     def evict_first(self, hashes: Iterable[bytes]) -> None:
         for slot in self._idle(hashes):
-            self.spend(slot)
+            self.mark_useless(slot)
 
     def _next_victim(self) -> int:
         slot = self._oldest_unwanted()

@@ -17,9 +17,9 @@ from prefixserve.workers.cache.tiers.checksum import PageChecksum
 from prefixserve.workers.cache.tiers.disk.files import cost_of
 from prefixserve.workers.cache.tiers.disk.folder import Folder
 from prefixserve.workers.cache.tiers.disk.store import FolderStore
+from prefixserve.workers.cache.tiers.disk.tier import DiskTier
 from prefixserve.workers.cache.tiers.tier_set import DEVICE
 from prefixserve.workers.cache.tiers.tiers import Tiers
-from prefixserve.workers.common.protocol.events import DISK, Rates
 from prefixserve.workers.common.protocol.hashing import CacheIdentity, WorkerIdentity
 from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.runner.page_copier import PageCopier
@@ -43,8 +43,9 @@ class Disk:
 
     def start_up(self):
         started, copier = time.process_time(), PageCopier(torch.empty(1, 9, PAGE_BYTES // 4), None)
-        cache, store = Cache(Capacity(9, 9, 9, 9, 16)), FolderStore(self._open(), copier)
-        self._tiers = Tiers(cache, copier, lambda: Rates(1, 1, 0, 0), store=store)
+        self._tiers = Tiers(Cache(Capacity(9, 9, 9, 9, 16)), copier)
+        store = FolderStore(self._open(), copier, self._tiers.wake)
+        self._tiers.add(DiskTier(self._tiers.tier_set, store))
         elapsed_s = time.process_time() - started
         store.close()
         return 1000 * elapsed_s
@@ -54,7 +55,7 @@ class Disk:
         prompts = [[bytes(bytearray(h)) for h in p] for p in rng.choices(self._prompts, k=200)]
         started = time.process_time()
         for hashes in prompts:
-            assert self._tiers.places.match(hashes, [DEVICE, DISK]) == PROMPT_BLOCKS
+            assert self._tiers.tier_set.match(hashes, [DEVICE, DiskTier.name]) == PROMPT_BLOCKS
         return 1000 * (time.process_time() - started) / len(prompts)
 
     def write(self):

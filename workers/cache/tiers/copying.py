@@ -1,6 +1,10 @@
-"""What the tiers ask of whatever moves pages: a runner, a disk or a link."""
+"""The interfaces through which pages are copied to and from the device, and read from a tier.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+A page is one KV block of one cache group, or one recurrent state. Its `kind` says which: see
+`kind_of`. In host memory, pages of one kind are the rows of a 2-D array of bytes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
@@ -9,67 +13,69 @@ import numpy as np
 from ..cache import kind_of
 from ..pool import Page
 
+ALLOCATION_ERRORS = MemoryError, RuntimeError  # torch raises RuntimeError for pinned memory
+
 
 class Copy(Protocol):
-    """Between the device and host memory. Any thread may ask."""
+    """A copy between the device and host memory that has been started. Any thread may use it."""
 
     def done(self) -> bool: ...
 
     def wait(self) -> float:
-        """Return how many seconds it took."""
+        """Wait for the copy to end, and return how many seconds it took."""
 
 
 class Copier(Protocol):
-    """Host memory is an array with a row of bytes for each page.
+    """Copies pages between a runner's device cache and host memory.
 
-    A copy follows every step that was submitted before it, and later steps run beside it.
+    A copy runs after every step that was submitted before it. Later steps run beside it.
     """
 
     @property
     def page_bytes(self) -> Sequence[int]:
-        """By kind: of a block, and then of any recurrent state."""
+        """The size of a page of each kind: a KV block, then a recurrent state if there is one."""
 
     def allocate(self, kind: int, pages: int) -> np.ndarray:
-        """Runs on any thread."""
+        """Return host memory with a row for each page. Any thread may call this."""
 
     def save(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int], held: bool
     ) -> Copy:
-        """Later loads may overwrite the blocks. So may later steps, unless they are `held`."""
+        """Start to copy device `blocks` to `rows` of `memory`.
+
+        A later load may safely overwrite the blocks. So may a later step, unless `held` promises
+        that no step writes to them, in which case steps do not wait for this copy.
+        """
 
     def load(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int]
-    ) -> Copy: ...
+    ) -> Copy:
+        """Start to copy `rows` of `memory` to device `blocks`."""
 
 
 class PageBatch(NamedTuple):
-    """The pages of a read, up to the first that is missing or fails its check."""
+    """The result of a read: its pages, up to the first that is missing or fails its check."""
 
     memory: np.ndarray
-    rows: Sequence[int]
-    began_s: float = 0.0  # when the first byte came, by the tiers' clock
-    ended_s: float = 0.0
+    rows: Sequence[int]  # the row of `memory` that holds each page
+    began_s: float = 0.0  # when the first byte arrived, by the tiers' clock
+    ended_s: float = 0.0  # when the last byte arrived
 
 
 class Read(Protocol):
-    """Of pages of one kind. A `concurrent.futures.Future` is one."""
+    """A read of pages of one kind into host memory. A `concurrent.futures.Future` qualifies."""
 
     def done(self) -> bool: ...
 
     def result(self) -> PageBatch: ...
 
     def cancel(self) -> object:
-        """Let go of it, be it done or not."""
-
-
-class Source(NamedTuple):
-    tier: str
-    read: Callable[[Sequence[Page]], Read]
-    chunk_bytes: int  # the most that one read should ask for
-    name: str = ""  # of a peer
+        """Release whatever the read holds, whether or not it is done."""
 
 
 class CopiedRead(NamedTuple):
+    """A read whose rows are valid once some copies from the device have ended."""
+
     batch: PageBatch
     copies: Sequence[Copy] = ()
 
@@ -82,11 +88,15 @@ class CopiedRead(NamedTuple):
         return self.batch
 
     def cancel(self) -> None:
-        """Its memory is its own, and goes with the last reference."""
+        """Do nothing: the memory is freed with its last reference."""
 
 
-def chunks(pages: Iterable[Page], page_bytes: Sequence[int], most: int) -> Iterator[list[Page]]:
-    """Runs of one kind, each of one page or of at most so many bytes."""
-    for kind, group in groupby(pages, kind_of):
-        run, count = list(group), max(1, most // max(1, page_bytes[kind]))
-        yield from (run[at : at + count] for at in range(0, len(run), count))
+def split_into_chunks(
+    pages: Iterable[Page], page_bytes: Sequence[int], max_bytes: int
+) -> Iterator[list[Page]]:
+    """Yield the pages in order, in runs of one kind that are one page or at most `max_bytes`."""
+    for kind, same_kind in groupby(pages, kind_of):
+        run = list(same_kind)
+        chunk_pages = max(1, max_bytes // max(1, page_bytes[kind]))
+        for start in range(0, len(run), chunk_pages):
+            yield run[start : start + chunk_pages]

@@ -1,236 +1,277 @@
-"""Decides, for each waiting request, whether to load its prefix and from where."""
+"""Decides, for each waiting request, whether to load its prefix and from which tiers."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby, takewhile
-from operator import is_not
+from itertools import groupby
 
-from ...common.protocol.events import DISK, HOST, PEER, Rates
-from ...common.protocol.peers import Peer
+from ...common.costs import prefill_seconds, seconds_saved_by_loading
+from ...common.protocol.events import Rates
 from ...common.protocol.requests import Request
-from ..pool import Page
+from ..pool import STATES, Page
 from ..table import BlockTable
-from .copying import Source, chunks
-from .meter import TierMeter
+from .tier import Source
 from .tier_set import DEVICE, TierSet
-from .transfer import Chunk, Transfer
+from .transfer import Route, Transfer
 
-PATIENCE_S = 1.0, 10.0  # a silent source gets as long as computing would take, within these
-REST_S = 10.0  # for so long after a stall, nothing is asked of that source
-_MOST_TRANSFERS = 4  # for one prefix of a request, whose pages may be evicted before it starts
-_HOST_CHUNK_BYTES = 128 << 20
-
-Route = list[tuple[str, list[Page]]]
-"""The pages that the device lacks, as runs from one tier."""
+# A silent source is given as long as computing the prefix would take, within these bounds.
+PATIENCE_S = 1.0, 10.0
+REST_S = 10.0  # after a source has stalled, nothing is asked of it for this long
+# Loaded pages may be evicted before their request starts. It loads them at most this many times.
+_MAX_TRANSFERS = 4
 
 
 @dataclass(slots=True, eq=False)
 class LoadRequest:
-    """An unfinished request."""
+    """What the loader knows of one unfinished request."""
 
     request: Request
-    table: BlockTable
-    all_hashes: Sequence[bytes]  # of its first sequence
-    hashes: Sequence[bytes]  # that it may reuse
-    needed: int = 0  # blocks, to start
-    depth: int = 0  # blocks that it last expected to reuse
-    loaded_s: float = 0.0
-    transfer: Transfer | None = None
-    transfers: int = 0
-    failed: set[str] = field(default_factory=set)  # tiers
+    table: BlockTable  # of its first sequence
+    all_hashes: Sequence[bytes]  # of its first sequence; the list grows with the answer
+    hashes: Sequence[bytes]  # of the blocks that it may reuse
+    needed_blocks: int = 0  # the device blocks that it needs in order to start
+    expected_blocks: int = 0  # how many blocks it would reuse, as last estimated
+    loaded_s: float = 0.0  # the time that its transfers have taken
+    transfer: Transfer | None = None  # the one in progress
+    transfer_count: int = 0
+    failed_tiers: set[str] = field(default_factory=set)  # it does not try these again
 
 
 class PrefixLoader:
-    """A transfer begins only if all of its request's blocks fit, and reserves those it lacks."""
+    """Starts and advances transfers.
+
+    A transfer begins only if all the blocks of its request fit on the device. Those that the
+    transfer has not yet allocated are reserved, so that admission gives them to no other request.
+    """
 
     def __init__(
-        self,
-        places: TierSet,
-        meters: dict[str, TierMeter],
-        rates: Callable[[], Rates],
-        clock: Callable[[], float],
+        self, tier_set: TierSet, rates: Callable[[], Rates], poll_soon: Callable[[], None]
     ) -> None:
-        self.claims: dict[Hashable, LoadRequest] = {}
+        self.requests: dict[Hashable, LoadRequest] = {}  # in order of arrival
         self.transfers: dict[Transfer, LoadRequest | None] = {}  # oldest first
-        self.source_at: Callable[[Peer], Source] | None = None
-        self.disk_is_clearing = False
-        self._places, self._meters, self._rates, self._clock = places, meters, rates, clock
-        self._arrivals: deque[LoadRequest] = deque()  # whose prefixes have not been looked for
-        self._resting: dict[tuple[str, str], float] = {}  # until when, by tier and name
+        self._tier_set = tier_set
+        self._cache = tier_set.cache
+        self._rates = rates
+        self._poll_soon = poll_soon
+        self._to_prefetch: deque[LoadRequest] = deque()  # new requests with something to load
+        self._resting_until_s: dict[tuple[str, str], float] = {}  # by tier name and source name
 
     @property
     def reserved(self) -> int:
-        """Blocks that count as available, and that waiting requests have been promised."""
-        return sum(
-            max(0, claim.needed - len(transfer.pins.blocks))
-            for transfer, claim in self.transfers.items()
-            if claim and not transfer.stopped
-        )
+        """How many of the available device blocks are promised to requests that are loading."""
+        reserved = 0
+        for transfer, load in self.transfers.items():
+            if load and not transfer.stopped:
+                reserved += max(0, load.needed_blocks - len(transfer.pins.blocks))
+        return reserved
 
-    def expect(self, key: Hashable, claim: LoadRequest) -> int:
-        self.claims[key], claim.needed = claim, self._needed(claim.request, claim.hashes)
-        hits = claim.table.match(claim.hashes)
-        claim.depth = self._choose(claim, hits)[0]
-        if claim.depth > hits:
-            self._arrivals.append(claim)
-        return claim.depth
+    def add(self, key: Hashable, load: LoadRequest) -> int:
+        """Register a request, and return how many blocks it should reuse."""
+        self.requests[key] = load
+        hits = load.table.match(load.hashes)
+        self._estimate(load, hits)
+        if load.expected_blocks > hits:
+            self._to_prefetch.append(load)
+        return load.expected_blocks
 
-    def forget(self, key: Hashable) -> LoadRequest:
-        claim = self.claims.pop(key)
-        if claim.transfer:
-            claim.transfer.stop()
-        if claim in self._arrivals:
-            self._arrivals.remove(claim)
-        return claim
+    def remove(self, key: Hashable) -> LoadRequest:
+        """Unregister a request, and stop its transfer."""
+        load = self.requests.pop(key)
+        if load.transfer:
+            load.transfer.stop()
+        if load in self._to_prefetch:
+            self._to_prefetch.remove(load)
+        return load
 
     def holds_back(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
-        claim = self.claims[key]
-        if claim in self._arrivals:
-            self._arrivals.remove(claim)
-        if len(hashes) != len(claim.hashes):  # it was preempted
-            claim.hashes, claim.needed = hashes, self._needed(claim.request, hashes)
-            claim.transfers, claim.depth = 0, self._choose(claim, hits)[0]
-        return bool(claim.transfer) or (self._fits(claim, hits) and self._begin(claim, hits))
+        """Return whether a request should wait for a transfer, and begin one if that pays."""
+        load = self.requests[key]
+        if load in self._to_prefetch:
+            self._to_prefetch.remove(load)
+        if len(hashes) != len(load.hashes):  # it was preempted, and may reuse its answer's blocks
+            load.hashes = hashes
+            load.transfer_count = 0
+            self._estimate(load, hits)
+        if load.transfer:
+            return True
+        waits = self._may_fit(load, hits) and self._begin(load, hits)
+        if load.transfer:
+            self._poll_soon()  # the new transfer starts its reads at the next poll
+        return waits
 
     def poll(self) -> None:
+        """Begin transfers for queued requests, advance all transfers, and drop those that end."""
         self._prefetch()
-        for transfer, claim in list(self.transfers.items()):
-            others = sum([each.buffered_bytes for each in self.transfers if each is not transfer])
-            transfer.advance(others)
-            if not transfer.over:
-                continue
-            del self.transfers[transfer]
-            if transfer.failed and transfer.stalled:
-                now_s, source = self._clock(), transfer.failed
-                self._resting = {key: end for key, end in self._resting.items() if end > now_s}
-                self._resting[source.tier, source.name] = now_s + REST_S
-            if claim:
-                claim.transfer = None
-                claim.loaded_s += self._clock() - transfer.began_s
-                claim.failed.update([transfer.failed.tier] if transfer.failed else [])
+        for transfer in list(self.transfers):
+            others = [other for other in self.transfers if other is not transfer]
+            transfer.advance(sum([other.buffered_bytes for other in others]))
+            if transfer.over:
+                self._finish(transfer)
 
-    def take_over(self, peer: Peer, hashes: Sequence[bytes], tenant: str) -> Transfer | None:
-        """Fetch a prefix that no request has asked for."""
-        pages, sources = self._places.probe.pages(hashes), self._sources(peer)
-        tier_of = self._places.nearest(list(self._places.block_map))
-        route = [(PEER, [page for page in pages if not tier_of(page)])]
-        room = self._places.cache.blocks.available - self.reserved
-        if PEER not in sources or not route[0][1] or len(pages) > room:
+    def stop_newest_transfer(self) -> bool:
+        """Stop the newest transfer that pins device blocks. Return whether there was one."""
+        for transfer in reversed(self.transfers):
+            if transfer.pins.blocks:
+                transfer.stop()
+                return True
+        return False
+
+    def load_unrequested(
+        self, source: Source, hashes: Sequence[bytes], tenant: str
+    ) -> Transfer | None:
+        """Begin to load a prefix that no request waits for, if it is missing here and fits."""
+        tier_set = self._tier_set
+        pages = tier_set.probe.pages(hashes)
+        tier_of = tier_set.nearest(tier_set.block_maps)
+        missing = [page for page in pages if tier_of(page) is None]
+        if not missing or len(pages) > self._free_blocks() or self._is_resting(source):
             return None
-        transfer = self._transfer(pages, route, sources, tenant, PATIENCE_S[1])
+        transfer = Transfer(tier_set, pages, [(source, missing)], tenant, PATIENCE_S[1])
         self.transfers[transfer] = None
         return transfer
 
+    def _estimate(self, load: LoadRequest, hits: int) -> None:
+        """Work out how many blocks a request needs, and how many of them it would reuse."""
+        capacity = self._cache.capacity
+        prompt_tokens = len(load.request.prompt)
+        answer_tokens = max(0, len(load.hashes) * capacity.block_size + 1 - prompt_tokens)
+        sequences = load.request.num_sequences if answer_tokens else 1
+        needed = capacity.blocks_needed(prompt_tokens, answer_tokens, sequences)
+        load.needed_blocks = min(needed, capacity.blocks)
+        load.expected_blocks, _ = self._choose(load, hits)
+
     def _prefetch(self) -> None:
-        """Load while a request queues, if all those before it have room too."""
-        while self._arrivals:
-            claim = self._arrivals[0]
-            earlier = takewhile(partial(is_not, claim), self.claims.values())
-            ahead = self._lacking(other for other in earlier if not other.transfer)
-            if not self._fits(claim, len(claim.hashes), ahead):
+        """Load for requests that are still queued, as long as all earlier requests fit too."""
+        while self._to_prefetch:
+            load = self._to_prefetch[0]
+            blocks_ahead = self._blocks_needed_before(load)
+            if not self._may_fit(load, len(load.hashes), blocks_ahead):  # spares the match below
                 return
-            hits = self._places.probe.match(claim.hashes)
-            if not self._fits(claim, hits, ahead):
+            hits = self._tier_set.probe.match(load.hashes)
+            if not self._may_fit(load, hits, blocks_ahead):
                 return
-            self._begin(self._arrivals.popleft(), hits)
+            self._begin(self._to_prefetch.popleft(), hits)
 
-    def _lacking(self, claims: Iterable[LoadRequest]) -> int:
-        groups = len(self._places.probe.windows)
-        return sum([max(0, claim.needed - groups * claim.table.published) for claim in claims])
+    def _blocks_needed_before(self, load: LoadRequest) -> int:
+        """Return the blocks that earlier requests still need, besides those that are reserved."""
+        groups = len(self._cache.capacity.windows)
+        blocks = 0
+        for earlier in self.requests.values():
+            if earlier is load:
+                break
+            if not earlier.transfer:
+                blocks += max(0, earlier.needed_blocks - groups * earlier.table.published)
+        return blocks
 
-    def _fits(self, claim: LoadRequest, hits: int, ahead: int = 0) -> bool:
-        """With luck: if others hold all of its hit."""
-        lacking = claim.needed - hits * len(self._places.probe.windows)
-        return lacking + ahead <= self._places.cache.blocks.available - self.reserved
+    def _free_blocks(self) -> int:
+        return self._cache.blocks.available - self.reserved
 
-    def _begin(self, claim: LoadRequest, hits: int) -> bool:
-        """Say whether the request should wait, be it for its own transfer or for another's."""
-        places, cache = self._places, self._places.cache
-        depth, route, sources = self._choose(claim, hits)
-        claim.depth = depth = hits if claim.transfers == _MOST_TRANSFERS else depth
+    def _may_fit(self, load: LoadRequest, hits: int, blocks_ahead: int = 0) -> bool:
+        """Return whether a request fits, assuming that running requests already hold its hits."""
+        new_blocks = load.needed_blocks - hits * len(self._cache.capacity.windows)
+        return new_blocks + blocks_ahead <= self._free_blocks()
+
+    def _begin(self, load: LoadRequest, hits: int) -> bool:
+        """Begin a transfer if one pays and fits.
+
+        Return whether the request should wait, either for that transfer or for another request's
+        that is bringing the same pages.
+        """
+        depth, route = self._choose(load, hits)
+        if load.transfer_count == _MAX_TRANSFERS:
+            depth = hits
+        load.expected_blocks = depth
         if depth == hits:
             return False
-        if any(not each.missing.isdisjoint(run) for each in self.transfers for _, run in route):
-            return True
-        pages, references = places.probe.pages(claim.hashes[:depth]), cache.blocks.references
-        found = [cache.find(page) for page in pages if page[1] >= 0]
-        shared = sum([block is not None and references[block] > 0 for block in found])
-        if claim.needed - shared > cache.blocks.available - self.reserved:
+        for transfer in self.transfers:
+            if any(not transfer.missing.isdisjoint(run) for _, run in route):
+                return True
+        pages = self._tier_set.probe.pages(load.hashes[:depth])
+        if load.needed_blocks - self._count_referenced(pages) > self._free_blocks():
             return False
-        patience_s = min(max(self._compute_s(hits, depth), PATIENCE_S[0]), PATIENCE_S[1])
-        claim.transfer = self._transfer(pages, route, sources, claim.request.tenant.id, patience_s)
-        claim.transfers += 1
-        self.transfers[claim.transfer] = claim
+        block_size = self._cache.capacity.block_size
+        compute_s = prefill_seconds(self._rates(), hits * block_size, depth * block_size)
+        patience_s = min(max(compute_s, PATIENCE_S[0]), PATIENCE_S[1])
+        load.transfer = Transfer(self._tier_set, pages, route, load.request.tenant.id, patience_s)
+        load.transfer_count += 1
+        self.transfers[load.transfer] = load
         return True
 
-    def _choose(self, claim: LoadRequest, hits: int) -> tuple[int, Route, dict[str, Source]]:
-        """How many blocks to reuse so that the prompt is ready soonest, and from where."""
-        places, hashes, fetch = self._places, claim.hashes, claim.request.fetch
+    def _count_referenced(self, pages: Sequence[Page]) -> int:
+        """Return how many of these pages are KV blocks that are already in use on the device."""
+        pool = self._cache.blocks
+        blocks = [pool.find(page) for page in pages if page[1] != STATES]
+        return len([block for block in blocks if block is not None and pool.references[block]])
+
+    def _finish(self, transfer: Transfer) -> None:
+        load = self.transfers.pop(transfer)
+        now_s = self._tier_set.clock()
+        failed = transfer.failed_source
+        if failed and transfer.stalled:
+            resting = {key: end_s for key, end_s in self._resting_until_s.items() if end_s > now_s}
+            resting[failed.tier.name, failed.name] = now_s + REST_S
+            self._resting_until_s = resting
+        if load is None:
+            self._poll_soon()  # the tier that asked for it may have another prefix to load
+            return
+        load.transfer = None
+        load.loaded_s += now_s - transfer.began_s
+        if failed:
+            load.failed_tiers.add(failed.tier.name)
+
+    def _is_resting(self, source: Source) -> bool:
+        end_s = self._resting_until_s.get((source.tier.name, source.name))
+        return end_s is not None and self._tier_set.clock() < end_s
+
+    def _choose(self, load: LoadRequest, hits: int) -> tuple[int, Route]:
+        """Return how many blocks to reuse so that the prompt is ready soonest, and their route.
+
+        Each tier that makes the prefix longer, together with the nearer tiers, is a candidate.
+        """
+        hashes = load.hashes
         best: tuple[int, Route] = hits, []
-        if hits == len(hashes) or not (fetch or len(places.block_map) > 1):
-            return *best, {}
-        sources = self._sources(fetch.peer if fetch else None)
-        tiers, most_saved_s, reach = [DEVICE], 0.0, hits
-        for tier in [tier for tier in sources if tier not in claim.failed]:
-            if tier == PEER and fetch:
-                depth = min(fetch.blocks, len(hashes))
+        if hits == len(hashes):
+            return best
+        block_size = self._cache.capacity.block_size
+        listed: dict[str, Source] = {}  # the sources so far whose tiers have block maps
+        best_saved_s = 0.0
+        deepest = hits
+        for source in self._tier_set.sources(load.request.fetch):
+            if source.tier.name in load.failed_tiers or self._is_resting(source):
+                continue
+            if source.tier.block_map:
+                listed[source.tier.name] = source
+                depth = self._tier_set.match(hashes, [DEVICE, *listed])
             else:
-                tiers.append(tier)
-                depth = places.match(hashes, tiers)
-            if depth > reach:
-                route, reach = self._route(hashes[:depth], tiers), depth
-                if (saved_s := self._compute_s(hits, depth) - self._load_s(route)) > most_saved_s:
-                    best, most_saved_s = (depth, route), saved_s
-        return *best, sources
+                depth = min(source.promised_blocks, len(hashes))
+            if depth <= deepest:
+                continue
+            deepest = depth
+            route = self._route(hashes[:depth], listed, source)
+            saved_s = seconds_saved_by_loading(
+                self._rates(), hits * block_size, depth * block_size, self._load_seconds(route)
+            )
+            if saved_s > best_saved_s:
+                best = depth, route
+                best_saved_s = saved_s
+        return best
 
-    def _route(self, hashes: Sequence[bytes], tiers: Sequence[str]) -> Route:
-        runs = groupby(self._places.probe.pages(hashes), self._places.nearest(tiers))
-        return [(tier or PEER, list(run)) for tier, run in runs if tier != DEVICE]
+    def _route(
+        self, hashes: Sequence[bytes], listed: Mapping[str, Source], farthest: Source
+    ) -> Route:
+        """Take each page that the device lacks from the nearest tier to list it, or `farthest`."""
+        tier_of = self._tier_set.nearest([DEVICE, *listed])
+        route: Route = []
+        for name, run in groupby(self._tier_set.probe.pages(hashes), tier_of):
+            if name != DEVICE:
+                route.append((listed[name] if name else farthest, list(run)))
+        return route
 
-    def _sources(self, peer: Peer | None) -> dict[str, Source]:
-        """Those that can be asked now, nearest first."""
-        places, sources = self._places, []
-        if HOST in places.block_map:
-            places.save_evicted()
-            sources.append(Source(HOST, places.host.read, _HOST_CHUNK_BYTES))
-        if places.disk and not self.disk_is_clearing:
-            sources.append(Source(DISK, places.disk.store.read, places.disk.store.chunk_bytes))
-        if peer and self.source_at:
-            sources.append(self.source_at(peer))
-        now_s = self._clock()
-        return {s.tier: s for s in sources if self._resting.get((s.tier, s.name), now_s) <= now_s}
-
-    def _transfer(
-        self,
-        pages: list[Page],
-        route: Route,
-        sources: dict[str, Source],
-        tenant: str,
-        patience_s: float,
-    ) -> Transfer:
-        parts = [
-            Chunk(sources[tier], chunk)
-            for tier, run in route
-            for chunk in chunks(run, self._places.copier.page_bytes, sources[tier].chunk_bytes)
-        ]
-        return Transfer(self._places, self._meters, self._clock, pages, parts, tenant, patience_s)
-
-    def _load_s(self, route: Route) -> float:
-        sizes: dict[str, int] = {}
-        for tier, run in route:  # only a prefix's last page can be of another kind
-            size = self._places.size_of(run[:-1]) + self._places.size_of(run[-1:])
-            sizes[tier] = sizes.get(tier, 0) + size
-        return sum([self._meters[tier].seconds(size) for tier, size in sizes.items()])
-
-    def _compute_s(self, first: int, end: int) -> float:
-        size, rates = self._places.probe.block_size, self._rates()
-        tokens = (end - first) * size
-        return tokens * (rates.token_s + rates.pair_s * (first + end) * size / 2)
-
-    def _needed(self, request: Request, hashes: Sequence[bytes]) -> int:
-        capacity, prompt = self._places.cache.capacity, len(request.prompt)
-        answered = max(0, len(hashes) * capacity.block_size + 1 - prompt)
-        sequences = request.num_sequences if answered else 1
-        return min(capacity.blocks_needed(prompt, answered, sequences), capacity.blocks)
+    def _load_seconds(self, route: Route) -> float:
+        size_of = self._tier_set.size_of
+        bytes_by_tier: Counter[str] = Counter()
+        for source, run in route:
+            # Only the last page of a prefix can be a recurrent state, which has another size.
+            bytes_by_tier[source.tier.name] += size_of(run[:-1]) + size_of(run[-1:])
+        meters = self._tier_set.meters
+        return sum([meters[name].seconds(size) for name, size in bytes_by_tier.items()])

@@ -1,163 +1,144 @@
-"""A worker's tiers, as its scheduler, its loop and its peers use them."""
+"""The KV tiers as the scheduler, the engine and its loop use them."""
 
-from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from threading import Event
 from time import monotonic
-from typing import NamedTuple
 
-from ...common.protocol.events import DISK, HOST, PEER, CacheEvents, Rates, TierRate, TierStats
-from ...common.protocol.peers import Peer, Prefix
+from ...common.protocol.events import CacheEvents, Rates, TierRate, TierStats
 from ...common.protocol.requests import Request
 from ..cache import Cache
-from ..pool import Page
 from ..table import BlockTable
-from .copying import Copier, Read, Source
-from .device_only import DeviceOnly
-from .disk.tier import DiskStore
-from .hand_over import HandOver
+from .copying import Copier
 from .loader import LoadRequest, PrefixLoader
-from .meter import Speed, TierMeter
-from .recent import RecentPrefixes
-from .tier_set import Pins, TierSet
+from .tier import EndedRequest, Tier
+from .tier_set import TierSet
 
-LEASE_S = 10.0  # how long a prefill's blocks wait for the worker that should fetch them
-HOST_SPEED = Speed(0.0, 5e9)  # until it is measured
-_POLL_S, _COPY_POLL_S = 0.1, 0.001
+_POLL_S = 0.1
+_COPY_POLL_S = 0.001  # a copy to the device wakes nobody when it ends, so it is polled often
 _CLOSING_PATIENCE_S = 5.0
-_HAND_OVER_SHARE = 0.25  # of the device's idle blocks, a draining peer's may displace so many
+_NO_RATES = Rates(0.0, 0.0, 0.0, 0.0)
 
 
-class _Lease(NamedTuple):
-    pins: Pins
-    ends_at_s: float
+class Tiers:
+    """Loads the prefixes of waiting requests from a list of tiers, which starts empty.
 
-
-class Tiers(DeviceOnly):
-    """Only the engine's thread may call it, but for `stats`, `wake` and `interrupt`."""
-
-    moves_pages = True
+    A `key` is any object that stands for one request. `rates` returns the engine's measured step
+    costs, by which loading is compared with computing. Only the engine's thread may call this
+    class, except for `stats`, `wake` and `interrupt`.
+    """
 
     def __init__(
         self,
         cache: Cache,
-        copier: Copier,
-        rates: Callable[[], Rates],
-        host_bytes: int = 0,
-        store: DiskStore | None = None,
-        *,
-        host_speed: Speed = HOST_SPEED,
+        copier: Copier | None = None,
+        rates: Callable[[], Rates] = lambda: _NO_RATES,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        super().__init__(cache)
-        self.places = places = TierSet(cache, copier, host_bytes, store)
-        self._clock, self._woken = clock, Event()
-        self._meters = {HOST: TierMeter(host_speed, clock)} if HOST in places.block_map else {}
-        if store:
-            self._meters[DISK], store.wake = TierMeter(store.speed, clock), self.wake
-        self._loader = PrefixLoader(places, self._meters, rates, clock)
-        self._recent = RecentPrefixes(2 * (cache.blocks.size + places.host.pools[0].size))
-        self._leases: deque[_Lease] = deque()
-        self._hand_overs: list[HandOver] = []
-        self._clearings: list[Future[None]] = []
-        self.poll()
+        self.cache = cache
+        self.moves_pages = copier is not None  # without a copier, no tier can be added
+        self.on_wake: Callable[[], None] = lambda: None  # the engine's loop sets this
+        self.tier_set = TierSet(cache, copier, clock, self.wake)
+        self.loader = PrefixLoader(self.tier_set, rates, self.interrupt)
+        # The engine submits every step through this, as a step may overwrite evicted pages.
+        self.submit_step = self.tier_set.submit_step
+        self._tiers = self.tier_set.tiers
+        self._woken = Event()
+
+    def add(self, tier: Tier) -> None:
+        """Append a tier that was built with `self.tier_set`. Add the nearest tier first."""
+        self.tier_set.add(tier)
+        tier.poll()
 
     @property
     def busy(self) -> bool:
-        return bool(self._loader.transfers or self._leases or self._hand_overs)
+        """Whether `poll` must be called again even if no request is left."""
+        return bool(self.loader.transfers) or any(tier.busy for tier in self._tiers.values())
 
     @property
     def reserved(self) -> int:
-        return self._loader.reserved
+        """How many of the available device blocks are promised to requests that are loading."""
+        return self.loader.reserved
 
     @property
     def loading_s(self) -> float:
-        return sum([transfer.remaining_s for transfer in self._loader.transfers], 0.0)
+        """How long the loads that have begun should still take."""
+        return sum([transfer.remaining_s for transfer in self.loader.transfers], 0.0)
 
     @property
     def rates(self) -> Mapping[str, TierRate]:
-        capacity = self.cache.capacity
-        groups = capacity.windows.count(None) or 1  # a window's blocks do not grow with the prefix
-        token_bytes = groups * self.places.copier.page_bytes[0] / capacity.block_size
-        return {tier: meter.rate(token_bytes) for tier, meter in self._meters.items()}
+        """How fast each tier has lately been, nearest first."""
+        if not self._tiers:
+            return {}
+        block_bytes = self.cache.full_attention_groups * self.tier_set.copier.page_bytes[0]
+        token_bytes = block_bytes / self.cache.capacity.block_size
+        return {name: meter.rate(token_bytes) for name, meter in self.tier_set.meters.items()}
 
     @property
     def stats(self) -> dict[str, TierStats]:
-        host, disk = self.places.host, self.places.disk
-        kept = {HOST: host.stats, DISK: disk.store.stats if disk else TierStats()}
-        meters = self._meters.copy()
-        return {tier: meter.stats(kept.get(tier, TierStats())) for tier, meter in meters.items()}
+        tiers = self._tiers.copy()  # the engine's thread may be adding one
+        return {name: self.tier_set.meters[name].stats(tier.stats) for name, tier in tiers.items()}
 
     def expect(
-        self, key: Hashable, request: Request, table: BlockTable, hashes: list[bytes], most: int
+        self,
+        key: Hashable,
+        request: Request,
+        table: BlockTable,
+        hashes: list[bytes],
+        max_blocks: int,
     ) -> int:
-        return self._loader.expect(key, LoadRequest(request, table, hashes, hashes[:most]))
+        """Register a new request, and return how many blocks it should reuse, up to `max_blocks`.
 
-    def loaded_s(self, key: Hashable) -> float:
-        return self._loader.claims[key].loaded_s
+        `table` and `hashes` are those of its first sequence, and go on growing as it runs.
+        """
+        return self.loader.add(key, LoadRequest(request, table, hashes, hashes[:max_blocks]))
 
     def forget(self, key: Hashable) -> None:
-        claim, places = self._loader.forget(key), self.places
-        request, hashes = claim.request, claim.all_hashes
-        prompt = hashes[: (len(request.prompt) - 1) // self.cache.capacity.block_size]
-        if request.prefill_only and (pages := places.probe.pages(claim.hashes)):
-            if self.cache.find(pages[-1]) is not None:
-                self._leases.append(_Lease(Pins(self.cache, pages), self._clock() + LEASE_S))
-        elif PEER in self._meters:
-            self._recent.add(request.tenant.id, hashes, len(prompt))
-        if places.disk:
-            used = places.probe.pages(prompt) + places.probe.pages(hashes)
-            places.disk.refresh(dict.fromkeys(used))
+        """Unregister a request that has ended and released its blocks."""
+        load = self.loader.remove(key)
+        prompt_blocks = (len(load.request.prompt) - 1) // self.cache.capacity.block_size
+        prompt_blocks = min(prompt_blocks, len(load.all_hashes))
+        ended = EndedRequest(load.request, load.all_hashes, load.hashes, prompt_blocks)
+        for tier in self._tiers.values():
+            tier.on_request_end(ended)
 
     def holds_back(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
-        transfers = len(self._loader.transfers)
-        waits = self._loader.holds_back(key, hashes, hits)
-        if len(self._loader.transfers) > transfers:
-            self.interrupt()
-        return waits
+        """Return whether a waiting request should wait for a load, and start one if that pays.
+
+        The request may reuse the blocks with these `hashes`, and the device has the first `hits`.
+        """
+        return self.loader.holds_back(key, hashes, hits)
 
     def expected_blocks(self, key: Hashable, hits: int) -> int:
-        return max(hits, self._loader.claims[key].depth)
+        """Return how many blocks a request will reuse: its `hits`, or more once a load fits."""
+        return max(hits, self.loader.requests[key].expected_blocks)
+
+    def loaded_s(self, key: Hashable) -> float:
+        """Return how long a request's loads have taken."""
+        return self.loader.requests[key].loaded_s
 
     def give_way(self) -> bool:
-        if self._leases:
-            self._leases.popleft().pins.release()
+        """Unpin some device blocks for a running request. Return whether there were any."""
+        if any(tier.release_blocks() for tier in self._tiers.values()):
             return True
-        for transfer in reversed(self._loader.transfers):
-            if transfer.pins.blocks:
-                transfer.stop()
-                return True
-        return False
+        return self.loader.stop_newest_transfer()
 
     def poll(self) -> None:
-        places = self.places
-        places.save_evicted()
-        places.host.settle()
-        if places.disk:
-            self._clearings = [clearing for clearing in self._clearings if not clearing.done()]
-            self._loader.disk_is_clearing = bool(self._clearings)
-            places.disk.poll(places.gather)
-        while self._leases and self._leases[0].ends_at_s <= self._clock():
-            self._leases.popleft().pins.release()
-        self._loader.poll()
-        for hand_over in self._hand_overs[:]:
-            hand_over.advance()
-            if hand_over.done.done():
-                self._hand_overs.remove(hand_over)
-            elif not any(transfer.buffered_bytes for transfer in self._loader.transfers):
-                self.interrupt()
+        """Advance every tier and every load. Call this before each step is scheduled."""
+        self.tier_set.poll()
+        self.loader.poll()
 
     def save_evicted(self) -> None:
-        self.places.save_evicted()
+        self.tier_set._save_evicted()
 
     def wait(self) -> None:
+        """Sleep briefly in place of a step, if the tiers are busy. `interrupt` ends the sleep."""
         if self.busy:
-            copying = any(transfer.copying for transfer in self._loader.transfers)
-            self._woken.wait(_COPY_POLL_S if copying else _POLL_S)
-            self._woken.clear()
+            copying = any(transfer.copying for transfer in self.loader.transfers)
+            self._sleep(_COPY_POLL_S if copying else _POLL_S)
 
     def interrupt(self) -> None:
+        """End the current or the next `wait`."""
         self._woken.set()
 
     def wake(self) -> None:
@@ -166,71 +147,51 @@ class Tiers(DeviceOnly):
         self.on_wake()
 
     def drain_events(self) -> dict[str, CacheEvents]:
-        self.places.save_evicted()
-        if self.places.disk:
-            self.places.disk.hear()
-        logs = {HOST: self.places.host, DISK: self.places.disk}
-        events = {tier: held.changes.drain() for tier, held in logs.items() if held}
-        return {tier: each for tier, each in events.items() if each.stored or each.removed}
+        """Return what has changed since the last call, for each tier in which anything has."""
+        return self.tier_set.drain_events()
 
     def reset(self, tenant: str | None) -> Future[None]:
-        self.places.save_evicted()
-        for transfer in self._loader.transfers:
+        """Remove one tenant's cached pages, or all, from the device and from every tier.
+
+        Running requests keep their blocks. The future is done when the slowest tier has finished.
+        """
+        for transfer in self.loader.transfers:
             if tenant in (None, transfer.tenant):
                 transfer.stop(discard=True)
-        for hand_over in self._hand_overs:
-            hand_over.prefixes.clear()
-        self._recent.clear(tenant)
-        self.places.host.clear(tenant)
-        cleared = super().reset(tenant)
-        if self.places.disk:
-            self._clearings.append(cleared := self.places.disk.store.clear(tenant))
-            self._loader.disk_is_clearing = True
-        return cleared
+        return _after_all(self.tier_set.clear(tenant))
 
     def close(self, flush: bool = True) -> None:
-        if not (disk := self.places.disk):
-            return
-        unwritten, moved_s = 0, monotonic()
-        while flush and disk.unwritten and monotonic() - moved_s < _CLOSING_PATIENCE_S:
-            self._woken.wait(_POLL_S)
-            self._woken.clear()
-            self.places.save_evicted()
-            disk.poll(self.places.gather)
-            if unwritten != (unwritten := disk.unwritten):
-                moved_s = monotonic()
-        disk.store.close()
+        """Close the tiers. With `flush`, first let them finish writing, unless they stall."""
+        previous = 0
+        progressed_s = monotonic()
+        while flush and (unwritten := sum([tier.unwritten for tier in self._tiers.values()])):
+            if unwritten != previous:
+                previous = unwritten
+                progressed_s = monotonic()
+            elif monotonic() - progressed_s > _CLOSING_PATIENCE_S:
+                break
+            self._sleep(_POLL_S)
+            self.tier_set.poll()
+        for tier in self._tiers.values():
+            tier.close()
 
-    def join_peers(self, source_at: Callable[[Peer], Source], speed: Speed) -> None:
-        self._loader.source_at, self._meters[PEER] = source_at, TierMeter(speed, self._clock)
+    def _sleep(self, seconds: float) -> None:
+        self._woken.wait(seconds)
+        self._woken.clear()
 
-    def export(self, pages: Sequence[Page]) -> list[tuple[list[Page], Read]]:
-        """For a peer: as many of the leading pages as are here."""
-        self.places.save_evicted()
-        parts = list(self.places.gather(pages))
-        self._meters[PEER].stored_bytes += sum([self.places.size_of(run) for run, _ in parts])
-        for lease in [lease for lease in self._leases if lease.pins.pages[-1] in pages]:
-            self._leases.remove(lease)
-            lease.pins.release()
-        return parts
 
-    def hottest(self, index: int, shares: int, most_blocks: int) -> list[Prefix]:
-        """A share of the latest conversations that are still here, latest first."""
-        prefixes, tiers = [], list(self.places.block_map)
-        for prefix in list(self._recent)[index::shares]:
-            if 0 < (depth := self.places.match(prefix.hashes, tiers)) <= most_blocks:
-                prefixes.append(Prefix(prefix.tenant, prefix.hashes[:depth]))
-                most_blocks -= depth
-        return prefixes
+def _after_all(futures: list[Future[None]]) -> Future[None]:
+    """Return a future that is done when all of these are, or that fails as one of them did."""
+    combined: Future[None] = Future()
+    combined.set_running_or_notify_cancel()  # so that it cannot be cancelled
 
-    def spare_blocks(self) -> int:
-        """How long a draining peer's prefixes may be, together."""
-        device, host = self.cache.blocks, self.places.host.pools[0]
-        spare = max(device.empty + host.empty, int(_HAND_OVER_SHARE * device.available))
-        return spare // (self.cache.capacity.windows.count(None) or 1)
+    def await_next(finished: Future[None] | None = None) -> None:
+        if finished and (error := finished.exception()):
+            combined.set_exception(error)
+        elif futures:
+            futures.pop().add_done_callback(await_next)
+        else:
+            combined.set_result(None)
 
-    def take_over(self, peer: Peer, prefixes: Sequence[Prefix]) -> Future[None]:
-        self._hand_overs.append(hand_over := HandOver(self._loader, peer, prefixes))
-        for prefix in reversed(prefixes):
-            self._recent.add(prefix.tenant, prefix.hashes, len(prefix.hashes))
-        return hand_over.done
+    await_next()
+    return combined

@@ -18,7 +18,7 @@ from prefixserve.workers.common.protocol.requests import Adapter, Tenant
 from support.engines import make_request, run
 from support.fake_fleet import until
 from support.tier_faults import FAULTS, inject, stalling
-from support.tiered import Worker, tiered_engine
+from support.tiered import Worker, disk_tier, tiered_engine
 
 PROMPT = list(range(3, 68))
 
@@ -59,7 +59,7 @@ def test_no_tier_shares_between_salts_and_a_salt_cannot_pass_for_an_adapter(tiny
             Worker(tiered_engine(tiny_model, **disk)) as second,
         ):
             await first.run(ann)
-            await until(lambda: len(second.tiers.places.disk.block_map[0]) == 4)
+            await until(lambda: len(disk_tier(second.engine).block_map[0]) == 4)
             stranger = await second.run(replace(bob, fetch=Fetch(first.peer, 4)))
             owner = await second.run(ann)
             assert (stranger.prefill.cached_tokens, owner.prefill.cached_tokens) == (0, 64)
@@ -105,7 +105,7 @@ def test_a_long_step_before_the_first_read_is_no_stall(tiny_model, disk):
     engine = tiered_engine(tiny_model, **disk)
     engine.add(search := engine.prepare(request))
     assert engine.tiers.holds_back(search.seq_group, search.seq_group.prompt_hashes, 0)
-    [transfer] = engine.tiers._loader.transfers
+    [transfer] = engine.tiers.loader.transfers
     transfer._clock = lambda: time.monotonic() + 60
     run(engine)
     engine.tiers.close()
@@ -132,14 +132,14 @@ def test_a_burst_loads_once_and_nothing_loads_if_computing_is_quicker(tiny_model
 
 def test_a_reset_of_one_tenant_empties_its_part_of_every_tier(tiny_model, disk):
     ann, bob = (make_request(PROMPT, 1, salt=name, tenant=Tenant(name)) for name in ("ann", "bob"))
-    probe = tiered_engine(tiny_model).tiers.places.copier.page_bytes[0]
+    probe = tiered_engine(tiny_model).tiers.tier_set.copier.page_bytes[0]
     sizes = {"kv_cache_gb": 6.5 * probe / 2**30, "kv_host_gb": 0.01}
 
     async def main():
         async with Worker(tiered_engine(tiny_model, **disk | sizes)) as worker:
             await worker.run(ann), await worker.run(bob), await worker.settle()
             hashes = set(worker.engine.worker_info.identity.prompt_hashes(ann))
-            block_map = [groups[0] for groups in worker.tiers.places.block_map.values()]
+            block_map = [groups[0] for groups in worker.tiers.tier_set.block_maps.values()]
             assert [bool(hashes & set(held)) for held in block_map] == [True] * 3
             await worker.reset("ann")
             assert not any(hashes & set(held) for held in block_map)

@@ -189,9 +189,9 @@ def test_a_folder_without_its_index_starts_empty(tmp_path, accident):
 DYING_WRITER = """
 import itertools, os, signal, sys
 import numpy as np
-from prefixserve.workers.protocol.hashing import CacheIdentity, WorkerIdentity
-from prefixserve.workers.tiers.folder.folder import Folder
-from prefixserve.workers.tiers.seal import Seal
+from prefixserve.workers.common.protocol.hashing import CacheIdentity, WorkerIdentity
+from prefixserve.workers.cache.tiers.disk.folder import Folder
+from prefixserve.workers.cache.tiers.checksum import PageChecksum
 
 def dying(call):
     def before_and_after(*arguments, **options):
@@ -203,7 +203,8 @@ def dying(call):
 
 for fatal in range(12):
     if not os.fork():
-        folder = Folder(f"{{sys.argv[1]}}/{{fatal}}", {limit}, None, Seal({identity}, [{size}]))
+        checksum = PageChecksum({identity}, [{size}])
+        folder = Folder(f"{{sys.argv[1]}}/{{fatal}}", {limit}, None, checksum)
         rows = [np.random.default_rng(n).integers(0, 256, {size}, np.uint8) for n in (8, 9)]
         moments = itertools.count()
         os.writev, os.rename, os.unlink = map(dying, (os.writev, os.rename, os.unlink))

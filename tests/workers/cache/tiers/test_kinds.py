@@ -60,7 +60,7 @@ def test_a_preempted_request_swaps_and_computes_no_full_block_again(tiny_model):
     requests = [make_request([token] * 40, 80, 1.0, logprobs=2) for token in (5, 6, 7)]
     probe = tiered_engine(tiny_model)
     expected = [output.deltas for output in run(probe, *requests)]
-    small = 10.5 * probe.tiers.places.copier.page_bytes[0] / 2**30
+    small = 10.5 * probe.tiers.tier_set.copier.page_bytes[0] / 2**30
     engine, fed = tiered_engine(tiny_model, kv_cache_gb=small, kv_host_gb=0.01), []
     submit = engine.runner.submit
 

@@ -14,7 +14,7 @@ from prefixserve.workers.cache.tiers import failures
 from prefixserve.workers.cache.tiers.disk import store
 from prefixserve.workers.runner.page_copier import PageCopier
 from support.engines import make_request, run
-from support.tiered import tiered_engine
+from support.tiered import disk_tier, tiered_engine
 
 PROMPT = list(range(3, 68))
 
@@ -63,7 +63,7 @@ def test_a_worker_starts_on_a_disk_that_refuses_writes_and_uses_it_when_it_recov
     [line] = warnings(caplog)
     assert os.strerror(code) in line and disk["kv_disk"]["path"] in line
 
-    wait_for(lambda: engine.tiers.poll() or len(engine.tiers.places.disk.block_map[0]) == 4)
+    wait_for(lambda: engine.tiers.poll() or len(disk_tier(engine).block_map[0]) == 4)
     engine.tiers.cache.clear()
     assert serve(engine) == (expected, 64)
     engine.tiers.close()
@@ -130,7 +130,7 @@ def test_blocks_are_not_written_while_there_is_no_memory_for_their_copies(
         with mock.patch.object(PageCopier, "allocate", side_effect=MemoryError("no room")):
             assert [serve(engine)[0] for _ in range(3)] == [expected] * 3
             engine.tiers.poll()
-        assert not engine.tiers.places.disk.unwritten
+        assert not disk_tier(engine).unwritten
         serve(engine)
     [line] = warnings(caplog)
     assert "no room" in line

@@ -17,7 +17,7 @@ from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.serving import generator_server
 from support.engines import make_request
 from support.fake_fleet import until
-from support.tiered import Worker, tiered_engine
+from support.tiered import WithTiers, Worker, disk_tier, tiered_engine
 
 PROMPT = list(range(3, 68))
 
@@ -49,7 +49,7 @@ def test_only_a_peer_with_both_secrets_and_the_same_identity_is_served(tiny_mode
 
 def test_a_prefill_keeps_its_blocks_until_they_are_fetched(tiny_model):
     request = make_request(PROMPT, 4, 1.0, logprobs=2)
-    size = tiered_engine(tiny_model).tiers.places.copier.page_bytes[0] / 2**30
+    size = tiered_engine(tiny_model).tiers.tier_set.copier.page_bytes[0] / 2**30
 
     async def main():
         async with (
@@ -72,18 +72,20 @@ def test_a_prefill_keeps_its_blocks_until_they_are_fetched(tiny_model):
 def test_a_draining_worker_hands_over_and_routers_follow_every_tier(tiny_model, tmp_path):
     disk = {"kv_disk": {"path": str(tmp_path)}}
     engines = {"old": tiered_engine(tiny_model), "new": tiered_engine(tiny_model, **disk)}
-    hosts = {
+    servers = {
         name: generator_server.GeneratorServer(
             name, engine.worker_info, partial(EngineLoop, engine), 8, 60
         )
         for name, engine in engines.items()
     }
-    found, requests = [], [make_request([token] * 50, 20) for token in (5, 6)]
+    handshakes, requests = [], [make_request([token] * 50, 20) for token in (5, 6)]
 
     async def connect():
         balancer, meter = Balancer(predicted_time, 16), Meter(Instruments(CollectorRegistry()), "m")
         settings = ModelSettings(model="tiny"), FailoverSettings()
-        router = GeneratorDispatcher(*settings, balancer, lambda: asyncio.sleep(0, found), meter)
+        router = GeneratorDispatcher(
+            *settings, balancer, lambda: asyncio.sleep(0, handshakes), meter
+        )
         await router.fleet.start()
         return router, balancer.index
 
@@ -92,24 +94,25 @@ def test_a_draining_worker_hands_over_and_routers_follow_every_tier(tiny_model, 
         return outputs[0].prefill.cached_tokens
 
     async def main():
-        found.append(link.make_handshake(await hosts["old"].start("127.0.0.1", "node")))
+        handshakes.append(link.make_handshake(await servers["old"].start("127.0.0.1", "node")))
         router, _ = await connect()
         assert [await reused(router, request) for request in requests] == [0, 0]
-        found.append(link.make_handshake(await hosts["new"].start("127.0.0.1", "node")))
+        handshakes.append(link.make_handshake(await servers["new"].start("127.0.0.1", "node")))
         await until(lambda: "new" in router.fleet.workers)
-        await hosts["old"].stop(20)
-        del found[0]
+        await servers["old"].stop(20)
+        del handshakes[0]
         assert engines["new"].stats.tiers["peer"].hit_tokens == 2 * 64  # with the answers
         assert [await reused(router, request) for request in requests] == [48, 48]
 
-        await until(lambda: not engines["new"].tiers.places.disk.unwritten)
-        await asyncio.wrap_future(hosts["new"]._loop.call(lambda tiers: tiers.cache.clear()))
+        await until(lambda: not disk_tier(engines["new"]).unwritten)
+        clear_device = WithTiers(lambda tiers: tiers.cache.clear())
+        await asyncio.wrap_future(servers["new"]._loop.execute(clear_device))
         late, index = await connect()
         hashes = engines["new"].worker_info.identity.prompt_hashes(requests[0])
-        assert index.match(hashes)["new"].disk == 3
+        assert index.match(hashes)["new"].offloaded["disk"] == 3
         assert await late.reset_cache(None) == ["new"] and len(index) == 0
         for each in (router, late):
             each.fleet.stop()
-        await hosts["new"].stop(0)
+        await servers["new"].stop(0)
 
     asyncio.run(main())

@@ -1,6 +1,7 @@
 """A folder behind threads, so that the engine never waits for the disk."""
 
 import atexit
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,13 +12,18 @@ from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any
 
+from .....configs.engine import EngineSettings
 from ....common.protocol.events import TierStats
+from ....common.protocol.hashing import WorkerIdentity
 from ...cache import kind_of
 from ...pool import Page
+from ..checksum import PageChecksum
 from ..copying import Copier, PageBatch, Read
 from ..failures import FailureLog
 from ..meter import Speed
+from ..tier_set import TierSet
 from .folder import Folder, is_damage
+from .tier import DiskTier
 
 TIDY_S = 0.2  # and so how soon it hears of what other processes have written
 OPENING_S = 10.0  # how long a worker's start waits for the folder
@@ -28,14 +34,27 @@ _CLOSE_S = 2.0
 _Jobs = SimpleQueue[tuple[Future, Callable[[], Any]] | None]
 
 
+def build_disk_tier(
+    tier_set: TierSet, settings: EngineSettings, identity: WorkerIdentity | None
+) -> DiskTier | None:
+    """Return a tier in `kv_disk.path`, or None if there is no path or the model has no identity."""
+    disk = settings.kv_disk
+    if not disk.path or not identity:
+        return None
+    limit = math.ceil(disk.gb * 2**30) if disk.gb else None
+    checksum = PageChecksum(identity, tier_set.copier.page_bytes)
+    folder = Folder(disk.path, limit, disk.lifetime_s, checksum)
+    return DiskTier(tier_set, FolderStore(folder, tier_set.copier, tier_set.wake))
+
+
 class FolderStore:
     """Its threads are daemons: an executor's would keep a process with a stalled disk alive."""
 
     speed = Speed(0.002, 500e6)
     chunk_bytes = 4 << 20
 
-    def __init__(self, folder: Folder, copier: Copier) -> None:
-        self.wake: Callable[[], None] = lambda: None
+    def __init__(self, folder: Folder, copier: Copier, wake: Callable[[], None]) -> None:
+        self._wake = wake
         self._folder, self._copier = folder, copier
         self._held = self._stored_bytes = self._failures = 0
         self._tidied_s = -float("inf")
@@ -64,7 +83,7 @@ class FolderStore:
             failures=self._failures,
         )
 
-    def news(self) -> list[tuple[Page, bool]]:
+    def drain_changes(self) -> list[tuple[Page, bool]]:
         return [change for _ in range(len(self._news)) for change in self._news.popleft()]
 
     def read(self, pages: Sequence[Page]) -> Future[PageBatch]:
@@ -97,7 +116,7 @@ class FolderStore:
             except Exception as error:
                 self._note_failure(error)
                 future.set_exception(error)
-            self.wake()
+            self._wake()
 
     def _serve_reads(self) -> None:
         while job := self._reads.get():
@@ -163,7 +182,7 @@ class FolderStore:
         self._held = self._folder.index.cost()
         if changes:
             self._news.append(changes)
-            self.wake()
+            self._wake()
 
     def _note_failure(self, error: Exception) -> None:
         self._failures += 1
