@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from ...router.routing.estimates import prefill_pairs
+from ...workers.common.costs import prefill_pairs, step_seconds
 from ...workers.common.protocol.events import Rates, Report
 from ...workers.common.protocol.hashing import BlockHasher
 from ...workers.common.protocol.peers import Fetch
@@ -23,7 +23,7 @@ TOKEN = array("i", [0])
 
 @dataclass(frozen=True, slots=True)
 class _TraceHasher:
-    """Prompt blocks have the trace's names. It names no generated block, so those are unique."""
+    """Gives prompt blocks the trace's hashes, and each generated block a hash of its own."""
 
     prompt_hashes: Sequence[bytes]
     request_id: bytes
@@ -31,20 +31,20 @@ class _TraceHasher:
 
     def extend(self, hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
         hashes += self.prompt_hashes[len(hashes) :]
-        own = range(len(hashes), len(tokens) // self.block_size)
-        hashes += [b"%s/%d" % (self.request_id, at) for at in own]
+        generated = range(len(hashes), len(tokens) // self.block_size)
+        hashes += [b"%s/%d" % (self.request_id, index) for index in generated]
         return hashes
 
 
 class SimulatedWorker:
-    """Works in runs: one step, or all the decoding steps until something else would change."""
+    """Simulates a run at a time: one step, or all decoding steps until the batch would change."""
 
     def __init__(self, worker_id: str, capacity: Capacity, rates: Rates) -> None:
         self.id = worker_id
         self.scheduler = Scheduler(capacity)
         self.work_s = 0.0  # time in steps, without their fixed cost
         self.ends_at_s: float | None = None
-        self.has_news = False  # for the routers
+        self.has_news = False  # whether the routers are due a report
         self.token_gaps: list[tuple[float, int]] = []  # seconds between two tokens, and how often
         self._rates = rates
         self._last_token_at_s: dict[SequenceGroup, float] = {}
@@ -56,7 +56,7 @@ class SimulatedWorker:
     def submit(
         self, request_id: str, arrival: Arrival, fetch: Fetch | None, prefill_only: bool
     ) -> None:
-        """The request joins at the next turn, so `interrupt` the run."""
+        """Queue a request. It joins when the current run ends, so `interrupt` that run."""
         prompt, stops = TOKEN * arrival.prompt_tokens, Stops(arrival.output_tokens)
         request = Request(request_id, prompt, stops, fetch=fetch)
         request = request.for_prefill() if prefill_only else request
@@ -75,7 +75,7 @@ class SimulatedWorker:
             self.ends_at_s = self._end_of(self._steps)
 
     def end_run(self) -> tuple[list[SequenceGroup], list[SequenceGroup]]:
-        """Commit the run. Returns those that got their first token, and those that finished."""
+        """Commit the run. Return the requests that got a first token, and those that finished."""
         started, finished = [], []
         steps, scheduler = self._steps, self.scheduler
         for sequence, count in zip(self._plan.sequences, self._plan.counts, strict=True):
@@ -84,9 +84,9 @@ class SimulatedWorker:
             if computed >= len(tokens):
                 if len(tokens) == len(seq_group.request.prompt):
                     started.append(seq_group)
-                self._note_tokens(seq_group)
+                self._record_token_gaps(seq_group)
                 tokens.extend(TOKEN * min(steps, seq_group.request.stops.max_tokens))
-            scheduler.advance(sequence, computed)
+            scheduler.advance_to(sequence, computed)
             length = len(seq_group.request.prompt) + seq_group.request.stops.max_tokens
             if len(tokens) == length and seq_group in self._last_token_at_s:
                 del self._last_token_at_s[seq_group]
@@ -102,6 +102,7 @@ class SimulatedWorker:
         return started, finished
 
     def begin_run(self, now_s: float, skip_ahead: bool = True) -> None:
+        """Schedule a step, and with `skip_ahead` repeat it for as long as it only decodes."""
         scheduler, rates = self.scheduler, self._rates
         preemptions = scheduler.preemptions
         self._plan = plan = scheduler.schedule(rates)
@@ -122,20 +123,20 @@ class SimulatedWorker:
                 steps = 1
         self._steps = steps if skip_ahead and scheduler.preemptions == preemptions else 1
         self._began_at_s = now_s
-        fed_s = sum(plan.counts) * rates.token_s + pairs * rates.pair_s
-        self._first_step_s = rates.step_s + fed_s + context * rates.context_s
+        self._first_step_s = step_seconds(rates, sum(plan.counts), pairs, context)
         self.ends_at_s = self._end_of(self._steps)
         self.has_news = True
         if (poll_s := self._next_poll_s()) is not None:
             self.interrupt(poll_s)
 
     def report(self) -> Report:
+        """Return the cache events since the last report, and the current load."""
         events, load = self.scheduler.pool.drain_events(), self.scheduler.load(self._rates)
         self.has_news = False
         return Report(self.id, events, load, self.scheduler.tiers.drain_events())
 
-    def _note_tokens(self, seq_group: SequenceGroup) -> None:
-        """Of the run that ends. Its steps differ too little to be told apart."""
+    def _record_token_gaps(self, seq_group: SequenceGroup) -> None:
+        """Record a request's token gaps in the run that ends, taking its steps as equally long."""
         steps, first_s = self._steps, self._began_at_s + self._first_step_s
         if (last_s := self._last_token_at_s.get(seq_group)) is not None:
             self.token_gaps.append((first_s - last_s, 1))
@@ -148,6 +149,6 @@ class SimulatedWorker:
         return tiers.next_poll_s() if isinstance(tiers, ModelledTiers) else None
 
     def _end_of(self, steps: int) -> float:
-        """Each step reads one more token of each sequence's context than the last."""
+        """Return when the run's first `steps` end. Each reads one more token of every context."""
         growth_s = len(self._plan.counts) * self._rates.context_s
         return self._began_at_s + steps * self._first_step_s + growth_s * steps * (steps - 1) / 2

@@ -67,13 +67,15 @@ def letters(tokens):
 def spelled_out(step, constraints):
     """The same step with a span and a draw for each row of its decodes."""
     rows, spans, draws = step.decodes, [], []
-    tokens, starts = array("i", rows.tokens), array("i", rows.starts)
-    for at, (token, start) in enumerate(zip(tokens, starts, strict=True)):
+    tokens, starts = array("i", rows.tokens).tolist(), array("i", rows.starts)
+    query_lens = array("i", rows.query_lens) or [1] * len(rows)
+    for at, (count, start) in enumerate(zip(query_lens, starts, strict=True)):
+        fed, tokens = tokens[:count], tokens[count:]
         tables, state = tuple(each[at] for each in rows.tables), rows.states[at : at + 1]
-        spans.append(QueryChunk([token], start, tables, rows.adapters[at], (), *state))
-        draws.append(
-            SamplingRequest(at, rows.params[at], 0, *astuple(constraints.get(at, Constraint())))
-        )
+        spans.append(QueryChunk(fed, start, tables, rows.adapters[at], (), *state))
+        constraint = astuple(constraints.get(at, Constraint()))
+        draws.append(SamplingRequest(at, rows.params[at], count - 1, *constraint))
+    assert not tokens
     later, scorings = (
         [replace(each, span=each.span + len(rows)) for each in part]
         for part in (step.draws, step.scorings)
@@ -151,14 +153,13 @@ class FakeRunner:
         count, plain = len(step.decodes), spelled_out(step, constraints)
         for at, span in enumerate(plain.spans[:count]):
             [(block, offset, _)] = self._places(span, 0, span.start - 1, span.start)
-            token = self._drawn[span.tokens[0]] if step.decodes.carried else span.tokens[0]
-            plain.spans[at] = replace(span, tokens=[token], images=self.pages[block][offset][4])
+            tokens = [self._drawn[span.tokens[0]]] if step.decodes.carried else span.tokens
+            plain.spans[at] = replace(span, tokens=tokens, images=self.pages[block][offset][4])
         result = self.run(plain)
         self._drawn = [(tokens or [0])[0] for tokens in result.tokens]
-        if any(draw.drafts for draw in step.draws):
+        if any(draw.drafts for draw in plain.draws):
             self._drawn = None
-        decoded = [(tokens or [-1])[0] for tokens in result.tokens[:count]]
-        return StepResult(result.tokens[count:], result.logprobs, result.scores, decoded)
+        return result
 
     def run(self, step):
         """`step` is spelled out."""
@@ -174,7 +175,8 @@ class FakeRunner:
         drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
         logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].params.logprobs >= 0}
         scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
-        return StepResult([tokens for tokens, _ in drawn], logprobs, scores)
+        last_tokens = array("i", [tokens[-1] for tokens, _ in drawn]).tobytes()
+        return StepResult([tokens for tokens, _ in drawn], last_tokens, logprobs, scores)
 
     def _places(self, span, group, start, end):
         table, size = array("i", span.tables[group]), self.capacity.block_size

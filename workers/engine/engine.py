@@ -1,7 +1,6 @@
-"""One step of continuous batching: schedule, submit, commit."""
+"""Continuous batching. Each step of the engine is scheduled, submitted and committed."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
 from time import perf_counter
 from typing import NamedTuple
 
@@ -14,9 +13,8 @@ from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request
 from ..common.protocol.worker_info import WorkerInfo
 from .drafting.speculator import Speculator
-from .encoder_budget import EncoderBudget
 from .in_flight import InFlightBatch
-from .runner import PendingStep, Runner
+from .runner import ImageFeatures, PendingStep, Runner
 from .sampling.beams import BeamSearch
 from .sampling.grammar import GrammarCompiler
 from .sampling.parallel import ParallelSampling
@@ -29,15 +27,24 @@ from .sequence import SequenceGroup
 from .step import Step
 from .step_costs import StepCosts, StepWork
 
+_IDLE_ENCODING_S = 0.01  # how long images are encoded at a time when there is no step to run
 
-class _InFlight(NamedTuple):
-    submission: InFlightBatch
-    future: PendingStep
-    at_s: float
+
+class _SubmittedStep(NamedTuple):
+    batch: InFlightBatch
+    pending: PendingStep
+    submitted_at_s: float
 
 
 class Engine:
-    """`prepare` may run on any thread. Everything else belongs to one."""
+    """Turns requests into outputs, one step at a time.
+
+    A caller repeats `schedule`, `submit` and `commit`, and may add or cancel requests between any
+    two of them. On a GPU, `commit` usually returns the step before the one just submitted, so the
+    device never waits for the host.
+
+    `prepare` may run on any thread. All other methods must be called from one thread.
+    """
 
     def __init__(
         self,
@@ -52,29 +59,38 @@ class Engine:
         greedy_only: bool = False,
         admission: AdmissionPolicy = shortest_first,
     ) -> None:
-        self.worker_info, self.runner, self.costs, self.speculator = (
-            worker_info,
-            runner,
-            costs,
-            speculator,
-        )
-        self.vocabulary, self.compile_grammar = vocabulary, compile_grammar
+        self.worker_info = worker_info
+        self.runner = runner
+        self.costs = costs
+        self.speculator = speculator
+        self.vocabulary = vocabulary
+        self.compile_grammar = compile_grammar
         self.scheduler = Scheduler(worker_info.capacity, max_adapters, admission)
         self._greedy_only = greedy_only
+
         self._unfinished: dict[str, SequenceGroup] = {}  # by request id
-        self._searches: dict[SequenceGroup, RequestState] = {}
-        self._ended: list[SequenceGroup] = []  # which the step in progress has planned
-        self._stepping = False
-        self._in_flight: _InFlight | None = None  # submitted and advanced, but not committed
-        self._drawn = np.zeros(0, np.int32)  # by the last step, unless one is in flight
-        self._ended_at_s = 0.0  # of the last committed step
-        self._encoder_budget = EncoderBudget()
+        self._states: dict[SequenceGroup, RequestState] = {}
+        # Requests that ended during this step. The plan may name them, so they keep their blocks.
+        self._ended: list[SequenceGroup] = []
+
+        self._plan: StepPlan | None = None  # set from `schedule` to the end of `commit`
+        self._in_flight: deque[_SubmittedStep] = deque()  # not yet committed, oldest first
+        self._last_tokens = np.zeros(0, np.int32)  # of the last step, when none is in flight
+        self._last_result_at_s = 0.0
+        self._encoding_credit_s = 0.0
+
         self._batch_sizes: Counter[int] = Counter()
-        self._sequences, self._busy_s = 0, 0.0
+        self._sequences_stepped = 0
+        self._busy_s = 0.0
 
     @property
     def idle(self) -> bool:
         return not self._unfinished and not self._in_flight
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether `submit` returns before the step is computed. On the CPU it does not."""
+        return self.runner.asynchronous
 
     @property
     def tiers(self) -> DeviceOnly:
@@ -82,25 +98,26 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        sizes, drafts = dict(self._batch_sizes), self.speculator.counts
+        batch_sizes = dict(self._batch_sizes)
         return Stats(
-            steps=sum(sizes.values()),
-            sequences=self._sequences,
-            batch_sizes=sizes,
+            steps=sum(batch_sizes.values()),
+            sequences=self._sequences_stepped,
+            batch_sizes=batch_sizes,
             busy_s=self._busy_s,
-            drafts=drafts.drafted,
-            accepted_drafts=drafts.accepted,
+            drafts=self.speculator.counts.drafted,
+            accepted_drafts=self.speculator.counts.accepted,
             preemptions=self.scheduler.preemptions,
             evictions=self.scheduler.pool.evictions,
             tiers=self.tiers.stats,
         )
 
     def load(self) -> Load:
+        """Return the queued and running work, as routers are told of it."""
         return self.scheduler.load(self.costs.rates, self.runner.resident_adapters())
 
     def prepare(self, request: Request) -> RequestState:
         """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
-        self._check(request)
+        self._validate(request)
         hasher = self.worker_info.identity.hasher(request)
         seq_group = SequenceGroup(request, hasher, self.runner.prepare(request))
         if request.beams:
@@ -108,148 +125,160 @@ class Engine:
         grammar = self.compile_grammar(request.grammar) if request.grammar else None
         return ParallelSampling(seq_group, self.vocabulary, grammar)
 
-    def add(self, search: RequestState) -> None:
-        self.cancel(search.request.id)  # a router may retry here before its cancellation arrives
-        self._unfinished[search.request.id] = search.seq_group
-        self._searches[search.seq_group] = search
-        self.scheduler.add(search.seq_group)
+    def add(self, state: RequestState) -> None:
+        """Queue a prepared request, in place of any unfinished one with the same id."""
+        self.cancel(state.request.id)  # a router may retry here before its cancellation arrives
+        self._unfinished[state.request.id] = state.seq_group
+        self._states[state.seq_group] = state
+        self.scheduler.add(state.seq_group)
 
     def cancel(self, request_id: str) -> None:
-        if seq_group := self._unfinished.pop(request_id, None):
-            self._searches[seq_group].close()
-            for sequence in seq_group.sequences:
-                self.scheduler.decoding.leave(sequence)
-            self._ended.append(seq_group)
-            if not self._stepping:
-                self._release_ended()
+        """End a request, which then gets no more outputs. An unknown id is ignored."""
+        seq_group = self._unfinished.pop(request_id, None)
+        if seq_group is None:
+            return
+        self._states[seq_group].close()
+        self.scheduler.stop_decoding(seq_group)
+        self._ended.append(seq_group)
+        if self._plan is None:
+            self._release_ended()
 
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Output]:
-        """Schedule a step, run it, and commit one: on a device, usually the one before.
-
-        `meanwhile` is the host's other work, and may add and cancel requests. It runs beside the
-        device if there is one, and otherwise first, so that nothing it sends waits for the step.
-        """
+    def step(self) -> list[Output]:
+        """Run one whole step, for a caller that has nothing to do in between."""
         self.schedule()
-        if self.asynchronous:
-            self.submit()
-            meanwhile()
-        else:
-            meanwhile()
-            self.submit()
+        self.submit()
         return self.commit()
 
-    @property
-    def asynchronous(self) -> bool:
-        return self.runner.asynchronous
-
     def schedule(self) -> None:
-        self._stepping, self._previous = True, self._in_flight
-        self._plan = (
-            self.scheduler.schedule(self.costs.rates) if self._may_schedule else StepPlan(0)
-        )
+        """Plan the next step. The plan is empty if it has to wait for a step in flight."""
+        if self._can_schedule():
+            self._plan = self.scheduler.schedule(self.costs.rates)
+        else:
+            self._plan = StepPlan(budget=0)
 
     def submit(self) -> None:
-        self._in_flight = self._submit(self._plan)
+        """Add drafts to the plan and hand the step to the runner, unless it is empty."""
+        plan, speculator = self._plan, self.speculator
+        assert plan is not None, "schedule comes first"
+        if not plan.sequences and not (plan.decodes and self.scheduler.decoding):
+            return
+        drafting = self._should_draft()
+        if drafting:
+            plan.drafts = speculator.draft(self.scheduler, plan, self._states)
+        last_tokens = None if self._in_flight else self._last_tokens
+        batch = InFlightBatch(self.scheduler, plan, self._states, last_tokens)
+        submitted_at_s = perf_counter()
+        pending = self.tiers.submit_step(self.runner.submit, batch.step)
+        self._in_flight.append(_SubmittedStep(batch, pending, submitted_at_s))
+        if drafting and plan.decodes and self.asynchronous:
+            speculator.note_wait(perf_counter() - self._last_result_at_s)
 
     def commit(self) -> list[Output]:
-        plan, previous, submitted = self._plan, self._previous, self._in_flight
-        outputs = self._commit_one(previous, submitted)
+        """Wait for the oldest step in flight, and return its outputs.
+
+        A step that was just submitted to an idle device is left in flight if the next step can be
+        scheduled without its result. There are no outputs then.
+        """
+        plan, in_flight = self._plan, self._in_flight
+        assert plan is not None, "schedule comes first"
+        has_older = bool(in_flight) and in_flight[0].batch.advanced
+        outputs = self._commit_oldest() if has_older else []
+        newest = in_flight[-1] if in_flight else None
+        if newest:
+            self._advance(newest.batch)
+            if not has_older and not self._can_schedule():
+                outputs = self._commit_oldest()
+
         if plan.needs_images:
-            step_s = perf_counter() - submitted.at_s if submitted else None
+            step_s = perf_counter() - newest.submitted_at_s if newest else None
             outputs += self._encode_images(plan.needs_images, step_s)
-        elif not (submitted or previous or self._ended):
-            self.tiers.wait()
-        self._stepping = False
+        elif not (newest or has_older or self._ended):
+            self.tiers.wait()  # nothing can run until a load ends or a message arrives
+        self._plan = None
         self._release_ended()
         return outputs
 
-    @property
-    def _may_schedule(self) -> bool:
-        """Whether the next step can do without the result of the one in flight."""
+    def _can_schedule(self) -> bool:
+        """Return whether the next step can be planned without the result of one in flight."""
         if not self._in_flight:
             return True
-        overlaps = self.runner.asynchronous and self._in_flight.submission.predictable
-        return overlaps and not (self.scheduler.decoding and self.speculator.worth_waiting)
+        if not self.asynchronous or not self._in_flight[-1].batch.predictable:
+            return False
+        waits_to_draft = self.scheduler.decoding and self.speculator.worth_waiting
+        return not waits_to_draft
 
-    def _submit(self, plan: StepPlan) -> _InFlight | None:
-        scheduler, speculator, overlaps = self.scheduler, self.speculator, self.runner.asynchronous
-        if not plan.sequences and not (plan.decodes and scheduler.decoding):
-            return None
-        ahead = self._in_flight is not None
-        drafting = not ahead and (speculator.worth_waiting if overlaps else speculator.enabled)
-        drafts = speculator.draft(scheduler, plan, self._searches) if drafting else {}
-        drawn = None if ahead else self._drawn
-        submission = InFlightBatch(scheduler, plan, self._searches, drafts, drawn)
-        self.tiers.save_evicted()
-        at_s = perf_counter()
-        future = self.runner.submit(submission.step)
-        if overlaps and drafting and plan.decodes:
-            speculator.note_wait(perf_counter() - self._ended_at_s)
-        return _InFlight(submission, future, at_s)
+    def _should_draft(self) -> bool:
+        if self._in_flight:
+            return False  # drafts follow a sequence's last token, which is still on the device
+        return self.speculator.worth_waiting if self.asynchronous else self.speculator.enabled
 
-    def _commit_one(self, previous: _InFlight | None, submitted: _InFlight | None) -> list[Output]:
-        """The step before, if it is in flight. Otherwise this one, unless the next can overlap."""
-        outputs = self._commit(previous) if previous else []
-        if submitted:
-            self._advance(submitted)
-            if not previous and not self._may_schedule:
-                self._in_flight = None
-                return self._commit(submitted)
+    def _advance(self, batch: InFlightBatch) -> None:
+        """Advance a step once all earlier ones are committed, so its input tokens are known."""
+        if batch.step.decodes.constraints is None:
+            self.runner.constrain(self.scheduler.decoding.constraints(drafts={}))
+        batch.advance()
+
+    def _commit_oldest(self) -> list[Output]:
+        batch, pending, submitted_at_s = self._in_flight[0]
+        result = pending.result()
+        started_at_s = max(submitted_at_s, self._last_result_at_s)
+        self._last_result_at_s = perf_counter()
+        self._record_step(batch.step, self._last_result_at_s - started_at_s)
+        self._in_flight.popleft()
+        self._last_tokens = np.frombuffer(result.last_tokens, np.int32)
+        outputs = batch.commit(result, self.speculator)
+        for request_id in batch.finished_ids:
+            self.cancel(request_id)
         return outputs
 
-    def _advance(self, submitted: _InFlight) -> None:
-        """By now the step before is committed, so all the tokens that this one feeds are known."""
-        if submitted.submission.step.decodes.constraints is None:
-            self.runner.constrain(self.scheduler.decoding.constraints())
-        submitted.submission.advance()
-
-    def _commit(self, submitted: _InFlight) -> list[Output]:
-        submission, future, at_s = submitted
-        result = future.result()
-        started_s, self._ended_at_s = max(at_s, self._ended_at_s), perf_counter()
-        self._account(submission.step, self._ended_at_s - started_s)
-        if not self._in_flight:
-            self._drawn = result.last_tokens()
-        outputs = submission.commit(result, self.speculator)
-        for output in outputs:
-            if output.finished:
-                self.cancel(output.request_id)
-        return outputs
-
-    def _account(self, step: Step, seconds: float) -> None:
+    def _record_step(self, step: Step, seconds: float) -> None:
         self.costs.observe(StepWork.of(step), seconds)
         self.speculator.note_step(seconds)
         sequences = len(step.decodes) + len(step.spans)
         self._busy_s += seconds
-        self._sequences += sequences
-        self._batch_sizes[1 << (sequences - 1).bit_length()] += 1
+        self._sequences_stepped += sequences
+        next_power_of_two = 1 << (sequences - 1).bit_length()
+        self._batch_sizes[next_power_of_two] += 1
 
     def _encode_images(self, seq_group: SequenceGroup, step_s: float | None) -> list[Output]:
-        """Return the request's last output, if one of its images turns out to be bad."""
+        """Encode part of a waiting request's images. Return its last output if one is bad."""
         try:
             if seq_group.images and seq_group not in self._ended:
-                self._encoder_budget.spend(seq_group.images, step_s)
+                self._encode_within_budget(seq_group.images, step_s)
         except RequestError as error:
             self.cancel(seq_group.request.id)
             return [Output(seq_group.request.id, finished=True, error=error)]
         return []
 
+    def _encode_within_budget(self, images: ImageFeatures, step_s: float | None) -> None:
+        """Give the image encoder as much time as the step took, so neither starves the other."""
+        if step_s is None:
+            self._encoding_credit_s = _IDLE_ENCODING_S
+        else:
+            self._encoding_credit_s = min(self._encoding_credit_s, 0) + step_s
+        has_more = True
+        while has_more and self._encoding_credit_s > 0:
+            started_at_s = perf_counter()
+            has_more = images.encode()
+            self._encoding_credit_s -= perf_counter() - started_at_s
+
     def _release_ended(self) -> None:
         for seq_group in self._ended:
-            del self._searches[seq_group]
+            del self._states[seq_group]
             self.speculator.forget(seq_group)
             self.scheduler.remove(seq_group)
         self._ended.clear()
 
-    def _check(self, request: Request) -> None:
+    def _validate(self, request: Request) -> None:
         self.worker_info.capacity.check(request)
         size, sampling = self.worker_info.vocabulary, request.sampling
-        for name, ids in {
+        ids_by_field = {
             "prompt": request.prompt,
             "prediction": request.prediction,
             "logit_bias": sampling.logit_bias,
             "stop_token_ids": request.stops.token_ids,
-        }.items():
+        }
+        for name, ids in ids_by_field.items():
             if ids and not 0 <= min(ids) <= max(ids) < size:
                 raise InvalidRequest(f"{name} holds a token id outside 0 to {size - 1}.", name)
         if self._greedy_only and not request.beams and any(sampling.temperatures):

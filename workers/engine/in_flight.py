@@ -1,138 +1,183 @@
-"""One step's way from a plan to outputs: build, advance and commit."""
+"""Builds the runner's step from a plan, and turns the step's result into outputs."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import count
 
 import numpy as np
 
 from ..common.protocol.errors import RequestError
-from ..common.protocol.outputs import Output, TokenLogprobs
+from ..common.protocol.outputs import Output
 from .drafting.speculator import Speculator
+from .sampling.beams import BeamSearch
 from .sampling.request_state import RequestState
+from .sampling.sample import Sample
 from .scheduler.plan import StepPlan
 from .scheduler.scheduler import Scheduler
 from .sequence import Sequence, SequenceGroup
 from .step import NO_DECODES, PromptLogprobsRequest, QueryChunk, SamplingRequest, Step, StepResult
 
-_NO_DRAFTS: list[int] = []
-
 
 class InFlightBatch:
-    """`advance` needs the tokens that the step feeds, and `commit` those that it draws.
+    """One step from its submission to its commit.
 
-    So the step can advance, and the next one be scheduled, before it has ended.
+    `advance` needs only the tokens that the step feeds, while `commit` needs those that it samples.
+    So the step can be advanced, and the next one scheduled, before the device has finished it.
+
+    A "result index" is a position in `StepResult.tokens`: the decoding rows come first, and then
+    the sampling requests of the chunks.
     """
 
     def __init__(
         self,
         scheduler: Scheduler,
         plan: StepPlan,
-        searches: Mapping[SequenceGroup, RequestState],
-        drafts: Mapping[Sequence, list[int]],
-        drawn: np.ndarray | None,
+        states: Mapping[SequenceGroup, RequestState],
+        last_tokens: np.ndarray | None,
     ) -> None:
-        """`drawn` is the last step's token for each draw, or None if that step has not ended."""
-        self._scheduler, self._searches, self._plan = scheduler, searches, plan
-        for sequence in drafts:
-            if sequence.row is not None:
-                scheduler.decoding.leave(sequence)
-                plan.sequences.append(sequence)
-                plan.counts.append(1)
-        self._rows = scheduler.decoding.samples[:]
-        self._undecided: set[Sequence] = set()  # the result says how these go on
-        self.step = self._build(drafts, drawn)
-
-    @property
-    def predictable(self) -> bool:
-        """Whether the next step's shape is known without this one's result."""
-        return not self._undecided and not self.step.scorings
+        """`last_tokens` is the last step's tokens by result index, or None while it still runs."""
+        self.advanced = False
+        self.finished_ids: list[str] = []  # the requests that `commit` found to have ended
+        self._scheduler = scheduler
+        self._plan = plan
+        self._states = states
+        self._samples: list[Sample | None] = list(scheduler.decoding.samples)  # None for a beam
+        # The result index of each sequence whose chunk is sampled from, or that has a proposal.
+        self._result_index = {each: each.row for each in plan.drafts if each.row is not None}
+        # For each request, its sequences whose chunks reach their last token.
+        self._caught_up: defaultdict[RequestState, list[Sequence]] = defaultdict(list)
+        self.step = self._build_step(last_tokens)
+        # Whether the next step's shape is known without this step's result.
+        self.predictable = (
+            not any(plan.drafts.values())
+            and not self.step.scorings
+            and all(state.predictable for state in self._caught_up)
+        )
 
     def advance(self) -> None:
-        """Count the fed tokens as computed. Whatever reads their KV runs after this step."""
-        scheduler, plan = self._scheduler, self._plan
-        scheduler.advance_decoding()
-        for sequence, count in zip(plan.sequences, plan.counts, strict=True):
-            if sequence not in self._undecided or not self._searches[sequence.seq_group].draws:
-                scheduler.advance(sequence, sequence.computed + count)
-        for number, draw in enumerate(self.step.draws, len(self._rows)):
-            if (sequence := plan.sequences[draw.span]) not in self._undecided:
-                self._join(sequence, number)
+        """Count the fed tokens as computed, and give each caught-up sample a decoding row."""
+        self.advanced = True
+        self._scheduler.advance(self._plan)
+        for index in range(len(self.step.decodes), len(self._samples)):
+            if sample := self._samples[index]:
+                self._scheduler.start_decoding(sample, index)
 
     def commit(self, result: StepResult, speculator: Speculator) -> list[Output]:
-        """Give each sequence its part of the result. One that has ended since gets nothing."""
-        step, sequences = self.step, self._plan.sequences
-        touched: dict[RequestState, None] = {}
+        """Return one output for each request with something new. One that has ended gets none."""
+        outputs: dict[str, Output] = {}
+        finished = self._commit_tokens(result, outputs)
+        self._commit_drafts(result, outputs, speculator)
+        for sample in finished:
+            self._scheduler.free(sample.sequence)
+            if not sample.sequence.seq_group.sequences:
+                self._finish(outputs[sample.request_id])
+        for request, logprobs in zip(self.step.scorings, result.prompt_logprobs, strict=True):
+            if state := self._open_state(self._plan.sequences[request.span]):
+                state.add_prompt_logprobs(logprobs)
+        for state, sequences in self._caught_up.items():
+            if not state.closed:
+                self._end_step(state, sequences, result, outputs)
+        return list(outputs.values())
 
-        def take(sequence: Sequence, tokens: list[int], number: int) -> None:
-            if search := self._live_search(sequence):
-                touched[search] = None
-                self._take(search, sequence, tokens, result.logprobs.get(number))
-                speculator.observe(search, sequence, tokens)
-
-        rows = zip(self._rows, result.decoded, strict=True)
-        streamed = [sample.stream(token) for sample, token in rows]
-        outputs = list(filter(None, streamed))
-        for number, output in enumerate(streamed if len(outputs) < len(streamed) else ()):
-            if output is None:
-                token = result.decoded[number]
-                take(self._rows[number].sequence, [token] if token >= 0 else [], number)
-        for scoring, scores in zip(step.scorings, result.scores, strict=True):
-            if search := self._live_search(sequences[scoring.span]):
-                search.add_scores(scores)
-        draws = zip(step.draws, result.tokens, strict=True)
-        for number, (draw, tokens) in enumerate(draws, len(self._rows)):
-            take(sequence := sequences[draw.span], tokens, number)
-            if draw.drafts and (search := self._live_search(sequence)) and not search.output.error:
-                self._join(sequence, number)
-        for sequence in sequences if self._undecided else ():
-            search = self._live_search(sequence)
-            if search and not search.draws and sequence in self._undecided:
-                search.finish_empty(self._scheduler)
-                touched[search] = None
-        return outputs + [search.take_output() for search in touched if search.has_output]
-
-    def _build(self, drafts: Mapping[Sequence, list[int]], drawn: np.ndarray | None) -> Step:
+    def _build_step(self, last_tokens: np.ndarray | None) -> Step:
         plan, decoding = self._plan, self._scheduler.decoding
-        recurrent = self._scheduler.capacity.states > 0
-        spans: list[QueryChunk] = []
-        draws: list[SamplingRequest] = []
-        scorings: list[PromptLogprobsRequest] = []
-        decodes = decoding.decodes(drawn) if self._rows else NO_DECODES
-        for sequence, count in zip(plan.sequences, plan.counts, strict=True):
-            seq_group, start, table = sequence.seq_group, sequence.computed, sequence.table
-            search, end = self._searches[seq_group], start + count
+        is_recurrent = self._scheduler.capacity.states > 0
+        decodes = decoding.build_rows(last_tokens, plan.drafts) if decoding else NO_DECODES
+        chunks: list[QueryChunk] = []
+        sampling_requests: list[SamplingRequest] = []
+        logprobs_requests: list[PromptLogprobsRequest] = []
+        for sequence, num_tokens in zip(plan.sequences, plan.counts, strict=True):
+            seq_group, table = sequence.seq_group, sequence.table
+            state = self._states[seq_group]
+            start, end = sequence.computed, sequence.computed + num_tokens
             images = seq_group.images.rows(start, end) if seq_group.images else ()
             tokens = sequence.tokens[start:end].tolist()
-            if search.scoring and (scoring := search.scoring_of(start, end, len(spans))):
-                scorings.append(scoring)
+            if state.needs_prompt_logprobs:
+                logprobs_request = state.prompt_logprobs_request(start, end, len(chunks))
+                if logprobs_request:
+                    logprobs_requests.append(logprobs_request)
             if end == len(sequence.tokens):
-                tokens += (own := drafts.get(sequence, _NO_DRAFTS))
-                if search.draws:
-                    draws.append(search.draw(sequence, len(spans), own))
-                if own or not search.draws or sequence not in search.samples:
-                    self._undecided.add(sequence)
-            state = sequence.feed_state(table, start, len(tokens)) if recurrent else None
-            spans.append(QueryChunk(tokens, start, table.packed, seq_group.adapter, images, state))
-        return Step(plan.copies, spans, draws, scorings, decodes)
+                self._caught_up[state].append(sequence)
+                if state.generates:
+                    drafts = plan.drafts.get(sequence, [])
+                    tokens += drafts
+                    sampling_requests.append(state.sampling_request(sequence, len(chunks), drafts))
+                    self._result_index[sequence] = len(self._samples)
+                    self._samples.append(state.samples.get(sequence))
+            state_chunk = sequence.feed_state(table, start, len(tokens)) if is_recurrent else None
+            chunks.append(
+                QueryChunk(tokens, start, table.packed, seq_group.adapter, images, state_chunk)
+            )
+        return Step(plan.copies, chunks, sampling_requests, logprobs_requests, decodes)
 
-    def _join(self, sequence: Sequence, draw: int) -> None:
-        seq_group = sequence.seq_group
-        if seq_group.images:  # a row names no images, so let the last one's features go
-            seq_group.images.rows(sequence.computed, sequence.computed + 1)
-        self._scheduler.decoding.join(self._searches[seq_group].samples[sequence], draw)
+    def _commit_tokens(self, result: StepResult, outputs: dict[str, Output]) -> list[Sample]:
+        """Give every sample its tokens, and return the samples that finished.
 
-    def _live_search(self, sequence: Sequence) -> RequestState | None:
-        search = self._searches.get(seq_group := sequence.seq_group)
-        return search if search and not search.closed and sequence in seq_group.sequences else None
+        This loop runs for every row of every step, so it does as little as it can.
+        """
+        finished = []
+        all_logprobs = map(result.logprobs.get, count())
+        for sample, tokens, logprobs in zip(
+            self._samples, result.tokens, all_logprobs, strict=False
+        ):
+            if sample is None or sample.closed:
+                continue
+            request_id = sample.request_id
+            try:
+                delta = sample.commit(tokens, logprobs)
+            except RequestError as error:
+                sample.closed = True
+                self._finish(outputs.setdefault(request_id, Output(request_id)), error)
+                continue
+            if request_id in outputs:
+                outputs[request_id].deltas.append(delta)
+            else:
+                outputs[request_id] = Output(request_id, [delta])
+            if sample.closed:
+                finished.append(sample)
+        return finished
 
-    def _take(
-        self,
-        search: RequestState,
-        sequence: Sequence,
-        tokens: list[int],
-        logprobs: list[TokenLogprobs] | None,
+    def _commit_drafts(
+        self, result: StepResult, outputs: dict[str, Output], speculator: Speculator
     ) -> None:
-        try:
-            search.commit(self._scheduler, sequence, tokens, logprobs)
-        except RequestError as error:
-            search.output.error = error
-            self._scheduler.decoding.leave(sequence)
+        """Advance each sequence past its accepted drafts, and tell the speculator of them."""
+        for sequence, drafts in self._plan.drafts.items():
+            if state := self._open_state(sequence):
+                output = outputs[state.request.id]
+                if drafts and output.error is None:
+                    self._scheduler.advance_to(sequence, len(sequence.tokens) - 1)
+                speculator.observe(sequence, result.tokens[self._result_index[sequence]], output)
+
+    def _end_step(
+        self,
+        state: RequestState,
+        sequences: list[Sequence],
+        result: StepResult,
+        outputs: dict[str, Output],
+    ) -> None:
+        """Let a request with caught-up chunks select its beams, or send its first output."""
+        request_id = state.request.id
+        output = outputs.get(request_id) or Output(request_id)
+        if not state.generates:
+            state.finish_without_tokens(output, self._scheduler.branch)
+        elif isinstance(state, BeamSearch):
+            logprobs = {each: result.logprobs.get(self._result_index[each]) for each in sequences}
+            try:
+                state.extend_beams(logprobs, output, self._scheduler.branch)
+            except RequestError as error:
+                self._finish(output, error)
+        if not state.seq_group.sequences:
+            self._finish(output)
+        output.prefill = state.take_prefill_report()
+        if output.deltas or output.error or output.prefill:
+            outputs[request_id] = output
+
+    def _finish(self, output: Output, error: RequestError | None = None) -> None:
+        output.finished = True
+        output.error = error or output.error
+        self.finished_ids.append(output.request_id)
+
+    def _open_state(self, sequence: Sequence) -> RequestState | None:
+        """Return the state of the sequence's request, unless that has been cancelled."""
+        state = self._states.get(sequence.seq_group)
+        return None if state is None or state.closed else state

@@ -1,4 +1,4 @@
-"""What the engine asks of whatever runs its steps."""
+"""The interface between the engine and the model runner that computes its steps."""
 
 from typing import Protocol
 
@@ -7,46 +7,51 @@ from .step import Constraints, ImageRows, Step, StepResult
 
 
 class ImageFeatures(Protocol):
-    """What stands for a request's images in the decoder's input."""
+    """The vision encoder's outputs for one request, which replace its image tokens' embeddings."""
 
     def ready(self, cached_tokens: int) -> bool:
-        """Whether all are at hand that a cache hit of so many tokens leaves to feed."""
+        """Return whether every image that the first `cached_tokens` do not cover is encoded."""
 
     def encode(self) -> bool:
-        """Compute a little of what `ready` missed, and say if there is more.
+        """Encode a little of what `ready` found missing, and return whether more remains.
 
-        Raises `InvalidRequest`.
+        Raises `InvalidRequest` if an image is bad.
         """
 
     def rows(self, start: int, end: int) -> tuple[ImageRows, ...]:
-        """Name those of the tokens `start:end`. Those of earlier tokens are let go."""
+        """Return the feature rows for tokens `start:end`, and release those of earlier images."""
 
 
 class Resources(Protocol):
-    """While this lives, the runner keeps the adapter and images that a request's spans name."""
+    """While this object lives, the runner keeps the request's adapter and image features."""
 
     @property
     def images(self) -> ImageFeatures | None: ...
 
 
 class PendingStep(Protocol):
+    """A submitted step, which the device may still be computing."""
+
     def result(self) -> StepResult:
-        """Wait for this step, but for no later one. For the thread that submitted."""
+        """Wait for this step, but for no later one. Call it on the thread that submitted."""
 
 
 class Runner(Protocol):
+    """Computes steps, on one device or on a group of ranks."""
+
     asynchronous: bool  # whether `submit` returns before the step is computed
 
     def prepare(self, request: Request) -> Resources:
-        """Load what the request's spans need, or raise `InvalidRequest`. Runs on any thread."""
+        """Load the request's adapter and images, or raise `InvalidRequest`. Runs on any thread."""
 
     def submit(self, step: Step) -> PendingStep:
-        """Steps run in the order of their submission. The one before need not have ended."""
+        """Queue a step. Steps run in order, and the one before need not have ended."""
 
     def constrain(self, constraints: Constraints) -> None:
-        """Let the last step sample, if it came without the constraints of its decodes."""
+        """Let the last step sample, if it was submitted without its rows' constraints."""
 
-    def resident_adapters(self) -> frozenset[bytes]: ...
+    def resident_adapters(self) -> frozenset[bytes]:
+        """Return the digests of the LoRA adapters that are on the device."""
 
     def forget_images(self) -> None:
         """Drop the cached features of every image that no request holds."""

@@ -1,15 +1,13 @@
-"""A step is blocks to copy, spans of tokens to feed, and draws to sample.
+"""What the engine sends to the model runner for one step, and what comes back.
 
-Prefill is a long span, a chunk is a span without a draw, decode is a span of one token, and
-verification is a span whose last tokens are drafts. Most sequences only feed one token and draw
-one, so those travel as columns. Steps and results hold only plain values, which msgspec can carry
-to another process as they are.
+A step is KV blocks to copy, tokens to feed, and requests to sample from the logits. Decoding
+sequences travel as the columns of `DecodeRows`, and every other sequence as a `QueryChunk`. Either
+kind may end in draft tokens, which the step verifies. Steps and results hold only plain values, so
+msgspec can carry them to another process as they are.
 """
 
-from array import array
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from msgspec import Struct
 
 from ..cache.recurrent import StateChunk
@@ -26,18 +24,20 @@ class SuppressedTokens(Struct, frozen=True):
     at_start: frozenset[int] = frozenset()  # only as the first token of an answer
 
     def after(self, generated_tokens: int) -> frozenset[int]:
-        """Those that may not follow so many tokens of an answer."""
+        """Return the tokens that may not come next in an answer of that length."""
         return self.always if generated_tokens else self.always | self.at_start
 
 
 class ImageKey(Struct, frozen=True):
+    """Identifies an image's features. Requests with different cache salts never share them."""
+
     salt: str
     digest: bytes
-    tokens: int
+    tokens: int  # how many image tokens the features replace
 
 
 class ImageRows(Struct, frozen=True):
-    """An image's features, from row `first` on, stand for a span's tokens at `offsets`."""
+    """An image's feature rows from `first` on replace the embeddings of a chunk at `offsets`."""
 
     image: ImageKey
     first: int
@@ -45,73 +45,76 @@ class ImageRows(Struct, frozen=True):
 
 
 class QueryChunk(Struct, frozen=True, gc=False):
+    """Consecutive tokens of one sequence that a step feeds, such as a chunk of a prompt."""
+
     tokens: list[int]
-    start: int  # the position of its first token
-    tables: tuple[bytes, ...]  # int32 block ids, for each cache group
-    adapter: bytes | None = None  # its digest
+    start: int  # the position of the first token
+    tables: tuple[bytes, ...]  # the block table of each cache group, as int32
+    adapter: bytes | None = None  # the digest of the LoRA adapter
     images: tuple[ImageRows, ...] = ()
     state: StateChunk | None = None  # if the model has recurrent layers
 
 
 class SamplerParams(Struct, frozen=True):
-    """The part of a draw that stays the same for a sequence's whole life."""
+    """The sampler's inputs that stay the same for a sequence's whole life."""
 
     sampling: Sampling
     temperature: float
-    key: int  # of the noise; signed, 64 bits
+    key: int  # seeds the sampling noise; signed, 64 bits
     prompt_length: int
-    min_length: int  # prompt included
+    min_length: int  # both lengths include the prompt
     max_length: int
     stop_tokens: frozenset[int]
-    logprobs: int = -1  # alternatives to report; -1 reports nothing
+    logprobs: int = -1  # how many alternatives to report; -1 reports no logprobs at all
 
 
 class SamplingRequest(Struct, frozen=True, gc=False):
-    """Samples after each of a span's last `1 + drafts` tokens."""
+    """Asks for a token after each of a chunk's last `1 + drafts` tokens."""
 
-    span: int
+    span: int  # the chunk's index in the step
     params: SamplerParams
-    drafts: int = 0
-    history: bytes = b""  # the whole sequence as int32, if there is a penalty
-    masks: bytes = b""  # int32 [1 + drafts, words] bits of the allowed tokens, under a grammar
+    drafts: int = 0  # how many of the chunk's last tokens are drafts
+    history: bytes = b""  # as in `Constraint`
+    masks: bytes = b""
     refuses_drafts: bool = False
 
 
 class PromptLogprobsRequest(Struct, frozen=True):
-    """Asks how likely `targets` are to follow a span's tokens from `offset` on."""
+    """Asks how likely `targets` are to follow a chunk's tokens from `offset` on."""
 
-    span: int
+    span: int  # the chunk's index in the step
     offset: int
     targets: list[int]
-    logprobs: int
+    logprobs: int  # how many alternatives to report
 
 
 class Constraint(Struct, frozen=True, gc=False):
-    """The fields of a `SamplingRequest` that depend on the last token of its sequence."""
+    """The sampler's inputs that depend on a sequence's last token."""
 
-    history: bytes = b""
-    masks: bytes = b""
+    history: bytes = b""  # the whole sequence as int32, if there is a penalty
+    masks: bytes = b""  # int32 [1 + drafts, words]: a bit for each allowed token, if any is banned
 
 
-Constraints = Mapping[int, Constraint]  # by row of `DecodeRows`, for those that have one
+Constraints = Mapping[int, Constraint]  # by row of `DecodeRows`, for the rows that have one
 
 
 class DecodeRows(Struct, frozen=True):
-    """Each row is a span of one token with a draw. They come before a step's other spans."""
+    """The decoding sequences of a step, as columns. They come before the step's chunks.
 
-    tokens: bytes = b""  # int32 ids
-    starts: bytes = b""  # int32
-    tables: Sequence[Sequence[bytes]] = ()  # for each cache group, each row's
+    A row feeds its sequence's last token and then k drafts, often none. Each is sampled from.
+    """
+
+    tokens: bytes = b""  # int32: the 1 + k token ids of each row in turn
+    starts: bytes = b""  # int32: the position of each row's first token
+    tables: Sequence[Sequence[bytes]] = ()  # for each cache group, each row's block table
     params: Sequence[SamplerParams] = ()
     adapters: Sequence[bytes | None] = ()
     states: Sequence[StateChunk] = ()  # if the model has recurrent layers
+    # If true, `tokens` holds indices into the previous step's `StepResult.tokens` in place of ids,
+    # and the runner looks the ids up on the device. Neither step has drafts then.
     carried: bool = False
-    """`tokens` holds no ids, but numbers the draws of the step before, which had no drafts.
-
-    A step's draws are numbered through its `decodes`, and then through its `draws`.
-    """
-    constraints: Constraints | None = {}  # None until `Runner.constrain` brings them
-    query_lens: bytes = b""  # int32, 1 + drafts for each row; empty if no row has drafts
+    constraints: Constraints | None = {}  # None if `Runner.constrain` will bring them
+    query_lens: bytes = b""  # int32: 1 + k for each row; empty if no row has drafts
 
     @property
     def num_tokens(self) -> int:
@@ -125,20 +128,19 @@ NO_DECODES = DecodeRows()
 
 
 class Step(Struct, frozen=True):
+    """One forward pass, and the sampling that follows it."""
+
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
     spans: Sequence[QueryChunk]
-    draws: Sequence[SamplingRequest]  # in the order of their spans
+    draws: Sequence[SamplingRequest]  # in the order of their chunks
     scorings: Sequence[PromptLogprobsRequest] = ()
     decodes: DecodeRows = NO_DECODES
 
 
 class StepResult(Struct, frozen=True):
-    tokens: list[list[int]]  # for each draw: accepted drafts, then its own; none if none is allowed
-    logprobs: dict[int, list[TokenLogprobs]]  # by a draw's number, for those that ask
-    scores: list[list[TokenLogprobs]]  # for each scoring
-    decoded: list[int] = []  # for each row of the decodes; -1 if no token is allowed
+    """What a step sampled: first for each decoding row, and then for each sampling request."""
 
-    def last_tokens(self) -> np.ndarray:
-        """By the numbers of the draws."""
-        others = [tokens[-1] if tokens else -1 for tokens in self.tokens]
-        return np.frombuffer(array("i", self.decoded + others), np.int32)
+    tokens: list[list[int]]  # the accepted drafts and one new token; empty if none was allowed
+    last_tokens: bytes  # int32: the last of each of those lists, or -1
+    logprobs: dict[int, list[TokenLogprobs]]  # by index into `tokens`, where they were asked for
+    prompt_logprobs: list[list[TokenLogprobs]]  # for each `PromptLogprobsRequest`

@@ -1,4 +1,4 @@
-"""Spans to the tensors of a forward pass."""
+"""Fills the input tensors of a forward pass, from a step's decoding rows and chunks."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -20,79 +20,84 @@ from .recurrent import (
 )
 from .staging import Staging
 
-_ONE = array("i", [1]).tobytes()
+_ONE = array("i", [1]).tobytes()  # the query length of a row without drafts
 
 
 class Shape(NamedTuple):
     """The sizes of a forward pass, padding included."""
 
     tokens: int
-    spans: int
-    adapters: bool = False
+    sequences: int
+    adapters: bool = False  # whether any token uses a LoRA adapter
 
 
 class Inputs:
-    """Every tensor keeps its address, so a recorded pass sees each step's contents."""
+    """The input buffers. Each keeps its address, so a recorded pass sees every step's contents."""
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._capacity = capacity
-        tokens, spans = capacity.step_tokens, capacity.sequences
+        tokens, sequences = capacity.step_tokens, capacity.sequences
         counts = dict.fromkeys(("tokens", "positions", "adapters", "rows"), tokens)
-        counts |= {"starts": spans + 1, "lengths": spans}
+        counts |= {"starts": sequences + 1, "lengths": sequences}
         for group in range(len(capacity.windows)):
-            counts |= {f"slots{group}": tokens, f"table_starts{group}": spans}
+            counts |= {f"slots{group}": tokens, f"table_starts{group}": sequences}
         if capacity.states:
             counts |= recurrent_counts(capacity)
         table_blocks = -(-capacity.context_tokens // capacity.block_size)
-        counts["copies"] = 2 * spans * len(capacity.windows)
-        counts["tables"] = spans * table_blocks * len(capacity.windows)
+        counts["copies"] = 2 * sequences * len(capacity.windows)
+        counts["tables"] = sequences * table_blocks * len(capacity.windows)
         self.staging = Staging({name: (torch.int32, n) for name, n in counts.items()}, device)
 
     def fill(
         self,
-        spans: Sequence[QueryChunk],
+        chunks: Sequence[QueryChunk],
         shape: Shape,
         adapters: list[int] | None,
         decodes: DecodeRows = NO_DECODES,
     ) -> np.ndarray:
-        """Return where each decode and span starts. Padding is token 0 at 0, stored nowhere."""
-        size, write = self._capacity.block_size, self.staging.write
-        rows = len(decodes) + len(spans)
-        fed, positions, owners, starts, lengths = _lay_out(decodes, spans, shape.spans)
-        write("tokens", _padded(fed, shape.tokens, 0))
+        """Write a step's inputs, and return where each decoding row and each chunk starts.
+
+        A padding token has id 0 and position 0, and its KV is stored nowhere.
+        """
+        block_size, write = self._capacity.block_size, self.staging.write
+        rows = len(decodes) + len(chunks)
+        tokens, positions, owners, starts, lengths = _lay_out(decodes, chunks, shape.sequences)
+        write("tokens", _padded(tokens, shape.tokens, 0))
         write("positions", _padded(positions, shape.tokens, 0))
         write("starts", starts)
-        write("lengths", _padded(lengths, shape.spans, 0))
+        write("lengths", _padded(lengths, shape.sequences, 0))
         if adapters is not None:
             write("adapters", _padded(np.array(adapters, np.int32)[owners], shape.tokens, -1))
         if self._capacity.states:
             fill_recurrent_metadata(
-                self.staging, state_chunks(decodes, spans), starts, shape.tokens
+                self.staging, state_chunks(decodes, chunks), starts, shape.tokens
             )
 
         groups = range(len(self._capacity.windows))
         packed: list[bytes] = []
         for group in groups:
-            packed += decodes.tables[group] if decodes else ()
-            packed += [span.tables[group] for span in spans]
+            if decodes:
+                packed += decodes.tables[group]
+            packed += [chunk.tables[group] for chunk in chunks]
         blocks = np.frombuffer(b"".join(packed), np.int32)
         sizes = np.fromiter(map(len, packed), np.int32, len(packed)) // 4
         table_starts = (sizes.cumsum() - sizes).reshape(len(groups), rows)
-        entries, offsets = np.divmod(positions, size)
+        entries, offsets = np.divmod(positions, block_size)
         write("tables", blocks)
         for group in groups:
-            slots = blocks[table_starts[group][owners] + entries] * size + offsets
+            slots = blocks[table_starts[group][owners] + entries] * block_size + offsets
             write(f"slots{group}", _padded(slots, shape.tokens, -1))
-            write(f"table_starts{group}", _padded(table_starts[group], shape.spans, 0))
+            write(f"table_starts{group}", _padded(table_starts[group], shape.sequences, 0))
         return starts
 
     def batch(self, shape: Shape) -> ForwardBatch:
+        """Return views of the buffers for a forward pass of that shape."""
         tensors = self.staging.device
         pages = tuple(
             PagedKV(
-                starts=tensors["starts"][: shape.spans + 1],
-                lengths=tensors["lengths"][: shape.spans],
-                table_starts=tensors[f"table_starts{group}"][: shape.spans],
+                starts=tensors["starts"][: shape.sequences + 1],
+                lengths=tensors["lengths"][: shape.sequences],
+                table_starts=tensors[f"table_starts{group}"][: shape.sequences],
                 tables=tensors["tables"],
                 slots=tensors[f"slots{group}"][: shape.tokens],
                 block_size=self._capacity.block_size,
@@ -100,44 +105,43 @@ class Inputs:
             )
             for group, window in enumerate(self._capacity.windows)
         )
-        tokens, positions, adapters = (
-            tensors[name][: shape.tokens] for name in ("tokens", "positions", "adapters")
-        )
-        recurrent_metadata = (
-            recurrent_metadata_of(tensors, shape.tokens, shape.spans)
-            if self._capacity.states
-            else None
-        )
-        return ForwardBatch(
-            tokens, positions, pages, adapters if shape.adapters else None, recurrent_metadata
-        )
+        tokens = tensors["tokens"][: shape.tokens]
+        positions = tensors["positions"][: shape.tokens]
+        adapters = tensors["adapters"][: shape.tokens] if shape.adapters else None
+        recurrent = None
+        if self._capacity.states:
+            recurrent = recurrent_metadata_of(tensors, shape.tokens, shape.sequences)
+        return ForwardBatch(tokens, positions, pages, adapters, recurrent)
 
 
 class _Layout(NamedTuple):
+    """A step's tokens in one flat batch."""
+
     tokens: np.ndarray
     positions: np.ndarray
-    owners: np.ndarray | slice  # picks each token's span
-    starts: np.ndarray  # of each span, padding included, and then the number of tokens
-    lengths: np.ndarray  # of each span's sequence, with the span
+    owners: np.ndarray | slice  # indexes a per-sequence array to give each token's entry
+    starts: np.ndarray  # of each sequence's tokens, padding included, and then their number
+    lengths: np.ndarray  # of each sequence after this step
 
 
-def _lay_out(decodes: DecodeRows, spans: Sequence[QueryChunk], padded_spans: int) -> _Layout:
-    rows = len(decodes) + len(spans)
-    if not spans:
-        fed = np.frombuffer(decodes.tokens, np.int32)
+def _lay_out(decodes: DecodeRows, chunks: Sequence[QueryChunk], padded_rows: int) -> _Layout:
+    rows = len(decodes) + len(chunks)
+    if not chunks and not decodes.query_lens:  # every row has one token
+        tokens = np.frombuffer(decodes.tokens, np.int32)
         positions = np.frombuffer(decodes.starts, np.int32)
-        starts = _padded(np.arange(rows + 1), padded_spans + 1, rows)
-        return _Layout(fed, positions, slice(None), starts, positions + 1)
-    tokens = [span.tokens for span in spans]
-    counts = _joined(_ONE * len(decodes), map(len, tokens))
-    starts = np.zeros(padded_spans + 1, np.int32)
-    starts[1 : rows + 1] = counts
+        starts = _padded(np.arange(rows + 1), padded_rows + 1, rows)
+        return _Layout(tokens, positions, slice(None), starts, positions + 1)
+    chunk_tokens = [chunk.tokens for chunk in chunks]
+    query_lens = _joined(decodes.query_lens or _ONE * len(decodes), map(len, chunk_tokens))
+    starts = np.zeros(padded_rows + 1, np.int32)
+    starts[1 : rows + 1] = query_lens
     starts.cumsum(out=starts)
-    owners = np.arange(rows).repeat(counts)
-    shifts = _joined(decodes.starts, [span.start for span in spans]) - starts[:rows]
-    fed = _joined(decodes.tokens, chain.from_iterable(tokens))
+    owners = np.arange(rows).repeat(query_lens)
+    # A token's position is its index in the batch plus its sequence's shift.
+    shifts = _joined(decodes.starts, [chunk.start for chunk in chunks]) - starts[:rows]
+    tokens = _joined(decodes.tokens, chain.from_iterable(chunk_tokens))
     positions = np.arange(len(owners)) + shifts[owners]
-    return _Layout(fed, positions, owners, starts, shifts + starts[1 : rows + 1])
+    return _Layout(tokens, positions, owners, starts, shifts + starts[1 : rows + 1])
 
 
 def _joined(packed: bytes, values: Iterable[int]) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Records a forward pass once for each shape, and replays it with no Python in between."""
+"""Records a forward pass once for each shape, and replays it with no Python in between.
+
+On a GPU a recording is a CUDA graph, and steps are padded to a few shapes, the buckets.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from ..models.decoder import Decoder
 from ..models.layers.base import ForwardBatch
 from .inputs import Inputs, Shape
 
-_EXACT_RECORDINGS = 256
+_EXACT_RECORDINGS = 256  # how many are kept, where there are no buckets
 _COMMON_TOKENS = 64  # steps up to this size are recorded ahead, where there are no buckets
 
 
@@ -19,7 +22,7 @@ _COMMON_TOKENS = 64  # steps up to this size are recorded ahead, where there are
 class Buckets:
     """The shapes that steps are padded to, where recording is too slow to do for every shape."""
 
-    spans: Sequence[int]
+    sequences: Sequence[int]
     tokens: Sequence[int]
 
     @classmethod
@@ -27,14 +30,14 @@ class Buckets:
         return cls(graphs.batch_sizes, graphs.token_counts) if graphs.enabled else cls((), ())
 
     def shapes(self, capacity: Capacity) -> list[Shape]:
-        """Smallest first. A span has at least one token, so no shape has more spans than tokens."""
+        """Return the buckets, smallest first. None has more sequences than tokens."""
         tokens = {min(count, capacity.step_tokens) for count in self.tokens}
-        spans = {min(count, capacity.sequences) for count in self.spans}
-        return sorted({Shape(t, min(s, t)) for t in tokens for s in spans})
+        sequences = {min(count, capacity.sequences) for count in self.sequences}
+        return sorted({Shape(t, min(s, t)) for t in tokens for s in sequences})
 
 
 class Replays:
-    """With buckets, a step beyond the largest runs unrecorded. Without, all are recorded."""
+    """The recorded passes. A step beyond the largest bucket, if there are any, runs unrecorded."""
 
     def __init__(
         self,
@@ -44,7 +47,9 @@ class Replays:
         capacity: Capacity,
         buckets: Buckets | None,
     ) -> None:
-        self._decoder, self._inputs, self._run_layers = decoder, inputs, run_layers
+        self._decoder = decoder
+        self._inputs = inputs
+        self._run_layers = run_layers
         self._capacity = capacity
         self.shapes = None if buckets is None else buckets.shapes(capacity)
         self._recorded = lru_cache(None if buckets else _EXACT_RECORDINGS)(self._record)
@@ -59,22 +64,27 @@ class Replays:
         largest = Shape(self._capacity.step_tokens, self._capacity.sequences)
         self._inputs.fill((), largest, [])
         self._inputs.staging.upload()
-        self._unrecorded(Shape(largest.tokens, 1, adapters))[1]()
+        _, run_largest = self._unrecorded(Shape(largest.tokens, 1, adapters))
+        run_largest()
         for shape in reversed(self.shapes):  # smaller shapes reuse the scratch of larger ones
             for with_adapters in {False, adapters}:
                 self._recorded(shape._replace(adapters=with_adapters))
-        self._inputs.staging.download("tokens", 0).wait()
+        self._inputs.staging.download("tokens", 0).wait()  # waits for the device
 
-    def fit(self, tokens: int, spans: int, adapters: bool) -> Shape:
-        if self.shapes is None:  # empty spans cost nothing, and make recordings fewer
+    def fit(self, tokens: int, sequences: int, adapters: bool) -> Shape:
+        """Return the shape that a step of this size is padded to."""
+        if self.shapes is None:  # padding with empty sequences is free, and saves recordings
             return Shape(tokens, min(tokens, self._capacity.sequences), adapters)
         for shape in self.shapes:
-            if shape.tokens >= tokens and shape.spans >= spans:
-                return Shape(shape.tokens, shape.spans, adapters)
-        return Shape(tokens, spans, adapters)
+            if shape.tokens >= tokens and shape.sequences >= sequences:
+                return Shape(shape.tokens, shape.sequences, adapters)
+        return Shape(tokens, sequences, adapters)
 
     def prepare(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
-        """Recording may run the layers, so call this after `Inputs.fill` and before `embed`."""
+        """Return the batch of that shape, and a function that runs the layers on it.
+
+        Recording may run the layers, so call this after `Inputs.fill` and before `embed`.
+        """
         if self.shapes is None or shape._replace(adapters=False) in self.shapes:
             return self._recorded(shape)
         return self._unrecorded(shape)

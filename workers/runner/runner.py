@@ -1,4 +1,4 @@
-"""Runs a step on a decoder."""
+"""The model runner: computes a step's forward pass on a decoder, and samples from its logits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,34 +20,40 @@ from .images import HeldFeatures, ImageEncoder, RequestImages
 from .inputs import Inputs
 from .recurrent import copy_last_states, state_chunks
 from .replay import Buckets, Replays
-from .sampler import Sampled, Sampler
+from .sampler import PendingSamples, Sampler
 
-Scorer = Callable[[], list[TokenLogprobs]]
+Scorer = Callable[[], list[TokenLogprobs]]  # computes one chunk's prompt logprobs
 
 
 class RequestResources(NamedTuple):
+    """Keeps a request's adapter and image features alive for as long as the request."""
+
     adapter: AdapterWeights | None
     images: RequestImages | None
 
 
 class StepFuture:
-    """Reads back on the thread that asks, so that no token waits for a hand-over."""
+    """A launched step. The thread that wants its result reads it back, with no hand-over."""
 
-    sampled: Sampled  # set once the step has its constraints
+    samples: PendingSamples  # set once the step has its constraints
 
     def __init__(self, step: Step, logits: Tensor, scorers: list[Scorer]) -> None:
-        self.step, self.logits, self.scorers = step, logits, scorers
+        self.step = step
+        self.logits = logits
+        self.scorers = scorers  # emptied once they have run
         self._result: StepResult | None = None
 
     def result(self) -> StepResult:
         if self._result is None:
-            self._result = self.sampled.read(len(self.step.decodes))
-            self._result.scores.extend(score() for score in self.scorers)
+            self._result = self.samples.read()
+            self._result.prompt_logprobs.extend(score() for score in self.scorers)
             self.scorers = []
         return self._result
 
 
 class ModelRunner:
+    """The engine's `Runner` for one device. It owns the KV cache's memory and all step buffers."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -56,18 +62,22 @@ class ModelRunner:
         adapters: Adapters | None = None,
         images: HeldFeatures | None = None,
     ) -> None:
-        self.decoder, self.capacity = decoder, capacity
-        self.adapters, self.images = adapters, images
+        self.decoder = decoder
+        self.capacity = capacity
+        self.adapters = adapters
+        self.images = images
         self.asynchronous = decoder.kernels.device.type != "cpu"
         self._last: StepFuture | None = None
         kernels, vocabulary = decoder.kernels, decoder.model.vocabulary
-        draws = min(capacity.step_tokens, capacity.sequences + MAX_STEP_DRAFTS)
+        logit_rows = min(capacity.step_tokens, capacity.sequences + MAX_STEP_DRAFTS)
         self.cache = decoder.allocate_cache(capacity.blocks, capacity.block_size)
         self.states = None
         if capacity.states:
             self.states = decoder.allocate_states(capacity.states, capacity.log_rows)
-        self.logits = torch.empty(draws, vocabulary, dtype=torch.float32, device=kernels.device)
-        self.sampler = Sampler(kernels, capacity.sequences, draws, vocabulary)
+        self.logits = torch.empty(
+            logit_rows, vocabulary, dtype=torch.float32, device=kernels.device
+        )
+        self.sampler = Sampler(kernels, capacity.sequences, logit_rows, vocabulary)
         self.inputs = Inputs(capacity, kernels.device)
         run_layers = partial(decoder.run_layers, cache=self.cache, memory=self.states)
         self.replays = Replays(decoder, self.inputs, run_layers, capacity, buckets)
@@ -94,71 +104,83 @@ class ModelRunner:
     def submit(self, step: Step) -> StepFuture:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
         if self._last and self._last.scorers:
-            self._last.result()  # they read the states that this step overwrites
-        starts, states = self._forward(step)
-        scorers: list[Scorer] = [partial(self._score, s, starts[s.span]) for s in step.scorings]
-        self._last = StepFuture(step, self._logits(states), scorers)
+            self._last.result()  # its scorers read hidden states that this step overwrites
+        chunk_starts, hidden = self._forward(step)
+        scorers: list[Scorer] = [
+            partial(self._prompt_logprobs, request, chunk_starts[request.span])
+            for request in step.scorings
+        ]
+        self._last = StepFuture(step, self._logits(hidden), scorers)
         if step.decodes.constraints is not None:
             self.constrain(step.decodes.constraints)
         return self._last
 
     def constrain(self, constraints: Constraints) -> None:
         assert self._last
-        self._last.sampled = self.sampler.launch(self._last.logits, self._last.step, constraints)
+        self._last.samples = self.sampler.launch(self._last.logits, self._last.step, constraints)
 
     def _forward(self, step: Step) -> tuple[list[int], Tensor]:
-        """Return where each span starts, and the final states of the rows that are drawn from."""
-        decoder, staging, decodes = self.decoder, self.inputs.staging, step.decodes
-        adapters = None
+        """Run the model. Return where each chunk starts, and the hidden states to sample from."""
+        decoder, staging = self.decoder, self.inputs.staging
+        decodes, query_chunks = step.decodes, step.spans
+        adapter_slots = None
         if self.adapters:
-            adapters = self.adapters.slots([*decodes.adapters, *[s.adapter for s in step.spans]])
-        tokens = len(decodes) + sum([len(span.tokens) for span in step.spans])
-        shape = self.replays.fit(tokens, len(decodes) + len(step.spans), adapters is not None)
-        cuts = self.inputs.fill(step.spans, shape, adapters, decodes)
-        starts = cuts[len(decodes) :][: len(step.spans) + 1].tolist()
-        drawn = len(decodes) + sum([1 + draw.drafts for draw in step.draws])
-        if drawn < tokens:
-            staging.write("rows", _drawn_rows(step, starts))
+            digests = [*decodes.adapters, *[chunk.adapter for chunk in query_chunks]]
+            adapter_slots = self.adapters.slots(digests)
+        num_sequences = len(decodes) + len(query_chunks)
+        num_tokens = decodes.num_tokens + sum([len(chunk.tokens) for chunk in query_chunks])
+        shape = self.replays.fit(num_tokens, num_sequences, adapter_slots is not None)
+        starts = self.inputs.fill(query_chunks, shape, adapter_slots, decodes)
+        chunk_starts = starts[len(decodes) : num_sequences + 1].tolist()
+        logit_rows = decodes.num_tokens + sum([1 + request.drafts for request in step.draws])
+        if logit_rows < num_tokens:
+            staging.write("rows", _sampled_rows(step, chunk_starts))
         if step.copies:
             staging.write("copies", list(chain.from_iterable(step.copies)))
         staging.upload()
 
         if decodes.carried:
-            self.sampler.carry(staging.device["tokens"][: len(decodes)])
+            self.sampler.gather_last_tokens(staging.device["tokens"][: len(decodes)])
         if step.copies and decoder.layout.depth:
             pairs = staging.device["copies"][: 2 * len(step.copies)].view(-1, 2)
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
         decoder.embed(batch.tokens)
         if self.images:
-            for span, start in zip(step.spans, starts, strict=False):
-                for rows in span.images:
+            for chunk, start in zip(query_chunks, chunk_starts, strict=False):
+                for rows in chunk.images:
                     self.images.overwrite(rows, decoder.residual[start:])
         run_layers()
         if self.states:
-            copy_last_states(state_chunks(decodes, step.spans), cuts, self.states.slots)
-        if drawn < tokens:
-            return starts, decoder.hidden.index_select(0, staging.device["rows"][:drawn])
-        return starts, decoder.hidden[:tokens]
+            copy_last_states(state_chunks(decodes, query_chunks), starts, self.states.slots)
+        if logit_rows < num_tokens:
+            return chunk_starts, decoder.hidden.index_select(0, staging.device["rows"][:logit_rows])
+        return chunk_starts, decoder.hidden[:num_tokens]
 
-    def _logits(self, states: Tensor) -> Tensor:
-        logits = self.logits[: (rows := states.shape[0])]
+    def _logits(self, hidden: Tensor) -> Tensor:
+        rows = hidden.shape[0]
+        logits = self.logits[:rows]
         if rows:
-            self.decoder.logits(states, logits)
+            self.decoder.logits(hidden, logits)
         return logits
 
-    def _score(self, scoring: PromptLogprobsRequest, start: int) -> list[TokenLogprobs]:
-        """A few rows at a time, so that a long prompt needs no more memory than a step's draws."""
-        states = self.decoder.hidden[start + scoring.offset :][: len(scoring.targets)]
-        scores = []
-        for at in range(0, len(states), len(self.logits)):
-            rows = slice(at, at + len(self.logits))
-            logits = self._logits(states[rows])
-            scores += self.sampler.score(logits, scoring.targets[rows], scoring.logprobs)
-        return scores
+    def _prompt_logprobs(
+        self, request: PromptLogprobsRequest, chunk_start: int
+    ) -> list[TokenLogprobs]:
+        """Score a chunk a few rows at a time, so that its logits fit the sampler's buffer."""
+        hidden = self.decoder.hidden[chunk_start + request.offset :][: len(request.targets)]
+        logprobs = []
+        for start in range(0, len(hidden), len(self.logits)):
+            rows = slice(start, start + len(self.logits))
+            logits = self._logits(hidden[rows])
+            logprobs += self.sampler.score(logits, request.targets[rows], request.logprobs)
+        return logprobs
 
 
-def _drawn_rows(step: Step, starts: Sequence[int]) -> list[int]:
-    ends = [(starts[draw.span + 1], draw.drafts) for draw in step.draws]
-    rows = [row for end, drafts in ends for row in range(end - drafts - 1, end)]
-    return [*range(len(step.decodes)), *rows]
+def _sampled_rows(step: Step, chunk_starts: Sequence[int]) -> list[int]:
+    """Return the indices of the fed tokens whose logits the sampler needs."""
+    rows = list(range(step.decodes.num_tokens))
+    for request in step.draws:
+        end = chunk_starts[request.span + 1]
+        rows += range(end - request.drafts - 1, end)
+    return rows

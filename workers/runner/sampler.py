@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs on the host, with one copy from the device."""
+"""Turns logits into tokens and logprobs on the host, with one copy from the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,104 +16,122 @@ from .staging import Download, Staging
 from .suppression import Suppression
 
 
-class Sampled(NamedTuple):
+class PendingSamples(NamedTuple):
     """The outputs of one `Sampler.launch`, on their way to the host."""
 
     outputs: Download
-    starts: np.ndarray  # each draw's first row of logits, and then their number
+    starts: np.ndarray  # each sequence's first row of logits, and then the number of rows
     params: list[SamplerParams]
-    alternatives: int  # the room for each row in the outputs; 0 if no draw asks for logprobs
+    alternatives: int  # the width of the top logprobs in `outputs`; 0 if none were asked for
 
-    def read(self, decodes: int) -> StepResult:
+    def read(self) -> StepResult:
+        """Wait for the copy, and return the result without prompt logprobs."""
         self.outputs.wait()
-        flat = self.outputs["tokens"][: self.starts[-1]].tolist()
-        if len(flat) == decodes and not self.alternatives:
-            return StepResult([], {}, [], flat)
+        num_sequences = len(self.params)
+        tokens = self.outputs["tokens"][: self.starts[-1]]
+        counts = self.outputs["counts"][:num_sequences]
+        one_token_each = len(tokens) == num_sequences == np.count_nonzero(counts)
+        if one_token_each and not self.alternatives:
+            return StepResult(tokens[:, None].tolist(), tokens.tobytes(), {}, [])
+
         starts = self.starts[:-1]
-        ends = (starts + self.outputs["counts"][: len(starts)]).tolist()
-        cuts = list(map(slice, starts.tolist(), ends))
-        logprobs = {
-            row: _read_logprobs(self.outputs, self.alternatives, cuts[row], params.logprobs)
-            for row, params in enumerate(self.params if self.alternatives else ())
-            if params.logprobs >= 0
-        }
-        return StepResult([flat[cut] for cut in cuts[decodes:]], logprobs, [], flat[:decodes])
+        ends = starts + counts
+        rows = list(map(slice, starts.tolist(), ends.tolist()))
+        logprobs = {}
+        if self.alternatives:
+            logprobs = {
+                index: _read_logprobs(self.outputs, self.alternatives, rows[index], params.logprobs)
+                for index, params in enumerate(self.params)
+                if params.logprobs >= 0
+            }
+        flat = tokens.tolist()
+        last_tokens = np.where(counts, tokens[ends - 1], np.int32(-1))
+        return StepResult([flat[each] for each in rows], last_tokens.tobytes(), logprobs, [])
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, rows: int, draws: int, vocabulary: int) -> None:
-        self.strategy = Strategy.TARGET_MATCH
-        self.window = 0
-        self._kernels, self._rows, self._draws = kernels, rows, draws
-        self._inputs = SamplingInputs(rows, draws, vocabulary, kernels.device)
+    """Launches the sampling and logprob kernels, and owns their input and output buffers."""
+
+    def __init__(
+        self, kernels: Kernels, max_sequences: int, max_logit_rows: int, vocabulary: int
+    ) -> None:
+        self.strategy = Strategy.TARGET_MATCH  # how drafts are verified
+        self.window = 0  # the `verify_window` setting
+        self._kernels = kernels
+        self._max_sequences = max_sequences
+        self._max_logit_rows = max_logit_rows
+        self._inputs = SamplingInputs(max_sequences, max_logit_rows, vocabulary, kernels.device)
         self._suppression: Suppression | None = None
-        self._allocate(alternatives=1)
+        self._allocate_outputs(alternatives=1)
 
     def suppress(self, tokens: SuppressedTokens) -> None:
-        """Never sample these, and so never accept them as drafts."""
+        """Never sample these tokens, and so never accept them as drafts."""
         if tokens.always or tokens.at_start:
             self._suppression = Suppression(tokens, self._kernels.device)
 
-    def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> Sampled:
+    def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> PendingSamples:
         """Queue the sampling and the copy of its outputs, without waiting."""
-        if not (total := logits.shape[0]):
-            return Sampled(self._outputs.download("tokens", 0), np.zeros(1, np.int32), [], 0)
+        logit_rows = logits.shape[0]
+        if not logit_rows:
+            return PendingSamples(self._outputs.download("tokens", 0), np.zeros(1, np.int32), [], 0)
         starts = self._inputs.fill(step, constraints)
-        params, asked = self._inputs.params, self._inputs.most_logprobs
-        rows = len(params)
-        tensors, counts = self._inputs.tensors(rows, total)
-        if asked > self._alternatives:
-            self._allocate(asked)
-        out = self._outputs.device
-        verdicts = SamplerOutput(out["tokens"][:total], out["counts"][:rows], out["reasons"][:rows])
+        params, max_logprobs = self._inputs.params, self._inputs.max_logprobs
+        wants_logprobs = max_logprobs >= 0
+        metadata, logprob_counts = self._inputs.tensors(len(params), logit_rows)
+        if max_logprobs > self._alternatives:
+            self._allocate_outputs(max_logprobs)
+        buffers = self._outputs.device
+        out = SamplerOutput(buffers["tokens"][:logit_rows], buffers["counts"][: len(params)])
         if self._suppression is None:
-            self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
+            self._kernels.sample(logits, metadata, self.strategy, self.window, out)
         else:
-            with self._suppression.applied(logits, tensors, restore=asked >= 0):
-                self._kernels.sample(logits, tensors, self.strategy, self.window, verdicts)
-        if asked < 0:
-            return Sampled(self._outputs.download("tokens", total), starts, params, 0)
-        outputs = self._launch_logprobs(logits, verdicts.tokens, counts)
-        return Sampled(outputs, starts, params, self._alternatives)
+            with self._suppression.applied(logits, metadata, restore=wants_logprobs):
+                self._kernels.sample(logits, metadata, self.strategy, self.window, out)
+        if not wants_logprobs:
+            return PendingSamples(self._outputs.download("tokens", logit_rows), starts, params, 0)
+        outputs = self._launch_logprobs(logits, out.tokens, logprob_counts)
+        return PendingSamples(outputs, starts, params, self._alternatives)
 
-    def carry(self, draws: Tensor) -> None:
-        """Replace numbers of the last launch's draws with their tokens, on the device."""
-        tokens = self._outputs.device["tokens"].index_select(0, draws)
-        torch.clamp(tokens, min=0, out=draws)  # a draw that allowed no token left -1
+    def gather_last_tokens(self, indices: Tensor) -> None:
+        """Replace indices into the last launch's tokens with those tokens, on the device."""
+        tokens = self._outputs.device["tokens"].index_select(0, indices)
+        torch.clamp(tokens, min=0, out=indices)  # a row that allowed no token holds -1
 
     def score(self, logits: Tensor, targets: Sequence[int], count: int) -> list[TokenLogprobs]:
+        """Return the logprob of each row's target token, with its `count` best alternatives."""
         if count > self._alternatives:
-            self._allocate(count)
-        asked = torch.from_numpy(np.array([targets, [count] * len(targets)], np.int32))
-        outputs = self._launch_logprobs(logits, *asked.to(self._kernels.device))
+            self._allocate_outputs(count)
+        on_host = torch.from_numpy(np.array([targets, [count] * len(targets)], np.int32))
+        tokens, counts = on_host.to(self._kernels.device)
+        outputs = self._launch_logprobs(logits, tokens, counts)
         outputs.wait()
         return _read_logprobs(outputs, self._alternatives, slice(len(targets)), count)
 
-    def _allocate(self, alternatives: int) -> None:
+    def _allocate_outputs(self, alternatives: int) -> None:
         self._alternatives = alternatives
         fields = {
-            "counts": (torch.int32, self._rows),
-            "reasons": (torch.int32, self._rows),
-            "tokens": (torch.int32, self._draws),
-            "chosen": (torch.float32, self._draws),
-            "top_tokens": (torch.int32, self._draws * alternatives),
-            "top_values": (torch.float32, self._draws * alternatives),
+            "counts": (torch.int32, self._max_sequences),
+            "tokens": (torch.int32, self._max_logit_rows),
+            "chosen": (torch.float32, self._max_logit_rows),
+            "top_tokens": (torch.int32, self._max_logit_rows * alternatives),
+            "top_values": (torch.float32, self._max_logit_rows * alternatives),
         }
         self._outputs = Staging(fields, self._kernels.device)
 
     def _launch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> Download:
-        out, rows = self._outputs.device, len(logits)
-        top = (out[name].view(self._draws, -1)[:rows] for name in ("top_tokens", "top_values"))
-        self._kernels.logprobs(logits, tokens, counts, Logprobs(out["chosen"][:rows], *top))
+        buffers, rows = self._outputs.device, len(logits)
+        top_tokens = buffers["top_tokens"].view(self._max_logit_rows, -1)[:rows]
+        top_values = buffers["top_values"].view(self._max_logit_rows, -1)[:rows]
+        out = Logprobs(buffers["chosen"][:rows], top_tokens, top_values)
+        self._kernels.logprobs(logits, tokens, counts, out)
         return self._outputs.download("top_values", rows * self._alternatives)
 
 
-def _read_logprobs(outputs: Download, room: int, rows: slice, count: int) -> list[TokenLogprobs]:
-    ids, values = (
-        outputs[name].reshape(-1, room)[rows, :count].tolist()
-        for name in ("top_tokens", "top_values")
-    )
+def _read_logprobs(outputs: Download, width: int, rows: slice, count: int) -> list[TokenLogprobs]:
+    chosen = outputs["chosen"][rows].tolist()
+    top_tokens = outputs["top_tokens"].reshape(-1, width)[rows, :count].tolist()
+    top_values = outputs["top_values"].reshape(-1, width)[rows, :count].tolist()
     return [
-        TokenLogprobs(chosen, tuple(zip(*top, strict=True)))
-        for chosen, *top in zip(outputs["chosen"][rows].tolist(), ids, values, strict=True)
+        TokenLogprobs(logprob, tuple(zip(tokens, values, strict=True)))
+        for logprob, tokens, values in zip(chosen, top_tokens, top_values, strict=True)
     ]

@@ -4,7 +4,6 @@ import pytest
 
 from prefixserve.workers.common.protocol.requests import Adapter, Media
 from prefixserve.workers.common.protocol.worker_info import Capacity
-from prefixserve.workers.engine.scheduler.admission import first_come_first_served
 from support.engines import make_request
 from support.fake_runner import fake_engine
 
@@ -85,7 +84,7 @@ def test_a_request_that_waits_for_a_block_being_computed_is_passed():
     "large", [{"n": 4}, {"prompt": [2] * 28}], ids=["in sequences", "in blocks"]
 )
 def test_small_requests_do_not_pass_a_large_one_that_waits_for_room(large):
-    engine = fake_engine(Capacity(200, 4, 64, 8, 4), admission=first_come_first_served)
+    engine = fake_engine(Capacity(200, 4, 64, 8, 4), admission=lambda prompts, _: prompts)
     first = add(engine, [1] * 5, 3)
     add(engine, max_tokens=2, **large)
     add(engine)

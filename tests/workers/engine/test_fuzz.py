@@ -1,4 +1,4 @@
-"""The real scheduler, pool and searches under random traffic, against plain loops."""
+"""The real scheduler, pool and request states under random traffic, against plain loops."""
 
 import random
 from collections import Counter
@@ -15,7 +15,7 @@ from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.drafting.speculator import Speculator
-from prefixserve.workers.engine.scheduler.admission import first_come_first_served, shortest_first
+from prefixserve.workers.engine.scheduler.admission import shortest_first
 from support.engines import make_request, merge, run
 from support.fake_accounts import assert_nothing_is_held, assert_references_are_exact
 from support.fake_runner import (
@@ -25,7 +25,7 @@ from support.fake_runner import (
     absorb,
     fake_engine,
 )
-from support.fake_tiers import FakeStore, add_fake_tiers, held_by_tiers
+from support.fake_tiers import FakeStore, add_fake_tiers, assert_tiers_hold_nothing, held_by_tiers
 from support.oracle import Model, expected_logprobs, expected_tokens
 
 ADAPTERS = [*[None] * 6, Adapter("a", b"a", ""), Adapter("b", b"b", "")]
@@ -140,7 +140,7 @@ def fuzz(seed, recurrent, tiered=False):
             small = with_states(rng, small, least=1)
         drafters.append(ModelDrafter(FakeRunner(small), small, FixedCosts(0.01)))
     admission = rng.choice(
-        [first_come_first_served, shortest_first, lambda each, _: rng.sample(each, len(each))]
+        [lambda each, _: each, shortest_first, lambda each, _: rng.sample(each, len(each))]
     )
     costs = FixedCosts(*rng.choice([(1.0, 0.0), (0.01, 1.0)]))
     engine = fake_engine(capacity, drafters, costs, max_adapters=1, admission=admission)
@@ -163,7 +163,14 @@ def fuzz(seed, recurrent, tiered=False):
         arrive_and_cancel()
         if rng.random() < 0.2:
             engine.speculator.worth_waiting = rng.random() < 0.3
-        stepped = engine.step(arrive_and_cancel)
+        engine.schedule()
+        if engine.asynchronous:
+            engine.submit()
+            arrive_and_cancel()
+        else:
+            arrive_and_cancel()
+            engine.submit()
+        stepped = engine.commit()
         assert not cancelled & {output.request_id for output in stepped}
         merge(outputs, stepped)
         assert_references_are_exact(engine)
@@ -180,10 +187,7 @@ def fuzz(seed, recurrent, tiered=False):
     assert engine.idle and engine.scheduler.idle
     assert_nothing_is_held(engine.scheduler.cache, capacity)
     if tiered:
-        for copy in list(engine.tiers.places.copier.pending):
-            copy.wait()
-        engine.tiers.poll()
-        assert not any(pool.used for pool in engine.tiers.places.host.pools)
+        assert_tiers_hold_nothing(engine.tiers)
     for drafter in drafters[1:]:
         assert_nothing_is_held(drafter.cache, small)
     for request in requests:

@@ -61,8 +61,7 @@ def start(tiny_vision_model):
 def steady_clock(monkeypatch):
     """Encoding is timed. With a second between readings, its share is equal on any machine."""
     ticks = count()
-    for module in ("engine", "encoder_budget"):
-        monkeypatch.setattr(f"prefixserve.workers.engine.{module}.perf_counter", ticks.__next__)
+    monkeypatch.setattr("prefixserve.workers.engine.engine.perf_counter", ticks.__next__)
 
 
 def one(engine, request):

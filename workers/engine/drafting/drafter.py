@@ -55,7 +55,7 @@ class Proposal:
     params: SamplerParams
     acceptance: AcceptanceRate
     limit: int
-    floor: float  # a draft with a lower chance would cost more to verify than it saves
+    min_chance: float  # a draft with a lower chance would cost more to verify than it saves
     tokens: list[int] = field(default_factory=list)
     kinds: list[DraftKind] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that all drafts up to each are accepted
@@ -73,7 +73,7 @@ class Proposal:
         self.tokens.append(token)
         self.kinds.append(kind)
         self.from_prediction.append(from_prediction)
-        return len(self.tokens) < self.limit and self.chance > self.floor
+        return len(self.tokens) < self.limit and self.chance > self.min_chance
 
     def clear(self) -> None:
         self.tokens, self.kinds, self.chances, self.from_prediction = [], [], [], []

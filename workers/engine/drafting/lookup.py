@@ -88,7 +88,7 @@ class LookupDrafter:
             started = perf_counter()
             state = state or self._start(sequence)
             self._fill(proposal, state)
-            gain = sum([max(0.0, chance - proposal.floor) for chance in proposal.chances])
+            gain = sum([max(0.0, chance - proposal.min_chance) for chance in proposal.chances])
             saved_s = gain * token_s - (perf_counter() - started)
             self._spare_s += saved_s
             state.promising = saved_s > 0

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
+from ...common.protocol.outputs import Output
 from ..sampling.request_state import RequestState
 from ..sampling.sample import Sample
 from ..scheduler.plan import StepPlan
@@ -14,30 +15,40 @@ from ..step import MAX_STEP_DRAFTS
 from ..step_costs import StepCosts, StepWork
 from .drafter import AcceptanceRate, Drafter, KindCounts, Proposal
 
-_MEMORY = 0.98
-_SLOWEST_GAIN, _FASTEST_GAIN = 1.0, 2.0
-_CERTAIN = 0.98
-_STRAGGLING = 0.4
-_SPARE_TIME = 0.005  # the share of its time that a device may wait for drafts that do not come
-_CREDIT_STEPS = 8
+_DECAY = 0.98  # of the running estimate of the speedup, for each step
+_MIN_SPEEDUP, _MAX_SPEEDUP = 1.0, 2.0  # that estimate is clamped to these
+_MAX_CHANCE = 0.98  # if only likelier drafts would pay, the drafters are not asked
+_STRAGGLER_EXPONENT = 0.4  # see `_token_value_s`
+_PROBING_FRACTION = 0.005  # of its time, a device may wait for drafts that do not come
+_MAX_CREDIT_STEPS = 8
 
 
 @dataclass(slots=True)
 class DraftCounts:
+    """How many drafts have been verified, and how many of those were accepted."""
+
     drafted: int = 0
     accepted: int = 0
 
 
 class Speculator:
-    """A draft is verified when its chance times a token's cost exceeds what it adds to the step."""
+    """Asks the drafters for proposals, and picks the drafts that a step verifies.
+
+    A draft is verified if its chance of acceptance, times the time that an accepted token saves,
+    exceeds the time that it adds to the step.
+    """
 
     def __init__(self, drafters: list[Drafter], costs: StepCosts, max_drafts: int) -> None:
         self.counts = DraftCounts()
-        self._drafters, self._costs, self._max_drafts = drafters, costs, max_drafts
+        self._drafters = drafters
+        self._costs = costs
+        self._max_drafts = max_drafts
         self._counts_by_kind: dict[bool, KindCounts] = {False: {}, True: {}}  # greedy, sampled
         self._acceptance: dict[SequenceGroup, dict[Sequence, AcceptanceRate]] = defaultdict(dict)
         self._pending: dict[Sequence, tuple[Proposal, int]] = {}  # with how many are verified
-        self._steps_saved = self._steps_spent = 1.0  # recent, in plain decoding steps
+        # Recent progress and recent time, both in steps without drafts. Their ratio is the speedup.
+        self._steps_saved = 1.0
+        self._steps_spent = 1.0
         self._credit_s = 0.0  # what drafts have saved, less what the device has waited for them
 
     @property
@@ -46,75 +57,89 @@ class Speculator:
 
     @property
     def worth_waiting(self) -> bool:
-        """Drafts follow a sequence's last token, so a step with them cannot be built ahead."""
+        """Whether drafts save more time than overlapping the steps would.
+
+        Drafts follow a sequence's last token, so a step with drafts cannot be built ahead.
+        """
         return self.enabled and self._credit_s > 0
 
     def note_step(self, step_s: float) -> None:
-        self._credit_s = min(self._credit_s + _SPARE_TIME * step_s, _CREDIT_STEPS * step_s)
+        """Earn a little credit with each step, so that drafting is tried again now and then."""
+        earned_s = _PROBING_FRACTION * step_s
+        self._credit_s = min(self._credit_s + earned_s, _MAX_CREDIT_STEPS * step_s)
 
     def note_wait(self, idle_s: float) -> None:
+        """Charge the time that the device stood idle because a step was not overlapped."""
         self._credit_s -= idle_s
 
     def draft(
-        self, scheduler: Scheduler, plan: StepPlan, searches: Mapping[SequenceGroup, RequestState]
+        self, scheduler: Scheduler, plan: StepPlan, states: Mapping[SequenceGroup, RequestState]
     ) -> dict[Sequence, list[int]]:
-        """Reserve room for drafts after the last tokens of sequences that draw in this step.
+        """Return drafts for the sequences that this step samples for, and reserve their KV.
 
-        Each that is returned, if only with no drafts, is to be observed.
+        Call `observe` for each returned sequence, even if its list of drafts is empty.
         """
-        started, decoding = perf_counter(), scheduler.decoding
-        drawing = decoding.samples[:]
-        count, context = len(decoding), decoding.context_tokens
-        for sequence, tokens in zip(plan.sequences, plan.counts, strict=True):
-            search = searches[sequence.seq_group]
-            if search.draws and sequence.computed + tokens == len(sequence.tokens):
-                count, context = count + 1, context + len(sequence.tokens)
-                drawing += [search.samples[sequence]] if search.samples else []
-        if not drawing or not plan.budget:
+        started_at_s = perf_counter()
+        samples = scheduler.decoding.samples[:]
+        batch_size = len(samples)
+        context_tokens = scheduler.decoding.context_tokens
+        for sequence, num_tokens in zip(plan.sequences, plan.counts, strict=True):
+            state = states[sequence.seq_group]
+            if state.generates and sequence.computed + num_tokens == len(sequence.tokens):
+                batch_size += 1
+                context_tokens += len(sequence.tokens)
+                if state.samples:  # beams take no drafts
+                    samples.append(state.samples[sequence])
+        if not samples or not plan.budget:
             return {}
-        plain_s = self._costs.seconds(StepWork(count, count, 0, context))
-        gain = min(max(self._steps_saved / self._steps_spent, _SLOWEST_GAIN), _FASTEST_GAIN)
-        token_s = self._token_value_s(plain_s, count, context) / gain
-        fed = scheduler.capacity.step_tokens - plan.budget
-        own_s, padding_s = self._cost_s(fed, context // count)
-        floor = max(0.0, own_s + min(padding_s, 0.0)) / token_s
-        proposals = self._propose(drawing, floor, token_s) if floor < _CERTAIN else []
 
-        lengths, expected, added_s = self._choose(proposals, fed, token_s)
+        plain_step_s = self._costs.seconds(StepWork(batch_size, batch_size, 0, context_tokens))
+        speedup = min(max(self._steps_saved / self._steps_spent, _MIN_SPEEDUP), _MAX_SPEEDUP)
+        token_s = self._token_value_s(plain_step_s, batch_size, context_tokens) / speedup
+        planned_tokens = scheduler.capacity.step_tokens - plan.budget
+        draft_s, padding_s = self._draft_cost_s(planned_tokens, context_tokens // batch_size)
+        min_chance = max(0.0, draft_s + min(padding_s, 0.0)) / token_s
+        proposals = self._propose(samples, min_chance, token_s) if min_chance < _MAX_CHANCE else []
+
+        lengths, expected_tokens, added_s = self._choose(proposals, planned_tokens, token_s)
         drafts = {}
-        for proposal, length in zip(proposals, lengths, strict=True):
-            length = length and scheduler.reserve_drafts(plan, proposal.sequence, length)
+        for proposal, wanted in zip(proposals, lengths, strict=True):
+            length = scheduler.reserve_drafts(plan, proposal.sequence, wanted) if wanted else 0
             self._pending[proposal.sequence] = proposal, length
             drafts[proposal.sequence] = proposal.tokens[:length]
-        self._credit_s += expected * token_s - added_s
-        added_s += perf_counter() - started
-        self._steps_saved = _MEMORY * self._steps_saved + 1 + expected / count
-        self._steps_spent = _MEMORY * self._steps_spent + 1 + added_s / plain_s
+        self._credit_s += expected_tokens * token_s - added_s
+        added_s += perf_counter() - started_at_s
+        self._steps_saved = _DECAY * self._steps_saved + 1 + expected_tokens / batch_size
+        self._steps_spent = _DECAY * self._steps_spent + 1 + added_s / plain_step_s
         return drafts
 
-    def observe(self, search: RequestState, sequence: Sequence, emitted: list[int]) -> None:
-        """Learn from what was emitted. That also tells of the first draft left unverified."""
+    def observe(self, sequence: Sequence, emitted: list[int], output: Output) -> None:
+        """Learn from the tokens that a step gave, and count predicted tokens in `output`.
+
+        The last emitted token also tells whether the first unverified draft was right.
+        """
         if sequence not in self._pending:
             return
         proposal, verified = self._pending.pop(sequence)
         hits = 0
         for draft, kind, token in zip(proposal.tokens, proposal.kinds, emitted, strict=False):
             proposal.acceptance.observe(kind, draft == token)
-            hits += draft == token
-        accepted = min(hits, verified)
+            if draft == token:
+                hits += 1
         self.counts.drafted += verified
-        self.counts.accepted += accepted
-        search.output.accepted_prediction_tokens += sum(proposal.from_prediction[:hits])
-        search.output.rejected_prediction_tokens += sum(proposal.from_prediction[hits:verified])
+        self.counts.accepted += min(hits, verified)
+        output.accepted_prediction_tokens += sum(proposal.from_prediction[:hits])
+        output.rejected_prediction_tokens += sum(proposal.from_prediction[hits:verified])
 
     def forget(self, seq_group: SequenceGroup) -> None:
+        """Drop the state of a request that has finished or was cancelled."""
         for sequence in self._acceptance.pop(seq_group, ()):
             self._pending.pop(sequence, None)
             for drafter in self._drafters:
                 drafter.forget(sequence)
 
     def reset(self, tenant: str | None) -> None:
-        """Drop what the drafters keep of one tenant's text, or of all."""
+        """Drop what the drafters keep of one tenant's text, or of every tenant's."""
         running = [
             sequence
             for seq_group, sequences in self._acceptance.items()
@@ -124,19 +149,20 @@ class Speculator:
         for drafter in self._drafters:
             drafter.reset(tenant, running)
 
-    def _token_value_s(self, plain_s: float, count: int, context: int) -> float:
-        """What an accepted draft saves: its own row, and at best its share of a step's fixed cost.
+    def _token_value_s(self, plain_step_s: float, batch_size: int, context_tokens: int) -> float:
+        """Return what an accepted draft saves: its row, and at best its part of a step's overhead.
 
-        A batch that nobody joins takes as many steps as its slowest sequence, so that share is
-        discounted by how unlikely all of them are to gain.
+        A batch that nobody joins takes as many steps as its slowest sequence, so that part is
+        discounted by how unlikely all of the sequences are to gain.
         """
-        own_s = self._costs.draft_seconds(count - 1, 0)
-        own_s += self._costs.rates.context_s * context / count
-        return own_s + (plain_s / count - own_s) / count**_STRAGGLING
+        row_s = self._costs.draft_seconds(batch_size - 1, 0)
+        row_s += self._costs.rates.context_s * context_tokens / batch_size
+        return row_s + (plain_step_s / batch_size - row_s) / batch_size**_STRAGGLER_EXPONENT
 
-    def _propose(self, drawing: list[Sample], floor: float, token_s: float) -> list[Proposal]:
-        proposals, samples = [], []
-        for sample in drawing:
+    def _propose(self, samples: list[Sample], min_chance: float, token_s: float) -> list[Proposal]:
+        """Return the drafters' proposals for the samples that may take drafts."""
+        proposals, proposed_for = [], []
+        for sample in samples:
             sequence, params = sample.sequence, sample.params
             if sample.reasoning or not sequence.seq_group.request.speculative:
                 continue
@@ -146,40 +172,51 @@ class Speculator:
                 rates[sequence] = AcceptanceRate(self._counts_by_kind[sampled], sampled)
             limit = min(self._max_drafts, params.max_length - len(sequence.tokens) - 1)
             if limit > 0:
-                proposals.append(Proposal(sequence, params, rates[sequence], limit, floor))
-                samples.append(sample)
-        for drafter in self._drafters if proposals else ():
+                proposals.append(Proposal(sequence, params, rates[sequence], limit, min_chance))
+                proposed_for.append(sample)
+        if not proposals:
+            return []
+        for drafter in self._drafters:
             drafter.propose(proposals, token_s)
-        for sample, proposal in zip(samples, proposals, strict=True):
-            if proposal.tokens:
+        for sample, proposal in zip(proposed_for, proposals, strict=True):
+            if proposal.tokens:  # a draft without a chance is never chosen
                 del proposal.chances[sample.usable_drafts(proposal.tokens) :]
         return [proposal for proposal in proposals if proposal.tokens]
 
     def _choose(
-        self, proposals: list[Proposal], fed: int, token_s: float
+        self, proposals: list[Proposal], planned_tokens: int, token_s: float
     ) -> tuple[list[int], float, float]:
-        """Take the likeliest drafts, as many as pay best. Return their lengths, gain and cost."""
-        ranked = sorted(
-            [(chance, at) for at, p in enumerate(proposals) for chance in p.chances], reverse=True
-        )
-        kept, best_s, expected, added_s = 0, 0.0, 0.0, 0.0
-        gained = spent_s = 0.0
-        for taken, (chance, at) in enumerate(ranked[:MAX_STEP_DRAFTS]):
-            own_s, padding_s = self._cost_s(fed + taken, len(proposals[at].sequence.tokens))
-            if chance * token_s <= own_s + min(padding_s, 0.0):
-                break
-            gained, spent_s = gained + chance, spent_s + own_s + padding_s
-            if (profit_s := gained * token_s - spent_s) > best_s:
-                kept, best_s, expected, added_s = taken + 1, profit_s, gained, spent_s
-        lengths = [0] * len(proposals)
-        for _, at in ranked[:kept]:
-            lengths[at] += 1
-        return lengths, expected, added_s
+        """Take the likeliest drafts of the whole batch, as many as save the most time.
 
-    def _cost_s(self, fed: int, context: int) -> tuple[float, float]:
-        """Of one more draft: its own, and that of the padding which it adds or takes the place of.
-
-        The first draft in a larger bucket pays for all of it, and the others ride nearly free.
+        Return how many to take of each proposal, how many are expected to be accepted in all, and
+        the time that they add to the step.
         """
-        padding_s = self._costs.padding_seconds(fed + 1) - self._costs.padding_seconds(fed)
-        return self._costs.draft_seconds(fed, context), padding_s
+        ranked = [(chance, i) for i, each in enumerate(proposals) for chance in each.chances]
+        ranked.sort(reverse=True)
+        best_count = 0
+        best_profit_s = best_accepted = best_cost_s = 0.0
+        accepted = cost_s = 0.0
+        for taken, (chance, index) in enumerate(ranked[:MAX_STEP_DRAFTS]):
+            context_tokens = len(proposals[index].sequence.tokens)
+            draft_s, padding_s = self._draft_cost_s(planned_tokens + taken, context_tokens)
+            if chance * token_s <= draft_s + min(padding_s, 0.0):
+                break
+            accepted += chance
+            cost_s += draft_s + padding_s
+            profit_s = accepted * token_s - cost_s
+            if profit_s > best_profit_s:
+                best_count = taken + 1
+                best_profit_s, best_accepted, best_cost_s = profit_s, accepted, cost_s
+        lengths = [0] * len(proposals)
+        for _, index in ranked[:best_count]:
+            lengths[index] += 1
+        return lengths, best_accepted, best_cost_s
+
+    def _draft_cost_s(self, step_tokens: int, context_tokens: int) -> tuple[float, float]:
+        """Return the time of one more draft, and of the padding that it adds or (if < 0) replaces.
+
+        The first draft in a larger bucket pays for all of it, and the others are nearly free.
+        """
+        costs = self._costs
+        padding_s = costs.padding_seconds(step_tokens + 1) - costs.padding_seconds(step_tokens)
+        return costs.draft_seconds(step_tokens, context_tokens), padding_s

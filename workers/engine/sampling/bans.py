@@ -7,7 +7,7 @@ from copy import copy
 import numpy as np
 
 from ...common.protocol.requests import Bans
-from ..scheduler.mask_budget import MaskMeter
+from ..mask_meter import MaskMeter
 from .grammar import GrammarMatcher
 
 

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from ...common.executors import raise_if_cancelled
 from ...common.llguidance_stack import on_deep_stack
 from ...common.protocol.errors import InvalidRequest
-from ..scheduler.mask_budget import MaskMeter
+from ..mask_meter import MaskMeter
 
 Result = TypeVar("Result")
 

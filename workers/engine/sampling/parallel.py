@@ -1,10 +1,7 @@
-"""Sampling: `n` independent answers that share one prefill."""
+"""Parallel sampling: `n` independent answers, usually one, that share one prefill."""
 
 from ...common.executors import raise_if_cancelled
-from ...common.protocol.errors import InvalidRequest
-from ...common.protocol.outputs import Delta, TokenLogprobs
 from ...common.protocol.requests import Progress
-from ..scheduler.scheduler import Scheduler
 from ..sequence import Sequence, SequenceGroup
 from ..step import SamplingRequest
 from .bans import TokenFilter
@@ -16,56 +13,46 @@ from .vocabulary import Vocabulary
 
 
 class ParallelSampling(RequestState):
+    """Has a `Sample` for each unfinished answer. A resumed request starts with their tokens."""
+
     def __init__(
         self, seq_group: SequenceGroup, vocabulary: Vocabulary, grammar: GrammarMatcher | None
     ) -> None:
         super().__init__(seq_group, vocabulary)
         request = seq_group.request
-        rules = TokenFilter(request.bans, vocabulary.size, grammar) if request.bans else grammar
-        start = StopChecker(request.stops, vocabulary.decoder(request.shown_ids), request.prompt)
-        stop_checkers = [start, *(start.fork() for _ in range(request.n - 1))]
+        matcher = TokenFilter(request.bans, vocabulary.size, grammar) if request.bans else grammar
+        decode = vocabulary.decoder(request.shown_ids)
+        stop_checkers = [StopChecker(request.stops, decode, request.prompt)]
+        stop_checkers += [stop_checkers[0].fork() for _ in range(request.n - 1)]
         markers = vocabulary.reasoning
-        reasoning = ends_in_reasoning(request.prompt, markers, False) if markers else False
+        reasoning = ends_in_reasoning(request.prompt, markers) if markers else False
         for index, progress in enumerate(request.resume or [Progress()] * request.n):
             raise_if_cancelled()
-            if not progress.finished:
-                sequence = seq_group.add_sequence(progress.token_ids)
-                params, own_rules = self._draw_params(index), rules and rules.fork()
-                self.samples[sequence] = Sample(
-                    index, sequence, params, vocabulary, own_rules, stop_checkers[index], reasoning
-                )
-
-    def draw(self, sequence: Sequence, span: int, drafts: list[int]) -> SamplingRequest:
-        sample = self.samples[sequence]
-        sample.verifying, constraint = bool(drafts), sample.constraint(drafts)
-        history, masks = constraint.history, constraint.masks
-        return SamplingRequest(span, sample.params, len(drafts), history, masks, sample.reasoning)
-
-    def commit(
-        self,
-        scheduler: Scheduler,
-        sequence: Sequence,
-        tokens: list[int],
-        logprobs: list[TokenLogprobs] | None,
-    ) -> None:
-        sample = self.samples[sequence]
-        if not tokens:
-            if sample.grammar:
-                sample.grammar.check()
-            raise InvalidRequest(
-                "No token can follow: min_tokens, banned tokens and the output format exclude them "
-                "all, or the model's logits are not finite."
+            if progress.finished:
+                continue
+            sequence = seq_group.add_sequence()
+            sample = self.samples[sequence] = Sample(
+                index,
+                sequence,
+                self._sampler_params(index),
+                vocabulary,
+                matcher.fork() if matcher else None,
+                stop_checkers[index],
+                reasoning,
             )
-        text = sample.read(tokens)
-        sequence.tokens.extend(tokens)
-        if sample.verifying:
-            sample.verifying = False
-            scheduler.advance(sequence, len(sequence.tokens) - 1)
-        reason = sample.stop_checker.finish_reason
-        self.output.deltas.append(
-            Delta(sample.index, tokens, text, logprobs and logprobs[: len(tokens)], reason)
+            if progress.token_ids:
+                sample.resume(list(progress.token_ids))
+
+    def sampling_request(
+        self, sequence: Sequence, chunk_index: int, drafts: list[int]
+    ) -> SamplingRequest:
+        sample = self.samples[sequence]
+        constraint = sample.constraint(drafts)
+        return SamplingRequest(
+            chunk_index,
+            sample.params,
+            len(drafts),
+            constraint.history,
+            constraint.masks,
+            refuses_drafts=sample.reasoning,
         )
-        if reason:
-            scheduler.free(sequence)
-        else:
-            sample.allow_streaming()

@@ -1,9 +1,10 @@
-"""One of a request's `n` answers: what it may draw next, and what a drawn token does to it."""
+"""One of a request's `n` answers: which tokens it may sample next, and how it takes them in."""
 
 from collections.abc import Reversible
 from collections.abc import Sequence as Tokens
 
-from ...common.protocol.outputs import Delta, Output
+from ...common.protocol.errors import InvalidRequest
+from ...common.protocol.outputs import Delta, TokenLogprobs
 from ..sequence import Sequence
 from ..step import Constraint, SamplerParams
 from .bans import TokenFilter
@@ -14,11 +15,21 @@ from .vocabulary import Vocabulary
 
 
 class Sample:
-    """Its state depends on its tokens alone, so it resumes from a sequence that has some."""
+    """A sample's state depends only on its tokens, so another worker can resume it from them."""
 
     __slots__ = (
-        *("_append", "_id", "_markers", "_thinking", "_vocabulary_size", "grammar", "index"),
-        *("params", "plain", "reasoning", "sequence", "stop_checker", "verifying"),
+        "_markers",
+        "_thinking",
+        "_tokens",
+        "_vocabulary_size",
+        "closed",
+        "grammar",
+        "index",
+        "params",
+        "reasoning",
+        "request_id",
+        "sequence",
+        "stop_checker",
     )
 
     def __init__(
@@ -31,74 +42,95 @@ class Sample:
         stop_checker: StopChecker,
         reasoning: bool,
     ) -> None:
-        """The last three are as they stand after the prompt."""
+        """`sequence`, `grammar`, `stop_checker` and `reasoning` stand at the prompt's end."""
         request = sequence.seq_group.request
-        decode = vocabulary.decoder(request.shown_ids)
-        self.index, self.sequence, self.params, self.grammar = index, sequence, params, grammar
-        sequence.mask_meter = grammar.meter if grammar else None
+        self.index = index
+        self.request_id = request.id
+        self.sequence = sequence
+        self.params = params
+        self.grammar = grammar
         self.stop_checker = stop_checker
-        self.plain = False  # whether `stream` can take its tokens
-        self.reasoning = reasoning
-        self.verifying = False  # its last span ended in drafts
-        self._id, self._append = request.id, sequence.tokens.append
-        self._markers, self._vocabulary_size = vocabulary.reasoning or (), vocabulary.size
-        self._thinking = ThinkingLimit(request.thinking, decode) if request.thinking else None
-        self.read(sequence.tokens[len(request.prompt) :].tolist())
+        self.reasoning = reasoning  # whether it is between the vocabulary's reasoning markers
+        self.closed = False  # it has finished, failed or been cancelled, and takes no more tokens
+        self._tokens = sequence.tokens
+        self._markers = vocabulary.reasoning or ()
+        self._vocabulary_size = vocabulary.size
+        self._thinking = None
+        if request.thinking:
+            self._thinking = ThinkingLimit(request.thinking, vocabulary.decoder(request.shown_ids))
+        sequence.mask_meter = grammar.meter if grammar else None
 
     @property
     def constrained(self) -> bool:
+        """Whether the sampler needs a `Constraint` for this sample in every step."""
         return bool(self.params.sampling.penalised or self.grammar or self._thinking)
 
     def constraint(self, drafts: Tokens[int]) -> Constraint:
-        history = self.sequence.tokens.tobytes() if self.params.sampling.penalised else b""
+        """Return the penalty history, and the masks for the next token and after each draft."""
+        history = self._tokens.tobytes() if self.params.sampling.penalised else b""
         masks = self.grammar.masks(drafts) if self.grammar else b""
         forced = self._thinking.forced if self._thinking else None
-        # Inside a character, a grammar allows only the rest of it.
+        # In the middle of a character a grammar allows only the rest of it, so forcing must wait.
         if forced is not None and (not self.grammar or self.grammar.allowed_run([forced])):
-            masks = (1 << forced).to_bytes(4 * -(-self._vocabulary_size // 32), "little")
+            mask_words = -(-self._vocabulary_size // 32)
+            masks = (1 << forced).to_bytes(4 * mask_words, "little")
         return Constraint(history, masks)
 
     def usable_drafts(self, drafts: list[int]) -> int:
+        """Return how many of the leading drafts may be verified."""
         if self.grammar and not self.grammar.takes_drafts:
             return 0
-        if (markers := self._markers) and markers[0] in drafts:
-            drafts = drafts[: drafts.index(markers[0])]
+        if self._markers and self._markers[0] in drafts:
+            drafts = drafts[: drafts.index(self._markers[0])]
         if self._thinking:
-            drafts = drafts[: self._thinking.free_run(drafts)]
+            drafts = drafts[: self._thinking.unforced_drafts(drafts)]
         return self.grammar.allowed_run(drafts) if self.grammar else len(drafts)
 
-    def allow_streaming(self) -> None:
-        """Call once the request's first output is made."""
-        alone = self.sequence.seq_group.request.n == 1 and self.params.logprobs < 0
-        self.plain = alone and not (self.grammar or self._thinking)
+    def commit(self, tokens: list[int], logprobs: list[TokenLogprobs] | None = None) -> Delta:
+        """Append a step's tokens to the answer, and return them with their text.
 
-    def stream(self, token: int) -> Output | None:
-        """Commit a token in one call, if the request's whole output is that token and its text."""
-        if not self.plain or token < 0 or token in self._markers:
-            return None
-        self._append(token)
-        stop_checker = self.stop_checker
-        text, reason = stop_checker.add(token), stop_checker.finish_reason
-        output = Output(self._id, [Delta(0, [token], text, None, reason)])
-        if reason:
-            output.finished = True
-        return output
-
-    def read(self, tokens: list[int]) -> str:
-        """Return the new text, and cut `tokens` after the one that ends the answer."""
-        stop_checker, grammar, text = self.stop_checker, self.grammar, ""
-        for count, token in enumerate(tokens, 1):
+        Every sampled token passes through here. Tokens after the one that ends the answer are
+        deleted from the list. Raises `InvalidRequest` if the answer cannot go on.
+        """
+        if not tokens:
+            raise self._dead_end()
+        stop_checker, grammar = self.stop_checker, self.grammar
+        text = ""
+        taken = 0
+        for token in tokens:
             text += stop_checker.add(token, grammar is not None and grammar.add(token))
-            if self._thinking:
+            self._tokens.append(token)
+            taken += 1
+            if self._thinking is not None:
                 self._thinking.add(token)
+            if token in self._markers:
+                self.reasoning = token == self._markers[0]
             if stop_checker.finish_reason:
-                del tokens[count:]
+                self.closed = True
+                del tokens[taken:]
                 break
-        if self._markers:
-            self.reasoning = ends_in_reasoning(tokens, self._markers, self.reasoning)
-        return text
+        if logprobs:
+            logprobs = logprobs[:taken]
+        return Delta(self.index, tokens, text, logprobs, stop_checker.finish_reason)
+
+    def resume(self, tokens: list[int]) -> None:
+        """Replay the tokens that another worker has already sent."""
+        taken = len(self.commit(tokens[:]).token_ids)
+        # Even if they contain a stop, the request must get an output that says it has finished.
+        self._tokens.extend(tokens[taken:])
+        self.closed = False
+
+    def _dead_end(self) -> InvalidRequest:
+        """Return the error for a step that allowed no token, or raise the grammar's own."""
+        if self.grammar:
+            self.grammar.check()
+        return InvalidRequest(
+            "No token can follow: min_tokens, banned tokens and the output format exclude them "
+            "all, or the model's logits are not finite."
+        )
 
 
-def ends_in_reasoning(tokens: Reversible[int], markers: Tokens[int], began_in: bool) -> bool:
-    last = next((token for token in reversed(tokens) if token in markers), None)
-    return began_in if last is None else last == markers[0]
+def ends_in_reasoning(tokens: Reversible[int], markers: Tokens[int]) -> bool:
+    """Return whether the last reasoning marker among the tokens is the opening one."""
+    last_marker = next((token for token in reversed(tokens) if token in markers), None)
+    return last_marker == markers[0]

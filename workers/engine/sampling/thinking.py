@@ -24,7 +24,7 @@ class ThinkingLimit:
         due = self._open and not self._over and self._spent >= self._budget.tokens
         return self._budget.closing[self._closed] if due else None
 
-    def free_run(self, drafts: list[int]) -> int:
+    def unforced_drafts(self, drafts: list[int]) -> int:
         """How many drafts can be tried with no forced token among them or next after them."""
         ahead = copy(self)
         for count, draft in enumerate(drafts):

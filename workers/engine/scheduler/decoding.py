@@ -1,18 +1,23 @@
-"""The sequences that feed one token and draw one, step after step, as rows of arrays."""
+"""The persistent batch of decoding sequences, kept as columns from one step to the next."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
+from ...cache.recurrent import StateChunk
 from ...common.protocol.worker_info import Capacity
 from ..sampling.sample import Sample
 from ..sequence import Sequence
 from ..step import Constraints, DecodeRows, SamplerParams
 
+Drafts = Mapping[Sequence, list[int]]
+
 
 class DecodingBatch:
-    """Every row is in every step. Python looks at a row's blocks only at a block's end.
+    """Every row is in every step, and Python looks at a row's blocks only at a block's end.
 
-    A row needs no value for its next token, only the number of the draw that gives it. So the next
-    step can be built while that draw is still on the device.
+    A row does not need the value of its next token, only the token's index in the last step's
+    result. So the next step can be built while that token is still on the device.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -20,95 +25,141 @@ class DecodingBatch:
         self.sequences: list[Sequence] = []
         self._params: list[SamplerParams] = []
         self._adapters: list[bytes | None] = []
-        self._tables: list[list[bytes]] = [[] for _ in capacity.windows]
-        self._lists: list[list] = [self.samples, self.sequences, self._params, self._adapters]
-        self._lists += self._tables
-        self._numbers = np.zeros((5, capacity.sequences), np.int32)
-        self._computed, self._writable, self._commit_at, self._limits, self._draws = self._numbers
+        self._tables: list[list[bytes]] = [[] for _ in capacity.windows]  # for each cache group
+        self._list_columns: list[list] = [self.samples, self.sequences, self._params]
+        self._list_columns += [self._adapters, *self._tables]
+
+        self._int_columns = np.zeros((5, capacity.sequences), np.int32)
+        self._computed = self._int_columns[0]  # as in the sequence
+        self._writable = self._int_columns[1]  # as in its block table
+        self._commit_at = self._int_columns[2]  # as in its block table
+        self._limits = self._int_columns[3]  # `computed` once its last step is submitted
+        self._result_indices = self._int_columns[4]  # of its next token, in the last step's result
+
         self._constrained: dict[Sequence, Sample] = {}
-        self._recurrent = capacity.states > 0
+        self._is_recurrent = capacity.states > 0
 
     def __len__(self) -> int:
         return len(self.sequences)
 
     @property
     def context_tokens(self) -> int:
+        """The sum of the rows' lengths."""
         return int(self._computed[: len(self)].sum(dtype=np.int64)) + len(self)
 
-    def join(self, sample: Sample, draw: int) -> None:
-        """`draw` of the last step gives the sequence its next token, if that is not its last."""
-        sequence, row, limit = sample.sequence, len(self), sample.params.max_length - 1
+    def join(self, sample: Sample, result_index: int) -> None:
+        """Add a row for a sample, unless the token at `result_index` will be its last."""
+        sequence, seq_group = sample.sequence, sample.sequence.seq_group
+        limit = sample.params.max_length - 1
         if sequence.computed >= limit:
             return
-        seq_group, sequence.row = sequence.seq_group, row
+        row = sequence.row = len(self)
         values = sample, sequence, sample.params, seq_group.adapter, *sequence.table.packed
-        for column, value in zip(self._lists, values, strict=True):
+        for column, value in zip(self._list_columns, values, strict=True):
             column.append(value)
-        self._computed[row], self._limits[row], self._draws[row] = sequence.computed, limit, draw
+        self._limits[row] = limit
+        self._result_indices[row] = result_index
         self.refresh(sequence)
         if sample.constrained:
             self._constrained[sequence] = sample
         seq_group.decoding = all(each.row is not None for each in seq_group.sequences)
 
     def leave(self, sequence: Sequence) -> None:
-        """The last row takes its place. A sequence that has no row is left alone."""
-        if (row := sequence.row) is None:
+        """Remove the sequence's row, if it has one. The last row moves into the gap."""
+        row = sequence.row
+        if row is None:
             return
         self.sequences[-1].row = row
-        sequence.row, sequence.seq_group.decoding = None, False
-        for column in self._lists:
+        sequence.row = None
+        sequence.seq_group.decoding = False
+        for column in self._list_columns:
             column[row] = column[-1]
             column.pop()
-        self._numbers[:, row] = self._numbers[:, len(self)]
+        self._int_columns[:, row] = self._int_columns[:, len(self)]
         self._constrained.pop(sequence, None)
 
     def refresh(self, sequence: Sequence) -> None:
-        """Call after any change to the table of a sequence that has a row."""
+        """Update the sequence's row, if it has one, after a change to its table or `computed`."""
         row, table = sequence.row, sequence.table
-        assert row is not None
-        self._writable[row], self._commit_at[row] = table.writable, table.commit_at
+        if row is None:
+            return
+        self._computed[row] = sequence.computed
+        self._writable[row] = table.writable
+        self._commit_at[row] = table.commit_at
         for group, packed in enumerate(table.packed):
             self._tables[group][row] = packed
 
     def lacking_blocks(self) -> list[Sequence]:
+        """Return the sequences that have no KV slot reserved for their next token."""
         return self._reaching(self._writable)
 
-    def decodes(self, drawn: np.ndarray | None) -> DecodeRows:
-        """The rows' next step. `drawn` is each draw's token, or None until the last step ends."""
-        count, carried = len(self), drawn is None
-        draws = self._draws[:count]
-        tokens = (draws if drawn is None else drawn[draws]).tobytes()
-        draws[:] = np.arange(count)
-        recurrent = self.sequences if self._recurrent else ()
+    def build_rows(self, last_tokens: np.ndarray | None, drafts: Drafts) -> DecodeRows:
+        """Return the rows' part of the next step.
+
+        `last_tokens` is the last step's tokens by result index, or None while that step still runs.
+        """
+        num_rows = len(self)
+        carried = last_tokens is None
+        indices = self._result_indices[:num_rows]
+        tokens = indices.copy() if last_tokens is None else last_tokens[indices]
+        indices[:] = np.arange(num_rows)
+        query_lens = b""
+        if any(drafts.values()):
+            tokens, query_lens = _with_drafts(tokens, drafts)
         return DecodeRows(
-            tokens=tokens,
-            starts=self._computed[:count].tobytes(),
+            tokens=tokens.tobytes(),
+            starts=self._computed[:num_rows].tobytes(),
             tables=[tables[:] for tables in self._tables],
             params=self._params[:],
             adapters=self._adapters[:],
-            states=[s.feed_state(s.table, s.computed, 1, unknown=carried) for s in recurrent],
+            states=self._state_chunks(drafts, carried) if self._is_recurrent else [],
             carried=carried,
-            constraints=None if carried and self._constrained else self.constraints(),
+            constraints=None if carried and self._constrained else self.constraints(drafts),
+            query_lens=query_lens,
         )
 
-    def constraints(self) -> Constraints:
-        """For the last `decodes`, once each sequence has the token that they feed."""
-        draws = self._draws
-        return {int(draws[each.row]): s.constraint(()) for each, s in self._constrained.items()}
+    def constraints(self, drafts: Drafts) -> Constraints:
+        """Return the constraints for the last `build_rows`, once its input tokens are committed."""
+        indices = self._result_indices  # rows may have moved since
+        return {
+            int(indices[sequence.row]): sample.constraint(drafts.get(sequence, ()))
+            for sequence, sample in self._constrained.items()
+        }
 
     def advance(self) -> list[Sequence]:
-        """Count one more token of each as computed. Return those whose tables need a commit."""
+        """Count one more token of each row as computed. Return those whose tables need a commit."""
         self._computed[: len(self)] += 1
         for sequence in self.sequences:
             sequence.computed += 1
         return self._reaching(self._commit_at)
 
     def drop_finishing(self) -> None:
-        """Those whose last draw is submitted need no more steps."""
+        """Remove the rows whose last token is being sampled, since they need no more steps."""
         for sequence in self._reaching(self._limits):
             self.leave(sequence)
 
+    def _state_chunks(self, drafts: Drafts, carried: bool) -> list[StateChunk]:
+        pending_tokens = 1 if carried else 0
+        return [
+            each.feed_state(
+                each.table, each.computed, 1 + len(drafts.get(each, ())), pending_tokens
+            )
+            for each in self.sequences
+        ]
+
     def _reaching(self, bounds: np.ndarray) -> list[Sequence]:
-        sequences, count = self.sequences, len(self.sequences)
-        rows = (self._computed[:count] >= bounds[:count]).nonzero()[0]
-        return list(map(sequences.__getitem__, rows.tolist()))
+        """Return the sequences whose `computed` has reached their entry in a column."""
+        num_rows = len(self.sequences)
+        rows = (self._computed[:num_rows] >= bounds[:num_rows]).nonzero()[0]
+        return [self.sequences[row] for row in rows.tolist()]
+
+
+def _with_drafts(tokens: np.ndarray, drafts: Drafts) -> tuple[np.ndarray, bytes]:
+    """Insert each row's drafts after its token. Return that, and `DecodeRows.query_lens`."""
+    drafts_by_row = {each.row: drafts[each] for each in drafts if each.row is not None}
+    query_lens = np.ones(len(tokens), np.int32)
+    merged = tokens.tolist()
+    for row in sorted(drafts_by_row, reverse=True):
+        merged[row + 1 : row + 1] = drafts_by_row[row]
+        query_lens[row] += len(drafts_by_row[row])
+    return np.array(merged, np.int32), query_lens.tobytes()

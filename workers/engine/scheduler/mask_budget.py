@@ -8,68 +8,44 @@ their tokens are sampled, and never which.
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ...common.costs import step_seconds
 from ...common.protocol.events import Rates
+from ..mask_meter import MAX_CREDIT_S, MaskAccount, MaskMeter
 from ..sequence import Sequence, SequenceGroup
 
-_FREE_S = 0.00025  # for each mask. Those of usual JSON schemas take a tenth of this on average.
-_SHARE = 0.5  # of the model's time for a step of all running sequences, split among the tenants
-_BURST_S = 0.05  # the most credit that a tenant saves up
-_MEMORY = 0.75  # a slow mask's weight in the estimate, after each faster one
+_MASK_FRACTION = 0.5  # of the model's time for a step; the tenants split it
 _MASKS_WITH_DRAFTS = 8  # a tenant needs credit for this many masks a sequence to verify drafts
-# A tenant that is alone is limited only so that another's next request is not kept waiting. Its
+# A worker's only tenant is limited just so that another's next request is not kept waiting. Its
 # steps may be so long that the fixed cost of the extra ones hardly counts.
-_ALONE_STEPS, _ALONE_S = 20, 0.1
+_SOLE_TENANT_STEPS = 20
+_SOLE_TENANT_S = 0.1
 
 
 @dataclass(slots=True)
-class _Account:
-    credit_s: float = _BURST_S  # negative after masks that took longer than expected
-    may_draft: bool = True
-    masks: int = 0  # computed so far
-    requests: dict[SequenceGroup, None] = field(default_factory=dict)  # that have a grammar
-
-
-class MaskMeter:
-    """One sequence's use of its grammar. It charges nobody until the request is scheduled."""
-
-    __slots__ = ("account", "expected_s", "turn")
-
-    def __init__(self, expected_s: float = 0.0) -> None:
-        self.account = _Account()
-        self.expected_s = expected_s  # for its next mask
-        self.turn = 0  # the sequence with the lowest has waited longest
-
-    @property
-    def excess_s(self) -> float:
-        return max(0.0, self.expected_s - _FREE_S)
-
-    def charge(self, seconds: float) -> None:
-        self.account.credit_s -= seconds
-
-    def charge_mask(self, seconds: float) -> None:
-        account = self.account
-        account.credit_s += _FREE_S - seconds
-        account.masks += 1
-        self.turn = account.masks
-        self.expected_s = max(seconds, _MEMORY * self.expected_s)
+class _TenantAccount(MaskAccount):
+    requests: dict[SequenceGroup, None] = field(default_factory=dict)  # those with a grammar
 
 
 class MaskBudget:
+    """The accounts of all tenants. It is false while no tenant uses a grammar or is in debt."""
+
     def __init__(self) -> None:
-        self._accounts: dict[str, _Account] = {}  # a debt outlives its requests
+        self._accounts: dict[str, _TenantAccount] = {}  # a debt outlives its requests
         self._requests: Counter[str] = Counter()  # by tenant, with a grammar or without
 
     def __bool__(self) -> bool:
         return bool(self._accounts)
 
     def add(self, seq_group: SequenceGroup) -> None:
+        """Connect a new request's meters to its tenant's account."""
         tenant = seq_group.request.tenant.id
         self._requests[tenant] += 1
         for sequence in seq_group.sequences:
             if meter := sequence.mask_meter:
-                meter.account = self._accounts.setdefault(tenant, _Account())
-                meter.account.requests[seq_group] = None
-                meter.turn = meter.account.masks
+                account = self._accounts.setdefault(tenant, _TenantAccount())
+                account.requests[seq_group] = None
+                meter.account = account
+                meter.turn = account.masks
 
     def remove(self, seq_group: SequenceGroup) -> None:
         tenant = seq_group.request.tenant.id
@@ -83,42 +59,45 @@ class MaskBudget:
         self, running: list[SequenceGroup], rates: Rates, context_tokens: int
     ) -> list[Sequence]:
         """Give the tenants this step's credit, and return the sequences that it does not cover."""
-        sequences = sum([len(each.sequences) for each in running])
-        model_s = rates.step_s + sequences * rates.token_s + context_tokens * rates.context_s
+        num_sequences = sum([len(each.sequences) for each in running])
+        model_s = step_seconds(rates, num_sequences, context_tokens=context_tokens)
         meters = {tenant: _running_meters(each) for tenant, each in self._accounts.items()}
-        wanted_s = {tenant: sum([each.excess_s for each in own]) for tenant, own in meters.items()}
-        self._earn(_SHARE * model_s, wanted_s)
+        wanted_s = {tenant: sum([each.excess_s for each in meters[tenant]]) for tenant in meters}
+        self._distribute(_MASK_FRACTION * model_s, wanted_s)
         if len(self._requests) == 1:
-            if account := self._accounts.get(next(iter(self._requests))):
-                account.credit_s = max(_ALONE_S, _ALONE_STEPS * rates.step_s) + model_s
-        elif sequences == sum(map(len, meters.values())):
-            self._skip_idle_steps([self._accounts[name] for name, own in meters.items() if own])
+            [sole_tenant] = self._requests
+            if account := self._accounts.get(sole_tenant):
+                account.credit_s = max(_SOLE_TENANT_S, _SOLE_TENANT_STEPS * rates.step_s) + model_s
+        elif num_sequences == sum(map(len, meters.values())):  # all have grammars
+            _forgive_common_debt([self._accounts[tenant] for tenant in meters if meters[tenant]])
 
         left_out = []
         for tenant, account in list(self._accounts.items()):
             account.may_draft = _MASKS_WITH_DRAFTS * wanted_s[tenant] < account.credit_s
             if wanted_s[tenant] >= account.credit_s:
                 left_out += _beyond_credit(account)
-            elif not account.requests and account.credit_s >= _BURST_S:
+            elif not account.requests and account.credit_s >= MAX_CREDIT_S:
                 del self._accounts[tenant]
         return left_out
 
-    def _earn(self, seconds: float, wanted_s: dict[str, float]) -> None:
+    def _distribute(self, seconds: float, wanted_s: dict[str, float]) -> None:
+        """Credit every tenant with `seconds` divided by the number of tenants that need any."""
         accounts = self._accounts
-        in_need = sum([wanted_s[name] > 0 or each.credit_s < 0 for name, each in accounts.items()])
-        share_s = seconds / max(1, in_need)
+        in_need = [name for name in accounts if wanted_s[name] > 0 or accounts[name].credit_s < 0]
+        earned_s = seconds / max(1, len(in_need))
         for account in accounts.values():
-            account.credit_s = min(account.credit_s + share_s, max(_BURST_S, share_s))
-
-    @staticmethod
-    def _skip_idle_steps(accounts: list[_Account]) -> None:
-        """If all running sequences are in debt, none gains by waiting, so forgive them equally."""
-        if (most_s := max([each.credit_s for each in accounts], default=1.0)) <= 0:
-            for account in accounts:
-                account.credit_s += _BURST_S - most_s
+            account.credit_s = min(account.credit_s + earned_s, max(MAX_CREDIT_S, earned_s))
 
 
-def _running_meters(account: _Account) -> list[MaskMeter]:
+def _forgive_common_debt(accounts: list[_TenantAccount]) -> None:
+    """If all running sequences are in debt, nobody gains by waiting, so forgive them equally."""
+    best_credit_s = max([each.credit_s for each in accounts], default=1.0)
+    if best_credit_s <= 0:
+        for account in accounts:
+            account.credit_s += MAX_CREDIT_S - best_credit_s
+
+
+def _running_meters(account: _TenantAccount) -> list[MaskMeter]:
     return [
         sequence.mask_meter
         for seq_group in account.requests
@@ -128,21 +107,24 @@ def _running_meters(account: _Account) -> list[MaskMeter]:
     ]
 
 
-def _beyond_credit(account: _Account) -> list[Sequence]:
-    """The tenant's decoding sequences take turns. The last one to run may overdraw the credit."""
+def _beyond_credit(account: _TenantAccount) -> list[Sequence]:
+    """Return the tenant's decoding sequences that must wait.
+
+    The sequences take turns, and the last one to run may overdraw the credit.
+    """
     decoding = [
         (sequence.mask_meter, sequence)
         for seq_group in account.requests
         if seq_group.running and not seq_group.is_prefilling()
         for sequence in seq_group.sequences
-        # One that has neither a row nor a token to feed is still waiting for its last draw.
+        # A sequence with neither a row nor a token to feed is waiting for a step in flight.
         if sequence.mask_meter
         and (sequence.row is not None or sequence.computed < len(sequence.tokens))
     ]
     decoding.sort(key=lambda pair: pair[0].turn)
     credit_s = account.credit_s
-    for at, (meter, _) in enumerate(decoding):
+    for index, (meter, _) in enumerate(decoding):
         if credit_s <= 0:
-            return [sequence for _, sequence in decoding[at:]]
+            return [sequence for _, sequence in decoding[index:]]
         credit_s -= meter.excess_s
     return []

@@ -7,46 +7,54 @@ from ..sequence import Sequence, SequenceGroup
 
 @dataclass(slots=True)
 class StepPlan:
-    """Feed `counts[i]` tokens of `sequences[i]`, from its `computed` on, after the copies.
+    """Copy some blocks, and then feed `counts[i]` tokens of `sequences[i]` from its `computed` on.
 
     The rows of the decoding batch are fed too, and are not among `sequences`.
     """
 
-    budget: int  # tokens that the step could still take
+    budget: int  # how many more tokens the step could take
     decodes: int = 0  # rows of the decoding batch
     sequences: list[Sequence] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    needs_images: SequenceGroup | None = None  # the first that waits for image features
+    counts: list[int] = field(default_factory=list)  # without drafts
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
+    # The drafts to verify after a row or a chunk. A list is empty if no proposed draft was chosen.
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    needs_images: SequenceGroup | None = None  # the first request that waits for image features
     sitting_out: frozenset[Sequence] = frozenset()  # their tenants are over the mask budget
 
-    def add(self, seq_group: SequenceGroup, tokens: int) -> bool:
-        """Add at most so many tokens of a request. If blocks run out, only its copies stay."""
-        trunk, planned, tokens = seq_group.trunk, len(self.counts), min(tokens, self.budget)
+    def add(self, seq_group: SequenceGroup, max_tokens: int) -> bool:
+        """Plan up to `max_tokens` of a request, and reserve their blocks.
+
+        If blocks run out, return false and plan no tokens. Block copies that were added stay.
+        """
+        first_chunk = len(self.counts)
+        tokens_left = min(max_tokens, self.budget)
         for sequence in seq_group.computing():
             start, table = sequence.computed, sequence.table
-            end = min(trunk or len(sequence.tokens), start + tokens)
+            end = min(seq_group.fork_at or len(sequence.tokens), start + tokens_left)
             if end == start or sequence.row is not None or sequence in self.sitting_out:
                 continue
             if end > table.writable and not table.reserve(start, end, self.copies):
-                self.budget += sum(self.counts[planned:])
-                del self.sequences[planned:], self.counts[planned:]
+                self.budget += sum(self.counts[first_chunk:])
+                del self.sequences[first_chunk:]
+                del self.counts[first_chunk:]
                 return False
             self.sequences.append(sequence)
             self.counts.append(end - start)
             self.budget -= end - start
-            tokens -= end - start
+            tokens_left -= end - start
         return True
 
     def drop(self, seq_group: SequenceGroup) -> None:
-        """Call before the request gives up its blocks."""
+        """Take a request out of the plan. Call this before it gives up its blocks and rows."""
         if self.copies:
             tables = [blocks for each in seq_group.sequences for blocks in each.table.groups]
-            own = {block for blocks in tables for block in blocks}
-            self.copies[:] = [copy for copy in self.copies if copy[1] not in own]
-        for at in reversed(range(len(self.sequences))):
-            if self.sequences[at].seq_group is seq_group:
-                del self.sequences[at]
-                self.budget += self.counts.pop(at)
-        rows = sum([each.row is not None for each in seq_group.sequences])
-        self.decodes, self.budget = self.decodes - rows, self.budget + rows
+            its_blocks = {block for blocks in tables for block in blocks}
+            self.copies[:] = [copy for copy in self.copies if copy[1] not in its_blocks]
+        for index in reversed(range(len(self.sequences))):
+            if self.sequences[index].seq_group is seq_group:
+                del self.sequences[index]
+                self.budget += self.counts.pop(index)
+        rows = len([each for each in seq_group.sequences if each.row is not None])
+        self.decodes -= rows
+        self.budget += rows
