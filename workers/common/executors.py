@@ -41,7 +41,7 @@ class TenantExecutor:
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self._threads = ThreadPoolExecutor(_BUSY_TENANTS * width, "lane")
+        self._threads = ThreadPoolExecutor(_BUSY_TENANTS * width, "tenant")
         self._semaphores: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, tenant: str, work: Callable[..., Result], *arguments: Any) -> Result:

@@ -34,8 +34,9 @@ class EngineCommand(Protocol[Result_co]):
     def run(self, engine: Engine) -> Result_co:
         """Carry out the command on the engine's thread.
 
-        Every request waits meanwhile, so a slow operation returns a future instead of blocking.
-        An exception ends the engine, because the command may have left its state half changed.
+        No step is being launched or committed meanwhile, but one may be scheduled, or in flight on
+        a device. Every request waits, so a slow operation returns a future instead of blocking. An
+        exception ends the engine, because the command may have left its state half changed.
         """
 
 
@@ -115,12 +116,14 @@ class EngineLoop:
 
     @property
     def stats(self) -> Stats:
-        return engine.stats if (engine := self._engine) else self._last_stats
+        engine = self._engine  # Another thread may drop it at any moment.
+        return engine.stats if engine else self._last_stats
 
     @property
     def crash(self) -> str | None:
         """A digest of the type, message and line of the exception that ended the loop, if any."""
-        if not (self.done.done() and (error := self.done.exception())):
+        error = self.done.exception() if self.done.done() else None
+        if error is None:
             return None
         raised_at = extract_tb(error.__traceback__)[-1]
         described = ascii((type(error), str(error), raised_at.name, raised_at.lineno))
@@ -200,13 +203,15 @@ class EngineLoop:
             return by_tier.pop(DEVICE, CacheEvents()), by_tier
 
     def _live_engine(self) -> Engine:
-        if (engine := self._engine) is None:
+        engine = self._engine
+        if engine is None:
             raise Unavailable("The engine has stopped.")
         return engine
 
     def _post(self, message: _Message) -> None:
         with self._wake:
-            if (engine := self._engine) and not self._stopping and not self.done.done():
+            engine = self._engine
+            if engine and not self._stopping and not self.done.done():
                 self._inbox.append(message)
                 self._wake.notify()
                 engine.tiers.interrupt()

@@ -184,6 +184,8 @@ class LoadPages(RankCommand):
     slices: PageSlices
 
     def run_on_follower(self, state: FollowerState) -> None:
-        memory = np.stack([np.frombuffer(data, np.uint8) for data in self.slices])
+        memory = np.empty((len(self.slices), state.copier.page_bytes[self.kind]), np.uint8)
+        for row, data in zip(memory, self.slices, strict=True):
+            row[:] = np.frombuffer(data, np.uint8)
         copy = state.copier.load(self.kind, self.blocks, memory, range(len(memory)))
         state.reply_when_copied(copy)

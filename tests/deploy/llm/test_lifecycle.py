@@ -93,7 +93,7 @@ def test_its_memory_and_threads_go_with_it(tiny_model, closes):
     wait_until(lambda: all(each() is None for each in held))
 
     def is_shared(thread):
-        return isinstance(thread, TMonitor) or thread.name.startswith("lane")
+        return isinstance(thread, TMonitor) or thread.name.startswith("tenant")
 
     wait_until(lambda: all(map(is_shared, set(threading.enumerate()) - threads)))
 

@@ -9,19 +9,19 @@ from prefixserve.workers.common.llguidance_stack import on_deep_stack
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_tenant_with_a_full_lane_holds_up_no_other_and_its_leavers_never_run():
-    lanes, gate, ran = TenantExecutor(1), threading.Event(), []
-    first = asyncio.create_task(lanes.run("loud", gate.wait, 20))
-    leaver, stayer = (asyncio.create_task(lanes.run("loud", ran.append, n)) for n in (1, 2))
-    assert await lanes.run("quiet", sum, (1, 2)) == 3
-    leaver.cancel()
+async def test_a_tenant_at_its_limit_holds_up_no_other_and_its_cancelled_jobs_never_run():
+    executor, gate, ran = TenantExecutor(1), threading.Event(), []
+    first = asyncio.create_task(executor.run("loud", gate.wait, 20))
+    cancelled, kept = (asyncio.create_task(executor.run("loud", ran.append, n)) for n in (1, 2))
+    assert await executor.run("quiet", sum, (1, 2)) == 3
+    cancelled.cancel()
     gate.set()
-    await asyncio.gather(first, stayer)
+    await asyncio.gather(first, kept)
     assert ran == [2]
 
 
-async def test_a_job_that_is_left_keeps_its_place_until_its_next_checkpoint():
-    lanes, begun, gate, ran = TenantExecutor(1), threading.Event(), threading.Event(), []
+async def test_a_cancelled_job_counts_against_the_limit_until_it_notices():
+    executor, begun, gate, ran = TenantExecutor(1), threading.Event(), threading.Event(), []
 
     def job():
         begun.set()
@@ -30,11 +30,11 @@ async def test_a_job_that_is_left_keeps_its_place_until_its_next_checkpoint():
         on_deep_stack(raise_if_cancelled)
         ran.append("second part")
 
-    left = asyncio.create_task(lanes.run("a", job))
+    left = asyncio.create_task(executor.run("a", job))
     await asyncio.to_thread(begun.wait, 20)
     left.cancel()
-    following = asyncio.create_task(lanes.run("a", ran.append, "next"))
-    await lanes.run("b", int)
+    following = asyncio.create_task(executor.run("a", ran.append, "next"))
+    await executor.run("b", int)
     gate.set()
     await following
     assert ran == ["first part", "next"]

@@ -88,7 +88,7 @@ class EndQuarantine(Command):
 class TakeOver(Command):
     """Fetch a draining peer's hottest prefixes.
 
-    They are dealt out among `shares` successors, of which this worker is number `index`.
+    They are dealt out among `num_successors` workers, of which this one is number `index`.
     """
 
     peer: Peer

@@ -46,7 +46,7 @@ class GetPages(PeerRequest):
 
 
 class GetHottest(PeerRequest):
-    """Asks a draining peer for share `index`, out of `shares`, of its most recent prefixes.
+    """Asks a draining peer for the part of its latest prefixes that goes to successor `index`.
 
     The answer is a `Hottest`. The peer stays up until the asking worker closes the connection.
     """
