@@ -9,7 +9,7 @@ from hashlib import sha256
 from threading import Condition, Thread
 from time import monotonic
 from traceback import clear_frames, extract_tb
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..cache.changes import ChangeLog
 from ..cache.tiers.tier_set import DEVICE
@@ -43,14 +43,6 @@ class EngineCommand(Protocol[Result_co]):
 class _PendingCommand(NamedTuple):
     command: EngineCommand
     future: Future
-
-
-class _TiersCall(EngineCommand):
-    def __init__(self, work: Callable[[Any], Any]) -> None:
-        self._work = work
-
-    def run(self, engine: Engine) -> Any:
-        return self._work(engine.tiers)
 
 
 # A string is the id of a request to cancel. None only wakes the engine's thread.
@@ -167,18 +159,6 @@ class EngineLoop:
         future: Future[Result] = Future()
         self._post(_PendingCommand(command, future))
         return future
-
-    def call(self, work: Callable[[Any], Any]) -> Future:
-        return self.execute(_TiersCall(work))
-
-    def reset(self, tenant: str | None) -> Future[Future[None]]:
-        def work(tiers: Any) -> Future[None]:
-            engine = self._live_engine()
-            engine.speculator.reset(tenant)
-            engine.runner.forget_images()
-            return tiers.reset(tenant)
-
-        return self.call(work)
 
     def healthy(self, stall_s: float) -> bool:
         """Whether the loop is alive, and has not been in one step for longer than `stall_s`.
