@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # A request is given up once it is a suspect in this many workers' losses. It is quarantined before
 # the last of them, so that the last crash can be no other request's.
-MAX_SUSPICION = 3
+MAX_SUSPECTED_LOSSES = 3
 RESTART_S = 2.0  # how long a router that replaces another waits for its links
 
 
@@ -34,7 +34,7 @@ class Movable:
     @property
     def needs_quarantine(self) -> bool:
         """Whether the request has lost so many workers that it must run with no other request."""
-        return self.suspected_losses >= MAX_SUSPICION - 1
+        return self.suspected_losses >= MAX_SUSPECTED_LOSSES - 1
 
     @property
     def reproduces_a_crash(self) -> bool:
@@ -124,7 +124,7 @@ class Dispatcher(ABC, Generic[Worker, State]):
             was_quarantined = attempt_id == worker.trial and not worker.draining
             if was_quarantined or (worker.trial is None and not worker.draining):
                 self._suspect(state, worker)
-            if was_quarantined and state.suspected_losses >= MAX_SUSPICION:
+            if was_quarantined and state.suspected_losses >= MAX_SUSPECTED_LOSSES:
                 error = self._given_up(state, ", the last while it ran alone")
                 error.harmful = state.reproduces_a_crash
                 self._end(state, error)

@@ -1,4 +1,4 @@
-"""Reports and demands for tests of the balancer. A block's name is its prefix, spelled out."""
+"""Reports and requests for tests of the balancer. A block's name is its prefix, spelled out."""
 
 from dataclasses import replace
 from itertools import count

@@ -1,4 +1,4 @@
-"""How long a router takes to hash a prompt, choose one of 64 workers and book the request."""
+"""How long a router takes to hash a prompt, choose one of 64 workers and reserve it."""
 
 import sys
 import time

@@ -185,7 +185,7 @@ async def profile_during(run, url, models):
 
 
 async def compare(server, handle, turns, options):
-    """Each round's pace follows the rates measured in the last, so that drift keeps the load."""
+    """Each round's speed follows the rates measured in the last, so that the load stays even."""
     arms, salts, trace = choosers(handle), map(str, count()), as_trace(turns)
     # Four workers that start at once misjudge their speed; traffic corrects that.
     for name in ("ray", "predicted_time"):

@@ -109,14 +109,14 @@ async def test_a_suspect_that_leaves_gives_its_worker_back():
 
 
 async def test_a_suspect_is_not_blamed_for_an_engine_that_died_before_its_turn(monkeypatch):
-    def answer_and_die(engine, work):
+    def answer_and_die(engine, command):
         engine.alive = False
-        monkeypatch.setattr(FakeLoop, "call", call)
-        return call(engine, work)
+        monkeypatch.setattr(FakeLoop, "execute", execute)
+        return execute(engine, command)
 
     async with FakeFleet(workers=4) as fleet:
-        suspect, call = await fleet.router.generate(request(), None), FakeLoop.call
-        monkeypatch.setattr(FakeLoop, "call", answer_and_die)
+        suspect, execute = await fleet.router.generate(request(), None), FakeLoop.execute
+        monkeypatch.setattr(FakeLoop, "execute", answer_and_die)
         for _ in range(2):
             await fleet.kill(await fleet.holder())
         assert (await fleet.finish(suspect)).deltas[0].token_ids == answer(request())

@@ -126,7 +126,7 @@ async def test_a_workers_refusal_is_raised_before_there_is_a_stream():
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-async def test_closing_a_stream_frees_the_worker_and_the_booking(steps):
+async def test_closing_a_stream_frees_the_worker_and_the_reservation(steps):
     async with FakeFleet() as fleet:
         stream = await fleet.router.generate(request(), None)
         fleet.engines[stream.worker_id].step(steps)

@@ -38,7 +38,7 @@ pytestmark = pytest.mark.anyio
 OURS, THEIRS = FrontendVersion("config", "ours"), FrontendVersion("config", "theirs")
 
 
-def card_of(frontend, weights="old", code="1"):
+def info_of(frontend, weights="old", code="1"):
     version = ModelVersion(frontend, weights)
     cache = replace(WORKER_INFO.identity, model=version.id)
     identity = WorkerIdentity(cache, *["fake"] * 6, code=code)
@@ -46,18 +46,18 @@ def card_of(frontend, weights="old", code="1"):
 
 
 class Fleet(FakeFleet):
-    """Expects `workers` of them, and starts with one for each of `cards`."""
+    """Expects `workers` of them, and starts with one for each of `infos`."""
 
-    def __init__(self, *cards, workers=None, wait_s=30):
-        super().__init__(workers or len(cards), {"worker_wait_s": wait_s})
-        self._cards = cards
+    def __init__(self, *infos, workers=None, wait_s=30):
+        super().__init__(workers or len(infos), {"worker_wait_s": wait_s})
+        self._infos = infos
 
     async def __aenter__(self):
-        for worker_info in self._cards:
+        for worker_info in self._infos:
             await self.add(worker_info)
         with mock.patch("prefixserve.router.dispatch.dispatcher.RESTART_S", 0):
             self.router = await self.add_router(restarted=True)
-        await until(lambda: len(self.router.fleet.workers) == len(self._cards))
+        await until(lambda: len(self.router.fleet.workers) == len(self._infos))
         return self
 
     async def add(self, worker_info):
@@ -111,7 +111,7 @@ def renumber(folder):
 
 async def test_a_front_ends_tokens_reach_no_worker_of_another_tokenizer(folder):
     old, new = stored(folder), renumber(folder)
-    async with Fleet(card_of(old), card_of(new)) as fleet:
+    async with Fleet(info_of(old), info_of(new)) as fleet:
         _, model = front_end(fleet, folder)
         calls = [await model.complete(["ab"], Options(max_tokens=1), Caller()) for _ in range(8)]
         tasks = [asyncio.create_task(call.gather()) for call in calls]
@@ -122,27 +122,27 @@ async def test_a_front_ends_tokens_reach_no_worker_of_another_tokenizer(folder):
 
 
 async def test_a_request_waits_for_a_worker_of_its_tokenizer():
-    async with Fleet(card_of(THEIRS)) as fleet:
+    async with Fleet(info_of(THEIRS)) as fleet:
         fleet.router.use_frontend(OURS)
         asking = asyncio.create_task(fleet.router.session(OURS).generate(make_request([1]), None))
         assert not fleet.router.is_ready
-        name = await fleet.add(card_of(OURS))
+        name = await fleet.add(info_of(OURS))
         assert (await asking).worker_id == name and fleet.router.is_ready
 
 
 @pytest.mark.parametrize("has_met_one", [False, True])
 async def test_without_such_a_worker_the_error_names_the_cause(has_met_one):
-    async with Fleet(card_of(THEIRS), wait_s=0) as fleet:
+    async with Fleet(info_of(THEIRS), wait_s=0) as fleet:
         fleet.router.use_frontend(OURS)
         if has_met_one:
-            await fleet.kill(await fleet.add(card_of(OURS)))
+            await fleet.kill(await fleet.add(info_of(OURS)))
         with pytest.raises(Unavailable, match="another tokenizer or config"):
             await fleet.router.session(OURS).generate(make_request([1]), None)
 
 
-@pytest.mark.parametrize("other", [card_of(OURS, "new"), card_of(OURS, code="2"), card_of(THEIRS)])
+@pytest.mark.parametrize("other", [info_of(OURS, "new"), info_of(OURS, code="2"), info_of(THEIRS)])
 async def test_a_stream_ends_with_an_error_when_only_another_version_is_left(other):
-    async with Fleet(card_of(OURS), wait_s=3600) as fleet:
+    async with Fleet(info_of(OURS), wait_s=3600) as fleet:
         stream = await fleet.begin(fleet.router.session(OURS), make_request([1], n=2))
         await fleet.kill("w0")
         await fleet.add(other)
@@ -152,28 +152,28 @@ async def test_a_stream_ends_with_an_error_when_only_another_version_is_left(oth
 
 
 async def test_a_stream_passes_over_another_version_and_goes_on_under_its_own():
-    async with Fleet(card_of(OURS), workers=2) as fleet:
+    async with Fleet(info_of(OURS), workers=2) as fleet:
         request = make_request([1])
         stream = await fleet.begin(fleet.router.session(OURS), request)
-        await fleet.add(card_of(OURS, "new"))
+        await fleet.add(info_of(OURS, "new"))
         await fleet.kill("w0")
-        own = await fleet.add(card_of(OURS))
+        own = await fleet.add(info_of(OURS))
         assert (await fleet.finish(stream)).deltas[0].token_ids == answer(request, 0)
         assert stream.worker_id == own
 
 
 async def test_a_call_without_output_may_start_over_under_new_weights():
-    async with Fleet(card_of(OURS), workers=2) as fleet:
+    async with Fleet(info_of(OURS), workers=2) as fleet:
         session = fleet.router.session(OURS)
         streams = [await session.generate(make_request([n]), None) for n in (1, 2)]
-        new = await fleet.add(card_of(OURS, "new"))
+        new = await fleet.add(info_of(OURS, "new"))
         await fleet.kill("w0")
         await asyncio.gather(*map(fleet.finish, streams))
         assert [stream.worker_id for stream in streams] == [new, new]
 
 
 async def test_each_call_uses_one_version_for_all_its_prompts(folder):
-    async with Fleet(card_of(stored(folder)), card_of(stored(folder), "new")) as fleet:
+    async with Fleet(info_of(stored(folder)), info_of(stored(folder), "new")) as fleet:
         _, model = front_end(fleet, folder)
         calls = [await model.complete(["a", "b", "c"], Options(), Caller()) for _ in range(2)]
         async with aclosing(calls[0].stream()) as first, aclosing(calls[1].stream()) as second:
@@ -194,10 +194,10 @@ async def reconcile(fleet, settings):
 
 
 async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder):
-    async with Fleet(card_of(stored(folder)), card_of(stored(folder))) as fleet:
+    async with Fleet(info_of(stored(folder)), info_of(stored(folder))) as fleet:
         settings, old = front_end(fleet, folder)
         new = renumber(folder)
-        name = await fleet.add(card_of(new))
+        name = await fleet.add(info_of(new))
         assert await reconcile(fleet, settings) == ([], [])
         await fleet.kill("w0")
         [model], retired_for = await reconcile(fleet, settings)
@@ -213,7 +213,7 @@ async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder)
 async def test_a_worker_retires_only_if_its_successor_would_match_the_router(folder):
     replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
     replica._model = FakeFleet().model.model_copy(update={"model": str(folder)})
-    replica._worker_info, replica._grace_s = card_of(stored(folder)), 5
+    replica._worker_info, replica._grace_s = info_of(stored(folder)), 5
     replica._host = mock.AsyncMock(healthy=True)
     old, new = stored(folder), renumber(folder)
     for wanted in (old, THEIRS):

@@ -64,7 +64,7 @@ def test_a_prompt_in_flight_counts_as_held_until_it_is_released():
     assert (len(balancer.index), balancer.in_flight("w")) == (0, 0)
 
 
-def test_a_booking_counts_once_before_and_after_a_report_shows_it():
+def test_a_reservation_counts_once_before_and_after_a_report_shows_it():
     spy = Spy()
     balancer = make_balancer({"w": ("a", queue(7000))}, spy)
     reservation = balancer.reserve(routing_request("ab"))
@@ -81,7 +81,7 @@ def test_a_booking_counts_once_before_and_after_a_report_shows_it():
 
 
 @pytest.mark.parametrize("ending", ["first_token", "release"])
-def test_a_booking_that_no_report_showed_leaves_no_load(ending):
+def test_a_reservation_that_no_report_showed_leaves_no_load(ending):
     spy = Spy()
     balancer = make_balancer({"w": ""}, spy)
     getattr(balancer, ending)(balancer.reserve(routing_request("ab")))

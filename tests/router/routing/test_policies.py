@@ -30,7 +30,7 @@ BETTER_AND_WORSE = {
         ("", decoding(4, 4000, blocks_used=32, blocks_total=100)),
         ("", decoding(3, 4000, blocks_used=24, blocks_total=25)),
     ),
-    "a free seat, over a cached prefix": (
+    "a free sequence slot, over a cached prefix": (
         ("", decoding(4, 1000, max_sequences=8)),
         (LONG[:1], decoding(4, 1000, max_sequences=4)),
     ),
@@ -89,7 +89,7 @@ def test_a_prefix_that_stays_popular_is_copied_even_if_few_use_it_at_once():
     assert chosen[0] == "busy" and chosen[-1] == "idle"
 
 
-def test_two_routers_that_have_not_heard_of_each_others_bookings_choose_different_workers():
+def test_two_routers_that_have_not_heard_of_each_others_reservations_choose_different_workers():
     workers = {name: ("", decoding(1 + at, 1000)) for at, name in enumerate("wxyz")}
     chosen = []
     for rank in range(2):
