@@ -1,1 +1,1 @@
-"""The paged KV cache's bookkeeping. No tensors live here."""
+"""The paged KV cache's bookkeeping: block pools, block tables and tiers. No tensors live here."""

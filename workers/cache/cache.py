@@ -1,4 +1,4 @@
-"""A runner's pools, and tables of the kind that its model needs."""
+"""A runner's KV cache: its block pools, and the kind of block table that its model needs."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -16,10 +16,14 @@ from .table import BlockTable
 
 
 class Cache:
+    """The cache of a model whose layers all keep KV."""
+
     def __init__(self, capacity: Capacity) -> None:
-        self.capacity, self._changes = capacity, ChangeLog()
+        self.capacity = capacity
+        self._changes = ChangeLog()
         self.blocks = BlockPool(capacity.blocks, len(capacity.windows), self._changes)
-        self.pools = [self.blocks]  # by kind: blocks, and then any states
+        self.pools = [self.blocks]  # indexed by `kind_of`: KV blocks, then any recurrent states
+        # For each cache group, the block that holds each hash. Any snapshots come last.
         self.block_map = list(self.blocks.published)
 
     @property
@@ -33,68 +37,78 @@ class Cache:
             pool.subscribers.append(queue)
 
     def table(self, tenant: str = "") -> BlockTable:
+        """Return an empty block table for a sequence of this tenant."""
         table = self._table()
         table.owner = Owner(tenant)
         return table
 
     def find(self, page: Page) -> int | None:
-        """The block or slot that holds it."""
+        """Return the block or state slot that holds a page, if any does."""
         return self.block_map[page[1]].get(page[0])
 
     def pool_of(self, page: Page) -> BlockPool:
         return self.pools[kind_of(page)]
 
     def clear(self, tenant: str | None = None) -> None:
+        """Unpublish one tenant's pages, or all pages."""
         for pool in self.pools:
             pool.clear(tenant)
 
-    def expect(self, owner: Hashable, request: Request, hashes: Sequence[bytes]) -> None:
-        """Tell of a prompt, until `forget`. KV needs no notice, since every block is kept."""
+    def expect(self, key: Hashable, request: Request, hashes: Sequence[bytes]) -> None:
+        """Register an unfinished request's prompt. Only a recurrent cache needs to know of it."""
 
-    def forget(self, owner: Hashable) -> None:
-        pass
+    def forget(self, key: Hashable) -> None:
+        """Unregister the prompt that `expect` was given with this key."""
 
     def _table(self) -> BlockTable:
         return BlockTable(self.blocks, self.capacity.block_size, self.capacity.windows)
 
 
 class RecurrentCache(Cache):
-    """Snapshots are dear, so it chooses the blocks that get one from whoever computes them."""
+    """The cache of a model with recurrent layers.
+
+    A prefix can be reused only up to a snapshot of the recurrent state. Snapshots are large, so
+    this class chooses which blocks of each prompt get one. Any request that computes such a block
+    then takes the snapshot.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
         self.states = StatePool(capacity.states, capacity.log_rows, self._changes)
         self.pools.append(self.states)
         self.block_map += self.states.published
-        self._prompt_blocks: Counter[bytes] = Counter()
+        self._prompt_blocks: Counter[bytes] = Counter()  # the hashes of unfinished prompts
+        # For each unfinished request: its prompt's hashes, and those at which it wants snapshots.
         self._prompts: dict[Hashable, tuple[Sequence[bytes], list[bytes]]] = {}
 
-    def expect(self, owner: Hashable, request: Request, hashes: Sequence[bytes]) -> None:
-        depths = snapshot_depths(request, self.capacity.block_size) | {self._parting(hashes)}
+    def expect(self, key: Hashable, request: Request, hashes: Sequence[bytes]) -> None:
+        depths = snapshot_depths(request, self.capacity.block_size) | {self._shared_depth(hashes)}
         wanted = [hashes[depth - 1] for depth in sorted(depths - {0}, reverse=True)]
-        self._prompts[owner] = hashes, wanted
+        self._prompts[key] = hashes, wanted
         self._prompt_blocks.update(hashes)
         self.states.wanted.update(wanted)
 
-    def forget(self, owner: Hashable) -> None:
-        hashes, wanted = self._prompts.pop(owner)
-        self.states.evict_last(wanted)  # they are as fresh as the answer, however long that took
+    def forget(self, key: Hashable) -> None:
+        hashes, wanted = self._prompts.pop(key)
+        # The prompt's snapshots count as used now, however long the answer took.
+        self.states.evict_last(wanted)
         _discount(self._prompt_blocks, hashes)
         _discount(self.states.wanted, wanted)
 
     def _table(self) -> RecurrentTable:
-        size, windows = self.capacity.block_size, self.capacity.windows
-        return RecurrentTable(self.blocks, size, windows, self.states)
+        capacity = self.capacity
+        return RecurrentTable(self.blocks, capacity.block_size, capacity.windows, self.states)
 
-    def _parting(self, hashes: Sequence[bytes]) -> int:
-        """How many leading blocks another prompt has too, be it cached or unfinished."""
-        cached, unfinished = self.blocks.published[0], self._prompt_blocks
+    def _shared_depth(self, hashes: Sequence[bytes]) -> int:
+        """Return how many leading blocks are also in a cached or an unfinished prompt."""
+        cached = self.blocks.published[0]
+        unfinished = self._prompt_blocks
         return bisect_left(hashes, True, key=lambda h: h not in cached and h not in unfinished)
 
 
 def kind_of(page: Page) -> int:
-    """0 for a block, and 1 for a state. Pages of one kind have one size."""
-    return int(page[1] == STATES)
+    """Return 0 for a KV block and 1 for a recurrent state. Pages of one kind have one size."""
+    return 1 if page[1] == STATES else 0
 
 
 def make_cache(capacity: Capacity) -> Cache:
@@ -102,6 +116,8 @@ def make_cache(capacity: Capacity) -> Cache:
 
 
 def _discount(counts: Counter[bytes], hashes: Iterable[bytes]) -> None:
+    """Subtract one from the count of each hash, and drop the counts that reach zero."""
     for block_hash in hashes:
-        if others := counts.pop(block_hash) - 1:
-            counts[block_hash] = others
+        remaining = counts.pop(block_hash) - 1
+        if remaining:
+            counts[block_hash] = remaining

@@ -1,14 +1,16 @@
-"""Nets out the blocks that were stored and removed between two batches of events."""
+"""Collects the changes to a cache that a worker reports to its routers."""
 
 from ..common.protocol.events import CacheEvents
 
 
 class ChangeLog:
+    """The net change in a set of block hashes since the last `drain`."""
+
     def __init__(self) -> None:
-        self._stored: dict[bytes, bool] = {}
+        self._stored: dict[bytes, bool] = {}  # True if the hash was stored, False if removed
 
     def note(self, block_hash: bytes, stored: bool) -> None:
-        # A hash's changes alternate, so a second one undoes the first.
+        # A hash is stored and removed in turn, so its second change undoes its first.
         if self._stored.pop(block_hash, None) is None:
             self._stored[block_hash] = stored
 
@@ -25,6 +27,7 @@ class ChangeLog:
             self.note(block_hash, stored=False)
 
     def drain(self) -> CacheEvents:
+        """Return the changes so far, and forget them."""
         if not self._stored:
             return _NO_EVENTS
         changes, self._stored = self._stored, {}

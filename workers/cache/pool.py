@@ -1,4 +1,4 @@
-"""Blocks of KV: who refers to them, what they hold, and which go first."""
+"""The pool of KV blocks: reference counts, prefix caching by hash, and eviction."""
 
 from collections.abc import Iterable, MutableSequence
 
@@ -6,40 +6,43 @@ from ..common.protocol.events import CacheEvents
 from .changes import ChangeLog
 from .eviction import EvictionOrder, Owner
 
-STATES = -1  # stands for the snapshots of recurrent state, where a cache group is asked for
+STATES = -1  # takes the place of a cache group in a page that is a snapshot of recurrent state
 NOBODY = Owner()
 
 Page = tuple[bytes, int]
-"""What a block or a slot holds: a hash and a cache group, or a snapshot's key and `STATES`."""
+"""Names what a block holds: a hash and a cache group, or a snapshot's key and `STATES`."""
 
 EvictedPage = tuple[Page, Owner, int]
 """An evicted page, its owner, and the block that still holds its bytes."""
 
 
 class BlockPool:
-    """A block is in use, evictable (published and unreferenced) or empty.
+    """Blocks that are each in use, evictable (published and unreferenced) or empty.
 
-    Events cover the first cache group, which is a full-attention group if the model has one.
+    To publish a full block is to list it under its hash, so that other requests can reuse it. A
+    cache group is a set of layers with the same attention window, which share a block table. Events
+    cover the first group, which is a full-attention group if the model has one.
     """
 
     def __init__(self, blocks: int, groups: int = 1, changes: ChangeLog | None = None) -> None:
         self.size = blocks
         self.evictions = 0
         self.references = [0] * blocks
+        # For each cache group, the block that holds each hash.
         self.published: list[dict[bytes, int]] = [{} for _ in range(groups)]
         self.owners = [NOBODY] * blocks
-        # Whoever sets these to lists must empty them: the blocks that a host tier could still
-        # save, and the pages that a disk tier has not heard of.
+        # The evicted pages that a tier could still save. None unless a `TierSet` collects them.
         self.evicted: list[EvictedPage] | None = None
-        self.subscribers: list[MutableSequence[Page]] = []
+        self.subscribers: list[MutableSequence[Page]] = []  # see `Cache.subscribe`
         self._pages: list[Page | None] = [None] * blocks
-        self._reused = [False] * blocks
+        self._reused = [False] * blocks  # whether each has had a hit since it was stored
         self._empty = list(reversed(range(blocks)))
         self._evictable: EvictionOrder[int] = EvictionOrder()
         self._changes = changes or ChangeLog()
 
     @property
     def available(self) -> int:
+        """How many blocks could be allocated: the empty ones and the evictable ones."""
         return len(self._empty) + len(self._evictable)
 
     @property
@@ -56,27 +59,33 @@ class BlockPool:
         return self.published[group].get(key)  # `STATES` is -1, and so a state pool's only group
 
     def allocate(self) -> int:
+        """Return a block with one reference, evicting a cached block if none is empty."""
         block = self._empty.pop() if self._empty else self._evict()
         self.references[block] = 1
         return block
 
     def acquire(self, block: int) -> None:
+        """Add a reference to a block that is published or in use."""
         if self.references[block] == 0:
             self._evictable.remove(block)
         self.references[block] += 1
 
     def reuse(self, blocks: Iterable[int]) -> bool:
-        """Acquire a hit. Say whether it is the first to reach its last block."""
-        first = False
+        """Acquire the blocks of a cache hit. Return whether it is the first hit on the last one."""
+        is_first_hit = False
         for block in blocks:
             self.acquire(block)
-            if first := not self._reused[block]:
-                owner, self._reused[block] = self.owners[block], True
+            is_first_hit = not self._reused[block]
+            if is_first_hit:
+                self._reused[block] = True
+                owner = self.owners[block]
                 self._evictable.count_reused(owner)
-                self.owners[block] = owner if owner.returning else Owner(owner.tenant, True)
-        return first
+                if not owner.returning:
+                    self.owners[block] = Owner(owner.tenant, returning=True)
+        return is_first_hit
 
     def release(self, block: int) -> None:
+        """Drop a reference. Without any, a block is evictable if published, and else empty."""
         assert self.references[block] > 0, "a block was released twice"
         self.references[block] -= 1
         if self.references[block] > 0:
@@ -87,33 +96,33 @@ class BlockPool:
             self._evictable.add(block, self.owners[block])
 
     def mark_useless(self, block: int) -> None:
-        """If it is evictable, it goes first, and to no other tier."""
+        """If a block is evictable, have it evicted first and saved to no tier."""
         if block in self._evictable:
-            self._evictable.spend(block)
+            self._evictable.mark_useless(block)
 
     def is_writable(self, block: int) -> bool:
         return self.references[block] == 1 and self._pages[block] is None
 
     def publish(self, block: int, block_hash: bytes, group: int, owner: Owner = NOBODY) -> int:
-        """Return the block to keep: this one, or an equal one that was published first."""
+        """Publish a full block, and return the block that the caller now refers to.
+
+        That is an equal block if one was published first, in which case this one is released.
+        """
         assert self.is_writable(block), "only a block's sole writer may publish it"
         kept = self.published[group].setdefault(block_hash, block)
         if kept == block:
             page = self._pages[block] = (block_hash, group)
-            self.assign(block, owner)
+            self.owners[block] = owner
+            self._reused[block] = False
+            self._evictable.count_stored(owner)
             self._note(page, stored=True)
         else:
             self.acquire(kept)
             self.release(block)
         return kept
 
-    def assign(self, block: int, owner: Owner) -> None:
-        """Count a referenced block as newly stored."""
-        self.owners[block], self._reused[block] = owner, False
-        self._evictable.count_stored(owner)
-
     def clear(self, tenant: str | None = None) -> None:
-        """Unpublish one tenant's blocks, or all. Whoever refers to one keeps it."""
+        """Unpublish one tenant's blocks, or all. Sequences keep the blocks that they refer to."""
         for block, page in enumerate(self._pages):
             if page and tenant in (None, self.owners[block].tenant):
                 self.acquire(block)
@@ -121,6 +130,7 @@ class BlockPool:
                 self.release(block)
 
     def drain_events(self) -> CacheEvents:
+        """Return the hashes that were published and unpublished since the last call."""
         return self._changes.drain()
 
     def _next_victim(self) -> int:
@@ -128,19 +138,21 @@ class BlockPool:
 
     def _evict(self) -> int:
         block = self._next_victim()
-        worth_saving = not self._evictable.is_spent(block)
+        worth_saving = not self._evictable.is_useless(block)
         self._evictable.remove(block)
         self._displace(block, worth_saving)
         return block
 
     def _displace(self, block: int, worth_saving: bool) -> None:
+        """Unpublish a block that is about to be overwritten, and list it for the tiers to save."""
         page = self._unpublish(block)
         self.evictions += 1
         if worth_saving and self.evicted is not None:
             self.evicted.append((page, self.owners[block], block))
 
     def _unpublish(self, block: int) -> Page:
-        page, self._pages[block] = self._pages[block], None
+        page = self._pages[block]
+        self._pages[block] = None
         assert page is not None
         del self.published[page[1]][page[0]]
         self._note(page, stored=False)

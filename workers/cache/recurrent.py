@@ -1,4 +1,4 @@
-"""One sequence's blocks and its recurrent state, behind the calls of a block table."""
+"""The block table of a model with recurrent layers, which also tracks the sequence's state."""
 
 from collections.abc import Collection, Sequence
 from typing import Self
@@ -11,25 +11,27 @@ from .states import StatePool
 from .table import BlockMap, BlockTable
 
 NO_SLOT = -1
-# Nobody knows where an answer will end, or how much of its end a template will trim.
+# An answer keeps snapshots at its last few block boundaries, since it may end at any token and a
+# chat template may trim its end before the next turn.
 ANSWER_SNAPSHOTS = 2
 
 
 class StateChunk(Struct, frozen=True, gc=False):
-    """What a span does with recurrent state. Its last `len(logs)` tokens are drafts."""
+    """What one query chunk does with recurrent state. Its last `len(logs)` tokens are drafts."""
 
     source: int  # the slot to start from, or `NO_SLOT` at the start of a sequence
     target: int  # gets the state after the last token that is no draft, if there is one
-    replays: Sequence[int] = ()  # log rows of the tokens between the source's and the span's
+    replays: Sequence[int] = ()  # log rows of the tokens between the source and the chunk
     logs: Sequence[int] = ()  # the log row that keeps each draft
-    snapshots: Sequence[tuple[int, int]] = ()  # (tokens of the span, slot for the state after them)
+    snapshots: Sequence[tuple[int, int]] = ()  # (tokens into the chunk, slot to save to)
 
 
 class RecurrentTable(BlockTable):
-    """A step is `reserve`, any `reserve_log`, `feed` and then `commit`.
+    """A step calls `reserve`, then `reserve_log` if it has drafts, then `feed`, then `commit`.
 
-    The sequence's state is what its slot holds, followed by the logged tokens. So dropping log
-    rows takes back rejected drafts.
+    Recurrent state cannot be rolled back, so each draft token's update goes to a row of a log. The
+    sequence's state is what its slot holds, followed by the logged tokens. Rejected drafts are
+    undone by dropping their rows, and accepted ones are replayed into the slot by a later step.
     """
 
     def __init__(
@@ -40,18 +42,18 @@ class RecurrentTable(BlockTable):
         self._clear()
 
     def _clear(self) -> None:
-        self._slot = NO_SLOT  # has the state after `_saved` tokens; may be shared
-        self._saved = 0
-        self._target = NO_SLOT  # the sequence's own slot
-        self._left = NO_SLOT  # another's slot that the step in progress reads
-        self._logged: list[int] = []  # the rows of the tokens after `_saved`
+        self._slot = NO_SLOT  # has the state after `_slot_tokens` tokens; may be shared
+        self._slot_tokens = 0
+        self._target = NO_SLOT  # the slot that only this sequence may write
+        self._borrowed = NO_SLOT  # a shared slot that the step in progress still reads
+        self._logged: list[int] = []  # the rows of the tokens after `_slot_tokens`
         self._replayed: list[int] = []  # rows that the step in progress reads for the last time
-        self._draft_rows: list[int] = []  # reserved for the next span
+        self._draft_rows: list[int] = []  # reserved for the next chunk
         self._snapshots: list[tuple[int, int]] = []  # (tokens, slot), not published yet
-        self._log_context: list[bytes] = []  # the answer's last snapshots
+        self._answer_snapshots: list[bytes] = []  # block hashes of the answer's last snapshots
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
-        """Whoever computes any of these blocks leaves a snapshot where the two prompts part."""
+        """Wait for any missing block: its request leaves a snapshot where the prompts diverge."""
         return any(block_hash in computing for block_hash in hashes)
 
     def pages(self, hashes: Sequence[bytes]) -> list[Page]:
@@ -61,21 +63,27 @@ class RecurrentTable(BlockTable):
         super().adopt(hashes)
         if hashes and (slot := self.states.snapshot(hashes[-1])) is not None:
             self.states.reuse([slot])
-            self._slot, self._saved = slot, len(hashes) * self.block_size
+            self._slot = slot
+            self._slot_tokens = len(hashes) * self.block_size
 
     def reserve(self, start: int, end: int, copies: list[tuple[int, int]]) -> bool:
-        states, slot = self.states, self._slot
+        """Also find the sequence a slot to write: its current one if unshared, or a new one."""
+        states = self.states
+        slot = self._slot
         if self._target != NO_SLOT:
             return super().reserve(start, end, copies)
-        alone = slot != NO_SLOT and states.references[slot] == 1
-        if not (alone or states.available) or not super().reserve(start, end, copies):
+        sole_holder = slot != NO_SLOT and states.references[slot] == 1
+        if not sole_holder and not states.available:
             return False
-        if alone and not states.is_writable(slot) and not states.available:
+        if not super().reserve(start, end, copies):
+            return False
+        if sole_holder and not states.is_writable(slot) and not states.available:
             states.withdraw(slot)
-        self._target = slot if alone and states.is_writable(slot) else states.allocate()
+        self._target = slot if sole_holder and states.is_writable(slot) else states.allocate()
         return True
 
     def reserve_log(self, drafts: int) -> int:
+        """Reserve a log row for as many of the drafts as possible, and return how many."""
         free = self.states.free_rows
         self._draft_rows = [free.pop() for _ in range(min(drafts, len(free)))]
         return len(self._draft_rows)
@@ -83,17 +91,21 @@ class RecurrentTable(BlockTable):
     def feed(
         self, start: int, count: int, drafts: int, hashes: Sequence[bytes], answer_start: int
     ) -> StateChunk:
-        """For `count` tokens from `start` on, and then `drafts`.
+        """Plan the state's part in a chunk of `count` tokens from `start`, followed by `drafts`.
 
         Snapshots take spare slots, so call this once every sequence of the step has reserved.
         """
-        source, replays, logs = self._slot, self._logged, self._draft_rows[:drafts]
+        source = self._slot
+        replays = self._logged
+        logs = self._draft_rows[:drafts]
         self._draft_rows = self._draft_rows[drafts:]
         if count:
             if source not in (NO_SLOT, self._target):
-                self._left = source
-            self._slot, self._saved = self._target, start + count
-            self._replayed, self._logged = self._replayed + replays, []
+                self._borrowed = source
+            self._slot = self._target
+            self._slot_tokens = start + count
+            self._replayed = self._replayed + replays
+            self._logged = []
         self._logged = self._logged + logs
         snapshots = []
         for end in self._snapshot_ends(start, count, drafts, hashes, answer_start):
@@ -109,48 +121,56 @@ class RecurrentTable(BlockTable):
             if end <= computed:
                 slot = self._publish(slot, hashes[end // self.block_size - 1])
             self.states.release(slot)
-        self._settle(accepted=computed - self._saved)
-        self.commit_at = 0  # every step leaves something to settle
+        self._end_step(accepted=computed - self._slot_tokens)
+        self.commit_at = 0  # every step needs a commit, to release its rows and slots
 
     def fork(self) -> Self:
         assert not self._logged and self._target in (NO_SLOT, self._slot), "fork between steps"
-        twin = super().fork()
+        child = super().fork()
         self._target = NO_SLOT
-        twin._slot, twin._saved, twin._log_context = self._slot, self._saved, self._log_context[:]
+        child._slot = self._slot
+        child._slot_tokens = self._slot_tokens
+        child._answer_snapshots = self._answer_snapshots[:]
         if self._slot != NO_SLOT:
             self.states.acquire(self._slot)
-        return twin
+        return child
 
     def release(self) -> None:
         super().release()
-        self._settle(accepted=0)
-        for slot in {self._slot, self._target, *(slot for _, slot in self._snapshots)} - {NO_SLOT}:
+        self._end_step(accepted=0)
+        held = {self._slot, self._target} | {slot for _, slot in self._snapshots}
+        for slot in held - {NO_SLOT}:
             self.states.release(slot)
-        self.states.keep(self._log_context)
+        self.states.keep(self._answer_snapshots)
         self._clear()
 
     def abandon(self, survivors: Sequence[Self]) -> None:
-        shared = {block_hash for table in survivors for block_hash in table._log_context}
+        shared = {block_hash for table in survivors for block_hash in table._answer_snapshots}
         if survivors:
-            self.states.evict_first(each for each in self._log_context if each not in shared)
-            self._log_context.clear()
+            self.states.evict_first(key for key in self._answer_snapshots if key not in shared)
+            self._answer_snapshots.clear()
         self.release()
 
     def _empty(self) -> Self:
         return type(self)(self.pool, self.block_size, self.windows, self.states)
 
-    def _settle(self, accepted: int) -> None:
-        """Give back what only the last step needed."""
+    def _end_step(self, accepted: int) -> None:
+        """Release what only the last step needed, and the rows of rejected drafts."""
         self.states.free_rows += self._replayed + self._draft_rows + self._logged[accepted:]
-        self._replayed, self._draft_rows, self._logged = [], [], self._logged[:accepted]
-        if self._left != NO_SLOT:
-            self.states.release(self._left)
-        self._left = NO_SLOT
+        self._replayed = []
+        self._draft_rows = []
+        self._logged = self._logged[:accepted]
+        if self._borrowed != NO_SLOT:
+            self.states.release(self._borrowed)
+        self._borrowed = NO_SLOT
 
     def _snapshot_ends(
         self, start: int, count: int, drafts: int, hashes: Sequence[bytes], answer_start: int
     ) -> list[int]:
-        size, states, ends = self.block_size, self.states, []
+        """Return the chunk's block boundaries, in tokens, that should get a new snapshot."""
+        size = self.block_size
+        states = self.states
+        ends = []
         for depth in range(start // size + 1, (start + count + drafts) // size + 1):
             known = depth <= len(hashes) and depth * size <= start + count
             if known and states.snapshot(hashes[depth - 1]) is not None:
@@ -160,12 +180,13 @@ class RecurrentTable(BlockTable):
         return ends
 
     def _publish(self, slot: int, block_hash: bytes) -> int:
+        """Publish a snapshot. One within an answer makes that answer's oldest useless."""
         if block_hash in self.states.wanted:
             self.states.keep([block_hash])
         else:
-            self._log_context.append(block_hash)
-            self.states.evict_first(self._log_context[:-ANSWER_SNAPSHOTS])
-            del self._log_context[:-ANSWER_SNAPSHOTS]
+            self._answer_snapshots.append(block_hash)
+            self.states.evict_first(self._answer_snapshots[:-ANSWER_SNAPSHOTS])
+            del self._answer_snapshots[:-ANSWER_SNAPSHOTS]
         return self.states.publish(slot, snapshot_key(block_hash), STATES, self.owner)
 
     def _block_map(self) -> BlockMap:

@@ -1,4 +1,4 @@
-"""Slots of recurrent state, and the log from which accepted drafts are replayed."""
+"""The pool of slots for recurrent state, and of the log rows that hold draft tokens' updates."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,40 +9,43 @@ from .pool import STATES, BlockPool
 
 
 class StatePool(BlockPool):
-    """A slot holds a running sequence's state, or a snapshot published under `snapshot_key`.
+    """Slots that each hold a running sequence's state, or a snapshot under its `snapshot_key`.
 
-    A snapshot is referenced only until whoever resumes from it has a state of its own, so running
-    sequences can take the slots of all snapshots.
+    A snapshot is referenced only until the sequence that resumes from it has a slot of its own, so
+    running sequences can take the slots of all snapshots.
     """
 
     def __init__(self, slots: int, log_rows: int, changes: ChangeLog) -> None:
         super().__init__(slots, changes=changes)
-        self.free_rows = list(range(log_rows))
+        self.free_rows = list(range(log_rows))  # of the draft log; see `RecurrentTable`
         self.wanted: Counter[bytes] = Counter()  # blocks whose snapshots unfinished requests want
 
     def snapshot(self, block_hash: bytes) -> int | None:
+        """Return the slot with the state after this block, if there is one."""
         return self.published[0].get(snapshot_key(block_hash))
 
     def allocate_spare(self) -> int | None:
-        """A slot for a new snapshot, unless that would evict one that a request wants."""
+        """Return a slot for a new snapshot, or None if that would evict one that is wanted."""
         return self.allocate() if self._empty or self._oldest_unwanted() is not None else None
 
     def withdraw(self, slot: int) -> None:
-        """Let the only holder of a snapshot write to it."""
+        """Unpublish a snapshot, so that the only sequence that refers to it may write to it."""
         assert self.references[slot] == 1
         self._displace(slot, worth_saving=True)
 
     def keep(self, hashes: Sequence[bytes]) -> None:
-        """Offer snapshots to the disk. Most of an answer's are outdated too soon for that."""
+        """Tell the subscribers of snapshots that are worth storing, as few in an answer are."""
         for queue in self.subscribers:
             queue += [(snapshot_key(block_hash), STATES) for block_hash in hashes]
 
     def evict_last(self, hashes: Iterable[bytes]) -> None:
+        """Count the idle snapshots after these blocks as just used."""
         for slot in self._idle(hashes):
             self.acquire(slot)
             self.release(slot)
 
     def evict_first(self, hashes: Iterable[bytes]) -> None:
+        """Have the idle snapshots after these blocks evicted before any others."""
         for slot in self._idle(hashes):
             self.mark_useless(slot)
 
@@ -51,10 +54,11 @@ class StatePool(BlockPool):
         return super()._next_victim() if slot is None else slot
 
     def _oldest_unwanted(self) -> int | None:
-        keys = ((slot, self._pages[slot]) for slot in self._evictable)
-        return next(
-            (slot for slot, key in keys if key and block_of(key[0]) not in self.wanted), None
-        )
+        for slot in self._evictable:
+            page = self._pages[slot]
+            if page and block_of(page[0]) not in self.wanted:
+                return slot
+        return None
 
     def _idle(self, hashes: Iterable[bytes]) -> Sequence[int]:
         slots = map(self.snapshot, hashes)

@@ -1,4 +1,4 @@
-"""One sequence's blocks, in every cache group."""
+"""The block table: which KV blocks hold one sequence's tokens, in every cache group."""
 
 from array import array
 from collections.abc import Collection, Container, Sequence
@@ -8,32 +8,45 @@ from typing import Self
 from .eviction import Owner
 from .pool import NOBODY, BlockPool, Page
 
-RELEASED = -1  # a table entry that has left its group's window
+RELEASED = -1  # replaces a block that has left its group's sliding window
 
 BlockMap = Sequence[Container[bytes]]
-"""The hashes at hand in each cache group. Last, if the model has any, come the snapshots' keys."""
+"""The cached hashes of each cache group, then the snapshots' keys if the model is recurrent."""
 
 
 class BlockTable:
+    """One sequence's blocks. A step `reserve`s its positions, writes them, and then `commit`s."""
+
     __slots__ = (
-        *("block_size", "pool", "windows"),
-        *("commit_at", "groups", "owner", "packed", "published", "writable"),
+        "block_size",
+        "commit_at",
+        "groups",
+        "owner",
+        "packed",
+        "pool",
+        "published",
+        "windows",
+        "writable",
     )
 
     def __init__(self, pool: BlockPool, block_size: int, windows: Sequence[int | None]) -> None:
         self.pool = pool
         self.block_size = block_size
-        self.windows = windows
+        self.windows = windows  # of each cache group, in tokens; None for full attention
         self.owner = NOBODY  # of the blocks that it publishes
-        self.groups = [array("i") for _ in windows]
+        self.groups = [array("i") for _ in windows]  # each group's blocks, in token order
         self.packed = (b"",) * len(windows)  # `groups` as a step carries them
         self.published = 0  # leading blocks that are full and hashed
         self.writable = 0  # writing up to this position needs no `reserve`
         self.commit_at = 0  # computing fewer tokens than this fills no block, and needs no `commit`
 
     def match(self, hashes: Sequence[bytes], block_map: BlockMap | None = None) -> int:
-        """The most leading blocks that can be reused: every group needs its whole window."""
-        count, block_map = len(hashes), block_map or self._block_map()
+        """Return how many leading blocks can be reused from `block_map`, or from the device.
+
+        Every group needs all the blocks in its window at the end of the prefix.
+        """
+        count = len(hashes)
+        block_map = block_map or self._block_map()
         for published, window in zip(block_map, self.windows, strict=False):
             if window is None:
                 count = min(count, len(list(takewhile(published.__contains__, hashes))))
@@ -42,12 +55,17 @@ class BlockTable:
         return count
 
     def pages(self, hashes: Sequence[bytes]) -> list[Page]:
-        """All that a hit on these blocks needs, in the order of their tokens."""
-        firsts = list(enumerate(self._first_needed(len(hashes), each) for each in self.windows))
-        return [(h, group) for at, h in enumerate(hashes) for group, first in firsts if at >= first]
+        """Return every page that a hit on these blocks needs, in the order of their tokens."""
+        firsts = list(enumerate(self._first_needed(len(hashes), size) for size in self.windows))
+        return [
+            (block_hash, group)
+            for index, block_hash in enumerate(hashes)
+            for group, first in firsts
+            if index >= first
+        ]
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
-        """Whether to wait for those who are `computing` blocks, given the hashes that missed."""
+        """Return whether to wait for blocks that others are `computing`, given the cache misses."""
         return bool(hashes) and hashes[0] in computing
 
     def adopt(self, hashes: Sequence[bytes]) -> None:
@@ -57,22 +75,27 @@ class BlockTable:
         ):
             first = self._first_needed(len(hashes), window)
             blocks.extend([RELEASED] * first + [published[h] for h in hashes[first:]])
-            # Not a prefix that many share, but one that a single request has left.
+            # The first hit on a block means a next turn, and not a shared system prompt.
             if self.pool.reuse(blocks[first:]):
                 self.owner = Owner(self.owner.tenant, returning=True)
         self.published = len(hashes)
         self._pack()
 
     def reserve(self, start: int, end: int, copies: list[tuple[int, int]]) -> bool:
-        """Make positions `start:end` writable in all groups, or change nothing and say so."""
-        pool, first = self.pool, start // self.block_size
+        """Make positions `start:end` writable in all groups, or change nothing and return False.
+
+        A shared block is replaced by a new one, and (source, target) is appended to `copies`.
+        """
+        pool = self.pool
+        first = start // self.block_size
         held = len(self.groups[0])
         missing = max(0, -(-end // self.block_size) - held)
         shared = [b for b in self.groups if not pool.is_writable(b[first])] if first < held else ()
         if missing * len(self.groups) + len(shared) > pool.available:
             return False
         for blocks in shared:
-            source, blocks[first] = blocks[first], pool.allocate()
+            source = blocks[first]
+            blocks[first] = pool.allocate()
             copies.append((source, blocks[first]))
             pool.release(source)
         for blocks in self.groups:
@@ -83,38 +106,42 @@ class BlockTable:
         return True
 
     def reserve_log(self, drafts: int) -> int:
-        """How many of these drafts could be taken back. KV is simply overwritten."""
+        """Return how many of these drafts could be undone: all, since KV is simply overwritten."""
         return drafts
 
     def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
         """Publish the blocks that `computed` tokens fill, and give back those no longer needed."""
-        full, touched = computed // self.block_size, -(-computed // self.block_size)
+        full = computed // self.block_size
+        touched = -(-computed // self.block_size)  # includes a partly filled last block
         for group, blocks in enumerate(self.groups):
-            for at in range(self.published, full):
-                blocks[at] = self.pool.publish(blocks[at], hashes[at], group, self.owner)
+            for index in range(self.published, full):
+                blocks[index] = self.pool.publish(blocks[index], hashes[index], group, self.owner)
             while len(blocks) > touched:
                 self.pool.release(blocks.pop())
             if (window := self.windows[group]) is not None:
                 first = self._first_needed(self.published, window)
-                for at in range(first, self._first_needed(full, window)):
-                    self.pool.release(blocks[at])
-                    blocks[at] = RELEASED
-        self.published, self.commit_at = full, (full + 1) * self.block_size
+                for index in range(first, self._first_needed(full, window)):
+                    self.pool.release(blocks[index])
+                    blocks[index] = RELEASED
+        self.published = full
+        self.commit_at = (full + 1) * self.block_size
         self.writable = min(self.writable, touched * self.block_size)
         self._pack()
 
     def fork(self) -> Self:
-        """Share every block. Whichever table writes first gets a copy from `reserve`."""
-        twin = self._empty()
-        twin.groups = [blocks[:] for blocks in self.groups]
-        twin.packed, twin.published, twin.owner = self.packed, self.published, self.owner
+        """Return a table that shares every block. The first to write gets a copy from `reserve`."""
+        child = self._empty()
+        child.groups = [blocks[:] for blocks in self.groups]
+        child.packed = self.packed
+        child.published = self.published
+        child.owner = self.owner
         self.writable = 0
         for block in self._tail_first():
             self.pool.acquire(block)
-        return twin
+        return child
 
     def release(self) -> None:
-        """Tail first, so that a prefix outlives its suffixes."""
+        """Release all blocks, last first, so that a prefix is evicted after its suffixes."""
         for block in self._tail_first():
             self.pool.release(block)
         self.groups = [array("i") for _ in self.windows]
@@ -122,11 +149,11 @@ class BlockTable:
         self._pack()
 
     def abandon(self, survivors: Sequence[Self]) -> None:
-        """Release a beam. If others survive it, no request will go on from its tokens."""
+        """Release a beam that has ended. If other beams survive, no request will continue it."""
         self.release()
 
     def __len__(self) -> int:
-        """Blocks held, in all groups."""
+        """Return how many blocks the table holds, in all groups."""
         return sum(len(blocks) - blocks.count(RELEASED) for blocks in self.groups)
 
     def _empty(self) -> Self:
@@ -137,7 +164,7 @@ class BlockTable:
         return [block for row in rows for block in row if block != RELEASED]
 
     def _first_needed(self, count: int, window: int | None) -> int:
-        """The oldest block that the token after `count` full blocks attends to."""
+        """Return the oldest block that the token after `count` full blocks attends to."""
         if window is None:
             return 0
         return max(0, count * self.block_size - window + 1) // self.block_size
@@ -146,11 +173,12 @@ class BlockTable:
         return self.pool.published
 
     def _last_missing(self, hashes: Sequence[bytes], count: int, block_map: BlockMap) -> int | None:
+        """Return a shorter length to try if a window lacks a block after `count`, or else None."""
         for published, window in zip(block_map, self.windows, strict=False):
             if window is not None:
-                for at in reversed(range(self._first_needed(count, window), count)):
-                    if hashes[at] not in published:
-                        return at
+                for index in reversed(range(self._first_needed(count, window), count)):
+                    if hashes[index] not in published:
+                        return index
         return None
 
     def _pack(self) -> None:

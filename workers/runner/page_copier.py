@@ -1,6 +1,7 @@
 """Copies whole blocks and recurrent states between a runner's cache and host memory.
 
-In host memory a page is one row of bytes, with all of its layers together.
+In host memory a page is one row of bytes, with all of its layers together. The classes here
+implement `Copier` of `workers/cache/tiers/copying.py`, which describes their methods.
 """
 
 import weakref
@@ -13,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-STAGING_BYTES = 256 << 20  # of the device's memory, for each direction
+STAGING_BYTES = 256 << 20  # the device memory in which each direction gathers pages
 
 
 class Copied(NamedTuple):
+    """A copy on the CPU, which has already ended."""
+
     seconds: float
 
     def done(self) -> bool:
@@ -27,11 +30,13 @@ class Copied(NamedTuple):
 
 
 class PageCopier:
-    """On the CPU, where a copy is done on return."""
+    """The copier for a cache on the CPU, where a copy has ended when its call returns."""
 
     def __init__(self, cache: Tensor, states: Tensor | None) -> None:
         """`cache` is `[levels, blocks, values]`, and `states` is `[slots, layers, values]`."""
-        pools = [cache.transpose(0, 1), *([] if states is None else [states])]
+        pools = [cache.transpose(0, 1)]  # so that the first index picks a page
+        if states is not None:
+            pools.append(states)
         self.page_bytes = tuple(pool[0].numel() * pool.itemsize for pool in pools)
         self._pools = [
             pool.view(torch.uint8) if pool.numel() else pool.to(torch.uint8) for pool in pools
@@ -43,7 +48,8 @@ class PageCopier:
     def save(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int], held: bool
     ) -> "Copied | Queued":
-        started, pool = perf_counter(), self._pools[kind].numpy()
+        started = perf_counter()
+        pool = self._pools[kind].numpy()
         for block, row in zip(blocks, rows, strict=True):
             memory[row].reshape(pool.shape[1:])[:] = pool[block]
         return Copied(perf_counter() - started)
@@ -51,13 +57,16 @@ class PageCopier:
     def load(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int]
     ) -> "Copied | Queued":
-        started, pool = perf_counter(), self._pools[kind].numpy()
+        started = perf_counter()
+        pool = self._pools[kind].numpy()
         for block, row in zip(blocks, rows, strict=True):
             pool[block] = memory[row].reshape(pool.shape[1:])
         return Copied(perf_counter() - started)
 
 
 class Queued(NamedTuple):
+    """A copy that is queued on a CUDA stream, with the host memory that it uses."""
+
     began: torch.cuda.Event
     ended: torch.cuda.Event
     memory: np.ndarray
@@ -71,23 +80,27 @@ class Queued(NamedTuple):
 
 
 class StreamedPageCopier(PageCopier):
-    """On a GPU: pinned memory, and a stream for each direction beside that of the steps.
+    """The copier for a GPU, with pinned memory and a stream for each direction.
 
-    Pages are gathered on the device first, so a step waits only for that, not for the bus.
+    Pages are first gathered in a staging buffer on the device. A step that overwrites their blocks
+    waits only for that, and not for the bus.
     """
 
     def __init__(self, cache: Tensor, states: Tensor | None) -> None:
         super().__init__(cache, states)
         self._device = cache.device
-        self._down, self._up = torch.cuda.Stream(self._device), torch.cuda.Stream(self._device)
-        self._queued: deque[Queued] = deque()  # so that their memory outlives them
+        self._to_host = torch.cuda.Stream(self._device)
+        self._to_device = torch.cuda.Stream(self._device)
+        self._queued: deque[Queued] = deque()  # keeps the memory of unfinished copies alive
 
     def allocate(self, kind: int, pages: int) -> np.ndarray:
         if pages * self.page_bytes[kind] <= STAGING_BYTES:
             shape = pages, self.page_bytes[kind]
             return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
-        memory = super().allocate(kind, pages)  # torch would round it up to a power of two
-        runtime, address = torch.cuda.cudart(), memory.ctypes.data
+        # Pin a large array by hand, since torch would round its size up to a power of two.
+        memory = super().allocate(kind, pages)
+        runtime = torch.cuda.cudart()
+        address = memory.ctypes.data
         torch.cuda.check_error(int(runtime.cudaHostRegister(address, memory.nbytes, 0)))
         weakref.finalize(memory, runtime.cudaHostUnregister, address)
         return memory
@@ -95,9 +108,10 @@ class StreamedPageCopier(PageCopier):
     def save(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int], held: bool
     ) -> Queued:
-        steps, host = torch.cuda.current_stream(self._device), torch.from_numpy(memory)
-        self._down.wait_stream(steps)
-        with torch.cuda.stream(self._down):
+        steps = torch.cuda.current_stream(self._device)
+        host = torch.from_numpy(memory)
+        self._to_host.wait_stream(steps)
+        with torch.cuda.stream(self._to_host):
             gathered = began = _record_event()
             staged, parts = self._staging(kind, len(blocks))
             for part in parts:
@@ -106,37 +120,42 @@ class StreamedPageCopier(PageCopier):
                 gathered = _record_event()
                 for row, page in zip(rows[part], staged.flatten(1), strict=False):
                     host[row].copy_(page, non_blocking=True)
-            copy = self._keep(began, memory)
-        for writer in [self._up] if held else [self._up, steps]:
-            writer.wait_event(gathered)
+            copy = self._track(began, memory)
+        self._to_device.wait_event(gathered)
+        if not held:
+            steps.wait_event(gathered)
         return copy
 
     def load(
         self, kind: int, blocks: Sequence[int], memory: np.ndarray, rows: Sequence[int]
     ) -> Queued:
-        pool, host = self._pools[kind], torch.from_numpy(memory)
-        self._up.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._up):
+        pool = self._pools[kind]
+        host = torch.from_numpy(memory)
+        self._to_device.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._to_device):
             began = _record_event()
             staged, parts = self._staging(kind, len(blocks))
             for part in parts:
                 for row, page in zip(rows[part], staged.flatten(1), strict=False):
                     page.copy_(host[row], non_blocking=True)
                 pool[self._indices(blocks[part])] = staged[: len(blocks[part])]
-            return self._keep(began, memory)
+            return self._track(began, memory)
 
     def _staging(self, kind: int, pages: int) -> tuple[Tensor, list[slice]]:
-        """Memory of the current stream, and the parts that take turns in it."""
-        pool, size = self._pools[kind], self.page_bytes[kind]
+        """Return a staging buffer on the current stream, and slices of the pages that fit it."""
+        pool = self._pools[kind]
+        size = self.page_bytes[kind]
         count = max(1, STAGING_BYTES // max(1, size))
-        parts = [slice(at, at + count) for at in range(0, pages if size else 0, count)]
+        starts = range(0, pages, count) if size else ()  # empty pages need no copy
+        parts = [slice(start, start + count) for start in starts]
         return pool.new_empty(min(count, pages), *pool.shape[1:]), parts
 
     def _indices(self, blocks: Sequence[int]) -> Tensor:
         indices = torch.tensor(blocks, pin_memory=self._device.type == "cuda")
         return indices.to(self._device, non_blocking=True)
 
-    def _keep(self, began: torch.cuda.Event, memory: np.ndarray) -> Queued:
+    def _track(self, began: torch.cuda.Event, memory: np.ndarray) -> Queued:
+        """Mark the end of a copy on the current stream, and keep its memory until then."""
         while self._queued and self._queued[0].done():
             self._queued.popleft()
         self._queued.append(Queued(began, _record_event(), memory))
@@ -150,4 +169,5 @@ def _record_event() -> torch.cuda.Event:
 
 
 def make_page_copier(cache: Tensor, states: Tensor | None) -> PageCopier:
-    return (StreamedPageCopier if cache.is_cuda else PageCopier)(cache, states)
+    """Return the copier for the device that `cache` is on."""
+    return StreamedPageCopier(cache, states) if cache.is_cuda else PageCopier(cache, states)

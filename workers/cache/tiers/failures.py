@@ -15,8 +15,13 @@ class FailureLog:
         self._last_seen_s: dict[object, float] = {}
 
     def report(self, what: str, cause: BaseException | str) -> None:
-        """`what` must be one of a few sentences. A kind is that and the cause's type and errno."""
-        kind, now_s = (what, type(cause), getattr(cause, "errno", None)), monotonic()
+        """Log a failure, unless its kind was seen lately.
+
+        The kind is `what`, with the cause's type and errno. Each kind is remembered for good, so
+        `what` must be one of a few fixed sentences.
+        """
+        kind = what, type(cause), getattr(cause, "errno", None)
+        now_s = monotonic()
         is_new = now_s - self._last_seen_s.get(kind, -float("inf")) > QUIET_S
         self._last_seen_s[kind] = now_s
         if is_new:

@@ -138,6 +138,22 @@ def test_an_earlier_releases_folder_keeps_its_size_and_its_entries_go_first(
     assert listed(tmp_path) == [*range(10)]
 
 
+@pytest.mark.parametrize("entries", [4, None])
+def test_obsolete_entries_never_keep_a_folder_over_its_size(tmp_path, entries):
+    """An earlier release, which ignores the saved size, overfills the folder while it is open."""
+    write(opened(tmp_path, 4), range(3))
+    folder = opened(tmp_path, entries)
+    old_checksum = PageChecksum(replace(IDENTITY, kernel_version="old"), [SIZE])
+    write(opened(tmp_path, 20, checksum=old_checksum), range(50, 60))
+    with closing(sqlite3.connect(tmp_path / "v1/index.sqlite")) as database, database:
+        database.execute("DELETE FROM spaces WHERE space = ?", [old_checksum.space])
+        database.execute("UPDATE settings SET value = ?", [4 * COST])
+    folder.tidy()
+    assert len(page_files(tmp_path)) == 4
+    assert write(folder, [3]) == 1
+    assert listed(tmp_path) == [0, 1, 2, 3]
+
+
 def test_a_flood_evicts_its_own_tenant_first_and_a_clearing_spares_others(tmp_path):
     folder, now = opened(tmp_path, 20), time.time()
     for number in range(50):

@@ -1,4 +1,4 @@
-"""A folder of entries, kept within its size. Every call waits for the disk."""
+"""The disk tier's folder, which processes share and keep within its size. Every call blocks."""
 
 import fcntl
 import logging
@@ -33,26 +33,28 @@ def make_private(root: Path) -> None:
 
 
 def is_damage(error: Exception) -> bool:
-    """A locked or full database raises a subclass."""
+    """Return whether an error means a corrupt index. A locked or full one raises a subclass."""
     return type(error) is sqlite3.DatabaseError
 
 
 class Folder:
-    """Any thread may `read`. The rest is for one at a time.
+    """One process's view of the folder: its page files and their index.
 
-    It opens at its first use, and after a failure to open, at the next.
+    Any thread may `read`, but only one at a time may call the other methods. The index is opened
+    at its first use. If that fails, the next use tries again.
     """
 
     def __init__(
         self, path: str, limit: int | None, lifetime_s: float | None, checksum: PageChecksum
     ) -> None:
-        """Without a `limit`, it follows the size that the folder was last given."""
+        """`limit` is in bytes. Without one, the folder keeps the size that it was last given."""
         self.root = Path(path).absolute() / f"v{VERSION}"
         self.limit = limit or DEFAULT_LIMIT
-        self.damaged = False  # whoever sees that the index is, sets this
+        self.damaged = False  # a caller that finds the index corrupt sets this, for `tidy`
         self.files = Files(self.root / "pages", checksum)
-        self._space, self._lifetime_s = checksum.space, lifetime_s or float("inf")
-        self._own_limit = limit
+        self._space = checksum.space
+        self._lifetime_s = lifetime_s or float("inf")
+        self._requested_limit = limit
         self._index: Index | None = None
         self._inode: int | None = None  # of the index that was opened last
 
@@ -63,7 +65,7 @@ class Folder:
 
     @property
     def evictions(self) -> int:
-        """Any thread may ask."""
+        """How many entries this process has evicted. Any thread may read this."""
         return index.evictions if (index := self._index) else 0
 
     def close(self) -> None:
@@ -72,11 +74,17 @@ class Folder:
             index.close()
 
     def read(self, page: Page, row: np.ndarray) -> None:
+        """Read a page into `row`, or raise `OSError`."""
         self.files.read(page, row, time.time() - self._lifetime_s)
 
     def write(self, pages: Sequence[Page], tenants: Sequence[str], memory: np.ndarray) -> int:
-        """Return how many it wrote. Those before a failure are kept."""
-        rows, now_s, written = dict(zip(pages, memory, strict=True)), time.time(), 0
+        """Write the pages that are new and fit, and return how many those were.
+
+        If a write raises, the pages before it are kept.
+        """
+        rows = dict(zip(pages, memory, strict=True))
+        now_s = time.time()
+        written = 0
         self._update_limit()
         with self._lock("writers", fcntl.LOCK_SH):
             new = self.index.reserve(pages, tenants, cost_of(memory.shape[1]), self.limit, now_s)
@@ -91,7 +99,7 @@ class Folder:
         return written
 
     def tidy(self) -> None:
-        """Remove what has expired, what is too much, and what killed writers have left."""
+        """Remove expired entries, entries over the limit, and what killed writers have left."""
         if self.damaged or self._inode != self._current_inode():  # it was removed or replaced
             self.close()
         self.index.expire(time.time() - self._lifetime_s)
@@ -99,16 +107,22 @@ class Folder:
             with suppress(BlockingIOError), self._lock("writers", fcntl.LOCK_EX | fcntl.LOCK_NB):
                 self.index.remove_unfinished()
         self._update_limit()
-        if self._own_limit:
-            self.index.shrink(self._own_limit, time.time())
+        if self._requested_limit:
+            self.index.shrink(self._requested_limit, time.time())
 
     def _update_limit(self) -> None:
-        """A process that asked for no size never takes the folder to be smaller than it is.
+        """Set `limit`. A process that asked for no size evicts no usable entry to meet one.
 
-        Releases before 0.3.0 saved no size, so their folders keep the most that they have held.
+        Such a process does evict obsolete entries down to the saved size, or they could keep the
+        folder over that size for good. Releases before 0.3.0 saved no size, so their folders keep
+        the most that they have held.
         """
-        saved, held = self.index.saved_limit(), self.index.cost()
-        self.limit = self._own_limit or max(saved or self.limit, held)
+        if self._requested_limit:
+            self.limit = self._requested_limit
+            return
+        if saved_limit := self.index.saved_limit():
+            self.index.shrink_obsolete(saved_limit)
+        self.limit = max(saved_limit or self.limit, self.index.cost())
 
     def _open(self) -> Index:
         make_private(self.root)
@@ -126,12 +140,12 @@ class Folder:
                 self._start_afresh()
                 index = Index(self.root / _INDEX, self._space, self.files.remove)
             self._inode = self._current_inode()
-        if self._own_limit:
-            index.save_limit(self._own_limit)
+        if self._requested_limit:
+            index.save_limit(self._requested_limit)
         return index
 
     def _start_afresh(self) -> None:
-        """Files that no index lists would never be evicted."""
+        """Delete the index and all pages, since a file that no index lists is never evicted."""
         for ending in ("", "-wal", "-shm"):
             (self.root / f"{_INDEX}{ending}").unlink(missing_ok=True)
         shutil.rmtree(self.root / "pages", ignore_errors=True)
@@ -146,6 +160,7 @@ class Folder:
 
     @contextmanager
     def _lock(self, name: str, operation: int) -> Iterator[None]:
+        """Hold a lock among processes. The kernel releases it if this process is killed."""
         file = open_private(self.root / f"{name}.lock", os.O_RDWR)
         try:
             fcntl.flock(file, operation)

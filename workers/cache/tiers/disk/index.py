@@ -2,6 +2,10 @@
 
 A row is added before its file is written, and removed after its file. So whenever a process is
 killed, every file has a row, and counts towards the folder's size.
+
+In `entries`, `space` is the digest of a worker's identity, `part` is the cache group, `cost` is in
+bytes, and `whole` is set once the file is complete. Triggers keep each tenant's total in `tenants`,
+and record each change in `journal`, from which other processes learn of it.
 """
 
 import sqlite3
@@ -13,7 +17,7 @@ from ...pool import Page
 
 BUSY_TIMEOUT_S = 2.0
 _JOURNAL_ROWS = 1 << 14  # a process that has missed more changes than these reads all entries
-_RANK_S = 1e-6  # pages that are used together are this far apart in time
+_RANK_S = 1e-6  # pages used together get times this far apart, so that the last is evicted first
 _EVICTED_TOGETHER = 64
 
 _SCHEMA = f"""
@@ -53,6 +57,15 @@ _PAGE = "space = ? AND hash = ? AND part = ?"
 # A process lists its space when it opens the folder. Releases before 0.3.0 did not, and no later
 # one has any of their identities, so none can use their entries.
 _OBSOLETE = "space NOT IN (SELECT space FROM spaces)"
+# This steps through the index from each space to the next, so it does not read every entry.
+_OBSOLETE_SPACES = f"""
+WITH RECURSIVE present(space) AS (
+    SELECT min(space) FROM entries
+    UNION ALL
+    SELECT (SELECT min(space) FROM entries WHERE space > present.space)
+    FROM present WHERE space NOT NULL)
+SELECT space FROM present WHERE space NOT NULL AND {_OBSOLETE}
+"""
 _STALEST_TENANT = """
 SELECT tenant FROM (
     SELECT tenant, cost, (SELECT min(used) FROM entries WHERE whole AND tenant = t.tenant) AS used
@@ -62,22 +75,21 @@ WHERE used NOT NULL ORDER BY max(? - used, 1e-3) * cost DESC LIMIT 1
 
 
 class Index:
-    """For one thread at a time. A `space` is the digest of a worker's identity."""
+    """One process's connection to the index. Only one thread at a time may use it."""
 
     def __init__(
         self, path: Path, space: bytes, remove_file: Callable[[bytes, Page, bool], None]
     ) -> None:
         self.evictions = 0
-        self._space, self._remove_file = space, remove_file
-        self._seen: int | None = None  # the last row of the journal that it has told of
+        self._space = space
+        self._remove_file = remove_file
+        self._seen: int | None = None  # the last row of the journal that `changes` has returned
         self._db = sqlite3.connect(
             path, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
         )
         try:
             self._db.executescript(_SCHEMA)
             self._db.execute("INSERT OR IGNORE INTO spaces VALUES (?)", [space])
-            query = f"SELECT space FROM (SELECT DISTINCT space FROM entries) WHERE {_OBSOLETE}"
-            self._obsolete_spaces = [each for (each,) in self._db.execute(query)]
         except sqlite3.Error:
             self.close()
             raise
@@ -86,10 +98,11 @@ class Index:
         self._db.close()
 
     def cost(self) -> int:
+        """Return the bytes that all entries count for, whatever their space."""
         return int(self._db.execute("SELECT total(cost) FROM tenants").fetchone()[0])
 
     def saved_limit(self) -> int | None:
-        """The size that the folder was last given, in bytes."""
+        """Return the size that the folder was last given, in bytes."""
         row = self._db.execute("SELECT value FROM settings WHERE name = 'limit'").fetchone()
         return int(row[0]) if row else None
 
@@ -97,12 +110,16 @@ class Index:
         self._db.execute("INSERT OR REPLACE INTO settings VALUES ('limit', ?)", [float(limit)])
 
     def changes(self) -> tuple[bool, list[tuple[Page, bool]]]:
-        """Those since the last call, or else all pages, and whether it is the latter."""
+        """Return False, and the pages of this space stored (True) or removed since the last call.
+
+        At the first call, or if the journal no longer reaches back, return True and all its pages.
+        """
         with self._transaction("DEFERRED"):
             first, last = self._db.execute(
                 "SELECT (SELECT min(id) FROM journal), (SELECT max(id) FROM journal)"
             ).fetchone()
-            if afresh := self._seen is None or self._seen + 1 < (first or 0):
+            is_full_list = self._seen is None or self._seen + 1 < (first or 0)
+            if is_full_list:
                 query = "SELECT hash, part, 1 FROM entries WHERE space = ? AND whole"
                 rows = self._db.execute(query, [self._space])
             else:
@@ -115,12 +132,16 @@ class Index:
                 if isinstance(key, bytes) and isinstance(group, int)  # SQLite checks no types
             ]
         self._seen = last or 0
-        return afresh, changes
+        return is_full_list, changes
 
     def reserve(
         self, pages: Sequence[Page], tenants: Sequence[str], cost: int, limit: int, now_s: float
     ) -> list[Page]:
-        """Make room, and return the pages that the caller should write and then `publish`."""
+        """List the new pages as unfinished, and return them for the caller to write and `publish`.
+
+        Each page costs `cost` bytes. Other entries are evicted to keep within `limit`, and the
+        last pages are left out if that is not enough.
+        """
         with self._transaction():
             query = f"SELECT 1 FROM entries WHERE {_PAGE}"
             new = [
@@ -129,7 +150,8 @@ class Index:
                 if not self._db.execute(query, [self._space, *page]).fetchone()
             ][: limit // cost]
             excess = self._evict(limit - len(new) * cost, now_s)
-            del new[max(0, len(new) + -excess // cost) :]
+            excess_pages = -(-excess // cost)
+            del new[max(0, len(new) - excess_pages) :]
             self._db.executemany(
                 "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, 0)",
                 [
@@ -140,11 +162,13 @@ class Index:
         return [page for page, _ in new]
 
     def publish(self, pages: Iterable[Page]) -> None:
+        """Mark reserved pages as whole, so that every process may read them."""
         with self._transaction():
             query = f"UPDATE entries SET whole = 1 WHERE {_PAGE}"
             self._db.executemany(query, [(self._space, *page) for page in pages])
 
     def touch(self, pages: Sequence[Page], now_s: float) -> None:
+        """Mark pages as just used."""
         rows = [(now_s - rank * _RANK_S, self._space, *page) for rank, page in enumerate(pages)]
         with self._transaction():
             self._db.executemany(f"UPDATE entries SET used = ? WHERE {_PAGE}", rows)
@@ -155,35 +179,38 @@ class Index:
                 self._remove(f"{_PAGE} AND whole = ?", self._space, *page, whole)
 
     def shrink(self, limit: int, now_s: float) -> None:
+        """Evict entries until the folder is within `limit`."""
         if self.cost() > limit:
             with self._transaction():
                 self._evict(limit, now_s)
 
+    def shrink_obsolete(self, limit: int) -> None:
+        """Evict obsolete entries until the folder is within `limit`, or none is left."""
+        if self.cost() > limit and self._db.execute(_OBSOLETE_SPACES).fetchall():
+            with self._transaction():
+                self._evict_obsolete(limit)
+
     def expire(self, oldest_s: float) -> None:
+        """Remove the entries that were written before `oldest_s`."""
         self._remove_all("whole AND written < ?", oldest_s)
 
     def clear(self, tenant: str | None) -> None:
-        """Of every identity, or those of an earlier version or model would stay."""
+        """Remove a tenant's entries, or all, in every space, so that no earlier model's remain."""
         self._remove_all("whole AND tenant = coalesce(?, tenant)", tenant)
 
     def has_unfinished(self) -> bool:
         return self._any("NOT whole")
 
     def remove_unfinished(self) -> None:
-        """Call only while nobody is writing."""
+        """Remove what killed writers have left. Call this only while no process is writing."""
         self._remove_all("NOT whole")
 
     def _evict(self, limit: int, now_s: float) -> int:
-        """Obsolete entries first, then from the tenant with the greatest `bytes x idle time`.
+        """Evict down to `limit`, and return by how many bytes the folder is still over it.
 
-        Return what is still too much.
+        Obsolete entries go first, then those of the tenant with the greatest `bytes x idle time`.
         """
-        while self._obsolete_spaces and (excess := self.cost() - limit) > 0:
-            obsolete = f"space = ? AND whole AND {_OBSOLETE} LIMIT {_EVICTED_TOGETHER}"
-            removed = self._remove(obsolete, self._obsolete_spaces[-1], enough=excess)
-            self.evictions += removed
-            if not removed:
-                self._obsolete_spaces.pop()
+        self._evict_obsolete(limit)
         while (excess := self.cost() - limit) > 0:
             if not (stalest := self._db.execute(_STALEST_TENANT, [now_s]).fetchone()):
                 return excess
@@ -191,18 +218,29 @@ class Index:
             self.evictions += self._remove(oldest, *stalest, enough=excess)
         return 0
 
+    def _evict_obsolete(self, limit: int) -> None:
+        for (space,) in self._db.execute(_OBSOLETE_SPACES).fetchall():
+            while (excess := self.cost() - limit) > 0:
+                condition = f"space = ? AND whole LIMIT {_EVICTED_TOGETHER}"
+                removed = self._remove(condition, space, enough=excess)
+                if not removed:
+                    break
+                self.evictions += removed
+
     def _remove_all(self, condition: str, *values: object) -> None:
         while self._any(condition, *values):  # in pieces, so that others may write meanwhile
             with self._transaction():
                 self._remove(f"{condition} LIMIT 1024", *values)
 
     def _remove(self, condition: str, *values: object, enough: float = float("inf")) -> int:
+        """Remove matching entries until `enough` bytes are freed, and return their number."""
         query = f"SELECT id, space, hash, part, cost, whole FROM entries WHERE {condition}"
         ids = []
-        for id, space, key, group, cost, whole in self._db.execute(query, values).fetchall():
+        for row_id, space, key, group, cost, whole in self._db.execute(query, values).fetchall():
             self._remove_file(space, (key, group), whole)
-            ids.append((id,))
-            if (enough := enough - cost) <= 0:
+            ids.append((row_id,))
+            enough -= cost
+            if enough <= 0:
                 break
         self._db.executemany("DELETE FROM entries WHERE id = ?", ids)
         return len(ids)

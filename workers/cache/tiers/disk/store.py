@@ -1,4 +1,4 @@
-"""A folder behind threads, so that the engine never waits for the disk."""
+"""Does the disk tier's work on background threads, so that the engine never waits for the disk."""
 
 import atexit
 import math
@@ -25,11 +25,11 @@ from ..tier_set import TierSet
 from .folder import Folder, is_damage
 from .tier import DiskTier
 
-TIDY_S = 0.2  # and so how soon it hears of what other processes have written
+TIDY_S = 0.2  # how often the folder is tidied, and other processes' changes are read
 OPENING_S = 10.0  # how long a worker's start waits for the folder
 _READERS = 4
-_MOST_TOUCHES = 256  # that wait
-_CLOSE_S = 2.0
+_MAX_TOUCHES = 256  # if more requests than this wait to be marked as used, the oldest are not
+_CLOSE_S = 2.0  # how long `close` waits for the writer thread
 
 _Jobs = SimpleQueue[tuple[Future, Callable[[], Any]] | None]
 
@@ -48,24 +48,31 @@ def build_disk_tier(
 
 
 class FolderStore:
-    """Its threads are daemons: an executor's would keep a process with a stalled disk alive."""
+    """The `DiskStore` of a real folder, with one thread that changes it and several that read.
+
+    The threads are daemons, since an executor's would keep a process with a stalled disk alive.
+    They call `wake` whenever there is something to poll for.
+    """
 
     speed = Speed(0.002, 500e6)
     chunk_bytes = 4 << 20
 
     def __init__(self, folder: Folder, copier: Copier, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._folder, self._copier = folder, copier
-        self._held = self._stored_bytes = self._failures = 0
+        self._folder = folder
+        self._copier = copier
+        self._held_bytes = 0
+        self._stored_bytes = 0
+        self._failures = 0
         self._tidied_s = -float("inf")
         self._log = FailureLog()
         self._tried_to_open = Event()
-        self._listed: set[Page] = set()  # as of the news
-        self._news: deque[list[tuple[Page, bool]]] = deque()
-        self._touches: deque[Sequence[Page]] = deque(maxlen=_MOST_TOUCHES)
+        self._listed: set[Page] = set()  # the pages in the index, as last read
+        self._unreported: deque[list[tuple[Page, bool]]] = deque()
+        self._touches: deque[Sequence[Page]] = deque(maxlen=_MAX_TOUCHES)
         self._reads: _Jobs = SimpleQueue()
-        self._changes: _Jobs = SimpleQueue()
-        self._writer = Thread(target=self._change_folder, name="kv-writer", daemon=True)
+        self._writes: _Jobs = SimpleQueue()
+        self._writer = Thread(target=self._serve_writes, name="kv-writer", daemon=True)
         self._writer.start()
         for _ in range(_READERS):
             Thread(target=self._serve_reads, name="kv-reader", daemon=True).start()
@@ -76,32 +83,36 @@ class FolderStore:
     @property
     def stats(self) -> TierStats:
         return TierStats(
-            self._held,
-            self._folder.limit,
+            bytes_held=self._held_bytes,
+            bytes_total=self._folder.limit,
             stored_bytes=self._stored_bytes,
             evictions=self._folder.evictions,
             failures=self._failures,
         )
 
     def drain_changes(self) -> list[tuple[Page, bool]]:
-        return [change for _ in range(len(self._news)) for change in self._news.popleft()]
+        changes = []
+        while self._unreported:
+            changes += self._unreported.popleft()
+        return changes
 
     def read(self, pages: Sequence[Page]) -> Future[PageBatch]:
         return self._post(self._reads, partial(self._read, pages))
 
     def write(self, pages: Sequence[Page], tenants: Sequence[str], read: Read) -> Future[None]:
-        return self._post(self._changes, partial(self._write, pages, tenants, read))
+        return self._post(self._writes, partial(self._write, pages, tenants, read))
 
     def touch(self, pages: Sequence[Page]) -> None:
         self._touches.append(pages)
 
     def clear(self, tenant: str | None) -> Future[None]:
-        return self._post(self._changes, partial(self._clear, tenant))
+        return self._post(self._writes, partial(self._clear, tenant))
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        for jobs in [self._changes, *[self._reads] * _READERS]:
-            jobs.put(None)
+        self._writes.put(None)  # None stops the thread that takes it
+        for _ in range(_READERS):
+            self._reads.put(None)
         self._writer.join(_CLOSE_S)
 
     def _post(self, jobs: _Jobs, work: Callable[[], Any]) -> Future:
@@ -121,39 +132,42 @@ class FolderStore:
     def _serve_reads(self) -> None:
         while job := self._reads.get():
             self._run(*job)
-            del job  # or an idle thread would keep its memory
+            del job  # or an idle thread would keep the last read's memory alive
 
     def _read(self, pages: Sequence[Page]) -> PageBatch:
-        began_s, memory = time.monotonic(), self._copier.allocate(kind_of(pages[0]), len(pages))
+        began_s = time.monotonic()
+        memory = self._copier.allocate(kind_of(pages[0]), len(pages))
         for count, (page, row) in enumerate(zip(pages, memory, strict=True)):
             try:
                 self._folder.read(page, row)
             except OSError as error:
                 self._warn(error)
-                self._post(self._changes, partial(self._remove, page))
+                self._post(self._writes, partial(self._remove, page))
                 return PageBatch(memory, range(count), began_s, time.monotonic())
         return PageBatch(memory, range(len(pages)), began_s, time.monotonic())
 
-    def _change_folder(self) -> None:
-        self._keep_up()
+    def _serve_writes(self) -> None:
+        """Run the jobs that change the folder, and tidy it every `TIDY_S`."""
+        self._tidy()
         self._tried_to_open.set()
         while True:
             with suppress(Empty):
-                if not (job := self._changes.get(timeout=TIDY_S)):
+                if not (job := self._writes.get(timeout=TIDY_S)):
                     break
                 self._run(*job)
                 del job
             if time.monotonic() - self._tidied_s >= TIDY_S:
-                self._keep_up()
-        self._keep_up()
+                self._tidy()
+        self._tidy()
         self._folder.close()
 
     def _write(self, pages: Sequence[Page], tenants: Sequence[str], read: Read) -> None:
         memory = read.result().memory
         self._stored_bytes += self._folder.write(pages, tenants, memory) * memory.shape[1]
-        self._collect_news()
-        # The engine may have given up on an entry that is still listed.
-        self._news.append([(page, True) for page in pages if page in self._listed])
+        self._collect_changes()
+        # After a failed read, the engine unlists a page that the index may still have. Writing it
+        # then changes nothing in the index, so report it as stored here.
+        self._unreported.append([(page, True) for page in pages if page in self._listed])
 
     def _remove(self, page: Page) -> None:
         self._folder.index.remove([page], whole=True)
@@ -161,27 +175,31 @@ class FolderStore:
     def _clear(self, tenant: str | None) -> None:
         if self._folder.root.exists():  # a folder that could never be made holds nothing
             self._folder.index.clear(tenant)
-            self._collect_news()
+            self._collect_changes()
 
-    def _keep_up(self) -> None:
+    def _tidy(self) -> None:
         self._tidied_s = time.monotonic()
         try:
             self._folder.tidy()
             while self._touches:
                 self._folder.index.touch(self._touches.popleft(), time.time())
-            self._collect_news()
-        except Exception as error:  # whatever it is, this thread must go on
+            self._collect_changes()
+        except Exception as error:  # no failure may end the writer thread
             self._note_failure(error)
 
-    def _collect_news(self) -> None:
-        afresh, changes = self._folder.index.changes()
-        if afresh:
+    def _collect_changes(self) -> None:
+        """Read the index's changes, and queue them for `drain_changes`."""
+        is_full_list, changes = self._folder.index.changes()
+        if is_full_list:
             changes += [(page, False) for page in self._listed - {page for page, _ in changes}]
         for page, stored in changes:
-            (self._listed.add if stored else self._listed.discard)(page)
-        self._held = self._folder.index.cost()
+            if stored:
+                self._listed.add(page)
+            else:
+                self._listed.discard(page)
+        self._held_bytes = self._folder.index.cost()
         if changes:
-            self._news.append(changes)
+            self._unreported.append(changes)
             self._wake()
 
     def _note_failure(self, error: Exception) -> None:
