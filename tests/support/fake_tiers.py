@@ -198,8 +198,6 @@ def add_fake_tiers(engine, rng, host_pages=0, store=None):
 
 def held_by_tiers(tiers, kind):
     """Count the references that transfers and leases have to each block, or each state slot."""
-    if not tiers.moves_pages:
-        return Counter()
     transfers = list(tiers.loader.transfers)
     peer_tier = tiers.tier_set.tiers.get(PEER)
     holders = transfers + list(peer_tier.leases if peer_tier else ())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cache.tiers.device_only import DeviceOnly
+from ..cache.tiers.tiers import Tiers
 from ..common.protocol.errors import InvalidRequest, RequestError
 from ..common.protocol.events import Load, Stats
 from ..common.protocol.outputs import Output
@@ -93,7 +93,7 @@ class Engine:
         return self.runner.asynchronous
 
     @property
-    def tiers(self) -> DeviceOnly:
+    def tiers(self) -> Tiers:
         return self.scheduler.tiers
 
     @property

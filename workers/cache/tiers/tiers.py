@@ -128,9 +128,6 @@ class Tiers:
         self.tier_set.poll()
         self.loader.poll()
 
-    def save_evicted(self) -> None:
-        self.tier_set._save_evicted()
-
     def wait(self) -> None:
         """Sleep briefly in place of a step, if the tiers are busy. `interrupt` ends the sleep."""
         if self.busy:

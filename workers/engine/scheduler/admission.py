@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Protocol
 
-from ...cache.tiers.device_only import DeviceOnly
+from ...cache.tiers.tiers import Tiers
 from ...common.protocol.worker_info import Capacity
 from ..sequence import SequenceGroup
 
@@ -126,7 +126,7 @@ class AdapterGate:
 class TierLoadGate:
     """Holds a request back while its KV is loaded from host memory, a disk or a peer."""
 
-    def __init__(self, tiers: DeviceOnly) -> None:
+    def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
 
     def is_ready(self, candidate: Candidate) -> bool:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from time import monotonic
 
 from ...cache.cache import make_cache
-from ...cache.tiers.device_only import DeviceOnly
+from ...cache.tiers.tiers import Tiers
 from ...common.costs import prefill_pairs
 from ...common.protocol.events import Backlog, Load, Rates
 from ...common.protocol.worker_info import Capacity
@@ -61,7 +61,7 @@ class Scheduler:
         self.max_adapters = max_adapters
         self.cache = make_cache(capacity)
         self.pool = self.cache.blocks
-        self.tiers = DeviceOnly(self.cache)  # whoever builds the scheduler may replace this
+        self.tiers = Tiers(self.cache)  # whoever builds the scheduler may replace this
         self.running: list[SequenceGroup] = []  # in the order in which they started
         self.waiting: list[SequenceGroup] = []  # oldest first
         self.decoding = DecodingBatch(capacity)
