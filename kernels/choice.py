@@ -21,7 +21,10 @@ def load_kernels(
     cache_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
 ) -> Kernels:
-    """A back end is imported only when chosen: each needs tools that the others do not."""
+    """Return the back end that `device` names. `auto` takes a GPU if there is one.
+
+    A back end is imported only when it is chosen, because each needs tools that the others do not.
+    """
     torch.set_num_threads(threads)
     if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
         if not torch.cuda.is_available():
@@ -45,6 +48,7 @@ def load_kernels(
 def _cpu_kernels(
     weight_dtype: torch.dtype, threads: int, round_inputs: bool, cache_dtype: torch.dtype | None
 ) -> Kernels:
+    """Return the C++ back end, or the torch reference if the C++ cannot be compiled."""
     from .cpu.backend import CpuKernels
     from .cpu.build import BuildError
 

@@ -11,12 +11,15 @@ from .interface import Kernels
 
 
 class DistributedExchange(Exchange):
+    """Runs each collective through `Kernels.call`, so that recordings and graphs include it."""
+
     def __init__(self, group: ProcessGroup, kernels: Kernels) -> None:
         self.rank = Rank(group.rank(), group.size())
-        self._group, self._call = group, kernels.call
+        self._group = group
+        self._call = kernels.call
 
-    def gather(self, own: Tensor, out: Tensor) -> None:
-        self._call(partial(self._gather, own, out))
+    def gather(self, local: Tensor, out: Tensor) -> None:
+        self._call(partial(self._gather, local, out))
 
     def merge(self, x: Tensor) -> None:
         self._call(lambda: self._group.allreduce([x]).wait())
@@ -24,10 +27,12 @@ class DistributedExchange(Exchange):
     def abandon(self) -> None:
         self._group.abort()
 
-    def _gather(self, own: Tensor, out: Tensor) -> None:
-        (rows, width), size = out.shape, self.rank.size
+    def _gather(self, local: Tensor, out: Tensor) -> None:
+        """All-gather the shards, padding the narrower ones since the collective needs equal sizes."""
+        rows, width = out.shape
+        size = self.rank.size
         widest = -(-width // size)
-        sent = torch.nn.functional.pad(own, (0, 1)) if own.shape[1] < widest else own
+        sent = torch.nn.functional.pad(local, (0, 1)) if local.shape[1] < widest else local
         parts = out.new_empty(size, rows, widest)
         self._group._allgather_base(parts.flatten(0, 1), sent.contiguous()).wait()
         if width % size == 0:

@@ -1,4 +1,4 @@
-"""How the ranks of a tensor parallel worker share out a width, and join their parts again."""
+"""How tensor parallel ranks shard a dimension, and the collectives that join their shards."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,36 +8,58 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Rank:
+    """One member of a tensor parallel group. The default is a worker with a single rank."""
+
     index: int = 0
-    size: int = 1  # of its group
+    size: int = 1  # the number of ranks in the group
 
     def share(self, count: int) -> range:
-        """Shares differ in length by at most one. Of too few, neighbours get the same."""
+        """Return the indices below `count` that this rank holds.
+
+        Shards differ in length by at most one. If there are fewer items than ranks, neighbouring
+        ranks hold the same item.
+        """
         first = count * self.index // self.size
         return range(first, max(first + 1, count * (self.index + 1) // self.size))
 
     def can_share(self, heads: int, groups: int) -> bool:
-        """Whether every rank gets as many heads, which are whole groups or lie in one."""
-        return heads % self.size == 0 and 0 in (groups % self.size, self.size % groups)
+        """Whether `heads` divide evenly, with each rank holding whole groups or part of one."""
+        if heads % self.size:
+            return False
+        return groups % self.size == 0 or self.size % groups == 0
 
     def columns(self, x: Tensor) -> Tensor:
-        share = self.share(x.shape[1])
-        return x[:, share.start : share.stop]
+        """Return a view of this rank's shard of the columns of `x`."""
+        shard = self.share(x.shape[1])
+        return x[:, shard.start : shard.stop]
 
 
 class Exchange(ABC):
-    """Operations like those of `Kernels`, which all ranks launch in the same order."""
+    """The collectives of one rank. All ranks must launch them in the same order.
+
+    Like the operations of `Kernels`, they can be recorded and replayed.
+    """
 
     rank: Rank
 
     @abstractmethod
-    def gather(self, own: Tensor, out: Tensor) -> None:
-        """Fill `out` with each rank's share of its columns. `own` may be this rank's, in place."""
+    def gather(self, local: Tensor, out: Tensor) -> None:
+        """All-gather: fill `out` with every rank's shard of its columns.
+
+        `local` is this rank's shard, and may be the matching view of `out`.
+        """
 
     @abstractmethod
     def merge(self, x: Tensor) -> None:
-        """In place, add up the ranks' `x`. Only one has anything but zeros in a row."""
+        """All-reduce: sum the ranks' `x` in place.
+
+        In each row only one rank may have values other than zero, so the order of the sum changes
+        no bit.
+        """
 
     @abstractmethod
     def abandon(self) -> None:
-        """From any thread: stop waiting for the others. Later operations give any values."""
+        """Stop waiting for the other ranks. Later collectives give undefined values.
+
+        Any thread may call this.
+        """

@@ -1,4 +1,4 @@
-"""Operations on a mixture of experts: choosing a token's experts, and running only those."""
+"""The operations of a mixture of experts: choosing a token's experts, and running only those."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -14,30 +14,36 @@ MAX_EXPERTS = 1024
 
 @dataclass(frozen=True)
 class Routing:
-    """A token takes its `chosen` best experts. Of equal experts or groups, the lowest id wins.
+    """The rule by which a token picks its `chosen` best experts. The lowest id wins any tie.
 
-    Softmax ranks experts by their logits, and sigmoid by their scores plus any bias. With groups,
-    only the `kept_groups` whose two best experts add up to most are open to choice.
+    Softmax routing ranks experts by their logits, and sigmoid routing by their scores plus any
+    bias. With groups, a group is ranked by the sum of its two best experts, and only experts in the
+    `kept_groups` best groups can be chosen.
     """
 
     experts: int
     chosen: int
     scores: Literal["softmax", "sigmoid"] = "softmax"
-    normalise: bool = True  # the chosen scores, to a sum of one
-    scale: float = 1.0  # of the weights, after that
-    groups: int = 1  # of consecutive experts
+    normalise: bool = True  # divide the chosen scores by their sum
+    scale: float = 1.0  # multiplies the weights after that
+    groups: int = 1  # each group is a run of consecutive experts
     kept_groups: int = 1
 
 
 @dataclass(frozen=True)
 class Routes:
+    """The experts that each token chose, and the weight of each expert's output."""
+
     experts: Tensor  # [tokens, chosen] int32, ascending in each row
     weights: Tensor  # [tokens, chosen] float32
 
 
 @dataclass(frozen=True)
 class ClippedSwiglu:
-    """(up + 1) x gate x sigmoid(alpha x gate), with gate at most `limit` and up within ±`limit`."""
+    """The activation of gpt-oss: (up + 1) * gate * sigmoid(alpha * gate).
+
+    First `gate` is clamped to at most `limit`, and `up` to within ±`limit`.
+    """
 
     alpha: float
     limit: float
@@ -45,7 +51,9 @@ class ClippedSwiglu:
 
 @dataclass(frozen=True)
 class ExpertMlps:
-    up: Stack  # where it is twice as wide as `down` reads, a gate's outputs come first
+    """The MLPs of all the experts in one layer."""
+
+    up: Stack  # in a gated MLP it has twice `inner_size` outputs, and the gate's come first
     activation: Activation | ClippedSwiglu
     down: Stack
 
@@ -55,9 +63,14 @@ class ExpertMlps:
 
 
 class ExpertKernels(ABC):
+    """The part of the `Kernels` interface that runs experts."""
+
     @abstractmethod
     def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
-        """Take `count` packed matrices of one shape, one at a time, so that none is held twice."""
+        """Stack `count` packed matrices of one shape.
+
+        The matrices are consumed one at a time, so that the weights are never held twice.
+        """
 
     @abstractmethod
     def route(
@@ -68,15 +81,18 @@ class ExpertKernels(ABC):
         bias: Tensor | None = None,
         scales: Tensor | None = None,
     ) -> None:
-        """Choose and weigh experts. `logits`, `bias` and `scales` are float32.
+        """Choose and weigh each token's experts. `logits`, `bias` and `scales` are float32.
 
-        `bias` sways only the choice, and `scales` multiplies each expert's weight. Whatever a row
-        holds, NaN included, it gets distinct experts.
+        `bias` affects only the choice, and `scales` multiplies each expert's weight. A token gets
+        distinct experts whatever its logits hold, NaN included.
         """
 
     @abstractmethod
     def mix_experts(self, x: Tensor, routes: Routes, mlps: ExpertMlps, out: Tensor) -> None:
-        """out[t] = the weighted sum of its experts' outputs, in their order. `out` may be `x`."""
+        """Write the weighted sum of each token's experts' outputs to `out`, which may be `x`.
+
+        The outputs are added in the order of the experts' ids.
+        """
 
     @abstractmethod
     def expand_experts(
@@ -87,11 +103,18 @@ class ExpertKernels(ABC):
         activation: Activation | ClippedSwiglu,
         inner: Tensor,
     ) -> None:
-        """The first half of `mix_experts`. `inner` is contiguous, `[tokens x chosen, size]`."""
+        """Run the first half of `mix_experts`: the up projection and the activation.
+
+        `inner` receives the result. It is contiguous, `[tokens x chosen, inner size]`.
+        """
 
     @abstractmethod
     def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
-        """The second half. Together they give the bits of `mix_experts`."""
+        """Run the second half of `mix_experts`: the down projection and the weighted sum.
+
+        Tensor parallel ranks gather `inner` between the halves. Together the halves give the same
+        bits as `mix_experts`.
+        """
 
     @abstractmethod
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:

@@ -22,7 +22,7 @@ from .recurrent import RecurrentKernels
 from .sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
-SCALE_BYTES = 8  # for each KV head of a token, in an int8 cache
+SCALE_BYTES = 8  # an int8 cache keeps two float32 scales for each KV head of a token
 
 
 class BackendUnavailable(RuntimeError):
@@ -31,10 +31,14 @@ class BackendUnavailable(RuntimeError):
 
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query heads and KV heads in an attention layer, and the size of a head."""
+
     queries: int
     kv: int
     size: int
-    latent: int = 0  # if not 0, a value is this many of its key's last dimensions, and is kept once
+    # In latent attention (MLA), the value is the key's last `latent` dimensions and is not cached
+    # separately. It is 0 in other layers.
+    latent: int = 0
 
     @property
     def value_size(self) -> int:
@@ -42,26 +46,27 @@ class Heads:
 
     @property
     def cached(self) -> int:
-        """For one KV head of a token."""
+        """The number of elements that the cache keeps for one KV head of one token."""
         return self.size if self.latent else 2 * self.size
 
     @property
     def width(self) -> int:
-        """Of a token's queries, keys and values."""
+        """The number of elements in a token's queries, keys and values together."""
         return self.queries * self.size + self.kv * self.cached
 
 
 @dataclass(frozen=True)
 class PagedKV:
-    """Where one cache group keeps the spans of a step.
+    """Attention metadata: where one cache group keeps the KV of each sequence in a step.
 
-    A padding span is empty. A padding token follows the last span and has slot -1. A table entry
-    wholly outside the window is -1. Cache contents past a span's length may be anything.
+    Each sequence contributes one query chunk, a run of consecutive new tokens. A padding sequence
+    has an empty chunk. Padding tokens follow the last chunk and have slot -1. A block table entry
+    that is wholly outside the window is -1. Cache contents past a sequence's length are undefined.
     """
 
-    starts: Tensor  # [spans + 1] first token of each span
-    lengths: Tensor  # [spans] position of the span's last token, plus one
-    table_starts: Tensor  # [spans] where each span's block table begins in `tables`
+    starts: Tensor  # [sequences + 1] the first token of each query chunk
+    lengths: Tensor  # [sequences] the position of the chunk's last token, plus one
+    table_starts: Tensor  # [sequences] where each sequence's block table begins in `tables`
     tables: Tensor  # block ids, ragged; entry i of a table holds positions from i * block_size
     slots: Tensor  # [tokens] block * block_size + offset
     block_size: int
@@ -70,7 +75,7 @@ class PagedKV:
 
 @dataclass(frozen=True)
 class AttentionWindow:
-    """Which keys of its segment a query sees: its own, and this many on each side."""
+    """The keys that an encoder's query sees: its own, and this many on each side of it."""
 
     before: int = 2**30
     after: int = 2**30
@@ -94,22 +99,26 @@ class HeadNorms:
 
 @dataclass(frozen=True)
 class Rotation:
-    """Turns the first r dimensions of each query and key, pairing dimension i with i + r / 2."""
+    """Rotary position embedding for the first r dimensions of each query and key.
+
+    By default dimension i is paired with i + r / 2.
+    """
 
     table: Tensor | None  # [positions, r] float32, cosines and then sines; None for r = 0
     neighbours: bool = False  # pair 2i with 2i + 1 instead
-    query_scales: Tensor | None = None  # [positions] float32, for whole queries
+    query_scales: Tensor | None = None  # [positions] float32; each multiplies a whole query
 
     @property
     def pairs(self) -> int:
+        """The number of rotated pairs in a head, which is r / 2."""
         return 0 if self.table is None else self.table.shape[1] // 2
 
 
 @dataclass(frozen=True)
 class LoraBank:
-    """The resident adapters of one projection, in `Kernels.weight_dtype`. Unused ranks are zero.
+    """The resident LoRA adapters of one projection, in `Kernels.weight_dtype`.
 
-    Each tensor is contiguous.
+    Each tensor is contiguous. Rows past an adapter's rank are zero.
     """
 
     down: Tensor  # [slots, max rank, inputs]
@@ -118,21 +127,23 @@ class LoraBank:
 
 
 class Kernels(ExpertKernels, RecurrentKernels, ABC):
+    """A back end: the torch reference, the C++ kernels for CPUs, or CUDA."""
+
     name: str
     device: torch.device
-    dtype: torch.dtype  # of activations
+    dtype: torch.dtype  # the type of activations
     weight_dtype: torch.dtype
     cache_dtype: torch.dtype
-    cache_order: str  # of one layer's values in a block, outermost first
+    cache_order: str  # names the dimensions of one layer's part of a block, outermost first
 
     @property
     def product_dtype(self) -> torch.dtype:
-        """To which `linear` rounds its inputs."""
+        """The type to which `linear` rounds its inputs before the matmul."""
         return self.dtype
 
     @property
     def instruction_set(self) -> str:
-        """On a GPU its name, since its size also decides how sums are split."""
+        """The CPU's instruction set, or the GPU's name, whose size decides how sums are split."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         return torch.backends.cpu.get_cpu_capability().lower()
@@ -151,19 +162,23 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
 
     @abstractmethod
     def allocate_cache(self, levels: int, blocks: int, block_size: int, values: int) -> Tensor:
-        """`[levels, blocks, block_size x values]`, where a level keeps `values` of each token.
+        """Allocate a KV cache of `[levels, blocks, block_size x values]`.
 
-        One layer's cache is block_size x kv heads x `Heads.cached` columns of a level, in
-        `cache_order`. In int8, each head of a token also has two float32 scales: for its value,
-        and for its key or what that has besides the value. Each maps the largest magnitude to 127.
+        A level holds one layer of each cache group, and keeps `values` elements of each token. One
+        layer's cache is block_size x kv heads x `Heads.cached` columns of a level, in
+        `cache_order`.
+
+        In int8, each head of a token also has two float32 scales, which map the largest magnitude
+        to 127. One is for the value. The other is for the key, or in a latent head for the part of
+        the key that is not the value.
         """
 
     def clear_cache(self, cache: Tensor) -> None:
-        """Its content is no longer needed. A back end may give the memory back until it is used."""
+        """Discard the cache's content. A back end may release the memory until it is written."""
         return
 
     def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:
-        """Float32, for the slots or the log of recurrent layers."""
+        """Allocate float32 memory for the state slots or the draft log of recurrent layers."""
         return torch.empty(rows, layers, values, dtype=torch.float32, device=self.device)
 
     @abstractmethod
@@ -175,7 +190,7 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         """
 
     def call(self, work: Callable[[], object]) -> None:
-        """Run torch's own operations in turn with these, in a recording too."""
+        """Run `work`, which uses torch directly, in order with the kernels, in a recording too."""
         work()
 
     @abstractmethod
@@ -188,9 +203,9 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
 
     @abstractmethod
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
-        """out[t, h] = x[t, h] @ matrices[h].T, with any gaps between heads.
+        """out[t, h] = x[t, h] @ matrices[h].T, which latent attention needs.
 
-        The matrices are not quantised, and have no bias.
+        Heads may have any stride. The matrices are not quantised, and have no bias.
         """
 
     @abstractmethod
@@ -200,7 +215,7 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
     def add_loras(
         self, x: Tensor, banks: Sequence[LoraBank], slots: Tensor, outs: Sequence[Tensor]
     ) -> None:
-        """`add_lora` for projections that share an input. Their banks have one `down` shape."""
+        """Run `add_lora` for projections that share an input and the shape of `down`."""
         for bank, out in zip(banks, outs, strict=True):
             self.add_lora(x, bank, slots, out)
 
@@ -237,11 +252,11 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
 
     @abstractmethod
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        """In place, in float32: cap * tanh(logits / cap)."""
+        """logits = cap * tanh(logits / cap), in place and in float32."""
 
     @abstractmethod
     def copy_heads(self, x: Tensor, out: Tensor) -> None:
-        """Both are `[tokens, heads, size]`, with any gaps between heads."""
+        """Copy `x` to `out`. Both are `[tokens, heads, size]`, with any stride between heads."""
 
     @abstractmethod
     def gate_heads(self, gates: Tensor, out: Tensor) -> None:
@@ -276,9 +291,10 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
-        """Causal attention over the keys and values as stored. Padding rows get any value.
+        """Write causal attention over the cached keys and values to `out`.
 
-        `sinks` is a float32 logit for each query head, which joins only the softmax's denominator.
+        Padding rows get undefined values. `sinks` is a float32 logit for each query head, which
+        joins only the softmax's denominator.
         """
 
     @abstractmethod
@@ -289,9 +305,9 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: AttentionWindow = EVERYWHERE,
+        window: AttentionWindow = EVERYWHERE,
     ) -> None:
-        """An encoder's attention, within rows `starts[i]:starts[i + 1]`."""
+        """Run an encoder's attention within each segment of rows, `starts[i]:starts[i + 1]`."""
 
     @abstractmethod
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
@@ -301,16 +317,19 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
     def sample(
         self,
         logits: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         strategy: Strategy,
         window: int,
         out: SamplerOutput,
     ) -> None:
-        """Sample and verify as `draws.py` lays down. Changes neither `logits` nor `draws`."""
+        """Sample tokens and verify drafts by the rules of `sampling.py`.
+
+        `window` is that of `Strategy.NUCLEUS`. Neither `logits` nor `metadata` is changed.
+        """
 
     @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
-        """For each row, the log-softmax at `tokens[row]` and its `counts[row]` best entries.
+        """Write each row's log-softmax at `tokens[row]`, and its `counts[row]` best entries.
 
         A row whose token or count is negative is skipped. Equal logits rank by token id, and NaN
         counts as -inf. Entries of `out` that were not asked for get any value.

@@ -1,4 +1,4 @@
-"""What every quantised format decodes into: weight = scale x table[code] - offset.
+"""The one form into which every quantised format decodes: weight = scale x table[code] - offset.
 
 A format is a function from row numbers to `Codes`. A back end calls it for a few rows at a time and
 packs them in a layout of its own, so no matrix is ever held unpacked.
@@ -7,18 +7,17 @@ packs them in a layout of its own, so no matrix is ever held unpacked.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-Table = tuple[float, ...]
+Table = tuple[float, ...]  # the value that each code stands for
 
 _PIECE_CODES = 1 << 20
 
 
 def counting(bits: int, zero: int = 0) -> Table:
-    """The table of codes that stand for themselves, less `zero`."""
+    """Return the table in which each code of `bits` bits stands for itself minus `zero`."""
     return tuple(range(-zero, (1 << bits) - zero))
 
 
@@ -28,7 +27,7 @@ E4M3: Table = tuple(  # with 0 for the two codes of NaN
     torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().tolist()
 )
 
-# In the order of `Number` in the back ends' sources.
+# The types that a factor may have, in the order of `Factor::Number` in the C++ sources.
 SCALE_DTYPES = (
     torch.float32,
     torch.float16,
@@ -41,18 +40,25 @@ SCALE_DTYPES = (
 
 @dataclass(frozen=True)
 class Factor:
-    """One number for each `span` inputs of a row. The last span may be partial."""
+    """A scale or an offset that has one value for each `span` consecutive inputs of a row.
+
+    `span` is what many formats call the group size. A row's last span may be partial.
+    """
 
     values: Tensor  # [rows, spans] in one of SCALE_DTYPES, as narrow as the file has them
     span: int  # 16, a multiple of 32, or the whole row
 
     def expanded(self, inputs: int) -> Tensor:
+        """Return the factor in float32, with one value for each input."""
         return self.values.float().repeat_interleave(self.span, 1)[:, :inputs]
 
 
 @dataclass(frozen=True)
 class Codes:
-    """Some rows of a matrix. A scale or an offset is the float32 product of one or two factors."""
+    """Some rows of a quantised matrix.
+
+    The scale is the float32 product of one or two factors, and so is any offset.
+    """
 
     codes: Tensor  # [rows, inputs] uint8
     table: Table  # E4M3, or up to 256 integers that fit int8
@@ -65,6 +71,7 @@ class Codes:
         return (len(self.table) - 1).bit_length()
 
     def dequantised(self) -> Tensor:
+        """Return the rows as float32 weights, with their columns in the inputs' order."""
         inputs = self.codes.shape[1]
 
         def product(factors: tuple[Factor, ...]) -> Tensor:
@@ -80,7 +87,10 @@ class Codes:
 
 @dataclass(frozen=True)
 class Part:
-    """Consecutive outputs of one format. A part that is not quantised reads as a float tensor."""
+    """Consecutive outputs of a matrix that share one format.
+
+    If the part is not quantised, `read` returns a float tensor.
+    """
 
     read: Callable[[Tensor], Codes | Tensor]  # takes int64 row numbers
     rows: Tensor
@@ -91,7 +101,10 @@ class Part:
         return self.read(self.rows[:1])
 
     def pieces(self, inputs: int, multiple: int = 1) -> Iterator[tuple[int, Codes | Tensor]]:
-        """Small runs of rows, each with its place in the part, which is a `multiple`."""
+        """Read the part a few rows at a time, yielding (first row, those rows).
+
+        Each first row is a multiple of `multiple`.
+        """
         step = max(1, _PIECE_CODES // inputs // multiple) * multiple
         for start in range(0, len(self.rows), step):
             yield start, self.read(self.rows[start : start + step])
@@ -106,6 +119,7 @@ class Quantised:
 
     @classmethod
     def of(cls, read: Callable[[Tensor], Codes | Tensor], outputs: int, inputs: int) -> "Quantised":
+        """Return a weight with a single part, whose rows `read` supplies."""
         return cls((Part(read, torch.arange(outputs)),), inputs)
 
     def __len__(self) -> int:
@@ -116,7 +130,7 @@ class Quantised:
         return len(self), self.inputs
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantised":
-        """A slice of the outputs, or those that a tensor lists, in its order."""
+        """Select a slice of the outputs, or those that a tensor lists, without reading them."""
         sizes = torch.tensor([len(part.rows) for part in self.parts])
         owners, counts = torch.repeat_interleave(sizes)[rows].unique_consecutive(return_counts=True)
         runs = torch.cat([part.rows for part in self.parts])[rows].split(counts.tolist())
@@ -132,17 +146,30 @@ Weight = Tensor | Quantised
 
 
 def concatenate(weights: Sequence[Weight], rows: Tensor | None = None) -> Weight:
-    """Their outputs in order, or only the ascending `rows` of those. The formats may differ."""
-    if len(tensors := [each for each in weights if isinstance(each, Tensor)]) == len(weights):
-        if rows is not None:  # first, so that the other rows of a mapped file are never read
-            starts = accumulate(map(len, tensors), initial=0)
-            own = (rows - start for start in starts)
-            tensors = [t[r[(r >= 0) & (r < len(t))]] for t, r in zip(tensors, own, strict=False)]
-        return torch.cat(tensors)
+    """Join weights along their outputs. Their formats may differ.
+
+    If `rows` is given, only those rows of the result are kept. They must be ascending.
+    """
+    tensors = [weight for weight in weights if isinstance(weight, Tensor)]
+    if len(tensors) == len(weights):
+        return torch.cat(tensors if rows is None else _select_rows(tensors, rows))
     lazy = [Quantised.of(w.__getitem__, *w.shape) if isinstance(w, Tensor) else w for w in weights]
-    whole = Quantised(tuple(p for each in lazy for p in each.parts if len(p.rows)), lazy[0].inputs)
+    parts = tuple(part for weight in lazy for part in weight.parts if len(part.rows))
+    whole = Quantised(parts, lazy[0].inputs)
     return whole if rows is None else whole[rows]
 
 
+def _select_rows(tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
+    """Select before concatenating, so that the other rows of a mapped file are never read."""
+    selected = []
+    start = 0
+    for tensor in tensors:
+        end = start + len(tensor)
+        selected.append(tensor[rows[(rows >= start) & (rows < end)] - start])
+        start = end
+    return selected
+
+
 def dequantised(weight: Weight) -> Tensor:
+    """Return the weight as a float tensor, reading it in full if it is quantised."""
     return weight.dequantised() if isinstance(weight, Quantised) else weight

@@ -1,4 +1,4 @@
-"""Recurrent layers: the gated delta net and Mamba2. The data, and the rules for every back end.
+"""Recurrent layers: the data and the rules of the gated delta net and Mamba2, for all back ends.
 
 A token's *channels* pass through a causal depthwise convolution and SiLU, and are then a query q
 and a key k for each group of heads, and a value v for each head. A head keeps a matrix S of
@@ -11,12 +11,13 @@ and a key k for each group of heads, and a value v for each head. A head keeps a
 
 This runs token by token in float32, so no bit depends on how a sequence is cut or batched.
 
-A sequence's *state* in a layer is its matrices and the channels of its last few tokens. It lies in
-a *slot*. A span starts from any slot and saves to any slot after any token, so neither a fork, a
-cache hit nor a snapshot needs a copy or a cut in the step.
+A sequence's *state* in a layer is its matrices and the channels of its last few tokens. It is kept
+in a *slot*. A query chunk can start from any slot and save to any slot after any token, so a fork,
+a cache hit or a snapshot needs neither a copy nor a split of the step.
 
-Drafts save no state. Each leaves a row in the *log*, and the sequence's next span first *replays*
-the rows of those that were accepted. A replayed token changes the state exactly as a fed one does.
+A draft token saves no state, since it may be rejected. It leaves a row in the *log* instead, and
+the sequence's next chunk first *replays* the rows of the drafts that were accepted. A replayed
+token changes the state exactly as a new token does.
 """
 
 from abc import ABC, abstractmethod
@@ -25,7 +26,7 @@ from typing import Literal
 
 from torch import Tensor
 
-LENGTH_EPS = 1e-6  # under the root of a query's or a key's length
+LENGTH_EPS = 1e-6  # added to a query's or a key's squared length before the square root
 MAX_KEY_SIZE = 512
 
 Rule = Literal["delta", "mamba2"]
@@ -40,7 +41,7 @@ class Recurrence:
     heads: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    taps: int  # the convolution's kernel size
 
     @property
     def channels(self) -> int:
@@ -58,42 +59,43 @@ class Recurrence:
 
     @property
     def state_values(self) -> int:
-        """Of a slot: the matrices, in the back end's order, and then `taps - 1` tokens."""
+        """The floats in a slot: the matrices, in the back end's order, then `taps - 1` tokens."""
         return _whole_lines(self.matrix_values + (self.taps - 1) * self.channels)
 
     @property
     def prepared_values(self) -> int:
-        """Of a token after the convolution: its channels, and two factors for each head."""
+        """The floats in a convolved token: its channels, then each head's decay and gain."""
         return _whole_lines(self.channels + 2 * self.heads)
 
     @property
     def log_values(self) -> int:
-        """Of a row of the log: the prepared token, and then its channels as they came."""
+        """The floats in a row of the log: the prepared token, then its unconvolved channels."""
         return _whole_lines(self.prepared_values + self.channels)
 
 
 @dataclass(frozen=True)
 class RecurrentMetadata:
-    """What the spans of a step do with slots and the log. It is the same in every layer.
+    """What each sequence of a step does with the slots and the log, in every layer alike.
 
-    A span loads its source, replays its rows and feeds its tokens. A padding span has neither,
-    and a padding token follows the last span and has -1 everywhere.
+    A sequence loads its source slot, replays its rows of the log, and then runs its new tokens. A
+    padding sequence has no rows and no tokens. Padding tokens come last and have -1 everywhere.
 
-    Spans run in any order. Several may read one slot or row. A span may save to its own source,
-    but not to a slot that another span reads or saves to. No row is both replayed and logged to.
+    Sequences run in any order, and several may read one slot or row. A sequence may save to its own
+    source, but not to a slot that another reads or saves to. No row is both replayed and written in
+    one step.
     """
 
-    starts: Tensor  # [spans + 1] first token of each span
-    sources: Tensor  # [spans] the slot to start from, or -1 at the start of a sequence
+    starts: Tensor  # [sequences + 1] the first token of each query chunk
+    sources: Tensor  # [sequences] the slot to start from, or -1 at the start of a sequence
     saves: Tensor  # [tokens] the slot that gets the state after this token, or -1
     logs: Tensor  # [tokens] the row of the log that gets this token, or -1
-    replay_starts: Tensor  # [spans + 1] cuts `replays`, which may be longer than it needs
+    replay_starts: Tensor  # [sequences + 1] offsets into `replays`, which may have an unused tail
     replays: Tensor  # rows of the log, oldest first
 
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """One layer's, in float32. What was never written may be anything. Rows may be strided."""
+    """One layer's slots and log, in float32. Rows may be strided, and are undefined until set."""
 
     slots: Tensor  # [slots, state values]
     log: Tensor  # [rows, log values]
@@ -112,7 +114,7 @@ class Coefficients:
 
 @dataclass(frozen=True)
 class RecurrentInputs:
-    """What a layer's input projection made of each token: column slices of one tensor."""
+    """The outputs of a layer's input projection, as column slices of one tensor."""
 
     channels: Tensor  # [tokens, channels]
     steps: Tensor  # [tokens, heads]
@@ -120,14 +122,16 @@ class RecurrentInputs:
 
 
 class RecurrentKernels(ABC):
+    """The part of the `Kernels` interface that runs recurrent layers."""
+
     @abstractmethod
     def recur(
         self,
-        signals: RecurrentInputs,
+        inputs: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: RecurrentState,
-        recurrent_metadata: RecurrentMetadata,
+        state: RecurrentState,
+        metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
@@ -147,5 +151,5 @@ class RecurrentKernels(ABC):
 
 
 def _whole_lines(values: int) -> int:
-    """So that every row starts a cache line."""
+    """Round a number of floats up to whole cache lines, so that every row starts one."""
     return -(-values // 16) * 16

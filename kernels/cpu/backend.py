@@ -31,10 +31,12 @@ from .recurrent import CpuRecurrent
 
 _WEIGHT_TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "float"}
 _CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
-_DRAW_FIELDS = [field.name for field in fields(SamplingMetadata)]
+_SAMPLING_FIELDS = [field.name for field in fields(SamplingMetadata)]
 
 
 class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
+    """Launches the C++ kernels. `Kernels` documents what each operation does."""
+
     name = "cpu"
     cache_order = "head,page,vk"
     device = torch.device("cpu")
@@ -47,14 +49,18 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         round_inputs: bool = False,
         cache_dtype: torch.dtype | None = None,
     ) -> None:
-        """`round_inputs` asks `linear` for bfloat16 products; `rounds_inputs` says if it can."""
+        """Load the library for these types, compiling it if it is not cached.
+
+        `round_inputs` asks for bfloat16 matmuls. Afterwards `rounds_inputs` says whether the CPU
+        and the weights' type allow them.
+        """
         if weight_dtype not in _WEIGHT_TYPES:
             raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")
         if threads < 1:
             raise ValueError(f"threads is {threads}; use at least 1")
         self.weight_dtype = weight_dtype
-        usual = torch.float32 if weight_dtype == torch.float32 else torch.float16
-        self.cache_dtype = cache_dtype or usual
+        default_cache_dtype = torch.float32 if weight_dtype == torch.float32 else torch.float16
+        self.cache_dtype = cache_dtype or default_cache_dtype
         cache_type = _CACHE_TYPES[self.cache_dtype]
         library = load_library(_WEIGHT_TYPES[weight_dtype], round_inputs, cache_type)
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
@@ -78,7 +84,8 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         outputs, inputs = weight.shape
         if bias is not None:
             bias = torch.nn.functional.pad(bias.detach().float(), (0, -outputs % self.panel_width))
-        width, depth = self.panel_width, inputs + -inputs % self._row_inputs
+        width = self.panel_width
+        depth = inputs + -inputs % self._row_inputs
         if isinstance(weight, Quantised):
             panel_bytes = depth * width * self.weight_dtype.itemsize
             plain = PlainFormat(panel_bytes, inputs + -inputs % 16, self._pack_plain)
@@ -170,10 +177,10 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         norms: HeadNorms | None = None,
     ) -> None:
         tokens = (*rows(qkv), qkv.shape[0], ints(positions), pages and ints(pages.slots))
-        turns = (*rows(rotation.table), rotation.pairs, rotation.neighbours, rotation.query_scales)
+        rotary = (*rows(rotation.table), rotation.pairs, rotation.neighbours, rotation.query_scales)
         scales = (norms.query, norms.key, norms.value, float(norms.eps)) if norms else (None,) * 4
         store = of_cache(cache, pages, heads)
-        self._launch("rotate_and_store", *tokens, *turns, *scales, *store)
+        self._launch("rotate_and_store", *tokens, *rotary, *scales, *store)
 
     def paged_attention(
         self,
@@ -186,9 +193,9 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         sinks: Tensor | None = None,
     ) -> None:
         tensors = (*rows(queries), *rows(out), *of_cache(cache, pages, heads))
-        spans = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
+        sequences = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
         options = (pages.lengths.shape[0], pages.window, float(scale), sinks)
-        self._launch("paged_attention", *tensors, *spans, *options)
+        self._launch("paged_attention", *tensors, *sequences, *options)
 
     def segment_attention(
         self,
@@ -197,11 +204,11 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: AttentionWindow = EVERYWHERE,
+        window: AttentionWindow = EVERYWHERE,
     ) -> None:
         tensors = (*rows(qkv), *rows(out), *of_heads(heads))
-        centred = None if reach.bias is None else reach.bias[:, reach.bias.shape[1] // 2 :]
-        options = (float(scale), reach.before, reach.after, *rows(centred))
+        centred = None if window.bias is None else window.bias[:, window.bias.shape[1] // 2 :]
+        options = (float(scale), window.before, window.after, *rows(centred))
         self._launch("segment_attention", *tensors, ints(starts), len(starts) - 1, *options)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
@@ -212,15 +219,15 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
     def sample(
         self,
         logits: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         strategy: Strategy,
         window: int,
         out: SamplerOutput,
     ) -> None:
-        rules = [getattr(draws, name) for name in _DRAW_FIELDS]
-        options = (draws.starts.shape[0] - 1, int(strategy), window)
+        parameters = [getattr(metadata, name) for name in _SAMPLING_FIELDS]
+        options = (metadata.starts.shape[0] - 1, int(strategy), window)
         results = (out.tokens, out.counts, torch.empty_like(out.counts), out.tokens.shape[0])
-        self._launch("sample", *rows(logits), logits.shape[1], *rules, *options, *results)
+        self._launch("sample", *rows(logits), logits.shape[1], *parameters, *options, *results)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
         asked = (*rows(logits), *logits.shape, ints(tokens), ints(counts))

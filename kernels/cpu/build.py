@@ -31,15 +31,23 @@ class BuildError(RuntimeError):
 def load_library(
     weight_type: str, round_inputs: bool = False, cache_type: str = "Float16"
 ) -> ctypes.CDLL:
-    """The types name number formats of `simd.h` and `cache.h`. `matrix.h` explains the rest."""
+    """Return the main library, compiled for these types of weights and KV cache.
+
+    The types name number formats in `core/simd.h` and `attention/cache.h`. `matmul/matrix.h`
+    explains `round_inputs`.
+    """
     macros = [f"-DWEIGHT={weight_type}", f"-DCACHED={cache_type}"]
-    macros += ["-DROUND_INPUTS"] * round_inputs
+    if round_inputs:
+        macros.append("-DROUND_INPUTS")
     return _library(SOURCES, compiler(), macros)
 
 
 @cache
 def load_quantised_library(*command: str) -> ctypes.CDLL:
-    """`command` must be the compiler of the first library, whose vectors decide the layout."""
+    """Return the library of quantised matmuls, which only a quantised model needs.
+
+    `command` must be the main library's compiler, since its vector width decides the layout.
+    """
     return _library(SOURCES / "quantised", command, ["-DWEIGHT=float"])
 
 
@@ -56,6 +64,7 @@ def _library(sources: Path, command: Sequence[str], macros: list[str]) -> ctypes
 
 
 def compiler() -> list[str]:
+    """Return the compiler's command, which targets this CPU unless `CXX` names another."""
     found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
     command = shlex.split(os.environ.get("CXX") or found)
     if not command:
@@ -66,7 +75,7 @@ def compiler() -> list[str]:
 
 
 def instruction_sets() -> list[str]:
-    """Those that the sources test for, and that the compiler will use here."""
+    """Return the instruction sets that the sources test for and the compiler will use here."""
     sources = "".join(path.read_text() for path in SOURCES.rglob("*.*"))
     tested = set(re.findall(r"defined\((__\w+)\)", sources)) - {"__linux__"}
     macros = _run([*compiler(), "-x", "c++", "-dM", "-E", "-"], "").split()
@@ -81,6 +90,7 @@ def _fingerprint(command: list[str], folder: Path) -> str:
 
 
 def _cache_folder() -> Path | None:
+    """Return a writable folder for compiled libraries, or None if there is none."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "prefixserve")
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,6 +100,7 @@ def _cache_folder() -> Path | None:
 
 
 def _load(command: list[str], sources: Path, path: Path) -> ctypes.CDLL:
+    """Load the library at `path`. If it is missing, one process compiles it while others wait."""
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Which of the layouts in `csrc/quantised/` stores a table's codes, and how."""
+"""Chooses the layout in `csrc/quantised/` that stores a quantised weight's codes."""
 
 from ctypes import CDLL, CFUNCTYPE, Structure, c_char_p, c_int64, c_void_p
 from dataclasses import dataclass
@@ -9,34 +9,49 @@ import numpy as np
 from ..quantised import E4M3, Table, counting
 
 _NARROWEST_FIRST = (
-    *("four_unsigned", "four_bits", "table_of_32s", "table_of_16s"),
-    *("five_bits", "six_bits", "eight_bits"),
+    "four_unsigned",
+    "four_bits",
+    "table_of_32s",
+    "table_of_16s",
+    "five_bits",
+    "six_bits",
+    "eight_bits",
 )
 
 
 class Layout(Structure):
+    """Mirrors the struct `Description` in `csrc/quantised/routines.cpp`."""
+
     _fields_ = (
         ("routines", c_void_p * 4),
         ("pack", CFUNCTYPE(None, c_void_p, c_char_p)),
-        *((name, c_int64) for name in ("bits", "group", "zero", "wide", "group_width")),
+        ("bits", c_int64),
+        ("group", c_int64),
+        ("zero", c_int64),
+        ("wide", c_int64),
+        ("group_width", c_int64),
     )
 
 
 @dataclass(frozen=True)
 class Coding:
+    """A layout, and how the codes of one table are converted for it."""
+
     layout: Layout
-    centre: int = 0  # taken from each value, so that all fit the layout's signed range
+    centre: int = 0  # subtracted from each value, so that all fit the layout's signed range
     stored: np.ndarray | None = None  # what to store for each code, if not the code
     table: bytes = bytes(16)  # for the layouts that look codes up
 
 
 @cache
 def choose_coding(library: CDLL, table: Table, span: int) -> Coding:
-    """The narrowest for these values, whose factors change every `span` inputs."""
+    """Return the narrowest coding for a table whose scales change every `span` inputs."""
     if table == E4M3 and span % 16 == 0:
         return Coding(Layout.in_dll(library, "float8"))
     values = np.array(table).astype(np.int8).astype(int)
-    for name in _NARROWEST_FIRST if tuple(values) == table else ():
+    fits_int8 = tuple(values) == table
+    candidates = _NARROWEST_FIRST if fits_int8 else ()
+    for name in candidates:
         layout = Layout.in_dll(library, name)
         half = 1 << (layout.bits - 1)
         if span % layout.group:

@@ -1,4 +1,8 @@
-"""Experts on the CPU. Each is an ordinary packed matrix, which a table of structs leads to."""
+"""Launches the mixture-of-experts kernels in `csrc/experts/`.
+
+Each expert is an ordinary packed matrix. A `Stack` is an array of `Matrix` structs that point to
+them.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import get_args
@@ -14,6 +18,8 @@ from .launcher import Argument
 
 
 class CpuExperts(Kernels):
+    """The expert operations of `CpuKernels`."""
+
     _launch: Callable[..., None]
 
     def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
@@ -69,11 +75,13 @@ class CpuExperts(Kernels):
         size: int,
         second_half: tuple[Argument, ...],
     ) -> None:
+        """Launch `MixExperts`. A half whose arguments are all None is skipped."""
         picks = *routes.experts.shape, ints(routes.experts), routes.weights, len(stack.matrices)
         self._launch("mix_experts", *picks, *first_half, *rows(inner), size, *second_half)
 
 
 def _first_half(x: Tensor, up: Stack, kind: Activation | ClippedSwiglu) -> tuple[Argument, ...]:
+    """Return the fields of `MixExperts` for the up projection and the activation."""
     if isinstance(kind, ClippedSwiglu):
         return *rows(x), up.data, 0, float(kind.alpha), float(kind.limit)
     return *rows(x), up.data, get_args(Activation).index(kind), 0.0, 0.0

@@ -1,4 +1,4 @@
-"""Calls into the library. A *program* is a run of launches that one C call executes.
+"""Calls the compiled kernels. A *program* is a run of launches that one C call executes.
 
 A launch is a function's address, the size of its arguments, and the arguments, laid out as the
 function's struct: every field is an int64, a double or a pointer.
@@ -29,6 +29,8 @@ class _PerThread(threading.local):
 
 
 class Launcher:
+    """Owns a thread pool, and runs or records launches on it."""
+
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
         library.create_pool.restype = ctypes.c_void_p
         library.run_program.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]
@@ -39,6 +41,7 @@ class Launcher:
         weakref.finalize(self, library.destroy_pool, self._pool).atexit = False
 
     def launch(self, name: str, *arguments: Argument) -> None:
+        """Run the operation `name`, or append it to the program that this thread is recording."""
         code = _encode(self._library, name, arguments)
         if recording := self._thread.recording:
             recording.code += code
@@ -47,7 +50,7 @@ class Launcher:
             self._run(code)
 
     def call(self, work: Callable[[], object]) -> None:
-        """Python among the launches, which cuts a recorded program in two."""
+        """Run Python `work` between launches. In a recording, it splits the program in two."""
         if recording := self._thread.recording:
             recording.earlier += [partial(self._run, bytes(recording.code)), work]
             recording.code.clear()
@@ -55,6 +58,7 @@ class Launcher:
             work()
 
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """Record `launches` without running them, and return a function that replays them."""
         self._thread.recording = recording = _Recording()
         try:
             launches()
@@ -83,5 +87,6 @@ def _encode(library: ctypes.CDLL, name: str, arguments: tuple[Argument, ...]) ->
 
 @cache
 def _operation(library: ctypes.CDLL, name: str) -> tuple[int, int]:
+    """Return the address of an operation's function, and the size of its arguments in bytes."""
     address, size = (ctypes.c_uint64 * 2).in_dll(library, f"{name}_operation")
     return address, size

@@ -1,4 +1,7 @@
-"""Memory on huge pages. Decoding reads every weight once a step, far more than a TLB covers."""
+"""Allocates memory on huge pages.
+
+Decoding reads every weight once a step, which is far more than the TLB covers with small pages.
+"""
 
 import ctypes
 import math
@@ -26,17 +29,19 @@ class Arena:
         with self._lock:
             if size > len(self._free):
                 self._free = _slab(max(size, _SLAB))
-            taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+            taken = self._free[:size]
+            self._free = self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(shape)
 
 
 def release(first: Tensor) -> None:
-    """The first tensor of an arena takes no memory again, until it is written."""
+    """Give the pages of an arena's first tensor back to the system, until they are next written."""
     size = ctypes.c_size_t(first.nbytes - first.nbytes % _HUGE_PAGE)
     ctypes.CDLL(None).madvise(ctypes.c_void_p(first.data_ptr()), size, mmap.MADV_DONTNEED)
 
 
 def _slab(size: int) -> Tensor:
+    """Map at least `size` zero bytes, aligned to a huge page."""
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # not every system has transparent huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)

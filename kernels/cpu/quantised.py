@@ -1,4 +1,4 @@
-"""Packs a quantised weight as `csrc/part.h` lays down."""
+"""Packs a quantised weight in the layout that `csrc/matmul/part.h` describes."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -15,36 +15,43 @@ from ..quantised import E4M3, SCALE_DTYPES, Codes, Factor, Part, Quantised
 from .codings import choose_coding
 from .memory import Arena
 
-_LINE = 64
-_PART_FIELDS, _FORMAT_FIELDS = 25, 17  # all of `Part`'s, and those from `chunk_bytes` to `order`
+_LINE = 64  # bytes in a cache line
+_PART_FIELDS = 25  # the 8-byte fields of the struct `Part`
+_FORMAT_FIELDS = 17  # those from `chunk_bytes` to `order`
 
 
 @dataclass(frozen=True)
 class PartedMatrix(Matrix):
-    """`data` starts with a struct for each part, and holds all that they point to."""
+    """A matrix whose `data` holds a `Part` struct for form part, then all that those point to."""
 
     parts: int
 
 
 @dataclass(frozen=True)
 class PlainFormat:
-    """Of the parts that are not quantised."""
+    """The layout of a part that is not quantised. It has the attributes of `_CodedFormat`."""
 
     panel_bytes: int
     prepared_width: int
-    pack: Callable[[Tensor, Tensor], None]  # rows, to panels
+    pack: Callable[[Tensor, Tensor], None]  # packs rows into panels
 
-    routines, rounding, head = 0, None, b""
+    routines = 0
+    rounding = None
+    head = b""
 
     def fields(self, head: int) -> list[int]:
         return [0] * _FORMAT_FIELDS
 
 
 class _CodedFormat:
+    """The layout of a quantised part, worked out from one `sample` row."""
+
     def __init__(self, library: CDLL, sample: Codes) -> None:
         chunk, width = (c_int64.in_dll(library, n).value for n in ("chunk_inputs", "panel_width"))
         inputs = sample.codes.shape[1]
-        self._factors, codes_at, finest = [], 0, chunk
+        self._factors = []
+        codes_at = 0  # where a chunk's codes begin, after its factors
+        finest = chunk  # the shortest span of any factor
         for factor in _four_factors(sample):
             if factor is None:
                 self._factors += [0, 0, -1]
@@ -60,21 +67,27 @@ class _CodedFormat:
             raise ValueError("no CPU kernel takes FP8 weights with zero points; use symmetric ones")
         self._coding = choose_coding(library, sample.table, finest)
         layout = self._coding.layout
-        groups, group_bytes = -(-inputs // layout.group), layout.group * width * layout.bits // 8
+        groups = -(-inputs // layout.group)
+        group_bytes = layout.group * width * layout.bits // 8
         self._chunk = [codes_at + chunk // layout.group * group_bytes, codes_at]
         self.panel_bytes = -(-inputs // chunk) * codes_at + groups * group_bytes
         self.prepared_width = groups * layout.group_width
         self.routines = addressof(layout)
         order = b"" if sample.order is None else sample.order.int().numpy().tobytes()
+        # The lookup table, repeated to fill a vector, and then the order of the inputs.
         self.head = self._coding.table * (_LINE // 16) + order
+        # Everything that decides how a row of inputs is rounded for this part.
         self.rounding = (layout.group, layout.zero, layout.group_width, layout.wide, order)
 
     def fields(self, head: int) -> list[int]:
+        """Return the part's fields from `chunk_bytes` to `order`. `head` is its table's address."""
         order = head + _LINE if len(self.head) > _LINE else 0
         return [*self._chunk, *self._factors, self._coding.centre, head, order]
 
     def pack(self, piece: Codes, struct: Tensor, panels: Tensor) -> None:
-        codes, stored = piece.codes.contiguous(), self._coding.stored
+        """Pack the rows of `piece` into `panels`. `struct` is the part's filled-in struct."""
+        codes = piece.codes.contiguous()
+        stored = self._coding.stored
         factors = [f and Factor(f.values.contiguous(), f.span) for f in _four_factors(piece)]
         fields = [codes.data_ptr(), 0 if stored is None else stored.ctypes.data]
         fields += [len(codes), panels.data_ptr()]
@@ -86,30 +99,42 @@ class _CodedFormat:
 def pack_parts(
     weight: Quantised, bias: Tensor | None, library: CDLL, plain: PlainFormat, arena: Arena
 ) -> PartedMatrix:
-    width, inputs = c_int64.in_dll(library, "panel_width").value, weight.inputs
+    """Read `weight` a few rows index a time, and pack it into one allocation from `arena`."""
+    width = c_int64.in_dll(library, "panel_width").value
+    inputs = weight.inputs
     edges = [0, *accumulate(len(part.rows) for part in weight.parts)]
-    parts = [_whole_panels(part, at, width) for part, at in zip(weight.parts, edges, strict=False)]
+    parts = [
+        _whole_panels(part, index, width) for part, index in zip(weight.parts, edges, strict=False)
+    ]
     samples = [part.sample for part in weight.parts]
     formats = [_CodedFormat(library, s) if isinstance(s, Codes) else plain for s in samples]
 
-    # The structs, each part's table and order, and then the panels of all parts as one stream.
-    heads = [8 * _PART_FIELDS * len(parts), *(len(each.head) for each in formats)]
+    # The structs, form part's table and order, and then the panels of all parts as one stream.
+    heads = [8 * _PART_FIELDS * len(parts), *(len(form.head) for form in formats)]
     sizes = [_round_up(size, _LINE) for size in heads]
     sizes += [f.panel_bytes * len(p.rows) // width for f, p in zip(formats, parts, strict=True)]
     data = arena.zeros((sum(sizes),), torch.uint8)
     structs, *spaces = data.split(sizes)
 
+    # Parts that round their inputs alike share one copy of them in a prepared row.
     prepared: dict[Hashable, int] = {}
     prepared_end = 0
-    for at, (part, form) in enumerate(zip(parts, formats, strict=True)):
+    for index, (part, form) in enumerate(zip(parts, formats, strict=True)):
         if form.rounding not in prepared:
             prepared[form.rounding] = prepared_end
             prepared_end += form.prepared_width
-        head, panels = spaces[at], spaces[len(parts) + at]
+        head, panels = spaces[index], spaces[len(parts) + index]
         head.numpy()[: len(form.head)] = np.frombuffer(form.head, np.uint8)
-        struct = structs.view(torch.int64)[at * _PART_FIELDS :][:_PART_FIELDS]
+        struct = structs.view(torch.int64)[index * _PART_FIELDS :][:_PART_FIELDS]
         struct.numpy()[:] = (
-            *(form.routines, panels.data_ptr(), edges[at], edges[at + 1], inputs, form.panel_bytes),
+            *(
+                form.routines,
+                panels.data_ptr(),
+                edges[index],
+                edges[index + 1],
+                inputs,
+                form.panel_bytes,
+            ),
             *(*form.fields(head.data_ptr()), prepared[form.rounding], prepared_end),
         )
         for start, piece in part.pieces(inputs, width):
@@ -123,13 +148,20 @@ def pack_parts(
 
 
 def _whole_panels(part: Part, first: int, width: int) -> Part:
-    """Its first and last rows repeat, to fill the panels that it shares with its neighbours."""
-    places = torch.arange(first // width * width, _round_up(first + len(part.rows), width)) - first
-    return Part(part.read, part.rows[places.clamp(0, len(part.rows) - 1)])
+    """Pad a part to whole panels by repeating its first and last rows.
+
+    `first` is the part's first output. The padding fills the panels that it shares with its
+    neighbours.
+    """
+    indices = torch.arange(first // width * width, _round_up(first + len(part.rows), width)) - first
+    return Part(part.read, part.rows[indices.clamp(0, len(part.rows) - 1)])
 
 
 def _four_factors(codes: Codes) -> list[Factor | None]:
-    return [*(*codes.scales, None, None)[:2], *(*codes.offsets, None, None)[:2]]
+    """Return two scales and then two offsets, with None for form that the format lacks."""
+    scales = [*codes.scales, None, None][:2]
+    offsets = [*codes.offsets, None, None][:2]
+    return scales + offsets
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""Recurrent layers on the CPU."""
+"""Launches the recurrent layers' kernels in `csrc/recurrent/`."""
 
 from collections.abc import Callable
 
@@ -15,10 +15,12 @@ from ..recurrent import (
     RecurrentState,
 )
 from .arguments import ints, rows
-from .memory import Arena
+from .state import Arena
 
 
 class CpuRecurrent(RecurrentKernels):
+    """The recurrent operations of `CpuKernels`."""
+
     _launch: Callable[..., None]
 
     def allocate_states(self, rows: int, layers: int, values: int) -> Tensor:
@@ -26,24 +28,23 @@ class CpuRecurrent(RecurrentKernels):
 
     def recur(
         self,
-        signals: RecurrentInputs,
+        inputs: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: RecurrentState,
-        recurrent_metadata: RecurrentMetadata,
+        state: RecurrentState,
+        metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
-        shared = (
-            *(shape.rule == "delta", shape.groups, shape.heads, shape.key_size, shape.value_size),
-            *(shape.taps, shape.channels, *shape.offsets, shape.prepared_values),
-            *(*rows(memory.slots), *rows(memory.log), *rows(prepared)),
-            *map(ints, vars(recurrent_metadata).values()),
-            len(recurrent_metadata.sources),
-        )
-        inputs = (*rows(signals.channels), *rows(signals.steps), *rows(signals.strengths))
+        sizes = (shape.groups, shape.heads, shape.key_size, shape.value_size, shape.taps)
+        layout = (shape.channels, *shape.offsets, shape.prepared_values)
+        buffers = (*rows(state.slots), *rows(state.log), *rows(prepared))
+        indices = map(ints, vars(metadata).values())
+        # Both kernels start with the structs `Recurrence` and `RecurrentMetadata`.
+        shared = (shape.rule == "delta", *sizes, *layout, *buffers, *indices, len(metadata.sources))
+        tokens = (*rows(inputs.channels), *rows(inputs.steps), *rows(inputs.strengths))
         filters = (*rows(weights.filters), weights.filter_bias)
-        self._launch("convolve", *shared, *inputs, *filters, weights.step_bias, weights.rates)
+        self._launch("convolve", *shared, *tokens, *filters, weights.step_bias, weights.rates)
         self._launch("scan", *shared, weights.skips, LENGTH_EPS, *rows(out))
 
     def gated_norm(

@@ -1,8 +1,11 @@
 """Flash attention in Triton: over the paged cache, and over an encoder's segments.
 
-A program handles a tile of rows for one KV head. A span's rows are its (token, query head of that
-KV head) pairs, so the heads of a group share each load of K and V, and even one decoding token
-fills several rows of a tensor-core product.
+A program handles a tile of rows for one KV head. A sequence's rows are the pairs of a new token and
+a query head of that KV head. So the heads of a group share each load of K and V, and even one
+decoding token fills several rows of a tensor-core matmul.
+
+The online softmax keeps three values for each row: `peak` is the highest score so far, `mass` the
+sum of exp2(score - peak), and `mixed` the sum of the values under those weights.
 
 Triton compiles anew for each alignment of a pointer and for integers that are 1 or multiples of 16.
 Whatever changes from step to step is therefore listed in `do_not_specialize`.
@@ -15,41 +18,41 @@ import triton.language as tl
 
 from .attention_pieces import (
     FIELDS,
-    FIXED_LANES,
     FIXED_RUN_KEYS,
-    SEARCHED,
+    FIXED_SPLITS,
+    SEQS_PER_LOAD,
     read_plan,
     step_of,
     turns_before,
-    used_lanes,
+    used_splits,
 )
 
 MERGED_ROWS = tl.constexpr(16)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LOW = tl.constexpr(-1e30)  # below any score, yet finite, so that no -inf is taken from -inf
+_LOW = tl.constexpr(-1e30)  # below any score, yet finite, so that -inf minus -inf never occurs
 
 
 @triton.jit
-def _locate(starts, spans, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """The span of this program's tile, its first token and its count, and the tile's first row.
+def _locate(starts, num_seqs, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """Return this tile's sequence, its first token and token count, and the tile's first row.
 
-    Span s begins at tile starts[s] * GROUP // ROWS + s. That wastes at most one tile for each span,
-    and lets the grid depend on nothing but the numbers of tokens and spans.
+    Sequence s begins at tile starts[s] * GROUP // ROWS + s. That wastes at most one tile for each,
+    and lets the grid depend on nothing but the numbers of tokens and sequences.
     """
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles are the longest: start with them
-    span = -1
-    for base in range(0, spans, SEARCHED):
-        others = base + tl.arange(0, SEARCHED)
-        firsts = tl.load(starts + others, others < spans, 0) * GROUP // ROWS + others
-        span += tl.sum(((firsts <= tile) & (others < spans)).to(tl.int32), 0)
-    start = tl.load(starts + span)
-    count = tl.load(starts + span + 1) - start
-    return span, start, count, (tile - start * GROUP // ROWS - span) * ROWS
+    seq = -1
+    for base in range(0, num_seqs, SEQS_PER_LOAD):
+        others = base + tl.arange(0, SEQS_PER_LOAD)
+        firsts = tl.load(starts + others, others < num_seqs, 0) * GROUP // ROWS + others
+        seq += tl.sum(((firsts <= tile) & (others < num_seqs)).to(tl.int32), 0)
+    start = tl.load(starts + seq)
+    count = tl.load(starts + seq + 1) - start
+    return seq, start, count, (tile - start * GROUP // ROWS - seq) * ROWS
 
 
 @triton.jit
 def _rows(start, count, first_row, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """The token and the query head of each row of the tile, and whether it lies in the span."""
+    """Return each tile row's token and query head, and whether it lies in the query chunk."""
     rows = first_row + tl.arange(0, ROWS)
     heads = tl.program_id(1) * GROUP + rows % GROUP
     return (start + rows // GROUP).to(tl.int64), heads, rows < count * GROUP
@@ -86,7 +89,7 @@ def _scores(q, k, scales):
 
 @triton.jit
 def _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed):
-    """One step of the online softmax, in base 2."""
+    """Add one tile of keys to the online softmax, which works in base 2."""
     scores = tl.where(visible, scores * scale, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights = tl.exp2(scores - new_peak[:, None])
@@ -99,23 +102,23 @@ def _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed):
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, PADDED: tl.constexpr):
-    """A softmax's peak, mass and weighted sum before any key."""
+def _empty_softmax(ROWS: tl.constexpr, PADDED: tl.constexpr):
+    """Return the peak, mass and weighted sum of a softmax that has seen no key."""
     peak, mass = tl.full([ROWS], _LOW, tl.float32), tl.zeros([ROWS], tl.float32)
     return peak, mass, tl.zeros([ROWS, PADDED], tl.float32)
 
 
 @triton.jit
-def _join(peak, mass, mixed, own_peak, own_mass, own_mixed):
-    """Add a lane to those before it. One that saw no key changes no bit.
+def _join(peak, mass, mixed, split_peak, split_mass, split_mixed):
+    """Merge a split's softmax into that of the earlier splits. An empty split changes no bit.
 
     Each product is written as an fma or feeds one, which leaves the compiler nothing to fuse.
     """
-    new_peak = tl.maximum(peak, own_peak)
-    decay, own_decay = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
-    mass = tl.fma(mass, decay, own_mass * own_decay)
+    new_peak = tl.maximum(peak, split_peak)
+    decay, split_decay = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
+    mass = tl.fma(mass, decay, split_mass * split_decay)
     decays = tl.broadcast_to(decay[:, None], mixed.shape)
-    return new_peak, mass, tl.fma(mixed, decays, own_mixed * own_decay[:, None])
+    return new_peak, mass, tl.fma(mixed, decays, split_mixed * split_decay[:, None])
 
 
 @triton.jit
@@ -125,7 +128,8 @@ def _store_result(out, offsets, real, mass, mixed, SIZE: tl.constexpr, PADDED: t
 
 
 @triton.jit
-def _places(program, rows, ROWS: tl.constexpr):
+def _partial_rows(program, rows, ROWS: tl.constexpr):
+    """Return the indices in `parts` and `statistics` of a program's rows for this KV head."""
     return (program * tl.num_programs(1) + tl.program_id(1)) * ROWS + rows
 
 
@@ -144,7 +148,7 @@ def attend_pages(
     window,
     scale,
     sinks,  # [heads], or None
-    scales,  # of the first block of an int8 cache, or None
+    scales,  # the scales in the first block of an int8 cache, or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -156,6 +160,7 @@ def attend_pages(
     EXTRA: tl.constexpr,  # if not 0, a key is this many dimensions and then its value
     EXTRA_PADDED: tl.constexpr,
 ):
+    """Attend one tile, or one piece of it, to the paged cache. A piece goes to `parts`."""
     plan += tl.program_id(0) * FIELDS
     pieces = tl.load(plan)
     if pieces == 0:
@@ -175,38 +180,38 @@ def attend_pages(
     tile = (q, q_extra, heads, before + (tokens - start).to(tl.int32), low, high, window, scale)
     store = (cache, cache_stride, tables + table_start)
     if INVARIANT:
-        peak, mass, mixed = _nothing(ROWS, PADDED)
-        for lane in range(piece, tl.where(pieces > 1, piece + 1, used_lanes(high))):
-            own_peak, own_mass, own_mixed = _attend_lane(
-                tile, store, sinks, scales, lane, FIXED_LANES, FIXED_RUN_KEYS // KEYS,
+        peak, mass, mixed = _empty_softmax(ROWS, PADDED)
+        for split in range(piece, tl.where(pieces > 1, piece + 1, used_splits(high))):
+            split_peak, split_mass, split_mixed = _attend_split(
+                tile, store, sinks, scales, split, FIXED_SPLITS, FIXED_RUN_KEYS // KEYS,
                 KV_HEADS, SIZE, KEYS, BLOCK, EXTRA,
             )  # fmt: skip
-            peak, mass, mixed = _join(peak, mass, mixed, own_peak, own_mass, own_mixed)
+            peak, mass, mixed = _join(peak, mass, mixed, split_peak, split_mass, split_mixed)
     else:
-        peak, mass, mixed = _attend_lane(
+        peak, mass, mixed = _attend_split(
             tile, store, sinks, scales, piece, pieces, 1, KV_HEADS, SIZE, KEYS, BLOCK, EXTRA
         )
 
-    # Worked out again, from loads that cannot be merged with the first, to free their registers.
+    # The rows are computed again, from volatile loads, so that they hold no registers in the loop.
     _, first_row, start, count, _, _ = read_plan(plan, True)
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     if tl.load(plan, volatile=True) == 1:
         _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
     else:
-        places = _places(tl.program_id(0), tl.arange(0, ROWS), ROWS)
-        tl.store(statistics + 2 * places, peak, real)
-        tl.store(statistics + 2 * places + 1, mass, real)
-        _store_heads(parts, places * SIZE, real, mixed, SIZE, PADDED)
+        indices = _partial_rows(tl.program_id(0), tl.arange(0, ROWS), ROWS)
+        tl.store(statistics + 2 * indices, peak, real)
+        tl.store(statistics + 2 * indices + 1, mass, real)
+        _store_heads(parts, indices * SIZE, real, mixed, SIZE, PADDED)
 
 
 @triton.jit
-def _attend_lane(
+def _attend_split(
     tile,
     store,
     sinks,
     scales,
-    lane,
-    lanes,
+    split,
+    num_splits,
     RUN: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -214,31 +219,35 @@ def _attend_lane(
     BLOCK: tl.constexpr,
     EXTRA: tl.constexpr,
 ):
-    """A step covers the same positions for every tile, and one that a row cannot see adds zeros."""
+    """Return a tile's online softmax over the keys of one split.
+
+    A step covers the same positions for every tile, and a step that a row cannot see adds zeros. So
+    a row's bits do not depend on its tile.
+    """
     q, q_extra, heads, positions, low, high, window, scale = tile
     cache, cache_stride, table = store
     PADDED: tl.constexpr = q.shape[1]
-    peak, mass, mixed = _nothing(q.shape[0], PADDED)
-    if sinks is not None:  # counted once, by the first lane
-        peak = tl.where(lane == 0, tl.load(sinks + heads) * _LOG2_E, peak)
-        mass = tl.where(lane == 0, 1.0, mass)
-    end = turns_before(tl.cdiv(high, KEYS), lane, lanes, RUN)
-    for turn in range(turns_before(low // KEYS, lane, lanes, RUN), end):
-        seen = step_of(turn, lane, lanes, RUN) * KEYS + tl.arange(0, KEYS)
+    peak, mass, mixed = _empty_softmax(q.shape[0], PADDED)
+    if sinks is not None:  # the sink is counted once, by the first split
+        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        mass = tl.where(split == 0, 1.0, mass)
+    end = turns_before(tl.cdiv(high, KEYS), split, num_splits, RUN)
+    for turn in range(turns_before(low // KEYS, split, num_splits, RUN), end):
+        seen = step_of(turn, split, num_splits, RUN) * KEYS + tl.arange(0, KEYS)
         stored = (seen >= low) & (seen < high)
         blocks = tl.load(table + seen // BLOCK, stored, 0).to(tl.int64)
         entries = tl.program_id(1) * BLOCK + seen % BLOCK
         offsets = blocks * cache_stride + entries * (EXTRA + SIZE)
         k_scales, v_scales = None, None
         if scales is not None:
-            own = scales + blocks * (cache_stride // 4) + entries
-            k_scales = tl.load(own, stored, 0.0)
-            v_scales = tl.load(own + KV_HEADS * BLOCK, stored, 0.0)
+            pointers = scales + blocks * (cache_stride // 4) + entries
+            k_scales = tl.load(pointers, stored, 0.0)
+            v_scales = tl.load(pointers + KV_HEADS * BLOCK, stored, 0.0)
         if EXTRA:
             k = _load_heads(cache, offsets, stored, EXTRA, q_extra.shape[1])
             v = _load_heads(cache + EXTRA, offsets, stored, SIZE, PADDED).to(q.dtype)
             scores = _scores(q_extra, k, k_scales) + _scores(q, v, v_scales)
-            if scales is not None:  # Triton loads no tile ahead that it widens for two products
+            if scales is not None:  # Triton loads no tile ahead that it widens for two matmuls
                 again = cache + EXTRA + offsets[:, None] + tl.arange(0, PADDED)[None, :]
                 v = tl.load(again, _mask(stored, SIZE, PADDED), 0, eviction_policy="evict_first")
         else:
@@ -266,7 +275,7 @@ def merge_pieces(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """The programs of a tile's first piece join all of them in order, each for a band of rows."""
+    """Merge a tile's pieces in order. The first piece's programs each take a band of rows."""
     plan += tl.program_id(0) * FIELDS
     pieces = tl.load(plan)
     if pieces == 0:
@@ -276,24 +285,24 @@ def merge_pieces(
     if (piece > 0) | (first_row + band >= count * GROUP):
         return
     tokens, heads, real = _rows(start, count, first_row + band, GROUP, MERGED_ROWS)
-    peak, mass, mixed = _nothing(MERGED_ROWS, PADDED)
+    peak, mass, mixed = _empty_softmax(MERGED_ROWS, PADDED)
     for later in tl.range(pieces, num_stages=3):
-        places = _places(tl.program_id(0) + later, band + tl.arange(0, MERGED_ROWS), ROWS)
-        own_peak = tl.load(statistics + 2 * places, real, 0.0)
-        own_mass = tl.load(statistics + 2 * places + 1, real, 0.0)
-        own_mixed = _load_heads(parts, places * SIZE, real, SIZE, PADDED)
-        peak, mass, mixed = _join(peak, mass, mixed, own_peak, own_mass, own_mixed)
+        indices = _partial_rows(tl.program_id(0) + later, band + tl.arange(0, MERGED_ROWS), ROWS)
+        split_peak = tl.load(statistics + 2 * indices, real, 0.0)
+        split_mass = tl.load(statistics + 2 * indices + 1, real, 0.0)
+        split_mixed = _load_heads(parts, indices * SIZE, real, SIZE, PADDED)
+        peak, mass, mixed = _join(peak, mass, mixed, split_peak, split_mass, split_mixed)
     _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
 
 
-@triton.jit(do_not_specialize=["starts", "spans", "before", "after"])
+@triton.jit(do_not_specialize=["starts", "num_seqs", "before", "after"])
 def attend_segments(
     qkv,
     qkv_stride,
     out,
     out_stride,
     starts,
-    spans,
+    num_seqs,
     scale,
     before,
     after,
@@ -306,15 +315,16 @@ def attend_segments(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    _, start, count, first_row = _locate(starts, spans, GROUP, ROWS)
+    """Attend one tile of an encoder's segment to the keys of that segment."""
+    _, start, count, first_row = _locate(starts, num_seqs, GROUP, ROWS)
     if first_row >= count * GROUP:
         return
     kv_head = tl.program_id(1)
     tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
     q = _load_heads(qkv, tokens * qkv_stride + heads * SIZE, real, SIZE, PADDED)
 
-    peak, mass, mixed = _nothing(ROWS, PADDED)
-    places = (tokens - start).to(tl.int32)
+    peak, mass, mixed = _empty_softmax(ROWS, PADDED)
+    indices = (tokens - start).to(tl.int32)
     low = tl.maximum(first_row // GROUP - before, 0)
     high = tl.minimum((first_row + ROWS - 1) // GROUP + 1 + after, count)
     for first in range(low // KEYS * KEYS, high, KEYS):
@@ -323,11 +333,11 @@ def attend_segments(
         offsets = (start + seen).to(tl.int64) * qkv_stride + (KV_HEADS * GROUP + kv_head) * SIZE
         k = _load_heads(qkv, offsets, inside, SIZE, PADDED)
         v = _load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
-        ahead = seen[None, :] - places[:, None]
+        ahead = seen[None, :] - indices[:, None]
         visible = inside[None, :] & (ahead >= -before) & (ahead <= after)
         scores = _scores(q, k, None)
         if bias is not None:
-            own = bias + heads[:, None] * distances + distances // 2 + ahead
-            scores += tl.load(own, visible & real[:, None], 0.0) * (_LOG2_E / scale)
+            pointers = bias + heads[:, None] * distances + distances // 2 + ahead
+            scores += tl.load(pointers, visible & real[:, None], 0.0) * (_LOG2_E / scale)
         peak, mass, mixed = _absorb(scores, v, None, visible, scale, peak, mass, mixed)
     _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)

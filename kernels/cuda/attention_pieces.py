@@ -1,12 +1,14 @@
-"""Shares a step's attention among programs, on the device, where the lengths are known.
+"""Plans split-KV attention on the device, where the sequences' lengths are known.
 
-A launch takes the spans whose rows lie in a range, and cuts them into tiles. A tile whose keys are
-several programs' share of the launch's work is cut into that many pieces, however full the batch.
-The plan has a row for each program: `spare` rows for the pieces of such tiles, which always
-suffice, and then one for each whole tile. So the grid depends on nothing but the step's shape.
+A launch cuts its query chunks into tiles of rows. A tile with several times the average work of a
+program is split along its keys into that many *pieces*, however full the batch is.
 
-Keys are dealt to lanes in turn, a run of steps at a time, and a piece takes one lane. In the
-invariant mode the lanes are fixed. A tile then has a piece for each lane, or one for all.
+The plan has a row for each program. The first `spare` rows are for pieces, and always suffice. One
+row follows for each whole tile. So the grid depends only on the step's shape.
+
+A *step* here is one iteration of the attention loop. Runs of steps are dealt round-robin to
+*splits*, and a piece computes one split. In the batch-invariant mode the splits are fixed, and a
+tile has either a piece for each split or one program that computes them all in turn.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -14,61 +16,76 @@ invariant mode the lanes are fixed. A tile then has a piece for each lane, or on
 import triton
 import triton.language as tl
 
-SEARCHED = tl.constexpr(256)  # spans looked at in one load
-PLANNED = tl.constexpr(16)  # rows of the plan that one program writes
-FIELDS = tl.constexpr(8)  # of a row
-FIXED_LANES = tl.constexpr(16)
+SEQS_PER_LOAD = tl.constexpr(256)  # sequences that one load examines
+PLAN_ROWS = tl.constexpr(16)  # rows of the plan that one program writes
+FIELDS = tl.constexpr(8)  # int32 fields in a row of the plan
+FIXED_SPLITS = tl.constexpr(16)
 FIXED_RUN_KEYS = tl.constexpr(512)
 _MAX_PIECES = tl.constexpr(32)
 
 
 @triton.jit(
     do_not_specialize=[
-        *("starts", "lengths", "table_starts", "span_count", "window", "fewest_rows", "most_rows"),
-        *("group", "height", "keys", "spare", "programs"),
+        "starts",
+        "lengths",
+        "table_starts",
+        "num_seqs",
+        "window",
+        "fewest_rows",
+        "most_rows",
+        "group",
+        "height",
+        "keys",
+        "spare",
+        "programs",
     ]
 )
 def plan_pieces(
     starts,
     lengths,
     table_starts,
-    span_count,
+    num_seqs,
     window,
-    fewest_rows,  # of a span that the launch takes
+    fewest_rows,  # the launch takes the query chunks whose rows number from this to `most_rows`
     most_rows,
-    group,
-    height,  # of a tile
-    keys,  # in a step
-    spare,
+    group,  # query heads for each KV head
+    height,  # rows in a tile
+    keys,  # keys in one step of the attention loop
+    spare,  # rows of the plan that are set aside for pieces
     programs,
     plan,  # [programs, FIELDS], as `read_plan` reads it
     INVARIANT: tl.constexpr,
 ):
-    batch = (starts, lengths, span_count, window, fewest_rows, most_rows, group, height, keys)
+    """Write `PLAN_ROWS` rows of the plan. Every program first sums the whole launch's work."""
+    batch = (starts, lengths, num_seqs, window, fewest_rows, most_rows, group, height, keys)
     work = tl.cast(1, tl.int64)
-    for base in range(0, span_count, SEARCHED):
-        _, _, _, tiles, steps = _extents(batch, base + tl.arange(0, SEARCHED))
+    for base in range(0, num_seqs, SEQS_PER_LOAD):
+        _, _, _, tiles, steps = _extents(batch, base + tl.arange(0, SEQS_PER_LOAD))
         work += tl.sum(tiles.to(tl.int64) * steps, 0)
-    share = ((work + (spare - 1)) // spare).to(tl.int32)
+    steps_per_program = ((work + (spare - 1)) // spare).to(tl.int32)
 
-    rows = tl.program_id(0) * PLANNED + tl.arange(0, PLANNED)
+    rows = tl.program_id(0) * PLAN_ROWS + tl.arange(0, PLAN_ROWS)
     is_piece = rows < spare
     wanted = tl.where(is_piece, rows, rows - spare)  # counted among the pieces, or the whole tiles
-    span, offset, ahead = rows * 0, wanted, wanted
-    for base in range(0, span_count, SEARCHED):
-        _, _, ends, tiles, steps = _extents(batch, base + tl.arange(0, SEARCHED))
-        cuts = _pieces(steps, ends, share, INVARIANT)
+    # Find each row's sequence, and the row's offset among that sequence's pieces or tiles.
+    seq = rows * 0
+    offset = wanted
+    ahead = wanted
+    for base in range(0, num_seqs, SEQS_PER_LOAD):
+        _, _, ends, tiles, steps = _extents(batch, base + tl.arange(0, SEQS_PER_LOAD))
+        cuts = _pieces(steps, ends, steps_per_program, INVARIANT)
         alike = (cuts > 1)[None, :] == is_piece[:, None]
         counts = tl.where(alike, (tiles * cuts)[None, :], 0)
         earlier = (tl.cumsum(counts, 1) <= ahead[:, None]).to(tl.int32)
-        span += tl.sum(earlier, 1)
+        seq += tl.sum(earlier, 1)
         offset -= tl.sum(earlier * counts, 1)
         ahead -= tl.sum(counts, 1)
 
-    start, count, length, own_tiles, own_steps = _extents(batch, span)
-    pieces, busy = _pieces(own_steps, length, share, INVARIANT), span < span_count
-    first_row = (own_tiles - 1 - offset // pieces) * height  # late tiles are the longest
-    table_start = tl.load(table_starts + span, busy, 0)
+    start, count, length, seq_tiles, seq_steps = _extents(batch, seq)
+    pieces = _pieces(seq_steps, length, steps_per_program, INVARIANT)
+    busy = seq < num_seqs
+    first_row = (seq_tiles - 1 - offset // pieces) * height  # late tiles are the longest
+    table_start = tl.load(table_starts + seq, busy, 0)
     fields = (
         tl.where(busy, pieces, 0),
         offset % pieces,
@@ -78,13 +95,13 @@ def plan_pieces(
         length,
         table_start,
     )
-    for at in tl.static_range(7):
-        tl.store(plan + rows * FIELDS + at, fields[at], rows < programs)
+    for field in tl.static_range(7):
+        tl.store(plan + rows * FIELDS + field, fields[field], rows < programs)
 
 
 @triton.jit
 def read_plan(plan, AGAIN: tl.constexpr):
-    """This program's piece, its tile's first row, and its span's start, count, length and table.
+    """Return this program's piece, first row, and its sequence's start, count, length and table.
 
     `plan[0]`, which comes before them, counts the tile's pieces. It is 0 for an idle program.
     """
@@ -94,40 +111,42 @@ def read_plan(plan, AGAIN: tl.constexpr):
 
 
 @triton.jit
-def _extents(batch, spans):
-    """Each span's start, count and length, the tiles that the launch takes, and their steps."""
-    starts, lengths, span_count, window, fewest_rows, most_rows, group, height, keys = batch
-    real = spans < span_count
-    start, length = tl.load(starts + spans, real, 0), tl.load(lengths + spans, real, 0)
-    count = tl.load(starts + spans + 1, real, 0) - start
+def _extents(batch, seqs):
+    """Return each sequence's first token, new tokens, length, tiles, and steps for each tile."""
+    starts, lengths, num_seqs, window, fewest_rows, most_rows, group, height, keys = batch
+    real = seqs < num_seqs
+    start, length = tl.load(starts + seqs, real, 0), tl.load(lengths + seqs, real, 0)
+    count = tl.load(starts + seqs + 1, real, 0) - start
     rows = count * group
     tiles = tl.where((rows >= fewest_rows) & (rows <= most_rows), (rows + height - 1) // height, 0)
     return start, count, length, tiles, (tl.minimum(length, window + count) + keys - 1) // keys
 
 
 @triton.jit
-def _pieces(steps, length, share, INVARIANT: tl.constexpr):
+def _pieces(steps, length, steps_per_program, INVARIANT: tl.constexpr):
+    """Return the number of pieces for a tile of this many steps."""
     if INVARIANT:
-        lanes = used_lanes(length)
-        pieces = tl.where(lanes <= steps // share, lanes, 1)
+        num_splits = used_splits(length)
+        pieces = tl.where(num_splits <= steps // steps_per_program, num_splits, 1)
     else:
-        pieces = tl.minimum(steps // share, _MAX_PIECES)
+        pieces = tl.minimum(steps // steps_per_program, _MAX_PIECES)
     return tl.maximum(pieces, 1)
 
 
 @triton.jit
-def used_lanes(keys):
-    """By that many keys, in the invariant mode."""
-    return tl.minimum((keys + (FIXED_RUN_KEYS - 1)) // FIXED_RUN_KEYS, FIXED_LANES)
+def used_splits(keys):
+    """Return how many of the batch-invariant mode's splits this many keys reach."""
+    return tl.minimum((keys + (FIXED_RUN_KEYS - 1)) // FIXED_RUN_KEYS, FIXED_SPLITS)
 
 
 @triton.jit
-def turns_before(step, lane, lanes, RUN: tl.constexpr):
-    """How many of the steps before this one the lane is dealt."""
-    begun = tl.minimum(tl.maximum(step % (RUN * lanes) - lane * RUN, 0), RUN)
-    return step // (RUN * lanes) * RUN + begun
+def turns_before(step, split, num_splits, RUN: tl.constexpr):
+    """Return how many of the steps before `step` are dealt to `split`."""
+    begun = tl.minimum(tl.maximum(step % (RUN * num_splits) - split * RUN, 0), RUN)
+    return step // (RUN * num_splits) * RUN + begun
 
 
 @triton.jit
-def step_of(turn, lane, lanes, RUN: tl.constexpr):
-    return turn + (turn // RUN * (lanes - 1) + lane) * RUN
+def step_of(turn, split, num_splits, RUN: tl.constexpr):
+    """Return the step that `split` is dealt on its turn number `turn`."""
+    return turn + (turn // RUN * (num_splits - 1) + split) * RUN

@@ -2,7 +2,7 @@
 
 With float32 as that type nothing is rounded to 16 bits, and nothing uses the tensor cores.
 
-Products, attention and adapters cut their sums to suit the batch, unless `batch_invariant` is set.
+Matmuls, attention and adapters split their sums to suit the batch, unless `batch_invariant` is set.
 Every other kernel sums in one order anyway.
 """
 
@@ -36,10 +36,12 @@ from .recurrent import CudaRecurrent
 _WARP = 32
 _PACK_BYTES = 16
 _ELEMENTWISE_THREADS = 128
-_SCORES_PER_THREAD = 16  # at least; more once a block is full
+_SCORES_PER_THREAD = 16  # a thread takes at least this many, and more once its block is full
 
 
 class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
+    """Launches the CUDA kernels. `Kernels` documents what each operation does."""
+
     name = "cuda"
     cache_order = "kv,head,token"
 
@@ -61,11 +63,12 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         self.cache_dtype = cache_dtype or weight_dtype
         self.batch_invariant = batch_invariant
         self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
-        self._layers: dict[int, dict[str, RawKernel]] = {}  # by the elements in a pack
+        self._layers: dict[int, dict[str, RawKernel]] = {}  # keyed by the elements in a pack
 
     @property
     def version(self) -> str:
-        return super().version + ", batch invariant" * self.batch_invariant
+        suffix = ", batch invariant" if self.batch_invariant else ""
+        return super().version + suffix
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         def moved(tensor: Tensor) -> Tensor:
@@ -99,7 +102,7 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         if self.batch_invariant or isinstance(matrix, layouts.PackedMatrix):
             matmul.linear(self.gpu, x, matrix, out, self.batch_invariant)
         else:
-            self.gpu.multiply(x, matrix.data, matrix.bias, out)
+            self.gpu.matmul(x, matrix.data, matrix.bias, out)
 
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
         if not len(x):
@@ -107,7 +110,7 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         if self.batch_invariant:
             matmul.linear_heads(self.gpu, x, matrices, out)
         else:
-            self.gpu.multiply_batch(x.transpose(0, 1), matrices.data.mT, out.transpose(0, 1))
+            self.gpu.batched_matmul(x.transpose(0, 1), matrices.data.mT, out.transpose(0, 1))
 
     def add_lora(self, x: Tensor, bank: LoraBank, slots: Tensor, out: Tensor) -> None:
         self.add_loras(x, [bank], slots, [out])
@@ -188,11 +191,13 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         norms: HeadNorms | None = None,
     ) -> None:
         weights = (norms.query, norms.key, norms.value) if norms else (None,) * 3
-        plain = None if cache is None or cache.dtype == torch.int8 else cache
+        # An int8 cache is written by a second launch, which needs each head's largest value.
+        float_cache = None if cache is None or cache.dtype == torch.int8 else cache
         aligned = gcd(heads.size // 2, rotation.pairs)
         kernel, packs = self._layer_kernel(
-            "rotate_and_store", aligned, qkv, rotation.table, plain, *weights
+            "rotate_and_store", aligned, qkv, rotation.table, float_cache, *weights
         )
+        # The threads that share one head: a power of two, and at limit a warp.
         team = min(_WARP, 1 << (heads.size // 2 // aligned * packs - 1).bit_length())
         stored = heads.kv * heads.cached // heads.size
         needed = team * (heads.queries + stored)
@@ -202,10 +207,10 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
             threads,
             *(qkv, positions, rotation.table, rotation.pairs, rotation.neighbours),
             *(rotation.query_scales, *weights, norms.eps if norms else 0),
-            *(plain, pages and pages.slots, pages.block_size if pages else 0),
+            *(float_cache, pages and pages.slots, pages.block_size if pages else 0),
             *(heads.queries, heads.kv, stored, heads.size, team),
         )
-        if pages and plain is None:
+        if pages and float_cache is None:
             self._layer_kernel("store_bytes", 0)[0](
                 (len(qkv), 2 * heads.kv),
                 _WARP,
@@ -234,9 +239,9 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: AttentionWindow = EVERYWHERE,
+        window: AttentionWindow = EVERYWHERE,
     ) -> None:
-        attention.segment_attention(self.gpu, qkv, heads, scale, starts, out, reach)
+        attention.segment_attention(self.gpu, qkv, heads, scale, starts, out, window)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
         cache = cache.view(self.dtype)
@@ -247,23 +252,25 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
     def sample(
         self,
         logits: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         strategy: Strategy,
         window: int,
         out: SamplerOutput,
     ) -> None:
-        count, rows, vocabulary = len(out.tokens), len(out.counts), logits.shape[1]
-        blocks = min(count, self.gpu.processors)
+        num_rows = len(out.tokens)
+        num_seqs = len(out.counts)
+        vocabulary = logits.shape[1]
+        blocks = min(num_rows, self.gpu.processors)
         scratch = self.gpu.empty(blocks, vocabulary)
-        winners, standings = self.gpu.empty(2, count, dtype=torch.int32)
-        rules = (draws, rows, int(strategy), window)
+        winners, standings = self.gpu.empty(2, num_rows, dtype=torch.int32)
+        rules = (metadata, num_seqs, int(strategy), window)
         self._sampling["judge_draws"](
             (blocks,),
             _threads(vocabulary // _SCORES_PER_THREAD),
-            *(logits, vocabulary, count, *rules, scratch, winners, standings, out.tokens),
+            *(logits, vocabulary, num_rows, *rules, scratch, winners, standings, out.tokens),
         )
         self._sampling["verify_rows"](
-            (-(-rows // _WARP),),
+            (-(-num_seqs // _WARP),),
             _WARP,
             *(*rules, winners, standings, out.tokens, out.counts, torch.empty_like(out.counts)),
         )
@@ -279,22 +286,27 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
     def _layer_kernel(
         self, name: str, width: int, *tensors: Tensor | None
     ) -> tuple[RawKernel, int]:
-        """The kernel with the widest packs that the tensors allow, and the packs in `width`."""
+        """Return a kernel of the layer program, and the number of packs in `width`.
+
+        A pack is what one thread loads at once: 16 bytes if `width` and all the tensors are aligned
+        to that, and otherwise one element.
+        """
         offsets = width * self.dtype.itemsize
         for tensor in tensors:
             if tensor is not None:
                 offsets |= tensor.data_ptr()
                 offsets |= tensor.stride(0) * tensor.itemsize if tensor.ndim > 1 else 0
-        lanes = 1 if offsets % _PACK_BYTES else _PACK_BYTES // self.dtype.itemsize
-        if lanes not in self._layers:
-            program = layer_program(self.dtype, lanes)
-            self._layers[lanes] = load_program(self.gpu, program, self.dtype)
-        return self._layers[lanes][name], width // lanes
+        pack_size = 1 if offsets % _PACK_BYTES else _PACK_BYTES // self.dtype.itemsize
+        if pack_size not in self._layers:
+            program = layer_program(self.dtype, pack_size)
+            self._layers[pack_size] = load_program(self.gpu, program, self.dtype)
+        return self._layers[pack_size][name], width // pack_size
 
 
 def _elementwise_grid(rows: int, threads: int) -> tuple[int, int]:
     return rows, -(-threads // _ELEMENTWISE_THREADS)
 
 
-def _threads(wanted: int, most: int = 1024) -> int:
-    return min(most, max(1, -(-wanted // _WARP)) * _WARP)
+def _threads(wanted: int, limit: int = 1024) -> int:
+    """Return a block size of whole warps that covers `wanted` threads, up to `limit`."""
+    return min(limit, max(1, -(-wanted // _WARP)) * _WARP)

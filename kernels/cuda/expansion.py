@@ -1,4 +1,4 @@
-"""Expands a tile of a weight in registers. No other kernel knows how `layouts.py` stores one."""
+"""Dequantises tiles of a weight in registers. No other kernel knows the layout of `layouts.py`."""
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -14,7 +14,10 @@ _PADDING = tl.constexpr(_PADDED_DEPTH)
 def weight_tile(
     data, planes, rows, inside, row_count, inputs, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """[rows, DEPTH] from the input `first`. `data` has the activations' type, and so has this."""
+    """Return the weights `[rows, DEPTH]` that start at input `first`, in the type of `data`.
+
+    `data` is the packed matrix, viewed as the activations' type. `inside` masks the rows.
+    """
     dtype: tl.constexpr = data.dtype.element_ty
     data = data.to(tl.pointer_type(tl.uint8))
     if LAYOUT.kind == "plain":
@@ -44,6 +47,7 @@ def weight_tile(
 
 @triton.jit
 def _fields(plane, rows, inside, inputs, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    """Load a tile of a plane's `BITS`-wide fields, and unpack each to an int32."""
     starts = rows.to(tl.int64) * (tl.cdiv(inputs, _PADDING) * (_PADDING * BITS // 8))
     columns = first // DEPTH * (DEPTH * BITS // 8) + tl.arange(0, DEPTH * BITS // 8)
     fields = tl.load(plane + starts[:, None] + columns[None, :], inside[:, None], 0).to(tl.int32)
@@ -55,6 +59,7 @@ def _fields(plane, rows, inside, inputs, first, BITS: tl.constexpr, DEPTH: tl.co
 
 @triton.jit
 def _values(codes, LAYOUT: tl.constexpr):
+    """Return the float32 value that each code stands for."""
     if LAYOUT.kind == "e4m3":
         values = _small_float(codes, 7, 7) * 256.0
     elif LAYOUT.kind == "e2m1":
@@ -72,13 +77,16 @@ def _values(codes, LAYOUT: tl.constexpr):
 
 @triton.jit
 def _exactly(codes, LEAST: tl.constexpr):
-    """codes + LEAST, by way of the bits of 2^23 + codes. A conversion is several times slower."""
+    """Return codes + LEAST as floats, via the bits of 2^23 + codes, which beats a conversion."""
     return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 - LEAST)
 
 
 @triton.jit
 def _small_float(codes, SIGN: tl.constexpr, SHIFT: tl.constexpr):
-    """Its bits in a float16's places, which is right but for a power of two. sm_80 has no FP8."""
+    """Decode an FP8 or FP4 number, up to a power of two, by moving its bits into a float16.
+
+    sm_80 has no FP8 instructions.
+    """
     bits = (codes >> SIGN << 15) | (codes & ((1 << SIGN) - 1)) << SHIFT
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
@@ -87,23 +95,26 @@ def _small_float(codes, SIGN: tl.constexpr, SHIFT: tl.constexpr):
 def _product(
     data, planes, row_count, where, LAYOUT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr
 ):
-    """Of these factors, as [rows, groups, 1]."""
+    """Return the product of the factors from FIRST to END, as `[rows, groups, 1]`."""
     rows, groups, inside = where
     product = 1.0
-    for at in tl.static_range(FIRST, END):
-        places = groups // LAYOUT.spans[at] * row_count + rows
-        plane = data + planes[2 + at]
+    for factor in tl.static_range(FIRST, END):
+        indices = groups // LAYOUT.spans[factor] * row_count + rows
+        plane = data + planes[2 + factor]
         product = product * _numbers(
-            plane, places, inside, tl.constexpr(LAYOUT.numbers[at]), LAYOUT.number_bits[at]
+            plane, indices, inside, tl.constexpr(LAYOUT.numbers[factor]), LAYOUT.number_bits[factor]
         )
     return product[:, :, None]  # type: ignore[index]
 
 
 @triton.jit
-def _numbers(plane, places, inside, NUMBER: tl.constexpr, BITS: tl.constexpr):
-    """Loads the whole word around each, since Triton loads nothing narrower ahead of its use."""
-    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + places // (32 // BITS), inside, 0)
-    bits = words >> places % (32 // BITS) * BITS
+def _numbers(plane, indices, inside, NUMBER: tl.constexpr, BITS: tl.constexpr):
+    """Load values of a factor as float32.
+
+    It loads the whole word around each, since Triton prefetches nothing narrower.
+    """
+    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + indices // (32 // BITS), inside, 0)
+    bits = words >> indices % (32 // BITS) * BITS
     if NUMBER == "e4m3":
         numbers = _small_float(bits & 255, 7, 7) * 256.0
     elif NUMBER == "e8m0":
@@ -134,16 +145,16 @@ def embed_block(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Writes the rows of those tokens that one part of the table holds."""
-    places, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * _PADDING
-    rows = tl.load(tokens + places, places < count, -1) - first_row
+    """Write the embeddings of those tokens whose rows lie in one block of a packed table."""
+    indices, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * _PADDING
+    rows = tl.load(tokens + indices, indices < count, -1) - first_row
     inside = (rows >= 0) & (rows < outputs)
     tile = weight_tile(data, planes, rows, inside, row_count, inputs, first, LAYOUT, _PADDING)
     columns = first + tl.arange(0, _PADDING)
     used = columns < inputs
     if order is not None:
         columns = tl.load(order + columns, used, 0)
-    out += places.to(tl.int64)[:, None] * out_stride + columns[None, :]
+    out += indices.to(tl.int64)[:, None] * out_stride + columns[None, :]
     tl.store(out, (tile.to(tl.float32) * scale).to(tile.dtype), inside[:, None] & used[None, :])
 
 
@@ -151,7 +162,7 @@ def embed_block(
 def reorder(
     x, x_stride, picks_per_row, experts, order, order_stride, inputs, out, WIDTH: tl.constexpr
 ):
-    """Puts each pick's inputs in the order of its matrix's columns. `experts` may be None."""
+    """Permute each row of inputs to its matrix's column order (act-order). `experts` may be None."""
     pick, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     if experts is not None:
         order += tl.load(experts + pick).to(tl.int64) * order_stride

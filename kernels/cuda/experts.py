@@ -1,4 +1,7 @@
-"""Experts on CUDA. The host never learns who chose what, so every grid allows for the worst."""
+"""Launches the mixture-of-experts kernels.
+
+The host never learns which experts the tokens chose, so every grid allows for the worst case.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,6 +24,8 @@ _ROW_THREADS = 256
 
 
 class CudaExperts(Kernels):
+    """The expert operations of `CudaKernels`."""
+
     gpu: Gpu
 
     def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
@@ -89,8 +94,10 @@ class CudaExperts(Kernels):
         return load_program(self.gpu, experts_program(self.dtype), self.dtype)
 
     def _sorted(self, experts: Tensor, count: int) -> Picks:
+        """Sort the tokens' picks by expert, and cut them into tiles for the grouped matmul."""
         picks = experts.numel()
-        tiling, used = choose_tiling(picks / count, self.dtype), min(count, picks)
+        tiling = choose_tiling(picks / count, self.dtype)
+        used = min(count, picks)  # the most experts that can have a pick
         rows = tiling.rows
         tile_count = used + (picks - used) // rows
         order = self.gpu.empty(picks, dtype=torch.int32)
@@ -102,11 +109,13 @@ class CudaExperts(Kernels):
     def _contract(
         self, inner: Tensor, tiles: Picks, routes: Routes, down: Stack, out: Tensor
     ) -> None:
+        """Run each pick's down projection, then add up each token's weighted outputs."""
         outputs = self.gpu.empty(len(inner), out.shape[1], dtype=self.dtype)
         linear_experts(self.gpu, inner, tiles, down, None, outputs)
         self._over_rows("add_picks", out, outputs, routes.weights, routes.weights.shape[1], out)
 
     def _over_rows(self, kernel: str, rows: Tensor, *values: object) -> None:
+        """Launch an elementwise kernel with a thread for each element of `rows`."""
         tokens, width = rows.shape
         threads = min(_ROW_THREADS, _whole_warps(width))
         self._experts[kernel]((tokens, -(-width // threads)), threads, *values, width)

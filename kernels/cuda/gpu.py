@@ -14,6 +14,8 @@ from ..interface import BackendUnavailable
 
 @dataclass(frozen=True)
 class Memory:
+    """The GPU's memory, as `Gpu.measure` found it."""
+
     total_bytes: int
     available_bytes: int  # free, or held by torch in this process
     peak_bytes: int  # the most that torch held in this process
@@ -21,6 +23,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class CudaGraph:
+    """A captured graph. Calling it replays the graph."""
+
     graph: torch.cuda.CUDAGraph
     launches: Callable[[], None]  # keeps alive the tensors whose addresses the graph holds
 
@@ -29,7 +33,7 @@ class CudaGraph:
 
 
 class Gpu:
-    """torch's current device. All work goes to torch's current stream, and none is awaited."""
+    """Wraps torch's current device. All work is queued on the current stream, and not awaited."""
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -39,11 +43,12 @@ class Gpu:
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                 "and the CUDA back end needs 8.0 or later; set device to 'cpu'"
             )
-        # Where cuBLAS cuts a sum, torch lets it add the parts in 16 bits.
+        # Where cuBLAS splits a sum, torch by default lets it add the parts in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self.processors: int = properties.multi_processor_count
-        # Four warps share a product and read it from shared memory, of which there is 227 KiB.
+        # On these GPUs four warps share a matmul, and read its operands from 227 KiB of shared
+        # memory.
         self.warp_groups: bool = properties.major in (9, 10)
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # never freed, since they share memory
@@ -52,22 +57,25 @@ class Gpu:
         return tensor.data_ptr()
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """During a capture the memory comes from the graphs' pool, where it never moves."""
+        """Allocate a tensor. During a capture it comes from the graphs' pool, and never moves."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def load(self, source: str, name: str) -> Any:
+        """Compile CUDA `source` with NVRTC, and return its kernel `name`."""
         kernel = cupy.RawKernel(source, name)  # kernels of one source share a module
         kernel.compile()
         return kernel
 
     def launch(self, kernel: Any, grid: tuple[int, ...], threads: int, arguments: tuple) -> None:
+        """Launch a kernel that `load` returned, with `threads` threads in each block."""
         with cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.device)):
             kernel(grid, (threads,), arguments)
 
     def launch_triton(self, kernel: Any, grid: tuple[int, ...], *values: Any, **fixed: Any) -> None:
         kernel[grid](*values, **fixed)
 
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        """out = x @ weight.T + bias, with cuBLAS. `out` may be float32 when `x` is not."""
         if out.dtype != x.dtype:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
             if bias is not None:
@@ -77,10 +85,11 @@ class Gpu:
         else:
             torch.addmm(bias, x, weight.T, out=out)
 
-    def multiply_batch(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
+    def batched_matmul(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.bmm(x, weights, out=out)
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """Run `launches` once to warm up, then capture them and return the CUDA graph."""
         # Compilers, and cuBLAS for each stream, set up on first use, which a capture forbids.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capture_stream):
@@ -103,6 +112,7 @@ class Gpu:
         return CudaGraph(graph, launches)
 
     def measure(self, work: Callable[[], None]) -> Memory:
+        """Run `work`, and return its peak memory and what is available afterwards."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         work()

@@ -1,4 +1,4 @@
-"""How a quantised weight lies in device memory. `expansion.py` reads it.
+"""Packs quantised weights into device memory, in the layouts that `expansion.py` reads.
 
 A matrix is one run of bytes, cut into parts of one layout each. A part is a row of planes:
 
@@ -20,43 +20,46 @@ from torch import Tensor
 from ..linear import Matrix
 from ..quantised import E2M1_DOUBLED, E4M3, Codes, Part, Quantised, Table
 
-DEPTH = 128  # a row is padded to a multiple of this many inputs, which no product's step exceeds
-_ROWS = 16  # likewise of rows, so that every plane is aligned
+DEPTH = 128  # a row is padded to a multiple of this many inputs, which no matmul's step exceeds
+_ROWS = 16  # rows are padded to a multiple of this, so that every plane is aligned
 _WHOLE_ROW = 1 << 30
 _NUMBERS = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 
 
 class Layout(NamedTuple):
-    """All that Triton compiles a product for."""
+    """A part's format. Triton compiles a matmul for each distinct value."""
 
-    kind: str = "plain"  # or a code is an "integer", an "e4m3", an "e2m1" or a place in a "table"
+    kind: str = "plain"  # or a code is an "integer", an "e4m3", an "e2m1" or an index in a "table"
     low_bits: int = 0
     high_bits: int = 0
-    table: tuple[int, ...] = ()  # of an integer, the value of code 0; or four words of int8 values
+    table: tuple[int, ...] = ()  # for integers, code 0's value; for a table, 16 int8s in 4 words
     group: int = DEPTH  # inputs over which no factor changes
     scales: int = 0  # how many of the factors come before the offsets
     numbers: tuple[str, ...] = ()  # each factor's type
     number_bits: tuple[int, ...] = ()
-    spans: tuple[int, ...] = ()
+    spans: tuple[int, ...] = ()  # each factor's `span`
 
 
 class Block(NamedTuple):
-    """Where a part lies."""
+    """Where one part lies, among the matrix's outputs and in its bytes."""
 
     layout: Layout
-    first: int  # output
+    first: int  # its first output
     outputs: int
-    rows: int  # with padding
+    rows: int  # its outputs, with padding
     planes: tuple[int, ...]  # where each begins in `Matrix.data`
-    order: int | None = None
+    order: int | None = None  # where its act-order permutation begins, if it has one
 
 
 @dataclass(frozen=True)
 class PackedMatrix(Matrix):
+    """A matrix with quantised parts, whose `data` is bytes."""
+
     blocks: tuple[Block, ...]
 
 
 def blocks_of(matrix: Matrix) -> tuple[Block, ...]:
+    """Return a matrix's blocks. A matrix that is not quantised has one plain block."""
     if isinstance(matrix, PackedMatrix):
         return matrix.blocks
     return (Block(Layout(), 0, matrix.outputs, matrix.outputs, (0,)),)
@@ -65,16 +68,23 @@ def blocks_of(matrix: Matrix) -> tuple[Block, ...]:
 def pack(
     weight: Quantised, bias: Tensor | None, dtype: torch.dtype, device: torch.device
 ) -> PackedMatrix:
-    inputs, runs = weight.inputs, list(_runs(weight.parts))
-    blocks, first, end = [], 0, 0
+    """Read `weight` a few rows at a time, and pack it into one allocation on `device`."""
+    inputs = weight.inputs
+    runs = list(_runs(weight.parts))
+    blocks = []
+    first = 0  # the next block's first output
+    end = 0  # the bytes laid out so far
     for run in runs:
-        sample, outputs = run[0].sample, sum(len(part.rows) for part in run)
-        rows, order = outputs + -outputs % _ROWS, None
+        sample = run[0].sample
+        outputs = sum(len(part.rows) for part in run)
+        rows = outputs + -outputs % _ROWS
+        order = None
         *planes, end = accumulate(
             (plane.nbytes * rows for plane in _planes(sample, dtype)), initial=end
         )
         if isinstance(sample, Codes) and sample.order is not None:
-            order, end = end, end + 4 * (inputs + -inputs % 4)
+            order = end
+            end += 4 * (inputs + -inputs % 4)
         blocks.append(Block(_layout(sample), first, outputs, rows, tuple(planes), order))
         first += outputs
 
@@ -85,6 +95,7 @@ def pack(
 
 
 def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch.dtype) -> None:
+    """Write the planes and any input order of a run of parts to their block."""
     row = 0
     for piece in (piece for part in run for _, piece in part.pieces(inputs)):
         for at, plane in enumerate(_planes(piece, dtype)):
@@ -92,6 +103,7 @@ def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch
             space = data[block.planes[at] :][: block.rows * width * plane.itemsize].view(
                 plane.dtype
             )
+            # The two planes of codes are stored by row, and the factors transposed.
             space = space.view(block.rows, width) if at < 2 else space.view(width, block.rows).T
             space[row : row + count].copy_(plane)
         row += count
@@ -100,7 +112,7 @@ def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch
 
 
 def _runs(parts: tuple[Part, ...]) -> Iterator[list[Part]]:
-    """Neighbours that one launch can multiply."""
+    """Group neighbouring parts of one layout and input order, which one launch can multiply."""
     run = [parts[0]]
     for part in parts[1:]:
         ours, theirs = _order(part), _order(run[0])
@@ -119,7 +131,8 @@ def _order(part: Part) -> Tensor | None:
 def _layout(sample: Codes | Tensor) -> Layout:
     if not isinstance(sample, Codes):
         return Layout()
-    factors, inputs = (*sample.scales, *sample.offsets), sample.codes.shape[1]
+    factors = (*sample.scales, *sample.offsets)
+    inputs = sample.codes.shape[1]
     spans = tuple(_WHOLE_ROW if factor.span >= inputs else factor.span for factor in factors)
     return _coding(sample.table)[0]._replace(
         group=math.gcd(DEPTH, *spans),
@@ -132,7 +145,7 @@ def _layout(sample: Codes | Tensor) -> Layout:
 
 @cache
 def _coding(table: Table) -> tuple[Layout, Tensor | None]:
-    """The narrowest layout for these values, and what to store for each code, if not the code."""
+    """Return the narrowest layout for a table, and what to store for each code if not itself."""
     values = torch.tensor(table)
     if table == E4M3:
         return Layout("e4m3", 8), torch.arange(256).mul(values != 0).byte()  # without NaN
@@ -154,7 +167,7 @@ def _coding(table: Table) -> tuple[Layout, Tensor | None]:
 
 
 def _planes(piece: Codes | Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """Each as [rows, anything]."""
+    """Return the planes of some rows, each as `[rows, its own width]`."""
     if not isinstance(piece, Codes):
         return [piece.to(dtype)]
     layout, stored = _coding(piece.table)
@@ -167,6 +180,8 @@ def _planes(piece: Codes | Tensor, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _squeezed(fields: Tensor, bits: int) -> Tensor:
+    """Pack fields of `bits` bits into bytes, starting from each byte's lowest bit."""
     while bits < 8:
-        fields, bits = fields[:, ::2] | fields[:, 1::2] << bits, 2 * bits
+        fields = fields[:, ::2] | fields[:, 1::2] << bits
+        bits *= 2
     return fields

@@ -1,8 +1,10 @@
-"""Adds each token's own adapter, without sorting tokens and without the host knowing who uses what.
+"""Adds each token's LoRA adapter, without sorting tokens or telling the host which are in use.
 
-A program handles a tile of tokens for one slot, and leaves at once if none of them uses that slot.
-Slots write disjoint rows, so nothing is atomic. Two launches serve up to three projections of one
-input, such as Q, K and V. These are its parts, and an argument that differs has three values.
+A program handles a tile of tokens for one adapter slot, and exits at once if none of them uses that
+slot. Slots write disjoint rows, so nothing is atomic.
+
+Two launches serve up to three projections of one input, such as Q, K and V. Those projections are
+called *parts*, and an argument that differs between them has three values.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -32,7 +34,10 @@ def add_loras(
     outs: Sequence[Tensor],
     invariant: bool,
 ) -> None:
-    for at in range(0, len(banks) if len(x) else 0, _PARTS):
+    """Implement `Kernels.add_loras`, three projections at a time."""
+    if not len(x):
+        return
+    for at in range(0, len(banks), _PARTS):
         _add_parts(gpu, x, banks[at : at + _PARTS], slots, outs[at : at + _PARTS], invariant)
 
 
@@ -44,14 +49,18 @@ def _add_parts(
     outs: Sequence[Tensor],
     invariant: bool,
 ) -> None:
-    (tokens, inputs), (adapters, max_rank, _), parts = x.shape, banks[0].down.shape, len(banks)
-    token_tiles, rank_tiles = -(-tokens // _TOKENS.value), -(-max_rank // _RANKS.value)
+    tokens, inputs = x.shape
+    adapters, max_rank, _ = banks[0].down.shape
+    parts = len(banks)
+    token_tiles = -(-tokens // _TOKENS.value)
+    rank_tiles = -(-max_rank // _RANKS.value)
     wanted = _MAX_SPLITS if invariant else gpu.processors // (token_tiles * parts)
     splits = max(1, min(_MAX_SPLITS, wanted, inputs // _COLUMNS.value))  # of the inputs
     hidden = gpu.empty(tokens, splits, parts * rank_tiles * _RANKS.value)
-    # Parts that no program takes fill the tuples, so that every projection runs the same kernels.
+    # The tuples are padded with parts that no program takes, so that Triton compiles only once.
     spare = _PARTS - parts
-    banks, outs = [*banks, *[banks[0]] * spare], [*outs, *[outs[0]] * spare]
+    banks = list(banks) + [banks[0]] * spare
+    outs = list(outs) + [outs[0]] * spare
     bands = [0, *accumulate(-(-out.shape[1] // _COLUMNS.value) for out in outs)]
     ranks = [bank.ranks for bank in banks]
     shared = (hidden, hidden.stride(1), slots, *ranks, tokens, splits, rank_tiles, max_rank)
@@ -70,12 +79,13 @@ def _add_parts(
 
 @triton.jit
 def _of(part, values):
+    """Select the value of `part` from a tuple of three."""
     return tl.where(part == 0, values[0], tl.where(part == 1, values[1], values[2]))
 
 
 @triton.jit
 def _users(slots, ranks, tokens):
-    """This tile's rows, which of them use this program's slot, and its rank: 0 if none does."""
+    """Return this tile's rows, which of them use this program's slot, and its rank or else 0."""
     rows = tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS)
     uses = tl.load(slots + rows, rows < tokens, -1) == tl.program_id(2)
     rank = tl.load(ranks + tl.program_id(2)) * tl.max(uses.to(tl.int32), 0)
@@ -102,6 +112,7 @@ def project_down(
     downs,
     inputs,
 ):
+    """Write x @ down.T to `hidden`, as one partial sum for each split of the inputs."""
     tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     part, first = tile // rank_tiles, tile % rank_tiles * _RANKS
     rows, uses, rank = _users(slots, _of(part, (ranks_0, ranks_1, ranks_2)), tokens)
@@ -132,20 +143,22 @@ def project_up(
     splits,
     rank_tiles,
     max_rank,
-    band_1,  # of columns, at which the second part begins
+    band_1,  # the band of columns at which the second part begins
     band_2,
     ups,
     outs,
     out_strides,
     output_counts,
 ):
+    """Add up the splits in `hidden`, multiply by `up`, and add the result to the outputs."""
     band = tl.program_id(1)
     part = (band >= band_1).to(tl.int32) + (band >= band_2).to(tl.int32)
     rows, uses, rank = _users(slots, _of(part, (ranks_0, ranks_1, ranks_2)), tokens)
     if rank == 0:
         return
     band -= _of(part, (0, band_1, band_2))
-    outputs, columns = _of(part, output_counts), (band * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
+    outputs = _of(part, output_counts)
+    columns = (band * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
     inside = columns < outputs
     up = _of(part, ups) + tl.program_id(2).to(tl.int64) * max_rank * outputs + columns
     out = _of(part, outs) + rows * _of(part, out_strides) + columns

@@ -1,11 +1,11 @@
-"""Matrix products in Triton: for quantised weights, for experts, and for the invariant mode.
+"""Matmuls in Triton: for quantised weights, for experts, and for the batch-invariant mode.
 
 A program takes a tile of rows and a band of outputs. The weight is the left operand, which the
 tensor cores can take from the registers where it is expanded. That also gives one token and a
 thousand the same instruction, and so the same order within a sum.
 
-The inputs may be cut into segments. Each is summed from zero, and the segments are added in order:
-by one program, or by `finish` where each had a program of its own. Both give the same bits.
+The inputs may be split into segments (split-K). Each is summed from zero, and the segments are
+added in order: by one program, or by `finish` where each had its own. Both give the same bits.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -20,6 +20,7 @@ _NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and share weights in t
 
 @triton.jit
 def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
+    """Apply the activation KIND to `x`, and multiply by `ups` unless that is None."""
     if KIND == "clipped":
         x = tl.minimum(x, limit)
         x = x / (1 + tl.exp(-alpha * x))
@@ -41,8 +42,8 @@ def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
 def multiply(
     x,
     x_stride,
-    x_step,  # from one head to the next, where each has a matrix
-    count,  # of rows
+    x_step,  # the stride from one head to the next, where each has a matrix
+    count,  # the number of rows
     picks_per_row,
     order,  # with `tiles`, the picks by expert; or both None
     tiles,
@@ -54,10 +55,10 @@ def multiply(
     biases_stride,
     inputs,
     outputs,
-    segment,  # inputs in each
+    segment,  # the number of inputs in a segment
     out,
     out_stride,
-    out_step,  # from one head or one segment to the next
+    out_step,  # the stride from one head or one segment to the next
     alpha,
     limit,
     LAYOUT: tl.constexpr,
@@ -75,16 +76,16 @@ def multiply(
         program // bands, program % bands, tl.num_programs(0) // bands, bands, _NEIGHBOURS
     )
     if tiles is None:
-        matrix, places = tl.program_id(2).to(tl.int64), tile * ROWS + tl.arange(0, ROWS)
-        used, picks = places < count, places.to(tl.int64)
+        matrix, indices = tl.program_id(2).to(tl.int64), tile * ROWS + tl.arange(0, ROWS)
+        used, picks = indices < count, indices.to(tl.int64)
         x += matrix * x_step + picks * x_stride
     else:
         start, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
         if start == end:
             return
-        matrix, places = tl.load(tiles + 3 * tile).to(tl.int64), start + tl.arange(0, ROWS)
-        used = places < end
-        picks = tl.load(order + places, used, 0).to(tl.int64)
+        matrix, indices = tl.load(tiles + 3 * tile).to(tl.int64), start + tl.arange(0, ROWS)
+        used = indices < end
+        picks = tl.load(order + indices, used, 0).to(tl.int64)
         x += picks // picks_per_row * x_stride
     rows = band * BAND + tl.arange(0, COLUMNS) % BAND + tl.arange(0, COLUMNS) // BAND * outputs
     weight = (data + matrix * data_stride, planes, rows, row_count)
@@ -110,6 +111,7 @@ def multiply(
 
 @triton.jit
 def _segment(x, used, weight, inputs, begin, segment, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """Return the float32 sums `[weight rows, tile rows]` over one segment of the inputs."""
     data, planes, rows, row_count = weight
     sums = tl.zeros([rows.shape[0], used.shape[0]], tl.float32)
     for step in range(begin // DEPTH, tl.cdiv(tl.minimum(begin + segment, inputs), DEPTH)):
@@ -135,11 +137,12 @@ def finish(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
+    """Add a row's segments in order, apply the activation, and store the result."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside, width = columns < outputs, outputs * (2 if GATED else 1)
     sums += row * width + columns
     total, ups = tl.load(sums, inside), None
-    if GATED:  # which has one segment
+    if GATED:  # a gated matmul has one segment
         ups = tl.load(sums + outputs, inside)
     for _ in range(1, segments):
         sums += tl.num_programs(0) * width

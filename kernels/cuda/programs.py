@@ -9,7 +9,7 @@ import torch
 from ..experts import MAX_EXPERTS
 from ..linear import Activation
 from ..recurrent import LENGTH_EPS, Recurrence
-from ..sampling import MAX_SCORE, Mode, Reason, Strategy
+from ..sampling import MAX_SCORE, Mode, Strategy
 
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 ELEMENT_TYPES = {
@@ -20,6 +20,7 @@ ELEMENT_TYPES = {
 
 
 def layer_program(dtype: torch.dtype, lanes: int) -> str:
+    """Return the source of the norms, activations and cache writes, for packs of `lanes`."""
     prelude = [
         ELEMENT_TYPES[dtype],
         f"constexpr int LANES = {lanes};",
@@ -29,19 +30,22 @@ def layer_program(dtype: torch.dtype, lanes: int) -> str:
 
 
 def sampling_program() -> str:
+    """Return the source of sampling, draft verification and logprobs."""
     prelude = [
         f"constexpr float MAX_SCORE = {MAX_SCORE}f;",
-        _constants((member.name, member.value) for member in (*Strategy, *Mode, *Reason)),
+        _constants((member.name, member.value) for member in (*Strategy, *Mode)),
     ]
     return _joined(prelude, "block.cuh", "scores.cuh", "sampling.cu", "logprobs.cu")
 
 
 def experts_program(dtype: torch.dtype) -> str:
+    """Return the source of the kernels around the experts' matmuls."""
     prelude = [ELEMENT_TYPES[dtype], _constants([("MAX_EXPERTS", MAX_EXPERTS)])]
     return _joined(prelude, "block.cuh", "experts.cu")
 
 
 def recurrent_program(dtype: torch.dtype, shape: Recurrence) -> str:
+    """Return the source of the convolution and the scan, for one shape of recurrent layer."""
     team, teams = recurrent_teams(shape)
     sizes = ("groups", "heads", "key_size", "value_size", "taps", "channels", "prepared_values")
     values = (
@@ -56,11 +60,12 @@ def recurrent_program(dtype: torch.dtype, shape: Recurrence) -> str:
 
 
 def gated_norm_program(dtype: torch.dtype) -> str:
+    """Return the source of the norm that follows a recurrent layer."""
     return _joined([ELEMENT_TYPES[dtype]], "block.cuh", "gated_norm.cu")
 
 
 def recurrent_teams(shape: Recurrence) -> tuple[int, int]:
-    """The threads that share a column of a matrix, and the columns in a block."""
+    """Return how many threads share a column of a state matrix, and the columns in a block."""
     team = min(32, 1 << ((shape.key_size - 1) // 16).bit_length())  # 16 rows in each thread
     return team, min(32, 128 // team)
 
@@ -70,7 +75,7 @@ def _constants(values: Iterable[tuple[str, int]]) -> str:
 
 
 def _joined(prelude: list[str], *names: str) -> str:
-    # Not #include: CuPy's disk cache would miss a change to an included file.
+    # The files are pasted in, since CuPy's disk cache would miss a change to an included file.
     folder = Path(__file__).parent
     files = [f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in names]
     return "\n".join(prelude + files)

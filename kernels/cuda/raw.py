@@ -30,6 +30,8 @@ Converter = Callable[[Any], tuple[Any, ...]]
 
 
 class RawKernel:
+    """One compiled kernel. It is called with a grid, a block size and the kernel's arguments."""
+
     def __init__(self, gpu: Gpu, source: str, name: str, parameters: str, dtype: torch.dtype):
         self._gpu = gpu
         self._source = source
@@ -45,6 +47,7 @@ class RawKernel:
             self._gpu.launch(self._function, grid, threads, arguments)
 
     def _converters_of(self, declarations: list[str]) -> list[Converter]:
+        """Return a converter for each argument that the caller passes, which excludes strides."""
         parsed = [_parse(declaration) for declaration in declarations]
         names = {name for _, _, name in parsed}
         converters = []
@@ -56,7 +59,8 @@ class RawKernel:
         return converters
 
     def _pointer(self, kind: str, name: str, strided: bool) -> Converter:
-        dtype, device = self._elements[kind], self._gpu.device
+        dtype = self._elements[kind]
+        device = self._gpu.device
 
         def convert(tensor: Tensor | None) -> tuple[Any, ...]:
             address = stride = 0
@@ -93,6 +97,7 @@ def load_program(gpu: Gpu, source: str, dtype: torch.dtype) -> dict[str, RawKern
 
 
 def _parse(declaration: str) -> tuple[str, ...]:
+    """Split a C declaration into its type, its star or "", and its name."""
     match = _DECLARATION.fullmatch(declaration.strip())
     assert match, f"cannot read the declaration {declaration!r}"
     return match.groups()

@@ -1,4 +1,4 @@
-"""Recurrent layers on CUDA. Their program is compiled for a layer's shape."""
+"""Launches `csrc/recurrent.cu`, which is compiled for each shape of recurrent layer."""
 
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -24,36 +24,40 @@ _NORM_THREADS = 1024
 
 
 class CudaRecurrent(RecurrentKernels):
+    """The recurrent operations of `CudaKernels`."""
+
     gpu: Gpu
     dtype: torch.dtype
 
     def recur(
         self,
-        signals: RecurrentInputs,
+        inputs: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: RecurrentState,
-        recurrent_metadata: RecurrentMetadata,
+        state: RecurrentState,
+        metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
-        kernels, spans = self._recurrent(shape), len(recurrent_metadata.sources)
-        stores = (memory.slots, memory.log, recurrent_metadata)
+        kernels = self._recurrent(shape)
+        num_seqs = len(metadata.sources)
+        stores = (state.slots, state.log, metadata)
         kernels["convolve"](
-            (-(-(shape.channels + 2 * shape.heads) // _THREADS), spans),
+            (-(-(shape.channels + 2 * shape.heads) // _THREADS), num_seqs),
             _THREADS,
-            *(signals.channels, signals.steps, signals.strengths),
+            *(inputs.channels, inputs.steps, inputs.strengths),
             *(weights.filters, weights.filter_bias, weights.step_bias, weights.rates),
             *(*stores, prepared),
         )
         team, teams = recurrent_teams(shape)
         blocks = shape.heads * -(-shape.value_size // teams)
-        kernels["scan"]((blocks, spans), team * teams, prepared, weights.skips, *stores, out)
+        kernels["scan"]((blocks, num_seqs), team * teams, prepared, weights.skips, *stores, out)
 
     def gated_norm(
         self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
     ) -> None:
-        grid, threads = (len(x), x.shape[1] // size), min(_NORM_THREADS, size + -size % _WARP)
+        grid = (len(x), x.shape[1] // size)
+        threads = min(_NORM_THREADS, size + -size % _WARP)
         self._gated_norm(grid, threads, x, gates, weight, size, eps, gate_first)
 
     @cached_property

@@ -34,6 +34,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
+    """Every operation in plain torch. `Kernels` documents what each one does."""
+
     name = "reference"
     cache_order = "token,head,kv"
     device = torch.device("cpu")
@@ -131,8 +133,8 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
             return
         real = pages.slots >= 0
         slots = pages.slots[real]
-        places = slots // pages.block_size, slots % pages.block_size
-        store(cache, heads, places, keys[real], values[real])
+        locations = slots // pages.block_size, slots % pages.block_size
+        store(cache, heads, locations, keys[real], values[real])
 
     def paged_attention(
         self,
@@ -145,19 +147,19 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
         sinks: Tensor | None = None,
     ) -> None:
         queries = queries.unflatten(1, (heads.queries, heads.size))
-        for span, (start, end) in enumerate(pairwise(pages.starts.tolist())):
+        for seq, (start, end) in enumerate(pairwise(pages.starts.tolist())):
             if start == end:
                 continue
-            length = int(pages.lengths[span])
+            length = int(pages.lengths[seq])
             window = pages.window or length
             first = length - (end - start)
             seen = torch.arange(max(0, first - window + 1), length)
-            blocks = pages.tables[pages.table_starts[span] + seen // pages.block_size]
+            blocks = pages.tables[pages.table_starts[seq] + seen // pages.block_size]
             keys, values = load(cache, heads, (blocks, seen % pages.block_size))
             distance = torch.arange(first, length)[:, None] - seen
             visible = (distance >= 0) & (distance < window)
             mask = torch.where(visible, 0.0, -torch.inf)
-            if sinks is not None:  # a position whose key and value are zero
+            if sinks is not None:  # a sink acts as one more position, whose key and value are zero
                 keys, values = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
                 mask = F.pad(mask, (0, 1)).repeat(heads.queries, 1, 1)
                 mask[:, :, -1] = sinks[:, None]
@@ -170,10 +172,10 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
         scale: float,
         starts: Tensor,
         out: Tensor,
-        reach: AttentionWindow = EVERYWHERE,
+        window: AttentionWindow = EVERYWHERE,
     ) -> None:
         for start, end in pairwise(starts.tolist()):
-            mask = None if reach is EVERYWHERE else _segment_mask(end - start, reach)
+            mask = None if window is EVERYWHERE else _segment_mask(end - start, window)
             out[start:end] = _attend(*_split(qkv[start:end], heads), scale, mask)
 
     def copy_blocks(self, cache: Tensor, pairs: Tensor) -> None:
@@ -182,18 +184,19 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
     def sample(
         self,
         logits: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         strategy: Strategy,
         window: int,
         out: SamplerOutput,
     ) -> None:
-        sampling.sample(logits, draws, strategy, window, out)
+        sampling.sample(logits, metadata, strategy, window, out)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
         sampling.logprobs(logits, tokens, counts, out)
 
 
 def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Return views of the queries, the keys and the values, each `[tokens, heads, size]`."""
     by_head = qkv.unflatten(1, (heads.width // heads.size, heads.size))
     queries, keys, values = by_head.tensor_split([heads.queries, heads.queries + heads.kv], 1)
     return queries, keys, values
@@ -206,12 +209,13 @@ def _rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
 
 
-def _segment_mask(length: int, reach: AttentionWindow) -> Tensor:
+def _segment_mask(length: int, window: AttentionWindow) -> Tensor:
+    """Return a boolean attention mask, or an additive one if the window has a bias."""
     ahead = torch.arange(length) - torch.arange(length)[:, None]
-    visible = (-reach.before <= ahead) & (ahead <= reach.after)
-    if reach.bias is None:
+    visible = (-window.before <= ahead) & (ahead <= window.after)
+    if window.bias is None:
         return visible
-    return reach.bias[:, reach.bias.shape[1] // 2 + ahead * visible].where(visible, -torch.inf)
+    return window.bias[:, window.bias.shape[1] // 2 + ahead * visible].where(visible, -torch.inf)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Experts in plain torch, one after another."""
+"""The reference for a mixture of experts. It runs one expert after another in plain torch."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,8 @@ from ..linear import Activation, Matrix, Stack
 
 
 class ReferenceExperts(Kernels):
+    """The expert operations of `ReferenceKernels`."""
+
     def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
         return Stack(tuple(matrices), torch.arange(count))
 
@@ -25,12 +27,14 @@ class ReferenceExperts(Kernels):
     ) -> None:
         softmax = routing.scores == "softmax"
         scores = logits.softmax(1) if softmax else logits.sigmoid()
-        merits = ((logits if softmax else scores) + (0 if bias is None else bias)).nan_to_num()
+        ranking_scores = (
+            (logits if softmax else scores) + (0 if bias is None else bias)
+        ).nan_to_num()
         if routing.kept_groups < routing.groups:
-            groups = merits.unflatten(1, (routing.groups, -1))
+            groups = ranking_scores.unflatten(1, (routing.groups, -1))
             closed = _ranked(groups.topk(2).values.sum(2))[:, routing.kept_groups :]
             groups[torch.arange(len(groups))[:, None], closed] = -torch.inf
-        experts = _ranked(merits)[:, : routing.chosen].sort().values
+        experts = _ranked(ranking_scores)[:, : routing.chosen].sort().values
         weights = scores.gather(1, experts)
         if routing.normalise:
             weights /= weights.sum(1, keepdim=True) + 1e-20
@@ -53,21 +57,22 @@ class ReferenceExperts(Kernels):
         by_token = inner.unflatten(0, routes.experts.shape)
         for expert in routes.experts.unique().tolist():
             tokens, picks = (routes.experts == expert).nonzero().unbind(1)
-            product = self._product(x[tokens], up.matrices[expert])
-            by_token[tokens, picks] = self._activated(product, activation, inner.shape[1])
+            projected = self._matmul(x[tokens], up.matrices[expert])
+            by_token[tokens, picks] = self._activated(projected, activation, inner.shape[1])
 
     def contract_experts(self, inner: Tensor, routes: Routes, down: Stack, out: Tensor) -> None:
-        sums, by_token = torch.zeros_like(out), inner.unflatten(0, routes.experts.shape)
+        sums = torch.zeros_like(out)
+        by_token = inner.unflatten(0, routes.experts.shape)
         for expert in routes.experts.unique().tolist():
             tokens, picks = (routes.experts == expert).nonzero().unbind(1)
-            outputs = self._product(by_token[tokens, picks], down.matrices[expert])
+            outputs = self._matmul(by_token[tokens, picks], down.matrices[expert])
             sums[tokens] += outputs * routes.weights[tokens, picks, None]
         out.copy_(sums)
 
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
         shared.mul_(1 if gate is None else F.sigmoid(gate)).add_(routed)
 
-    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = torch.empty(len(x), matrix.outputs)
         self.linear(x, matrix, out)
         return out
@@ -81,5 +86,5 @@ class ReferenceExperts(Kernels):
         return gate
 
 
-def _ranked(merits: Tensor) -> Tensor:
-    return merits.argsort(dim=1, descending=True, stable=True)
+def _ranked(ranking_scores: Tensor) -> Tensor:
+    return ranking_scores.argsort(dim=1, descending=True, stable=True)

@@ -1,4 +1,4 @@
-"""The rules of `kernels/recurrent.py`, one token at a time."""
+"""The reference for recurrent layers. It follows `kernels/recurrent.py` one token at a time."""
 
 from itertools import pairwise
 
@@ -18,32 +18,32 @@ from ..recurrent import (
 
 
 class ReferenceRecurrent(RecurrentKernels):
+    """The recurrent operations of `ReferenceKernels`."""
+
     def recur(
         self,
-        signals: RecurrentInputs,
+        inputs: RecurrentInputs,
         shape: Recurrence,
         weights: Coefficients,
-        memory: RecurrentState,
-        recurrent_metadata: RecurrentMetadata,
+        state: RecurrentState,
+        metadata: RecurrentMetadata,
         prepared: Tensor,
         out: Tensor,
     ) -> None:
-        tokens, replays = (
-            pairwise(recurrent_metadata.starts.tolist()),
-            pairwise(recurrent_metadata.replay_starts.tolist()),
-        )
-        for span, (fed, replayed) in enumerate(zip(tokens, replays, strict=True)):
+        tokens = pairwise(metadata.starts.tolist())
+        replays = pairwise(metadata.replay_starts.tolist())
+        for seq, (fed, replayed) in enumerate(zip(tokens, replays, strict=True)):
             if fed[0] == fed[1]:
                 continue
-            state = _State(shape, weights, memory.slots, int(recurrent_metadata.sources[span]))
+            current = _SequenceState(shape, weights, state.slots, int(metadata.sources[seq]))
             for at in range(*replayed):
-                state.advance(memory.log[int(recurrent_metadata.replays[at])])
+                current.advance(state.log[int(metadata.replays[at])])
             for token in range(*fed):
-                row = state.prepare(signals, token)
-                if recurrent_metadata.logs[token] >= 0:
-                    memory.log[int(recurrent_metadata.logs[token])] = row
-                out[token] = state.advance(row)
-                state.save(int(recurrent_metadata.saves[token]))
+                row = current.prepare(inputs, token)
+                if metadata.logs[token] >= 0:
+                    state.log[int(metadata.logs[token])] = row
+                out[token] = current.advance(row)
+                current.save(int(metadata.saves[token]))
 
     def gated_norm(
         self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
@@ -53,11 +53,15 @@ class ReferenceRecurrent(RecurrentKernels):
         x.copy_(normed.flatten(1) * weight * after)
 
 
-class _State:
+class _SequenceState:
+    """A working copy of one sequence's state, loaded from the slot `source`."""
+
     def __init__(
         self, shape: Recurrence, weights: Coefficients, slots: Tensor, source: int
     ) -> None:
-        self._shape, self._weights, self._slots = shape, weights, slots
+        self._shape = shape
+        self._weights = weights
+        self._slots = slots
         self._values = slots[source].clone() if source >= 0 else torch.zeros(shape.state_values)
         matrices, recent = self._values.tensor_split([shape.matrix_values])
         self._matrices = matrices.view(shape.heads, shape.key_size, shape.value_size)
@@ -67,14 +71,16 @@ class _State:
         if slot >= 0:
             self._slots[slot] = self._values
 
-    def prepare(self, signals: RecurrentInputs, token: int) -> Tensor:
-        """The token as a row of the log."""
-        shape, weights, channels = self._shape, self._weights, signals.channels[token]
+    def prepare(self, inputs: RecurrentInputs, token: int) -> Tensor:
+        """Convolve the token and compute its decays and gains. Return them as a row of the log."""
+        shape = self._shape
+        weights = self._weights
+        channels = inputs.channels[token]
         window = torch.cat([self._recent, channels[None]])
         convolved = F.silu((window * weights.filters).sum(0) + weights.filter_bias)
-        gains = steps = F.softplus(signals.steps[token] + weights.step_bias)
-        if signals.strengths is not None:
-            gains = signals.strengths[token].sigmoid()
+        gains = steps = F.softplus(inputs.steps[token] + weights.step_bias)
+        if inputs.strengths is not None:
+            gains = inputs.strengths[token].sigmoid()
         row = torch.zeros(shape.log_values)
         factors = [(steps * weights.rates).exp(), gains]
         row[: shape.channels + 2 * shape.heads] = torch.cat([convolved, *factors])
@@ -82,7 +88,9 @@ class _State:
         return row
 
     def advance(self, row: Tensor) -> Tensor:
-        shape, matrices = self._shape, self._matrices
+        """Update the state with a row of the log, and return the token's output y."""
+        shape = self._shape
+        matrices = self._matrices
         at_q, at_k, at_v = shape.offsets
         q, k = (
             row[at : at + shape.groups * shape.key_size]
@@ -98,7 +106,8 @@ class _State:
         matrices *= decays[:, None]
         if shape.rule == "delta":
             q, k = (x * (x.square().sum(1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
-            q, v = q * shape.key_size**-0.5, v - (k * matrices).sum(1)
+            q = q * shape.key_size**-0.5
+            v = v - (k * matrices).sum(1)
         matrices += k * (gains * v)[:, None]
         y = (q * matrices).sum(1)
         if self._weights.skips is not None:

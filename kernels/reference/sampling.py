@@ -1,4 +1,4 @@
-"""The rules of `kernels/sampling.py`, written down as directly as possible."""
+"""The reference for sampling. It follows `kernels/sampling.py` as directly as possible."""
 
 import math
 from itertools import pairwise
@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..sampling import MAX_SCORE, Logprobs, Mode, Reason, SamplerOutput, SamplingMetadata, Strategy
+from ..sampling import MAX_SCORE, Logprobs, Mode, SamplerOutput, SamplingMetadata, Strategy
 
 
 def noise(key: int, position: int, vocabulary: int) -> Tensor:
+    """Return the Gumbel noise of every token at one position."""
     k = (key + position * 0x9E3779B97F4A7C15) % 2**64
     k = (k ^ k >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     k = (k ^ k >> 27) * 0x94D049BB133111EB % 2**64
@@ -22,20 +23,22 @@ def noise(key: int, position: int, vocabulary: int) -> Tensor:
 
 
 def sample(
-    logits: Tensor, draws: SamplingMetadata, strategy: Strategy, window: int, out: SamplerOutput
+    logits: Tensor, metadata: SamplingMetadata, strategy: Strategy, window: int, out: SamplerOutput
 ) -> None:
+    """Implement `Kernels.sample`, one sequence at a time."""
     out.tokens.fill_(-1)
-    for row, (start, end) in enumerate(pairwise(draws.starts.tolist())):
+    for seq, (start, end) in enumerate(pairwise(metadata.starts.tolist())):
         tokens: list[int] = []
-        if start < end and draws.modes[row] != Mode.SKIP:
-            scores = [_scores(logits[draw], draws, row, draw) for draw in range(start, end)]
-            drafts = draws.drafts[start : end - 1].tolist()
-            tokens, _ = _verify(scores, drafts, draws, row, strategy, window)
+        if start < end:
+            scores = [_scores(logits[row], metadata, seq, row) for row in range(start, end)]
+            drafts = metadata.drafts[start : end - 1].tolist()
+            tokens = _verify(scores, drafts, metadata, seq, strategy, window)
         out.tokens[start : start + len(tokens)] = torch.tensor(tokens, dtype=torch.int32)
-        out.counts[row] = len(tokens)
+        out.counts[seq] = len(tokens)
 
 
 def logprobs(logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:
+    """Implement `Kernels.logprobs`, one row at a time."""
     for row, (token, count) in enumerate(zip(tokens.tolist(), counts.tolist(), strict=True)):
         if token >= 0 and count >= 0:
             scores = _cleaned(logits[row])
@@ -60,94 +63,98 @@ def _ranking(scores: Tensor) -> Tensor:
     return scores.argsort(descending=True, stable=True)
 
 
-def _of_row(values: Tensor, starts: Tensor, row: int) -> Tensor:
-    return values[int(starts[row]) : int(starts[row + 1])]
+def _of_sequence(values: Tensor, starts: Tensor, seq: int) -> Tensor:
+    return values[int(starts[seq]) : int(starts[seq + 1])]
 
 
-def _scores(logits: Tensor, draws: SamplingMetadata, row: int, draw: int) -> Tensor:
+def _scores(logits: Tensor, metadata: SamplingMetadata, seq: int, row: int) -> Tensor:
+    """Return the scores of one logits row after penalties, biases and masks (steps 1 to 3)."""
     scores = _cleaned(logits)
     vocabulary = len(scores)
-    accepted = draws.drafts[int(draws.starts[row]) : draw]
-    history = _of_row(draws.history, draws.history_starts, row)
+    accepted = metadata.drafts[int(metadata.starts[seq]) : row]
+    history = _of_sequence(metadata.history, metadata.history_starts, seq)
     if len(history):
         history = torch.cat([history, accepted])
-        seen, repetition = scores[history], draws.repetition_penalties[row]
+        seen, repetition = scores[history], metadata.repetition_penalties[seq]
         scores[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
-        counts = history[int(draws.prompt_lengths[row]) :].bincount(minlength=vocabulary)
-        scores -= counts * draws.frequency_penalties[row]
-        scores -= (counts > 0) * draws.presence_penalties[row]
-    biased = _of_row(draws.bias_tokens, draws.bias_starts, row)
-    scores[biased] += _of_row(draws.biases, draws.bias_starts, row)
-    if draws.mask_rows[draw] >= 0:
+        counts = history[int(metadata.prompt_lengths[seq]) :].bincount(minlength=vocabulary)
+        scores -= counts * metadata.frequency_penalties[seq]
+        scores -= (counts > 0) * metadata.presence_penalties[seq]
+    biased = _of_sequence(metadata.bias_tokens, metadata.bias_starts, seq)
+    scores[biased] += _of_sequence(metadata.biases, metadata.bias_starts, seq)
+    if metadata.mask_rows[row] >= 0:
         tokens = torch.arange(vocabulary)
-        words = draws.masks[int(draws.mask_rows[draw])][tokens // 32]
+        words = metadata.masks[int(metadata.mask_rows[row])][tokens // 32]
         scores[(words >> tokens % 32) & 1 == 0] = -math.inf
-    if draws.positions[row] + len(accepted) < draws.min_lengths[row]:
-        scores[_of_row(draws.stops, draws.stop_starts, row)] = -math.inf
+    if metadata.positions[seq] + len(accepted) < metadata.min_lengths[seq]:
+        scores[_of_sequence(metadata.stops, metadata.stop_starts, seq)] = -math.inf
     return scores.clamp(max=MAX_SCORE)
 
 
-def _kept(scores: Tensor, z: Tensor, draws: SamplingMetadata, row: int) -> Tensor:
+def _kept(scores: Tensor, z: Tensor, metadata: SamplingMetadata, seq: int) -> Tensor:
+    """Return which tokens top-k, top-p and min-p keep (step 5)."""
     order = _ranking(scores)
     higher = torch.searchsorted(-scores[order], -scores)  # how many tokens score higher
     kept = scores > -math.inf
-    if draws.top_ks[row] > 0:
-        kept &= higher < draws.top_ks[row]
-    if draws.top_ps[row] < 1:
+    if metadata.top_ks[seq] > 0:
+        kept &= higher < metadata.top_ks[seq]
+    if metadata.top_ps[seq] < 1:
         mass = (z.double().exp() * kept)[order]
         above = (mass.cumsum(0) - mass)[higher]
-        kept &= (above < draws.top_ps[row] * mass.sum()) | (higher == 0)
-    return kept & (z.exp() >= draws.min_ps[row])
+        kept &= (above < metadata.top_ps[seq] * mass.sum()) | (higher == 0)
+    return kept & (z.exp() >= metadata.min_ps[seq])
 
 
-def _is_backed_runner_up(scores: list[Tensor], drafts: list[int], at: int, window: int) -> bool:
-    if window == 0 or at + window >= len(drafts):
+def _is_backed_runner_up(scores: list[Tensor], drafts: list[int], index: int, window: int) -> bool:
+    """Whether a draft is the second choice, and the next `window` drafts are first choices."""
+    if window == 0 or index + window >= len(drafts):
         return False
 
-    def has_rank(draw: int, rank: int) -> bool:
-        ranked = _ranking(scores[draw])[rank : rank + 1].tolist() == [drafts[draw]]
-        return ranked and bool(scores[draw][drafts[draw]] > -math.inf)
+    def has_rank(row: int, rank: int) -> bool:
+        ranked = _ranking(scores[row])[rank : rank + 1].tolist() == [drafts[row]]
+        return ranked and bool(scores[row][drafts[row]] > -math.inf)
 
-    return has_rank(at, 1) and all(has_rank(at + ahead, 0) for ahead in range(1, window + 1))
+    return has_rank(index, 1) and all(has_rank(index + ahead, 0) for ahead in range(1, window + 1))
 
 
 def _verify(
     scores: list[Tensor],
     drafts: list[int],
-    draws: SamplingMetadata,
-    row: int,
+    metadata: SamplingMetadata,
+    seq: int,
     strategy: Strategy,
     window: int,
-) -> tuple[list[int], Reason]:
-    temperature = 0.0 if strategy == Strategy.GREEDY else float(draws.temperatures[row])
-    refuses = strategy == Strategy.REJECT_ALL or draws.modes[row] == Mode.REFUSE
-    stops = _of_row(draws.stops, draws.stop_starts, row).tolist()
+) -> list[int]:
+    """Return the tokens that one sequence emits."""
+    temperature = 0.0 if strategy == Strategy.GREEDY else float(metadata.temperatures[seq])
+    refuses = strategy == Strategy.REJECT_ALL or metadata.modes[seq] == Mode.REFUSE
+    stops = _of_sequence(metadata.stops, metadata.stop_starts, seq).tolist()
     emitted: list[int] = []
-    for at, score in enumerate(scores):
-        position = int(draws.positions[row]) + at
+    for index, score in enumerate(scores):
+        position = int(metadata.positions[seq]) + index
         if score.max() == -math.inf:
-            return emitted, Reason.NO_TOKEN
+            break
         if temperature == 0:
             winner = int(score.argmax())
             kept = torch.arange(len(score)) == winner
         else:
             z = (score - score.max()) / temperature
-            kept = _kept(score, z, draws, row)
-            noisy = z + noise(int(draws.keys[row]), position, len(z))
+            kept = _kept(score, z, metadata, seq)
+            noisy = z + noise(int(metadata.keys[seq]), position, len(z))
             winner = int(noisy.masked_fill(~kept, -math.inf).argmax())
 
-        if refuses or at == len(drafts):
+        if refuses or index == len(drafts):
             accepted = False
         elif strategy == Strategy.NUCLEUS:
-            accepted = bool(kept[drafts[at]]) or _is_backed_runner_up(scores, drafts, at, window)
+            accepted = bool(kept[drafts[index]]) or _is_backed_runner_up(
+                scores, drafts, index, window
+            )
         else:
-            accepted = strategy == Strategy.ACCEPT_ALL or drafts[at] == winner
+            accepted = strategy == Strategy.ACCEPT_ALL or drafts[index] == winner
 
-        emitted.append(drafts[at] if accepted else winner)
+        emitted.append(drafts[index] if accepted else winner)
         if emitted[-1] in stops and strategy != Strategy.ACCEPT_ALL:
-            return emitted, Reason.STOP
-        if position + 1 >= draws.max_lengths[row]:
-            return emitted, Reason.LENGTH
-        if not accepted:
             break
-    return emitted, Reason.NONE
+        if not accepted or position + 1 >= metadata.max_lengths[seq]:
+            break
+    return emitted

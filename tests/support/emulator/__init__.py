@@ -58,11 +58,11 @@ class EmulatedGpu(Gpu):
     def launch_triton(self, kernel, grid, *values, **fixed):
         self._enqueue(partial(interpret, kernel, grid, values, fixed))
 
-    def multiply(self, *tensors):
-        self._enqueue(partial(super().multiply, *tensors))
+    def matmul(self, *tensors):
+        self._enqueue(partial(super().matmul, *tensors))
 
-    def multiply_batch(self, *tensors):
-        self._enqueue(partial(super().multiply_batch, *tensors))
+    def batched_matmul(self, *tensors):
+        self._enqueue(partial(super().batched_matmul, *tensors))
 
     def capture(self, launches):
         """As in a real graph, addresses, grids and scalars are frozen and no Python runs again."""
