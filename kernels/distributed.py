@@ -28,7 +28,7 @@ class DistributedExchange(Exchange):
         self._group.abort()
 
     def _gather(self, local: Tensor, out: Tensor) -> None:
-        """All-gather the shards, padding the narrower ones since the collective needs equal sizes."""
+        """All-gather the shards, padded to one width since the collective needs equal sizes."""
         rows, width = out.shape
         size = self.rank.size
         widest = -(-width // size)

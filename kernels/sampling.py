@@ -15,7 +15,7 @@ A token's score starts as its logit (NaN counts as -inf, and nothing exceeds `MA
    scores stay or go together, and the best always stays.
 6. The kept token with the highest z + noise wins (Gumbel-max). The lowest id wins any tie.
 
-The noise is a pure function of the key, the position and the token. In wrapping arithmetic:
+The noise is a pure function of key, position and token. In wrapping unsigned arithmetic:
 
     k = mix64(keys[seq] + position * 0x9E3779B97F4A7C15)      mix64: SplitMix64's finaliser
     h = mix32(mix32(token ^ low32(k)) + high32(k))            mix32: MurmurHash3's finaliser
@@ -23,9 +23,9 @@ The noise is a pure function of the key, the position and the token. In wrapping
     noise = -log(-log1p(-v))
 
 Verification takes a sequence's logits rows in order, and emits each draft that it accepts. At the
-first rejected draft, or at the last row, it emits that row's own winner and ends. It also ends after
-emitting a stop token or reaching `max_lengths[seq]`. A row with no score above -inf emits nothing
-and ends it too.
+first rejected draft, or at the last row, it emits that row's own winner and ends. It also ends
+after emitting a stop token or reaching `max_lengths[seq]`. A row with no score above -inf emits
+nothing and ends it too.
 """
 
 from dataclasses import dataclass
@@ -58,8 +58,8 @@ class Strategy(IntEnum):
 class Mode(IntEnum):
     """Whether one sequence's drafts are verified by the strategy or rejected outright."""
 
-    VERIFY = 1
-    REFUSE = 2
+    VERIFY = 0
+    REFUSE = 1
     """Reject every draft, whatever the strategy."""
 
 

@@ -226,7 +226,7 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
     ) -> None:
         parameters = [getattr(metadata, name) for name in _SAMPLING_FIELDS]
         options = (metadata.starts.shape[0] - 1, int(strategy), window)
-        results = (out.tokens, out.counts, torch.empty_like(out.counts), out.tokens.shape[0])
+        results = (out.tokens, out.counts, out.tokens.shape[0])
         self._launch("sample", *rows(logits), logits.shape[1], *parameters, *options, *results)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:

@@ -11,13 +11,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "csrc"
+_QUANTISED = "quantised"  # the folder in SOURCES that is a library of its own
 # Left to itself, the compiler would fuse a multiply and an add in one copy of a loop and not in
 # another, and a row's bits would then depend on its batch.
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
@@ -39,7 +40,8 @@ def load_library(
     macros = [f"-DWEIGHT={weight_type}", f"-DCACHED={cache_type}"]
     if round_inputs:
         macros.append("-DROUND_INPUTS")
-    return _library(SOURCES, compiler(), macros)
+    units = [path for path in SOURCES.rglob("*.cpp") if path.parent != SOURCES / _QUANTISED]
+    return _library(units, compiler(), macros)
 
 
 @cache
@@ -48,17 +50,20 @@ def load_quantised_library(*command: str) -> ctypes.CDLL:
 
     `command` must be the main library's compiler, since its vector width decides the layout.
     """
-    return _library(SOURCES / "quantised", command, ["-DWEIGHT=float"])
+    return _library((SOURCES / _QUANTISED).glob("*.cpp"), command, ["-DWEIGHT=float"])
 
 
-def _library(sources: Path, command: Sequence[str], macros: list[str]) -> ctypes.CDLL:
+def _library(units: Iterable[Path], command: Sequence[str], macros: list[str]) -> ctypes.CDLL:
+    # One translation unit includes all the files, so that the intrinsics' headers are parsed once.
+    names = sorted(path.relative_to(SOURCES) for path in units)
+    unit = "".join(f'#include "{name}"\n' for name in names)
     command = [*command, *_FLAGS, *macros, "-x", "c++"]
     try:
-        name = f"kernels-{_fingerprint(command, sources)}.so"
+        name = f"kernels-{_fingerprint(command, unit)}.so"
         if folder := _cache_folder():
-            return _load(command, sources, folder / name)
+            return _load(command, unit, folder / name)
         with tempfile.TemporaryDirectory() as temporary:
-            return _load(command, sources, Path(temporary, name))
+            return _load(command, unit, Path(temporary, name))
     except OSError as error:
         raise BuildError(f"cannot build the CPU kernels with {command[0]}: {error}") from error
 
@@ -82,11 +87,12 @@ def instruction_sets() -> list[str]:
     return sorted(name.strip("_").lower() for name in tested.intersection(macros))
 
 
-def _fingerprint(command: list[str], folder: Path) -> str:
+def _fingerprint(command: list[str], unit: str) -> str:
+    """Return a digest of everything that decides the compiled code."""
     # The predefined macros name the compiler's version and each instruction set it will use.
     macros = sorted(_run([*command, "-dM", "-E", "-"], "").splitlines())
-    sources = [path.read_text() for path in sorted({*folder.glob("*.*"), *SOURCES.glob("*.h")})]
-    return hashlib.sha256(repr((command, macros, sources)).encode()).hexdigest()[:24]
+    sources = [path.read_text() for path in sorted(SOURCES.rglob("*.*"))]
+    return hashlib.sha256(repr((command, macros, unit, sources)).encode()).hexdigest()[:24]
 
 
 def _cache_folder() -> Path | None:
@@ -99,16 +105,14 @@ def _cache_folder() -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def _load(command: list[str], sources: Path, path: Path) -> ctypes.CDLL:
+def _load(command: list[str], unit: str, path: Path) -> ctypes.CDLL:
     """Load the library at `path`. If it is missing, one process compiles it while others wait."""
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
             logger.info("Compiling the CPU kernels into %s", path)
-            # One translation unit parses the intrinsics' headers once.
-            unit = "".join(f'#include "{file.name}"\n' for file in sorted(sources.glob("*.cpp")))
             partial = path.with_suffix(".partial")
-            _run([*command, "-shared", "-I", str(sources), "-o", str(partial), "-"], unit)
+            _run([*command, "-shared", "-I", str(SOURCES), "-o", str(partial), "-"], unit)
             partial.replace(path)
     return ctypes.CDLL(str(path))
 

@@ -22,7 +22,7 @@ _FORMAT_FIELDS = 17  # those from `chunk_bytes` to `order`
 
 @dataclass(frozen=True)
 class PartedMatrix(Matrix):
-    """A matrix whose `data` holds a `Part` struct for form part, then all that those point to."""
+    """A matrix whose `data` holds a `Part` struct for each part, then all that those point to."""
 
     parts: int
 
@@ -99,7 +99,7 @@ class _CodedFormat:
 def pack_parts(
     weight: Quantised, bias: Tensor | None, library: CDLL, plain: PlainFormat, arena: Arena
 ) -> PartedMatrix:
-    """Read `weight` a few rows index a time, and pack it into one allocation from `arena`."""
+    """Read `weight` a few rows at a time, and pack it into one allocation from `arena`."""
     width = c_int64.in_dll(library, "panel_width").value
     inputs = weight.inputs
     edges = [0, *accumulate(len(part.rows) for part in weight.parts)]
@@ -109,7 +109,7 @@ def pack_parts(
     samples = [part.sample for part in weight.parts]
     formats = [_CodedFormat(library, s) if isinstance(s, Codes) else plain for s in samples]
 
-    # The structs, form part's table and order, and then the panels of all parts as one stream.
+    # The structs, each part's table and order, and then the panels of all parts as one stream.
     heads = [8 * _PART_FIELDS * len(parts), *(len(form.head) for form in formats)]
     sizes = [_round_up(size, _LINE) for size in heads]
     sizes += [f.panel_bytes * len(p.rows) // width for f, p in zip(formats, parts, strict=True)]
@@ -158,7 +158,7 @@ def _whole_panels(part: Part, first: int, width: int) -> Part:
 
 
 def _four_factors(codes: Codes) -> list[Factor | None]:
-    """Return two scales and then two offsets, with None for form that the format lacks."""
+    """Return two scales and then two offsets, with None for each that the format lacks."""
     scales = [*codes.scales, None, None][:2]
     offsets = [*codes.offsets, None, None][:2]
     return scales + offsets

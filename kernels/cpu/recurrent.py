@@ -15,7 +15,7 @@ from ..recurrent import (
     RecurrentState,
 )
 from .arguments import ints, rows
-from .state import Arena
+from .memory import Arena
 
 
 class CpuRecurrent(RecurrentKernels):

@@ -26,9 +26,12 @@ from ..interface import (
 from ..linear import Activation, Matrix, Stack
 from ..quantised import Codes, Quantised, Weight
 from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
-from . import attention, layouts, lora, matmul
+from . import lora
+from .attention import launch as attention
 from .experts import CudaExperts
 from .gpu import Gpu
+from .matmul import launch as matmul
+from .matmul import layouts
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 from .recurrent import CudaRecurrent
@@ -197,7 +200,7 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         kernel, packs = self._layer_kernel(
             "rotate_and_store", aligned, qkv, rotation.table, float_cache, *weights
         )
-        # The threads that share one head: a power of two, and at limit a warp.
+        # The threads that share one head: a power of two, and at most a warp.
         team = min(_WARP, 1 << (heads.size // 2 // aligned * packs - 1).bit_length())
         stored = heads.kv * heads.cached // heads.size
         needed = team * (heads.queries + stored)
@@ -264,15 +267,15 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         scratch = self.gpu.empty(blocks, vocabulary)
         winners, standings = self.gpu.empty(2, num_rows, dtype=torch.int32)
         rules = (metadata, num_seqs, int(strategy), window)
-        self._sampling["judge_draws"](
+        self._sampling["sample_rows"](
             (blocks,),
             _threads(vocabulary // _SCORES_PER_THREAD),
             *(logits, vocabulary, num_rows, *rules, scratch, winners, standings, out.tokens),
         )
-        self._sampling["verify_rows"](
+        self._sampling["verify_sequences"](
             (-(-num_seqs // _WARP),),
             _WARP,
-            *(*rules, winners, standings, out.tokens, out.counts, torch.empty_like(out.counts)),
+            *(*rules, winners, standings, out.tokens, out.counts),
         )
 
     def logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> None:

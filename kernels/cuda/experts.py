@@ -14,8 +14,8 @@ from ..experts import ClippedSwiglu, ExpertMlps, Routes, Routing
 from ..interface import Kernels
 from ..linear import Activation, Matrix, Stack
 from .gpu import Gpu
-from .layouts import blocks_of
-from .matmul import Picks, choose_tiling, linear_experts
+from .matmul.launch import Picks, choose_tiling, linear_experts
+from .matmul.layouts import blocks_of
 from .programs import experts_program
 from .raw import RawKernel, load_program
 

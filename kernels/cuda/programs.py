@@ -11,6 +11,7 @@ from ..linear import Activation
 from ..recurrent import LENGTH_EPS, Recurrence
 from ..sampling import MAX_SCORE, Mode, Strategy
 
+SOURCES = Path(__file__).parent / "csrc"
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 ELEMENT_TYPES = {
     torch.bfloat16: "#include <cuda_bf16.h>\nusing T = __nv_bfloat16;",
@@ -76,6 +77,5 @@ def _constants(values: Iterable[tuple[str, int]]) -> str:
 
 def _joined(prelude: list[str], *names: str) -> str:
     # The files are pasted in, since CuPy's disk cache would miss a change to an included file.
-    folder = Path(__file__).parent
-    files = [f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in names]
+    files = [f'#line 1 "{name}"\n{(SOURCES / name).read_text("utf-8")}' for name in names]
     return "\n".join(prelude + files)

@@ -7,7 +7,7 @@ EVENTS_VARIABLE = "PREFIXSERVE_GPU_EVENTS"
 
 
 def emit(**event):
-    """A job that runs outside the kit reports to nobody."""
+    """Append an event to the kit's file. Outside the kit there is none, and nothing happens."""
     if path := os.environ.get(EVENTS_VARIABLE):
         with open(path, "a") as file:
             print(json.dumps(event), file=file)

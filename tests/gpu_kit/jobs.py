@@ -1,4 +1,4 @@
-"""Runs a stage's jobs against the clock. Each is a process, as a CUDA fault spoils its process."""
+"""Runs a stage's jobs within a time limit. Each is a process, since a CUDA fault spoils one."""
 
 import json
 import math
@@ -16,15 +16,18 @@ _POLL_S = 0.2
 _LOG_BYTES = 8000
 
 
-def run_stage(commands, limit_s, lanes, save):
-    """Run `{name: command}`, `lanes` at a time, and call `save({name: record})` at each change."""
+def run_stage(commands, limit_s, concurrency, save):
+    """Run `{name: command}`, `concurrency` at a time. Each change calls `save({name: record})`."""
     records = {name: {"status": "not started"} for name in commands}
-    waiting, running, end = deque(commands), [], time.monotonic() + limit_s
+    waiting = deque(commands)
+    running = []
+    end = time.monotonic() + limit_s
     try:
         while waiting or running:
-            while waiting and len(running) < lanes:
-                # Up to twice an even share of what is left, so a hang leaves time for the rest.
-                turns = math.ceil(len(waiting) / lanes)
+            while waiting and len(running) < concurrency:
+                # A job gets up to twice an even share of the remaining time, so that a hang leaves
+                # time for the others.
+                turns = math.ceil(len(waiting) / concurrency)
                 share_s = (end - time.monotonic()) * 2 / (turns + 1)
                 name = waiting.popleft()
                 running.append(Job(commands[name], share_s, records[name]))
@@ -40,9 +43,12 @@ def run_stage(commands, limit_s, lanes, save):
 
 
 class Job:
+    """One running command. It keeps `record` up to date with its status and its events."""
+
     def __init__(self, command, limit_s, record):
         self.record = record
-        self._start, self._limit_s = time.monotonic(), limit_s
+        self._start = time.monotonic()
+        self._limit_s = limit_s
         self._events = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._unfinished_line = b""
@@ -58,10 +64,12 @@ class Job:
         record.update(status="running", results=[])
 
     def poll(self):
-        """Whether the record changed."""
+        """Check on the process, ending it if it is late. Return whether the record changed."""
         code = self._process.poll()
-        if code is not None:
-            self.end("passed" if code == 0 else "failed" if code > 0 else "crashed")
+        if code == 0:
+            self.end("passed")
+        elif code is not None:
+            self.end("failed" if code > 0 else "crashed")
         elif time.monotonic() - self._start > self._limit_s:
             self._process.send_signal(signal.SIGABRT)  # Python prints where each thread is
             self._wait()
@@ -71,6 +79,7 @@ class Job:
         return True
 
     def end(self, status):
+        """Kill whatever is left of the job, and record its status and the end of its log."""
         if self.record["status"] != "running":
             return
         with suppress(ProcessLookupError):
@@ -100,6 +109,6 @@ class Job:
 
 
 def _shortened(log):
-    """A stack dump starts with what matters, and a traceback ends with it."""
+    """Keep the start of a stack dump, or else the end of the log, where a traceback ends."""
     dump = log.rfind(b"Fatal Python error")
     return log[-_LOG_BYTES:] if dump < 0 else log[max(0, dump - 1000) :][:_LOG_BYTES]

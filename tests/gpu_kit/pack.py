@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from gpu_kit.plan import ROOT, WHEELS
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 TEST_TOOLS = ("hypothesis", "peft", "pytest", "sentence-transformers")
 # Large, or tied to the machine's CUDA.
 ON_THE_MACHINE = {"numpy", "pillow", "scikit-learn", "scipy", "torch"}
@@ -22,7 +22,7 @@ SERVING_ONLY = {"fastapi", "httptools", "matplotlib", "ray", "uvicorn", "uvloop"
 
 
 def needed(python):
-    """The project's dependencies and the test tools, with all that those installed here need."""
+    """Return the project's dependencies and the test tools, with their own dependencies."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     target = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
     target |= {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
@@ -46,12 +46,13 @@ def download(names, python):
     subprocess.run([*command, f"--constraint={ROOT / 'constraints.txt'}", *names], check=True)
 
 
-def check_size(files, most_bytes=MOST_BYTES):
+def check_size(files, max_bytes=MAX_BYTES):
+    """Exit with an error if the files together reach `max_bytes`."""
     sizes = {file: file.lstat().st_size for file in files if file.exists()}
     total = f"The tree and the wheels take {sum(sizes.values()) / 2**20:.1f} MiB"
-    if sum(sizes.values()) >= most_bytes:
+    if sum(sizes.values()) >= max_bytes:
         largest = ", ".join(file.name for file in sorted(sizes, key=sizes.get, reverse=True)[:3])
-        sys.exit(f"{total}, and must be under {most_bytes / 2**20:g}. The largest are {largest}")
+        sys.exit(f"{total}, and must be under {max_bytes / 2**20:g}. The largest are {largest}")
     print(total)
 
 

@@ -18,7 +18,7 @@ TESTS = {
         "tests/kernels/test_sampling.py",
         "tests/kernels/test_verification.py",
         "tests/kernels/cuda/test_operations.py",
-        "tests/kernels/cuda/test_quantised_products.py",
+        "tests/kernels/cuda/test_quantised_matmuls.py",
         "tests/kernels/cuda/test_generation.py",
         "tests/kernels/cuda/test_invariance.py",
         "tests/kernels/cuda/test_benchmark.py",
@@ -69,7 +69,7 @@ MODELS = {
         "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 4,
     },
 }
-# The formats in which a model's last product is timed too, by their names in support/quantised.py.
+# The formats in which a model's last matmul is timed too, by their names in support/quantised.py.
 QUANTISED = {"8b": ("q4_k", "q8_0", "gptq", "fp8", "mxfp4")}
 # The parts of tests/bench/gpu/features.py. A peer may compile for minutes, so attention is last.
 FEATURES = ("steps", "copies", "attention")

@@ -74,9 +74,14 @@ def prepare(site, emulate):
     os.chdir(ROOT)
 
 
+def emulate_flag(emulate):
+    return ["--emulate"] if emulate else []
+
+
 def look_at_card(emulate):
+    """Return what `gpu_kit.card` reports of the GPU, with an `error` if it fails."""
     jobs = {}
-    command = [PYTHON, "-P", "-m", "gpu_kit.card", *["--emulate"] * emulate]
+    command = [PYTHON, "-P", "-m", "gpu_kit.card", *emulate_flag(emulate)]
     run_stage({"card": command}, CARD_S, 1, jobs.update)
     job = jobs["card"]
     card = {
@@ -86,20 +91,23 @@ def look_at_card(emulate):
 
 
 def commands(stage, emulate):
+    """Return {name: command} for the jobs of a stage."""
     if stage == "benchmark":
         scripts = ("steps.py", "--models", MODELS), ("features.py", "--parts", FEATURES)
         return {
-            name: [PYTHON, f"tests/bench/gpu/{script}", option, name, *["--emulate"] * emulate]
+            name: [PYTHON, f"tests/bench/gpu/{script}", option, name, *emulate_flag(emulate)]
             for script, option, names in scripts
             for name in names
         }
     # -P keeps the tree's own `kernels` folder from hiding the package that transformers imports.
     pytest = [PYTHON, "-P", "-m", "pytest", "-p", "gpu_kit.events", "-q", "--tb=short"]
-    return {path: [*pytest, *["--one-case"] * emulate, path] for path in TESTS[stage]}
+    if emulate:
+        pytest.append("--one-case")
+    return {path: [*pytest, path] for path in TESTS[stage]}
 
 
 def run_stages(stages, report):
-    """`stages` is {name: (commands, seconds, lanes)}. Returns whether every job passed."""
+    """Run {name: (commands, seconds, concurrency)}, and return whether every job passed."""
     for name, stage in stages.items():
         started = datetime.now(UTC).isoformat(timespec="seconds")
         run_stage(*stage, partial(report.save, name, started))
@@ -113,15 +121,17 @@ def main():
     parser.add_argument("--output", type=Path, default=ROOT / "gpu-results.json")
     parser.add_argument("--emulate", action="store_true", help="rehearse, with no card")
     arguments = parser.parse_args()
-    emulate, output = arguments.emulate, arguments.output.resolve()
+    emulate = arguments.emulate
+    output = arguments.output.resolve()
 
-    stages, lanes = {}, max(1, len(os.sched_getaffinity(0)) // THREADS)
+    stages = {}
+    concurrency = max(1, len(os.sched_getaffinity(0)) // THREADS)
     for stage in arguments.stages:
         jobs = {
             name: job for name, job in commands(stage, emulate).items() if arguments.only in name
         }
         if jobs:
-            stages[stage] = (jobs, STAGE_S[stage], 1 if stage == "benchmark" else lanes)
+            stages[stage] = (jobs, STAGE_S[stage], 1 if stage == "benchmark" else concurrency)
     if not stages:
         parser.error(f"--only is {arguments.only!r}, which is in no name in tests/gpu_kit/plan.py")
 

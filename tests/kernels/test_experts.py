@@ -1,4 +1,4 @@
-"""Routing and the experts' products, against plain Python and float64."""
+"""Routing and the experts' matmuls, against plain Python and float64."""
 
 import math
 

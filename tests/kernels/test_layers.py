@@ -159,7 +159,7 @@ def test_queries_and_keys_are_normed_before_the_rotation(kernels, reference):
     check_attention(kernels, reference, Heads(4, 2, 64), [(19,), (1,)], norms=norms)
 
 
-def test_padding_tokens_and_spans_disturb_nothing(kernels, reference):
+def test_padding_tokens_and_sequences_disturb_nothing(kernels, reference):
     check_attention(kernels, reference, Heads(4, 2, 32), [(17, 2, 1), (1, 1, 0)], padding=3)
 
 
@@ -197,9 +197,9 @@ def test_a_query_sees_as_far_as_it_reaches(kernels, reference, before, after, bi
         qkv, heads, 0.2, ints(starts), expected, AttentionWindow(before, after, bias)
     )
     out = blank(kernels, *expected.shape)
-    reach = AttentionWindow(before, after, bias.to(kernels.device) if biased else None)
+    window = AttentionWindow(before, after, bias.to(kernels.device) if biased else None)
     arguments = placed(kernels, qkv), heads, 0.2, ints(starts, kernels.device)
-    kernels.segment_attention(*arguments, out, reach)
+    kernels.segment_attention(*arguments, out, window)
     assert_result(out, expected)
 
 

@@ -20,7 +20,7 @@ DELTA, MAMBA2 = Recurrence("delta", 1, 2, 36, 67, 4), Recurrence("mamba2", 2, 4,
 both_rules = pytest.mark.parametrize("shape", [DELTA, MAMBA2], ids=["delta", "mamba2"])
 
 
-class Span(NamedTuple):
+class Chunk(NamedTuple):
     """`saves` and `logs` are by token."""
 
     tokens: range
@@ -48,32 +48,32 @@ class Layer:
         slots, log = (random(6, 2, n) * torch.nan for n in (shape.state_values, shape.log_values))
         self.memory = RecurrentState(slots[:, 0], log[:, 1])
 
-    def step(self, *spans, padding=0):
-        """Each span's outputs. With `padding`, so many empty spans and unused tokens follow."""
+    def step(self, *chunks, padding=0):
+        """Each chunk's outputs. With `padding`, so many empty chunks and unused tokens follow."""
 
         def ints(values, *tail):
             return torch.tensor([*values, *tail], dtype=torch.int32, device=self.kernels.device)
 
         shape, unused = self.shape, [-1] * padding
-        spans = (*spans, *[Span(range(0))] * padding)
-        recurrent_metadata = RecurrentMetadata(
-            ints(accumulate((len(span.tokens) for span in spans), initial=0)),
-            ints(span.source for span in spans),
-            ints((span.saves.get(at, -1) for span in spans for at in span.tokens), *unused),
-            ints((span.logs.get(at, -1) for span in spans for at in span.tokens), *unused),
-            ints(accumulate((len(span.replays) for span in spans), initial=0)),
-            ints((row for span in spans for row in span.replays), -1),
+        chunks = (*chunks, *[Chunk(range(0))] * padding)
+        metadata = RecurrentMetadata(
+            ints(accumulate((len(chunk.tokens) for chunk in chunks), initial=0)),
+            ints(chunk.source for chunk in chunks),
+            ints((chunk.saves.get(at, -1) for chunk in chunks for at in chunk.tokens), *unused),
+            ints((chunk.logs.get(at, -1) for chunk in chunks for at in chunk.tokens), *unused),
+            ints(accumulate((len(chunk.replays) for chunk in chunks), initial=0)),
+            ints((row for chunk in chunks for row in chunk.replays), -1),
         )
-        fed = self.tokens[[at for span in spans for at in span.tokens] + unused]
+        fed = self.tokens[[at for chunk in chunks for at in chunk.tokens] + unused]
         fed = fed.to(self.kernels.dtype)
         channels, steps, strengths = fed[:, 1:].split([shape.channels, *[shape.heads] * 2], 1)
-        signals = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
+        inputs = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
         prepared = fed.new_empty(len(fed), shape.prepared_values, dtype=torch.float32)
         out = fed.new_empty(len(fed), shape.heads * shape.value_size)
-        self.kernels.recur(
-            signals, shape, self.weights, self.memory, recurrent_metadata, prepared, out
-        )
-        return out.split([*(len(span.tokens) for span in spans), padding])[: len(spans) - padding]
+        self.kernels.recur(inputs, shape, self.weights, self.memory, metadata, prepared, out)
+        return out.split([*(len(chunk.tokens) for chunk in chunks), padding])[
+            : len(chunks) - padding
+        ]
 
     def state(self, slot):
         shape = self.shape
@@ -84,8 +84,8 @@ class Layer:
 def test_outputs_match_the_reference(kernels, reference, shape):
     outputs = []
     for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
-        first = layer.step(Span(range(35), saves={34: 2}), Span(range(9, 10), saves={9: 0}))
-        second = layer.step(Span(range(35, 38), 2), Span(range(3), 0), padding=2)
+        first = layer.step(Chunk(range(35), saves={34: 2}), Chunk(range(9, 10), saves={9: 0}))
+        second = layer.step(Chunk(range(35, 38), 2), Chunk(range(3), 0), padding=2)
         outputs.append(torch.cat([*first, *second]))
     assert_close(*outputs)
 
@@ -93,22 +93,22 @@ def test_outputs_match_the_reference(kernels, reference, shape):
 @both_rules
 def test_no_bit_depends_on_cuts_forks_snapshots_or_drafts(sampler, shape):
     layer = Layer(sampler, shape)
-    [whole] = layer.step(Span(range(14), saves={9: 5, 13: 4}))
+    [whole] = layer.step(Chunk(range(14), saves={9: 5, 13: 4}))
 
-    def assert_continues(*spans, padding=0):
-        for span, out in zip(spans, layer.step(*spans, padding=padding), strict=True):
-            right = [at for at in span.tokens if at < len(whole)]
+    def assert_continues(*chunks, padding=0):
+        for chunk, out in zip(chunks, layer.step(*chunks, padding=padding), strict=True):
+            right = [at for at in chunk.tokens if at < len(whole)]
             assert torch.equal(out[: len(right)], whole[right])
 
-    assert_continues(Span(range(1), saves={0: 0}), padding=1)
+    assert_continues(Chunk(range(1), saves={0: 0}), padding=1)
     # In place, and then a snapshot that needs tokens from the state just overwritten.
-    assert_continues(Span(range(1, 3), 0, saves={1: 0, 2: 1}))
-    assert_continues(Span(range(2, 6), 0), Span(range(3, 5), 1), Span(range(3, 7), 1, {6: 2}))
+    assert_continues(Chunk(range(1, 3), 0, saves={1: 0, 2: 1}))
+    assert_continues(Chunk(range(2, 6), 0), Chunk(range(3, 5), 1), Chunk(range(3, 7), 1, {6: 2}))
     # Token 7 is sure. The drafts 8 and 9 are right, and 30 and 31 are not.
-    assert_continues(Span([7, 8, 9, 30, 31], 2, {7: 2}, {8: 3, 9: 0, 30: 1, 31: 2}))
+    assert_continues(Chunk([7, 8, 9, 30, 31], 2, {7: 2}, {8: 3, 9: 0, 30: 1, 31: 2}))
     assert_continues(
-        Span(range(10, 14), 2, {13: 0}, replays=(3, 0)),
-        Span(range(9, 12), 2, {9: 1}, replays=(3,)),
+        Chunk(range(10, 14), 2, {13: 0}, replays=(3, 0)),
+        Chunk(range(9, 12), 2, {9: 1}, replays=(3,)),
     )
     for slot, expected in [(0, 4), (1, 5)]:
         assert torch.equal(layer.state(slot), layer.state(expected))
@@ -116,7 +116,7 @@ def test_no_bit_depends_on_cuts_forks_snapshots_or_drafts(sampler, shape):
 
 def test_only_the_slots_and_rows_named_are_written(kernels):
     layer = Layer(kernels, MAMBA2)
-    layer.step(Span(range(3), saves={1: 4}, logs={2: 1}), padding=3)
+    layer.step(Chunk(range(3), saves={1: 4}, logs={2: 1}), padding=3)
     for stored, written in [(layer.memory.slots, [4]), (layer.memory.log, [1])]:
         assert stored.isfinite().any(1).nonzero().flatten().tolist() == written
 
@@ -131,8 +131,8 @@ def test_heads_of_real_sizes_match_the_reference(kernels, reference, shape):
         pytest.skip("too slow to emulate")
     outputs = []
     for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
-        first = layer.step(Span(range(18), saves={17: 0}), Span(range(1), saves={0: 1}))
-        outputs.append(torch.cat([*first, *layer.step(Span([18], 0), Span([1], 1))]))
+        first = layer.step(Chunk(range(18), saves={17: 0}), Chunk(range(1), saves={0: 1}))
+        outputs.append(torch.cat([*first, *layer.step(Chunk([18], 0), Chunk([1], 1))]))
     assert_close(*outputs)
 
 

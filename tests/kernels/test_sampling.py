@@ -1,4 +1,4 @@
-"""The rules of kernels/sampling.py that shape one draw, on every back end."""
+"""The rules of kernels/sampling.py that shape one logits row, on every back end."""
 
 import math
 from collections import Counter
@@ -80,7 +80,7 @@ def assert_frequencies(tokens, probabilities):
         pytest.param([4, 1], {"stops": [0], "min_length": 10}, 0, id="stop allowed at minimum"),
     ],
 )
-def test_the_winner_of_a_hand_worked_draw(sampler, logits, rule, expected):
+def test_the_winner_of_a_hand_worked_logits_row(sampler, logits, rule, expected):
     assert winner(sampler, logits, **rule) == expected
 
 
@@ -137,7 +137,7 @@ def test_the_filters_cut_where_transformers_does(sampler, vocabulary, top_k, top
 
 @pytest.mark.parametrize("logits", [[-INF] * 3, [NAN] * 3])
 @pytest.mark.parametrize("rule", [{}, {"temperature": 1, "top_k": 2, "top_p": 0.5}])
-def test_a_draw_with_no_possible_token_emits_nothing(sampler, logits, rule):
+def test_a_logits_row_with_no_possible_token_emits_nothing(sampler, logits, rule):
     rows = [
         Row([logits], **rule),
         Row([[1, 2, 3]], allowed=[[]], **rule),
@@ -148,11 +148,11 @@ def test_a_draw_with_no_possible_token_emits_nothing(sampler, logits, rule):
 
 @pytest.mark.parametrize("rule", [{}, {"temperature": 1, "top_k": 3, "top_p": 0.9}])
 def test_the_best_token_is_found_wherever_it_lies(sampler, rule):
-    places = [*range(0, 2100, 61), 2100]
-    logits = torch.randn(len(places), 2101)
-    logits[range(len(places)), places] = 40
-    emitted = verify(sampler, [Row([draw], **rule) for draw in logits])
-    assert emitted == [[place] for place in places]
+    peaks = [*range(0, 2100, 61), 2100]
+    logits = torch.randn(len(peaks), 2101)
+    logits[range(len(peaks)), peaks] = 40
+    emitted = verify(sampler, [Row([logits_row], **rule) for logits_row in logits])
+    assert emitted == [[peak] for peak in peaks]
 
 
 def test_noise_is_the_documented_function_of_key_position_and_token(sampler):

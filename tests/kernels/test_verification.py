@@ -10,11 +10,11 @@ from support.sampling import Row, verify
 
 
 def choosing(*choices):
-    """Logits for each draw: a token, or a tuple of tokens that the draw likes in that order."""
+    """Logits for each position: a token, or a tuple of tokens that it prefers in that order."""
     logits = torch.zeros(len(choices), 10)
-    for draw, choice in zip(logits, choices, strict=True):
+    for logits_row, choice in zip(logits, choices, strict=True):
         for rank, token in enumerate(choice if isinstance(choice, tuple) else [choice]):
-            draw[token] = 90 - 30 * rank
+            logits_row[token] = 90 - 30 * rank
     return logits
 
 
@@ -44,7 +44,7 @@ def emitted_tokens(sampler, drafts, strategy=Strategy.TARGET_MATCH, **rule):
         ),
         pytest.param([1, 2, 3], {"mode": Mode.REFUSE}, [1], id="the row refuses"),
         pytest.param(
-            [1, 2, 3], {"allowed": [None, [5], None, None]}, [1, 5], id="each draw's mask"
+            [1, 2, 3], {"allowed": [None, [5], None, None]}, [1, 5], id="a mask for each row"
         ),
         pytest.param([1, 2, 3], {"allowed": [[1], [], None, None]}, [1], id="a dead end"),
         pytest.param([1, 2, 3], {"stops": [2], "min_length": 12}, [1, 0], id="a stop too early"),
@@ -79,14 +79,14 @@ def test_a_long_run_of_drafts_is_accepted_whole(sampler):
     assert verify(sampler, [Row(choosing(*tokens), tokens[:-1])]) == [tokens]
 
 
-def test_penalties_count_the_drafts_before_each_draw(sampler):
+def test_penalties_count_the_drafts_before_each_logits_row(sampler):
     row = Row([[3.5, 1, 0]] * 5, [0] * 4, history=[2], prompt_length=1, position=1, frequency=1)
     assert verify(sampler, [row]) == [[0, 0, 0, 1]]
 
 
 def test_drafts_never_change_the_tokens_under_target_match(sampler):
     logits, rule = torch.randn(8, 50), {"temperature": 0.9, "top_p": 0.8, "key": -12345}
-    alone = [Row([draw], position=10 + at, **rule) for at, draw in enumerate(logits)]
+    alone = [Row([logits_row], position=10 + at, **rule) for at, logits_row in enumerate(logits)]
     tokens = [token for [token] in verify(sampler, alone)]
     spoiled = [*tokens[:4], (tokens[4] + 1) % 50, *tokens[5:-1]]
     rows = [Row(logits, tokens[:-1], **rule), Row(logits, spoiled, **rule)]

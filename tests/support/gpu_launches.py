@@ -11,7 +11,7 @@ from .quantised import random_quantised
 LLAMA_8B = Heads(32, 8, 128)
 
 
-def launch_product(kernels, form, rows):
+def launch_matmul(kernels, form, rows):
     """`form` is one of `support.quantised.SHAPES`, or `plain`."""
     weight = torch.zeros(64, 4096) if form == "plain" else random_quantised(form, 64, 4096)
     x = torch.empty(rows, 4096, dtype=kernels.dtype)

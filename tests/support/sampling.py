@@ -20,7 +20,7 @@ _UNWRITTEN = -77
 
 @dataclass
 class Row:
-    logits: list  # one row of logits for each draw
+    logits: list  # one row of logits for each position
     drafts: list = field(default_factory=list)
     mode: Mode = Mode.VERIFY
     position: int = 10
@@ -38,20 +38,24 @@ class Row:
     stops: list = field(default_factory=list)
     bias: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
-    allowed: list | None = None  # for each draw, the tokens that its mask allows, or None
+    allowed: list | None = None  # for each position, the tokens that its mask allows, or None
 
 
 def stage(rows, device):
-    """The logits and the draws of `rows`, and an output that is yet to be written."""
-    logits = [torch.as_tensor(draw, dtype=torch.float32) for row in rows for draw in row.logits]
+    """The logits and the sampling metadata of `rows`, and an output that is yet to be written."""
+    logits = [
+        torch.as_tensor(logits_row, dtype=torch.float32)
+        for row in rows
+        for logits_row in row.logits
+    ]
     logits = torch.stack(logits) if logits else torch.empty(0, 8)
     allowed = [tokens for row in rows for tokens in row.allowed or [None] * len(row.logits)]
-    masked = [draw for draw, tokens in enumerate(allowed) if tokens is not None]
+    masked = [logits_row for logits_row, tokens in enumerate(allowed) if tokens is not None]
     bits = np.zeros((len(masked), 32 * math.ceil(logits.shape[1] / 32)), dtype=bool)
     mask_rows = [-1] * len(allowed)
-    for at, draw in enumerate(masked):
-        bits[at, list(allowed[draw])] = True
-        mask_rows[draw] = at
+    for at, logits_row in enumerate(masked):
+        bits[at, list(allowed[logits_row])] = True
+        mask_rows[logits_row] = at
     words = np.packbits(bits, axis=1, bitorder="little").view(np.int32)
 
     def tensor(values, dtype=torch.int32):
@@ -66,7 +70,7 @@ def stage(rows, device):
     def joined(name):
         return tensor([value for row in rows for value in getattr(row, name)])
 
-    draws = SamplingMetadata(
+    metadata = SamplingMetadata(
         starts=starts("logits"),
         drafts=tensor([draft for row in rows if len(row.logits) for draft in [*row.drafts, -1]]),
         modes=column("mode"),
@@ -92,21 +96,25 @@ def stage(rows, device):
         mask_rows=tensor(mask_rows),
         masks=torch.from_numpy(words).to(device),
     )
-    assert len(draws.drafts) == len(logits)
+    assert len(metadata.drafts) == len(logits)
     sizes = len(logits), len(rows)
-    return logits.to(device), draws, SamplerOutput(*(tensor([_UNWRITTEN] * size) for size in sizes))
+    return (
+        logits.to(device),
+        metadata,
+        SamplerOutput(*(tensor([_UNWRITTEN] * size) for size in sizes)),
+    )
 
 
 def verify(kernels, rows, strategy=Strategy.TARGET_MATCH, window=0):
     """Return the tokens of each row, checking that the inputs survive and unused slots hold -1."""
-    logits, draws, out = stage(rows, kernels.device)
-    inputs = [logits, *(getattr(draws, item.name) for item in fields(draws))]
+    logits, metadata, out = stage(rows, kernels.device)
+    inputs = [logits, *(getattr(metadata, item.name) for item in fields(metadata))]
     before = [tensor.clone() for tensor in inputs]
-    kernels.sample(logits, draws, strategy, window, out)
+    kernels.sample(logits, metadata, strategy, window, out)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
 
     tokens, emitted = out.tokens.tolist(), []
-    bounds = pairwise(draws.starts.tolist())
+    bounds = pairwise(metadata.starts.tolist())
     for (start, end), count in zip(bounds, out.counts.tolist(), strict=True):
         assert 0 <= count <= end - start
         assert tokens[start + count : end] == [-1] * (end - start - count)

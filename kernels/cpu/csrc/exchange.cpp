@@ -1,6 +1,7 @@
 // The ranks of one machine exchange activations through memory that they share, in rounds. In a
-// round each rank fills one of its two slots, counts up, and reads the others' once they have too.
-// So no rank is more than a round ahead, and none fills a slot that another is still reading.
+// round each rank fills one of its two slots, posts the round's number, and reads the others' slots
+// once they have posted too. So no rank is more than a round ahead, and none fills a slot that
+// another is still reading.
 #if defined(__linux__)
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -9,7 +10,7 @@
 
 #include <climits>
 
-#include "operation.h"
+#include "core/operation.h"
 
 struct Exchange {
   static constexpr Int HEAD_BYTES = 4096;  // exchange.py knows this, and where `abandoned` lies
@@ -37,8 +38,8 @@ struct Exchange {
       while (!ready()) {
         sleepers++;
 #if defined(__linux__)
-        timespec most{0, 100'000'000};
-        syscall(SYS_futex, &rounds, FUTEX_WAIT, round - 1, &most, 0, 0);
+        timespec timeout{0, 100'000'000};
+        syscall(SYS_futex, &rounds, FUTEX_WAIT, round - 1, &timeout, 0, 0);
 #else
         usleep(50);
 #endif
@@ -49,9 +50,9 @@ struct Exchange {
 
   char* memory;
   Int slot_floats, rank, ranks;
-  Rows own, out;
+  Rows local, out;
   Int rows, width;
-  Int adding;  // every rank has whole rows, and `out` is `own`
+  Int adding;  // set for an all-reduce, in which every rank has whole rows and `out` is `local`
 
   void run(Pool& pool) const {
     Int widest = adding ? width : ceil_div(width, ranks);
@@ -61,19 +62,23 @@ struct Exchange {
         round(pool, row, std::min(height, rows - row), column, columns);
   }
 
-  // Exchanges `height` rows of at most `columns`, counted from the start of each rank's share.
+  // Exchanges `height` rows of at most `columns`, counted from the start of each rank's shard.
   void round(Pool& pool, Int row, Int height, Int column, Int columns) const {
     uint32_t round = mailbox(rank).rounds + 1;
-    auto count = [&](Int of) { return std::min(columns, end(of) - first(of) - column); };
-    auto slot = [&](Int of) { return Rows{mailbox(of).slot(round, slot_floats), count(of)}; };
+    auto count = [&](Int member) {
+      return std::min(columns, end(member) - first(member) - column);
+    };
+    auto slot = [&](Int member) {
+      return Rows{mailbox(member).slot(round, slot_floats), count(member)};
+    };
     pool.run_rows(height, columns / 4, [&](Int r) {
-      std::copy_n(own[row + r] + column, count(rank), slot(rank)[r]);
+      std::copy_n(local[row + r] + column, count(rank), slot(rank)[r]);
     });
     mailbox(rank).post(round);
     for (Int turn = 0; turn < ranks; turn++) {
       Int other = (rank + turn) % ranks;
       Rows to = out.from(row, first(other) + column);
-      if (to.data == own.from(row, column).data && other == rank) continue;
+      if (to.data == local.from(row, column).data && other == rank) continue;
       mailbox(other).await(round);
       pool.run_rows(height, columns / 4, [&](Int r) {
         const float* from = slot(other)[r];
@@ -85,11 +90,11 @@ struct Exchange {
     }
   }
 
-  Mailbox& mailbox(Int of) const {
-    return *(Mailbox*)(memory + of * (HEAD_BYTES + 2 * slot_floats * sizeof(float)));
+  Mailbox& mailbox(Int member) const {
+    return *(Mailbox*)(memory + member * (HEAD_BYTES + 2 * slot_floats * sizeof(float)));
   }
-  Int first(Int of) const { return adding ? 0 : width * of / ranks; }
-  Int end(Int of) const { return adding ? width : width * (of + 1) / ranks; }
+  Int first(Int member) const { return adding ? 0 : width * member / ranks; }
+  Int end(Int member) const { return adding ? width : width * (member + 1) / ranks; }
 };
 
 OPERATION(exchange, Exchange);

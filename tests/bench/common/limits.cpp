@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "pool.h"
+#include "core/pool.h"
 
 volatile float sink;
 

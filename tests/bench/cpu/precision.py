@@ -1,4 +1,4 @@
-"""How far each kind of CPU product moves log-probabilities from transformers' in float32."""
+"""How far each kind of CPU matmul moves log-probabilities from transformers' in float32."""
 
 import argparse
 import os
@@ -44,8 +44,8 @@ def main():
 
     settings = {"threads": len(os.sched_getaffinity(0)), "kv_cache_gb": None}
     engines = {
-        products: make_engine(args.model, cpu_products=products, **settings)
-        for products in ("float32", "bfloat16")
+        matmuls: make_engine(args.model, cpu_products=matmuls, **settings)
+        for matmuls in ("float32", "bfloat16")
     }
     prompts = AutoTokenizer.from_pretrained(args.model).apply_chat_template(
         [

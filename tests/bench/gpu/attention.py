@@ -32,8 +32,8 @@ class Batch:
     tables: list[Tensor]
 
     @classmethod
-    def random(cls, kernels, heads, spans, layers):
-        counts, lengths = zip(*spans, strict=True)
+    def random(cls, kernels, heads, sequences, layers):
+        counts, lengths = zip(*sequences, strict=True)
         needs = [-(-length // BLOCK) for length in lengths]
         tensor = partial(torch.randn, dtype=kernels.dtype, device=kernels.device)
         queries = tensor(sum(counts), heads.queries, heads.size)
@@ -79,14 +79,14 @@ def flashinfer(module, batch):
 def flash_attention(module, batch, **options):
     def unpaged(cache):
         """Keys and values, each [positions, KV heads, size]."""
-        spans = zip(batch.tables, batch.lengths, strict=True)
+        sequences = zip(batch.tables, batch.lengths, strict=True)
         by_token = cache.permute(1, 0, 3, 2, 4)
-        return torch.cat([by_token[:, table].flatten(1, 2)[:, :n] for table, n in spans], 1)
+        return torch.cat([by_token[:, table].flatten(1, 2)[:, :n] for table, n in sequences], 1)
 
-    spans = (*map(batch.starts, (batch.counts, batch.lengths)), max(batch.counts))
+    sequences = (*map(batch.starts, (batch.counts, batch.lengths)), max(batch.counts))
     attend = partial(module.flash_attn_varlen_func, causal=True, **options)
     return [
-        partial(attend, batch.queries, *unpaged(cache), *spans, max(batch.lengths))
+        partial(attend, batch.queries, *unpaged(cache), *sequences, max(batch.lengths))
         for cache in batch.caches
     ]
 
@@ -121,8 +121,8 @@ def report_attention(kernels_with, shape, sizes):
         "ours, batch_invariant": partial(ours, kernels_with(None, True)),
     }
     for arm, prepare in (arms | dict(installed_peers())).items():
-        for step, spans in kinds.items():
-            case = Batch.random(kernels, heads, spans, -(-shape["num_hidden_layers"] // 2))
+        for step, sequences in kinds.items():
+            case = Batch.random(kernels, heads, sequences, -(-shape["num_hidden_layers"] // 2))
             try:
                 launches = prepare(case)
                 assert_close(launches[0](), ours(kernels, case)[0]())

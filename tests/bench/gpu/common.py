@@ -24,6 +24,8 @@ from support.fake_runner import FixedCosts
 
 @dataclass(frozen=True)
 class Sizes:
+    """The batch sizes, lengths and repetitions of a benchmark run."""
+
     batches: tuple[int, ...] = (1, 64)
     context: int = 1024  # tokens before the first decoded one
     prefill: int = 4096
@@ -59,12 +61,13 @@ TINY_HYBRID = {
 
 
 def shrunk(shape):
+    """Return a model's config fields at sizes that emulation can afford."""
     experts = TINY_EXPERTS if "num_experts" in shape else {}
     return shape | TINY_SHAPE | experts | (TINY_HYBRID if "layer_types" in shape else {})
 
 
 def parse_arguments(description, option, choices):
-    """The chosen ones of `choices`, the back end, and whether it is emulated."""
+    """Return the selected `choices`, the back end, and whether it is emulated."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(option, dest="chosen", nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
@@ -79,19 +82,19 @@ def parse_arguments(description, option, choices):
 
 
 def timed(work, rounds):
-    """Seconds until the device has finished, after one round of warm-up."""
+    """Return the seconds until the device finishes `work`, after one round of warm-up."""
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     return Figure(tuple([seconds(lambda: (work(), wait())) for _ in range(1 + rounds)][1:]))
 
 
 def device_seconds(kernels, launches, rounds):
-    """The mean of `launches`, replayed as one graph so that no Python lies between them."""
+    """Return the mean time of `launches`, replayed as one graph with no Python between them."""
     replay = kernels.gpu.capture(lambda: [launch() for launch in launches])
     return timed(replay, rounds).median / len(launches)
 
 
 def measure_card(kernels, sizes):
-    """Bytes a second, as the better of reading and copying, and operations a second."""
+    """Return the GPU's bytes a second, the better of reading and copying, and its matmul rate."""
     tensor = partial(torch.randn, dtype=kernels.dtype, device=kernels.device)
     source, target = tensor(2, sizes.stream_bytes // kernels.dtype.itemsize)
     a, b, product = tensor(3, sizes.matrix_side, sizes.matrix_side)
@@ -106,18 +109,18 @@ def measure_card(kernels, sizes):
 
 
 def random_peer(kernels, shape, sizes, context):
-    """A model of transformers, with room for sequences that start at `context` tokens."""
-    positions = max(context + _room(sizes), sizes.prefill + 32)
+    """Return a random transformers model, long enough to decode from `context` tokens."""
+    positions = max(context + _max_decoded(sizes), sizes.prefill + 32)
     config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=positions)
     with kernels.device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=kernels.dtype).eval()
 
 
 def start_engine(kernels, peer, sizes, **settings):
-    """With a copy of the peer's weights. It drafts nothing, so its costs need no calibration."""
+    """Start an engine on the peer's weights. It drafts nothing, so it needs no calibration."""
     config, weights, batch = peer.config, peer.state_dict(), max(sizes.batches)
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    tokens = batch * (sizes.context + _room(sizes)) + 2 * config.max_position_embeddings
+    tokens = batch * (sizes.context + _max_decoded(sizes)) + 2 * config.max_position_embeddings
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(SafetensorsFiles, "tensor", lambda _, name, shape=None: weights[name]),
@@ -144,7 +147,7 @@ def random_request(engine, prompt_tokens, max_tokens, adapter=None):
 
 
 def time_steps(engine, lengths, sizes, prefill=0, adapters=(None,)):
-    """Whole steps, from scheduling to text, of sequences that decode from these lengths.
+    """Time whole steps, from scheduling to text, of sequences that decode from these lengths.
 
     With `prefill`, each step also takes a new prompt of that many tokens. Nothing but the engine
     waits for the device, so one step's host work overlaps another's device work, as in a server.
@@ -156,7 +159,9 @@ def time_steps(engine, lengths, sizes, prefill=0, adapters=(None,)):
             engine.add(engine.prepare(random_request(engine, prefill, 1, next(turns))))
         return engine.step()
 
-    with _decoding(engine, [random_request(engine, n, _room(sizes), next(turns)) for n in lengths]):
+    with _decoding(
+        engine, [random_request(engine, n, _max_decoded(sizes), next(turns)) for n in lengths]
+    ):
         step(), step()
         samples = tuple([seconds(step) for _ in range(sizes.rounds)])
         answered = len(step())
@@ -185,6 +190,6 @@ def _decoding(engine, requests):
     run(engine)
 
 
-def _room(sizes):
+def _max_decoded(sizes):
     """The most tokens that a sequence decodes: while others are prefilled, and then while timed."""
     return 2 * sizes.rounds + 32

@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for every supported card, in more shapes than the tests can afford.
 
 It needs no GPU. The exit status is 1 if a kernel would not fit, spills over 16 bytes, leaves the
-tensor cores idle or does not load ahead, or if the invariant products differ in their instructions.
+tensor cores idle or does not load ahead, or if the invariant matmuls differ in their instructions.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from prefixserve.kernels.interface import Heads
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from support.emulator import emulated_kernels
 from support.gpu_compilers import SHARED_KIB, faults, sum_order, triton_target
-from support.gpu_launches import LLAMA_8B, launch_adapters, launch_attention, launch_product
+from support.gpu_launches import LLAMA_8B, launch_adapters, launch_attention, launch_matmul
 from support.quantised import SHAPES
 
 SPILL_BYTES = 16  # for each thread
@@ -31,14 +31,14 @@ HEADS = {
 }
 
 
-def products(kernels, form):
+def matmuls(kernels, form):
     for rows in (1, 100, 512):
-        launch_product(kernels, form, rows)
+        launch_matmul(kernels, form, rows)
 
 
 def attention(kernels, heads):
-    for tokens, spans in (1, 1), (512, 1):
-        launch_attention(kernels, heads, tokens, spans)
+    for tokens, num_seqs in (1, 1), (512, 1):
+        launch_attention(kernels, heads, tokens, num_seqs)
 
 
 def cases():
@@ -50,7 +50,7 @@ def cases():
                 launch = partial(attention, heads=heads)
                 yield f"attention {name}{kind}{mode}", cache, invariant, launch
         for form in ["plain"] * invariant + list(SHAPES):
-            yield f"product {form}{mode}", None, invariant, partial(products, form=form)
+            yield f"matmul {form}{mode}", None, invariant, partial(matmuls, form=form)
 
 
 def check(architecture, cache, invariant, launch):

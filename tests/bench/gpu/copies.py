@@ -23,12 +23,12 @@ def report_copies(kernels_with, shape, sizes):
     memory = pages.allocate(0, counts[-1])
     for count in counts:
         blocks = random.sample(range(cache.shape[1]), count)
-        places = (0, blocks, memory, random.sample(range(len(memory)), count))
+        locations = (0, blocks, memory, random.sample(range(len(memory)), count))
         host, expected = torch.from_numpy(memory[:count]), cache[:, blocks]
         device = torch.empty_like(host, device=kernels.device)
         directions = {
-            "to the host": (partial(pages.save, *places, held=True), host, device),
-            "to the card": (partial(pages.load, *places), device, host),
+            "to the host": (partial(pages.save, *locations, held=True), host, device),
+            "to the card": (partial(pages.load, *locations), device, host),
         }
         plain_s = {
             name: timed(partial(target.copy_, source, non_blocking=True), sizes.rounds).median

@@ -8,19 +8,19 @@ from prefixserve.kernels.experts import Routes
 
 
 def expert_values(layer):
-    """The weights of one expert."""
+    """Return the number of weights in one expert."""
     return sum(side.outputs * side.inputs for side in (layer.up, layer.down))
 
 
 def expert_work(layers, rows):
-    """The weights that `rows` tokens are expected to read, and those that each is multiplied by."""
+    """Return how many weights `rows` tokens are expected to read, and how many each one uses."""
     routing, values = layers[0].router.routing, sum(map(expert_values, layers))
     read = routing.experts * (1 - (1 - routing.chosen / routing.experts) ** rows)
     return read * values, routing.chosen * values
 
 
 def expert_operations(kernels, layers, x):
-    """As `operations` in gpu.py gives them."""
+    """Return the experts' rows for `operations` in steps.py."""
     routing, tensor = layers[0].router.routing, partial(torch.empty, device=kernels.device)
     logits, size = tensor(len(x), routing.experts).normal_(), (len(x), routing.chosen)
     routes, out = Routes(tensor(size, dtype=torch.int32), tensor(size)), torch.empty_like(x)

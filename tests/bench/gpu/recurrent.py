@@ -10,34 +10,34 @@ _STATE_BYTES = 4
 
 
 def recurrent_work(layers, sequences, rows):
-    """The bytes of state that a step reads and writes, and its operations on them."""
+    """Return the bytes of state that a step reads and writes, and its operations on them."""
     values = sum(layer.shape.matrix_values for layer in layers)
     return 2 * sequences * values * _STATE_BYTES, 7 * rows * values
 
 
 def recurrent_operations(kernels, layers, sequences, tokens):
-    """As `operations` in gpu.py gives them. Each sequence updates its own slot in place."""
+    """Return rows for `operations` in steps.py. Each sequence updates its own slot in place."""
     shape, rows = layers[0].shape, sequences * tokens
     tensor = partial(torch.randn, dtype=kernels.dtype, device=kernels.device)
-    own = torch.arange(sequences + 1, dtype=torch.int32, device=kernels.device)
-    unused = own.new_full((rows,), -1)
+    indices = torch.arange(sequences + 1, dtype=torch.int32, device=kernels.device)
+    unused = indices.new_full((rows,), -1)
     saves = unused.clone()
-    saves[tokens - 1 :: tokens] = own[:-1]
-    recurrent_metadata = RecurrentMetadata(own * tokens, own[:-1], saves, unused, own * 0, unused)
+    saves[tokens - 1 :: tokens] = indices[:-1]
+    metadata = RecurrentMetadata(indices * tokens, indices[:-1], saves, unused, indices * 0, unused)
     slots = kernels.allocate_states(sequences, len(layers), shape.state_values).zero_()
     log = kernels.allocate_states(1, 1, shape.log_values)[:, 0]
     prepared = tensor(rows, shape.prepared_values, dtype=torch.float32)
-    signals = RecurrentInputs(tensor(rows, shape.channels), *tensor(2, rows, shape.heads))
+    inputs = RecurrentInputs(tensor(rows, shape.channels), *tensor(2, rows, shape.heads))
     out, gates = tensor(2, rows, shape.heads * shape.value_size)
     weight = torch.ones(out.shape[1], device=kernels.device)
 
-    recur = partial(kernels.recur, signals, shape)
+    recur = partial(kernels.recur, inputs, shape)
     launches = [
         partial(
             recur,
             layer.coefficients,
             RecurrentState(slots[:, at], log),
-            recurrent_metadata,
+            metadata,
             prepared,
             out,
         )
@@ -46,6 +46,6 @@ def recurrent_operations(kernels, layers, sequences, tokens):
     moved, computed = recurrent_work(layers[:1], sequences, rows)
     norm = partial(kernels.gated_norm, out, gates, weight, shape.value_size, 1e-6, False)
     return {
-        "recur": (launches, moved + signals.channels.nbytes + out.nbytes, computed),
+        "recur": (launches, moved + inputs.channels.nbytes + out.nbytes, computed),
         "gated_norm": ([norm] * len(layers), 3 * out.nbytes, 0),
     }

@@ -35,7 +35,7 @@ from bench.gpu.common import (
     timed,
 )
 from bench.gpu.experts import expert_operations, expert_work
-from bench.gpu.quantised import product, quantised_matrices
+from bench.gpu.quantised import matmul, quantised_matrices
 from bench.gpu.recurrent import recurrent_operations, recurrent_work
 from gpu_kit.events import emit
 from gpu_kit.plan import MODELS, QUANTISED
@@ -52,7 +52,9 @@ SAMPLING = {
         "history": list(range(100)),
     },
 }
-DECODE_TARGET, PREFILL_TARGET, SAMPLING_TARGET = 0.8, 0.65, 0.03
+DECODE_TARGET = 0.8  # of the bandwidth limit
+PREFILL_TARGET = 0.65  # of the matmul rate
+SAMPLING_TARGET = 0.03  # of a decoding step, at most
 
 
 def verdict(ratio, target):
@@ -60,14 +62,14 @@ def verdict(ratio, target):
 
 
 def sublayers(decoder):
-    """The attention mixers, the recurrent ones, and each layer's feed-forward."""
+    """Return the attention layers, the recurrent layers, and each layer's feed-forward."""
     mixers, mlps = ([layer.branches[at].sublayer for layer in decoder.layers] for at in (0, 1))
     recurrent = [mixer for mixer in mixers if isinstance(mixer, Recurrent)]
     return [mixer for mixer in mixers if not isinstance(mixer, Recurrent)], recurrent, mlps
 
 
 def projections(decoder):
-    """{name: its matrix in each layer}"""
+    """Return {name of a projection: its matrix in each layer}."""
     attentions, recurrent, mlps = sublayers(decoder)
     found = {
         "qkv": [attention.qkv.matrix for attention in attentions],
@@ -85,14 +87,17 @@ def projections(decoder):
 
 
 def operations(runner, quantised, sequences, tokens, earlier):
-    """For one step, {name: (a launch for each layer, bytes that one moves, its operations)}.
+    """Return one step's kernels, as {name: (a launch for each layer, bytes, operations)}.
 
     Each launch has its own layer's weights and cache, so that none finds them in the card's L2.
     """
-    decoder, rows = runner.decoder, sequences * tokens
+    decoder = runner.decoder
+    rows = sequences * tokens
     [attention, *_], recurrent, mlps = sublayers(decoder)
     kernels, model, heads = decoder.kernels, decoder.model, attention.heads
-    layers, size, shape = decoder.layers, kernels.dtype.itemsize, Shape(rows, sequences)
+    layers = decoder.layers
+    size = kernels.dtype.itemsize
+    shape = Shape(rows, sequences)
     runner.inputs.fill(
         synthetic_step(runner.capacity, sequences, tokens, 0, earlier).spans, shape, None
     )
@@ -100,7 +105,9 @@ def operations(runner, quantised, sequences, tokens, earlier):
     batch, cache = runner.inputs.batch(shape), runner.cache.normal_()
     levels = [decoder.layout.layer_cache(cache, layer) for layer in model.caches]
     rotary = Rotation(attention.rotary.table(model.context_tokens).to(kernels.device))
-    [pages], query_width, kv_width = batch.pages, heads.queries * heads.size, heads.kv * heads.size
+    [pages] = batch.pages
+    query_width = heads.queries * heads.size
+    kv_width = heads.kv * heads.size
 
     def tensor(width, count=rows):
         return torch.randn(count, width, dtype=kernels.dtype, device=kernels.device)
@@ -109,13 +116,14 @@ def operations(runner, quantised, sequences, tokens, earlier):
     qkv, mixed = tensor(query_width + 2 * kv_width), tensor(query_width)
     found = {}
     for name, matrices in (projections(decoder) | quantised).items():
-        found[f"linear: {name}"] = product(kernels, matrices, tensor(matrices[0].outputs))
+        found[f"linear: {name}"] = matmul(kernels, matrices, tensor(matrices[0].outputs))
     output = [decoder.embeddings.output] * 2
-    found["linear: logits"] = product(kernels, output, runner.logits[:sequences])
+    found["linear: logits"] = matmul(kernels, output, runner.logits[:sequences])
     norms = [layer.branches[1].norm.weight for layer in layers]
     found["rms_norm"] = (
         [partial(kernels.rms_norm, x, norm, 1e-5, normed, residual) for norm in norms],
-        *(4 * x.nbytes, 0),
+        4 * x.nbytes,
+        0,
     )
     if isinstance(mlps[0], Experts):
         found |= expert_operations(kernels, mlps, x)
@@ -137,7 +145,7 @@ def operations(runner, quantised, sequences, tokens, earlier):
 
 
 def least_work(decoder, sequences, tokens, earlier):
-    """What any implementation of a step has to do: bytes read, and operations."""
+    """Return the bytes that any implementation of a step must read, and its operations."""
     attentions, recurrent, mlps = sublayers(decoder)
     heads, rows = attentions[0].heads, sequences * tokens
     body = sum(matrix.data.numel() for each in projections(decoder).values() for matrix in each)
@@ -153,7 +161,7 @@ def least_work(decoder, sequences, tokens, earlier):
 
 
 def time_peer(peer, sequences, tokens, earlier, rounds):
-    """A pass and an argmax."""
+    """Time one forward pass and an argmax in transformers."""
     ids = torch.randint(peer.config.vocab_size, (sequences, earlier or tokens), device=peer.device)
     step = partial(peer, ids, logits_to_keep=1)
     if earlier:
@@ -180,13 +188,14 @@ def report_kernels(runner, formats, steps, sizes, bandwidth, matrix_rate):
 
 
 def report_steps(engine, peer, steps, sizes, bandwidth, matrix_rate):
-    """Returns the seconds of a decoding step, by the number of sequences."""
+    """Time whole steps, and return a decoding step's seconds by the number of sequences."""
     rows, decode_s = [], {}
     for step, (sequences, tokens, earlier) in steps.items():
         read, computed = least_work(engine.runner.decoder, sequences, tokens, earlier)
         if earlier:
             ours = time_steps(engine, [earlier] * sequences, sizes)
-            limit_s, target, decode_s[sequences] = read / bandwidth, DECODE_TARGET, ours.median
+            limit_s, target = read / bandwidth, DECODE_TARGET
+            decode_s[sequences] = ours.median
         else:
             ours = time_prefill(engine, sizes)
             limit_s, target = computed / matrix_rate, PREFILL_TARGET
@@ -202,14 +211,15 @@ def report_steps(engine, peer, steps, sizes, bandwidth, matrix_rate):
 
 
 def report_sampling(kernels, vocabulary, decode_s, sizes):
-    """Against a step without drafts, which is the shorter one."""
+    """Time sampling as a share of a step without drafts, which is the shorter kind of step."""
     rows, logits = [], 3 * torch.randn(1 + sizes.drafts, vocabulary)
     for sequences, step_s in decode_s.items():
         for drafts in (0, sizes.drafts):
             for name, rule in SAMPLING.items():
-                draw = partial(Row, logits[: 1 + drafts], [0] * drafts, **rule)
-                staged, draws, out = stage([draw(key=i) for i in range(sequences)], kernels.device)
-                launch = partial(kernels.sample, staged, draws, Strategy.ACCEPT_ALL, 0, out)
+                sequence = partial(Row, logits[: 1 + drafts], [0] * drafts, **rule)
+                batch = [sequence(key=i) for i in range(sequences)]
+                staged, metadata, out = stage(batch, kernels.device)
+                launch = partial(kernels.sample, staged, metadata, Strategy.ACCEPT_ALL, 0, out)
                 took = device_seconds(kernels, [launch] * 4, sizes.rounds)
                 share = took / step_s
                 case = {"sampling": name, "sequences": sequences, "drafts": drafts}
@@ -243,7 +253,7 @@ def report(kernels, models, sizes):
 
 
 def report_tiny(kernels, models):
-    """The same steps at sizes whose figures mean nothing."""
+    """Run the report at sizes that emulation can afford. Its figures mean nothing."""
     report(kernels, {name: shrunk(shape) for name, shape in models.items()}, TINY_SIZES)
 
 

@@ -1,4 +1,4 @@
-"""Quantised products, for each layout and instruction set."""
+"""Quantised matmuls, for each layout and instruction set."""
 
 import platform
 from pathlib import Path
@@ -37,7 +37,7 @@ def pair(request):
         return tuple(CpuKernels(torch.bfloat16, threads) for threads in (1, 3))
 
 
-def product(kernels, x, matrix):
+def matmul(kernels, x, matrix):
     out = torch.full((len(x), matrix.outputs + 1), 7.0)
     kernels.linear(x, matrix, out[:, :-1])
     assert (out[:, -1] == 7).all()
@@ -66,13 +66,13 @@ def mixed(inputs):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("inputs", [40, 608])
-def test_a_product_loses_only_the_rounding_of_its_inputs(pair, shape, inputs):
+def test_a_matmul_loses_only_the_rounding_of_its_inputs(pair, shape, inputs):
     weight, bias = random_quantised(shape, 75, inputs), torch.randn(75)
     matrix, exact = pair[0].pack(weight, bias), weight.dequantised()
     x = whole_numbers(13, inputs, weight.parts[0].sample.order)
-    assert_near(product(pair[0], x, matrix), F.linear(x, exact, bias))
+    assert_near(matmul(pair[0], x, matrix), F.linear(x, exact, bias))
     x = torch.randn(13, inputs)
-    assert_near(product(pair[0], x, matrix), F.linear(x, exact, bias), 0.02)
+    assert_near(matmul(pair[0], x, matrix), F.linear(x, exact, bias), 0.02)
 
 
 @pytest.mark.parametrize("table", [counting(4), counting(5, 16), counting(6, 32), INT8])
@@ -87,20 +87,20 @@ def test_the_largest_codes_and_inputs_overflow_nothing(pair, table):
     x = torch.tensor([[127.0], [-127.0]]).expand(-1, 64).contiguous()
     # With 8-bit codes and no dot product of four bytes, these round up from 63.5.
     share = 0.008 if table == INT8 else 1e-5
-    assert_near(product(pair[0], x, pair[0].pack(weight)), x @ weight.dequantised().T, share)
+    assert_near(matmul(pair[0], x, pair[0].pack(weight)), x @ weight.dequantised().T, share)
 
 
 def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
     single, many = pair
     weight, x = mixed(288), torch.randn(400, 288)
     bias = torch.randn(len(weight))
-    whole, matrix = product(many, x, many.pack(weight, bias)), single.pack(weight, bias)
+    whole, matrix = matmul(many, x, many.pack(weight, bias)), single.pack(weight, bias)
     for first, end in [(0, 73), (73, 148), (148, 212), (212, 221), (221, 376)]:
         expected = F.linear(x, weight[first:end].dequantised(), bias[first:end])
         assert_near(whole[:, first:end], expected, 0.02)
     for count in range(1, 15):
         rows = torch.randperm(len(x))[:count]
-        assert torch.equal(product(single, x[rows], matrix), whole[rows])
+        assert torch.equal(matmul(single, x[rows], matrix), whole[rows])
 
 
 @pytest.mark.parametrize("outputs", [200, 300, 1700])
@@ -110,7 +110,7 @@ def test_a_lone_row_takes_several_streams_and_keeps_its_bits(pair, outputs):
     for weight in (plain, parts[0], concatenate([*parts[:3], plain, *parts[3:]])):
         matrix = pair[0].pack(weight, torch.randn(len(weight)))
         for kernels in pair:
-            assert torch.equal(product(kernels, x[:1], matrix), product(kernels, x, matrix)[:1])
+            assert torch.equal(matmul(kernels, x[:1], matrix), matmul(kernels, x, matrix)[:1])
 
 
 def test_quantised_experts_have_the_same_bits_in_any_batch(pair, reference):
@@ -142,7 +142,7 @@ def test_a_quantised_table_embeds_its_rows(pair):
 def test_zeros_give_zeros_and_nan_spoils_only_its_row(pair):
     weight, x = mixed(64), torch.randn(3, 64)
     x[0], x[1, 5] = 0, torch.nan
-    out = product(pair[0], x, pair[0].pack(weight))
+    out = matmul(pair[0], x, pair[0].pack(weight))
     assert not out[0].any() and out[1].isnan().all() and out[2].isfinite().all()
 
 

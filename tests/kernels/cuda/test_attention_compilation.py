@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from prefixserve.kernels.cuda import attention
+from prefixserve.kernels.cuda.attention import launch as attention
 from prefixserve.kernels.interface import Heads
 from support.emulator import emulated_kernels
 from support.gpu_compilers import faults, triton_target

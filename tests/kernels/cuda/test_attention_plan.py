@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from prefixserve.kernels.cuda.attention_pieces import plan_pieces
+from prefixserve.kernels.cuda.attention.plan import plan_pieces
 from prefixserve.kernels.interface import PagedKV
 from support.emulator import emulated_kernels
 from support.gpu_launches import LLAMA_8B
@@ -15,10 +15,10 @@ from support.gpu_launches import LLAMA_8B
 GROUP = LLAMA_8B.queries // LLAMA_8B.kv
 
 
-def plans(spans, invariant=False, processors=132):
-    """For (count, length) spans: {a tile's height: {(span, first row): its pieces}}."""
+def plans(seqs, invariant=False, processors=132):
+    """For (count, length) seqs: {a tile's height: {(seq, first row): its pieces}}."""
     kernels = emulated_kernels(torch.float16, None, invariant, processors=processors)
-    launch, found, (counts, lengths) = kernels.gpu.launch_triton, {}, zip(*spans, strict=True)
+    launch, found, (counts, lengths) = kernels.gpu.launch_triton, {}, zip(*seqs, strict=True)
 
     def only_plan(kernel, grid, *values, **fixed):
         if kernel is plan_pieces:
@@ -30,7 +30,7 @@ def plans(spans, invariant=False, processors=132):
             assert len({tuple(row[:7]) for row in busy}) == len(busy)
 
     kernels.gpu.launch_triton, ints = only_plan, torch.IntTensor
-    numbers = ints(range(len(spans)))  # as table starts, they name each row's span
+    numbers = ints(range(len(seqs)))  # as table starts, they name each row's seq
     pages = PagedKV(
         ints([0, *accumulate(counts)]), ints(lengths), numbers, *[numbers] * 2, 16, None
     )
@@ -58,11 +58,11 @@ def test_a_mixed_step_gives_prefills_wide_tiles_and_the_rest_narrow_ones():
 def test_every_row_of_any_step_is_in_exactly_one_tile(seed):
     rng = random.Random(seed)
     counts = rng.choices([0, 1, 5, 8, 9, 70], [2, 20, 3, 1, 1, 1], k=rng.choice([2, 30, 270]))
-    spans = [(n, n and n + rng.choice([0, 100, 3000, 90_000])) for n in [*counts, 1]]
+    seqs = [(n, n and n + rng.choice([0, 100, 3000, 90_000])) for n in [*counts, 1]]
     rows = [
-        (span, row)
-        for height, tiles in plans(spans, seed % 2 == 1, rng.choice([1, 132])).items()
-        for span, first in tiles
-        for row in range(first, min(first + height, spans[span][0] * GROUP))
+        (seq, row)
+        for height, tiles in plans(seqs, seed % 2 == 1, rng.choice([1, 132])).items()
+        for seq, first in tiles
+        for row in range(first, min(first + height, seqs[seq][0] * GROUP))
     ]
-    assert sorted(rows) == [(at, r) for at, (n, _) in enumerate(spans) for r in range(n * GROUP)]
+    assert sorted(rows) == [(at, r) for at, (n, _) in enumerate(seqs) for r in range(n * GROUP)]

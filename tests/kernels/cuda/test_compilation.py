@@ -37,11 +37,11 @@ PROGRAMS = {
 }
 
 
-def launch_triton_kernels(kernels, tokens, spans, window=None, offset=0):
-    launch_attention(kernels, LLAMA_8B, tokens, spans, window, offset=offset)
+def launch_triton_kernels(kernels, tokens, num_seqs, window=None, offset=0):
+    launch_attention(kernels, LLAMA_8B, tokens, num_seqs, window, offset=offset)
     launch_adapters(kernels, tokens, (4096, 1024, 1024)[offset % 3 :], offset)
     qkv = torch.empty(tokens, LLAMA_8B.width, dtype=kernels.dtype)
-    starts = torch.zeros(offset + spans + 1, dtype=torch.int32)[offset:]
+    starts = torch.zeros(offset + num_seqs + 1, dtype=torch.int32)[offset:]
     kernels.segment_attention(qkv, LLAMA_8B, 1.0, starts, qkv)
 
 
@@ -58,7 +58,7 @@ def test_triton_kernels_load_ahead_and_use_the_tensor_cores(architecture):
     kernels = emulated_kernels(torch.bfloat16, processors=132)
     only = "" if architecture == 90 else "attend_pages"
     with triton_target(kernels.gpu, architecture, only) as compiled:
-        launch_triton_kernels(kernels, tokens=2048, spans=2)
+        launch_triton_kernels(kernels, tokens=2048, num_seqs=2)
     assert len({kernel.name for kernel in compiled}) == (1 if only else 6)
     for kernel in compiled:
         assert not faults(kernel, 8 * (kernel.name == "project_up")), kernel.name
@@ -89,7 +89,7 @@ def test_no_batch_shape_makes_triton_compile_again(monkeypatch):
     kernels = emulated_kernels(torch.float16, processors=132)
     with triton_target(kernels.gpu, 121):  # for which no other test has compiled them
         for offset, window in enumerate([None, 1, 4096, 1000]):
-            for tokens, spans in [
+            for tokens, num_seqs in [
                 (1, 1),
                 (5, 1),
                 (16, 16),
@@ -98,7 +98,7 @@ def test_no_batch_shape_makes_triton_compile_again(monkeypatch):
                 (999, 1),
                 (999, 9),
             ]:
-                launch_triton_kernels(kernels, tokens, spans, window, offset)
+                launch_triton_kernels(kernels, tokens, num_seqs, window, offset)
     assert sorted(name for name, _ in variants) == [
         *["attend_pages"] * 2,  # narrow and wide tiles
         *("attend_segments", "merge_pieces", "merge_pieces", "plan_pieces"),

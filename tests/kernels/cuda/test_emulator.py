@@ -1,7 +1,5 @@
 """The emulator catches the bugs that it is there to catch, when they are planted."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -14,11 +12,10 @@ from support.emulator import EmulatedGpu, emulated_kernels
 from support.emulator.process import KernelFault
 from support.sampling import Row, random_row, verify
 
-FOLDER = Path(programs.__file__).parent
 BARRIERS = [
     (name, number)
     for name in ("block.cuh", "scores.cuh", "sampling.cu")
-    for number, line in enumerate((FOLDER / name).read_text().splitlines(), 1)
+    for number, line in enumerate((programs.SOURCES / name).read_text().splitlines(), 1)
     if "__syncthreads" in line
 ]
 PLANTED = {

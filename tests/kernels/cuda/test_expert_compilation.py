@@ -43,7 +43,7 @@ def test_raw_kernels_compile_without_spills(architecture):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_products_compile_onto_the_tensor_cores_without_spills(architecture):
+def test_matmuls_compile_onto_the_tensor_cores_without_spills(architecture):
     decode = launch(architecture, [1])
     prefill = launch(architecture, [512], ClippedSwiglu(1.702, 7.0), biased=True)
     instruction = TENSOR_CORES[architecture]

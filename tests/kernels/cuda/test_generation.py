@@ -193,7 +193,7 @@ def test_overlapped_steps_keep_their_tokens_on_the_device(model, engine, monkeyp
     assert carried == [False, True, True, True]
 
 
-def test_adapters_add_two_launches_to_each_product(model, monkeypatch):
+def test_adapters_add_two_launches_to_each_matmul(model, monkeypatch):
     lora, names = {"folder": ".", "max_resident": 1, "max_rank": 4}, []
     gpu = backend(f"{CUDA}-float32").gpu
     monkeypatch.setattr(gpu, "launch", lambda *_: None)
@@ -201,8 +201,8 @@ def test_adapters_add_two_launches_to_each_product(model, monkeypatch):
         gpu, "launch_triton", lambda kernel, *_, **__: names.append(kernel.__name__)
     )
     start(model, f"{CUDA}-float32", graphs={"enabled": False}, lora=lora)  # which runs one step
-    products = 2 * 4  # in each layer: Q, K and V; the output; gate and up; down
-    assert names.count("project_down") == names.count("project_up") == products
+    matmuls = 2 * 4  # in each layer: Q, K and V; the output; gate and up; down
+    assert names.count("project_down") == names.count("project_up") == matmuls
 
 
 def test_quantised_weights_serve_under_graphs_with_an_adapter_and_8_bit_kv(model, tmp_path):

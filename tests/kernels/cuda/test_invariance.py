@@ -43,7 +43,7 @@ def all_equal(results):
 @pytest.mark.parametrize(
     ("form", "invariant"), [("plain", True), ("q4_0", True), *[("q4_0", False)] * (not ON_GPU)]
 )
-def test_a_product_sums_alike_in_every_tiling(form, invariant):
+def test_a_matmul_sums_alike_in_every_tiling(form, invariant):
     kernels, weight = kernels_in_mode(invariant), random_quantised("q4_0", 24, 1120)
     matrix = kernels.pack(weight.dequantised() if form == "plain" else weight, torch.randn(24))
     x, results = torch.randn(130, 1120).to(kernels.device, kernels.dtype), []
@@ -74,7 +74,7 @@ def test_an_adapter_sums_alike_in_any_batch(invariant):
 @pytest.mark.parametrize(
     ("heads", "length", "window"),
     [(Heads(2, 1, 16), 8210, 1100), (Heads(2, 1, 32, latent=16), 1040, 520)],
-    ids=["past the last lane", "latent, a window"],
+    ids=["past the last split", "latent, a window"],
 )
 def test_attention_sums_alike_however_it_is_chunked_cut_and_batched(
     monkeypatch, invariant, heads, length, window
@@ -90,7 +90,7 @@ def test_attention_sums_alike_however_it_is_chunked_cut_and_batched(
         paged.fed = [0, length - counts[1]]
         return paged.feed(counts, padding=1)[-1]
 
-    # The chunk comes first, since it stores its keys. It begins in another lane than it ends in.
+    # The chunk comes first, since it stores its keys. It begins in another split than it ends in.
     # On one processor the longer context's tile stays whole, and on four it is cut.
     results = [last_row((70, 30), 1), last_row((0, 1), 4)]
     assert all_equal(results) == invariant
@@ -104,7 +104,7 @@ def test_a_request_gets_the_same_bits_alone_and_chunked_among_others(family, tmp
     model = save_tiny_model(tmp_path / "model", **SMALL | FAMILIES[family])
     adapter = save_adapter(tmp_path / "adapter", model, target_modules=["o_proj"])
     kernels = kernels_in_mode(True, "bfloat16" if ON_GPU else "float32")
-    for in_cublas in ("multiply", "multiply_batch"):
+    for in_cublas in ("matmul", "batched_matmul"):
         monkeypatch.setattr(kernels.gpu, in_cublas, None)
     monkeypatch.setattr(assembly, "calibrate", lambda *_: FixedCosts())
     lora = {"folder": ".", "max_resident": 1, "max_rank": 4}

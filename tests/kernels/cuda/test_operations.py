@@ -89,7 +89,7 @@ def test_a_long_context_gives_one_answer_however_it_is_split(
         assert_close(ours.feed((count,)), theirs.feed((count,)))
 
 
-def test_spans_are_found_among_hundreds_of_empty_ones(kernels, reference):
+def test_sequences_are_found_among_hundreds_of_empty_ones(kernels, reference):
     heads, counts = Heads(1, 1, 32), [0] * 260
     counts[3], counts[255], counts[256], counts[259] = 2, 1, 17, 1
     check_attention(kernels, reference, heads, [counts])

@@ -4,7 +4,7 @@
 // A sum therefore starts at -zero x the sum of its inputs.
 #pragma once
 
-#include "../tile.h"
+#include "../matmul/tile.h"
 
 typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef int16_t Halves __attribute__((vector_size(4 * LANES)));
@@ -14,7 +14,7 @@ using WordsAcross = Words[TILE_VECTORS];  // a lane for each output of a panel
 
 INLINE Words splat_word(uint32_t x) { return x + Words{}; }
 
-// Computed here and now. GCC would put off a group's additions, and spill all their operands.
+// Forces x to be computed here. GCC would put off a group's additions, and spill their operands.
 INLINE Words settled(Words x) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(x));
@@ -47,7 +47,7 @@ INLINE void add_dots(WordsAcross& sums, const WordsAcross& w, Words x) {
   }
 }
 
-// From what the first and the last two bytes of each lane would start at.
+// Returns a sum's initial value, given those for the first two and the last two bytes of a lane.
 template <bool WIDE>
 INLINE uint32_t start_of(int32_t low, int32_t high) {
   return low + high;

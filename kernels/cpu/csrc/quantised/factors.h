@@ -1,7 +1,7 @@
-// A chunk's scales and offsets, from their packed factors to one float for each group and output.
+// Expands a chunk's packed scales and offsets to one float for each group and output.
 #pragma once
 
-#include "../part.h"
+#include "../matmul/part.h"
 
 using Across = Floats[TILE_VECTORS];  // one number for each output of a panel
 

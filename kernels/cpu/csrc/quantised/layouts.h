@@ -1,7 +1,7 @@
 // The layouts of codes. Each packs a group, reads it back, prepares inputs and multiplies a chunk.
 #pragma once
 
-#include "product.h"
+#include "inner_loop.h"
 
 enum Values { SIGNED, UNSIGNED, TABLED };
 
@@ -57,11 +57,11 @@ struct Integers {
   static INLINE void prepare(const float* x, Prepared& to) { to.template round<WIDE, ZERO>(x); }
 
   template <int ROWS>
-  static INLINE void multiply(const ChunkProduct& p) {
+  static INLINE void multiply(const ChunkMatmul& p) {
     multiply_groups<Integers, ROWS>(p);
   }
 
-  static INLINE void multiply_streams(const ChunkProduct& p, Int streams, Int apart) {
+  static INLINE void multiply_streams(const ChunkMatmul& p, Int streams, Int apart) {
     multiply_groups<Integers>(p, streams, apart);
   }
 
@@ -91,7 +91,7 @@ struct Float8 {
   using Prepared = float[GROUP];
 
   struct Operand {
-    const ChunkProduct& p;
+    const ChunkMatmul& p;
 
     INLINE void read(size_t k, Int, Across& row) const {
       prefetch_burst<TILE_WIDTH * 5 / 4>(p.ahead + k * p.step / 4);
@@ -117,13 +117,13 @@ struct Float8 {
   }
 
   template <int ROWS>
-  static void multiply(const ChunkProduct& p) {
+  static void multiply(const ChunkMatmul& p) {
     Rows sums{(float*)p.sums, TILE_WIDTH};
     Operand w{p};
     multiply_tile<ROWS, TILE_VECTORS, Operand>({p.x, w, 0, p.groups * GROUP, 0, sums, sums});
   }
 
-  static void multiply_streams(ChunkProduct p, Int streams, Int apart) {
+  static void multiply_streams(ChunkMatmul p, Int streams, Int apart) {
     for (Int s = 0; s < streams; s++, p.codes += apart, p.factors++, p.sums++) {
       p.ahead = p.codes + CHUNK_INPUTS * TILE_WIDTH, p.step = 4 * TILE_WIDTH;
       multiply<1>(p);

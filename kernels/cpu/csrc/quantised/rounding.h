@@ -1,4 +1,4 @@
-// A group of inputs, rounded to int8.
+// Quantises a group of activations to int8, for the integer dot products.
 #pragma once
 
 #include "dot.h"

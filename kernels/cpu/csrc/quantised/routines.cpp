@@ -1,13 +1,13 @@
-// What is done to a quantised part, for each layout of its codes.
+// Packs, reads and multiplies a quantised part, for each layout of its codes.
 #include "layouts.h"
 
-// A factor as `Codes` has it.
+// A factor as Python's `Codes` holds it, before packing.
 struct GivenFactor {
   const char* values;
   Int spans, span;
 };
 
-// Whole panels of a part, as `Codes` has them.
+// Whole panels of a part as Python's `Codes` holds them, and the memory to pack them into.
 struct Piece {
   const uint8_t* codes;
   const uint8_t* stored;  // what to store for each code, or null for the code itself
@@ -34,7 +34,7 @@ inline void pack_factor(const Factor& factor, const GivenFactor& given, Int row,
   }
 }
 
-// A prepared row has the layout's groups.
+// The routines of one layout. Its prepared row of inputs is an array of `Layout::Prepared`.
 template <class Layout>
 struct RoutinesOf {
   using Prepared = typename Layout::Prepared;
@@ -100,6 +100,7 @@ struct RoutinesOf {
     }
   }
 
+  // Calls `body` with `rows` as a compile-time constant.
   template <int ROWS = TILE_ROWS, int FEWEST = 1, class Body>
   static INLINE void with_constant(Int rows, Body body) {
     if constexpr (ROWS > FEWEST)
@@ -108,12 +109,12 @@ struct RoutinesOf {
   }
 
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
-  static void multiply(const Part& part, const PanelProduct& p) {
+  static void multiply(const Part& part, const PanelMatmul& p) {
     constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = LIKE_ZEN3 ? 8192 : 4096;
     Int all_groups = ceil_div(part.inputs, GROUP), bands = ceil_div(p.rows, BAND);
     Int passes = ceil_div(p.rows, TILE_ROWS);
     Expanded factors;
-    ChunkProduct tile{{}, nullptr, &factors, Expanded::has_offsets(part), 0, part.table};
+    ChunkMatmul tile{{}, nullptr, &factors, Expanded::has_offsets(part), 0, part.table};
     tile.ahead = passes == 1 ? p.panel + NEAR_BYTES : p.next;
     tile.step = ceil_div(part.panel_bytes, passes * all_groups * (GROUP / 4));
     for (Int top = 0, rows; top < p.rows; top += rows) {
@@ -142,7 +143,7 @@ struct RoutinesOf {
     }
   }
 
-  static INLINE void multiply_tile(const ChunkProduct& tile, Int rows, bool widened) {
+  static INLINE void multiply_tile(const ChunkMatmul& tile, Int rows, bool widened) {
     if constexpr (Layout::WIDENS)
       if (widened)
         return with_constant<TILE_ROWS, (TILE_ROWS + 1) / 2>(rows, [&](auto count) {
@@ -151,11 +152,11 @@ struct RoutinesOf {
     with_constant(rows, [&](auto count) { Layout::template multiply<count>(tile); });
   }
 
-  static void multiply_streams(const Part& part, const StreamsProduct& p) {
-    Expanded factors[MOST_STREAMS];
-    Across sums[MOST_STREAMS];
+  static void multiply_streams(const Part& part, const StreamsMatmul& p) {
+    Expanded factors[MAX_STREAMS];
+    Across sums[MAX_STREAMS];
     Int apart = p.panels_apart * part.panel_bytes;
-    ChunkProduct row{{}, nullptr, factors, Expanded::has_offsets(part), 0, part.table, sums};
+    ChunkMatmul row{{}, nullptr, factors, Expanded::has_offsets(part), 0, part.table, sums};
     p.start(as_rows(sums));
     for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
       for (Int s = 0; s < p.streams; s++) factors[s].read<GROUP>(part, p.panel + s * apart + at);
@@ -167,7 +168,7 @@ struct RoutinesOf {
   }
 };
 
-// As `Layout` in codings.py.
+// What the library exports for each layout. `Layout` in codings.py mirrors it.
 struct Description {
   Routines routines;
   void (*pack)(const Part&, const Piece&);

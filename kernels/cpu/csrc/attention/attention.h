@@ -1,0 +1,164 @@
+// Attention with an online softmax, for queries that share one head of keys and values.
+//
+// Keys come in chunks that start at multiples of CHUNK, and a position that a query cannot see
+// changes none of its sums. So a query's bits do not depend on the queries beside it.
+#pragma once
+
+#include "../matmul/tile.h"
+
+constexpr Int CHUNK = 64;
+
+// Keys or values that are floats in plain rows.
+struct Dense {
+  Rows rows;
+
+  template <int VECTORS>
+  INLINE void read(Int k, Int column, Floats (&row)[VECTORS]) const {
+    UNROLL for (int v = 0; v < VECTORS; v++) row[v] = load(rows[k] + column + v * LANES);
+  }
+};
+
+// The scales of one chunk of an int8 cache, by which its keys and values are multiplied.
+struct ChunkScales {
+  float keys[CHUNK], values[CHUNK];
+};
+
+class Attention {
+ public:
+  static constexpr Int MAX_QUERIES = 16 * TILE_ROWS;
+
+  // `memory` must hold `floats_needed(size)` floats. Values may be shorter than keys.
+  Attention(Int size, Int value_size, float scale, float* memory)
+      : size_(size),
+        value_size_(value_size),
+        scale_(scale),
+        queries_{memory, round_up(size, LANES)},
+        mixed_(queries_.from(MAX_QUERIES)) {}
+
+  static Int floats_needed(Int size) { return 2 * MAX_QUERIES * round_up(size, LANES); }
+
+  // The query sees positions [first, end). Neither bound may be less than the last query's.
+  // Its `sink` is a score that has no value, and `bias[position]` joins that position's score.
+  void add_query(const float* query, Int first, Int end, float* out, float sink = -INF,
+                 const float* bias = nullptr) {
+    for_vectors(size_, [&] VECTOR_BODY {
+      store(queries_[count_] + at, load(query + at, lanes) * scale_);
+      store(mixed_[count_] + at, Floats{});
+    });
+    states_[count_++] = {Floats{}, -1e30f, sink, first, end, out, bias};
+  }
+
+  // Adds the chunk that starts at position `base` to each query's softmax. Keys are an operand of
+  // [size][CHUNK], and values of [CHUNK][value size]. Values are read only at positions that some
+  // query sees; the rest may be anything.
+  template <bool SCALES = false, class Keys, class Values>
+  void absorb(Int base, const Keys& keys, const Values& values,
+              const ChunkScales* scales = nullptr) {
+    for (Int row = 0; row < count_; row += TILE_ROWS) {
+      Int rows = std::min<Int>(TILE_ROWS, count_ - row);
+      Int first = std::max<Int>(states_[row].first - base, 0);
+      Int end = std::min(states_[row + rows - 1].end - base, CHUNK);
+      if (first >= end) continue;
+      alignas(Floats) float scores[TILE_ROWS][CHUNK];
+      Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
+      multiply_across(Matmul<Keys>{queries_.from(row), keys, 0, size_, 0, {}, weights}, rows, end);
+      for (Int r = 0; r < rows; r++)
+        update_softmax<SCALES>(scores[r], scales, base, states_[row + r], mixed[r]);
+      multiply_across(Matmul<Values>{weights, values, first, end, 0, mixed, mixed}, rows,
+                      value_size_);
+    }
+  }
+
+  // Divides each query's weighted sum by its softmax's denominator, and writes its output.
+  void finish() {
+    for (Int row = 0; row < count_; row++) {
+      const State& state = states_[row];
+      float mass = sum_of(state.mass);
+      if (state.sink > -INF) mass += exp(splat(std::min(87.f, state.sink - state.peak)))[0];
+      float inverse_mass = 1 / mass;
+      for_vectors(value_size_, [&] VECTOR_BODY {
+        store(state.out + at, load(mixed_[row] + at) * inverse_mass, lanes);
+      });
+    }
+  }
+
+ private:
+  // One query's online softmax. `peak` is its highest score, and `mass` the sum of its weights.
+  struct State {
+    Floats mass;
+    float peak, sink;
+    Int first, end;
+    float* out;
+    const float* bias;
+  };
+
+  // Turns scores into weights relative to the running peak, and rescales what came before.
+  template <bool SCALES>
+  INLINE void update_softmax(float* scores, const ChunkScales* scales, Int base, State& state,
+                             float* mixed) const {
+    if (SCALES)
+      UNROLL for (Int at = 0; at < CHUNK; at += LANES)
+        store(scores + at, load(scores + at) * load(scales->keys + at));
+    if (state.bias) add_bias(scores, base, state);
+    if (state.first > base || state.end < base + CHUNK)
+      hide(scores, state.first - base, state.end - base);
+    Floats peaks = load(scores);
+    UNROLL for (Int at = LANES; at < CHUNK; at += LANES) peaks = max(peaks, load(scores + at));
+    if (any_reaches(peaks, splat(state.peak))) {
+      float peak = max_of(peaks);
+      Floats fade = exp(splat(state.peak - peak));
+      for (Int at = 0; at < value_size_; at += LANES) store(mixed + at, load(mixed + at) * fade);
+      state.mass *= fade;
+      state.peak = peak;
+    }
+    Floats mass = state.mass, peak = splat(state.peak);
+    UNROLL for (Int at = 0; at < CHUNK; at += LANES) {
+      Floats weights = exp(load(scores + at) - peak);
+      mass += weights;
+      // A hidden position's scale may be NaN.
+      if (SCALES) weights = weights > 0.f ? weights * load(scales->values + at) : weights;
+      store(scores + at, weights);
+    }
+    state.mass = mass;
+  }
+
+  static void add_bias(float* scores, Int base, const State& state) {
+    Int end = std::min(state.end - base, CHUNK);
+    for (Int at = std::max<Int>(state.first - base, 0); at < end; at++)
+      scores[at] += state.bias[base + at];
+  }
+
+  // Masks the scores outside [first, end).
+  static void hide(float* scores, int32_t first, int32_t end) {
+    for (int32_t at = 0; at < CHUNK; at += LANES) {
+      Ints positions = lane_numbers() + at;
+      Floats visible = positions < end ? load(scores + at) : splat(-INF);
+      store(scores + at, positions < first ? splat(-INF) : visible);
+    }
+  }
+
+  Int size_, value_size_, count_ = 0;
+  float scale_;
+  Rows queries_, mixed_;
+  State states_[MAX_QUERIES];
+};
+
+// Up to MAX_QUERIES of one sequence's queries for one key head, counted by token and then by head.
+struct QueryBatch {
+  Int sequence, head, first, end;
+};
+
+inline std::vector<QueryBatch> batch_queries(const int32_t* starts, Int sequences,
+                                             const Heads& heads, Int parts) {
+  // Batches shrink, down to one tile, until there are `parts` of them for the threads to share.
+  Int all = (starts[sequences] - starts[0]) * heads.queries;
+  Int batch_size = std::min(Attention::MAX_QUERIES, round_up(ceil_div(all, parts), TILE_ROWS));
+  std::vector<QueryBatch> batches;
+  for (Int sequence = 0; sequence < sequences; sequence++) {
+    Int queries = (starts[sequence + 1] - starts[sequence]) * heads.group();
+    for (Int head = 0; head < heads.kv; head++)
+      for (Int first = 0; first < queries; first += batch_size)
+        batches.push_back({sequence, head, first, std::min(queries, first + batch_size)});
+  }
+  return batches;
+}

@@ -1,0 +1,127 @@
+// Causal attention over the paged KV cache, for prefill, decoding and verification alike.
+#include "latent.h"
+
+// The pages of one chunk. They are scattered, so the hardware cannot guess the next: each read in
+// one chunk prefetches the same offset in the chunk that follows.
+struct ChunkPages {
+  Cached* pages[CHUNK / PAGE];
+};
+
+struct PagedKeys {
+  ChunkPages now, next;
+  Int size;
+
+  template <int VECTORS>
+  INLINE void read(Int d, size_t position, Floats (&row)[VECTORS]) const {
+    UNROLL for (int v = 0; v < VECTORS; v++, position += LANES) {
+      Int offset = (size + d) * PAGE + position % PAGE;
+      row[v] = load(now.pages[position / PAGE] + offset);
+      if (v * LANES % PAGE == 0) __builtin_prefetch(next.pages[position / PAGE] + offset);
+    }
+  }
+};
+
+struct PagedValues {
+  ChunkPages now, next;
+  Int size;
+
+  // A row of values may end inside a vector. The rest of that vector still lies in the page.
+  template <int VECTORS>
+  INLINE void read(size_t position, Int d, Floats (&row)[VECTORS]) const {
+    Int offset = position % PAGE * size + d;
+    prefetch<VECTORS * LANES * sizeof(Cached)>(next.pages[position / PAGE] + offset);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+      row[v] = load(now.pages[position / PAGE] + offset + v * LANES);
+  }
+};
+
+struct PagedAttention {
+  Rows queries, out;
+  Cache cache;
+  const int32_t *starts, *lengths, *table_starts, *tables;
+  Int num_seqs, window;  // a window of 0 is unbounded
+  double scale;
+  const float* sinks;
+
+  void run(Pool& pool) const {
+    // Each batch unpacks a latent anew, so there are as few as keep the threads busy.
+    Int parts = (cache.latent ? 1 : 3) * pool.threads();
+    auto batches = batch_queries(starts, num_seqs, cache.heads, parts);
+    pool.run(batches.size(), [&](size_t task) {
+      attend(batches[task], batches[std::min(task + 1, batches.size() - 1)]);
+    });
+  }
+
+  Int first_seen(Int position) const {
+    return window ? std::max<Int>(0, position + 1 - window) : 0;
+  }
+
+  Int position_of(const QueryBatch& batch, Int query) const {
+    Int seq = batch.sequence;
+    return lengths[seq] - (starts[seq + 1] - starts[seq]) + query / cache.heads.group();
+  }
+
+  // The first and last positions that any query of the batch sees.
+  Int first_seen(const QueryBatch& batch) const {
+    return first_seen(position_of(batch, batch.first));
+  }
+  Int last_seen(const QueryBatch& batch) const { return position_of(batch, batch.end - 1); }
+
+  // A page that the batch cannot see may not exist. The nearest that it can see stands in.
+  ChunkPages chunk(const QueryBatch& batch, Int base) const {
+    const int32_t* table = tables + table_starts[batch.sequence];
+    Int first = first_seen(batch), last = last_seen(batch);
+    ChunkPages chunk;
+    for (Int i = 0; i < CHUNK / PAGE; i++) {
+      Int position = std::clamp(base + i * PAGE, first, last);
+      chunk.pages[i] =
+          cache.page(table[position / cache.block_size], batch.head, position % cache.block_size);
+    }
+    return chunk;
+  }
+
+  void attend(const QueryBatch& batch, const QueryBatch& following) const {
+    Int size = cache.heads.size, group = cache.heads.group();
+    Int attention_floats = Attention::floats_needed(size);
+    float* memory = scratch(attention_floats + LatentChunk::floats_needed(cache));
+    Attention attention(size, cache.value_size(), scale, memory);
+    for (Int query = batch.first; query < batch.end; query++) {
+      Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
+      Int head = batch.head * group + query % group;
+      attention.add_query(queries[token] + head * size, first_seen(position), position + 1,
+                          out[token] + head * cache.value_size(), sinks ? sinks[head] : -INF);
+    }
+    Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
+    for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {
+      next = base + CHUNK <= last ? chunk(batch, base + CHUNK)
+                                  : chunk(following, first_seen(following) / CHUNK * CHUNK);
+      if (cache.latent)
+        absorb_latents(attention, base, last, now, next, {cache, memory + attention_floats});
+      else
+        absorb_pages(attention, base, now, next);
+    }
+    attention.finish();
+  }
+
+  INLINE void absorb_pages(Attention& attention, Int base, const ChunkPages& now,
+                           const ChunkPages& next) const {
+    Int size = cache.heads.size;
+    ChunkScales scales;
+    for (Int i = 0; SCALED && i < CHUNK / PAGE; i++) {
+      std::copy_n(cache.key_scales(now.pages[i]), PAGE, scales.keys + i * PAGE);
+      std::copy_n(cache.value_scales(now.pages[i]), PAGE, scales.values + i * PAGE);
+      prefetch<2 * PAGE * sizeof(float)>(cache.key_scales(next.pages[i]));
+    }
+    attention.absorb<SCALED>(base, PagedKeys{now, next, size}, PagedValues{now, next, size},
+                             &scales);
+  }
+
+  static void absorb_latents(Attention& attention, Int base, Int last, const ChunkPages& now,
+                             const ChunkPages& next, const LatentChunk& chunk) {
+    for (Int i = 0; i < CHUNK / PAGE && base + i * PAGE <= last; i++)
+      chunk.unpack(now.pages[i], i * PAGE, next.pages[i]);
+    attention.absorb(base, chunk.keys(), chunk.values());
+  }
+};
+
+OPERATION(paged_attention, PagedAttention);

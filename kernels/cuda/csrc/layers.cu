@@ -1,0 +1,77 @@
+// Embeddings, norms and activations, which work within one token's row. blockIdx.x is the token.
+
+extern "C" __global__ void __launch_bounds__(1024) embed(
+    const int* tokens, const T* table, long long table_stride, float scale,
+    T* out, long long out_stride, int width) {
+  table += tokens[blockIdx.x] * table_stride;
+  out += blockIdx.x * out_stride;
+  EACH_PACK(column, width) {
+    Floats values = load(table + column);
+    EACH_LANE(i) values[i] *= scale;
+    store(out + column, values);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(1024) rms_norm(
+    const T* x, long long x_stride, T* residual, long long residual_stride,
+    const float* weight, float eps, T* out, long long out_stride, int width) {
+  x += blockIdx.x * x_stride;
+  out += blockIdx.x * out_stride;
+  if (residual) residual += blockIdx.x * residual_stride;
+
+  float squares = 0;
+  EACH_PACK(column, width) {
+    const Floats values = load_sum(x, residual, column);
+    if (residual) store(residual + column, values);
+    squares += sum_of_squares(values);
+  }
+  const float factor = rsqrtf(block_reduce(squares, Sum()) / width + eps);
+  EACH_PACK(column, width) {
+    Floats values = load((residual ? residual : x) + column), weights = load(weight + column);
+    EACH_LANE(i) values[i] *= factor * weights[i];
+    store(out + column, values);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(1024) layer_norm(
+    const T* x, long long x_stride, const T* residual, long long residual_stride,
+    const float* weight, const float* bias, float eps, T* out, long long out_stride, int width) {
+  x += blockIdx.x * x_stride;
+  out += blockIdx.x * out_stride;
+  if (residual) residual += blockIdx.x * residual_stride;
+
+  float sum = 0, squares = 0;
+  EACH_PACK(column, width) {
+    Floats values = load_sum(x, residual, column);
+    EACH_LANE(i) sum += values[i];
+  }
+  const float mean = block_reduce(sum, Sum()) / width;
+  EACH_PACK(column, width) squares += sum_of_squares(load_sum(x, residual, column), mean);
+  const float factor = rsqrtf(block_reduce(squares, Sum()) / width + eps);
+  EACH_PACK(column, width) {
+    Floats values = load_sum(x, residual, column);
+    Floats weights = load(weight + column), biases = load(bias + column);
+    EACH_LANE(i) values[i] = (values[i] - mean) * factor * weights[i] + biases[i];
+    store(out + column, values);
+  }
+}
+
+__device__ float activated(float x, int kind) {
+  if (kind == RELU2) return x * fmaxf(x, 0.0f);
+  if (kind == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
+  // The tanh form of GELU is a sigmoid too: (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)).
+  const float gate = kind == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+  return __fdividef(x, 1 + __expf(-gate));
+}
+
+// blockIdx.y splits the row, which is long enough to busy several processors.
+extern "C" __global__ void __launch_bounds__(256) activate(
+    const T* x, long long x_stride, int kind, const T* up, long long up_stride,
+    T* out, long long out_stride, int width) {
+  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * LANES;
+  if (column >= width) return;
+  Floats values = load(x + blockIdx.x * x_stride + column), ups;
+  if (up) ups = load(up + blockIdx.x * up_stride + column);
+  EACH_LANE(i) values[i] = activated(values[i], kind) * (up ? ups[i] : 1.0f);
+  store(out + blockIdx.x * out_stride + column, values);
+}

@@ -1,0 +1,151 @@
+"""Matmuls in Triton: for quantised weights, for experts, and for the batch-invariant mode.
+
+A program takes a tile of rows and a band of outputs. The weight is the left operand, which the
+tensor cores can take from the registers where it is expanded. That also gives one token and a
+thousand the same instruction, and so the same order within a sum.
+
+The inputs may be split into segments (split-K). Each is summed from zero, and the segments are
+added in order: by one program, or by `finish` where each had its own. Both give the same bits.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+
+import triton
+import triton.language as tl
+
+from .dequantise import weight_tile
+
+_NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and share weights in the L2 cache
+
+
+@triton.jit
+def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
+    """Apply the activation KIND to `x`, and multiply by `ups` unless that is None."""
+    if KIND == "clipped":
+        x = tl.minimum(x, limit)
+        x = x / (1 + tl.exp(-alpha * x))
+        ups = tl.minimum(tl.maximum(ups, -limit), limit) + 1
+    elif KIND == "relu2":
+        x = tl.maximum(x, 0.0) * x
+    elif KIND == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.70710678))
+    elif KIND == "gelu_tanh":
+        x = x / (1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x)))
+    elif KIND == "silu":
+        x = x / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(KIND == "none")
+    return x if ups is None else x * ups
+
+
+@triton.jit(do_not_specialize=["count", "picks_per_row", "segment"])
+def multiply(
+    x,
+    x_stride,
+    x_step,  # the stride from one head to the next, where each has a matrix
+    count,  # the number of rows
+    picks_per_row,
+    order,  # with `tiles`, the picks by expert; or both None
+    tiles,
+    data,
+    data_stride,
+    planes,
+    row_count,
+    biases,
+    biases_stride,
+    inputs,
+    outputs,
+    segment,  # the number of inputs in a segment
+    out,
+    out_stride,
+    out_step,  # the stride from one head or one segment to the next
+    alpha,
+    limit,
+    LAYOUT: tl.constexpr,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    FOLDS: tl.constexpr,  # one program takes every segment
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """out[pick] = KIND(x[pick // picks_per_row] @ its matrix.T + bias), times any second half."""
+    BAND: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    bands, program = tl.cdiv(outputs, BAND), tl.program_id(0)
+    tile, band = tl.swizzle2d(
+        program // bands, program % bands, tl.num_programs(0) // bands, bands, _NEIGHBOURS
+    )
+    if tiles is None:
+        matrix, indices = tl.program_id(2).to(tl.int64), tile * ROWS + tl.arange(0, ROWS)
+        used, picks = indices < count, indices.to(tl.int64)
+        x += matrix * x_step + picks * x_stride
+    else:
+        start, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+        if start == end:
+            return
+        matrix, indices = tl.load(tiles + 3 * tile).to(tl.int64), start + tl.arange(0, ROWS)
+        used = indices < end
+        picks = tl.load(order + indices, used, 0).to(tl.int64)
+        x += picks // picks_per_row * x_stride
+    rows = band * BAND + tl.arange(0, COLUMNS) % BAND + tl.arange(0, COLUMNS) // BAND * outputs
+    weight = (data + matrix * data_stride, planes, rows, row_count)
+
+    begin = tl.program_id(1) * segment
+    sums = _segment(x, used, weight, inputs, begin, segment, LAYOUT, DEPTH)
+    if biases is not None:
+        real = (rows < outputs * (COLUMNS // BAND)) & (begin == 0)
+        sums += tl.load(biases + matrix * biases_stride + rows, real, 0.0).to(tl.float32)[:, None]
+    if FOLDS:
+        for later in range(segment, inputs, segment):
+            sums += _segment(x, used, weight, inputs, later, segment, LAYOUT, DEPTH)
+
+    ups = None
+    if GATED:
+        sums, ups = tl.split(tl.permute(tl.reshape(sums, [2, BAND, ROWS]), [1, 2, 0]))
+    sums = _activated(sums, ups, alpha, limit, KIND)
+    columns = (band * BAND + tl.arange(0, BAND))[:, None]
+    out += (tl.program_id(1) + tl.program_id(2)).to(tl.int64) * out_step
+    out += picks[None, :] * out_stride + columns
+    tl.store(out, sums.to(out.dtype.element_ty), used[None, :] & (columns < outputs))
+
+
+@triton.jit
+def _segment(x, used, weight, inputs, begin, segment, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """Return the float32 sums `[weight rows, tile rows]` over one segment of the inputs."""
+    data, planes, rows, row_count = weight
+    sums = tl.zeros([rows.shape[0], used.shape[0]], tl.float32)
+    for step in range(begin // DEPTH, tl.cdiv(tl.minimum(begin + segment, inputs), DEPTH)):
+        first = step * DEPTH
+        columns = first + tl.arange(0, DEPTH)[:, None]
+        values = tl.load(x[None, :] + columns, used[None, :] & (columns < inputs), 0.0)
+        inside = rows < row_count
+        tile = weight_tile(data, planes, rows, inside, row_count, inputs, first, LAYOUT, DEPTH)
+        sums = tl.dot(tile, values, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit(do_not_specialize=["segments"])
+def finish(
+    sums,  # [segments, rows, outputs, or twice as many if GATED]
+    segments,
+    outputs,
+    out,
+    out_stride,
+    alpha,
+    limit,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Add a row's segments in order, apply the activation, and store the result."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    inside, width = columns < outputs, outputs * (2 if GATED else 1)
+    sums += row * width + columns
+    total, ups = tl.load(sums, inside), None
+    if GATED:  # a gated matmul has one segment
+        ups = tl.load(sums + outputs, inside)
+    for _ in range(1, segments):
+        sums += tl.num_programs(0) * width
+        total += tl.load(sums, inside)
+    total = _activated(total, ups, alpha, limit, KIND)
+    tl.store(out + row * out_stride + columns, total.to(out.dtype.element_ty), inside)
