@@ -34,8 +34,11 @@ def _type_of(file):
 
 
 class Comparison:
+    """Times our engine and llama.cpp in turn. `decode` and `prefill` yield the table's rows."""
+
     def __init__(self, args):
-        self.rounds, self.peer = args.rounds, LlamaCpp(args.peer, args.threads)
+        self.rounds = args.rounds
+        self.peer = LlamaCpp(args.peer, args.threads)
         self.choices = [model_files(args.gguf), FLASH_ATTENTION]
         self.limits = Limits.measure(args.threads)
         self.share = partial(self.limits.share, AutoConfig.from_pretrained(args.model))
@@ -47,7 +50,8 @@ class Comparison:
         def peer(options):
             return self.peer.decode_rate(options, sequences, PROMPT_TOKENS, DECODE_TOKENS)
 
-        options = best_options(peer, self.choices + [KV_LAYOUTS] * (sequences > 1))
+        choices = [*self.choices, KV_LAYOUTS] if sequences > 1 else self.choices
+        options = best_options(peer, choices)
         ours = partial(decode_rate, sequences=sequences)
         arms = {"peer": partial(peer, options)}
         if sequences > 1:
@@ -63,7 +67,8 @@ class Comparison:
     def prefill(self):
         choices = [*self.choices, ["-ub 512", "-ub 1024"]]
         best = best_options(partial(self.peer.prefill_rate, length=1024), choices)
-        # From BF16 it rounds activations to 16 bits too, which some CPUs multiply twice as fast.
+        # With a BF16 file the peer rounds activations to 16 bits too, which some CPUs multiply
+        # twice as fast. So each file gets a row.
         files = self.choices[0]
         settings = best.removeprefix(next(file for file in files if best.startswith(f"{file} ")))
         each_file = {f", peer in {_type_of(file)}": file + settings for file in files}
@@ -78,6 +83,7 @@ class Comparison:
                 yield self.row(work + ROUNDED, rates, ROUNDED, fastest)
 
     def race(self, rate, others):
+        """Measure `rate` on each of our engines, in turn with the `others`."""
         engines = {"ours": self.engine, ROUNDED: self.rounding}
         ours = {name: partial(rate, engine) for name, engine in engines.items() if engine}
         return interleave(others | ours, self.rounds)

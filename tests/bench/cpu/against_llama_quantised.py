@@ -23,7 +23,7 @@ CHOICES = {
     BATCH: [FLASH_ATTENTION, ["--repack", "--no-repack"]],
     PREFILL: [FLASH_ATTENTION, REPACKING, ["-ub 512", "-ub 128"]],
 }
-# The peer feeds random tokens, so we draw such too: likely ones would choose fewer experts.
+# The peer feeds random tokens, so ours are nearly random too: likely ones would use fewer experts.
 OURS = {
     SINGLE: partial(decode_rate, sequences=1, tokens=SINGLE_STEPS, temperature=100.0),
     BATCH: partial(decode_rate, sequences=16, tokens=BATCH_STEPS, temperature=100.0),
@@ -40,11 +40,13 @@ def peer_rate(peer, work, options):
 
 
 def search(peer, work, path):
+    """Return the peer's fastest options for one kind of work on one file."""
     (file,) = model_files([path])
     return best_options(lambda tried: peer_rate(peer, work, f"{file} {tried}"), CHOICES[work])
 
 
 def compare(args, peer, settings, path, bandwidth):
+    """Time both sides on one file, for each kind of work in `settings`."""
     engine, results = plain_engine(path, args.threads), {}
     for work, options in settings.items():
         theirs = partial(peer_rate, peer, work, f"-m {shlex.quote(path)} {options}")
@@ -76,13 +78,13 @@ def main():
             results[Path(path).stem] = compare(args, peer, settings, path, bandwidth)
             save_json(args.json, saved | results)
 
-    rows = [
-        [work, model, of["ours"], of["peer"], of["ours"] / of["peer"], share]
-        for work in OURS
-        for model, by_work in results.items()
-        for of in [by_work[work]]
-        for share in [f"{of['share'].median:.0%}" if "share" in of else ""]
-    ]
+    rows = []
+    for work in OURS:
+        for model, by_work in results.items():
+            rates = by_work[work]
+            share = f"{rates['share'].median:.0%}" if "share" in rates else ""
+            ratio = rates["ours"] / rates["peer"]
+            rows.append([work, model, rates["ours"], rates["peer"], ratio, share])
     print_table(["Work", "Model", "prefixserve", "llama.cpp", "Ratio", "Of bandwidth"], rows)
 
 

@@ -81,8 +81,11 @@ def workloads(path, questions, batch_questions):
 
 
 def ask(url, body):
-    """A bare client, since it shares the cores with the servers."""
-    text, tokens, first_token_s, start = "", 0, None, time.perf_counter()
+    """Stream one answer. The client is minimal, since it shares the cores with the servers."""
+    text = ""
+    tokens = 0
+    first_token_s = None
+    start = time.perf_counter()
     body = body | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection(urlsplit(url).netloc, timeout=600)) as connection:
         headers = {"Content-Type": "application/json"}
@@ -99,7 +102,7 @@ def ask(url, body):
 
 
 def drive(url, work, fields):
-    """Output tokens a second, and the 90th percentile of the time to first token."""
+    """Return the output tokens a second, and the 90th percentile of the time to first token."""
 
     def converse(chat):
         messages = [{"role": "system", "content": chat.system}] if chat.system else []
@@ -118,7 +121,7 @@ def drive(url, work, fields):
 
 
 def drive_ours(args, works):
-    """The server stops again at once: even idle, Ray slows the peer's spinning threads."""
+    """Run each workload on our server, then stop it: even idle, Ray slows the peer's threads."""
     with ExitStack() as stack:
         worker = {"model": args.model, "workers": 1, "threads": args.threads, "device": "cpu"}
         url = args.url or stack.enter_context(Server({"models": [worker]})).url
@@ -129,6 +132,7 @@ def drive_ours(args, works):
 
 
 def peer_driver(args, work, options):
+    """Return a function that runs `work` on llama-server, by default with its best options."""
     if args.peer.startswith("http://"):
         return partial(drive, args.peer, work, {"model": args.model})
     peer = LlamaCpp(args.peer, args.threads)
@@ -137,7 +141,7 @@ def peer_driver(args, work, options):
         with peer.serve(f"-np {work.streams} -c {work.streams * SLOT_TOKENS} {options}") as url:
             return drive(url, work, {})
 
-    layouts = [KV_LAYOUTS[::-1]] * (work.streams > 1)
+    layouts = [KV_LAYOUTS[::-1]] if work.streams > 1 else []
     choices = [model_files(args.gguf), FLASH_ATTENTION, *layouts, SPECULATION]
     options = options or best_options(lambda tried: drive_new(tried)[0], choices)
     print(f"{work.name}: llama-server {options}", flush=True)

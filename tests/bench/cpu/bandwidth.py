@@ -21,7 +21,7 @@ STEPS = 3
 
 
 def step_bytes(decoder):
-    """What a step reads: the matrices, the experts that one token chooses, and the KV."""
+    """Return the bytes that a step reads: matrices, the experts of one token, and the KV."""
     total = decoder.embeddings.output.data.nbytes + PROMPT_TOKENS * decoder.block_bytes(1)
     for module in (module for layer in decoder.layers for module in layer.modules()):
         for held in vars(module).values():
@@ -34,8 +34,10 @@ def step_bytes(decoder):
 
 
 def bandwidth_share(engine, bandwidth, turns):
-    """Figures of the engine's bytes a second, and of the machine's just before and after."""
-    read, ours, machine = STEPS * step_bytes(engine.runner.decoder), [], [bandwidth()]
+    """Return the engine's bytes a second, and the machine's just before and after each turn."""
+    read = STEPS * step_bytes(engine.runner.decoder)
+    ours = []
+    machine = [bandwidth()]
     with decoding(engine, 1):
         for _ in range(turns):
             ours.append(read / seconds(lambda: [engine.step() for _ in range(STEPS)]))

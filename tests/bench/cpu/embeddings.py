@@ -32,6 +32,8 @@ PADDED = "padded batches of 32, shuffled"
 
 
 def contenders(worker, peer):
+    """Return {name: a function from texts to vectors}."""
+
     def packed(texts):
         return asyncio.run(worker.encode(EmbedRequest(texts, CUT))).rows
 

@@ -30,13 +30,13 @@ DECODING = {"prompt": 32, "tokens": 32}
 
 
 def rates(work, peer):
-    """Ours as a function of the engine, the peer's as one of its options, and their choices."""
+    """Return our rate for an engine, the peer's for its options, and the options to search."""
     kind, count = work.split("-")[0], int(work.split("-")[1])
     if kind == "prefill":
         return partial(prefill_rate, length=count), partial(peer.prefill_rate, length=count), []
     ours = partial(decode_rate, sequences=count, temperature=100.0, **DECODING)
     theirs = partial(peer.decode_rate, sequences=count, **DECODING)
-    return ours, theirs, [KV_LAYOUTS] * (count > 1)
+    return ours, theirs, [KV_LAYOUTS] if count > 1 else []
 
 
 def main():
@@ -51,7 +51,8 @@ def main():
     if not (args.gguf or args.peer_options):
         parser.error("--gguf is required")
 
-    peer, rows = LlamaCpp(args.peer, args.threads), []
+    peer = LlamaCpp(args.peer, args.threads)
+    rows = []
     engine = partial(plain_engine, args.model, args.threads, max_context_tokens=4096)
     engines = {products: engine(cpu_products=products) for products in args.products}
     for work, given in zip(args.work, cycle(args.peer_options or [None])):

@@ -28,12 +28,14 @@ WORKLOADS = {
 
 
 def load(pids, *arguments, **settings):
-    """The engine, and the GiB that it added to each process: weights, buffers and all."""
+    """Return an engine, and the GiB that it added to each process, buffers included."""
 
     def resident():
-        return [(m := psutil.Process(pid).memory_info()).rss - m.shared for pid in pids]
+        usages = [psutil.Process(pid).memory_info() for pid in pids]
+        return [usage.rss - usage.shared for usage in usages]
 
-    before, engine = resident(), engine_on(*arguments, **SETTINGS, **settings)
+    before = resident()
+    engine = engine_on(*arguments, **SETTINGS, **settings)
     return engine, [(now - then) / 2**30 for now, then in zip(resident(), before, strict=True)]
 
 

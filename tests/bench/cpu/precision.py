@@ -16,7 +16,7 @@ ANSWER_TOKENS = 64
 
 
 def our_scores(engine, texts):
-    """For each answer token: its log-probability, and the model's first choice there."""
+    """Return each answer token's log-probability, and the model's first choice there."""
     requests = [make_request(text, 0, logprobs=1, prompt_logprobs=True) for text in texts]
     entries = [
         entry
@@ -28,6 +28,7 @@ def our_scores(engine, texts):
 
 @torch.no_grad()
 def their_scores(model, dtype, texts):
+    """Return the same as `our_scores`, from transformers in `dtype`."""
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     logits = [oracle(torch.tensor([t[:-1]]), logits_to_keep=ANSWER_TOKENS).logits[0] for t in texts]
     logprobs = torch.cat(logits).float().log_softmax(1)

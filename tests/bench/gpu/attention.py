@@ -24,6 +24,8 @@ _WORKSPACE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's random queries and paged caches, for (new tokens, length) sequences."""
+
     heads: Heads
     counts: tuple[int, ...]
     lengths: tuple[int, ...]
@@ -49,7 +51,7 @@ class Batch:
 
 
 def ours(kernels, batch):
-    """Like the peers below, it returns a launch for each layer, which returns its result."""
+    """Return a launch for each layer, which returns its result. The peers below do the same."""
     starts, table_starts = batch.starts(batch.counts), batch.starts(map(len, batch.tables))[:-1]
     tables, out = torch.cat(batch.tables), torch.empty_like(batch.queries)
     pages = PagedKV(starts, batch.ints(batch.lengths), table_starts, tables, starts, BLOCK, None)

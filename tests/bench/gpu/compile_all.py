@@ -42,18 +42,21 @@ def attention(kernels, heads):
 
 
 def cases():
-    """(name, cache type, whether invariant, what to launch)"""
+    """Yield (name, cache type, whether invariant, a function that launches the kernels)."""
     yield "adapters", None, False, partial(launch_adapters, tokens=1)
     for invariant, mode in (False, ""), (True, ", invariant"):
         for name, heads in HEADS.items():
             for cache, kind in (None, ""), (torch.int8, ", int8"):
                 launch = partial(attention, heads=heads)
                 yield f"attention {name}{kind}{mode}", cache, invariant, launch
-        for form in ["plain"] * invariant + list(SHAPES):
+        # Only the invariant mode multiplies unquantised weights in Triton.
+        forms = ["plain", *SHAPES] if invariant else SHAPES
+        for form in forms:
             yield f"matmul {form}{mode}", None, invariant, partial(matmuls, form=form)
 
 
 def check(architecture, cache, invariant, launch):
+    """Compile one case, and return a description of each fault in it."""
     kernels = emulated_kernels(torch.bfloat16, cache, invariant, processors=132)
     with triton_target(kernels.gpu, architecture) as compiled:
         launch(kernels)
@@ -63,14 +66,17 @@ def check(architecture, cache, invariant, launch):
         for fault in faults(kernel, SPILL_BYTES)
     ]
     orders = {sum_order(kernel) for kernel in compiled if kernel.name == "multiply"}
-    return found + [f"the tilings sum differently: {orders}"] * (invariant and len(orders) > 1)
+    if invariant and len(orders) > 1:
+        found.append(f"the tilings sum differently: {orders}")
+    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_KIB, default=SHARED_KIB)
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    arguments, failed = parser.parse_args(), False
+    arguments = parser.parse_args()
+    failed = False
     print(f"Triton {triton.__version__}")
     for architecture in arguments.cards:
         for name, *case in cases():

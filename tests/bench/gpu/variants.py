@@ -22,7 +22,7 @@ ADAPTERS, RANK = 4, 16
 
 
 def random_adapter(folder, peer):
-    """Of every projection."""
+    """Write a random LoRA adapter of every projection to `folder`, and return it."""
     factors, targets = {}, set()
     for name, module in peer.model.named_modules():
         if isinstance(module, torch.nn.Linear):
@@ -38,7 +38,7 @@ def random_adapter(folder, peer):
 
 
 def start_quantised(kernels, peer, sizes, form):
-    """Every layer has its own copy of the same codes, since quantising would take minutes."""
+    """Start an engine whose layers all copy the same codes, since quantising takes minutes."""
     packed = cache(lambda *shape: kernels.pack(random_quantised(form, *shape)))
 
     def linear(_, name, weight, *others):
@@ -66,7 +66,7 @@ def time_kinds(engine, sizes, adapters):
 
 
 def report_steps(kernels_with, shape, sizes):
-    """`kernels_with` takes the cache's type and whether to be invariant."""
+    """Time every variant. `kernels_with(cache type, whether invariant)` makes a back end."""
     kernels, rows, plain_s = kernels_with(None, False), [], {}
     peer = random_peer(kernels, shape, sizes, sizes.long_context)
     lora = {"folder": ".", "max_resident": ADAPTERS, "max_rank": RANK}
