@@ -103,7 +103,6 @@ class SamplerOutput:
 
     tokens: Tensor  # [logits rows] the token that each row emitted, or -1
     counts: Tensor  # [sequences] tokens emitted
-    reasons: Tensor | None = None  # never written
 
 
 @dataclass(frozen=True)
