@@ -1,4 +1,4 @@
-"""Warms a runner up, and measures what its steps cost, before its cache holds anything."""
+"""Warms a runner up and measures what its steps cost, before its cache holds anything."""
 
 import logging
 from array import array
@@ -15,7 +15,7 @@ from .step_costs import StepCosts, StepWork
 
 logger = logging.getLogger(__name__)
 
-# (sequences, tokens fed by each, of which drafts, earlier tokens)
+# Each shape is (sequences, tokens fed by each, how many of those are drafts, context tokens).
 _SHAPES = (
     *((1, 1 + drafts, drafts, 16) for drafts in (0, 1, 3, 7, 15)),
     (8, 1, 0, 16),
@@ -25,8 +25,8 @@ _SHAPES = (
     (1, 32, 0, 0),
 )
 _LONG_PROMPTS = (96, 256, 1024)
-_LONGEST_S = 0.5  # of one of those, as the last before it foretells
-_REPEAT_BELOW_S = (0.15, 0.03, 0.03)
+_MAX_PROMPT_S = 0.5  # a long prompt is skipped if the step before it predicts more than this
+_REPEAT_BELOW_S = (0.15, 0.03, 0.03)  # in each round of repeats, only faster steps run again
 
 
 def synthetic_step(
@@ -37,35 +37,39 @@ def synthetic_step(
     earlier: int = 0,
     vocabulary: int = 1,
 ) -> Step:
-    """A step of about that shape, cut to fit. It overwrites memory that it does not own."""
+    """Return a step of about that shape, cut to fit. It overwrites KV that it does not own.
+
+    Each sequence feeds `tokens`, the last `drafts` of them as drafts, after `earlier` tokens.
+    """
     sequences = min(sequences, capacity.sequences, capacity.step_tokens)
     tokens = min(tokens, capacity.step_tokens // sequences, capacity.context_tokens - 1)
     earlier = min(earlier, capacity.context_tokens - 1 - tokens)
-    blocks, groups = -(-(earlier + tokens) // capacity.block_size), len(capacity.windows)
-    ids = array("i", (at % capacity.blocks for at in range(sequences * groups * blocks)))
-    tables = [ids[at : at + blocks].tobytes() for at in range(0, len(ids), blocks)]
+    blocks_each = -(-(earlier + tokens) // capacity.block_size)
+    num_blocks = sequences * len(capacity.windows) * blocks_each
+    block_ids = array("i", (index % capacity.blocks for index in range(num_blocks)))
+    tables = [block_ids[i : i + blocks_each].tobytes() for i in range(0, num_blocks, blocks_each)]
     params = SamplerParams(Sampling(), 0.0, 0, 0, 0, capacity.context_tokens, frozenset())
-    choices, slots = Random(0).choices, capacity.states
-    states = [StateChunk(at % slots, at % slots) if slots else None for at in range(sequences)]
-    return Step(
-        copies=(),
-        spans=[
-            QueryChunk(
-                choices(range(vocabulary), k=tokens),
-                earlier,
-                tuple(tables[at::sequences]),
-                state=state,
-            )
-            for at, state in enumerate(states)
-        ],
-        draws=[SamplingRequest(at, params, min(drafts, tokens - 1)) for at in range(sequences)],
-    )
+    rng = Random(0)
+    query_chunks, requests = [], []
+    for index in range(sequences):
+        state = None
+        if capacity.states:
+            slot = index % capacity.states
+            state = StateChunk(slot, slot)
+        token_ids = rng.choices(range(vocabulary), k=tokens)
+        its_tables = tuple(tables[index::sequences])
+        query_chunks.append(QueryChunk(token_ids, earlier, its_tables, state=state))
+        requests.append(SamplingRequest(index, params, min(drafts, tokens - 1)))
+    return Step((), query_chunks, requests)
 
 
 def calibrate(
     runner: Runner, capacity: Capacity, vocabulary: int, experts: bool, buckets: Iterable[int]
 ) -> StepCosts:
-    """A slow device gets shorter prompts and fewer repeats. Its traffic corrects the fit later."""
+    """Time steps of various shapes, and return a cost model fitted to them.
+
+    A slow device gets shorter prompts and fewer repeats. Real traffic corrects the fit later.
+    """
 
     def timed(step: Step) -> float:
         started = perf_counter()
@@ -73,17 +77,17 @@ def calibrate(
         return perf_counter() - started
 
     logger.info("warming up")
-    # Equal tokens would choose the same experts, and so cost too little.
+    # The tokens are random, since equal ones would choose the same experts and cost too little.
     steps = [synthetic_step(capacity, *shape, vocabulary) for shape in _SHAPES]
     # The first use of the cache's memory is slow, and would pass for the cost of a long context.
     timed(max(steps, key=lambda step: StepWork.of(step).context))
-    seconds = [*map(timed, steps)]
+    seconds = [timed(step) for step in steps]
     for tokens in _LONG_PROMPTS:
-        if seconds[-1] * tokens / StepWork.of(steps[-1]).tokens < _LONGEST_S:
+        if seconds[-1] * tokens / StepWork.of(steps[-1]).tokens < _MAX_PROMPT_S:
             steps.append(synthetic_step(capacity, 1, tokens, vocabulary=vocabulary))
             seconds.append(timed(steps[-1]))
-    for most_s in _REPEAT_BELOW_S:  # in rounds, so that a busy moment spoils no shape
-        seconds = [
-            min(s, timed(step)) if s < most_s else s for step, s in zip(steps, seconds, strict=True)
-        ]
+    for limit_s in _REPEAT_BELOW_S:  # in rounds, so that one busy moment spoils no shape
+        for index, step in enumerate(steps):
+            if seconds[index] < limit_s:
+                seconds[index] = min(seconds[index], timed(step))
     return StepCosts(zip(map(StepWork.of, steps), seconds, strict=True), experts, buckets)

@@ -1,4 +1,4 @@
-"""Image features: computed when a cache hit does not cover them, and held until they are fed."""
+"""Encodes the images that a prefix cache hit does not cover, and holds them until they are fed."""
 
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
@@ -34,20 +34,22 @@ class _Image:
 
 
 class HeldFeatures:
+    """The image features that are in use. A rank without the vision tower has only this."""
+
     def __init__(self) -> None:
-        self.held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()  # by anyone
+        self.held: WeakValueDictionary[ImageKey, Tensor] = WeakValueDictionary()
 
     def clear_cache(self) -> None:
         """Forget the features that no request holds. Only an `ImageEncoder` keeps any."""
 
     def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
-        """Put features that a request still holds among the embeddings of a span's tokens."""
+        """Replace the embeddings of a chunk's image tokens with features that a request holds."""
         features = self.held[rows.image][rows.first : rows.first + len(rows.offsets)]
         embeddings[torch.tensor(rows.offsets)] = features.to(embeddings.device)
 
 
 class ImageEncoder(HeldFeatures):
-    """Remembers its latest results, for a question whose cache hit ends inside an image."""
+    """Runs the vision tower. It caches recent features, for hits that end inside an image."""
 
     def __init__(self, tower: "VisionTower", cache_bytes: int) -> None:
         super().__init__()
@@ -61,12 +63,16 @@ class ImageEncoder(HeldFeatures):
         self._recent.clear()
 
     def recall(self, key: ImageKey) -> Tensor | None:
+        """Return an image's features, if they are cached or some request holds them."""
         if key in self._recent:
             self._recent.move_to_end(key)
         return self.held.get(key)
 
     def encode(self, images: list[_Image]) -> Iterator[None]:
-        """Pauses often. Each tile is computed alone, so nothing else can change its features."""
+        """Set the images' features, yielding often so that the engine can run steps in between.
+
+        Tiles are never batched, so no other request can change an image's features.
+        """
         for image in images:
             image.features = self.recall(image.key)
             if image.features is None:
@@ -77,16 +83,19 @@ class ImageEncoder(HeldFeatures):
                 self._remember(image.key, image.features)
 
     def _tiles(self, image: _Image) -> Generator[None, None, np.ndarray]:
-        rows, tower = len(image.positions), self.tower
+        """Decode and resize an image on another thread, yielding until its tiles are ready."""
+        rows = len(image.positions)
+        tower = self.tower
         resizing = self._resizer.submit(tower.tiles, image.media.data, rows > tower.tile_tokens)
         try:
             while not wait([resizing], _RESIZING_POLL_S).done:
                 yield
         finally:
             resizing.cancel()
-        if error := resizing.exception():  # a decoder fails on a damaged file in any way it likes
+        if error := resizing.exception():  # a damaged file can raise any kind of exception
             raise InvalidRequest(f"Image {image.number} cannot be decoded: {error}.", "messages")
-        if (needed := len(resizing.result()) * tower.tile_tokens) != rows:
+        needed = len(resizing.result()) * tower.tile_tokens
+        if needed != rows:
             raise InvalidRequest(
                 f"Image {image.number} needs {needed} image tokens, but the prompt has {rows}.",
                 "messages",
@@ -102,19 +111,21 @@ class ImageEncoder(HeldFeatures):
 
 
 class RequestImages:
-    """The `ImageFeatures` of one request. Any thread may make them; the engine's uses them."""
+    """The `ImageFeatures` of one request. Any thread may create it for the engine's to use."""
 
     def __init__(self, encoder: ImageEncoder, request: Request) -> None:
-        self._encoder, self._images = encoder, []
+        self._encoder = encoder
+        self._images: list[_Image] = []
         prompt = np.asarray(request.prompt)
         for number, media in enumerate(request.media, 1):
             end = media.offset + media.length
-            places = np.flatnonzero(prompt[media.offset : end] == encoder.tower.token_id)
-            # The last token may be fed by several forks, after the first has let the features go.
-            if not len(places) or end >= len(prompt):
+            offsets = np.flatnonzero(prompt[media.offset : end] == encoder.tower.token_id)
+            # An image may not include the prompt's last token: several samples may feed that token,
+            # and the first of them releases the features.
+            if not len(offsets) or end >= len(prompt):
                 raise InvalidRequest(f"Image {number} has no place in the prompt.", "messages")
-            key = ImageKey(request.salt, media.digest, len(places))
-            self._images.append(_Image(number, media, places + media.offset, key))
+            key = ImageKey(request.salt, media.digest, len(offsets))
+            self._images.append(_Image(number, media, offsets + media.offset, key))
         self._missing: list[_Image] = []
         self._work: Iterator[None] | None = None
 
@@ -129,32 +140,34 @@ class RequestImages:
             return False
         for image, features in zip(self._missing, recalled, strict=True):
             image.features = features
-        self._missing, self._work = [], None
+        self._missing = []
+        self._work = None
         return True
 
     def encode(self) -> bool:
         self._work = self._work or self._encoder.encode(self._missing)
-        for _ in self._work:
+        for _ in self._work:  # runs until the next pause
             return True
         self._work = None
         return False
 
     def rows(self, start: int, end: int) -> tuple[ImageRows, ...]:
-        found = []
+        image_rows = []
         for image in self._images:
             if image.features is not None:
                 first, last = image.positions.searchsorted((start, end)).tolist()
                 if first < last:
                     offsets = image.positions[first:last] - start
-                    found.append(ImageRows(image.key, first, offsets.tolist()))
+                    image_rows.append(ImageRows(image.key, first, offsets.tolist()))
                 elif first == len(image.positions):
                     image.features = None
-        return tuple(found)
+        return tuple(image_rows)
 
 
 def load_image_encoder(
     checkpoint: Checkpoint, kernels: Kernels, settings: EngineSettings
 ) -> ImageEncoder | None:
+    """Load the vision tower, unless the model has none or images are turned off."""
     if checkpoint.config.model_type != "idefics3" or not settings.images.max_count:
         return None
     from ..models.vision.idefics3 import VisionTower  # its imports take seconds

@@ -1,4 +1,4 @@
-"""What a step's spans do with recurrent state, as the tensors of a `RecurrentMetadata`."""
+"""Turns a step's `StateChunk`s into the `RecurrentMetadata` that recurrent layers read."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -13,25 +13,32 @@ from .staging import Staging
 
 
 def recurrent_counts(capacity: Capacity) -> dict[str, int]:
-    tokens, spans, rows = capacity.step_tokens, capacity.sequences, max(1, capacity.log_rows)
-    counts = {"sources": spans, "replay_starts": spans + 1, "saves": tokens, "logs": tokens}
-    return counts | {"replays": rows}
+    """Return the length of each input buffer that recurrent layers need."""
+    return {
+        "sources": capacity.sequences,
+        "replay_starts": capacity.sequences + 1,
+        "saves": capacity.step_tokens,
+        "logs": capacity.step_tokens,
+        "replays": max(1, capacity.log_rows),
+    }
 
 
-def state_chunks(decodes: DecodeRows, spans: Sequence[QueryChunk]) -> list[StateChunk]:
-    return [*decodes.states, *[span.state for span in spans if span.state]]
+def state_chunks(decodes: DecodeRows, chunks: Sequence[QueryChunk]) -> list[StateChunk]:
+    return [*decodes.states, *[chunk.state for chunk in chunks if chunk.state]]
 
 
 def fill_recurrent_metadata(
     staging: Staging, states: list[StateChunk], starts: np.ndarray, tokens: int
 ) -> None:
-    """`starts` and `tokens` include the padding."""
+    """Write the input buffers. Both the sequences' `starts` and `tokens` include the padding."""
     saves, logs = np.full((2, tokens), -1, np.int32)
-    sources, replay_starts = np.full(len(starts) - 1, -1), np.zeros(len(starts), np.int32)
+    sources = np.full(len(starts) - 1, -1)
+    replay_counts = np.zeros(len(starts), np.int32)
     replays: list[int] = []
-    cuts = pairwise(starts.tolist())
-    for at, (state, (start, end)) in enumerate(zip(states, cuts, strict=False)):
-        sources[at], replay_starts[at + 1] = state.source, len(state.replays)
+    bounds = pairwise(starts.tolist())
+    for index, (state, (start, end)) in enumerate(zip(states, bounds, strict=False)):
+        sources[index] = state.source
+        replay_counts[index + 1] = len(state.replays)
         replays += state.replays
         for count, slot in state.snapshots:
             saves[start + count - 1] = slot
@@ -43,26 +50,30 @@ def fill_recurrent_metadata(
     staging.write("sources", sources)
     staging.write("saves", saves)
     staging.write("logs", logs)
-    staging.write("replay_starts", replay_starts.cumsum())
+    staging.write("replay_starts", replay_counts.cumsum())
     staging.write("replays", replays)
 
 
 def recurrent_metadata_of(
-    tensors: Mapping[str, Tensor], tokens: int, spans: int
+    tensors: Mapping[str, Tensor], tokens: int, sequences: int
 ) -> RecurrentMetadata:
+    """Return views of the input buffers for a forward pass of that size."""
     return RecurrentMetadata(
-        starts=tensors["starts"][: spans + 1],
-        sources=tensors["sources"][:spans],
+        starts=tensors["starts"][: sequences + 1],
+        sources=tensors["sources"][:sequences],
         saves=tensors["saves"][:tokens],
         logs=tensors["logs"][:tokens],
-        replay_starts=tensors["replay_starts"][: spans + 1],
+        replay_starts=tensors["replay_starts"][: sequences + 1],
         replays=tensors["replays"],
     )
 
 
 def copy_last_states(states: list[StateChunk], starts: np.ndarray, slots: Tensor) -> None:
-    """A token saves to one slot, so a snapshot that falls on the target's token is copied."""
-    for at, state in enumerate(states):
+    """Fill the snapshots that fall on a sequence's last token before its drafts.
+
+    The kernels save a token's state to one slot only, and that token's goes to the target slot.
+    """
+    for index, state in enumerate(states):
         for count, slot in state.snapshots:
-            if count == starts[at + 1] - starts[at] - len(state.logs):
+            if count == starts[index + 1] - starts[index] - len(state.logs):
                 slots[slot].copy_(slots[state.target])

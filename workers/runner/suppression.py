@@ -13,7 +13,10 @@ from ..models.checkpoint import Checkpoint, ModelError
 
 
 def read_suppressed_tokens(checkpoint: Checkpoint, vocabulary: int) -> SuppressedTokens:
-    """As in transformers and llama.cpp, an id outside the vocabulary suppresses nothing."""
+    """Return the tokens that the checkpoint's generation config suppresses.
+
+    As in transformers and llama.cpp, an id outside the vocabulary is ignored.
+    """
 
     def ids(field: str) -> frozenset[int]:
         listed = getattr(checkpoint.generation_config, field) or []
@@ -27,21 +30,22 @@ def read_suppressed_tokens(checkpoint: Checkpoint, vocabulary: int) -> Suppresse
 
 
 class Suppression:
-    """It touches only those tokens' logits, and never waits for the device."""
+    """Masks the suppressed tokens' logits. It touches no others, and never waits for the device."""
 
     def __init__(self, tokens: SuppressedTokens, device: torch.device) -> None:
-        always, at_start = sorted(tokens.always), sorted(tokens.at_start - tokens.always)
+        always = sorted(tokens.always)
+        at_start = sorted(tokens.at_start - tokens.always)
         self._tokens = torch.tensor(always + at_start, dtype=torch.int64, device=device)
         self._always, self._at_start = self._tokens.split([len(always), len(at_start)])
 
     @contextmanager
-    def applied(self, logits: Tensor, draws: SamplingMetadata, restore: bool) -> Iterator[None]:
-        """With `restore` the logits are put back afterwards, so logprobs stay the model's own."""
+    def applied(self, logits: Tensor, metadata: SamplingMetadata, restore: bool) -> Iterator[None]:
+        """Mask the logits. `restore` puts them back after, so logprobs stay the model's own."""
         original = logits.index_select(1, self._tokens) if restore else None
         logits.index_fill_(1, self._always, -math.inf)
         if len(self._at_start):
-            cells = draws.starts[:-1, None], self._at_start
-            at_start = draws.positions == draws.prompt_lengths
+            cells = metadata.starts[:-1, None], self._at_start
+            at_start = metadata.positions == metadata.prompt_lengths
             logits[cells] = logits[cells].masked_fill(at_start[:, None], -math.inf)
         yield
         if original is not None:

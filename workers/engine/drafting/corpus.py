@@ -1,27 +1,35 @@
-"""Finds where the end of a sequence has occurred in a text, in time that ignores its length."""
+"""An n-gram index that finds where a sequence's last tokens have occurred in a text.
+
+A lookup takes the same time however long the text is.
+"""
 
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
 
-LONGEST_MATCH = 32
+LONGEST_MATCH = 32  # a match is not measured further back than this
+SEPARATOR = -1  # stands between two texts, and matches no token
 
 _ORDERS = (4, 2, 1)  # n-gram lengths, each with a hash table and a chain of earlier occurrences
 _MULTIPLIER = 1_000_003
 _FEWEST_BUCKETS = 1024
-_BULK_TOKENS = 64
-_PROBES = 8
-SEPARATOR = -1
+_BULK_TOKENS = 64  # adding more tokens than this may be quicker by rebuilding the index
+_PROBES = 8  # how many occurrences in a chain one lookup tries
 
 
 class Corpus:
-    """A position stands for the n-grams that end just before it; position 0 ends a chain."""
+    """A growing text with its index.
+
+    A position is indexed under the n-grams that end just before it. For each n-gram length,
+    `_latest` maps a hash bucket to its newest position, and `_earlier` maps a position to the one
+    before it in the same bucket. Position 0 ends such a chain.
+    """
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         # The separators let a match be extended backwards with no check for the start.
         self.tokens = array("i", [SEPARATOR] * max(_ORDERS))
-        self.first = len(self.tokens)
+        self.first = len(self.tokens)  # the position of the text's first token
         self.tokens.extend(tokens)
         self._reindex()
 
@@ -45,9 +53,12 @@ class Corpus:
                 latest[bucket] = position
 
     def matches(self, context: "array[int]") -> dict[int, int]:
-        """Recent positions that follow the longest indexed ending, with each match's length."""
+        """Return recent positions that follow the end of `context`, with each match's length.
+
+        Only the longest n-gram that has any match is used.
+        """
         buckets = self._buckets(context, len(context))
-        found = {}
+        lengths = {}
         for order, bucket, latest, earlier in zip(
             _ORDERS, buckets, self._latest, self._earlier, strict=True
         ):
@@ -55,28 +66,34 @@ class Corpus:
             for _ in range(_PROBES):
                 if not position:
                     break
-                if (length := self.match_length(context, position)) >= order:
-                    found[position] = length
+                length = self.match_length(context, position)
+                if length >= order:  # otherwise only the hashes are equal
+                    lengths[position] = length
                 position = earlier[position]
-            if found:
+            if lengths:
                 break
-        return found
+        return lengths
 
     def match_length(self, context: "array[int]", position: int) -> int:
-        tokens, length, most = self.tokens, 0, min(LONGEST_MATCH, len(context))
-        while length < most and tokens[position - 1 - length] == context[-1 - length]:
+        """Return how many tokens before `position` equal the last tokens of `context`."""
+        tokens = self.tokens
+        max_length = min(LONGEST_MATCH, len(context))
+        length = 0
+        while length < max_length and tokens[position - 1 - length] == context[-1 - length]:
             length += 1
         return length
 
     def _buckets(self, tokens: "array[int]", end: int) -> list[int]:
-        key, keys = 0, [0]
+        """Return the hash bucket of the n-gram before `end`, for each n-gram length."""
+        key = 0
+        keys = [key]
         for back in range(1, max(_ORDERS) + 1):
             key = (key * _MULTIPLIER + (tokens[end - back] if back <= end else 0)) & self._mask
             keys.append(key)
         return [keys[order] for order in _ORDERS]
 
     def _reindex(self) -> None:
-        """Build tables with room to double, as `extend` would have one token at a time."""
+        """Rebuild the index in bulk, with hash tables large enough for twice the text."""
         tokens = np.array(self.tokens, np.int64)
         size = max(_FEWEST_BUCKETS, 1 << (2 * len(tokens)).bit_length())
         positions = np.arange(self.first, len(tokens))

@@ -1,4 +1,4 @@
-"""What a drafter is given and what it returns."""
+"""The interface of a drafter, and the estimates of how likely its drafts are to be accepted."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol
 from ..sequence import Sequence
 from ..step import SamplerParams
 
-_PRIOR_WEIGHT = 4.0
-_MEMORY = 0.998
-_FACTOR_RATE = 0.1
-_LARGEST_FACTOR = 8.0
+_PRIOR_WEIGHT = 4.0  # a kind's prior counts as this many judged drafts
+_DECAY = 0.998  # of a kind's counts, for each judged draft
+_FACTOR_RATE = 0.1  # how fast a sequence's own factor follows its surprises
+_MAX_FACTOR = 8.0
 
 
 class DraftKind(NamedTuple):
-    """Drafts that are about equally likely to be accepted."""
+    """A class of drafts that are about equally likely to be accepted."""
 
     label: Hashable
     prior: float  # the chance assumed until some have been judged
@@ -25,49 +25,55 @@ KindCounts = dict[DraftKind, tuple[float, float]]  # (accepted, judged)
 
 
 class AcceptanceRate:
-    """Measured by kind of draft over all sequences, with a factor on the odds for this one."""
+    """Estimates how often one sequence accepts drafts.
+
+    Each kind's rate is measured over all sequences, and this sequence has a factor on the odds.
+    """
 
     __slots__ = ("_counts", "_factor", "_sampled")
 
     def __init__(self, counts: KindCounts, sampled: bool) -> None:
         self._counts = counts  # shared among sequences
-        self._factor, self._sampled = 1.0, sampled
+        self._factor = 1.0
+        self._sampled = sampled  # whether the temperature is above 0
 
     def chance(self, kind: DraftKind) -> float:
-        """That a draft is accepted, if those before it are."""
+        """Return the probability that a draft is accepted, given that those before it are."""
         accepted, judged = self._counts.get(kind, (0.0, 0.0))
-        prior = kind.prior**2 if self._sampled else kind.prior  # a sample strays more often
+        prior = kind.prior**2 if self._sampled else kind.prior  # sampling rejects more
         usual = (accepted + _PRIOR_WEIGHT * prior) / (judged + _PRIOR_WEIGHT)
         return usual * self._factor / (usual * self._factor + 1 - usual)
 
     def observe(self, kind: DraftKind, hit: bool) -> None:
+        """Record whether a draft of that kind matched the model's token."""
         factor = self._factor * exp(_FACTOR_RATE * (hit - self.chance(kind)))
-        self._factor = min(max(factor, 1 / _LARGEST_FACTOR), _LARGEST_FACTOR)
+        self._factor = min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)
         accepted, judged = self._counts.get(kind, (0.0, 0.0))
-        self._counts[kind] = (_MEMORY * accepted + hit, _MEMORY * judged + 1)
+        self._counts[kind] = (_DECAY * accepted + hit, _DECAY * judged + 1)
 
 
 @dataclass(slots=True)
 class Proposal:
-    """Drafts for one sequence, filled in by a drafter."""
+    """The drafts for one sequence in one step, which a drafter fills in."""
 
     sequence: Sequence
     params: SamplerParams
     acceptance: AcceptanceRate
-    limit: int
-    min_chance: float  # a draft with a lower chance would cost more to verify than it saves
+    limit: int  # on the number of drafts
+    min_chance: float  # a less likely draft would cost more to verify than it saves
     tokens: list[int] = field(default_factory=list)
     kinds: list[DraftKind] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that all drafts up to each are accepted
-    from_prediction: list[bool] = field(default_factory=list)
+    from_prediction: list[bool] = field(default_factory=list)  # from the request's `prediction`
 
     @property
     def chance(self) -> float:
+        """The probability that all drafts so far are accepted."""
         return self.chances[-1] if self.chances else 1.0
 
     def add(self, token: int, kind: DraftKind, from_prediction: bool = False) -> bool:
-        """Return whether another draft could be of use."""
-        if token in self.params.stop_tokens:  # the draw that would judge it ends the answer anyway
+        """Append a draft, and return whether another could be of use."""
+        if token in self.params.stop_tokens:  # no token follows it, so it would save nothing
             return False
         self.chances.append(self.chance * self.acceptance.chance(kind))
         self.tokens.append(token)
@@ -76,15 +82,20 @@ class Proposal:
         return len(self.tokens) < self.limit and self.chance > self.min_chance
 
     def clear(self) -> None:
-        self.tokens, self.kinds, self.chances, self.from_prediction = [], [], [], []
+        self.tokens = []
+        self.kinds = []
+        self.chances = []
+        self.from_prediction = []
 
 
 class Drafter(Protocol):
+    """Guesses sequences' next tokens. Drafters run in order, and may replace earlier drafts."""
+
     def propose(self, proposals: list[Proposal], token_s: float) -> None:
-        """Fill in the proposals that are worth the time, an accepted draft saving `token_s`."""
+        """Fill in the proposals that are worth the time, if an accepted draft saves `token_s`."""
 
     def forget(self, sequence: Sequence) -> None:
-        """The sequence has finished or was cancelled."""
+        """Drop the state of a sequence that has finished or was cancelled."""
 
     def reset(self, tenant: str | None, running: Collection[Sequence]) -> None:
-        """Drop what is kept of one tenant's text, or of all. `running` are its sequences."""
+        """Drop what is kept of one tenant's text, or of all. `running` lists its sequences."""

@@ -1,4 +1,4 @@
-"""Structured output: which tokens a grammar allows, also after each of a run of drafts."""
+"""Structured output with llguidance: masks of the tokens that a grammar allows next."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,22 +19,22 @@ from ..mask_meter import MaskMeter
 Result = TypeVar("Result")
 
 _ITEMS_IN_ROW = 2**15  # the parser holds four for each optional property that may come next
-_SAVED_MASKS = 100  # the allowance of so many can be spent at once
-_BRIEF_S = 0.0005
-_TOKENS_ON_ONE_FUEL = 16  # in a replay: only a mask refills the fuel that the lexer runs on
+_SAVED_MASKS = 100  # a request may spend the time allowed for this many masks at once
+_BRIEF_S = 0.0005  # see `_timed`
+_TOKENS_ON_ONE_FUEL = 16  # between the masks of a replay, which refill the lexer's work limit
 
 
 @dataclass
 class _Allowance:
-    """Of CPU time, for all of a request's answers. Every other request waits for its masks.
+    """Limits the CPU time of one request's masks, since every other request waits for them.
 
     llguidance's own limits count parser items, and an ambiguous grammar's masks take seconds
-    within them. This counts the thread's time, so waiting for a core or a turn costs nothing.
+    within them. This counts the thread's time, so waiting for a core or the GIL costs nothing.
     """
 
-    mask_s: float = math.inf
-    owed_s: float = 0.0
-    spent: bool = False
+    mask_s: float = math.inf  # allowed for each mask, on average
+    owed_s: float = 0.0  # spent beyond that
+    spent: bool = False  # the limit was exceeded, and the request must fail
 
     def charge(self, seconds: float) -> None:
         self.owed_s = max(0.0, self.owed_s + seconds - self.mask_s)
@@ -49,7 +49,8 @@ class _Compiled:
     """
 
     def __init__(self, build: Callable[[], LLMatcher], is_spare: bool = False) -> None:
-        self._build, self.is_spare = build, is_spare
+        self._build = build
+        self.is_spare = is_spare
         self.matcher = on_deep_stack(build)
         self.saw_drafts = False
 
@@ -60,11 +61,12 @@ class _Compiled:
 
 
 class GrammarMatcher:
-    """One answer's place in its request's grammar."""
+    """One answer's state in its request's grammar."""
 
     def __init__(self, compiled: _Compiled, vocabulary: int, allowance: _Allowance) -> None:
         self.meter = MaskMeter()
-        self._compiled, self._matcher = compiled, compiled.matcher.deep_copy()
+        self._compiled = compiled
+        self._matcher = compiled.matcher.deep_copy()
         self._row_bytes = 4 * -(-vocabulary // 32)  # the tokenizer's rows may be longer
         self._allowance = allowance
         self._tokens: list[int] = []
@@ -73,23 +75,24 @@ class GrammarMatcher:
     def fork(self) -> "GrammarMatcher":
         twin = copy(self)
         twin.meter = MaskMeter(self.meter.expected_s)
-        twin._matcher, twin._tokens = self._matcher.deep_copy(), self._tokens[:]
+        twin._matcher = self._matcher.deep_copy()
+        twin._tokens = self._tokens[:]
         return twin
 
     @property
     def takes_drafts(self) -> bool:
-        """A rejected draft wastes a mask, which must not bring the request nearer to a limit."""
+        """Whether to verify drafts. Rejected ones waste masks, which must not cause a failure."""
         near_limit = self._compiled.is_spare or self._allowance.owed_s > 0
         return self.meter.account.may_draft and not near_limit
 
     def allowed_run(self, tokens: list[int]) -> int:
-        """How many of `tokens` could follow one another from here."""
+        """Return how many of `tokens` could follow one another from here."""
         count = self._call(LLMatcher.validate_tokens, tokens)
         self._compiled.saw_drafts |= not self._compiled.is_spare
         return count
 
     def masks(self, drafts: Sequence[int]) -> bytes:
-        """A row of bits for the next token, and one for the token after each allowed draft."""
+        """Return a row of bits for the next token, and one for the token after each draft."""
         self._masks_ahead = 1 + len(drafts)
         if self._allowance.spent:
             return bytes(self._row_bytes * (1 + len(drafts)))
@@ -100,15 +103,16 @@ class GrammarMatcher:
             return first
         # Drafts go to a copy. Not every grammar can be rolled back, and after a rollback llguidance
         # may repeat a rejected draft's mask.
-        rows = self._draft_masks(probe := self._call(LLMatcher.deep_copy), drafts)
+        probe = self._call(LLMatcher.deep_copy)
+        rows = self._draft_masks(probe, drafts)
         if self._recovers(probe):
             rows = self._draft_masks(self._matcher.deep_copy(), drafts)
         return first + rows
 
     def add(self, token: int) -> bool:
-        """Return whether nothing more can follow."""
+        """Take a token, and return whether the grammar allows nothing more."""
         if not self._masks_ahead:
-            self.masks(())  # a resumed answer needs the lexer fuel that each mask gives
+            self.masks(())  # a resumed answer needs each mask to refill the lexer's work limit
         self._masks_ahead -= 1
         self._call(LLMatcher.consume_token, token)
         self._tokens.append(token)
@@ -116,21 +120,29 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def check(self) -> None:
+        """Raise `InvalidRequest` if the grammar has failed or has taken too long."""
         if self._allowance.spent:
             cause = (
                 f"it takes over this server's {1000 * self._allowance.mask_s:g} ms for each token. "
                 "A grammar that can read one text in many ways does that."
             )
-        elif not (cause := self._matcher.get_error()):
-            return
-        raise InvalidRequest(f"The output format cannot be enforced: {cause}", "response_format")
+        else:
+            cause = self._matcher.get_error()
+        if cause:
+            raise InvalidRequest(
+                f"The output format cannot be enforced: {cause}", "response_format"
+            )
 
     def _draft_masks(self, matcher: LLMatcher, drafts: Sequence[int]) -> bytes:
-        """A mask that fails allows no token, which matters only if its draft is accepted."""
+        """Feed the drafts to `matcher`, and return the mask after each.
+
+        A mask that fails allows no token, which matters only if its draft is accepted.
+        """
         self._compiled.saw_drafts = True
         rows = []
         for draft in drafts:
-            self.meter.charge(_timed(matcher.consume_token, draft)[2])
+            _, _, delay_s = _timed(matcher.consume_token, draft)
+            self.meter.charge(delay_s)
             row = self._mask(matcher)
             rows.append(bytes(self._row_bytes) if matcher.is_error() else row)
         return b"".join(rows)
@@ -142,6 +154,7 @@ class GrammarMatcher:
         return mask[: self._row_bytes]
 
     def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a method of the matcher, charge for its time, and repeat it after a recovery."""
         result, _, delay_s = _timed(method, self._matcher, *arguments)
         self.meter.charge(delay_s)
         return method(self._matcher, *arguments) if self._recovers(self._matcher) else result
@@ -149,11 +162,12 @@ class GrammarMatcher:
     def _recovers(self, used: LLMatcher) -> bool:
         """If drafts may have caused an error, replay the answer on a lexer that has seen none.
 
-        Which drafts a request gets depends on other requests, so they must never make it fail.
+        Return whether that was done. Which drafts a request gets depends on other requests, so
+        they must never make it fail.
         """
         if not (self._compiled.saw_drafts and used.is_error()):
             return False
-        began = perf_counter()  # another thread does the compiling
+        began = perf_counter()  # by the wall clock, as another thread does the compiling
         self._compiled = self._compiled.spare
         self._matcher = self._compiled.matcher.deep_copy()
         for start in range(0, len(self._tokens), _TOKENS_ON_ONE_FUEL):
@@ -181,7 +195,8 @@ class GrammarCompiler:
     def __init__(
         self, index_vocabulary: Callable[[], LLTokenizer], vocabulary: int, mask_s: float
     ) -> None:
-        self._index_vocabulary, self._vocabulary = index_vocabulary, vocabulary
+        self._index_vocabulary = index_vocabulary
+        self._vocabulary = vocabulary
         self._mask_s = mask_s
         self._tokenizer: LLTokenizer | None = None
         self._lock = Lock()
@@ -202,14 +217,18 @@ class GrammarCompiler:
         return grammar
 
     def index(self) -> LLTokenizer:
-        """The first call holds the interpreter's lock for a while."""
+        """Return llguidance's index of the vocabulary. The first call holds the GIL for a while."""
         with self._lock:
             self._tokenizer = self._tokenizer or self._index_vocabulary()
             return self._tokenizer
 
 
 def index_vocabulary(tokenizer: Any, size: int, ends: list[int]) -> LLTokenizer:
-    """llguidance's `from_tokenizer`, in parts between which other threads run, and with no copy."""
+    """Build llguidance's index of a transformers tokenizer, whose `ends` may end an answer.
+
+    Unlike llguidance's `from_tokenizer`, this works in parts between which other threads can run,
+    and copies the tokenizer only if it pads or truncates.
+    """
     backend = tokenizer.backend_tokenizer
     if backend.padding or backend.truncation:
         backend = copy(backend)

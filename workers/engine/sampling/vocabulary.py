@@ -1,4 +1,4 @@
-"""What searches know of the tokenizer."""
+"""What the engine knows of the tokenizer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from .detokenizer import Decode
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's token ids, how to decode them, and those that are treated specially."""
+
     size: int
     decode: Callable[..., str]
     reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
@@ -17,11 +19,11 @@ class Vocabulary:
     suppressed: SuppressedTokens = field(default_factory=SuppressedTokens)
 
     def decoder(self, shown: frozenset[int]) -> Decode:
-        """One that keeps these special tokens."""
-        return _without(self.decode, self.special - shown) if shown else self.decode
+        """Return a decoding function that leaves out all special tokens but `shown`."""
+        return _decoder_without(self.decode, self.special - shown) if shown else self.decode
 
 
 @lru_cache  # requests that share a decoder share what it has decoded
-def _without(decode: Callable[..., str], hidden: frozenset[int]) -> Decode:
-    keeping = partial(decode, skip_special_tokens=False)
-    return lambda tokens: keeping([each for each in tokens if each not in hidden])
+def _decoder_without(decode: Callable[..., str], hidden: frozenset[int]) -> Decode:
+    decode_all = partial(decode, skip_special_tokens=False)
+    return lambda tokens: decode_all([each for each in tokens if each not in hidden])
