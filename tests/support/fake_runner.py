@@ -65,7 +65,7 @@ def letters(tokens):
 
 
 def spelled_out(step, constraints):
-    """The same step with a span and a draw for each row of its decodes."""
+    """The same step with a chunk and a sampling request for each row of its decodes."""
     rows, spans, draws = step.decodes, [], []
     tokens, starts = array("i", rows.tokens).tolist(), array("i", rows.starts)
     query_lens = array("i", rows.query_lens) or [1] * len(rows)
@@ -76,15 +76,15 @@ def spelled_out(step, constraints):
         constraint = astuple(constraints.get(at, Constraint()))
         draws.append(SamplingRequest(at, rows.params[at], count - 1, *constraint))
     assert not tokens
-    later, scorings = (
-        [replace(each, span=each.span + len(rows)) for each in part]
-        for part in (step.draws, step.scorings)
+    later, prompt_logprobs_requests = (
+        [replace(each, chunk_index=each.chunk_index + len(rows)) for each in part]
+        for part in (step.draws, step.prompt_logprobs_requests)
     )
-    return Step(step.copies, [*spans, *step.spans], draws + later, scorings)
+    return Step(step.copies, [*spans, *step.spans], draws + later, prompt_logprobs_requests)
 
 
 class FakeImages:
-    """Each medium takes `length` calls to encode. They mark every span with the request's salt."""
+    """Each medium takes `length` calls to encode. They mark every chunk with the request's salt."""
 
     def __init__(self, request):
         self.salt, self.calls_left = request.salt, sum(media.length for media in request.media)
@@ -109,7 +109,7 @@ class FakeRunner:
         self.slots, self.log = [None] * capacity.states, [None] * capacity.log_rows
         self.pool = self.state_pool = None  # if set, writes are checked against them
         self.steps = []
-        self.queue, self._drawn = deque(), None
+        self.queue, self._last_tokens = deque(), None
 
     def prepare(self, request):
         return SimpleNamespace(images=FakeImages(request))
@@ -141,105 +141,114 @@ class FakeRunner:
         self.queue[-1].constraints = constraints
 
     def _check_writes(self, step):
-        for span in spelled_out(step, {}).spans if self.pool else ():
+        for chunk in spelled_out(step, {}).spans if self.pool else ():
             for group in range(len(self.capacity.windows)):
-                places = self._places(span, group, span.start, span.start + len(span.tokens))
-                assert all(self.pool.is_writable(block) for block, _, _ in places)
+                slots = self._cells(chunk, group, chunk.start, chunk.start + len(chunk.tokens))
+                assert all(self.pool.is_writable(block) for block, _, _ in slots)
             if self.state_pool:
-                written = [span.state.target, *(slot for _, slot in span.state.snapshots)]
+                written = [chunk.state.target, *(slot for _, slot in chunk.state.snapshots)]
                 assert all(map(self.state_pool.is_writable, written))
 
     def _run_decodes(self, step, constraints):
         count, plain = len(step.decodes), spelled_out(step, constraints)
-        for at, span in enumerate(plain.spans[:count]):
-            [(block, offset, _)] = self._places(span, 0, span.start - 1, span.start)
-            tokens = [self._drawn[span.tokens[0]]] if step.decodes.carried else span.tokens
-            plain.spans[at] = replace(span, tokens=tokens, images=self.pages[block][offset][4])
+        for at, chunk in enumerate(plain.spans[:count]):
+            [(block, offset, _)] = self._cells(chunk, 0, chunk.start - 1, chunk.start)
+            tokens = [self._last_tokens[chunk.tokens[0]]] if step.decodes.carried else chunk.tokens
+            plain.spans[at] = replace(chunk, tokens=tokens, images=self.pages[block][offset][4])
         result = self.run(plain)
-        self._drawn = [(tokens or [0])[0] for tokens in result.tokens]
-        if any(draw.drafts for draw in plain.draws):
-            self._drawn = None
+        self._last_tokens = [(tokens or [0])[0] for tokens in result.tokens]
+        if any(sampling.drafts for sampling in plain.draws):
+            self._last_tokens = None
         return result
 
     def run(self, step):
         """`step` is spelled out."""
         self.steps.append(step)
-        assert sum(len(span.tokens) for span in step.spans) <= self.capacity.step_tokens
+        assert sum(len(chunk.tokens) for chunk in step.spans) <= self.capacity.step_tokens
         assert len(step.spans) <= self.capacity.sequences
         assert not {s for s, _ in step.copies} & {t for _, t in step.copies}
         for source, target in step.copies:
             self.pages[target] = self.pages[source][:]
-        for span in step.spans:
-            self._write(span)
+        for chunk in step.spans:
+            self._write(chunk)
         self._states = self._recur(step.spans) if self.capacity.states else None
-        drawn = [self._draw(step.spans[draw.span], draw) for draw in step.draws]
-        logprobs = {r: d[1] for r, d in enumerate(drawn) if step.draws[r].params.logprobs >= 0}
-        scores = [self._score(step.spans[scoring.span], scoring) for scoring in step.scorings]
-        last_tokens = array("i", [tokens[-1] for tokens, _ in drawn]).tobytes()
-        return StepResult([tokens for tokens, _ in drawn], last_tokens, logprobs, scores)
+        sampled = [
+            self._sample(step.spans[sampling.chunk_index], sampling) for sampling in step.draws
+        ]
+        logprobs = {r: d[1] for r, d in enumerate(sampled) if step.draws[r].params.logprobs >= 0}
+        scores = [
+            self._score(step.spans[logprobs_request.chunk_index], logprobs_request)
+            for logprobs_request in step.prompt_logprobs_requests
+        ]
+        last_tokens = array("i", [tokens[-1] for tokens, _ in sampled]).tobytes()
+        return StepResult([tokens for tokens, _ in sampled], last_tokens, logprobs, scores)
 
-    def _places(self, span, group, start, end):
-        table, size = array("i", span.tables[group]), self.capacity.block_size
-        places = [(table[at // size], at % size, at) for at in range(start, end)]
-        assert all(block >= 0 for block, _, _ in places), "a released block is still needed"
-        return places
+    def _cells(self, chunk, group, start, end):
+        table, size = array("i", chunk.tables[group]), self.capacity.block_size
+        slots = [(table[at // size], at % size, at) for at in range(start, end)]
+        assert all(block >= 0 for block, _, _ in slots), "a released block is still needed"
+        return slots
 
-    def _write(self, span):
+    def _write(self, chunk):
         for group in range(len(self.capacity.windows)):
-            places = self._places(span, group, span.start, span.start + len(span.tokens))
-            for (block, offset, at), token in zip(places, span.tokens, strict=True):
-                self.pages[block][offset] = (token, at, group, span.adapter, span.images)
+            slots = self._cells(chunk, group, chunk.start, chunk.start + len(chunk.tokens))
+            for (block, offset, at), token in zip(slots, chunk.tokens, strict=True):
+                self.pages[block][offset] = (token, at, group, chunk.adapter, chunk.images)
 
     def _recur(self, spans):
-        """Return the state after each token, by the span's id and the sequence's length."""
+        """Return the state after each token, by the chunk's id and the sequence's length."""
         states, touched = {}, Counter()
-        for span in spans:
-            plan, owner = span.state, (span.adapter, span.images)
-            sure = len(span.tokens) - len(plan.logs)
+        for chunk in spans:
+            plan, owner = chunk.state, (chunk.adapter, chunk.images)
+            sure = len(chunk.tokens) - len(plan.logs)
             saves = [*plan.snapshots, *[(sure, plan.target)] * bool(sure)]
             written = {slot for _, slot in saves}
             assert len(written) == len(saves)
-            assert not any(other.state.source in written for other in spans if other is not span)
+            assert not any(other.state.source in written for other in spans if other is not chunk)
             touched.update([*written, *(("row", row) for row in (*plan.replays, *plan.logs))])
             state, length, saved_by = self.slots[plan.source] if plan.source >= 0 else (0, 0, owner)
-            assert (length + len(plan.replays), saved_by) == (span.start, owner)
+            assert (length + len(plan.replays), saved_by) == (chunk.start, owner)
             state = reduce(absorb, [self.log[row] for row in plan.replays], state)
-            for length, token in enumerate(span.tokens, span.start + 1):
-                state = states[id(span), length] = absorb(state, token)
+            for length, token in enumerate(chunk.tokens, chunk.start + 1):
+                state = states[id(chunk), length] = absorb(state, token)
             for count, slot in saves:
-                self.slots[slot] = states[id(span), span.start + count], span.start + count, owner
-            for row, token in zip(plan.logs, span.tokens[sure:], strict=True):
+                self.slots[slot] = (
+                    states[id(chunk), chunk.start + count],
+                    chunk.start + count,
+                    owner,
+                )
+            for row, token in zip(plan.logs, chunk.tokens[sure:], strict=True):
                 self.log[row] = token
         assert max(touched.values(), default=1) == 1
         return states
 
-    def _read(self, span, length):
+    def _read(self, chunk, length):
         seen = []
         for group, window in enumerate(self.capacity.windows):
-            places = self._places(span, group, max(0, length - (window or length)), length)
-            cells = [self.pages[block][offset] for block, offset, _ in places]
-            expected = [(at, group, span.adapter, span.images) for *_, at in places]
+            slots = self._cells(chunk, group, max(0, length - (window or length)), length)
+            cells = [self.pages[block][offset] for block, offset, _ in slots]
+            expected = [(at, group, chunk.adapter, chunk.images) for *_, at in slots]
             assert [cell[1:] for cell in cells] == expected
             seen.append(tuple(cell[0] for cell in cells))
         if self._states:
-            seen.append(self._states[id(span), length])
+            seen.append(self._states[id(chunk), length])
         return distribution(tuple(seen))
 
-    def _draw(self, span, draw):
-        tokens, entries, end = [], [], span.start + len(span.tokens)
-        for length in range(end - draw.drafts, end + 1):
-            logprobs = self._read(span, length)
-            tokens.append(pick(logprobs, draw.params.temperature, draw.params.key, length))
-            entries.append(entry(logprobs, tokens[-1], draw.params.logprobs))
-            if length == end or span.tokens[length - span.start] != tokens[-1]:
+    def _sample(self, chunk, sampling):
+        tokens, entries, end = [], [], chunk.start + len(chunk.tokens)
+        for length in range(end - sampling.drafts, end + 1):
+            logprobs = self._read(chunk, length)
+            tokens.append(pick(logprobs, sampling.params.temperature, sampling.params.key, length))
+            entries.append(entry(logprobs, tokens[-1], sampling.params.logprobs))
+            if length == end or chunk.tokens[length - chunk.start] != tokens[-1]:
                 break
         return tokens, entries
 
-    def _score(self, span, scoring):
-        first = span.start + scoring.offset + 1
+    def _score(self, chunk, logprobs_request):
+        first = chunk.start + logprobs_request.offset + 1
         return [
-            entry(self._read(span, length), target, scoring.logprobs)
-            for length, target in enumerate(scoring.targets, first)
+            entry(self._read(chunk, length), target, logprobs_request.logprobs)
+            for length, target in enumerate(logprobs_request.targets, first)
         ]
 
 

@@ -50,7 +50,7 @@ class InFlightBatch:
         # Whether the next step's shape is known without this step's result.
         self.predictable = (
             not any(plan.drafts.values())
-            and not self.step.scorings
+            and not self.step.prompt_logprobs_requests
             and all(state.predictable for state in self._caught_up)
         )
 
@@ -71,8 +71,10 @@ class InFlightBatch:
             self._scheduler.free(sample.sequence)
             if not sample.sequence.seq_group.sequences:
                 self._finish(outputs[sample.request_id])
-        for request, logprobs in zip(self.step.scorings, result.prompt_logprobs, strict=True):
-            if state := self._open_state(self._plan.sequences[request.span]):
+        for request, logprobs in zip(
+            self.step.prompt_logprobs_requests, result.prompt_logprobs, strict=True
+        ):
+            if state := self._open_state(self._plan.sequences[request.chunk_index]):
                 state.add_prompt_logprobs(logprobs)
         for state, sequences in self._caught_up.items():
             if not state.closed:

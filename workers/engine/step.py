@@ -71,7 +71,7 @@ class SamplerParams(Struct, frozen=True):
 class SamplingRequest(Struct, frozen=True, gc=False):
     """Asks for a token after each of a chunk's last `1 + drafts` tokens."""
 
-    span: int  # the chunk's index in the step
+    chunk_index: int  # in `Step.chunks`
     params: SamplerParams
     drafts: int = 0  # how many of the chunk's last tokens are drafts
     history: bytes = b""  # as in `Constraint`
@@ -82,7 +82,7 @@ class SamplingRequest(Struct, frozen=True, gc=False):
 class PromptLogprobsRequest(Struct, frozen=True):
     """Asks how likely `targets` are to follow a chunk's tokens from `offset` on."""
 
-    span: int  # the chunk's index in the step
+    chunk_index: int  # in `Step.chunks`
     offset: int
     targets: list[int]
     logprobs: int  # how many alternatives to report
@@ -133,7 +133,7 @@ class Step(Struct, frozen=True):
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
     spans: Sequence[QueryChunk]
     draws: Sequence[SamplingRequest]  # in the order of their chunks
-    scorings: Sequence[PromptLogprobsRequest] = ()
+    prompt_logprobs_requests: Sequence[PromptLogprobsRequest] = ()
     decodes: DecodeRows = NO_DECODES
 
 

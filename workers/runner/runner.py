@@ -107,8 +107,8 @@ class ModelRunner:
             self._last.result()  # its scorers read hidden states that this step overwrites
         chunk_starts, hidden = self._forward(step)
         scorers: list[Scorer] = [
-            partial(self._prompt_logprobs, request, chunk_starts[request.span])
-            for request in step.scorings
+            partial(self._prompt_logprobs, request, chunk_starts[request.chunk_index])
+            for request in step.prompt_logprobs_requests
         ]
         self._last = StepFuture(step, self._logits(hidden), scorers)
         if step.decodes.constraints is not None:
@@ -181,6 +181,6 @@ def _sampled_rows(step: Step, chunk_starts: Sequence[int]) -> list[int]:
     """Return the indices of the fed tokens whose logits the sampler needs."""
     rows = list(range(step.decodes.num_tokens))
     for request in step.draws:
-        end = chunk_starts[request.span + 1]
+        end = chunk_starts[request.chunk_index + 1]
         rows += range(end - request.drafts - 1, end)
     return rows

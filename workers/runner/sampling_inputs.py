@@ -178,7 +178,7 @@ def _verification_columns(step: Step) -> _Columns:
 
     start = decodes.num_tokens
     for row, request in enumerate(step.draws, num_decodes):
-        chunk = step.spans[request.span]
+        chunk = step.spans[request.chunk_index]
         positions[row] = chunk.start + len(chunk.tokens) - request.drafts
         if request.refuses_drafts:
             modes[row] = Mode.REFUSE

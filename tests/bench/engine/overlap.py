@@ -46,13 +46,13 @@ class RandomWords(IdleKernels):
         super().__init__()
         self.words = np.array(words, np.int32)
 
-    def sample(self, logits, draws, strategy, window, out):
-        starts = draws.starts.numpy()
+    def sample(self, logits, metadata, strategy, window, out):
+        starts = metadata.starts.numpy()
         owners = np.arange(len(starts) - 1).repeat(np.diff(starts))
-        positions = (draws.positions.numpy() - starts[:-1])[owners] + np.arange(len(owners))
-        mixed = (draws.keys.numpy()[owners] + positions * 0x1E3779B97F4A7C15) >> 7
+        positions = (metadata.positions.numpy() - starts[:-1])[owners] + np.arange(len(owners))
+        mixed = (metadata.keys.numpy()[owners] + positions * 0x1E3779B97F4A7C15) >> 7
         out.tokens.numpy()[:] = tokens = self.words[(mixed * mixed >> 20) % len(self.words)]
-        misses = (tokens != draws.drafts.numpy()).nonzero()[0]
+        misses = (tokens != metadata.drafts.numpy()).nonzero()[0]
         out.counts.numpy()[:] = misses[misses.searchsorted(starts[:-1])] - starts[:-1] + 1
 
 

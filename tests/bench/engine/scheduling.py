@@ -32,7 +32,7 @@ class IdleKernels(ReferenceKernels):
 
     linear = embed
 
-    def sample(self, logits, draws, strategy, window, out):
+    def sample(self, logits, metadata, strategy, window, out):
         out.tokens.numpy()[:] = 7
         out.counts.numpy()[:] = 1
 

@@ -41,7 +41,7 @@ def steps_until(engine, request, meanwhile=lambda: None):
 
 
 def last_fed(engine):
-    return [len(span.tokens) for span in engine.runner.steps[-1].spans]
+    return [len(chunk.tokens) for chunk in engine.runner.steps[-1].spans]
 
 
 @pytest.mark.parametrize("tenant", [ANN, BOB])
@@ -166,7 +166,7 @@ def test_a_heavy_tenants_rows_sit_out_a_quiet_ones_prompt_and_no_answer_changes(
     add(engine, 5, tenant=BOB)
     while not engine.idle:
         merge(outputs, engine.step())
-    assert [5] in [[len(span.tokens) for span in step.spans] for step in engine.runner.steps]
+    assert [5] in [[len(chunk.tokens) for chunk in step.spans] for step in engine.runner.steps]
     assert [outputs[each.id].deltas for each in loud] == [
         each.deltas for each in run(engine_with(), *loud)
     ]

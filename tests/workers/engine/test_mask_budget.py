@@ -54,7 +54,7 @@ class Worker:
     @property
     def now_s(self):
         steps = self.engine.runner.steps
-        tokens = sum(len(span.tokens) for step in steps for span in step.spans)
+        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.spans)
         return self.mask_s + STEP_S * len(steps) + TOKEN_S * tokens
 
     def add(self, tenant, mask_s=None, prompts=1, max_tokens=12, **fields):

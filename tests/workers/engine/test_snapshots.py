@@ -56,8 +56,8 @@ def test_accepted_drafts_leave_snapshots_and_take_no_slot_each():
     engine = engine_with(drafters=[LookupDrafter(None)])
     run(engine, make_request(prompt, 60, prediction=tuple(answer)))
     assert engine.stats.accepted_drafts > 30
-    for span in (step.spans[0] for step in engine.runner.steps):
-        assert all((span.start + count) % 4 == 0 for count, _ in span.state.snapshots)
+    for chunk in (step.spans[0] for step in engine.runner.steps):
+        assert all((chunk.start + count) % 4 == 0 for count, _ in chunk.state.snapshots)
     assert cached(engine, make_request(prompt + answer + text(1, 9))) == [80]
 
 

@@ -40,12 +40,18 @@ def test_encoded_steps_give_the_same_results_on_a_second_runner(start, tiny_mode
     ]
     assert not any(output.error for output in run(engine, *requests))
 
-    spans = [span for step in pair.steps for span in step.spans]
-    draws = [draw for step in pair.steps for draw in step.draws]
-    assert {span.adapter for span in spans} == {None, *(each.digest for each in adapters)}
-    for field in ("drafts", "history", "masks"):
-        assert any(getattr(draw, field) for draw in draws)
-    assert any(step.copies for step in pair.steps) and any(step.scorings for step in pair.steps)
+    spans = [chunk for step in pair.steps for chunk in step.spans]
+    draws = [request for step in pair.steps for request in step.draws]
+    assert {chunk.adapter for chunk in spans} == {None, *(each.digest for each in adapters)}
+    rows = [step.decodes for step in pair.steps]
+    assert any(each.num_tokens > len(each) for each in rows), "no decoding row had drafts"
+    constraints = [constraint for each in rows for constraint in each.constraints.values()]
+    for field in ("history", "masks"):
+        assert any(getattr(request, field) for request in draws)
+        assert any(getattr(constraint, field) for constraint in constraints)
+    assert any(step.copies for step in pair.steps) and any(
+        step.prompt_logprobs_requests for step in pair.steps
+    )
 
 
 def test_a_result_outlasts_the_next_submission(start):

@@ -1,1 +1,1 @@
-"""From draws to answers: sampling and beam search, with their stops, text and grammars."""
+"""Turns sampled tokens into answers: parallel sampling, beam search, stops and grammars."""

@@ -166,10 +166,10 @@ def test_drafts_are_refused_inside_a_reasoning_block():
     steps_of(engine, temperature=1.0)
     seen = set()
     for step in engine.runner.steps:
-        [span], [draw] = step.spans, step.draws
-        so_far = (PROMPT + right)[: span.start + len(span.tokens) - draw.drafts]
+        [chunk], [request] = step.spans, step.draws
+        so_far = (PROMPT + right)[: chunk.start + len(chunk.tokens) - request.drafts]
         inside = [token for token in (5, *so_far) if token >= 4][-1] == 4
-        seen.add((inside, draw.drafts > 0))
+        seen.add((inside, request.drafts > 0))
     assert {(True, False), (False, True)} <= seen and (True, True) not in seen
 
 
