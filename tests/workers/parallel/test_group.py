@@ -60,8 +60,8 @@ def test_one_command_class_reaches_the_engine_and_every_rank(tiny_model):
         assert process_ids == [os.getpid(), launcher.processes[0].pid]
         loop.stop()
 
-        leader.send(Cancel("a command that no rank knows"))
         with pytest.raises(RankLost, match="Rank 1 of 2 has failed: Invalid value 'Cancel'"):
+            leader.send(Cancel("a command that no rank knows"))  # Either call may see the loss.
             leader.gather(None, None)
 
 
