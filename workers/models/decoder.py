@@ -1,4 +1,4 @@
-"""A loaded model and its forward pass, over flat, unpadded tokens."""
+"""A loaded language model and its forward pass, over flat, unpadded tokens."""
 
 import logging
 import time
@@ -20,11 +20,15 @@ from .spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-_PROGRESS_S = 10
+_PROGRESS_S = 10  # the time between log lines while layers load
 
 
 class Decoder:
-    """Activations live in buffers that never move, so that `run_layers` can be recorded."""
+    """A `ModelSpec` with its weights loaded on a back end.
+
+    A step calls `embed`, `run_layers` and `logits`. Activations live in buffers that never move, so
+    `run_layers` can be recorded once and replayed.
+    """
 
     def __init__(
         self,
@@ -34,24 +38,29 @@ class Decoder:
         step_tokens: int,
         exchange: Exchange | None = None,
     ) -> None:
-        """Given an `exchange`, it is one rank's slice of `model`."""
+        """Load the weights, and allocate activations for steps of up to `step_tokens` tokens.
+
+        Given an `exchange`, this is one tensor-parallel rank's slice of `model`.
+        """
         model = model.slice_of(exchange.rank) if exchange else model
         self.model = model
         self.kernels = kernels
         self.exchange = exchange
         self.layout = CacheLayout.of(model.caches, scaled=kernels.cache_dtype == torch.int8)
         self.states = model.states
-        # Copies take the weights, so that whoever holds the description holds no memory.
+        # The weights go into copies, so that holding the description holds no memory.
         self.embeddings = deepcopy(model.embeddings)
         self.final_norm = deepcopy(model.final_norm)
         self.layers = [deepcopy(layer) for layer in model.layers]
 
         workspace = Workspace(kernels, step_tokens, model.context_tokens, exchange)
+        # [step tokens, hidden size].
         self.residual = workspace.scratch("residual", model.hidden_size)
-        self.hidden = workspace.scratch("hidden", model.hidden_size)
+        self.hidden = workspace.scratch("hidden", model.hidden_size)  # [step tokens, hidden size]
         self.embeddings.load(source, workspace)
-        quiet = exchange and exchange.rank.index
-        for layer in self.layers if quiet else _with_progress(self.layers, source.name):
+        is_follower = exchange is not None and exchange.rank.index > 0
+        layers = self.layers if is_follower else _with_progress(self.layers, source.name)
+        for layer in layers:
             layer.load(source, workspace)
         self.final_norm.load(source, workspace)
 
@@ -59,11 +68,12 @@ class Decoder:
         return self.layout.block_values(block_size) * self.kernels.cache_dtype.itemsize
 
     def allocate_cache(self, blocks: int, block_size: int) -> Tensor:
+        """Allocate the KV pool, as `[levels, blocks, values]`."""
         layout = self.layout
         return self.kernels.allocate_cache(layout.depth, blocks, block_size, layout.level_values)
 
     def allocate_states(self, slots: int, log_rows: int) -> RecurrentState:
-        """Of all recurrent layers: the second dimension counts them."""
+        """Allocate the recurrent state, as `[slots or log rows, recurrent layers, values]`."""
         states = self.states
         allocate = self.kernels.allocate_states
         return RecurrentState(
@@ -72,24 +82,26 @@ class Decoder:
         )
 
     def embed(self, tokens: Tensor) -> None:
-        """Fill the first rows of `residual`."""
+        """Write the embeddings of `tokens` to the first rows of `residual`."""
         self.embeddings.embed(tokens, self.residual[: len(tokens)])
 
     def run_layers(
         self, batch: ForwardBatch, cache: Tensor, memory: RecurrentState | None = None
     ) -> None:
-        """Take the embeddings in `residual` to normed final states in `hidden`."""
+        """Run all layers on the embeddings in `residual`, leaving normed states in `hidden`.
+
+        `cache` is the KV pool, and `memory` holds the state of any recurrent layers.
+        """
 
         def kv(layer: int) -> tuple[Tensor, PagedKV]:
-            group = self.layout.places[layer].group
+            group = self.layout.locations[layer].group
             return self.layout.layer_cache(cache, layer), batch.pages[group]
 
         def state(layer: int) -> tuple[RecurrentState, RecurrentMetadata]:
             assert memory and batch.recurrent_metadata
             level = self.states.levels[layer]
-            return RecurrentState(
-                memory.slots[:, level], memory.log[:, level]
-            ), batch.recurrent_metadata
+            layer_state = RecurrentState(memory.slots[:, level], memory.log[:, level])
+            return layer_state, batch.recurrent_metadata
 
         residual = self.residual[: len(batch.tokens)]
         hidden = self.hidden[: len(batch.tokens)]
@@ -99,14 +111,15 @@ class Decoder:
         self.final_norm.read_residual(forward)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
+        """Project `states`, `[rows, hidden size]`, to logits in `out`, `[rows, vocabulary]`."""
         self.embeddings.logits(states, out, self.kernels)
 
 
 def _with_progress(layers: Sequence[Layer], name: str) -> Iterator[Layer]:
-    """A bar on a terminal, and now and then a line in the log."""
-    due = 0.0
+    """Yield the layers, showing a progress bar on a terminal and now and then a log line."""
+    next_log_at = 0.0
     for done, layer in enumerate(tqdm(layers, f"Loading {name}", unit="layer", disable=None)):
-        if time.monotonic() > due:
-            due = time.monotonic() + _PROGRESS_S
+        if time.monotonic() > next_log_at:
+            next_log_at = time.monotonic() + _PROGRESS_S
             logger.info("loading %s: layer %d of %d", name, done + 1, len(layers))
         yield layer

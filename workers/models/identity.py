@@ -1,4 +1,8 @@
-"""Works out a loaded model's version, and all else about its worker that can change a bit of KV."""
+"""Works out a loaded model's version, and its worker's identity.
+
+The identity covers everything that can change a bit of KV, so workers with equal identities can
+exchange blocks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,13 +17,14 @@ from .checkpoint.digest import digest_files, digest_value
 from .layers.rotary import LongRotary, Rotary
 from .spec import ModelSpec
 
-# They fill in configs, compute rotary frequencies, read and quantise weights, and decode images.
+# These libraries fill in configs, compute rotary frequencies, read and quantise weights, and decode
+# images.
 _LIBRARIES = ("gguf", "numpy", "pillow", "safetensors", "torch", "transformers")
-_ROTARY_ROWS = 16
+_ROTARY_ROWS = 16  # how many positions of each rotary table go into the identity
 
 
 def digest_source(package: Path) -> str:
-    """Covers all the code that a worker runs, so that no list of what shapes KV can go stale."""
+    """Hash all the code that a worker runs, so that no list of relevant files can go stale."""
     files = [path for part in ("kernels", "workers") for path in (package / part).rglob("*")]
     sources = [path for path in files if path.suffix in (".py", ".h", ".cpp", ".cu", ".cuh")]
     return digest_files(sorted(sources))[:12]
@@ -31,7 +36,10 @@ LIBRARIES = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
 
 
 def model_version(checkpoint: Checkpoint, model: ModelSpec) -> ModelVersion:
-    """`model` must have the context length that is served."""
+    """Return the checkpoint's version, noting whether LongRoPE's long frequencies are used.
+
+    `model` must have the context length that is served, since that decides it.
+    """
     long_rope = any(
         isinstance(rotary, LongRotary) and model.context_tokens > rotary.short_context
         for rotary in _rotaries(model)
@@ -42,8 +50,9 @@ def model_version(checkpoint: Checkpoint, model: ModelSpec) -> ModelVersion:
 def worker_identity(
     cache: CacheIdentity, model: ModelSpec, kernels: Kernels, block_shape: Sequence[int], ranks: int
 ) -> WorkerIdentity:
+    """Return the identity of a worker that runs `model` on `kernels`."""
     slices = f" on {ranks} ranks" if ranks > 1 else ""
-    tables = [(repr(each), each.table(_ROTARY_ROWS).tolist()) for each in _rotaries(model)]
+    tables = [(repr(rotary), rotary.table(_ROTARY_ROWS).tolist()) for rotary in _rotaries(model)]
     return WorkerIdentity(
         cache,
         backend=kernels.name,
@@ -59,5 +68,6 @@ def worker_identity(
 
 
 def _rotaries(model: ModelSpec) -> list[Rotary]:
-    found = (getattr(module, "rotary", None) for module in model.modules())
-    return list(dict.fromkeys(rotary for rotary in found if rotary))
+    """Return the model's distinct rotary embeddings."""
+    rotaries = (getattr(module, "rotary", None) for module in model.modules())
+    return list(dict.fromkeys(rotary for rotary in rotaries if rotary))

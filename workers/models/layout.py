@@ -1,4 +1,4 @@
-"""How a model's layers share one pool of blocks, and one of recurrent states."""
+"""Lays out a model's layers in the pool of KV blocks, and in the pool of recurrent states."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,20 +12,24 @@ from ...kernels.recurrent import Recurrence
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a layer keeps of each token, and for how long."""
+    """What a layer stores in the KV cache for each token, and for how long."""
 
     kv_heads: int
     head_size: int
-    window: int | None = None
+    window: int | None = None  # the sliding window, or None for full attention
     latent: bool = False  # one vector serves as both key and value
 
     @property
     def token_values(self) -> int:
+        """The number of values stored for each token."""
         return (1 if self.latent else 2) * self.kv_heads * self.head_size
 
 
-class Place(NamedTuple):
-    """Where a layer lies in the blocks of its group. `start` and `stop` count a token's values."""
+class LayerLocation(NamedTuple):
+    """Where a layer's KV lies: its cache group, and its level and range within a block.
+
+    `start` and `stop` count the values of one token.
+    """
 
     group: int
     level: int
@@ -35,26 +39,35 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Layers with equal windows form groups of equal size, so any block serves any group.
+    """How the layers' KV is packed into blocks that all have one size.
 
-    A block is a stack of levels. A level fits the widest layer, or several narrower ones.
+    Layers with the same window form cache groups, each with its own block table. A block holds some
+    tokens' KV for one group, as a stack of `depth` levels. A level fits the widest layer, or
+    several narrower ones. Every group has the same depth, so any free block can serve any group.
     """
 
     depth: int  # levels in a block
-    level_values: int  # for each token
-    windows: tuple[int | None, ...]  # of each group, full attention first
-    places: Mapping[int, Place]  # by layer
+    level_values: int  # the values that a level holds for each token
+    windows: tuple[int | None, ...]  # each group's window, full attention first
+    locations: Mapping[int, LayerLocation]  # by layer
 
     @classmethod
     def of(cls, specs: Mapping[int, CacheSpec], scaled: bool = False) -> Self:
-        """A `scaled` cache is of int8, and its scales count among its values."""
-        if not specs:  # blocks hold nothing, and still name the prefixes
+        """Lay out these layers. A `scaled` cache is int8, and stores scales among its values."""
+        # Without attention, blocks hold nothing, but their hashes still identify prefixes.
+        if not specs:
             return cls(0, 0, (None,), {})
-        widths = {i: s.token_values + scaled * SCALE_BYTES * s.kv_heads for i, s in specs.items()}
+        scale_bytes = SCALE_BYTES if scaled else 0
+        widths = {
+            layer: spec.token_values + scale_bytes * spec.kv_heads for layer, spec in specs.items()
+        }
         # Layers that would share a level without their scales must still fit it with them.
         widest = max(spec.token_values for spec in specs.values())
-        level_values = max(widest // spec.token_values * widths[i] for i, spec in specs.items())
-        levels: dict[int | None, list[dict[int, range]]] = {}  # by window
+        level_values = max(
+            widest // spec.token_values * widths[layer] for layer, spec in specs.items()
+        )
+        # For each window, its levels; each maps layers to their ranges.
+        levels: dict[int | None, list[dict[int, range]]] = {}
         for layer, spec in specs.items():
             stack = levels.setdefault(spec.window, [{}])
             start = sum(map(len, stack[-1].values()))
@@ -63,35 +76,40 @@ class CacheLayout:
                 start = 0
             stack[-1][layer] = range(start, start + widths[layer])
 
+        # The window with the fewest levels makes one group, and the others are cut to that depth.
         depth = min(map(len, levels.values()))
         windows: list[int | None] = []
-        places = {}
+        locations = {}
         for window in sorted(levels, key=lambda window: window is not None):
-            for rank, level in enumerate(levels[window]):
-                if rank % depth == 0:
+            for index, level in enumerate(levels[window]):
+                if index % depth == 0:
                     windows.append(window)
                 for layer, values in level.items():
-                    places[layer] = Place(len(windows) - 1, rank % depth, values.start, values.stop)
-        return cls(depth, level_values, tuple(windows), places)
+                    locations[layer] = LayerLocation(
+                        len(windows) - 1, index % depth, values.start, values.stop
+                    )
+        return cls(depth, level_values, tuple(windows), locations)
 
     def block_values(self, block_size: int) -> int:
         return self.depth * self.level_values * block_size
 
     def layer_cache(self, pool: Tensor, layer: int) -> Tensor:
-        """A layer's `[blocks, values]` of the pool."""
-        _, level, start, stop = self.places[layer]
+        """Return a layer's `[blocks, values]` view of the `[levels, blocks, values]` pool."""
+        _, level, start, stop = self.locations[layer]
         block_size = pool.shape[2] // self.level_values
         return pool[level, :, start * block_size : stop * block_size]
 
 
 @dataclass(frozen=True)
 class StateLayout:
-    """A slot holds one sequence's state in all recurrent layers, and a log row one draft's inputs.
+    """How the recurrent layers' state is stored.
 
-    Both are float32, `[layers, values]`. A model without such layers has sizes of 0.
+    A slot holds one sequence's state, and a log row holds one draft token's inputs. Both are
+    float32 `[recurrent layers, values]`. In a model without such layers, both sizes are 0.
     """
 
-    levels: Mapping[int, int]  # by layer
+    # Each recurrent layer's index within a slot, by its number in the model.
+    levels: Mapping[int, int]
     state_values: int
     log_values: int
 

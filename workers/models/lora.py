@@ -1,4 +1,4 @@
-"""LoRA adapters as tensors: read to the host, then copied to a slot in every projection's bank."""
+"""Reads LoRA adapters into host tensors, and copies them into slots on the device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,18 +19,19 @@ from .layers.linear import Linear
 from .loading.safetensors import DTYPES
 from .spec import ModelSpec
 
-Place = tuple[int, str]  # a layer, and a module's name within it
+Target = tuple[int, str]  # a layer's number, and a module's name within that layer
 
 
 def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
+    """Return the modules that an adapter may target, with their input and output sizes."""
     layers: list[dict[str, tuple[int, int]]] = [{} for _ in model.layers]
-    for (index, module), name, linear in _places(model.layers):
+    for (index, module), name, linear in _linear_targets(model.layers):
         layers[index][module] = linear.inputs, linear.outputs[name]
     return LoraTargets(tuple(layers), settings.max_rank)
 
 
 def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
-    """Of the config, so that one which cannot be served stops the start-up."""
+    """Check the adapters in the settings, so that one that cannot be served stops the start."""
     for name, folder in settings.adapters.items():
         try:
             AdapterFiles.read(Path(folder).expanduser()).modules(lora_targets(model, settings))
@@ -40,53 +41,70 @@ def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
 
 @dataclass(frozen=True, eq=False)
 class AdapterWeights:
+    """One adapter's weights, on the host."""
+
     digest: bytes
-    factors: dict[Place, tuple[Tensor, Tensor]]  # down and up, laid out as in a bank
+    # Down is [rank, inputs], and up is [rank, outputs], scaled.
+    factors: dict[Target, tuple[Tensor, Tensor]]
 
     @classmethod
     def read(cls, folder: Path, digest: bytes, targets: LoraTargets, dtype: torch.dtype) -> Self:
+        """Read an adapter, and raise `AdapterError` if its files no longer have `digest`."""
         files = AdapterFiles.read(folder)
         if files.digest() != digest:
             raise AdapterError("has changed on disk since it was loaded; load it again")
-        return cls(digest, {(m.layer, m.name): _factors(m, dtype) for m in files.modules(targets)})
+        return cls(
+            digest,
+            {
+                (module.layer, module.name): _factors(module, dtype)
+                for module in files.modules(targets)
+            },
+        )
 
 
 class Banks:
-    """Gives each projection of a decoder room for `slots` adapters."""
+    """Gives each linear layer of a decoder a bank with `slots` slots for adapters' weights."""
 
     def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:
         device = decoder.kernels.device
         dtype = decoder.kernels.weight_dtype
-        places = [each for each in _places(decoder.layers) if len(each[2].held_rows(each[1]))]
-        self._ranks = torch.zeros(len(places), slots, dtype=torch.int32, device=device)
-        self._banks: dict[Place, LoraBank] = {}
-        self._outputs: dict[Place, Tensor | slice] = {}  # that this rank holds
-        for (place, name, linear), ranks in zip(places, self._ranks, strict=True):
-            held = linear.held_rows(name)
-            self._outputs[place] = held if len(held) < linear.outputs[name] else slice(None)
+        # On several ranks, a small layer may leave this one without any of its outputs.
+        held = [
+            (target, name, linear)
+            for target, name, linear in _linear_targets(decoder.layers)
+            if len(linear.held_rows(name)) > 0
+        ]
+        # The LoRA rank of each slot's adapter in each layer, or 0 if it does not target the layer.
+        self._ranks = torch.zeros(len(held), slots, dtype=torch.int32, device=device)
+        self._banks: dict[Target, LoraBank] = {}
+        self._held_outputs: dict[Target, Tensor | slice] = {}
+        for (target, name, linear), ranks in zip(held, self._ranks, strict=True):
+            rows = linear.held_rows(name)
+            self._held_outputs[target] = rows if len(rows) < linear.outputs[name] else slice(None)
             down, up = (
                 torch.zeros(slots, targets.max_rank, size, dtype=dtype, device=device)
-                for size in (linear.inputs, len(held))
+                for size in (linear.inputs, len(rows))
             )
-            linear.banks[name] = self._banks[place] = LoraBank(down, up, ranks)
+            linear.banks[name] = self._banks[target] = LoraBank(down, up, ranks)
 
     def install(self, slot: int, adapter: AdapterWeights) -> None:
+        """Copy an adapter into `slot` of every bank, and zero what is left of the last one."""
+        old_ranks = self._ranks[:, slot].tolist()
         ranks = []
-        for (place, bank), old in zip(
-            self._banks.items(), self._ranks[:, slot].tolist(), strict=True
-        ):
-            factors = adapter.factors.get(place)
+        for (target, bank), old_rank in zip(self._banks.items(), old_ranks, strict=True):
+            factors = adapter.factors.get(target)
             rank = len(factors[0]) if factors else 0
             if factors:
                 bank.down[slot, :rank] = factors[0]
-                bank.up[slot, :rank] = factors[1][:, self._outputs[place]]
-            if rank < old:
-                bank.down[slot, rank:old] = bank.up[slot, rank:old] = 0
+                bank.up[slot, :rank] = factors[1][:, self._held_outputs[target]]
+            if rank < old_rank:
+                bank.down[slot, rank:old_rank] = bank.up[slot, rank:old_rank] = 0
             ranks.append(rank)
         self._ranks[:, slot] = torch.tensor(ranks)
 
 
-def _places(layers: Sequence[Layer]) -> Iterator[tuple[Place, str, Linear]]:
+def _linear_targets(layers: Sequence[Layer]) -> Iterator[tuple[Target, str, Linear]]:
+    """Yield each target with its full name in the checkpoint, and the `Linear` that holds it."""
     for index, layer in enumerate(layers):
         for name, linear in layer.adapter_targets().items():
             yield (index, name.removeprefix(f"layers.{index}.")), name, linear

@@ -13,11 +13,13 @@ from .layers.layer import Layer
 from .layers.norm import RmsNorm
 from .layout import CacheLayout, CacheSpec, StateLayout
 
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 
 
 @dataclass(frozen=True)
 class ModelSpec(Module):
+    """A decoder's modules without their weights. `Decoder` loads a copy of them."""
+
     embeddings: Embeddings
     layers: tuple[Layer, ...]
     final_norm: RmsNorm
@@ -33,8 +35,8 @@ class ModelSpec(Module):
 
     @property
     def caches(self) -> dict[int, CacheSpec]:
-        """Of the layers that keep one."""
-        return {index: spec for index, layer in enumerate(self.layers) if (spec := layer.cache)}
+        """What each layer that uses the KV cache stores there, by the layer's number."""
+        return {index: layer.cache for index, layer in enumerate(self.layers) if layer.cache}
 
     @property
     def layout(self) -> CacheLayout:
@@ -42,6 +44,7 @@ class ModelSpec(Module):
 
     @property
     def states(self) -> StateLayout:
+        """The layout of the recurrent layers' state."""
         return StateLayout.of(
             {
                 index: module.recurrence
@@ -57,9 +60,11 @@ class ModelSpec(Module):
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:
-        return [size for size in range(1, _MOST_RANKS + 1) if self.can_split(Rank(0, size))]
+        """The numbers of ranks that the model can be split across."""
+        return [size for size in range(1, _MAX_RANKS + 1) if self.can_split(Rank(0, size))]
 
     def check_ranks(self, size: int, name: str) -> None:
+        """Raise `ModelError` unless the model, called `name`, can be split across `size` ranks."""
         if not self.can_split(Rank(0, size)):
             possible = ", ".join(map(str, self.tensor_parallel_sizes))
             raise ModelError(
@@ -68,13 +73,16 @@ class ModelSpec(Module):
             )
 
     def slice_of(self, rank: Rank) -> Self:
-        """Its caches and states are that rank's. Its `weight_shapes` stay those on disk."""
+        """Return one rank's slice of the model.
+
+        Its `caches` and `states` are that rank's, while its `weight_shapes` stay those on disk.
+        """
         if rank.size == 1:
             return self
-        own = replace(self, layers=tuple(map(deepcopy, self.layers)))
-        own.split(rank)
-        return own
+        sliced = replace(self, layers=tuple(map(deepcopy, self.layers)))
+        sliced.split(rank)
+        return sliced
 
     def with_vocabulary(self, size: int) -> Self:
-        """A draft model takes its target's."""
+        """Return the model with another vocabulary size. A draft model takes its target's."""
         return replace(self, embeddings=replace(self.embeddings, vocabulary=size))

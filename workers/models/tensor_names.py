@@ -17,7 +17,7 @@ from .loading.schemes import CODES
 from .loading.source import OUTPUT_LAYER, ExpertWeights
 from .spec import ModelSpec
 
-# What a quantised linear layer cannot be read without, by the tensor that holds its codes.
+# The tensors that a quantised linear layer needs besides its codes, by the name of the codes.
 _SCALES = {"qweight": ("scales", "qzeros"), "weight_packed": ("weight_scale",)}
 _PARTS_OF_A_MATRIX = (
     *CODES,
@@ -34,8 +34,9 @@ _PARTS_OF_A_MATRIX = (
     "weight_scale_2",
     "weight_global_scale",
 )
-# Scales for quantising activations and KV, which each back end does in its own way; Transformer
-# Engine's training state; and the rotary tables that old checkpoints saved.
+# Tensors that may stay unread: scales for quantising activations and KV, which each back end does
+# in its own way, Transformer Engine's training state, and the rotary tables that old checkpoints
+# saved.
 _NEVER_NEEDED = re.compile(
     r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
     r"|_proj\.[kv]_bias$|_quantizer\._amax$|\._extra_state$"
@@ -55,7 +56,10 @@ _SHOWN_NAMES = 3  # how many names an error message lists
 
 
 def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
-    """Reads only headers or the index, so the weights need not have been downloaded."""
+    """Refuse a checkpoint that lacks a tensor of `model`, or has an unread one in a layer.
+
+    This reads only headers or the index, so the weights need not have been downloaded.
+    """
     if isinstance(checkpoint, GgufCheckpoint):
         missing, unread = _match_gguf(checkpoint, model)
     else:
@@ -89,6 +93,7 @@ def check_vision_tensor_names(checkpoint: Checkpoint) -> None:
 def refuse_mismatch(
     checkpoint: Checkpoint, missing: Collection[str], unread: Collection[str]
 ) -> None:
+    """Raise a `ModelError` that names the `missing` tensors, or else the `unread` ones."""
     if missing:
         raise ModelError(f"model {checkpoint.name!r} lacks the tensor {_listed(missing)}")
     if unread:
@@ -106,17 +111,20 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _match_safetensors(stored: set[str], model: ModelSpec) -> tuple[list[str], list[str]]:
-    """The names that are missing, and those that are unread."""
+    """Return the names that the checkpoint lacks, and those that the model would not read."""
     prefix = decoder_prefix(stored, model.embeddings.name, usual="model.")
     output_layer = decoder_prefix(stored, OUTPUT_LAYER, usual="") + OUTPUT_LAYER
-    stacks = {each.name: each for each in _expert_stacks(model)}
+    stacks = {stack.name: stack for stack in _expert_stacks(model)}
     matrices: list[str] = []  # without `.weight`
     missing: list[str] = []
     read: set[str] = set()
     for name, shape in model.weight_shapes().items():
         full_name = prefix + name
-        if (stack := stacks.get(name)) and stack.parts and full_name not in stored:
-            matrices += [prefix + part for n in range(stack.count) for part in stack.unstacked(n)]
+        stack = stacks.get(name)
+        if stack and stack.parts and full_name not in stored:  # a tensor for each expert
+            matrices += [
+                prefix + part for expert in range(stack.count) for part in stack.unstacked(expert)
+            ]
         elif stack:
             read.update(full_name + part.removeprefix("weight") for part in _PARTS_OF_A_MATRIX)
             read.add(f"{full_name}_bias")
@@ -141,23 +149,24 @@ def _match_safetensors(stored: set[str], model: ModelSpec) -> tuple[list[str], l
         module, _, part = name.rpartition(".")
         if name in read or (module in known_matrices and part in _PARTS_OF_A_MATRIX):
             return False
-        return name.startswith(layers) and not (
-            name.startswith(spare) or _NEVER_NEEDED.search(name)
-        )
+        if name.startswith(spare) or _NEVER_NEEDED.search(name):
+            return False
+        return name.startswith(layers)
 
     return missing, list(filter(is_unread, stored))
 
 
 def _missing_parts(matrix: str, stored: set[str]) -> list[str]:
-    codes = next((each for each in CODES if f"{matrix}.{each}" in stored), "weight")
+    """Return the tensors that a linear layer needs, in its format, and that are not stored."""
+    codes = next((name for name in CODES if f"{matrix}.{name}" in stored), "weight")
     needed = (f"{matrix}.{part}" for part in (codes, *_SCALES.get(codes, ())))
     return [name for name in needed if name not in stored]
 
 
 def _match_gguf(checkpoint: GgufCheckpoint, model: ModelSpec) -> tuple[list[str], list[str]]:
-    """The names that are missing, and those that are unread."""
+    """Return the names that the file lacks, and those that the model would not read."""
     file = checkpoint.file
-    stacks = {each.name for each in _expert_stacks(model)}
+    stacks = {stack.name for stack in _expert_stacks(model)}
     missing: list[str] = []
     read: set[str] = set()
     for name, shape in model.weight_shapes().items():
@@ -188,7 +197,10 @@ def _expert_stacks(model: ModelSpec) -> Iterator[ExpertWeights]:
 
 
 def _spare_modules(model: ModelSpec) -> Iterator[str]:
-    """Gemma 4's checkpoints keep key and value weights in layers that read another layer's KV."""
+    """Yield the modules that may be stored though unused.
+
+    Gemma 4's checkpoints keep key and value weights in layers that read another layer's KV.
+    """
     for index, layer in enumerate(model.layers):
         if any(isinstance(module, SharedKvAttention) for module in layer.modules()):
             yield from (f"layers.{index}.self_attn.{n}" for n in ("k_proj", "v_proj", "k_norm"))

@@ -20,7 +20,7 @@ def test_layers_of_each_window_form_groups_of_equal_depth():
     windows = [8, 8, None, 8, 8, None, 8]
     layout = CacheLayout.of({layer: CacheSpec(2, 16, each) for layer, each in enumerate(windows)})
     assert (layout.depth, layout.windows) == (2, (None, 8, 8, 8))
-    places = [layout.places[layer][:2] for layer in range(7)]
+    places = [layout.locations[layer][:2] for layer in range(7)]
     assert places == [(1, 0), (1, 1), (0, 0), (2, 0), (2, 1), (0, 1), (3, 0)]
 
 
@@ -29,7 +29,7 @@ def test_narrow_layers_share_a_level_so_that_no_memory_is_wasted():
     layout = CacheLayout.of(specs)
     needed = sum(spec.token_values for spec in specs.values())
     assert layout.block_values(1) * len(layout.windows) == needed
-    assert len(set(layout.places.values())) == 60
+    assert len(set(layout.locations.values())) == 60
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -53,7 +53,7 @@ def test_layers_with_different_heads_match_transformers_through_a_fork(
     monkeypatch.setitem(ARCHITECTURES, "gemma3_text", describe)
     engine = assert_matches_transformers(save_model(tmp_path, oracle), backend, oracle, samples=2)
     decoder = engine.runner.decoder
-    assert decoder.layout.places == {0: (0, 0, 0, 64), 1: (1, 0, 0, 192), 2: (0, 0, 64, 128)}
+    assert decoder.layout.locations == {0: (0, 0, 0, 64), 1: (1, 0, 0, 192), 2: (0, 0, 64, 128)}
     targets = lora_targets(decoder.model, LoraSettings()).layers
     assert [layer["self_attn.k_proj"] for layer in targets] == [(96, 32), (96, 96), (96, 32)]
 
@@ -73,4 +73,4 @@ def test_a_layer_may_have_only_a_feed_forward_or_only_a_mixer(tmp_path, monkeypa
     used = {name: each for name, each in oracle.state_dict().items() if not unused.search(name)}
     folder = save_model(tmp_path, oracle, state_dict=used)
     engine = assert_matches_transformers(folder, oracle=oracle)
-    assert list(engine.runner.decoder.layout.places) == [1]
+    assert list(engine.runner.decoder.layout.locations) == [1]

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from ..layers.layer import Layer
-from ..layers.rotary import SharpeningRotary
+from ..layers.rotary import QueryScalingRotary
 from ..spec import ModelSpec
 from . import parts
 from .config import SLIDING, ModelConfig
@@ -21,6 +21,6 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     rope_parameters = config.rope_parameters(layer_type)
     if attention.rotary and (beta := rope_parameters.get("llama_4_scaling_beta")):
         period = rope_parameters.get("original_max_position_embeddings") or config.context_tokens
-        rotary = SharpeningRotary(**asdict(attention.rotary), beta=beta, period=period)
+        rotary = QueryScalingRotary(**asdict(attention.rotary), beta=beta, period=period)
         attention = replace(attention, rotary=rotary)
     return parts.layer(config, index, attention, parts.gated_mlp(config, index))

@@ -16,7 +16,7 @@ _THREADS = 8
 
 
 def digest_files(paths: Sequence[Path]) -> str:
-    """A digest of every byte of the files, in their order."""
+    """Return a digest of every byte of the files, in the order given."""
     try:
         sizes = [path.stat().st_size for path in paths]
         chunks = [
@@ -32,7 +32,7 @@ def digest_files(paths: Sequence[Path]) -> str:
 
 
 def digest_value(value: object) -> str:
-    """A digest of JSON data, whatever the order of its keys."""
+    """Return a digest of JSON data that does not depend on the order of its keys."""
     return xxh3_128(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Lists and reads a checkpoint's files, and says which one is at fault."""
+"""Lists and reads a checkpoint's files, with errors that name the file at fault."""
 
 import json
 from pathlib import Path
@@ -41,6 +41,7 @@ class ModelError(ValueError):
 
 
 def read_json(path: Path) -> dict:
+    """Read a JSON object from a file, or raise a `ModelError` that names the file."""
     try:
         content = json.loads(path.read_bytes(), object_hook=_with_special_floats)
     except (OSError, ValueError) as error:
@@ -51,37 +52,38 @@ def read_json(path: Path) -> dict:
 
 
 def _with_special_floats(fields: dict) -> dict | float:
-    """transformers writes an infinity as `{"__float__": "Infinity"}`, since JSON has none."""
+    """Decode `{"__float__": "Infinity"}` and the like, as transformers writes them in JSON."""
     special = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
     return float(fields["__float__"]) if special else fields
 
 
 def first_line(error: Exception) -> str:
+    """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
 
 def config_files(folder: Path) -> list[Path]:
-    """The files besides config.json that shape a model's answers. Some may not exist."""
+    """Return the files besides config.json that shape a model's answers. Some may not exist."""
     return [*(folder / name for name in _CONFIGS), *sorted(folder.glob("[0-9]_*/config.json"))]
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """The files of the tokenizer and the chat template. Some may not exist."""
+    """Return the files of the tokenizer and the chat template. Some may not exist."""
     names = _TOKENIZER if (folder / "tokenizer.json").is_file() else _TOKENIZER + _VOCABULARIES
     templates = sorted(folder.glob("additional_chat_templates/*.jinja"))
     return [*(folder / name for name in names), *templates]
 
 
 def weight_map(folder: Path) -> dict[str, str]:
-    """The file of each tensor. It is empty if there is no index."""
+    """Return the file name of each tensor from the index, or nothing if there is no index."""
     if not (index := folder / INDEX).is_file():
         return {}
     files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise ModelError(f"{index} must have a weight_map from tensors' names to files' names")
     return files
 
 
 def module_weight_files(folder: Path) -> list[Path]:
-    """The weights of a sentence-transformers model's later modules, such as `2_Dense`."""
+    """Return the weight files of sentence-transformers modules, such as `2_Dense`."""
     return sorted(folder.glob("[0-9]_*/model.safetensors"))

@@ -1,4 +1,4 @@
-"""One commit of a Hugging Face hub repository, as a folder in the hub's cache."""
+"""Downloads one commit of a Hugging Face hub repository into the hub's cache."""
 
 import glob
 from collections.abc import Iterator
@@ -11,11 +11,11 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from .files import INDEX, SINGLE_FILE, ModelError, first_line, weight_map
 
-_MODULE_WEIGHTS = "*/model.safetensors"  # of sentence-transformers' dense layers
+_MODULE_WEIGHTS = "*/model.safetensors"  # the weights of sentence-transformers' Dense modules
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*"]
-# The small files that are still read when there is a tokenizer.json. Without one that the
-# repository has, the model would load and behave differently.
+# The small files that are still read when there is a tokenizer.json. If the cache lacked one that
+# the repository has, the model would load but behave differently.
 _ESSENTIAL = [
     "config.json",
     "generation_config.json",
@@ -30,7 +30,7 @@ _ESSENTIAL = [
 
 
 def snapshot(repo: str, revision: str | None, weights: bool) -> Path:
-    """The folder is named after the commit."""
+    """Download a model if need be, and return its folder, which is named after the commit."""
     with explained_failures(f"model {repo!r} is not a folder"):
         folder = Path(_download_small_files(repo, revision, [INDEX] if weights else []))
         if weights:
@@ -39,12 +39,12 @@ def snapshot(repo: str, revision: str | None, weights: bool) -> Path:
 
 
 def weight_file_names(folder: Path) -> list[str]:
-    """The shards that the index names, whatever they are called, or else the one file."""
+    """Return the shards that the index names, or else the name of the single weights file."""
     return sorted(set(weight_map(folder).values())) or [SINGLE_FILE]
 
 
 def tensor_names(repo: str, commit: str, folder: Path) -> set[str]:
-    """From the index in `folder`, or else from the file's header. Downloads no weights."""
+    """Return a model's tensor names from its index or its header, downloading no weights."""
     with explained_failures(f"model {repo!r} has weights that are not cached"):
         listed = HfApi().list_repo_files(repo, revision=commit)
         if missing := sorted(set(weight_file_names(folder)).difference(listed)):
@@ -63,7 +63,7 @@ def file_tensor_names(repo: str, commit: str, file_name: str) -> set[str]:
 
 @contextmanager
 def explained_failures(subject: str) -> Iterator[None]:
-    """Turns whatever goes wrong on the way to the hub into a `ModelError` about `subject`."""
+    """Turn any failure to reach the hub into a `ModelError` that begins with `subject`."""
     try:
         yield
     except ModelError:
@@ -83,7 +83,8 @@ def _download_weights(repo: str, folder: Path) -> None:
     )
     try:
         download()
-    except LocalEntryNotFoundError:  # out of reach; only the next call's error names the file
+    # The hub is out of reach, and only this next call names the missing file.
+    except LocalEntryNotFoundError:
         download(local_files_only=True)
 
 
@@ -92,7 +93,8 @@ def _download_small_files(repo: str, revision: str | None, also_essential: list[
         return snapshot_download(
             repo, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_FORMATS
         )
-    except LocalEntryNotFoundError:  # out of reach; another program may have cached enough
+    # The hub is out of reach, but another program may have cached enough.
+    except LocalEntryNotFoundError:
         if not isinstance(try_to_load_from_cache(repo, "tokenizer.json", revision=revision), str):
             raise
     return snapshot_download(

@@ -1,18 +1,24 @@
-"""`hf_overrides`: fields of a model's config that the operator replaces."""
+"""Applies `hf_overrides`: the fields of a model's config that the operator replaces."""
 
 from collections.abc import Mapping
 from typing import Any
 
-_PARTS = ("text_config", "vision_config")
+_SUB_CONFIGS = ("text_config", "vision_config")
 _ROPE = ("rope_scaling", "rope_parameters")  # the old name and the new
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A part's fields are replaced one by one. Any other mapping is replaced whole."""
+    """Return `config` with `overrides` applied.
+
+    The fields of `text_config` and `vision_config` are replaced one by one. Any other mapping is
+    replaced whole, except that new rotary parameters keep the stored base and partial factor.
+    """
     merged = {**config, **overrides}
-    for part in _PARTS:
-        if isinstance(config.get(part), Mapping) and isinstance(overrides.get(part), Mapping):
-            merged[part] = overridden(config[part], overrides[part])
+    for sub_config in _SUB_CONFIGS:
+        if isinstance(config.get(sub_config), Mapping) and isinstance(
+            overrides.get(sub_config), Mapping
+        ):
+            merged[sub_config] = overridden(config[sub_config], overrides[sub_config])
     if names := [name for name in _ROPE if name in overrides]:
         stored = config.get("rope_parameters") or {}
         base = {

@@ -1,4 +1,7 @@
-"""What a safetensors checkpoint declares of its quantisation. The rest is read off its tensors."""
+"""Reads what a safetensors checkpoint's config declares about its quantisation.
+
+The details that a config leaves out are read off the tensors, in `loading/schemes`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,8 +13,10 @@ from .files import ModelError
 
 Config = dict[str, Any]
 
+# What may precede a module's name in the patterns of a config.
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.")
 _EVERY_LAYER = ("Linear",)
+# The bits and the group size of each of ModelOpt's algorithms.
 _MODELOPT = {"FP8": (8, None), "FP8_PER_CHANNEL_PER_TOKEN": (8, None), "FP8_PB_WO": (8, 128)}
 _MODELOPT |= {"NVFP4": (4, 16), "W4A16_NVFP4": (4, 16)}
 _COMPRESSED_FORMATS = (
@@ -27,33 +32,48 @@ _COMPRESSED_FORMATS = (
 
 @dataclass(frozen=True)
 class Scheme:
+    """How one set of linear layers is quantised."""
+
     bits: int
-    group: int | None  # inputs that share a scale; None is a row or more
-    targets: Sequence[str] = _EVERY_LAYER
-    scale_bits: float = 16  # for each group, with any zero point
+    group: int | None  # how many inputs share a scale; None means a whole row or more
+    targets: Sequence[str] = _EVERY_LAYER  # patterns for the modules that it applies to
+    scale_bits: float = 16  # the size of a group's scale, with any zero point
 
 
 @dataclass(frozen=True)
 class Quantisation:
+    """A checkpoint's quantisation method, its schemes, and the modules that it leaves out."""
+
     method: str
     schemes: Sequence[Scheme]
     ignored: Sequence[str] = ()
 
     def bits_of(self, module: str) -> float | None:
-        """For each weight of a linear layer, scales included; None if it is not quantised."""
-        if not _matches(module, self.ignored):
-            for scheme in self.schemes:
-                if _EVERY_LAYER[0] in scheme.targets or _matches(module, scheme.targets):
-                    return scheme.bits + (scheme.scale_bits / scheme.group if scheme.group else 0)
+        """Return a linear layer's bits per weight, scales included, or None if not quantised."""
+        if _matches(module, self.ignored):
+            return None
+        for scheme in self.schemes:
+            if "Linear" in scheme.targets or _matches(module, scheme.targets):
+                scale_bits = scheme.scale_bits / scheme.group if scheme.group else 0
+                return scheme.bits + scale_bits
         return None
 
 
-def read_quantisation(name: str, config: Config, of_modelopt: Config | None) -> Quantisation | None:
-    """`of_modelopt` is hf_quant_config.json, the only place where some checkpoints declare it."""
+def read_quantisation(
+    name: str, config: Config, modelopt_config: Config | None
+) -> Quantisation | None:
+    """Return the declared quantisation, if any, or raise `ModelError` for an unsupported one.
+
+    `modelopt_config` is hf_quant_config.json, the only place where some checkpoints declare it.
+    """
     try:
-        own = config.get("quantization_config") or config.get("compression_config")
-        own = own or (config.get("text_config") or {}).get("quantization_config")
-        if not (declared := own or (of_modelopt or {}).get("quantization")):
+        declared = (
+            config.get("quantization_config")
+            or config.get("compression_config")
+            or (config.get("text_config") or {}).get("quantization_config")
+            or (modelopt_config or {}).get("quantization")
+        )
+        if not declared:
             return None
         method = declared.get("quant_method", "modelopt" if "quant_algo" in declared else None)
         _require({"quant_method": method}, "quant_method", tuple(METHODS))
@@ -65,11 +85,11 @@ def read_quantisation(name: str, config: Config, of_modelopt: Config | None) -> 
 
 
 class _Unsupported(Exception):
-    pass
+    """An unsupported setting. The message follows the words "the model is quantised with"."""
 
 
 def _require(config: Config, field: str, supported: Sequence[object]) -> Any:
-    """A field that is missing has the first value."""
+    """Return a field's value if it is supported. A missing field takes the first value."""
     if (value := config.get(field, supported[0])) not in supported:
         raise _Unsupported(f"{field} {value!r:.80}; supported: {', '.join(map(str, supported))}")
     return value
@@ -80,15 +100,16 @@ def _refuse(config: Config, *fields: str) -> None:
         raise _Unsupported(f"{field} {config[field]!r:.80}, which is not supported")
 
 
-def _group(size: int | None, sixteen: bool = False) -> int | None:
+def _group_size(size: int | None, allows_16: bool = False) -> int | None:
+    """Check a declared group size, and return it, or None if a whole row shares a scale."""
     if size is None or size < 0:
         return None
-    if size % 32 and not (sixteen and size == 16):
+    if size % 32 and not (allows_16 and size == 16):
         raise _Unsupported(f"group_size {size}; supported are multiples of 32, and -1")
     return size
 
 
-def _left_alone(config: Config) -> list[str]:
+def _unquantised_modules(config: Config) -> list[str]:
     listed = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
     return [*listed] if config.get("lm_head") else ["lm_head", *listed]
 
@@ -96,25 +117,35 @@ def _left_alone(config: Config) -> list[str]:
 def _fp8(config: Config) -> Quantisation:
     _require(config, "fmt", ("e4m3", "float8_e4m3fn"))
     *_, block = config.get("weight_block_size") or [None]
-    return Quantisation("fp8", [Scheme(8, _group(block), scale_bits=32)], _left_alone(config))
+    return Quantisation(
+        "fp8", [Scheme(8, _group_size(block), scale_bits=32)], _unquantised_modules(config)
+    )
 
 
 def _awq(config: Config) -> Quantisation:
     _require({"version": str(config.get("version") or "gemm").lower()}, "version", ("gemm",))
-    scheme = Scheme(_require(config, "bits", (4,)), _group(config.get("group_size")), scale_bits=40)
-    return Quantisation("awq", [scheme], _left_alone(config))
+    scheme = Scheme(
+        _require(config, "bits", (4,)), _group_size(config.get("group_size")), scale_bits=40
+    )
+    return Quantisation("awq", [scheme], _unquantised_modules(config))
 
 
 def _gptq(config: Config) -> Quantisation:
     _refuse(config, "is_marlin_format", "rotation")
     _require(config, "pack_dtype", ("int32",))
     method = _require(config, "checkpoint_format", ("gptq", "gptq_v2"))
-    scheme = Scheme(_require(config, "bits", (4, 8)), _group(config.get("group_size")))
-    return Quantisation(method, [scheme], _left_alone(config) + _dynamic_exclusions(config))
+    scheme = Scheme(_require(config, "bits", (4, 8)), _group_size(config.get("group_size")))
+    return Quantisation(
+        method, [scheme], _unquantised_modules(config) + _dynamic_exclusions(config)
+    )
 
 
 def _dynamic_exclusions(config: Config) -> list[str]:
-    """A key of `dynamic` that starts with `-:` excludes modules. Any other overrides settings."""
+    """Return patterns for the modules that GPTQ's `dynamic` excludes.
+
+    A key that starts with `-:` excludes modules. Any other key overrides settings for some modules,
+    which is refused.
+    """
     excluded = []
     for key, overrides in (config.get("dynamic") or {}).items():
         if key.startswith("-:"):
@@ -127,7 +158,9 @@ def _dynamic_exclusions(config: Config) -> list[str]:
 
 
 def _mxfp4(config: Config) -> Quantisation:
-    return Quantisation("mxfp4", [Scheme(4, 32, ["experts"], scale_bits=8)], _left_alone(config))
+    return Quantisation(
+        "mxfp4", [Scheme(4, 32, ["experts"], scale_bits=8)], _unquantised_modules(config)
+    )
 
 
 def _compressed_tensors(config: Config) -> Quantisation:
@@ -140,29 +173,33 @@ def _compressed_tensors(config: Config) -> Quantisation:
 
 def _schemes(config: Config) -> list[Scheme]:
     schemes = []
-    for each in config["config_groups"].values():
-        if weights := each.get("weights"):
+    for group in config["config_groups"].values():
+        if weights := group.get("weights"):
             bits = _require(weights, "num_bits", (8, 4))
             fp4 = bits == 4 and weights.get("type") == "float"
             *_, size = weights.get("block_structure") or [weights.get("group_size")]
-            targets = each.get("targets") or _EVERY_LAYER
-            schemes.append(Scheme(bits, _group(size, fp4), targets, 8 if fp4 else 16))
+            targets = group.get("targets") or _EVERY_LAYER
+            schemes.append(Scheme(bits, _group_size(size, fp4), targets, 8 if fp4 else 16))
     return schemes
 
 
 def _modelopt(config: Config) -> Quantisation:
-    def scheme(of: Config, targets: Sequence[str]) -> Scheme:
-        return Scheme(*_MODELOPT[_require(of, "quant_algo", tuple(_MODELOPT))], targets, 8)
+    def scheme(layer_config: Config, targets: Sequence[str]) -> Scheme:
+        return Scheme(
+            *_MODELOPT[_require(layer_config, "quant_algo", tuple(_MODELOPT))], targets, 8
+        )
 
     ignored = config.get("ignore") or config.get("exclude_modules") or ()
     if config.get("quant_algo") != "MIXED_PRECISION":
         return Quantisation("modelopt", [scheme(config, _EVERY_LAYER)], ignored)
     layers = config["quantized_layers"].items()
-    return Quantisation("modelopt", [scheme(of, [name]) for name, of in layers], ignored)
+    return Quantisation(
+        "modelopt", [scheme(layer_config, [name]) for name, layer_config in layers], ignored
+    )
 
 
 def _matches(module: str, patterns: Sequence[str]) -> bool:
-    """By a regular expression, a glob, or some of the parts of the module's name."""
+    """Return whether a pattern matches: a regular expression, a glob, or parts of the name."""
     names = [prefix + module for prefix in _PREFIXES]
 
     def match(pattern: str, name: str) -> bool:

@@ -15,7 +15,7 @@ _KIMI_RESERVED_TOKENS = 256  # they follow the vocabulary, whether the config na
 
 
 def load_tokenizer(model: str, folder: Path) -> "PreTrainedTokenizerFast":
-    """Raises `ModelError` if the folder has no tokenizer that can be served."""
+    """Return the folder's tokenizer, or raise `ModelError` if it has none that can be served."""
     try:
         if (folder / "tokenizer.json").is_file():
             return _from_transformers_files(model, folder)
@@ -56,7 +56,11 @@ def _from_tekken(folder: Path) -> "PreTrainedTokenizerFast":
 
 
 def _from_tiktoken(model: str, folder: Path) -> "PreTrainedTokenizerFast":
-    """The file has only ranks. Its splitting rule is in the model's code, which is never run."""
+    """Build Kimi's tokenizer from its tiktoken.model.
+
+    The file holds only the tokens' ranks. The splitting rule is in the model's own code, which is
+    never run, so the rule that GGUF files use is taken.
+    """
     from tokenizers import AddedToken
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -66,7 +70,7 @@ def _from_tiktoken(model: str, folder: Path) -> "PreTrainedTokenizerFast":
     class Converter(TikTokenConverter):
         @staticmethod
         def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
-            """The tiktoken package would keep a copy by path, and miss a change to the file."""
+            """Read the ranks here, since tiktoken caches by path and would miss a changed file."""
             lines = filter(None, Path(tiktoken_url).read_bytes().splitlines())
             return {b64decode(token): int(rank) for token, rank in map(bytes.split, lines)}
 

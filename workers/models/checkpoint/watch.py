@@ -9,9 +9,10 @@ Status = os.stat_result | None  # None for a missing file
 
 
 class FileWatch:
-    """Relies on each file's change time, which every edit or rename sets and no program can keep.
+    """Remembers the status of files, and tells later whether any has changed.
 
-    So it also notices a file that was swapped and then swapped back.
+    It relies on each file's change time, which every edit or rename sets and no program can
+    restore. So it also notices a file that was swapped and then swapped back.
     """
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
@@ -20,7 +21,7 @@ class FileWatch:
         self.add(paths)
 
     def add(self, paths: Iterable[Path]) -> None:
-        """Call this before the files are read. A file keeps the status that it first had."""
+        """Watch these files. Call it before they are read; a file keeps its first status."""
         for path in map(Path.absolute, paths):
             for parent in path.parents:
                 if parent not in self._parents:
@@ -28,9 +29,9 @@ class FileWatch:
             self._files.setdefault(path, _file_status(path))
 
     def changed(self) -> Path | None:
-        """A file that has changed since it was added, or a folder above one that has moved."""
+        """Return a file that has changed since it was added, or a parent folder that has moved."""
         for path, before in self._files.items():
-            if _marks(before) != _marks(_file_status(path)):
+            if _signature(before) != _signature(_file_status(path)):
                 return path
         for path, before in self._parents.items():
             if _has_moved(before, _link_status(path)):
@@ -41,15 +42,15 @@ class FileWatch:
 def _has_moved(before: Status, after: Status) -> bool:
     if before and after and S_ISDIR(before.st_mode) and before.st_mtime_ns != after.st_mtime_ns:
         return False  # the folder gained or lost an entry, which also sets its change time
-    return _marks(before) != _marks(after)
+    return _signature(before) != _signature(after)
 
 
-def _marks(status: Status) -> tuple[int, ...] | None:
+def _signature(status: Status) -> tuple[int, ...] | None:
     return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _file_status(path: Path) -> Status:
-    """Opens the file, since NFS answers a plain `stat` from its cache."""
+    """Return a file's status. This opens the file, since NFS answers `stat` from its cache."""
     try:
         with path.open("rb", buffering=0) as file:
             return os.fstat(file.fileno())

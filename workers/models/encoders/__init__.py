@@ -1,1 +1,1 @@
-"""Models that embed or rerank: a file for each family, and what turns their states into rows."""
+"""Models that embed or rerank: a file for each family, and the heads that follow them."""

@@ -1,4 +1,4 @@
-"""What a family of encoders provides. Its segments lie end to end, with no padding."""
+"""The interface that each family of encoders implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,27 +14,34 @@ from ..checkpoint import Checkpoint, ModelError
 
 @dataclass(frozen=True)
 class Segments:
-    """A batch, as int32 tensors on the host."""
+    """A batch of inputs, called segments, laid end to end with no padding.
 
-    tokens: Tensor
-    starts: Tensor  # [segments + 1]
+    The tensors are int32, on the host.
+    """
+
+    tokens: Tensor  # [tokens]
+    starts: Tensor  # [segments + 1] where each segment begins, and where the last one ends
     type_starts: Tensor  # [segments] the offset from which a segment's tokens have type 1
 
     @property
-    def firsts(self) -> Tensor:
-        """For each token, the first row of its segment."""
+    def segment_start_of_token(self) -> Tensor:
+        """`[tokens]`: the index at which each token's segment begins."""
         return self.starts[:-1].repeat_interleave(self.starts.diff())
 
     @property
     def positions(self) -> Tensor:
-        return torch.arange(len(self.tokens), dtype=torch.int32) - self.firsts
+        """`[tokens]`: each token's position within its segment."""
+        return torch.arange(len(self.tokens), dtype=torch.int32) - self.segment_start_of_token
 
 
 class Encoder(ABC):
-    """Runs one batch at a time, of at most `capacity_tokens`."""
+    """A transformer that turns segments into hidden states.
+
+    It runs one batch at a time, of at most `capacity_tokens` tokens.
+    """
 
     classifier: ClassVar[tuple[str, ...]] = ()  # the names of a cross-encoder's two dense layers
-    progress_at = 0.0  # when a layer last began: a long pass is not a stalled one
+    progress_at = 0.0  # When the latest layer began. It tells a long pass from a stalled one.
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None: ...
@@ -51,20 +58,24 @@ class Encoder(ABC):
 
     @classmethod
     def may_generate(cls, checkpoint: Checkpoint) -> bool:
-        """Whether its config is also that of a language model."""
+        """Return whether the checkpoint's config is also that of a generating language model."""
         return False
 
     @classmethod
     @abstractmethod
-    def most_tokens(cls, checkpoint: Checkpoint) -> int:
-        """How long a segment the model has positions for."""
+    def max_positions(cls, checkpoint: Checkpoint) -> int:
+        """Return the length of the longest segment that the model has positions for."""
 
     @abstractmethod
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
-        """The last hidden states, valid until the next call: of every token, or each first one."""
+        """Return the last hidden states, `[tokens, hidden size]`, valid until the next call.
+
+        With `first_only`, there is only a row for the first token of each segment.
+        """
 
 
 def require(checkpoint: Checkpoint, key: str, default: object, supported: Sequence) -> None:
+    """Raise `ModelError` unless the config's `key`, or else `default`, is supported."""
     if (value := checkpoint.raw_config.get(key, default)) not in supported:
         raise ModelError(
             f"encoder {checkpoint.name!r} has {key} {value!r}; supported: "

@@ -23,14 +23,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class _Norm:
+    """A LayerNorm's weights, in float32."""
+
     weight: Tensor
     bias: Tensor
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """One layer's weights, in the order in which they are used."""
+
     qkv: Matrix
-    mix: Matrix
+    attention_output: Matrix
     attention_norm: _Norm
     up: Matrix
     down: Matrix
@@ -38,16 +42,19 @@ class _Layer:
 
 
 class Weights:
+    """Reads a BERT checkpoint's tensors, with or without the prefix that a head adds."""
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
         self._files = files = SafetensorsFiles(checkpoint)
         self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in files else ""
         self._kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
-        """A copy, since a tensor that stays mapped would follow later edits of its file."""
+        """Return a copy of a tensor, since a mapped one would follow later edits of its file."""
         return self._files.tensor(self._prefix + name).clone()
 
     def matrix(self, *names: str) -> Matrix:
+        """Return the named linear layers, with their biases, fused into one packed matrix."""
         weight, bias = (
             torch.cat([self.tensor(f"{name}.{part}") for name in names])
             for part in ("weight", "bias")
@@ -55,30 +62,37 @@ class Weights:
         return self._kernels.pack(weight, bias)
 
     def norm(self, name: str) -> _Norm:
+        """Return the LayerNorm of the module `name`, in float32."""
         name += ".LayerNorm."
         from_tensorflow = f"{self._prefix}{name}gamma" in self._files
         parts = ("gamma", "beta") if from_tensorflow else ("weight", "bias")
         device = self._kernels.device
-        return _Norm(*(self.tensor(name + p).to(device, torch.float32, copy=True) for p in parts))
+        return _Norm(
+            *(self.tensor(name + part).to(device, torch.float32, copy=True) for part in parts)
+        )
 
     def layer(self, index: int, attention: tuple[str, ...]) -> _Layer:
-        at = f"encoder.layer.{index}"
-        *qkv, mix, norm = (f"{at}.{name}" for name in attention)
+        prefix = f"encoder.layer.{index}"
+        *qkv, attention_output, norm = (f"{prefix}.{name}" for name in attention)
         return _Layer(
             qkv=self.matrix(*qkv),
-            mix=self.matrix(mix),
+            attention_output=self.matrix(attention_output),
             attention_norm=self.norm(norm),
-            up=self.matrix(f"{at}.intermediate.dense"),
-            down=self.matrix(f"{at}.output.dense"),
-            output_norm=self.norm(f"{at}.output"),
+            up=self.matrix(f"{prefix}.intermediate.dense"),
+            down=self.matrix(f"{prefix}.output.dense"),
+            output_norm=self.norm(f"{prefix}.output"),
         )
 
 
 class Bert(Encoder):
+    """BERT: learned positions and token types, and a LayerNorm after each residual sum."""
+
     classifier = ("bert.pooler.dense", "classifier")
-    prefix = "bert."  # of the tensors' names, in a checkpoint that has a head
-    counts_from_pad = False  # positions start after the pad id, and pad tokens take that id
-    # The names of a layer's projections, and of the module that holds their norm.
+    prefix = "bert."  # precedes the tensors' names in a checkpoint that has a head
+    # Whether positions start after the pad id, and pad tokens take that id as their position.
+    positions_follow_pad_id = False
+    # The names of a layer's query, key, value and output projections, and then of the module that
+    # holds the attention's norm.
     attention: tuple[str, ...] = (
         "attention.self.query",
         "attention.self.key",
@@ -95,25 +109,34 @@ class Bert(Encoder):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
         weights = Weights(checkpoint, kernels, self.prefix)
         config = checkpoint.config
-        size = config.hidden_size
+        hidden_size = config.hidden_size
         heads = config.num_attention_heads
         self._kernels = kernels
-        self._heads = Heads(heads, heads, size // heads)
+        self._heads = Heads(heads, heads, hidden_size // heads)
         self._activation = _ACTIVATIONS[config.hidden_act]
         self._eps = config.layer_norm_eps
-        self._pad = config.pad_token_id if self.counts_from_pad else None
+        self._pad = config.pad_token_id if self.positions_follow_pad_id else None
 
-        self._words = kernels.pack(weights.tensor("embeddings.word_embeddings.weight"))
-        places = self._place_table(weights)
-        self._types = places.shape[1]
-        self._places = kernels.pack(places.flatten(0, 1))
-        self._reach = self._attention_reach(weights, self.most_tokens(checkpoint))
+        self._word_embeddings = kernels.pack(weights.tensor("embeddings.word_embeddings.weight"))
+        position_types = self._position_type_table(weights)
+        self._type_count = position_types.shape[1]
+        self._position_types = kernels.pack(position_types.flatten(0, 1))
+        self._window = self._attention_window(weights, self.max_positions(checkpoint))
         self._embedding_norm = weights.norm("embeddings")
-        self._layers = [weights.layer(i, self.attention) for i in range(config.num_hidden_layers)]
+        self._layers = [
+            weights.layer(index, self.attention) for index in range(config.num_hidden_layers)
+        ]
 
+        # Activations, in the order in which `forward` unpacks them.
         self._buffers = [
             torch.empty(capacity_tokens, columns, dtype=kernels.dtype, device=kernels.device)
-            for columns in (size, size, size, 3 * size, config.intermediate_size)
+            for columns in (
+                hidden_size,
+                hidden_size,
+                hidden_size,
+                3 * hidden_size,
+                config.intermediate_size,
+            )
         ]
 
     @classmethod
@@ -139,70 +162,82 @@ class Bert(Encoder):
         *projections, norm = cls.attention
         in_layer = (*projections, f"{norm}.LayerNorm")
         in_layer += ("intermediate.dense", "output.dense", "output.LayerNorm")
-        modules = [f"{prefix}embeddings.LayerNorm", *(at + m for at in layers for m in in_layer)]
+        modules = [
+            f"{prefix}embeddings.LayerNorm",
+            *(layer + module for layer in layers for module in in_layer),
+        ]
         read = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
         read |= {f"{prefix}{table}.weight" for table in cls.tables}
         unread = [name for name in stored - read if name.startswith(layers)]
         refuse_mismatch(checkpoint, read - stored, unread)
 
     @classmethod
-    def most_tokens(cls, checkpoint: Checkpoint) -> int:
+    def max_positions(cls, checkpoint: Checkpoint) -> int:
         config = checkpoint.config
-        unused = config.pad_token_id + 1 if cls.counts_from_pad else 0
+        unused = config.pad_token_id + 1 if cls.positions_follow_pad_id else 0
         return config.max_position_embeddings - unused
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
         kernels = self._kernels
         heads = self._heads
-        tokens, places, starts = (
-            x.to(kernels.device) for x in (segments.tokens, self._place(segments), segments.starts)
-        )
-        hidden, attended, change, qkv, wide = (buffer[: len(tokens)] for buffer in self._buffers)
-        kernels.embed(tokens, self._words, 1.0, hidden)
-        kernels.embed(places, self._places, 1.0, change)
-        self._add_and_norm(hidden, change, self._embedding_norm)
+        tokens = segments.tokens.to(kernels.device)
+        position_types = self._position_type_rows(segments).to(kernels.device)
+        starts = segments.starts.to(kernels.device)
+        # Each is [tokens, hidden size], but qkv is 3 times as wide and inner has the MLP's size.
+        hidden, attended, update, qkv, inner = (buffer[: len(tokens)] for buffer in self._buffers)
+        kernels.embed(tokens, self._word_embeddings, 1.0, hidden)
+        kernels.embed(position_types, self._position_types, 1.0, update)
+        self._add_and_norm(hidden, update, self._embedding_norm)
         for layer in self._layers:
             self.progress_at = time.monotonic()
             kernels.linear(hidden, layer.qkv, qkv)
-            kernels.segment_attention(qkv, heads, heads.size**-0.5, starts, attended, self._reach)
+            kernels.segment_attention(qkv, heads, heads.size**-0.5, starts, attended, self._window)
             if first_only and layer is self._layers[-1]:
+                # No later attention reads the other tokens, so only the first ones go on.
                 hidden = hidden[starts[:-1]]
                 attended = attended[starts[:-1]]
-                change = change[: len(hidden)]
-                wide = wide[: len(hidden)]
-            kernels.linear(attended, layer.mix, change)
-            self._add_and_norm(hidden, change, layer.attention_norm)
-            kernels.linear(hidden, layer.up, wide)
-            kernels.activate(wide, self._activation, wide)
-            kernels.linear(wide, layer.down, change)
-            self._add_and_norm(hidden, change, layer.output_norm)
+                update = update[: len(hidden)]
+                inner = inner[: len(hidden)]
+            kernels.linear(attended, layer.attention_output, update)
+            self._add_and_norm(hidden, update, layer.attention_norm)
+            kernels.linear(hidden, layer.up, inner)
+            kernels.activate(inner, self._activation, inner)
+            kernels.linear(inner, layer.down, update)
+            self._add_and_norm(hidden, update, layer.output_norm)
         return hidden
 
-    def _place_table(self, weights: Weights) -> Tensor:
-        """[positions, token types, hidden size]"""
+    def _position_type_table(self, weights: Weights) -> Tensor:
+        """Return each position's embedding plus each type's: `[positions, types, hidden size]`."""
         positions = weights.tensor("embeddings.position_embeddings.weight").float()
         types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
         return positions[:, None] + types
 
-    def _attention_reach(self, weights: Weights, most_tokens: int) -> AttentionWindow:
+    def _attention_window(self, weights: Weights, max_positions: int) -> AttentionWindow:
         return EVERYWHERE
 
-    def _add_and_norm(self, hidden: Tensor, change: Tensor, norm: _Norm) -> None:
-        self._kernels.layer_norm(change, norm.weight, norm.bias, self._eps, hidden, hidden)
+    def _add_and_norm(self, hidden: Tensor, update: Tensor, norm: _Norm) -> None:
+        """Set `hidden` to the LayerNorm of `hidden + update`."""
+        self._kernels.layer_norm(update, norm.weight, norm.bias, self._eps, hidden, hidden)
 
-    def _place(self, segments: Segments) -> Tensor:
-        """Each token's row in the table of summed position and type embeddings."""
-        first = segments.firsts
+    def _position_type_rows(self, segments: Segments) -> Tensor:
+        """Return each token's row in the table of summed position and type embeddings."""
+        first = segments.segment_start_of_token
         positions = segments.positions
         types = positions >= segments.type_starts.repeat_interleave(segments.starts.diff())
         if self._pad is not None:
-            real = segments.tokens != self._pad
-            seen = real.cumsum(0)
-            positions = (seen - seen[first] + real[first]) * real + self._pad
-        return (positions * self._types + types * (self._types > 1)).int()
+            # Count only the tokens that are not padding, from 1 in each segment.
+            is_text = segments.tokens != self._pad
+            seen = is_text.cumsum(0)
+            counted = seen - seen[first] + is_text[first]
+            positions = counted.where(is_text, 0) + self._pad
+        if self._type_count == 1:
+            return positions.int()
+        return (positions * self._type_count + types).int()
 
 
 class Roberta(Bert):
+    """RoBERTa, XLM-RoBERTa and CamemBERT, which differ from BERT in names and positions."""
+
     classifier = ("classifier.dense", "classifier.out_proj")
     prefix = "roberta."
-    counts_from_pad = True
+    positions_follow_pad_id = True

@@ -1,4 +1,7 @@
-"""A language model's layers, run with no cache: Qwen3-Embedding, its reranker, EmbeddingGemma."""
+"""Runs a language model's layers as an encoder, with no KV cache.
+
+This serves Qwen3-Embedding, Qwen3-Reranker and EmbeddingGemma.
+"""
 
 import time
 from copy import copy
@@ -22,26 +25,36 @@ from .base import Encoder, Segments, require
 
 @dataclass(frozen=True, kw_only=True)
 class _PackedBatch(ForwardBatch):
-    starts: Tensor
+    """A batch of whole segments, with no block tables."""
+
+    starts: Tensor  # [segments + 1]
 
 
 @dataclass(kw_only=True)
 class _SegmentAttention(Attention):
-    reach: AttentionWindow
+    """Attention within each segment of a batch, which reads and writes no cache."""
 
-    def _attend(self, row: Tensor, mixed: Tensor, forward: Forward) -> None:
+    segment_window: AttentionWindow
+
+    def _attend(self, qkv: Tensor, attended: Tensor, forward: Forward) -> None:
         kernels = forward.kernels
         batch = forward.batch
         heads = self.heads
         assert isinstance(batch, _PackedBatch)
         kernels.rotate_and_store(
-            row, heads, batch.positions, self._rotation, None, None, self._norms
+            qkv, heads, batch.positions, self._rotation, None, None, self._norms
         )
-        kernels.segment_attention(row, heads, self.scale, batch.starts, mixed, self.reach)
+        kernels.segment_attention(
+            qkv, heads, self.scale, batch.starts, attended, self.segment_window
+        )
 
 
 class _LazyWorkspace(Workspace):
-    """It has room for the longest input, whose pages a CPU need not hold until one comes."""
+    """A workspace whose buffers are not zeroed.
+
+    They are sized for the longest input, and this way a CPU commits their pages only when such an
+    input comes.
+    """
 
     def scratch(self, name: str, columns: int) -> Tensor:
         size = (self.step_tokens, columns)
@@ -52,16 +65,20 @@ class _LazyWorkspace(Workspace):
 
 
 class DecoderEncoder(Encoder):
+    """An encoder made from a decoder family's layers, with its attention replaced."""
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
         self._kernels = kernels
         self._model = model = _describe(checkpoint)
         source = open_source(checkpoint, kernels, model.embeddings.name)
         workspace = _LazyWorkspace(kernels, capacity_tokens, capacity_tokens)
         tokens = range(model.vocabulary)
-        self._words = source.table(model.embeddings.name, tokens, model.hidden_size)
+        self._word_embeddings = source.table(model.embeddings.name, tokens, model.hidden_size)
         for part in (*model.layers, model.final_norm):
             part.load(source, workspace)
-        self._buffers = [workspace.scratch(n, model.hidden_size) for n in ("residual", "hidden")]
+        self._buffers = [
+            workspace.scratch(name, model.hidden_size) for name in ("residual", "hidden")
+        ]
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -86,19 +103,19 @@ class DecoderEncoder(Encoder):
         return not headless and not _is_bidirectional(checkpoint)
 
     @classmethod
-    def most_tokens(cls, checkpoint: Checkpoint) -> int:
+    def max_positions(cls, checkpoint: Checkpoint) -> int:
         return _describe(checkpoint).context_tokens
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
         kernels = self._kernels
         model = self._model
-        tokens, positions, starts = (
-            x.to(kernels.device) for x in (segments.tokens, segments.positions, segments.starts)
-        )
+        tokens = segments.tokens.to(kernels.device)
+        positions = segments.positions.to(kernels.device)
+        starts = segments.starts.to(kernels.device)
         residual, hidden = (buffer[: len(tokens)] for buffer in self._buffers)
         batch = _PackedBatch(tokens, positions, (), starts=starts)
-        forward = Forward(kernels, batch, _no_memory, _no_memory, residual, hidden)
-        kernels.embed(tokens, self._words, model.embeddings.scale, residual)
+        forward = Forward(kernels, batch, _no_cache, _no_cache, residual, hidden)
+        kernels.embed(tokens, self._word_embeddings, model.embeddings.scale, residual)
         for layer in model.layers:
             self.progress_at = time.monotonic()
             layer.run(forward)
@@ -112,23 +129,28 @@ def _is_bidirectional(checkpoint: Checkpoint) -> bool:
 
 
 def _describe(checkpoint: Checkpoint) -> ModelSpec:
+    """Describe the model as its decoder family does, but with attention over segments."""
     text = copy(checkpoint.config)
-    both_ways = _is_bidirectional(checkpoint)
-    if both_ways:
-        text.use_bidirectional_attention = False  # which a family refuses for a cached layer
+    bidirectional = _is_bidirectional(checkpoint)
+    if bidirectional:
+        # The family would refuse it, since cached attention is causal.
+        text.use_bidirectional_attention = False
     model = ARCHITECTURES[text.model_type](ModelConfig(checkpoint.name, text, tied=True))
-    for branch in (branch for layer in model.layers for branch in layer.branches):
-        if isinstance(attention := branch.sublayer, Attention):
-            reach = _reach(attention.window, both_ways)
-            branch.sublayer = _SegmentAttention.like(attention, reach=reach)
+    for layer in model.layers:
+        for branch in layer.branches:
+            attention = branch.sublayer
+            if isinstance(attention, Attention):
+                segment_window = _window(attention.window, bidirectional)
+                branch.sublayer = _SegmentAttention.like(attention, segment_window=segment_window)
     return model
 
 
-def _reach(window: int | None, both_ways: bool) -> AttentionWindow:
-    if both_ways:  # transformers has already halved the file's window
+def _window(window: int | None, bidirectional: bool) -> AttentionWindow:
+    """Return how far a query sees before and after itself, given the layer's sliding window."""
+    if bidirectional:  # transformers has already halved the file's window
         return EVERYWHERE if window is None else AttentionWindow(window, window)
     return AttentionWindow(after=0) if window is None else AttentionWindow(window - 1, 0)
 
 
-def _no_memory(layer: int) -> NoReturn:
+def _no_cache(layer: int) -> NoReturn:
     raise AssertionError(f"layer {layer} of an encoder has no cache")

@@ -1,4 +1,4 @@
-"""The encoder for each `model_type`."""
+"""The table of supported encoder families, by the config's `model_type`."""
 
 from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .base import Encoder, require
@@ -18,7 +18,7 @@ FAMILIES: dict[str, type[Encoder]] = {
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
-    """Whether it is meant to embed or rerank, and not to generate."""
+    """Return whether the checkpoint is meant to embed or rerank, and not to generate."""
     family = FAMILIES.get(checkpoint.raw_config.get("model_type", ""))
     if family and not family.may_generate(checkpoint):
         return True
@@ -27,6 +27,7 @@ def is_encoder(checkpoint: Checkpoint) -> bool:
 
 
 def family_of(checkpoint: Checkpoint) -> type[Encoder]:
+    """Return the checkpoint's encoder class, or raise `ModelError` if it is not supported."""
     if isinstance(checkpoint, GgufCheckpoint):
         raise ModelError(f"encoder {checkpoint.name!r} is a GGUF file; encoders need safetensors")
     require(checkpoint, "model_type", None, list(FAMILIES))

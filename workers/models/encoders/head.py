@@ -1,4 +1,4 @@
-"""From an encoder's hidden states to one row for each segment: a vector, or a score."""
+"""Turns an encoder's hidden states into one row for each segment: an embedding or a score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Dense:
+    """A linear layer and its activation."""
+
     weight: Tensor
     bias: Tensor | None
     activation: Callable[[Tensor], Tensor]
@@ -23,18 +25,27 @@ def normalize(rows: Tensor) -> Tensor:
 
 
 def _reduce(hidden: Tensor, starts: Tensor, mode: str = "sum") -> Tensor:
-    """Goes through each segment in order, so its neighbours cannot change the rounding."""
+    """Sum each segment's rows, or take their maximum.
+
+    `embedding_bag` goes through each segment in order, so other segments cannot change the
+    rounding.
+    """
     rows = torch.arange(len(hidden), dtype=starts.dtype, device=starts.device)
     return F.embedding_bag(rows, hidden.float(), starts[:-1], mode=mode)
 
 
 def _weighted_mean(hidden: Tensor, starts: Tensor) -> Tensor:
+    """Return each segment's mean, with its n-th token weighted by n."""
     lengths = starts.diff()
-    ranks = torch.arange(1, len(hidden) + 1, device=starts.device)
-    ranks -= starts[:-1].repeat_interleave(lengths)
-    return _reduce(hidden.float() * ranks[:, None], starts) / (lengths * (lengths + 1) / 2)[:, None]
+    weights = torch.arange(1, len(hidden) + 1, device=starts.device)
+    weights -= starts[:-1].repeat_interleave(lengths)
+    return (
+        _reduce(hidden.float() * weights[:, None], starts) / (lengths * (lengths + 1) / 2)[:, None]
+    )
 
 
+# Each takes hidden states [tokens, hidden size] and starts [segments + 1], and returns [segments,
+# hidden size]. The names are those of sentence-transformers.
 POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda hidden, starts: hidden[starts[:-1]],
     "max": lambda hidden, starts: _reduce(hidden, starts, "max"),
@@ -49,12 +60,15 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Head:
+    """Pools each segment's hidden states, and passes the result through `steps`."""
+
     poolings: Sequence[str]  # their results are concatenated
-    steps: Sequence[Callable[[Tensor], Tensor]]
-    dimensions: int
+    steps: Sequence[Callable[[Tensor], Tensor]]  # Dense layers and normalization
+    dimensions: int  # the width of the output
 
     @property
     def first_only(self) -> bool:
+        """Whether the head reads only the first token of each segment."""
         return list(self.poolings) == ["cls"]
 
     @property
@@ -62,11 +76,15 @@ class Head:
         return bool(self.steps) and self.steps[-1] is normalize
 
     def __call__(self, hidden: Tensor, starts: Tensor) -> Tensor:
-        """Float32 rows on the host. With `first_only`, `hidden` holds just those tokens."""
+        """Return `[segments, dimensions]` in float32, on the host.
+
+        With `first_only`, `hidden` must hold only the first token of each segment.
+        """
         if not self.first_only:
             starts = starts.to(hidden.device)
             hidden = torch.cat([POOLINGS[name](hidden, starts) for name in self.poolings], 1)
-        # torch rounds differently for different batch shapes; in float64, too finely to show.
+        # torch rounds differently for different batch shapes. In float64 the difference is too
+        # small to show in the float32 result.
         rows = hidden.cpu().double()
         for step in self.steps:
             rows = step(rows)

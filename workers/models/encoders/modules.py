@@ -1,4 +1,4 @@
-"""The sentence-transformers modules that follow a transformer."""
+"""Reads the sentence-transformers modules that follow a transformer."""
 
 import json
 from collections.abc import Callable
@@ -35,7 +35,9 @@ _POOLING_FLAGS = {
 
 
 class ModuleEntry(NamedTuple):
-    kind: str  # its class name
+    """One entry of modules.json."""
+
+    kind: str  # its class name, such as "Pooling"
     folder: Path
 
     @property
@@ -44,13 +46,15 @@ class ModuleEntry(NamedTuple):
 
 
 def read_modules(checkpoint: Checkpoint) -> list[ModuleEntry]:
+    """Return the modules after the transformer, and refuse a pipeline that is not supported."""
     path = checkpoint.folder / "modules.json"
     if not path.is_file():
         return []
     try:
         listed = json.loads(path.read_bytes())
         modules = [
-            ModuleEntry(m["type"].rpartition(".")[2], path.parent / m["path"]) for m in listed
+            ModuleEntry(entry["type"].rpartition(".")[2], path.parent / entry["path"])
+            for entry in listed
         ]
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"cannot read {path}: {error!r}") from error
@@ -65,6 +69,7 @@ def read_modules(checkpoint: Checkpoint) -> list[ModuleEntry]:
 
 
 def poolings(module: ModuleEntry) -> list[str]:
+    """Return the names of the poolings that a Pooling module concatenates."""
     config = module.config
     flagged = [name for flag, name in _POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
     named = config.get("pooling_mode") or flagged or "mean"
@@ -108,6 +113,7 @@ def dense(module: ModuleEntry) -> Dense:
 
 
 def dense_activation(module: ModuleEntry) -> Callable[[Tensor], Tensor]:
+    """Return a Dense module's activation, and refuse a variant that is not supported."""
     if module.config.get("use_residual"):
         raise ModelError(
             f"{module.folder} is a Dense module with use_residual, which is unsupported"
@@ -116,6 +122,7 @@ def dense_activation(module: ModuleEntry) -> Callable[[Tensor], Tensor]:
 
 
 def activation(class_path: str) -> Callable[[Tensor], Tensor]:
+    """Return the activation that a class path such as `torch.nn.Tanh` names."""
     name = class_path.rpartition(".")[2]
     if name not in _ACTIVATIONS:
         raise ModelError(

@@ -12,8 +12,9 @@ from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
 from ..tensor_names import refuse_mismatch
 
-# Spaces at the ends show whether a template would trim what it is given.
-_MARKS = {role: f" \0{role}\0 " for role in ("system", "query", "document")}
+# Placeholders that are rendered in place of the texts. The spaces at their ends show whether a
+# template would trim what it is given.
+_PLACEHOLDERS = {role: f" \0{role}\0 " for role in ("system", "query", "document")}
 _QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _QWEN_PROMPT = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
@@ -25,29 +26,36 @@ _QWEN_PROMPT = (
 
 @dataclass(frozen=True)
 class PairPrompt:
-    plain: str  # what comes before the query, unless there is an instruction
-    instructed: tuple[str, ...]  # otherwise these, with the instruction between them
+    """A reranker's prompt: an opening, the query, `between`, the document and `closing`."""
+
+    plain: str  # the opening when there is no instruction
+    instructed: tuple[str, ...]  # the opening's pieces, which an instruction joins
     between: str
     closing: str
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, **options: object) -> Self:
-        """From a chat template with the roles `query` and `document`, or else Qwen3-Reranker's."""
+        """Take the prompt from a chat template that has the roles `query` and `document`.
+
+        A Qwen3 model without such a template gets Qwen3-Reranker's prompt.
+        """
         plain = _render(checkpoint, ("query", "document"), options)
-        if _MARKS["document"].strip() in plain and _MARKS["query"].strip() in plain:
-            instructed = _render(checkpoint, tuple(_MARKS), options)
+        if _PLACEHOLDERS["document"].strip() in plain and _PLACEHOLDERS["query"].strip() in plain:
+            instructed = _render(checkpoint, tuple(_PLACEHOLDERS), options)
         elif checkpoint.raw_config["model_type"] == "qwen3":
-            plain = _QWEN_PROMPT.format_map(_MARKS | {"system": _QWEN_INSTRUCTION})
-            instructed = _QWEN_PROMPT.format_map(_MARKS)
+            plain = _QWEN_PROMPT.format_map(_PLACEHOLDERS | {"system": _QWEN_INSTRUCTION})
+            instructed = _QWEN_PROMPT.format_map(_PLACEHOLDERS)
         else:
             instructed = ""
-        parts = re.fullmatch("([^\0]*){query}([^\0]*){document}([^\0]*)".format_map(_MARKS), plain)
+        parts = re.fullmatch(
+            "([^\0]*){query}([^\0]*){document}([^\0]*)".format_map(_PLACEHOLDERS), plain
+        )
         if parts is None:
             raise ModelError(
                 f"encoder {checkpoint.name!r} is a language model, and to rerank it needs a chat "
                 "template that shows the role query and then the role document, each unchanged"
             )
-        opening = instructed.partition(_MARKS["query"])[0].split(_MARKS["system"])
+        opening = instructed.partition(_PLACEHOLDERS["query"])[0].split(_PLACEHOLDERS["system"])
         return cls(parts[1], tuple(opening), parts[2], parts[3])
 
     @property
@@ -59,12 +67,13 @@ class PairPrompt:
 
 
 def _render(checkpoint: Checkpoint, roles: tuple[str, ...], options: dict) -> str:
+    """Render the chat template with a placeholder for each role, or return "" if it cannot."""
     if not checkpoint.tokenizer.chat_template:
         return ""
-    messages = [{"role": role, "content": _MARKS[role]} for role in roles]
+    messages = [{"role": role, "content": _PLACEHOLDERS[role]} for role in roles]
     try:
         return str(checkpoint.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-    except TemplateError:  # one for chats may reject these roles
+    except TemplateError:  # a template for ordinary chats may reject these roles
         return ""
 
 

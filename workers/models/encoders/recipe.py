@@ -1,4 +1,4 @@
-"""How a checkpoint is meant to be used, as its sentence-transformers files lay down."""
+"""Reads how an encoder is meant to be used, as its sentence-transformers files lay down."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,10 @@ from .pairs import PairPrompt, answer_token_ids, answer_weight, output_weight_na
 
 
 class Usage:
-    """What the small JSON files say. It refuses what cannot be served, and reads no weights."""
+    """What an encoder's JSON files say about its task, prompts, pooling and length.
+
+    Building it refuses what cannot be served, and reads no weights.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -90,7 +93,7 @@ class Usage:
 
     @property
     def prompts(self) -> dict[str, str]:
-        """As in sentence-transformers, every model has one for queries and one for documents."""
+        """The prompts by name. As in sentence-transformers, `query` and `document` always exist."""
         listed = {
             name: text or "" for name, text in (self.model_config.get("prompts") or {}).items()
         }
@@ -99,7 +102,8 @@ class Usage:
 
     @property
     def max_tokens(self) -> int:
-        positions = self.family.most_tokens(self.checkpoint)
+        """The longest input: the length that the files state, up to the model's positions."""
+        positions = self.family.max_positions(self.checkpoint)
         tokenizer = _read_optional_json(self.checkpoint.folder / "tokenizer_config.json")
         stated = self.transformer_config.get("max_seq_length") or tokenizer.get("model_max_length")
         return int(min(stated or tokenizer.get("max_len") or positions, positions))
@@ -131,18 +135,26 @@ class Usage:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that surrounds an encoder's forward pass: how inputs are prepared, and the head."""
+
     reranks: bool
     max_tokens: int
     lower_case: bool
-    prompt: str  # goes before every text or before the query, or is the default instruction
-    prompts: dict[str, str]  # those that a request may choose in its place
-    pools_prompt: bool
-    pair_prompt: PairPrompt | None  # of a language model that reranks
+    # The default prompt. It goes before every text or before the query. For a language model that
+    # reranks, it is the default instruction.
+    prompt: str
+    prompts: dict[str, str]  # the prompts that a request may choose by name
+    pools_prompt: bool  # whether the prompt's tokens are included in pooling
+    pair_prompt: PairPrompt | None  # set for a language model that reranks
     head: Head
 
 
 def read_recipe(checkpoint: Checkpoint) -> Recipe:
-    """Without such files, a classifier or a language model reranks, and any other is pooled."""
+    """Check the checkpoint's tensor names, load its head, and return its recipe.
+
+    Without sentence-transformers files, a classifier or a language model reranks, and any other
+    model embeds by mean pooling.
+    """
     config = Usage(checkpoint)
     config.check_tensor_names()
     pair_prompt = None
@@ -166,7 +178,7 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
 
 
 def _refuse_unserved_heads(checkpoint: Checkpoint, heads: list[str]) -> None:
-    """Such a model would otherwise be served as an embedder, without the head that it is for."""
+    """Refuse a task head that is not served, or the model would silently become an embedder."""
     for head in heads:
         if head in ("TokenClassification", "QuestionAnswering", "MultipleChoice"):
             raise ModelError(
@@ -213,6 +225,7 @@ def _yes_or_no_head(config: Usage) -> Head:
 
 
 def _score_activation(config: Usage) -> str:
+    """Return the name of the activation that turns a reranker's logit into its score."""
     raw_config = config.checkpoint.raw_config
     return (
         config.model_config.get("activation_fn")

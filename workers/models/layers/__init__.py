@@ -1,1 +1,1 @@
-"""The parts that decoders are made of. Each loads its weights and makes its launches."""
+"""The modules that decoders are made of. Each loads its weights and launches its kernels."""

@@ -15,18 +15,22 @@ from .linear import Linear, rank_rows
 
 @dataclass
 class Router(Module):
-    """Its matrix is no `Linear`, so no adapter can target it."""
+    """Chooses each token's experts and their weights.
+
+    Its matrix is not a `Linear`, so no adapter can target it.
+    """
 
     name: str
     inputs: int
     routing: Routing
-    choice_bias: str | None = None  # names a vector that sways the choice and not the weights
-    expert_scales: str | None = None  # names a vector that multiplies the weights
+    # The name of a bias that affects which experts are chosen, not their weights.
+    choice_bias: str | None = None
+    expert_scales: str | None = None  # the name of a vector that scales each expert's weight
 
     def weight_shapes(self) -> Shapes:
         count = self.routing.experts
-        names = (self.choice_bias, self.expert_scales)
-        return {f"{self.name}.weight": (count, self.inputs)} | {n: (count,) for n in names if n}
+        vectors = {name: (count,) for name in (self.choice_bias, self.expert_scales) if name}
+        return {f"{self.name}.weight": (count, self.inputs)} | vectors
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         def buffer(name: str, columns: int, dtype: torch.dtype) -> Tensor:
@@ -44,8 +48,8 @@ class Router(Module):
 
     def run(self, x: Tensor, forward: Forward) -> Routes:
         tokens = x.shape[0]
-        logits = self._logits[:tokens]
-        routes = Routes(self._experts[:tokens], self._weights[:tokens])
+        logits = self._logits[:tokens]  # [tokens, experts]
+        routes = Routes(self._experts[:tokens], self._weights[:tokens])  # each [tokens, chosen]
         forward.kernels.linear(x, self.matrix, logits)
         forward.kernels.route(logits, self.routing, routes, self._bias, self._scales)
         return routes
@@ -53,9 +57,10 @@ class Router(Module):
 
 @dataclass(kw_only=True)
 class ResidualRouter(Router):
-    """Gemma 4's. It reads the residual through a norm of its own, and not the experts' input."""
+    """Gemma 4's router, which reads the residual through its own norm and ignores `x`."""
 
-    input_scale: str  # names the norm's weight, which is stored times the root of its size
+    # The name of the norm's weight, which is stored times the square root of its size.
+    input_scale: str
     eps: float
 
     def weight_shapes(self) -> Shapes:
@@ -74,23 +79,28 @@ class ResidualRouter(Router):
 
 @dataclass
 class Experts(Sublayer):
+    """The routed experts of one layer, with any shared expert."""
+
     router: Router
-    up: ExpertWeights  # with the gate, if there is one
+    up: ExpertWeights  # includes the gate projection, if there is one
     activation: Activation | ClippedSwiglu
     down: ExpertWeights
-    shared: Sublayer | None = None  # an MLP that every token takes too
-    shared_gate: Linear | None = None  # one output, whose sigmoid multiplies the shared MLP's
-    latent: tuple[Linear, Linear] | None = None  # to the routed experts' own width, and back
+    shared: Sublayer | None = None  # the shared expert: an MLP that every token goes through
+    shared_gate: Linear | None = None  # has one output, whose sigmoid scales the shared expert
+    # Projections to the routed experts' narrower width, and back.
+    latent: tuple[Linear, Linear] | None = None
 
     def weight_shapes(self) -> Shapes:
-        stacks = {f.name: (f.count, f.outputs, f.inputs) for f in (self.up, self.down)}
+        stacks = {
+            stack.name: (stack.count, stack.outputs, stack.inputs) for stack in (self.up, self.down)
+        }
         return super().weight_shapes() | stacks
 
     def can_split(self, rank: Rank) -> bool:
         return super().can_split(rank) and min(self.down.inputs, self.down.outputs) >= rank.size
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        """A rank holds a slice of every expert, so all have the same work whoever is chosen."""
+        """Load a slice of every expert, so that ranks have equal work whichever are chosen."""
         super().load(source, workspace)
         stack = workspace.kernels.stack
         size = self.down.inputs
@@ -99,9 +109,10 @@ class Experts(Sublayer):
         if exchange := workspace.exchange:
             rank = exchange.rank
             chosen = self.router.routing.chosen
-            up_rows = rank_rows(rank, *[(size, 1)] * (self.up.outputs // size))
+            sections = [(size, 1)] * (self.up.outputs // size)  # the gate, if any, and up
+            up_rows = rank_rows(rank, *sections)
             down_rows = rank_rows(rank, (self.down.outputs, 1))
-            self._own_inner = workspace.scratch("own_inner", chosen * len(rank.share(size)))
+            self._inner_shard = workspace.scratch("own_inner", chosen * len(rank.share(size)))
             self._inner = workspace.scratch("experts_inner", chosen * size)
         up = stack(source.experts(self.up, up_rows), self.up.count)
         down = stack(source.experts(self.down, down_rows), self.down.count)
@@ -122,10 +133,10 @@ class Experts(Sublayer):
             narrow, widen = self.latent
             latent = self._latent[:tokens]
             narrow.run(x, latent, forward)
-            self._mix(latent, routes, latent, forward)
+            self._run_routed(latent, routes, latent, forward)
             widen.run(latent, routed, forward)
         else:
-            self._mix(x, routes, routed, forward)
+            self._run_routed(x, routes, routed, forward)
         if self.shared:
             gate = None
             if self.shared_gate:
@@ -134,15 +145,18 @@ class Experts(Sublayer):
             self.shared.run(x, forward)
             kernels.add_routed(x, gate, routed)
 
-    def _mix(self, x: Tensor, routes: Routes, out: Tensor, forward: Forward) -> None:
+    def _run_routed(self, x: Tensor, routes: Routes, out: Tensor, forward: Forward) -> None:
+        """Write the weighted sum of each token's chosen experts to `out`."""
         kernels = forward.kernels
         mlps = self.mlps
         if not forward.exchange:
             kernels.mix_experts(x, routes, mlps, out)
             return
-        picks = routes.experts.numel()
-        own = forward.rank_columns(out)
-        own_inner, inner = (t[: len(x)].view(picks, -1) for t in (self._own_inner, self._inner))
-        kernels.expand_experts(x, routes, mlps.up, mlps.activation, own_inner)
-        kernels.contract_experts(forward.gather(own_inner, inner), routes, mlps.down, own)
-        forward.gather(own, out)
+        # Each rank computes a slice of the intermediate values, and then a slice of the output.
+        pairs = routes.experts.numel()  # tokens * chosen
+        out_shard = forward.rank_columns(out)
+        inner_shard = self._inner_shard[: len(x)].view(pairs, -1)
+        inner = self._inner[: len(x)].view(pairs, -1)
+        kernels.expand_experts(x, routes, mlps.up, mlps.activation, inner_shard)
+        kernels.contract_experts(forward.gather(inner_shard, inner), routes, mlps.down, out_shard)
+        forward.gather(out_shard, out)

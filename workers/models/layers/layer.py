@@ -13,7 +13,7 @@ from .norm import RmsNorm
 
 @dataclass
 class Branch(Module):
-    """residual += multiplier * output_norm(sublayer(norm(residual)))"""
+    """One residual branch: `residual += multiplier * output_norm(sublayer(norm(residual)))`."""
 
     norm: RmsNorm
     sublayer: Sublayer
@@ -25,14 +25,18 @@ class Branch(Module):
         self.sublayer.run(x, forward)
         if self.output_norm:
             self.output_norm.run(x, forward)
-        forward.pending = self.multiplier == 1
-        if not forward.pending:
+        if self.multiplier == 1:
+            forward.residual_pending = True  # the next norm adds x to the residual
+        else:
             forward.kernels.add_scaled(x, self.multiplier, forward.residual, forward.residual)
 
 
 @dataclass
 class ParallelSublayers(Sublayer):
-    """The sum of two sublayers' normed outputs. The second reads the residual by its own norm."""
+    """The sum of two sublayers' normed outputs.
+
+    The first takes the branch's input. The second reads the residual through its own norm.
+    """
 
     first: Sublayer
     first_output_norm: RmsNorm
@@ -42,33 +46,34 @@ class ParallelSublayers(Sublayer):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._beside = workspace.scratch("beside", self.second_norm.size)
+        self._second_output = workspace.scratch("beside", self.second_norm.size)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        beside = self._beside[: x.shape[0]]
+        second_output = self._second_output[: x.shape[0]]
         norm = self.second_norm
         self.first.run(x, forward)
         self.first_output_norm.run(x, forward)
-        forward.kernels.rms_norm(forward.residual, norm.weight, norm.eps, beside)
-        self.second.run(beside, forward)
-        self.second_output_norm.run(beside, forward)
-        forward.kernels.add_scaled(x, 1, x, beside)
+        forward.kernels.rms_norm(forward.residual, norm.weight, norm.eps, second_output)
+        self.second.run(second_output, forward)
+        self.second_output_norm.run(second_output, forward)
+        forward.kernels.add_scaled(x, 1, x, second_output)
 
 
 class Layer(Module):
-    """Usually a mixer's branch and then a feed-forward's."""
+    """A sequence of branches: usually one with a token mixer, and one with a feed-forward."""
 
     def __init__(self, *branches: Branch) -> None:
         self.branches = branches
 
     @property
     def cache(self) -> CacheSpec | None:
-        specs = [spec for branch in self.branches if (spec := branch.sublayer.cache)]
-        assert len(specs) <= 1, "a layer has one place in the cache"
+        """What the layer stores in the KV cache for each token, if anything."""
+        specs = [branch.sublayer.cache for branch in self.branches if branch.sublayer.cache]
+        assert len(specs) <= 1, "at most one branch of a layer may use the KV cache"
         return specs[0] if specs else None
 
     def adapter_targets(self) -> dict[str, Linear]:
-        """By the checkpoint's names. Several may lead to one fused layer."""
+        """Return the linear layers by their names in the checkpoint. Fused ones share a value."""
         linears = [module for module in self.modules() if isinstance(module, Linear)]
         return {name: linear for linear in linears for name in linear.outputs}
 

@@ -1,7 +1,7 @@
-"""Linear layers, with their adapters.
+"""Linear layers, with their LoRA adapters.
 
-Ranks split a matrix only by its outputs. No sum crosses ranks, so each keeps the bits that it has
-on one, and no quantisation group is cut.
+Tensor parallelism splits a matrix only by its outputs. So no sum crosses ranks, each output has the
+same bits as on one rank, and no quantisation group is cut.
 """
 
 from itertools import accumulate
@@ -14,38 +14,42 @@ from ....kernels.interface import LoraBank
 from ..loading.source import Rows, WeightSource
 from .base import Forward, Module, Shapes, Workspace
 
-Section = tuple[int, int]  # of a matrix's outputs: a count of heads, and the size of one
+Section = tuple[int, int]  # a run of a matrix's outputs: the number of heads, and the size of each
 
 
 def rank_rows(rank: Rank, *sections: Section) -> Tensor:
-    """A rank's share of the heads of each section."""
-    starts = accumulate((count * size for count, size in sections), initial=0)
-    return torch.cat(
-        [
-            start + torch.arange(rank.share(count).start * size, rank.share(count).stop * size)
-            for start, (count, size) in zip(starts, sections, strict=False)
-        ]
-    )
+    """Return the indices of the matrix rows that `rank` holds: its heads of each section."""
+    rows = []
+    start = 0
+    for count, size in sections:
+        heads = rank.share(count)
+        rows.append(start + torch.arange(heads.start * size, heads.stop * size))
+        start += count * size
+    return torch.cat(rows)
 
 
 class Linear(Module):
-    """The linear layers of the module `at` that share an input, fused into one matrix."""
+    """One or more linear layers that read the same input, fused into one matrix.
 
-    def __init__(self, at: str, inputs: int, **outputs: int) -> None:
+    `Linear("layers.0.mlp", 64, gate_proj=256, up_proj=256)` takes 64 inputs, and reads the
+    checkpoint's `layers.0.mlp.gate_proj` and `layers.0.mlp.up_proj`, of 256 outputs each.
+    """
+
+    def __init__(self, prefix: str, inputs: int, **outputs: int) -> None:
         self.inputs = inputs
-        self.outputs = {f"{at}.{name}": count for name, count in outputs.items()}
-        self.banks: dict[str, LoraBank] = {}  # by the same names
-        self._rows: Rows = None
+        self.outputs = {f"{prefix}.{name}": count for name, count in outputs.items()}
+        self.banks: dict[str, LoraBank] = {}  # the adapters' weights, by the names in `outputs`
+        self._rows: Rows = None  # the rows that this rank holds, or None for all
         self._gathers_inputs = self._gathers_outputs = False
 
     @property
     def width(self) -> int:
-        """Of what `run` writes."""
+        """The number of columns that `run` writes."""
         whole = self._rows is None or self._gathers_outputs
         return sum(self.outputs.values()) if whole else len(self.held_rows())
 
     def held_rows(self, name: str | None = None) -> Tensor:
-        """Of the fused matrix, or counted within the linear layer `name`."""
+        """Return the rows that this rank holds: of the fused matrix, or within the layer `name`."""
         edges = [0, *accumulate(self.outputs.values())]
         rows = torch.arange(edges[-1]) if self._rows is None else self._rows
         if name is None:
@@ -54,14 +58,18 @@ class Linear(Module):
         return rows[(rows >= 0) & (rows < self.outputs[name])]
 
     def split(self, rank: Rank, gathers_inputs: bool = False) -> None:
-        """It still gives every rank all outputs. Each may give it only a share of the inputs."""
+        """Split the rows across ranks, and gather the outputs so that every rank has them all.
+
+        With `gathers_inputs`, each rank passes only its slice of the input, which is gathered
+        first.
+        """
         self._gathers_inputs = gathers_inputs
         if self.width >= rank.size:
             self._rows = rank_rows(rank, (self.width, 1))
             self._gathers_outputs = True
 
     def keep_heads(self, rank: Rank, *sections: Section) -> None:
-        """Split it, so that it gives a rank only that rank's heads."""
+        """Split the rows by heads, so that each rank gets only its own heads' outputs."""
         self._rows = rank_rows(rank, *sections)
 
     def weight_shapes(self) -> Shapes:
@@ -75,12 +83,13 @@ class Linear(Module):
             self._gathered = workspace.scratch("gathered", self.inputs)
 
     def run(self, x: Tensor, out: Tensor, forward: Forward) -> None:
+        """Multiply `x`, `[tokens, inputs]`, into `out`, `[tokens, width]`, and add any adapters."""
         if self._gathers_inputs:
             x = forward.gather(x, self._gathered[: len(x)])
-        own = forward.rank_columns(out) if self._gathers_outputs else out
-        forward.kernels.linear(x, self.matrix, own)
+        shard = forward.rank_columns(out) if self._gathers_outputs else out
+        forward.kernels.linear(x, self.matrix, shard)
         if (slots := forward.batch.adapters) is not None:
-            outs = [own[:, self._columns[name]] for name in self.banks]
+            outs = [shard[:, self._columns[name]] for name in self.banks]
             forward.kernels.add_loras(x, list(self.banks.values()), slots, outs)
         if self._gathers_outputs:
-            forward.gather(own, out)
+            forward.gather(shard, out)

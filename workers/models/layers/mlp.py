@@ -1,4 +1,4 @@
-"""The dense feed-forwards."""
+"""The dense feed-forward sublayers."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ from .linear import Linear
 
 @dataclass
 class GatedMlp(Sublayer):
+    """Computes `down(activation(gate(x)) * up(x))`."""
+
     gate_up: Linear
     activation: Activation
     down: Linear
@@ -29,7 +31,7 @@ class GatedMlp(Sublayer):
         self._gate_up = workspace.scratch("gate_up", self.gate_up.width)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        gate_up = self._gate_up[: x.shape[0]]
+        gate_up = self._gate_up[: x.shape[0]]  # [tokens, 2 * intermediate size]
         gate, up = gate_up.chunk(2, 1)
         self.gate_up.run(x, gate_up, forward)
         forward.kernels.activate(gate, self.activation, gate, up)
@@ -38,6 +40,8 @@ class GatedMlp(Sublayer):
 
 @dataclass
 class Mlp(Sublayer):
+    """Computes `down(activation(up(x)))`."""
+
     up: Linear
     activation: Activation
     down: Linear
@@ -54,7 +58,7 @@ class Mlp(Sublayer):
         self._up = workspace.scratch("up", self.up.width)
 
     def run(self, x: Tensor, forward: Forward) -> None:
-        up = self._up[: x.shape[0]]
+        up = self._up[: x.shape[0]]  # [tokens, intermediate size]
         self.up.run(x, up, forward)
         forward.kernels.activate(up, self.activation, up)
         self.down.run(up, x, forward)

@@ -1,29 +1,33 @@
-"""Gemma 4's layers, which scale the residual and may each take an embedding of their own."""
+"""Gemma 4's layers, which scale the residual and may each take a per-layer embedding."""
 
 from dataclasses import dataclass
 
 from ....kernels.linear import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Module, Shapes, Workspace
+from .embeddings import VocabularyShard
 from .layer import Branch, Layer
 from .linear import Linear, rank_rows
 from .norm import RmsNorm
-from .table import VocabularyShard
 from .vector import Vector
 
+# The scratch buffer that PerLayerInputs fills and every PerLayerGate reads.
 _BUFFER = "per_layer_inputs"
 
 
 @dataclass
 class PerLayerInputs(Module):
-    """All layers' inputs: a second table's rows, mixed with a projection of the first one's."""
+    """Computes the per-layer embeddings of all layers, as `[tokens, layers * size]`.
+
+    They are the rows of a second embedding table, mixed with a projection of the main embeddings.
+    """
 
     table: str
     projection: str
-    norm: RmsNorm  # of one layer's part of the projection
+    norm: RmsNorm  # applied to each layer's part of the projection
     vocabulary: int
     hidden_size: int
-    width: int  # of all the layers' inputs
+    width: int  # layers * the size of one layer's embedding
 
     def weight_shapes(self) -> Shapes:
         return super().weight_shapes() | {
@@ -33,32 +37,32 @@ class PerLayerInputs(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        self._tokens = VocabularyShard(self.vocabulary, workspace)
-        self._table = source.table(self.table, self._tokens.held, self.width)
+        self._shard = VocabularyShard(self.vocabulary, workspace)
+        self._table = source.table(self.table, self._shard.token_ids, self.width)
         rows = rank_rows(workspace.exchange.rank, (self.width, 1)) if workspace.exchange else None
         self._projection = source.matrix({self.projection: self.width}, self.hidden_size, rows)
         self._inputs = workspace.scratch(_BUFFER, self.width)
         self._rows = workspace.scratch("per_layer_rows", self.width)
 
     def run(self, forward: Forward) -> None:
-        """Before the first layer, while the residual holds the embeddings."""
+        """Fill the buffer. Call this before layer 0, while the residual holds the embeddings."""
         kernels = forward.kernels
         tokens = forward.batch.tokens
         inputs = self._inputs[: len(tokens)]
         rows = self._rows[: len(tokens)]
-        own = forward.rank_columns(inputs) if forward.exchange else inputs
-        kernels.linear(forward.residual, self._projection, own)
+        shard = forward.rank_columns(inputs) if forward.exchange else inputs
+        kernels.linear(forward.residual, self._projection, shard)
         if forward.exchange:
-            forward.gather(own, inputs)
+            forward.gather(shard, inputs)
         kernels.add_scaled(inputs, self.hidden_size**-0.5, inputs)
         self.norm.run(inputs.view(-1, self.norm.size), forward)
-        self._tokens.look_up(tokens, self._table, self.norm.size**0.5, rows)
+        self._shard.look_up(tokens, self._table, self.norm.size**0.5, rows)
         kernels.add_scaled(inputs, 0.5**0.5, inputs, rows, 0.5**0.5)
 
 
 @dataclass
 class PerLayerGate(Module):
-    """residual += norm(output(activation(gate(residual)) * this layer's input))"""
+    """Adds `norm(output(activation(gate(residual)) * this layer's embedding))` to the residual."""
 
     layer: int
     layers: int
@@ -74,6 +78,7 @@ class PerLayerGate(Module):
         self._gate = workspace.scratch("per_layer_gate", self.output.inputs)
 
     def run(self, forward: Forward) -> None:
+        """Add the pending output to the residual, and leave this one in `forward.hidden`."""
         kernels = forward.kernels
         x = forward.hidden
         residual = forward.residual
@@ -86,7 +91,7 @@ class PerLayerGate(Module):
 
 
 class ScaledLayer(Layer):
-    """Ends by multiplying the whole residual by a stored number."""
+    """A layer that ends by multiplying the whole residual by a learned scalar."""
 
     def __init__(
         self,
@@ -112,5 +117,6 @@ class ScaledLayer(Layer):
             self.gate.run(forward)
         residual = forward.residual
         scale = self._scale
+        # residual = scale * hidden + scale * residual, which also adds the pending output.
         forward.kernels.add_scaled(forward.hidden, scale, residual, residual, scale)
-        forward.pending = False
+        forward.residual_pending = False

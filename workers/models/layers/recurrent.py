@@ -1,4 +1,4 @@
-"""Mixers whose state does not grow with the sequence: the gated delta net and Mamba2."""
+"""Token mixers whose state does not grow with the sequence: the gated delta net and Mamba2."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -15,24 +15,34 @@ from .norm import RmsNorm
 
 
 class Recurrent(Sublayer):
-    """The module `at`, with its tensors under the names that both kinds share."""
+    """The common part of both recurrent mixers, whose tensors lie under `prefix`.
+
+    It projects the input, runs the convolution and the recurrence, applies a gated norm, and
+    projects back.
+    """
 
     def __init__(
-        self, layer: int, at: str, shape: Recurrence, project: Linear, norm: RmsNorm
+        self, layer: int, prefix: str, shape: Recurrence, project: Linear, norm: RmsNorm
     ) -> None:
         self.layer = layer
-        self.at = at
+        self.prefix = prefix
         self.shape = shape
         self.project = project
         self.norm = norm
-        self.output = Linear(at, shape.heads * shape.value_size, out_proj=project.inputs)
-        self._gate_first = shape.rule == "mamba2"
-        self._normed = self.output.inputs // shape.groups if self._gate_first else shape.value_size
-        self._norm_spans_ranks = False
-        self._own_channels: Tensor | slice = slice(None)
-        self._own_heads: Tensor | slice = slice(None)
-        self._own_values: Tensor | slice = slice(None)
-        self._small: Shapes = {
+        self.output = Linear(prefix, shape.heads * shape.value_size, out_proj=project.inputs)
+        # Mamba2 gates before its norm, and norms a group of heads as one vector. The delta net
+        # norms each head, and gates afterwards.
+        self._is_mamba2 = shape.rule == "mamba2"
+        self._norm_group_size = (
+            self.output.inputs // shape.groups if self._is_mamba2 else shape.value_size
+        )
+        # With more ranks than groups, one norm needs the values of several ranks.
+        self._norm_crosses_ranks = False
+        # What this rank holds of the convolution's channels, the heads, and their values.
+        self._rank_channels: Tensor | slice = slice(None)
+        self._rank_heads: Tensor | slice = slice(None)
+        self._rank_values: Tensor | slice = slice(None)
+        self._parameter_shapes: Shapes = {
             "conv1d.weight": (shape.channels, 1, shape.taps),
             "dt_bias": (shape.heads,),
             "A_log": (shape.heads,),
@@ -43,44 +53,51 @@ class Recurrent(Sublayer):
         return self.shape
 
     def weight_shapes(self) -> Shapes:
-        small = {f"{self.at}.{name}": size for name, size in self._small.items()}
-        return super().weight_shapes() | small
+        parameters = {
+            f"{self.prefix}.{name}": size for name, size in self._parameter_shapes.items()
+        }
+        return super().weight_shapes() | parameters
 
     def can_split(self, rank: Rank) -> bool:
         return rank.can_share(self.shape.heads, self.shape.groups)
 
     def split(self, rank: Rank) -> None:
         shape = self.shape
-        self._norm_spans_ranks = self._gate_first and shape.groups < rank.size
+        self._norm_crosses_ranks = self._is_mamba2 and shape.groups < rank.size
         self.project.keep_heads(rank, *self._sections)
-        self.output.split(rank, gathers_inputs=not self._norm_spans_ranks)
-        self._own_channels = rank_rows(rank, *self._channels)
-        self._own_heads = rank_rows(rank, (shape.heads, 1))
-        if not self._norm_spans_ranks:
-            self._own_values = rank_rows(rank, self._values)
+        self.output.split(rank, gathers_inputs=not self._norm_crosses_ranks)
+        self._rank_channels = rank_rows(rank, *self._channel_sections)
+        self._rank_heads = rank_rows(rank, (shape.heads, 1))
+        if not self._norm_crosses_ranks:
+            self._rank_values = rank_rows(rank, self._value_section)
         groups = len(rank.share(shape.groups))
         heads = len(rank.share(shape.heads))
         self.shape = replace(shape, groups=groups, heads=heads)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        small = {
-            name: source.vector(f"{self.at}.{name}", *size) for name, size in self._small.items()
+        parameters = {
+            name: source.vector(f"{self.prefix}.{name}", *size)
+            for name, size in self._parameter_shapes.items()
         }
-        small["rates"] = -small["A_log"].exp()  # whole, since torch rounds a tensor's tail its way
-        small = {
-            name: values[self._own_channels if name.startswith("conv") else self._own_heads]
-            for name, values in small.items()
+        # Take the exponential before slicing, since torch rounds the tail of a tensor differently,
+        # and all numbers of ranks must give the same bits.
+        parameters["rates"] = -parameters["A_log"].exp()
+        parameters = {
+            name: values[self._rank_channels if name.startswith("conv") else self._rank_heads]
+            for name, values in parameters.items()
         }
-        filters = small["conv1d.weight"][:, 0].T.contiguous()
-        bias = small.get("conv1d.bias", torch.zeros_like(filters[0]))
-        by_head = small["dt_bias"], small["rates"], small.get("D")
+        filters = parameters["conv1d.weight"][:, 0].T.contiguous()  # [taps, channels]
+        bias = parameters.get("conv1d.bias", torch.zeros_like(filters[0]))
+        by_head = parameters["dt_bias"], parameters["rates"], parameters.get("D")
         self.coefficients = Coefficients(filters, bias, *by_head)
         norm_weight = self.norm.weight.repeat(self.output.inputs // self.norm.size)
-        self._norm_weight = norm_weight[self._own_values]
+        self._norm_weight = norm_weight[self._rank_values]
         self._projected = workspace.scratch("projected", self.project.width)
-        self._mixed = workspace.scratch("mixed", self.shape.heads * self.shape.value_size)
-        if self._norm_spans_ranks:
+        self._recurrence_output = workspace.scratch(
+            "mixed", self.shape.heads * self.shape.value_size
+        )
+        if self._norm_crosses_ranks:
             self._all_heads = workspace.scratch("mixed_and_gates", 2 * self.output.inputs)
         size = workspace.step_tokens, self.shape.prepared_values
         self._prepared = workspace.shared(("prepared", size), lambda: torch.zeros(size))
@@ -90,60 +107,74 @@ class Recurrent(Sublayer):
         shape = self.shape
         tokens = x.shape[0]
         projected = self._projected[:tokens]
-        mixed = self._mixed[:tokens]
-        signals, gates = self._unpack(projected)
-        memory, recurrent_metadata = forward.state(self.layer)
+        output = self._recurrence_output[:tokens]
+        inputs, gates = self._unpack(projected)
+        state, recurrent_metadata = forward.state(self.layer)
         self.project.run(x, projected, forward)
         kernels.recur(
-            signals,
+            inputs,
             shape,
             self.coefficients,
-            memory,
+            state,
             recurrent_metadata,
             self._prepared[:tokens],
-            mixed,
+            output,
         )
-        if self._norm_spans_ranks:
-            mixed, gates = map(forward.gather, (mixed, gates), self._all_heads[:tokens].chunk(2, 1))
+        if self._norm_crosses_ranks:
+            all_outputs, all_gates = self._all_heads[:tokens].chunk(2, 1)
+            output = forward.gather(output, all_outputs)
+            gates = forward.gather(gates, all_gates)
         weight = self._norm_weight
         eps = self.norm.eps
-        kernels.gated_norm(mixed, gates, weight, self._normed, eps, self._gate_first)
-        self.output.run(mixed, x, forward)
+        kernels.gated_norm(output, gates, weight, self._norm_group_size, eps, self._is_mamba2)
+        self.output.run(output, x, forward)
 
     @property
-    def _values(self) -> Section:
+    def _value_section(self) -> Section:
         return self.shape.heads, self.shape.value_size
 
     @property
-    def _channels(self) -> list[Section]:
+    def _channel_sections(self) -> list[Section]:
+        """The sections of the convolution's channels, in the checkpoint's order."""
         keys = self.shape.groups, self.shape.key_size
-        return [self._values, keys, keys] if self._gate_first else [keys, keys, self._values]
+        if self._is_mamba2:
+            return [self._value_section, keys, keys]
+        return [keys, keys, self._value_section]
 
     @property
     @abstractmethod
     def _sections(self) -> list[Section]:
-        """Of the outputs of `project`."""
+        """The sections of the outputs of `project`, each of which is split across ranks."""
 
     @abstractmethod
     def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
-        """What the recurrence reads, and the norm's gates."""
+        """Split the projection into the inputs of the recurrence and the gates of the norm."""
 
 
 class DeltaNet(Recurrent):
-    def __init__(self, layer: int, at: str, shape: Recurrence, width: int, eps: float) -> None:
+    """The gated delta net of Qwen3.5."""
+
+    def __init__(self, layer: int, prefix: str, shape: Recurrence, width: int, eps: float) -> None:
         project = Linear(
-            at,
+            prefix,
             width,
             in_proj_qkv=shape.channels,
             in_proj_z=shape.heads * shape.value_size,
             in_proj_b=shape.heads,
             in_proj_a=shape.heads,
         )
-        super().__init__(layer, at, shape, project, RmsNorm(f"{at}.norm", shape.value_size, eps))
+        super().__init__(
+            layer, prefix, shape, project, RmsNorm(f"{prefix}.norm", shape.value_size, eps)
+        )
 
     @property
     def _sections(self) -> list[Section]:
-        return [*self._channels, self._values, (self.shape.heads, 1), (self.shape.heads, 1)]
+        return [
+            *self._channel_sections,
+            self._value_section,
+            (self.shape.heads, 1),
+            (self.shape.heads, 1),
+        ]
 
     def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
         heads = self.shape.heads
@@ -153,19 +184,21 @@ class DeltaNet(Recurrent):
 
 
 class Mamba2(Recurrent):
+    """The Mamba2 mixer of Granite 4 and Nemotron-H."""
+
     def __init__(
-        self, layer: int, at: str, shape: Recurrence, width: int, eps: float, filter_bias: bool
+        self, layer: int, prefix: str, shape: Recurrence, width: int, eps: float, filter_bias: bool
     ) -> None:
         inner = shape.heads * shape.value_size
-        project = Linear(at, width, in_proj=inner + shape.channels + shape.heads)
-        super().__init__(layer, at, shape, project, RmsNorm(f"{at}.norm", inner, eps))
-        self._small["D"] = (shape.heads,)
+        project = Linear(prefix, width, in_proj=inner + shape.channels + shape.heads)
+        super().__init__(layer, prefix, shape, project, RmsNorm(f"{prefix}.norm", inner, eps))
+        self._parameter_shapes["D"] = (shape.heads,)
         if filter_bias:
-            self._small["conv1d.bias"] = (shape.channels,)
+            self._parameter_shapes["conv1d.bias"] = (shape.channels,)
 
     @property
     def _sections(self) -> list[Section]:
-        return [self._values, *self._channels, (self.shape.heads, 1)]
+        return [self._value_section, *self._channel_sections, (self.shape.heads, 1)]
 
     def _unpack(self, projected: Tensor) -> tuple[RecurrentInputs, Tensor]:
         edges = -self.shape.channels - self.shape.heads, -self.shape.heads

@@ -1,4 +1,4 @@
-"""Rotary position embeddings. Layers with equal rotaries share one table."""
+"""Rotary position embeddings. Layers with equal rotary embeddings share one table."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,15 +12,19 @@ from .base import Workspace
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # one for each pair; the dimensions after them do not turn
-    amplitude: float = 1.0
-    neighbours: bool = False  # a pair is dimensions 2i and 2i + 1
+    """A rotary embedding: the angle by which each pair of a head's dimensions turns."""
+
+    frequencies: tuple[float, ...]  # one for each pair; any further dimensions do not rotate
+    amplitude: float = 1.0  # multiplies the cosines and sines, as in YaRN
+    neighbours: bool = False  # whether a pair is dimensions 2i and 2i + 1, not i and i + pairs
 
     def rotation(self, workspace: Workspace) -> Rotation:
+        """Return the table for the whole context, in the form that the kernels take."""
         table = workspace.shared(self, partial(self.table, workspace.context_tokens))
         return Rotation(table, self.neighbours)
 
     def table(self, positions: int) -> Tensor:
+        """Return `[positions, 2 * pairs]`: each position's cosines, and then its sines."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float32)
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], 1) * self.amplitude
@@ -28,7 +32,10 @@ class Rotary:
 
 @dataclass(frozen=True, kw_only=True)
 class LongRotary(Rotary):
-    """LongRoPE. The served context chooses the frequencies, since cached keys cannot change."""
+    """LongRoPE, which has one set of frequencies for short contexts and one for long ones.
+
+    The served context chooses between them once, since keys in the cache cannot be rotated again.
+    """
 
     short_context: int
     long_frequencies: tuple[float, ...]
@@ -39,8 +46,8 @@ class LongRotary(Rotary):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharpeningRotary(Rotary):
-    """Also multiplies queries by 1 + beta ln(1 + position // period)."""
+class QueryScalingRotary(Rotary):
+    """A rotary embedding that also scales queries by `1 + beta * ln(1 + position // period)`."""
 
     beta: float
     period: int

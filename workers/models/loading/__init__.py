@@ -1,1 +1,1 @@
-"""Weights, from the files of a checkpoint to the layout of a back end."""
+"""Loads weights from a checkpoint's files into the layout of a back end."""

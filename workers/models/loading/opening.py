@@ -1,4 +1,4 @@
-"""The weight source for a checkpoint's file format."""
+"""Opens the weight source that suits a checkpoint's file format."""
 
 import torch
 
@@ -11,22 +11,28 @@ from .source import WeightSource
 
 
 def weight_dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:
-    """Of the weights that are not quantised."""
+    """Return the type of the weights that are not quantised, given the `dtype` setting."""
     if isinstance(checkpoint, GgufCheckpoint):
         return stored_dtype(checkpoint) if setting == "auto" else getattr(torch, setting)
     return SafetensorsFiles(checkpoint).weight_dtype(setting)
 
 
 def at_load(checkpoint: Checkpoint, quantization: str | None) -> str | None:
-    """The type to quantise to. As in vLLM, the setting may instead name the checkpoint's own."""
+    """Return the type to quantise weights to as they load, given the `quantization` setting.
+
+    As in vLLM, the setting may instead name the checkpoint's own method, which gives None.
+    """
     if quantization is None or quantization in AT_LOAD:
         return quantization
-    own = checkpoint.quantisation.method if checkpoint.quantisation else None
-    own = "gguf" if isinstance(checkpoint, GgufCheckpoint) else own
-    if own is None or own.partition("_")[0] != quantization.partition("_")[0]:
+    if isinstance(checkpoint, GgufCheckpoint):
+        method: str | None = "gguf"
+    else:
+        method = checkpoint.quantisation.method if checkpoint.quantisation else None
+    if method is None or method.partition("_")[0] != quantization.partition("_")[0]:
         raise ModelError(
             f"quantization is {quantization!r}, but model {checkpoint.name!r} is "
-            f"{own or 'not quantised'}; leave it out, or use {' or '.join(AT_LOAD)} to quantise it"
+            f"{method or 'not quantised'}; leave it out, or use {' or '.join(AT_LOAD)} to "
+            "quantise it"
         )
     return None
 
@@ -34,6 +40,7 @@ def at_load(checkpoint: Checkpoint, quantization: str | None) -> str | None:
 def open_source(
     checkpoint: Checkpoint, kernels: Kernels, embedding: str, quantization: str | None = None
 ) -> WeightSource:
+    """Return the checkpoint's weights. `embedding` is the name of the decoder's input table."""
     packer = Packer(kernels, at_load(checkpoint, quantization))
     if isinstance(checkpoint, GgufCheckpoint):
         return GgufSource(checkpoint, packer)

@@ -11,31 +11,40 @@ from ....kernels.linear import Matrix
 from ....kernels.quantised import Codes, Quantised, Weight, concatenate
 from .source import Rows
 
-AT_LOAD = ("q8_0", "q4_0")
+AT_LOAD = ("q8_0", "q4_0")  # the types that weights can be quantised to while they load
 
-_GROUP = 32
-_ROUTER = re.compile(r".*\.(gate|router(\.\w+)?|shared_expert_gate)")  # small, and it decides much
+_GROUP = 32  # the weights in a block of either type
+# Routers are never quantised: they are small, and a rounding error changes which experts run.
+_ROUTER = re.compile(r".*\.(gate|router(\.\w+)?|shared_expert_gate)")
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Packs weights into a back end's layout."""
+
     kernels: Kernels
-    quantization: str | None = None  # one of AT_LOAD. What is quantised already stays as it is.
+    # One of AT_LOAD, or None. Weights that are already quantised stay as they are.
+    quantization: str | None = None
 
     @property
     def device(self) -> torch.device:
         return self.kernels.device
 
     def linear(self, name: str, weight: Weight, bias: Tensor | None, rows: Rows = None) -> Matrix:
-        """`weight` has only the `rows`, and `bias` is whole."""
-        bias = bias if bias is None or rows is None else bias[rows]
+        """Pack a linear layer. `weight` already has only the `rows`, while `bias` is whole."""
+        if bias is not None and rows is not None:
+            bias = bias[rows]
         kind = None if _ROUTER.fullmatch(name) else self.quantization
         return self.kernels.pack(_quantised(weight, kind), bias)
 
     def table(self, weight: Weight, rows: int) -> Matrix:
-        """Padded to `rows`. The logits suffer most from rounding, so it keeps 8 bits."""
-        weight = _quantised(weight, self.quantization and "q8_0")
-        if missing := rows - len(weight):
+        """Pack an embedding table, padded with zeros to `rows` rows.
+
+        Logits suffer most from rounding, so a table is never quantised below 8 bits.
+        """
+        weight = _quantised(weight, "q8_0" if self.quantization else None)
+        missing = rows - len(weight)
+        if missing:
             weight = concatenate([weight, torch.zeros(missing, weight.shape[1], dtype=torch.half)])
         return self.kernels.pack(weight)
 
@@ -43,7 +52,8 @@ class Packer:
 def _quantised(weight: Weight, kind: str | None) -> Weight:
     if kind is None or not isinstance(weight, Tensor) or weight.shape[1] % _GROUP:
         return weight
-    from gguf import GGMLQuantizationType, quantize  # most models need none of this
+    # Imported late, since most models never need it.
+    from gguf import GGMLQuantizationType, quantize
 
     from .gguf.blocks import decode
 

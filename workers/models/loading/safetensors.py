@@ -32,14 +32,17 @@ class SafetensorsFiles:
         return name in self.files
 
     def find(self, name: str) -> Tensor | None:
-        """Each read maps the file anew, so a tensor's pages go when the tensor does."""
+        """Return a tensor, or None if there is none of that name.
+
+        Each read maps the file anew, so a tensor's pages are released when the tensor is.
+        """
         if name not in self:
             return None
         with safe_open(self.files[name], "pt") as tensors:
             return tensors.get_tensor(name)
 
     def tensor(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
-        """One that is not quantised."""
+        """Return a float tensor. Raises `ModelError` if it is missing, quantised or misshapen."""
         if (tensor := self.find(name)) is None:
             raise ModelError(f"model {self.name!r} lacks the tensor {name}")
         if tensor.dtype not in (*DTYPES.values(), torch.float64):
@@ -55,7 +58,7 @@ class SafetensorsFiles:
         return tensor
 
     def weight_dtype(self, setting: str = "auto") -> torch.dtype:
-        """For `auto`, the type in which the checkpoint stores its word embeddings."""
+        """Return the type that `setting` names. For `auto`, it is that of the word embeddings."""
         if setting != "auto":
             return getattr(torch, setting)
         tables = ("embed_tokens", "word_embeddings", "backbone.embeddings")
@@ -71,8 +74,10 @@ class SafetensorsFiles:
 
 
 class SafetensorsSource(WeightSource):
+    """The weights of a safetensors checkpoint, quantised or not."""
+
     def __init__(self, checkpoint: Checkpoint, packer: Packer, embedding: str) -> None:
-        """A multimodal model nests its decoder, which is found by the name of its `embedding`."""
+        """Find the decoder, which a multimodal model nests, by the name of its `embedding`."""
         self.name = checkpoint.name
         self._packer = packer
         self._files = SafetensorsFiles(checkpoint)
@@ -93,16 +98,18 @@ class SafetensorsSource(WeightSource):
         outputs = weights.outputs
         inputs = weights.inputs
         if weights.parts and not self._has(name):
-            yield from (self.matrix(weights.unstacked(each), inputs, rows) for each in range(count))
+            yield from (
+                self.matrix(weights.unstacked(expert), inputs, rows) for expert in range(count)
+            )
             return
         if weights.interleaved:
             gates_first = torch.arange(outputs).view(-1, 2).T.flatten()
             rows = gates_first if rows is None else gates_first[rows]
-        own = slice(None) if rows is None else rows
+        selected = slice(None) if rows is None else rows
         biases = self._tensor(f"{name}_bias", count, outputs) if self._has(f"{name}_bias") else None
         for expert in range(count):
-            bias = None if biases is None else biases[expert, own]
-            yield self._packer.linear(name, self._stacked(weights, expert)[own], bias)
+            bias = None if biases is None else biases[expert, selected]
+            yield self._packer.linear(name, self._stacked(weights, expert)[selected], bias)
 
     def dense(self, name: str, outputs: int, inputs: int, rows: Rows = None) -> Tensor:
         return dequantised(concatenate([self._linear(name, outputs, inputs)], rows))
@@ -118,10 +125,11 @@ class SafetensorsSource(WeightSource):
         return any(self._has(f"{name}.{codes}") for codes in CODES)
 
     def equal_tables(self, first: str, second: str) -> bool:
-        one = self._find(first, "weight")
-        other = self._find(second, "weight")
-        plain = one is not None and other is not None and one.dtype == other.dtype
-        return plain and torch.equal(one, other)  # type: ignore[arg-type]
+        first_table = self._find(first, "weight")
+        second_table = self._find(second, "weight")
+        if first_table is None or second_table is None:
+            return False
+        return first_table.dtype == second_table.dtype and torch.equal(first_table, second_table)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Weight:
         weight = self._quantised(name, partial(self._find, name), outputs, inputs)
@@ -133,13 +141,17 @@ class SafetensorsSource(WeightSource):
         return self._linear(name, len(weight), columns)
 
     def _stacked(self, weights: ExpertWeights, expert: int) -> Weight:
-        """A stack's name stands where a layer's `weight` does, and its scales turn with it."""
+        """Return one expert's weight from a stack of all experts.
+
+        The stack's name takes the place of `weight` in the names of its scales. If the stack is
+        transposed, so are they.
+        """
         name = weights.name
         outputs = weights.outputs
         inputs = weights.inputs
         stack = self._files.find(self._stored_name(name))
-        turned = stack is not None and stack.shape[1:] == (inputs, outputs)
-        transposed = turned and (weights.transposed or inputs != outputs)
+        fits_transposed = stack is not None and stack.shape[1:] == (inputs, outputs)
+        transposed = fits_transposed and (weights.transposed or inputs != outputs)
 
         def find(part: str) -> Tensor | None:
             tensor = self._files.find(self._stored_name(name + part.removeprefix("weight")))
@@ -178,11 +190,12 @@ class SafetensorsSource(WeightSource):
 
 
 def decoder_prefix(names: Collection[str], table: str, usual: str) -> str:
-    """What precedes the name of the decoder's `table` among a checkpoint's tensor names."""
+    """Return what precedes the name of the decoder's `table` among these tensor names."""
     endings = [f"{table}.{codes}" for codes in CODES]
-    found = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
-    own = [prefix for prefix in found if prefix != "mtp."]  # a head that drafts, never run
-    return min(own, key=len, default=usual)
+    prefixes = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
+    # "mtp." is a draft head, which is never run.
+    candidates = [prefix for prefix in prefixes if prefix != "mtp."]
+    return min(candidates, key=len, default=usual)
 
 
 def file_tensor_names(path: Path) -> list[str]:
@@ -195,7 +208,7 @@ def file_tensor_names(path: Path) -> list[str]:
 
 
 def tensor_names(checkpoint: Checkpoint) -> set[str]:
-    """From the files' headers, or from the hub if the weights have not been downloaded."""
+    """Return all tensor names, from the files' headers or, if not downloaded, from the hub."""
     folder = checkpoint.folder
     commit = checkpoint.commit
     if commit and not all((folder / name).is_file() for name in hub.weight_file_names(folder)):

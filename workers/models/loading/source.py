@@ -1,4 +1,4 @@
-"""What a layer may ask of a checkpoint, whatever its file format."""
+"""The interface through which layers read a checkpoint, whatever its file format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -15,54 +15,60 @@ Rows = Tensor | None  # the outputs that one rank holds, ascending, or None for 
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """The same linear layer of each of a layer's experts, stored stacked or as a tensor each."""
+    """One linear layer of all of a layer's experts, stored stacked or as a tensor for each."""
 
-    name: str  # of the stack, [count, outputs, inputs]. Any biases add `_bias` to it.
+    name: str  # the stack's name; it is [count, outputs, inputs], and its biases add `_bias`
     count: int
     outputs: int
     inputs: int
-    parts: tuple[str, ...] = ()  # unstacked, the linear layers that share an expert's outputs
-    transposed: bool = False  # the stack is [count, inputs, outputs], which a square cannot show
-    interleaved: bool = False  # the stack has the gate in its even outputs, and not first
+    # If not stacked, the names of the tensors that make up one expert's outputs.
+    parts: tuple[str, ...] = ()
+    # Whether the stack is [count, inputs, outputs]. The shape shows this too, unless the matrices
+    # are square.
+    transposed: bool = False
+    # Whether gate and up outputs alternate, instead of the gate coming first.
+    interleaved: bool = False
 
     def unstacked(self, expert: int) -> dict[str, int]:
-        """As `WeightSource.matrix` takes them: they lie beside the stack, under each one's id."""
-        at = self.name.rpartition(".")[0]
-        return {f"{at}.{expert}.{part}": self.outputs // len(self.parts) for part in self.parts}
+        """Return the names and output sizes of one expert's tensors, for `WeightSource.matrix`."""
+        prefix = self.name.rpartition(".")[0]
+        return {f"{prefix}.{expert}.{part}": self.outputs // len(self.parts) for part in self.parts}
 
 
 class WeightSource(ABC):
-    """Names are transformers', from the decoder down, as in `layers.0.mlp.up_proj`.
+    """A checkpoint's weights, by transformers' names within the decoder: `layers.0.mlp.up_proj`.
 
     Matrices come packed for the back end, so no layer knows how they were stored. A weight that is
     missing, or has another shape than the one asked for, raises `ModelError`. Given `rows`, a
     source reads and returns only those.
     """
 
-    name: str  # of the model
+    name: str  # the model's name
 
     @abstractmethod
     def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:
-        """The named linear layers as one, their outputs in order, with any biases they have."""
+        """Return the named linear layers fused into one matrix, with any biases that they have."""
 
     @abstractmethod
     def experts(self, weights: ExpertWeights, rows: Rows = None) -> Iterator[Matrix]:
-        """Each expert's matrix in turn, with a gate's outputs first. One is read at a time."""
+        """Yield each expert's matrix, with any gate's outputs first, reading one at a time."""
 
     @abstractmethod
     def dense(self, name: str, outputs: int, inputs: int, rows: Rows = None) -> Tensor:
-        """A linear layer's weight as floats on the host, for a layer that rearranges it."""
+        """Return a linear layer's weight as floats on the host, for a layer that rearranges it."""
 
     @abstractmethod
     def vector(self, name: str, *shape: int) -> Tensor:
-        """In float32, on the device."""
+        """Return a small tensor in float32, on the device."""
 
     @abstractmethod
     def table(self, name: str, tokens: range, columns: int) -> Matrix:
-        """A row for each of `tokens`, with zeros for those that the checkpoint lacks."""
+        """Return an embedding table's rows for `tokens`, with zeros for any that it lacks."""
 
     @abstractmethod
-    def has_table(self, name: str) -> bool: ...
+    def has_table(self, name: str) -> bool:
+        """Return whether the checkpoint stores this embedding table."""
 
     @abstractmethod
-    def equal_tables(self, first: str, second: str) -> bool: ...
+    def equal_tables(self, first: str, second: str) -> bool:
+        """Return whether two stored tables are equal, so that one can serve as both."""

@@ -1,1 +1,1 @@
-"""Vision towers, which turn images into rows for a decoder."""
+"""Vision towers, which turn images into embeddings for a decoder."""

@@ -22,11 +22,11 @@ from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles
 from .pixels import resized_rgb
 
-_ATTENTION = "prefixserve"
+_ATTENTION = "prefixserve"  # the name under which `_attend` is registered with transformers
 
 
 class VisionTower:
-    """Turns each square tile of an image into `tile_tokens` rows for the decoder."""
+    """Turns each square tile of an image into `tile_tokens` embeddings for the decoder."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         config = checkpoint.config
@@ -49,16 +49,20 @@ class VisionTower:
         _load(self._connector, "model.connector", files, kernels)
 
     def tiles(self, data: bytes, split: bool) -> np.ndarray:
-        """`[tiles, 3, edge, edge]`, in bytes. Uses no torch, so it may run on any thread."""
+        """Cut an image into uint8 `[tiles, 3, edge, edge]`. This may run on any thread."""
         return tiles_of(self._processor, data, split)
 
     def encode(self, tile: np.ndarray) -> Generator[None, None, Tensor]:
-        """Pauses after each layer, and returns the tile's features on the host."""
+        """Return a tile's features, `[tile_tokens, hidden size]`, on the host.
+
+        This is a generator that pauses after each layer, so that the caller can run steps in
+        between.
+        """
         pixels = torch.from_numpy(pixel_values(self._processor, tile))
         pixels = pixels.to(self._kernels.device, self._kernels.dtype)
         grid = [edge // self._patch_size for edge in tile.shape[1:]]
         unpadded = torch.ones(1, *grid, dtype=torch.bool, device=pixels.device)
-        states = self.tower.embeddings(pixels[None], unpadded)
+        states = self.tower.embeddings(pixels[None], unpadded)  # [1, patches, tower's hidden size]
         for layer in self.tower.encoder.layers:
             states = layer(states, None)
             yield
@@ -66,7 +70,10 @@ class VisionTower:
 
 
 def tiles_of(processor: Any, data: bytes, split: bool) -> np.ndarray:
-    """They stay bytes, a quarter of the size of floats, while they wait for the tower."""
+    """Resize an image and cut it into tiles, as uint8 `[tiles, 3, edge, edge]`.
+
+    Tiles stay bytes, a quarter of the size of floats, while they wait for the tower.
+    """
     width, height, _ = read_header(data)
     if processor.do_resize:
         shape_only = np.empty((0, height, width))
@@ -78,7 +85,7 @@ def tiles_of(processor: Any, data: bytes, split: bool) -> np.ndarray:
 
 
 def pixel_values(processor: Any, tile: np.ndarray) -> np.ndarray:
-    """The processor's last steps, which `tiles_of` leaves out."""
+    """Rescale and normalize a tile: the processor's last steps, which `tiles_of` leaves out."""
     if processor.do_rescale:
         tile = processor.rescale(tile, processor.rescale_factor)
     if processor.do_normalize:
@@ -87,6 +94,7 @@ def pixel_values(processor: Any, tile: np.ndarray) -> np.ndarray:
 
 
 def _load(module: nn.Module, name: str, files: SafetensorsFiles, kernels: Kernels) -> None:
+    """Load the weights of `module` and its children. On the CPU, linear layers use our kernels."""
     for key, blank in list(module.named_parameters(recurse=False)):
         weight = files.tensor(f"{name}.{key}", blank.shape)
         weight = weight.to(kernels.device, kernels.dtype, copy=True)
@@ -98,9 +106,10 @@ def _load(module: nn.Module, name: str, files: SafetensorsFiles, kernels: Kernel
 
 
 def _use_kernels(tower: Any, kernels: Kernels) -> None:
-    """With `_Linear`, this leaves torch so little to do that one thread is enough for it.
+    """Run the tower's attention and activations on the CPU kernels.
 
-    More would spin after each of its operations, on the cores that the kernels need.
+    Together with `_Linear`, this leaves torch so little to do that one thread is enough. More
+    threads would spin after each of its operations, on the cores that the kernels need.
     """
     torch.set_num_threads(1)
     tower.config._attn_implementation = _ATTENTION
@@ -111,6 +120,8 @@ def _use_kernels(tower: Any, kernels: Kernels) -> None:
 
 
 class _Linear(nn.Module):
+    """A linear layer that runs on the CPU kernels, for a batch of one tile."""
+
     def __init__(self, linear: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
         self._kernels = kernels
@@ -123,6 +134,8 @@ class _Linear(nn.Module):
 
 
 class _Gelu(nn.Module):
+    """The tanh approximation of GELU, run in place on the CPU kernels."""
+
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self._kernels = kernels
@@ -135,6 +148,7 @@ class _Gelu(nn.Module):
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
 ) -> tuple[Tensor, None]:
+    """Attend over one tile, for transformers. Each input is `[1, heads, tokens, head size]`."""
     heads, tokens, size = query[0].shape
     qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], 1).flatten(1)
     starts = torch.tensor([0, tokens], dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Decoding and resizing an image with only one full-size copy of it in memory."""
+"""Decodes and resizes an image with only one full-size copy of it in memory."""
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -10,10 +10,10 @@ _STRIP_PIXELS = 2**18
 
 
 def resized_rgb(data: bytes, size: tuple[int, int], resample: int) -> Image.Image:
-    """The image upright, over white and at this width and height. Of an animation, the first frame.
+    """Return the image upright, over white, and at `size`. An animation gives its first frame.
 
-    The pixels equal those of transformers' processors, which make several copies at full size.
-    Here the colours are converted in strips, and resized one channel at a time.
+    The pixels equal those of transformers' processors, which make several copies at full size. Here
+    the colours are converted in strips, and resized one channel at a time.
     """
     image, to_upright = open_image(data)
     if isinstance(image, PngImagePlugin.PngImageFile):

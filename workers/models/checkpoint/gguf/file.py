@@ -1,4 +1,4 @@
-"""One model's GGUF file, or all the splits of it."""
+"""Opens a model's GGUF file, or all the splits of it, and locates its tensors."""
 
 import os
 import re
@@ -35,7 +35,7 @@ _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 
 
 def split_names(name: str) -> list[str]:
-    """Every split's name, from that of any one."""
+    """Return the names of all of a model's splits, given the name of any one."""
     if not (match := SPLIT.search(name)):
         return [name]
     return [SPLIT.sub(rf"-{n + 1:05}-of-\1", name) for n in range(int(match[1]))] or [name]
@@ -43,7 +43,7 @@ def split_names(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class GgufSplit:
-    """A file, here or on the hub."""
+    """One file of a model, which may be local or on the hub."""
 
     name: str
     size: int
@@ -51,6 +51,7 @@ class GgufSplit:
 
     @classmethod
     def at(cls, path: Path) -> Self:
+        """Open the local file at `path`."""
         try:
             with path.open("rb") as file:
                 return cls(str(path), file.seek(0, os.SEEK_END), partial(_read, path))
@@ -59,7 +60,7 @@ class GgufSplit:
 
 
 def _read(path: Path, offset: int, length: int) -> bytearray:
-    """Not mapped, since mapped pages would count as a second copy of the weights."""
+    """Read bytes from a file. It is not mapped, since that would count as a copy of the weights."""
     with path.open("rb") as file:
         file.seek(offset)
         if file.readinto(data := bytearray(length)) < length:
@@ -69,14 +70,17 @@ def _read(path: Path, offset: int, length: int) -> bytearray:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a GGUF file. Every dimension but the last counts as rows."""
+
     name: str
-    part: GgufSplit
+    part: GgufSplit  # the file that holds it
     offset: int
-    type: str
+    type: str  # such as "Q4_K"
     shape: tuple[int, ...]  # outermost first
 
     @property
     def weights(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
@@ -86,20 +90,24 @@ class StoredTensor:
 
     @property
     def size(self) -> int:
+        """The size in bytes."""
         return prod(self.shape[:-1]) * self.row_bytes
 
     def rows(self, start: int, count: int) -> bytearray:
-        """Every dimension but the last counts as rows."""
+        """Read the bytes of `count` rows, from row `start`."""
         return self.part.read(self.offset + start * self.row_bytes, count * self.row_bytes)
 
     def narrow(self, start: int, count: int) -> Self:
-        """Some of its rows, as a matrix."""
+        """Return `count` of the rows, from row `start`, as a matrix. Nothing is read."""
         offset = self.offset + start * self.row_bytes
         return replace(self, offset=offset, shape=(count, self.shape[-1]))
 
 
 class GgufFile:
-    """Opening it checks that every tensor is whole and of a supported type."""
+    """A model's metadata and tensors, from all of its splits.
+
+    Opening it checks that every tensor is complete and of a supported type.
+    """
 
     def __init__(self, parts: Sequence[GgufSplit]) -> None:
         self.name = parts[0].name
@@ -116,6 +124,7 @@ class GgufFile:
         self.architecture: str = self.require("general.architecture")
 
     def require(self, key: str) -> Any:
+        """Return a key's value, or raise `ModelError` if the file lacks it."""
         if key not in self.metadata:
             raise ModelError(f"{self.name} lacks the key {key}")
         return self.metadata[key]

@@ -1,6 +1,7 @@
-"""What llama.cpp's converter calls each of transformers' tensors.
+"""Maps transformers' tensor names to those that llama.cpp's converter writes.
 
-`gguf.TensorNameMap` lags behind the converter, and gives some names another family's meaning.
+`gguf.TensorNameMap` is not used because it lags behind the converter, and gives some names another
+family's meaning.
 """
 
 import re
@@ -10,6 +11,7 @@ from .file import GgufFile
 
 _NAME = re.compile(r"(?:(?:layers|blk)\.(\d+)\.)?(.*?)(\.weight|\.bias)?", re.DOTALL)
 
+# Both tables map a GGUF name to the transformers names that it may stand for.
 _OUTSIDE_LAYERS = {
     "token_embd": "embed_tokens embeddings",
     "output": "lm_head",
@@ -19,8 +21,9 @@ _OUTSIDE_LAYERS = {
     "per_layer_proj_norm": "per_layer_projection_norm",
     **dict.fromkeys(("rope_freqs", "rope_factors_long", "rope_factors_short"), ""),
 }
-# Most of transformers' names are without their first part, such as `self_attn.` or `mixer.`.
-# Tensors joined by + hold one module's rows. Of a module's entries, the one in the file counts.
+# Most transformers names are listed without their first part, such as `self_attn.` or `mixer.`.
+# GGUF names joined by + together hold the rows of one module. If a module has several entries, the
+# one that the file has is used.
 _IN_LAYERS = {
     "attn_norm": "input_layernorm norm",
     "ffn_norm": "post_attention_layernorm pre_feedforward_layernorm",
@@ -82,8 +85,10 @@ _IN_LAYERS = {
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
 }
+# These architectures store `post_attention_layernorm` as `post_attention_norm`, not `ffn_norm`.
 _KEEP_POST_ATTENTION_NORM = ("gemma3", "gemma4", "gpt-oss", "glm4moe", "qwen35", "qwen35moe")
-# The converter may fuse these. Each is the first rows (0), the last (-1) or those before (-2).
+# The converter may fuse these tensors. Each maps to the fused tensor and to its section there: the
+# first rows (0), the last rows (-1), or the rows before those (-2).
 _FUSED = {
     "attn_q": ("attn_qkv", 0),
     "attn_k": ("attn_qkv", -2),
@@ -93,49 +98,56 @@ _FUSED = {
     "ssm_beta": ("ssm_beta_alpha", 0),
     "ssm_alpha": ("ssm_beta_alpha", -1),
 }
-# These may stay unread. Some files keep `attn_kv_b` beside its two halves.
+# These tensors may stay unread. Some files keep `attn_kv_b` beside its two halves.
 HARMLESS = ("attn_rot_embd", "attn_k.k_scale", "attn_v.v_scale", "attn_kv_b")
 
 
 def stored_names(file: GgufFile, name: str) -> list[str]:
-    """Of the tensors that hold its rows, in order. The file may lack them."""
-    layer, module, ending = _parts(name)
-    table, at = (_IN_LAYERS, f"blk.{layer}.") if layer else (_OUTSIDE_LAYERS, "")
+    """Return the GGUF tensors that hold the rows of `name`, in order. The file may lack them."""
+    layer, module, ending = _parse_name(name)
+    table = _IN_LAYERS if layer else _OUTSIDE_LAYERS
+    prefix = f"blk.{layer}." if layer else ""
     if module == "post_attention_layernorm" and file.architecture in _KEEP_POST_ATTENTION_NORM:
-        return [f"{at}post_attention_norm{ending}"]
+        return [f"{prefix}post_attention_norm{ending}"]
     entries = _entries(table, module) or _entries(table, module.partition(".")[2]) or [module]
-    choices = [[at + part + ending for part in entry.split("+")] for entry in entries]
+    choices = [[prefix + part + ending for part in entry.split("+")] for entry in entries]
     return next((names for names in choices if names[0] in file.tensors), choices[0])
 
 
 def fused_into(stored: str) -> tuple[str, int]:
-    """The tensor that may hold it among others, and its place there."""
-    layer, module, ending = _parts(stored)
-    fused, place = _FUSED.get(module, (module, 0))
-    return f"blk.{layer}.{fused}{ending}", place
+    """Return the fused tensor that may hold `stored`, and its section there, as in `_FUSED`."""
+    layer, module, ending = _parse_name(stored)
+    fused, section = _FUSED.get(module, (module, 0))
+    return f"blk.{layer}.{fused}{ending}", section
 
 
 def layer_of(stored: str) -> int | None:
-    layer = _parts(stored)[0]
+    """Return the number of the layer that a tensor belongs to, if any."""
+    layer = _parse_name(stored)[0]
     return int(layer) if layer else None
 
 
 def unknown_tensors(file: GgufFile, layers: int) -> Iterator[str]:
-    """A model that ran without one would give wrong answers. Later layers only draft."""
-    known = {_parts(part)[1] for entry in _IN_LAYERS for part in entry.split("+")}
+    """Yield the file's tensors that no supported layer reads.
+
+    A model that ran without one would give wrong answers. Layers past the first `layers` only serve
+    multi-token prediction, so they are skipped.
+    """
+    known = {_parse_name(part)[1] for entry in _IN_LAYERS for part in entry.split("+")}
     known |= {*(fused for fused, _ in _FUSED.values()), *HARMLESS}
     for name in file.tensors:
-        layer, module, _ = _parts(name)
+        layer, module, _ = _parse_name(name)
         if int(layer or 0) < layers and module not in (known if layer else _OUTSIDE_LAYERS):
             yield name
 
 
-def _parts(name: str) -> tuple[str, ...]:
-    """Its layer, its module and its ending, of which the first and the last may be empty."""
-    found = _NAME.fullmatch(name)
-    assert found
-    return found.groups("")
+def _parse_name(name: str) -> tuple[str, ...]:
+    """Split a name into its layer, module and ending. The layer and the ending may be empty."""
+    match = _NAME.fullmatch(name)
+    assert match
+    return match.groups("")
 
 
 def _entries(table: dict[str, str], module: str) -> list[str]:
+    """Return the GGUF names in `table` that may stand for `module`."""
     return [stored for stored, modules in table.items() if module in modules.split()]

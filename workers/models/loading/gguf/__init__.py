@@ -1,1 +1,1 @@
-"""Weights from GGUF files, and in their block types."""
+"""Loads weights from GGUF files, and decodes their block types."""

@@ -1,4 +1,4 @@
-"""A stored tensor as a weight. Only the rows that are used get read, a few at a time."""
+"""Reads a GGUF tensor as a weight. Only the rows that are used are read, a few at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,15 +17,23 @@ from .blocks import FLOATS, decode
 
 
 def read_rows(tensor: StoredTensor, columns: Tensor | None = None) -> Quantised:
-    """Every dimension but the last counts as rows. `columns` lists the stored ones in order."""
-    order = None if columns is None else columns.argsort()  # blocks cannot move, so inputs do
+    """Return a weight that reads the tensor's rows on demand.
+
+    Every dimension but the last counts as rows. `columns` gives each original column's index in the
+    file.
+    """
+    # Quantised blocks cannot be reordered, so the layer's inputs are reordered instead.
+    order = None if columns is None else columns.argsort()
 
     def read(rows: Tensor) -> Codes | Tensor:
         data = _bytes(tensor, rows.numpy())
         if tensor.type in FLOATS:
-            return data.view(FLOATS[tensor.type])[:, slice(None) if columns is None else columns]
+            values = data.view(FLOATS[tensor.type])
+            return values if columns is None else values[:, columns]
         codes = decode(tensor.type, data)
-        if not all(each.values.float().isfinite().all() for each in codes.scales + codes.offsets):
+        if not all(
+            factor.values.float().isfinite().all() for factor in codes.scales + codes.offsets
+        ):
             raise ModelError(
                 f"{tensor.part.name} is damaged: {tensor.name} has scales that are not finite"
             )
@@ -35,16 +43,22 @@ def read_rows(tensor: StoredTensor, columns: Tensor | None = None) -> Quantised:
 
 
 def select(weights: Sequence[Quantised], rows: Rows = None) -> Weight:
-    """Their outputs in order, or only `rows` of those. If all are floats, they are read now."""
-    own = cast(Quantised, concatenate(weights, rows))
+    """Concatenate the weights' rows, and keep only `rows` of them if given.
+
+    If none is quantised, the result is read at once, as a tensor.
+    """
+    selected = cast(Quantised, concatenate(weights, rows))
     if any(isinstance(part.sample, Codes) for weight in weights for part in weight.parts):
-        return own
-    pieces = [piece for part in own.parts for _, piece in part.pieces(own.inputs)]
+        return selected
+    pieces = [piece for part in selected.parts for _, piece in part.pieces(selected.inputs)]
     return torch.cat(cast(list[Tensor], pieces))
 
 
 def _bytes(tensor: StoredTensor, rows: np.ndarray) -> Tensor:
-    distinct, places = np.unique(rows, return_inverse=True)
+    """Return the bytes of these rows as `[rows, bytes]`, with one read for each consecutive run."""
+    distinct, inverse = np.unique(rows, return_inverse=True)
     runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
-    data = np.concatenate([np.frombuffer(tensor.rows(int(r[0]), len(r)), np.uint8) for r in runs])
-    return torch.from_numpy(data.reshape(len(distinct), -1)[places])
+    data = np.concatenate(
+        [np.frombuffer(tensor.rows(int(run[0]), len(run)), np.uint8) for run in runs]
+    )
+    return torch.from_numpy(data.reshape(len(distinct), -1)[inverse])

@@ -1,4 +1,7 @@
-"""The quantised formats of safetensors checkpoints, each told by the tensors that it stores."""
+"""Reads the quantised formats of safetensors checkpoints.
+
+A layer's format is told by the name and type of the tensor that holds its codes.
+"""
 
 from collections.abc import Callable
 
@@ -17,11 +20,12 @@ _BY_TENSOR: dict[tuple[str, torch.dtype], Callable[[StoredLinear], Weight]] = {
     ("weight_packed", torch.int32): integers.compressed_tensors,
     ("qweight", torch.int32): integers.awq_or_gptq,
 }
+# The names that a tensor of codes may have.
 CODES = tuple(dict.fromkeys(name for name, _ in _BY_TENSOR))
 
 
 def read_quantised(stored: StoredLinear) -> Weight | None:
-    """None if no format's codes are among its tensors."""
+    """Return the layer's quantised weight, or None if it is in no quantised format."""
     for name in CODES:
         if (codes := stored.find(name)) is not None:
             decode = _BY_TENSOR.get((name, codes.dtype))

@@ -1,4 +1,4 @@
-"""FP8, int8 and FP4: a weight is its code's value times a scale."""
+"""Reads FP8, int8 and FP4 weights, each of which is its code's value times a scale."""
 
 import torch
 from torch import Tensor
@@ -10,65 +10,71 @@ _MX_GROUP = 32
 
 
 def bytes_times_scales(stored: StoredLinear) -> Quantised:
-    """With one scale for the tensor, or for each row, group or block. Despite its name,
-    `weight_scale_inv` multiplies too."""
+    """Read FP8 or int8, with one scale for the tensor, or for each row, group or block.
+
+    Despite its name, `weight_scale_inv` multiplies too.
+    """
     outputs = stored.outputs
     inputs = stored.inputs
     weight = stored.tensor("weight", shape=(outputs, inputs))
     scales = _as_grid(stored.scales("weight_scale", "weight_scale_inv"))
-    height = stored.span(outputs, len(scales))
-    span = stored.span(inputs, scales.shape[1])
+    block_rows = stored.group_size(outputs, len(scales))
+    group_size = stored.group_size(inputs, scales.shape[1])
     table = INT8 if weight.dtype == torch.int8 else E4M3
     zeros = stored.find("weight_zero_point")
     if zeros is not None:
         zeros = zeros.float().to(torch.int8).reshape(scales.shape) if zeros.float().any() else None
-    if (groups := stored.find("weight_g_idx")) is not None and groups.diff().lt(0).any():
+    groups = stored.find("weight_g_idx")
+    if groups is not None and groups.diff().lt(0).any():
         raise stored.error("has weight_g_idx, which is supported only on packed integers")
 
     def read(rows: Tensor) -> Codes:
-        scale = Factor(scales[rows // height], span)
-        offsets = () if zeros is None else (Factor(zeros[rows // height], span), scale)
+        scale = Factor(scales[rows // block_rows], group_size)
+        offsets = () if zeros is None else (Factor(zeros[rows // block_rows], group_size), scale)
         return Codes(weight.view(torch.uint8)[rows], table, (scale,), offsets)
 
     return Quantised.of(read, outputs, inputs)
 
 
 def fp4(stored: StoredLinear) -> Quantised:
-    """NVFP4, whose second scale compressed-tensors stores as its inverse, or MXFP4."""
+    """Read NVFP4 or MXFP4. compressed-tensors stores NVFP4's global scale as its inverse."""
     codes = stored.tensor("weight_packed", "weight", shape=(stored.outputs, stored.inputs // 2))
     scales = stored.scales("weight_scale")
     if scales.dtype == torch.float8_e8m0fnu:
-        overall = 1.0
+        global_scale = 1.0
     elif stored.find("weight_global_scale") is not None:
-        overall = 1 / stored.scales("weight_global_scale").float().item()
+        global_scale = 1 / stored.scales("weight_global_scale").float().item()
     else:
-        overall = stored.scales("weight_scale_2").float().item()
-    return _fp4(stored, codes, scales, overall)
+        global_scale = stored.scales("weight_scale_2").float().item()
+    return _fp4(stored, codes, scales, global_scale)
 
 
 def fp4_blocks(stored: StoredLinear) -> Quantised:
-    """gpt-oss's MXFP4."""
+    """Read MXFP4 as gpt-oss stores it."""
     groups = stored.outputs, stored.inputs // _MX_GROUP
     codes = stored.tensor("weight_blocks", shape=(*groups, _MX_GROUP // 2)).flatten(1)
     return _fp4(stored, codes, stored.scales("weight_scales", shape=groups), 1.0)
 
 
-def _fp4(stored: StoredLinear, codes: Tensor, scales: Tensor, overall: float) -> Quantised:
+def _fp4(stored: StoredLinear, codes: Tensor, scales: Tensor, global_scale: float) -> Quantised:
     outputs = stored.outputs
     inputs = stored.inputs
     if scales.shape not in ((outputs, inputs // 16), (outputs, inputs // _MX_GROUP)):
         raise stored.error(
             f"has scales of the shape {tuple(scales.shape)}, not for 16 or 32 inputs"
         )
-    span = inputs // scales.shape[1]
+    group_size = inputs // scales.shape[1]
 
     def read(rows: Tensor) -> Codes:
-        halved = Factor(torch.full((len(rows), 1), overall / 2), inputs)
-        return Codes(unpacked(codes[rows], 4), E2M1_DOUBLED, (Factor(scales[rows], span), halved))
+        # The table holds each value doubled, so that all are integers.
+        halved = Factor(torch.full((len(rows), 1), global_scale / 2), inputs)
+        return Codes(
+            unpacked(codes[rows], 4), E2M1_DOUBLED, (Factor(scales[rows], group_size), halved)
+        )
 
     return Quantised.of(read, outputs, inputs)
 
 
 def _as_grid(scales: Tensor) -> Tensor:
-    """ModelOpt's blocks are [rows, 1, columns, 1]."""
+    """Return the scales as `[row blocks, column blocks]`. ModelOpt adds dimensions of one."""
     return scales.reshape(len(scales) if scales.ndim else 1, -1)

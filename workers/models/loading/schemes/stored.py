@@ -15,17 +15,19 @@ _USUAL_BLOCK = 128
 
 @dataclass(frozen=True)
 class StoredLinear:
-    title: str  # in errors
-    find: Callable[[str], Tensor | None]  # by the last part of a name, such as `weight_scale`
+    """The tensors of one linear layer, which a format's reader asks for by name."""
+
+    title: str  # how error messages name the layer
+    find: Callable[[str], Tensor | None]  # takes the last part of a name, such as `weight_scale`
     outputs: int
     inputs: int
-    declared: Quantisation | None
+    declared: Quantisation | None  # what the config says
 
     def error(self, what: str) -> ModelError:
         return ModelError(f"{self.title} {what}")
 
     def tensor(self, *names: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """The first that is there."""
+        """Return the first of the named tensors that exists, and check its shape."""
         for name in names:
             if (tensor := self.find(name)) is not None:
                 if shape not in (None, tensor.shape):
@@ -37,22 +39,23 @@ class StoredLinear:
         raise self.error(f"is quantised, but lacks {names[0]}")
 
     def scales(self, *names: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Return the first of the named scales. Bytes are read as E8M0 powers of two."""
         scales = self.tensor(*names, shape=shape)
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
         if scales.dtype not in SCALE_DTYPES or not scales.float().isfinite().all():
             raise self.error(f"has {names[0]} that are not finite numbers")
         return scales
 
-    def span(self, size: int, count: int) -> int:
-        """How many of `size` rows or columns share each of `count` scales."""
+    def group_size(self, size: int, count: int) -> int:
+        """Return how many of `size` rows or columns share each of `count` scales."""
         groups = [scheme.group for scheme in self.declared.schemes] if self.declared else []
-        for span in (size, 1, *groups, _USUAL_BLOCK, size // max(count, 1)):
-            if span and -(-size // span) == count:
-                return span
+        for group_size in (size, 1, *groups, _USUAL_BLOCK, size // max(count, 1)):
+            if group_size and -(-size // group_size) == count:
+                return group_size
         raise self.error(f"has {count} scales along {size} weights, which fits no group size")
 
 
 def unpacked(words: Tensor, bits: int) -> Tensor:
-    """Each row's codes as bytes, from the lowest bits of its words up."""
+    """Unpack rows of 4-bit or 8-bit codes to a byte each, from the lowest bits of a word up."""
     data = words.contiguous().view(torch.uint8)
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)

@@ -1,4 +1,7 @@
-"""A GGUF file's keys as the config that transformers would have, by `general.architecture`."""
+"""Translates a GGUF file's metadata into the config that transformers would have.
+
+`FAMILIES` holds a function for each value of `general.architecture`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,35 +39,36 @@ FAMILIES: dict[str, Callable[[Metadata], Config]] = {
 
 
 def read_config(file: GgufFile) -> Config:
+    """Return the file's config, or raise `ModelError` for a model that is not supported."""
     if file.architecture not in FAMILIES:
         raise ModelError(
             f"{file.name} has the GGUF architecture {file.architecture!r}; "
             f"supported: {', '.join(FAMILIES)}"
         )
-    keys = Metadata(file)
+    metadata = Metadata(file)
     if (kind := file.metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{file.name} has general.type {kind!r}; supported: model")
-    if keys.get("attention.causal") is False or keys.get("pooling_type"):
+    if metadata.get("attention.causal") is False or metadata.get("pooling_type"):
         raise ModelError(f"{file.name} is an embedder or a reranker, which need safetensors")
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise ModelError(f"{file.name} has Hadamard-rotated weights, which are not supported")
     try:
-        config = FAMILIES[file.architecture](keys)
+        config = FAMILIES[file.architecture](metadata)
     except ModelError:
         raise
     except (TypeError, ValueError, ZeroDivisionError, LookupError) as error:
         raise ModelError(f"{file.name} has unusable {file.architecture} keys: {error}") from error
-    for name in unknown_tensors(file, keys.layers):
+    for name in unknown_tensors(file, metadata.layers):
         raise ModelError(f"{file.name} has the tensor {name}, which no supported layer uses")
     return config
 
 
 def read_sampling(file: GgufFile) -> Config:
-    """What the converter kept of generation_config.json."""
+    """Return the sampling defaults that the converter kept of generation_config.json."""
     names = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
     names |= {name: name for name in ("top_k", "top_p", "min_p")}
-    given = {field: file.metadata.get(f"general.sampling.{key}") for field, key in names.items()}
-    given = {field: value for field, value in given.items() if value is not None}
-    if given:
-        given["do_sample"] = True
-    return given | {"suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens")}
+    values = {field: file.metadata.get(f"general.sampling.{key}") for field, key in names.items()}
+    defaults = {field: value for field, value in values.items() if value is not None}
+    if defaults:
+        defaults["do_sample"] = True
+    return defaults | {"suppress_tokens": file.metadata.get("tokenizer.ggml.suppress_tokens")}

@@ -1,1 +1,0 @@
-from .. import GgufCheckpoint  # noqa: F401
