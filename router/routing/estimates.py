@@ -1,7 +1,6 @@
 """Estimates how long the work that is queued at a worker will take."""
 
 from ...workers.common.costs import compute_seconds
-from ...workers.common.costs import prefill_pairs as prefill_pairs
 from ...workers.common.protocol.events import Load
 
 

@@ -107,11 +107,3 @@ class ChunkSizer:
             step_s + costs.prefill_seconds(self._rates, 0, self._step_tokens)
         )
         return longest_s - step_s - self._decode_s - self._prefill_s
-
-
-def tokens_within(seconds: float, start: int, tokens: int, rates: Rates) -> int:
-    return costs.prefill_tokens_within(rates, start, start + tokens, seconds)
-
-
-def prefill_seconds(start: int, tokens: int, rates: Rates) -> float:
-    return costs.prefill_seconds(rates, start, start + tokens)
