@@ -143,7 +143,7 @@ def never_gives_up(original):
         (Balancer, "release", frees_only_finished_reservations, "reset_link", "has reservations"),
         (PrefixIndex, "evict", does_nothing, None, "index of router-.* is wrong"),
         (Movable, "reproduces_a_crash", always_blames, None, "told not to retry"),
-        (dispatcher, "MAX_SUSPICION", gives_up_early, None, "stream was lost"),
+        (dispatcher, "MAX_SUSPECTED_LOSSES", gives_up_early, None, "stream was lost"),
         (Meter, "failover", counts_a_move_as_a_token, None, "tokens are miscounted"),
         (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
         (Pins, "release", does_nothing, "drain", "have no holders"),

@@ -50,7 +50,7 @@ def simulate(seed, kills=KILLS, often=None, stress=False):
     if not stress:
         return play(seed, partial(_storm, kills, often, POISONED), FailoverSettings())
     failover = FailoverSettings(max_moves=UNLIMITED, stall_timeout_s=3, worker_wait_s=PATIENCE_S)
-    with patch.object(dispatcher, "MAX_SUSPICION", UNLIMITED):
+    with patch.object(dispatcher, "MAX_SUSPECTED_LOSSES", UNLIMITED):
         return play(seed, partial(_storm, kills, often, 0), failover)
 
 
