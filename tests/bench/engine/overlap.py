@@ -40,7 +40,7 @@ GRAMMAR = r"start: /[^\x00]+/"
 
 
 class RandomWords(IdleKernels):
-    """Draws each token as often as the manual has it, by a hash of the key and the position."""
+    """Samples each token as often as the manual has it, by a hash of the key and the position."""
 
     def __init__(self, words):
         super().__init__()

@@ -83,7 +83,7 @@ def test_a_request_that_waits_for_a_block_being_computed_is_passed():
 @pytest.mark.parametrize(
     "large", [{"n": 4}, {"prompt": [2] * 28}], ids=["in sequences", "in blocks"]
 )
-def test_small_requests_do_not_pass_a_large_one_that_waits_for_room(large):
+def test_small_requests_do_not_pass_a_large_one_that_does_not_fit_yet(large):
     engine = fake_engine(Capacity(200, 4, 64, 8, 4), admission=lambda prompts, _: prompts)
     first = add(engine, [1] * 5, 3)
     add(engine, max_tokens=2, **large)

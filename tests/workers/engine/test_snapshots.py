@@ -120,7 +120,7 @@ class Routed:
             routing_request = RoutingRequest.of(
                 request, engine.worker_info.identity, recurrent=True
             )
-            reservations[request.id] = self.balancer.book(routing_request)
+            reservations[request.id] = self.balancer.reserve(routing_request)
             engine.add(engine.prepare(request))
         while not engine.idle:
             stepped = engine.step()
