@@ -69,7 +69,12 @@ def rows():
     # The least miscount in top-k lets in all the tokens that lie one step below 1.25.
     close = torch.full((vocabulary,), 1.25 - 2**-23)
     close[[5, 999, 1950]] = 1.3
-    return rows + [Row([close], temperature=1, top_k=3, key=key) for key in range(4)]
+    rows += [Row([close], temperature=1, top_k=3, key=key) for key in range(4)]
+    # Any of the prompt's tokens that loses its repetition penalty wins.
+    for logits in torch.from_numpy(rng.normal(size=(4, vocabulary))):
+        prompt = logits.topk(120).indices.tolist()
+        rows.append(Row([logits], history=prompt, prompt_length=len(prompt), repetition=9))
+    return rows
 
 
 def test_with_every_barrier_the_rows_come_out_right(reference, rows):
