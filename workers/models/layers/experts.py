@@ -29,8 +29,11 @@ class Router(Module):
 
     def weight_shapes(self) -> Shapes:
         count = self.routing.experts
-        vectors = {name: (count,) for name in (self.choice_bias, self.expert_scales) if name}
-        return {f"{self.name}.weight": (count, self.inputs)} | vectors
+        shapes: Shapes = {f"{self.name}.weight": (count, self.inputs)}
+        for name in (self.choice_bias, self.expert_scales):
+            if name:
+                shapes[name] = (count,)
+        return shapes
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         def buffer(name: str, columns: int, dtype: torch.dtype) -> Tensor:
