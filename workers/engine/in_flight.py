@@ -1,13 +1,13 @@
 """Builds the runner's step from a plan, and turns the step's result into outputs."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from itertools import count
+from collections.abc import Iterator, Mapping
+from itertools import count, repeat
 
 import numpy as np
 
 from ..common.protocol.errors import RequestError
-from ..common.protocol.outputs import Output
+from ..common.protocol.outputs import Output, TokenLogprobs
 from .drafting.speculator import Speculator
 from .sampling.beams import BeamSearch
 from .sampling.request_state import RequestState
@@ -118,7 +118,9 @@ class InFlightBatch:
         This loop runs for every row of every step, so it does as little as it can.
         """
         finished = []
-        all_logprobs = map(result.logprobs.get, count())
+        all_logprobs: Iterator[list[TokenLogprobs] | None] = repeat(None)
+        if result.logprobs:
+            all_logprobs = map(result.logprobs.get, count())
         for sample, tokens, logprobs in zip(
             self._samples, result.tokens, all_logprobs, strict=False
         ):

@@ -53,7 +53,7 @@ class Sample:
         self.reasoning = reasoning  # whether it is between the vocabulary's reasoning markers
         self.closed = False  # it has finished, failed or been cancelled, and takes no more tokens
         self._tokens = sequence.tokens
-        self._markers = vocabulary.reasoning or ()
+        self._markers: tuple[int, ...] = vocabulary.reasoning or ()
         self._vocabulary_size = vocabulary.size
         self._thinking = None
         if request.thinking:
@@ -94,24 +94,19 @@ class Sample:
         """
         if not tokens:
             raise self._dead_end()
-        stop_checker, grammar = self.stop_checker, self.grammar
+        stop_checker = self.stop_checker
+        length_before = stop_checker.length
         text = ""
-        taken = 0
         for token in tokens:
-            text += stop_checker.add(token, grammar is not None and grammar.add(token))
+            text += stop_checker.add(token, self.grammar is not None and self.grammar.add(token))
             self._tokens.append(token)
-            taken += 1
             if self._thinking is not None:
                 self._thinking.add(token)
             if token in self._markers:
                 self.reasoning = token == self._markers[0]
-            if stop_checker.finish_reason:
-                self.closed = True
-                del tokens[taken:]
-                break
-        if logprobs:
-            logprobs = logprobs[:taken]
-        return Delta(self.index, tokens, text, logprobs, stop_checker.finish_reason)
+            if stop_checker.finish_reason is not None:
+                return self._finish(tokens, text, logprobs, length_before)
+        return Delta(self.index, tokens, text, logprobs)
 
     def resume(self, tokens: list[int]) -> None:
         """Replay the tokens that another worker has already sent."""
@@ -119,6 +114,17 @@ class Sample:
         # Even if they contain a stop, the request must get an output that says it has finished.
         self._tokens.extend(tokens[taken:])
         self.closed = False
+
+    def _finish(
+        self, tokens: list[int], text: str, logprobs: list[TokenLogprobs] | None, length_before: int
+    ) -> Delta:
+        """Return the answer's last delta, without the tokens that came after its end."""
+        self.closed = True
+        taken = self.stop_checker.length - length_before
+        del tokens[taken:]
+        if logprobs:
+            logprobs = logprobs[:taken]
+        return Delta(self.index, tokens, text, logprobs, self.stop_checker.finish_reason)
 
     def _dead_end(self) -> InvalidRequest:
         """Return the error for a step that allowed no token, or raise the grammar's own."""
