@@ -117,7 +117,7 @@ class InFlightBatch:
 
         This loop runs for every row of every step, so it does as little as it can.
         """
-        finished = []
+        finished: list[Sample] = []
         all_logprobs: Iterator[list[TokenLogprobs] | None] = repeat(None)
         if result.logprobs:
             all_logprobs = map(result.logprobs.get, count())
