@@ -33,3 +33,9 @@ def test_the_readme_leads_to_every_page():
 def test_the_tables_are_those_of_the_saved_results():
     stale = [page.name for page in PAGES if page.read_text() != expected(page)]
     assert stale == [], "run tests/bench/common/tables.py"
+
+
+def test_every_file_that_the_architecture_names_exists():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`((?:configs|deploy|kernels|router|tests|workers)/[\w/.]+)`", page)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
