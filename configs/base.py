@@ -14,7 +14,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Checkpointed(Section):
+class CheckpointSettings(Section):
     """The settings that name a checkpoint and the device that runs it."""
 
     model: str = Field(
@@ -40,7 +40,7 @@ class Checkpointed(Section):
     )
 
 
-class ServedSettings(Checkpointed):
+class ServedSettings(CheckpointSettings):
     """A checkpoint's settings, plus the names by which requests select it."""
 
     served_model_name: str | None = Field(

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from .base import Checkpointed, FileName, Section
+from .base import CheckpointSettings, FileName, Section
 from .images import ImageSettings
 
 Name = Annotated[str, Field(min_length=1)]
@@ -121,7 +121,7 @@ class DiskSettings(Section):
         return self
 
 
-class EngineSettings(Checkpointed):
+class EngineSettings(CheckpointSettings):
     """The settings from which a worker builds its engine."""
 
     quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
@@ -137,7 +137,7 @@ class EngineSettings(Checkpointed):
     cpu_products: Literal["float32", "bfloat16"] = Field(
         "float32",
         description="The CPU's matmuls use this type. `bfloat16` [trades precision for "
-        "speed](performance.md#bfloat16-products).",
+        "speed](performance.md#bfloat16-matmuls).",
     )
     batch_invariant: bool = Field(
         False,

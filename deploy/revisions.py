@@ -3,13 +3,13 @@
 import logging
 from typing import TypeVar
 
-from ..configs.base import Checkpointed
+from ..configs.base import CheckpointSettings
 from ..configs.settings import ModelSettings, Settings
 from ..workers.models.checkpoint import Checkpoint, ModelError
 
 logger = logging.getLogger(__name__)
 
-Pinned = TypeVar("Pinned", bound=Checkpointed)
+Pinned = TypeVar("Pinned", bound=CheckpointSettings)
 
 
 def pin(settings: Settings) -> Settings:

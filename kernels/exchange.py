@@ -13,7 +13,7 @@ class Rank:
     index: int = 0
     size: int = 1  # the number of ranks in the group
 
-    def share(self, count: int) -> range:
+    def shard(self, count: int) -> range:
         """Return the indices below `count` that this rank holds.
 
         Shards differ in length by at most one. If there are fewer items than ranks, neighbouring
@@ -22,7 +22,7 @@ class Rank:
         first = count * self.index // self.size
         return range(first, max(first + 1, count * (self.index + 1) // self.size))
 
-    def can_share(self, heads: int, groups: int) -> bool:
+    def can_shard(self, heads: int, groups: int) -> bool:
         """Whether `heads` divide evenly, with each rank holding whole groups or part of one."""
         if heads % self.size:
             return False
@@ -30,7 +30,7 @@ class Rank:
 
     def columns(self, x: Tensor) -> Tensor:
         """Return a view of this rank's shard of the columns of `x`."""
-        shard = self.share(x.shape[1])
+        shard = self.shard(x.shape[1])
         return x[:, shard.start : shard.stop]
 
 

@@ -137,7 +137,7 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
     cache_order: str  # names the dimensions of one layer's part of a block, outermost first
 
     @property
-    def product_dtype(self) -> torch.dtype:
+    def matmul_dtype(self) -> torch.dtype:
         """The type to which `linear` rounds its inputs before the matmul."""
         return self.dtype
 

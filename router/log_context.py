@@ -59,7 +59,7 @@ def _bounded(value: object) -> object:
 
 
 _current: ContextVar[LogContext] = ContextVar("log_context")
-follow = _current.set  # makes a context current for this task and the tasks that it starts
+set_log_context = _current.set  # makes a context current for this task and the tasks that it starts
 
 
 def current_log_context() -> LogContext:

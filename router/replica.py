@@ -28,16 +28,16 @@ from .api.server.listener import Listener
 from .api.server.origins import Ingress
 from .api.server.port_claims import new_server_id
 from .api.server.shutdown import end_requests_after
-from .api.tenants.registry import Tallies, Tenants, without_tenants
+from .api.tenants.registry import RouterUsage, Tenants, without_tenants
 from .api.tenants.secret import load_secret
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.encoders import EncoderDispatcher
 from .dispatch.generators import GeneratorDispatcher
 from .dispatch.reloading import FrontendReloader
 from .dispatch.telemetry.encoder_metrics import EncoderInstruments
-from .dispatch.telemetry.generation_metrics import Instruments, Meter
+from .dispatch.telemetry.generation_metrics import GenerationInstruments, GenerationMetrics
 from .dispatch.telemetry.page import MetricsPage
-from .frontend.encoders import Embedder, Encoder, Reranker, UnmetEncoder
+from .frontend.encoders import Embedder, Encoder, PendingEncoder, Reranker
 from .frontend.fingerprint import encoder_settings_digest
 from .frontend.lora.registry import AdapterRegistry
 from .frontend.lora.table import LocalStore
@@ -78,7 +78,7 @@ class RouterReplica:
         self._usage_sharing: asyncio.Task | None = None
         self._draining: asyncio.Task | None = None
         self._reloaders: list[asyncio.Task] = []
-        instruments = Instruments(self._registry)
+        instruments = GenerationInstruments(self._registry)
         self._generators = [
             self._make_dispatcher(model, handle, prefillers.get(model.name), instruments)
             for model, handle in zip(settings.models, workers, strict=True)
@@ -181,7 +181,7 @@ class RouterReplica:
         """Return this router's rank and its own metrics, for whichever router renders the page."""
         return str(cluster.own_rank()[0]), list(self._registry.collect())
 
-    async def tallies(self) -> Tallies:
+    async def tallies(self) -> RouterUsage:
         """Return this router's counts of the tenants' usage, for the other routers."""
         return self._tenants.tallies()
 
@@ -246,13 +246,13 @@ class RouterReplica:
         model: ModelSettings,
         handle: DeploymentHandle,
         prefillers: DeploymentHandle | None,
-        instruments: Instruments,
+        instruments: GenerationInstruments,
     ) -> GeneratorDispatcher:
         balancer = Balancer(
             POLICIES[self._settings.routing.policy], model.block_size, learning=True
         )
         discover = partial(_discover, handle, balancer)
-        meter = Meter(instruments, model.name)
+        meter = GenerationMetrics(instruments, model.name)
         discover_prefillers = partial(cluster.handshakes, prefillers) if prefillers else None
         return GeneratorDispatcher(
             model, self._settings.failover, balancer, discover, meter, discover_prefillers
@@ -288,7 +288,7 @@ def do_without_torch() -> None:
 
 def _encoder_frontend(
     dispatcher: EncoderDispatcher, encoder: EncoderSettings
-) -> Encoder | UnmetEncoder:
+) -> Encoder | PendingEncoder:
     """Return an encoder's front end, or a placeholder if none of its workers is connected."""
     aliases = encoder.aliases
     digest = encoder_settings_digest(encoder)
@@ -308,7 +308,7 @@ def _encoder_frontend(
         await dispatcher.meet()
         return build()
 
-    return build() if dispatcher.fleet.workers else UnmetEncoder(dispatcher.name, meet, aliases)
+    return build() if dispatcher.fleet.workers else PendingEncoder(dispatcher.name, meet, aliases)
 
 
 def _adapter_registry(models: Sequence[ModelSettings]) -> AdapterRegistry:

@@ -118,11 +118,11 @@ def _describe(
     from ...workers.building.footprint import Footprint
     from ...workers.models.architectures.registry import describe
     from ...workers.models.encoders.families import is_encoder
-    from ...workers.models.encoders.recipe import Usage
+    from ...workers.models.encoders.recipe import EncoderConfig
 
     yield "Family", str(checkpoint.raw_config.get("model_type"))
     if is_encoder(checkpoint):
-        usage = Usage(checkpoint)
+        usage = EncoderConfig(checkpoint)
         use = "reranking" if usage.reranks else "embedding"
         yield "Use", f"{use}, with no cache; list it under `encoders`"
         yield "Context", f"{usage.max_tokens:,} tokens"
@@ -159,10 +159,10 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
     from ...workers.building.assembly import describe_models
     from ...workers.common.protocol.errors import InvalidRequest
     from ...workers.models.encoders.families import is_encoder
-    from ...workers.models.encoders.recipe import Usage
+    from ...workers.models.encoders.recipe import EncoderConfig
 
     if is_encoder(checkpoint):
-        Usage(checkpoint).check_can_load()
+        EncoderConfig(checkpoint).check_can_load()
         yield "Tokenizer", f"{len(checkpoint.tokenizer):,} tokens"
         return
     describe_models(settings, weights=False)

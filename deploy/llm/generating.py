@@ -60,7 +60,7 @@ class LocalModel:
         now.
         """
         return {
-            each: self.front.under(self._adapter(each)) if each else self.front
+            each: self.front.with_adapter(self._adapter(each)) if each else self.front
             for each in set(wanted)
         }
 

@@ -23,7 +23,6 @@ class ProfileError(ValueError):
     """A profile could not be read from a file or from a server."""
 
 
-
 class Profile(Section):
     """The costs and limits of a simulated worker. Its fields are the keys of a `--profile` file."""
 

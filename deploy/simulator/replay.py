@@ -212,7 +212,7 @@ class Replay:
         self._request_counts[worker.id] -= len(finished)
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
-        if worker.has_news:
+        if worker.has_report:
             update = _Update(
                 due_at_s=now_s + REPORT_DELAY_S,
                 report=worker.report(),

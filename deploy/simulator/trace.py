@@ -19,7 +19,6 @@ class TraceError(ValueError):
     """A trace file is unreadable or malformed. The message says where."""
 
 
-
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")

@@ -44,7 +44,7 @@ class SimulatedWorker:
         self.scheduler = Scheduler(capacity)
         self.work_s = 0.0  # time in steps, without their fixed cost
         self.ends_at_s: float | None = None
-        self.has_news = False  # whether the routers are due a report
+        self.has_report = False  # whether the routers are due a report
         self.token_gaps: list[tuple[float, int]] = []  # seconds between two tokens, and how often
         self._rates = rates
         self._last_token_at_s: dict[SequenceGroup, float] = {}
@@ -96,7 +96,7 @@ class SimulatedWorker:
             self.work_s += self._end_of(steps) - self._began_at_s - steps * self._rates.step_s
         for seq_group in self._inbox:
             scheduler.add(seq_group)
-        self.has_news |= bool(steps or self._inbox)
+        self.has_report |= bool(steps or self._inbox)
         self._inbox.clear()
         self._plan, self._steps, self.ends_at_s = StepPlan(0), 0, None
         return started, finished
@@ -108,7 +108,7 @@ class SimulatedWorker:
         self._plan = plan = scheduler.schedule(rates)
         if not plan.sequences:
             self.ends_at_s = self._next_poll_s()
-            self.has_news |= self.ends_at_s is None
+            self.has_report |= self.ends_at_s is None
             return
         pairs = context = 0
         steps = scheduler.capacity.block_size
@@ -125,14 +125,14 @@ class SimulatedWorker:
         self._began_at_s = now_s
         self._first_step_s = step_seconds(rates, sum(plan.counts), pairs, context)
         self.ends_at_s = self._end_of(self._steps)
-        self.has_news = True
+        self.has_report = True
         if (poll_s := self._next_poll_s()) is not None:
             self.interrupt(poll_s)
 
     def report(self) -> Report:
         """Return the cache events since the last report, and the current load."""
         events, load = self.scheduler.pool.drain_events(), self.scheduler.load(self._rates)
-        self.has_news = False
+        self.has_report = False
         return Report(self.id, events, load, self.scheduler.tiers.drain_events())
 
     def _record_token_gaps(self, seq_group: SequenceGroup) -> None:

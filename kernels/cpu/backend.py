@@ -73,7 +73,7 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         self._compiler = compiler()
 
     @property
-    def product_dtype(self) -> torch.dtype:
+    def matmul_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.rounds_inputs else self.dtype
 
     @property

@@ -13,7 +13,7 @@ from ..interface import BackendUnavailable
 
 
 @dataclass(frozen=True)
-class Memory:
+class GpuMemory:
     """The GPU's memory, as `Gpu.measure` found it."""
 
     total_bytes: int
@@ -111,7 +111,7 @@ class Gpu:
         self._graphs.append(graph)
         return CudaGraph(graph, launches)
 
-    def measure(self, work: Callable[[], None]) -> Memory:
+    def measure(self, work: Callable[[], None]) -> GpuMemory:
         """Run `work`, and return its peak memory and what is available afterwards."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -120,4 +120,4 @@ class Gpu:
         gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        return Memory(total, free + torch.cuda.memory_reserved(self.device), peak)
+        return GpuMemory(total, free + torch.cuda.memory_reserved(self.device), peak)

@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 
 from ...configs.api import ApiSettings
 from ...workers.common.protocol.errors import InvalidRequest, NotFound, Unavailable
-from ..frontend.encoders import UnmetEncoder
+from ..frontend.encoders import PendingEncoder
 from ..frontend.lora.registry import AdapterRegistry
 from ..frontend.model import GeneratingModel
 from ..frontend.options.validation import shown
@@ -86,8 +86,8 @@ class Catalog:
         """
         candidates = self._models.values() if name is None else [self._named(name)]
         for model in candidates:
-            if isinstance(model, UnmetEncoder):
-                model = await model.meet()
+            if isinstance(model, PendingEncoder):
+                model = await model.resolve()
                 self.replace(model)
             if isinstance(model, kind) and isinstance(model, preferred):
                 break
@@ -144,7 +144,10 @@ class Context:
         entry = await self.adapters.find(name) if name else None
         entries = [entry] if entry else await self.adapters.entries()
         return self.catalog.plus(
-            [self.catalog.find(model, GeneratingModel).under(adapter) for model, adapter in entries]
+            [
+                self.catalog.find(model, GeneratingModel).with_adapter(adapter)
+                for model, adapter in entries
+            ]
         )
 
     async def generating_model(self, name: str | None) -> GeneratingModel:

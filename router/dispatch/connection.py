@@ -36,7 +36,7 @@ class Connection(ABC):
         self.draining = False
         # The id of the attempt that the worker runs in quarantine. It is empty between two such
         # attempts, and None if the worker is not in quarantine.
-        self.trial: str | None = None
+        self.quarantined: str | None = None
         self.crash: str | None = None  # a digest of its engine's exception, if it reported one
         self.requests: dict[str, Any] = {}  # the requests there by attempt id, oldest first
         self._reader = reader
@@ -131,7 +131,7 @@ class GeneratorConnection(Connection):
             self.load = update.report.load
             self.stats = update.stats
             self.draining = update.draining
-            self.trial = update.trial
+            self.quarantined = update.quarantined
 
 
 class PrefillConnection(GeneratorConnection):
@@ -153,4 +153,4 @@ class EncoderConnection(Connection):
     def _record(self, update: EncoderUpdate) -> None:
         self.status = update.status
         self.draining = update.draining
-        self.trial = update.trial
+        self.quarantined = update.quarantined

@@ -23,7 +23,7 @@ MAX_SUSPECTED_LOSSES = 3
 RESTART_S = 2.0  # how long a router that replaces another waits for its links
 
 
-class Movable:
+class FailoverState:
     """One request's history of failovers."""
 
     moves = 0  # the failovers that count towards `failover.max_moves`
@@ -45,7 +45,7 @@ class Movable:
         return None not in self.crashes and len(set(self.crashes)) == 1
 
 
-State = TypeVar("State", bound=Movable)
+State = TypeVar("State", bound=FailoverState)
 
 
 class Dispatcher(ABC, Generic[Worker, State]):
@@ -105,31 +105,31 @@ class Dispatcher(ABC, Generic[Worker, State]):
         """Return this model's entries in `GET /workers`."""
         return [{"model": self.name} | worker.describe() for worker in self.connections()]
 
-    def joined(self, worker: Worker, snapshot: Any) -> None:
+    def on_joined(self, worker: Worker, snapshot: Any) -> None:
         """Give the parked requests a chance at a new worker."""
         self._has_met_worker.set()
         self._retry_parked()
 
     @abstractmethod
-    def heard(self, worker: Worker, update: Any) -> None:
+    def on_update(self, worker: Worker, update: Any) -> None:
         """Take in one update from a worker."""
 
-    def lost(self, worker: Worker) -> None:
+    def on_lost(self, worker: Worker) -> None:
         """Move or give up each request of a lost worker.
 
         Every request there is suspected of having crashed it. If the worker was running a request
         in quarantine, only that request is, and if the worker was draining, none is.
         """
         for attempt_id, state in list(worker.requests.items()):
-            was_quarantined = attempt_id == worker.trial and not worker.draining
-            if was_quarantined or (worker.trial is None and not worker.draining):
+            was_quarantined = attempt_id == worker.quarantined and not worker.draining
+            if was_quarantined or (worker.quarantined is None and not worker.draining):
                 self._suspect(state, worker)
             if was_quarantined and state.suspected_losses >= MAX_SUSPECTED_LOSSES:
                 error = self._given_up(state, ", the last while it ran alone")
                 error.harmful = state.reproduces_a_crash
                 self._end(state, error)
             else:
-                self._move(state, counts=was_quarantined or worker.trial is None)
+                self._move(state, counts=was_quarantined or worker.quarantined is None)
         self._retry_parked()
 
     @abstractmethod
@@ -170,8 +170,8 @@ class Dispatcher(ABC, Generic[Worker, State]):
         """
         ready = [worker for worker in self.fleet.ready if self._may_run(state, worker)]
         if ready and state.needs_quarantine:
-            return [min(ready, key=lambda worker: (worker.trial is None, worker.id))]
-        return [worker for worker in ready if worker.trial is None] or ready
+            return [min(ready, key=lambda worker: (worker.quarantined is None, worker.id))]
+        return [worker for worker in ready if worker.quarantined is None] or ready
 
     def _send(
         self, worker: Worker, state: State, command: Generate | Embed | Rerank | Tokenize

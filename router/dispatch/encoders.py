@@ -15,14 +15,14 @@ from ...workers.common.protocol.encoding import EmbedRequest, Encoded, EncoderRe
 from ...workers.common.protocol.errors import RequestError, Unavailable
 from ...workers.common.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
 from .connection import EncoderConnection
-from .dispatcher import Dispatcher, Movable
+from .dispatcher import Dispatcher, FailoverState
 from .fleet import Discover
 from .telemetry.encoder_metrics import CLIENT_LEFT, EncoderInstruments
 
 logger = logging.getLogger(__name__)
 
 
-class RoutedEncoderRequest(Movable):
+class RoutedEncoderRequest(FailoverState):
     """One embedding, rerank or tokenize request, from its arrival until its answer."""
 
     def __init__(self, request: EncoderRequest) -> None:
@@ -104,17 +104,17 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
         self._instruments.answered(self.name, answer, time.monotonic() - began)
         return answer
 
-    def joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
+    def on_joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
         self.reranks = snapshot.status.reranks
         self.max_tokens = snapshot.status.max_input_tokens
         self.version = snapshot.status.version
         self.on_join()
-        super().joined(worker, snapshot)
+        super().on_joined(worker, snapshot)
 
-    def heard(self, worker: EncoderConnection, update: EncoderUpdate) -> None:
+    def on_update(self, worker: EncoderConnection, update: EncoderUpdate) -> None:
         if update.request_id and (state := worker.requests.pop(update.request_id, None)):
             state.attempt = None
-            if isinstance(update.error, Unavailable) and worker.trial is not None:
+            if isinstance(update.error, Unavailable) and worker.quarantined is not None:
                 self._move(state, counts=False)  # the worker gave it back, to begin a quarantine
             elif update.error:
                 self._end(state, update.error)

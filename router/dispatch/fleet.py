@@ -23,13 +23,13 @@ STRAGGLER_S = 10.0  # at start-up, how long to wait for the other workers once o
 class Observer(Protocol):
     """What a fleet tells its dispatcher about the workers."""
 
-    def joined(self, worker: Any, snapshot: Any) -> None:
+    def on_joined(self, worker: Any, snapshot: Any) -> None:
         """Take a new worker and the first update of its link."""
 
-    def heard(self, worker: Any, update: Any) -> None:
+    def on_update(self, worker: Any, update: Any) -> None:
         """Take each later update of a worker."""
 
-    def lost(self, worker: Any) -> None:
+    def on_lost(self, worker: Any) -> None:
         """Take note that a worker's link has ended."""
 
 
@@ -120,12 +120,12 @@ class Fleet(Generic[Worker]):
                     logger.warning(
                         "Lost worker %s with %d requests.", worker.id, len(worker.requests)
                     )
-                self._observer.lost(worker)
+                self._observer.on_lost(worker)
 
     def _on_update(self, worker: Worker, update: Any) -> None:
         if worker.id in self.workers:
-            self._observer.heard(worker, update)
+            self._observer.on_update(worker, update)
         else:
             self.workers[worker.id] = worker
             self._changed.set()
-            self._observer.joined(worker, update)
+            self._observer.on_joined(worker, update)

@@ -29,7 +29,7 @@ from .fleet import STRAGGLER_S, Discover, Fleet
 from .pin import VersionPin
 from .resets import Resets
 from .routed_request import Attempt, RoutedRequest, Split
-from .telemetry.generation_metrics import Meter
+from .telemetry.generation_metrics import GenerationMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         failover: FailoverSettings,
         balancer: Balancer,
         discover: Discover,
-        meter: Meter,
+        meter: GenerationMetrics,
         discover_prefillers: Discover | None = None,
     ) -> None:
         super().__init__(model.name, failover, GeneratorConnection, discover, model.workers)
@@ -133,19 +133,19 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         await state.accepted()
         return state
 
-    def joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
+    def on_joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
         """Add a new worker to the balancer, with the snapshot of its cache."""
         self._warn_if_unlike(worker)
         self._connections[worker.id] = worker
         identity = worker.address.worker_info.worker_identity if worker.address.peer else None
         self.balancer.add_worker(worker.id, identity, worker.prefills_only)
-        self.heard(worker, snapshot)
+        self.on_update(worker, snapshot)
         if worker.prefills_only:
             return
         self._record_worker_info(worker.address.worker_info)
-        super().joined(worker, snapshot)
+        super().on_joined(worker, snapshot)
 
-    def heard(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
+    def on_update(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
         """Give a worker's report to the balancer, and its outputs to their requests."""
         if update.report:
             self.balancer.apply(update.report)
@@ -166,11 +166,11 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 else:
                     self._on_output(state, output)
 
-    def lost(self, worker: GeneratorConnection) -> None:
+    def on_lost(self, worker: GeneratorConnection) -> None:
         """Fail over a lost worker's requests. Losing a prefill worker counts as no failover."""
         del self._connections[worker.id]
         self.balancer.remove_worker(worker.id)
-        self._resets.lost(worker.id)
+        self._resets.on_lost(worker.id)
         if worker.prefills_only:
             for state in list(worker.requests.values()):
                 if not worker.draining:
@@ -178,7 +178,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 self._withdraw(state)
                 self._assign(state)
         else:
-            super().lost(worker)
+            super().on_lost(worker)
 
     def _hand_over(self, worker: GeneratorConnection) -> None:
         """Ask each peer of a draining worker to fetch a part of its hottest prefixes."""
@@ -359,7 +359,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             self._withdraw(state)
             self._assign(state)
         elif isinstance(error, Unavailable):
-            self._move(state, counts=worker.trial is None)
+            self._move(state, counts=worker.quarantined is None)
         else:
             self._end(state, error)
 

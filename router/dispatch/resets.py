@@ -49,7 +49,7 @@ class Resets:
         if answer := self._answers.pop((worker_id, reset_id), None):
             answer.set_result(True)
 
-    def lost(self, worker_id: str) -> None:
+    def on_lost(self, worker_id: str) -> None:
         """Fail every reset that a lost worker had not confirmed."""
         for key in [key for key in self._answers if key[0] == worker_id]:
             self._answers.pop(key).set_result(False)

@@ -11,7 +11,7 @@ from ...workers.common.transport.stream import OutputStream
 from ..log_context import current_log_context
 from ..routing.ledger import Reservation, RoutingRequest
 from .connection import GeneratorConnection
-from .dispatcher import Movable
+from .dispatcher import FailoverState
 from .pin import VersionPin
 from .transcript import Transcript
 
@@ -54,7 +54,7 @@ class Split:
         later.queue_s += self.prefill.queue_s
 
 
-class RoutedRequest(OutputStream, Movable):
+class RoutedRequest(OutputStream, FailoverState):
     """A request's stream of outputs, with all that is needed to resume it at another worker."""
 
     def __init__(

@@ -36,7 +36,7 @@ class Encoder:
     version: str = ""  # the id of its `ModelVersion`
     settings_digest: str = ""  # covers the settings that change its answers
 
-    def serving(self, tenant: Tenant) -> Self:
+    def for_tenant(self, tenant: Tenant) -> Self:
         """Returns a copy whose requests belong to `tenant`."""
         return replace(self, encode=lambda request: self.encode(replace(request, tenant=tenant)))
 
@@ -142,11 +142,11 @@ class Reranker(Encoder):
 
 
 @dataclass(frozen=True)
-class UnmetEncoder:
+class PendingEncoder:
     """An encoder none of whose workers has started, so it is not known to embed or rerank."""
 
     name: str
-    meet: Callable[[], Awaitable[Encoder]]
+    resolve: Callable[[], Awaitable[Encoder]]
     aliases: tuple[str, ...] = ()
 
 

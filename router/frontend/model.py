@@ -106,7 +106,7 @@ class GeneratingModel:
         assert self._generator is not None, "this front end was made without workers"
         return self._generator.session(self.version)
 
-    def under(self, adapter: Adapter) -> Self:
+    def with_adapter(self, adapter: Adapter) -> Self:
         """Returns this model as served with a LoRA adapter, under the adapter's name."""
         adapted = copy.copy(self)
         adapted.name = adapter.name

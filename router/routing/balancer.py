@@ -33,7 +33,7 @@ class Balancer:
         self._policy = policy
         self._block_size = block_size
         self._rng = rng or Random()
-        self._accounts: dict[str, WorkerLedger] = {}
+        self._ledgers: dict[str, WorkerLedger] = {}
         self._identities: dict[str, Hashable] = {}  # of the workers that serve KV to their peers
         self._prefillers: set[str] = set()
         # The keys of the recurrent snapshots that each prefill in flight will leave.
@@ -72,8 +72,8 @@ class Balancer:
             self._identities[worker_id] = identity
         if prefills_only:
             self._prefillers.add(worker_id)
-        if worker_id not in self._accounts:
-            self._accounts[worker_id] = WorkerLedger()
+        if worker_id not in self._ledgers:
+            self._ledgers[worker_id] = WorkerLedger()
             self.index.add_worker(worker_id)
             self._stale_rates.add_worker(worker_id)
 
@@ -81,7 +81,7 @@ class Balancer:
         """Forget a worker, with its cached blocks and its reservations."""
         self._identities.pop(worker_id, None)
         self._prefillers.discard(worker_id)
-        if ledger := self._accounts.pop(worker_id, None):
+        if ledger := self._ledgers.pop(worker_id, None):
             for reservation in ledger.reservations:
                 self._forget_snapshots(reservation)
             self.index.remove_worker(worker_id)
@@ -89,13 +89,13 @@ class Balancer:
 
     def in_flight(self, worker_id: str) -> int:
         """Return how many requests this router has at a worker."""
-        ledger = self._accounts.get(worker_id)
+        ledger = self._ledgers.get(worker_id)
         return len(ledger.reservations) if ledger else 0
 
     def apply(self, report: Report) -> None:
         """Take in a worker's report. Its reports must come in order, from its snapshot on."""
         worker_id = report.worker_id
-        ledger = self._accounts.get(worker_id)
+        ledger = self._ledgers.get(worker_id)
         if not ledger:
             return
         for tier in report.load.tier_rates:  # these name the worker's tiers, nearest first
@@ -119,7 +119,7 @@ class Balancer:
         allowed. A long uncached prompt may be reserved at one of the `prefillers` instead.
         """
         if allowed is None:
-            allowed = [worker for worker in self._accounts if worker not in self._prefillers]
+            allowed = [worker for worker in self._ledgers if worker not in self._prefillers]
         matches = self._match(request)
         remote_matches = self._remote_matches(matches)
         candidates = self._candidates(request, allowed, matches, remote_matches)
@@ -175,7 +175,7 @@ class Balancer:
 
     def _ledger_of(self, reservation: Reservation) -> WorkerLedger | None:
         """Return a reservation's ledger, or None if it was released or its worker is gone."""
-        ledger = self._accounts.get(reservation.worker_id)
+        ledger = self._ledgers.get(reservation.worker_id)
         return ledger if ledger and reservation in ledger.reservations else None
 
     def _expect_snapshots(self, reservation: Reservation, depths: frozenset[int]) -> None:
@@ -216,7 +216,7 @@ class Balancer:
         return {
             identity: best_remote_match(worker, matches[worker], load, self._block_size)
             for identity, worker in best.items()
-            if (load := self._accounts[worker].load)
+            if (load := self._ledgers[worker].load)
         }
 
     def _candidates(
@@ -231,13 +231,13 @@ class Balancer:
         longest_stored = max([match.stored_depth for match in matches.values()], default=0)
         candidates = []
         for worker in workers:
-            ledger = self._accounts.get(worker)
+            ledger = self._ledgers.get(worker)
             if not (ledger and ledger.load):
                 continue
             match = matches[worker]
             remote_match = remote_matches.get(self._identities.get(worker))
             reuse = plan_reuse(match, ledger.load, self._block_size, remote_match)
-            wanted_blocks = self.index.promised_blocks(worker) + len(request.hashes) - match.active
+            wanted_blocks = self.index.in_flight_blocks(worker) + len(request.hashes) - match.active
             copying_blocks = min(match.depth, longest_stored) - match.stored_depth
             copying_tokens = copying_blocks * self._block_size
             is_foreign = worker in foreign
@@ -255,7 +255,7 @@ class Balancer:
         """
         if self._routers <= 1:
             return set()
-        workers = sorted(self._accounts.keys() - self._prefillers)
+        workers = sorted(self._ledgers.keys() - self._prefillers)
         partitions = max(1, min(self._routers, len(workers)))
         return set(workers).difference(workers[self._rank % partitions :: partitions])
 

@@ -92,7 +92,7 @@ class PrefixIndex:
         """Return how many prompts in flight, at all workers, have this block."""
         return sum([prompts.get(block, 0) for prompts in self._in_flight.values()])
 
-    def promised_blocks(self, worker: str) -> int:
+    def in_flight_blocks(self, worker: str) -> int:
         """Return how many distinct blocks the prompts in flight at a worker have."""
         return len(self._in_flight[worker])
 

@@ -11,7 +11,10 @@ from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.encoders import EncoderDispatcher
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
 from prefixserve.router.dispatch.telemetry.encoder_metrics import EncoderInstruments
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.common.protocol.encoding import EmbedRequest
@@ -50,7 +53,7 @@ def test_a_generator_answers_alike(tiny_model):
     expected = [run(engine, request)[0] for request in REQUESTS]
     host = GeneratorServer("w", engine.worker_info, partial(EngineLoop, engine), 8, 60)
     balancer = Balancer(predicted_time, engine.worker_info.capacity.block_size)
-    meter = Meter(Instruments(CollectorRegistry()), "tiny")
+    meter = GenerationMetrics(GenerationInstruments(CollectorRegistry()), "tiny")
     make_router = partial(GeneratorDispatcher, model, FailoverSettings(), balancer, meter=meter)
 
     async def ask():

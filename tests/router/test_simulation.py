@@ -12,8 +12,8 @@ import pytest
 
 from prefixserve.configs.settings import FailoverSettings
 from prefixserve.router.dispatch import connection, dispatcher, transcript
-from prefixserve.router.dispatch.dispatcher import Movable
-from prefixserve.router.dispatch.telemetry.generation_metrics import Meter
+from prefixserve.router.dispatch.dispatcher import FailoverState
+from prefixserve.router.dispatch.telemetry.generation_metrics import GenerationMetrics
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.index import PrefixIndex
 from prefixserve.workers.cache.tiers.checksum import CHECKSUM_BYTES, PageChecksum
@@ -61,7 +61,7 @@ async def first_suspects_worker(fleet, traffic):
         traffic.send()
     while True:
         for worker in fleet.serving:
-            if worker.server._trials.current is not None:
+            if worker.server._quarantine.current is not None:
                 return worker
         for worker in [each for each in fleet.serving if each.server.requests]:
             fleet.kill(worker)
@@ -70,7 +70,7 @@ async def first_suspects_worker(fleet, traffic):
 
 async def drain_it_under_the_suspect(fleet, traffic):
     worker = await first_suspects_worker(fleet, traffic)
-    while not worker.server._trials.current:
+    while not worker.server._quarantine.current:
         await asyncio.sleep(0.002)
     fleet.drain(worker, grace_s=0)
 
@@ -142,9 +142,9 @@ def never_gives_up(original):
         (connection, "SILENT_BEATS", never_gives_up, "vanish", "stream hangs|not come to rest"),
         (Balancer, "release", frees_only_finished_reservations, "reset_link", "has reservations"),
         (PrefixIndex, "evict", does_nothing, None, "index of router-.* is wrong"),
-        (Movable, "reproduces_a_crash", always_blames, None, "told not to retry"),
+        (FailoverState, "reproduces_a_crash", always_blames, None, "told not to retry"),
         (dispatcher, "MAX_SUSPECTED_LOSSES", gives_up_early, None, "stream was lost"),
-        (Meter, "failover", counts_a_move_as_a_token, None, "tokens are miscounted"),
+        (GenerationMetrics, "failover", counts_a_move_as_a_token, None, "tokens are miscounted"),
         (Scheduler, "branch", forgets_a_fork, None, "have no holders"),
         (Pins, "release", does_nothing, "drain", "have no holders"),
         (CacheIdentity, "hasher", ignores_the_salt, None, "in _read"),

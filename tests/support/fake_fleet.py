@@ -9,7 +9,10 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
 from prefixserve.workers.common.protocol.events import CacheEvents, Load, Rates, Stats
@@ -122,8 +125,8 @@ class FakeFleet:
         self.model = ModelSettings(model="fake", workers=workers, **model)
         self.failover = FailoverSettings(**failover or {})
         self.registry = CollectorRegistry()
-        self.instruments = Instruments(self.registry)
-        self.hosts, self.engines, self.addresses, self.routers = {}, {}, {}, []
+        self.instruments = GenerationInstruments(self.registry)
+        self.servers, self.engines, self.addresses, self.routers = {}, {}, {}, []
 
     async def __aenter__(self):
         for _ in range(self.model.workers):
@@ -134,18 +137,18 @@ class FakeFleet:
     async def __aexit__(self, *_):
         for router in self.routers:
             router.fleet.stop()
-        await asyncio.gather(*(host.stop(0) for host in self.hosts.values()))
+        await asyncio.gather(*(host.stop(0) for host in self.servers.values()))
 
     async def add_worker(self):
-        name = f"w{len(self.hosts)}"
+        name = f"w{len(self.servers)}"
 
         def make_loop(deliver):
             return self.engines.setdefault(name, FakeLoop(deliver))
 
-        self.hosts[name] = GeneratorServer(
+        self.servers[name] = GeneratorServer(
             name, WORKER_INFO, make_loop, self.model.max_requests, 30
         )
-        self.addresses[name] = await self.hosts[name].start("127.0.0.1", "node")
+        self.addresses[name] = await self.servers[name].start("127.0.0.1", "node")
         await until(lambda: all(name in router.fleet.workers for router in self.routers))
         return name
 
@@ -154,7 +157,7 @@ class FakeFleet:
             return [link.make_handshake(address) for address in self.addresses.values()]
 
         balancer = Balancer(POLICIES["predicted_time"], 16, Random(0))
-        meter = Meter(self.instruments, "fake")
+        meter = GenerationMetrics(self.instruments, "fake")
         router = GeneratorDispatcher(self.model, self.failover, balancer, discover, meter)
         await router.start(restarted)
         self.routers.append(router)
@@ -198,7 +201,7 @@ class FakeFleet:
 
     def is_idle(self):
         reserved = [
-            router.balancer.in_flight(name) for router in self.routers for name in self.hosts
+            router.balancer.in_flight(name) for router in self.routers for name in self.servers
         ]
-        held = [host.requests + len(self.engines[name].jobs) for name, host in self.hosts.items()]
+        held = [host.requests + len(self.engines[name].jobs) for name, host in self.servers.items()]
         return not any(reserved + held)

@@ -66,21 +66,23 @@ def letters(tokens):
 
 def spelled_out(step, constraints):
     """The same step with a chunk and a sampling request for each row of its decodes."""
-    rows, spans, draws = step.decodes, [], []
+    rows, chunks, sampling_requests = step.decodes, [], []
     tokens, starts = array("i", rows.tokens).tolist(), array("i", rows.starts)
     query_lens = array("i", rows.query_lens) or [1] * len(rows)
     for at, (count, start) in enumerate(zip(query_lens, starts, strict=True)):
         fed, tokens = tokens[:count], tokens[count:]
         tables, state = tuple(each[at] for each in rows.tables), rows.states[at : at + 1]
-        spans.append(QueryChunk(fed, start, tables, rows.adapters[at], (), *state))
+        chunks.append(QueryChunk(fed, start, tables, rows.adapters[at], (), *state))
         constraint = astuple(constraints.get(at, Constraint()))
-        draws.append(SamplingRequest(at, rows.params[at], count - 1, *constraint))
+        sampling_requests.append(SamplingRequest(at, rows.params[at], count - 1, *constraint))
     assert not tokens
     later, prompt_logprobs_requests = (
         [replace(each, chunk_index=each.chunk_index + len(rows)) for each in part]
-        for part in (step.draws, step.prompt_logprobs_requests)
+        for part in (step.sampling_requests, step.prompt_logprobs_requests)
     )
-    return Step(step.copies, [*spans, *step.spans], draws + later, prompt_logprobs_requests)
+    return Step(
+        step.copies, [*chunks, *step.chunks], sampling_requests + later, prompt_logprobs_requests
+    )
 
 
 class FakeImages:
@@ -141,7 +143,7 @@ class FakeRunner:
         self.queue[-1].constraints = constraints
 
     def _check_writes(self, step):
-        for chunk in spelled_out(step, {}).spans if self.pool else ():
+        for chunk in spelled_out(step, {}).chunks if self.pool else ():
             for group in range(len(self.capacity.windows)):
                 slots = self._cells(chunk, group, chunk.start, chunk.start + len(chunk.tokens))
                 assert all(self.pool.is_writable(block) for block, _, _ in slots)
@@ -151,33 +153,36 @@ class FakeRunner:
 
     def _run_decodes(self, step, constraints):
         count, plain = len(step.decodes), spelled_out(step, constraints)
-        for at, chunk in enumerate(plain.spans[:count]):
+        for at, chunk in enumerate(plain.chunks[:count]):
             [(block, offset, _)] = self._cells(chunk, 0, chunk.start - 1, chunk.start)
             tokens = [self._last_tokens[chunk.tokens[0]]] if step.decodes.carried else chunk.tokens
-            plain.spans[at] = replace(chunk, tokens=tokens, images=self.pages[block][offset][4])
+            plain.chunks[at] = replace(chunk, tokens=tokens, images=self.pages[block][offset][4])
         result = self.run(plain)
         self._last_tokens = [(tokens or [0])[0] for tokens in result.tokens]
-        if any(sampling.drafts for sampling in plain.draws):
+        if any(sampling.drafts for sampling in plain.sampling_requests):
             self._last_tokens = None
         return result
 
     def run(self, step):
         """`step` is spelled out."""
         self.steps.append(step)
-        assert sum(len(chunk.tokens) for chunk in step.spans) <= self.capacity.step_tokens
-        assert len(step.spans) <= self.capacity.sequences
+        assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
+        assert len(step.chunks) <= self.capacity.sequences
         assert not {s for s, _ in step.copies} & {t for _, t in step.copies}
         for source, target in step.copies:
             self.pages[target] = self.pages[source][:]
-        for chunk in step.spans:
+        for chunk in step.chunks:
             self._write(chunk)
-        self._states = self._recur(step.spans) if self.capacity.states else None
+        self._states = self._recur(step.chunks) if self.capacity.states else None
         sampled = [
-            self._sample(step.spans[sampling.chunk_index], sampling) for sampling in step.draws
+            self._sample(step.chunks[sampling.chunk_index], sampling)
+            for sampling in step.sampling_requests
         ]
-        logprobs = {r: d[1] for r, d in enumerate(sampled) if step.draws[r].params.logprobs >= 0}
+        logprobs = {
+            r: d[1] for r, d in enumerate(sampled) if step.sampling_requests[r].params.logprobs >= 0
+        }
         scores = [
-            self._score(step.spans[logprobs_request.chunk_index], logprobs_request)
+            self._score(step.chunks[logprobs_request.chunk_index], logprobs_request)
             for logprobs_request in step.prompt_logprobs_requests
         ]
         last_tokens = array("i", [tokens[-1] for tokens, _ in sampled]).tobytes()
@@ -195,16 +200,16 @@ class FakeRunner:
             for (block, offset, at), token in zip(slots, chunk.tokens, strict=True):
                 self.pages[block][offset] = (token, at, group, chunk.adapter, chunk.images)
 
-    def _recur(self, spans):
+    def _recur(self, chunks):
         """Return the state after each token, by the chunk's id and the sequence's length."""
         states, touched = {}, Counter()
-        for chunk in spans:
+        for chunk in chunks:
             plan, owner = chunk.state, (chunk.adapter, chunk.images)
             sure = len(chunk.tokens) - len(plan.logs)
             saves = [*plan.snapshots, *[(sure, plan.target)] * bool(sure)]
             written = {slot for _, slot in saves}
             assert len(written) == len(saves)
-            assert not any(other.state.source in written for other in spans if other is not chunk)
+            assert not any(other.state.source in written for other in chunks if other is not chunk)
             touched.update([*written, *(("row", row) for row in (*plan.replays, *plan.logs))])
             state, length, saved_by = self.slots[plan.source] if plan.source >= 0 else (0, 0, owner)
             assert (length + len(plan.replays), saved_by) == (chunk.start, owner)

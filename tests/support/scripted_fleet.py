@@ -9,7 +9,10 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.common.protocol import messages
@@ -115,7 +118,7 @@ class ScriptedFleet:
         self.workers = [ScriptedWorker(f"w{at}") for at in range(workers)]
         self.prefillers = [ScriptedWorker(f"p{at}") for at in range(prefill_workers)]
         self.registry = CollectorRegistry()
-        self._instruments, self._routers = Instruments(self.registry), []
+        self._instruments, self._routers = GenerationInstruments(self.registry), []
 
     async def __aenter__(self):
         for worker in self.workers + self.prefillers:
@@ -139,7 +142,7 @@ class ScriptedFleet:
             self.failover,
             balancer,
             partial(discover, self.workers),
-            Meter(self._instruments, "fake"),
+            GenerationMetrics(self._instruments, "fake"),
             partial(discover, self.prefillers) if self.prefillers else None,
         )
         await router.start()

@@ -34,7 +34,7 @@ EXPERTS = {
 SETUPS = {
     "llama": ({}, {}),
     "windowed": (WINDOWED, {}),
-    "bfloat16-products": ({}, {"cpu_products": "bfloat16"}),
+    "bfloat16-matmuls": ({}, {"cpu_products": "bfloat16"}),
     "experts": (EXPERTS, {}),
     "latent": (DEEPSEEK, {}),
     "shared-kv-int8": (SMALL_GEMMA4, {"kv_cache_dtype": "int8"}),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prefixserve.configs.engine import EngineSettings
-from prefixserve.kernels.cuda.gpu import Memory
+from prefixserve.kernels.cuda.gpu import GpuMemory
 from prefixserve.kernels.reference.backend import ReferenceKernels
 from prefixserve.workers.building.assembly import describe_models, load_decoder
 from prefixserve.workers.building.sizing import cache_budget_bytes, size_cache
@@ -25,7 +25,7 @@ class MeasuredKernels(ReferenceKernels):
 
     def __init__(self, available_gb, peak_gb):
         super().__init__()
-        memory = Memory(80 * GIB, available_gb * GIB, peak_gb * GIB)
+        memory = GpuMemory(80 * GIB, available_gb * GIB, peak_gb * GIB)
         self.gpu = SimpleNamespace(measure=lambda work: work() or memory)
         self.most_tokens = self.most_draws = 0
 

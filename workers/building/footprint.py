@@ -66,7 +66,7 @@ class Footprint:
         windows = self.model.layout.windows
         blocks = self.tokens_in(memory_bytes) // block_size * len(windows)
         capacity = Capacity(self.model.context_tokens, 1, step_tokens, blocks, block_size, windows)
-        return 1 + capacity.most_new_tokens(1, 1)
+        return 1 + capacity.max_new_tokens(1, 1)
 
 
 def _dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:

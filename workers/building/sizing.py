@@ -84,7 +84,7 @@ def size_cache(
         for capacity in smallest
     ]
     wanted = capacities[0].context_tokens
-    fitting = 1 + capacities[0].most_new_tokens(1, 1)
+    fitting = 1 + capacities[0].max_new_tokens(1, 1)
     if fitting < (settings.max_context_tokens or min(size, wanted)):
         if states.slots:
             remedy += " or lower state_cache_gb,"

@@ -76,4 +76,4 @@ TEXT_EXECUTOR = TenantExecutor(min(32, _CORES + 4))
 # Grammars have threads of their own, because one call of llguidance can take seconds.
 GRAMMAR_EXECUTOR = TenantExecutor(min(16, max(2, _CORES // 2)))
 # This reads images' headers, whose compressed metadata can expand to tens of MiB each.
-IMAGES = TenantExecutor(2)
+IMAGE_EXECUTOR = TenantExecutor(2)

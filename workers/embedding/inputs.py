@@ -12,7 +12,7 @@ from ..common.executors import raise_if_cancelled
 from ..common.protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
 from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.recipe import Recipe
-from .limits import Limit, check_characters, truncated_lengths
+from .limits import TokenLimit, check_characters, truncated_lengths
 from .prompted_pairs import PromptedPairs
 
 # The tokenizer has one pool of threads for all requests. Texts go to it in groups of about this
@@ -157,18 +157,18 @@ class InputReader:
             )
         return recipe.prompts[name]
 
-    def _limit(self, asked: int | None, min_tokens: int) -> Limit:
+    def _limit(self, asked: int | None, min_tokens: int) -> TokenLimit:
         """Return the limit for a request whose `truncate_prompt_tokens` is `asked`."""
         max_tokens = self._recipe.max_tokens
         if asked is None or asked == -1:
-            return Limit(max_tokens, truncates=self._truncates or asked is not None)
+            return TokenLimit(max_tokens, truncates=self._truncates or asked is not None)
         if not min_tokens <= asked <= max_tokens:
             raise InvalidRequest(
                 f"truncate_prompt_tokens is {asked}, but this model accepts {min_tokens} to "
                 f"{max_tokens}, or -1 for {max_tokens}.",
                 "truncate_prompt_tokens",
             )
-        return Limit(asked, truncates=True)
+        return TokenLimit(asked, truncates=True)
 
     def _tokenize(self, texts: Sequence[str], field: str) -> Iterator[list[int]]:
         """Yield each text's ids, without special tokens. Errors name the request's `field`."""
@@ -185,7 +185,7 @@ class InputReader:
                 group = []
                 characters = 0
 
-    def _from_ids(self, index: int, ids: Sequence[int], limit: Limit) -> EncoderInput:
+    def _from_ids(self, index: int, ids: Sequence[int], limit: TokenLimit) -> EncoderInput:
         """Check token ids that the client gave, and return them as an input.
 
         Ids that lack this model's special tokens most likely come from another tokenizer, so they

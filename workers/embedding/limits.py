@@ -8,7 +8,7 @@ _MAX_CHARACTERS = 2**21  # in one text; tokenizing takes some hundred bytes for 
 
 
 @dataclass(frozen=True)
-class Limit:
+class TokenLimit:
     """The most tokens that an input may have, and whether a longer one is cut or refused."""
 
     tokens: int

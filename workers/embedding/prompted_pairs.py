@@ -11,7 +11,7 @@ from ..common.marked_encoder import MarkedEncoder, Tokens
 from ..common.protocol.encoding import RerankRequest
 from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.pairs import PairPrompt
-from .limits import Limit, check_characters, truncated_lengths
+from .limits import TokenLimit, check_characters, truncated_lengths
 
 
 class PromptedPairs:
@@ -29,7 +29,7 @@ class PromptedPairs:
         self._marker = TextMarker(tokens, literals)
 
     def rows(
-        self, request: RerankRequest, default_instruction: str, limit: Limit
+        self, request: RerankRequest, default_instruction: str, limit: TokenLimit
     ) -> Iterator[list[int]]:
         """Yield the token ids of the prompt for each document.
 

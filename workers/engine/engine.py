@@ -234,7 +234,7 @@ class Engine:
     def _record_step(self, step: Step, seconds: float) -> None:
         self.costs.observe(StepWork.of(step), seconds)
         self.speculator.note_step(seconds)
-        sequences = len(step.decodes) + len(step.spans)
+        sequences = len(step.decodes) + len(step.chunks)
         self._busy_s += seconds
         self._sequences_stepped += sequences
         next_power_of_two = 1 << (sequences - 1).bit_length()

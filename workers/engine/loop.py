@@ -123,7 +123,7 @@ class EngineLoop:
 
     def limit_steps(self, stall_timeout_s: float) -> None:
         """Have steps sized to end well within the stall timeout. Call this before `start`."""
-        self._live_engine().scheduler.pace.stall_timeout_s = stall_timeout_s
+        self._live_engine().scheduler.chunk_sizer.stall_timeout_s = stall_timeout_s
 
     def start(self) -> None:
         self._thread.start()
@@ -234,7 +234,7 @@ class EngineLoop:
         """Deliver the last step's outputs, then take in the messages that have come since."""
         engine = self._live_engine()
         self._collect_events()
-        expected_s = engine.scheduler.pace.expected_s(
+        expected_s = engine.scheduler.chunk_sizer.expected_s(
             self._load.decoding, self._load.context_tokens
         )
         self._expected_s = [self._expected_s[-1], expected_s]

@@ -131,8 +131,8 @@ class Step(Struct, frozen=True):
     """One forward pass, and the sampling that follows it."""
 
     copies: Sequence[tuple[int, int]]  # (source, target) blocks, copied before anything else
-    spans: Sequence[QueryChunk]
-    draws: Sequence[SamplingRequest]  # in the order of their chunks
+    chunks: Sequence[QueryChunk]
+    sampling_requests: Sequence[SamplingRequest]  # in the order of their chunks
     prompt_logprobs_requests: Sequence[PromptLogprobsRequest] = ()
     decodes: DecodeRows = NO_DECODES
 

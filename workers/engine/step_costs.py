@@ -48,12 +48,12 @@ class StepWork(NamedTuple):
         if decodes.query_lens:  # some rows verify drafts
             counts = np.frombuffer(decodes.query_lens, np.int32).astype(np.int64)
             pairs = int(((counts - 1) * (starts + counts // 2)).sum())
-        for chunk in step.spans:
+        for chunk in step.chunks:
             count = len(chunk.tokens)
             tokens += count
             context += chunk.start
             pairs += (count - 1) * (chunk.start + count // 2)
-        logit_rows += sum([1 + request.drafts for request in step.draws])
+        logit_rows += sum([1 + request.drafts for request in step.sampling_requests])
         return cls(tokens, logit_rows, pairs, context)
 
 

@@ -58,7 +58,7 @@ def worker_identity(
         backend=kernels.name,
         instruction_set=kernels.instruction_set,
         kernel_version=kernels.version,
-        products=str(kernels.product_dtype),
+        products=str(kernels.matmul_dtype),
         kv_dtype=str(kernels.cache_dtype),
         layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
         code=CODE,

@@ -62,7 +62,7 @@ class AdapterWeights:
         )
 
 
-class Banks:
+class LoraBanks:
     """Gives each linear layer of a decoder a bank with `slots` slots for adapters' weights."""
 
     def __init__(self, decoder: Decoder, targets: LoraTargets, slots: int) -> None:

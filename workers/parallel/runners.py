@@ -62,11 +62,11 @@ class LeaderRunner:
             self._sent_params = params
         adapters = []
         if local.adapters:
-            digests = [*decodes.adapters, *[chunk.adapter for chunk in step.spans]]
+            digests = [*decodes.adapters, *[chunk.adapter for chunk in step.chunks]]
             adapters = [PackedAdapter.of(adapter) for adapter in local.adapters.absent(digests)]
         features = []
         if local.images:
-            images = {rows.image for chunk in step.spans for rows in chunk.images}
+            images = {rows.image for chunk in step.chunks for rows in chunk.images}
             features = [(key, PackedTensor.of(local.images.held[key])) for key in images]
         without_params = replace(step, decodes=replace(decodes, params=()))
         return SubmitStep(self.index, without_params, keys, new_params, adapters, features)

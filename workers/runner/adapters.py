@@ -12,7 +12,7 @@ from ..common.adapter_files import AdapterError
 from ..common.protocol.errors import InvalidRequest
 from ..common.protocol.requests import Adapter
 from ..models.decoder import Decoder
-from ..models.lora import AdapterWeights, Banks, lora_targets
+from ..models.lora import AdapterWeights, LoraBanks, lora_targets
 
 ON_HOST_PER_SLOT = 4  # adapters cached in host memory, for each slot on the device
 
@@ -25,7 +25,7 @@ class Adapters:
         self.resident: frozenset[bytes] = frozenset()  # the digests of those that have a slot
         self.load = lru_cache(ON_HOST_PER_SLOT * settings.max_resident)(self._load)
         self._dtype = decoder.kernels.weight_dtype
-        self._banks = Banks(decoder, self.targets, settings.max_resident)
+        self._banks = LoraBanks(decoder, self.targets, settings.max_resident)
         self._slot_count = settings.max_resident
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._in_use: WeakValueDictionary[bytes, AdapterWeights] = WeakValueDictionary()

@@ -122,7 +122,7 @@ class ModelRunner:
     def _forward(self, step: Step) -> tuple[list[int], Tensor]:
         """Run the model. Return where each chunk starts, and the hidden states to sample from."""
         decoder, staging = self.decoder, self.inputs.staging
-        decodes, query_chunks = step.decodes, step.spans
+        decodes, query_chunks = step.decodes, step.chunks
         adapter_slots = None
         if self.adapters:
             digests = [*decodes.adapters, *[chunk.adapter for chunk in query_chunks]]
@@ -132,7 +132,9 @@ class ModelRunner:
         shape = self.replays.fit(num_tokens, num_sequences, adapter_slots is not None)
         starts = self.inputs.fill(query_chunks, shape, adapter_slots, decodes)
         chunk_starts = starts[len(decodes) : num_sequences + 1].tolist()
-        logit_rows = decodes.num_tokens + sum([1 + request.drafts for request in step.draws])
+        logit_rows = decodes.num_tokens + sum(
+            [1 + request.drafts for request in step.sampling_requests]
+        )
         if logit_rows < num_tokens:
             staging.write("rows", _sampled_rows(step, chunk_starts))
         if step.copies:
@@ -180,7 +182,7 @@ class ModelRunner:
 def _sampled_rows(step: Step, chunk_starts: Sequence[int]) -> list[int]:
     """Return the indices of the fed tokens whose logits the sampler needs."""
     rows = list(range(step.decodes.num_tokens))
-    for request in step.draws:
+    for request in step.sampling_requests:
         end = chunk_starts[request.chunk_index + 1]
         rows += range(end - request.drafts - 1, end)
     return rows

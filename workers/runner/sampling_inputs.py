@@ -72,7 +72,7 @@ class SamplingInputs:
 
     def fill(self, step: Step, constraints: Constraints) -> np.ndarray:
         """Upload the step's inputs, and return where each row starts among the rows of logits."""
-        is_plain = not step.draws and not constraints and not step.decodes.query_lens
+        is_plain = not step.sampling_requests and not constraints and not step.decodes.query_lens
         if is_plain and self._was_plain and step.decodes.params == self.params:
             self._staging.write("positions", np.frombuffer(step.decodes.starts, np.int32) + 1)
         else:
@@ -97,11 +97,11 @@ class SamplingInputs:
         return self._views
 
     def _write(self, step: Step, constraints: Constraints) -> np.ndarray:
-        params = [*step.decodes.params, *[request.params for request in step.draws]]
+        params = [*step.decodes.params, *[request.params for request in step.sampling_requests]]
         columns = _verification_columns(step)
         starts = columns["starts"]
         constrained: dict[int, Constraint | SamplingRequest] = dict(sorted(constraints.items()))
-        for row, request in enumerate(step.draws, len(step.decodes)):
+        for row, request in enumerate(step.sampling_requests, len(step.decodes)):
             if request.history or request.masks:
                 constrained[row] = request
         columns |= _history_columns(constrained, len(params)) | _mask_columns(constrained, starts)
@@ -161,8 +161,10 @@ def _verification_columns(step: Step) -> _Columns:
     """Return each row's logit rows, mode and position, and the draft that each logit row judges."""
     decodes = step.decodes
     num_decodes = len(decodes)
-    rows = num_decodes + len(step.draws)
-    logit_rows = decodes.num_tokens + sum([1 + request.drafts for request in step.draws])
+    rows = num_decodes + len(step.sampling_requests)
+    logit_rows = decodes.num_tokens + sum(
+        [1 + request.drafts for request in step.sampling_requests]
+    )
     starts = np.arange(rows + 1, dtype=np.int32)
     modes = np.full(rows, Mode.VERIFY.value, np.int32)
     positions = np.empty(rows, np.int32)
@@ -177,8 +179,8 @@ def _verification_columns(step: Step) -> _Columns:
         drafts[ends - 1] = -1
 
     start = decodes.num_tokens
-    for row, request in enumerate(step.draws, num_decodes):
-        chunk = step.spans[request.chunk_index]
+    for row, request in enumerate(step.sampling_requests, num_decodes):
+        chunk = step.chunks[request.chunk_index]
         positions[row] = chunk.start + len(chunk.tokens) - request.drafts
         if request.refuses_drafts:
             modes[row] = Mode.REFUSE

@@ -94,5 +94,5 @@ class EncoderServer(LinkServer):
             worker.version.id,
         )
         return EncoderUpdate(
-            status, self._draining, request_id, answer, error, self._trials.current
+            status, self._draining, request_id, answer, error, self._quarantine.current
         )

@@ -117,7 +117,11 @@ class GeneratorServer(LinkServer):
 
     def _busy(self) -> bool:
         awaits_successors = bool(self._routers) and time.monotonic() < self._successors_due_s
-        return super()._busy() or awaits_successors or bool(self._peers and self._peers.askers)
+        return (
+            super()._busy()
+            or awaits_successors
+            or bool(self._peers and self._peers.open_connections)
+        )
 
     def _admit(self, router: SocketWriter, command: Generate | TakeOver | Reset) -> None:
         if isinstance(command, Generate):
@@ -229,5 +233,5 @@ class GeneratorServer(LinkServer):
             report=report,
             stats=self._loop.stats,
             draining=self._draining,
-            trial=self._trials.current,
+            quarantined=self._quarantine.current,
         )

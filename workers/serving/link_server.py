@@ -46,7 +46,7 @@ class LinkServer(ABC):
         self._owners: dict[str, SocketWriter] = {}  # the router of each unfinished request
         self._tasks: set[asyncio.Task] = set()
         self._draining = False
-        self._trials = QuarantineQueue(self)
+        self._quarantine = QuarantineQueue(self)
         self._commands = self.commands | Quarantine | EndQuarantine
         self._reported_at = 0.0  # when the routers were last sent the worker's state
         self._heard_at = 0.0  # when a router last sent a command
@@ -112,12 +112,12 @@ class LinkServer(ABC):
 
     def return_requests(self) -> None:
         for request_id, router in self._owners.copy().items():
-            if request_id not in self._trials.waiting:
+            if request_id not in self._quarantine.waiting:
                 self._withdraw(request_id)
                 self._refuse(router, request_id, Unavailable("Another request must run alone."))
 
     def is_empty(self) -> bool:
-        return self._owners.keys() <= self._trials.waiting.keys()
+        return self._owners.keys() <= self._quarantine.waiting.keys()
 
     @abstractmethod
     def _join(self, router: SocketWriter) -> None:
@@ -192,13 +192,13 @@ class LinkServer(ABC):
         if isinstance(command, Cancel):
             self._withdraw(request_id)
         elif isinstance(command, EndQuarantine):
-            self._trials.release(request_id)
+            self._quarantine.release(request_id)
         elif isinstance(command, Quarantine):
-            self._trials.add(request_id, self._hold_back(router, command.command))
-        elif self._trials.current is None or isinstance(command, Reset | TakeOver):
+            self._quarantine.add(request_id, self._hold_back(router, command.command))
+        elif self._quarantine.current is None or isinstance(command, Reset | TakeOver):
             self._admit(router, command)
         else:
-            self._trials.waiting[request_id] = self._hold_back(router, command)
+            self._quarantine.waiting[request_id] = self._hold_back(router, command)
 
     def _hold_back(self, router: SocketWriter, command: Any) -> Callable[[], None]:
         """Hold a request back during a quarantine, and return the function that starts it.
@@ -217,6 +217,6 @@ class LinkServer(ABC):
         """Drop a request, whether it has started or is held back."""
         if not self._owners.pop(request_id, None):
             return
-        was_held_back = self._trials.waiting.pop(request_id, None)
+        was_held_back = self._quarantine.waiting.pop(request_id, None)
         if not was_held_back:
             self._cancel(request_id)

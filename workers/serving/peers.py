@@ -70,7 +70,7 @@ class _ListRecentPrefixes(EngineCommand[list[Prefix]]):
 
     def run(self, engine: Engine) -> list[Prefix]:
         request = self.request
-        return self.tier.recent_prefixes(request.index, request.shares, request.most_blocks)
+        return self.tier.recent_prefixes(request.index, request.num_successors, request.max_blocks)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Peers:
     """Serves this worker's pages to other workers, and fetches theirs for its peer tier."""
 
     def __init__(self, loop: EngineLoop, identity: WorkerIdentity) -> None:
-        self.askers = 0  # how many peers are connected to this worker now
+        self.open_connections = 0  # how many peers are connected to this worker now
         self._loop = loop
         self._identity = identity
 
@@ -119,7 +119,9 @@ class Peers:
         """Load this worker's part of a draining peer's latest conversations."""
         try:
             max_blocks = await self._execute(_CountSpareBlocks(self._tier))
-            request = GetHottest(self._checksum.space, command.index, command.shares, max_blocks)
+            request = GetHottest(
+                self._checksum.space, command.index, command.num_successors, max_blocks
+            )
             async with asyncio.timeout(HAND_OVER_TIMEOUT_S):
                 reader, writer = await self._send_request(command.peer, request)
                 with closing(writer):  # the peer stays up while this connection is open
@@ -174,13 +176,13 @@ class Peers:
         with closing(writer), suppress(*_EXCHANGE_ERRORS):
             await link.expect_secret(reader, self._address.client_secret)
             writer.write(self._address.server_secret)
-            self.askers += 1
+            self.open_connections += 1
             try:
                 await self._answer(reader, writer)
             except TimeoutError:
                 writer.transport.abort()  # an orderly close would wait for the peer to read
             finally:
-                self.askers -= 1
+                self.open_connections -= 1
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async with asyncio.timeout(ANSWER_TIMEOUT_S) as deadline:

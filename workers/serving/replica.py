@@ -47,7 +47,7 @@ class LinkedReplica:
             interface = ray.util.get_node_ip_address()
             node = ray.get_runtime_context().get_node_id()
         calm_collector()
-        self._host = server
+        self._server = server
         self._grace_s = grace_s
         self._handshake = link.make_handshake(await server.start(interface, node))
 
@@ -56,7 +56,7 @@ class LinkedReplica:
         return self._handshake
 
     async def check_health(self) -> None:
-        if not self._host.healthy:
+        if not self._server.healthy:
             raise RuntimeError("The worker has died, has stalled or keeps failing.")
 
     async def __del__(self) -> None:
@@ -65,7 +65,7 @@ class LinkedReplica:
 
     def _stop(self) -> asyncio.Task:
         """Start to drain and stop, unless that has begun, and return the task that does it."""
-        self._stopping = self._stopping or asyncio.create_task(self._host.stop(self._grace_s))
+        self._stopping = self._stopping or asyncio.create_task(self._server.stop(self._grace_s))
         return self._stopping
 
 
@@ -119,7 +119,7 @@ class WorkerReplica(LinkedReplica):
         await super().check_health()
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
-        return {"requests": self._host.requests}
+        return {"requests": self._server.requests}
 
 
 class EncoderReplica(LinkedReplica):

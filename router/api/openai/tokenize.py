@@ -12,7 +12,7 @@ from ....configs.api import Many
 from ....workers.common.executors import TEXT_EXECUTOR
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import Conversation
-from ...frontend.encoders import Encoder, UnmetEncoder
+from ...frontend.encoders import Encoder, PendingEncoder
 from ...frontend.options.options import Caller, Options
 from ...frontend.options.validation import Strict
 from ..context import context_of
@@ -66,7 +66,7 @@ async def tokenize(http: HttpRequest) -> Response:
     context = context_of(http)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
-    if context.catalog.is_kind(body.model, Encoder | UnmetEncoder):
+    if context.catalog.is_kind(body.model, Encoder | PendingEncoder):
         return await _for_encoder(http, body, await encoder_for(http, body.model, Encoder))
     model = await context.generating_model(body.model)
     caller = Caller(limits=context.settings.limits, tenant=http.state.tenant, salt=http.state.salt)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...log_context import LogContext, follow, outcome_of, request_log
+from ...log_context import LogContext, outcome_of, request_log, set_log_context
 
 if TYPE_CHECKING:
     from .tracing import Tracer
@@ -38,7 +38,7 @@ class RequestIdMiddleware:
             f"{scope['method']} {_escaped(path)}", _escaped(headers.get(_ID, b""))
         )
         log_context.phases = [] if self._tracer else None
-        follow(log_context)
+        set_log_context(log_context)
 
         async def send_with_id(message: Message) -> None:
             nonlocal status

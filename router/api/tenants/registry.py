@@ -27,7 +27,7 @@ _TOKENS = {
 }
 
 
-class Tallies(NamedTuple):
+class RouterUsage(NamedTuple):
     """One router's usage totals, by tenant id."""
 
     router: str  # a random id, which is new at each start
@@ -51,11 +51,13 @@ class Tenants(Collector):
     def new_request_usage(self, owner: KeyOwner) -> RequestUsage:
         return RequestUsage(self._quota(owner))
 
-    def tallies(self) -> Tallies:
+    def tallies(self) -> RouterUsage:
         """Return this router's totals for the tenants that have limits."""
-        return Tallies(self._id, {name: quota.totals() for name, quota in self._limited().items()})
+        return RouterUsage(
+            self._id, {name: quota.totals() for name, quota in self._limited().items()}
+        )
 
-    def absorb(self, routers: Iterable[Tallies]) -> None:
+    def absorb(self, routers: Iterable[RouterUsage]) -> None:
         """Charge the quotas for what the other routers have used since their last reports."""
         self._rounds += 1
         quotas = self._limited()
@@ -78,7 +80,7 @@ class Tenants(Collector):
             name: report for name, report in self._reports.items() if report[0] > oldest
         }
 
-    async def share(self, ask: Callable[[], Awaitable[Iterable[Tallies]]]) -> None:
+    async def share(self, ask: Callable[[], Awaitable[Iterable[RouterUsage]]]) -> None:
         """Keep absorbing the usage that `ask` fetches from the routers, until cancelled."""
         while True:
             try:

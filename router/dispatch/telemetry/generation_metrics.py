@@ -32,7 +32,7 @@ _HISTOGRAMS = {
 }
 
 
-class Instruments:
+class GenerationInstruments:
     """One router's metrics for all its generating models."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
@@ -49,10 +49,10 @@ class Instruments:
         )
 
 
-class Meter:
+class GenerationMetrics:
     """Records the requests of one model in the router's metrics, request log and traces."""
 
-    def __init__(self, instruments: Instruments, model: str) -> None:
+    def __init__(self, instruments: GenerationInstruments, model: str) -> None:
         self._model = model
         self._counters = {name: c.labels(model) for name, c in instruments.counters.items()}
         self._histograms = {name: h.labels(model) for name, h in instruments.histograms.items()}

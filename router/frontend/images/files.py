@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL.Image import DecompressionBombError
 
 from ....configs.images import ImageSettings
-from ....workers.common.executors import IMAGES, raise_if_cancelled
+from ....workers.common.executors import IMAGE_EXECUTOR, raise_if_cancelled
 from ....workers.common.images import TooComplex, read_header
 from ....workers.common.protocol.errors import InvalidRequest
 from ..conversation import ImageUrl
@@ -45,7 +45,7 @@ class ImageReader:
             field: image.url for field, image in urls.items() if image.url[:5].lower() != "data:"
         }
         fetched = await self._fetcher.fetch(remote, fetched_bytes)
-        return await IMAGES.run(
+        return await IMAGE_EXECUTOR.run(
             tenant,
             lambda: [self._file(field, image, fetched.get(field)) for field, image in urls.items()],
         )

@@ -137,7 +137,7 @@ class RequestBuilder:
             detail = f"{field} has {len(prompt)} tokens, and this server allows at most {bound}."
             raise TooLong(len(prompt), bound, detail, field)
         check_token_ids(field, prompt, self.worker_info.vocabulary)
-        max_new_tokens = capacity.most_new_tokens(len(prompt), common.num_sequences)
+        max_new_tokens = capacity.max_new_tokens(len(prompt), common.num_sequences)
         min_tokens, max_tokens = lengths_of(self.options, self.settings, max_new_tokens)
         self._check_fit(len(prompt), max_tokens, field)
         stops = replace(common.stops, min_tokens=min_tokens, max_tokens=max_tokens)
@@ -154,10 +154,10 @@ class RequestBuilder:
     def _check_fit(self, prompt_tokens: int, new_tokens: int, field: str) -> None:
         """Raises `TooLong` if the request exceeds the context, or a KV cache that is smaller."""
         capacity = self.worker_info.capacity
-        longest = prompt_tokens + capacity.most_new_tokens(prompt_tokens, 1)
+        longest = prompt_tokens + capacity.max_new_tokens(prompt_tokens, 1)
         if prompt_tokens + new_tokens <= longest or not prompt_tokens:
             return
-        limit = longest if longest >= prompt_tokens else capacity.most_new_tokens(1, 1) + 1
+        limit = longest if longest >= prompt_tokens else capacity.max_new_tokens(1, 1) + 1
         detail = (
             f"you requested {prompt_tokens + new_tokens} tokens: {field} has {prompt_tokens} "
             f"tokens and max_tokens is {new_tokens}."
@@ -218,7 +218,7 @@ def _check_copies(common: Request, prompts: int, limits: Limits) -> None:
     sizes = {
         "stop": sum(map(len, stops.strings)),
         "stop_token_sequences": sum(map(len, stops.token_sequences)),
-        "allowed_token_ids": len(bans.all_but) if bans else 0,
+        "allowed_token_ids": len(bans.allowed_ids) if bans else 0,
         "bad_words": sum(map(len, bans.runs)) if bans else 0,
         "prediction": len(common.prediction),
     }

@@ -26,7 +26,7 @@ from bench.common.llama_cpp import (
 )
 from bench.common.measure import interleave, print_table
 
-ROUNDED = ", our bfloat16 products"
+ROUNDED = ", our bfloat16 matmuls"
 
 
 def _type_of(file):

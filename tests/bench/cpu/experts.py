@@ -25,7 +25,7 @@ from bench.common.measure import interleave, print_table
 
 WORKS = ["decode-1", "decode-16", "prefill-512"]
 PRODUCTS = ["float32", "bfloat16"]
-HEADER = ["Tokens/s", "Our products", "prefixserve", "llama.cpp", "Ratio", "Its best"]
+HEADER = ["Tokens/s", "Our matmuls", "prefixserve", "llama.cpp", "Ratio", "Its best"]
 DECODING = {"prompt": 32, "tokens": 32}
 
 

@@ -99,7 +99,7 @@ def operations(runner, quantised, sequences, tokens, earlier):
     size = kernels.dtype.itemsize
     shape = Shape(rows, sequences)
     runner.inputs.fill(
-        synthetic_step(runner.capacity, sequences, tokens, 0, earlier).spans, shape, None
+        synthetic_step(runner.capacity, sequences, tokens, 0, earlier).chunks, shape, None
     )
     runner.inputs.staging.upload()
     batch, cache = runner.inputs.batch(shape), runner.cache.normal_()

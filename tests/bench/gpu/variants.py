@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from bench.common.measure import print_table
 from bench.gpu.common import random_peer, start_engine, time_prefill, time_steps
 from gpu_kit.events import emit
-from prefixserve.workers.models.loading.packing import Packer
+from prefixserve.workers.models.loading.packer import Packer
 from support.adapters import adapter_in
 from support.quantised import random_quantised
 

@@ -24,7 +24,9 @@ ENGINE_WORK = {
     "Prefill of 512": "prefill_rate 512",
 }
 _ENGINE = """
-import sys, engine_rates
+import sys
+sys.path.append(sys.argv[3])
+import engine_rates
 engine = engine_rates.plain_engine(sys.argv[1], int(sys.argv[2]))
 for function, size in map(str.split, sys.stdin):
     print(getattr(engine_rates, function)(engine, int(size)), flush=True)
@@ -40,12 +42,21 @@ def engine_rows(sides, arguments):
         print(work, file=child.stdin, flush=True)
         return float(child.stdout.readline())
 
+    def benchmarks_of(tree):
+        """Each side runs its own copy of engine_rates.py, wherever that commit kept it."""
+        return next((tree / "tests").rglob("engine_rates.py")).parent
+
     command = [sys.executable, "-c", _ENGINE, arguments.model, str(THREADS)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
         children = {
             side: stack.enter_context(
-                subprocess.Popen(command, cwd=tree / "tests/bench", env=os.environ | env, **pipes)
+                subprocess.Popen(
+                    [*command, tree / "tests"],
+                    cwd=benchmarks_of(tree),
+                    env=os.environ | env,
+                    **pipes,
+                )
             )
             for side, (tree, env) in sides.items()
         }

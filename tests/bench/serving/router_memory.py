@@ -28,7 +28,10 @@ from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.api.server.listener import Listener, bind
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.frontend.model import GeneratingModel
 from prefixserve.router.log_context import request_log
 from prefixserve.router.routing.balancer import Balancer
@@ -138,7 +141,7 @@ async def route(pipe, total, done):
         return [handshake]
 
     balancer = Balancer(POLICIES["predicted_time"], WORKER_INFO.identity.block_size)
-    meter = Meter(Instruments(CollectorRegistry()), model.name)
+    meter = GenerationMetrics(GenerationInstruments(CollectorRegistry()), model.name)
     dispatcher = GeneratorDispatcher(model, FailoverSettings(), balancer, discover, meter)
     operations = FixedOperations()
     operations.refusals = deque(maxlen=1)

@@ -106,11 +106,11 @@ def test_graphs_equal_eager_steps_of_the_same_shapes(model, dtype):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "spans", "shape"),
+    ("tokens", "chunks", "shape"),
     [(1, 1, (1, 1)), (2, 1, (6, 1)), (3, 3, (6, 4)), (16, 2, (16, 4)), (17, 2, (17, 2))],
 )
-def test_a_step_takes_the_smallest_bucket_that_holds_it(engine, tokens, spans, shape):
-    assert engine.runner.replays.fit(tokens, spans, False) == Shape(*shape)
+def test_a_step_takes_the_smallest_bucket_that_holds_it(engine, tokens, chunks, shape):
+    assert engine.runner.replays.fit(tokens, chunks, False) == Shape(*shape)
 
 
 def test_padding_writes_nothing_even_after_a_fuller_step(engine):
@@ -118,8 +118,8 @@ def test_padding_writes_nothing_even_after_a_fuller_step(engine):
     runner.submit(synthetic_step(runner.capacity, sequences=4, tokens=4)).result()
     runner.cache.fill_(7)
     tables = [tuple(array("i", [block]).tobytes() for block in own) for own in ((2, 3), (5, 6))]
-    spans = [QueryChunk([9] * 4, 0, tables[0]), QueryChunk([9] * 3, 0, tables[1])]
-    runner.submit(Step((), spans, ())).result()
+    chunks = [QueryChunk([9] * 4, 0, tables[0]), QueryChunk([9] * 3, 0, tables[1])]
+    runner.submit(Step((), chunks, ())).result()
     pages = runner.cache[0].unflatten(-1, (2, runner.capacity.block_size, -1))  # of one KV head
     written = (pages != 7).any(-1).any(1).nonzero().tolist()
     counts = {2: 4, 3: 4, 5: 3, 6: 3}
@@ -160,11 +160,11 @@ def waits_for_device():
 def test_a_step_waits_for_the_device_once_and_only_in_its_future(engine, shape, logprobs):
     runner = engine.runner
     step = synthetic_step(runner.capacity, *shape)
-    params = structs.replace(step.draws[0].params, logprobs=logprobs)
-    draws = [structs.replace(draw, params=params) for draw in step.draws]
+    params = structs.replace(step.sampling_requests[0].params, logprobs=logprobs)
+    sampling_requests = [structs.replace(draw, params=params) for draw in step.sampling_requests]
     fetch = mock.patch.object(Download, "wait", autospec=True, side_effect=Download.wait)
     with fetch as fetched, waits_for_device() as waits:
-        future = runner.submit(Step([(7, 8)], step.spans, draws))
+        future = runner.submit(Step([(7, 8)], step.chunks, sampling_requests))
         assert not waits and not fetched.called
         future.result()
     assert fetched.call_count == 1 and len(waits) <= 1

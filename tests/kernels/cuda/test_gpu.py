@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from prefixserve.kernels.choice import load_kernels
-from prefixserve.kernels.cuda.gpu import Gpu, Memory
+from prefixserve.kernels.cuda.gpu import Gpu, GpuMemory
 from prefixserve.kernels.interface import BackendUnavailable
 
 REPLACED = [
@@ -74,7 +74,7 @@ def test_a_raw_kernel_goes_to_torchs_stream_of_the_moment(cuda, monkeypatch):
 def test_memory_is_measured_from_a_reset_peak(cuda):
     cuda.max_memory_reserved.return_value, cuda.memory_reserved.return_value = 30, 20
     cuda.mem_get_info.return_value = (55, 80)
-    assert Gpu().measure(cuda.work) == Memory(total_bytes=80, available_bytes=75, peak_bytes=30)
+    assert Gpu().measure(cuda.work) == GpuMemory(total_bytes=80, available_bytes=75, peak_bytes=30)
     order = [name for name, _, _ in cuda.mock_calls]
     assert order.index("reset_peak_memory_stats") < order.index("work")
 

@@ -27,6 +27,6 @@ async def test_the_tenant_over_its_share_is_refused(routers):
         assert (len(loud), len(heavy)) == (8, 6)
         for stream in loud[:2]:
             stream.close()
-        await until(lambda: sum(host.requests for host in fleet.hosts.values()) == 12)
+        await until(lambda: sum(host.requests for host in fleet.servers.values()) == 12)
         assert not await fill(fleet.router, Tenant("loud"))
         assert (await fleet.finish(loud[-1])).finished

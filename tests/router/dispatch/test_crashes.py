@@ -102,7 +102,7 @@ async def test_a_suspect_that_leaves_gives_its_worker_back():
             await fleet.kill(await fleet.holder())
         engine = fleet.engines[await fleet.holder()]
         other = asyncio.create_task(fleet.router.generate(request("other"), None))
-        await until(lambda: sum(host.requests for host in fleet.hosts.values()) == 2)
+        await until(lambda: sum(host.requests for host in fleet.servers.values()) == 2)
         assert list(engine.jobs) == ["suspect/3"]
         suspect.close()
         assert (await fleet.finish(await other)).deltas[0].token_ids == answer(request())

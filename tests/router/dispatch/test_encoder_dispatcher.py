@@ -61,7 +61,7 @@ class FakeEncoder:
 class Rig:
     def __init__(self, workers=1, queue=1, **failover):
         self.calls, self._registry = [], CollectorRegistry()
-        self.hosts = [EncoderServer(f"e{n}", FakeEncoder(self.calls), 30) for n in range(workers)]
+        self.servers = [EncoderServer(f"e{n}", FakeEncoder(self.calls), 30) for n in range(workers)]
         self.router = EncoderDispatcher(
             EncoderSettings(model="m", workers=workers, max_waiting_requests=queue),
             FailoverSettings(**failover),
@@ -71,18 +71,18 @@ class Rig:
 
     async def __aenter__(self):
         self._found = [
-            link.make_handshake(await host.start("127.0.0.1", "node")) for host in self.hosts
+            link.make_handshake(await host.start("127.0.0.1", "node")) for host in self.servers
         ]
         await self.router.fleet.start()
         return self
 
     async def __aexit__(self, *_):
         self.router.fleet.stop()
-        await asyncio.gather(*(host.stop(0) for host in self.hosts))
+        await asyncio.gather(*(host.stop(0) for host in self.servers))
 
     async def add_worker(self):
-        self.hosts.append(EncoderServer(f"e{len(self.hosts)}", FakeEncoder(self.calls), 30))
-        self._found.append(link.make_handshake(await self.hosts[-1].start("127.0.0.1", "node")))
+        self.servers.append(EncoderServer(f"e{len(self.servers)}", FakeEncoder(self.calls), 30))
+        self._found.append(link.make_handshake(await self.servers[-1].start("127.0.0.1", "node")))
 
     async def send(self, request=REQUEST):
         """The client's task and the worker's call, once the request has arrived."""
@@ -134,7 +134,7 @@ async def test_requests_that_lost_two_workers_together_then_run_one_at_a_time():
             await rig.lose(calls - 1)
             await rig.add_worker()
         await until(lambda: len(rig.calls) == 5)
-        await until(lambda: rig.hosts[-1].requests == 2)  # the other has come, and waits
+        await until(lambda: rig.servers[-1].requests == 2)  # the other has come, and waits
         assert len(rig.calls) == 5
         await rig.lose(4)
         await rig.add_worker()
@@ -210,7 +210,7 @@ async def test_requests_go_to_the_shortest_queue_and_the_workers_entries_show_th
 async def test_a_draining_encoder_sends_the_whole_of_a_large_answer_before_it_stops():
     async with Rig() as rig:
         task, call = await rig.send()
-        stopping = asyncio.create_task(rig.hosts[0].stop(60))
+        stopping = asyncio.create_task(rig.servers[0].stop(60))
         await until(lambda: not rig.router.fleet.ready)
         call.answer.set_result(Encoded(np.ones((2048, 4096), np.float32), 7))
         assert (await task).rows.shape == (2048, 4096)

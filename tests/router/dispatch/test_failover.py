@@ -52,7 +52,7 @@ async def test_a_worker_that_falls_silent_loses_its_requests():
         frozen = fleet.engines.pop(stream.worker_id)
         frozen.step(2)
         del fleet.addresses[stream.worker_id]
-        fleet.hosts[stream.worker_id]._heartbeat.cancel()
+        fleet.servers[stream.worker_id]._heartbeat.cancel()
         assert (await fleet.finish(stream)).deltas[0].token_ids == answer(request())
 
 
@@ -123,7 +123,7 @@ async def test_a_worker_that_recovers_is_used_again():
 async def test_a_draining_worker_finishes_its_requests_and_gets_no_more():
     async with FakeFleet() as fleet:
         stream = await fleet.router.generate(request(prompt=range(200)), None)
-        stopping = asyncio.create_task(fleet.hosts[stream.worker_id].stop(60))
+        stopping = asyncio.create_task(fleet.servers[stream.worker_id].stop(60))
         await until(lambda: len(fleet.router.fleet.ready) == 1)
         later = await fleet.router.generate(request("later", prompt=range(200)), None)
         assert later.worker_id != stream.worker_id

@@ -56,7 +56,7 @@ async def test_a_draining_workers_peers_are_each_asked_once_for_a_share():
         leaving.drain()
         orders = [await first.next_command(), await second.next_command()]
         assert all(isinstance(order, TakeOver) and order.peer == leaving.peer for order in orders)
-        assert {(order.index, order.shares) for order in orders} == {(0, 2), (1, 2)}
+        assert {(order.index, order.num_successors) for order in orders} == {(0, 2), (1, 2)}
         await asyncio.sleep(0.05)  # several more reports
         assert not any(worker.received for worker in fleet.workers + fleet.prefillers)
 

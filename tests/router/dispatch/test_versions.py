@@ -67,7 +67,7 @@ class Fleet(FakeFleet):
     async def kill(self, name):
         del self.addresses[name]
         self.engines[name].alive = False
-        self.hosts[name]._hang_up()
+        self.servers[name]._hang_up()
         await until(lambda: name not in self.router.fleet.workers)
 
     async def begin(self, session, request):
@@ -214,16 +214,16 @@ async def test_a_worker_retires_only_if_its_successor_would_match_the_router(fol
     replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
     replica._model = FakeFleet().model.model_copy(update={"model": str(folder)})
     replica._worker_info, replica._grace_s = info_of(stored(folder)), 5
-    replica._host = mock.AsyncMock(healthy=True)
+    replica._server = mock.AsyncMock(healthy=True)
     old, new = stored(folder), renumber(folder)
     for wanted in (old, THEIRS):
         await replica.retire_if_outdated(wanted)
         await replica.check_health()
     await replica.retire_if_outdated(new)
-    await until(lambda: replica._host.stop.await_count)
+    await until(lambda: replica._server.stop.await_count)
     with pytest.raises(RuntimeError, match="has changed"):
         await replica.check_health()
-    replica._host.stop.assert_awaited_once_with(5)
+    replica._server.stop.assert_awaited_once_with(5)
 
 
 async def test_one_version_scores_all_the_pairs_of_a_call():
@@ -236,8 +236,8 @@ async def test_one_version_scores_all_the_pairs_of_a_call():
         worker.version.id = str(version)
         return EncoderServer(f"e{version}", worker, 30)
 
-    hosts = [host(1), host(2)]
-    found = [link.make_handshake(await each.start("127.0.0.1", "node")) for each in hosts]
+    servers = [host(1), host(2)]
+    found = [link.make_handshake(await each.start("127.0.0.1", "node")) for each in servers]
     router = EncoderDispatcher(
         EncoderSettings(model="fake", workers=2),
         FailoverSettings(),
@@ -249,5 +249,5 @@ async def test_one_version_scores_all_the_pairs_of_a_call():
         scored = await Reranker("fake", router.encode).score(["q"] * 9, ["d"] * 9, Limits())
     finally:
         router.stop()
-        await asyncio.gather(*(each.stop(0) for each in hosts))
+        await asyncio.gather(*(each.stop(0) for each in servers))
     assert scored.rows.flatten().tolist() in ([1] * 9, [2] * 9)

@@ -60,7 +60,7 @@ def test_matches_and_memory_equal_those_of_plain_sets(history):
         assert index.match(hashes) == {
             worker: expected_match(hashes, stored[worker], in_flight[worker]) for worker in "xyz"
         }
-        assert index.promised_blocks(worker) == len(set().union(*in_flight[worker]))
+        assert index.in_flight_blocks(worker) == len(set().union(*in_flight[worker]))
         for block in hashes:
             prompts = [prompt for each in in_flight.values() for prompt in each]
             assert index.in_flight_prompts(block) == sum(block in prompt for prompt in prompts)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefixserve.kernels.cuda.backend import CudaKernels
-from prefixserve.kernels.cuda.gpu import Gpu, Memory
+from prefixserve.kernels.cuda.gpu import Gpu, GpuMemory
 
 from .interpreter import interpret
 from .process import Process
@@ -30,7 +30,7 @@ class EmulatedGpu(Gpu):
         self.processors = processors
         self.warp_groups = True
         self.replays = 0
-        self.memory = Memory(total_bytes=0, available_bytes=0, peak_bytes=0)
+        self.memory = GpuMemory(total_bytes=0, available_bytes=0, peak_bytes=0)
         self._process = cache(partial(Process, missing_barrier=missing_barrier))
         self._seeds = count()
         self._addressed = []

@@ -9,7 +9,10 @@ from random import Random
 from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import ModelSettings
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
 from prefixserve.workers.common.protocol.hashing import WorkerIdentity
@@ -123,7 +126,7 @@ class Router:
             fleet.failover,
             balancer,
             partial(fleet.discover, False),
-            Meter(Instruments(self.registry), settings.name),
+            GenerationMetrics(GenerationInstruments(self.registry), settings.name),
             partial(fleet.discover, True) if settings.prefill_workers else None,
         )
         self.process.create_task(self._start(restarted))

@@ -52,11 +52,11 @@ def _check_worker(worker):
 def _check_reservations(router):
     dispatcher, balancer = router.dispatcher, router.dispatcher.balancer
     assert not dispatcher._parked and not balancer._snapshots
-    assert balancer._accounts.keys() == {each.id for each in dispatcher.connections()}
+    assert balancer._ledgers.keys() == {each.id for each in dispatcher.connections()}
     for worker in dispatcher.connections():
-        load = balancer._accounts[worker.id].load
+        load = balancer._ledgers[worker.id].load
         reserved = worker.requests, balancer.in_flight(worker.id), load.waiting, load.blocks_used
-        reserved += load.running, load.prefill_tokens, balancer.index.promised_blocks(worker.id)
+        reserved += load.running, load.prefill_tokens, balancer.index.in_flight_blocks(worker.id)
         assert not any(reserved), f"{router.name} has reservations at {worker.id}: {reserved}"
 
 

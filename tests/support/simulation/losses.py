@@ -44,23 +44,23 @@ class WatchedDispatcher(GeneratorDispatcher):
             return "after worker_wait_s"
         return None
 
-    def heard(self, worker, update):
+    def on_update(self, worker, update):
         for output in update.outputs:  # An engine that has stopped refuses its requests.
-            was_returned = worker.trial is not None
+            was_returned = worker.quarantined is not None
             if isinstance(output.error, Unavailable) and not was_returned:
                 self._note_loss(worker, output.request_id)
-        super().heard(worker, update)
+        super().on_update(worker, update)
         self._note_outage()
 
-    def lost(self, worker):
+    def on_lost(self, worker):
         for attempt_id in worker.requests:
             self._note_loss(worker, attempt_id)
         self._note_outage()
-        super().lost(worker)
+        super().on_lost(worker)
 
     def _note_loss(self, worker, attempt_id):
         if state := worker.requests.get(attempt_id):
-            was_quarantined = worker.trial == attempt_id and not worker.draining
+            was_quarantined = worker.quarantined == attempt_id and not worker.draining
             self._losses[state.request_id].append(
                 Loss(state.transcript.tokens, worker.draining, was_quarantined)
             )

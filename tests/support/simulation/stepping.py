@@ -104,7 +104,7 @@ class SteppedLoop(EngineLoop):
             return
         assert_references_are_exact(engine)
         steps = engine.runner.steps[before:]
-        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.spans)
+        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.chunks)
         work_s = (len(steps) * STEP_S + tokens * TOKEN_S) * self._rng.uniform(0.7, 1.3)
         self._empty_turns = 0 if steps or engine.tiers.busy else self._empty_turns + 1
         assert self._empty_turns < MAX_EMPTY_TURNS, "the engine spins, and runs nothing"

@@ -41,7 +41,7 @@ def steps_until(engine, request, meanwhile=lambda: None):
 
 
 def last_fed(engine):
-    return [len(chunk.tokens) for chunk in engine.runner.steps[-1].spans]
+    return [len(chunk.tokens) for chunk in engine.runner.steps[-1].chunks]
 
 
 @pytest.mark.parametrize("tenant", [ANN, BOB])
@@ -166,7 +166,7 @@ def test_a_heavy_tenants_rows_sit_out_a_quiet_ones_prompt_and_no_answer_changes(
     add(engine, 5, tenant=BOB)
     while not engine.idle:
         merge(outputs, engine.step())
-    assert [5] in [[len(chunk.tokens) for chunk in step.spans] for step in engine.runner.steps]
+    assert [5] in [[len(chunk.tokens) for chunk in step.chunks] for step in engine.runner.steps]
     assert [outputs[each.id].deltas for each in loud] == [
         each.deltas for each in run(engine_with(), *loud)
     ]
@@ -181,10 +181,10 @@ def test_the_load_tells_of_each_tenants_queue():
 
 
 def test_steps_last_alike_however_deep_a_prompt_is():
-    rates, pace, start, durations = Rates(0.02, 1e-3, 3e-7, 0), ChunkSizer(512), 0, []
+    rates, chunk_sizer, start, durations = Rates(0.02, 1e-3, 3e-7, 0), ChunkSizer(512), 0, []
     while start < 16_000:
-        pace.begin(rates, 0)
-        tokens = pace.chunk(start, 512)
+        chunk_sizer.begin(rates, 0)
+        tokens = chunk_sizer.chunk(start, 512)
         pairs = sum(range(start, start + tokens))
         durations.append(rates.step_s + tokens * rates.token_s + pairs * rates.pair_s)
         start += tokens
@@ -192,12 +192,12 @@ def test_steps_last_alike_however_deep_a_prompt_is():
 
 
 def test_short_steps_waste_a_bounded_part_of_the_time():
-    pace, total_s, short_steps = ChunkSizer(512), 0.0, 0
+    chunk_sizer, total_s, short_steps = ChunkSizer(512), 0.0, 0
     for _ in range(5000):
-        pace.begin(Rates(0.02, 1e-3, 0, 0), 0)
-        pace.spend(0, 10)
-        is_short = pace.leaves_out(500)
-        pace.spend(0, 0 if is_short else 500)
-        pace.end()
+        chunk_sizer.begin(Rates(0.02, 1e-3, 0, 0), 0)
+        chunk_sizer.spend(0, 10)
+        is_short = chunk_sizer.leaves_out(500)
+        chunk_sizer.spend(0, 0 if is_short else 500)
+        chunk_sizer.end()
         total_s, short_steps = total_s + (0.03 if is_short else 0.53), short_steps + is_short
     assert 0.03 < short_steps * 0.02 / total_s < 0.05

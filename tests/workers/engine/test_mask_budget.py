@@ -54,7 +54,7 @@ class Worker:
     @property
     def now_s(self):
         steps = self.engine.runner.steps
-        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.spans)
+        tokens = sum(len(chunk.tokens) for step in steps for chunk in step.chunks)
         return self.mask_s + STEP_S * len(steps) + TOKEN_S * tokens
 
     def add(self, tenant, mask_s=None, prompts=1, max_tokens=12, **fields):
@@ -127,7 +127,7 @@ def test_usual_schemas_never_sit_a_step_out(monkeypatch, overlaps):
     def steps(mask_s):
         worker = Worker(monkeypatch, overlaps)
         worker.finish(worker.add("a", mask_s, 15, n=4) + worker.add("b", mask_s, 15, n=4))
-        return [len(step.spans) for step in worker.engine.runner.steps]
+        return [len(step.chunks) for step in worker.engine.runner.steps]
 
     assert steps(USUAL_S) == steps(None)
 

@@ -19,7 +19,7 @@ def submit(engine, *requests):
 
 
 def fed(engine):
-    return [[len(chunk.tokens) for chunk in step.spans] for step in engine.runner.steps]
+    return [[len(chunk.tokens) for chunk in step.chunks] for step in engine.runner.steps]
 
 
 def cached(engine, prompt, max_tokens=1, **fields):

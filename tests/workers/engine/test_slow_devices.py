@@ -50,7 +50,7 @@ def prompts(count, length, max_tokens):
 
 def steps_of(engine):
     return [
-        StepWork(sum(len(chunk.tokens) for chunk in step.spans), 0, *StepWork.of(step)[2:])
+        StepWork(sum(len(chunk.tokens) for chunk in step.chunks), 0, *StepWork.of(step)[2:])
         for step in engine.runner.steps
     ]
 

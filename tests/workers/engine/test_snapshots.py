@@ -56,7 +56,7 @@ def test_accepted_drafts_leave_snapshots_and_take_no_slot_each():
     engine = engine_with(drafters=[LookupDrafter(None)])
     run(engine, make_request(prompt, 60, prediction=tuple(answer)))
     assert engine.stats.accepted_drafts > 30
-    for chunk in (step.spans[0] for step in engine.runner.steps):
+    for chunk in (step.chunks[0] for step in engine.runner.steps):
         assert all((chunk.start + count) % 4 == 0 for count, _ in chunk.state.snapshots)
     assert cached(engine, make_request(prompt + answer + text(1, 9))) == [80]
 
@@ -90,7 +90,7 @@ def test_running_sequences_take_the_slots_of_all_snapshots():
     engine = engine_with(states=4)
     run(engine, conversation(0))
     run(engine, *(make_request(text(seed, 9), 20) for seed in range(6)))
-    assert max(len(step.spans) for step in engine.runner.steps) == 4
+    assert max(len(step.chunks) for step in engine.runner.steps) == 4
     assert engine.stats.preemptions == 0
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
-from prefixserve.workers.models.encoders.recipe import Usage, read_recipe
+from prefixserve.workers.models.encoders.recipe import EncoderConfig, read_recipe
 from prefixserve.workers.models.tensor_names import check_vision_tensor_names
 from support.decoder_encoders import save_embedding_gemma, save_qwen3_reranker
 from support.encoders import edit_json
@@ -35,7 +35,7 @@ def assert_check_and_load_refuse(folder, hub, message):
     push(hub, folder)
     for model in (str(folder), REPO):
         with pytest.raises(ModelError, match=message):
-            Usage(Checkpoint.open(model, weights=False)).check_can_load()
+            EncoderConfig(Checkpoint.open(model, weights=False)).check_can_load()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     with pytest.raises(ModelError, match=message):
         read_recipe(Checkpoint.open(str(folder)))
@@ -65,7 +65,7 @@ def test_a_tensor_that_a_towers_layer_would_ignore_is_refused(tiny_vision_model,
 
 def test_a_sound_dense_module_passes_with_no_download(hub, tmp_path_factory):
     push(hub, save_embedding_gemma(tmp_path_factory.mktemp("embedder")))
-    Usage(Checkpoint.open(REPO, weights=False)).check_can_load()
+    EncoderConfig(Checkpoint.open(REPO, weights=False)).check_can_load()
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 

@@ -218,7 +218,7 @@ def test_steps_with_images_give_the_same_results_on_a_second_runner(start, ask, 
     pair = engine.runner = RunnerPair(engine.runner, start(max_step_tokens=50).runner)
     outputs = run(engine, ask(A, "and", B, "?", n=2), ask("See", B, "!"), ask("Text"))
     assert not any(output.error for output in outputs)
-    named = [rows for step in pair.steps for chunk in step.spans for rows in chunk.images]
+    named = [rows for step in pair.steps for chunk in step.chunks for rows in chunk.images]
     assert len({rows.image for rows in named}) == 2 and any(rows.first for rows in named)
 
 

@@ -40,14 +40,14 @@ def test_encoded_steps_give_the_same_results_on_a_second_runner(start, tiny_mode
     ]
     assert not any(output.error for output in run(engine, *requests))
 
-    spans = [chunk for step in pair.steps for chunk in step.spans]
-    draws = [request for step in pair.steps for request in step.draws]
-    assert {chunk.adapter for chunk in spans} == {None, *(each.digest for each in adapters)}
+    chunks = [chunk for step in pair.steps for chunk in step.chunks]
+    sampling_requests = [request for step in pair.steps for request in step.sampling_requests]
+    assert {chunk.adapter for chunk in chunks} == {None, *(each.digest for each in adapters)}
     rows = [step.decodes for step in pair.steps]
     assert any(each.num_tokens > len(each) for each in rows), "no decoding row had drafts"
     constraints = [constraint for each in rows for constraint in each.constraints.values()]
     for field in ("history", "masks"):
-        assert any(getattr(request, field) for request in draws)
+        assert any(getattr(request, field) for request in sampling_requests)
         assert any(getattr(constraint, field) for constraint in constraints)
     assert any(step.copies for step in pair.steps) and any(
         step.prompt_logprobs_requests for step in pair.steps
@@ -57,7 +57,7 @@ def test_encoded_steps_give_the_same_results_on_a_second_runner(start, tiny_mode
 def test_a_result_outlasts_the_next_submission(start):
     runner = start().runner
     one = synthetic_step(runner.capacity, sequences=1, tokens=4)
-    steps = [replace(one, spans=[replace(one.spans[0], tokens=[n] * 4)]) for n in (5, 90, 200)]
+    steps = [replace(one, chunks=[replace(one.chunks[0], tokens=[n] * 4)]) for n in (5, 90, 200)]
     in_turn = [runner.submit(step).result() for step in steps]
     futures = [runner.submit(step) for step in steps]
     assert [future.result() for future in futures] == in_turn

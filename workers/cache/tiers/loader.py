@@ -83,7 +83,7 @@ class PrefixLoader:
             self._to_prefetch.remove(load)
         return load
 
-    def holds_back(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
+    def must_wait_for_load(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
         """Return whether a request should wait for a transfer, and begin one if that pays."""
         load = self.requests[key]
         if load in self._to_prefetch:

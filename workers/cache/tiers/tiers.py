@@ -102,12 +102,12 @@ class Tiers:
         for tier in self._tiers.values():
             tier.on_request_end(ended)
 
-    def holds_back(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
+    def must_wait_for_load(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
         """Return whether a waiting request should wait for a load, and start one if that pays.
 
         The request may reuse the blocks with these `hashes`, and the device has the first `hits`.
         """
-        return self.loader.holds_back(key, hashes, hits)
+        return self.loader.must_wait_for_load(key, hashes, hits)
 
     def expected_blocks(self, key: Hashable, hits: int) -> int:
         """Return how many blocks a request will reuse: its `hits`, or more once a load fits."""
@@ -117,7 +117,7 @@ class Tiers:
         """Return how long a request's loads have taken."""
         return self.loader.requests[key].loaded_s
 
-    def give_way(self) -> bool:
+    def release_blocks(self) -> bool:
         """Unpin some device blocks for a running request. Return whether there were any."""
         if any(tier.release_blocks() for tier in self._tiers.values()):
             return True

@@ -93,7 +93,7 @@ class TakeOver(Command):
 
     peer: Peer
     index: int = 0
-    shares: int = 1
+    num_successors: int = 1
 
 
 class Reset(Command):
@@ -116,7 +116,7 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     reset: str | None = None  # the id of a finished `Reset`, whose evictions have been reported
     # Comes with a report: the id of the quarantined request that is running, "" while the worker
     # is being emptied for one, or None.
-    trial: str | None = None
+    quarantined: str | None = None
     crash: str | None = None  # sent last: a digest of the exception that ended the engine
 
 
@@ -128,4 +128,4 @@ class EncoderUpdate(Struct, omit_defaults=True):
     request_id: str | None = None  # comes with one of the two fields below
     answer: Encoded | None = None
     error: RequestError | None = None
-    trial: str | None = None  # as in `GeneratorUpdate`
+    quarantined: str | None = None  # as in `GeneratorUpdate`

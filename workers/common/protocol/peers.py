@@ -52,8 +52,8 @@ class GetHottest(PeerRequest):
     """
 
     index: int
-    shares: int
-    most_blocks: int
+    num_successors: int
+    max_blocks: int
 
 
 class Hottest(Struct):

@@ -42,7 +42,7 @@ class Stops:
 class Bans:
     """Tokens and token sequences that an answer may not contain."""
 
-    all_but: tuple[int, ...] = ()  # if there are any, only these tokens may be sampled
+    allowed_ids: tuple[int, ...] = ()  # if there are any, only these tokens may be sampled
     runs: tuple[tuple[int, ...], ...] = ()  # token sequences that an answer may not complete
 
 

@@ -44,7 +44,7 @@ class Capacity:
                 total += min(full, num_sequences * ((window + self.step_tokens) // size + 3))
         return total
 
-    def most_new_tokens(self, prompt_tokens: int, num_sequences: int) -> int:
+    def max_new_tokens(self, prompt_tokens: int, num_sequences: int) -> int:
         """Return the largest `max_tokens` that fits, or -1 if the prompt itself does not."""
         lengths = range(self.context_tokens - prompt_tokens + 1)
         fitting = bisect_right(

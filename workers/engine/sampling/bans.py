@@ -25,8 +25,8 @@ class TokenFilter:
         self._banned_by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for run in bans.runs:
             self._banned_by_prefix[run[:-1]].append(run[-1])
-        self._allowed = np.full(32 * -(-vocabulary // 32), not bans.all_but)
-        self._allowed[list(bans.all_but)] = True
+        self._allowed = np.full(32 * -(-vocabulary // 32), not bans.allowed_ids)
+        self._allowed[list(bans.allowed_ids)] = True
         self._allowed[self._banned_by_prefix.pop((), [])] = False
         self._allowed_bits = np.packbits(self._allowed, bitorder="little")
         self._prefix_lengths = {len(prefix) for prefix in self._banned_by_prefix}

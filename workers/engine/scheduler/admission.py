@@ -131,7 +131,7 @@ class TierLoadGate:
 
     def is_ready(self, candidate: Candidate) -> bool:
         seq_group, hit_blocks = candidate.seq_group, candidate.hit_blocks
-        if self._tiers.holds_back(seq_group, candidate.hashes, hit_blocks):
+        if self._tiers.must_wait_for_load(seq_group, candidate.hashes, hit_blocks):
             return False
         expected_blocks = self._tiers.expected_blocks(seq_group, hit_blocks)
         seq_group.expected_tokens = expected_blocks * candidate.block_size

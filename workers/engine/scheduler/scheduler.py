@@ -66,7 +66,7 @@ class Scheduler:
         self.waiting: list[SequenceGroup] = []  # oldest first
         self.decoding = DecodingBatch(capacity)
         self.sequence_budget = SequenceBudget(capacity)
-        self.pace = ChunkSizer(capacity.step_tokens)
+        self.chunk_sizer = ChunkSizer(capacity.step_tokens)
         self.fair_queue = FairQueue(capacity.step_tokens, admission)
         self.mask_budget = MaskBudget()
         self.preemptions = 0
@@ -120,12 +120,12 @@ class Scheduler:
                 self._feed(seq_group, plan, step_tokens)
         begun = [each for each in begun if each.running]
 
-        self.pace.begin(rates, step_tokens - plan.budget)
+        self.chunk_sizer.begin(rates, step_tokens - plan.budget)
         has_prompts = bool(begun or self.waiting)
         if has_prompts:
             admits = self.preemptions == preemptions_before
             self._schedule_prefills(PrefillRound(plan, begun, self.waiting, admits))
-        self.pace.end()
+        self.chunk_sizer.end()
         self.fair_queue.charge_step(has_prompts)
         return plan
 
@@ -284,7 +284,7 @@ class Scheduler:
             self._free_blocks(plan)
 
     def _free_blocks(self, plan: StepPlan) -> None:
-        if not self.tiers.give_way():
+        if not self.tiers.release_blocks():
             self._preempt(victim_of_pressure(self.running), plan)
 
     def _preempt(self, seq_group: SequenceGroup, plan: StepPlan) -> None:
@@ -351,7 +351,7 @@ class Scheduler:
         """Plan the next chunk of a running prompt, and charge it to the tenant of `payer`."""
         plan = prefills.plan
         start = seq_group.sequences[0].computed
-        max_tokens = self.pace.chunk(start, min(seq_group.unfed_tokens(), plan.budget))
+        max_tokens = self.chunk_sizer.chunk(start, min(seq_group.unfed_tokens(), plan.budget))
         if not max_tokens:
             return
         preemptions_before = self.preemptions
@@ -369,7 +369,7 @@ class Scheduler:
         candidate = Candidate(seq_group, self.capacity.block_size)
         if all(gate.is_ready(candidate) for gate in gates):
             wanted_tokens = min(seq_group.unfed_tokens(), plan.budget)
-            max_tokens = self.pace.chunk(candidate.hit_tokens, wanted_tokens)
+            max_tokens = self.chunk_sizer.chunk(candidate.hit_tokens, wanted_tokens)
             prefills.admits = max_tokens > 0 and self._admit(prefills, candidate, max_tokens)
         elif leader := candidate.waits_for:
             # If request A needs a block that B is computing, A's share of the step goes to B.
@@ -396,7 +396,7 @@ class Scheduler:
                 return False
             self._preempt(victim, plan)
             # The blocks that were freed may let a load from a tier begin.
-            if self.tiers.holds_back(seq_group, candidate.hashes, candidate.hit_blocks):
+            if self.tiers.must_wait_for_load(seq_group, candidate.hashes, candidate.hit_blocks):
                 return False
         prefills.add_admitted(seq_group)
         self._charge_prefill(prefills, seq_group, seq_group, first_chunk, max_tokens)
@@ -447,7 +447,7 @@ class Scheduler:
         for joining in [*(each for each in prefills.begun if each.running), seq_group]:
             rows += joining.request.num_sequences
             context_tokens += joining.request.num_sequences * len(joining.sequences[0].tokens)
-        return not self.running or self.pace.can_decode(rows, context_tokens)
+        return not self.running or self.chunk_sizer.can_decode(rows, context_tokens)
 
     def _unfair_victim(
         self, seq_group: SequenceGroup, size: Size = size_in_sequences
@@ -468,7 +468,7 @@ class Scheduler:
         chunks = zip(plan.sequences[first_chunk:], plan.counts[first_chunk:], strict=True)
         tokens = sum([size for sequence, size in chunks if sequence.seq_group is seq_group])
         prefills.fed[seq_group] = seq_group.running and max_tokens >= seq_group.unfed_tokens()
-        self.pace.spend(seq_group.sequences[0].computed, tokens)
+        self.chunk_sizer.spend(seq_group.sequences[0].computed, tokens)
         self.fair_queue.charge_prefill(payer, tokens)
 
     def _should_put_off(self, prefills: PrefillRound, later: SequenceGroup) -> bool:
@@ -476,7 +476,7 @@ class Scheduler:
         tokens = prefills.delaying_tokens(later, self.capacity.step_tokens)
         if tokens is None or not (prefills.admits or later.running):
             return False
-        return self.pace.leaves_out(min(tokens, prefills.plan.budget))
+        return self.chunk_sizer.leaves_out(min(tokens, prefills.plan.budget))
 
     def _should_pause_decoding(self, prefills: PrefillRound) -> bool:
         """Return whether a heavy tenant's rows should skip a step for a light one's prompts."""
@@ -485,6 +485,6 @@ class Scheduler:
         rows = len(self.decoding)
         if _LIGHT_TENANT_RATIO * self.fair_queue.sequences_of(prefills.fed) > rows:
             return False
-        return prefills.drains_its_tenants() and self.pace.leaves_out(
+        return prefills.drains_its_tenants() and self.chunk_sizer.leaves_out(
             rows, self.decoding.context_tokens
         )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from huggingface_hub.errors import StrictDataclassError
 
-from ....configs.base import Checkpointed
+from ....configs.base import CheckpointSettings
 from ...common.protocol.version import FrontendVersion, ModelVersion
 from . import hub
 from .digest import digest_files, digest_value
@@ -63,7 +63,7 @@ class Checkpoint:
         self.watch.add(self._small_files())
 
     @staticmethod
-    def of(settings: Checkpointed, *, weights: bool = True) -> "Checkpoint":
+    def of(settings: CheckpointSettings, *, weights: bool = True) -> "Checkpoint":
         """Open the model that `settings` names, with its revision and its config overrides."""
         opened = Checkpoint.open(settings.model, settings.revision, weights=weights)
         return replace(opened, overrides=settings.hf_overrides)

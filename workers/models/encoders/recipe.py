@@ -19,7 +19,7 @@ from .modules import (
 from .pairs import PairPrompt, answer_token_ids, answer_weight, output_weight_name
 
 
-class Usage:
+class EncoderConfig:
     """What an encoder's JSON files say about its task, prompts, pooling and length.
 
     Building it refuses what cannot be served, and reads no weights.
@@ -155,7 +155,7 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
     Without sentence-transformers files, a classifier or a language model reranks, and any other
     model embeds by mean pooling.
     """
-    config = Usage(checkpoint)
+    config = EncoderConfig(checkpoint)
     config.check_tensor_names()
     pair_prompt = None
     if config.answers_yes_or_no:
@@ -191,7 +191,7 @@ def _read_optional_json(path: Path) -> dict:
     return read_json(path) if path.is_file() else {}
 
 
-def _embedding_head(config: Usage) -> Head:
+def _embedding_head(config: EncoderConfig) -> Head:
     dimensions = len(config.poolings) * config.checkpoint.config.hidden_size
     steps = [
         dense(module) if module.kind == "Dense" else normalize for module in config.modules[1:]
@@ -202,7 +202,7 @@ def _embedding_head(config: Usage) -> Head:
     return Head(config.poolings, steps, dimensions)
 
 
-def _classifier_head(config: Usage) -> Head:
+def _classifier_head(config: EncoderConfig) -> Head:
     files = SafetensorsFiles(config.checkpoint)
     steps = [
         Dense(
@@ -217,14 +217,14 @@ def _classifier_head(config: Usage) -> Head:
     return Head(["cls"], steps, dimensions=1)
 
 
-def _yes_or_no_head(config: Usage) -> Head:
+def _yes_or_no_head(config: EncoderConfig) -> Head:
     weight = answer_weight(config.checkpoint, *config.answer_token_ids())
     return Head(
         ["lasttoken"], [Dense(weight, None, activation(_score_activation(config)))], dimensions=1
     )
 
 
-def _score_activation(config: Usage) -> str:
+def _score_activation(config: EncoderConfig) -> str:
     """Return the name of the activation that turns a reranker's logit into its score."""
     raw_config = config.checkpoint.raw_config
     return (

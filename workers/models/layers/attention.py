@@ -44,15 +44,15 @@ class Attention(Sublayer):
         return CacheSpec(self.heads.kv, self.heads.size, self.window, bool(self.heads.latent))
 
     def can_split(self, rank: Rank) -> bool:
-        return rank.can_share(self.heads.queries, self.heads.kv)
+        return rank.can_shard(self.heads.queries, self.heads.kv)
 
     def split(self, rank: Rank) -> None:
         self._split_projection(rank)
         self.output.split(rank, gathers_inputs=True)
         if self.sinks:
             self.sinks.rank = rank
-        queries = len(rank.share(self.heads.queries))
-        kv = len(rank.share(self.heads.kv))
+        queries = len(rank.shard(self.heads.queries))
+        kv = len(rank.shard(self.heads.kv))
         self.heads = replace(self.heads, queries=queries, kv=kv)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
@@ -150,7 +150,7 @@ class ProjectionNormedAttention(Attention):
             targets = projected.unflatten(1, (-1, size)).split(counts, 1)
             for section, target in zip(sections, targets, strict=True):
                 heads = section.unflatten(1, (-1, size))
-                shard = forward.exchange.rank.share(heads.shape[1])
+                shard = forward.exchange.rank.shard(heads.shape[1])
                 forward.kernels.copy_heads(heads[:, shard.start : shard.stop], target)
 
 

@@ -19,7 +19,7 @@ class VocabularyShard:
         self._kernels = workspace.kernels
         self._exchange = workspace.exchange
         rank = self._exchange.rank if self._exchange else Rank()
-        self.token_ids = rank.share(vocabulary)
+        self.token_ids = rank.shard(vocabulary)
         if self._exchange:
             count = workspace.step_tokens
             self._rows = workspace.shared("rows", lambda: torch.zeros(count, dtype=torch.int32))

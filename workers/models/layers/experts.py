@@ -115,7 +115,7 @@ class Experts(Sublayer):
             sections = [(size, 1)] * (self.up.outputs // size)  # the gate, if any, and up
             up_rows = rank_rows(rank, *sections)
             down_rows = rank_rows(rank, (self.down.outputs, 1))
-            self._inner_shard = workspace.scratch("own_inner", chosen * len(rank.share(size)))
+            self._inner_shard = workspace.scratch("own_inner", chosen * len(rank.shard(size)))
             self._inner = workspace.scratch("experts_inner", chosen * size)
         up = stack(source.experts(self.up, up_rows), self.up.count)
         down = stack(source.experts(self.down, down_rows), self.down.count)

@@ -22,7 +22,7 @@ def rank_rows(rank: Rank, *sections: Section) -> Tensor:
     rows = []
     start = 0
     for count, size in sections:
-        heads = rank.share(count)
+        heads = rank.shard(count)
         rows.append(start + torch.arange(heads.start * size, heads.stop * size))
         start += count * size
     return torch.cat(rows)

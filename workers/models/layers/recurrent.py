@@ -59,7 +59,7 @@ class Recurrent(Sublayer):
         return super().weight_shapes() | parameters
 
     def can_split(self, rank: Rank) -> bool:
-        return rank.can_share(self.shape.heads, self.shape.groups)
+        return rank.can_shard(self.shape.heads, self.shape.groups)
 
     def split(self, rank: Rank) -> None:
         shape = self.shape
@@ -70,8 +70,8 @@ class Recurrent(Sublayer):
         self._rank_heads = rank_rows(rank, (shape.heads, 1))
         if not self._norm_crosses_ranks:
             self._rank_values = rank_rows(rank, self._value_section)
-        groups = len(rank.share(shape.groups))
-        heads = len(rank.share(shape.heads))
+        groups = len(rank.shard(shape.groups))
+        heads = len(rank.shard(shape.heads))
         self.shape = replace(shape, groups=groups, heads=heads)
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:

@@ -19,5 +19,5 @@ class Vector(Module):
         return {self.name: (self.size,)}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        shard = self.rank.share(self.size)
+        shard = self.rank.shard(self.size)
         self.values = source.vector(self.name, self.size)[shard.start : shard.stop].clone()

@@ -5,7 +5,7 @@ import torch
 from ....kernels.interface import Kernels
 from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .gguf.source import GgufSource, stored_dtype
-from .packing import AT_LOAD, Packer
+from .packer import AT_LOAD, Packer
 from .safetensors import SafetensorsFiles, SafetensorsSource
 from .source import WeightSource
 

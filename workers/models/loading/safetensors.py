@@ -11,7 +11,7 @@ from torch import Tensor
 from ....kernels.linear import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
 from ..checkpoint import Checkpoint, ModelError, hub
-from .packing import Packer
+from .packer import Packer
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
 from .source import OUTPUT_LAYER, ExpertWeights, Rows, WeightSource

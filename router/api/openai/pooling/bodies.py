@@ -43,7 +43,7 @@ async def encoder_for(
 ) -> Kind:
     """Return the encoder that `Catalog.encoder` finds, bound to the request's tenant."""
     model = await context_of(http).catalog.encoder(name, kind, preferred)
-    return model.serving(http.state.tenant)
+    return model.for_tenant(http.state.tenant)
 
 
 async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) -> Encoded:

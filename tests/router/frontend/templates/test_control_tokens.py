@@ -18,7 +18,7 @@ from prefixserve.workers.common.marked_encoder import MarkedEncoder
 from prefixserve.workers.common.protocol.encoding import RerankRequest
 from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.common.protocol.requests import Tenant
-from prefixserve.workers.embedding.limits import Limit
+from prefixserve.workers.embedding.limits import TokenLimit
 from prefixserve.workers.embedding.prompted_pairs import PromptedPairs
 from prefixserve.workers.models.encoders.pairs import PairPrompt
 from support.api_server import ApiServer, generating_model
@@ -192,9 +192,9 @@ def test_a_rerankers_texts_stay_text_and_are_cut_as_text():
     prompt = PairPrompt(START, (START, START), START, END)
     pairs = PromptedPairs(tokenizer.backend_tokenizer, prompt, None)
     request, text = RerankRequest(END, [END], None, END), as_text(END)
-    [whole] = pairs.rows(request, "", Limit(512, truncates=False))
+    [whole] = pairs.rows(request, "", TokenLimit(512, truncates=False))
     assert whole == [1, *text, 1, *text, 1, *text, 2]
-    [cut] = pairs.rows(request, "", Limit(len(text) + 10, truncates=True))
+    [cut] = pairs.rows(request, "", TokenLimit(len(text) + 10, truncates=True))
     assert cut == [1, *text, 1, *text[:3], 1, *text[:3], 2]
 
 

@@ -104,7 +104,7 @@ def test_a_long_step_before_the_first_read_is_no_stall(tiny_model, disk):
     reused(tiny_model, request := make_request(PROMPT, 1), **disk)
     engine = tiered_engine(tiny_model, **disk)
     engine.add(search := engine.prepare(request))
-    assert engine.tiers.holds_back(search.seq_group, search.seq_group.prompt_hashes, 0)
+    assert engine.tiers.must_wait_for_load(search.seq_group, search.seq_group.prompt_hashes, 0)
     [transfer] = engine.tiers.loader.transfers
     transfer._clock = lambda: time.monotonic() + 60
     run(engine)

@@ -65,7 +65,7 @@ def test_a_preempted_request_swaps_and_computes_no_full_block_again(tiny_model):
     submit = engine.runner.submit
 
     def counting(step):
-        fed.append(len(step.decodes) + sum(len(span.tokens) for span in step.spans))
+        fed.append(len(step.decodes) + sum(len(chunk.tokens) for chunk in step.chunks))
         return submit(step)
 
     engine.runner.submit = counting

@@ -8,7 +8,10 @@ from prometheus_client import CollectorRegistry
 
 from prefixserve.configs.settings import FailoverSettings, ModelSettings
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
-from prefixserve.router.dispatch.telemetry.generation_metrics import Instruments, Meter
+from prefixserve.router.dispatch.telemetry.generation_metrics import (
+    GenerationInstruments,
+    GenerationMetrics,
+)
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.common.protocol.peers import Fetch
@@ -81,7 +84,10 @@ def test_a_draining_worker_hands_over_and_routers_follow_every_tier(tiny_model, 
     handshakes, requests = [], [make_request([token] * 50, 20) for token in (5, 6)]
 
     async def connect():
-        balancer, meter = Balancer(predicted_time, 16), Meter(Instruments(CollectorRegistry()), "m")
+        balancer, meter = (
+            Balancer(predicted_time, 16),
+            GenerationMetrics(GenerationInstruments(CollectorRegistry()), "m"),
+        )
         settings = ModelSettings(model="tiny"), FailoverSettings()
         router = GeneratorDispatcher(
             *settings, balancer, lambda: asyncio.sleep(0, handshakes), meter

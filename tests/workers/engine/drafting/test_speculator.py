@@ -151,7 +151,7 @@ def test_a_draft_model_shares_the_noise_so_that_samples_are_accepted():
 def test_a_draft_model_stops_at_its_own_context_limit():
     runner, drafter = model_drafter(Capacity(20, 4, 64, 99, 4))
     assert 40 < steps_of(fake_engine(ROOMY, [drafter]))[0] < 60
-    assert max(s.start + len(s.tokens) for step in runner.steps for s in step.spans) <= 20
+    assert max(s.start + len(s.tokens) for step in runner.steps for s in step.chunks) <= 20
 
 
 def test_a_draft_model_as_slow_as_the_target_is_never_run():
@@ -166,7 +166,7 @@ def test_drafts_are_refused_inside_a_reasoning_block():
     steps_of(engine, temperature=1.0)
     seen = set()
     for step in engine.runner.steps:
-        [chunk], [request] = step.spans, step.draws
+        [chunk], [request] = step.chunks, step.sampling_requests
         so_far = (PROMPT + right)[: chunk.start + len(chunk.tokens) - request.drafts]
         inside = [token for token in (5, *so_far) if token >= 4][-1] == 4
         seen.add((inside, request.drafts > 0))

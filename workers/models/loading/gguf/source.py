@@ -13,7 +13,7 @@ from .....kernels.quantised import Quantised, concatenate, dequantised
 from ...checkpoint import GgufCheckpoint, ModelError
 from ...checkpoint.gguf.file import StoredTensor
 from ...checkpoint.gguf.names import fused_into, stored_names
-from ..packing import Packer
+from ..packer import Packer
 from ..source import ExpertWeights, Rows, WeightSource
 from .blocks import FLOATS
 from .conventions import Conventions

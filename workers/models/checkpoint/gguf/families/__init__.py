@@ -10,7 +10,7 @@ from ...files import ModelError
 from ..file import GgufFile
 from ..names import unknown_tensors
 from . import dense, hybrids, mixtures
-from .keys import Config, Metadata
+from .metadata import Config, Metadata
 
 FAMILIES: dict[str, Callable[[Metadata], Config]] = {
     "llama": dense.llama,

@@ -1,6 +1,6 @@
 """Configs for the GGUF architectures whose layers are, as a rule, attention and one MLP."""
 
-from .keys import (
+from .metadata import (
     FULL,
     ROTARY_DIVISORS,
     SLIDING,

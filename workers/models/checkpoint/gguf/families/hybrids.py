@@ -3,7 +3,7 @@
 The metadata does not list the layers' types, so each is told by the tensors that it has.
 """
 
-from .keys import (
+from .metadata import (
     FULL,
     RECURRENT,
     Config,

@@ -1,6 +1,6 @@
 """Configs for the GGUF architectures with experts."""
 
-from .keys import (
+from .metadata import (
     Config,
     Metadata,
     base_config,
