@@ -71,6 +71,9 @@ class PagedKV:
     slots: Tensor  # [tokens] block * block_size + offset
     block_size: int
     window: int | None  # a token attends to this many positions, its own included
+    # [tokens] how many later positions each token also sees, for two-way attention inside an image.
+    # They lie in the token's own chunk, and the last visible position never falls along a chunk.
+    lookahead: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -290,11 +293,13 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         """Write causal attention over the cached keys and values to `out`.
 
         Padding rows get undefined values. `sinks` is a float32 logit for each query head, which
-        joins only the softmax's denominator.
+        joins only the softmax's denominator. With `soft_cap`, each scaled score becomes
+        soft_cap * tanh(score / soft_cap).
         """
 
     @abstractmethod
@@ -334,3 +339,14 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         A row whose token or count is negative is skipped. Equal logits rank by token id, and NaN
         counts as -inf. Entries of `out` that were not asked for get any value.
         """
+
+    def process_logits(
+        self, logits: Tensor, metadata: SamplingMetadata, strategy: Strategy, out: Tensor
+    ) -> None:
+        """Write the scores that `sample` draws from, over the temperature; -inf for other tokens.
+
+        At temperature 0 nothing is divided or truncated. This default waits for the device.
+        """
+        from .reference.sampling import process_logits
+
+        process_logits(logits, metadata, strategy, out)

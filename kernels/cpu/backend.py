@@ -191,11 +191,12 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         tensors = (*rows(queries), *rows(out), *of_cache(cache, pages, heads))
         sequences = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
-        options = (pages.lengths.shape[0], pages.window, float(scale), sinks)
-        self._launch("paged_attention", *tensors, *sequences, *options)
+        options = (pages.lengths.shape[0], pages.window, float(scale), sinks, pages.lookahead)
+        self._launch("paged_attention", *tensors, *sequences, *options, float(soft_cap or 0))
 
     def segment_attention(
         self,
@@ -233,3 +234,10 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         asked = (*rows(logits), *logits.shape, ints(tokens), ints(counts))
         top_tokens = (out.top_tokens, out.top_tokens.stride(0))
         self._launch("logprobs", *asked, out.chosen, *top_tokens, *rows(out.top_values))
+
+    def process_logits(
+        self, logits: Tensor, metadata: SamplingMetadata, strategy: Strategy, out: Tensor
+    ) -> None:
+        parameters = [getattr(metadata, name) for name in _SAMPLING_FIELDS]
+        options = (metadata.starts.shape[0] - 1, int(strategy), *rows(out))
+        self._launch("process_logits", *rows(logits), logits.shape[1], *parameters, *options)

@@ -230,9 +230,19 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         attention.paged_attention(
-            self.gpu, queries, heads, scale, cache, pages, out, sinks, self.batch_invariant
+            self.gpu,
+            queries,
+            heads,
+            scale,
+            cache,
+            pages,
+            out,
+            sinks,
+            soft_cap,
+            self.batch_invariant,
         )
 
     def segment_attention(

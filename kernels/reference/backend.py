@@ -145,6 +145,7 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
         pages: PagedKV,
         out: Tensor,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         queries = queries.unflatten(1, (heads.queries, heads.size))
         for seq, (start, end) in enumerate(pairwise(pages.starts.tolist())):
@@ -157,11 +158,14 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
             blocks = pages.tables[pages.table_starts[seq] + seen // pages.block_size]
             keys, values = load(cache, heads, (blocks, seen % pages.block_size))
             distance = torch.arange(first, length)[:, None] - seen
-            visible = (distance >= 0) & (distance < window)
+            ahead = 0 if pages.lookahead is None else pages.lookahead[start:end, None]
+            visible = (distance >= -ahead) & (distance < window)
             mask = torch.where(visible, 0.0, -torch.inf)
+            if soft_cap:
+                mask = mask + _cap_offsets(queries[start:end], keys, scale, soft_cap)
             if sinks is not None:  # a sink acts as one more position, whose key and value are zero
                 keys, values = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
-                mask = F.pad(mask, (0, 1)).repeat(heads.queries, 1, 1)
+                mask = F.pad(mask, (0, 1)).expand(heads.queries, -1, -1).clone()
                 mask[:, :, -1] = sinks[:, None]
             out[start:end] = _attend(queries[start:end], keys, values, scale, mask)
 
@@ -216,6 +220,13 @@ def _segment_mask(length: int, window: AttentionWindow) -> Tensor:
     if window.bias is None:
         return visible
     return window.bias[:, window.bias.shape[1] // 2 + ahead * visible].where(visible, -torch.inf)
+
+
+def _cap_offsets(q: Tensor, k: Tensor, scale: float, cap: float) -> Tensor:
+    """Return what soft capping adds to each score, as `[heads, queries, keys]`."""
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    return cap * (scores / cap).tanh() - scores
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None) -> Tensor:

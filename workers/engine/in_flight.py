@@ -107,8 +107,11 @@ class InFlightBatch:
                     self._result_index[sequence] = len(self._samples)
                     self._samples.append(state.samples.get(sequence))
             state_chunk = sequence.feed_state(table, start, len(tokens)) if is_recurrent else None
+            shift = seq_group.rotary_shift(start) if seq_group.request.media else 0
             chunks.append(
-                QueryChunk(tokens, start, table.packed, seq_group.adapter, images, state_chunk)
+                QueryChunk(
+                    tokens, start, table.packed, seq_group.adapter, images, state_chunk, shift
+                )
             )
         return Step(plan.copies, chunks, sampling_requests, logprobs_requests, decodes)
 

@@ -87,6 +87,26 @@ class SequenceGroup:
         """Return the sequences that a step may feed: only the first, until the others fork."""
         return self.sequences if self.fork_at is None else self.sequences[:1]
 
+    def rotary_shift(self, position: int) -> int:
+        """Return how far the images that end by `position` move its rotary position."""
+        media = self.request.media
+        return sum(each.rotary_shift for each in media if each.offset + each.length <= position)
+
+    def chunk_end(self, start: int, end: int, limit: int) -> int:
+        """Return where a chunk `start:end` should end, so that it cuts no two-way image.
+
+        The chunk stops before such an image. If it begins with the image, it takes all of it, or
+        nothing if that would pass `limit`. A cache hit may end inside the image, since the cached
+        part was computed with the rest in view.
+        """
+        for image in self.request.media:
+            image_end = image.offset + image.length
+            if image.two_way and image.offset < end < image_end and start < end:
+                if start < image.offset:
+                    return image.offset
+                return image_end if image_end <= limit else start
+        return end
+
     def is_prefilling(self) -> bool:
         return any(len(each.tokens) - each.computed > 1 for each in self.computing())
 

@@ -34,6 +34,7 @@ class ImageKey(Struct, frozen=True):
     salt: str
     digest: bytes
     tokens: int  # how many image tokens the features replace
+    grid: tuple[int, int] = (0, 0)  # as in `Media`
 
 
 class ImageRows(Struct, frozen=True):
@@ -53,6 +54,7 @@ class QueryChunk(Struct, frozen=True, gc=False):
     adapter: bytes | None = None  # the digest of the LoRA adapter
     images: tuple[ImageRows, ...] = ()
     state: StateChunk | None = None  # if the model has recurrent layers
+    rotary_shift: int = 0  # the sum of `Media.rotary_shift` over the images before `start`
 
 
 class SamplerParams(Struct, frozen=True):
@@ -115,6 +117,7 @@ class DecodeRows(Struct, frozen=True):
     carried: bool = False
     constraints: Constraints | None = {}  # None if `Runner.constrain` will bring them
     query_lens: bytes = b""  # int32: 1 + k for each row; empty if no row has drafts
+    rotary_shifts: bytes = b""  # int32: as in `QueryChunk`; empty if it is 0 for every row
 
     @property
     def num_tokens(self) -> int:

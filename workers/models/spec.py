@@ -1,7 +1,7 @@
 """A decoder as its config describes it, before any weight is read."""
 
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ...kernels.exchange import Rank
@@ -17,6 +17,18 @@ _MAX_RANKS = 64
 
 
 @dataclass(frozen=True)
+class ImageUse:
+    """What a decoder does with an image's tokens, besides taking features for their embeddings."""
+
+    # Under M-RoPE, the axis that turns each rotary pair: 0 for time, 1 for rows and 2 for columns.
+    rotary_axes: tuple[int, ...] = ()
+    deepstack_layers: int = 0  # each of this many first layers adds more features to its output
+    # The cache groups, by their windows, in which an image's tokens all see each other.
+    two_way_windows: tuple[int | None, ...] = ()
+    pad_token_id: int | None = None  # looked up in their place, for per-layer embeddings
+
+
+@dataclass(frozen=True)
 class ModelSpec(Module):
     """A decoder's modules without their weights. `Decoder` loads a copy of them."""
 
@@ -24,6 +36,7 @@ class ModelSpec(Module):
     layers: tuple[Layer, ...]
     final_norm: RmsNorm
     context_tokens: int
+    image_use: ImageUse | None = field(default=None, kw_only=True)  # None if it takes no images
 
     @property
     def vocabulary(self) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...kernels.interface import PagedKV
 from ..common.protocol.worker_info import Capacity
@@ -36,6 +37,7 @@ class Inputs:
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._capacity = capacity
+        self.lookaheads: dict[int | None, Tensor] = {}  # `PagedKV.lookahead`, by the group's window
         tokens, sequences = capacity.step_tokens, capacity.sequences
         counts = dict.fromkeys(("tokens", "positions", "adapters", "rows"), tokens)
         counts |= {"starts": sequences + 1, "lengths": sequences}
@@ -93,6 +95,7 @@ class Inputs:
     def batch(self, shape: Shape) -> ForwardBatch:
         """Return views of the buffers for a forward pass of that shape."""
         tensors = self.staging.device
+        lookaheads = {window: each[: shape.tokens] for window, each in self.lookaheads.items()}
         pages = tuple(
             PagedKV(
                 starts=tensors["starts"][: shape.sequences + 1],
@@ -102,6 +105,7 @@ class Inputs:
                 slots=tensors[f"slots{group}"][: shape.tokens],
                 block_size=self._capacity.block_size,
                 window=window,
+                lookahead=lookaheads.get(window),
             )
             for group, window in enumerate(self._capacity.windows)
         )

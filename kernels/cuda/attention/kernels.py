@@ -149,6 +149,8 @@ def attend_pages(
     scale,
     sinks,  # [heads], or None
     scales,  # the scales in the first block of an int8 cache, or None
+    lookahead,  # [tokens], or None
+    soft_cap,  # on the scores before they are scaled, or None
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -177,20 +179,27 @@ def attend_pages(
     before = length - count
     low = tl.maximum(before + first_row // GROUP + 1 - window, 0)
     high = before + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
-    tile = (q, q_extra, heads, before + (tokens - start).to(tl.int32), low, high, window, scale)
+    positions = before + (tokens - start).to(tl.int32)
+    if lookahead is not None:  # each row's window ends later, and begins where it did
+        ahead = tl.load(lookahead + tokens, real, 0)
+        positions += ahead
+        high = tl.max(tl.where(real, positions, 0), 0) + 1
+        window = (window + ahead)[:, None]
+    tile = (q, q_extra, heads, positions, low, high, window, scale)
     store = (cache, cache_stride, tables + table_start)
     if INVARIANT:
         peak, mass, mixed = _empty_softmax(ROWS, PADDED)
         for split in range(piece, tl.where(pieces > 1, piece + 1, used_splits(high))):
             split_peak, split_mass, split_mixed = _attend_split(
-                tile, store, sinks, scales, split, FIXED_SPLITS, FIXED_RUN_KEYS // KEYS,
+                tile, store, sinks, scales, soft_cap, split, FIXED_SPLITS, FIXED_RUN_KEYS // KEYS,
                 KV_HEADS, SIZE, KEYS, BLOCK, EXTRA,
             )  # fmt: skip
             peak, mass, mixed = _join(peak, mass, mixed, split_peak, split_mass, split_mixed)
     else:
         peak, mass, mixed = _attend_split(
-            tile, store, sinks, scales, piece, pieces, 1, KV_HEADS, SIZE, KEYS, BLOCK, EXTRA
-        )
+            tile, store, sinks, scales, soft_cap, piece, pieces, 1,
+            KV_HEADS, SIZE, KEYS, BLOCK, EXTRA,
+        )  # fmt: skip
 
     # The rows are computed again, from volatile loads, so that they hold no registers in the loop.
     _, first_row, start, count, _, _ = read_plan(plan, True)
@@ -210,6 +219,7 @@ def _attend_split(
     store,
     sinks,
     scales,
+    soft_cap,
     split,
     num_splits,
     RUN: tl.constexpr,
@@ -254,6 +264,9 @@ def _attend_split(
             k = _load_heads(cache, offsets, stored, SIZE, PADDED)
             v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
             scores = _scores(q, k, k_scales)
+        if soft_cap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
+            grown = tl.exp2(tl.minimum(scores * (2 * _LOG2_E / soft_cap), 64.0))
+            scores = soft_cap * (1 - 2 / (grown + 1))
         v = v.to(q.dtype)
         if v_scales is not None and q.dtype == tl.float16:  # a weight times a scale would vanish
             v, v_scales = v * (1 / 128), v_scales * 128

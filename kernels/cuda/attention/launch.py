@@ -64,6 +64,7 @@ def paged_attention(
     pages: PagedKV,
     out: Tensor,
     sinks: Tensor | None,
+    soft_cap: float | None,
     invariant: bool,
 ) -> None:
     """Implement `Kernels.paged_attention`: plan the work, attend, and merge split tiles."""
@@ -100,7 +101,8 @@ def paged_attention(
             attend_pages,
             (programs, heads.kv),
             *(*shared, queries, queries.stride(0), cache, cache.stride(0)),
-            *(pages.tables, window, scale * _LOG2_E, sinks, scales),
+            *(pages.tables, window, scale * _LOG2_E, sinks, scales, pages.lookahead),
+            soft_cap / scale if soft_cap else None,
             INVARIANT=invariant,
             BLOCK=pages.block_size,
             EXTRA=extra,

@@ -20,6 +20,10 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # These choose what is reported with each token's logprob. They change no token.
+    logprobs_mode: str = "raw_logprobs"  # as in `RequestSettings`
+    reports_ranks: bool = False
+    reports_mask: bool = False
 
     @property
     def penalised(self) -> bool:
@@ -82,6 +86,9 @@ class Media:
     offset: int
     length: int
     data: bytes = b""
+    grid: tuple[int, int] = (0, 0)  # the rows and columns into which the model divides the image
+    rotary_shift: int = 0  # under M-RoPE, this is added to the position of every later token
+    two_way: bool = False  # whether its tokens attend to each other, and so need to be in one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +133,7 @@ class Request:
     thinking: ThinkingBudget | None = None  # not with beams
     fetch: Fetch | None = None
     prefill_only: bool = False  # keeps the blocks a while, for the worker that will fetch them
+    client_id: str = ""  # the id in the reply, by which an operator can abort the request
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""
 

@@ -37,6 +37,7 @@ class DecodingBatch:
         self._result_indices = self._int_columns[4]  # of its next token, in the last step's result
 
         self._constrained: dict[Sequence, Sample] = {}
+        self._rotary_shifts: dict[Sequence, int] = {}  # only those that are not 0
         self._is_recurrent = capacity.states > 0
 
     def __len__(self) -> int:
@@ -62,6 +63,8 @@ class DecodingBatch:
         self.refresh(sequence)
         if sample.constrained:
             self._constrained[sequence] = sample
+        if seq_group.request.media and (shift := seq_group.rotary_shift(sequence.computed)):
+            self._rotary_shifts[sequence] = shift
         seq_group.decoding = all(each.row is not None for each in seq_group.sequences)
 
     def leave(self, sequence: Sequence) -> None:
@@ -77,6 +80,7 @@ class DecodingBatch:
             column.pop()
         self._int_columns[:, row] = self._int_columns[:, len(self)]
         self._constrained.pop(sequence, None)
+        self._rotary_shifts.pop(sequence, None)
 
     def refresh(self, sequence: Sequence) -> None:
         """Update the sequence's row, if it has one, after a change to its table or `computed`."""
@@ -116,6 +120,7 @@ class DecodingBatch:
             carried=carried,
             constraints=None if carried and self._constrained else self.constraints(drafts),
             query_lens=query_lens,
+            rotary_shifts=self._packed_rotary_shifts() if self._rotary_shifts else b"",
         )
 
     def constraints(self, drafts: Drafts) -> Constraints:
@@ -137,6 +142,10 @@ class DecodingBatch:
         """Remove the rows whose last token is being sampled, since they need no more steps."""
         for sequence in self._reaching(self._limits):
             self.leave(sequence)
+
+    def _packed_rotary_shifts(self) -> bytes:
+        shifts = [self._rotary_shifts.get(sequence, 0) for sequence in self.sequences]
+        return np.array(shifts, np.int32).tobytes()
 
     def _state_chunks(self, drafts: Drafts, carried: bool) -> list[StateChunk]:
         pending_tokens = 1 if carried else 0

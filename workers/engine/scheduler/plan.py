@@ -21,6 +21,7 @@ class StepPlan:
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
     needs_images: SequenceGroup | None = None  # the first request that waits for image features
     sitting_out: frozenset[Sequence] = frozenset()  # their tenants are over the mask budget
+    image_put_off: bool = False  # whether a two-way image was left out for lack of budget
 
     def add(self, seq_group: SequenceGroup, max_tokens: int) -> bool:
         """Plan up to `max_tokens` of a request, and reserve their blocks.
@@ -32,6 +33,9 @@ class StepPlan:
         for sequence in seq_group.computing():
             start, table = sequence.computed, sequence.table
             end = min(seq_group.fork_at or len(sequence.tokens), start + tokens_left)
+            if seq_group.request.media and end > start:
+                end = seq_group.chunk_end(start, end, start + self.budget)
+                self.image_put_off |= end == start
             if end == start or sequence.row is not None or sequence in self.sitting_out:
                 continue
             if end > table.writable and not table.reserve(start, end, self.copies):

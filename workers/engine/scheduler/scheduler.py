@@ -332,6 +332,8 @@ class Scheduler:
         for seq_group in self.fair_queue.order(prefills.prompts):
             if seq_group in prefills.fed:
                 continue
+            if prefills.plan.image_put_off:
+                break  # or later prompts could keep the steps too full for that image forever
             if not prefills.plan.budget or self._should_put_off(prefills, seq_group):
                 break
             if seq_group.running:

@@ -1,6 +1,6 @@
 """Grouped-query attention over the paged cache, full or windowed, and its variants."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from torch import Tensor
@@ -33,11 +33,12 @@ class Attention(Sublayer):
     # The norms of each query head, then key head, then value head.
     head_norms: tuple[RmsNorm, ...] = ()
     sinks: Vector | None = None  # a logit for each head, which joins the softmax but has no value
+    soft_cap: float | None = field(default=None, kw_only=True)  # bounds the scaled scores
 
     @classmethod
     def like(cls, other: "Attention", **changes: Any) -> Self:
         """Return this variant with the fields of `other`, as `dataclasses.replace` would."""
-        return cls(**{field.name: getattr(other, field.name) for field in fields(other)} | changes)
+        return cls(**{each.name: getattr(other, each.name) for each in fields(other)} | changes)
 
     @property
     def cache(self) -> CacheSpec | None:
@@ -112,7 +113,9 @@ class Attention(Sublayer):
         cache, pages = forward.kv(self.layer)
         sinks = self.sinks.values if self.sinks else None
         kernels.rotate_and_store(qkv, heads, positions, self._rotation, cache, pages, self._norms)
-        kernels.paged_attention(queries, self.heads, self.scale, cache, pages, attended, sinks)
+        kernels.paged_attention(
+            queries, self.heads, self.scale, cache, pages, attended, sinks, self.soft_cap
+        )
 
     def _by_head(self, x: Tensor) -> Tensor:
         """View `[tokens, query heads * size]` as `[tokens, query heads, size]`."""

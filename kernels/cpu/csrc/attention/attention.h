@@ -28,10 +28,11 @@ class Attention {
   static constexpr Int MAX_QUERIES = 16 * TILE_ROWS;
 
   // `memory` must hold `floats_needed(size)` floats. Values may be shorter than keys.
-  Attention(Int size, Int value_size, float scale, float* memory)
+  Attention(Int size, Int value_size, float scale, float* memory, float soft_cap = 0)
       : size_(size),
         value_size_(value_size),
         scale_(scale),
+        soft_cap_(soft_cap),
         queries_{memory, round_up(size, LANES)},
         mixed_(queries_.from(MAX_QUERIES)) {}
 
@@ -99,6 +100,7 @@ class Attention {
     if (SCALES)
       UNROLL for (Int at = 0; at < CHUNK; at += LANES)
         store(scores + at, load(scores + at) * load(scales->keys + at));
+    if (soft_cap_) cap_scores(scores);
     if (state.bias) add_bias(scores, base, state);
     if (state.first > base || state.end < base + CHUNK)
       hide(scores, state.first - base, state.end - base);
@@ -122,6 +124,14 @@ class Attention {
     state.mass = mass;
   }
 
+  // score = cap * tanh(score / cap)
+  void cap_scores(float* scores) const {
+    for (Int at = 0; at < CHUNK; at += LANES) {
+      Floats grown = exp(min(splat(60.f), load(scores + at) * (2 / soft_cap_)));
+      store(scores + at, (grown - 1.f) / (grown + 1.f) * soft_cap_);
+    }
+  }
+
   static void add_bias(float* scores, Int base, const State& state) {
     Int end = std::min(state.end - base, CHUNK);
     for (Int at = std::max<Int>(state.first - base, 0); at < end; at++)
@@ -138,7 +148,7 @@ class Attention {
   }
 
   Int size_, value_size_, count_ = 0;
-  float scale_;
+  float scale_, soft_cap_;
   Rows queries_, mixed_;
   State states_[MAX_QUERIES];
 };

@@ -42,6 +42,8 @@ struct PagedAttention {
   Int num_seqs, window;  // a window of 0 is unbounded
   double scale;
   const float* sinks;
+  const int32_t* lookahead;  // how many later positions each token sees; null if all are causal
+  double soft_cap;           // 0 leaves the scores as they are
 
   void run(Pool& pool) const {
     // Each batch unpacks a latent anew, so there are as few as keep the threads busy.
@@ -61,11 +63,16 @@ struct PagedAttention {
     return lengths[seq] - (starts[seq + 1] - starts[seq]) + query / cache.heads.group();
   }
 
+  Int last_seen(const QueryBatch& batch, Int query) const {
+    Int ahead = lookahead ? lookahead[starts[batch.sequence] + query / cache.heads.group()] : 0;
+    return position_of(batch, query) + ahead;
+  }
+
   // The first and last positions that any query of the batch sees.
   Int first_seen(const QueryBatch& batch) const {
     return first_seen(position_of(batch, batch.first));
   }
-  Int last_seen(const QueryBatch& batch) const { return position_of(batch, batch.end - 1); }
+  Int last_seen(const QueryBatch& batch) const { return last_seen(batch, batch.end - 1); }
 
   // A page that the batch cannot see may not exist. The nearest that it can see stands in.
   ChunkPages chunk(const QueryBatch& batch, Int base) const {
@@ -84,11 +91,12 @@ struct PagedAttention {
     Int size = cache.heads.size, group = cache.heads.group();
     Int attention_floats = Attention::floats_needed(size);
     float* memory = scratch(attention_floats + LatentChunk::floats_needed(cache));
-    Attention attention(size, cache.value_size(), scale, memory);
+    Attention attention(size, cache.value_size(), scale, memory, soft_cap);
     for (Int query = batch.first; query < batch.end; query++) {
       Int token = starts[batch.sequence] + query / group, position = position_of(batch, query);
       Int head = batch.head * group + query % group;
-      attention.add_query(queries[token] + head * size, first_seen(position), position + 1,
+      Int end = lookahead ? position + lookahead[token] + 1 : position + 1;
+      attention.add_query(queries[token] + head * size, first_seen(position), end,
                           out[token] + head * cache.value_size(), sinks ? sinks[head] : -INF);
     }
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
