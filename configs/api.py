@@ -306,11 +306,28 @@ class Limits(Section):
     )
 
 
+class ResponseStoreSettings(Section):
+    """The responses that `previous_response_id` and `item_reference` can name."""
+
+    enabled: bool = Field(
+        True, description="If false, no response is stored, whatever a request's `store` says."
+    )
+    memory_gb: float = Field(
+        0.25, gt=0, description="Each router holds at most this many GiB of responses."
+    )
+    idle_s: float = Field(
+        86400,
+        gt=0,
+        description="A response expires when no request has used it for this many seconds.",
+    )
+
+
 class ApiSettings(Section):
     """The settings of the HTTP layer that apply to all models."""
 
     access: AccessSettings = AccessSettings()
     limits: Limits = Limits()
+    stored_responses: ResponseStoreSettings = ResponseStoreSettings()
     ignore_unknown_fields: bool = Field(
         False, description="If true, unknown request fields are ignored. By default they get a 400."
     )

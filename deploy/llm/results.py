@@ -51,24 +51,11 @@ class ResultWriter:
             cumulative_logprob=None if count is None else _total(choice),
             logprobs=None if count is None else self._logprobs(ids, choice.logprobs, count),
             finish_reason=choice.finish_reason,
-            stop_reason=self._stop_reason(choice),
+            stop_reason=choice.stop_reason(
+                self.params.stop_token_ids, self.end_token_ids, self.params.ignore_eos
+            ),
             lora_request=self.lora_request,
         )
-
-    def _stop_reason(self, choice: Choice) -> int | str | None:
-        """Return the request's stop token or stop string that ended the answer, if one did."""
-        params = self.params
-        ids = choice.token_ids
-        if choice.finish_reason != "stop" or ids[-1] in self.end_token_ids:
-            return None
-        if ids[-1] in (params.stop_token_ids or ()):
-            return ids[-1]
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop or ()
-        if params.include_stop_str_in_output:
-            return max(filter(choice.text.endswith, stops), key=len, default=None)
-        # Decoding may drop the answer's leading space, and so shift what follows by one.
-        rest = self.tokenizer.decode(ids)[max(0, len(choice.text) - 1) :] if stops else ""
-        return min((stop for stop in stops if stop in rest), key=rest.find, default=None)
 
     def _logprobs(
         self, ids: Sequence[int], entries: list[TokenLogprobs] | None, count: int

@@ -22,6 +22,7 @@ from .openai import chat, completions, models, tokenize
 from .openai.errors import ERRORS, error_body
 from .openai.pooling import embeddings, rerank, score
 from .openai.responses import route as responses
+from .openai.responses.store import ResponseStore
 from .openapi import DocumentedApp
 from .server.origins import Ingress, OriginGuard
 from .server.request_ids import RequestIdMiddleware
@@ -66,6 +67,7 @@ class Application(DocumentedApp):
             redoc_url=None,
         )
         self.state.context = Context(settings, Catalog(served), registry or AdapterRegistry({}))
+        self.state.responses = ResponseStore(settings.stored_responses)
 
     def build_middleware_stack(self) -> ASGIApp:
         """Wrap FastAPI's whole stack in our middleware.

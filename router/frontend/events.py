@@ -1,6 +1,6 @@
 """The results of a generation, which each API renders in its own format."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal
 
 from msgspec import Struct  # built faster than a dataclass, and these are built for each token
@@ -78,3 +78,17 @@ class Choice(Struct):
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     score: float | None  # set only for a finished beam
+    stop_string: str | None = None  # the request's stop string that ended the answer, if one did
+
+    def stop_reason(
+        self,
+        stop_token_ids: Container[int] | None,
+        eos_ids: Container[int],
+        ignore_eos: bool | None,
+    ) -> int | str | None:
+        """Returns vLLM's `stop_reason`: the request's own stop that ended the answer, if any."""
+        if self.finish_reason == "stop" and self.token_ids:
+            last = self.token_ids[-1]
+            if last in (stop_token_ids or ()) and (ignore_eos or last not in eos_ids):
+                return last
+        return self.stop_string

@@ -153,7 +153,17 @@ class Generation:
             events = parser.feed(text, ids, finish)
             usage.reasoning_tokens += parser.reasoning_tokens - counted
             choices.append(
-                Choice(index, prompt, events, text, ids, delta.logprobs, finish, delta.score)
+                Choice(
+                    index,
+                    prompt,
+                    events,
+                    text,
+                    ids,
+                    delta.logprobs,
+                    finish,
+                    delta.score,
+                    delta.stop_string,
+                )
             )
             usage.completion_tokens += len(ids)
         return choices

@@ -15,6 +15,7 @@ from ...frontend.options.validation import Strict, shown
 from ..context import context_of
 from ..errors import Forbidden
 from ..openai.models import Model
+from ..openai.responses.store import store_of
 from ..openapi import documented
 from ..server.body import read_body, read_optional_body
 from ..server.responses import json_response
@@ -82,7 +83,8 @@ async def workers(http: HttpRequest) -> Response:
 async def reset_prefix_cache(http: HttpRequest) -> Response:
     """Empty the prefix cache.
 
-    Once this returns, no tier holds the blocks. Running requests continue.
+    Once this returns, no tier holds the blocks. Running requests continue. A reset of one tenant
+    on all models also deletes that tenant's stored responses.
     """
     for name in http.query_params:
         if name not in _VLLM_RESET_PARAMETERS:
@@ -91,6 +93,8 @@ async def reset_prefix_cache(http: HttpRequest) -> Response:
     body = await read_optional_body(http, ResetBody)
     if body.model is not None:
         context_of(http).catalog.find(body.model, GeneratingModel)  # refuses an unknown model
+    elif body.tenant is not None:
+        await store_of(http).delete_all(body.tenant)
     workers = await operations_of(http).reset_cache(body.model, body.tenant)
     return json_response({"success": True, "workers": workers})
 

@@ -52,7 +52,7 @@ class BlockReply(Reply):
     def __init__(self, generation: Generation, streams: bool) -> None:
         super().__init__(generation, streams)
         self._blocks: list[ContentBlock] = []
-        self._token_ids: list[int] = []
+        self._stop_string: str | None = None
         self._finish: str | None = None
         self._started = False
         self._quiet = False  # nothing has been sent since the keep-alive timer was set
@@ -138,7 +138,7 @@ class BlockReply(Reply):
         for choice in choices:
             if choice.index:  # the config's default may ask for more answers
                 continue
-            self._token_ids += choice.token_ids
+            self._stop_string = choice.stop_string
             for event in choice.events:
                 if isinstance(event, Finish):
                     self._finish = event.reason

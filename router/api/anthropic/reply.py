@@ -87,24 +87,9 @@ class MessageReply(BlockReply):
 
     def _stop(self) -> Json:
         assert self._finish
-        sequence = self._stop_sequence() if self._finish == "stop" else None
+        sequence = self._stop_string if self._finish == "stop" else None
         reason = "stop_sequence" if sequence else _STOP_REASONS[self._finish]
         return {"stop_reason": reason, "stop_sequence": sequence}
-
-    def _stop_sequence(self) -> str | None:
-        """Return the stop sequence that ended the answer, if one did.
-
-        It is found by decoding the last tokens: they include the stop, and no character takes more
-        than four.
-        """
-        tokenizer = self._model.tokenizer
-        stop = self._generation.options.stop
-        stops = [stop] if isinstance(stop, str) else stop
-        if not stops:
-            return None
-        last = self._token_ids[-4 * max(map(len, stops)) - 1 :]
-        end = tokenizer.decode([token for token in last if token not in tokenizer.special_ids])
-        return min((stop for stop in stops if stop in end), key=end.find, default=None)
 
 
 def _delta(block: ContentBlock, delta: Json) -> Json:

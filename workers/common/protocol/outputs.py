@@ -29,6 +29,7 @@ class Delta(Struct, gc=False):
     logprobs: list[TokenLogprobs] | None = None  # one for each id, when asked for
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a finished beam
+    stop_string: str | None = None  # the request's stop string that ended the answer, if one did
 
     def extend(self, later: "Delta") -> None:
         """Append the next delta of the same answer to this one."""
@@ -40,6 +41,7 @@ class Delta(Struct, gc=False):
             self.logprobs += later.logprobs or ()
         self.finish_reason = later.finish_reason
         self.score = later.score
+        self.stop_string = later.stop_string
 
 
 @dataclass(slots=True)

@@ -175,4 +175,5 @@ class BeamSearch(RequestState):
         tokens = [token for token, _ in entries]
         text = "".join([stop_checker.add(token) for token in tokens])
         logprobs = None if self.request.logprobs is None else [entry for _, entry in entries]
-        return Delta(index, tokens, text, logprobs, stop_checker.finish_reason, score)
+        reason, stop_string = stop_checker.finish_reason, stop_checker.stop_string
+        return Delta(index, tokens, text, logprobs, reason, score, stop_string)

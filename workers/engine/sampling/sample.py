@@ -124,7 +124,8 @@ class Sample:
         del tokens[taken:]
         if logprobs:
             logprobs = logprobs[:taken]
-        return Delta(self.index, tokens, text, logprobs, self.stop_checker.finish_reason)
+        reason, stop_string = self.stop_checker.finish_reason, self.stop_checker.stop_string
+        return Delta(self.index, tokens, text, logprobs, reason, stop_string=stop_string)
 
     def _dead_end(self) -> InvalidRequest:
         """Return the error for a step that allowed no token, or raise the grammar's own."""

@@ -69,11 +69,13 @@ class StopChecker:
         "_text",
         "finish_reason",
         "length",
+        "stop_string",
     )
 
     def __init__(self, stops: Stops, decode: Decode, prompt: Sequence[int]) -> None:
         self.length = 0  # in tokens
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None  # set if one ends the answer
         self._stops = stops
         self._text = Detokenizer(decode, prompt)
         # The characters and tokens that a stop begins with.
@@ -120,6 +122,8 @@ class StopChecker:
         ):
             self.finish_reason = "stop"
             start, length = self._earliest_stop(text, tail, sizes)
+            if (stop := text[start : start + length]) in self._stops.strings:
+                self.stop_string = stop
             return text[: start + length] if self._stops.in_text else text[:start]
         if self.finish_reason:
             return text
