@@ -6,19 +6,21 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from ...configs.api import Parameters
 from ...configs.settings import ModelSettings
 from ...router.frontend.conversation import Conversation
 from ...router.frontend.generation import Generation
 from ...router.frontend.model import GeneratingModel
 from ...router.frontend.options.options import Caller, Options
-from ...router.frontend.options.validation import validated
+from ...router.frontend.options.validation import shown, validated
 from ...workers.building.assembly import build_engine, describe_models
 from ...workers.common.adapter_files import AdapterError, AdapterFiles
 from ...workers.common.protocol.requests import Adapter
 from ...workers.parallel.group import Leader
+from ...workers.serving.commands import ResetCache
 from ...workers.serving.in_process import InProcessGenerator
 from .inputs import content_of, salt_of
-from .params import LoRARequest
+from .params import LoRARequest, SamplingParams
 
 # Prepares a generation from a model's front end, a prompt and the fields of its options.
 Starter = Callable[[GeneratingModel, Any, dict[str, Any]], Awaitable[Generation]]
@@ -34,6 +36,7 @@ class LocalModel:
         self._seeds = None if seed is None else Random(seed)
         if settings.tensor_parallel_size > 1:
             describe_models(settings)  # refuses a size before its processes start
+        self._templated: GeneratingModel | None = None  # for the latest `chat_template`
         with ExitStack() as owned:
             leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
             engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
@@ -49,20 +52,45 @@ class LocalModel:
 
     def with_seed(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Give a prompt's options a seed derived from `LLM`'s, unless they have their own."""
-        if self._seeds and fields.get("seed") is None:
+        if self._seeds and fields.get("seed") in (None, -1):
             return fields | {"seed": self._seeds.getrandbits(63)}
         return fields
 
-    def fronts(self, wanted: Iterable[LoRARequest | None]) -> dict[Any, GeneratingModel]:
+    def default_params(self) -> SamplingParams:
+        """Return the checkpoint's and the config's defaults, as parameters."""
+        options = self.front.rules.for_completion(Options(), Caller())
+        names = SamplingParams.model_fields.keys() & Parameters.model_fields.keys()
+        return SamplingParams(**options.model_dump(include=names, exclude_none=True))
+
+    def reset_cache(self) -> None:
+        """Forget all cached KV, drafts, image features and tokenized text."""
+        disk_cleared = self.generator.loop.execute(ResetCache(tenant=None)).result()
+        disk_cleared.result()
+        for front in filter(None, (self.front, self._templated)):
+            front.tokenizer.forget(None)
+
+    def fronts(
+        self, wanted: Iterable[LoRARequest | None], chat_template: str | None = None
+    ) -> dict[Any, GeneratingModel]:
         """Return a front end for each adapter, and the base model's for None.
 
         Each adapter's files are read once for each call, so that the call sees them as they are
         now.
         """
+        base = self.front if chat_template is None else self._with_template(chat_template)
         return {
-            each: self.front.with_adapter(self._adapter(each)) if each else self.front
-            for each in set(wanted)
+            each: base.with_adapter(self._adapter(each)) if each else base for each in set(wanted)
         }
+
+    def _with_template(self, source: str) -> GeneratingModel:
+        """Return a front end that renders chats with another template, given as text."""
+        if "{{" not in source and "{%" not in source:
+            raise ValueError(f"chat_template is {shown(source)}; give a Jinja template's text")
+        if self._templated is None or self._templated.settings.chat_template != source:
+            requests = self.settings.requests.model_copy(update={"chat_template": source})
+            settings = self.settings.model_copy(update={"requests": requests})
+            self._templated = GeneratingModel(settings, self.generator)
+        return self._templated
 
     def _adapter(self, request: LoRARequest) -> Adapter:
         name, lora = request.lora_name, self.settings.lora

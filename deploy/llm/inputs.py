@@ -6,6 +6,7 @@ from io import BytesIO
 from numbers import Integral
 from typing import Any, TypeVar
 
+from ...router.frontend.options.unsupported import NO_IMAGE_OPTIONS, unsupported_fields
 from ...router.frontend.options.validation import shown
 from ...workers.common.protocol.errors import InvalidRequest
 from .params import PromptType, SamplingParams
@@ -14,6 +15,14 @@ Item = TypeVar("Item")
 
 # These parameters only affect how results are written.
 _OF_RESULTS = {"detokenize", "spaces_between_special_tokens"}
+_WITHOUT_EFFECT = {
+    "flat_logprobs",
+    "skip_clone",
+    "skip_reading_prefix_cache",
+    "stream_interval",
+    *unsupported_fields(SamplingParams),  # A value that asks for something has been refused.
+}
+_OF_TOKENIZER = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 # These have other names or forms in the front end's options.
 _TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
 
@@ -73,12 +82,26 @@ def _as_url_part(part: Any) -> Any:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def input_fields(
+    tokenization_kwargs: Mapping[str, Any] | None, mm_processor_kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Return the fields of `Options` for vLLM's two arguments that say how prompts are read."""
+    if mm_processor_kwargs:
+        raise ValueError(f"mm_processor_kwargs is not supported: {NO_IMAGE_OPTIONS.reason}")
+    fields = dict(tokenization_kwargs or {})
+    if unknown := sorted(fields.keys() - _OF_TOKENIZER):
+        raise ValueError(
+            f"tokenization_kwargs has the key {unknown[0]!r}; it takes {', '.join(_OF_TOKENIZER)}"
+        )
+    return fields
+
+
 def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, Any]:
     """Return the fields of `Options` for the parameters that the caller set."""
     if params is None:
         return {}
-    names = (params.model_fields_set | {"max_tokens"}) - _OF_RESULTS - _TRANSLATED
-    fields = {name: getattr(params, name) for name in names}
+    names = (params.model_fields_set | {"max_tokens"}) - _OF_RESULTS - _TRANSLATED - _WITHOUT_EFFECT
+    fields = {name: getattr(params, name) for name in names} | {"shorten_to_context": True}
     counts = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
     if counts:
         fields |= {"logprobs": True, "top_logprobs": vocabulary if -1 in counts else max(counts)}

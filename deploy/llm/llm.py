@@ -3,11 +3,12 @@
 import gc
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, cycle
 from os import PathLike, fspath
 from threading import Thread
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 import torch
 
@@ -23,7 +24,7 @@ from ...workers.models.encoders.families import is_encoder
 from .batch import BatchRunner, Progress
 from .encoding import LocalEncoder
 from .generating import LocalModel, Starter, start_chat, start_completion
-from .inputs import as_prompts, for_each, option_fields, with_image_urls
+from .inputs import as_prompts, for_each, input_fields, option_fields, with_image_urls
 from .outputs import (
     BeamSearchOutput,
     EmbeddingOutput,
@@ -32,15 +33,36 @@ from .outputs import (
     ScoringOutput,
     ScoringRequestOutput,
 )
-from .params import BeamSearchParams, LoRARequest, PoolingParams, PromptType, SamplingParams
+from .params import (
+    BeamSearchParams,
+    ChatOptions,
+    LoRARequest,
+    PoolingParams,
+    PromptType,
+    SamplingParams,
+)
 from .results import ResultWriter
+from .unsupported import UNSUPPORTED_METHODS
 
 Prompts = PromptType | Sequence[PromptType]
 Sampled = SamplingParams | Sequence[SamplingParams] | None
 Adapted = LoRARequest | Sequence[LoRARequest | None] | None
+Priority = int | Sequence[int] | None
+Chats = Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]]
 _Closeable = BatchRunner | LocalModel | LocalEncoder
 
 _ENCODES = {"generate": False, "pooling": True, "embed": True, "embedding": True, "score": True}
+_OF_CONVERSATION = ("add_generation_prompt", "continue_final_message", "tools")
+
+
+@dataclass
+class _Job:
+    """A prompt that has been checked and tokenized, and has not yet run."""
+
+    id: str
+    generation: Generation
+    writer: ResultWriter
+    prompt: str | None = None
 
 
 class LLM:
@@ -73,6 +95,7 @@ class LLM:
             self._local = LocalModel(parsed, seed)
         self._runner = BatchRunner()
         self._ids = map(str, count())
+        self._queued: list[_Job] = []
         self._owned: list[_Closeable] = [self._local, self._runner]
         weakref.finalize(self, _close_later, self._owned).atexit = False
 
@@ -84,43 +107,66 @@ class LLM:
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: Progress = True,
         lora_request: Adapted = None,
-        priority: Sequence[int] | None = None,
+        priority: Priority = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt. Prompts with a lower `priority` run first."""
         given = prompt_token_ids if prompts is None else prompts
         if given is None:
             raise ValueError("generate needs prompts or prompt_token_ids")
-        listed = as_prompts(given)
-        priorities: list[Any] = for_each("priority", priority, len(listed))
-        extras = [_given(priority=value) for value in priorities]
-        outputs = self._sample(
-            start_completion, listed, sampling_params, lora_request, use_tqdm, extras
-        )
-        for prompt, output in zip(listed, outputs, strict=True):
-            text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
-            output.prompt = text if isinstance(text, str) else None
-        return outputs
+        fields = input_fields(tokenization_kwargs, mm_processor_kwargs)
+        jobs = self._prompt_jobs(given, sampling_params, lora_request, priority, fields)
+        return self._finish(jobs, use_tqdm)
 
     def chat(
         self,
-        messages: Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]],
+        messages: Chats,
         sampling_params: Sampled = None,
         use_tqdm: Progress = True,
         lora_request: Adapted = None,
-        *,
-        add_generation_prompt: bool = True,
-        tools: list[dict[str, Any]] | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or several. Tool calls are not parsed out of the text."""
-        chats: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        common = {"add_generation_prompt": add_generation_prompt} | _given(tools=tools)
-        listed = [common | {"messages": [*map(with_image_urls, chat)]} for chat in chats]
-        extra = [_given(chat_template_kwargs=chat_template_kwargs)] * len(listed)
-        outputs = self._sample(start_chat, listed, sampling_params, lora_request, use_tqdm, extra)
-        for output in outputs:
-            output.prompt = self._model().front.tokenizer.decode(output.prompt_token_ids)
-        return outputs
+        jobs = self._chat_jobs(messages, sampling_params, lora_request, options)
+        return self._finish(jobs, use_tqdm)
+
+    def enqueue(
+        self,
+        prompts: Prompts,
+        sampling_params: Sampled = None,
+        lora_request: Adapted = None,
+        priority: Priority = None,
+        use_tqdm: Progress = True,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+    ) -> list[str]:
+        """Check the prompts, keep them for `wait_for_completion`, and return their ids."""
+        fields = input_fields(tokenization_kwargs, mm_processor_kwargs)
+        jobs = self._prompt_jobs(prompts, sampling_params, lora_request, priority, fields)
+        self._queued += jobs
+        return [job.id for job in jobs]
+
+    def enqueue_chat(
+        self,
+        messages: Chats,
+        sampling_params: Sampled = None,
+        use_tqdm: Progress = True,
+        lora_request: Adapted = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[str]:
+        """Check the conversations, keep them for `wait_for_completion`, and return their ids."""
+        jobs = self._chat_jobs(messages, sampling_params, lora_request, options)
+        self._queued += jobs
+        return [job.id for job in jobs]
+
+    def wait_for_completion(
+        self, output_type: object = None, *, use_tqdm: Progress = True
+    ) -> list[RequestOutput]:
+        """Answer all that has been enqueued, in that order. `output_type` has no effect."""
+        jobs = self._queued
+        self._queued = []
+        return self._finish(jobs, use_tqdm)
 
     def beam_search(
         self,
@@ -134,7 +180,8 @@ class LLM:
         writer = self._writer(None, None)
         fields = vars(params) | {"n": params.beam_width, "logprobs": True}
         adapters = for_each("lora_request", lora_request, len(listed))
-        answers = self._run(start_completion, listed, [fields] * len(listed), adapters, use_tqdm)
+        generations = self._prepare(start_completion, listed, [fields] * len(listed), adapters)
+        answers = self._gather(generations, use_tqdm)
         return [BeamSearchOutput([*map(writer.beam, choices)]) for choices in answers]
 
     def embed(
@@ -209,8 +256,30 @@ class LLM:
             )
         return checkpoint.tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return the parameters that a call without any would use."""
+        return self._model().default_params()
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        """Return the number of ranks. An `LLM` has one worker, so `include_dp` has no effect."""
+        local = self._open()
+        return local.settings.tensor_parallel_size if isinstance(local, LocalModel) else 1
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Empty the cache and all its tiers. No request runs between calls, so this succeeds."""
+        if isinstance(local := self._open(), LocalModel):
+            local.reset_cache()
+        return True
+
+    def reset_mm_cache(self) -> None:
+        """Forget the images' features, along with the prefix cache that holds their KV."""
+        self.reset_prefix_cache()
+
     def close(self) -> None:
         """Stop the engine and free its memory. Safe to call twice."""
+        self._queued = []
         self._local = None
         _close(self._owned)
 
@@ -220,44 +289,98 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _sample(
+    if not TYPE_CHECKING:  # A type checker would then accept any attribute.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            reason = UNSUPPORTED_METHODS.get(name)
+            raise AttributeError(f"LLM has no {name}" + (f": {reason}" if reason else ""))
+
+    def _prompt_jobs(
+        self,
+        prompts: Prompts,
+        sampling_params: Sampled,
+        lora_request: Adapted,
+        priority: Priority,
+        fields: dict[str, Any],
+    ) -> list[_Job]:
+        listed = as_prompts(prompts)
+        jobs = self._jobs(start_completion, listed, sampling_params, lora_request, priority, fields)
+        for prompt, job in zip(listed, jobs, strict=True):
+            text = prompt.get("prompt") if isinstance(prompt, dict) else prompt
+            job.prompt = text if isinstance(text, str) else None
+        return jobs
+
+    def _chat_jobs(
+        self, messages: Chats, sampling_params: Sampled, lora_request: Adapted, options: ChatOptions
+    ) -> list[_Job]:
+        if unknown := sorted(options.keys() - ChatOptions.__annotations__.keys()):
+            raise TypeError(f"chat got an unexpected keyword argument {unknown[0]!r}")
+        chats: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        common = _given(**{name: options.get(name) for name in _OF_CONVERSATION})
+        listed = [common | {"messages": [*map(with_image_urls, chat)]} for chat in chats]
+        fields = input_fields(
+            options.get("tokenization_kwargs"), options.get("mm_processor_kwargs")
+        ) | _given(chat_template_kwargs=options.get("chat_template_kwargs"))
+        priority = options.get("priority")
+        template = options.get("chat_template")
+        jobs = self._jobs(
+            start_chat, listed, sampling_params, lora_request, priority, fields, template
+        )
+        for job in jobs:
+            job.prompt = job.writer.tokenizer.decode(list(job.generation.prompts[0].token_ids))
+        return jobs
+
+    def _jobs(
         self,
         start: Starter,
         prompts: list[Any],
         sampling_params: Sampled,
         lora_request: Adapted,
-        progress: Progress,
-        extras: list[dict[str, Any]],
-    ) -> list[RequestOutput]:
+        priority: Priority,
+        common_fields: dict[str, Any],
+        chat_template: str | None = None,
+    ) -> list[_Job]:
         params: list[Any] = for_each("sampling_params", sampling_params, len(prompts))
         adapters: list[Any] = for_each("lora_request", lora_request, len(prompts))
+        priorities: list[Any] = for_each("priority", priority, len(prompts))
         fields = [
-            option_fields(each, self._model().vocabulary) | extra
-            for each, extra in zip(params, extras, strict=True)
+            option_fields(each, self._model().vocabulary) | common_fields | _given(priority=value)
+            for each, value in zip(params, priorities, strict=True)
         ]
-        answers = self._run(start, prompts, fields, adapters, progress)
+        generations = self._prepare(start, prompts, fields, adapters, chat_template)
         return [
-            self._writer(prompt_params, adapter).request(next(self._ids), choices)
-            for prompt_params, adapter, choices in zip(params, adapters, answers, strict=True)
+            _Job(next(self._ids), generation, self._writer(prompt_params, adapter))
+            for generation, prompt_params, adapter in zip(
+                generations, params, adapters, strict=True
+            )
         ]
 
-    def _run(
+    def _finish(self, jobs: list[_Job], progress: Progress) -> list[RequestOutput]:
+        answers = self._gather([job.generation for job in jobs], progress)
+        return [
+            replace(job.writer.request(job.id, choices), prompt=job.prompt)
+            for job, choices in zip(jobs, answers, strict=True)
+        ]
+
+    def _prepare(
         self,
         start: Starter,
         prompts: list[Any],
         fields: list[dict[str, Any]],
         adapters: list[Any],
-        progress: Progress,
-    ) -> list[list[Choice]]:
-        """Prepare every prompt, so that bad input fails first, and then generate them all."""
+        chat_template: str | None = None,
+    ) -> list[Generation]:
+        """Prepare every prompt, so that bad input fails before any is generated from."""
         model = self._model()
-        fronts = model.fronts(adapters)
-        concurrency = model.settings.max_requests
+        fronts = model.fronts(adapters, chat_template)
         items = [
             (fronts[adapter], prompt, model.with_seed(prompt_fields))
             for adapter, prompt, prompt_fields in zip(adapters, prompts, fields, strict=True)
         ]
-        generations = self._runner.map(lambda item: start(*item), items, concurrency)
+        return self._runner.map(lambda item: start(*item), items, model.settings.max_requests)
+
+    def _gather(self, generations: list[Generation], progress: Progress) -> list[list[Choice]]:
+        concurrency = self._model().settings.max_requests
         priorities = [generation.options.priority or 0 for generation in generations]
         return self._runner.map(Generation.gather, generations, concurrency, progress, priorities)
 

@@ -1,10 +1,12 @@
 """The parameters that the methods of `LLM` take. The front end checks their values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NotRequired, Self, TypedDict
+from typing import Annotated, Any, NotRequired, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...router.frontend.options import unsupported
 from ...router.frontend.options.options import StructuredOutputs
 
 
@@ -19,6 +21,20 @@ class TokensPrompt(TypedDict):
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
+
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords of `LLM.chat` and `LLM.enqueue_chat`."""
+
+    tools: list[dict[str, Any]] | None
+    add_generation_prompt: bool  # by default true, unless the final message is continued
+    continue_final_message: bool
+    chat_template: str | None  # a Jinja template's text, in place of the model's
+    chat_template_kwargs: dict[str, Any] | None
+    chat_template_content_format: str  # no effect: a template is given the form that it takes
+    priority: int | Sequence[int] | None
+    tokenization_kwargs: dict[str, Any] | None
+    mm_processor_kwargs: dict[str, Any] | None
 
 
 class _Params(BaseModel):
@@ -58,6 +74,7 @@ class SamplingParams(_Params):
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     prediction: str | None = None
+    thinking_token_budget: int | None = None
     speculative: bool = True
     logprobs: int | None = Field(None, ge=-1)  # alternatives; -1 is the whole vocabulary
     prompt_logprobs: int | None = Field(None, ge=-1)
@@ -65,6 +82,16 @@ class SamplingParams(_Params):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # no effect on a fast tokenizer
     include_stop_str_in_output: bool = False
+    # These tune vLLM's speed, and have no effect.
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+    skip_reading_prefix_cache: bool | None = None
+    stream_interval: int | None = None
+    extra_args: Annotated[Any, unsupported.NO_PLUGINS] = None
+    logprob_token_ids: Annotated[Any, unsupported.NO_CHOSEN_LOGPROBS] = None
+    repetition_detection: Annotated[Any, unsupported.NO_REPETITION_DETECTION] = None
+    routed_experts_prompt_start: Annotated[Any, unsupported.NO_ROUTED_EXPERTS] = None
+    watermarking: Annotated[Any, unsupported.NO_WATERMARK] = None
 
 
 @dataclass

@@ -17,7 +17,7 @@ from ...configs.settings import ModelSettings
 from ...workers.common.control_tokens import unmarked
 from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_if_cancelled
 from ...workers.common.protocol.errors import InvalidRequest
-from ...workers.common.protocol.requests import Adapter, Media
+from ...workers.common.protocol.requests import Adapter, Media, Request
 from ...workers.models.checkpoint import Checkpoint
 from .conversation import Conversation, Message
 from .fingerprint import fingerprint, generation_settings_digest
@@ -250,6 +250,8 @@ class GeneratingModel:
             with grammar_builder.metered("response_format"):
                 grammar = completion_grammar(grammar_builder, answer_format)
         requests = builder.requests(prompts, "prompt", grammar)
+        if (budget := options.thinking_token_budget) is not None and self.dialect.block:
+            requests = [self._with_budget(request, budget) for request in requests]
         generation = Generation(
             self.generator, requests, options, caller, TextParser, grammar_builder.unenforced
         )
@@ -260,6 +262,23 @@ class GeneratingModel:
                 else:
                     prompt.text = self.tokenizer.decode(list(prompt.token_ids))
         return generation
+
+    def _with_budget(self, request: Request, tokens: int) -> Request:
+        """Limits a completion's reasoning, which its prompt may have opened, to `tokens`."""
+        if request.grammar is not None or request.beams:
+            raise InvalidRequest(
+                "A completion cannot keep to a thinking_token_budget under beam search or a "
+                "structured output; turn one of them off.",
+                "thinking_token_budget",
+            )
+        raise_if_cancelled()
+        text = self.tokenizer.decode(list(request.prompt))
+        thinking = self.dialect.thinking(text, started=text)
+        if thinking is not Thinking.OPEN:
+            thinking = self.dialect.thinking(text, started=None)
+        budget = self.dialect.budget(tokens, thinking, tool_use=None, constrained=False)
+        shown_ids = request.shown_ids | self.dialect.markers(None).shown
+        return replace(request, thinking=budget, shown_ids=shown_ids)
 
     async def _read_images(self, conversation: Conversation, caller: Caller) -> list[ImageFile]:
         check_count("messages", len(conversation.messages), caller.limits.messages)

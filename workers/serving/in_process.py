@@ -30,14 +30,14 @@ class InProcessGenerator:
     """Serves a front end from one engine. Any number of event loops may use it at once."""
 
     def __init__(self, engine: Engine, stall_timeout_s: float = math.inf) -> None:
-        self._loop = EngineLoop(engine, self._deliver)
+        self.loop = EngineLoop(engine, self._deliver)
         self._stall_timeout_s = stall_timeout_s
         self._streams: dict[str, OutputStream] = {}  # of the unfinished requests
         self._numbers = count()
         self._failure: str | None = None
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="engine-watchdog", daemon=True)
-        self._loop.start()
+        self.loop.start()
         self._watchdog.start()
 
     def __enter__(self) -> Self:
@@ -51,17 +51,17 @@ class InProcessGenerator:
         self._closed.set()
         self._watchdog.join()
         self._fail_all("The engine has been closed.")
-        if self._loop.done.done() or self._loop.healthy(self._stall_timeout_s):
-            self._loop.stop()  # This would never return if the engine had stalled.
+        if self.loop.done.done() or self.loop.healthy(self._stall_timeout_s):
+            self.loop.stop()  # This would never return if the engine had stalled.
 
     def session(self, frontend: FrontendVersion) -> Self:
         """Return the generator for a front end of this version, or raise if the model differs."""
-        if not self._loop.worker_info.matches(frontend):
+        if not self.loop.worker_info.matches(frontend):
             raise Unavailable("The model's files changed while it was being loaded; load it again.")
         return self
 
     async def worker_info(self) -> WorkerInfo:
-        return self._loop.worker_info
+        return self.loop.worker_info
 
     async def generate(self, request: Request, timeout_s: float | None) -> OutputStream:
         """Return the request's stream once the engine has accepted it, or raise its refusal."""
@@ -84,17 +84,17 @@ class InProcessGenerator:
 
     async def _admit(self, request: Request) -> None:
         try:
-            state = await prepare(self._loop, request)
+            state = await prepare(self.loop, request)
         except RequestError as error:
             self._abort(request.id, error)
             return
         if stream := self._streams.get(request.id):  # The request may have ended meanwhile.
-            self._loop.submit(state)
+            self.loop.submit(state)
             stream.accept(WORKER_ID)
 
     def _abort(self, engine_id: str, error: RequestError | None) -> None:
         if stream := self._streams.pop(engine_id, None):
-            self._loop.cancel(engine_id)
+            self.loop.cancel(engine_id)
             stream.end(error)
 
     def _deliver(self, outputs: list[Output]) -> None:
@@ -109,7 +109,7 @@ class InProcessGenerator:
             except RuntimeError:  # The event loop was closed with streams still open.
                 for output in loop_outputs:
                     self._streams.pop(output.request_id, None)
-                    self._loop.cancel(output.request_id)
+                    self.loop.cancel(output.request_id)
 
     def _feed_streams(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -124,7 +124,7 @@ class InProcessGenerator:
 
     def _watch(self) -> None:
         while not self._closed.wait(HEALTH_POLL_S):
-            if not self._loop.healthy(self._stall_timeout_s):
+            if not self.loop.healthy(self._stall_timeout_s):
                 self._fail_all("The engine has died or stalled; its log has the cause.")
                 return
 

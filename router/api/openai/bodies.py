@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from ....configs.api import Count, Many
+from ....configs.api import Count, Many, TokenBudget
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import TextPart, text_of
+from ...frontend.options import unsupported
 from ...frontend.options.options import (
     JsonText,
     Options,
@@ -15,12 +16,15 @@ from ...frontend.options.options import (
     StructuredOutputs,
     TextOptions,
 )
+from ...frontend.options.unsupported import Unsupported
 from ...frontend.options.validation import Strict
 from ..generating import Body, given_as
 
 Bookkeeping = Annotated[Any, Field(description="This field is accepted, and has no effect.")]
 
 _GUIDED = ("json", "regex", "choice", "grammar")
+_NO_CONNECTORS = Unsupported("the router itself moves KV between workers")
+_NO_RENDERING = "it is for vLLM's render routes; use /tokenize"
 
 
 class VllmFields(TextOptions):
@@ -33,6 +37,18 @@ class VllmFields(TextOptions):
     guided_grammar: str | None = None
     guided_decoding_backend: Bookkeeping = None
     spaces_between_special_tokens: Bookkeeping = None
+    session_id: Bookkeeping = None
+    stream_interval: Bookkeeping = None
+    logprob_token_ids: Annotated[Any, unsupported.NO_CHOSEN_LOGPROBS] = None
+    repetition_detection: Annotated[Any, unsupported.NO_REPETITION_DETECTION] = None
+    routed_experts_prompt_start: Annotated[Any, unsupported.NO_ROUTED_EXPERTS] = None
+    watermarking: Annotated[Any, unsupported.NO_WATERMARK] = None
+    vllm_xargs: Annotated[Any, unsupported.NO_PLUGINS] = None
+    kv_transfer_params: Annotated[Any, _NO_CONNECTORS] = None
+    ec_transfer_params: Annotated[Any, _NO_CONNECTORS] = None
+    return_token_offsets: Annotated[Any, Unsupported(_NO_RENDERING)] = None
+    return_mm_kwargs: Annotated[Any, Unsupported(_NO_RENDERING)] = None
+    mm_payload: Annotated[Any, Unsupported(_NO_RENDERING, default="tensors")] = None
 
     def constraint(self) -> dict[str, Any]:
         """Return the structured-output constraint, if there is one, as fields of `Options`."""
@@ -70,6 +86,9 @@ class GenerationBody(Body, VllmFields):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    thinking_token_budget: TokenBudget | None = Field(
+        None, description="The most tokens to spend on reasoning."
+    )
     return_token_ids: bool | None = None
     user: Bookkeeping = None
     metadata: Bookkeeping = None

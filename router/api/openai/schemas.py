@@ -33,6 +33,9 @@ class _Generation(BaseModel):
 class _Choice(BaseModel):
     index: int
     token_ids: list[int] | None = None
+    stop_reason: int | str | None = Field(
+        None, description="The request's stop string or stop token that ended the answer."
+    )
     score: float | None = Field(None, description="The beam's score, in beam search.")
 
 
@@ -106,6 +109,7 @@ class CustomToolCall(BaseModel):
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall | CustomToolCall] | None = None
 
@@ -119,5 +123,6 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Generation):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_text: str | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None

@@ -20,6 +20,7 @@ _CONFIG_KEYS = {
     "token_ceiling": "max_tokens",
 }
 _DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 class OptionRules:
@@ -45,6 +46,7 @@ class OptionRules:
         configured = from_checkpoint | _as_fields(Options, values)
         self._chat = {name: value for name, value in configured.items() if name != "echo"}
         self._completion = {"max_tokens": _DEFAULT_COMPLETION_TOKENS} | configured
+        self._completion.pop("thinking_token_budget", None)  # the default budget is for chats
 
     def for_chat(
         self, conversation: Conversation, options: Options, caller: Caller
@@ -71,6 +73,8 @@ class OptionRules:
         if given.beam_width is not None and given.use_beam_search is None:
             defaults = defaults | {"use_beam_search": True}
         options = _filled(given, defaults)
+        if options.seed == _RANDOM_SEED:
+            options.seed = None
         if given.top_logprobs and not options.logprobs:
             raise InvalidRequest(
                 f"top_logprobs is {given.top_logprobs}, which needs logprobs true.", "top_logprobs"

@@ -18,6 +18,7 @@ from ....configs.api import (
     TokenId,
 )
 from ....workers.common.protocol.requests import Tenant
+from .unsupported import Unsupported
 from .validation import Strict
 
 
@@ -79,6 +80,7 @@ class Language(Strict):
 
 AnswerFormat = JsonSchema | Language
 JsonText = dict[str, Any] | Json[dict[str, Any]]
+_FIXED_WHITESPACE = Unsupported("to choose the whitespace, give a regex or a grammar")
 
 
 class StructuredOutputs(Language):
@@ -86,6 +88,12 @@ class StructuredOutputs(Language):
 
     json_schema: JsonText | None = Field(None, alias="json")
     json_object: bool | None = None
+    disable_any_whitespace: Annotated[Any, _FIXED_WHITESPACE] = None
+    whitespace_pattern: Annotated[Any, _FIXED_WHITESPACE] = None
+    disable_additional_properties: Annotated[
+        Any, Unsupported("set additionalProperties to false in the schema")
+    ] = None
+    structural_tag: Annotated[Any, Unsupported("use strict tools, or a grammar")] = None
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -116,6 +124,9 @@ class TextOptions(Strict):
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
     return_tokens_as_token_ids: bool | None = None
+    truncation_side: Literal["left", "right"] | None = Field(
+        None, description="`truncate_prompt_tokens` cuts this side. By default, the left."
+    )
 
 
 class Options(TextOptions, Parameters):
@@ -133,6 +144,7 @@ class Options(TextOptions, Parameters):
     enable_thinking: bool | None = None  # wins over `reasoning_effort`
     thinking_token_budget: TokenBudget | None = None
     token_ceiling: Count | None = None  # a `max_tokens` that shrinks to fit
+    shorten_to_context: bool = False  # the answer ends at the context's end, as in vLLM's `LLM`
     prediction: str | None = None
     cache_salt: str | None = None
     # Only the API layer reads these two. They are here because the config gives them defaults.

@@ -35,12 +35,13 @@ class RequestBuilder:
         """
         raise_if_cancelled()
         context = self.worker_info.capacity.context_tokens
-        tail = self.tokenizer.tail(text, context)
+        keeps_start = self.options.truncation_side == "right"
+        part = (self.tokenizer.head if keeps_start else self.tokenizer.tail)(text, context)
         special = self.options.add_special_tokens
         tenant = self.caller.tenant.id
-        tokens = self.tokenizer.encode_prompt(tail, templated, self._salt(), special, tenant)
+        tokens = self.tokenizer.encode_prompt(part, templated, self._salt(), special, tenant)
         if len(tokens) > context and self.options.truncate_prompt_tokens is None:
-            count = f"over {len(tokens)}" if len(tail) < len(text) else len(tokens)
+            count = f"over {len(tokens)}" if len(part) < len(text) else len(tokens)
             raise TooLong(len(tokens), context, f"{field} has {count} tokens.", field)
         return tokens
 
@@ -132,13 +133,17 @@ class RequestBuilder:
         """Completes `common` with one prompt, and checks that a worker can run it."""
         raise_if_cancelled()
         capacity = self.worker_info.capacity
-        prompt, media = _last_tokens(prompt, common.media, len(self._truncated(prompt)))
+        cut = _first_tokens if self.options.truncation_side == "right" else _last_tokens
+        prompt, media = cut(prompt, common.media, len(self._truncated(prompt)))
         if (bound := self.settings.bounds.prompt_tokens) and len(prompt) > bound:
             detail = f"{field} has {len(prompt)} tokens, and this server allows at most {bound}."
             raise TooLong(len(prompt), bound, detail, field)
         check_token_ids(field, prompt, self.worker_info.vocabulary)
         max_new_tokens = capacity.max_new_tokens(len(prompt), common.num_sequences)
         min_tokens, max_tokens = lengths_of(self.options, self.settings, max_new_tokens)
+        if self.options.shorten_to_context:
+            max_tokens = min(max_tokens, max(capacity.context_tokens - len(prompt), 1))
+            min_tokens = min(min_tokens, max_tokens)
         self._check_fit(len(prompt), max_tokens, field)
         stops = replace(common.stops, min_tokens=min_tokens, max_tokens=max_tokens)
         salt = common.salt if self.settings.prefix_caching else secrets.token_hex()
@@ -195,6 +200,14 @@ class RequestBuilder:
         """
         salt = self.caller.salt + (self.options.cache_salt or "").encode()
         return sha256(salt).hexdigest() if salt else ""
+
+
+def _first_tokens(
+    prompt: list[int], media: tuple[Media, ...], count: int
+) -> tuple[list[int], tuple[Media, ...]]:
+    """Returns the prompt's first `count` tokens and their images. A cut image is dropped whole."""
+    end = min([count, *(each.offset for each in media if each.offset + each.length > count)])
+    return prompt[:end], tuple(image for image in media if image.offset < end)
 
 
 def _last_tokens(

@@ -28,6 +28,7 @@ _PROBE_ID = "probe4f1c"
 _QUESTION = {"role": "user", "content": "?"}
 _REPLY = {"role": "assistant", "content": "probe_0"}
 _SYSTEM = {"role": "system", "content": _PROBE_TEXT}
+_DOCUMENT = {"doc_id": "1", "title": "Title", "text": _PROBE_TEXT}
 _FUNCTION = {"name": _PROBE_TEXT, "description": "", "parameters": {"properties": {}}}
 _CALL = {
     "id": _PROBE_ID,
@@ -58,6 +59,7 @@ class ChatTemplate:
         self._apply_template = pretrained.apply_chat_template
         self._choose_template = pretrained.get_chat_template
         self._reserved = {"messages", *inspect.signature(self._apply_template).parameters}
+        self._reserved.remove("documents")
         given = pretrained.chat_template
         if isinstance(given, dict):
             pretrained.chat_template = {
@@ -82,6 +84,7 @@ class ChatTemplate:
         late = self._probe([_QUESTION, _REPLY, _SYSTEM, _QUESTION])
         self._accepts_late_system = 0 <= late.find(_REPLY["content"]) < late.find(_PROBE_TEXT)
         self._probe_tools(known is not None)
+        self._shows_documents = _PROBE_TEXT in self._probe([_QUESTION], documents=[_DOCUMENT])
         self._markers: InputMarkers | None = None
         if not parse_control_tokens:
             added = pretrained.backend_tokenizer.get_added_tokens_decoder()
@@ -135,6 +138,11 @@ class ChatTemplate:
                 f"chat_template_kwargs may not set {reserved[0]}; it takes only the template's "
                 "own variables.",
                 "chat_template_kwargs",
+            )
+        if variables.get("documents") and not self._shows_documents:
+            raise InvalidRequest(
+                "This model's chat template does not show documents; put their text in a message.",
+                "documents",
             )
         described = (
             [_tool_description(tool) for tool in conversation.tools or ()] if with_tools else []

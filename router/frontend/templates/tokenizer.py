@@ -74,18 +74,27 @@ class Tokenizer:
         if isinstance(self._backend.model, BPE | Unigram):
             self._backend.model._clear_cache()
 
+    def head(self, text: str, tokens: int) -> str:
+        """Returns `text`, or if it is very long, a prefix that has well over `tokens` tokens."""
+        return text[: self._characters_for(text, tokens, from_end=False)]
+
     def tail(self, text: str, tokens: int) -> str:
-        """Returns `text`, or if it is very long, a suffix that has well over `tokens` tokens.
+        """Returns `text`, or if it is very long, a suffix that has well over `tokens` tokens."""
+        return text[-self._characters_for(text, tokens, from_end=True) :]
+
+    def _characters_for(self, text: str, tokens: int, from_end: bool) -> int:
+        """Returns how many characters at one end of `text` have well over `tokens` tokens.
 
         The cost is bounded, however long the text is.
         """
         if len(text) <= max(8 * tokens, 16 * _SLICE):
-            return text
-        start = len(text)
-        while start > 0 and tokens >= 0:
-            tokens -= len(self.encode(text[max(start - _SLICE, 0) : start]))
-            start -= _SLICE
-        return text[max(start - _SLICE, 0) :]
+            return len(text)
+        taken = 0
+        while taken < len(text) and tokens >= 0:
+            start = len(text) - taken - _SLICE if from_end else taken
+            tokens -= len(self.encode(text[max(start, 0) : start + _SLICE]))
+            taken += _SLICE
+        return taken + _SLICE
 
     def decode(self, tokens: list[int]) -> str:
         return self._backend.decode_batch([tokens], skip_special_tokens=False)[0]

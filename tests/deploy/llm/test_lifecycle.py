@@ -22,7 +22,7 @@ GREEDY = SamplingParams(temperature=0)
 
 
 def engine_of(llm):
-    return llm._model().generator._loop._engine
+    return llm._model().generator.loop._engine
 
 
 def test_a_plain_import_loads_nothing_and_llm_needs_neither_ray_nor_fastapi(tiny_model):

@@ -89,9 +89,9 @@ def test_a_failed_engine_fails_every_waiter_and_every_later_request(engine, monk
 def test_closing_fails_the_unfinished_requests_and_frees_the_engine(tiny_model, monkeypatch):
     engine = make_engine(tiny_model)
     generator, freed = InProcessGenerator(engine), weakref.ref(engine)
-    go, stop = hold(monkeypatch, engine.runner, "submit"), generator._loop.stop
+    go, stop = hold(monkeypatch, engine.runner, "submit"), generator.loop.stop
     # No step ends until the generator is closing, so the request cannot finish first.
-    monkeypatch.setattr(generator._loop, "stop", lambda: (go.set(), stop()))
+    monkeypatch.setattr(generator.loop, "stop", lambda: (go.set(), stop()))
     del engine
 
     async def close_under_a_stream():
