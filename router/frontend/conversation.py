@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from ...configs.api import Many
 from ...workers.common.protocol.errors import InvalidRequest
@@ -15,6 +15,12 @@ from .options.validation import Strict, shown
 IMAGE_MARK = secrets.token_hex(16)
 NAME = "[A-Za-z0-9_.:/-]{1,128}"  # the pattern of a tool's name
 _REASONING_FIELDS = ("reasoning", "thinking", "reasoning_text")  # aliases of `reasoning_content`
+# What each type of content part that no model here reads holds.
+_UNREADABLE = {
+    **dict.fromkeys(("video_url", "video", "input_video"), "video"),
+    **dict.fromkeys(("audio_url", "audio", "input_audio"), "audio"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+}
 
 
 class LenientBody(Strict):
@@ -45,7 +51,7 @@ class ImageUrl(LenientBody):
 
     url: str = Field(description="A data URL, or one on a host in `images.allowed_hosts`.")
     detail: Literal["auto", "low", "high", "original"] | None = Field(
-        None, description="`low` shows the model one tile."
+        None, description="`low` shows the model a smaller image, in fewer tokens."
     )
 
 
@@ -63,6 +69,53 @@ class ImagePart(LenientBody):
 
 
 Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
+
+
+def left_out_note(kind: str) -> TextPart:
+    """Returns the text that the model reads in place of a tool's attachment."""
+    return TextPart(
+        type="text", text=f"[The tool's {kind} is left out: this model cannot read it.]"
+    )
+
+
+def may_hold_attachments(roles: Sequence[Any], index: int) -> bool:
+    """Returns whether a message is a tool's result, or the user's turn right after one.
+
+    Most APIs allow only text in a result, so clients put a tool's files in that turn.
+    """
+    return roles[index] == "tool" or (
+        roles[index] == "user" and roles[index - 1 : index] == ["tool"]
+    )
+
+
+def without_unreadable_parts(messages: Any) -> Any:
+    """Puts a note in place of a tool's file, audio or video, and refuses anyone else's."""
+    if not isinstance(messages, list):
+        return messages
+    roles = [each.get("role") if isinstance(each, dict) else None for each in messages]
+    readable = list(messages)
+    for index, message in enumerate(messages):
+        if roles[index] and isinstance(parts := message.get("content"), list):
+            of_tool = may_hold_attachments(roles, index)
+            content = [
+                _readable(part, of_tool, index, part_index) for part_index, part in enumerate(parts)
+            ]
+            readable[index] = message | {"content": content}
+    return readable
+
+
+def _readable(part: Any, of_tool: bool, message_index: int, part_index: int) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not (isinstance(kind, str) and kind in _UNREADABLE):
+        return part
+    if of_tool:
+        return left_out_note(_UNREADABLE[kind]).model_dump()
+    field = f"messages[{message_index}].content[{part_index}]"
+    raise InvalidRequest(
+        f"{field} is of the type {kind!r}, but this server reads only text and images, and no "
+        f"{_UNREADABLE[kind]}.",
+        field,
+    )
 
 
 class PastFunction(LenientBody):
@@ -90,6 +143,16 @@ class Message(LenientBody):
     )
     tool_calls: Many[PastCall] | None = None
     tool_call_id: str | None = None
+    audio: None = Field(None, description="An earlier spoken answer is refused.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_refusal_as_content(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not fields.get("refusal"):
+            return fields
+        content = fields.get("content") or []
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        return fields | {"content": [*parts, {"type": "refusal", "refusal": fields["refusal"]}]}
 
     @model_validator(mode="before")
     @classmethod
@@ -198,7 +261,9 @@ class ToolUse:
 class Conversation(Strict):
     """Messages and tools. A field that is left unset gets the model's default."""
 
-    messages: Many[Message] = Field(min_length=1)
+    messages: Annotated[
+        Many[Message], Field(min_length=1), BeforeValidator(without_unreadable_parts)
+    ]
     tools: Many[Tool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -207,13 +272,24 @@ class Conversation(Strict):
 
     def image_urls(self) -> dict[str, ImageUrl]:
         """Returns the images in order, keyed by the path of the field that holds each."""
-        return {
-            f"messages[{message_index}].content[{part_index}].image_url": part.image_url
+        return {field: part.image_url for field, _, part in self._images()}
+
+    def image_positions(self) -> dict[str, tuple[int, int]]:
+        """Returns the indexes of each image's message and part, keyed as `image_urls` is."""
+        return {field: position for field, position, _ in self._images()}
+
+    def _images(self) -> list[tuple[str, tuple[int, int], ImagePart]]:
+        return [
+            (
+                f"messages[{message_index}].content[{part_index}].image_url",
+                (message_index, part_index),
+                part,
+            )
             for message_index, message in enumerate(self.messages)
             if isinstance(message.content, list) and ImagePart in map(type, message.content)
             for part_index, part in enumerate(message.content)
             if isinstance(part, ImagePart)
-        }
+        ]
 
     def open_text(self) -> str | None:
         """Returns the final message's text if the answer is to continue it, or else None."""

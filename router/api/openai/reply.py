@@ -43,6 +43,7 @@ class ChoicesReply(Reply):
     ) -> None:
         super().__init__(generation, streams)
         self._tokenizer = model.tokenizer
+        self._eos_ids = model.end_token_ids
         self._options = generation.options
         self._logprobs = generation.options.logprobs
         self._scored = self._logprobs or self._options.prompt_logprobs is not None  # any logprobs
@@ -139,6 +140,10 @@ class ChoicesReply(Reply):
             raise_if_cancelled()
         if fields := self._fields(choice):
             fields["index"] = choice.index
+            if choice.finish_reason:
+                fields["stop_reason"] = choice.stop_reason(
+                    self._options.stop_token_ids, self._eos_ids, self._options.ignore_eos
+                )
             if self._token_ids:
                 fields["token_ids"] = choice.token_ids
             if choice.score is not None:
