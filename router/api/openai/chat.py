@@ -3,12 +3,12 @@
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Many
-from ...frontend.conversation import Conversation, text_of
+from ...frontend.conversation import Conversation, text_of, without_unreadable_parts
 from ...frontend.events import CallArguments, CallStart, Choice, Reasoning, Text
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
@@ -30,7 +30,9 @@ router = APIRouter()
 class ChatBody(GenerationBody):
     id_prefix = "chatcmpl-"
 
-    messages: Many[ChatMessage] = Field(min_length=1)
+    messages: Annotated[
+        Many[ChatMessage], Field(min_length=1), BeforeValidator(without_unreadable_parts)
+    ]
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0)
     tools: Many[ChatTool] | None = None
