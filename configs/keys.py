@@ -1,4 +1,7 @@
-"""Reads settings, and explains in one line what is wrong with them."""
+"""Reads settings, and explains in one line what is wrong with them.
+
+Here a *model* is a pydantic class, and a *section* is a model that is nested in another.
+"""
 
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -23,8 +26,10 @@ def parse(model: type[Model], content: Any) -> Model:
         key = ".".join(map(str, first["loc"]))
         if first["type"] == "missing":
             raise ConfigError(f"{key} is required") from None
+        # A validator's own message is kept. A validator of the whole config has no key to name.
         if first["type"] == "value_error":
             raise ConfigError(f"{key}: {first['ctx']['error']}".removeprefix(": ")) from None
+        # Pydantic's "Input should be a valid tuple" becomes "should be a list", as YAML calls it.
         wanted = first["msg"].replace("valid tuple", "list").removeprefix("Input ")
         raise ConfigError(f"{key or 'the config'} is {first['input']!r}, but {wanted}") from None
 
@@ -48,7 +53,7 @@ def unknown_key(path: str, name: str, siblings: list[str], elsewhere: list[str])
     """Return the error for an unknown key, with a suggestion.
 
     The suggestion is a similar key among its `siblings`, or the same key in another section, from
-    `elsewhere`.
+    `elsewhere`. `path` is the dotted prefix of `name`, such as "models.0.", or is empty.
     """
     spelling = name.lower().replace("-", "_")
     misplaced = [key for key in elsewhere if key.rpartition(".")[2] == spelling]
@@ -62,6 +67,7 @@ def unknown_key(path: str, name: str, siblings: list[str], elsewhere: list[str])
 
 
 def _refuse_unknown_keys(model: type[BaseModel], content: Any, root: Any, path: str) -> None:
+    """Raise for the first unknown key. `root` is the top model, whose keys are suggested too."""
     if isinstance(content, list | tuple):
         for position, item in enumerate(content):
             _refuse_unknown_keys(model, item, root, f"{path}{position}.")

@@ -28,6 +28,7 @@ def pin(settings: Settings) -> Settings:
         return each.model_copy(update={"revision": commit(each.model, each.revision)})
 
     def with_draft(model: ModelSettings) -> ModelSettings:
+        """Return the model's settings with its draft model pinned, if it has one."""
         speculation = model.speculation
         if not speculation.draft_model:
             return model
@@ -36,6 +37,8 @@ def pin(settings: Settings) -> Settings:
         return model.model_copy(update={"speculation": speculation})
 
     models = tuple(with_draft(pinned(model)) for model in settings.models)
+    # An on-demand encoder with one worker is not looked up here. It may never start, and its worker
+    # has no other worker to agree with.
     encoders = tuple(
         each if each.on_demand and each.workers == 1 else pinned(each) for each in settings.encoders
     )
@@ -43,6 +46,10 @@ def pin(settings: Settings) -> Settings:
 
 
 def _resolve(model: str, revision: str | None) -> str | None:
+    """Return the hub's commit, or None for a local model.
+
+    If this node cannot open the model, log the reason and return `revision` as it is.
+    """
     try:
         return Checkpoint.open(model, revision, weights=False).commit
     except ModelError as error:  # the folder, the cache or the token may be on other nodes only

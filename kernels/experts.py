@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .linear import Activation, Matrix, Stack
 
+# A layer may have this many experts. The CUDA kernels size their shared arrays by it.
 MAX_EXPERTS = 1024
 
 
@@ -16,9 +17,9 @@ MAX_EXPERTS = 1024
 class Routing:
     """The rule by which a token picks its `chosen` best experts. The lowest id wins any tie.
 
-    Softmax routing ranks experts by their logits, and sigmoid routing by their scores plus any
-    bias. With groups, a group is ranked by the sum of its two best experts, and only experts in the
-    `kept_groups` best groups can be chosen.
+    Softmax routing ranks experts by their logits, and sigmoid routing by their scores. Either adds
+    any bias first. With groups, a group is ranked by the sum of its two best experts, and only
+    experts in the `kept_groups` best groups can be chosen.
     """
 
     experts: int
@@ -51,7 +52,7 @@ class ClippedSwiglu:
 
 @dataclass(frozen=True)
 class ExpertMlps:
-    """The MLPs of all the experts in one layer."""
+    """The MLPs of all the experts in one layer. Each `Stack` holds one matrix for each expert."""
 
     up: Stack  # in a gated MLP it has twice `inner_size` outputs, and the gate's come first
     activation: Activation | ClippedSwiglu
@@ -67,7 +68,7 @@ class ExpertKernels(ABC):
 
     @abstractmethod
     def stack(self, matrices: Iterable[Matrix], count: int) -> Stack:
-        """Stack `count` packed matrices of one shape.
+        """Stack `count` matrices of one shape, each of which `Kernels.pack` returned.
 
         The matrices are consumed one at a time, so that the weights are never held twice.
         """
@@ -83,8 +84,9 @@ class ExpertKernels(ABC):
     ) -> None:
         """Choose and weigh each token's experts. `logits`, `bias` and `scales` are float32.
 
-        `bias` affects only the choice, and `scales` multiplies each expert's weight. A token gets
-        distinct experts whatever its logits hold, NaN included.
+        `bias` and `scales` hold one value for each expert. `bias` affects only the choice, and
+        `scales` multiplies the expert's weight. A token gets distinct experts whatever its logits
+        hold, NaN included.
         """
 
     @abstractmethod
@@ -105,7 +107,8 @@ class ExpertKernels(ABC):
     ) -> None:
         """Run the first half of `mix_experts`: the up projection and the activation.
 
-        `inner` receives the result. It is contiguous, `[tokens x chosen, inner size]`.
+        `inner` receives the result. It is contiguous, `[tokens x chosen, inner size]`, and its row
+        `t * chosen + i` belongs to token t and expert `routes.experts[t, i]`.
         """
 
     @abstractmethod
@@ -118,4 +121,7 @@ class ExpertKernels(ABC):
 
     @abstractmethod
     def add_routed(self, shared: Tensor, gate: Tensor | None, routed: Tensor) -> None:
-        """shared = shared * sigmoid(gate) + routed. `gate` is [tokens, 1], or None for no gate."""
+        """Add the routed experts' output to the output of the shared expert, in place.
+
+        shared = shared * sigmoid(gate) + routed. `gate` is [tokens, 1], or None for no gate.
+        """

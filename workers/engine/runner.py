@@ -13,13 +13,17 @@ class ImageFeatures(Protocol):
         """Return whether every image that the first `cached_tokens` do not cover is encoded."""
 
     def encode(self) -> bool:
-        """Encode a little of what `ready` found missing, and return whether more remains.
+        """Do one short piece of encoding, and return whether more remains.
 
-        Raises `InvalidRequest` if an image is bad.
+        The images are those that the last call of `ready` found missing. The engine runs steps
+        between the pieces. Raises `InvalidRequest` if an image is bad.
         """
 
     def rows(self, start: int, end: int) -> tuple[ImageRows, ...]:
-        """Return the feature rows for tokens `start:end`, and release those of earlier images."""
+        """Return the feature rows for tokens `start:end`.
+
+        The request lets go of the features of every image that ends before `start`.
+        """
 
 
 class Resources(Protocol):
@@ -48,7 +52,11 @@ class Runner(Protocol):
         """Queue a step. Steps run in order, and the one before need not have ended."""
 
     def constrain(self, constraints: Constraints) -> None:
-        """Let the last step sample, if it was submitted without its rows' constraints."""
+        """Give the newest step its token masks and penalty histories, and start its sampling.
+
+        These depend on the tokens of the step before. Call this only for a step that was submitted
+        before those were known, so that its `decodes.constraints` is None.
+        """
 
     def resident_adapters(self) -> frozenset[bytes]:
         """Return the digests of the LoRA adapters that are on the device."""

@@ -1,6 +1,6 @@
 """Completes the config, and downloads and checks the models.
 
-That needs torch, so `serve` does it in a short-lived process.
+That needs torch. `serve` does it in a short-lived process, so that its own never imports torch.
 """
 
 import logging
@@ -24,14 +24,17 @@ _VLLM_LOADING_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 class Prepared:
     """The final config, and what the checks learnt about the machine and the models."""
 
-    config: dict[str, Any]
-    settings: Settings
+    config: dict[str, Any]  # the whole Ray Serve config
+    settings: Settings  # parsed from the `args` in that config
     gpus: int
     formats: dict[str, ModelFormats]  # by model name
 
 
 def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings]:
-    """Return the Serve config and settings, with the defaults that depend on the model's kind."""
+    """Return the Ray Serve config and the settings, with the defaults that depend on the model.
+
+    The config is loaded twice. The first load finds the model, which either generates or encodes.
+    """
 
     def with_defaults(keys: ConfigKeys, encodes: bool = False) -> tuple[dict[str, Any], Settings]:
         return load(given.config, given.model, given.overrides, keys | given.keys, encodes)
@@ -65,8 +68,11 @@ def _for_one_model(settings: Settings, gpus: int) -> dict[str, Any]:
     They replace those of the built-in config, which demonstrates two workers.
     """
     model = settings.models[0]
+    # Each worker, prefill workers included, is counted as a group of `tensor_parallel_size` GPUs.
     groups = gpus // model.tensor_parallel_size if model.device in ("auto", "cuda") else 0
     workers = 1 if model.autoscaling else max(1, groups - model.prefill_workers)
+    # The built-in config also lists an embedding model, which stays off the GPUs and starts only
+    # at its first request.
     encoders = {"encoders.on_demand": True, "encoders.device": "cpu"} if settings.encoders else {}
     return {"workers": workers} | encoders
 
@@ -81,6 +87,7 @@ def _for_adapters(lora: LoraSettings) -> ConfigKeys:
         return {}
     asked = os.environ.get(_VLLM_LOADING_VARIABLE, "").lower() in ("1", "true")
     here = Path.cwd()
+    # The root folder, which is its own parent, is never the default: it holds every file.
     if (lora.adapters and not asked) or here == here.parent:
         say("--enable-lora: to load adapters while serving, give lora.folder=FOLDER as well")
         return {}
@@ -89,7 +96,7 @@ def _for_adapters(lora: LoraSettings) -> ConfigKeys:
 
 
 def _encodes(settings: Settings) -> bool:
-    """Return whether the first model's files show it to be an encoder."""
+    """Return whether the first model's files show it to be an embedding model or a reranker."""
     from ....workers.models.checkpoint import Checkpoint
     from ....workers.models.encoders.families import is_encoder
 

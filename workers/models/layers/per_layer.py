@@ -22,8 +22,8 @@ class PerLayerInputs(Module):
     They are the rows of a second embedding table, mixed with a projection of the main embeddings.
     """
 
-    table: str
-    projection: str
+    table: str  # the second embedding table's name in the checkpoint
+    projection: str  # the projection's name in the checkpoint
     norm: RmsNorm  # applied to each layer's part of the projection
     vocabulary: int
     hidden_size: int
@@ -39,6 +39,7 @@ class PerLayerInputs(Module):
         super().load(source, workspace)
         self._shard = VocabularyShard(self.vocabulary, workspace)
         self._table = source.table(self.table, self._shard.token_ids, self.width)
+        # Under tensor parallelism, each rank loads only its share of the projection's rows.
         rows = rank_rows(workspace.exchange.rank, (self.width, 1)) if workspace.exchange else None
         self._projection = source.matrix({self.projection: self.width}, self.hidden_size, rows)
         self._inputs = workspace.scratch(_BUFFER, self.width)
@@ -54,6 +55,8 @@ class PerLayerInputs(Module):
         kernels.linear(forward.residual, self._projection, shard)
         if forward.exchange:
             forward.gather(shard, inputs)
+        # The next four calls compute, with `size` as the size of one layer's embedding:
+        # inputs = (norm(inputs / sqrt(hidden_size)) + table[tokens] * sqrt(size)) / sqrt(2).
         kernels.add_scaled(inputs, self.hidden_size**-0.5, inputs)
         self.norm.run(inputs.view(-1, self.norm.size), forward)
         self._shard.look_up(tokens, self._table, self.norm.size**0.5, rows)
@@ -78,12 +81,15 @@ class PerLayerGate(Module):
         self._gate = workspace.scratch("per_layer_gate", self.output.inputs)
 
     def run(self, forward: Forward) -> None:
-        """Add the pending output to the residual, and leave this one in `forward.hidden`."""
+        """Add the feed-forward's output, which waits in `forward.hidden`, to the residual.
+
+        This module's own output then takes its place there, and `ScaledLayer.run` adds that.
+        """
         kernels = forward.kernels
         x = forward.hidden
         residual = forward.residual
         gate = self._gate[: len(x)]
-        kernels.add_scaled(x, 1, residual, residual)
+        kernels.add_scaled(x, 1, residual, residual)  # residual += x
         self.gate.run(residual, gate, forward)
         kernels.activate(gate, self.activation, gate, self._input[: len(x)])
         self.output.run(gate, x, forward)
@@ -91,7 +97,10 @@ class PerLayerGate(Module):
 
 
 class ScaledLayer(Layer):
-    """A layer that ends by multiplying the whole residual by a learned scalar."""
+    """A layer that ends by multiplying the whole residual by a learned scalar.
+
+    In a model with per-layer embeddings, every layer has a `gate`, and only layer 0 has `inputs`.
+    """
 
     def __init__(
         self,

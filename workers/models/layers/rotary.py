@@ -34,10 +34,11 @@ class Rotary:
 class LongRotary(Rotary):
     """LongRoPE, which has one set of frequencies for short contexts and one for long ones.
 
-    The served context chooses between them once, since keys in the cache cannot be rotated again.
+    The choice depends on the server's `max_context_tokens`, not on a request's length. It is made
+    once, since keys in the cache cannot be rotated again.
     """
 
-    short_context: int
+    short_context: int  # `frequencies` serves a context of up to this many tokens
     long_frequencies: tuple[float, ...]
 
     def table(self, positions: int) -> Tensor:
@@ -47,7 +48,10 @@ class LongRotary(Rotary):
 
 @dataclass(frozen=True, kw_only=True)
 class QueryScalingRotary(Rotary):
-    """A rotary embedding that also scales queries by `1 + beta * ln(1 + position // period)`."""
+    """A rotary embedding that also scales queries by `1 + beta * ln(1 + position // period)`.
+
+    Ministral 3 uses it, and its config calls `beta` `llama_4_scaling_beta`.
+    """
 
     beta: float
     period: int

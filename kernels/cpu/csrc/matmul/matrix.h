@@ -1,11 +1,12 @@
 // A packed weight is a run of panels. A panel holds TILE_WIDTH outputs as [inputs][TILE_WIDTH], so
-// a matmul reads the whole matrix as one stream.
+// a matmul reads the whole matrix in the order of its addresses.
 #pragma once
 
 #include "part.h"
 
-// With ROUND_INPUTS, where the CPU has a bfloat16 dot product, a panel is instead [inputs /
-// 2][TILE_WIDTH][2]. Each lane of either operand then holds two inputs, not one float.
+// The setting `cpu_products: bfloat16` defines ROUND_INPUTS, which asks to round a matmul's inputs
+// to bfloat16. With bfloat16 weights and a CPU that has their dot product, a panel is then PAIRED:
+// it is [inputs / 2][TILE_WIDTH][2], and each lane of either operand holds two inputs.
 #if defined(ROUND_INPUTS) && defined(__AVX512BF16__)
 constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;
 #else
@@ -13,7 +14,8 @@ constexpr bool PAIRED = false;
 #endif
 constexpr Int ROW_INPUTS = PAIRED ? 2 : 1;
 
-// Otherwise two vectors of bfloat16 are interleaved, so that a shift and a mask widen them.
+// Bfloat16 weights that are not PAIRED are stored as two interleaved vectors. A shift widens the
+// first vector to floats, and a mask widens the second.
 constexpr bool INTERLEAVED = std::is_same_v<Weight, BFloat16> && !PAIRED;
 
 struct Panel {
@@ -23,6 +25,7 @@ struct Panel {
   const char* ahead;  // memory to fetch meanwhile, `step` bytes for each row
   Int step;
 
+  // `Matmul` in tile.h calls this for row k. It ignores the column, as a panel is one tile wide.
   INLINE void read(Int k, Int, Floats (&row)[TILE_VECTORS]) const {
     prefetch<ROW_BYTES>(ahead + k * step);
     widen(data, k, row);
@@ -42,9 +45,10 @@ struct Panel {
   }
 };
 
-// Reads one panel of each stream as if they were a single wide panel. See StreamsMatmul.
+// Reads one panel of each stream as if they were a single wide panel. A stream is a run of
+// consecutive panels, and `StreamsMatmul` in part.h says why Zen 3 reads several at once.
 struct SideBySide : Panel {
-  Int apart;
+  Int apart;  // the number of weights from one stream's panel to the next stream's
 
   template <int VECTORS>
   INLINE void read(Int k, Int, Floats (&row)[VECTORS]) const {
@@ -82,12 +86,14 @@ struct Plain {
 
   Column column(Int output) const {
     Int at = output % TILE_WIDTH;
+    // In each pair of vectors, lane i of the first is stored at 2i, and of the second at 2i + 1.
     if (INTERLEAVED) at = at / (2 * LANES) * (2 * LANES) + at % LANES * 2 + at / LANES % 2;
     return {panel(output / TILE_WIDTH) + at * ROW_INPUTS};
   }
 
   void read_row(Int output, float scale, float* out) const {
     Column weights = column(output);
+    // VECTOR_BODY declares `at`, a vector's offset, and `lanes`, how many of its lanes are used.
     for_vectors(inputs, [&] VECTOR_BODY {
       Weight gathered[LANES] = {};
       for (Int lane = 0; lane < lanes; lane++) gathered[lane] = weights[at + lane];
@@ -95,11 +101,15 @@ struct Plain {
     });
   }
 
+  // Copies one row of inputs to `to`, and rounds it to bfloat16 if the panels are PAIRED.
   void prepare(const float* x, float* to) const {
     if (!PAIRED) return (void)std::copy_n(x, inputs, to);
     for_vectors(inputs, [&] VECTOR_BODY { store((BFloat16*)to + at, load(x + at, lanes)); });
   }
 
+  // Multiplies the rows by one panel, in passes of at most TILE_ROWS rows. A single pass prefetches
+  // NEAR_BYTES ahead of itself, and several passes each prefetch a share of the next panel. If only
+  // some of the panel's outputs are wanted, a pass writes to `spare` and copies those out.
   void multiply(const PanelMatmul& p) const {
     constexpr Int NEAR_BYTES = 4096;
     Int passes = ceil_div(p.rows, TILE_ROWS);
@@ -133,8 +143,9 @@ struct Plain {
   }
 };
 
+// A quantised matrix is a list of *parts*, each a run of outputs in one format (part.h).
 struct Matrix {
-  void* data;   // plain weights, or else its parts
+  void* data;   // this is the plain weights if `parts` is 0, and otherwise an array of `Part`
   float* bias;  // padded to whole panels, or null
   Int outputs, inputs, parts;
 
@@ -170,7 +181,7 @@ struct Matrix {
     if (!parts) return plain().prepare(x, to);
     Int done = 0;
     for (const Part& part : *this) {
-      if (part.prepared_end == done) continue;
+      if (part.prepared_end == done) continue;  // it shares an earlier part's prepared inputs
       if (part.routines)
         part.routines->prepare(part, x, to + part.prepared_at);
       else
@@ -200,9 +211,12 @@ struct Matrix {
     return std::clamp<Int>(panels / (6 * threads), 1, MAX_STREAMS);
   }
 
-  // Fills the bundle's columns of `out`, and prefetches `next_bundle` of `next`. For one row on Zen
-  // 3, each run of bundles that have one format is cut into `size` long streams, and a bundle takes
-  // the next panel of each.
+  // Fills the bundle's columns of `out`, and prefetches `next_bundle` of `next`. A bundle is
+  // usually `size` consecutive panels.
+  //
+  // One row on Zen 3 is the exception. Bundles [first, end) lie wholly within one format. Their
+  // panels are cut into `size` streams of equal length, and bundle `first + i` takes panel i of
+  // each stream.
   void multiply_bundle(Rows x, Int rows, Int bundle, Int size, Rows out, const Matrix& next,
                        Int next_bundle) const {
     const Part* part = parts ? &part_of(bundle * size * TILE_WIDTH) : nullptr;
