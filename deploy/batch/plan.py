@@ -35,12 +35,20 @@ class JobPlan:
     def __init__(self, file: Path) -> None:
         self._db = sqlite3.connect("")  # a temporary file, which no exit leaves behind
         self._db.executescript(_TABLE)
+        first = last = ""  # the first and last characters that are not white space
         with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 if number == 1 and "\0" in line:
                     raise ValueError(f"{file} is UTF-16 or not text; save it as UTF-8")
                 if line := line.strip():
+                    first = first or line[0]
+                    last = line[-1]
                     self._add(number, line.encode(errors="surrogateescape"))
+        if (first, last) == ("[", "]"):
+            raise ValueError(
+                f"{file} is one JSON array, but a batch has one JSON object on each line; "
+                "`jq -c '.[]'` converts it"
+            )
         self._db.execute("CREATE INDEX turns ON lines (model, encodes, prefix)")
         self.size: int = self._db.execute("SELECT count(*) FROM lines").fetchone()[0]
         if not self.size:

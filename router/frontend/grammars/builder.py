@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from ....configs.api import Limits
 from ....workers.common.llguidance_stack import on_deep_stack
@@ -17,6 +16,7 @@ from ..options.validation import check_count
 from ..templates.tokenizer import Tokenizer
 from .checking import OverBudget, cpu_budget, problem_of
 from .enforcing import enforceable
+from .gbnf import as_lark
 from .tree import Schema
 
 _SPACE = r"[\x20\x0A\x0D\x09]{1,16}"
@@ -59,11 +59,12 @@ class GrammarBuilder:
         strict: bool,
         owner: str = "",
         otherwise: Schema | None = None,
+        remedy: str = "",
     ) -> Schema:
         """Returns the part of a client's schema that `json` can enforce, and records the rest.
 
         With `strict`, anything left out is an error. `otherwise` stands in for a schema that cannot
-        be enforced at all.
+        be enforced at all. `remedy` is an error's advice, if the client did not choose `strict`.
         """
         # Refuse an oversized schema before any work on it. `json` adds it to our own totals later.
         GrammarBuilder(self._tokenizer, self._limits).count(schema, field)
@@ -74,13 +75,15 @@ class GrammarBuilder:
             self.unenforced.add("parameters")
             return otherwise
         for keyword, reason in unenforced.items():
-            self.leave_out(keyword, reason, field, strict, owner)
+            self.leave_out(keyword, reason, field, strict, owner, remedy)
         return relaxed
 
-    def leave_out(self, keyword: str, reason: str, field: str, strict: bool, owner: str) -> None:
+    def leave_out(
+        self, keyword: str, reason: str, field: str, strict: bool, owner: str, remedy: str = ""
+    ) -> None:
         """Records a keyword as unenforced or, with `strict`, refuses the request."""
         if strict:
-            remedy = f"Leave out {keyword}, or turn strict off."
+            remedy = remedy or f"Leave out {keyword}, or turn strict off."
             raise _unenforceable(field, owner, f"{reason.rstrip('.')}. {remedy}")
         self.unenforced.add(keyword)
 
@@ -109,7 +112,7 @@ class GrammarBuilder:
         if language.grammar is None:
             return self.rule(f"/{regex_to_lark(language.regex or '', use_ascii='')}/")
         try:
-            return self.rule(f"%lark {{\n{any_to_lark(language.grammar)}\n}}")
+            return self.rule(f"%lark {{\n{as_lark(language.grammar)}\n}}")
         except Exception as error:  # the converter raises the base class
             raise _unenforceable(field, "", str(error)[:500]) from None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from llguidance import LLMatcher
 
 from ....workers.common.executors import raise_if_cancelled
+from ....workers.common.llguidance_errors import without_advice
 
 
 class OverBudget(Exception):
@@ -49,4 +50,4 @@ def problem_of(grammar: str) -> str | None:
     failed, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     if budget:
         budget.seconds -= time.thread_time() - began
-    return problems[0][:500] if failed else None
+    return without_advice(problems[0])[:500] if failed else None

@@ -17,10 +17,12 @@ from ..json_text import read_json
 from ..tools.formats import FALLBACK, FORMATS, format_of
 from ..tools.values import dumped
 from . import history
+from .efforts import effort_map
 from .inputs import InputMarkers, RequestMarker
 from .source_edits import edit_source
 from .time_limit import TooSlow, cpu_limit, with_time_checks
 from .tool_prompts import Turn, instructions, results_as_user_turns, with_calls_as_text
+from .tool_schemas import loses_parameters, with_every_parameter
 
 # The parts of the probes. A template supports a part if the part's text appears in the prompt.
 _PROBE_TEXT = "probe_4f1c"
@@ -85,6 +87,8 @@ class ChatTemplate:
         self._accepts_late_system = 0 <= late.find(_REPLY["content"]) < late.find(_PROBE_TEXT)
         self._probe_tools(known is not None)
         self._shows_documents = _PROBE_TEXT in self._probe([_QUESTION], documents=[_DOCUMENT])
+        self._loses_parameters = self._lists_tools and loses_parameters(self._with_only_tools)
+        self._efforts = effort_map(self.source, self._with_only_effort)
         self._markers: InputMarkers | None = None
         if not parse_control_tokens:
             added = pretrained.backend_tokenizer.get_added_tokens_decoder()
@@ -148,7 +152,9 @@ class ChatTemplate:
             [_tool_description(tool) for tool in conversation.tools or ()] if with_tools else []
         )
         marker = RequestMarker(self._markers)
-        described = marker.value(described)
+        effort = variables.get("reasoning_effort")
+        if isinstance(effort, str) and effort in self._efforts:
+            variables = variables | {"reasoning_effort": self._efforts[effort]}
         variables = {
             name: value if value == self._operator_variables.get(name) else marker.value(value)
             for name, value in variables.items()
@@ -159,10 +165,13 @@ class ChatTemplate:
             "add_generation_prompt": opens_answer,
             "continue_final_message": continues,
         }
-        tools = described if self._lists_tools else []
         try:
-            turns = self._adapted(list(map(_turn, conversation.messages)), described, marker)
             with cpu_limit(cpu_s):
+                if described and self._loses_parameters:
+                    described = with_every_parameter(described, self._with_only_tools)
+                described = marker.value(described)
+                tools = described if self._lists_tools else []
+                turns = self._adapted(list(map(_turn, conversation.messages)), described, marker)
                 try:
                     return self._render(turns, tools, **options)
                 except Exception:
@@ -281,12 +290,21 @@ class ChatTemplate:
             return turn | {"content": _parts(content)}
         return turn
 
+    def _with_only_tools(self, tools: list[dict[str, Any]]) -> str:
+        return self._probe([_QUESTION], tools=tools)
+
+    def _with_only_effort(self, effort: str) -> str:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return self._probe([_QUESTION], add_generation_prompt=True, **variables)
+
     def _probe(self, turns: list[Turn], **options: Any) -> str:
         """Renders a probe, and returns an empty string if the template refuses it."""
         try:
             return self._render(turns, **options)
         except TemplateSyntaxError as error:
             raise ValueError(f"The chat_template is not valid Jinja: {error}") from None
+        except TooSlow:
+            raise
         except Exception:
             return ""
 

@@ -11,6 +11,7 @@ from llguidance import regex_to_lark
 
 from ..conversation import Function
 from ..grammars.builder import GrammarBuilder
+from .custom import CustomFunction
 from .markers import Markers
 from .values import Schema, branches, dumped, properties_of, required_of
 
@@ -87,11 +88,19 @@ class ArgumentRules:
         self._grammar = rules.grammar
         self._strict = bool(function.strict)
         self._owner = f" of {function.name}"  # follows "The schema" in an error
+        self._remedy = ""
+        if isinstance(function, CustomFunction):  # It has no `strict` that a client could turn off.
+            self._remedy = "Simplify the tool's grammar."
         root: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
         if _lists_all_its_arguments(root):
             root["additionalProperties"] = False
         self.root = self._grammar.enforceable(
-            root, "tools", self._strict, self._owner, otherwise={"type": "object"}
+            root,
+            "tools",
+            self._strict,
+            self._owner,
+            otherwise={"type": "object"},
+            remedy=self._remedy,
         )
 
     def branches(self, schema: object) -> list[Schema]:
@@ -177,7 +186,7 @@ class ArgumentRules:
 
     def _unenforced(self, keyword: str, what: str) -> None:
         reason = f"{what} is not supported in this model's tool format"
-        self._grammar.leave_out(keyword, reason, "tools", self._strict, self._owner)
+        self._grammar.leave_out(keyword, reason, "tools", self._strict, self._owner, self._remedy)
 
 
 def repeats(least: object, most: object) -> str:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ...common.executors import raise_if_cancelled
+from ...common.llguidance_errors import without_advice
 from ...common.llguidance_stack import on_deep_stack
 from ...common.protocol.errors import InvalidRequest
 from ..mask_meter import MaskMeter
@@ -127,7 +128,7 @@ class GrammarMatcher:
                 "A grammar that can read one text in many ways does that."
             )
         else:
-            cause = self._matcher.get_error()
+            cause = without_advice(self._matcher.get_error())
         if cause:
             raise InvalidRequest(
                 f"The output format cannot be enforced: {cause}", "response_format"
