@@ -1,4 +1,4 @@
-"""Settings of one encoder: an embedding model, or a cross-encoder that reranks."""
+"""Settings of one encoder: a model that embeds, reranks or classifies."""
 
 from pydantic import Field, PositiveFloat, PositiveInt
 

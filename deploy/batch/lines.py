@@ -9,7 +9,16 @@ from typing import Any
 from ...router.frontend import fingerprint
 from ...router.frontend.options.validation import shown
 
-ENCODING_ROUTES = ("/v1/embeddings", "/v1/rerank", "/rerank", "/v2/rerank", "/v1/score", "/score")
+ENCODING_ROUTES = (
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/rerank",
+    "/v2/rerank",
+    "/v1/score",
+    "/score",
+    "/classify",
+    "/pooling",
+)
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *ENCODING_ROUTES)
 
 _KEPT_HEADERS = (fingerprint.HEADER, "x-unenforced-keywords")

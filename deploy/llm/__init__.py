@@ -3,8 +3,10 @@
 from .llm import LLM
 from .outputs import (
     BeamSearchOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingRequestOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -22,10 +24,12 @@ __all__ = [
     "LLM",
     "BeamSearchOutput",
     "BeamSearchParams",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingRequestOutput",
     "LoRARequest",
     "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
     "ScoringRequestOutput",

@@ -18,6 +18,7 @@ from ...configs.settings import ModelSettings
 from ...configs.vllm import from_vllm
 from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
+from ...workers.common.protocol.encoding import Encoded, PoolingTask
 from ...workers.common.protocol.version import ModelVersion
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.models.encoders.families import is_encoder
@@ -27,8 +28,12 @@ from .generating import LocalModel, Starter, start_chat, start_completion
 from .inputs import as_prompts, for_each, input_fields, option_fields, with_image_urls
 from .outputs import (
     BeamSearchOutput,
+    ClassificationOutput,
+    ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
@@ -49,9 +54,18 @@ Sampled = SamplingParams | Sequence[SamplingParams] | None
 Adapted = LoRARequest | Sequence[LoRARequest | None] | None
 Priority = int | Sequence[int] | None
 Chats = Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]]
+Pooled = PoolingParams | Sequence[PoolingParams] | None
 _Closeable = BatchRunner | LocalModel | LocalEncoder
 
-_ENCODES = {"generate": False, "pooling": True, "embed": True, "embedding": True, "score": True}
+_ENCODES = {
+    "generate": False,
+    "pooling": True,
+    "embed": True,
+    "embedding": True,
+    "score": True,
+    "classify": True,
+    "reward": True,
+}
 _OF_CONVERSATION = ("add_generation_prompt", "continue_final_message", "tools")
 
 
@@ -191,22 +205,15 @@ class LLM:
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        pooling_params: Pooled = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Return a vector for each prompt. The model must be an embedding model."""
-        encoder = self._encoder()
-        listed = as_prompts(prompts)
-        if encoder.reranks:
+        if (encoder := self._encoder()).reranks:
             raise ValueError(f"{encoder.settings.name!r} is a reranker; use score")
-        params = _pooling(
-            pooling_params, len(listed), truncate_prompt_tokens, prompt_name=prompt_name
-        )
-        results = self._runner.map(
-            lambda item: encoder.embed(*item),
-            list(zip(listed, params, strict=True)),
-            encoder.settings.max_waiting_requests,
-            use_tqdm,
-        )
+        changes = _given(truncate_prompt_tokens=truncate_prompt_tokens, prompt_name=prompt_name)
+        changes |= input_fields(tokenization_kwargs, None)
+        results = self._pool(prompts, pooling_params, "embed", changes, use_tqdm)
         return [
             EmbeddingRequestOutput(
                 next(self._ids),
@@ -214,6 +221,45 @@ class LLM:
                 list(encoded.token_ids[0]),
             )
             for encoded in results
+        ]
+
+    def classify(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: Pooled = None,
+        use_tqdm: Progress = True,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return each prompt's probability of each label, or a reward model's score."""
+        changes = input_fields(tokenization_kwargs, None)
+        results = self._pool(prompts, pooling_params, "classify", changes, use_tqdm)
+        return [
+            ClassificationRequestOutput(
+                next(self._ids), ClassificationOutput(each.rows[0].tolist()), [*each.token_ids[0]]
+            )
+            for each in results
+        ]
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: Pooled = None,
+        *,
+        use_tqdm: Progress = True,
+        pooling_task: PoolingTask | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        """Return an encoder's output for each prompt, or for each token, as a tensor."""
+        changes = input_fields(tokenization_kwargs, None)
+        results = self._pool(prompts, pooling_params, pooling_task, changes, use_tqdm)
+        return [
+            PoolingRequestOutput(
+                next(self._ids),
+                PoolingOutput(torch.tensor(each.by_input()[0])),
+                [*each.token_ids[0]],
+            )
+            for each in results
         ]
 
     def score(
@@ -226,6 +272,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score one query against each document, or equally many of both pair by pair."""
         encoder = self._encoder()
@@ -233,7 +280,8 @@ class LLM:
         documents = as_prompts(data_2)
         if len(queries) not in (1, len(documents)):
             raise ValueError(f"there are {len(queries)} queries for {len(documents)} documents")
-        [params] = _pooling(pooling_params, 1, truncate_prompt_tokens, instruction=instruction)
+        changes = _given(truncate_prompt_tokens=truncate_prompt_tokens, instruction=instruction)
+        [params] = _pooling(pooling_params, 1, changes | input_fields(tokenization_kwargs, None))
         pairs = list(zip(cycle(queries), documents))
         concurrency = encoder.settings.max_waiting_requests
         scored = self._runner.map(
@@ -390,6 +438,25 @@ class LLM:
             front.tokenizer, front.end_token_ids, params or SamplingParams(), adapter
         )
 
+    def _pool(
+        self,
+        prompts: Prompts,
+        pooling_params: Pooled,
+        task: PoolingTask | None,
+        changes: dict[str, Any],
+        progress: Progress,
+    ) -> list[Encoded]:
+        """Run each prompt on the encoder. `changes` replace fields of `pooling_params`."""
+        encoder = self._encoder()
+        listed = as_prompts(prompts)
+        params = _pooling(pooling_params, len(listed), changes)
+        return self._runner.map(
+            lambda item: encoder.pool(item[0], item[1], task),
+            list(zip(listed, params, strict=True)),
+            encoder.settings.max_waiting_requests,
+            progress,
+        )
+
     def _version(self) -> ModelVersion:
         version = self._open().version
         assert version, "an engine that runs a checkpoint has a version"
@@ -424,12 +491,9 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _pooling(
-    given: Any, prompts: int, truncate: int | None, **texts: str | None
-) -> list[PoolingParams]:
+def _pooling(given: Any, prompts: int, changes: dict[str, Any]) -> list[PoolingParams]:
     listed = for_each("pooling_params", given or PoolingParams(), prompts)
-    changes = _given(truncate_prompt_tokens=truncate, **texts)
-    return [each.model_copy(update=changes) for each in listed]
+    return [PoolingParams(**each.model_dump() | changes) for each in listed]
 
 
 def _close(owned: list[_Closeable]) -> None:

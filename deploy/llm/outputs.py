@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from .params import LoRARequest
 
 
@@ -88,6 +90,38 @@ class ScoringOutput:
 class ScoringRequestOutput:
     request_id: str
     outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
+class PoolingOutput:
+    data: Tensor  # [dimensions], or [tokens, dimensions] for a task on tokens
+
+
+@dataclass
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True

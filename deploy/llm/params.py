@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NotRequired, Self, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...router.frontend.options import unsupported
 from ...router.frontend.options.options import StructuredOutputs
+from ...workers.common.protocol.encoding import PoolingTask
 
 
 class TextPrompt(TypedDict):
@@ -106,8 +107,12 @@ class BeamSearchParams:
 
 
 class PoolingParams(_Params):
-    """How `LLM.embed` and `LLM.score` treat their inputs."""
+    """How an encoder treats the inputs of `LLM.embed`, `classify`, `encode` and `score`."""
 
+    task: PoolingTask | None = None
+    use_activation: bool | None = None  # if false, logits and vectors are left as they are
+    add_special_tokens: bool = True
+    truncation_side: Literal["left", "right"] | None = None
     dimensions: int | None = Field(None, ge=1)
     truncate_prompt_tokens: int | None = None
     prompt_name: str | None = None  # selects one of an embedding model's prompts

@@ -20,7 +20,7 @@ from .context import Catalog, Context, ServedModel
 from .errors import ErrorBody, Forbidden, handle_errors
 from .openai import chat, completions, models, tokenize
 from .openai.errors import ERRORS, error_body
-from .openai.pooling import embeddings, rerank, score
+from .openai.pooling import classify, embeddings, pool, rerank, score
 from .openai.responses import route as responses
 from .openai.responses.store import ResponseStore
 from .openapi import DocumentedApp
@@ -43,6 +43,8 @@ ROUTERS = [
     embeddings.router,
     rerank.router,
     score.router,
+    classify.router,
+    pool.router,
     tokenize.router,
     models.router,
 ]

@@ -14,6 +14,7 @@ from ...workers.common.fairness import admits
 from ...workers.common.protocol.encoding import EmbedRequest, Encoded, EncoderRequest, RerankRequest
 from ...workers.common.protocol.errors import RequestError, Unavailable
 from ...workers.common.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
+from ..frontend.encoders import Encoder, frontend_class
 from .connection import EncoderConnection
 from .dispatcher import Dispatcher, FailoverState
 from .fleet import Discover
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class RoutedEncoderRequest(FailoverState):
-    """One embedding, rerank or tokenize request, from its arrival until its answer."""
+    """One request to an encoder, from its arrival until its answer."""
 
     def __init__(self, request: EncoderRequest) -> None:
         self.request = request
@@ -36,11 +37,12 @@ class RoutedEncoderRequest(FailoverState):
 class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
     """Sends each request of an encoder to the worker with the shortest queue.
 
-    `reranks` and `max_tokens` are set when the first worker connects. An encoder that starts on
+    `kind` and `max_tokens` are set when the first worker connects. An encoder that starts on
     demand is given `wake`, which starts its workers.
     """
 
     reranks: bool
+    kind: type[Encoder]  # the class of its front end
     max_tokens: int
     version = ""  # of the worker that joined last
 
@@ -106,6 +108,7 @@ class EncoderDispatcher(Dispatcher[EncoderConnection, RoutedEncoderRequest]):
 
     def on_joined(self, worker: EncoderConnection, snapshot: EncoderUpdate) -> None:
         self.reranks = snapshot.status.reranks
+        self.kind = frontend_class(snapshot.status.task, snapshot.status.reranks)
         self.max_tokens = snapshot.status.max_input_tokens
         self.version = snapshot.status.version
         self.on_join()

@@ -1,4 +1,4 @@
-"""The front ends of embedding and reranking models.
+"""The front ends of models that embed, rerank or classify.
 
 Their methods validate their input when called, and return an awaitable that does the work.
 """
@@ -6,7 +6,7 @@ Their methods validate their input when called, and return an awaitable that doe
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from ...workers.common.protocol.encoding import (
     EmbedRequest,
     Encoded,
     EncoderRequest,
+    ModelTask,
+    PoolingTask,
     RerankRequest,
     TokenizeRequest,
 )
@@ -27,7 +29,9 @@ _PAIRS_AT_ONCE = 32  # each is a request in the encoder's queue
 
 @dataclass(frozen=True)
 class Encoder:
-    """What embedders and rerankers share. `encode` sends one request to the model's workers."""
+    """What all kinds of encoder share. `encode` sends one request to the model's workers."""
+
+    tasks: ClassVar[tuple[PoolingTask, ...]] = ()  # those that `pool` takes; the default first
 
     name: str
     encode: Callable[[EncoderRequest], Awaitable[Encoded]]
@@ -42,6 +46,58 @@ class Encoder:
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> Awaitable[Encoded]:
         return self.encode(TokenizeRequest(text, add_special_tokens))
+
+    def pool(self, request: EmbedRequest, limits: Limits) -> Awaitable[Encoded]:
+        """Embeds or classifies the request's inputs, as its `task` says."""
+        if request.task not in self.tasks:
+            served = f"use {' or '.join(self.tasks)}" if self.tasks else "it only scores pairs"
+            raise InvalidRequest(
+                f"task is {request.task!r}, which {self.name} does not serve; {served}.", "task"
+            )
+        if request.chat:
+            _check_size("messages", len(request.chat.messages), limits)
+        else:
+            _check_size("input", len(request.inputs), limits)
+        return self.encode(request)
+
+    @property
+    def default_task(self) -> PoolingTask:
+        return self.tasks[0] if self.tasks else "classify"
+
+
+class Classifier(Encoder):
+    """A sequence classifier or a reward model, which gives each input a score for each label."""
+
+    tasks = ("classify",)
+
+
+class TokenClassifier(Encoder):
+    """A model that gives each token a score for each label."""
+
+    tasks = ("token_classify",)
+
+
+class Scorer(Encoder):
+    """An encoder that can score pairs of texts."""
+
+    def cutting(self, max_query_tokens: int, max_document_tokens: int) -> Self:
+        """Returns a copy that cuts each query and document to so many tokens. 0 is no limit."""
+        if not (max_query_tokens or max_document_tokens):
+            return self
+
+        def encode(request: EncoderRequest) -> Awaitable[Encoded]:
+            if not isinstance(request, RerankRequest):
+                field = "max_tokens_per_query" if max_query_tokens else "max_tokens_per_doc"
+                raise InvalidRequest(f"{field} is for a reranker, not {self.name}.", field)
+            return self.encode(
+                replace(
+                    request,
+                    max_query_tokens=max_query_tokens,
+                    max_document_tokens=max_document_tokens,
+                )
+            )
+
+        return replace(self, encode=encode)
 
     def score(
         self,
@@ -71,19 +127,10 @@ class Encoder:
         raise NotImplementedError
 
 
-class Embedder(Encoder):
+class Embedder(Scorer):
     """An embedding model. It scores a pair by the cosine similarity of its two vectors."""
 
-    def embed(
-        self,
-        inputs: Sequence[str] | Sequence[Sequence[int]],
-        limits: Limits,
-        truncate_tokens: int | None = None,
-        dimensions: int | None = None,
-        prompt_name: str | None = None,
-    ) -> Awaitable[Encoded]:
-        _check_size("input", len(inputs), limits)
-        return self.encode(EmbedRequest(inputs, truncate_tokens, dimensions, prompt_name))
+    tasks = ("embed", "token_embed")
 
     async def _score(
         self,
@@ -101,7 +148,7 @@ class Embedder(Encoder):
         return Encoded(rows[:, None], encoded.tokens)
 
 
-class Reranker(Encoder):
+class Reranker(Scorer):
     """A cross-encoder, which reads a query and a document together and gives their score."""
 
     def rerank(
@@ -141,9 +188,24 @@ class Reranker(Encoder):
         )
 
 
+class RerankingClassifier(Reranker, Classifier):
+    """A classifier with one label, which takes a single text as well as a pair."""
+
+
+def frontend_class(task: ModelTask, reranks: bool) -> type[Encoder]:
+    """Returns the class of the front end for a model with this task."""
+    classes: dict[ModelTask, type[Encoder]] = {
+        "embed": Embedder,
+        "classify": RerankingClassifier if reranks else Classifier,
+        "token_classify": TokenClassifier,
+        "score": Reranker,
+    }
+    return classes[task]
+
+
 @dataclass(frozen=True)
 class PendingEncoder:
-    """An encoder none of whose workers has started, so it is not known to embed or rerank."""
+    """An encoder none of whose workers has started, so its kind is not yet known."""
 
     name: str
     resolve: Callable[[], Awaitable[Encoder]]

@@ -164,7 +164,7 @@ def save_bert(folder, auto):
     return save_model(folder, random_model(config, auto=auto))
 
 
-@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering"])
+@pytest.mark.parametrize("head", ["MultipleChoice", "QuestionAnswering"])
 def test_a_head_that_is_not_served_is_refused_by_name(head, tmp_path):
     model = save_bert(tmp_path, getattr(transformers, f"AutoModelFor{head}"))
     status, output = check(model)

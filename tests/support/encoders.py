@@ -24,7 +24,7 @@ def _numbered(pieces):
 
 def _tokenizer(model_type):
     """The family's own class, with a token for each letter."""
-    if model_type == "bert":
+    if model_type in ("bert", "distilbert", "modernbert"):
         special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
         pieces = special + [start + c for start in ("", "##") for c in ascii_letters]
         return transformers.BertTokenizer(vocab=_numbered(pieces), do_lower_case=False)
@@ -38,9 +38,12 @@ def _tokenizer(model_type):
     return transformers.XLMRobertaTokenizer(vocab=[(piece, -1.0) for piece in pieces])
 
 
-def save_tiny_encoder(folder, model_type="bert", reranks=False, **config):
-    """Write a two-layer encoder with random weights, and return the folder's name."""
-    tokenizer = _tokenizer(model_type)
+def save_tiny_encoder(folder, model_type="bert", reranks=False, head=None, **config):
+    """Write a two-layer encoder with random weights, and return the folder's name.
+
+    `head` is the end of an auto class's name, such as `ForTokenClassification`.
+    """
+    tokenizer = config.pop("tokenizer", None) or _tokenizer(model_type)
     config = {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
@@ -53,7 +56,8 @@ def save_tiny_encoder(folder, model_type="bert", reranks=False, **config):
         "pad_token_id": tokenizer.pad_token_id,
         "num_labels": 1,
     } | config
-    kind = transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
+    head = head or ("ForSequenceClassification" if reranks else "")
+    kind = getattr(transformers, f"AutoModel{head}")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = kind.from_config(transformers.AutoConfig.for_model(model_type, **config))

@@ -1,1 +1,1 @@
-"""Serves embedders and rerankers: it tokenizes inputs, batches them and runs the encoder."""
+"""Serves encoders: it tokenizes inputs, batches them and runs the model."""

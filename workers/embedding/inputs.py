@@ -1,7 +1,7 @@
 """Turns a request's texts or token ids into encoder inputs, truncating only when asked to."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..common.executors import raise_if_cancelled
 from ..common.protocol.encoding import EmbedRequest, Encoded, RerankRequest, TokenizeRequest
 from ..common.protocol.errors import InvalidRequest
 from ..models.encoders.recipe import Recipe
+from .chats import ChatReader
 from .limits import TokenLimit, check_characters, truncated_lengths
 from .prompted_pairs import PromptedPairs
 
@@ -64,6 +65,9 @@ class _SpecialTokens:
         return EncoderInput(ids, len(ids) - typed)
 
 
+_NO_SPECIAL_TOKENS = _SpecialTokens([], [], [], None)
+
+
 class InputReader:
     """Tokenizes and checks the inputs of requests. Several threads may use it at once."""
 
@@ -82,6 +86,7 @@ class InputReader:
         if recipe.lower_case:
             existing = [backend.normalizer] if backend.normalizer else []
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *existing])
+        self._chats = ChatReader(tokenizer) if tokenizer.chat_template else None
         self._prompted_pairs: PromptedPairs | None = None
         if recipe.pair_prompt:
             self._prompted_pairs = PromptedPairs(
@@ -89,22 +94,35 @@ class InputReader:
             )
 
     def read_inputs(self, request: EmbedRequest) -> list[EncoderInput]:
-        """Return an encoder input for each text or list of ids in an embedding request."""
-        limit = self._limit(request.truncate_tokens, len(self._single) + 1)
+        """Return an encoder input for each text or list of ids in a request, or for its chat."""
+        special = self._single if request.add_special_tokens else _NO_SPECIAL_TOKENS
+        limit = self._limit(request.truncate_tokens, len(special) + 1)
+        limit = replace(limit, keeps_end=request.truncation_side == "left")
         for index, entry in enumerate(request.inputs):
             if not entry:
                 raise InvalidRequest(f"input[{index}] is empty; it needs text or tokens.", "input")
-        if not isinstance(request.inputs[0], str):
-            if request.prompt_name is not None:
-                raise InvalidRequest("prompt_name needs texts, not token ids.", "prompt_name")
+        field = "messages" if request.chat else "input"
+        rows: Iterable[Sequence[int]]
+        if request.inputs and isinstance(request.inputs[0], str):
+            prompt = self._prompt(request.prompt_name)
+            rows = self._tokenize([prompt + cast(str, text) for text in request.inputs], field)
+        elif request.prompt_name is not None:
+            raise InvalidRequest(
+                "prompt_name needs texts, not token ids or messages.", "prompt_name"
+            )
+        elif request.chat:
+            if not self._chats:
+                raise InvalidRequest("This model has no chat template; send input.", field)
+            rows = [self._chats.token_ids(request.chat)]
+        else:
             rows = cast(Sequence[Sequence[int]], request.inputs)
-            return [self._from_ids(index, ids, limit) for index, ids in enumerate(rows)]
-        prompt = self._prompt(request.prompt_name)
-        texts = [prompt + cast(str, text) for text in request.inputs]
+            return [self._from_ids(index, ids, limit, special) for index, ids in enumerate(rows)]
         items = []
-        for index, ids in enumerate(self._tokenize(texts, "input")):
-            limit.check(len(ids) + len(self._single), "input", index)
-            items.append(self._single.around(ids[: limit.tokens - len(self._single)]))
+        for index, ids in enumerate(rows):
+            if not len(ids) + len(special):
+                raise InvalidRequest(f"{field}[{index}] has no tokens.", field)
+            limit.check(len(ids) + len(special), field, index)
+            items.append(special.around(limit.cut(ids, len(special))))
         return items
 
     def read_pairs(self, request: RerankRequest) -> list[EncoderInput]:
@@ -114,6 +132,9 @@ class InputReader:
         instruction = request.instruction
         if instruction and not (prompt and prompt.takes_instruction):
             raise InvalidRequest("This reranker takes no instruction.", "instruction")
+        [short_query] = self._cut([request.query], request.max_query_tokens, "query")
+        documents = self._cut(request.documents, request.max_document_tokens, "documents")
+        request = replace(request, query=short_query, documents=list(documents))
         if self._prompted_pairs:
             rows = self._prompted_pairs.rows(request, self._recipe.prompt, limit)
             return [EncoderInput(ids, len(ids)) for ids in rows]
@@ -185,10 +206,24 @@ class InputReader:
                 group = []
                 characters = 0
 
-    def _from_ids(self, index: int, ids: Sequence[int], limit: TokenLimit) -> EncoderInput:
+    def _cut(self, texts: Sequence[str], max_tokens: int, field: str) -> Iterator[str]:
+        """Yield each text up to the end of its first `max_tokens` tokens, or whole if that is 0."""
+        for index, text in enumerate(texts):
+            end = None
+            if max_tokens:
+                check_characters(text, field, index)
+                raise_if_cancelled()
+                [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+                if len(encoding) > max_tokens:
+                    end = encoding.offsets[max_tokens - 1][1]
+            yield text[:end]
+
+    def _from_ids(
+        self, index: int, ids: Sequence[int], limit: TokenLimit, special: _SpecialTokens
+    ) -> EncoderInput:
         """Check token ids that the client gave, and return them as an input.
 
-        Ids that lack this model's special tokens most likely come from another tokenizer, so they
+        Ids that lack the `special` tokens most likely come from another tokenizer, so they
         are refused.
         """
         for token in (min(ids), max(ids)):
@@ -198,8 +233,8 @@ class InputReader:
                     f"{self._vocabulary - 1}. {_SEND_TEXT}",
                     "input",
                 )
-        opening = self._single.opening
-        closing = self._single.closing
+        opening = special.opening
+        closing = special.closing
         if [*ids[: len(opening)], *ids[len(ids) - len(closing) :]] != opening + closing:
             raise InvalidRequest(
                 f"input[{index}] does not begin with the ids {opening} and end with {closing}, as "
@@ -208,5 +243,7 @@ class InputReader:
             )
         limit.check(len(ids), "input", index)
         if len(ids) > limit.tokens:
-            ids = [*ids[: limit.tokens - len(closing)], *closing]
+            ids = special.around(
+                limit.cut(ids[len(opening) : len(ids) - len(closing)], len(special))
+            ).token_ids
         return EncoderInput(ids, len(ids))

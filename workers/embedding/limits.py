@@ -1,5 +1,6 @@
 """Limits on the length of an encoder's input, and how a pair of texts is truncated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..common.protocol.errors import InvalidRequest, TooLong
@@ -13,6 +14,12 @@ class TokenLimit:
 
     tokens: int
     truncates: bool
+    keeps_end: bool = False  # whether an input loses its beginning
+
+    def cut(self, ids: Sequence[int], special_tokens: int) -> Sequence[int]:
+        """Return the ids that fit beside so many special tokens."""
+        room = self.tokens - special_tokens
+        return ids[-room:] if self.keeps_end else ids[:room]
 
     def check(self, length: int, field: str, index: int, subject: str = "has") -> None:
         """Raise `TooLong` if an input is over the limit and may not be cut.
@@ -20,8 +27,9 @@ class TokenLimit:
         The message reads "`field`[`index`] `subject` N tokens".
         """
         if length > self.tokens and not self.truncates:
+            name = "The conversation" if field == "messages" else f"{field}[{index}]"
             message = (
-                f"{field}[{index}] {subject} {length} tokens, but the model takes at most "
+                f"{name} {subject} {length} tokens, but the model takes at most "
                 f"{self.tokens}. Shorten it, or set truncate_prompt_tokens."
             )
             raise TooLong(length, self.tokens, message, field)

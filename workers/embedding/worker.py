@@ -1,27 +1,32 @@
-"""The worker that batches concurrent embedding and rerank requests for one model."""
+"""The worker that batches the concurrent requests for one encoder."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
 from ..common.executors import TEXT_EXECUTOR
-from ..common.protocol.encoding import Encoded, EncoderRequest, ForwardPass, TokenizeRequest
+from ..common.protocol.encoding import (
+    EmbedRequest,
+    Encoded,
+    EncoderRequest,
+    ForwardPass,
+    TokenizeRequest,
+)
 from ..common.protocol.errors import RequestError
 from ..models.checkpoint import Checkpoint
 from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
 from .batcher import BatchEntry, Batcher, QueuedRequest
 from .inputs import EncoderInput
-from .model import EncoderModel
+from .model import EncoderModel, Output, Rows
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +48,9 @@ class _PendingRequest:
     """A request's inputs, and the rows that have been computed for them so far."""
 
     items: list[EncoderInput]
+    output: Output
     done: asyncio.Future[None]
-    rows: list[np.ndarray] = field(default_factory=list)  # in the order of `items`
+    rows: list[Rows] = field(default_factory=list)  # in the order of `items`
 
 
 class EncoderWorker:
@@ -125,14 +131,18 @@ class EncoderWorker:
         """
         if isinstance(request, TokenizeRequest):
             return await TEXT_EXECUTOR.run(request.tenant.id, self.model.reader.tokenize, request)
-        if request.size <= _INLINE_SIZE:
+        output = self.model.output_for(request)
+        # A chat's size does not tell how long its template takes.
+        if request.size <= _INLINE_SIZE and not (
+            isinstance(request, EmbedRequest) and request.chat
+        ):
             items = self.model.read(request)
         else:
             items = await TEXT_EXECUTOR.run(request.tenant.id, self.model.read, request)
         lengths = [len(item.token_ids) for item in items]
         queued = self._batcher.add(lengths, request.tenant)
         pending = self._pending[queued] = _PendingRequest(
-            items, asyncio.get_running_loop().create_future()
+            items, output, asyncio.get_running_loop().create_future()
         )
         if self._batch_task is None or self._batch_task.done():
             self._batch_task = asyncio.create_task(self._run_batches())
@@ -142,9 +152,21 @@ class EncoderWorker:
         finally:
             self._batcher.remove(queued)
             del self._pending[queued]
-        rows = self.model.finish(request, np.stack(pending.rows))
+        if output.per_token:  # such an answer can be large
+            rows = await TEXT_EXECUTOR.run(
+                request.tenant.id, self.model.finish, request, pending.rows
+            )
+        else:
+            rows = self.model.finish(request, pending.rows)
         passes = [self._passes.popleft() for _ in range(len(self._passes))]
-        return Encoded(rows, sum(lengths), passes, [item.token_ids for item in items])
+        return Encoded(
+            rows,
+            sum(lengths),
+            passes,
+            [item.token_ids for item in items],
+            labels=self.model.recipe.labels,
+            lengths=lengths if output.per_token else (),
+        )
 
     def _warm_up(self) -> None:
         """Run two small passes, to compile the kernels and to measure their speed.
@@ -158,13 +180,13 @@ class EncoderWorker:
         tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
         self._timed_pass([EncoderInput([0] * tokens, tokens)])
 
-    def _timed_pass(self, items: list[EncoderInput]) -> np.ndarray:
+    def _timed_pass(self, items: list[EncoderInput], outputs: Sequence[Output] = ()) -> list[Rows]:
         """Run a forward pass, predicting its duration beforehand and measuring it afterwards."""
         lengths = [len(item.token_ids) for item in items]
         work = sum(length * (1 + length / _ATTENTION_TOKENS) for length in lengths)
         self._expected_s = work * self._seconds_per_work
         started_at = time.monotonic()
-        rows = self.model.run(items)
+        rows = self.model.run(items, outputs)
         if work >= self._largest_work:
             self._largest_work = work
             self._seconds_per_work = (time.monotonic() - started_at) / work
@@ -181,9 +203,10 @@ class EncoderWorker:
     async def _run_batch(self, batch: list[BatchEntry]) -> None:
         requests = [self._pending[queued] for queued, _ in batch]
         items = [pending.items[entry.item] for pending, entry in zip(requests, batch, strict=True)]
+        outputs = [pending.output for pending in requests]
         self._pass_started_at = started_at = time.monotonic()
         try:
-            rows = await asyncio.wrap_future(self._thread.submit(self._timed_pass, items))
+            rows = await asyncio.wrap_future(self._thread.submit(self._timed_pass, items, outputs))
         except Exception as error:
             logger.exception("A forward pass failed")
             self._failures += 1

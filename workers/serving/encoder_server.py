@@ -1,4 +1,4 @@
-"""The link server of an encoding worker, which embeds, reranks and tokenizes for routers."""
+"""The link server of an encoding worker, which answers the requests of routers."""
 
 import asyncio
 import logging
@@ -92,6 +92,7 @@ class EncoderServer(LinkServer):
             worker.requests,
             worker.waiting_tokens,
             worker.version.id,
+            recipe.task,
         )
         return EncoderUpdate(
             status, self._draining, request_id, answer, error, self._quarantine.current

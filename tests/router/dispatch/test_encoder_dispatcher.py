@@ -38,7 +38,7 @@ ANSWER = Encoded(np.array([[1, 2]], np.float32), 7, PASSES)
 
 class FakeEncoder:
     backend, waiting_tokens, requests, alive, busy = "fake", 0, 0, True, False
-    model = SimpleNamespace(recipe=SimpleNamespace(reranks=False, max_tokens=256))
+    model = SimpleNamespace(recipe=SimpleNamespace(reranks=False, task="embed", max_tokens=256))
     version = SimpleNamespace(id="fake")
 
     def __init__(self, calls):
@@ -198,6 +198,7 @@ async def test_requests_go_to_the_shortest_queue_and_the_workers_entries_show_th
             "backend": "fake",
             "version": "fake",
             "reranks": False,
+            "task": "embed",
             "max_input_tokens": 256,
             "requests": 2,
             "waiting_tokens": 0,

@@ -232,7 +232,7 @@ async def test_one_version_scores_all_the_pairs_of_a_call():
             return Encoded(np.array([[version]], np.float32), 1)
 
         worker = mock.Mock(backend="fake", requests=0, waiting_tokens=0, encode=encode)
-        worker.model.recipe = mock.Mock(reranks=True, max_tokens=16)
+        worker.model.recipe = mock.Mock(reranks=True, task="score", max_tokens=16)
         worker.version.id = str(version)
         return EncoderServer(f"e{version}", worker, 30)
 

@@ -32,10 +32,10 @@ class Gate:
         self.sizes, self._open, self._run = [], threading.Event(), worker.model.run
         self._worker, worker.model.run = worker, self
 
-    def __call__(self, items):
+    def __call__(self, items, outputs):
         self.sizes.append(len(items))
         assert self._open.wait(30)
-        return self._run(items)
+        return self._run(items, outputs)
 
     async def queue(self, request):
         before = self._worker.requests
@@ -112,9 +112,9 @@ def test_a_layer_of_a_long_input_may_take_long_on_a_slow_device(worker, monkeypa
     now_s, health, run = [time.monotonic()], [], worker.model.run
     monkeypatch.setattr(worker_module, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
 
-    def take_two_seconds_for_each_token(items):
+    def take_two_seconds_for_each_token(items, outputs):
         """As if it were all one layer. It then hangs for an hour."""
-        rows = run(items)
+        rows = run(items, outputs)
         worker.model.encoder.progress_at = began_s = now_s[0]
         pass_s = 2 * sum(len(item.token_ids) for item in items)
         for passed_s in (pass_s * 0.9, 3600):
@@ -133,7 +133,7 @@ def test_a_failed_pass_fails_its_requests_and_three_in_a_row_fail_the_health_che
     worker, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(worker.model, "run", lambda items: 1 / 0)
+        patch.setattr(worker.model, "run", lambda items, outputs: 1 / 0)
         for _ in range(3):
             assert worker.healthy(stall_timeout_s=600)
             with pytest.raises(RequestError, match="ZeroDivisionError"):
@@ -143,7 +143,9 @@ def test_a_failed_pass_fails_its_requests_and_three_in_a_row_fail_the_health_che
 
 
 def test_a_vector_that_is_not_finite_is_an_error(worker, monkeypatch):
-    monkeypatch.setattr(worker.model, "run", lambda items: np.full((len(items), 4), np.nan))
+    monkeypatch.setattr(
+        worker.model, "run", lambda items, outputs: np.full((len(items), 4), np.nan)
+    )
     with pytest.raises(RequestError, match="not finite"):
         encode(worker, EmbedRequest(["a"]))
 

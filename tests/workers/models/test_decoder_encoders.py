@@ -60,7 +60,7 @@ def as_the_model_card(folder, documents, task=TASK, most=512):
 def test_vectors_are_those_of_sentence_transformers(embedder, name):
     texts = [*TEXTS[:2], TEXTS[2][:70]] if CUDA in name else TEXTS
     model = EncoderModel(Checkpoint.open(embedder), backend(name), 512)
-    rows = model.run(model.read(EmbedRequest(texts)))
+    rows = np.concatenate(model.run(model.read(EmbedRequest(texts))))
     expected = SentenceTransformer(str(embedder)).encode(texts)
     np.testing.assert_allclose(rows, expected, atol=3e-3 if "16" in name else 1e-5)
 
@@ -146,7 +146,7 @@ def test_quantised_weights_are_read_with_their_scales(reranker, tmp_path):
         ({"is_causal": False}, "is_causal False"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "own.Model"),
-        ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "lacks the tensor score"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )

@@ -117,7 +117,7 @@ def test_the_cuda_back_end_agrees_with_the_reference(tmp_path, reranks, dtype):
         EncoderModel(Checkpoint.open(folder), kernels, 128)
         for kernels in (backend(f"{CUDA}-{dtype}"), ReferenceKernels())
     )
-    actual, expected = (model.run(model.read(request)) for model in models)
+    actual, expected = (np.concatenate(model.run(model.read(request))) for model in models)
     np.testing.assert_allclose(actual, expected, atol=1e-2 if dtype == "float16" else 1e-5)
 
 
@@ -128,7 +128,7 @@ def test_mpnet_biases_scores_by_distance_up_to_the_last_bucket(tmp_path, name):
     texts = ["near", " ".join(random.Random(0).choices("abcdefgh", k=156)), "x <pad> y"]
     oracle = SentenceTransformer(folder).encode(texts, output_value="token_embeddings")
     model = EncoderModel(Checkpoint.open(folder), backend(name), 256)
-    rows = model.run(model.read(EmbedRequest(texts)))
+    rows = np.concatenate(model.run(model.read(EmbedRequest(texts))))
     np.testing.assert_allclose(rows, [states.mean(0).numpy() for states in oracle], atol=1e-5)
 
 
@@ -185,7 +185,7 @@ def test_norms_under_their_tensorflow_names_are_found(tmp_path):
         ({"position_embedding_type": "relative_key"}, "position_embedding_type 'relative_key'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"id2label": {0: "no", 1: "yes"}}, "classifies into 2 labels"),
+        ({"id2label": {0: "no", 1: "yes"}}, r"classifier.weight has the shape \(1, 64\)"),
     ],
 )
 def test_a_variant_that_would_be_computed_wrongly_is_refused(tmp_path, change, message):

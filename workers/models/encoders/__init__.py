@@ -1,1 +1,1 @@
-"""Models that embed or rerank: a file for each family, and the heads that follow them."""
+"""Models that embed, rerank or classify: a file for each family, and the heads that follow."""

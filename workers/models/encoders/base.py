@@ -33,6 +33,32 @@ class Segments:
         """`[tokens]`: each token's position within its segment."""
         return torch.arange(len(self.tokens), dtype=torch.int32) - self.segment_start_of_token
 
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the tokens, their positions and the segments' starts, on `device`."""
+        return self.tokens.to(device), self.positions.to(device), self.starts.to(device)
+
+
+@dataclass(frozen=True)
+class HeadLayer:
+    """A linear layer of a classifier's head, or else a LayerNorm."""
+
+    name: str  # of its module in the checkpoint
+    activation: str = "Identity"  # a class of `torch.nn`
+    has_bias: bool = True
+    norm_eps: float | None = None  # set for a LayerNorm
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [f"{self.name}.weight", f"{self.name}.bias"][: 1 + self.has_bias]
+
+
+@dataclass(frozen=True)
+class ClassifierSpec:
+    """A classifier's head, before its weights are read. The last layer gives the logits."""
+
+    layers: tuple[HeadLayer, ...]
+    pooling: str = "cls"  # a token classifier has no use for it
+
 
 class Encoder(ABC):
     """A transformer that turns segments into hidden states.
@@ -40,7 +66,8 @@ class Encoder(ABC):
     It runs one batch at a time, of at most `capacity_tokens` tokens.
     """
 
-    classifier: ClassVar[tuple[str, ...]] = ()  # the names of a cross-encoder's two dense layers
+    # Whether a classifier with one label is a cross-encoder, which can score a pair of texts.
+    classifies_pairs: ClassVar[bool] = True
     progress_at = 0.0  # When the latest layer began. It tells a long pass from a stalled one.
 
     @abstractmethod
@@ -55,6 +82,11 @@ class Encoder(ABC):
     @abstractmethod
     def check_tensor_names(cls, checkpoint: Checkpoint) -> None:
         """Refuse a checkpoint that lacks a tensor, or has one in a layer that is never read."""
+
+    @classmethod
+    @abstractmethod
+    def classifier(cls, checkpoint: Checkpoint, per_token: bool) -> ClassifierSpec:
+        """Describe the head of the family's sequence classifier, or of its token classifier."""
 
     @classmethod
     def may_generate(cls, checkpoint: Checkpoint) -> bool:

@@ -1,19 +1,21 @@
-"""BERT and its RoBERTa relatives."""
+"""BERT, and its relatives RoBERTa and DistilBERT."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ....kernels.interface import EVERYWHERE, AttentionWindow, Heads, Kernels
 from ....kernels.linear import Activation, Matrix
 from ..checkpoint import Checkpoint, ModelError
 from ..loading.safetensors import SafetensorsFiles, tensor_names
 from ..tensor_names import refuse_mismatch
-from .base import Encoder, Segments, require
+from .base import ClassifierSpec, Encoder, HeadLayer, Segments, require
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -22,7 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 @dataclass(frozen=True)
-class _Norm:
+class Norm:
     """A LayerNorm's weights, in float32."""
 
     weight: Tensor
@@ -35,10 +37,10 @@ class _Layer:
 
     qkv: Matrix
     attention_output: Matrix
-    attention_norm: _Norm
+    attention_norm: Norm
     up: Matrix
     down: Matrix
-    output_norm: _Norm
+    output_norm: Norm
 
 
 class Weights:
@@ -46,60 +48,73 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
         self._files = files = SafetensorsFiles(checkpoint)
-        self._prefix = prefix if f"{prefix}embeddings.word_embeddings.weight" in files else ""
+        self._prefix = stored_prefix(files.files, prefix)
         self._kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
         """Return a copy of a tensor, since a mapped one would follow later edits of its file."""
         return self._files.tensor(self._prefix + name).clone()
 
-    def matrix(self, *names: str) -> Matrix:
+    def matrix(self, *names: str, has_bias: bool = True) -> Matrix:
         """Return the named linear layers, with their biases, fused into one packed matrix."""
-        weight, bias = (
-            torch.cat([self.tensor(f"{name}.{part}") for name in names])
-            for part in ("weight", "bias")
-        )
-        return self._kernels.pack(weight, bias)
 
-    def norm(self, name: str) -> _Norm:
-        """Return the LayerNorm of the module `name`, in float32."""
-        name += ".LayerNorm."
-        from_tensorflow = f"{self._prefix}{name}gamma" in self._files
-        parts = ("gamma", "beta") if from_tensorflow else ("weight", "bias")
-        device = self._kernels.device
-        return _Norm(
-            *(self.tensor(name + part).to(device, torch.float32, copy=True) for part in parts)
-        )
+        def fused(part: str) -> Tensor:
+            return torch.cat([self.tensor(f"{name}.{part}") for name in names])
 
-    def layer(self, index: int, attention: tuple[str, ...]) -> _Layer:
-        prefix = f"encoder.layer.{index}"
-        *qkv, attention_output, norm = (f"{prefix}.{name}" for name in attention)
+        return self._kernels.pack(fused("weight"), fused("bias") if has_bias else None)
+
+    def norm(self, name: str, has_bias: bool = True) -> Norm:
+        """Return the LayerNorm `name`, in float32."""
+        from_tensorflow = f"{self._prefix}{name}.gamma" in self._files
+        scale, shift = ("gamma", "beta") if from_tensorflow else ("weight", "bias")
+        weight = self.tensor(f"{name}.{scale}")
+        bias = self.tensor(f"{name}.{shift}") if has_bias else torch.zeros_like(weight)
+        return Norm(*(each.to(self._kernels.device, torch.float32) for each in (weight, bias)))
+
+    def layer(self, prefix: str, modules: tuple[str, ...]) -> _Layer:
+        *qkv, attention_output, attention_norm, up, down, output_norm = (
+            f"{prefix}.{name}" for name in modules
+        )
         return _Layer(
             qkv=self.matrix(*qkv),
             attention_output=self.matrix(attention_output),
-            attention_norm=self.norm(norm),
-            up=self.matrix(f"{prefix}.intermediate.dense"),
-            down=self.matrix(f"{prefix}.output.dense"),
-            output_norm=self.norm(f"{prefix}.output"),
+            attention_norm=self.norm(attention_norm),
+            up=self.matrix(up),
+            down=self.matrix(down),
+            output_norm=self.norm(output_norm),
+        )
+
+
+def stored_prefix(names: Collection[str], prefix: str) -> str:
+    """Return `prefix` if the encoder's tensors have it, as they do beside a head, or else ""."""
+    return prefix if any(name.startswith(f"{prefix}embeddings.") for name in names) else ""
+
+
+def refuse_quantised(checkpoint: Checkpoint) -> None:
+    if quantisation := checkpoint.quantisation:
+        raise ModelError(
+            f"encoder {checkpoint.name!r} is quantised with {quantisation.method}; "
+            f"{checkpoint.raw_config['model_type']} needs weights that are not quantised"
         )
 
 
 class Bert(Encoder):
     """BERT: learned positions and token types, and a LayerNorm after each residual sum."""
 
-    classifier = ("bert.pooler.dense", "classifier")
+    sequence_head = (HeadLayer("bert.pooler.dense", "Tanh"), HeadLayer("classifier"))
     prefix = "bert."  # precedes the tensors' names in a checkpoint that has a head
     # Whether positions start after the pad id, and pad tokens take that id as their position.
     positions_follow_pad_id = False
-    # The names of a layer's query, key, value and output projections, and then of the module that
-    # holds the attention's norm.
+    layers = "encoder.layer"
+    # The names of a layer's query, key, value and output projections, and then of the norm.
     attention: tuple[str, ...] = (
         "attention.self.query",
         "attention.self.key",
         "attention.self.value",
         "attention.output.dense",
-        "attention.output",
+        "attention.output.LayerNorm",
     )
+    mlp = ("intermediate.dense", "output.dense", "output.LayerNorm")
     tables: tuple[str, ...] = (
         "embeddings.word_embeddings",
         "embeddings.position_embeddings",
@@ -113,8 +128,8 @@ class Bert(Encoder):
         heads = config.num_attention_heads
         self._kernels = kernels
         self._heads = Heads(heads, heads, hidden_size // heads)
-        self._activation = _ACTIVATIONS[config.hidden_act]
-        self._eps = config.layer_norm_eps
+        activation, inner_size, self._eps = self._mlp_settings(config)
+        self._activation = ACTIVATIONS[activation]
         self._pad = config.pad_token_id if self.positions_follow_pad_id else None
 
         self._word_embeddings = kernels.pack(weights.tensor("embeddings.word_embeddings.weight"))
@@ -122,9 +137,10 @@ class Bert(Encoder):
         self._type_count = position_types.shape[1]
         self._position_types = kernels.pack(position_types.flatten(0, 1))
         self._window = self._attention_window(weights, self.max_positions(checkpoint))
-        self._embedding_norm = weights.norm("embeddings")
+        self._embedding_norm = weights.norm("embeddings.LayerNorm")
         self._layers = [
-            weights.layer(index, self.attention) for index in range(config.num_hidden_layers)
+            weights.layer(f"{self.layers}.{index}", self.attention + self.mlp)
+            for index in range(config.num_hidden_layers)
         ]
 
         # Activations, in the order in which `forward` unpacks them.
@@ -135,20 +151,16 @@ class Bert(Encoder):
                 hidden_size,
                 hidden_size,
                 3 * hidden_size,
-                config.intermediate_size,
+                inner_size,
             )
         ]
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
-        require(checkpoint, "hidden_act", "gelu", list(_ACTIVATIONS))
+        require(checkpoint, "hidden_act", "gelu", list(ACTIVATIONS))
         require(checkpoint, "position_embedding_type", "absolute", ["absolute"])
         require(checkpoint, "is_decoder", False, [False])
-        if quantisation := checkpoint.quantisation:
-            raise ModelError(
-                f"encoder {checkpoint.name!r} is quantised with {quantisation.method}; "
-                f"{checkpoint.raw_config['model_type']} needs weights that are not quantised"
-            )
+        refuse_quantised(checkpoint)
 
     @classmethod
     def check_tensor_names(cls, checkpoint: Checkpoint) -> None:
@@ -156,20 +168,21 @@ class Bert(Encoder):
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("Norm.beta", "Norm.bias")
             for name in tensor_names(checkpoint)
         }
-        prefix = cls.prefix if f"{cls.prefix}{cls.tables[0]}.weight" in stored else ""
+        prefix = stored_prefix(stored, cls.prefix)
         count = checkpoint.config.num_hidden_layers
-        layers = tuple(f"{prefix}encoder.layer.{index}." for index in range(count))
-        *projections, norm = cls.attention
-        in_layer = (*projections, f"{norm}.LayerNorm")
-        in_layer += ("intermediate.dense", "output.dense", "output.LayerNorm")
+        layers = tuple(f"{prefix}{cls.layers}.{index}." for index in range(count))
         modules = [
             f"{prefix}embeddings.LayerNorm",
-            *(layer + module for layer in layers for module in in_layer),
+            *(layer + module for layer in layers for module in cls.attention + cls.mlp),
         ]
         read = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
         read |= {f"{prefix}{table}.weight" for table in cls.tables}
         unread = [name for name in stored - read if name.startswith(layers)]
         refuse_mismatch(checkpoint, read - stored, unread)
+
+    @classmethod
+    def classifier(cls, checkpoint: Checkpoint, per_token: bool) -> ClassifierSpec:
+        return ClassifierSpec((HeadLayer("classifier"),) if per_token else cls.sequence_head)
 
     @classmethod
     def max_positions(cls, checkpoint: Checkpoint) -> int:
@@ -206,16 +219,22 @@ class Bert(Encoder):
             self._add_and_norm(hidden, update, layer.output_norm)
         return hidden
 
+    def _mlp_settings(self, config: PreTrainedConfig) -> tuple[str, int, float]:
+        """Return the MLP's activation and inner size, and the epsilon of the norms."""
+        return config.hidden_act, config.intermediate_size, config.layer_norm_eps
+
     def _position_type_table(self, weights: Weights) -> Tensor:
         """Return each position's embedding plus each type's: `[positions, types, hidden size]`."""
         positions = weights.tensor("embeddings.position_embeddings.weight").float()
+        if "embeddings.token_type_embeddings" not in self.tables:
+            return positions[:, None]
         types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
         return positions[:, None] + types
 
     def _attention_window(self, weights: Weights, max_positions: int) -> AttentionWindow:
         return EVERYWHERE
 
-    def _add_and_norm(self, hidden: Tensor, update: Tensor, norm: _Norm) -> None:
+    def _add_and_norm(self, hidden: Tensor, update: Tensor, norm: Norm) -> None:
         """Set `hidden` to the LayerNorm of `hidden + update`."""
         self._kernels.layer_norm(update, norm.weight, norm.bias, self._eps, hidden, hidden)
 
@@ -238,6 +257,25 @@ class Bert(Encoder):
 class Roberta(Bert):
     """RoBERTa, XLM-RoBERTa and CamemBERT, which differ from BERT in names and positions."""
 
-    classifier = ("classifier.dense", "classifier.out_proj")
+    sequence_head = (HeadLayer("classifier.dense", "Tanh"), HeadLayer("classifier.out_proj"))
     prefix = "roberta."
     positions_follow_pad_id = True
+
+
+class DistilBert(Bert):
+    """DistilBERT, which is BERT with other names and no token types."""
+
+    sequence_head = (HeadLayer("pre_classifier", "ReLU"), HeadLayer("classifier"))
+    prefix = "distilbert."
+    layers = "transformer.layer"
+    attention = (*(f"attention.{name}_lin" for name in ("q", "k", "v", "out")), "sa_layer_norm")
+    mlp = ("ffn.lin1", "ffn.lin2", "output_layer_norm")
+    tables = Bert.tables[:2]
+
+    @classmethod
+    def check(cls, checkpoint: Checkpoint) -> None:
+        require(checkpoint, "activation", "gelu", list(ACTIVATIONS))
+        refuse_quantised(checkpoint)
+
+    def _mlp_settings(self, config: PreTrainedConfig) -> tuple[str, int, float]:
+        return config.activation, config.hidden_dim, 1e-12  # the config has no epsilon

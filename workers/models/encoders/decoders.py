@@ -1,6 +1,6 @@
 """Runs a language model's layers as an encoder, with no KV cache.
 
-This serves Qwen3-Embedding, Qwen3-Reranker and EmbeddingGemma.
+This serves Qwen3-Embedding, Qwen3-Reranker, EmbeddingGemma, classifiers and reward models.
 """
 
 import time
@@ -20,7 +20,13 @@ from ..layers.base import Forward, ForwardBatch, Workspace
 from ..loading.opening import open_source
 from ..spec import ModelSpec
 from ..tensor_names import check_tensor_names
-from .base import Encoder, Segments, require
+from .base import ClassifierSpec, Encoder, HeadLayer, Segments, require
+
+_AUTO_CLASSES = (
+    "AutoModel",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,8 @@ class _LazyWorkspace(Workspace):
 class DecoderEncoder(Encoder):
     """An encoder made from a decoder family's layers, with its attention replaced."""
 
+    classifies_pairs = False  # such a model expects a pair inside a prompt that no file states
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
         self._kernels = kernels
         self._model = model = _describe(checkpoint)
@@ -85,7 +93,8 @@ class DecoderEncoder(Encoder):
         checkpoint.quantisation  # noqa: B018 (refuses a kind that cannot be read)
         require(checkpoint, "is_causal", None, [None, not _is_bidirectional(checkpoint)])
         require(checkpoint, "per_layer_config", None, [None])
-        if remote := (checkpoint.raw_config.get("auto_map") or {}).get("AutoModel"):
+        auto_map = checkpoint.raw_config.get("auto_map") or {}
+        if remote := next(filter(None, map(auto_map.get, _AUTO_CLASSES)), None):
             raise ModelError(
                 f"encoder {checkpoint.name!r} has an auto_map to its own code, {remote}, "
                 "which is never run"
@@ -97,10 +106,15 @@ class DecoderEncoder(Encoder):
         check_tensor_names(checkpoint, _describe(checkpoint))
 
     @classmethod
+    def classifier(cls, checkpoint: Checkpoint, per_token: bool) -> ClassifierSpec:
+        has_bias = per_token and checkpoint.raw_config.get("token_classification_bias", True)
+        return ClassifierSpec((HeadLayer("score", has_bias=has_bias),), "lasttoken")
+
+    @classmethod
     def may_generate(cls, checkpoint: Checkpoint) -> bool:
         listed = checkpoint.raw_config.get("architectures") or ()
-        headless = any(name.endswith("Model") for name in listed)
-        return not headless and not _is_bidirectional(checkpoint)
+        encodes = any(name.endswith(("Model", "Classification")) for name in listed)
+        return not encodes and not _is_bidirectional(checkpoint)
 
     @classmethod
     def max_positions(cls, checkpoint: Checkpoint) -> int:
@@ -109,9 +123,7 @@ class DecoderEncoder(Encoder):
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
         kernels = self._kernels
         model = self._model
-        tokens = segments.tokens.to(kernels.device)
-        positions = segments.positions.to(kernels.device)
-        starts = segments.starts.to(kernels.device)
+        tokens, positions, starts = segments.on(kernels.device)
         residual, hidden = (buffer[: len(tokens)] for buffer in self._buffers)
         batch = _PackedBatch(tokens, positions, (), starts=starts)
         forward = Forward(kernels, batch, _no_cache, _no_cache, residual, hidden)

@@ -2,8 +2,9 @@
 
 from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .base import Encoder, require
-from .bert import Bert, Roberta
+from .bert import Bert, DistilBert, Roberta
 from .decoders import DecoderEncoder
+from .modernbert import ModernBert
 from .mpnet import Mpnet
 
 FAMILIES: dict[str, type[Encoder]] = {
@@ -12,13 +13,20 @@ FAMILIES: dict[str, type[Encoder]] = {
     "xlm-roberta": Roberta,
     "camembert": Roberta,
     "mpnet": Mpnet,
+    "distilbert": DistilBert,
+    "modernbert": ModernBert,
+    "llama": DecoderEncoder,
+    "mistral": DecoderEncoder,
+    "mixtral": DecoderEncoder,
+    "qwen2": DecoderEncoder,
     "qwen3": DecoderEncoder,
+    "qwen3_moe": DecoderEncoder,
     "gemma3_text": DecoderEncoder,
 }
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
-    """Return whether the checkpoint is meant to embed or rerank, and not to generate."""
+    """Return whether the checkpoint is meant to embed, rerank or classify, and not to generate."""
     family = FAMILIES.get(checkpoint.raw_config.get("model_type", ""))
     if family and not family.may_generate(checkpoint):
         return True

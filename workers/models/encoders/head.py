@@ -1,4 +1,4 @@
-"""Turns an encoder's hidden states into one row for each segment: an embedding or a score."""
+"""Turns an encoder's hidden states into embeddings or logits, for each segment or token."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import Segments
+
+Step = Callable[[Tensor], Tensor]  # it takes rows in float64, and treats each by itself
+
+
+def identity(rows: Tensor) -> Tensor:
+    return rows
+
+
+def softmax(rows: Tensor) -> Tensor:
+    return rows.softmax(1)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -14,7 +26,7 @@ class Dense:
 
     weight: Tensor
     bias: Tensor | None
-    activation: Callable[[Tensor], Tensor]
+    activation: Step = identity
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self.activation(F.linear(rows, self.weight, self.bias))
@@ -63,29 +75,30 @@ class Head:
     """Pools each segment's hidden states, and passes the result through `steps`."""
 
     poolings: Sequence[str]  # their results are concatenated
-    steps: Sequence[Callable[[Tensor], Tensor]]  # Dense layers and normalization
+    steps: Sequence[Step]  # Dense layers and norms, up to the logits or the unnormalized vector
     dimensions: int  # the width of the output
+    # If given, "lasttoken" is the last token that is not this one, as in transformers' classifiers.
+    pad_token_id: int | None = None
 
     @property
     def first_only(self) -> bool:
-        """Whether the head reads only the first token of each segment."""
+        """Whether pooling reads only the first token of each segment."""
         return list(self.poolings) == ["cls"]
 
-    @property
-    def normalizes(self) -> bool:
-        return bool(self.steps) and self.steps[-1] is normalize
+    def pool(self, hidden: Tensor, segments: Segments) -> Tensor:
+        """Return a row for each segment, given one for each token."""
+        if self.pad_token_id is not None:
+            positions = segments.positions.where(segments.tokens != self.pad_token_id, 0)
+            last = _reduce(positions[:, None], segments.starts, "max")[:, 0].int()
+            return hidden[(segments.starts[:-1] + last).to(hidden.device)]
+        starts = segments.starts.to(hidden.device)
+        return torch.cat([POOLINGS[name](hidden, starts) for name in self.poolings], 1)
 
-    def __call__(self, hidden: Tensor, starts: Tensor) -> Tensor:
-        """Return `[segments, dimensions]` in float32, on the host.
-
-        With `first_only`, `hidden` must hold only the first token of each segment.
-        """
-        if not self.first_only:
-            starts = starts.to(hidden.device)
-            hidden = torch.cat([POOLINGS[name](hidden, starts) for name in self.poolings], 1)
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Pass pooled rows, or tokens' rows, through the steps. The result is on the host."""
         # torch rounds differently for different batch shapes. In float64 the difference is too
-        # small to show in the float32 result.
-        rows = hidden.cpu().double()
+        # small to show in a float32 result.
+        rows = rows.cpu().double()
         for step in self.steps:
             rows = step(rows)
-        return rows.float()
+        return rows

@@ -14,14 +14,16 @@ from torch import Tensor
 from ..checkpoint import Checkpoint, ModelError, hub, read_json
 from ..checkpoint.files import SINGLE_FILE
 from ..loading.safetensors import file_tensor_names
-from .head import POOLINGS, Dense
+from .head import POOLINGS, Dense, identity, softmax
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "Identity": lambda rows: rows,
+    "Identity": identity,
     "Tanh": torch.tanh,
     "Sigmoid": torch.sigmoid,
     "ReLU": F.relu,
     "GELU": F.gelu,
+    "SiLU": F.silu,
+    "Softmax": softmax,
 }
 # Older files switch each pooling on by a flag, and concatenate them in this order.
 _POOLING_FLAGS = {

@@ -19,7 +19,7 @@ class Mpnet(Roberta):
     """MPNet, whose attention bias depends on the distance from query to key."""
 
     prefix = "mpnet."
-    attention = (*(f"attention.attn.{name}" for name in "qkvo"), "attention")
+    attention = (*(f"attention.attn.{name}" for name in "qkvo"), "attention.LayerNorm")
     tables = (*Roberta.tables[:2], "encoder.relative_attention_bias")
 
     @classmethod
@@ -27,9 +27,6 @@ class Mpnet(Roberta):
         super().check(checkpoint)
         require(checkpoint, "relative_attention_num_buckets", 2 * _BUCKETS, [2 * _BUCKETS])
         require(checkpoint, "pad_token_id", 1, [1])
-
-    def _position_type_table(self, weights: Weights) -> Tensor:
-        return weights.tensor("embeddings.position_embeddings.weight").float()[:, None]
 
     def _attention_window(self, weights: Weights, max_positions: int) -> AttentionWindow:
         table = weights.tensor("encoder.relative_attention_bias.weight").float()

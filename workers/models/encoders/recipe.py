@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import transformers
+
+from ...common.protocol.encoding import ModelTask
 from ..checkpoint import Checkpoint, ModelError, read_json
-from ..loading.safetensors import SafetensorsFiles, tensor_names
-from ..tensor_names import refuse_mismatch
+from ..loading.safetensors import tensor_names
+from . import classifiers
+from .base import ClassifierSpec
+from .decoders import DecoderEncoder
 from .families import family_of
-from .head import Dense, Head, normalize
+from .head import Dense, Head, Step, identity, normalize
 from .modules import (
     activation,
     check_dense_tensor_names,
@@ -35,17 +40,17 @@ class EncoderConfig:
             checkpoint.folder / "sentence_bert_config.json"
         )
         self.modules = read_modules(checkpoint)
-        # A reranker either has a classification head, or is a language model that says yes or no.
-        if self.modules:  # the modules decide, whatever head the config names
-            self.classifies = False
-            self.answers_yes_or_no = self.modules[0].kind == "LogitScore"
-        else:
-            architectures = checkpoint.raw_config.get("architectures") or ()
-            heads = [name.rpartition("For")[2] for name in architectures]
-            _refuse_unserved_heads(checkpoint, heads)
-            self.classifies = "SequenceClassification" in heads
-            self.answers_yes_or_no = "CausalLM" in heads and self.family.may_generate(checkpoint)
-        self.reranks = self.classifies or self.answers_yes_or_no
+        self.task = self._task()
+        self.classifier: ClassifierSpec | None = None
+        if self.task in ("classify", "token_classify"):
+            self.classifier = self.family.classifier(checkpoint, self.task == "token_classify")
+        # A reranker is a language model that says yes or no, or a classifier with one label.
+        self.answers_yes_or_no = self.task == "score"
+        self.reranks = self.answers_yes_or_no or (
+            self.task == "classify"
+            and self.family.classifies_pairs
+            and checkpoint.config.num_labels == 1
+        )
         self.poolings = ["mean"]
         self.pools_prompt = True
         if self.modules and not self.answers_yes_or_no:
@@ -61,11 +66,8 @@ class EncoderConfig:
         """
         checkpoint = self.checkpoint
         self.family.check_tensor_names(checkpoint)
-        if self.classifies:
-            head = {
-                f"{name}.{part}" for name in self.family.classifier for part in ("weight", "bias")
-            }
-            refuse_mismatch(checkpoint, head - tensor_names(checkpoint), unread=())
+        if self.classifier:
+            classifiers.check_head_tensor_names(checkpoint, self.classifier)
         if self.answers_yes_or_no:
             output_weight_name(checkpoint, tensor_names(checkpoint))
         for module in self.modules:
@@ -75,8 +77,7 @@ class EncoderConfig:
     def check_can_load(self) -> None:
         """Raise what `read_recipe` would raise, as far as that shows without the weights."""
         self.check_tensor_names()
-        if self.reranks:
-            activation(_score_activation(self))
+        _final_steps(self)
         if self.answers_yes_or_no:
             self.pair_prompt()
             self.answer_token_ids()
@@ -108,14 +109,35 @@ class EncoderConfig:
         stated = self.transformer_config.get("max_seq_length") or tokenizer.get("model_max_length")
         return int(min(stated or tokenizer.get("max_len") or positions, positions))
 
+    @property
+    def use(self) -> str:
+        """What the model is for, in words."""
+        uses = {"classify": "classification", "token_classify": "token classification"}
+        return "reranking" if self.reranks else uses.get(self.task, "embedding")
+
+    def _task(self) -> ModelTask:
+        checkpoint = self.checkpoint
+        if self.modules:  # the modules decide, whatever head the config names
+            return "score" if self.modules[0].kind == "LogitScore" else "embed"
+        architectures = checkpoint.raw_config.get("architectures") or ()
+        heads = [name.rpartition("For")[2] for name in architectures]
+        # A head that is not served is refused, or the model would silently become an embedder.
+        for name, head in zip(architectures, heads, strict=True):
+            may_differ = self.family is DecoderEncoder or head.endswith("Classification")
+            is_foreign = may_differ and name not in dir(transformers)
+            if is_foreign or head in ("QuestionAnswering", "MultipleChoice"):
+                raise ModelError(
+                    f"encoder {checkpoint.name!r} has the architecture {name}, which is not "
+                    "supported; encoders embed, rerank or classify with transformers' own heads"
+                )
+        if "SequenceClassification" in heads:
+            return "classify"
+        if "TokenClassification" in heads:
+            return "token_classify"
+        return "score" if "CausalLM" in heads and self.family.may_generate(checkpoint) else "embed"
+
     def _refuse_unsupported(self) -> None:
         name = f"encoder {self.checkpoint.name!r}"
-        if self.classifies and not self.family.classifier:
-            raise ModelError(
-                f"{name} has the head SequenceClassification; this family reranks as a CausalLM"
-            )
-        if self.classifies and (labels := self.checkpoint.config.num_labels) != 1:
-            raise ModelError(f"{name} classifies into {labels} labels; a reranker has 1")
         if self.answers_yes_or_no and not self.family.may_generate(self.checkpoint):
             raise ModelError(f"{name} has the module LogitScore, which needs a CausalLM")
         modalities = self.transformer_config.get("modality_config", ())
@@ -147,13 +169,19 @@ class Recipe:
     pools_prompt: bool  # whether the prompt's tokens are included in pooling
     pair_prompt: PairPrompt | None  # set for a language model that reranks
     head: Head
+    task: ModelTask
+    labels: tuple[str, ...]  # a classifier's
+    # What follows the head: by default, if a request asks for the activation, and for a pair.
+    default_step: Step
+    activation_step: Step
+    pair_step: Step
 
 
 def read_recipe(checkpoint: Checkpoint) -> Recipe:
     """Check the checkpoint's tensor names, load its head, and return its recipe.
 
-    Without sentence-transformers files, a classifier or a language model reranks, and any other
-    model embeds by mean pooling.
+    Without sentence-transformers files, a model with a classification head classifies, a language
+    model reranks, and any other model embeds by mean pooling.
     """
     config = EncoderConfig(checkpoint)
     config.check_tensor_names()
@@ -161,10 +189,11 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
     if config.answers_yes_or_no:
         pair_prompt = config.pair_prompt()
         head = _yes_or_no_head(config)
-    elif config.classifies:
-        head = _classifier_head(config)
+    elif config.classifier:
+        head = classifiers.load_head(checkpoint, config.classifier)
     else:
         head = _embedding_head(config)
+    default_step, activation_step, pair_step = _final_steps(config)
     return Recipe(
         reranks=config.reranks,
         max_tokens=config.max_tokens,
@@ -174,17 +203,12 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
         pools_prompt=config.pools_prompt,
         pair_prompt=pair_prompt,
         head=head,
+        task=config.task,
+        labels=classifiers.labels(checkpoint) if config.classifier else (),
+        default_step=default_step,
+        activation_step=activation_step,
+        pair_step=pair_step,
     )
-
-
-def _refuse_unserved_heads(checkpoint: Checkpoint, heads: list[str]) -> None:
-    """Refuse a task head that is not served, or the model would silently become an embedder."""
-    for head in heads:
-        if head in ("TokenClassification", "QuestionAnswering", "MultipleChoice"):
-            raise ModelError(
-                f"encoder {checkpoint.name!r} has the head {head}, which is not supported; "
-                "encoders embed or rerank"
-            )
 
 
 def _read_optional_json(path: Path) -> dict:
@@ -193,43 +217,32 @@ def _read_optional_json(path: Path) -> dict:
 
 def _embedding_head(config: EncoderConfig) -> Head:
     dimensions = len(config.poolings) * config.checkpoint.config.hidden_size
-    steps = [
-        dense(module) if module.kind == "Dense" else normalize for module in config.modules[1:]
-    ]
+    modules = config.modules[1 : -1 if _normalizes(config) else None]
+    steps = [dense(module) if module.kind == "Dense" else normalize for module in modules]
     for step in steps:
         if isinstance(step, Dense):
             dimensions = len(step.weight)
     return Head(config.poolings, steps, dimensions)
 
 
-def _classifier_head(config: EncoderConfig) -> Head:
-    files = SafetensorsFiles(config.checkpoint)
-    steps = [
-        Dense(
-            files.tensor(f"{name}.weight").double(),
-            files.tensor(f"{name}.bias").double(),
-            activation(kind),
-        )
-        for name, kind in zip(
-            config.family.classifier, ("Tanh", _score_activation(config)), strict=True
-        )
-    ]
-    return Head(["cls"], steps, dimensions=1)
+def _normalizes(config: EncoderConfig) -> bool:
+    return bool(config.modules) and config.modules[-1].kind == "Normalize"
 
 
 def _yes_or_no_head(config: EncoderConfig) -> Head:
     weight = answer_weight(config.checkpoint, *config.answer_token_ids())
-    return Head(
-        ["lasttoken"], [Dense(weight, None, activation(_score_activation(config)))], dimensions=1
-    )
+    return Head(["lasttoken"], [Dense(weight, None)], dimensions=1)
 
 
-def _score_activation(config: EncoderConfig) -> str:
-    """Return the name of the activation that turns a reranker's logit into its score."""
+def _final_steps(config: EncoderConfig) -> tuple[Step, Step, Step]:
+    """Return a recipe's `default_step`, `activation_step` and `pair_step`."""
+    if config.task == "embed":
+        return normalize if _normalizes(config) else identity, normalize, identity
     raw_config = config.checkpoint.raw_config
-    return (
+    named = (
         config.model_config.get("activation_fn")
         or raw_config.get("sentence_transformers", {}).get("activation_fn")
         or raw_config.get("sbert_ce_default_activation_function")
-        or "Sigmoid"
     )
+    probabilities = classifiers.probability_function(config.checkpoint, named)
+    return probabilities, probabilities, activation(named or "Sigmoid")

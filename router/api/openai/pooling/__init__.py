@@ -1,1 +1,1 @@
-"""The routes that encoders answer: embeddings, reranking and scoring."""
+"""The routes that encoders answer: embeddings, classification, pooling, reranking and scoring."""

@@ -1,8 +1,9 @@
-"""The request fields and the dispatch that the embedding, rerank and score routes share."""
+"""The request fields and the dispatch that the encoders' routes share."""
 
+import secrets
 import time
 from collections.abc import Awaitable
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
@@ -12,6 +13,7 @@ from .....configs.api import Count
 from .....workers.common.protocol.encoding import Encoded
 from ....frontend.encoders import Encoder
 from ....frontend.fingerprint import HEADER, fingerprint
+from ....frontend.options.unsupported import NO_IMAGE_OPTIONS, Unsupported
 from ....frontend.options.validation import Strict
 from ....log_context import Phase, current_log_context
 from ...context import context_of
@@ -31,11 +33,38 @@ class EncoderBody(Strict):
     )
     user: str | None = None
     request_id: RequestId | None = None
+    priority: int | None = Field(None, description="This has no effect: requests take turns.")
+    cache_salt: str | None = Field(None, description="This has no effect: nothing is cached.")
+    padding: Annotated[Any, Unsupported("inputs are never padded", default="do_not_pad")] = None
+    mm_processor_kwargs: Annotated[Any, NO_IMAGE_OPTIONS] = None
+
+
+class PairsBody(EncoderBody):
+    """The fields of a route that scores pairs of texts."""
+
+    instruction: str | None = Field(
+        None, description="This tells Qwen3-Reranker what counts as relevant."
+    )
+    max_tokens_per_query: int = Field(0, ge=0, description="Cut the query; 0 is no limit.")
+    max_tokens_per_doc: int = Field(0, ge=0, description="Cut each document; 0 is no limit.")
+    truncation_side: Annotated[
+        Any, Unsupported("a pair's texts lose their ends", default="right")
+    ] = None
 
 
 class EncoderUsage(BaseModel):
     prompt_tokens: int
     total_tokens: int
+
+
+class ResultList(BaseModel):
+    """The fields of a reply that `list_head` and `with_usage` write."""
+
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    usage: EncoderUsage
 
 
 async def encoder_for(
@@ -59,6 +88,15 @@ async def dispatch(http: HttpRequest, model: Encoder, work: Awaitable[Encoded]) 
     if usage := usage_of(http.scope):
         usage.count_prompt(encoded.tokens)
     return encoded
+
+
+def list_head(prefix: str) -> dict[str, Any]:
+    """Return the fields with which vLLM begins a list of results. Its id starts with `prefix`."""
+    return {
+        "id": f"{prefix}-{secrets.token_hex(16)}",
+        "object": "list",
+        "created": int(time.time()),
+    }
 
 
 def with_usage(content: dict[str, Any], model: Encoder, encoded: Encoded) -> Response:

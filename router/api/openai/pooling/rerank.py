@@ -13,7 +13,7 @@ from ....frontend.options.validation import Strict
 from ...context import context_of
 from ...openapi import documented
 from ...server.body import off_loop_if_large, read_body
-from .bodies import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
+from .bodies import EncoderUsage, PairsBody, dispatch, encoder_for, with_usage
 
 router = APIRouter()
 
@@ -22,14 +22,11 @@ class Document(Strict):
     text: str
 
 
-class RerankBody(EncoderBody):
+class RerankBody(PairsBody):
     query: str = Field(min_length=1)
     documents: Many[str | Document]
     top_n: int = Field(0, ge=0, description="How many of the best to return; 0 is all.")
     return_documents: bool = True
-    instruction: str | None = Field(
-        None, description="This tells Qwen3-Reranker what counts as relevant."
-    )
 
     def texts(self) -> list[str]:
         return [each if isinstance(each, str) else each.text for each in self.documents]
@@ -55,6 +52,7 @@ async def rerank(http: HttpRequest) -> Response:
     """Rank the documents by their relevance to the query, most relevant first."""
     body = await read_body(http, RerankBody)
     model = await encoder_for(http, body.model, Reranker)
+    model = model.cutting(body.max_tokens_per_query, body.max_tokens_per_doc)
     limits = context_of(http).settings.limits
     texts = await off_loop_if_large(http, body.texts)
     encoded = await dispatch(

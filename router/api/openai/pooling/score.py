@@ -1,7 +1,5 @@
 """POST /v1/score, also at /score"""
 
-import secrets
-import time
 from typing import Literal
 
 from fastapi import APIRouter
@@ -11,18 +9,18 @@ from starlette.responses import Response
 
 from .....configs.api import Many
 from .....workers.common.protocol.errors import InvalidRequest
-from ....frontend.encoders import Encoder, Reranker
+from ....frontend.encoders import Reranker, Scorer
 from ...context import context_of
 from ...openapi import documented
 from ...server.body import read_body
-from .bodies import EncoderBody, EncoderUsage, dispatch, encoder_for, with_usage
+from .bodies import PairsBody, ResultList, dispatch, encoder_for, list_head, with_usage
 
 router = APIRouter()
 
 Texts = str | Many[str] | None
 
 
-class ScoreBody(EncoderBody):
+class ScoreBody(PairsBody):
     queries: Texts = Field(None, description="One query for all documents, or one for each.")
     documents: Texts = None
     text_1: Texts = Field(None, description="This and `data_1` mean `queries`.")
@@ -30,9 +28,6 @@ class ScoreBody(EncoderBody):
     data_1: Texts = None
     data_2: Texts = None
     items: Texts = None
-    instruction: str | None = Field(
-        None, description="This tells Qwen3-Reranker what counts as relevant."
-    )
 
     def texts(self, *names: str) -> list[str]:
         """Return the texts of whichever one of the synonymous fields `names` was given."""
@@ -48,13 +43,8 @@ class Score(BaseModel):
     score: float
 
 
-class Scores(BaseModel):
-    id: str
-    object: Literal["list"]
-    created: int
+class Scores(ResultList):
     data: list[Score]
-    model: str
-    usage: EncoderUsage
 
 
 @router.post("/score", include_in_schema=False)
@@ -62,9 +52,10 @@ class Scores(BaseModel):
 async def score(http: HttpRequest) -> Response:
     """Score each pair, with a reranker or by the cosine of an embedding model's vectors."""
     body = await read_body(http, ScoreBody)
-    model = await encoder_for(http, body.model, Encoder, preferred=Reranker)
+    model = await encoder_for(http, body.model, Scorer, preferred=Reranker)
     queries = body.texts("queries", "text_1", "data_1")
     documents = body.texts("documents", "text_2", "data_2", "items")
+    model = model.cutting(body.max_tokens_per_query, body.max_tokens_per_doc)
     limits = context_of(http).settings.limits
     truncate = body.truncate_prompt_tokens
     encoded = await dispatch(
@@ -74,5 +65,4 @@ async def score(http: HttpRequest) -> Response:
     data = [
         {"object": "score", "index": index, "score": value} for index, value in enumerate(scores)
     ]
-    head = {"id": f"score-{secrets.token_hex(16)}", "object": "list", "created": int(time.time())}
-    return with_usage(head | {"data": data}, model, encoded)
+    return with_usage(list_head("score") | {"data": data}, model, encoded)
