@@ -225,6 +225,18 @@ class RequestSettings(Section):
         None,
         description="The chat template prints this as today's date. The default is the real date.",
     )
+    logprobs_mode: Literal[
+        "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+    ] = Field(
+        "raw_logprobs",
+        description="An answer's logprobs hold [these values](training.md#logprobs). `processed` "
+        "means after penalties, temperature and truncation.",
+    )
+    return_sampling_mask: bool = Field(
+        False,
+        description="If true, `/inference/v1/generate` lists the tokens that each token was "
+        "[sampled from](training.md#the-sampling-mask).",
+    )
 
     @field_validator("allowed")
     @classmethod

@@ -1,7 +1,7 @@
 """The settings of a whole server: the `args` of its Serve application."""
 
 from collections import Counter
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import (
     Field,
@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from .api import ApiSettings, RequestSettings
-from .base import Section, ServedSettings
+from .base import FileName, Section, ServedSettings
 from .encoder import EncoderSettings
 from .engine import EngineSettings
 from .routing import RoutingSettings
@@ -33,6 +33,20 @@ class AutoscalingSettings(Section):
     )
     downscale_delay_s: NonNegativeFloat = Field(
         300, description="Load must stay below the target for this many seconds to remove workers."
+    )
+
+
+class WeightUpdateSettings(Section):
+    """How a trainer's [weight updates](training.md) reach the workers."""
+
+    folder: FileName | None = Field(
+        None,
+        min_length=1,
+        description="Workers keep the last update's files in this folder, which several nodes "
+        "should share. The default is in Ray's session folder.",
+    )
+    backend: Literal["auto", "nccl", "gloo"] = Field(
+        "auto", description="Tensors arrive over this. `auto` is NCCL on a GPU, and otherwise gloo."
     )
 
 
@@ -69,6 +83,7 @@ class ModelSettings(EngineSettings, ServedSettings):
         "ones get a 429.",
     )
     requests: RequestSettings = RequestSettings()
+    weight_updates: WeightUpdateSettings = WeightUpdateSettings()
 
     @property
     def max_workers(self) -> int:

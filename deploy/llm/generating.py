@@ -16,11 +16,13 @@ from ...router.frontend.options.validation import shown, validated
 from ...workers.building.assembly import build_engine, describe_models
 from ...workers.common.adapter_files import AdapterError, AdapterFiles
 from ...workers.common.protocol.requests import Adapter
+from ...workers.common.protocol.version import ModelVersion
 from ...workers.parallel.group import Leader
 from ...workers.serving.commands import ResetCache
 from ...workers.serving.in_process import InProcessGenerator
 from .inputs import content_of, salt_of
 from .params import LoRARequest, SamplingParams
+from .weights import LocalWeights
 
 # Prepares a generation from a model's front end, a prompt and the fields of its options.
 Starter = Callable[[GeneratingModel, Any, dict[str, Any]], Awaitable[Generation]]
@@ -40,12 +42,17 @@ class LocalModel:
         with ExitStack() as owned:
             leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
             engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
-            self.version = engine.worker_info.version
             self.vocabulary = engine.worker_info.vocabulary
             self.generator = owned.enter_context(InProcessGenerator(engine))
+            weights = LocalWeights(self.generator.loop, settings.weight_updates)
+            self.weights = owned.enter_context(closing(weights))
             self.front = GeneratingModel(settings, self.generator)
             self.generator.session(self.front.version)  # raises if the files changed meanwhile
             self._owned = owned.pop_all()
+
+    @property
+    def version(self) -> ModelVersion | None:
+        return self.generator.loop.worker_info.version
 
     def close(self) -> None:
         self._owned.close()
@@ -110,11 +117,13 @@ async def start_completion(
 ) -> Generation:
     content = content_of(prompt)
     options = validated(Options, salt_of(prompt) | fields)
-    return await front.complete([content], options, Caller(names=_OPTION_NAMES))
+    return await front.complete(
+        [content], options, Caller(names=_OPTION_NAMES, reports_details=True)
+    )
 
 
 async def start_chat(
     front: GeneratingModel, conversation: dict[str, Any], fields: dict[str, Any]
 ) -> Generation:
     checked = validated(Conversation, conversation), validated(Options, fields)
-    return await front.chat(*checked, Caller(names=_OPTION_NAMES))
+    return await front.chat(*checked, Caller(names=_OPTION_NAMES, reports_details=True))

@@ -49,6 +49,22 @@ def logprobs(logits: Tensor, tokens: Tensor, counts: Tensor, out: Logprobs) -> N
             out.top_values[row, :count] = values[best]
 
 
+def process_logits(
+    logits: Tensor, metadata: SamplingMetadata, strategy: Strategy, out: Tensor
+) -> None:
+    """Implement `Kernels.process_logits`, one row at a time on the host."""
+    logits = logits.cpu()
+    metadata = SamplingMetadata(**{name: value.cpu() for name, value in vars(metadata).items()})
+    for seq, (start, end) in enumerate(pairwise(metadata.starts.tolist())):
+        temperature = 0.0 if strategy == Strategy.GREEDY else float(metadata.temperatures[seq])
+        for row in range(start, end):
+            scores = _scores(logits[row], metadata, seq, row)
+            if temperature and scores.max() > -math.inf:
+                kept = _kept(scores, (scores - scores.max()) / temperature, metadata, seq)
+                scores = (scores / temperature).masked_fill(~kept, -math.inf)
+            out[row] = scores
+
+
 def _mix32(h: np.ndarray) -> np.ndarray:
     h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
     h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)

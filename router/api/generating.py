@@ -2,8 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
@@ -14,6 +15,9 @@ from starlette.types import Receive, Scope, Send
 
 from ...configs.api import Parameters
 from ...workers.common.executors import TEXT_EXECUTOR
+from ...workers.common.protocol.errors import aborted
+from ...workers.common.protocol.outputs import Output
+from ...workers.common.protocol.requests import Request
 from ..frontend import fingerprint
 from ..frontend.conversation import Conversation
 from ..frontend.events import Choice
@@ -32,8 +36,8 @@ _INLINE_TOKENS = 4096  # A non-streamed reply with more tokens is built off the 
 _TOKENS_PER_CHOICE = 32  # Building a choice costs as much as this many further tokens.
 
 
-class Body(Strict, Parameters):
-    """The fields that every generating route takes."""
+class Envelope(Strict):
+    """The fields that every generating route takes, besides the sampling parameters."""
 
     id_prefix: ClassVar[str]
 
@@ -51,7 +55,11 @@ class Body(Strict, Parameters):
         return {}
 
 
-Given = TypeVar("Given", bound=Body)
+class Body(Envelope, Parameters):
+    """The body of a route that takes the sampling parameters as its own fields."""
+
+
+Given = TypeVar("Given", bound=Envelope)
 
 
 async def read_generation(
@@ -113,6 +121,8 @@ class Reply(Response, ABC):
     Each protocol's subclass formats the whole response and the stream.
     """
 
+    shows_aborts = False  # whether the protocol has a finish reason for an aborted answer
+
     def __init__(self, generation: Generation, streams: bool) -> None:
         super().__init__()
         self._generation = generation
@@ -127,6 +137,8 @@ class Reply(Response, ABC):
         if usage := usage_of(scope):
             usage.reserve(self._generation.usage.prompt_tokens)
             self._generation.on_output = usage.count
+        if not self.shows_aborts:
+            self._generation.on_output = partial(_fail_if_aborted, self._generation.on_output)
         http.state.dispatched = True
         work = self._stream if self._streams else self._gather
         with suppress(ClientDisconnect):
@@ -157,7 +169,19 @@ class Reply(Response, ABC):
     def _own_headers(self) -> dict[str, str]:
         """Return the `x-` headers that prefixserve adds to a reply of any protocol."""
         generation = self._generation
-        headers = {"x-worker-id": generation.worker_id, fingerprint.HEADER: self._fingerprint}
+        # The weights may have been updated while the request waited.
+        version, dot, rest = self._fingerprint.partition(".")
+        answered_by = (generation.model_version or version) + dot + rest
+        headers = {"x-worker-id": generation.worker_id, fingerprint.HEADER: answered_by}
         if generation.unenforced:
             headers["x-unenforced-keywords"] = ", ".join(generation.unenforced)
         return headers
+
+
+def _fail_if_aborted(
+    on_output: Callable[[Request, Output], None] | None, request: Request, output: Output
+) -> None:
+    if on_output:
+        on_output(request, output)
+    if output.finished and any(delta.finish_reason == "abort" for delta in output.deltas):
+        raise aborted()

@@ -4,11 +4,13 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, ClassVar, Self
 
+from ...workers.common.protocol.control import ControlStatus
 from ...workers.common.protocol.encoding import EncoderStatus
 from ...workers.common.protocol.events import Load, Stats, TierStats
+from ...workers.common.protocol.hashing import WorkerIdentity
 from ...workers.common.protocol.messages import (
     Address,
     Command,
@@ -97,6 +99,14 @@ class GeneratorConnection(Connection):
     stats: Stats
     prefills_only = False
     handed_over = False  # whether the router has acted on the worker's drain
+    control: ControlStatus | None = None
+    # Workers that started with one identity can exchange KV. Each block's hash names its weights.
+    first_identity: WorkerIdentity | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the worker is not in the middle of a pause, a sleep or a weight update."""
+        return self.control is None or self.control.settled
 
     def describe(self) -> dict[str, Any]:
         info = self.address.worker_info
@@ -107,6 +117,7 @@ class GeneratorConnection(Connection):
             "role": "prefill" if self.prefills_only else "generate",
             "backend": info.backend,
             "version": info.version and info.version.id,
+            "weight_version": info.weight_version or None,
             "identity": identity and identity.describe(),
             "requests_running": load.running,
             "requests_waiting": load.waiting,
@@ -127,6 +138,10 @@ class GeneratorConnection(Connection):
 
     def _record(self, update: GeneratorUpdate) -> None:
         self.crash = update.crash or self.crash
+        if update.control:
+            self.control = update.control
+            self.first_identity = self.first_identity or self.address.worker_info.worker_identity
+            self.address = replace(self.address, worker_info=update.control.worker_info)
         if update.report and update.stats:
             self.load = update.report.load
             self.stats = update.stats

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...configs.settings import FailoverSettings, ModelSettings
 from ...workers.common.fairness import admits
-from ...workers.common.protocol.errors import Overloaded, RequestError, Unavailable
+from ...workers.common.protocol.errors import Overloaded, RequestError, Unavailable, aborted
 from ...workers.common.protocol.messages import (
     Cancel,
     EndQuarantine,
@@ -24,6 +24,7 @@ from ...workers.common.protocol.worker_info import WorkerInfo
 from ..routing.balancer import Balancer
 from ..routing.ledger import Reservation, RoutingRequest
 from .connection import GeneratorConnection, PrefillConnection
+from .control import FleetControl
 from .dispatcher import RESTART_S, Dispatcher
 from .fleet import STRAGGLER_S, Discover, Fleet
 from .pin import VersionPin
@@ -39,7 +40,7 @@ PROBATION_TOKENS = 16
 
 
 class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
-    """The front end's `service.Workers` in a server: it routes, streams and fails over requests.
+    """The front end's `Workers` in a server: it routes, streams and fails over requests.
 
     Nothing awaits between choosing a worker and reserving it, so each choice sees all earlier ones.
     """
@@ -58,6 +59,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         self._max_requests = model.max_requests
         self._metrics = meter
         self._resets = Resets()
+        self.control = FleetControl(model, self.connections, self._retry_parked)
         self._prefillers: Fleet[GeneratorConnection] | None = None
         if discover_prefillers:
             size = model.prefill_workers
@@ -137,8 +139,11 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         """Add a new worker to the balancer, with the snapshot of its cache."""
         self._warn_if_unlike(worker)
         self._connections[worker.id] = worker
-        identity = worker.address.worker_info.worker_identity if worker.address.peer else None
-        self.balancer.add_worker(worker.id, identity, worker.prefills_only)
+        identity = worker.first_identity or worker.address.worker_info.worker_identity
+        self.balancer.add_worker(
+            worker.id, identity if worker.address.peer else None, worker.prefills_only
+        )
+        self.control.on_joined(worker)
         self.on_update(worker, snapshot)
         if worker.prefills_only:
             return
@@ -151,6 +156,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             self.balancer.apply(update.report)
         if update.reset:
             self._resets.confirm(worker.id, update.reset)
+        if update.control or update.result or update.aborted or update.returned:
+            self._on_control(worker, update)
         if worker.draining and not worker.handed_over:
             self._hand_over(worker)
         # A prefill worker sees only the prompt, so it cannot accept the whole request.
@@ -171,6 +178,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         del self._connections[worker.id]
         self.balancer.remove_worker(worker.id)
         self._resets.on_lost(worker.id)
+        self.control.on_lost(worker)
         if worker.prefills_only:
             for state in list(worker.requests.values()):
                 if not worker.draining:
@@ -179,6 +187,33 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 self._assign(state)
         else:
             super().on_lost(worker)
+
+    def _on_control(self, worker: GeneratorConnection, update: GeneratorUpdate) -> None:
+        """Take in what a pause, an abort or a weight update has done at a worker."""
+        if update.control:
+            self.control.on_status(worker)
+            if not (update.report or worker.prefills_only):  # `on_joined` handles the first
+                self._record_worker_info(update.control.worker_info)
+                self._retry_parked()
+        if update.result:
+            self.control.on_result(worker, update.result)
+        for attempt_id in update.returned:
+            if state := worker.requests.get(attempt_id):
+                self._withdraw(state)
+                state.was_moved = True
+                self._assign(state)
+        for attempt_id in update.aborted:
+            if state := worker.requests.get(attempt_id):
+                self._abort(state, worker)
+
+    def _abort(self, state: RoutedRequest, worker: GeneratorConnection) -> None:
+        """End a request with the tokens that it has, unless it lacks its prompt's logprobs."""
+        transcript = state.transcript
+        if transcript.request.prompt_logprobs and not transcript.prefill:
+            self._end(state, aborted())
+        else:
+            state.accept(worker.id)
+            self._on_output(state, transcript.aborted())
 
     def _hand_over(self, worker: GeneratorConnection) -> None:
         """Ask each peer of a draining worker to fetch a part of its hottest prefixes."""
@@ -208,6 +243,9 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         its like.
         """
         frontend = new.version.frontend if new.version else None
+        known = self._worker_infos.get(frontend)
+        if known and known.weights_id == self.control.state.weights_id != new.weights_id:
+            new = known  # The worker has started late, and has yet to load the updated weights.
         connected = [worker.address.worker_info for worker in self.fleet.workers.values()]
         capacities = [
             worker_info.capacity for worker_info in connected if worker_info.matches(frontend)
@@ -217,7 +255,16 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         self._worker_infos_changed.set()
 
     def _may_run(self, state: RoutedRequest, worker: GeneratorConnection) -> bool:
-        return state.pin.allows(worker.address.worker_info)
+        return self.control.allows(worker) and state.pin.allows(worker.address.worker_info)
+
+    def _workers_for(self, state: RoutedRequest) -> list[GeneratorConnection]:
+        """Avoid the workers that are still changing their weights, which hold requests back."""
+        workers = super()._workers_for(state)
+        return [worker for worker in workers if worker.is_settled] or workers
+
+    def _is_stranded(self, state: RoutedRequest) -> bool:
+        expects_worker = any(map(self.control.is_behind, self.fleet.ready))
+        return not expects_worker and super()._is_stranded(state)
 
     def _has_old_version(self, state: RoutedRequest) -> bool:
         return state.pin.identity is not None or self._is_outdated(state.pin.frontend)
@@ -227,6 +274,11 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
 
     def _no_worker(self) -> Unavailable:
         error = super()._no_worker()
+        for worker in self.fleet.ready:
+            if worker.control and worker.control.error:
+                return Unavailable(
+                    f"{error.message} Worker {worker.id} could not load its weights."
+                )
         if self.is_ready or not self.fleet.ready:
             return error
         return Unavailable(
@@ -244,9 +296,9 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                 worker_info.version.frontend,
                 self.frontend,
             )
-        ours = worker_info.worker_identity
+        ours = new.first_identity or worker_info.worker_identity
         for worker in self.connections():
-            theirs = worker.address.worker_info.worker_identity
+            theirs = worker.first_identity or worker.address.worker_info.worker_identity
             if ours and theirs and ours != theirs:
                 logger.warning(
                     "Worker %s differs from worker %s: %s. An answer may depend on which one "
@@ -296,7 +348,13 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         """Return the prefill workers that could take the request. It may be split only once."""
         is_new = not (state.was_moved or state.was_split)
         ready = self._prefillers.ready if self._prefillers and is_new else []
-        return [worker.id for worker in ready if len(worker.requests) < self._max_requests]
+        return [
+            worker.id
+            for worker in ready
+            if len(worker.requests) < self._max_requests
+            and worker.is_settled
+            and self.control.allows(worker)
+        ]
 
     def _request_to_send(self, state: RoutedRequest, reservation: Reservation) -> Request:
         """Return what is left to do of the request, with the peer that has its prefix, if any."""
@@ -331,6 +389,10 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         if not attempt.answered_at:
             attempt.answer(output)
             self.balancer.first_token(attempt.reservation)
+            # The worker may have changed its weights while it held the request back.
+            worker_info = attempt.worker.address.worker_info
+            state.pin.hold(state.request_id, worker_info)
+            transcript.use_weights(worker_info)
         predicted_tokens = attempt.reservation.cached_tokens
         if state.split and output.prefill:
             state.split.credit(output.prefill)
@@ -398,7 +460,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """A `service.Generator` for one API call. Its requests share one version pin."""
+    """The front end's `Generator` for one API call. Its requests share one version pin."""
 
     dispatcher: GeneratorDispatcher
     pin: VersionPin

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from ...workers.common.protocol.errors import RequestError
-from ...workers.common.protocol.outputs import Delta, Output, Prefill
+from ...workers.common.protocol.outputs import Delta, Output, Prefill, WeightSpan
 from ...workers.common.protocol.requests import Progress, Request
+from ...workers.common.protocol.worker_info import WorkerInfo
 
 
 @dataclass(slots=True)
@@ -44,6 +45,8 @@ class Transcript:
         self.prefill: Prefill | None = None  # from the first worker to send one
         self.tokens = 0  # of all the answers together
         self._choices = [_Choice() for _ in range(request.n)]
+        # Each version of the weights in turn, with the lengths of the answers when it took over.
+        self._versions: list[tuple[tuple[str, str], list[int]]] = []
 
     @property
     def finish_reason(self) -> str:
@@ -54,12 +57,33 @@ class Transcript:
             else "stop"
         )
 
+    def use_weights(self, worker_info: WorkerInfo) -> None:
+        """Note which weights will have made the outputs that are recorded from now on."""
+        if worker_info.version:
+            names = worker_info.weight_version, worker_info.version.id
+            if not self._versions or self._versions[-1][0] != names:
+                self._versions.append((names, [len(each.token_ids) for each in self._choices]))
+
+    def aborted(self) -> Output:
+        """Return the output that ends every unfinished answer where it stands."""
+        logprobs = self.request.logprobs is not None
+        deltas = [
+            Delta(index, [], "", [] if logprobs else None, "abort")
+            for index, choice in enumerate(self._choices)
+            if not choice.finish_reason
+        ]
+        for choice in self._choices:
+            choice.tokens_to_skip = choice.characters_to_skip = 0
+        return Output(self.request.id, deltas, Prefill(0, 0.0), finished=True)
+
     def record(self, output: Output) -> None:
         """Record an output, after cutting from it all that an earlier worker has sent."""
         if self.prefill:
             output.prefill = None
         else:
             self.prefill = output.prefill
+            if self.prefill and self._versions:
+                (_, self.prefill.model_version), _ = self._versions[-1]
         for delta in output.deltas:
             choice = self._choices[delta.index]
             if choice.tokens_to_skip or choice.characters_to_skip:
@@ -68,6 +92,8 @@ class Transcript:
             choice.characters += len(delta.text)
             choice.finish_reason = delta.finish_reason
             self.tokens += len(delta.token_ids)
+            if delta.finish_reason and self._versions:
+                delta.weight_versions = self._spans(delta.index)
 
     def remainder(self, request_id: str) -> Request:
         """Return the request for the next worker. A beam search starts over; others resume."""
@@ -85,3 +111,13 @@ class Transcript:
             for choice in self._choices
         )
         return replace(request, resume=tuple(progress))
+
+    def _spans(self, index: int) -> list[WeightSpan]:
+        """Return which weights made which tokens of one answer."""
+        starts = [lengths[index] for _, lengths in self._versions]
+        ends = [*starts[1:], len(self._choices[index].token_ids)]
+        return [
+            WeightSpan(*names, start, end)
+            for (names, _), start, end in zip(self._versions, starts, ends, strict=True)
+            if start < end
+        ]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct  # built faster than a dataclass, and these are built for each token
 
-from ...workers.common.protocol.outputs import FinishReason, TokenLogprobs
+from ...workers.common.protocol.outputs import FinishReason, TokenLogprobs, WeightSpan
 
 
 class Text(Struct):
@@ -79,6 +79,7 @@ class Choice(Struct):
     finish_reason: FinishReason | None
     score: float | None  # set only for a finished beam
     stop_string: str | None = None  # the request's stop string that ended the answer, if one did
+    weight_versions: list[WeightSpan] | None = None  # set only with the finish reason
 
     def stop_reason(
         self,

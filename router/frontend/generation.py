@@ -76,6 +76,7 @@ class Generation:
         self.usage = Usage(sum(len(request.prompt) for request in requests))
         self.n = requests[0].n  # choices for each prompt
         self.worker_id = ""  # the worker that accepted a request or sent an output most recently
+        self.model_version = ""  # of the first output, if a router has said
         self.on_output: Callable[[Request, Output], None] | None = None  # sees each output
         self._generator = generator
         self._requests = requests
@@ -102,6 +103,9 @@ class Generation:
                     logprobs_held += (1 + alternatives) * sum(
                         len(delta.token_ids) for delta in output.deltas
                     )
+                    if self._requests[0].sampling.reports_mask:
+                        entries = (entry for each in output.deltas for entry in each.logprobs or ())
+                        logprobs_held += sum(len(entry.sampling_mask) for entry in entries)
                     self._check_logprobs_held(logprobs_held)
                 merged[prompt_index].extend(output)
         tokens = sum(len(delta.token_ids) for output in merged for delta in output.deltas)
@@ -142,6 +146,7 @@ class Generation:
         choices = []
         if (prefill := output.prefill) is not None:
             prompt.cached_tokens, prompt.logprobs = prefill.cached_tokens, prefill.logprobs
+            self.model_version = self.model_version or prefill.model_version
             usage.cached_tokens += prefill.cached_tokens
         usage.accepted_prediction_tokens += output.accepted_prediction_tokens
         usage.rejected_prediction_tokens += output.rejected_prediction_tokens
@@ -163,6 +168,7 @@ class Generation:
                     finish,
                     delta.score,
                     delta.stop_string,
+                    delta.weight_versions,
                 )
             )
             usage.completion_tokens += len(ids)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ...workers.common.protocol.outputs import TokenLogprobs
 from .templates.tokenizer import Tokenizer
 
-Ranked = tuple[float, int | None, str]  # logprob, rank if it is among the alternatives, and text
+Ranked = tuple[float, int | None, str]  # logprob, rank and text
 
 
 def ranked(
@@ -16,7 +16,9 @@ def ranked(
     A count of -1 means all the alternatives that the entry has.
     """
     for token, entry in zip(tokens, entries, strict=True):
-        row: dict[int, Ranked] = {token: (entry.logprob, None, tokenizer.token_text(token))}
+        row: dict[int, Ranked] = {
+            token: (entry.logprob, entry.rank or None, tokenizer.token_text(token))
+        }
         for rank, (other, logprob) in enumerate(entry.top, 1):
             if rank <= count or count == -1 or other == token:
                 row[other] = logprob, rank, tokenizer.token_text(other)

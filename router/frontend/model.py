@@ -9,7 +9,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 from ...configs.api import Limits
@@ -32,6 +31,7 @@ from .options.sampling import beams_of, sampling_of, stops_of
 from .options.validation import check_count, check_token_ids
 from .templates.chat_template import ChatTemplate
 from .templates.next_turn import unstable_ends
+from .templates.source_file import template_source
 from .templates.tokenizer import Tokenizer
 from .tools.constraints import chat_grammar, completion_grammar
 from .tools.dialect import Dialect
@@ -71,8 +71,7 @@ class GeneratingModel:
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
         if (source := settings.chat_template) is not None:
-            is_text = "{{" in source or "{%" in source
-            pretrained.chat_template = source if is_text else Path(source).read_text("utf-8-sig")
+            pretrained.chat_template = template_source(source)
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
         self.template = template = ChatTemplate(
             pretrained,
@@ -105,6 +104,10 @@ class GeneratingModel:
         """A new session with the workers, which pins one API call to one version."""
         assert self._generator is not None, "this front end was made without workers"
         return self._generator.session(self.version)
+
+    @property
+    def workers(self) -> Workers | None:
+        return self._generator
 
     def with_adapter(self, adapter: Adapter) -> Self:
         """Returns this model as served with a LoRA adapter, under the adapter's name."""

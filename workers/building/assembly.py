@@ -14,6 +14,7 @@ from ...kernels.exchange import Exchange, Rank
 from ...kernels.interface import Kernels
 from ...kernels.sampling import Strategy
 from ..common.gc_tuning import calm_collector
+from ..common.protocol.control import source_of
 from ..common.protocol.hashing import CacheIdentity
 from ..common.protocol.version import ModelVersion
 from ..common.protocol.worker_info import Capacity, WorkerInfo
@@ -21,7 +22,6 @@ from ..engine.drafting.drafter import Drafter
 from ..engine.drafting.lookup import LookupDrafter, OutputHistory
 from ..engine.drafting.model import ModelDrafter
 from ..engine.drafting.speculator import Speculator
-from ..engine.engine import Engine
 from ..engine.runner import Runner
 from ..engine.sampling.grammar import GrammarCompiler, index_vocabulary
 from ..engine.sampling.vocabulary import Vocabulary
@@ -47,6 +47,7 @@ from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .sizing import cache_budget_bytes, size_cache
 from .tiers import add_tiers
+from .weights import ModelParts, RankWeights, UpdatableEngine
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def build_engine(
     gpu_share: float = 1.0,
     kernels: Kernels | None = None,
     leader: Leader | None = None,
-) -> Engine:
+) -> UpdatableEngine:
     """Load a model, warm it up and return its engine.
 
     `gpu_share` is the fraction of its GPU that this worker was given. Several ranks need a
@@ -107,9 +108,17 @@ def build_engine(
     worker = worker_identity(
         identity, model, kernels, local_runners[0].cache[:, 0].shape, leader.size
     )
-    engine = Engine(
+    source = source_of(settings.model, settings.revision)
+    engine = UpdatableEngine(
         worker_info=WorkerInfo(
-            identity, local_runners[0].capacity, size, kernels.name, targets, worker, version
+            identity,
+            local_runners[0].capacity,
+            size,
+            kernels.name,
+            targets,
+            worker,
+            version,
+            source,
         ),
         runner=runners[0],
         costs=costs[0],
@@ -130,6 +139,8 @@ def build_engine(
         greedy_only=speculation.strategy == "greedy",
     )
     add_tiers(engine, make_copier(local_runners[0], leader), settings)
+    engine.leader = leader
+    engine.weights = _rank_weights(settings, models[0], local_runners[0], leader)
     return engine
 
 
@@ -142,7 +153,9 @@ class LoadModel(RankCommand):
     def run_on_follower(self, state: FollowerState) -> None:
         settings = EngineSettings(**self.settings)
         models = describe_models(settings)
-        state.set_runners(load_runners(settings, models, self.gpu_share, state.group))
+        runners = load_runners(settings, models, self.gpu_share, state.group)
+        state.set_runners(runners)
+        state.weights = _rank_weights(settings, models[0], runners[0], state.group)
         calm_collector()
 
 
@@ -200,6 +213,29 @@ def load_runners(
     for runner in runners:
         runner.replays.record_buckets(runner.adapters is not None)
     return runners
+
+
+def _rank_weights(
+    settings: EngineSettings,
+    described: tuple[Checkpoint, ModelSpec],
+    runner: ModelRunner,
+    group: RankGroup,
+) -> RankWeights:
+    """Return what replaces the weights of this rank's runner of the main model."""
+    checkpoint, model = described
+    kernels = runner.decoder.kernels
+    exchange = runner.decoder.exchange
+    step_tokens = len(runner.decoder.residual)
+    quantization = at_load(checkpoint, settings.quantization)
+
+    def load(files: Checkpoint) -> ModelParts:
+        check_tensor_names(files, model)
+        decoder = load_decoder(files, model, kernels, step_tokens, quantization, exchange)
+        adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
+        images = HeldFeatures() if group.index else load_image_encoder(files, kernels, settings)
+        return ModelParts(decoder, adapters, images)
+
+    return RankWeights(runner, checkpoint, load)
 
 
 def describe_models(

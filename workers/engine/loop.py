@@ -43,6 +43,7 @@ class EngineCommand(Protocol[Result_co]):
 class _PendingCommand(NamedTuple):
     command: EngineCommand
     future: Future
+    slow: bool
 
 
 # A string is the id of a request to cancel. None only wakes the engine's thread.
@@ -154,10 +155,13 @@ class EngineLoop:
     def cancel(self, request_id: str) -> None:
         self._post(request_id)
 
-    def execute(self, command: EngineCommand[Result]) -> Future[Result]:
-        """Run a command between two steps. Once it is done, `drain` reports what it changed."""
+    def execute(self, command: EngineCommand[Result], slow: bool = False) -> Future[Result]:
+        """Run a command between two steps. Once it is done, `drain` reports what it changed.
+
+        The time that a `slow` command takes does not count as a stall.
+        """
         future: Future[Result] = Future()
-        self._post(_PendingCommand(command, future))
+        self._post(_PendingCommand(command, future, slow))
         return future
 
     def healthy(self, stall_s: float) -> bool:
@@ -264,11 +268,17 @@ class EngineLoop:
                 self._run_command(message)
 
     def _run_command(self, pending: _PendingCommand) -> None:
+        engine = self._live_engine()
+        if pending.slow:
+            self._busy_since = None
         try:
-            result = pending.command.run(self._live_engine())
+            result = pending.command.run(engine)
         except Exception as error:
             pending.future.set_exception(error)
             raise
+        if pending.slow:
+            self._busy_since = monotonic()
+        self.worker_info = engine.worker_info  # A weight update changes it.
         self._collect_events()
         pending.future.set_result(result)
 

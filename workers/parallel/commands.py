@@ -5,10 +5,10 @@ the engine's thread, so every rank sees them at the same point between steps. A 
 one direct subclass of `RankCommand`. With a `run` method, that class is an `EngineCommand` too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class FollowerState:
 
     runners: list[FollowerRunner]  # the model's, then that of any draft model
     copier: PageCopier
+    weights: Any  # the `RankWeights` of the model's runner, which a higher layer defines
 
     def __init__(self, group: Follower) -> None:
         self.group = group
@@ -52,10 +53,18 @@ class FollowerState:
     def reply_when_copied(self, copy: Copy, slices: PageSlices = ()) -> None:
         """Send `slices` to the leader once `copy` is done. Later commands run meanwhile."""
 
+        def copied() -> PageSlices:
+            copy.wait()
+            return slices
+
+        self.reply_with(copied)
+
+    def reply_with(self, wait_for_value: Callable[[], object]) -> None:
+        """Send a function's result to the leader, after all earlier replies."""
+
         def reply() -> None:
             try:
-                copy.wait()
-                self.group.gather(slices, PageSlices)
+                self.group.gather(wait_for_value(), Any)
             except Exception as error:
                 self.group.fail(error)
 

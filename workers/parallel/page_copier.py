@@ -6,7 +6,7 @@ The tiers live with rank 0. To them, a page is every rank's slice of a block, si
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,10 @@ class LeaderPageCopier:
         )
         local_copy = self._local.load(kind, blocks, local_columns, rows)
         return self._collect(started_s, local_copy, lambda replies: None)
+
+    def collect_replies(self, kind: Any) -> Future[list[Any]]:
+        """Return the followers' replies to the command that was just sent, which is no copy."""
+        return self._collector.submit(lambda: self._leader.gather(None, kind)[1:])
 
     def _collect(
         self, started_s: float, local_copy: Copy, on_replies: Callable[[Sequence[PageSlices]], None]

@@ -54,6 +54,17 @@ class Replays:
         self.shapes = None if buckets is None else buckets.shapes(capacity)
         self._recorded = lru_cache(None if buckets else _EXACT_RECORDINGS)(self._record)
 
+    def use(self, decoder: Decoder, run_layers: Callable[[ForwardBatch], None]) -> None:
+        """Run another decoder from now on. The recordings are dropped, as they hold the weights."""
+        self._recorded.cache_clear()
+        self._decoder = decoder
+        self._run_layers = run_layers
+
+    def release(self) -> None:
+        """Let go of the decoder's weights. Nothing can run until `use` is called."""
+        self._recorded.cache_clear()
+        del self._decoder, self._run_layers
+
     def record_buckets(self, adapters: bool) -> None:
         """Record every bucket and compile for the largest step, so that no request waits for it."""
         if self.shapes is None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Kernels
-from ...kernels.sampling import Logprobs, SamplerOutput, Strategy
+from ...kernels.sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from ..common.protocol.outputs import TokenLogprobs
 from ..engine.step import Constraints, SamplerParams, Step, StepResult, SuppressedTokens
+from .logprob_details import LogprobDetails, ranks_of
 from .sampling_inputs import SamplingInputs
 from .staging import Download, Staging
 from .suppression import Suppression
@@ -23,6 +24,7 @@ class PendingSamples(NamedTuple):
     starts: np.ndarray  # each sequence's first row of logits, and then the number of rows
     params: list[SamplerParams]
     alternatives: int  # the width of the top logprobs in `outputs`; 0 if none were asked for
+    details: LogprobDetails | None = None
 
     def read(self) -> StepResult:
         """Wait for the copy, and return the result without prompt logprobs."""
@@ -44,6 +46,8 @@ class PendingSamples(NamedTuple):
                 for index, params in enumerate(self.params)
                 if params.logprobs >= 0
             }
+            if self.details:
+                self.details.add_to(logprobs, rows, tokens)
         flat = tokens.tolist()
         last_tokens = np.where(counts, tokens[ends - 1], np.int32(-1))
         return StepResult([flat[each] for each in rows], last_tokens.tobytes(), logprobs, [])
@@ -62,6 +66,7 @@ class Sampler:
         self._max_logit_rows = max_logit_rows
         self._inputs = SamplingInputs(max_sequences, max_logit_rows, vocabulary, kernels.device)
         self._suppression: Suppression | None = None
+        self._processed: Tensor | None = None  # allocated when processed logits are first wanted
         self._allocate_outputs(alternatives=1)
 
     def suppress(self, tokens: SuppressedTokens) -> None:
@@ -82,15 +87,17 @@ class Sampler:
             self._allocate_outputs(max_logprobs)
         buffers = self._outputs.device
         out = SamplerOutput(buffers["tokens"][:logit_rows], buffers["counts"][: len(params)])
+        details = LogprobDetails.wanted(params, starts) if wants_logprobs else None
         if self._suppression is None:
-            self._kernels.sample(logits, metadata, self.strategy, self.window, out)
+            self._sample(logits, metadata, out, details)
         else:
             with self._suppression.applied(logits, metadata, restore=wants_logprobs):
-                self._kernels.sample(logits, metadata, self.strategy, self.window, out)
+                self._sample(logits, metadata, out, details)
         if not wants_logprobs:
             return PendingSamples(self._outputs.download("tokens", logit_rows), starts, params, 0)
-        outputs = self._launch_logprobs(logits, out.tokens, logprob_counts)
-        return PendingSamples(outputs, starts, params, self._alternatives)
+        scores = details.choose_scores(logits, out.tokens) if details else logits
+        outputs = self._launch_logprobs(scores, out.tokens, logprob_counts, details)
+        return PendingSamples(outputs, starts, params, self._alternatives, details)
 
     def gather_last_tokens(self, indices: Tensor) -> None:
         """Replace indices into the last launch's tokens with those tokens, on the device."""
@@ -105,7 +112,23 @@ class Sampler:
         tokens, counts = on_host.to(self._kernels.device)
         outputs = self._launch_logprobs(logits, tokens, counts)
         outputs.wait()
-        return _read_logprobs(outputs, self._alternatives, slice(len(targets)), count)
+        entries = _read_logprobs(outputs, self._alternatives, slice(len(targets)), count)
+        ranks = ranks_of(logits, tokens).tolist()
+        return [entry._replace(rank=rank) for entry, rank in zip(entries, ranks, strict=True)]
+
+    def _sample(
+        self,
+        logits: Tensor,
+        metadata: SamplingMetadata,
+        out: SamplerOutput,
+        details: LogprobDetails | None,
+    ) -> None:
+        self._kernels.sample(logits, metadata, self.strategy, self.window, out)
+        if details and details.needs_processing:
+            if self._processed is None:
+                self._processed = logits.new_empty(self._max_logit_rows, logits.shape[1])
+            details.processed = self._processed[: len(logits)]
+            self._kernels.process_logits(logits, metadata, self.strategy, details.processed)
 
     def _allocate_outputs(self, alternatives: int) -> None:
         self._alternatives = alternatives
@@ -118,12 +141,16 @@ class Sampler:
         }
         self._outputs = Staging(fields, self._kernels.device)
 
-    def _launch_logprobs(self, logits: Tensor, tokens: Tensor, counts: Tensor) -> Download:
+    def _launch_logprobs(
+        self, logits: Tensor, tokens: Tensor, counts: Tensor, details: LogprobDetails | None = None
+    ) -> Download:
         buffers, rows = self._outputs.device, len(logits)
         top_tokens = buffers["top_tokens"].view(self._max_logit_rows, -1)[:rows]
         top_values = buffers["top_values"].view(self._max_logit_rows, -1)[:rows]
         out = Logprobs(buffers["chosen"][:rows], top_tokens, top_values)
         self._kernels.logprobs(logits, tokens, counts, out)
+        if details:
+            details.write_logits(logits, tokens, out)
         return self._outputs.download("top_values", rows * self._alternatives)
 
 

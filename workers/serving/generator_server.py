@@ -5,20 +5,25 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
+from pathlib import Path
 
 from ..common.fairness import admits
-from ..common.protocol.errors import Overloaded, RequestError
+from ..common.protocol.errors import InvalidRequest, Overloaded, RequestError
 from ..common.protocol.events import Report
 from ..common.protocol.messages import (
+    Abort,
     Cancel,
     Generate,
     GeneratorAddress,
     GeneratorUpdate,
+    MoveTo,
     Reset,
     TakeOver,
+    TaskResult,
+    UpdateTask,
 )
 from ..common.protocol.outputs import Output
 from ..common.protocol.requests import Request, Tenant
@@ -26,6 +31,7 @@ from ..common.protocol.worker_info import WorkerInfo
 from ..common.transport import link
 from ..engine.loop import EngineLoop
 from .commands import Barrier, ResetCache
+from .control import WorkerControl
 from .link_server import LinkServer
 from .peers import Peers
 from .preparation import prepare
@@ -40,7 +46,7 @@ SUCCESSORS_WAIT_S = 2.0  # how long a draining worker waits for a peer to ask fo
 class GeneratorServer(LinkServer):
     """Takes requests on the event loop, and sends outputs straight from the engine's thread."""
 
-    commands = Generate | Cancel | TakeOver | Reset
+    commands = Generate | Cancel | TakeOver | Reset | MoveTo | Abort | UpdateTask
 
     def __init__(
         self,
@@ -49,14 +55,19 @@ class GeneratorServer(LinkServer):
         make_loop: Callable[..., EngineLoop],
         max_requests: int,
         stall_timeout_s: float,
+        weight_copies: Path = Path("weight_updates"),
     ) -> None:
+        """`weight_copies` is the folder in which the files of weight updates are kept."""
         super().__init__(worker_id)
         self._worker_info = worker_info
         self._loop = make_loop(self._deliver)
         self._loop.limit_steps(stall_timeout_s)
         self._max_requests = max_requests
         self._tenants: dict[str, Tenant] = {}  # by request id; ended requests are pruned lazily
+        self._client_ids: dict[str, str] = {}  # likewise
         self._preparing: dict[str, asyncio.Task] = {}
+        self._held: set[str] = set()  # the requests that wait for a pause or an update to end
+        self._control = WorkerControl(self, self._loop, worker_info, weight_copies)
         self._stall_timeout_s = stall_timeout_s
         self._lock = threading.Lock()  # Cache events must be sent in the order of their draining.
         self._admitting = False  # whether a request was submitted since the last delivery
@@ -105,6 +116,23 @@ class GeneratorServer(LinkServer):
             load = self._broadcast({}).load
         return not (load.running or load.waiting)
 
+    def started_requests(self) -> list[str]:
+        return list(self._owners.copy().keys() - self._held - self._quarantine.waiting.keys())
+
+    def give_back(self, request_ids: Sequence[str], aborted: bool) -> None:
+        by_router: dict[SocketWriter, list[str]] = defaultdict(list)
+        for request_id in request_ids:
+            if router := self._owners.get(request_id):
+                by_router[router].append(request_id)
+                self._withdraw(request_id)
+        for router, ids in by_router.items():
+            update = GeneratorUpdate(aborted=ids) if aborted else GeneratorUpdate(returned=ids)
+            router.send(link.frame(update))
+
+    def announce(self) -> None:
+        for router in tuple(self._routers):
+            router.send(link.frame(GeneratorUpdate(control=self._control.status)))
+
     def _hang_up(self) -> None:
         """Close the links, after sending the digest of any exception that ended the engine.
 
@@ -123,13 +151,44 @@ class GeneratorServer(LinkServer):
             or bool(self._peers and self._peers.open_connections)
         )
 
-    def _admit(self, router: SocketWriter, command: Generate | TakeOver | Reset) -> None:
+    def _admit(
+        self,
+        router: SocketWriter,
+        command: Generate | TakeOver | Reset | MoveTo | Abort | UpdateTask,
+    ) -> None:
         if isinstance(command, Generate):
             self._generate(router, command)
         elif isinstance(command, Reset):
             self._spawn(self._reset(router, command))
+        elif isinstance(command, MoveTo):
+            self._control.move_to(command.state)
+        elif isinstance(command, Abort):
+            self._abort(router, command)
+        elif not isinstance(command, TakeOver):
+            self._spawn(self._run_task(router, command))
         elif self._peers and not self._draining:
             self._spawn(self._peers.take_over(command))
+
+    def _abort(self, router: SocketWriter, command: Abort) -> None:
+        """Abort requests by their replies' ids, with or without their prefix, like "cmpl-"."""
+        ids = list(self._owners.copy())
+        if command.client_ids is not None:
+            wanted = set(command.client_ids)
+            named = ((each, self._client_ids.get(each, "")) for each in ids)
+            ids = [each for each, name in named if wanted & {name, name.split("-", 1)[-1]}]
+        self.give_back(ids, aborted=True)
+        result = TaskResult(command.request_id, str(len(ids)))
+        router.send(link.frame(GeneratorUpdate(result=result)))
+
+    async def _run_task(self, router: SocketWriter, task: UpdateTask) -> None:
+        result = TaskResult(task.request_id)
+        try:
+            result.value = await self._control.run(task)
+        except Exception as error:  # Clients repeat a 500, which could not help.
+            logger.warning("A weight update has failed: %s", error)
+            cause = str(error).partition("\n")[0].rstrip(".")
+            result.error = InvalidRequest(f"The weights were not updated: {cause}.")
+        router.send(link.frame(GeneratorUpdate(result=result)))
 
     async def _reset(self, router: SocketWriter, command: Reset) -> None:
         """Reset the cache, and confirm that only after the routers have been sent the evictions."""
@@ -153,11 +212,13 @@ class GeneratorServer(LinkServer):
             self._tenants = {
                 key: value for key, value in self._tenants.items() if key in self._owners
             }
+            self._client_ids = {key: self._client_ids[key] for key in self._tenants}
         admitted = (
             other for request_id, other in self._tenants.items() if request_id in self._owners
         )
         if command.moved or admits(tenant, admitted, count, self._max_requests):
             self._tenants[command.request_id] = tenant
+            self._client_ids[command.request_id] = command.request.client_id
             self._owners[command.request_id] = router
             self._preparing[command.request_id] = self._spawn(self._submit(router, command.request))
         else:
@@ -165,6 +226,10 @@ class GeneratorServer(LinkServer):
 
     async def _submit(self, router: SocketWriter, request: Request) -> None:
         try:
+            while not self._control.open.is_set():
+                self._held.add(request.id)
+                await self._control.open.wait()
+            self._held.discard(request.id)
             state = await prepare(self._loop, request)
         except RequestError as error:
             self._refuse(router, request.id, error)
@@ -182,6 +247,7 @@ class GeneratorServer(LinkServer):
     def _cancel(self, request_id: str) -> None:
         if preparing := self._preparing.pop(request_id, None):
             preparing.cancel()
+        self._held.discard(request_id)
         self._loop.cancel(request_id)
 
     def _deliver(self, outputs: list[Output]) -> None:
@@ -215,7 +281,9 @@ class GeneratorServer(LinkServer):
             load = self._broadcast({}).load  # The snapshot is as of this report.
             on_device, in_tiers = self._loop.snapshot()
             snapshot = Report(self.worker_id, on_device, load, in_tiers)
-            router.send(link.frame(self._update(snapshot, [])))
+            update = self._update(snapshot, [])
+            update.control = self._control.status
+            router.send(link.frame(update))
             self._routers.add(router)
 
     def _broadcast(self, outputs: Mapping[SocketWriter, list[Output]]) -> Report:

@@ -13,7 +13,17 @@ from typing import Any, ClassVar
 from msgspec import Struct, ValidationError
 
 from ..common.protocol.errors import RequestError, Unavailable
-from ..common.protocol.messages import Address, Cancel, EndQuarantine, Quarantine, Reset, TakeOver
+from ..common.protocol.messages import (
+    Abort,
+    Address,
+    Cancel,
+    EndQuarantine,
+    MoveTo,
+    Quarantine,
+    Reset,
+    TakeOver,
+    UpdateTask,
+)
 from ..common.transport import link
 from ..common.transport.codec import unpack
 from .quarantine import QuarantineQueue
@@ -23,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 DRAIN_POLL_S = 0.1
 IDLE_S = 2.0
+
+_NOT_A_REQUEST = Reset | TakeOver | MoveTo | Abort | UpdateTask  # no quarantine delays these
 
 
 class _AnyCommand(Struct):
@@ -195,7 +207,7 @@ class LinkServer(ABC):
             self._quarantine.release(request_id)
         elif isinstance(command, Quarantine):
             self._quarantine.add(request_id, self._hold_back(router, command.command))
-        elif self._quarantine.current is None or isinstance(command, Reset | TakeOver):
+        elif self._quarantine.current is None or isinstance(command, _NOT_A_REQUEST):
             self._admit(router, command)
         else:
             self._quarantine.waiting[request_id] = self._hold_back(router, command)

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 from functools import partial
+from pathlib import Path
+from tempfile import gettempdir
 
 import ray
 from ray import serve
@@ -30,6 +32,15 @@ def own_worker_id() -> str:
     if ray.is_initialized():
         return serve.get_replica_context().replica_id.unique_id
     return f"local-{os.urandom(4).hex()}"  # Serve's local testing mode
+
+
+def weight_copies(model: ModelSettings) -> Path:
+    """Return the folder in which this node's workers keep the files of weight updates."""
+    if model.weight_updates.folder:
+        return Path(model.weight_updates.folder).expanduser().absolute()
+    if ray.is_initialized():
+        return Path(ray._private.worker.global_worker.node.get_session_dir_path(), "weight_updates")
+    return Path(gettempdir(), f"prefixserve-weight-updates-{os.getpid()}")
 
 
 class LinkedReplica:
@@ -86,7 +97,12 @@ class WorkerReplica(LinkedReplica):
         self._worker_info = engine.worker_info
         make_loop = partial(EngineLoop, engine)
         server = GeneratorServer(
-            own_worker_id(), engine.worker_info, make_loop, model.max_requests, stall_timeout_s
+            own_worker_id(),
+            engine.worker_info,
+            make_loop,
+            model.max_requests,
+            stall_timeout_s,
+            weight_copies(model),
         )
         await self._listen(server, grace_s)
         # Index the vocabulary for grammars early, or the first schema would pause all streams.

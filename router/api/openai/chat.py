@@ -136,7 +136,7 @@ class ChatReply(ChoicesReply):
                 self._calls[choice.index].add(message, event)
             else:
                 finish = event.reason
-                if finish != "length":
+                if finish not in ("length", "abort"):
                     self._calls[choice.index].end(message)
         if not (message or finish or self._logprobs or self._token_ids):
             return None

@@ -11,7 +11,7 @@ from ...frontend.options.options import Options
 from ...frontend.templates.tokenizer import Tokenizer
 from ..server.responses import json_fragment
 
-_MIN_LOGPROB = -9999.0  # JSON has no -inf
+MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def chat_logprobs(
@@ -22,14 +22,14 @@ def chat_logprobs(
     def entry(token: int, logprob: float) -> dict[str, Any]:
         name = _name(tokenizer, options, token)
         data = tokenizer.token_bytes(token)
-        return {"token": name, "bytes": list(data), "logprob": max(_MIN_LOGPROB, logprob)}
+        return {"token": name, "bytes": list(data), "logprob": max(MIN_LOGPROB, logprob)}
 
     return {
         "content": [
             json_fragment(
                 entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
             )
-            for token, (logprob, top) in zip(tokens, logprobs, strict=True)
+            for token, (logprob, top, *_) in zip(tokens, logprobs, strict=True)
         ]
     }
 
@@ -41,7 +41,7 @@ def prompt_logprobs(tokenizer: Tokenizer, count: int, prompt: Prompt) -> list[An
         json_fragment(
             {
                 str(token): {
-                    "logprob": max(_MIN_LOGPROB, logprob),
+                    "logprob": max(MIN_LOGPROB, logprob),
                     "rank": rank,
                     "decoded_token": text,
                 }
@@ -90,7 +90,7 @@ class TextLogprobs:
         data = self._tokenizer.token_bytes(token)
         self._unsent["tokens"].append(_name(self._tokenizer, self._options, token))
         self._unsent["text_offset"].append(self._offset)
-        self._unsent["token_logprobs"].append(entry and max(_MIN_LOGPROB, entry.logprob))
+        self._unsent["token_logprobs"].append(entry and max(MIN_LOGPROB, entry.logprob))
         self._unsent["top_logprobs"].append(
             entry and json_fragment(self._alternatives(token, entry))
         )
@@ -99,7 +99,7 @@ class TextLogprobs:
     def _alternatives(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for token, logprob in (*entry.top[: self._options.top_logprobs], (chosen, entry.logprob)):
-            top.setdefault(_name(self._tokenizer, self._options, token), max(_MIN_LOGPROB, logprob))
+            top.setdefault(_name(self._tokenizer, self._options, token), max(MIN_LOGPROB, logprob))
         return top
 
 

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from contextlib import aclosing
 from typing import Any
 
+from msgspec import to_builtins
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Send
@@ -37,6 +38,8 @@ class ChoicesReply(Reply):
 
     Nothing is sent before the first output, so any earlier failure gets its true HTTP status.
     """
+
+    shows_aborts = True
 
     def __init__(
         self, model: GeneratingModel, generation: Generation, streams: bool, object: str
@@ -144,11 +147,21 @@ class ChoicesReply(Reply):
                 fields["stop_reason"] = choice.stop_reason(
                     self._options.stop_token_ids, self._eos_ids, self._options.ignore_eos
                 )
+                if self._shows_versions(choice):
+                    fields["weight_versions"] = to_builtins(choice.weight_versions)
             if self._token_ids:
                 fields["token_ids"] = choice.token_ids
             if choice.score is not None:
                 fields["score"] = choice.score
         return fields
+
+    def _shows_versions(self, choice: Choice) -> bool:
+        """Whether the client is a trainer, or the fingerprint header does not say enough."""
+        if choice.weight_versions is None:
+            return False
+        began_with = self._generation.model_version
+        changed = any(span.model_version != began_with for span in choice.weight_versions)
+        return changed or bool(self._token_ids)
 
     def _usage(self) -> dict[str, Any]:
         usage = self._generation.usage

@@ -33,6 +33,9 @@ class _Generation(BaseModel):
 class _Choice(BaseModel):
     index: int
     token_ids: list[int] | None = None
+    weight_versions: list[dict[str, str | int]] | None = Field(
+        None, description="Which weights made which of the tokens."
+    )
     stop_reason: int | str | None = Field(
         None, description="The request's stop string or stop token that ended the answer."
     )
@@ -60,7 +63,7 @@ PromptLogprobs = list[dict[str, RankedLogprob] | None]
 class TextChoice(_Choice):
     text: str
     logprobs: TextLogprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "abort"]
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
 
@@ -117,7 +120,7 @@ class AssistantMessage(BaseModel):
 class ChatChoice(_Choice):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"]
 
 
 class ChatCompletion(_Generation):

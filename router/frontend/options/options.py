@@ -162,6 +162,12 @@ class Options(TextOptions, Parameters):
         return form.json_schema if isinstance(form, SchemaFormat) else JsonSchema()
 
     @property
+    def truncates(self) -> bool:
+        """Whether top-k, top-p or min-p is on. If not, a sampling mask would list every token."""
+        cuts = (self.top_k or 0) > 0 or self.top_p not in (None, 1) or bool(self.min_p)
+        return cuts and not self.use_beam_search
+
+    @property
     def template_variables(self) -> dict[str, Any]:
         """The chat template's variables. Once resolved, they include the reasoning effort."""
         return self.chat_template_kwargs or {}
@@ -178,3 +184,4 @@ class Caller:
     arrival: float = field(default_factory=time.monotonic)  # from which `timeout` counts
     names: Mapping[str, str] = field(default_factory=dict)  # the API's names for options
     shown_id: str = ""  # the id that the client chose, if any, which replies show instead
+    reports_details: bool = False  # whether its logprobs come with ranks and any sampling masks

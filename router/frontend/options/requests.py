@@ -8,7 +8,7 @@ from hashlib import sha256
 from ....configs.api import Limits, RequestSettings
 from ....workers.common.executors import raise_if_cancelled
 from ....workers.common.protocol.errors import InvalidRequest, TooLong
-from ....workers.common.protocol.requests import Adapter, Media, Request, ThinkingBudget
+from ....workers.common.protocol.requests import Adapter, Media, Request, Sampling, ThinkingBudget
 from ....workers.common.protocol.worker_info import WorkerInfo
 from ..templates.tokenizer import Tokenizer
 from .options import Caller, Options
@@ -74,7 +74,7 @@ class RequestBuilder:
             self.caller.id,
             prompt=(),
             stops=stops_of(options, self.settings, self.end_token_ids, limits, vocabulary),
-            sampling=sampling_of(options, vocabulary),
+            sampling=self._sampling(),
             beams=beams_of(options, self.settings, constrained=grammar is not None),
             logprobs=logprobs,
             prompt_logprobs=prompt_alternatives != {None},
@@ -90,6 +90,7 @@ class RequestBuilder:
             prediction=self._prediction(),
             shown_ids=shown_ids,
             thinking=thinking,
+            client_id=self.caller.shown_id or self.caller.id,
         )
         if thinking and common.beams:
             raise InvalidRequest(
@@ -117,6 +118,19 @@ class RequestBuilder:
         tokenizer = self.tokenizer
         counts = {1 + len(tokenizer.encode(tokenizer.tail(end, length))) for end in unstable_ends}
         return replace(request, stable_tokens=tuple(max(0, length - n) for n in sorted(counts)))
+
+    def _sampling(self) -> Sampling:
+        options = self.options
+        sampling = sampling_of(options, self.worker_info.vocabulary)
+        if options.use_beam_search or not options.logprobs:  # beams rank raw logprobs
+            return sampling
+        details = self.caller.reports_details
+        return replace(
+            sampling,
+            logprobs_mode=self.settings.logprobs_mode,
+            reports_ranks=details,
+            reports_mask=details and self.settings.return_sampling_mask and options.truncates,
+        )
 
     def _numbered(self, common: Request, index: int) -> Request:
         """Returns the request's copy for one of several prompts, with its own id.

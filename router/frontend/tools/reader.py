@@ -44,7 +44,7 @@ class Reader:
         self._dropped += self._cursor
         self._text = self._text[self._cursor :] + text
         self._cursor = 0
-        self.finish = finish
+        self.finish = "length" if finish == "abort" else finish  # Both cut the text short.
 
     def put_back(self, text: str) -> None:
         """Undoes the reading of `text`."""

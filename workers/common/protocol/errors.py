@@ -58,3 +58,8 @@ class TimedOut(RequestError):
     """The request did not finish within the timeout that it set."""
 
     status = 408  # The deadline is the client's own, so this is no server error.
+
+
+def aborted() -> Unavailable:
+    """Return the error for an aborted request whose reply has no way to say so."""
+    return Unavailable("The server's operator aborted the request; send it again.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from .control import ControlState, ControlStatus, TensorInfo, TransferGroup, Weights
 from .encoding import EmbedRequest, Encoded, EncoderStatus, RerankRequest, TokenizeRequest
 from .errors import RequestError
 from .events import Report, Stats
@@ -102,6 +103,63 @@ class Reset(Command):
     tenant: str | None = None
 
 
+class MoveTo(Command):
+    """Pause, sleep or change weights, as `state` says. Updates with a `control` answer it."""
+
+    state: ControlState
+
+
+class Abort(Command):
+    """End the requests with these `client_id`s, or all. The `TaskResult` is their number."""
+
+    client_ids: Sequence[str] | None
+
+
+class StageUpdate(Command):
+    """Load weights beside the present ones. The `TaskResult` is their digest."""
+
+    weights: Weights
+
+
+class DiscardUpdate(Command):
+    """Forget staged weights, because some worker could not load them."""
+
+    weights: Weights
+
+
+class JoinTrainer(Command):
+    """Join the group in which a trainer broadcasts tensors."""
+
+    group: TransferGroup
+
+
+class StartTransfer(Command):
+    """Begin a new set of tensors. The command's id becomes that of the update."""
+
+
+class ReceiveTensors(Command):
+    """Take these tensors from the trainer's group."""
+
+    tensors: Sequence[TensorInfo]
+
+
+class FinishTransfer(Command):
+    """Complete the received tensors to a checkpoint. The `TaskResult` is the update's id."""
+
+
+UpdateTask = (
+    StageUpdate | DiscardUpdate | JoinTrainer | StartTransfer | ReceiveTensors | FinishTransfer
+)
+
+
+class TaskResult(Struct):
+    """A worker's answer to an `UpdateTask` or an `Abort`."""
+
+    request_id: str
+    value: str = ""
+    error: RequestError | None = None
+
+
 class GeneratorUpdate(Struct, omit_defaults=True):
     """A message from a generating worker to a router.
 
@@ -118,6 +176,10 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     # is being emptied for one, or None.
     quarantined: str | None = None
     crash: str | None = None  # sent last: a digest of the exception that ended the engine
+    control: ControlStatus | None = None  # in a link's first update, and whenever it changes
+    result: TaskResult | None = None
+    aborted: Sequence[str] = ()  # the ids of requests that end here, with the tokens so far
+    returned: Sequence[str] = ()  # the ids of requests that a pause has stopped; send them again
 
 
 class EncoderUpdate(Struct, omit_defaults=True):

@@ -7,14 +7,25 @@ from msgspec import Struct
 
 from .errors import RequestError
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class TokenLogprobs(NamedTuple):
-    """A token's logprob and its alternatives, before penalties, masks and temperature."""
+    """A token's logprob and its alternatives, as the request's `logprobs_mode` defines them."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]  # (token id, logprob), best first
+    rank: int = 0  # the token's place among all tokens, from 1; 0 unless it was asked for
+    sampling_mask: tuple[int, ...] = ()  # the ids that it was sampled from, if asked for
+
+
+class WeightSpan(Struct, frozen=True):
+    """Says which weights generated the tokens `start:end` of an answer."""
+
+    version: str  # the trainer's name for the weights, or else `model_version`
+    model_version: str  # the digest of the weights, config and tokenizer
+    start: int
+    end: int
 
 
 class Delta(Struct, gc=False):
@@ -30,6 +41,7 @@ class Delta(Struct, gc=False):
     finish_reason: FinishReason | None = None
     score: float | None = None  # of a finished beam
     stop_string: str | None = None  # the request's stop string that ended the answer, if one did
+    weight_versions: list[WeightSpan] | None = None  # set by the router, on the last delta
 
     def extend(self, later: "Delta") -> None:
         """Append the next delta of the same answer to this one."""
@@ -42,6 +54,7 @@ class Delta(Struct, gc=False):
         self.finish_reason = later.finish_reason
         self.score = later.score
         self.stop_string = later.stop_string
+        self.weight_versions = later.weight_versions
 
 
 @dataclass(slots=True)
@@ -52,6 +65,7 @@ class Prefill:
     queue_s: float
     logprobs: list[TokenLogprobs] | None = None  # of the prompt's tokens from the second on
     load_s: float = 0.0  # waited for KV from a tier or a peer; not part of `queue_s`
+    model_version: str = ""  # set by the router: the version that began the answers
 
 
 class Output(Struct):

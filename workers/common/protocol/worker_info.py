@@ -1,4 +1,4 @@
-"""What a worker tells the routers about itself, once."""
+"""What a worker tells the routers about itself."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -101,7 +101,7 @@ class LoraTargets:
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
-    """The facts about a generating worker that do not change while it runs."""
+    """The facts about a generating worker that only a weight update can change."""
 
     identity: CacheIdentity
     capacity: Capacity
@@ -110,6 +110,14 @@ class WorkerInfo:
     lora: LoraTargets | None = None
     worker_identity: WorkerIdentity | None = None
     version: ModelVersion | None = None  # None only for an engine that runs no checkpoint
+    source: str = ""  # the model and revision in its config
+    weights_id: str = ""  # of the update that gave it its weights, if any did
+    weights_name: str = ""  # the trainer's name for that update
+
+    @property
+    def weight_version(self) -> str:
+        """The trainer's name for the weights, or else the model's version."""
+        return self.weights_name or (self.version.id if self.version else "")
 
     def matches(self, frontend: FrontendVersion | None) -> bool:
         """Whether tokens mean the same to this worker as to a front end of that version."""

@@ -132,7 +132,8 @@ class BeamSearch(RequestState):
     def _extended(self, extension: _Extension) -> _Beam:
         parent = self._live[extension.sequence]
         alternatives = parent.candidates[: self.request.logprobs or 0]
-        entry = extension.token, TokenLogprobs(extension.logprob, alternatives)
+        rank = 1 + parent.candidates.index((extension.token, extension.logprob))
+        entry = extension.token, TokenLogprobs(extension.logprob, alternatives, rank)
         beam = _Beam(parent.stop_checker.fork(), (*parent.unsent, entry), extension.score)
         beam.stop_checker.add(extension.token)
         return beam

@@ -75,7 +75,31 @@ class GumbelSampler {
     return token;
   }
 
+  // Returns the lowest score that is kept. All higher ones are kept too, so this bisects.
+  float lowest_kept() const {
+    if (keeps(floor_)) return floor_;
+    int64_t dropped = order(floor_), kept = order(peak_);
+    while (kept - dropped > 1) {
+      int64_t middle = (dropped + kept) / 2;
+      (keeps(from_order(middle)) ? kept : dropped) = middle;
+    }
+    return from_order(kept);
+  }
+
  private:
+  // Numbers the floats in ascending order.
+  static int64_t order(float value) {
+    int32_t bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits < 0 ? -int64_t(bits & INT32_MAX) : bits;
+  }
+  static float from_order(int64_t number) {
+    uint32_t bits = number < 0 ? uint32_t(-number) | 1u << 31 : uint32_t(number);
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+
   static float above(float score) { return __builtin_nextafterf(score, INF); }
   float z(float score) const { return (score - peak_) / temperature_; }
 

@@ -156,3 +156,39 @@ struct Sample {
 };
 
 OPERATION(sample, Sample);
+
+// Writes the scores that `Sample` draws from, over the temperature. Dropped tokens get -inf.
+struct ProcessLogits {
+  Rows logits;
+  Int vocabulary;
+  SamplingMetadata meta;
+  Int num_seqs;
+  Sample::Strategy strategy;
+  Rows out;
+
+  void run(Pool& pool) const {
+    const Sample rules{logits, vocabulary, meta, num_seqs, strategy};
+    pool.run(meta.starts[num_seqs], [&](Int row) {
+      Int seq = std::upper_bound(meta.starts, meta.starts + num_seqs, row) - meta.starts - 1;
+      if (seq < 0) return;
+      Scores scores(logits[row], vocabulary);
+      rules.penalise(scores, seq, row);
+      rules.constrain(scores, seq, row);
+      Int best = scores.best(1)[0];
+      float temperature = strategy == Sample::GREEDY ? 0 : meta.temperatures[seq], lowest = -INF;
+      if (temperature == 0)
+        temperature = 1;
+      else if (scores[best] > -INF)
+        lowest = GumbelSampler(scores, best, temperature, meta.top_ks[seq], meta.top_ps[seq],
+                               meta.min_ps[seq])
+                     .lowest_kept();
+      float* processed = out[row];
+      for_vectors(vocabulary, [&] VECTOR_BODY {
+        Floats values = load(&scores[at]);
+        store(processed + at, values >= lowest ? values / temperature : splat(-INF), lanes);
+      });
+    });
+  }
+};
+
+OPERATION(process_logits, ProcessLogits);
