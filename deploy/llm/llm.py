@@ -48,6 +48,7 @@ from .params import (
 )
 from .results import ResultWriter
 from .unsupported import UNSUPPORTED_METHODS
+from .weights import NewWeights
 
 Prompts = PromptType | Sequence[PromptType]
 Sampled = SamplingParams | Sequence[SamplingParams] | None
@@ -289,9 +290,28 @@ class LLM:
         )
         return [ScoringRequestOutput(next(self._ids), ScoringOutput(s), ids) for s, ids in scored]
 
+    def update_weights(self, weights: NewWeights, *, weight_version: str | int = "") -> None:
+        """Use the weights in a checkpoint's folder, or named tensors in place of their namesakes.
+
+        Calls that are running finish first. Bad weights raise `ValueError`, and change nothing.
+        Outputs name the new weights by `weight_version`, or else by their digest.
+        """
+        self._model().weights.update(weights, str(weight_version))
+
+    def sleep(self, level: int = 1) -> None:
+        """Refuse calls until `wake_up`. Level 1 frees the KV cache, and level 2 the weights too."""
+        self._model().weights.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Wake the parts that `tags` names, "weights" or "kv_cache", or else both."""
+        self._model().weights.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._model().weights.asleep)
+
     @property
     def model_version(self) -> str:
-        """The id of the weights, config and tokenizer as they were loaded."""
+        """The id of the weights, config and tokenizer as they were loaded or updated."""
         return self._version().id
 
     def get_tokenizer(self) -> Any:
@@ -428,9 +448,15 @@ class LLM:
         return self._runner.map(lambda item: start(*item), items, model.settings.max_requests)
 
     def _gather(self, generations: list[Generation], progress: Progress) -> list[list[Choice]]:
-        concurrency = self._model().settings.max_requests
+        model = self._model()
+        concurrency = model.settings.max_requests
         priorities = [generation.options.priority or 0 for generation in generations]
-        return self._runner.map(Generation.gather, generations, concurrency, progress, priorities)
+        with model.weights.in_use():
+            answers = self._runner.map(
+                Generation.gather, generations, concurrency, progress, priorities
+            )
+            model.weights.label(answers)
+        return answers
 
     def _writer(self, params: SamplingParams | None, adapter: LoRARequest | None) -> ResultWriter:
         front = self._model().front

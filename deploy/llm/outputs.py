@@ -1,17 +1,25 @@
 """The result objects that the methods of `LLM` return, with vLLM's names and fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ...workers.common.protocol.outputs import WeightSpan
 from .params import LoRARequest
 
 
 @dataclass(slots=True)
 class Logprob:
     logprob: float
-    rank: int | None  # from 1; None for a token that is not among the alternatives
+    rank: int | None  # the token's place among all tokens, from 1
     decoded_token: str | None
+
+
+@dataclass
+class SamplingMask:
+    """For each token of an answer, the ids that it was sampled from."""
+
+    token_ids: list[list[int]]
 
 
 @dataclass
@@ -26,6 +34,8 @@ class CompletionOutput:
     finish_reason: str | None
     stop_reason: int | str | None  # the request's own stop that ended it
     lora_request: LoRARequest | None
+    weight_versions: list[WeightSpan] = field(default_factory=list)
+    sampling_mask: SamplingMask | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None

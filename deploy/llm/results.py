@@ -7,7 +7,7 @@ from ...router.frontend.events import Choice
 from ...router.frontend.logprobs import ranked
 from ...router.frontend.templates.tokenizer import Tokenizer
 from ...workers.common.protocol.outputs import TokenLogprobs
-from .outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
+from .outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput, SamplingMask
 from .params import LoRARequest, SamplingParams
 
 
@@ -44,6 +44,7 @@ class ResultWriter:
     def _completion(self, choice: Choice) -> CompletionOutput:
         count = self.params.logprobs
         ids = choice.token_ids
+        masks = [list(entry.sampling_mask) for entry in choice.logprobs or ()]
         return CompletionOutput(
             index=choice.index,
             text=choice.text if self.params.detokenize else "",
@@ -55,6 +56,8 @@ class ResultWriter:
                 self.params.stop_token_ids, self.end_token_ids, self.params.ignore_eos
             ),
             lora_request=self.lora_request,
+            weight_versions=choice.weight_versions or [],
+            sampling_mask=SamplingMask(masks) if any(masks) else None,
         )
 
     def _logprobs(

@@ -1,0 +1,123 @@
+"""Weight updates and sleep on real engines. The oracle is a fresh engine on the same files."""
+
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from prefixserve.deploy.llm import LLM, SamplingParams
+from support.checkpoints import HYBRID, edited, save_tiny_model
+
+PROMPT = list(range(5, 75))
+PARAMS = SamplingParams(max_tokens=12, seed=3, logprobs=2, ignore_eos=True)
+
+
+def make_llm(model, **settings):
+    return LLM(model, **{"device": "cpu", "threads": 1, "kv_cache_gb": 0.02} | settings)
+
+
+def rollout(llm):
+    [output] = llm.generate({"prompt_token_ids": PROMPT}, PARAMS, use_tqdm=False)
+    return output
+
+
+def bits(output):
+    return output.outputs[0].token_ids, output.outputs[0].logprobs
+
+
+def fresh(model, **settings):
+    with make_llm(model, **settings) as llm:
+        return bits(rollout(llm))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [save_tiny_model(tmp_path_factory.mktemp("step"), seed=seed) for seed in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return [fresh(model) for model in models]
+
+
+def test_an_update_equals_a_fresh_engine_and_no_tier_gives_a_stale_hit(models, expected, tmp_path):
+    tiers = {"kv_host_gb": 0.01, "kv_disk": {"path": str(tmp_path / "kv")}}
+    with make_llm(models[0], **tiers) as llm:
+        first_version = llm.model_version
+        rollout(llm)
+        assert rollout(llm).num_cached_tokens == 64
+        llm.update_weights(models[1], weight_version="step-1")
+        output = rollout(llm)
+        assert (bits(output), output.num_cached_tokens) == (expected[1], 0)
+        assert expected[0] != expected[1]
+        [span] = output.outputs[0].weight_versions
+        assert (span.version, span.model_version, span.end) == ("step-1", llm.model_version, 12)
+        llm.update_weights(models[0])
+        assert (bits(rollout(llm)), llm.model_version) == (expected[0], first_version)
+
+
+def test_an_update_frees_the_old_weights(models):
+    with make_llm(models[0]) as llm:
+        rollout(llm)
+        engine = llm._local.generator.loop._engine
+        old = weakref.ref(engine.runner.decoder.layers[0])
+        llm.update_weights(models[1])
+        assert old() is None
+
+
+def test_named_tensors_replace_only_themselves(models, expected):
+    tensors = load_file(Path(models[1], "model.safetensors"))
+    names = sorted(tensors)
+    with make_llm(models[0]) as llm:
+        llm.update_weights((name, tensors[name]) for name in names[:5])
+        assert bits(rollout(llm)) not in expected
+        llm.update_weights({name: tensors[name] for name in names[5:]})
+        assert bits(rollout(llm)) == expected[1]
+
+
+def test_a_bad_update_names_its_cause_and_changes_nothing(models, expected, tmp_path):
+    truncated = shutil.copytree(models[1], tmp_path / "truncated")
+    with (truncated / "model.safetensors").open("r+b") as file:
+        file.truncate(100_000)
+    bad = {
+        "not a folder": tmp_path / "missing",
+        "cannot read": truncated,
+        "has rms_norm_eps 0.1": edited(models[1], tmp_path / "other", rms_norm_eps=0.1),
+        "no tensor named 'nope'": {"nope": torch.zeros(1)},
+        "must be \\(96,\\)": {"model.norm.weight": torch.zeros(3)},
+        "no tensors": {},
+    }
+    with make_llm(models[0]) as llm:
+        for cause, weights in bad.items():
+            with pytest.raises(ValueError, match=cause):
+                llm.update_weights(weights)
+        assert bits(rollout(llm)) == expected[0]
+
+
+@pytest.mark.parametrize("level", [0, 1, 2])
+def test_a_model_wakes_as_it_was_though_the_trainer_deleted_its_folder(
+    models, expected, tmp_path, level
+):
+    with make_llm(models[0]) as llm:
+        rollout(llm)
+        llm.sleep(level)
+        with pytest.raises(RuntimeError, match="asleep"):
+            rollout(llm)
+        llm.wake_up()
+        assert bits(rollout(llm)) == expected[0]
+        llm.update_weights(shutil.copytree(models[1], tmp_path / "step"))
+        shutil.rmtree(tmp_path / "step")
+        llm.sleep(level)
+        llm.wake_up()
+        assert bits(rollout(llm)) == expected[1]
+
+
+def test_an_update_reaches_recurrent_layers_and_quantises_as_a_start_does(tmp_path):
+    first, second = (save_tiny_model(tmp_path / f"{seed}", seed=seed, **HYBRID) for seed in (1, 2))
+    with make_llm(first, quantization="q8_0") as llm:
+        rollout(llm)
+        llm.update_weights(second)
+        assert bits(rollout(llm)) == fresh(second, quantization="q8_0")
