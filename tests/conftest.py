@@ -9,6 +9,9 @@ from support.hub import hub  # noqa: F401
 if not os.environ.get("PREFIXSERVE_TEST_GPU"):  # those tests need neither Ray nor a client
     from support.cluster import cluster  # noqa: F401
 
+# Tests of the start cache give it a folder of their own. No other test may fill the user's.
+os.environ["PREFIXSERVE_START_CACHE_GB"] = "0"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -95,10 +95,20 @@ def _fingerprint(command: list[str], unit: str) -> str:
     return hashlib.sha256(repr((command, macros, unit, sources)).encode()).hexdigest()[:24]
 
 
+def build_id() -> str:
+    """Return a digest of the sources, the compiler and the instruction sets that it will use."""
+    return _fingerprint([*compiler(), *_FLAGS, "-x", "c++"], "")
+
+
+def cache_home() -> Path:
+    """Return the folder of this user's caches, which may not exist."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "prefixserve")
+
+
 def _cache_folder() -> Path | None:
     """Return a writable folder for compiled libraries, or None if there is none."""
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "prefixserve")
+        folder = cache_home()
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # a read-only container, or a user without a home
         return None

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable
 from random import Random
 from time import perf_counter
+from typing import Protocol
 
 from ..cache.recurrent import StateChunk
 from ..common.protocol.requests import Sampling
@@ -63,13 +64,39 @@ def synthetic_step(
     return Step((), query_chunks, requests)
 
 
-def calibrate(
-    runner: Runner, capacity: Capacity, vocabulary: int, experts: bool, buckets: Iterable[int]
-) -> StepCosts:
-    """Time steps of various shapes, and return a cost model fitted to them.
+Timings = list[tuple[StepWork, float]]  # the work and the seconds of each step
 
-    A slow device gets shorter prompts and fewer repeats. Real traffic corrects the fit later.
+
+class TimingStore(Protocol):
+    """Keeps timings from one start to the next."""
+
+    def load(self) -> Timings | None: ...
+
+    def save(self, timings: Timings) -> None: ...
+
+
+def calibrate(
+    runner: Runner,
+    capacity: Capacity,
+    vocabulary: int,
+    experts: bool,
+    buckets: Iterable[int],
+    store: TimingStore | None = None,
+) -> StepCosts:
+    """Return a cost model fitted to timed steps, which run only if `store` has none.
+
+    Real traffic corrects the fit later.
     """
+    timings = store.load() if store else None
+    if timings is None:
+        timings = _time_steps(runner, capacity, vocabulary)
+        if store:
+            store.save(timings)
+    return StepCosts(timings, experts, buckets)
+
+
+def _time_steps(runner: Runner, capacity: Capacity, vocabulary: int) -> Timings:
+    """Time steps of various shapes. A slow device gets shorter prompts and fewer repeats."""
 
     def timed(step: Step) -> float:
         started = perf_counter()
@@ -90,4 +117,4 @@ def calibrate(
         for index, step in enumerate(steps):
             if seconds[index] < limit_s:
                 seconds[index] = min(seconds[index], timed(step))
-    return StepCosts(zip(map(StepWork.of, steps), seconds, strict=True), experts, buckets)
+    return list(zip(map(StepWork.of, steps), seconds, strict=True))
