@@ -15,7 +15,7 @@ from ..models.layers.base import ForwardBatch
 from .inputs import Inputs, Shape
 
 _EXACT_RECORDINGS = 256  # how many are kept, where there are no buckets
-_COMMON_TOKENS = 64  # steps up to this size are recorded ahead, where there are no buckets
+_COMMON_TOKENS = 8  # steps up to this size are recorded ahead, where there are no buckets
 
 
 @dataclass(frozen=True)
