@@ -18,7 +18,8 @@ from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_i
 from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.common.protocol.requests import Adapter, Media, Request
 from ...workers.models.checkpoint import Checkpoint
-from .conversation import Conversation, Message
+from .attachments import read_images
+from .conversation import Conversation, ImageUrl, Message
 from .fingerprint import fingerprint, generation_settings_digest
 from .generation import Generation, Generator, Workers
 from .grammars.builder import GrammarBuilder
@@ -63,6 +64,7 @@ class GeneratingModel:
         checkpoint = Checkpoint.of(model, weights=False)
         self.version = checkpoint.frontend_version
         self.vision = Vision.of(checkpoint, model.images)
+        self._max_images = model.images.max_count if self.vision else 0
         pretrained = checkpoint.tokenizer
         self._why_no_images = ""
         if checkpoint.raw_config.get("vision_config"):
@@ -285,8 +287,9 @@ class GeneratingModel:
 
     async def _read_images(self, conversation: Conversation, caller: Caller) -> list[ImageFile]:
         check_count("messages", len(conversation.messages), caller.limits.messages)
-        if not (urls := conversation.image_urls()):
-            return []
+        return await read_images(conversation, partial(self._read_urls, caller), self._max_images)
+
+    async def _read_urls(self, caller: Caller, urls: dict[str, ImageUrl]) -> list[ImageFile]:
         if self.vision is None:
             field = next(iter(urls))
             raise InvalidRequest(

@@ -8,7 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from prefixserve.router.api.anthropic.messages import OutputMessage
-from prefixserve.router.api.openai.responses.route import ResponseObject
+from prefixserve.router.api.openai.responses.schemas import ResponseObject
 from support.checkpoints import tiny_tokenizer
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

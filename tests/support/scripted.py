@@ -3,7 +3,7 @@
 import asyncio
 
 from prefixserve.workers.common.protocol.hashing import CacheIdentity
-from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill
+from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill, TokenLogprobs
 from prefixserve.workers.common.protocol.worker_info import Capacity, WorkerInfo
 from support.checkpoints import VOCABULARY
 
@@ -59,7 +59,11 @@ class _Stream:
             if isinstance(item, Exception):
                 raise item
             finish = self._finish if at == len(self._script) - 1 else None
-            deltas = [Delta(index, [9], item, None, finish) for index in range(self._request.n)]
+            scores = None if self._request.logprobs is None else [TokenLogprobs(-1.0, ())]
+            deltas = [
+                Delta(index, [9], item, scores and scores[:], finish)
+                for index in range(self._request.n)
+            ]
             prefill = None if at else Prefill(cached_tokens=0, queue_s=0)
             yield Output(self._request.id, deltas, prefill, finished=finish is not None)
 

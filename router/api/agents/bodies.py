@@ -4,24 +4,71 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
-from pydantic import ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, GetPydanticSchema
+from pydantic import (
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    GetPydanticSchema,
+    model_validator,
+)
 from pydantic_core import CoreSchema, core_schema
 
+from ....configs.api import TokenBudget
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import LenientBody
-from ..generating import Body
+from ...frontend.options.options import Options, ResponseFormat
+from ...frontend.options.unsupported import unsupported_fields
+from ..generating import Body, given_as
+from ..openai.bodies import VllmFields
+from ..openai.chat import ChatBody
+
+# The fields that shape a chat completion. Those of the type `Any` are bookkeeping.
+_CHAT_FIELDS = {
+    name
+    for name, field in ChatBody.model_fields.items()
+    if field.annotation is not Any and name != "stream_options"
+} | unsupported_fields(ChatBody).keys()
 
 
-class AgentBody(Body):
-    """The base of the Responses and Messages bodies: unknown fields are ignored, and `n` is 1."""
+class AgentBody(Body, VllmFields):
+    """The base of the Responses and Messages bodies. Unknown fields are ignored, and `n` is 1."""
 
     model_config = ConfigDict(extra="ignore")
 
     n: Literal[1] | None = None
+    prompt_logprobs: None = Field(None, description="For these, use chat completions.")
+    add_generation_prompt: Literal[True] | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: str | None = Field(None, description="`none` turns thinking off.")
+    enable_thinking: bool | None = Field(None, description="This overrides `reasoning_effort`.")
+    thinking_token_budget: TokenBudget | None = Field(
+        None, description="The most tokens to spend on reasoning."
+    )
+    include_reasoning: bool | None = Field(
+        None, description="If false, the reply leaves out the reasoning. The model still reasons."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_field_of_chat(cls, fields: Any) -> Any:
+        """Refuse a field that only chat completions take, since its sender expects it to work."""
+        for name in sorted(_CHAT_FIELDS.intersection(fields).difference(cls.model_fields)):
+            if fields[name]:
+                raise InvalidRequest(
+                    f"{name} is a field of /v1/chat/completions, which this route does not take.",
+                    name,
+                )
+        return fields
+
+    def options_with(self, **translated: Any) -> Options:
+        """Return the front end's options. `translated` holds those that this API renames."""
+        given = {name: value for name, value in translated.items() if value is not None}
+        return given_as(Options, self, **given | self.constraint())
 
 
 class Other(LenientBody):
-    """An item, block or tool of a type that this server does not use."""
+    """An item, block or tool of a type that this server does not read."""
 
     type: str
 

@@ -11,23 +11,24 @@ from ...frontend.conversation import (
     Part,
     PastCall,
     TextPart,
+    left_out_note,
 )
 from ...frontend.options.validation import shown
 
 
 class History:
-    """Collects chat messages. Adjacent reasoning, text and calls join into one assistant turn.
+    """Collects chat messages. Adjacent reasoning, text and calls join into one assistant turn."""
 
-    Content that the model cannot read is refused, unless a tool returned it. In that case the model
-    gets a note instead: the client cannot take a tool's result back, so every later turn would
-    fail.
-    """
-
-    def __init__(self, sees_images: bool) -> None:
+    def __init__(self) -> None:
         self._messages: list[Message] = []
         self._reasoning: dict[int, list[str]] = {}  # by the index of its message
-        self._sees_images = sees_images
         self._image_fields: list[str] = []
+        self._unanswered: dict[str | None, str] = {}  # the latest turn's calls' names, by id
+
+    @property
+    def ends_in_result(self) -> bool:
+        """Whether the last message is a tool's, so that a user's turn may hold its attachments."""
+        return bool(self._messages) and self._messages[-1].role == "tool"
 
     def messages(self) -> list[Message]:
         """Return the messages, once all have been added.
@@ -55,14 +56,23 @@ class History:
         answer = self._answer()
         answer.tool_calls = answer.tool_calls or []
         answer.tool_calls.append(call)
+        self._unanswered[call.id] = call.function.name
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
+        self._unanswered.pop(call_id, None)
         self._messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
 
-    def image(self, url: ImageUrl, field: str, of_tool: bool) -> Part:
+    def add_result_without_id(self, name: str | None, parts: list[Part]) -> None:
+        """Add the result of the first call that awaits one, or else a report from a tool."""
+        call_id, awaited = next(iter(self._unanswered.items()), (None, None))
+        if call_id is not None and name in (None, awaited):
+            self.add_result(call_id, parts)
+        else:
+            label = text_part(f"The tool {name} reports:" if name else "A tool reports:")
+            self._messages.append(Message(role="tool", content=[label, *parts]))
+
+    def image(self, url: ImageUrl, field: str) -> Part:
         """Return the part for an image, and note the client's `field` for error messages."""
-        if of_tool and not self._sees_images:
-            return unreadable("image", field, of_tool)
         self._image_fields.append(field)
         return ImagePart(type="image_url", image_url=url)
 
@@ -76,6 +86,7 @@ class History:
         """Return the assistant turn that is open, and start one if there is none."""
         if not self._messages or self._messages[-1].role != "assistant":
             self._messages.append(Message(role="assistant", content=[]))
+            self._unanswered = {}
         return self._messages[-1]
 
 
@@ -84,9 +95,12 @@ def text_part(text: str) -> Part:
 
 
 def unreadable(kind: str, field: str, of_tool: bool) -> Part:
-    """Refuse content that the model cannot read, or return a note if a tool produced it."""
+    """Refuse content that the model cannot read, or return a note if a tool produced it.
+
+    A client cannot take a tool's result back, so refusing one would fail every later turn too.
+    """
     if of_tool:
-        return text_part(f"[The tool's {kind} is left out: this model cannot read it.]")
+        return left_out_note(kind)
     raise InvalidRequest(
         f"{field} is of the type {shown(kind)}, but this server reads only text, and images "
         "given as data or by URL.",

@@ -42,6 +42,15 @@ class ContentBlock:
         return "".join(self.pieces)
 
 
+@dataclass(frozen=True, slots=True)
+class ReplyOptions:
+    """What a request asks of its reply."""
+
+    streams: bool
+    shows_reasoning: bool
+    only_warms: bool  # The prompt is computed for the cache, and its one token is discarded.
+
+
 class BlockReply(Reply):
     """Groups an answer into blocks. A subclass gives its protocol's events for each stage.
 
@@ -49,8 +58,9 @@ class BlockReply(Reply):
     then a failure gets its true HTTP status.
     """
 
-    def __init__(self, generation: Generation, streams: bool) -> None:
-        super().__init__(generation, streams)
+    def __init__(self, generation: Generation, options: ReplyOptions) -> None:
+        super().__init__(generation, options.streams)
+        self._reply_options = options
         self._blocks: list[ContentBlock] = []
         self._stop_string: str | None = None
         self._finish: str | None = None
@@ -89,6 +99,9 @@ class BlockReply(Reply):
     @abstractmethod
     def _failed(self, error: RequestError) -> Iterable[Json]:
         """Return the events that end a stream with `error`."""
+
+    def _received(self, choice: Choice) -> None:
+        """See the tokens of the answer's next piece, before its events."""
 
     def _encoded(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(named_event, events))
@@ -139,7 +152,15 @@ class BlockReply(Reply):
             if choice.index:  # the config's default may ask for more answers
                 continue
             self._stop_string = choice.stop_string
+            if self._reply_options.only_warms:
+                self._finish = "length"
+                usage = self._generation.usage
+                usage.completion_tokens = usage.reasoning_tokens = 0
+                continue
+            self._received(choice)
             for event in choice.events:
+                if isinstance(event, Reasoning) and not self._reply_options.shows_reasoning:
+                    continue
                 if isinstance(event, Finish):
                     self._finish = event.reason
                     yield from self._close()

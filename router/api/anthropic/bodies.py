@@ -1,27 +1,24 @@
 """The request bodies of the Messages API, and their translation for the front end."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from ....configs.api import Count, Many, StopString
+from ....configs.api import Count, Many, StopString, TokenBudget
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import (
     Conversation,
-    Function,
     FunctionName,
     LenientBody,
-    Name,
     NamedTool,
     TextPart,
-    Tool,
     text_of,
 )
 from ...frontend.options.options import Options, PromisedSchema, SchemaFormat
-from ..agents.bodies import BY_TYPE, AgentBody, Other
+from ..agents.bodies import AgentBody
 from ..agents.history import History
-from ..generating import given_as
-from .history import InputMessage, add_message, add_system
+from .history import BlockReader, InputMessage
+from .tools import AnyTool, tool_list
 
 # The client's name for each of the front end's fields, for error messages.
 NAMES = {
@@ -32,23 +29,6 @@ NAMES = {
     "enable_thinking": "thinking",
     "thinking_token_budget": "thinking.budget_tokens",
 }
-
-
-class ClientTool(LenientBody):
-    type: Literal["custom", None] = None
-    name: Name
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
-
-    def as_tool(self) -> Tool:
-        function = Function(
-            name=self.name,
-            description=self.description,
-            parameters=self.input_schema,
-            strict=self.strict,
-        )
-        return Tool(type="function", function=function)
 
 
 class MessagesToolChoice(LenientBody):
@@ -71,6 +51,7 @@ class MessagesToolChoice(LenientBody):
 class ThinkingConfig(LenientBody):
     type: str = Field(description="Anything but `disabled` lets the model think.")
     budget_tokens: Count | None = None
+    display: str | None = Field(None, description="`omitted` leaves the text of thinking out.")
 
 
 class OutputFormat(LenientBody):
@@ -80,7 +61,7 @@ class OutputFormat(LenientBody):
 
 class OutputConfig(LenientBody):
     effort: str | None = Field(
-        None, description="With `thinking` on, this sets the reasoning effort."
+        None, description="This sets the reasoning effort, unless `thinking` is disabled."
     )
     format: OutputFormat | None = None
 
@@ -90,8 +71,8 @@ class CountBody(AgentBody):
 
     messages: Many[InputMessage] = Field(min_length=1)
     system: str | Many[TextPart] = ""
-    tools: Many[Annotated[ClientTool | Other, BY_TYPE]] | None = Field(
-        None, description="Tools that Anthropic defines or hosts are left out."
+    tools: Many[AnyTool] | None = Field(
+        None, description="Tools that Anthropic hosts are left out."
     )
     tool_choice: MessagesToolChoice | None = None
     thinking: ThinkingConfig | None = None
@@ -101,46 +82,48 @@ class CountBody(AgentBody):
     )
 
     def as_conversation(self, history: History) -> Conversation:
-        add_system(history, self.system)
+        tools = tool_list(self.tools or [])
+        reader = BlockReader(history, tools)
+        reader.add_system(self.system)
         for index, message in enumerate(self.messages):
-            add_message(history, message, f"messages[{index}]")
+            reader.add_message(message, f"messages[{index}]")
         if not (messages := history.messages()):
             raise InvalidRequest("messages has no content; it needs some text.", "messages")
         fields = self.tool_choice.as_fields() if self.tool_choice else {}
+        if self.tool_choice and self.tool_choice.name:
+            tools.load(self.tool_choice.name)
         if self.tools is not None:
-            fields["tools"] = [t.as_tool() for t in self.tools if isinstance(t, ClientTool)]
+            fields["tools"] = tools.shown()
         last = messages[-1]
         # A final assistant turn prefills the answer.
         if last.role == "assistant" and not last.tool_calls:
             if text_of(last.content):
                 fields["continue_final_message"] = True
-            elif len(messages) > 1:
+            elif len(messages) > 1 and not last.reasoning_content:
                 messages.pop()
         return Conversation(messages=messages, **fields)
 
     def as_options(self, **translated: Any) -> Options:
+        translated["reasoning_effort"] = self.output_config.effort
         if self.thinking and self.thinking.type == "disabled":
             translated["reasoning_effort"] = "none"
         elif self.thinking:
             translated["enable_thinking"] = True
-            if self.output_config.effort:
-                translated["reasoning_effort"] = self.output_config.effort
-            if self.thinking.budget_tokens:
-                translated["thinking_token_budget"] = self.thinking.budget_tokens
+            translated["thinking_token_budget"] = self.thinking.budget_tokens
         if form := self.output_config.format or self.output_format:
             schema = PromisedSchema(schema=form.definition)
             translated["response_format"] = SchemaFormat(type="json_schema", json_schema=schema)
-        return given_as(Options, self, **translated)
+        return self.options_with(**translated)
 
 
 class MessagesBody(CountBody):
-    max_tokens: Count = Field(
+    max_tokens: TokenBudget = Field(
         description="The most tokens to generate. It is lowered to what fits, and to the server's "
-        "bound."
+        "bound. With 0, the prompt is only computed for the cache."
     )
     stop_sequences: Many[StopString] | None = None
 
     def as_options(self, **translated: Any) -> Options:
-        if self.stop_sequences is not None:
-            translated["stop"] = self.stop_sequences
-        return super().as_options(max_tokens=None, token_ceiling=self.max_tokens, **translated)
+        options = super().as_options(stop=self.stop_sequences, token_ceiling=self.max_tokens or 1)
+        options.max_tokens = None
+        return options

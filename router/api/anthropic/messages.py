@@ -8,9 +8,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ...frontend.conversation import Conversation, TextPart
-from ...frontend.model import GeneratingModel
 from ..agents.bodies import renamed
 from ..agents.history import History
+from ..agents.reply import ReplyOptions
 from ..generating import chat, read_generation
 from ..openapi import documented
 from ..server.body import off_loop_if_large
@@ -56,17 +56,21 @@ class TokenCount(BaseModel):
 async def create_message(http: HttpRequest) -> Response:
     """Generate the assistant's next message."""
     body, model, caller = await read_generation(http, MessagesBody)
-    conversation, names = await off_loop_if_large(http, _translate, body, model)
+    conversation, names = await off_loop_if_large(http, _translate, body)
     with renamed(names):
         generation = await chat(http, model, conversation, body.as_options(), caller)
-    return MessageReply(model, generation, bool(body.stream))
+    options = ReplyOptions(
+        bool(body.stream), body.include_reasoning is not False, not body.max_tokens
+    )
+    omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+    return MessageReply(model, generation, options, omits_thinking)
 
 
 @router.post(f"{PATH}/count_tokens", **documented(CountBody, TokenCount))
 async def count_tokens(http: HttpRequest) -> Response:
     """Count the tokens of the prompt that /v1/messages would make, whether or not it fits."""
     body, model, caller = await read_generation(http, CountBody)
-    conversation, names = await off_loop_if_large(http, _translate, body, model)
+    conversation, names = await off_loop_if_large(http, _translate, body)
     if conversation.tool_choice == "none":
         conversation.tools = None
     with renamed(names):
@@ -74,8 +78,8 @@ async def count_tokens(http: HttpRequest) -> Response:
         return json_response({"input_tokens": len(await unless_disconnected(http, work))})
 
 
-def _translate(body: CountBody, model: GeneratingModel) -> tuple[Conversation, dict[str, str]]:
+def _translate(body: CountBody) -> tuple[Conversation, dict[str, str]]:
     """Return the conversation, and the client's names for its fields."""
-    history = History(sees_images=model.vision is not None)
+    history = History()
     conversation = body.as_conversation(history)
     return conversation, history.image_names(conversation) | NAMES

@@ -9,10 +9,10 @@ from ....workers.common.protocol.errors import RequestError
 from ...frontend.generation import Generation
 from ...frontend.json_text import read_json
 from ...frontend.model import GeneratingModel
-from ..agents.reply import BlockReply, ContentBlock, Json
+from ..agents.reply import BlockReply, ContentBlock, Json, ReplyOptions
 from .errors import error_body
+from .thinking import signature_of
 
-_SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 # For each kind of block: the type of its deltas, and the field that holds their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -25,12 +25,19 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 class MessageReply(BlockReply):
     """The reply of /v1/messages."""
 
-    def __init__(self, model: GeneratingModel, generation: Generation, streams: bool) -> None:
-        super().__init__(generation, streams)
+    def __init__(
+        self,
+        model: GeneratingModel,
+        generation: Generation,
+        options: ReplyOptions,
+        omits_thinking: bool,
+    ) -> None:
+        super().__init__(generation, options)
+        self._omits_thinking = omits_thinking
         self._model = model
 
     def _whole(self) -> Json:
-        return self._message() | {"content": list(map(_content, self._blocks))} | self._stop()
+        return self._message() | {"content": list(map(self._content, self._blocks))} | self._stop()
 
     def _began(self) -> Iterator[Json]:
         message = self._message()
@@ -38,16 +45,18 @@ class MessageReply(BlockReply):
         yield {"type": "message_start", "message": message}
 
     def _opened(self, block: ContentBlock) -> Iterator[Json]:
-        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
     def _grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
-        yield _delta(block, {"type": kind, field: text})
+        if not (block.kind == "reasoning" and self._omits_thinking):
+            yield _delta(block, {"type": kind, field: text})
 
     def _closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
-            yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+            signature = signature_of(block.text, self._omits_thinking)
+            yield _delta(block, {"type": "signature_delta", "signature": signature})
         yield {"type": "content_block_stop", "index": block.index}
 
     def _waiting(self) -> Iterator[Json]:
@@ -75,6 +84,15 @@ class MessageReply(BlockReply):
             "usage": self._usage(),
         }
 
+    def _content(self, block: ContentBlock) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = "" if self._omits_thinking else block.text
+            signature = signature_of(block.text, self._omits_thinking)
+            return {"type": "thinking", "thinking": shown, "signature": signature}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+
     def _usage(self) -> Json:
         usage = self._generation.usage
         return {
@@ -94,14 +112,6 @@ class MessageReply(BlockReply):
 
 def _delta(block: ContentBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
-
-
-def _content(block: ContentBlock) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
 
 
 def _input(call: ContentBlock) -> Json:

@@ -13,6 +13,7 @@ _KINDS = {  # The error's `type` and `code`, by status.
     429: ("rate_limit_error", "rate_limit_exceeded"),
     408: ("timeout_error", "timeout"),
 }
+PREVIOUS_NOT_FOUND = "Previous response with id"  # how that error's message starts
 
 
 class Error(BaseModel):
@@ -35,6 +36,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind, code = _KINDS.get(error.status, (general, None))
     if error.status == 404 and error.param == "model":
         code = "model_not_found"
+    if error.message.startswith(PREVIOUS_NOT_FOUND):
+        code = "previous_response_not_found"
     # An error from a worker keeps its message but loses its class.
     if error.message.startswith(TooLong.WORDS):
         code = "context_length_exceeded"

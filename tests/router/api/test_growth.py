@@ -103,7 +103,7 @@ def test_a_turns_thoughts_are_joined_once(monkeypatch):
         write(message, name, value)
 
     monkeypatch.setattr(Message, "__setattr__", noted)
-    blocks = History(sees_images=False)
+    blocks = History()
     for thought in "abc":
         blocks.add_reasoning(thought)
     assert written in ([], ["a\nb\nc"])

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, with nothing stored."""
+"""OpenAI's Responses API."""

@@ -1,18 +1,20 @@
 """The request body of the Responses API, and its translation for the front end."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from .....configs.api import Count, Many, TokenBudget
+from .....configs.api import Count, Many
 from .....workers.common.protocol.errors import InvalidRequest
 from ....frontend.conversation import Conversation, LenientBody
 from ....frontend.options.options import JsonSchema, Options, PlainFormat, SchemaFormat
-from ...agents.bodies import AgentBody, Other
+from ....frontend.options.unsupported import Unsupported
+from ...agents.bodies import AgentBody
 from ...agents.history import History, text_part
-from ...generating import given_as
-from .items import Item, add_item, not_stored
-from .tools import AnyChoice, AnyTool, Toolbox
+from ...agents.reply import ReplyOptions
+from .history import ItemReader
+from .items import Effort, Item, MessageItem
+from .tools import AnyChoice, AnyTool, Toolbox, is_hosted
 
 # The client's name for each of the front end's fields, for error messages.
 NAMES = {
@@ -21,8 +23,7 @@ NAMES = {
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
 }
-# These fields need state on the server, so they are refused.
-_STORED = ("previous_response_id", "conversation", "prompt", "background")
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class TextFormat(LenientBody):
@@ -42,8 +43,21 @@ class TextConfig(LenientBody):
     format: TextFormat | None = None
 
 
-class ReasoningConfig(LenientBody):
-    effort: str | None = Field(None, description="`none` turns thinking off.")
+class ReasoningConfig(Effort):
+    summary: str | None = Field(None, description="If set, the summary is the whole reasoning.")
+    generate_summary: str | None = Field(None, description="This means `summary`.")
+    mode: Literal["standard"] | None = None
+
+    @property
+    def wanted_summary(self) -> str | None:
+        summary = self.summary or self.generate_summary
+        return None if summary == "none" else summary
+
+
+class PromptCacheOptions(LenientBody):
+    prewarm: bool | None = Field(
+        None, description="If true, the prompt is only computed for the cache."
+    )
 
 
 class ResponseBody(AgentBody):
@@ -55,58 +69,73 @@ class ResponseBody(AgentBody):
     tool_choice: AnyChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: ReasoningConfig = ReasoningConfig()
-    thinking_token_budget: TokenBudget | None = Field(
-        None, description="The most tokens to spend on reasoning."
-    )
     text: TextConfig = TextConfig()
     max_output_tokens: Count | None = Field(
         None,
         description="The most tokens to generate. It is lowered to what fits, and to the server's "
         "bound.",
     )
-    top_logprobs: Literal[0] | None = Field(None, description="For logprobs, use chat completions.")
+    include: Many[str] | None = Field(None, description=f"`{_LOGPROBS}` asks for logprobs.")
+    top_logprobs: int | None = Field(None, ge=0)
     metadata: dict[str, Any] | None = Field(None, description="The response repeats this.")
-    previous_response_id: Any = Field(None, description="This is refused, since nothing is stored.")
-    conversation: Any = Field(None, description="This is refused, since nothing is stored.")
-    prompt: Any = Field(None, description="This is refused, since nothing is stored.")
-    background: Any = Field(None, description="True is refused, since nothing is stored.")
+    store: bool = Field(True, description="If true, later requests can name the response.")
+    previous_response_id: str | None = Field(
+        None, description="`input` continues this stored response's conversation."
+    )
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    conversation: Annotated[Any, Unsupported("use previous_response_id")] = None
+    prompt: Annotated[Any, Unsupported("no prompts are stored; send instructions")] = None
+    background: Annotated[Any, Unsupported("a response runs only while its client waits")] = None
+    moderation: Annotated[Any, Unsupported("no moderation model is run")] = None
 
-    def as_conversation(self, history: History, toolbox: Toolbox) -> Conversation:
-        for name in _STORED:
-            if getattr(self, name):
-                raise not_stored(f"{name} is set", name)
-        toolbox.add(self.tools or [])
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or _LOGPROBS in (self.include or ())
+
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [MessageItem(role="user", content=self.input)]
+        return self.input
+
+    def translate(
+        self, items: list[tuple[Item, str]], history: History, toolbox: Toolbox
+    ) -> tuple[Conversation, Options]:
+        """Translate the request. `items` is its whole history, with the field of each item."""
+        toolbox.add(self.tools or [], "tools")
         if self.instructions:
             history.add("system", [text_part(self.instructions)])
-        if isinstance(self.input, str):
-            history.add("user", [text_part(self.input)])
-        else:
-            for index, item in enumerate(self.input):
-                add_item(history, toolbox, item, f"input[{index}]")
+        reader = ItemReader(history, toolbox)
+        for item, field in items:
+            reader.add(item, field)
+        fields: dict[str, Any] = {"continue_final_message": True} if reader.finish() else {}
         if not (messages := history.messages()):
             raise InvalidRequest("input has no message; it needs at least one.", "input")
-        fields: dict[str, Any] = {}
-        if toolbox.tools or self.tools is not None:
-            fields["tools"] = toolbox.tools
         if self.tool_choice is not None:
             fields["tool_choice"] = toolbox.choice(self.tool_choice)
+        if (tools := toolbox.shown()) or self.tools is not None:
+            fields["tools"] = tools
         if self.parallel_tool_calls is not None:
             fields["parallel_tool_calls"] = self.parallel_tool_calls
-        return Conversation(messages=messages, **fields)
+        return Conversation(messages=messages, **fields), self._options(reader.effort)
 
-    def as_options(self) -> Options:
-        translated = {
-            "token_ceiling": self.max_output_tokens,
-            "reasoning_effort": self.reasoning.effort,
-            "response_format": self.text.format and self.text.format.as_response_format(),
-        }
-        options = given_as(Options, self, **{k: v for k, v in translated.items() if v is not None})
-        options.model_fields_set.discard("top_logprobs")
+    def _options(self, updated_effort: str | None) -> Options:
+        options = self.options_with(
+            token_ceiling=1 if self.prompt_cache_options.prewarm else self.max_output_tokens,
+            reasoning_effort=updated_effort or self.reasoning.effort,
+            response_format=self.text.format and self.text.format.as_response_format(),
+            logprobs=self.wants_logprobs or None,
+        )
+        if not self.wants_logprobs:
+            options.model_fields_set.discard("top_logprobs")
         return options
 
+    def reply_options(self) -> ReplyOptions:
+        only_warms = bool(self.prompt_cache_options.prewarm)
+        return ReplyOptions(bool(self.stream), self.include_reasoning is not False, only_warms)
+
     def echo(self) -> dict[str, Any]:
-        """Return the fields that a response repeats from its request."""
-        tools = [_dumped(tool) for tool in self.tools or () if not isinstance(tool, Other)]
+        """Return the settings that a response repeats from its request."""
+        tools = [_dumped(tool) for tool in self.tools or () if not is_hosted(tool)]
         choice = self.tool_choice or "auto"
         return {
             "instructions": self.instructions,
@@ -116,10 +145,12 @@ class ResponseBody(AgentBody):
             "max_output_tokens": self.max_output_tokens,
             "temperature": None if isinstance(self.temperature, list) else self.temperature,
             "top_p": self.top_p,
-            "reasoning": {"effort": self.reasoning.effort},
+            "reasoning": {
+                "effort": self.reasoning.effort,
+                "summary": self.reasoning.wanted_summary,
+            },
             "text": {"format": _dumped(self.text.format) if self.text.format else {"type": "text"}},
             "metadata": self.metadata or {},
-            "store": False,
             "truncation": "disabled",
         }
 

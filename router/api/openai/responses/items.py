@@ -1,23 +1,16 @@
-"""The items of a request's `input`, and how each is added to a `History`."""
+"""The types of the items in a request's `input`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from .....configs.api import Many
-from .....workers.common.protocol.errors import InvalidRequest
-from ....frontend.conversation import (
-    ImageUrl,
-    LenientBody,
-    Part,
-    PastCall,
-    PastFunction,
-    RefusalPart,
-)
-from ....frontend.tools.custom import past_custom_call
+from ....frontend.conversation import LenientBody, RefusalPart
+from ....frontend.options.unsupported import Unsupported
 from ...agents.bodies import BY_TYPE, Other
-from ...agents.history import History, text_part, unreadable
-from .tools import AnyTool, Toolbox, flat_name
+from .tools import AnyTool
 
-_STORED = ("item_reference", "compaction")
+_SET_IN_REQUEST = Unsupported("a configuration_update can change only the reasoning effort")
 
 
 class ItemText(LenientBody):
@@ -25,19 +18,39 @@ class ItemText(LenientBody):
     text: str
 
 
+class AgentText(LenientBody):
+    """What one Codex agent wrote to another. Only OpenAI's own server encrypts it."""
+
+    type: Literal["encrypted_content"]
+    text: str = Field(alias="encrypted_content")
+
+
 class ItemImage(LenientBody):
     type: Literal["input_image"]
-    image_url: str
+    image_url: str | None = None
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-Content = str | Many[Annotated[ItemText | ItemImage | RefusalPart | Other, BY_TYPE]]
+Content = str | Many[Annotated[ItemText | AgentText | ItemImage | RefusalPart | Other, BY_TYPE]]
 
 
 class MessageItem(LenientBody):
     type: Literal["message", None] = None
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+    status: str | None = Field(None, description="An assistant's unfinished message is continued.")
+
+
+class AgentMessageItem(LenientBody):
+    type: Literal["agent_message"]
+    author: str
+    recipient: str
+    content: Content
+
+
+class TimeItem(LenientBody):
+    type: Literal["current_time_reminder"]
+    current_time: str
 
 
 class ReasoningItem(LenientBody):
@@ -62,10 +75,58 @@ class CustomCallItem(LenientBody):
     input: str
 
 
+class BuiltInCallItem(LenientBody):
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
+    call_id: str | None = None
+    arguments: dict[str, Any] = Field(
+        validation_alias=AliasChoices("arguments", "action", "operation")
+    )
+    execution: Literal["client", "server"] = "client"
+
+
 class CallOutputItem(LenientBody):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Content
+
+
+class LocalShellOutputItem(LenientBody):
+    type: Literal["local_shell_call_output"]
+    call_id: str = Field(validation_alias=AliasChoices("call_id", "id"))
+    output: str
+
+
+class ShellOutcome(LenientBody):
+    type: Literal["exit", "timeout"]
+    exit_code: int = 0
+
+
+class CommandOutput(LenientBody):
+    stdout: str = ""
+    stderr: str = ""
+    outcome: ShellOutcome
+
+
+class ShellOutputItem(LenientBody):
+    type: Literal["shell_call_output"]
+    call_id: str
+    output: Many[CommandOutput]
+
+
+class PatchOutputItem(LenientBody):
+    type: Literal["apply_patch_call_output"]
+    call_id: str
+    status: Literal["completed", "failed"]
+    output: str | None = None
+
+
+class SearchOutputItem(LenientBody):
+    type: Literal["tool_search_output"]
+    call_id: str | None = None
+    execution: Literal["client", "server"] = "client"
+    tools: Many[AnyTool]
 
 
 class ToolsItem(LenientBody):
@@ -73,61 +134,47 @@ class ToolsItem(LenientBody):
     tools: Many[AnyTool]
 
 
+class Effort(LenientBody):
+    effort: str | None = Field(None, description="`none` turns thinking off.")
+    experimental: Annotated[Any, Unsupported("reasoning ends with its response")] = None
+
+
+class ConfigurationItem(LenientBody):
+    type: Literal["configuration_update"]
+    reasoning: Effort = Effort()
+    text: Annotated[Any, _SET_IN_REQUEST] = None
+    tools: Annotated[Any, _SET_IN_REQUEST] = None
+
+
+class ItemReference(LenientBody):
+    type: Literal["item_reference"]
+    id: str
+
+
+def _with_reference_type(item: Any) -> Any:
+    """Give a bare id its type. Otherwise an item without a type is a message."""
+    if isinstance(item, dict) and not item.get("type") and "id" in item and "role" not in item:
+        return item | {"type": "item_reference"}
+    return item
+
+
 Item = Annotated[
     MessageItem
+    | AgentMessageItem
+    | TimeItem
     | ReasoningItem
     | FunctionCallItem
     | CustomCallItem
+    | BuiltInCallItem
     | CallOutputItem
+    | LocalShellOutputItem
+    | ShellOutputItem
+    | PatchOutputItem
+    | SearchOutputItem
     | ToolsItem
+    | ConfigurationItem
+    | ItemReference
     | Other,
     BY_TYPE,
+    BeforeValidator(_with_reference_type),
 ]
-
-
-def add_item(history: History, toolbox: Toolbox, item: Item, field: str) -> None:
-    """Add one item to `history` or `toolbox`. Other types, such as hosted calls, are skipped."""
-    match item:
-        case MessageItem():
-            history.add(item.role, _parts(history, item.content, f"{field}.content", of_tool=False))
-        case ReasoningItem():
-            history.add_reasoning("\n".join(p.text for p in item.content or item.summary or ()))
-        case FunctionCallItem():
-            name = flat_name(item.name, item.namespace)
-            function = PastFunction(name=name, arguments=item.arguments)
-            history.add_call(PastCall(id=item.call_id, function=function))
-        case CustomCallItem():
-            name = flat_name(item.name, item.namespace)
-            history.add_call(past_custom_call(item.call_id, name, item.input))
-        case CallOutputItem():
-            history.add_result(
-                item.call_id, _parts(history, item.output, f"{field}.output", of_tool=True)
-            )
-        case ToolsItem():
-            toolbox.add(item.tools)
-        case Other() if item.type in _STORED:
-            raise not_stored(f"{field} is of the type {item.type!r}", field)
-
-
-def not_stored(what: str, field: str) -> InvalidRequest:
-    """Return the error for a request that refers to stored state."""
-    return InvalidRequest(
-        f"{what}, but this server stores nothing. Send the whole history in input; its prefix is "
-        "cached.",
-        field,
-    )
-
-
-def _parts(history: History, content: Content, field: str, of_tool: bool) -> list[Part]:
-    if isinstance(content, str):
-        return [text_part(content)]
-    parts = []
-    for index, part in enumerate(content):
-        if isinstance(part, ItemImage):
-            url = ImageUrl(url=part.image_url, detail=part.detail)
-            parts.append(history.image(url, f"{field}[{index}]", of_tool))
-        elif isinstance(part, Other):
-            parts.append(unreadable(part.type, f"{field}[{index}]", of_tool))
-        else:
-            parts.append(text_part(part.text))
-    return parts

@@ -1,73 +1,46 @@
-"""POST /v1/responses"""
+"""POST /v1/responses, and getting and deleting a stored response."""
 
+from functools import partial
 from itertools import count
-from typing import Any, Literal
+from typing import Any
 
+import orjson
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from .....workers.common.protocol.errors import TooLong
-from ....frontend.conversation import Conversation
-from ....frontend.model import GeneratingModel
+from .....workers.common.protocol.errors import InvalidRequest, NotFound, TooLong
 from ...admin.operations import operations_of
 from ...agents.bodies import renamed
 from ...agents.history import History
+from ...agents.reply import Json
 from ...generating import chat, read_generation
 from ...openapi import documented
 from ...server.body import off_loop_if_large
-from ...server.responses import EVENT_HEADERS
+from ...server.responses import EVENT_HEADERS, json_response
 from .body import NAMES, ResponseBody
 from .reply import ResponseReply, failed, new_response, numbered
+from .schemas import DeletedResponse, ResponseObject
+from .store import ResponseStore, StoredResponse, store_of
+from .stored_input import StoredInput, not_found, read_stored_input
 from .tools import Toolbox
 
 router = APIRouter()
 
 
-class InputTokensDetails(BaseModel):
-    cached_tokens: int
-    cache_write_tokens: Literal[0]
-
-
-class OutputTokensDetails(BaseModel):
-    reasoning_tokens: int
-
-
-class ResponseUsage(BaseModel):
-    input_tokens: int = Field(description="The prompt's tokens, cached ones included.")
-    input_tokens_details: InputTokensDetails
-    output_tokens: int
-    output_tokens_details: OutputTokensDetails
-    total_tokens: int
-
-
-class ResponseObject(BaseModel):
-    """A finished response. It also repeats the request's settings."""
-
-    model_config = ConfigDict(extra="allow")
-
-    id: str
-    object: Literal["response"]
-    created_at: int
-    model: str
-    status: Literal["completed", "incomplete"]
-    output: list[dict[str, Any]] = Field(
-        description="The answer's items, which a later `input` can repeat."
-    )
-    usage: ResponseUsage
-
-
 @router.post("/v1/responses", **documented(ResponseBody, ResponseObject, streams=True))
 async def create_response(http: HttpRequest) -> Response:
-    """Generate a response to the items of `input`. Nothing is stored."""
+    """Generate a response to the items of `input`, and store it unless `store` is false."""
     body, model, caller = await read_generation(http, ResponseBody)
-    toolbox = Toolbox()
-    conversation, names, echo = await off_loop_if_large(http, _translate, body, model, toolbox)
-    response = new_response(caller.id, model.name, echo)
+    stored = await read_stored_input(http, body)
+    store = store_of(http)
+    stores = body.store and store.enabled
+    request = await off_loop_if_large(http, _Translation, body, stored, stores)
+    response = new_response(caller.id, model.name, request.echo)
+    response |= {"previous_response_id": body.previous_response_id, "store": stores}
     try:
-        with renamed(names):
-            generation = await chat(http, model, conversation, body.as_options(), caller)
+        with renamed(request.names):
+            generation = await chat(http, model, request.conversation, request.options, caller)
     except TooLong as error:
         if not (body.stream and http.headers.get("originator", "").startswith("codex")):
             raise
@@ -75,13 +48,62 @@ async def create_response(http: HttpRequest) -> Response:
         operations_of(http).refused(error.status)
         events = {"type": "response.created", "response": response}, failed(response, error)
         return Response(numbered(events, count()), headers=EVENT_HEADERS)
-    return ResponseReply(generation, bool(body.stream), response, toolbox)
+    keep = None
+    if stores:
+        store.start_sweeping()
+        keep = partial(_keep, store, caller.tenant.id, request.history, request.echo)
+    return ResponseReply(model, generation, body, response, request.toolbox, keep)
 
 
-def _translate(
-    body: ResponseBody, model: GeneratingModel, toolbox: Toolbox
-) -> tuple[Conversation, dict[str, str], dict[str, Any]]:
-    """Return the conversation, the client's names for its fields, and the fields to echo."""
-    history = History(sees_images=model.vision is not None)
-    conversation = body.as_conversation(history, toolbox)
-    return conversation, history.image_names(conversation) | NAMES, body.echo()
+@router.get("/v1/responses/{response_id}", response_model=ResponseObject)
+async def get_response(http: HttpRequest, response_id: str, stream: str = "false") -> Response:
+    """Return a stored response."""
+    if stream.lower() != "false":
+        raise InvalidRequest("stream is set, but a stored response is only sent whole.", "stream")
+    store = store_of(http)
+    found = await store.read(http.state.tenant.id, [response_id])
+    if response_id not in found:
+        raise NotFound(not_found(store, "Response with id", response_id), "response_id")
+    return json_response(_whole(found[response_id]))
+
+
+@router.delete("/v1/responses/{response_id}", response_model=DeletedResponse)
+async def delete_response(http: HttpRequest, response_id: str) -> Response:
+    """Delete a stored response. A later response that continued it keeps its items."""
+    store = store_of(http)
+    if not await store.delete(http.state.tenant.id, response_id):
+        raise NotFound(not_found(store, "Response with id", response_id), "response_id")
+    return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+def _whole(stored: StoredResponse) -> dict[str, Any]:
+    output = list(map(orjson.Fragment, stored.output))
+    return orjson.loads(stored.settings) | orjson.loads(stored.result) | {"output": output}
+
+
+class _Translation:
+    """All that is made from a request at a cost that grows with its size."""
+
+    def __init__(self, body: ResponseBody, stored: StoredInput, stores: bool) -> None:
+        history = History()
+        self.toolbox = Toolbox()
+        items = stored.whole_history(body)
+        self.conversation, self.options = body.translate(items, history, self.toolbox)
+        self.names = history.image_names(self.conversation) | NAMES  # the client's, for errors
+        self.echo = body.echo()
+        self.history = stored.to_store(body) if stores else ()
+
+
+def _keep(
+    store: ResponseStore, tenant: str, history: tuple[bytes, ...], echo: Json, response: Json
+) -> bool:
+    """Store a finished response, and return whether it fits."""
+    result = {name: response[name] for name in response if name not in echo and name != "output"}
+    output = tuple(map(_compact, response["output"]))
+    stored = StoredResponse(_compact(echo), _compact(result), history, output)
+    return store.put(tenant, response["id"], stored)
+
+
+def _compact(value: Json) -> bytes:
+    """Return JSON text in a buffer of its own size. orjson's has at least 1 KiB."""
+    return bytes(memoryview(orjson.dumps(value)))

@@ -153,8 +153,10 @@ def test_what_clients_add_is_passed_over_and_the_cache_key_is_no_salt(api, scrip
     ("fields", "param", "words"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "Send the whole history"),
-        ({"conversation": {"id": "c"}}, "conversation", "Send the whole history"),
-        ({"input": [{"type": "item_reference", "id": "m"}]}, "input[0]", "Send the whole history"),
+        ({"conversation": {"id": "c"}}, "conversation", "use previous_response_id"),
+        ({"input": [{"type": "next_years_item"}]}, "input[0]", "'next_years_item'"),
+        ({"tools": [{"type": "computer"}]}, "tools[0]", "'computer'"),
+        ({"max_completion_tokens": 5}, "max_completion_tokens", "/v1/chat/completions"),
         ({"input": []}, "input", "at least one"),
         (
             {"input": [{"type": "function_call", "name": "f", "arguments": ""}]},
