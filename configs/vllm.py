@@ -1,11 +1,13 @@
 """Translates vLLM's options to our config keys, for `LLM`'s keywords and `serve`'s flags."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from .api import ToolFormatName
 from .keys import ConfigError
+from .vllm_unused import REFUSED, WITHOUT_EFFECT
 
 ConfigKeys = dict[str, Any]  # Values by dotted config key.
 # The kind of value that a flag takes on the command line.
@@ -18,16 +20,36 @@ class IgnoredOption(Exception):
 
 @dataclass(frozen=True)
 class Option:
-    """One of vLLM's options: the value that it takes, and the config keys that a value sets."""
+    """One of vLLM's options: the value that it takes, and the config keys that a value sets.
+
+    `keys` may raise `IgnoredOption`, or `ConfigError` with what to do instead. `meaning` is for the
+    manual: the keys that it sets, or the reason for its `status`.
+    """
 
     takes: Takes
-    keys: Callable[
-        [Any], ConfigKeys
-    ]  # raises `IgnoredOption`, or `ConfigError` with what to do instead
+    keys: Callable[[Any], ConfigKeys]
+    meaning: str
+    status: Literal["works", "has no effect", "is refused"] = "works"
 
 
+_TAKES: dict[str, Takes] = {"": "switch", "=": "text", "{}": "json", "...": "texts"}
+_HARMLESS_VALUES = {
+    "pipeline_parallel_size": "1",
+    "nnodes": "1",
+    "node_rank": "0",
+    "cpu_offload_gb": "0",
+}
+_LOADERS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "gguf", "hf", "mistral")
+_LEARNED_DRAFTER = re.compile(
+    r"mtp|eagle|medusa|speculator|dflash|dspark|-assistant$", re.IGNORECASE
+)
+# The members of `speculative_config` that only tune how vLLM drafts.
+_DRAFT_TUNING = re.compile(
+    r"prompt_lookup_.*|suffix_decoding_.*|disable_.*|.*_backend|.*tensor_parallel_size"
+    r"|enforce_eager|max_model_len|parallel_drafting|draft_sample_method"
+)
 _DTYPES = {"half": "float16", "float": "float32"}
-_DRAFTERS = {"draft_model": "model"}
+_DRAFTERS = {"draft_model": "model", "ngram_gpu": "ngram"}
 _NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _TOOL_FORMATS = {name: name for name in get_args(ToolFormatName)} | {
     "granite": "granite3",
@@ -55,6 +77,7 @@ _REASONING_PARSERS = (
     "minimax_m2",
     "minimax_m2_append_think",
     "mistral",
+    "nano_v3",
     "nemotron_v3",
     "openai_gptoss",
     "qwen3",
@@ -63,7 +86,7 @@ _REASONING_PARSERS = (
 
 def _key(key: str, takes: Takes = "text") -> Option:
     """Return an option that copies its value to one config key."""
-    return Option(takes, lambda value: {key: value})
+    return Option(takes, lambda value: {key: value}, f"`{key}`")
 
 
 def ignored(reason: str, takes: Takes = "switch") -> Option:
@@ -72,18 +95,83 @@ def ignored(reason: str, takes: Takes = "switch") -> Option:
     def keys(_: Any) -> ConfigKeys:
         raise IgnoredOption(reason)
 
-    return Option(takes, keys)
+    return Option(takes, keys, reason, "has no effect")
 
 
-def _refused(advice: str, takes: Takes = "text", unless: object = None) -> Option:
-    """Return an option that is refused with `advice`, except when its value is `unless`."""
+def _refused(advice: str, takes: Takes, harmless: str | None) -> Option:
+    """Return an option that is refused with `advice`, unless its value asks for nothing."""
 
     def keys(value: Any) -> ConfigKeys:
-        if str(value) == str(unless):
+        if value in (False, {}) or str(value) == harmless:
             raise IgnoredOption("that is the default")
         raise ConfigError(advice)
 
-    return Option(takes, keys)
+    return Option(takes, keys, advice, "is refused")
+
+
+def _only(values: tuple[str, ...], reason: str) -> Option:
+    """Return an option that has no effect with one of `values`, and is refused with any other."""
+
+    def keys(value: Any) -> ConfigKeys:
+        if value in values:
+            raise IgnoredOption(reason)
+        raise ConfigError(f"{reason}; leave it out")
+
+    meaning = f"{reason}, so any value but {', '.join(values)} is refused"
+    return Option("text", keys, meaning, "has no effect")
+
+
+def _listed(groups: Mapping[str, str]) -> Iterator[tuple[str, Takes, str]]:
+    """Yield the name, kind of value and reason of each option in a table of `vllm_unused`."""
+    for reason, words in groups.items():
+        for name, ending in re.findall(r"(\w+)(\S*)", words):
+            yield name, _TAKES[ending], reason
+
+
+def _block_size(size: int) -> ConfigKeys:
+    if 0 < size < 16:
+        raise IgnoredOption("a block has at least 16 tokens, and its size changes no answer")
+    return {"block_size": size}
+
+
+def _image_limit(limits: Mapping[str, Any]) -> ConfigKeys:
+    limit = limits.get("image")
+    return {"images.max_count": limit.get("count") if isinstance(limit, Mapping) else limit}
+
+
+def _kv_connector(config: Mapping[str, Any]) -> ConfigKeys:
+    extra = config.get("kv_connector_extra_config")
+    size = extra.get("cpu_bytes_to_use_per_rank") if isinstance(extra, Mapping) else None
+    if config.get("kv_connector") != "SimpleCPUOffloadConnector" or not isinstance(
+        size, int | float
+    ):
+        raise ConfigError("set kv_host_gb, kv_disk.path or prefill_workers")
+    return {"kv_host_gb": size / 2**30}
+
+
+def _media_io(config: Mapping[str, Any]) -> ConfigKeys:
+    if config.get("image"):
+        raise ConfigError("images are decoded in one way; leave out `image`")
+    raise IgnoredOption("a request with audio or video is refused")
+
+
+def _structured_outputs(config: Mapping[str, Any]) -> ConfigKeys:
+    for name, value in config.items():
+        if name == "reasoning_parser":
+            _check_reasoning_parser(value)
+        elif name != "backend" and value:
+            raise ConfigError(f"leave out {name}; a request's own schema or grammar can say that")
+    raise IgnoredOption("llguidance enforces every grammar")
+
+
+def _usage_always(forced: bool) -> ConfigKeys:
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    return {"requests.defaults.stream_options": options} if forced else {}
+
+
+def _tools_without_choice(excluded: bool) -> ConfigKeys:
+    reason = "the prompt never has the tools under tool_choice none"
+    raise IgnoredOption(reason) if excluded else ConfigError(reason)
 
 
 def _adapters(modules: list[Any]) -> ConfigKeys:
@@ -108,11 +196,15 @@ def _names(given: str | list[str]) -> ConfigKeys:
     return {"served_model_name": first} | ({"aliases": others} if others else {})
 
 
-def _reasoning_parser(name: str) -> ConfigKeys:
+def _check_reasoning_parser(name: str) -> None:
     if name not in _REASONING_PARSERS:
         raise ConfigError(
             f"that reasoning is not parsed; known are {', '.join(_REASONING_PARSERS)}"
         )
+
+
+def _reasoning_parser(name: str) -> ConfigKeys:
+    _check_reasoning_parser(name)
     raise IgnoredOption("reasoning is always parsed, in the form that the chat template shows")
 
 
@@ -128,7 +220,13 @@ def _speculation(config: Mapping[str, Any]) -> ConfigKeys:
         "revision": "draft_revision",
         "num_speculative_tokens": "max_drafts",
     }
-    keys = {names.get(n, n): v for n, v in config.items() if not n.startswith("prompt_lookup_")}
+    keys = {names.get(n, n): v for n, v in config.items() if not _DRAFT_TUNING.fullmatch(n)}
+    if keys.pop("rejection_sample_method", None) == "synthetic":
+        raise ConfigError("synthetic acceptance changes answers; leave it out")
+    if _LEARNED_DRAFTER.search(str(keys.get("drafter") or keys.get("draft_model"))):
+        raise IgnoredOption(
+            "learned drafters are not run, so drafts come from lookups, and change no answer"
+        )
     drafter = keys.get("drafter", "model")
     return {"speculation": keys | {"drafter": _DRAFTERS.get(drafter, drafter)}}
 
@@ -146,78 +244,121 @@ def _tool_parser(name: str) -> ConfigKeys:
 OPTIONS: dict[str, Option] = {
     "allowed_media_domains": _key("images.allowed_hosts", "texts"),
     "allowed_origins": _key("api.cors_origins", "json"),
-    "block_size": _key("block_size", "size"),
+    "block_size": Option("size", _block_size, "`block_size`; one under 16 has no effect"),
     "chat_template": _key("requests.chat_template"),
     "data_parallel_size": _key("workers"),
     "default_chat_template_kwargs": _key("requests.defaults.chat_template_kwargs", "json"),
-    "dtype": Option("text", lambda d: {"dtype": _DTYPES.get(d, str(d).removeprefix("torch."))}),
-    "enable_lora": Option("switch", lambda enabled: {"lora.folder": "/"} if enabled else {}),
+    "device_memory_utilization": _key("gpu_memory_utilization"),
+    "dtype": Option(
+        "text", lambda d: {"dtype": _DTYPES.get(d, str(d).removeprefix("torch."))}, "`dtype`"
+    ),
+    "enable_force_include_usage": Option(
+        "switch", _usage_always, "`requests.defaults.stream_options`"
+    ),
+    "enable_lora": Option(
+        "switch", lambda enabled: {"lora.folder": "/"} if enabled else {}, "`lora.folder`"
+    ),
     "enable_prefix_caching": _key("requests.prefix_caching", "switch"),
-    "enforce_eager": Option("switch", lambda eager: {"graphs.enabled": not eager}),
-    "generation_config": Option("text", _generation_config),
+    "enforce_eager": Option(
+        "switch", lambda eager: {"graphs.enabled": not eager}, "`graphs.enabled`"
+    ),
+    "generation_config": Option(
+        "text", _generation_config, "`requests.defaults`; it takes auto or vllm"
+    ),
     "gpu_memory_utilization": _key("gpu_memory_utilization"),
     "hf_overrides": _key("hf_overrides", "json"),
-    "kv_cache_dtype": _key("kv_cache_dtype"),
-    "kv_cache_memory_bytes": Option("size", lambda size: {"kv_cache_gb": size / 2**30}),
+    "kv_cache_dtype": Option(
+        "text",
+        lambda name: {"kv_cache_dtype": "fp8" if name == "fp8_e4m3" else name},
+        "`kv_cache_dtype`",
+    ),
+    "kv_cache_memory_bytes": Option(
+        "size", lambda size: {"kv_cache_gb": size / 2**30}, "`kv_cache_gb`"
+    ),
+    "kv_transfer_config": Option(
+        "json",
+        _kv_connector,
+        "`kv_host_gb`, from SimpleCPUOffloadConnector's cpu_bytes_to_use_per_rank; any other "
+        "connector is refused",
+    ),
     "kv_offloading_size": _key("kv_host_gb"),
-    "limit_mm_per_prompt": Option("json", lambda limits: {"images.max_count": limits.get("image")}),
-    "lora_modules": Option("texts", _adapters),
-    "max_logprobs": Option("size", lambda n: {"requests.bounds.logprobs": 2**31 if n < 0 else n}),
+    "limit_mm_per_prompt": Option("json", _image_limit, "`images.max_count`"),
+    "language_model_only": Option(
+        "switch", lambda only: {"images.max_count": 0} if only else {}, "`images.max_count`"
+    ),
+    "logprobs_mode": _key("requests.logprobs_mode"),
+    "lora_modules": Option("texts", _adapters, "`lora.adapters`"),
+    "max_logprobs": Option(
+        "size",
+        lambda n: {"requests.bounds.logprobs": 2**31 if n < 0 else n},
+        "`requests.bounds.logprobs`",
+    ),
     "max_lora_rank": _key("lora.max_rank"),
     "max_loras": _key("lora.max_resident"),
-    "max_model_len": Option("size", lambda n: {"max_context_tokens": None if n == -1 else n}),
+    "max_model_len": Option(
+        "size", lambda n: {"max_context_tokens": None if n == -1 else n}, "`max_context_tokens`"
+    ),
     "max_num_batched_tokens": _key("max_step_tokens", "size"),
     "max_num_seqs": _key("max_running_sequences"),
     "otlp_traces_endpoint": _key("otlp_endpoint"),
-    "override_generation_config": Option("json", _sampling_defaults),
+    "override_generation_config": Option("json", _sampling_defaults, "`requests.defaults`"),
     "quantization": _key("quantization"),
+    "return_sampling_mask": _key("requests.return_sampling_mask", "switch"),
     "revision": _key("revision"),
     "root_path": _key("http_options.root_path"),
-    "served_model_name": Option("texts", _names),
+    "served_model_name": Option("texts", _names, "`served_model_name`, and `aliases` for the rest"),
     "shutdown_timeout": _key("shutdown_grace_s"),
-    "speculative_config": Option("json", _speculation),
+    "speculative_config": Option(
+        "json",
+        _speculation,
+        "`speculation`; a learned drafter, such as MTP or EAGLE, has no effect",
+    ),
     "ssl_ca_certs": _key("http_options.ssl_ca_certs"),
     "ssl_certfile": _key("http_options.ssl_certfile"),
     "ssl_keyfile": _key("http_options.ssl_keyfile"),
     "tensor_parallel_size": _key("tensor_parallel_size"),
-    "tool_call_parser": Option("text", _tool_parser),
-    "reasoning_parser": Option("text", _reasoning_parser),
-    "async_scheduling": ignored("a GPU's next step is always built while one runs"),
-    "attention_backend": ignored("there is one for each device", "text"),
-    "chat_template_content_format": ignored("the template is given what it takes", "text"),
-    "disable_custom_all_reduce": ignored("ranks use NCCL alone"),
-    "disable_log_requests": ignored("no prompt is logged; log_requests=false drops the lines"),
-    "disable_log_stats": ignored("no statistics are logged"),
-    "disable_uvicorn_access_log": ignored("log_requests=false turns off the request log"),
-    "distributed_executor_backend": ignored("Ray places the ranks", "text"),
-    "enable_auto_tool_choice": ignored("tool calls are always parsed"),
-    "enable_chunked_prefill": ignored("prompts are always chunked, which changes no answer"),
-    "enable_log_requests": ignored("every request is logged"),
-    "enable_offline_docs": ignored("/docs needs no network"),
-    "enable_prompt_tokens_details": ignored("usage always has cached_tokens"),
-    "enable_request_id_headers": ignored("every response has x-request-id"),
-    "guided_decoding_backend": ignored("llguidance enforces every grammar", "text"),
-    "language_model_only": ignored("limit_mm_per_prompt refuses images"),
-    "max_cpu_loras": ignored("adapters that are not resident are read from their files", "text"),
-    "scheduling_policy": ignored("a request's priority always counts", "text"),
-    "seed": ignored("a request without a seed gets a random one", "text"),
-    "swap_space": ignored("kv_host_gb sets the host memory for KV", "text"),
-    "trust_remote_code": ignored("a model's own code is never run"),
-    "allowed_local_media_path": _refused("send images as data: URLs"),
-    "compilation_config": _refused("set graphs.batch_sizes and graphs.token_counts"),
-    "cpu_offload_gb": _refused("use --quantization or --tensor-parallel-size to fit", unless=0),
-    "download_dir": _refused("set $HF_HUB_CACHE"),
-    "enable_expert_parallel": _refused("--tensor-parallel-size splits experts", "switch", False),
-    "enable_sleep_mode": _refused("use autoscaling to free GPUs", "switch", False),
-    "hf_token": _refused("set $HF_TOKEN"),
-    "kv_transfer_config": _refused("set kv_host_gb, kv_disk.path or prefill_workers"),
-    "load_format": _refused("the files tell: safetensors or GGUF", unless="auto"),
-    "middleware": _refused("put a proxy in front of the server"),
-    "pipeline_parallel_size": _refused("use --tensor-parallel-size, which spans nodes", unless=1),
-    "return_tokens_as_token_ids": _refused("send it as a request field", "switch", False),
-    "tokenizer": _refused("put its files in the model's folder; a GGUF file has its own"),
-    "tokenizer_mode": _refused("the model needs a tokenizer.json", unless="auto"),
-    "uvicorn_log_level": _refused("use --log-level"),
+    "tool_call_parser": Option("text", _tool_parser, "`requests.tool_format`"),
+    "weight_transfer_config": Option(
+        "json",
+        lambda config: {f"weight_updates.{n}": v for n, v in config.items()},
+        "`weight_updates`",
+    ),
+    **{name: ignored(reason, takes) for name, takes, reason in _listed(WITHOUT_EFFECT)},
+    # Whether these are refused depends on their value.
+    "config_format": _only(("auto", "hf", "mistral"), "the config is read from config.json"),
+    "load_format": _only(_LOADERS, "the files tell how to load them"),
+    "mamba_ssm_cache_dtype": _only(("auto", "float32"), "recurrent state is always float32"),
+    "response_role": _only(("assistant",), "an answer is always the assistant's"),
+    # For Mistral's models, `mistral` is what vLLM's `auto` chooses.
+    "tokenizer_mode": _only(
+        ("auto", "hf", "mistral"),
+        "prompts come from the model's chat template and transformers' tokenizer",
+    ),
+    "exclude_tools_when_tool_choice_none": Option(
+        "switch", _tools_without_choice, "the prompt never has those tools", "has no effect"
+    ),
+    "media_io_kwargs": Option(
+        "json",
+        _media_io,
+        "audio and video are refused, and so are options for images",
+        "has no effect",
+    ),
+    "reasoning_parser": Option(
+        "text",
+        _reasoning_parser,
+        "reasoning is always parsed; an unknown parser is refused",
+        "has no effect",
+    ),
+    "structured_outputs_config": Option(
+        "json",
+        _structured_outputs,
+        "llguidance enforces every grammar; a member that changes answers is refused",
+        "has no effect",
+    ),
+    **{
+        name: _refused(advice, takes, _HARMLESS_VALUES.get(name))
+        for name, takes, advice in _listed(REFUSED)
+    },
 }
 
 

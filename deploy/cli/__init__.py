@@ -13,7 +13,8 @@ from ..terminal import InertLogRecord, inert
 from .batch import run_batch
 from .check import check_model
 from .client import chat, generate
-from .serve import TAKES_FLAGS, serve
+from .flag_command import FlagCommand
+from .serve import serve
 from .top import show_fleet
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -34,9 +35,9 @@ def _options(
     """An LLM inference server that computes each prefix once."""
 
 
-app.command(context_settings=TAKES_FLAGS)(serve)
-app.command("run-batch", context_settings=TAKES_FLAGS)(run_batch)
-app.command("check")(check_model)
+app.command(cls=FlagCommand)(serve)
+app.command("run-batch", cls=FlagCommand)(run_batch)
+app.command("check", cls=FlagCommand)(check_model)
 app.command("top")(show_fleet)
 for command in (generate, chat, simulate):
     app.command()(command)

@@ -15,6 +15,9 @@ import typer
 from ...configs.settings import ModelSettings
 from ..terminal import show
 from .config import load
+from .flags import Arguments
+from .serve import Level, read_arguments
+from .startup.preparation import check_kind
 
 if TYPE_CHECKING:
     from ...workers.models.checkpoint import Checkpoint
@@ -24,18 +27,23 @@ _STEP_TOKENS = 512
 
 
 def check_model(
-    model: Annotated[
-        str | None,
-        typer.Argument(help="A hub name, a folder, a config.json, a GGUF file or REPO:TYPE."),
-    ] = None,
-    settings: Annotated[
+    words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...",
-            help="Settings, such as quantization=q4_0.",
+            metavar="[MODEL] [KEY=VALUE]... [FLAG]...",
+            help="A hub name, a folder, a config.json, a GGUF file or REPO:TYPE; and settings and "
+            "flags, as for `serve`.",
             show_default=False,
         ),
     ] = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="A config file, as for `serve`.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="As for `serve`. Nothing listens.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="As for `serve`.")] = None,
+    log_level: Annotated[
+        Level, typer.Option(case_sensitive=False, help="As for `serve`.")
+    ] = Level.INFO,
     memory_gb: Annotated[
         float | None,
         typer.Option(
@@ -47,18 +55,42 @@ def check_model(
         bool, typer.Option("--list", help="List the supported families and formats.")
     ] = False,
 ) -> None:
-    """Say whether a model can be served, and in how much memory. Loads no weights."""
+    """Say whether a model can be served, and in how much memory: a dry run of `serve`."""
     if list_supported:
         for kind, names in _supported().items():
             show(fill(f"{kind}: {', '.join(names)}", 100, subsequent_indent="  "))
         return
-    if model is None:
-        raise typer.BadParameter("name a model, or give --list")
+    if not words and not config:
+        raise typer.BadParameter("name a model, or give --config or --list")
     memory = psutil.virtual_memory().total if memory_gb is None else memory_gb * _GIB
+    try:
+        models = _models(read_arguments(config, words or []))
+    except (ValueError, OSError) as error:
+        show(f"This cannot be served: {error}")
+        raise typer.Exit(1) from None
+    verdicts = [_report(model, memory) for model in models]
+    if not all(verdicts):
+        raise typer.Exit(1)
+
+
+def _models(given: Arguments) -> list[ModelSettings]:
+    """Return what a command line would serve. An encoder is given as a model of its files."""
+    if not given.model and not given.config:
+        raise ValueError("name a model, or a config that lists one")
+    no_built_in_encoder = [] if given.config else ["encoders=[]"]
+    _, settings = load(given.config, given.model, no_built_in_encoder + given.overrides, given.keys)
+    if settings.models and not _is_config_file(settings.models[0]):
+        check_kind(given, settings)
+    of_files = {"model", "revision", "hf_overrides"}
+    encoders = (ModelSettings(**each.model_dump(include=of_files)) for each in settings.encoders)
+    return [*settings.models, *encoders]
+
+
+def _report(wanted: ModelSettings, memory: float) -> bool:
+    """Print one model's report, and return whether it can be served."""
     rows: dict[str, str] = {}
     refusal = None
     try:
-        wanted = load(None, model, ["encoders=[]", *(settings or ())])[1].models[0]
         with _opened(wanted) as checkpoint:
             rows |= dict(_describe(checkpoint, wanted, memory))
             if _is_config_file(wanted):
@@ -67,11 +99,11 @@ def check_model(
                 rows |= dict(_try_start(checkpoint, wanted))
     except (ValueError, OSError) as error:
         refusal = error
+    model = wanted.model
     show(f"{model} cannot be served: {refusal}" if refusal else f"{model} can be served.")
     for name, value in rows.items():
         show(f"  {name:<16} {value}")
-    if refusal:
-        raise typer.Exit(1)
+    return refusal is None
 
 
 def _supported() -> dict[str, list[str]]:
@@ -123,8 +155,7 @@ def _describe(
     yield "Family", str(checkpoint.raw_config.get("model_type"))
     if is_encoder(checkpoint):
         usage = EncoderConfig(checkpoint)
-        use = "reranking" if usage.reranks else "embedding"
-        yield "Use", f"{use}, with no cache; list it under `encoders`"
+        yield "Use", f"{usage.use}, with no cache; list it under `encoders`"
         yield "Context", f"{usage.max_tokens:,} tokens"
         if named := [name for name, text in usage.prompts.items() if text and not usage.reranks]:
             yield "Prompts", ", ".join(named)

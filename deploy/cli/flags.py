@@ -9,17 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.keys import ConfigError
-from ...configs.vllm import OPTIONS, ConfigKeys, IgnoredOption, Option, Takes, ignored
+from ...configs.vllm import OPTIONS, ConfigKeys, IgnoredOption, Option, Takes
 from .config import is_setting
 
-_SHORT = {
+SHORT_FLAGS = {
+    "-ac": "attention_config",
+    "-cc": "compilation_config",
+    "-dcp": "decode_context_parallel_size",
     "-dp": "data_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-O": "optimization_level",
     "-pp": "pipeline_parallel_size",
     "-q": "quantization",
+    "-sc": "speculative_config",
     "-tp": "tensor_parallel_size",
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_BY_ITS_FILES = "a model's files tell whether it generates, embeds or reranks"
 
 
 @dataclass
@@ -33,6 +38,7 @@ class Arguments:
     api_keys: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # A line for each flag that has no effect.
     enable_lora: bool | None = None  # what it sets depends on the other `lora` settings
+    encodes: bool | None = None  # whether a flag says that the model is an encoder
 
     def over(self, file: "Arguments") -> "Arguments":
         """Return these arguments merged over those from a vLLM config file."""
@@ -43,6 +49,7 @@ class Arguments:
             api_keys=self.api_keys or file.api_keys,
             notes=file.notes + self.notes,
             enable_lora=file.enable_lora if self.enable_lora is None else self.enable_lora,
+            encodes=file.encodes if self.encodes is None else self.encodes,
         )
 
 
@@ -52,12 +59,40 @@ def _api_keys(keys: list[str]) -> ConfigKeys:
     return {"api_keys": keys}
 
 
+def _kind_of_model(kind: str) -> ConfigKeys:
+    if kind in ("auto", "none"):
+        raise IgnoredOption("that is the default")
+    return {"encodes": kind != "generate"}
+
+
 FLAGS = OPTIONS | {
-    "api_key": Option("texts", _api_keys),
-    "model": Option("text", lambda name: {"model": name}),
-    "enable_lora": Option("switch", lambda enabled: {"enable_lora": enabled}),
-    **dict.fromkeys(("convert", "runner", "task"), ignored(_BY_ITS_FILES, "text")),
+    "api_key": Option("texts", _api_keys, "`$PREFIXSERVE_API_KEYS`, as `$VLLM_API_KEY` does"),
+    "model": Option("text", lambda name: {"model": name}, "`model`"),
+    "enable_lora": Option(
+        "switch",
+        lambda enabled: {"enable_lora": enabled},
+        "`lora.folder`, by default to the working directory",
+    ),
+    **dict.fromkeys(
+        ("convert", "runner", "task"),
+        Option(
+            "text",
+            _kind_of_model,
+            "a model's files tell its kind, and a flag that contradicts them is refused",
+            "has no effect",
+        ),
+    ),
 }
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def with_long_name(word: str) -> str:
+    """Return a word with any short flag written out, such as `-cc.mode=3` or `-O3`."""
+    short, rest = re.split(r"(?=[.=]|$)", re.sub(r"^-O(?=\d)", "-O=", word), maxsplit=1)
+    return flag_of(SHORT_FLAGS[short]) + rest if short in SHORT_FLAGS else word
 
 
 def parse_arguments(words: Sequence[str]) -> Arguments:
@@ -76,17 +111,18 @@ def parse_arguments(words: Sequence[str]) -> Arguments:
     for name in FLAGS:  # in the table's order, which decides between flags that set one key
         if name not in given:
             continue
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         try:
             arguments.keys |= FLAGS[name].keys(given[name])
         except IgnoredOption as reason:
-            arguments.notes.append(f"{flag} is not needed: {reason}")
+            arguments.notes.append(f"{flag} has no effect: {reason}")
         except ConfigError as error:
             refusals.append(f"{flag}: {error}")
     if refusals:
         raise ConfigError("\n  ".join(["these flags cannot be used:", *refusals]))
     arguments.api_keys = arguments.keys.pop("api_keys", [])
     arguments.enable_lora = arguments.keys.pop("enable_lora", None)
+    arguments.encodes = arguments.keys.pop("encodes", None)
     if named := arguments.keys.pop("model", None):
         if arguments.model not in (None, named):
             raise ConfigError(f"--model is {named!r}, but MODEL is {arguments.model!r}; give one")
@@ -117,7 +153,7 @@ def as_words(content: Mapping[str, Any]) -> list[str] | None:
 
 def _split(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Yield each flag with its values. Any other word is yielded with an empty flag."""
-    rest = list(words)
+    rest = list(map(with_long_name, words))
     while rest:
         word = rest.pop(0)
         if not _is_flag(word):
@@ -142,8 +178,15 @@ def _is_flag(word: str) -> bool:
 
 
 def _name(flag: str) -> str:
-    """Return the flag's name in `FLAGS`, without any `.member` of a JSON value."""
-    return _SHORT.get(flag) or flag.lstrip("-").partition(".")[0].replace("-", "_")
+    """Return the flag's name in `FLAGS`, without any `.member` of a JSON value.
+
+    As in vLLM, the start of a name will do if no other starts so.
+    """
+    name = flag.lstrip("-").partition(".")[0].replace("-", "_")
+    if name in FLAGS or not flag.startswith("--") or is_setting(f"{name}="):
+        return name
+    completions = [each for each in FLAGS if each.startswith(name)]
+    return completions[0] if len(completions) == 1 else name
 
 
 def _takes(name: str) -> Takes:

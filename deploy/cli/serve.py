@@ -25,8 +25,6 @@ from .startup.checker import Checker
 from .startup.isolation import LEAN_RAY, isolated_environment
 from .startup.preparation import prepare
 
-TAKES_FLAGS = {"ignore_unknown_options": True}
-
 
 class Level(StrEnum):
     """The values of `--log-level`."""

@@ -1,6 +1,7 @@
 """The methods of vLLM's `LLM` that ours lacks, each with its reason."""
 
 _NO_MODULE = "the model is not a torch module that other code can run"
+_ONE_CALL = "update_weights does a whole update in one call"
 _NO_PROFILER = "there is no built-in profiler"
 
 UNSUPPORTED_METHODS = {
@@ -10,4 +11,12 @@ UNSUPPORTED_METHODS = {
     "start_profile": _NO_PROFILER,
     "stop_profile": _NO_PROFILER,
     "get_metrics": "only the server keeps metrics; each output has its own token counts",
+    "release_kv_cache_memory": "use sleep",
+    "init_weight_transfer_engine": _ONE_CALL,
+    "shutdown_weight_transfer_engine": _ONE_CALL,
+    "start_weight_update": _ONE_CALL,
+    "finish_weight_update": _ONE_CALL,
+    "start_draft_weight_update": "a draft model keeps the weights that it loaded",
+    "get_weight_version": "model_version names the weights",
+    "update_weight_version": "model_version follows from the weights",
 }

@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 
 import pytest
@@ -10,8 +11,10 @@ from prefixserve.configs.keys import ConfigError, all_keys
 from prefixserve.configs.settings import ModelSettings, Settings
 from prefixserve.configs.vllm import OPTIONS, IgnoredOption
 from prefixserve.deploy.cli import app
+from prefixserve.deploy.cli.flags import FLAGS, flag_of
 from prefixserve.deploy.cli.serve import read_arguments
 from prefixserve.deploy.cli.startup.preparation import configure
+from support import vllm_manual
 from support.cluster import ENCODER
 
 
@@ -63,11 +66,11 @@ def test_flags_and_settings_mix_in_any_order(configured):
 def test_a_needless_flag_gets_one_line(configured, capsys):
     configured("TINY --enable-auto-tool-choice --reasoning-parser qwen3 -pp 1 --trust-remote-code")
     lines = capsys.readouterr().err.splitlines()
-    assert len(lines) == 4 and all(" is not needed: " in line for line in lines)
+    assert len(lines) == 4 and all(" has no effect: " in line for line in lines)
 
 
 def test_the_rest_are_refused_together_with_what_to_do():
-    line = "m -pp 2 --hf-token t --max-model-length 9 --kv-cache-gb 1 --eplb-config a b"
+    line = "m -pp 2 --hf-token t --max-model-length 9 --kv-cache-gb 1 --ubatch-size a b"
     line += " --max-model-len lots --hf-overrides [1] --tool-call-parser xlam --revision"
     result = CliRunner().invoke(app, ["serve", *line.split()])
     assert result.exit_code == 1
@@ -77,7 +80,7 @@ def test_the_rest_are_refused_together_with_what_to_do():
         "--hf-token": "$HF_TOKEN",
         "--max-model-length": "did you mean --max-model-len?",
         "--kv-cache-gb": "kv_cache_gb=VALUE",
-        "--eplb-config": "leave it out",
+        "--ubatch-size": "leave it out",
         "--max-model-len": "not a number",
         "--hf-overrides": "not a JSON object",
         "--tool-call-parser": "hermes",
@@ -176,3 +179,71 @@ def test_the_version_is_printed():
     from importlib.metadata import version
 
     assert CliRunner().invoke(app, ["--version"]).stdout.strip() == version("prefixserve")
+
+
+def test_flags_that_only_tune_vllm_change_no_setting(configured, capsys):
+    tuning = (
+        "-ep -O3 --moe-backend marlin --block-size 1 --load-format fastsafetensors "
+        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}' """
+        "-cc.pass_config.fuse=True --cudagraph-capture-sizes 1 2 --mamba-ssm-cache-dtype float32"
+    )
+    assert configured(f"TINY {tuning}")[1] == configured("TINY")[1]
+    assert capsys.readouterr().err.count(" has no effect: ") == 9
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--load-format dummy",
+        "--mamba-ssm-cache-dtype float16",
+        "--disable-sliding-window",
+        "--mm-processor-kwargs.max_pixels 9",
+        "--structured-outputs-config.disable_any_whitespace true",
+        "--speculative-config.rejection_sample_method synthetic",
+        "--reasoning-parser-plugin mine.py --reasoning-parser mine",
+        "--runner pooling",
+        "--nnodes 2",
+    ],
+)
+def test_a_flag_that_would_change_answers_or_placement_is_refused(configured, flags):
+    with pytest.raises(ConfigError, match=flags.split()[0].split(".")[0].removesuffix("-plugin")):
+        configured(f"TINY {flags}")
+
+
+def test_newer_flags_and_shortened_names_set_our_keys(configured):
+    offload = "--kv-transfer-config.kv_connector SimpleCPUOffloadConnector --kv-transfer-config"
+    _, settings = configured(
+        "TINY --tensor-parallel 2 --language-model-only --logprobs-mode processed_logprobs "
+        f"{offload}.kv_connector_extra_config.cpu_bytes_to_use_per_rank {2**31} "
+        "--weight-transfer-config.backend gloo --enable-force-include-usage"
+    )
+    [model] = settings.models
+    assert (model.tensor_parallel_size, model.images.max_count, model.kv_host_gb) == (2, 0, 2)
+    assert model.requests.logprobs_mode == "processed_logprobs"
+    assert model.requests.defaults.stream_options["include_usage"]
+    assert model.weight_updates.backend == "gloo"
+
+
+def test_check_is_a_dry_run_of_the_same_command_line(tiny_model, tmp_path):
+    def check(*words):
+        result = CliRunner().invoke(app, ["check", *map(str, words)], catch_exceptions=False)
+        return result.exit_code, result.output
+
+    status, output = check(tiny_model, "-tp", 2, "-dcp", 2, "-cc.mode=3", "--port", 9)
+    assert status == 0 and "each of 2 ranks" in output and output.count("has no effect") == 2
+    status, output = check("--model", tiny_model, "--max-model-len", "1M")
+    assert status == 1 and "only 2048 positions" in output
+    status, output = check(tiny_model, "-pp", 2)
+    assert status == 1 and "--pipeline-parallel-size: use" in output
+    (file := tmp_path / "vllm.yaml").write_text(yaml.safe_dump({"model": tiny_model}))
+    assert check("--config", file)[0] == 0
+
+
+@pytest.mark.parametrize("command", ["serve", "check", "run-batch"])
+def test_help_lists_every_flag(command):
+    listed = re.findall(r"--[\w-]+", CliRunner().invoke(app, [command, "--help"]).output)
+    assert {flag_of(name) for name in FLAGS} <= set(listed)
+
+
+def test_the_manual_lists_what_the_code_takes():
+    assert vllm_manual.PAGE.read_text() == vllm_manual.page(), "run tests/support/vllm_manual.py"

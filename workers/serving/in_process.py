@@ -65,7 +65,7 @@ class InProcessGenerator:
 
     async def generate(self, request: Request, timeout_s: float | None) -> OutputStream:
         """Return the request's stream once the engine has accepted it, or raise its refusal."""
-        # The engine gets an id of its loop_outputs, so that callers' ids may repeat.
+        # The engine gets an id of its own, so that callers' ids may repeat.
         engine_id = f"{request.id}/{next(self._numbers)}"
         stream = OutputStream(request.id, timeout_s, lambda _, error: self._abort(engine_id, error))
         self._streams[engine_id] = stream

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....configs.engine import LoraSettings
+from ....configs.keys import ConfigError
 from ....configs.settings import Settings
 from ....configs.vllm import ConfigKeys
 from ..config import load
@@ -28,6 +29,7 @@ class Prepared:
     settings: Settings  # parsed from the `args` in that config
     gpus: int
     formats: dict[str, ModelFormats]  # by model name
+    given: Arguments  # the command line, from which the config can be read again
 
 
 def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings]:
@@ -40,12 +42,23 @@ def configure(given: Arguments, gpus: int = 0) -> tuple[dict[str, Any], Settings
         return load(given.config, given.model, given.overrides, keys | given.keys, encodes)
 
     _, settings = with_defaults({})
+    check_kind(given, settings)
     if given.model and _encodes(settings):
         return with_defaults({} if given.config else {"workers": 1}, encodes=True)
     defaults = _for_one_model(settings, gpus) if given.model and given.config is None else {}
     if given.enable_lora and settings.models:
         defaults |= _for_adapters(settings.models[0].lora)
     return with_defaults(defaults)
+
+
+def check_kind(given: Arguments, settings: Settings) -> None:
+    """Refuse a `--runner`, `--task` or `--convert` that the first model's files contradict."""
+    if given.encodes is not None and settings.models and given.encodes != _encodes(settings):
+        kind = "a model that generates" if given.encodes else "an encoder"
+        raise ConfigError(
+            f"the files of {settings.models[0].model} show {kind}, and --runner, --task or "
+            "--convert cannot make it another kind"
+        )
 
 
 def prepare(given: Arguments) -> Prepared:
@@ -59,7 +72,7 @@ def prepare(given: Arguments) -> Prepared:
     hardware = Hardware.local(torch.cuda.device_count())
     config, settings = configure(given, hardware.gpus)
     formats = preflight.check(place(settings, hardware), hardware)
-    return Prepared(config, settings, hardware.gpus, formats)
+    return Prepared(config, settings, hardware.gpus, formats, given)
 
 
 def _for_one_model(settings: Settings, gpus: int) -> dict[str, Any]:

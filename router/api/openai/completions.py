@@ -1,7 +1,7 @@
 """POST /v1/completions"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter
 from pydantic import Field
@@ -14,6 +14,7 @@ from ...frontend.events import Choice
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
 from ...frontend.options.options import Options
+from ...frontend.options.unsupported import Unsupported
 from ..generating import read_generation
 from ..openapi import documented
 from ..server.responses import unless_disconnected
@@ -35,6 +36,7 @@ class CompletionBody(GenerationBody):
     echo: bool | None = None
     best_of: Count | None = Field(None, description="If given, this must equal `n`.")
     suffix: Literal[""] | None = None
+    prompt_embeds: Annotated[Any, Unsupported("a prompt is text or token ids")] = None
 
     def prompts(self) -> Sequence[str | list[int]]:
         """Return `prompt` as a list of prompts, each a text or token ids."""

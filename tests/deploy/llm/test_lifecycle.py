@@ -160,7 +160,7 @@ def test_vllms_names_mean_our_keys():
         ({"max_model_len": 10**6}, "only 2048 positions"),
         ({"tensor_parallel_size": 3}, "tensor_parallel_size is 3.*possible sizes: 1, 2, 4"),
         ({"tensor_parallel_size": 2, "gpus_per_worker": 0.5}, "each rank needs a whole GPU"),
-        ({"task": "classify"}, "'classify'"),
+        ({"task": "transcription"}, "'transcription'"),
     ],
 )
 def test_a_wrong_keyword_is_named(tiny_model, keywords, message):
