@@ -12,6 +12,7 @@ from typing import Any, Self
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from ..files import ModelError
+from . import ollama
 from .header import Read, read_header
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -122,6 +123,10 @@ class GgufFile:
         if (listed := self.metadata.get("split.tensors.count")) not in (None, len(self.tensors)):
             raise ModelError(f"{self.name} lists {listed} tensors, but has {len(self.tensors)}")
         self.architecture: str = self.require("general.architecture")
+        try:
+            ollama.translate(self)
+        except (ValueError, TypeError, IndexError) as error:
+            raise ModelError(f"{self.name} {error}") from error
 
     def require(self, key: str) -> Any:
         """Return a key's value, or raise `ModelError` if the file lacks it."""
