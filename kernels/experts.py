@@ -18,8 +18,8 @@ class Routing:
     """The rule by which a token picks its `chosen` best experts. The lowest id wins any tie.
 
     Softmax routing ranks experts by their logits, and sigmoid routing by their scores. Either adds
-    any bias first. With groups, a group is ranked by the sum of its two best experts, and only
-    experts in the `kept_groups` best groups can be chosen.
+    any bias first. With groups, softmax routing ranks a group by its best expert, and sigmoid
+    routing by the sum of its two best. Only experts in the `kept_groups` best groups can be chosen.
     """
 
     experts: int

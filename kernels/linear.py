@@ -5,8 +5,9 @@ from typing import Literal
 
 from torch import Tensor
 
-# The native kernels number the activations in this order.
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+# The native kernels number the activations in this order. With "identity", a gated activation is a
+# plain product; experts cannot have it.
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "identity"]
 
 
 @dataclass(frozen=True)

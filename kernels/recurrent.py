@@ -9,6 +9,8 @@ and a key k for each group of heads, and a value v for each head. A head keeps a
              S += k (sigmoid(strength) * (v - k S))        y = q S
     mamba2:  S += k (d * v)                                y = q S + skip * v
 
+LFM2's rule, `convolution`, has no heads and no SiLU: y is the convolved channels.
+
 This runs token by token in float32, so no bit depends on how a sequence is cut or batched.
 
 A sequence's *state* in a layer is its matrices and the channels of its last few tokens. It is kept
@@ -29,7 +31,7 @@ from torch import Tensor
 LENGTH_EPS = 1e-6  # added to a query's or a key's squared length before the square root
 MAX_KEY_SIZE = 512
 
-Rule = Literal["delta", "mamba2"]
+Rule = Literal["delta", "mamba2", "convolution"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,15 @@ class Recurrence:
     value_size: int
     taps: int  # the convolution's kernel size
 
+    @classmethod
+    def convolution(cls, channels: int, taps: int) -> "Recurrence":
+        """Return the shape of a layer that only convolves."""
+        return cls("convolution", 0, 0, 0, channels, taps)
+
     @property
     def channels(self) -> int:
+        if self.rule == "convolution":
+            return self.value_size
         return 2 * self.groups * self.key_size + self.heads * self.value_size
 
     @property
@@ -137,7 +146,8 @@ class RecurrentKernels(ABC):
     ) -> None:
         """Write each token's y to `out`, `[tokens, heads x value size]`. Padding gets any value.
 
-        `prepared` is float32 scratch, `[tokens, prepared values]`.
+        `prepared` is float32 scratch, `[tokens, prepared values]`. With the rule `convolution`,
+        `out` is `[tokens, channels]`, and only the channels and the filters are read.
         """
 
     @abstractmethod

@@ -38,14 +38,15 @@ class CpuRecurrent(RecurrentKernels):
     ) -> None:
         sizes = (shape.groups, shape.heads, shape.key_size, shape.value_size, shape.taps)
         layout = (shape.channels, *shape.offsets, shape.prepared_values)
-        buffers = (*rows(state.slots), *rows(state.log), *rows(prepared))
+        buffers = (*rows(state.slots), *rows(state.log), *rows(prepared if shape.heads else out))
         indices = map(ints, vars(metadata).values())
         # Both kernels start with the structs `Recurrence` and `RecurrentMetadata`.
         shared = (shape.rule == "delta", *sizes, *layout, *buffers, *indices, len(metadata.sources))
         tokens = (*rows(inputs.channels), *rows(inputs.steps), *rows(inputs.strengths))
         filters = (*rows(weights.filters), weights.filter_bias)
         self._launch("convolve", *shared, *tokens, *filters, weights.step_bias, weights.rates)
-        self._launch("scan", *shared, weights.skips, LENGTH_EPS, *rows(out))
+        if shape.heads:
+            self._launch("scan", *shared, weights.skips, LENGTH_EPS, *rows(out))
 
     def gated_norm(
         self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool

@@ -57,7 +57,8 @@ def recurrent_program(dtype: torch.dtype, shape: Recurrence) -> str:
     )
     eps = f"constexpr float LENGTH_EPS = {LENGTH_EPS}f;"
     prelude = [ELEMENT_TYPES[dtype], _constants(values.items()), eps]
-    return _joined(prelude, "block.cuh", "packs.cuh", "recurrent.cu")
+    scan = ["scan.cu"] if shape.heads else []
+    return _joined(prelude, "block.cuh", "packs.cuh", "recurrent.cu", *scan)
 
 
 def gated_norm_program(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""Launches `csrc/recurrent.cu`, which is compiled for each shape of recurrent layer."""
+"""Launches the recurrent layers' CUDA kernels, which are compiled for each shape of layer."""
 
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -47,8 +47,11 @@ class CudaRecurrent(RecurrentKernels):
             _THREADS,
             *(inputs.channels, inputs.steps, inputs.strengths),
             *(weights.filters, weights.filter_bias, weights.step_bias, weights.rates),
-            *(*stores, prepared),
+            *stores,
+            *((prepared, None) if shape.heads else (None, out)),
         )
+        if not shape.heads:
+            return
         team, teams = recurrent_teams(shape)
         blocks = shape.heads * -(-shape.value_size // teams)
         kernels["scan"]((blocks, num_seqs), team * teams, prepared, weights.skips, *stores, out)

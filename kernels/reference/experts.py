@@ -32,7 +32,8 @@ class ReferenceExperts(Kernels):
         ).nan_to_num()
         if routing.kept_groups < routing.groups:
             groups = ranking_scores.unflatten(1, (routing.groups, -1))
-            closed = _ranked(groups.topk(2).values.sum(2))[:, routing.kept_groups :]
+            merits = groups.topk(1 if softmax else 2).values.sum(2)
+            closed = _ranked(merits)[:, routing.kept_groups :]
             groups[torch.arange(len(groups))[:, None], closed] = -torch.inf
         experts = _ranked(ranking_scores)[:, : routing.chosen].sort().values
         weights = scores.gather(1, experts)

@@ -77,7 +77,9 @@ class _SequenceState:
         weights = self._weights
         channels = inputs.channels[token]
         window = torch.cat([self._recent, channels[None]])
-        convolved = F.silu((window * weights.filters).sum(0) + weights.filter_bias)
+        convolved = (window * weights.filters).sum(0) + weights.filter_bias
+        if shape.heads:
+            convolved = F.silu(convolved)
         gains = steps = F.softplus(inputs.steps[token] + weights.step_bias)
         if inputs.strengths is not None:
             gains = inputs.strengths[token].sigmoid()
@@ -91,6 +93,11 @@ class _SequenceState:
         """Update the state with a row of the log, and return the token's output y."""
         shape = self._shape
         matrices = self._matrices
+        channels = row[None, shape.prepared_values :][:, : shape.channels]
+        self._recent.copy_(torch.cat([self._recent, channels])[1:])
+        if not shape.heads:
+            return row[: shape.channels]
+
         at_q, at_k, at_v = shape.offsets
         q, k = (
             row[at : at + shape.groups * shape.key_size]
@@ -100,9 +107,6 @@ class _SequenceState:
         )
         v = row[at_v : at_v + shape.heads * shape.value_size].view(shape.heads, -1)
         decays, gains = row[shape.channels :][: 2 * shape.heads].view(2, -1, 1)
-        channels = row[None, shape.prepared_values :][:, : shape.channels]
-        self._recent.copy_(torch.cat([self._recent, channels])[1:])
-
         matrices *= decays[:, None]
         if shape.rule == "delta":
             q, k = (x * (x.square().sum(1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(1024) route(
         second = fmaxf(second, fminf(first, merits[i]));
         first = fmaxf(first, merits[i]);
       }
-      group_keys[expert] = merit_key(first + second);
+      group_keys[expert] = merit_key(softmax ? first : first + second);
     }
     __syncthreads();
     open = real && among_best(group_keys, groups, expert / size, kept_groups);

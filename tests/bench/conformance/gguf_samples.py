@@ -12,7 +12,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from support.gguf_families import FAMILIES
 from support.gguf_files import GgufContent
-from support.gguf_samples import RECORDS, SAMPLE_PROMPT, sample
+from support.gguf_samples import RECORDS, SAMPLE_PROMPT, records, sample
 
 FUSED = ("qwen2", "llama", "qwen3_5_moe_text")
 
@@ -50,15 +50,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="its source, built in build/")
     parser.add_argument("converted", type=Path, help="the folder of `gguf_families.py --keep`")
+    parser.add_argument("families", nargs="*", default=list(FAMILIES), help="those to renew")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        peer, lines = build_peer(args.llama_cpp.resolve(), Path(folder, "logits")), []
-        for family in FAMILIES:
+        peer = build_peer(args.llama_cpp.resolve(), Path(folder, "logits"))
+        renewed = dict(records())
+        for family in args.families:
             source = args.converted / family / ("fused.gguf" if family in FUSED else "F32.gguf")
             record = outline(family, GgufContent.read(source))
             file = sample(record=record).write(Path(folder, "sample.gguf"))
             record["logprobs"] = peer_logprobs(peer, file)
-            lines.append(json.dumps(record, separators=(",", ":")) + "\n")
+            renewed[family] = record
+    lines = [json.dumps(record, separators=(",", ":")) + "\n" for record in renewed.values()]
     RECORDS.write_text("".join(lines))
 
 

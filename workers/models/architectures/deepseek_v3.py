@@ -1,4 +1,4 @@
-"""DeepSeek-V3, Kimi K2.5 and GLM-4.7-Flash: latent attention, and experts after dense layers."""
+"""DeepSeek-V2 and V3, Kimi K2, GLM-4.7-Flash: latent attention, and experts after dense layers."""
 
 from dataclasses import replace
 
@@ -42,6 +42,7 @@ def _attention(config: ModelConfig, index: int) -> LatentAttention:
     nope_size = text.qk_nope_head_dim
     value_size = text.v_head_dim
     queries = {"q_proj": heads * (nope_size + rope_size)}
+    interleaved = text.model_type == "deepseek_v2" or text.rope_interleave
     query_up = None
     if rank := text.q_lora_rank:  # the queries pass through a low-rank bottleneck
         norm = RmsNorm(f"{prefix}.q_a_layernorm", rank, _LATENT_EPS)
@@ -51,7 +52,7 @@ def _attention(config: ModelConfig, index: int) -> LatentAttention:
         layer=index,
         heads=Heads(heads, 1, rope_size + latent_size, latent_size),
         scale=yarn_apply_mscale(text.rope_parameters, (nope_size + rope_size) ** -0.5),
-        rotary=replace(config.rotary(FULL, rope_size), neighbours=bool(text.rope_interleave)),
+        rotary=replace(config.rotary(FULL, rope_size), neighbours=bool(interleaved)),
         window=None,
         qkv=Linear(prefix, hidden_size, **queries, kv_a_proj_with_mqa=latent_size + rope_size),
         output=Linear(prefix, heads * value_size, o_proj=hidden_size),

@@ -29,6 +29,11 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
         positions = config.get("position_embedding_type", "nope")
         config.require("position_embedding_type", positions, ("nope", "rope"))
         return granite.attention(config, index, rotary=positions == "rope")
+    return mamba2(config, index)
+
+
+def mamba2(config: ModelConfig, index: int) -> Sublayer:
+    """Describe a layer's Mamba2 mixer, which Bamba names and configures alike."""
     shape = hybrids.recurrence(config, "mamba2", "hidden_act", *_RECURRENCE_FIELDS)
     text = config.text
     return hybrids.mamba2(config, index, "mamba", shape, text.rms_norm_eps, text.mamba_conv_bias)

@@ -24,16 +24,33 @@ def sigmoid_router(config: ModelConfig, name: str) -> Router:
     """Describe DeepSeek-V3's router, which chooses among groups of experts and has a bias."""
     config.require("scoring_func", config.get("scoring_func", "sigmoid"), ("sigmoid",))
     config.require("topk_method", config.get("topk_method", "noaux_tc"), ("noaux_tc",))
+    normalise = config.get("norm_topk_prob", True)
+    scale = config.get("routed_scaling_factor", 1.0)
+    routing = Routing(*counts(config), "sigmoid", bool(normalise), float(scale), *_groups(config))
+    return Router(name, config.text.hidden_size, routing, f"{name}.e_score_correction_bias")
+
+
+def deepseek_v2_router(config: ModelConfig, name: str) -> Router:
+    """Describe DeepSeek-V2's router: a scaled softmax, which may choose among groups of experts."""
+    method = config.get("topk_method", "greedy")
+    config.require("scoring_func", config.get("scoring_func", "softmax"), ("softmax",))
+    config.require("topk_method", method, ("greedy", "group_limited_greedy"))
+    config.refuse("norm_topk_prob")  # transformers ignores it, and DeepSeek's own code does not
+    groups = (1, 1) if method == "greedy" else _groups(config)
+    scale = float(config.get("routed_scaling_factor", 1.0))
+    routing = Routing(*counts(config), "softmax", False, scale, *groups)
+    return Router(name, config.text.hidden_size, routing)
+
+
+def _groups(config: ModelConfig) -> tuple[int, int]:
+    """Return how many groups the experts form, and from how many of them a token may choose."""
     count, chosen = counts(config)
     groups = config.get("n_group", 1)
     _require_in(config, "n_group", groups, [n for n in range(1, count // 2 + 1) if count % n == 0])
     kept = config.get("topk_group", groups)
     min_kept = math.ceil(chosen * groups / count)  # the kept groups must hold enough experts
     _require_in(config, "topk_group", kept, range(min_kept, groups + 1))
-    normalise = config.get("norm_topk_prob", True)
-    scale = config.get("routed_scaling_factor", 1.0)
-    routing = Routing(count, chosen, "sigmoid", bool(normalise), float(scale), groups, kept)
-    return Router(name, config.text.hidden_size, routing, f"{name}.e_score_correction_bias")
+    return groups, kept
 
 
 def experts(
@@ -63,12 +80,11 @@ def experts(
 
 
 def deepseek_experts(config: ModelConfig, index: int) -> Experts:
-    """Describe DeepSeek's experts: a sigmoid router, and shared experts stored as one wide MLP."""
+    """Describe DeepSeek's experts, whose shared experts are stored as one wide MLP."""
     prefix = f"layers.{index}.mlp"
     size = config.text.moe_intermediate_size
-    routed = experts(
-        sigmoid_router(config, f"{prefix}.gate"), f"{prefix}.experts", size, config.activation
-    )
+    router = deepseek_v2_router if config.text.model_type == "deepseek_v2" else sigmoid_router
+    routed = experts(router(config, f"{prefix}.gate"), f"{prefix}.experts", size, config.activation)
     shared_size = size * config.get("n_shared_experts", 0)
     if not shared_size:
         return routed

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6, dense or with experts: gated delta nets, and gated attention in some layers."""
+"""Qwen3-Next, Qwen3.5 and 3.6: gated delta nets, and gated attention in some layers."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from ..layers.base import Sublayer
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
 from ..layers.norm import RmsNorm
-from ..layers.recurrent import DeltaNet
+from ..layers.recurrent import DeltaNet, GroupedDeltaNet
 from ..spec import ModelSpec
 from . import hybrids, mixtures, parts
 from .config import FULL, ModelConfig
@@ -22,7 +22,9 @@ _RECURRENCE_FIELDS = (
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    config.refuse("mlp_only_layers")
+    if config.text.model_type != "qwen3_next":
+        config.refuse("mlp_only_layers")
+        config.require("norm_topk_prob", config.get("norm_topk_prob", True), (True,))
     config.require("attn_output_gate", config.get("attn_output_gate", True), (True,))
     config.require("output_gate_type", config.get("output_gate_type", "silu"), hybrids.SILU)
     layers = (
@@ -36,11 +38,19 @@ def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     def norm(name: str) -> RmsNorm:
         return parts.norm(config, f"layers.{index}.{name}_layernorm", _NORM_OFFSET)
 
-    feed_forward = _experts if config.text.model_type == "qwen3_5_moe_text" else parts.gated_mlp
+    feed_forward = _experts if _has_experts(config, index) else parts.gated_mlp
     return Layer(
         Branch(norm("input"), _mixer(config, index, layer_type)),
         Branch(norm("post_attention"), feed_forward(config, index)),
     )
+
+
+def _has_experts(config: ModelConfig, index: int) -> bool:
+    text = config.text
+    if text.model_type != "qwen3_next":
+        return text.model_type == "qwen3_5_moe_text"
+    is_sparse_step = (index + 1) % text.decoder_sparse_step == 0
+    return text.num_experts > 0 and is_sparse_step and index not in text.mlp_only_layers
 
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
@@ -49,14 +59,14 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
     fields = [f"linear_{name}" for name in _RECURRENCE_FIELDS]
     shape = hybrids.recurrence(config, "delta", "hidden_act", *fields)
     prefix = f"layers.{index}.linear_attn"
-    return DeltaNet(index, prefix, shape, config.text.hidden_size, config.text.rms_norm_eps)
+    delta_net = GroupedDeltaNet if config.text.model_type == "qwen3_next" else DeltaNet
+    return delta_net(index, prefix, shape, config.text.hidden_size, config.text.rms_norm_eps)
 
 
 def _experts(config: ModelConfig, index: int) -> Sublayer:
-    config.require("norm_topk_prob", config.get("norm_topk_prob", True), (True,))
     prefix = f"layers.{index}.mlp"
     text = config.text
-    router = mixtures.softmax_router(config, f"{prefix}.gate")
+    router = mixtures.softmax_router(config, f"{prefix}.gate", config.get("norm_topk_prob", True))
     shared_size = text.shared_expert_intermediate_size
     return replace(
         mixtures.experts(

@@ -110,7 +110,7 @@ class Recurrent(Sublayer):
         output = self._recurrence_output[:tokens]
         inputs, gates = self._unpack(projected)
         state, recurrent_metadata = forward.state(self.layer)
-        self.project.run(x, projected, forward)
+        self._project(x, projected, forward)
         kernels.recur(
             inputs,
             shape,
@@ -128,6 +128,10 @@ class Recurrent(Sublayer):
         eps = self.norm.eps
         kernels.gated_norm(output, gates, weight, self._norm_group_size, eps, self._is_mamba2)
         self.output.run(output, x, forward)
+
+    def _project(self, x: Tensor, projected: Tensor, forward: Forward) -> None:
+        """Fill `projected` in the order that `_unpack` reads."""
+        self.project.run(x, projected, forward)
 
     @property
     def _value_section(self) -> Section:
@@ -181,6 +185,48 @@ class DeltaNet(Recurrent):
         edges = self.shape.channels, -2 * heads, -heads
         channels, gates, strengths, steps = projected.tensor_split(edges, 1)
         return RecurrentInputs(channels, steps, strengths), gates
+
+
+class GroupedDeltaNet(DeltaNet):
+    """The gated delta net of Qwen3-Next, whose projections are laid out group by group.
+
+    `in_proj_qkvz` has each group's query, key, values and gates together, and `in_proj_ba` its
+    strengths and steps. They are copied into the order that the kernels take.
+    """
+
+    def __init__(self, layer: int, prefix: str, shape: Recurrence, width: int, eps: float) -> None:
+        super().__init__(layer, prefix, shape, width, eps)
+        qkvz = shape.channels + shape.heads * shape.value_size
+        self.project = Linear(prefix, width, in_proj_qkvz=qkvz, in_proj_ba=2 * shape.heads)
+
+    def can_split(self, rank: Rank) -> bool:
+        return self.shape.groups % rank.size == 0
+
+    def load(self, source: WeightSource, workspace: Workspace) -> None:
+        super().load(source, workspace)
+        self._by_group = workspace.scratch("projected_by_group", self.project.width)
+
+    @property
+    def _group_parts(self) -> tuple[list[int], list[int]]:
+        """The sizes of one group's parts in each of the two projections."""
+        heads = self.shape.heads // self.shape.groups
+        return [self.shape.key_size] * 2 + [heads * self.shape.value_size] * 2, [heads] * 2
+
+    @property
+    def _sections(self) -> list[Section]:
+        return [(self.shape.groups, sum(sizes)) for sizes in self._group_parts]
+
+    def _project(self, x: Tensor, projected: Tensor, forward: Forward) -> None:
+        groups = self.shape.groups
+        by_group = self._by_group[: len(x)]
+        self.project.run(x, by_group, forward)
+        projections = by_group.split([count * size for count, size in self._sections], 1)
+        start = 0
+        for projection, sizes in zip(projections, self._group_parts, strict=True):
+            for part in projection.unflatten(1, (groups, -1)).split(sizes, 2):
+                target = projected[:, start : start + groups * part.shape[2]]
+                forward.kernels.copy_heads(part, target.unflatten(1, (groups, -1)))
+                start += target.shape[1]
 
 
 class Mamba2(Recurrent):

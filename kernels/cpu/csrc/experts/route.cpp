@@ -53,7 +53,7 @@ struct Route {
         second = std::max(second, std::min(first, merits[i]));
         first = std::max(first, merits[i]);
       }
-      of_group[group] = first + second;
+      of_group[group] = softmax ? first : first + second;
     }
     for (Int kept = 0; kept < kept_groups; kept++) take_best(of_group, groups);
     for (Int group = 0; group < groups; group++)

@@ -24,7 +24,9 @@ INLINE Floats gelu(Floats x) {
 
 INLINE Floats relu2(Floats x) { return x * max(x, Floats{}); }
 
-enum class Activation : Int { SILU, GELU, GELU_TANH, RELU2 };  // in the order of interface.py
+INLINE Floats identity(Floats x) { return x; }
+
+enum class Activation : Int { SILU, GELU, GELU_TANH, RELU2, IDENTITY };  // as in linear.py
 
 template <Floats (*function)(Floats)>
 void activate_row(const float* from, const float* factors, float* to, Int width) {
@@ -41,4 +43,5 @@ inline void activate_row(Activation kind, const float* from, const float* factor
   if (kind == Activation::GELU) activate_row<gelu>(from, factors, to, width);
   if (kind == Activation::GELU_TANH) activate_row<gelu_tanh>(from, factors, to, width);
   if (kind == Activation::RELU2) activate_row<relu2>(from, factors, to, width);
+  if (kind == Activation::IDENTITY) activate_row<identity>(from, factors, to, width);
 }

@@ -57,7 +57,7 @@ struct Convolve {
       Floats sum = load(bias + first + at, lanes);
       for (Int tap = 0, row = oldest; tap < taps; tap++, row = row + 1 == taps ? 0 : row + 1)
         sum = fma(load(ring[row] + at, lanes), load(weights[tap] + at, lanes), sum);
-      store(out + first + at, silu(sum), lanes);
+      store(out + first + at, shape.heads ? silu(sum) : sum, lanes);
     });
   }
 

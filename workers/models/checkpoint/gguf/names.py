@@ -15,7 +15,8 @@ _NAME = re.compile(r"(?:(?:layers|blk)\.(\d+)\.)?(.*?)(\.weight|\.bias)?", re.DO
 _OUTSIDE_LAYERS = {
     "token_embd": "embed_tokens embeddings",
     "output": "lm_head",
-    "output_norm": "norm norm_f",
+    "output_norm": "norm norm_f embedding_norm",
+    "token_embd_norm": "embedding_norm",
     "per_layer_token_embd": "embed_tokens_per_layer",
     "per_layer_model_proj": "per_layer_model_projection",
     "per_layer_proj_norm": "per_layer_projection_norm",
@@ -25,7 +26,7 @@ _OUTSIDE_LAYERS = {
 # GGUF names joined by + together hold the rows of one module. If a module has several entries, the
 # one that the file has is used.
 _IN_LAYERS = {
-    "attn_norm": "input_layernorm norm",
+    "attn_norm": "input_layernorm norm operator_norm",
     "ffn_norm": "post_attention_layernorm pre_feedforward_layernorm",
     "post_attention_norm": "post_self_attn_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm post_mlp_layernorm",
@@ -34,9 +35,9 @@ _IN_LAYERS = {
     "attn_k": "k_proj",
     "attn_v": "v_proj",
     "attn_qkv": "qkv_proj in_proj_qkv",
-    "attn_output": "o_proj",
-    "attn_q_norm": "q_norm",
-    "attn_k_norm": "k_norm",
+    "attn_output": "o_proj self_attn.out_proj",
+    "attn_q_norm": "q_norm q_layernorm",
+    "attn_k_norm": "k_norm k_layernorm",
     "attn_sinks.weight": "sinks",
     "attn_q_a": "q_a_proj",
     "attn_q_a_norm": "q_a_layernorm",
@@ -46,12 +47,12 @@ _IN_LAYERS = {
     "attn_k_b+attn_v_b": "kv_b_proj",
     "attn_kv_b": "kv_b_proj",
     # MLPs and experts
-    "ffn_gate": "gate_proj",
-    "ffn_up": "up_proj gate_up_proj",
+    "ffn_gate": "gate_proj w1",
+    "ffn_up": "up_proj gate_up_proj w3",
     "ffn_gate+ffn_up": "shared_mlp.input_linear",
-    "ffn_down": "down_proj shared_mlp.output_linear",
+    "ffn_down": "down_proj shared_mlp.output_linear w2",
     "ffn_gate_inp": "gate router router.layer router.proj",
-    "exp_probs_b.bias": "e_score_correction_bias gate.e_score_correction_bias",
+    "exp_probs_b.bias": "e_score_correction_bias gate.e_score_correction_bias expert_bias",
     "ffn_gate_exps+ffn_up_exps": "experts.gate_up_proj input_linear",
     "ffn_gate_up_exps": "experts.gate_up_proj input_linear",
     "ffn_up_exps": "experts.up_proj",
@@ -74,6 +75,9 @@ _IN_LAYERS = {
     "ssm_d": "D",
     "ssm_norm": "linear_attn.norm mamba.norm mixer.norm",
     "ssm_out": "out_proj",
+    "shortconv.in_proj": "conv.in_proj",
+    "shortconv.conv": "conv.conv",
+    "shortconv.out_proj": "conv.out_proj",
     # Gemma 4
     "layer_output_scale.weight": "layer_scalar",
     "ffn_gate_inp.scale": "router.scale",
@@ -86,7 +90,15 @@ _IN_LAYERS = {
     "post_norm": "post_per_layer_input_norm",
 }
 # These architectures store `post_attention_layernorm` as `post_attention_norm`, not `ffn_norm`.
-_KEEP_POST_ATTENTION_NORM = ("gemma3", "gemma4", "gpt-oss", "glm4moe", "qwen35", "qwen35moe")
+_KEEP_POST_ATTENTION_NORM = (
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "gpt-oss",
+    "glm4moe",
+    "qwen35",
+    "qwen35moe",
+)
 # The converter may fuse these tensors. Each maps to the fused tensor and to its section there: the
 # first rows (0), the last rows (-1), or the rows before those (-2).
 _FUSED = {

@@ -97,7 +97,7 @@ def _cased_words(number: str, suffix: str = "", lead: str = "", slash: str = "/"
 _RULES = {
     "gpt-2 granite-docling": SplitRule((_GPT2,)),
     "smollm refact starcoder": SplitRule((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3": SplitRule(
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": SplitRule(
         (_words(_DIGITS),), ignore_merges=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": SplitRule((_words(_DIGITS),)),

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 # For these architectures, the converter interleaves the rotary pairs of queries and keys.
-_INTERLEAVE_ROTARY = ("llama", "mistral3", "granite", "granitemoe", "granitehybrid")
+_INTERLEAVE_ROTARY = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
 # For these, it reorders the delta net's value heads.
 _REORDER_VALUE_HEADS = ("qwen35", "qwen35moe")
-_ADD_ONE_TO_NORMS = ("gemma3", *_REORDER_VALUE_HEADS)
+_ADD_ONE_TO_NORMS = ("gemma2", "gemma3", *_REORDER_VALUE_HEADS)
 _ROTATED = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 _ROW_FOR_EACH_VALUE = ("in_proj_qkv", "in_proj_z", "conv1d")
 _ROW_FOR_EACH_HEAD = ("in_proj_a", "in_proj_b", "A_log", "dt_bias")

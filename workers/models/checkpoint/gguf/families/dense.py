@@ -66,6 +66,30 @@ def glm4(metadata: Metadata) -> Config:
     return base_config(metadata, "glm4")
 
 
+def smollm3(metadata: Metadata) -> Config:
+    """Return SmolLM3's config. As in llama.cpp, every fourth layer has no rotary embedding."""
+    return base_config(metadata, "smollm3", no_rope_layer_interval=4)
+
+
+def gemma2(metadata: Metadata) -> Config:
+    """Return Gemma 2's config, whose layers alternate between a sliding window and none."""
+    return base_config(
+        metadata,
+        "gemma2",
+        sliding_window=metadata.get("attention.sliding_window", 4096),
+        query_pre_attn_scalar=_attention_scalar(metadata, is_27b=metadata.layers == 46),
+        attn_logit_softcapping=metadata.get("attn_logit_softcapping", 50.0),
+        final_logit_softcapping=metadata.get("final_logit_softcapping", 30.0),
+    )
+
+
+def _attention_scalar(metadata: Metadata, is_27b: bool) -> int:
+    """Return Gemma's `query_pre_attn_scalar`, which no file stores."""
+    if is_27b:
+        return metadata["embedding_length"] // metadata["attention.head_count"]
+    return metadata.head_size
+
+
 def gemma3(metadata: Metadata) -> Config:
     """Return Gemma 3's config.
 
@@ -73,12 +97,6 @@ def gemma3(metadata: Metadata) -> Config:
     the 27B scales by its own rule, and every sixth layer has full attention.
     """
     window = metadata.get("attention.sliding_window")
-    is_27b = metadata.layers == 62
-    attention_scalar = (
-        metadata["embedding_length"] // metadata["attention.head_count"]
-        if is_27b
-        else metadata.head_size
-    )
     global_rope = rope_parameters_of(metadata)
     soft_cap = metadata.get("final_logit_softcapping")
     if base := metadata.get("rope.global.freq_base"):
@@ -96,7 +114,7 @@ def gemma3(metadata: Metadata) -> Config:
             SLIDING if window and (layer + 1) % 6 else FULL for layer in range(metadata.layers)
         ],
         rope_parameters={FULL: global_rope, SLIDING: _local_rope(metadata)},
-        query_pre_attn_scalar=attention_scalar,
+        query_pre_attn_scalar=_attention_scalar(metadata, is_27b=metadata.layers == 62),
         final_logit_softcapping=soft_cap,
     )
 

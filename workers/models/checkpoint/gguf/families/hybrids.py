@@ -34,6 +34,29 @@ def qwen3_5(metadata: Metadata) -> Config:
     )
 
 
+def lfm2(metadata: Metadata) -> Config:
+    """Return LFM2's config. Ollama's files misstate the MLP's size, so a tensor gives it."""
+    config = base_config(
+        metadata,
+        "lfm2",
+        layer_types=_layer_types(metadata, conv="shortconv.conv.weight"),
+        conv_L_cache=metadata["shortconv.l_cache"],
+        conv_bias=bool(metadata.layers_with("shortconv.conv.bias")),
+        block_auto_adjust_ff_dim=False,
+    )
+    config["norm_eps"] = config.pop("rms_norm_eps")
+    if gate := metadata.file.tensors.get("blk.0.ffn_gate.weight"):
+        config["intermediate_size"] = gate.shape[0]
+    if metadata.get("expert_count"):
+        config |= expert_fields(metadata, "num_experts") | {
+            "model_type": "lfm2_moe",
+            "num_dense_layers": metadata.get("leading_dense_block_count", 0),
+            "use_expert_bias": bool(metadata.layers_with("exp_probs_b.bias")),
+            "routed_scaling_factor": metadata.get("expert_weights_scale") or 1.0,
+        }
+    return config
+
+
 def granite(metadata: Metadata) -> Config:
     """Return the config of any Granite.
 
