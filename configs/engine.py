@@ -124,6 +124,11 @@ class DiskSettings(Section):
 class EngineSettings(CheckpointSettings):
     """The settings from which a worker builds its engine."""
 
+    model_impl: Literal["auto", "native", "transformers"] = Field(
+        "auto",
+        description="Under `auto`, a family without native support runs [through "
+        "transformers](transformers.md). The other values allow only one way.",
+    )
     quantization: Annotated[str, StringConstraints(to_lower=True)] | None = Field(
         None, description="`q8_0` or `q4_0` [quantises the weights](quantisation.md) as they load."
     )

@@ -42,3 +42,12 @@ def assert_matches_transformers(folder, name=BACKENDS[0], oracle=None, samples=1
             logits = oracle(torch.tensor([prompt + delta.token_ids])).logits
         torch.testing.assert_close(ours, logits[0, :-1].log_softmax(-1), atol=1e-3, rtol=0)
     return engine
+
+
+def has_same_bits_in_a_batch(engine):
+    """Return whether a prompt's logprobs are the same alone, and cut differently among others."""
+    prompts = [random.Random(n).choices(range(3, VOCABULARY - 9), k=n) for n in (23, 1, 37)]
+    scored = {"logprobs": 5, "prompt_logprobs": True}
+    [alone] = run(engine, make_request(prompts[0], 6, **scored))
+    *_, among = run(engine, *(make_request(prompt, 6, **scored) for prompt in prompts[::-1]))
+    return (alone.prefill.logprobs, alone.deltas) == (among.prefill.logprobs, among.deltas)

@@ -30,6 +30,7 @@ from ..engine.warmup import calibrate
 from ..models.architectures.registry import describe
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.decoder import Decoder
+from ..models.generic.spec import GenericSpec
 from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters
@@ -45,6 +46,7 @@ from ..runner.images import HeldFeatures, load_image_encoder
 from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
+from .generic import check_generic_settings, load_generic_decoder
 from .sizing import cache_budget_bytes, size_cache
 from .tiers import add_tiers
 from .weights import ModelParts, RankWeights, UpdatableEngine
@@ -197,13 +199,13 @@ def load_runners(
         elif group.index == 0:
             decoders.append(load_decoder(files, model, kernels, step_tokens, quantization))
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
-    images = HeldFeatures() if group.index else load_image_encoder(checkpoint, kernels, settings)
+    images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
     # Every rank gets the capacities that suit the one with the least memory.
     budgets = group.gather(cache_budget_bytes(settings, decoders, step_tokens, gpu_share), int)
     capacities = size_cache(settings, decoders, step_tokens, min(budgets)) if budgets else []
     capacities = group.broadcast(capacities, list[Capacity])
-    buckets = _buckets(settings, kernels)
+    buckets = _buckets(settings, kernels, decoders)
 
     runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
     runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]
@@ -213,6 +215,16 @@ def load_runners(
     for runner in runners:
         runner.replays.record_buckets(runner.adapters is not None)
     return runners
+
+
+def _load_images(
+    checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, group: RankGroup
+) -> HeldFeatures | None:
+    if isinstance(decoder.model, GenericSpec):  # it serves only text
+        return None
+    if group.index:
+        return HeldFeatures()
+    return load_image_encoder(checkpoint, decoder.kernels, settings)
 
 
 def _rank_weights(
@@ -229,10 +241,13 @@ def _rank_weights(
     quantization = at_load(checkpoint, settings.quantization)
 
     def load(files: Checkpoint) -> ModelParts:
-        check_tensor_names(files, model)
+        if isinstance(model, GenericSpec):
+            # Transformers changes torch's default dtype while it loads, under any running step.
+            model.refuse(checkpoint.name, "a weight update", files is not checkpoint)
+        _check_tensor_names(files, model)
         decoder = load_decoder(files, model, kernels, step_tokens, quantization, exchange)
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
-        images = HeldFeatures() if group.index else load_image_encoder(files, kernels, settings)
+        images = _load_images(files, decoder, settings, group)
         return ModelParts(decoder, adapters, images)
 
     return RankWeights(runner, checkpoint, load)
@@ -247,7 +262,7 @@ def describe_models(
     therefore also serves as a check before start-up.
     """
     target = Checkpoint.of(settings, weights=weights)
-    model = describe(target)
+    model = describe(target, settings.model_impl)
     context = settings.max_context_tokens or model.context_tokens
     if context > model.context_tokens:
         raise ModelError(
@@ -256,6 +271,7 @@ def describe_models(
         )
     at_load(target, settings.quantization)
     model.check_ranks(settings.tensor_parallel_size, target.name)
+    check_generic_settings(target, model, settings)
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
@@ -271,11 +287,16 @@ def describe_models(
         context = min(context, draft_model.context_tokens)
         models.append((draft, replace(draft_model, context_tokens=context)))
     for checkpoint, described in models:
-        check_tensor_names(checkpoint, described)
+        _check_tensor_names(checkpoint, described)
     if settings.images.max_count:
         check_vision_tensor_names(target)
     read_suppressed_tokens(target, model.vocabulary)  # This raises if the list is malformed.
     return models
+
+
+def _check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
+    if not isinstance(model, GenericSpec):  # transformers matches the names as it loads
+        check_tensor_names(checkpoint, model)
 
 
 def _kv_dtype(settings: EngineSettings) -> torch.dtype | None:
@@ -300,13 +321,21 @@ def load_decoder(
     exchange: Exchange | None = None,
 ) -> Decoder:
     """Load a checkpoint's weights: all of them, or with an `exchange` this rank's slice."""
+    if isinstance(model, GenericSpec):
+        return load_generic_decoder(checkpoint, model, kernels, step_tokens)
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
     return Decoder(model, source, kernels, step_tokens, exchange)
 
 
-def _buckets(settings: EngineSettings, kernels: Kernels) -> Buckets | None:
+def _buckets(
+    settings: EngineSettings, kernels: Kernels, decoders: Sequence[Decoder]
+) -> Buckets | None:
     """Return the shapes for which to record CUDA graphs, or None for another back end."""
-    return Buckets.of(settings.graphs) if kernels.name == "cuda" else None
+    if kernels.name != "cuda":
+        return None
+    # Transformers' modules may read values on the host, which a graph cannot.
+    is_generic = any(isinstance(decoder.model, GenericSpec) for decoder in decoders)
+    return Buckets((), ()) if is_generic else Buckets.of(settings.graphs)
 
 
 def _step_costs(runner: Runner, local: ModelRunner) -> StepCosts:

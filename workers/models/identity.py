@@ -14,6 +14,7 @@ from ..common.protocol.hashing import CacheIdentity, WorkerIdentity
 from ..common.protocol.version import ModelVersion
 from .checkpoint import Checkpoint
 from .checkpoint.digest import digest_files, digest_value
+from .generic.spec import GenericSpec
 from .layers.rotary import LongRotary, Rotary
 from .spec import ModelSpec
 
@@ -44,6 +45,8 @@ def model_version(checkpoint: Checkpoint, model: ModelSpec) -> ModelVersion:
         isinstance(rotary, LongRotary) and model.context_tokens > rotary.short_context
         for rotary in _rotaries(model)
     )
+    if isinstance(model, GenericSpec) and model.short_context:
+        long_rope = model.context_tokens > model.short_context
     return replace(checkpoint.version, long_rope=long_rope)
 
 
@@ -61,7 +64,7 @@ def worker_identity(
         products=str(kernels.matmul_dtype),
         kv_dtype=str(kernels.cache_dtype),
         layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
-        code=CODE,
+        code=f"{CODE} through transformers" if isinstance(model, GenericSpec) else CODE,
         libraries=LIBRARIES,
         rotary=digest_value(tables)[:12],
     )

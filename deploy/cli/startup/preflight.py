@@ -6,6 +6,7 @@ from ....router.frontend.model import GeneratingModel
 from ....router.frontend.tools.formats import FORMATS
 from ....workers.building.assembly import describe_models
 from ....workers.building.footprint import Footprint
+from ....workers.models.generic.spec import how_it_runs
 from ...placement import Hardware
 from .memory import check_memory
 from .summary import ModelFormats
@@ -28,7 +29,8 @@ def _formats(model: ModelSettings) -> ModelFormats:
     front = GeneratingModel(model)  # building it checks `requests`, and needs no workers
     tool_format = next(name for name, form in FORMATS.items() if form is front.template.tool_format)
     checkpoint, spec = describe_models(model)[0]
-    return ModelFormats(Footprint.of(checkpoint, spec, model).weight_type, tool_format)
+    weight_type = Footprint.of(checkpoint, spec, model).weight_type
+    return ModelFormats(weight_type, tool_format, how_it_runs(spec))
 
 
 def _check_reservations(settings: Settings, hardware: Hardware) -> None:

@@ -14,6 +14,7 @@ class ModelFormats(NamedTuple):
 
     weight_type: str
     tool_format: str
+    implementation: str  # which way the model runs, and whether its bits depend on the batch
 
 
 def summary(
@@ -26,6 +27,7 @@ def summary(
     for model in settings.models:
         if model_workers := [worker for worker in workers if worker["model"] == model.name]:
             yield _model_line(model.name, formats[model.name], model_workers)
+            yield f"{model.name}: {formats[model.name].implementation}"
     for encoder in settings.encoders:
         if encoder.on_demand:
             yield f"{encoder.name}: starts at its first request"

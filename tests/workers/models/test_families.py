@@ -105,7 +105,7 @@ def test_a_config_alone_tells_the_weights_and_the_kv_of_a_token(name, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'; supported: llama, mistral, qwen2"),
+        ({"model_type": "mamba"}, "architecture 'mamba', which cannot run through transformers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (
             {"quantization_config": {"quant_method": "hqq"}},

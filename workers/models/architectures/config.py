@@ -82,7 +82,7 @@ class ModelConfig:
         Most configs have one set for all types.
         """
         parameters = self.get("rope_parameters", {})
-        return parameters.get(layer_type, parameters)
+        return parameters.get(layer_type, parameters) or {}
 
     def rotary(self, layer_type: str, head_size: int, partial: bool = False) -> Rotary:
         """Return the rotary embedding for a layer type.

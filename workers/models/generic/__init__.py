@@ -1,0 +1,1 @@
+"""Runs a family that has no native description through transformers' own modules."""
