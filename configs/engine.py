@@ -139,10 +139,10 @@ class EngineSettings(CheckpointSettings):
         description="This many processes, or ranks, [share one worker's model](parallelism.md). "
         "Threads, CPUs, GPUs and cache sizes then count for each rank.",
     )
-    cpu_products: Literal["float32", "bfloat16"] = Field(
-        "float32",
-        description="The CPU's matmuls use this type. `bfloat16` [trades precision for "
-        "speed](performance.md#bfloat16-matmuls).",
+    cpu_products: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto",
+        description="The CPU's matmuls round their inputs to this type. `auto` takes "
+        "[`bfloat16`](performance.md#bfloat16-matmuls) where the weights and the CPU allow it.",
     )
     batch_invariant: bool = Field(
         False,

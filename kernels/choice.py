@@ -23,6 +23,7 @@ def load_kernels(
 ) -> Kernels:
     """Return the back end that `device` names. `auto` takes a GPU if there is one.
 
+    A `cpu_products` of `auto` takes bfloat16 matmuls where the weights and the CPU allow them.
     A back end is imported only when it is chosen, because each needs tools that the others do not.
     """
     torch.set_num_threads(threads)
@@ -42,22 +43,23 @@ def load_kernels(
         return CudaKernels(weight_dtype, cache_dtype=cache_dtype, batch_invariant=batch_invariant)
     if device == "reference":
         return ReferenceKernels(cache_dtype)
-    return _cpu_kernels(weight_dtype, threads, cpu_products == "bfloat16", cache_dtype)
+    return _cpu_kernels(weight_dtype, threads, cpu_products, cache_dtype)
 
 
 def _cpu_kernels(
-    weight_dtype: torch.dtype, threads: int, round_inputs: bool, cache_dtype: torch.dtype | None
+    weight_dtype: torch.dtype, threads: int, cpu_products: str, cache_dtype: torch.dtype | None
 ) -> Kernels:
     """Return the C++ back end, or the torch reference if the C++ cannot be compiled."""
     from .cpu.backend import CpuKernels
     from .cpu.build import BuildError
 
+    round_inputs = cpu_products != "float32" and weight_dtype == torch.bfloat16
     try:
         kernels = CpuKernels(weight_dtype, threads, round_inputs, cache_dtype)
     except BuildError as error:
         logger.warning("Falling back to the slow torch reference kernels: %s", error)
         return ReferenceKernels(cache_dtype)
-    if round_inputs and not kernels.rounds_inputs:
+    if cpu_products == "bfloat16" and not kernels.rounds_inputs:
         logger.warning(
             "cpu_products is 'bfloat16', which needs bfloat16 weights and a CPU with AVX512-BF16; "
             "using float32"

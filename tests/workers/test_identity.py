@@ -27,10 +27,11 @@ def test_a_workers_identity_changes_with_what_can_change_its_kv_and_nothing_else
     assert changed(copy, threads=2, kv_cache_gb=0.02, max_step_tokens=64) == set()
     assert changed(save_tiny_model(copy, seed=1)) == {"model"}
     assert changed(block_size=32) == {"block_size", "layout"}
-    assert changed(dtype="bfloat16") == {"dtype", "kv_dtype"}
+    assert changed(dtype="bfloat16", cpu_products="float32") == {"dtype", "kv_dtype"}
     assert changed(device="reference") >= {"backend", "kernel_version", "layout"}
     rounds = CpuKernels(torch.bfloat16, 1, round_inputs=True).rounds_inputs
     assert ("products" in changed(dtype="bfloat16", cpu_products="bfloat16")) == rounds
+    assert ("products" in changed(dtype="bfloat16")) == rounds  # The default is the fast way.
 
 
 def test_the_instruction_set_is_the_one_compiled_for(monkeypatch):

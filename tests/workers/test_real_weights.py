@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from prefixserve.workers.common.protocol.requests import Beams
-from support.engines import REAL_MODEL, make_engine, make_request, run
+from support.engines import REAL_MODEL, answer, make_engine, make_request, run
 
 TOPICS = ["tides", "the Roman army", "a binary search", "bread", "why cats purr"]
 ASKS = [
@@ -19,7 +19,7 @@ EOS = 2
 
 @pytest.fixture(scope="module")
 def engine():
-    return make_engine(REAL_MODEL, kv_cache_gb=0.25)
+    return make_engine(REAL_MODEL, kv_cache_gb=0.25, cpu_products="float32")
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,22 @@ def test_greedy_tokens_equal_transformers_wherever_its_choice_is_clear(engine, o
         assert torch.tensor(ours)[clear].tolist() == best.indices[clear, 0].tolist()
         compared += int(clear.sum())
     assert compared > 0.9 * 20 * 64
+
+
+def test_the_default_is_closer_to_float32_than_transformers_in_bfloat16(oracle, chat):
+    prompt = chat(ASKS[0].format(TOPICS[0]))
+    ours = answer(make_engine(REAL_MODEL), prompt, 48, temperature=1.0, seed=1, logprobs=0)
+    tokens = torch.tensor([prompt + ours.token_ids])
+
+    def logprobs(model):
+        with torch.no_grad():
+            logits = model(tokens[:, :-1], logits_to_keep=48).logits.float()
+        return logits.log_softmax(-1).gather(-1, tokens[:, -48:, None]).flatten()
+
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.bfloat16)
+    exact = logprobs(oracle)
+    our_error = (torch.tensor([each.logprob for each in ours.logprobs]) - exact).abs().mean()
+    assert our_error < (logprobs(rounded) - exact).abs().mean()
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class Comparison:
         self.choices = [model_files(args.gguf), FLASH_ATTENTION]
         self.limits = Limits.measure(args.threads)
         self.share = partial(self.limits.share, AutoConfig.from_pretrained(args.model))
-        self.engine = plain_engine(args.model, args.threads)
+        self.engine = plain_engine(args.model, args.threads, cpu_products="float32")
         rounding = plain_engine(args.model, args.threads, cpu_products="bfloat16")
         self.rounding = rounding if rounding.runner.decoder.kernels.rounds_inputs else None
 
