@@ -175,6 +175,7 @@ class FleetControl:
         state = await self.latest()
         asleep = [part for part in state.asleep if part not in parts] if state.sleep_level else []
         await self._change(asleep=tuple(asleep))
+        self._check_loaded()
 
     async def abort(self, client_ids: Sequence[str] | None) -> int:
         """End the requests with these ids, or all requests. Return how many there were."""
@@ -222,6 +223,7 @@ class FleetControl:
                 await self._ask(workers, DiscardUpdate(uuid4().hex, weights))
                 raise
             await self._change(weights=replace(weights, digest=digests.pop()))
+            self._check_loaded()
 
     async def _change(self, **changes: Any) -> None:
         """Store a new state, and wait until every worker has reached it or a later one."""
@@ -230,6 +232,8 @@ class FleetControl:
         while any(self._is_moving(worker, state) for worker in self._governed()):
             self._progress.clear()
             await self._progress.wait()
+
+    def _check_loaded(self) -> None:
         for worker in self._governed():
             if worker.control and worker.control.error:
                 raise Unavailable(

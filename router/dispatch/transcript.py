@@ -50,12 +50,11 @@ class Transcript:
 
     @property
     def finish_reason(self) -> str:
-        """The reason that the metrics give: "length" if any answer was cut off, else "stop"."""
-        return (
-            "length"
-            if any(choice.finish_reason == "length" for choice in self._choices)
-            else "stop"
-        )
+        """The outcome that the metrics give. An answer that was cut off decides it."""
+        reasons = {choice.finish_reason for choice in self._choices}
+        if "abort" in reasons:
+            return "cancelled"
+        return "length" if "length" in reasons else "stop"
 
     def use_weights(self, worker_info: WorkerInfo) -> None:
         """Note which weights will have made the outputs that are recorded from now on."""

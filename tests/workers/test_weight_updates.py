@@ -3,13 +3,16 @@
 import shutil
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from prefixserve.deploy.llm import LLM, SamplingParams
+from prefixserve.workers.building import assembly
 from support.checkpoints import HYBRID, edited, save_tiny_model
+from support.fake_runner import FixedCosts
 
 PROMPT = list(range(5, 75))
 PARAMS = SamplingParams(max_tokens=12, seed=3, logprobs=2, ignore_eos=True)
@@ -31,6 +34,12 @@ def bits(output):
 def fresh(model, **settings):
     with make_llm(model, **settings) as llm:
         return bits(rollout(llm))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_calibration():
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +68,16 @@ def test_an_update_equals_a_fresh_engine_and_no_tier_gives_a_stale_hit(models, e
         assert (bits(rollout(llm)), llm.model_version) == (expected[0], first_version)
 
 
-def test_an_update_frees_the_old_weights(models):
+def test_an_update_and_deep_sleep_free_the_weights(models):
     with make_llm(models[0]) as llm:
         rollout(llm)
         engine = llm._local.generator.loop._engine
         old = weakref.ref(engine.runner.decoder.layers[0])
         llm.update_weights(models[1])
         assert old() is None
+        new = weakref.ref(engine.runner.decoder.layers[0])
+        llm.sleep(2)
+        assert new() is None
 
 
 def test_named_tensors_replace_only_themselves(models, expected):

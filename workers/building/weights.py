@@ -4,7 +4,6 @@ New weights are first *staged*: loaded beside the old ones, on another thread, w
 serves. All that can fail does so then. The *switch* only exchanges references.
 """
 
-import gc
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -84,6 +83,7 @@ class RankWeights:
         staged = staging.result()
         runner = self._runner
         self.checkpoint = staged.checkpoint
+        _release(runner.adapters)
         runner.decoder, runner.adapters, runner.images = staged.parts
         run_layers = partial(runner.decoder.run_layers, cache=runner.cache, memory=runner.states)
         runner.replays.use(runner.decoder, run_layers)
@@ -96,9 +96,9 @@ class RankWeights:
         self.kernels.clear_cache(runner.cache)
         if weights_too and hasattr(runner, "decoder"):
             runner.replays.release()
+            _release(runner.adapters)
             runner.adapters = runner.images = None
             del runner.decoder
-            gc.collect()
 
     def _read(self, weights: Weights | None, copies: Path) -> _Staged:
         if weights is None:
@@ -127,6 +127,12 @@ class RankWeights:
         kept = with_weights(self._original, own_copy)
         vars(kept)["version"] = version
         return _Staged(kept, parts)
+
+
+def _release(adapters: Adapters | None) -> None:
+    """Drop the cache of adapters, whose reference cycle would keep their slots in memory."""
+    if adapters:
+        del adapters.load
 
 
 class StageWeights(RankCommand):

@@ -35,6 +35,9 @@ _POLL_S = 0.002
 class ControlledWorker(Protocol):
     """What the control needs of the worker's link server."""
 
+    def unfinished_requests(self) -> list[str]:
+        """Return the ids of all its requests."""
+
     def started_requests(self) -> list[str]:
         """Return the ids of the unfinished requests that are not being held back."""
 
@@ -69,7 +72,12 @@ class WorkerControl:
 
     @property
     def status(self) -> ControlStatus:
-        return ControlStatus(self._state, self._worker_info, not self._moving, self._error)
+        error = self._error if self.has_failed else None
+        return ControlStatus(self._state, self._worker_info, not self._moving, error)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._error) and not self._moving
 
     def move_to(self, state: ControlState) -> None:
         """Start to move to a state, unless the worker knows a later one."""
@@ -111,7 +119,9 @@ class WorkerControl:
                 logger.error("This worker takes no requests until the next update: %s", error)
         self._moving = None
         self._worker.announce()
-        if not (self._state.holds_requests or self._error):
+        if self._error:
+            self._worker.give_back(self._worker.unfinished_requests(), aborted=False)
+        elif not self._state.holds_requests:
             self.open.set()
 
     async def _reach(self, state: ControlState) -> None:

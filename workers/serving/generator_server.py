@@ -116,6 +116,9 @@ class GeneratorServer(LinkServer):
             load = self._broadcast({}).load
         return not (load.running or load.waiting)
 
+    def unfinished_requests(self) -> list[str]:
+        return list(self._owners.copy())
+
     def started_requests(self) -> list[str]:
         return list(self._owners.copy().keys() - self._held - self._quarantine.waiting.keys())
 
@@ -171,7 +174,7 @@ class GeneratorServer(LinkServer):
 
     def _abort(self, router: SocketWriter, command: Abort) -> None:
         """Abort requests by their replies' ids, with or without their prefix, like "cmpl-"."""
-        ids = list(self._owners.copy())
+        ids = self.unfinished_requests()
         if command.client_ids is not None:
             wanted = set(command.client_ids)
             named = ((each, self._client_ids.get(each, "")) for each in ids)
@@ -227,6 +230,9 @@ class GeneratorServer(LinkServer):
     async def _submit(self, router: SocketWriter, request: Request) -> None:
         try:
             while not self._control.open.is_set():
+                if self._control.has_failed:  # The router sent this before it heard of that.
+                    self.give_back([request.id], aborted=False)
+                    return
                 self._held.add(request.id)
                 await self._control.open.wait()
             self._held.discard(request.id)

@@ -12,7 +12,8 @@ from transformers import (
 )
 
 from prefixserve.kernels.reference.backend import ReferenceKernels
-from support.engines import make_engine, make_request, run
+from support.engines import make_request, run
+from support.ranks import engine_on
 
 PROMPT = [5, 6, 7, 8] * 4  # It repeats, so that drafts are proposed.
 MODES = ["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
@@ -38,7 +39,7 @@ def test_each_mode_gives_what_transformers_computes_in_one_batch(tiny_model, bac
         make_request(PROMPT, 10, 0.7, logprobs_mode=mode, **SAMPLING, **details) for mode in MODES
     ]
     plain = make_request(PROMPT, 10, 0.7, seed=1, **SAMPLING)
-    *outputs, plain_output = run(make_engine(tiny_model, kernels), *requests, plain)
+    *outputs, plain_output = run(engine_on(None, tiny_model, kernels), *requests, plain)
     tokens = plain_output.deltas[0].token_ids
     ids = torch.tensor([PROMPT + tokens])
     with torch.no_grad():
