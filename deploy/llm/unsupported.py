@@ -17,6 +17,6 @@ UNSUPPORTED_METHODS = {
     "start_weight_update": _ONE_CALL,
     "finish_weight_update": _ONE_CALL,
     "start_draft_weight_update": "a draft model keeps the weights that it loaded",
-    "get_weight_version": "model_version names the weights",
-    "update_weight_version": "model_version follows from the weights",
+    "get_weight_version": "each output names the weights that gave it",
+    "update_weight_version": "give update_weights a weight_version",
 }
