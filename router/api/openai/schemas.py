@@ -52,7 +52,7 @@ class TextLogprobs(BaseModel):
 class RankedLogprob(BaseModel):
     logprob: float
     rank: int | None = Field(
-        description="This is null for a token outside the requested alternatives."
+        description="The token's place among all tokens, from 1."
     )
     decoded_token: str
 
