@@ -21,6 +21,11 @@ class ImageSettings(Section):
     max_pixels: PositiveInt = Field(
         2**26, le=2**26, description="An image's width times its height is at most this."
     )
+    max_tokens: PositiveInt | None = Field(
+        None,
+        description="Where a model's images vary in size, each is shrunk to at most this many "
+        "tokens. By default only the model's own limit applies.",
+    )
     max_decoding_mb: PositiveInt = Field(
         512, description="Decoding an image may take this many MiB, as predicted from its header."
     )

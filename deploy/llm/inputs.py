@@ -1,14 +1,13 @@
 """Converts vLLM's prompts, messages and parameters to the front end's."""
 
-import base64
 from collections.abc import Mapping, Sequence
-from io import BytesIO
 from numbers import Integral
 from typing import Any, TypeVar
 
 from ...router.frontend.options.unsupported import NO_IMAGE_OPTIONS, unsupported_fields
 from ...router.frontend.options.validation import shown
 from ...workers.common.protocol.errors import InvalidRequest
+from .images import data_url
 from .params import PromptType, SamplingParams
 
 Item = TypeVar("Item")
@@ -22,6 +21,9 @@ _WITHOUT_EFFECT = {
     "stream_interval",
     *unsupported_fields(SamplingParams),  # A value that asks for something has been refused.
 }
+# An image is known by its content, so `multi_modal_uuids` changes nothing.
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
+_PROMPT_KEYS |= {"multi_modal_data", "multi_modal_uuids"}
 _OF_TOKENIZER = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 # These have other names or forms in the front end's options.
 _TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
@@ -44,13 +46,15 @@ def for_each(name: str, given: Item | Sequence[Item], count: int) -> list[Item]:
     return list(given)
 
 
-def content_of(prompt: Any) -> str | list[int]:
+def content_of(prompt: Any, takes_images: bool = False) -> str | list[int]:
     """Return a prompt's text or token ids."""
     if isinstance(prompt, Mapping):
-        if unknown := sorted({*prompt} - {"prompt", "prompt_token_ids", "cache_salt", "type"}):
+        if prompt.get("multi_modal_data") and not takes_images:
+            raise InvalidRequest("A prompt has multi_modal_data, which only generate takes.")
+        if unknown := sorted({*prompt} - _PROMPT_KEYS):
             raise InvalidRequest(
                 f"A prompt has the key {unknown[0]!r}; it takes prompt or prompt_token_ids, and "
-                "cache_salt. For images, use chat."
+                "multi_modal_data and cache_salt."
             )
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
     if isinstance(prompt, str):
@@ -76,9 +80,7 @@ def with_image_urls(message: Any) -> Any:
 def _as_url_part(part: Any) -> Any:
     if not isinstance(part, Mapping) or "image_pil" not in part:
         return part
-    file = BytesIO()
-    part["image_pil"].convert("RGBA").save(file, "PNG", compress_level=1)
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    url = data_url(part["image_pil"], "image_pil")
     return {"type": "image_url", "image_url": {"url": url}}
 
 

@@ -37,20 +37,10 @@ _PARTS_OF_A_MATRIX = (
 # Tensors that may stay unread: scales for quantising activations and KV, which each back end does
 # in its own way, Transformer Engine's training state, and the rotary tables that old checkpoints
 # saved.
-_NEVER_NEEDED = re.compile(
+NEVER_NEEDED = re.compile(
     r"[._](input|input_global|output|activation|[qkv]|kv|prob)_(scale|zero_point)$"
     r"|_proj\.[kv]_bias$|_quantizer\._amax$|\._extra_state$"
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
-)
-_VISION_LAYER_MODULES = (
-    "layer_norm1",
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.out_proj",
-    "layer_norm2",
-    "mlp.fc1",
-    "mlp.fc2",
 )
 _SHOWN_NAMES = 3  # how many names an error message lists
 
@@ -65,29 +55,6 @@ def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
     else:
         missing, unread = _match_safetensors(tensor_names(checkpoint), model)
     refuse_mismatch(checkpoint, missing, unread)
-
-
-def check_vision_tensor_names(checkpoint: Checkpoint) -> None:
-    """Refuse a checkpoint whose tensors are not those that its vision tower reads.
-
-    Only Idefics3's tower, which SmolVLM uses, is ever loaded, so any other model passes. The names
-    are listed here because importing the tower from transformers takes seconds.
-    """
-    if checkpoint.config.model_type != "idefics3":
-        return
-    tower = "model.vision_model"
-    layer_count = checkpoint.config.vision_config.num_hidden_layers
-    layers = tuple(f"{tower}.encoder.layers.{index}." for index in range(layer_count))
-    modules = [f"{tower}.embeddings.patch_embedding", f"{tower}.post_layernorm"]
-    modules += [layer + module for layer in layers for module in _VISION_LAYER_MODULES]
-    read = {f"{module}.{part}" for module in modules for part in ("weight", "bias")}
-    read.add(f"{tower}.embeddings.position_embedding.weight")
-    read.add("model.connector.modality_projection.proj.weight")
-    stored = tensor_names(checkpoint)
-    unread = [
-        name for name in stored - read if name.startswith(layers) and not _NEVER_NEEDED.search(name)
-    ]
-    refuse_mismatch(checkpoint, read - stored, unread)
 
 
 def refuse_mismatch(
@@ -149,7 +116,7 @@ def _match_safetensors(stored: set[str], model: ModelSpec) -> tuple[list[str], l
         module, _, part = name.rpartition(".")
         if name in read or (module in known_matrices and part in _PARTS_OF_A_MATRIX):
             return False
-        if name.startswith(spare) or _NEVER_NEEDED.search(name):
+        if name.startswith(spare) or NEVER_NEEDED.search(name):
             return False
         return name.startswith(layers)
 

@@ -1,9 +1,10 @@
 """Encodes the images that a prefix cache hit does not cover, and holds them until they are fed."""
 
 from collections import OrderedDict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -16,10 +17,12 @@ from ...kernels.interface import Kernels
 from ..common.protocol.errors import InvalidRequest
 from ..common.protocol.requests import Media, Request
 from ..engine.step import ImageKey, ImageRows
-from ..models.checkpoint import Checkpoint
+from ..models.checkpoint import Checkpoint, VisionFiles
+from ..models.spec import ModelSpec
+from ..models.vision.pausing import in_pieces
 
 if TYPE_CHECKING:
-    from ..models.vision.idefics3 import VisionTower
+    from ..models.vision.tower import Tower
 
 _RESIZING_POLL_S = 0.005
 
@@ -42,16 +45,11 @@ class HeldFeatures:
     def clear_cache(self) -> None:
         """Forget the features that no request holds. Only an `ImageEncoder` keeps any."""
 
-    def overwrite(self, rows: ImageRows, embeddings: Tensor) -> None:
-        """Replace the embeddings of a chunk's image tokens with features that a request holds."""
-        features = self.held[rows.image][rows.first : rows.first + len(rows.offsets)]
-        embeddings[torch.tensor(rows.offsets)] = features.to(embeddings.device)
-
 
 class ImageEncoder(HeldFeatures):
     """Runs the vision tower. It caches recent features, for hits that end inside an image."""
 
-    def __init__(self, tower: "VisionTower", cache_bytes: int) -> None:
+    def __init__(self, tower: "Tower", cache_bytes: int) -> None:
         super().__init__()
         self.tower = tower
         self._recent: OrderedDict[ImageKey, Tensor] = OrderedDict()
@@ -78,15 +76,18 @@ class ImageEncoder(HeldFeatures):
             if image.features is None:
                 parts = []
                 for tile in (yield from self._tiles(image)):
-                    parts.append((yield from self.tower.encode(tile)))
+                    parts.append((yield from in_pieces(partial(self._features, tile))))
                 image.features = self.held.setdefault(image.key, torch.cat(parts))
                 self._remember(image.key, image.features)
 
-    def _tiles(self, image: _Image) -> Generator[None, None, np.ndarray]:
+    def _features(self, tile: np.ndarray) -> Tensor:
+        return self.tower(tile).cpu()
+
+    def _tiles(self, image: _Image) -> Generator[None, None, Sequence[np.ndarray]]:
         """Decode and resize an image on another thread, yielding until its tiles are ready."""
         rows = len(image.positions)
         tower = self.tower
-        resizing = self._resizer.submit(tower.tiles, image.media.data, rows > tower.tile_tokens)
+        resizing = self._resizer.submit(tower.tiles, image.media)
         try:
             while not wait([resizing], _RESIZING_POLL_S).done:
                 yield
@@ -94,7 +95,7 @@ class ImageEncoder(HeldFeatures):
             resizing.cancel()
         if error := resizing.exception():  # a damaged file can raise any kind of exception
             raise InvalidRequest(f"Image {image.number} cannot be decoded: {error}.", "messages")
-        needed = len(resizing.result()) * tower.tile_tokens
+        needed = sum(map(tower.tile_tokens, resizing.result()))
         if needed != rows:
             raise InvalidRequest(
                 f"Image {image.number} needs {needed} image tokens, but the prompt has {rows}.",
@@ -113,7 +114,7 @@ class ImageEncoder(HeldFeatures):
 class RequestImages:
     """The `ImageFeatures` of one request. Any thread may create it for the engine's to use."""
 
-    def __init__(self, encoder: ImageEncoder, request: Request) -> None:
+    def __init__(self, encoder: ImageEncoder, request: Request, step_tokens: int) -> None:
         self._encoder = encoder
         self._images: list[_Image] = []
         prompt = np.asarray(request.prompt)
@@ -124,7 +125,13 @@ class RequestImages:
             # and the first of them releases the features.
             if not len(offsets) or end >= len(prompt):
                 raise InvalidRequest(f"Image {number} has no place in the prompt.", "messages")
-            key = ImageKey(request.salt, media.digest, len(offsets))
+            if media.two_way and media.length > step_tokens:
+                raise InvalidRequest(
+                    f"Image {number} has {media.length} tokens, which this model must read in one "
+                    f"step, but the server's max_step_tokens is {step_tokens}.",
+                    "messages",
+                )
+            key = ImageKey(request.salt, media.digest, len(offsets), media.grid)
             self._images.append(_Image(number, media, offsets + media.offset, key))
         self._missing: list[_Image] = []
         self._work: Iterator[None] | None = None
@@ -164,12 +171,27 @@ class RequestImages:
         return tuple(image_rows)
 
 
+def with_images(checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings) -> ModelSpec:
+    """Check the vision tower's tensors, and return the decoder as its images need it."""
+    is_native = type(model) is ModelSpec  # one that runs through transformers takes only text
+    if not (is_native and _serves_images(checkpoint, settings)):
+        return model
+    from ..models.vision import loading  # its imports take seconds
+
+    return loading.with_images(checkpoint, model)
+
+
 def load_image_encoder(
     checkpoint: Checkpoint, kernels: Kernels, settings: EngineSettings
 ) -> ImageEncoder | None:
     """Load the vision tower, unless the model has none or images are turned off."""
-    if checkpoint.config.model_type != "idefics3" or not settings.images.max_count:
+    if not _serves_images(checkpoint, settings):
         return None
-    from ..models.vision.idefics3 import VisionTower  # its imports take seconds
+    from ..models.vision.loading import load_tower
 
-    return ImageEncoder(VisionTower(checkpoint, kernels), settings.images.feature_cache_mb << 20)
+    tower = load_tower(checkpoint, kernels)
+    return None if tower is None else ImageEncoder(tower, settings.images.feature_cache_mb << 20)
+
+
+def _serves_images(checkpoint: Checkpoint, settings: EngineSettings) -> bool:
+    return settings.images.max_count > 0 and isinstance(checkpoint.vision, VisionFiles)

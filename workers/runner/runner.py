@@ -16,6 +16,7 @@ from ..engine.step import MAX_STEP_DRAFTS, Constraints, PromptLogprobsRequest, S
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights
 from .adapters import Adapters
+from .image_inputs import ImageInputs
 from .images import HeldFeatures, ImageEncoder, RequestImages
 from .inputs import Inputs
 from .recurrent import copy_last_states, state_chunks
@@ -79,6 +80,9 @@ class ModelRunner:
         )
         self.sampler = Sampler(kernels, capacity.sequences, logit_rows, vocabulary)
         self.inputs = Inputs(capacity, kernels.device)
+        self._image_inputs = None
+        if images and decoder.model.image_use:
+            self._image_inputs = ImageInputs(decoder, self.inputs, images)
         run_layers = partial(decoder.run_layers, cache=self.cache, memory=self.states)
         self.replays = Replays(decoder, self.inputs, run_layers, capacity, buckets)
 
@@ -89,9 +93,9 @@ class ModelRunner:
                 raise InvalidRequest("This model serves no LoRA adapters.", "model")
             adapter = self.adapters.load(request.adapter)
         if request.media:
-            if not isinstance(self.images, ImageEncoder):
+            if not (self._image_inputs and isinstance(self.images, ImageEncoder)):
                 raise InvalidRequest("This model takes no images.", "messages")
-            images = RequestImages(self.images, request)
+            images = RequestImages(self.images, request, self.capacity.step_tokens)
         return RequestResources(adapter, images)
 
     def resident_adapters(self) -> frozenset[bytes]:
@@ -139,6 +143,8 @@ class ModelRunner:
             staging.write("rows", _sampled_rows(step, chunk_starts))
         if step.copies:
             staging.write("copies", list(chain.from_iterable(step.copies)))
+        if self._image_inputs:
+            self._image_inputs.stage(step, starts)
         staging.upload()
 
         if decodes.carried:
@@ -148,10 +154,8 @@ class ModelRunner:
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
         decoder.embed(batch.tokens)
-        if self.images:
-            for chunk, start in zip(query_chunks, chunk_starts, strict=False):
-                for rows in chunk.images:
-                    self.images.overwrite(rows, decoder.residual[start:])
+        if self._image_inputs:
+            self._image_inputs.write_features()
         run_layers()
         if self.states:
             copy_last_states(state_chunks(decodes, query_chunks), starts, self.states.slots)

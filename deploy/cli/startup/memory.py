@@ -67,7 +67,7 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
         copies_per_slot = ON_HOST_PER_SLOT + 1 if on_cpu else ON_HOST_PER_SLOT
         adapters = lora.max_resident * copies_per_slot
         parts["`lora`"] = adapters * lora.max_rank * sum(sizes) * dtype.itemsize
-    if on_cpu and target.raw_config.get("model_type") == "idefics3":
+    if on_cpu and spec.image_use:
         parts["`images.feature_cache_mb`"] = model.images.feature_cache_mb * 2**20
     return parts
 

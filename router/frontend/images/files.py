@@ -9,7 +9,7 @@ from PIL.Image import DecompressionBombError
 
 from ....configs.images import ImageSettings
 from ....workers.common.executors import IMAGE_EXECUTOR, raise_if_cancelled
-from ....workers.common.images import TooComplex, read_header
+from ....workers.common.images import TooComplex, UnsupportedPixels, read_header
 from ....workers.common.protocol.errors import InvalidRequest
 from ..conversation import ImageUrl
 from ..options.validation import check_count, shown
@@ -59,13 +59,20 @@ class ImageReader:
             width, height, decoding_bytes = read_header(data)
         except TooComplex as error:
             raise InvalidRequest(f"{field} is too costly to read: {error}.", field) from None
+        except UnsupportedPixels as error:
+            raise InvalidRequest(
+                f"{field} cannot be read: {error}. Send it with 8 or 16 bits for each colour.",
+                field,
+            ) from None
         except DecompressionBombError:
             raise InvalidRequest(
                 f"{field} has far more than the {max_pixels} pixels that this server allows.", field
             ) from None
         except Exception:  # Pillow can raise anything for a damaged file
             raise InvalidRequest(
-                f"{field} is not a PNG, JPEG or WebP image, or its header is damaged.", field
+                f"{field} is not a PNG, JPEG, WebP, GIF, BMP or TIFF image, or its header is "
+                "damaged.",
+                field,
             ) from None
         check_count(field, width * height, max_pixels, "pixels")
         check_count(field, max(width, height), _LONGEST_EDGE, "pixels along one edge")

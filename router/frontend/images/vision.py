@@ -1,78 +1,110 @@
-"""Places a chat's images among its tokens, as the processor of Idefics3 and SmolVLM does."""
+"""Places a prompt's images among its tokens."""
 
+import re
+import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from hashlib import sha256
 from typing import Any, Self
 
-from transformers import AutoProcessor
-
 from ....configs.images import ImageSettings
+from ....workers.common.control_tokens import MARK
 from ....workers.common.protocol.errors import InvalidRequest
 from ....workers.common.protocol.requests import Media
-from ....workers.models.checkpoint import Checkpoint
+from ....workers.models.checkpoint import Checkpoint, VisionFiles
 from ..conversation import IMAGE_MARK
 from .files import ImageFile, ImageReader
+from .layouts import LAYOUTS, Placement
+
+PromptWithImages = tuple[list[int], tuple[Media, ...]]
 
 
 class Vision:
     """The router's side of a vision model: it reads images and expands their placeholders."""
 
-    def __init__(self, processor: Any, settings: ImageSettings) -> None:
+    def __init__(self, files: VisionFiles, tokenizer: Any, settings: ImageSettings) -> None:
         self.reader = ImageReader(settings)
-        self.chat_template: str | None = processor.chat_template
-        self._processor = processor
-        self._tokens_of_grid = cache(self._tokenize_grid)
+        self.chat_template = files.chat_template
+        self._layout = layout = LAYOUTS[files.family](files, tokenizer)
+        self._max_tokens = settings.max_tokens
+        # A control token that follows `MARK` was typed by a client, and stays text.
+        self._placeholder = re.compile(f"(?<!{MARK}){re.escape(layout.placeholder)}")
+        self._image_token = re.compile(f"(?<!{MARK}){re.escape(layout.image_token)}")
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, settings: ImageSettings) -> Self | None:
         """Returns None for a checkpoint that has no supported vision tower."""
-        if checkpoint.raw_config.get("model_type") != "idefics3":
-            return None
-        processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        return cls(processor, settings)
+        files = checkpoint.vision
+        return (
+            cls(files, checkpoint.tokenizer, settings) if isinstance(files, VisionFiles) else None
+        )
 
     def prompt(
-        self, text: str, files: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
-    ) -> tuple[list[int], tuple[Media, ...]]:
-        """Tokenizes `text`, expanding each image's placeholder. Returns the tokens and the images.
+        self,
+        text: str,
+        files: Sequence[ImageFile],
+        tokenize: Callable[[str], list[int]],
+        field: str = "messages",
+    ) -> PromptWithImages:
+        """Tokenizes `text`, which has a placeholder for each file, and expands those."""
+        text = self._placeholder.sub(lambda _: self._layout.framed, text.replace(IMAGE_MARK, ""))
+        self._check_count(len(self._image_token.findall(text)), files, field)
+        return self._expand(tokenize(text), files, field)
 
-        In `text`, `IMAGE_MARK` follows the image token of each real image. An image token without
-        the mark takes no image.
-        """
-        image_token, image_id = self._processor.image_token, self._processor.image_token_id
-        marked = [rest.startswith(IMAGE_MARK) for rest in text.split(image_token)[1:]]
-        if sum(marked) != len(files):
+    def prompt_of_ids(
+        self, tokens: Sequence[int], files: Sequence[ImageFile], field: str
+    ) -> PromptWithImages:
+        """Expands the placeholders in a prompt of token ids, which has one for each file."""
+        tokenizer = self._layout.tokenizer
+        placeholder = tokenizer.convert_tokens_to_ids(self._layout.placeholder)
+        framed = tokenizer.backend_tokenizer.encode(self._layout.framed, add_special_tokens=False)
+        tokens = [
+            each for token in tokens for each in (framed.ids if token == placeholder else [token])
+        ]
+        self._check_count(tokens.count(self._layout.image_id), files, field)
+        return self._expand(tokens, files, field)
+
+    def _check_count(self, placeholders: int, files: Sequence[ImageFile], field: str) -> None:
+        if placeholders != len(files):
             raise InvalidRequest(
-                f"messages has {len(files)} images, but the model's chat template placed "
-                f"{sum(marked)}.",
-                "messages",
+                f"{field} has {len(files)} images, but the prompt has {placeholders} places for "
+                f"them. The prompt, or the chat template, needs one {self._layout.placeholder} for "
+                "each.",
+                field,
             )
-        unexpanded = tokenize(text.replace(IMAGE_MARK, ""))
+
+    def _expand(
+        self, unexpanded: list[int], files: Sequence[ImageFile], field: str
+    ) -> PromptWithImages:
+        image_id = self._layout.image_id
         positions = [position for position, token in enumerate(unexpanded) if token == image_id]
-        # Match tokens to marks from the end, since truncation may have removed the start.
-        from_end = zip(reversed(positions), reversed(marked), strict=False)
-        positions = sorted(position for position, is_marked in from_end if is_marked)
+        # Match tokens to files from the end, since truncation may have removed the start.
+        dropped = len(files) - len(positions)
         tokens: list[int] = []
         media = []
         done = 0
-        for position, file in zip(positions, files[len(files) - len(positions) :], strict=True):
-            image_tokens = self._tokens(file)
-            first = image_tokens.index(image_id)
-            end = len(image_tokens) - image_tokens[::-1].index(image_id)
+        for index, position in enumerate(positions, dropped):
+            placement = self._place(files[index], index + 1, field)
             tokens += unexpanded[done:position]
-            media.append(Media(file.digest, len(tokens) + first, end - first, file.data))
-            tokens += image_tokens
+            media.append(self._media(files[index], placement, len(tokens)))
+            tokens += placement.tokens
             done = position + 1
         return tokens + unexpanded[done:], tuple(media)
 
-    def _tokens(self, file: ImageFile) -> list[int]:
-        """Returns the tokens that stand for an image, which depend on its grid of tiles."""
-        options = {"do_image_splitting": False} if file.low_detail else {}
-        count = self._processor.image_processor.get_number_of_image_patches
-        _, rows, columns = count(file.height, file.width, options)
-        return self._tokens_of_grid(rows, columns)
+    def _place(self, file: ImageFile, number: int, field: str) -> Placement:
+        budgets = [self._max_tokens, self._layout.low_detail_tokens if file.low_detail else None]
+        try:
+            return self._layout.place(
+                file.width, file.height, min(filter(None, budgets), default=None)
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"Image {number} {error}.", field) from None
 
-    def _tokenize_grid(self, rows: int, columns: int) -> list[int]:
-        text = self._processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        tokenizer = self._processor.tokenizer.backend_tokenizer
-        return tokenizer.encode(text, add_special_tokens=False).ids
+    def _media(self, file: ImageFile, placement: Placement, start: int) -> Media:
+        """Describes the span from an image's first image token to its last."""
+        tokens, grid, rotary_shift, two_way = placement
+        first = tokens.index(self._layout.image_id)
+        end = len(tokens) - tokens[::-1].index(self._layout.image_id)
+        digest = file.digest
+        if any(grid):  # two grids of one file could have equal numbers of tokens
+            digest = sha256(digest + struct.pack("<II", *grid)).digest()
+        return Media(digest, start + first, end - first, file.data, grid, rotary_shift, two_way)

@@ -19,7 +19,8 @@ from PIL import Image, ImageOps
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from prefixserve.workers.common.images import read_header
-from prefixserve.workers.models.vision.idefics3 import pixel_values, tiles_of
+from prefixserve.workers.models.vision.tower import pixel_values
+from prefixserve.workers.models.vision.towers.idefics3 import tiles_of
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.measure import print_table

@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoders.recipe import EncoderConfig, read_recipe
-from prefixserve.workers.models.tensor_names import check_vision_tensor_names
+from prefixserve.workers.models.vision.loading import with_images
 from support.decoder_encoders import save_embedding_gemma, save_qwen3_reranker
 from support.encoders import edit_json
 
@@ -39,6 +40,10 @@ def assert_check_and_load_refuse(folder, hub, message):
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
     with pytest.raises(ModelError, match=message):
         read_recipe(Checkpoint.open(str(folder)))
+
+
+def check_vision_tensor_names(checkpoint):
+    with_images(checkpoint, describe(checkpoint))
 
 
 def test_every_tensor_that_transformers_saves_for_a_tower_is_needed(tiny_vision_model, tmp_path):

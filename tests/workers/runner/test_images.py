@@ -49,7 +49,7 @@ def start(tiny_vision_model):
         images = {"feature_cache_mb": feature_cache_mb}
         made = make_engine(tiny_vision_model, images=images, **settings)
         made.tiles = 0
-        made.runner.images.tower.tower.embeddings.register_forward_hook(
+        made.runner.images.tower.vision.embeddings.register_forward_hook(
             lambda *_: setattr(made, "tiles", made.tiles + 1)
         )
         return made

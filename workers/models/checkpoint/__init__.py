@@ -31,6 +31,7 @@ from .files import (
 from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
 from .tokenizer import load_tokenizer
+from .vision import NoVision, VisionFiles, read_vision
 from .watch import FileWatch
 
 # transformers imports torch, and the gguf package is slow to import and seldom needed. So each
@@ -40,10 +41,10 @@ if TYPE_CHECKING:
 
     from .gguf.file import GgufFile
 
-__all__ = ["Checkpoint", "GgufCheckpoint", "ModelError", "read_json"]
+__all__ = ["Checkpoint", "GgufCheckpoint", "ModelError", "NoVision", "VisionFiles", "read_json"]
 
 # These model types ship their own code, which is the same as that of a type in transformers.
-_MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+_MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,11 @@ class Checkpoint:
         return load_tokenizer(self.name, self.folder)
 
     @cached_property
+    def vision(self) -> VisionFiles | NoVision:
+        """What the model needs for images, or else why it takes none."""
+        return read_vision(self)
+
+    @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
         """The ids that end a generation: the tokenizer's first, then the generation config's."""
         listed = self.generation_config.eos_token_id
@@ -203,23 +209,29 @@ class GgufCheckpoint(Checkpoint):
     """A GGUF file, whose metadata gives the config, the tokenizer and the chat template."""
 
     file: "GgufFile" = field(kw_only=True)
+    projector: "GgufFile | None" = field(default=None, kw_only=True)  # the `mmproj` file
 
     @classmethod
     def open(cls, model: str, revision: str | None = None, *, weights: bool = True) -> Self:
         """Open a local file, given any one of its splits, or `REPO:TYPE` on the hub."""
         from .gguf.file import GgufFile, GgufSplit, split_names
-        from .gguf.hub import fetch
+        from .gguf.hub import fetch, fetch_projector
+        from .gguf.projector import projector_beside
 
         path = Path(expanduser(model))
         if path.is_file() or ":" not in model:
             paths = [path.with_name(name) for name in split_names(path.name)]
             watch = FileWatch(paths)
             file = GgufFile([GgufSplit.at(split_path) for split_path in paths])
-            return cls(model, path.parent, watch=watch, file=file)
+            projector = projector_beside(path, file)
+            return cls(model, path.parent, watch=watch, file=file, projector=projector)
         repo, _, tag = model.partition(":")
         commit, splits = fetch(repo, tag, revision, weights)
         watch = FileWatch(Path(split.name) for split in splits)
-        return cls(model, Path(splits[0].name).parent, commit, watch=watch, file=GgufFile(splits))
+        folder = Path(splits[0].name).parent
+        file = GgufFile(splits)
+        projector = fetch_projector(repo, commit, weights)
+        return cls(model, folder, commit, watch=watch, file=file, projector=projector)
 
     @cached_property
     def frontend_version(self) -> FrontendVersion:
@@ -227,7 +239,15 @@ class GgufCheckpoint(Checkpoint):
         metadata = self.file.metadata
         tokenizer = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
         config = {key: value for key, value in metadata.items() if key not in tokenizer}
+        if self.projector:
+            config["mmproj"] = self.projector.metadata
         return FrontendVersion(digest_value([config, self.overrides]), digest_value(tokenizer))
+
+    @cached_property
+    def vision(self) -> VisionFiles | NoVision:
+        from .gguf.projector import read_projector
+
+        return read_projector(self)
 
     @cached_property
     def quantisation(self) -> None:
@@ -266,7 +286,7 @@ class GgufCheckpoint(Checkpoint):
         return []
 
     def _all_weight_files(self) -> list[Path]:
-        return self.weight_files
+        return self.weight_files + ([Path(self.projector.name)] if self.projector else [])
 
     def _stored_config(self) -> dict:
         from .gguf.families import read_config

@@ -35,6 +35,8 @@ def _rgb_channel(image: Image.Image, index: int) -> Image.Image:
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if strip.mode == "I;16B":
+            strip = Image.fromarray(np.asarray(strip).astype(np.uint16))
         if strip.mode == "I;16":  # converting would clip it to white
             strip = strip.point(lambda value: value / 257 + 0.5).convert("L")
         colours = np.asarray(convert_to_rgb(strip, return_numpy=True))

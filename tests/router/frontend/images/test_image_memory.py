@@ -16,7 +16,8 @@ from prefixserve.router.frontend.conversation import ImageUrl
 from prefixserve.router.frontend.images.files import ImageReader
 from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.models.vision import pixels
-from prefixserve.workers.models.vision.idefics3 import pixel_values, tiles_of
+from prefixserve.workers.models.vision.tower import pixel_values
+from prefixserve.workers.models.vision.towers.idefics3 import tiles_of
 from support.images import encoded, image_part, noise
 
 PROCESSOR = Idefics3ImageProcessorPil(

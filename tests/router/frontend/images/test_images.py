@@ -100,6 +100,12 @@ FILES = {
     "transparent grey png": encoded(noise(channels=2)),
     "palette png with a transparent colour": encoded(A.quantize(4), transparency=1),
     "one-bit png": encoded(A.convert("1")),
+    "animated gif": encoded(A, "GIF", save_all=True, append_images=[noise(5)]),
+    "transparent gif": encoded(A.quantize(4), "GIF", transparency=1),
+    "bmp": encoded(A, "BMP"),
+    "tiff of two pages": encoded(A, "TIFF", save_all=True, append_images=[B]),
+    "turned lzw tiff": encoded(B, "TIFF", compression="tiff_lzw", exif=exif(6)),
+    "cmyk tiff": encoded(A.convert("CMYK"), "TIFF", compression="tiff_adobe_deflate"),
     "turned png": encoded(B, exif=exif(6)),
     "turned webp": encoded(B, "WEBP", exif=exif(8)),
     **{f"jpeg in orientation {n}": encoded(B, "JPEG", exif=exif(n)) for n in range(2, 10)},
@@ -119,8 +125,10 @@ def test_each_kind_of_file_is_seen_as_transformers_sees_it(server, oracle, name)
 def test_sixteen_bits_of_grey_are_scaled_and_damaged_exif_is_passed_over(server, oracle):
     grey = noise(channels=1)
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    messages = [turn(encoded(deep), encoded(B, exif=b"Exif\0\0nonsense"), "?")]
-    assert_matches(chat(server, *messages), oracle, messages, [grey, B])
+    big_endian = Image.fromarray(np.asarray(deep).astype(">u2"))
+    files = [encoded(deep), encoded(big_endian, "TIFF"), encoded(B, exif=b"Exif\0\0nonsense")]
+    messages = [turn(*files, "?")]
+    assert_matches(chat(server, *messages), oracle, messages, [grey, grey, B])
 
 
 def test_low_detail_is_one_tile(server, oracle):
@@ -182,7 +190,8 @@ BAD = {
     "100400 pixels, but this server allows at most 100000": [png_claiming(400, 251)],
     "far more than the 100000 pixels": [png_claiming(60_000, 60_000)],
     "70000 pixels along one edge": [png_claiming(70_000, 1)],
-    r"content\[1\].image_url is not a PNG, JPEG or WebP": [A, encoded(A, "GIF")],
+    r"content\[1\].image_url is not a PNG, JPEG, WebP, GIF": [A, encoded(A, "PPM")],
+    "its pixels are floats": [encoded(A.convert("F"), "TIFF")],
     "header is damaged": [encoded(A)[:20]],
     "is not a PNG": [b""],
     "not valid base64": ["data:image/png;base64,é*"],

@@ -19,7 +19,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..files import ModelError, first_line
 from ..hub import explained_failures
-from .file import SPLIT, GgufSplit, split_names
+from .file import SPLIT, GgufFile, GgufSplit, split_names
+from .projector import best_first
 
 _FAILURES = (OSError, ValueError, HTTPError, RevisionResolutionError)
 
@@ -35,19 +36,37 @@ def fetch(repo: str, tag: str, revision: str | None, weights: bool) -> tuple[str
         return commit, [_open_split(repo, commit, name, weights) for name in names]
 
 
+def fetch_projector(repo: str, commit: str, weights: bool) -> GgufFile | None:
+    """Return the repository's `mmproj` file, if it has one."""
+    with explained_failures(f"model {repo!r} has an mmproj file that is not cached"):
+        names = best_first(_file_names(repo, commit))
+        return GgufFile([_open_split(repo, commit, names[0], weights)]) if names else None
+
+
+def _file_names(repo: str, commit: str) -> list[str]:
+    """Return the repository's files, or only the cached ones if the hub is out of reach."""
+    try:
+        return HfApi().list_repo_files(repo, revision=commit)
+    except _FAILURES:
+        with suppress(*_FAILURES):
+            return _cached_names(repo, commit)
+        raise
+
+
 def _find_file(repo: str, tag: str, commit: str) -> str:
     """Return the name of the file that `tag` means."""
     try:
         names = HfApi().list_repo_files(repo, revision=commit)
     except _FAILURES:  # the hub is out of reach, so look in the cache
         with suppress(*_FAILURES):
-            cached = snapshot_download(
-                repo, revision=commit, allow_patterns=[], local_files_only=True
-            )
-            paths = Path(cached).rglob("*.gguf")
-            return _choose_file(repo, tag, [path.relative_to(cached).as_posix() for path in paths])
+            return _choose_file(repo, tag, _cached_names(repo, commit))
         raise
     return _choose_file(repo, tag, names)
+
+
+def _cached_names(repo: str, commit: str) -> list[str]:
+    cached = snapshot_download(repo, revision=commit, allow_patterns=[], local_files_only=True)
+    return [path.relative_to(cached).as_posix() for path in Path(cached).rglob("*.gguf")]
 
 
 def _choose_file(repo: str, tag: str, names: list[str]) -> str:

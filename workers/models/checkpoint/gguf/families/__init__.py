@@ -16,6 +16,7 @@ FAMILIES: dict[str, Callable[[Metadata], Config]] = {
     "llama": dense.llama,
     "mistral3": dense.mistral3,
     "qwen2": partial(dense.qwen, model_type="qwen2"),
+    "qwen2vl": partial(dense.qwen, model_type="qwen2"),
     "qwen3": partial(dense.qwen, model_type="qwen3"),
     "qwen3vl": partial(dense.qwen, model_type="qwen3"),
     "phi3": dense.phi3,

@@ -1,0 +1,1 @@
+"""A file for each family of vision towers. Each defines `FamilyTower`, a subclass of `Tower`."""
