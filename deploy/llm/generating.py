@@ -20,6 +20,7 @@ from ...workers.common.protocol.version import ModelVersion
 from ...workers.parallel.group import Leader
 from ...workers.serving.commands import ResetCache
 from ...workers.serving.in_process import InProcessGenerator
+from .images import image_urls_of
 from .inputs import content_of, salt_of
 from .params import LoRARequest, SamplingParams
 from .weights import LocalWeights
@@ -115,11 +116,12 @@ class LocalModel:
 async def start_completion(
     front: GeneratingModel, prompt: Any, fields: dict[str, Any]
 ) -> Generation:
-    content = content_of(prompt)
+    content = content_of(prompt, takes_images=True)
     options = validated(Options, salt_of(prompt) | fields)
-    return await front.complete(
-        [content], options, Caller(names=_OPTION_NAMES, reports_details=True)
-    )
+    caller = Caller(names=_OPTION_NAMES, reports_details=True)
+    if urls := image_urls_of(prompt):
+        return await front.complete_with_images(content, urls, options, caller)
+    return await front.complete([content], options, caller)
 
 
 async def start_chat(

@@ -17,7 +17,7 @@ from ...workers.common.control_tokens import unmarked
 from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_if_cancelled
 from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.common.protocol.requests import Adapter, Media, Request
-from ...workers.models.checkpoint import Checkpoint
+from ...workers.models.checkpoint import Checkpoint, NoVision
 from .attachments import read_images
 from .conversation import Conversation, ImageUrl, Message
 from .fingerprint import fingerprint, generation_settings_digest
@@ -67,9 +67,8 @@ class GeneratingModel:
         self._max_images = model.images.max_count if self.vision else 0
         pretrained = checkpoint.tokenizer
         self._why_no_images = ""
-        if checkpoint.raw_config.get("vision_config"):
-            kind = checkpoint.raw_config.get("model_type")
-            self._why_no_images = f" here: the vision tower of {kind} is not supported"
+        if isinstance(checkpoint.vision, NoVision) and checkpoint.vision.reason:
+            self._why_no_images = f" here: {checkpoint.vision.reason}"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
         if (source := settings.chat_template) is not None:
@@ -148,6 +147,27 @@ class GeneratingModel:
         builder = await self._builder(options, caller)
         executor = GRAMMAR_EXECUTOR if options.answer_format else TEXT_EXECUTOR
         return await executor.run(caller.tenant.id, self._build_completion, prompts, builder)
+
+    async def complete_with_images(
+        self, prompt: str | list[int], urls: dict[str, ImageUrl], options: Options, caller: Caller
+    ) -> Generation:
+        """Like `complete`, for one prompt that has the model's placeholder for each image."""
+        options = self.rules.for_completion(options, caller)
+        builder = await self._builder(options, caller)
+        images = await self._read_urls(caller, urls)
+        vision = self.vision
+        assert vision
+
+        def build() -> Generation:
+            if isinstance(prompt, str):
+                tokenize = partial(builder.tokenize, field="prompt", templated=False)
+                tokens, media = vision.prompt(prompt, images, tokenize, "prompt")
+            else:
+                tokens, media = vision.prompt_of_ids(prompt, images, "prompt")
+            return self._build_completion([tokens], builder, media)
+
+        executor = GRAMMAR_EXECUTOR if options.answer_format else TEXT_EXECUTOR
+        return await executor.run(caller.tenant.id, build)
 
     async def tokenize_chat(
         self, conversation: Conversation, options: Options, caller: Caller
@@ -238,7 +258,10 @@ class GeneratingModel:
         )
 
     def _build_completion(
-        self, given: Sequence[str | list[int]], builder: RequestBuilder
+        self,
+        given: Sequence[str | list[int]],
+        builder: RequestBuilder,
+        media: tuple[Media, ...] = (),
     ) -> Generation:
         options, caller = builder.options, builder.caller
         prompts = []
@@ -254,7 +277,7 @@ class GeneratingModel:
         if answer_format is not None:
             with grammar_builder.metered("response_format"):
                 grammar = completion_grammar(grammar_builder, answer_format)
-        requests = builder.requests(prompts, "prompt", grammar)
+        requests = builder.requests(prompts, "prompt", grammar, media)
         if (budget := options.thinking_token_budget) is not None and self.dialect.block:
             requests = [self._with_budget(request, budget) for request in requests]
         generation = Generation(

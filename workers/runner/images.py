@@ -1,15 +1,16 @@
 """Encodes the images that a prefix cache hit does not cover, and holds them until they are fed."""
 
 from collections import OrderedDict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...configs.engine import EngineSettings
@@ -114,8 +115,13 @@ class ImageEncoder(HeldFeatures):
 class RequestImages:
     """The `ImageFeatures` of one request. Any thread may create it for the engine's to use."""
 
-    def __init__(self, encoder: ImageEncoder, request: Request, step_tokens: int) -> None:
-        self._encoder = encoder
+    def __init__(
+        self, current_encoder: Callable[[], ImageEncoder], request: Request, step_tokens: int
+    ) -> None:
+        """`current_encoder` gives another encoder after the model's weights have been replaced."""
+        self._current_encoder = current_encoder
+        encoder = current_encoder()
+        self._last_encoder = ref(encoder)
         self._images: list[_Image] = []
         prompt = np.asarray(request.prompt)
         for number, media in enumerate(request.media, 1):
@@ -137,12 +143,18 @@ class RequestImages:
         self._work: Iterator[None] | None = None
 
     def ready(self, cached_tokens: int) -> bool:
+        encoder = self._current_encoder()
+        if self._last_encoder() is not encoder:  # a waiting request starts on the new weights
+            self._last_encoder = ref(encoder)
+            self._work = None
+            for image in self._images:
+                image.features = None
         self._missing = [
             image
             for image in self._images
             if image.features is None and image.positions[-1] >= cached_tokens
         ]
-        recalled = [self._encoder.recall(image.key) for image in self._missing]
+        recalled = [encoder.recall(image.key) for image in self._missing]
         if any(features is None for features in recalled):
             return False
         for image, features in zip(self._missing, recalled, strict=True):
@@ -152,7 +164,7 @@ class RequestImages:
         return True
 
     def encode(self) -> bool:
-        self._work = self._work or self._encoder.encode(self._missing)
+        self._work = self._work or self._current_encoder().encode(self._missing)
         for _ in self._work:  # runs until the next pause
             return True
         self._work = None
@@ -165,10 +177,22 @@ class RequestImages:
                 first, last = image.positions.searchsorted((start, end)).tolist()
                 if first < last:
                     offsets = image.positions[first:last] - start
-                    image_rows.append(ImageRows(image.key, first, offsets.tolist()))
+                    image_rows.append(ImageRows(self._held_key(image), first, offsets.tolist()))
                 elif first == len(image.positions):
                     image.features = None
         return tuple(image_rows)
+
+    def _held_key(self, image: _Image) -> ImageKey:
+        """Return the key under which the present encoder holds the image's features.
+
+        A running request keeps those of earlier weights, under a key that no other will ask for.
+        """
+        encoder = self._current_encoder()
+        if self._last_encoder() is encoder or image.features is None:
+            return image.key
+        key = replace(image.key, digest=b"kept by %d" % id(image.features))
+        encoder.held[key] = image.features
+        return key
 
 
 def with_images(checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings) -> ModelSpec:

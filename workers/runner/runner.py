@@ -66,7 +66,6 @@ class ModelRunner:
         self.decoder = decoder
         self.capacity = capacity
         self.adapters = adapters
-        self.images = images
         self.asynchronous = decoder.kernels.device.type != "cpu"
         self._last: StepFuture | None = None
         kernels, vocabulary = decoder.kernels, decoder.model.vocabulary
@@ -80,11 +79,21 @@ class ModelRunner:
         )
         self.sampler = Sampler(kernels, capacity.sequences, logit_rows, vocabulary)
         self.inputs = Inputs(capacity, kernels.device)
-        self._image_inputs = None
-        if images and decoder.model.image_use:
-            self._image_inputs = ImageInputs(decoder, self.inputs, images)
+        self.images = images
         run_layers = partial(decoder.run_layers, cache=self.cache, memory=self.states)
         self.replays = Replays(decoder, self.inputs, run_layers, capacity, buckets)
+
+    @property
+    def images(self) -> HeldFeatures | None:
+        """The features of images. Whoever replaces `decoder` must set this afterwards."""
+        return self._images
+
+    @images.setter
+    def images(self, images: HeldFeatures | None) -> None:
+        self._images = images
+        self._image_inputs = None
+        if images and self.decoder.model.image_use:
+            self._image_inputs = ImageInputs(self.decoder, self.inputs, images)
 
     def prepare(self, request: Request) -> RequestResources:
         adapter = images = None
@@ -95,8 +104,12 @@ class ModelRunner:
         if request.media:
             if not (self._image_inputs and isinstance(self.images, ImageEncoder)):
                 raise InvalidRequest("This model takes no images.", "messages")
-            images = RequestImages(self.images, request, self.capacity.step_tokens)
+            images = RequestImages(self._encoder, request, self.capacity.step_tokens)
         return RequestResources(adapter, images)
+
+    def _encoder(self) -> ImageEncoder:
+        assert isinstance(self.images, ImageEncoder)
+        return self.images
 
     def resident_adapters(self) -> frozenset[bytes]:
         return self.adapters.resident if self.adapters else frozenset()

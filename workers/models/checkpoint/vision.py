@@ -44,7 +44,7 @@ class NoVision:
 
 
 def read_vision(checkpoint: "Checkpoint") -> VisionFiles | NoVision:
-    """Read a checkpoint in the Hugging Face layout. One whose images cannot be served keeps text."""
+    """Read a checkpoint in the Hugging Face layout. Unsupported images leave it its text."""
     if not checkpoint.raw_config.get("vision_config"):
         return NoVision()
     model_type = checkpoint.raw_config.get("model_type", "")
