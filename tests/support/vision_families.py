@@ -3,13 +3,22 @@
 import json
 import sys
 from functools import cache
+from hashlib import sha256
 from importlib import import_module
 from unittest.mock import patch
 
+import pytest
 import torch
 import transformers
 
+from prefixserve.configs.images import ImageSettings
+from prefixserve.router.frontend.images.files import ImageFile
+from prefixserve.router.frontend.images.vision import Vision
+from prefixserve.workers.models.checkpoint import Checkpoint
 from support.checkpoints import random_model, tiny_tokenizer
+from support.engines import make_request, run
+from support.gguf_files import quick_engine
+from support.images import encoded
 
 _TEXT = {
     "vocab_size": 384,
@@ -240,6 +249,38 @@ class VisionFamily:
 
 
 vision_family = cache(VisionFamily)
+
+
+class ServedFamily:
+    """A family's checkpoint, with a router's side of it that makes requests."""
+
+    def __init__(self, name, folder):
+        self.oracle = vision_family(name)
+        self.model = self.oracle.save(folder)
+        self.checkpoint = Checkpoint.open(self.model)
+        self.vision = Vision.of(self.checkpoint, ImageSettings())
+
+    def engine(self, **settings):
+        defaults = {"max_step_tokens": 256, "speculation": {"drafter": "none"}}
+        return quick_engine(self.model, **defaults | settings)
+
+    def prompt(self, *items):
+        pictures = [(encoded(item), item.size) for item in items if not isinstance(item, str)]
+        files = [ImageFile(data, sha256(data).digest(), *size, False) for data, size in pictures]
+        return self.vision.prompt(self.oracle.text(*items), files, self.checkpoint.tokenizer.encode)
+
+    def request(self, *items, max_tokens=6, **fields):
+        prompt, media = self.prompt(*items)
+        return make_request(prompt, max_tokens, media=media, logprobs=0, **fields)
+
+    def assert_matches(self, engine, items, max_tokens=3):
+        request, inputs = self.request(*items, max_tokens=max_tokens), self.oracle.inputs(*items)
+        assert request.prompt == inputs["input_ids"][0].tolist()
+        [output] = run(engine, request)
+        assert output.error is None
+        [delta] = output.deltas
+        expected = self.oracle.logprobs(inputs, delta.token_ids)
+        assert [each.logprob for each in delta.logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 def _randomised(config):

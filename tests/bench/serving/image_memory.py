@@ -38,6 +38,8 @@ KINDS = {  # the mode, the longest edge that the default limits allow, and how i
     "JPEG": ("RGB", 8192, {"format": "JPEG"}),
     "JPEG, progressive 4:4:4": ("RGB", 7300, FULL_CHROMA),
     "JPEG, progressive CMYK": ("CMYK", 6680, FULL_CHROMA),
+    "GIF": ("P", 8192, {"format": "GIF"}),
+    "TIFF, turned": ("RGB", 8100, {"format": "TIFF", "compression": "packbits", "exif": TURNED}),
     "WebP, lossless RGBA": ("RGBA", 5460, {"format": "WEBP", "lossless": True, "method": 0}),
 }
 
@@ -91,4 +93,4 @@ def row(name):
 
 if __name__ == "__main__":
     columns = ["Router, MiB", "Whole, MiB", "Worker, MiB", "Predicted, MiB"]
-    print_table(["Image", "Megapixels", *columns], map(row, KINDS))
+    print_table(["Image", "Megapixels", *columns], map(row, sys.argv[1:] or KINDS))

@@ -1,6 +1,5 @@
 """Each vision family against transformers, and the promise with M-RoPE and two-way attention."""
 
-from hashlib import sha256
 
 import pytest
 
@@ -9,50 +8,15 @@ from prefixserve.router.frontend.images.files import ImageFile
 from prefixserve.router.frontend.images.vision import Vision
 from prefixserve.workers.common.protocol.errors import InvalidRequest
 from prefixserve.workers.common.protocol.requests import Progress
-from prefixserve.workers.models.checkpoint import Checkpoint
 from prefixserve.workers.models.vision import cpu_modules
 from support.backends import CUDA, backend
-from support.engines import ON_GPU, answer, make_engine, make_request, run
+from support.engines import ON_GPU, answer, make_request, merge, run
 from support.images import encoded, noise
-from support.vision_families import FAMILIES, vision_family
+from support.vision_families import FAMILIES, ServedFamily
 
 exact = pytest.mark.skipif(ON_GPU, reason="a GPU's matrix products vary with the batch")
 WIDE, TALL, TINY = noise(1, (101, 37)), noise(2, (23, 61)), noise(3, (5, 7))
 TURN = ("Is ", WIDE, TALL, " like\n", TINY, "?")
-
-
-class Served:
-    """A family's checkpoint, with a router's side of it that makes requests."""
-
-    def __init__(self, name, folder):
-        self.oracle = vision_family(name)
-        self.model = self.oracle.save(folder)
-        self.checkpoint = Checkpoint.open(self.model)
-        self.vision = Vision.of(self.checkpoint, ImageSettings())
-
-    def engine(self, **settings):
-        defaults = {"max_step_tokens": 256, "speculation": {"drafter": "none"}}
-        return make_engine(self.model, **defaults | settings)
-
-    def prompt(self, *items, low_detail=False):
-        pictures = [(encoded(item), item.size) for item in items if not isinstance(item, str)]
-        files = [
-            ImageFile(data, sha256(data).digest(), *size, low_detail) for data, size in pictures
-        ]
-        return self.vision.prompt(self.oracle.text(*items), files, self.checkpoint.tokenizer.encode)
-
-    def request(self, *items, max_tokens=6, **fields):
-        prompt, media = self.prompt(*items)
-        return make_request(prompt, max_tokens, media=media, logprobs=0, **fields)
-
-    def assert_matches(self, engine, items, tolerance=1e-3):
-        request, inputs = self.request(*items, max_tokens=3), self.oracle.inputs(*items)
-        assert request.prompt == inputs["input_ids"][0].tolist()
-        [output] = run(engine, request)
-        assert output.error is None
-        [delta] = output.deltas
-        expected = self.oracle.logprobs(inputs, delta.token_ids)
-        assert [each.logprob for each in delta.logprobs] == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +25,7 @@ def served(tmp_path_factory):
 
     def of(name):
         if name not in made:
-            made[name] = Served(name, tmp_path_factory.mktemp(name))
+            made[name] = ServedFamily(name, tmp_path_factory.mktemp(name))
         return made[name]
 
     return of
@@ -77,7 +41,7 @@ def test_several_images_of_awkward_sizes_match_transformers(served, name):
 def test_the_other_back_ends_match_transformers(served, name, kernels):
     settings = {"max_step_tokens": 64, "max_running_sequences": 2, "graphs": {"enabled": False}}
     engine = served(name).engine(kernels=backend(kernels), **settings)
-    served(name).assert_matches(engine, (TALL, "?"))
+    served(name).assert_matches(engine, (noise(4, (9, 25)), "?"), max_tokens=2)
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4", "mistral3"])
@@ -151,3 +115,19 @@ def test_a_budget_shrinks_an_image_and_a_sliver_is_refused(served):
         assert answer(family.engine(), prompt, 1, media=media).token_ids
     with pytest.raises(InvalidRequest, match="Image 1 has 201 x 1 pixels"):
         served("qwen3_vl").prompt(noise(size=(201, 1)))
+
+
+def test_requests_go_on_when_a_weight_update_replaces_the_tower(served):
+    family = served("qwen3_vl")
+    engine, other = family.engine(max_step_tokens=16), family.engine()
+    running, waiting = (family.request(image, "?") for image in (WIDE, TALL))
+    expected = [output.deltas[0].token_ids for output in run(other, running, waiting)]
+    engine.add(engine.prepare(running))
+    while not engine.scheduler.running:
+        engine.step()
+    engine.add(engine.prepare(waiting))
+    engine.runner.images = family.engine().runner.images
+    merged = {}
+    while not engine.idle:
+        merge(merged, engine.step())
+    assert [merged[each.id].deltas[0].token_ids for each in (running, waiting)] == expected

@@ -23,6 +23,7 @@ from support.images import Oracle, encoded, noise, turn
 from support.quantised_checkpoints import save_quantised
 from support.ranks import ForkingLauncher, all_logits, engine_on
 from support.tiered import Worker, evict_all
+from support.vision_families import ServedFamily
 
 # No width is a multiple of four, and the models have two KV heads.
 UNEVEN = {"hidden_size": 70, "intermediate_size": 45, "moe_intermediate_size": 22}
@@ -154,6 +155,16 @@ def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_from_disk(f
             await check(restarted, "disk")
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_image_positions_deepstack_and_two_way_attention_on_every_rank(two, name, tmp_path):
+    family = ServedFamily(name, tmp_path)
+
+    def observe(engine):
+        return run(engine, family.request(noise(), "or", noise(1, (20, 45)), "?"))[0].deltas
+
+    assert_equals_one_rank(two, family.model, observe, max_step_tokens=27)
 
 
 def test_an_image_that_only_rank_0_encodes(two, tiny_vision_model):

@@ -93,6 +93,7 @@ def read(data, **settings):
 
 
 TEXT = chunk(b"zTXt", b"key\0\0" + zlib.compress(b"x" * 2**19))
+GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"  # one pixel, with no palette
 COSTLY = {
     "png chunks": (PNG[:33] + chunk(b"prVt") * 5000 + PNG[33:], "too many parts"),
     "png text": (PNG[:33] + TEXT * 40 + PNG[33:], "header is damaged"),
@@ -102,6 +103,9 @@ COSTLY = {
         JPEG[:2] + b"\xff\xc0\x0b\xc0\x08\0\1\0\1\3" + b"\1\x11\0" * 1000 + JPEG[2:],
         "too many colour components",
     ),
+    "tiff strips": (encoded(Image.new("L", (1, 70_000)), "TIFF", tiffinfo={278: 1}), "many parts"),
+    "tiff fields": (encoded(PHOTO, "TIFF", icc_profile=bytes(2**23)), "header is too large"),
+    "gif comments": (GIF[:13] + b"!\xfe\2ab\0" * 5000 + GIF[13:], "too many parts"),
     "jpeg scans": (JPEG[:-2] + b"\xff\xda\0\2" * 2000 + JPEG[-2:], "over 1000 scans"),
 }
 
@@ -127,3 +131,5 @@ def test_a_format_that_needs_more_memory_for_each_pixel_is_allowed_fewer():
         read(encoded(image, "WEBP"), max_decoding_mb=2)
     with pytest.raises(InvalidRequest, match="needs 3 MiB"):
         read(encoded(image, "JPEG", progressive=True, subsampling=0), max_decoding_mb=2)
+    with pytest.raises(InvalidRequest, match="needs 6 MiB"):  # libtiff would hold its one strip
+        read(encoded(image, "TIFF", compression="tiff_lzw", strip_size=2**30), max_decoding_mb=2)

@@ -1,0 +1,120 @@
+"""A tower from an `mmproj` file gives the features of the safetensors that it was made from."""
+
+import re
+from types import SimpleNamespace
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors.torch import load_file
+
+from prefixserve.workers.common.protocol.requests import Media
+from prefixserve.workers.models.checkpoint import Checkpoint, GgufCheckpoint, ModelError
+from prefixserve.workers.models.checkpoint.gguf.file import GgufFile, GgufSplit
+from prefixserve.workers.models.checkpoint.gguf.projector import projector_beside
+from prefixserve.workers.models.vision.loading import load_tower
+from support.backends import backend
+from support.gguf_files import GgufContent
+from support.images import encoded, noise
+from support.vision_families import vision_family
+
+NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
+KEYS = {  # each family's projector type, and its keys under `clip.vision.`
+    "qwen2_5_vl": ("qwen2.5vl_merger", {"n_wa_pattern": 2, "window_size": 16}),
+    "gemma3": ("gemma3", {"image_size": 40, "projector.scale_factor": 2}),
+    "mistral3": ("pixtral", {"image_size": 48, "spatial_merge_size": 2}),
+}
+SIZES = {"embedding_length": 32, "block_count": 2, "attention.head_count": 2, "patch_size": 4}
+SIZES |= {"projection_dim": 64, "attention.layer_norm_epsilon": 1e-6}
+
+
+def converted(family, name, tensor):
+    """Yield what llama.cpp's converter stores for a tensor, under the `gguf` library's names."""
+    name = name.replace("projection_weight", "projection.weight")
+    if family == "gemma3":
+        name = re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name)
+    if ".qkv." in name:
+        for part, rows in zip("qkv", tensor.chunk(3), strict=True):
+            yield from converted(family, name.replace("qkv", part), rows)
+        return
+    stored = NAMES.get_name(name, (".weight", ".bias"))
+    if tensor.ndim == 5:
+        yield from ((stored, tensor[:, :, 0]), (f"{stored}.1", tensor[:, :, 1]))
+    elif family == "mistral3" and re.search("[qk]_proj", name):
+        yield stored, tensor.view(2, 2, -1, 32).transpose(1, 2).reshape(32, 32)
+    else:
+        yield stored, tensor + 1 if "soft_emb_norm" in name else tensor
+
+
+def projector_of(family, folder):
+    kind, keys = KEYS[family]
+    pixels = vision_family(family).pixels
+    keys = SIZES | keys | {"image_mean": [*pixels.image_mean], "image_std": [*pixels.image_std]}
+    metadata = {"general.architecture": "clip", "clip.projector_type": kind}
+    tensors = {
+        stored: (part.numpy(), Type.F32)
+        for name, tensor in load_file(folder / "model.safetensors").items()
+        if name.startswith(("visual.", "vision_tower.", "multi_modal_projector."))
+        for stored, part in converted(family, name, tensor)
+    }
+    return GgufContent(metadata | {f"clip.vision.{k}": v for k, v in keys.items()}, tensors)
+
+
+def opened(path):
+    return GgufFile([GgufSplit.at(path)])
+
+
+def beside(original, projector):
+    """A GGUF checkpoint that has the original's decoder and tokenizer, and this projector."""
+    text = original.config.text_config
+    file = SimpleNamespace(
+        architecture="any", require=lambda _: [*text.rope_parameters["mrope_section"], 0]
+    )
+    checkpoint = GgufCheckpoint("tiny", original.folder, file=file, projector=opened(projector))
+    vars(checkpoint).update(config=text, tokenizer=original.tokenizer)
+    return checkpoint
+
+
+def features(checkpoint):
+    tower = load_tower(checkpoint, backend("cpu-float32"))
+    [tile] = tower.tiles(Media(b"", 0, 15, encoded(noise()), grid=(3, 5)))
+    return tower(tile)
+
+
+@pytest.mark.parametrize("family", KEYS)
+def test_the_converters_changes_are_undone(family, tmp_path):
+    original = Checkpoint.open(vision_family(family).save(tmp_path))
+    projector_of(family, tmp_path).write(path := tmp_path / "mmproj.gguf")
+    found = features(beside(original, path))
+    torch.testing.assert_close(found, features(original), atol=1e-4, rtol=1e-4)
+
+
+def test_a_projector_of_another_width_or_type_is_named(tmp_path):
+    original = Checkpoint.open(vision_family("gemma3").save(tmp_path))
+    content, path = projector_of("gemma3", tmp_path), tmp_path / "mmproj.gguf"
+    content.changed({"clip.vision.projection_dim": 96}).write(path)
+    with pytest.raises(ModelError, match=r"does not fit .* 96 values, not 64"):
+        beside(original, path).vision  # noqa: B018
+    content.changed({"clip.projector_type": "mlp"}).write(path)
+    assert "projector type 'mlp'" in beside(original, path).vision.reason
+
+
+def test_only_a_projector_of_the_models_own_name_is_taken_from_its_folder(tmp_path):
+    def write(file, architecture, name):
+        metadata = {"general.architecture": architecture, "general.name": name}
+        GgufContent(metadata, {}).write(tmp_path / file)
+
+    def found():
+        projector = projector_beside(tmp_path / "a.gguf", opened(tmp_path / "a.gguf"))
+        return projector and projector.name.rpartition("/")[2]
+
+    write("a.gguf", "llama", "Model A")
+    write("mmproj-b-f16.gguf", "clip", "Model B")
+    (tmp_path / "mmproj-bf16.gguf").write_bytes(b"half a download")
+    assert found() is None
+    write("mmproj-Q8_0.gguf", "clip", "model-a")
+    write("mmproj-f16.gguf", "clip", "model-a")
+    assert found() == "mmproj-f16.gguf"
+    write("mmproj-a.gguf", "clip", "Renamed")
+    assert found() == "mmproj-a.gguf"
