@@ -35,14 +35,14 @@ from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters
 from ..models.spec import ModelSpec
-from ..models.tensor_names import check_tensor_names, check_vision_tensor_names
+from ..models.tensor_names import check_tensor_names
 from ..parallel.commands import FollowerState, RankCommand
 from ..parallel.exchanges import check_gpus, open_exchange
 from ..parallel.group import Leader, RankGroup
 from ..parallel.page_copier import make_copier
 from ..parallel.runners import LeaderRunner
 from ..runner.adapters import Adapters
-from ..runner.images import HeldFeatures, load_image_encoder
+from ..runner.images import HeldFeatures, load_image_encoder, with_images
 from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
@@ -288,8 +288,7 @@ def describe_models(
         models.append((draft, replace(draft_model, context_tokens=context)))
     for checkpoint, described in models:
         _check_tensor_names(checkpoint, described)
-    if settings.images.max_count:
-        check_vision_tensor_names(target)
+    models[0] = target, with_images(target, models[0][1], settings)
     read_suppressed_tokens(target, model.vocabulary)  # This raises if the list is malformed.
     return models
 
