@@ -182,7 +182,7 @@ _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ PLACEHOLDER if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
-    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}"
 )
 
 

@@ -70,5 +70,5 @@ def test_bad_multi_modal_data_is_named(llm, family, data, message):
 
 @pytest.mark.parametrize("kind", ["video_url", "input_audio", "audio_url"])
 def test_video_and_audio_parts_are_refused(llm, kind):
-    with pytest.raises(ValueError, match="takes only text and images"):
+    with pytest.raises(ValueError, match="reads only text and images"):
         llm.chat([{"role": "user", "content": [{"type": kind, kind: {"url": "data:,"}}]}])

@@ -19,7 +19,7 @@ from support.gguf_files import GgufContent
 from support.images import encoded, noise
 from support.vision_families import vision_family
 
-NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
+NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
 KEYS = {  # each family's projector type, and its keys under `clip.vision.`
     "qwen2_5_vl": ("qwen2.5vl_merger", {"n_wa_pattern": 2, "window_size": 16}),
     "gemma3": ("gemma3", {"image_size": 40, "projector.scale_factor": 2}),

@@ -1,6 +1,5 @@
 """Each vision family against transformers, and the promise with M-RoPE and two-way attention."""
 
-
 import pytest
 
 from prefixserve.configs.images import ImageSettings
