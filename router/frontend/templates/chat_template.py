@@ -106,6 +106,8 @@ class ChatTemplate:
         self._shows_ids = _PROBE_ID in with_call
         # A template that prints any role would print "tool" too, to a model that never saw it.
         self._renders_results = known_format and (lists_tools or format_of(self.source) is not None)
+        stray = self._probe([_QUESTION, _REPLY, _RESULT | {"content": _PROBE_TEXT}])
+        self._shows_stray_results = _PROBE_TEXT in stray
         later = self._probe([_SYSTEM, _QUESTION, _REPLY])
         self._loses_system = self._accepts_system and bool(later) and _PROBE_TEXT not in later
         thought = [_QUESTION, _CALLS | {"reasoning_content": "thought_4f1c"}, _RESULT]
@@ -210,7 +212,9 @@ class ChatTemplate:
         turns = self._with_format_calls(list(map(marker.turn, turns)))
         if not self._renders_results:
             turns = results_as_user_turns(turns)
-        elif tool_format.result_role != "tool":
+        elif not self._shows_stray_results:
+            turns = history.with_stray_results_as_user(turns)
+        if tool_format.result_role != "tool":
             role = {"role": tool_format.result_role}
             turns = [turn | role if turn["role"] == "tool" else turn for turn in turns]
         if tools and tool_format.tools_in_system_turn:

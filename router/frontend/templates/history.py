@@ -99,6 +99,15 @@ def with_results_in_order(turns: list[Turn]) -> list[Turn]:
     return ordered
 
 
+def with_stray_results_as_user(turns: list[Turn]) -> list[Turn]:
+    """Makes a user turn of results that follow no call, which some templates lose or refuse."""
+    kept: list[Turn] = []
+    for turn, results in _exchanges(turns):
+        exchange = [turn, *results]
+        kept += exchange if "tool_calls" in turn else results_as_user_turns(exchange)
+    return kept
+
+
 def with_ids(turns: list[Turn], new_id: Callable[[Turn, int, int], str]) -> list[Turn]:
     """Renames every call, and each result to match.
 
