@@ -212,7 +212,7 @@ class ChatTemplate:
         turns = self._with_format_calls(list(map(marker.turn, turns)))
         if not self._renders_results:
             turns = results_as_user_turns(turns)
-        elif not self._shows_stray_results:
+        elif self._renders_calls and not self._shows_stray_results:
             turns = history.with_stray_results_as_user(turns)
         if tool_format.result_role != "tool":
             role = {"role": tool_format.result_role}

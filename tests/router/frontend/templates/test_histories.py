@@ -176,3 +176,10 @@ def test_watching_a_templates_loops_changes_none_of_its_text(opening, closing):
     assert prompt(source, USER, REPLY) == tokenizer.apply_chat_template(
         [USER, REPLY], tokenize=False
     )
+
+
+def test_a_result_without_a_call_reaches_a_template_that_shows_results_only_after_calls():
+    after_calls = "m.role != 'tool' or messages[loop.index0 - 1].tool_calls"
+    source = each(f"{{% if {after_calls} %}}{TURN}{CALLS}{{% endif %}}", sign="<tool_call>")
+    text = prompt(source, USER, called("1"), result("1", "asked"), REPLY, result(None, "stray"))
+    assert "tool:asked|" in text and "stray" in text
