@@ -326,13 +326,14 @@ def _turn(message: Message) -> Turn:
 def _parts(content: str) -> list[dict[str, str]]:
     """Splits content into text and image parts.
 
-    `IMAGE_MARK` stays after each image, and the line breaks that `text_of` put around it are
-    removed.
+    The line breaks that `text_of` put around each image are removed.
     """
     first, *rest = re.split(f"\n?{IMAGE_MARK}\n?", content)
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for text in rest:
-        parts += [{"type": "image"}, {"type": "text", "text": IMAGE_MARK + text}]
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
     return parts
 
 
