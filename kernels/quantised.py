@@ -47,6 +47,7 @@ class Factor:
 
     values: Tensor  # [rows, spans] in one of SCALE_DTYPES, as narrow as the file has them
     span: int  # 16, a multiple of 32, or the whole row
+    nibbles: bool = False  # whether the values are int8s from 0 to 15, so that two fit a byte
 
     def expanded(self, inputs: int) -> Tensor:
         """Return the factor in float32, with one value for each input."""

@@ -9,6 +9,9 @@ import numpy as np
 from ..quantised import E4M3, Table, counting
 
 _NARROWEST_FIRST = (
+    "two_unsigned",
+    "three_bits",
+    "table_of_three_bits",
     "four_unsigned",
     "four_bits",
     "table_of_32s",
@@ -57,10 +60,10 @@ def choose_coding(library: CDLL, table: Table, span: int) -> Coding:
         if span % layout.group:
             continue
         if name.startswith("table"):
-            if len(values) <= 16:
+            if len(values) <= 2 * half:
                 return Coding(layout, table=bytes(np.resize(values + layout.zero, 16).astype("B")))
-        elif name == "four_unsigned":
-            if table == counting(4):
+        elif name.endswith("unsigned"):
+            if table == counting(layout.bits):
                 return Coding(layout)
         elif np.ptp(values) < 2 * half:
             centre = 0 if -half <= values.min() and values.max() < half else values.min() + half

@@ -18,6 +18,8 @@ from .memory import Arena
 _LINE = 64  # bytes in a cache line
 _PART_FIELDS = 25  # the 8-byte fields of the struct `Part`
 _FORMAT_FIELDS = 17  # those from `chunk_bytes` to `order`
+_LOW_NIBBLE = len(SCALE_DTYPES)  # in `Factor::Number`
+_HIGH_NIBBLE = _LOW_NIBBLE + 1
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,16 @@ class _CodedFormat:
         self._factors = []
         codes_at = 0  # where a chunk's codes begin, after its factors
         finest = chunk  # the shortest span of any factor
-        for factor in _four_factors(sample):
+        shares_bytes = _shares_bytes(sample)
+        for index, factor in enumerate(_four_factors(sample)):
             if factor is None:
                 self._factors += [0, 0, -1]
                 continue
             span = chunk if factor.span >= inputs else math.gcd(factor.span, chunk)
+            if shares_bytes and index == 2:  # it lies in the first scale's bytes
+                self._factors[0] = _LOW_NIBBLE
+                self._factors += [_HIGH_NIBBLE, *self._factors[1:3]]
+                continue
             number = SCALE_DTYPES.index(factor.values.dtype)
             self._factors += [number, span.bit_length() - 1, codes_at]
             codes_at += chunk // span * width * factor.values.itemsize
@@ -161,7 +168,18 @@ def _four_factors(codes: Codes) -> list[Factor | None]:
     """Return two scales and then two offsets, with None for each that the format lacks."""
     scales = [*codes.scales, None, None][:2]
     offsets = [*codes.offsets, None, None][:2]
+    if _shares_bytes(codes):
+        both = codes.scales[0].values | codes.offsets[0].values << 4
+        scales[0] = offsets[0] = Factor(both, codes.scales[0].span)
     return scales + offsets
+
+
+def _shares_bytes(codes: Codes) -> bool:
+    """Return whether the first scale and the first offset are kept as the halves of one byte."""
+    if not codes.offsets:
+        return False
+    scale, offset = codes.scales[0], codes.offsets[0]
+    return scale.nibbles and offset.nibbles and scale.span == offset.span
 
 
 def _round_up(size: int, multiple: int) -> int:

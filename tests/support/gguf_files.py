@@ -19,7 +19,8 @@ from support.fake_runner import FixedCosts
 PROMPT = random.Random(0).choices(range(3, VOCABULARY - 9), k=80)
 
 # Where a block's float16 scales lie, for the types that `gguf` cannot encode
-_SCALES_AT = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,)}
+_SCALES_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+_SCALES_AT |= {kind.name: (0,) for kind in Type if kind.name.startswith("IQ")}
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def encode(weights, kind, seed=0):
         scales = (
             factor * rng.uniform(0.5, 1, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
         )
-        for at, times in zip(_SCALES_AT[kind.name], (1, 8), strict=False):
+        for at, times in zip(
+            _SCALES_AT[kind.name], (1, 1.5 if kind == Type.Q2_K else 8), strict=False
+        ):
             blocks[:, at : at + 2] = (times * scales).astype(np.float16).view(np.uint8)
         return blocks.reshape(*weights.shape[:-1], -1)
 

@@ -14,6 +14,7 @@ from prefixserve.kernels.quantised import (
 
 ROW = 1 << 20
 HALF, BYTE, FLOAT = torch.float16, torch.int8, torch.float32
+NIBBLE = "nibble"
 UNEVEN = (-127, -99, -80, -61, -47, -33, -20, -9, 1, 11, 23, 37, 55, 71, 90, 117)
 # A table, the factors of its scales, and those of its offsets
 SHAPES = {
@@ -21,6 +22,9 @@ SHAPES = {
     "q5_0": (counting(5, 16), [(HALF, 32)], []),
     "q5_1": (counting(5), [(HALF, 32)], [(HALF, 32)]),
     "q8_0": (INT8, [(HALF, 32)], []),
+    "q2_k": (counting(2), [(NIBBLE, 16), (HALF, 256)], [(NIBBLE, 16), (HALF, 256)]),
+    "q3_k": (counting(3, 4), [(BYTE, 16), (HALF, 256)], []),
+    "iq2_xxs": (UNEVEN[1::2][:6], [(BYTE, 32), (FLOAT, 256)], []),
     "q4_k": (counting(4), [(BYTE, 32), (HALF, 256)], [(BYTE, 32), (HALF, 256)]),
     "q6_k": (counting(6, 32), [(BYTE, 16), (HALF, 256)], []),
     "iq4_xs": (UNEVEN, [(BYTE, 32), (HALF, 256)], []),
@@ -42,6 +46,9 @@ def random_quantised(shape, outputs, inputs, generator=None):
     order = torch.randperm(inputs, generator=generator) if "gptq" in shape else None
 
     def factor(dtype, span):
+        if dtype == NIBBLE:
+            size = (outputs, -(-inputs // span))
+            return Factor(torch.randint(16, size, dtype=BYTE, generator=generator), span, True)
         size = {BYTE: 60, torch.float8_e8m0fnu: 4, torch.float8_e4m3fn: 9}.get(dtype, 0.01)
         values = (torch.rand(outputs, -(-inputs // span), generator=generator) * 2 - 1) * size
         return Factor((values.abs() if dtype == torch.float8_e8m0fnu else values).to(dtype), span)
@@ -49,7 +56,9 @@ def random_quantised(shape, outputs, inputs, generator=None):
     factors = [[factor(*each) for each in product] for product in (scales, offsets)]
 
     def read(rows):
-        cut = (tuple(Factor(f.values[rows], f.span) for f in product) for product in factors)
+        cut = (
+            tuple(Factor(f.values[rows], f.span, f.nibbles) for f in product) for product in factors
+        )
         return Codes(codes[rows], table, *cut, order)
 
     return Quantised.of(read, outputs, inputs)

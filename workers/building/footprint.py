@@ -16,6 +16,7 @@ from ..models.checkpoint.gguf.names import layer_of
 from ..models.layers.experts import Router
 from ..models.layers.linear import Linear
 from ..models.layout import CacheLayout
+from ..models.loading.gguf.blocks import LOADED_BITS
 from ..models.loading.opening import at_load, weight_dtype
 from ..models.spec import ModelSpec
 
@@ -103,6 +104,8 @@ def weight_bytes(
         return prod(shape) * (stored_bits or plain_bits(shape, is_table)) / 8
 
     def stored_size(tensor: StoredTensor) -> float:
+        if tensor.type in LOADED_BITS:
+            return tensor.weights * LOADED_BITS[tensor.type] / 8
         if tensor.type not in FLOAT_TYPES:
             return tensor.size
         return tensor.weights * plain_bits(tensor.shape, layer_of(tensor.name) is None) / 8

@@ -29,7 +29,7 @@ def weight_tile(
         codes = _fields(data + planes[0], rows, inside, inputs, first, LAYOUT.low_bits, DEPTH)
         if LAYOUT.high_bits:
             high = _fields(data + planes[1], rows, inside, inputs, first, LAYOUT.high_bits, DEPTH)
-            codes |= high << 4
+            codes |= high << LAYOUT.low_bits
         GROUP: tl.constexpr = min(LAYOUT.group, DEPTH)
         groups = first + tl.arange(0, DEPTH // GROUP) * GROUP
         where = (rows[:, None], groups[None, :], inside[:, None] & (groups < inputs)[None, :])

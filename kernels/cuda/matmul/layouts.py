@@ -159,9 +159,11 @@ def _coding(table: Table) -> tuple[Layout, Tensor | None]:
     stored = (values - min(table)).byte()
     if len(table) <= 16 <= stored.max():
         words = torch.tensor((*table, *[0] * 16)[:16], dtype=torch.int8).view(torch.int32)
-        return Layout("table", 4, table=tuple(words.tolist())), None
-    bits = max(4, int(stored.max()).bit_length())
-    low, high = (4, bits - 4) if bits <= 6 else (8, 0)
+        low, high = (2, 1) if len(table) <= 8 else (4, 0)
+        return Layout("table", low, high, table=tuple(words.tolist())), None
+    bits = int(stored.max()).bit_length()
+    low = 2 if bits <= 3 else 4 if bits <= 6 else 8
+    high = max(0, bits - low)
     same = torch.equal(stored, torch.arange(len(table)))
     return Layout("integer", low, high, (int(min(table)),)), None if same else stored
 
@@ -173,8 +175,10 @@ def _planes(piece: Codes | Tensor, dtype: torch.dtype) -> list[Tensor]:
     layout, stored = _coding(piece.table)
     codes = piece.codes if stored is None else stored[piece.codes.int()]
     codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % DEPTH))
-    low = _squeezed(codes & 15, 4) if layout.low_bits == 4 else codes
-    high = _squeezed(codes >> 4, layout.high_bits) if layout.high_bits else codes[:, :0]
+    low = _squeezed(codes & (1 << layout.low_bits) - 1, layout.low_bits)
+    high = (
+        _squeezed(codes >> layout.low_bits, layout.high_bits) if layout.high_bits else codes[:, :0]
+    )
     factors = (factor.values for factor in (*piece.scales, *piece.offsets))
     return [low, high, *(f.view(torch.uint8) if f.dtype in _NUMBERS else f for f in factors)]
 

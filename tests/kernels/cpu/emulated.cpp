@@ -19,17 +19,18 @@ float e4m3(int code) {
 }
 
 bool check(const char* name, const Description& layout) {
-  bool tabled = &layout == &table_of_32s || &layout == &table_of_16s;
+  bool tabled = &layout == &table_of_32s || &layout == &table_of_16s ||
+                &layout == &table_of_three_bits;
   Int count = 1 << layout.bits;
   float values[256];
   uint8_t stored[256], table[64];
   for (int code = 0; code < count; code++) {
     values[code] = tabled ? random_int(-128, 127) : code - count / 2;
-    if (&layout == &four_unsigned) values[code] = code;
+    if (&layout == &four_unsigned || &layout == &two_unsigned) values[code] = code;
     stored[code] = int(values[code]) + layout.zero;
     if (&layout == &float8) values[code] = e4m3(code), stored[code] = code;
   }
-  for (int at = 0; at < 64; at++) table[at] = stored[at % 16];
+  for (int at = 0; at < 64; at++) table[at] = stored[at % 16 % count];
 
   static uint8_t codes[TILE_WIDTH][INPUTS];
   static float scales[TILE_WIDTH][SPANS], x[ROWS][INPUTS], prepared[ROWS][2 * INPUTS];
@@ -88,6 +89,7 @@ bool check(const char* name, const Description& layout) {
 
 int main() {
 #define CHECK(layout) check(#layout, layout)
-  return !(CHECK(four_bits) & CHECK(four_unsigned) & CHECK(five_bits) & CHECK(six_bits) &
+  return !(CHECK(two_unsigned) & CHECK(three_bits) & CHECK(table_of_three_bits) &
+           CHECK(four_bits) & CHECK(four_unsigned) & CHECK(five_bits) & CHECK(six_bits) &
            CHECK(eight_bits) & CHECK(table_of_32s) & CHECK(table_of_16s) & CHECK(float8));
 }

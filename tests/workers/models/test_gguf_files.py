@@ -60,7 +60,7 @@ def zeros(kind, *shape):
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({}, {UP: zeros(Type.Q3_K, 256, 110)}, f"stores {UP} as Q3_K; supported: F32"),
+        ({}, {UP: zeros(Type.IQ1_S, 256, 50)}, f"stores {UP} as IQ1_S; supported: F32"),
         ({}, {UP: None}, f"lacks the tensor {UP}"),
         ({}, {UP: zeros(Type.Q8_0, 255, 272)}, rf"{UP} has the shape \(255, 256\)"),
         ({}, {UP: (np.full((256, 272), 0xFF, np.uint8), Type.Q8_0)}, f"damaged: {UP} has scales"),

@@ -6,9 +6,11 @@ import pytest
 import torch
 import transformers
 
+from prefixserve.kernels.quantised import Quantised
 from prefixserve.workers.models.checkpoint import Checkpoint
 from prefixserve.workers.models.checkpoint.gguf.families import FAMILIES
 from prefixserve.workers.models.checkpoint.gguf.file import FLOAT_TYPES, TYPES
+from prefixserve.workers.models.loading.gguf.blocks import LOADED_BITS, decode
 from prefixserve.workers.models.loading.gguf.rows import read_rows
 from support.adapters import peft_model, save_adapter
 from support.backends import backend
@@ -51,7 +53,8 @@ def test_each_type_decodes_to_the_bits_that_gguf_gives(kind, tmp_path):
 @pytest.mark.parametrize(
     ("family", "kinds"),
     [
-        ("mistral", TYPES),
+        ("mistral", TYPES[::2]),
+        ("mistral", TYPES[1::2]),
         ("llama", ["Q4_K"]),  # whose queries and keys are reordered within one tensor
         ("qwen3_5_text", ["Q6_K", "Q4_0"]),  # whose columns are too
         ("deepseek_v3", ["Q8_0", "Q5_1", "F16"]),
@@ -120,3 +123,16 @@ def test_quantising_safetensors_at_load_gives_the_logprobs_of_rounded_weights(ti
             weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     ours = all_logprobs(tiny_model, "reference", quantization="q4_0")
     torch.testing.assert_close(ours, oracle_logprobs(model), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [*LOADED_BITS.items(), ("Q3_K", 3.5625)])
+def test_a_small_type_stays_small_and_exact_in_the_cpus_layout(kind, bits):
+    stored_as = gguf.GGMLQuantizationType[kind]
+    blocks = encode(np.random.default_rng(0).normal(size=(128, 1024)).astype(np.float32), stored_as)
+    weight = Quantised.of(lambda rows: decode(kind, torch.from_numpy(blocks)[rows]), 128, 1024)
+    kernels = backend("cpu-float32")
+    table = kernels.pack(weight)
+    assert table.data.nbytes * 8 / (128 * 1024) < bits + 0.03
+    rows = torch.empty(128, 1024)
+    kernels.embed(torch.arange(128, dtype=torch.int32), table, 1.0, rows)
+    assert np.array_equal(rows, gguf.dequantize(blocks, stored_as))

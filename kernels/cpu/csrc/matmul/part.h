@@ -11,7 +11,8 @@ constexpr Int CHUNK_INPUTS = 256;
 
 // Where a scale or an offset lies in each chunk. `Factor` in kernels/quantised.py explains it.
 struct Factor {
-  enum Number : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0 };  // as SCALE_DTYPES
+  // Those of SCALE_DTYPES, and then the halves of a byte that a scale and an offset share.
+  enum Number : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0, LOW_NIBBLE, HIGH_NIBBLE };
 
   Number number;
   Int shift;  // its span is 1 << shift inputs

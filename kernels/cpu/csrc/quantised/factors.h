@@ -52,6 +52,10 @@ INLINE void with_reader(const Factor& factor, const char* chunk, Use use) {
   if (factor.number == Factor::FLOAT16) return as((const Float16*)byte, as_is);
   if (factor.number == Factor::INT8)
     return as(byte, [](auto* from) { return __builtin_convertvector(load_bytes(from), Floats); });
+  if (factor.number >= Factor::LOW_NIBBLE)
+    return as(byte, [down = factor.number == Factor::HIGH_NIBBLE ? 4 : 0](auto* from) {
+      return __builtin_convertvector(load_bytes(from) >> down & 15, Floats);
+    });
   if (factor.number == Factor::FLOAT32) return as((const float*)byte, as_is);
   if (factor.number == Factor::BFLOAT16) return as((const BFloat16*)byte, as_is);
   if (factor.number == Factor::E8M0) return as(byte, [](auto* from) { return load_e8m0(from); });

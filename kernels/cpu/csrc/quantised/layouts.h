@@ -7,13 +7,17 @@ enum Values { SIGNED, UNSIGNED, TABLED };
 
 // A group is [words][TILE_WIDTH], where a word has a byte for each input of a step. Each word has
 // one step in the low bits of its bytes. Their spare high bits, word after word, have the rest.
+// Where a group's codes do not fill whole words, as at three bits, two vectors of outputs share
+// theirs: the second vector's steps follow the first's.
 template <int BITS_, int GROUP_, Values VALUES = SIGNED>
 struct Integers {
   static constexpr int BITS = BITS_, GROUP = GROUP_, STEPS = GROUP / 4, SPARE = 8 - BITS;
   static constexpr bool TABLE = VALUES == TABLED, WIDE = TABLE || BITS == 8;
   static constexpr int ZERO = WIDE ? WIDE_ZERO : VALUES == SIGNED ? 1 << (BITS - 1) : 0;
   static constexpr bool HAS_ZERO = ZERO;
-  static constexpr Int WORDS = STEPS * BITS / 8, GROUP_BYTES = WORDS * TILE_WIDTH * 4;
+  static constexpr int SHARING = STEPS * BITS % 8 ? 2 : 1;  // vectors that share their words
+  static constexpr Int WORDS = SHARING * STEPS * BITS / 8, ROW_VECTORS = TILE_VECTORS / SHARING;
+  static constexpr Int GROUP_BYTES = WORDS * ROW_VECTORS * LANES * 4;
   static constexpr Int FETCH_BYTES = GROUP_BYTES / STEPS * 5 / 4;  // for a step, with its factors
   static constexpr uint32_t ONES = 0x01010101;
   using Prepared = RoundedGroup<GROUP>;
@@ -30,19 +34,24 @@ struct Integers {
   }
 
   static void pack(const uint8_t* codes, Int column, char* group) {
+    Int v = column / LANES;
     uint32_t words[WORDS] = {};
-    UNROLL for (int step = 0; step < STEPS; step++)
-      for_pieces(step, [&](int word, int up, uint32_t mask) __attribute__((always_inline)) {
-        words[word] |= (load_bits<uint32_t>(codes + 4 * step) & mask) << up;
-      });
-    UNROLL for (int at = 0; at < WORDS; at++)
-      ((uint32_t*)group)[at * TILE_WIDTH + column] = words[at];
+    UNROLL for (int step = 0; step < SHARING * STEPS; step++)
+      if (step / STEPS == v % SHARING)
+        for_pieces(step, [&](int word, int up, uint32_t mask) __attribute__((always_inline)) {
+          words[word] |= (load_bits<uint32_t>(codes + 4 * (step % STEPS)) & mask) << up;
+        });
+    UNROLL for (int at = 0; at < WORDS; at++) {
+      uint32_t& to = ((uint32_t*)group)[(at * ROW_VECTORS + v / SHARING) * LANES + column % LANES];
+      to = words[at] | (v % SHARING ? to : 0);  // columns are packed in ascending order
+    }
   }
 
   static INLINE Words read(const char* group, int step, int v, Words table) {
     Words four{};
+    step += v % SHARING * STEPS;
     for_pieces(step, [&](int word, int up, uint32_t mask) __attribute__((always_inline)) {
-      four |= ((const Words*)group)[word * TILE_VECTORS + v] >> up & mask;
+      four |= ((const Words*)group)[word * ROW_VECTORS + v / SHARING] >> up & mask;
     });
     return TABLE ? look_up(table, four) : four;
   }

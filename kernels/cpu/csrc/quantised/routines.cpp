@@ -183,6 +183,9 @@ constexpr Description describe() {
 
 EXPORT const Int chunk_inputs = CHUNK_INPUTS;
 EXPORT const Int panel_width = TILE_WIDTH;
+EXPORT const Description two_unsigned = describe<Integers<2, 16, UNSIGNED>>();
+EXPORT const Description three_bits = describe<Integers<3, 16>>();
+EXPORT const Description table_of_three_bits = describe<Integers<3, 16, TABLED>>();
 EXPORT const Description four_bits = describe<Integers<4, 32>>();
 EXPORT const Description four_unsigned = describe<Integers<4, 32, UNSIGNED>>();
 EXPORT const Description five_bits = describe<Integers<5, 32>>();
