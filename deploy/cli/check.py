@@ -151,6 +151,7 @@ def _describe(
     from ...workers.models.architectures.registry import describe
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import EncoderConfig
+    from ...workers.models.generic.spec import how_it_runs
 
     yield "Family", str(checkpoint.raw_config.get("model_type"))
     if is_encoder(checkpoint):
@@ -160,7 +161,8 @@ def _describe(
         if named := [name for name, text in usage.prompts.items() if text and not usage.reranks]:
             yield "Prompts", ", ".join(named)
         return
-    model = describe(checkpoint)
+    model = describe(checkpoint, settings.model_impl)
+    yield "Runs", how_it_runs(model)
     ranks = settings.tensor_parallel_size
     model.check_ranks(ranks, settings.model)
     sizes = ", ".join(map(str, model.tensor_parallel_sizes))
@@ -191,12 +193,14 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
     from ...workers.common.protocol.errors import InvalidRequest
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import EncoderConfig
+    from ...workers.models.generic.spec import GenericSpec
 
     if is_encoder(checkpoint):
         EncoderConfig(checkpoint).check_can_load()
         yield "Tokenizer", f"{len(checkpoint.tokenizer):,} tokens"
         return
-    describe_models(settings, weights=False)
+    if isinstance(describe_models(settings, weights=False)[0][1], GenericSpec):
+        yield "Not checked", "the tensors and the logits, which are verified as the model starts"
     front = GeneratingModel(settings)
     yield "Tokenizer", f"{front.tokenizer.size:,} tokens"
     if not front.template.source:
