@@ -51,10 +51,11 @@ def _finish_reason(output, stops):
 def _answer(request, model, index, score, output):
     stops, prompt, logprobs = request.stops, request.prompt, None
     text = letters(token for token in output if token not in stops.token_ids)
-    text = text[: min([text.index(each) for each in stops.strings if each in text], default=None)]
+    stop = min((each for each in stops.strings if each in text), key=text.index, default=None)
+    text = text.partition(stop)[0] if stop else text
     if request.logprobs is not None:
         logprobs = expected_logprobs([*prompt, *output], len(prompt), request.logprobs, model)
-    return Delta(index, output, text, logprobs, _finish_reason(output, stops), score)
+    return Delta(index, output, text, logprobs, _finish_reason(output, stops), score, stop_string=stop)
 
 
 def _beam_search(request, model):
