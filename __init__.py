@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .workers.common.gc_tuning import collector_paused
+
 if TYPE_CHECKING:
     from .deploy.llm import *  # noqa: F403
 
@@ -29,4 +31,5 @@ def __getattr__(name: str) -> object:
     """On first use, so that a plain import stays instant."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".deploy.llm", __name__), name)
+    with collector_paused():
+        return getattr(import_module(".deploy.llm", __name__), name)

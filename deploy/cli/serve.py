@@ -21,6 +21,7 @@ from ...workers.common.gc_tuning import collect_seldom
 from .config import load
 from .console import relay_replicas, say
 from .flags import Arguments, as_words, parse_arguments
+from .startup import fork_server
 from .startup.checker import Checker
 from .startup.isolation import LEAN_RAY, isolated_environment
 from .startup.preparation import prepare
@@ -97,9 +98,12 @@ def _run(given: Arguments, config: dict[str, Any], home: Path, level: Level) -> 
     os.environ.update(LEAN_RAY | bars | os.environ | environment)
     if level != Level.DEBUG:
         warnings.simplefilter("ignore")
-    with closing(Checker(partial(prepare, given))) as checker:
+    forks = fork_server.start()
+    with closing(Checker(partial(prepare, given), forks)) as checker:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         os.environ.update(relay_replicas(home, level))
+        if forks:
+            fork_server.serve_ray(forks, home)
         from .startup.launch import run
 
         run(config, checker.result, ray_home, verbose=level == Level.DEBUG)

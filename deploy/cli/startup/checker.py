@@ -1,14 +1,19 @@
 """Runs the downloads and checks of `serve` in a process of their own, while Ray starts."""
 
+import logging
 import os
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing import get_context, parent_process
 from multiprocessing.connection import Connection
+from multiprocessing.context import ForkServerContext
 from threading import Thread
+from typing import Any
 
 from ..console import say
 from .preparation import Prepared
@@ -19,12 +24,19 @@ _PROGRESS_S = 15
 class Checker:
     """Runs `prepare` in a forked process, so that this process never has to import torch."""
 
-    def __init__(self, prepare: Callable[[], Prepared]) -> None:
-        context = get_context("fork")
+    def __init__(
+        self, prepare: Callable[[], Prepared], forks: ForkServerContext | None = None
+    ) -> None:
+        """Fork this process, or if given `forks` the fork server, once that has its imports."""
+        context = forks or get_context("fork")
         self._pipe, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_check, args=[prepare, sender])
-        self._process.start()
-        sender.close()  # so that the process's death closes the pipe
+        output = logging.getLogRecordFactory(), warnings.filters
+        self._process = context.Process(target=_check, args=[prepare, sender, *output])
+        self._starting = Thread(target=self._start, args=[sender], daemon=True)
+        if forks:
+            self._starting.start()
+        else:
+            self._start(sender)
         self._began = time.monotonic()
         self._prepared: Prepared | None = None
 
@@ -35,17 +47,32 @@ class Checker:
         return self._prepared
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        if self._starting.is_alive():
+            self._starting.join()
+        if self._process.pid:
+            self._process.kill()
+            self._process.join()
         self._pipe.close()
+
+    def _start(self, sender: Connection) -> None:
+        with sender:  # Only the process keeps it open, so that its death closes the pipe.
+            with suppress(EOFError, BrokenPipeError):  # The fork server has died.
+                self._process.start()
 
     def _receive(self) -> Prepared:
         while not self._pipe.poll(_PROGRESS_S):
             if not sys.stderr.isatty():  # a terminal has the hub's own bars
                 say(f"still downloading, after {time.monotonic() - self._began:.0f} s")
+        if self._starting.is_alive():
+            self._starting.join()
         try:
             outcome = self._pipe.recv()
         except EOFError:
+            if not self._process.pid:
+                raise ChildProcessError(
+                    "the process that imports the libraries ended early; the machine or container "
+                    "may be out of memory"
+                ) from None
             self._process.join()
             ending = _ending(self._process.exitcode or 0)
             raise ChildProcessError(f"the process that checks the models {ending}") from None
@@ -55,9 +82,16 @@ class Checker:
         return outcome
 
 
-def _check(prepare: Callable[[], Prepared], sender: Connection) -> None:
+def _check(
+    prepare: Callable[[], Prepared],
+    sender: Connection,
+    log_records: Callable[..., logging.LogRecord],
+    warning_filters: Sequence[Any],
+) -> None:
     """Send the result of `prepare`, or its failure as text, since not every exception pickles."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.setLogRecordFactory(log_records)
+    warnings.filters = warning_filters
     Thread(target=_exit_with_parent, daemon=True).start()
     try:
         sender.send(prepare())

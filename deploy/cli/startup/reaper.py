@@ -11,6 +11,7 @@ import select
 import subprocess
 import sys
 from contextlib import suppress
+from multiprocessing import forkserver
 
 import psutil
 
@@ -18,10 +19,15 @@ _POLL_S = 0.2
 
 
 class Reaper:
-    """The launcher's handle on the reaper. Children that the launcher already had are spared."""
+    """The launcher's handle on the reaper.
+
+    Children that the launcher already had are spared, except the fork server, whose own children
+    are Ray's.
+    """
 
     def __init__(self) -> None:
-        spared = [child.pid for child in psutil.Process().children(recursive=True)]
+        spared = {child.pid for child in psutil.Process().children(recursive=True)}
+        spared.discard(forkserver._forkserver._forkserver_pid)  # type: ignore[attr-defined]
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, *map(str, [os.getpid(), *spared])],
             stdin=subprocess.PIPE,

@@ -1,0 +1,28 @@
+"""Imports what the processes of a server need. The fork server imports this module, once.
+
+Nothing here may start a thread, or import `ray.serve`, which reads variables that differ between
+routers and workers.
+"""
+
+import gc
+from importlib import import_module
+
+from ....workers.common.gc_tuning import collect_seldom, collector_paused
+
+_MODULES = (
+    "ray._private.workers.default_worker",
+    "uvicorn",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.configuration_llama",  # brings in what all the configs import
+    "prefixserve.deploy.cli.startup.preflight",
+    "prefixserve.router.api.app",
+    "prefixserve.router.dispatch.generators",
+    "prefixserve.workers.building.assembly",
+    "prefixserve.workers.serving.generator_server",
+)
+
+with collector_paused():
+    for module in _MODULES:
+        import_module(module)
+    gc.freeze()  # A collection in a child would write to these objects, and so copy their pages.
+collect_seldom()
