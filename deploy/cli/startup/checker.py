@@ -16,6 +16,7 @@ from threading import Thread
 from typing import Any
 
 from ..console import say
+from . import fork_server
 from .preparation import Prepared
 
 _PROGRESS_S = 15
@@ -48,6 +49,7 @@ class Checker:
 
     def close(self) -> None:
         if self._starting.is_alive():
+            fork_server.kill()
             self._starting.join()
         if self._process.pid:
             self._process.kill()
@@ -55,9 +57,10 @@ class Checker:
         self._pipe.close()
 
     def _start(self, sender: Connection) -> None:
-        with sender:  # Only the process keeps it open, so that its death closes the pipe.
-            with suppress(EOFError, BrokenPipeError):  # The fork server has died.
-                self._process.start()
+        # Only the process keeps `sender` open, so that its death closes the pipe. The start fails
+        # if the fork server has died.
+        with sender, suppress(EOFError, ConnectionError):
+            self._process.start()
 
     def _receive(self) -> Prepared:
         while not self._pipe.poll(_PROGRESS_S):

@@ -53,6 +53,12 @@ def start() -> ForkServerContext | None:
     return context
 
 
+def kill() -> None:
+    """End the fork server, so that nobody waits for its imports any longer."""
+    if pid := forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]
+        os.kill(pid, signal.SIGKILL)  # It has not been collected, so the id is still its own.
+
+
 def serve_ray(context: ForkServerContext, private_folder: Path) -> None:
     """Have the Ray that this process is about to start get its processes from the fork server."""
     from ray._private import ray_constants
@@ -75,6 +81,8 @@ def _accept(context: ForkServerContext, listener: socket.socket) -> None:
 
 def _become_ray_worker(client: socket.socket) -> None:
     """Take on the client's output, environment and command, as if Ray had started this process."""
+    if _code_has_changed():
+        return
     os.setpgid(0, 0)  # so that Ctrl-C reaches only the launcher, which lets requests finish
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Ray cancels tasks through it.
     # With the start method that a fork inherits, each killed worker would leak a named semaphore.
@@ -91,3 +99,13 @@ def _become_ray_worker(client: socket.socket) -> None:
         client.sendall(b"started")
     sys.argv = request["command"]
     runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _code_has_changed() -> bool:
+    """Return whether an upgrade has replaced the code since the fork server imported it.
+
+    A fork would then mix old modules with new kernels, under the identity of the old code.
+    """
+    from ....workers.models.identity import CODE, digest_source
+
+    return digest_source(Path(__file__).parents[3]) != CODE

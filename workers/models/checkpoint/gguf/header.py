@@ -72,6 +72,20 @@ class _Cursor:
         start = self._advance(length)
         return self._data[start : self.position].decode(errors="replace")
 
+    def strings(self, count: int) -> list[str]:
+        """Read an array of strings. A vocabulary has so many that the usual case makes no calls."""
+        strings = []
+        data = self._data
+        unpack = _LENGTH.unpack_from
+        for _ in range(count):
+            start = self.position + _LENGTH.size
+            if start <= len(data) and (end := start + unpack(data, self.position)[0]) <= len(data):
+                strings.append(data[start:end].decode("utf-8", "replace"))
+                self.position = end
+            else:
+                strings.append(self.string())
+        return strings
+
     def value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
@@ -79,6 +93,8 @@ class _Cursor:
             inner, count = self.numbers("IQ")
             if inner in _NUMBER_FORMATS:
                 return list(self.numbers(_NUMBER_FORMATS[inner], count))
+            if inner == GGUFValueType.STRING:
+                return self.strings(count)
             return [self.value(inner) for _ in range(count)]
         if kind not in _NUMBER_FORMATS:
             raise ValueError(f"is damaged: a value before byte {self.position} has the type {kind}")

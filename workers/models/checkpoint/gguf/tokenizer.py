@@ -115,6 +115,16 @@ _RULES = {
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 
 
+@dataclass(frozen=True)
+class _Uncopied:
+    """Hands a tokenizer to transformers, whose deep copy would take longer than building it did."""
+
+    tokenizer: Tokenizer
+
+    def __deepcopy__(self, _memo: dict) -> Tokenizer:
+        return self.tokenizer
+
+
 def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
     """Return the file's tokenizer, with its special tokens and its chat template."""
     from transformers import PreTrainedTokenizerFast
@@ -147,7 +157,7 @@ def build_tokenizer(file: GgufFile) -> "PreTrainedTokenizerFast":
     except Exception as error:  # `tokenizers` raises nothing narrower
         raise ModelError(f"{file.name} has a damaged tokenizer: {first_line(error)}") from error
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+        tokenizer_object=_Uncopied(backend),
         chat_template=_template(file),
         # Exporters strip the start token from templates, since llama.cpp adds it.
         chat_starts_with_bos=adds_bos,
@@ -251,6 +261,7 @@ def _add_special_tokens(
     # Phi-3's special tokens swallow the spaces after them.
     strips = file.architecture == "phi3" and file.metadata[_KEY + "model"] == "llama"
     keeps_spaces = ("<unk>", "<s>", "<|endoftext|>")
+    special_kinds = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -260,7 +271,7 @@ def _add_special_tokens(
                 rstrip=strips and token not in keeps_spaces,
             )
             for token, kind in zip(tokens, types, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            if kind in special_kinds
         ]
     )
 
