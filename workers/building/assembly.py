@@ -26,7 +26,7 @@ from ..engine.runner import Runner
 from ..engine.sampling.grammar import GrammarCompiler, index_vocabulary
 from ..engine.sampling.vocabulary import Vocabulary
 from ..engine.step_costs import StepCosts
-from ..engine.warmup import calibrate
+from ..engine.warmup import TimingStore, calibrate
 from ..models.architectures.registry import describe
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.decoder import Decoder
@@ -47,7 +47,10 @@ from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
+from .remembered_costs import timing_store
+from .shared_weights import load_shared
 from .sizing import cache_budget_bytes, size_cache
+from .start_cache import StartCache
 from .tiers import add_tiers
 from .weights import ModelParts, RankWeights, UpdatableEngine
 
@@ -89,7 +92,11 @@ def build_engine(
             LeaderRunner(runner, index, leader) if runner.decoder.exchange else runner
             for index, runner in enumerate(local_runners)
         ]
-        costs = list(map(_step_costs, runners, local_runners))
+        stores = [
+            timing_store(settings, files, runner)
+            for (files, _), runner in zip(models, local_runners, strict=True)
+        ]
+        costs = list(map(_step_costs, runners, local_runners, stores))
     for runner in local_runners:
         runner.decoder.kernels.clear_cache(runner.cache)
     leader.start_serving()
@@ -190,14 +197,17 @@ def load_runners(
     exchange = open_exchange(group, kernels, [files for files, _ in models])
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
     quantization = at_load(checkpoint, settings.quantization)
+    cache = StartCache.open()
     decoders = []
     for files, model in models:
         if model.can_split(Rank(0, group.size)):
             decoders.append(
-                load_decoder(files, model, kernels, step_tokens, quantization, exchange)
+                load_decoder(files, model, kernels, step_tokens, quantization, exchange, cache)
             )
         elif group.index == 0:
-            decoders.append(load_decoder(files, model, kernels, step_tokens, quantization))
+            decoders.append(
+                load_decoder(files, model, kernels, step_tokens, quantization, None, cache)
+            )
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
@@ -318,12 +328,15 @@ def load_decoder(
     step_tokens: int,
     quantization: str | None = None,
     exchange: Exchange | None = None,
+    cache: StartCache | None = None,
 ) -> Decoder:
     """Load a checkpoint's weights: all of them, or with an `exchange` this rank's slice."""
     if isinstance(model, GenericSpec):
         return load_generic_decoder(checkpoint, model, kernels, step_tokens)
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
-    return Decoder(model, source, kernels, step_tokens, exchange)
+    build = partial(Decoder, model, kernels=kernels, step_tokens=step_tokens, exchange=exchange)
+    variant = quantization, model.vocabulary, exchange and exchange.rank
+    return load_shared(cache, checkpoint, kernels, variant, source, build)
 
 
 def _buckets(
@@ -337,12 +350,12 @@ def _buckets(
     return Buckets((), ()) if is_generic else Buckets.of(settings.graphs)
 
 
-def _step_costs(runner: Runner, local: ModelRunner) -> StepCosts:
+def _step_costs(runner: Runner, local: ModelRunner, store: TimingStore | None) -> StepCosts:
     """Time some synthetic steps, and return the cost model fitted to them."""
     model = local.decoder.model
     capacity = local.capacity
     buckets = [shape.tokens for shape in local.replays.shapes or ()]
-    return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets)
+    return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets, store)
 
 
 def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
