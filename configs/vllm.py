@@ -300,6 +300,9 @@ OPTIONS: dict[str, Option] = {
     ),
     "max_num_batched_tokens": _key("max_step_tokens", "size"),
     "max_num_seqs": _key("max_running_sequences"),
+    "model_impl": Option(
+        "text", lambda name: {"model_impl": "native" if name == "vllm" else name}, "`model_impl`"
+    ),
     "otlp_traces_endpoint": _key("otlp_endpoint"),
     "override_generation_config": Option("json", _sampling_defaults, "`requests.defaults`"),
     "quantization": _key("quantization"),

@@ -24,3 +24,9 @@ def test_a_template_in_another_encoding_is_named(tmp_path, encoding, cause):
     (file := tmp_path / "chat.jinja").write_text("{{ messages }}\né", encoding)
     with pytest.raises(ValueError, match=rf"chat\.jinja is {cause}"):
         template_source(str(file))
+
+
+def test_an_empty_template_is_named(tmp_path):
+    (file := tmp_path / "chat.jinja").touch()
+    with pytest.raises(ValueError, match=r"chat\.jinja is empty"):
+        template_source(str(file))

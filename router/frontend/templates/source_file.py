@@ -8,6 +8,8 @@ def template_source(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     content = Path(given).read_bytes()
+    if not content.strip():
+        raise ValueError(f"the chat template {given} is empty")
     if b"\0" in content:
         raise ValueError(f"the chat template {given} is UTF-16 or not text; save it as UTF-8")
     try:
