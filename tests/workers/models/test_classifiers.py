@@ -9,8 +9,10 @@ import transformers
 
 from prefixserve.workers.common.protocol.encoding import ChatInput, EmbedRequest, RerankRequest
 from prefixserve.workers.common.protocol.errors import InvalidRequest
+from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoders.families import is_encoder
+from support.backends import CUDA, backend
 from support.encoders import edit_json, encode, save_tiny_encoder, start_worker
 
 SEQUENCES = "ForSequenceClassification"
@@ -143,3 +145,13 @@ def test_a_head_from_a_models_own_code_is_refused(tmp_path):
     edit_json(tmp_path / "config.json", architectures=["Qwen2ForRewardModel"])
     with pytest.raises(ModelError, match="architecture Qwen2ForRewardModel"):
         start_worker(tmp_path)
+
+
+def test_modernbert_on_cuda_matches_transformers(tmp_path):
+    config = MODERN | {"num_hidden_layers": 2}
+    folder = save_tiny_encoder(tmp_path, "modernbert", head=TOKENS, num_labels=3, **config)
+    model = EncoderModel(Checkpoint.open(folder), backend(f"{CUDA}-float32"), 128)
+    request = EmbedRequest(TEXTS[:2], task="token_classify", use_activation=False)
+    actual = model.run(model.read(request), [model.output_for(request)] * 2)
+    expected = expected_logits(folder, TOKENS, tokenized(folder)[:2])
+    np.testing.assert_allclose(np.concatenate(actual), torch.cat(expected), atol=1e-4)
