@@ -19,7 +19,7 @@ def save_adapter(folder, model, seed=0, spread=0.1, **options):
         torch.manual_seed(seed)
         adapted = peft.get_peft_model(model, config)
         for name, parameter in adapted.named_parameters():
-            if "lora_B" in name:  # PEFT starts these at zero
+            if "lora_B" in name or "lora_embedding_A" in name:  # PEFT starts these at zero
                 parameter.data.normal_(std=spread)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapter_in(folder)

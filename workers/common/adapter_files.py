@@ -8,10 +8,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, deserialize
 
-from .protocol.worker_info import LoraTargets
+from .protocol.worker_info import LoraTargets, TableTargets
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -19,6 +19,19 @@ _TENSOR = re.compile(
     r"base_model\.model\.(?P<path>(?:(?:model|text_model|language_model)\.)*"
     r"layers\.(?P<layer>0|[1-9]\d{0,5})\.(?P<module>[\w.]+))\.lora_[AB]\.weight"
 )
+_TABLE_TENSOR = re.compile(
+    r"base_model\.model\.(?P<path>(?:(?:model|text_model|language_model|backbone)\.)*"
+    r"(?P<table>\w+))\.(?P<part>[\w.]+)"
+)
+INPUT_TABLE, OUTPUT_TABLE = "input", "output"
+_TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
+_LORA_PARTS = {
+    INPUT_TABLE: ("lora_embedding_A", "lora_embedding_B"),
+    OUTPUT_TABLE: ("lora_A.weight", "lora_B.weight"),
+}
+# Where PEFT saves the base model's own table, which it loads over that of the model.
+_BASE_PARTS = ("base_layer.weight", "token_adapter.base_layer.weight", "original_module.weight")
+_TABLE_PARTS = ("weight", "modules_to_save.weight", _TRAINED_ROWS, *_BASE_PARTS)
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -46,15 +59,24 @@ class LoraModule:
     Each tensor is a dict of `dtype`, `shape` and `data`, as safetensors deserializes it.
     """
 
-    layer: int
+    layer: int  # -1 for the embeddings and the output layer
     name: str
     scaling: float
     down: dict[str, Any]
     up: dict[str, Any]
 
 
-class _Scaling(BaseModel):
-    """The options of `adapter_config.json` that set each module's rank and scaling."""
+@dataclass(frozen=True, slots=True)
+class TableChange:
+    """What an adapter does to the input embeddings or to the output layer, in this order."""
+
+    table: dict[str, Any] | None  # [tokens, hidden size]; it replaces the model's
+    trained: tuple[list[int], dict[str, Any]] | None  # token ids, and the rows that they get
+    lora: LoraModule | None
+
+
+class _Options(BaseModel):
+    """The options of `adapter_config.json` that affect the answers."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -63,10 +85,15 @@ class _Scaling(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, PositiveInt] = {}
     alpha_pattern: dict[str, float] = {}
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
+    ensure_weight_tying: bool = False
 
-    def of(self, path: str) -> tuple[int, float]:
+    def of(self, path: str, max_rank: int) -> tuple[int, float]:
         """Returns the rank and scaling of the module at `path`."""
         rank = int(_first_match(self.rank_pattern, path, self.r))
+        if rank > max_rank:
+            raise AdapterError(f"has rank {rank} at {path}, above lora.max_rank, {max_rank}")
         alpha = _first_match(self.alpha_pattern, path, self.lora_alpha)
         return rank, alpha / (rank**0.5 if self.use_rslora else rank)
 
@@ -87,15 +114,25 @@ class AdapterFiles:
         return sha256(sha256(self.config).digest() + sha256(self.weights).digest()).digest()
 
     def modules(self, targets: LoraTargets) -> list[LoraModule]:
-        """Parses the adapter, and refuses whatever would make the answers differ from PEFT's."""
-        scaling = _read_options(self.config)
+        """Checks the whole adapter, and returns the modules that are inside the layers."""
+        return self.parse(targets)[0]
+
+    def parse(self, targets: LoraTargets) -> tuple[list[LoraModule], dict[str, TableChange]]:
+        """Parses the adapter, and refuses whatever would make the answers differ from PEFT's.
+
+        Returns its modules inside the layers, and its changes to `INPUT_TABLE` and `OUTPUT_TABLE`.
+        """
+        options = _read_options(self.config)
         try:
             tensors = dict(deserialize(self.weights))
         except SafetensorError as error:
             raise AdapterError(f"has an unreadable {WEIGHTS_FILE}: {error}") from None
         if not tensors:
             raise AdapterError(f"has no tensors in {WEIGHTS_FILE}")
-        return list(_modules(tensors, scaling, targets))
+        changes = {}
+        if targets.tables:
+            changes = _TableReader(tensors, options, targets.tables, targets.max_rank).changes()
+        return list(_modules(tensors, options, targets)), changes
 
 
 def _read(file: Path) -> bytes:
@@ -107,7 +144,7 @@ def _read(file: Path) -> bytes:
         raise AdapterError(f"has an unreadable {file.name}: {error.strerror}") from None
 
 
-def _read_options(config: bytes) -> _Scaling:
+def _read_options(config: bytes) -> _Options:
     """Parses the config. An unknown option is refused unless it is empty or false."""
     try:
         options = json.loads(config)
@@ -120,13 +157,14 @@ def _read_options(config: bytes) -> _Scaling:
         if name in _ACCEPTED and value not in _ACCEPTED[name]:
             accepted = ", ".join(map(json.dumps, _ACCEPTED[name]))
             raise AdapterError(f"sets {name} to {json.dumps(value):.80}; supported: {accepted}")
-        if value and name not in {*_ACCEPTED, *_WITHOUT_EFFECT, *_Scaling.model_fields}:
+        if value and name not in {*_ACCEPTED, *_WITHOUT_EFFECT, *_Options.model_fields}:
             raise AdapterError(
                 f"sets {name:.80} to {json.dumps(value):.80}, an option that is not supported; "
-                "supported are LoRA and rsLoRA, with rank_pattern and alpha_pattern"
+                "supported are LoRA and rsLoRA, with rank_pattern, alpha_pattern, "
+                "modules_to_save and trainable_token_indices"
             )
     try:
-        return _Scaling.model_validate(options)
+        return _Options.model_validate(options)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
@@ -135,18 +173,123 @@ def _read_options(config: bytes) -> _Scaling:
         ) from None
 
 
+class _TableReader:
+    """Reads an adapter's changes to the two tables that have a row for each token."""
+
+    def __init__(
+        self,
+        tensors: dict[str, dict[str, Any]],
+        options: _Options,
+        targets: TableTargets,
+        max_rank: int,
+    ) -> None:
+        """Takes the tables' tensors out of `tensors`."""
+        self._options = options
+        self._targets = targets
+        self._max_rank = max_rank
+        self._tensors: dict[str, dict[str, Any]] = {}
+        self._paths = {INPUT_TABLE: f"model.{targets.embeddings}", OUTPUT_TABLE: "lm_head"}
+        self._parts: dict[str, set[str]] = {INPUT_TABLE: set(), OUTPUT_TABLE: set()}
+        ends = {targets.embeddings: INPUT_TABLE, "lm_head": OUTPUT_TABLE}
+        for match in filter(None, map(_TABLE_TENSOR.fullmatch, sorted(tensors))):
+            end = ends.get(match["table"])
+            if end and match["part"] in (*_TABLE_PARTS, *_LORA_PARTS[end]):
+                if self._parts[end] and match["path"] != self._paths[end]:
+                    continue  # a second path to one table is refused with the unknown tensors
+                self._paths[end] = match["path"]
+                self._parts[end].add(match["part"])
+                self._tensors[match[0]] = tensors.pop(match[0])
+
+    def changes(self) -> dict[str, TableChange]:
+        tied = self._targets.tied
+        bases = {end: self._saved_base(end) for end in self._paths}
+        if tied:  # the base model has one table, under both names
+            bases = dict.fromkeys(bases, bases[OUTPUT_TABLE] or bases[INPUT_TABLE])
+        tables = {
+            end: self._table(end, "weight") if self._is_replaced(end) else base
+            for end, base in bases.items()
+        }
+        trained = {end: self._trained(end) for end in self._paths}
+        loras = {end: self._lora(end, tables[end]) for end in self._paths}
+        if tied:
+            trained[OUTPUT_TABLE] = trained[OUTPUT_TABLE] or trained[INPUT_TABLE]
+        if tied and self._options.ensure_weight_tying:
+            if self._is_replaced(INPUT_TABLE):
+                tables[OUTPUT_TABLE] = tables[INPUT_TABLE]
+            if loras[INPUT_TABLE] and not loras[OUTPUT_TABLE]:
+                raise AdapterError("sets ensure_weight_tying, but lacks lm_head.lora_A.weight")
+        return {
+            end: TableChange(tables[end], trained[end], loras[end])
+            for end in self._paths
+            if tables[end] or trained[end] or loras[end]
+        }
+
+    def _is_replaced(self, end: str) -> bool:
+        return self._paths[end].endswith(tuple(self._options.modules_to_save))
+
+    def _saved_base(self, end: str) -> dict[str, Any] | None:
+        parts = _BASE_PARTS if self._is_replaced(end) else (*_BASE_PARTS, "weight")
+        return next((self._table(end, part) for part in parts if part in self._parts[end]), None)
+
+    def _table(self, end: str, part: str) -> dict[str, Any]:
+        """Returns a whole table. A fine-tune may have dropped rows that only padded the model's."""
+        name = f"{self._paths[end]}.{part}"
+        vocabulary = self._targets.vocabulary
+        shape = self._tensors.get(f"base_model.model.{name}", {}).get("shape")
+        rows = shape[0] if shape and shape[0] else vocabulary
+        if rows > vocabulary:
+            raise AdapterError(
+                f"has {name} for {rows} tokens, but this model has {vocabulary}; an adapter cannot "
+                "enlarge the vocabulary, so merge it into its model and serve that"
+            )
+        return _tensor(self._tensors, name, [rows, self._targets.hidden_size])
+
+    def _trained(self, end: str) -> tuple[list[int], dict[str, Any]] | None:
+        path = self._paths[end]
+        indices = self._options.trainable_token_indices
+        if isinstance(indices, dict):
+            ids = next((ids for name, ids in indices.items() if path.endswith(name)), [])
+        else:
+            ids = indices if end == INPUT_TABLE else []
+        if _TRAINED_ROWS not in self._parts[end]:
+            if not ids or (end == OUTPUT_TABLE and self._targets.tied and self._parts[INPUT_TABLE]):
+                return None
+        elif not ids and end == OUTPUT_TABLE and self._targets.tied:
+            return None  # it repeats the input's rows
+        if not ids or len(set(ids)) < len(ids) or max(ids) >= self._targets.vocabulary:
+            raise AdapterError(
+                f"sets trainable_token_indices to {json.dumps(indices):.80}; for {path} it needs "
+                f"distinct token ids below {self._targets.vocabulary}"
+            )
+        shape = [len(ids), self._targets.hidden_size]
+        return ids, _tensor(self._tensors, f"{path}.{_TRAINED_ROWS}", shape)
+
+    def _lora(self, end: str, table: dict[str, Any] | None) -> LoraModule | None:
+        path = self._paths[end]
+        down, up = _LORA_PARTS[end]
+        if not self._parts[end] & {down, up}:
+            return None
+        rank, scale = self._options.of(path, self._max_rank)
+        tokens = table["shape"][0] if table else self._targets.vocabulary
+        sizes = (tokens, self._targets.hidden_size)
+        inputs, outputs = sizes if end == INPUT_TABLE else sizes[::-1]
+        return LoraModule(
+            -1,
+            path,
+            scale,
+            _tensor(self._tensors, f"{path}.{down}", [rank, inputs]),
+            _tensor(self._tensors, f"{path}.{up}", [outputs, rank]),
+        )
+
+
 def _modules(
-    tensors: dict[str, dict[str, Any]], scaling: _Scaling, targets: LoraTargets
+    tensors: dict[str, dict[str, Any]], options: _Options, targets: LoraTargets
 ) -> Iterator[LoraModule]:
     for path, layer, name in sorted({_locate(tensor, targets) for tensor in sorted(tensors)}):
-        rank, scale = scaling.of(path)
+        rank, scale = options.of(path, targets.max_rank)
         inputs, outputs = targets.layers[layer][name]
-        if rank > targets.max_rank:
-            raise AdapterError(
-                f"has rank {rank} at {path}, above lora.max_rank, {targets.max_rank}"
-            )
-        down = _tensor(tensors, f"{path}.lora_A", [rank, inputs])
-        up = _tensor(tensors, f"{path}.lora_B", [outputs, rank])
+        down = _tensor(tensors, f"{path}.lora_A.weight", [rank, inputs])
+        up = _tensor(tensors, f"{path}.lora_B.weight", [outputs, rank])
         yield LoraModule(layer, name, scale, down, up)
 
 
@@ -159,12 +302,13 @@ def _locate(tensor: str, targets: LoraTargets) -> tuple[str, int, str]:
         raise AdapterError(
             f"holds {tensor:.200}; supported are lora_A and lora_B of {', '.join(modules)} "
             f"in the decoder's {len(layers)} layers"
+            + (", and the embeddings and lm_head" if targets.tables else "")
         )
     return match["path"], int(match["layer"]), match["module"]
 
 
 def _tensor(tensors: dict[str, dict[str, Any]], name: str, shape: list[int]) -> dict[str, Any]:
-    tensor = tensors.get(f"base_model.model.{name}.weight")
+    tensor = tensors.get(f"base_model.model.{name}")
     if tensor is None:
         raise AdapterError(f"lacks {name}")
     if tensor["dtype"] not in _FLOAT_TYPES:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...configs.engine import LoraSettings
 from ...kernels.interface import LoraBank
-from ..common.adapter_files import AdapterError, AdapterFiles, LoraModule
-from ..common.protocol.worker_info import LoraTargets
+from ..common.adapter_files import AdapterError, AdapterFiles, LoraModule, TableChange
+from ..common.protocol.worker_info import LoraTargets, TableTargets
 from .checkpoint import ModelError
 from .decoder import Decoder
 from .layers.layer import Layer
@@ -20,6 +20,7 @@ from .loading.safetensors import DTYPES
 from .spec import ModelSpec
 
 Target = tuple[int, str]  # a layer's number, and a module's name within that layer
+TABLES = -1  # stands for the layer in the targets of the embeddings and the output layer
 
 
 def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
@@ -27,7 +28,11 @@ def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
     layers: list[dict[str, tuple[int, int]]] = [{} for _ in model.layers]
     for (index, module), name, linear in _linear_targets(model.layers):
         layers[index][module] = linear.inputs, linear.outputs[name]
-    return LoraTargets(tuple(layers), settings.max_rank)
+    tables = None
+    if any(layers):  # a model that runs on transformers' modules takes no adapters at all
+        embeddings = model.embeddings
+        tables = TableTargets(embeddings.name, model.vocabulary, model.hidden_size, embeddings.tied)
+    return LoraTargets(tuple(layers), settings.max_rank, tables)
 
 
 def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
@@ -44,7 +49,8 @@ class AdapterWeights:
     """One adapter's weights, on the host."""
 
     digest: bytes
-    # Down is [rank, inputs], and up is [rank, outputs], scaled.
+    # Down is [rank, inputs], and up is [rank, outputs], scaled. The input and the output table
+    # may each have "END.lora" in that form, and "END.table" and "END.rows" as token ids and rows.
     factors: dict[Target, tuple[Tensor, Tensor]]
 
     @classmethod
@@ -53,13 +59,18 @@ class AdapterWeights:
         files = AdapterFiles.read(folder)
         if files.digest() != digest:
             raise AdapterError("has changed on disk since it was loaded; load it again")
-        return cls(
-            digest,
-            {
-                (module.layer, module.name): _factors(module, dtype)
-                for module in files.modules(targets)
-            },
-        )
+        modules, changes = files.parse(targets)
+        factors = {(module.layer, module.name): _factors(module, dtype) for module in modules}
+        for end, change in changes.items():
+            for kind, pair in _table_pairs(change, dtype):
+                factors[TABLES, f"{end}.{kind}"] = pair
+        return cls(digest, factors)
+
+    @property
+    def table_bytes(self) -> int:
+        """The size of its changes to the embeddings and the output layer."""
+        pairs = (pair for (layer, _), pair in self.factors.items() if layer == TABLES)
+        return sum(tensor.nbytes for pair in pairs for tensor in pair)
 
 
 class LoraBanks:
@@ -113,11 +124,27 @@ def _linear_targets(layers: Sequence[Layer]) -> Iterator[tuple[Target, str, Line
 def _factors(module: LoraModule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     down = _tensor(module.down).to(dtype)
     up = (_tensor(module.up).float().T * module.scaling).to(dtype).contiguous()
-    if not (down.isfinite().all() and up.isfinite().all()):
-        raise AdapterError(
-            f"has weights that are not finite as {dtype}, in layer {module.layer}'s {module.name}"
-        )
-    return down, up
+    where = module.name if module.layer == TABLES else f"layer {module.layer}'s {module.name}"
+    return _finite(down, where), _finite(up, where)
+
+
+def _table_pairs(
+    change: TableChange, dtype: torch.dtype
+) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    if change.table:
+        table = _finite(_tensor(change.table).to(dtype), "a table of tokens")
+        yield "table", (torch.arange(len(table)), table)
+    if change.trained:
+        ids, rows = change.trained
+        yield "rows", (torch.tensor(ids), _finite(_tensor(rows).to(dtype), "its trained tokens"))
+    if change.lora:
+        yield "lora", _factors(change.lora, dtype)
+
+
+def _finite(weights: Tensor, where: str) -> Tensor:
+    if not weights.isfinite().all():
+        raise AdapterError(f"has weights that are not finite as {weights.dtype}, in {where}")
+    return weights
 
 
 def _tensor(stored: dict[str, Any]) -> Tensor:

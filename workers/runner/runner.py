@@ -122,12 +122,12 @@ class ModelRunner:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
         if self._last and self._last.scorers:
             self._last.result()  # its scorers read hidden states that this step overwrites
-        chunk_starts, hidden = self._forward(step)
+        chunk_starts, sampled = self._forward(step)
         scorers: list[Scorer] = [
             partial(self._prompt_logprobs, request, chunk_starts[request.chunk_index])
             for request in step.prompt_logprobs_requests
         ]
-        self._last = StepFuture(step, self._logits(hidden), scorers)
+        self._last = StepFuture(step, self._logits(sampled), scorers)
         if step.decodes.constraints is not None:
             self.constrain(step.decodes.constraints)
         return self._last
@@ -136,8 +136,8 @@ class ModelRunner:
         assert self._last
         self._last.samples = self.sampler.launch(self._last.logits, self._last.step, constraints)
 
-    def _forward(self, step: Step) -> tuple[list[int], Tensor]:
-        """Run the model. Return where each chunk starts, and the hidden states to sample from."""
+    def _forward(self, step: Step) -> tuple[list[int], slice | Tensor]:
+        """Run the model. Return where each chunk starts, and which tokens to sample from."""
         decoder, staging = self.decoder, self.inputs.staging
         decodes, query_chunks = step.decodes, step.chunks
         adapter_slots = None
@@ -167,19 +167,26 @@ class ModelRunner:
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
         decoder.embed(batch.tokens)
+        if self.adapters:
+            self.adapters.adapt_embeddings(batch)
         if self._image_inputs:
             self._image_inputs.write_features()
         run_layers()
         if self.states:
             copy_last_states(state_chunks(decodes, query_chunks), starts, self.states.slots)
         if logit_rows < num_tokens:
-            return chunk_starts, decoder.hidden.index_select(0, staging.device["rows"][:logit_rows])
-        return chunk_starts, decoder.hidden[:num_tokens]
+            return chunk_starts, staging.device["rows"][:logit_rows]
+        return chunk_starts, slice(num_tokens)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _logits(self, tokens: slice | Tensor) -> Tensor:
+        """Return the logits that follow these tokens of the last step."""
+        states = self.decoder.hidden
+        hidden = states[tokens] if isinstance(tokens, slice) else states.index_select(0, tokens)
         rows = hidden.shape[0]
         logits = self.logits[:rows]
-        if rows:
+        if rows and self.adapters:
+            self.adapters.logits(hidden, tokens, logits)
+        elif rows:
             self.decoder.logits(hidden, logits)
         return logits
 
@@ -187,11 +194,12 @@ class ModelRunner:
         self, request: PromptLogprobsRequest, chunk_start: int
     ) -> list[TokenLogprobs]:
         """Score a chunk a few rows at a time, so that its logits fit the sampler's buffer."""
-        hidden = self.decoder.hidden[chunk_start + request.offset :][: len(request.targets)]
+        first = chunk_start + request.offset
+        count = len(request.targets)
         logprobs = []
-        for start in range(0, len(hidden), len(self.logits)):
-            rows = slice(start, start + len(self.logits))
-            logits = self._logits(hidden[rows])
+        for start in range(0, count, len(self.logits)):
+            rows = slice(start, min(count, start + len(self.logits)))
+            logits = self._logits(slice(first + rows.start, first + rows.stop))
             logprobs += self.sampler.score(logits, request.targets[rows], request.logprobs)
         return logprobs
 

@@ -64,7 +64,8 @@ def tokens_of(outputs):
 def test_tokens_are_the_references_with_drafts_padding_windows_forks_and_an_adapter(
     model, tmp_path
 ):
-    adapter = save_adapter(tmp_path, model, spread=0.3, target_modules=["v_proj", "down_proj"])
+    modules = ["v_proj", "down_proj", "embed_tokens", "lm_head"]
+    adapter = save_adapter(tmp_path, model, spread=0.3, target_modules=modules)
     lora = {"folder": ".", "max_resident": 1, "max_rank": 4}
     sampled = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.3}
     requests = [

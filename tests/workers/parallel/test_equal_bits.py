@@ -81,7 +81,9 @@ def test_a_gguf_file_of_mixed_types_and_reordered_heads(two, tmp_path):
 
 
 def test_adapters_that_take_turns_in_one_slot(four, tiny_model, tmp_path):
-    first, second = (save_adapter(tmp_path / f"{seed}", tiny_model, seed) for seed in (1, 2))
+    first = save_adapter(tmp_path / "first", tiny_model, 1)
+    tables = {"target_modules": ["q_proj", "lm_head"], "trainable_token_indices": [11, 12]}
+    second = save_adapter(tmp_path / "second", tiny_model, 2, **tables)
 
     def observe(engine):
         answers = [all_logits(engine, adapter=each) for each in (first, second, None, first)]

@@ -91,12 +91,23 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True)
+class TableTargets:
+    """A model's input embeddings and output layer, each `[vocabulary, hidden size]`."""
+
+    embeddings: str  # the name of the input's module, such as "embed_tokens"
+    vocabulary: int
+    hidden_size: int
+    tied: bool
+
+
+@dataclass(frozen=True, slots=True)
 class LoraTargets:
     """What a model's adapters may change."""
 
     # For each layer: inputs and outputs, by names like "self_attn.q_proj".
     layers: tuple[Mapping[str, tuple[int, int]], ...]
     max_rank: int
+    tables: TableTargets | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,7 +73,14 @@ class Embeddings(Module):
         self._shard.look_up(tokens, self.input, self.scale, out)
 
     def logits(self, states: Tensor, out: Tensor, kernels: Kernels) -> None:
+        self.project(states, out)
+        self.cap(out, kernels)
+
+    def project(self, states: Tensor, out: Tensor) -> None:
+        """Write the logits as they are before any soft cap."""
         self._shard.multiply(states, self.output, out)
+
+    def cap(self, out: Tensor, kernels: Kernels) -> None:
         if self.logit_cap:
             kernels.soft_cap(out, self.logit_cap)
 

@@ -1,0 +1,133 @@
+"""Applies an adapter's changes to the input embeddings and to the output layer.
+
+Few adapters have any, and they can be as large as the model's own tables. So they have no banks:
+they are copied to the device with their adapter, and run outside the recorded pass. Each is
+computed for all of a step's rows and kept for its own, so the host need not know which those are.
+Every tensor-parallel rank holds them whole.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels.interface import Kernels
+from ...kernels.linear import Matrix
+from ..common.adapter_files import INPUT_TABLE, OUTPUT_TABLE
+from .decoder import Decoder
+from .lora import TABLES, AdapterWeights
+
+_RANK_MULTIPLE = 16  # ranks are padded with zeros to a size that every matmul takes
+_ABSENT_LOGIT = -1e9  # of a token that the adapter's table lacks; finite, so logprobs are too
+_COMPARED_ROWS = 4096  # at a time
+
+
+class InputChange:
+    """One adapter's input embeddings, on the device."""
+
+    def __init__(self, adapter: AdapterWeights, decoder: Decoder) -> None:
+        self._kernels = kernels = decoder.kernels
+        embeddings = decoder.embeddings
+        vocabulary = embeddings.vocabulary
+        self._scale = embeddings.scale
+        # Each token's index among the rows that replace the model's, or -1, and those rows.
+        self._replacements = []
+        for ids, rows in _replacements(adapter, INPUT_TABLE, embeddings.input, decoder):
+            indices = torch.full((vocabulary,), -1).index_copy(0, ids, torch.arange(len(ids)))
+            self._replacements.append((indices.to(kernels.device), rows.to(kernels.device)))
+        self._lora = None
+        if lora := _lora(adapter, INPUT_TABLE):
+            down, up = lora
+            down = F.pad(down, (0, vocabulary - down.shape[1])).T
+            self._lora = down.contiguous().to(kernels.device), kernels.pack(up.T.contiguous())
+
+    def apply(self, tokens: Tensor, own: Tensor, out: Tensor) -> None:
+        """Change the embeddings in `out` of the tokens for which `own` is true."""
+        for indices, rows in self._replacements:
+            found = indices[tokens]
+            replaced = (rows[found].float() * self._scale).to(out.dtype)
+            torch.where((own & (found >= 0))[:, None], replaced, out, out=out)
+        if self._lora:
+            down, up = self._lora
+            update = _linear(self._kernels, down[tokens].to(out.dtype), up, out.dtype)
+            torch.where(own[:, None], out + update * self._scale, out, out=out)
+
+
+class OutputChange:
+    """One adapter's output layer, on the device."""
+
+    def __init__(self, adapter: AdapterWeights, decoder: Decoder) -> None:
+        self._kernels = kernels = decoder.kernels
+        self._replacements = [
+            (ids.to(kernels.device), kernels.pack(rows))
+            for ids, rows in _replacements(
+                adapter, OUTPUT_TABLE, decoder.embeddings.output, decoder
+            )
+        ]
+        table = adapter.factors.get((TABLES, f"{OUTPUT_TABLE}.table"))
+        self._tokens = len(table[0]) if table else decoder.embeddings.vocabulary
+        self._lora = None
+        if lora := _lora(adapter, OUTPUT_TABLE):
+            self._lora = kernels.pack(lora[0]), kernels.pack(lora[1].T.contiguous())
+
+    def apply(self, states: Tensor, own: Tensor, logits: Tensor) -> None:
+        """Change the rows of `logits`, before any soft cap, for which `own` is true."""
+        kernels = self._kernels
+        for ids, rows in self._replacements:
+            replaced = _linear(kernels, states, rows, torch.float32)
+            logits[:, ids] = torch.where(own[:, None], replaced, logits[:, ids])
+        if self._lora:
+            down, up = self._lora
+            reduced = _linear(kernels, states, down, states.dtype)
+            update = _linear(kernels, reduced, up, torch.float32)
+            kept = logits[:, : up.outputs]
+            torch.where(own[:, None], kept + update, kept, out=kept)
+
+    def exclude_absent(self, own: Tensor, logits: Tensor) -> None:
+        """Rule out the tokens that lie past the end of the adapter's table."""
+        logits[:, self._tokens :].masked_fill_(own[:, None], _ABSENT_LOGIT)
+
+
+def changes_table(adapter: AdapterWeights, end: str) -> bool:
+    return any(layer == TABLES and name.startswith(end) for layer, name in adapter.factors)
+
+
+def _replacements(
+    adapter: AdapterWeights, end: str, base: Matrix, decoder: Decoder
+) -> list[tuple[Tensor, Tensor]]:
+    """Return token ids and the rows that they get: those of a whole table, then trained ones.
+
+    PEFT saves the model's own table beside a LoRA of it, and such a copy is left out. One of
+    several ranks cannot tell, since it holds only a part of the model's table.
+    """
+    table, trained = (adapter.factors.get((TABLES, f"{end}.{kind}")) for kind in ("table", "rows"))
+    if table and not decoder.exchange and _begins_with(base, table[1], decoder.kernels):
+        table = None
+    return [pair for pair in (table, trained) if pair]
+
+
+def _begins_with(base: Matrix, rows: Tensor, kernels: Kernels) -> bool:
+    """Return whether `rows` are the first rows of a packed table that is not quantised."""
+    if not base.data.is_floating_point():
+        return False
+    ids = torch.arange(len(rows), dtype=torch.int32, device=kernels.device)
+    for some_ids, some_rows in zip(
+        ids.split(_COMPARED_ROWS), rows.split(_COMPARED_ROWS), strict=True
+    ):
+        held = torch.empty(some_rows.shape, dtype=kernels.dtype, device=kernels.device)
+        kernels.embed(some_ids, base, 1.0, held)
+        if not torch.equal(held, some_rows.to(held)):
+            return False
+    return True
+
+
+def _lora(adapter: AdapterWeights, end: str) -> tuple[Tensor, Tensor] | None:
+    if not (pair := adapter.factors.get((TABLES, f"{end}.lora"))):
+        return None
+    padding = (0, 0, 0, -len(pair[0]) % _RANK_MULTIPLE)
+    return F.pad(pair[0], padding), F.pad(pair[1], padding)
+
+
+def _linear(kernels: Kernels, x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    out = x.new_empty(len(x), matrix.outputs, dtype=dtype)
+    kernels.linear(x, matrix, out)
+    return out
