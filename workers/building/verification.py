@@ -16,7 +16,7 @@ from ..runner.inputs import Inputs, Shape
 logger = logging.getLogger(__name__)
 
 _BLOCK_SIZE = 32  # holds a whole sequence of the sample
-_CHUNK_TOKENS = 7
+_CHUNK_TOKENS = 4  # few enough that the later steps are replays
 # The error allowed, as a fraction of the logits' spread, by the coarsest type in use.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15, torch.int8: 0.25}
 _QUANTILE = 0.75  # a rounding error can send a few tokens to other experts
@@ -58,6 +58,7 @@ def _paged_logits(decoder: GenericDecoder, tokens: Tensor) -> Tensor:
     cache = decoder.allocate_cache(blocks, _BLOCK_SIZE)
     tables = [array("i", [block]).tobytes() for block in range(blocks)]
 
+    passes = {}
     logits = torch.empty(sequences, length, decoder.model.vocabulary)
     for first in range(0, sequences, together):
         for start in range(0, length, chunk_tokens):
@@ -69,7 +70,9 @@ def _paged_logits(decoder: GenericDecoder, tokens: Tensor) -> Tensor:
             shape = Shape(fed.numel(), len(chunks))
             inputs.fill(chunks, shape, None)
             inputs.staging.upload()
-            decoder.run_layers(inputs.batch(shape), cache)
+            if shape not in passes:
+                passes[shape] = decoder.forward_pass(inputs.batch(shape), cache)
+            passes[shape]()
             out = torch.empty(shape.tokens, logits.shape[2], device=kernels.device)
             decoder.logits(decoder.hidden[: shape.tokens], out)
             logits[first : first + together, start : start + chunk_tokens] = out.view(

@@ -47,6 +47,8 @@ def start(path, folder):
     config = transformers.AutoConfig.for_model(**small_fields(full.to_dict()))
     text = config.to_json_string(use_diff=False)
     vars(config).pop("quantization_config", None)
+    if hasattr(config, "time_step_limit"):  # transformers cannot clamp to a float64's maximum
+        config.time_step_limit = (config.time_step_limit[0], float("inf"))
     is_multimodal = "vision_config" in config.sub_configs
     auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
     model = random_checkpoint_model(config, getattr(transformers, auto))

@@ -93,6 +93,19 @@ def test_half_precision_weights_pass_verification(tmp_path):
     assert len(answer(quick_engine(folder), PROMPT, 2).token_ids) == 2
 
 
+@pytest.mark.parametrize("reads_values, module_runs", [(False, 3), (True, 12)])
+def test_a_recurring_step_is_replayed_unless_it_reads_values(gpt2, reads_values, module_runs):
+    engine = quick_engine(gpt2, speculation={"drafter": "none"})
+    runs = []
+
+    def hook(_, args):
+        runs.append(args[0].tolist() if reads_values else None)
+
+    engine.runner.decoder._flat.model.transformer.ln_f.register_forward_pre_hook(hook)
+    answer(engine, PROMPT[:1], 12, min_tokens=12)
+    assert len(runs) == module_runs
+
+
 def test_sleep_frees_the_weights_without_the_garbage_collector(gpt2):
     engine = quick_engine(gpt2)
     expected = answer(engine, PROMPT)

@@ -1,6 +1,7 @@
 """A `Decoder` whose layers are transformers' modules, on our matmuls and paged attention."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,12 +19,15 @@ from ..layout import CacheLayout
 from ..loading.packer import Packer
 from . import flat
 from .experts import PackedExperts
+from .fused import fuse
 from .handles import WeightHandle, replace_parameters
 from .invariance import with_whole_vectors
 from .loading import load_model, plain_logits
 from .packed import PackedWeight, paged_attention
 from .spec import GenericSpec
+from .tape import Buffers, RecurringPass, launch
 
+_TAPED_TOKENS = 128  # larger steps seldom recur, and their matmuls outweigh the modules' Python
 _SAMPLE_SHAPE = 2, 24  # the sequences and tokens that transformers' own pass is run on
 
 
@@ -56,6 +60,8 @@ class GenericDecoder(Decoder):
         if kernels.name == "cpu":
             for module in map(modules.get_submodule, model.padded_modules):
                 module.forward = partial(with_whole_vectors, module.forward)
+            fuse(modules, kernels)
+        self._buffers = Buffers()
         self._flat = flat.FlatModel(modules)
         weakref.finalize(self, _release, modules).atexit = False
 
@@ -65,7 +71,14 @@ class GenericDecoder(Decoder):
     def run_layers(
         self, batch: ForwardBatch, cache: Tensor, memory: RecurrentState | None = None
     ) -> None:
-        self.kernels.call(partial(self._run_modules, batch, cache))
+        self.kernels.call(self.forward_pass(batch, cache))
+
+    def forward_pass(self, batch: ForwardBatch, cache: Tensor) -> Callable[[], None]:
+        """Return a function that runs the modules on whatever the batch's tensors then hold."""
+        run = partial(self._run_modules, batch, cache)
+        if self.kernels.name != "cpu" or len(batch.tokens) > _TAPED_TOKENS:
+            return run
+        return RecurringPass(run, self.kernels, self._buffers)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         if self._has_plain_output:
@@ -96,7 +109,8 @@ class GenericDecoder(Decoder):
             )
 
         states = self._flat.hidden_states(batch.tokens, batch.positions, attend)
-        self.hidden[: len(states)] = states
+        states = states.to(kernels.dtype).contiguous()
+        launch(kernels.add_scaled, states, 1.0, self.hidden[: len(states)])  # a copy
 
     def _sample_tokens(self, modules: PreTrainedModel) -> Tensor:
         """Return random tokens. None is the padding token, which some models give no position."""

@@ -5,22 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
 from ....kernels.experts import ExpertMlps, Routes
 from ....kernels.interface import Kernels
-from ....kernels.linear import Activation, Matrix, Stack
+from ....kernels.linear import Matrix, Stack
+from .fused import ACTIVATIONS
 from .invariance import WholeVectors
 from .packed import multiply
-
-_ACTIVATIONS: dict[type, Activation] = {
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.ReLUSquaredActivation: "relu2",
-}
+from .tape import launch
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
@@ -36,7 +29,7 @@ class PackedExperts:
         self._kernels = kernels
         self._up = self._take("gate_up_proj" if module.has_gate else "up_proj")
         self._down = self._take("down_proj")
-        activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)))
+        activation = ACTIVATIONS.get(type(getattr(module, "act_fn", None)))
         has_usual_gate = type(module)._apply_gate is _default_apply_gate and module.is_concatenated
         self._mlps = None
         if activation and has_usual_gate and not module.has_post_expert_norm:
@@ -48,11 +41,15 @@ class PackedExperts:
         if self._mlps is None:
             return self._one_by_one(x, experts, weights)
         experts, order = experts.sort(1)
-        routes = Routes(experts.int().contiguous(), weights.gather(1, order).float().contiguous())
+        weights = weights.gather(1, order).float().contiguous()
         x = x.to(self._kernels.dtype).contiguous()
         out = torch.empty_like(x)
-        self._kernels.mix_experts(x, routes, self._mlps, out)
+        launch(self._mix, x, experts.int().contiguous(), weights, out)
         return out.float()
+
+    def _mix(self, x: Tensor, experts: Tensor, weights: Tensor, out: Tensor) -> None:
+        assert self._mlps
+        self._kernels.mix_experts(x, Routes(experts, weights), self._mlps, out)
 
     def _one_by_one(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """Run each chosen expert in turn, with the module's own code between the matmuls."""

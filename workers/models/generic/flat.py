@@ -95,7 +95,7 @@ class FlatModel:
             return reached.args[0].flatten(0, -2)
         raise Unsupported("computes its logits without its output layer")
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def call(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
         """Call the model, with `attend` as its attention."""
         self._positions = positions.long()[None] + self.first_position

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....kernels.interface import Heads, Kernels, PagedKV, Rotation
 from ....kernels.linear import Matrix
+from .tape import launch
 
 _NO_ROTATION = Rotation(None)  # the modules have already rotated queries and keys
 
@@ -21,7 +22,7 @@ def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
     rows = x.reshape(-1, matrix.inputs).to(kernels.dtype).contiguous()
     out = rows.new_empty(rows.shape[0], matrix.outputs)
     if rows.shape[0]:
-        kernels.linear(rows, matrix, out)
+        launch(kernels.linear, rows, matrix, out)
     return out.view(*x.shape[:-1], matrix.outputs).float()
 
 
@@ -48,7 +49,7 @@ class PackedWeight:
         # A table may have fewer rows than the vocabulary, and the kernel checks no bounds.
         rows = ids.flatten().clamp(0, self.matrix.outputs - 1).int()
         out = rows.new_empty(len(rows), self.matrix.inputs, dtype=self.kernels.dtype)
-        self.kernels.embed(rows, self.matrix, 1.0, out)
+        launch(self.kernels.embed, rows, self.matrix, 1.0, out)
         return out.view(*ids.shape, self.matrix.inputs).float()
 
     def read(self) -> None:
@@ -73,7 +74,7 @@ def paged_attention(
     queries = qkv[:, : heads.queries * heads.size]
     out = qkv.new_empty(queries.shape)
     scale = options.get("scaling") or key_size**-0.5
-    kernels.rotate_and_store(qkv, heads, positions, _NO_ROTATION, cache, pages)
+    launch(kernels.rotate_and_store, qkv, heads, positions, _NO_ROTATION, cache, pages)
     sinks, soft_cap = options.get("s_aux"), options.get("softcap")
-    kernels.paged_attention(queries, heads, scale, cache, pages, out, sinks, soft_cap)
+    launch(kernels.paged_attention, queries, heads, scale, cache, pages, out, sinks, soft_cap)
     return out.view(1, -1, heads.queries, heads.size)[..., :value_size].float().contiguous()
