@@ -1,6 +1,7 @@
 """Loads the head of a sequence classifier, a token classifier or a reward model."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,7 @@ def check_head_tensor_names(checkpoint: Checkpoint, spec: ClassifierSpec) -> Non
 
 def load_head(checkpoint: Checkpoint, spec: ClassifierSpec) -> Head:
     """Return the head that gives the logits, with its weights in float64."""
-    config = checkpoint.config
+    config: Any = checkpoint.config
     files = SafetensorsFiles(checkpoint)
     hidden_size = config.hidden_size
     steps: list[Step] = []
@@ -46,7 +47,7 @@ def load_head(checkpoint: Checkpoint, spec: ClassifierSpec) -> Head:
 
 def labels(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Return the name of each of the head's outputs."""
-    config = checkpoint.config
+    config: Any = checkpoint.config
     named = config.id2label or {}
     return tuple(str(named.get(index, f"LABEL_{index}")) for index in range(config.num_labels))
 
@@ -56,7 +57,7 @@ def probability_function(checkpoint: Checkpoint, named: str | None) -> Step:
 
     `named` is the activation that a sentence-transformers config gives, if any.
     """
-    config = checkpoint.config
+    config: Any = checkpoint.config
     problem_type = getattr(config, "problem_type", None)
     if problem_type == "regression":
         return identity
