@@ -45,6 +45,7 @@ FAMILIES = {
         | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
     },
     "qwen2": {"tie_word_embeddings": True},
+    "qwen2_5_vl_text": {"rope_parameters": _MROPE},
     "qwen3": {"rope_parameters": _YARN},
     "qwen3_vl_text": {"rope_parameters": _MROPE},
     "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},

@@ -11,7 +11,6 @@ from ....workers.common.control_tokens import MARK
 from ....workers.common.protocol.errors import InvalidRequest
 from ....workers.common.protocol.requests import Media
 from ....workers.models.checkpoint import Checkpoint, VisionFiles
-from ..conversation import IMAGE_MARK
 from .files import ImageFile, ImageReader
 from .layouts import LAYOUTS, Placement
 
@@ -46,7 +45,7 @@ class Vision:
         field: str = "messages",
     ) -> PromptWithImages:
         """Tokenizes `text`, which has a placeholder for each file, and expands those."""
-        text = self._placeholder.sub(lambda _: self._layout.framed, text.replace(IMAGE_MARK, ""))
+        text = self._placeholder.sub(lambda _: self._layout.framed, text)
         self._check_count(len(self._image_token.findall(text)), files, field)
         return self._expand(tokenize(text), files, field)
 

@@ -69,7 +69,9 @@ def beside(original, projector):
     """A GGUF checkpoint that has the original's decoder and tokenizer, and this projector."""
     text = original.config.text_config
     file = SimpleNamespace(
-        architecture="any", require=lambda _: [*text.rope_parameters["mrope_section"], 0]
+        name="tiny.gguf",
+        architecture="any",
+        require=lambda _: [*text.rope_parameters["mrope_section"], 0],
     )
     checkpoint = GgufCheckpoint("tiny", original.folder, file=file, projector=opened(projector))
     vars(checkpoint).update(config=text, tokenizer=original.tokenizer)

@@ -168,7 +168,9 @@ class Checkpoint:
     @cached_property
     def vision(self) -> VisionFiles | NoVision:
         """What the model needs for images, or else why it takes none."""
-        return read_vision(self)
+        if not self.raw_config.get("vision_config"):
+            return NoVision()
+        return read_vision(self.folder, self.config)
 
     @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -247,7 +249,9 @@ class GgufCheckpoint(Checkpoint):
     def vision(self) -> VisionFiles | NoVision:
         from .gguf.projector import read_projector
 
-        return read_projector(self)
+        if self.projector is None:
+            return NoVision("no mmproj file was found beside it")
+        return read_projector(self.projector, self.file, self.config, self.tokenizer)
 
     @cached_property
     def quantisation(self) -> None:

@@ -1,12 +1,10 @@
 """Finds what a checkpoint says about images: its family, its processor and its chat template."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from .files import read_json
-
-if TYPE_CHECKING:
-    from . import Checkpoint
 
 # The family of each model type. A router lays out a family's tokens in
 # `router/frontend/images/layouts.py`, and its tower is `workers/models/vision/towers/FAMILY.py`.
@@ -43,22 +41,20 @@ class NoVision:
     reason: str = ""  # empty for a model that was made for text alone
 
 
-def read_vision(checkpoint: "Checkpoint") -> VisionFiles | NoVision:
-    """Read a checkpoint in the Hugging Face layout. Unsupported images leave it its text."""
-    if not checkpoint.raw_config.get("vision_config"):
-        return NoVision()
-    model_type = checkpoint.raw_config.get("model_type", "")
+def read_vision(folder: Path, config: Any) -> VisionFiles | NoVision:
+    """Read a checkpoint in the Hugging Face layout, whose `config` has a `vision_config`."""
+    model_type = config.model_type
     if model_type not in FAMILIES:
         return NoVision(f"the vision tower of {model_type} is not supported")
     family = FAMILIES[model_type]
     if family == "llava":
-        tower_type = checkpoint.config.vision_config.model_type
+        tower_type = config.vision_config.model_type
         if tower_type not in _LLAVA_TOWERS:
             return NoVision(f"the vision tower {tower_type} is not supported")
         family = _LLAVA_TOWERS[tower_type]
 
     def optional(name: str) -> dict[str, Any]:
-        file = checkpoint.folder / name
+        file = folder / name
         return read_json(file) if file.is_file() else {}
 
     whole = optional("processor_config.json")
@@ -69,7 +65,7 @@ def read_vision(checkpoint: "Checkpoint") -> VisionFiles | NoVision:
     if option := _unsupported_option(family, processor):
         return NoVision(f"its image processor has {option}, which is not supported")
     template = optional("chat_template.json").get("chat_template") or whole.get("chat_template")
-    return VisionFiles(family, checkpoint.config, processor, template)
+    return VisionFiles(family, config, processor, template)
 
 
 def _unsupported_option(family: str, processor: dict[str, Any]) -> str | None:

@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..files import ModelError, first_line
 from ..vision import FAMILIES, NoVision, VisionFiles
 from .file import GgufFile, GgufSplit
-
-if TYPE_CHECKING:
-    from .. import GgufCheckpoint
 
 Fields = dict[str, Any]
 
@@ -49,10 +46,11 @@ def _name_of(file: GgufFile) -> str:
 class _Projector:
     """A projector's keys under `clip.vision.`, its tensors' shapes, and its model's tokens."""
 
-    def __init__(self, checkpoint: "GgufCheckpoint", file: GgufFile) -> None:
+    def __init__(self, file: GgufFile, model: GgufFile, config: Any, tokenizer: Any) -> None:
         self.file = file
-        self.checkpoint = checkpoint
-        self.text: Any = deepcopy(checkpoint.config)  # a family may add fields to it
+        self.model = model
+        self._tokenizer = tokenizer
+        self.text: Any = deepcopy(config)  # a family may add fields to it
         self.processor: Fields = {"image_mean": self["image_mean"], "image_std": self["image_std"]}
 
     def __getitem__(self, key: str) -> Any:
@@ -62,7 +60,7 @@ class _Projector:
         return self.file.metadata.get(f"clip.vision.{key}", default)
 
     def token(self, text: str) -> int:
-        if (token := self.checkpoint.tokenizer.backend_tokenizer.token_to_id(text)) is None:
+        if (token := self._tokenizer.backend_tokenizer.token_to_id(text)) is None:
             raise ValueError(f"the model has no token {text}")
         return token
 
@@ -158,7 +156,7 @@ def _pixtral(projector: _Projector) -> Fields:
 
 def _qwen(projector: _Projector, model_type: str, pixels: tuple[int, int], **vision: Any) -> Fields:
     """Return the fields that all Qwens share. `pixels` are the bounds of the published models."""
-    model = projector.checkpoint.file
+    model = projector.model
     sections = model.require(f"{model.architecture}.rope.dimension_sections")
     projector.text.rope_parameters["mrope_section"] = list(sections[:3])
     projector.processor["min_pixels"] = projector.get("image_min_pixels", pixels[0])
@@ -220,26 +218,24 @@ _TYPES: dict[str, Callable[[_Projector], Fields]] = {
 }
 
 
-def read_projector(checkpoint: "GgufCheckpoint") -> VisionFiles | NoVision:
-    """Describe the model's images. Raises `ModelError` for a projector of some other model."""
+def read_projector(
+    file: GgufFile, model: GgufFile, text_config: Any, tokenizer: Any
+) -> VisionFiles | NoVision:
+    """Describe a model's images. Raises `ModelError` for a projector of some other model."""
     from transformers import AutoConfig
 
-    if (file := checkpoint.projector) is None:
-        return NoVision("no mmproj file was found beside it")
     kind = file.metadata.get("clip.vision.projector_type", file.metadata.get("clip.projector_type"))
     if kind not in _TYPES:
         return NoVision(f"its mmproj file has the projector type {kind!r}, which is not supported")
     try:
-        projector = _Projector(checkpoint, file)
+        projector = _Projector(file, model, text_config, tokenizer)
         if (width := projector["projection_dim"]) != projector.text.hidden_size:
             raise ValueError(f"its features have {width} values, not {projector.text.hidden_size}")
         config: Any = AutoConfig.for_model(**_TYPES[kind](projector))
     except ModelError:
         raise
     except Exception as error:  # transformers' validators raise several kinds
-        raise ModelError(
-            f"{file.name} does not fit model {checkpoint.name!r}: {first_line(error)}"
-        ) from error
+        raise ModelError(f"{file.name} does not fit {model.name}: {first_line(error)}") from error
     config.text_config = projector.text
     family = "pixtral" if kind == "pixtral" else FAMILIES[config.model_type]
     return VisionFiles(family, config, projector.processor)
