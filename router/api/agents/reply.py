@@ -17,6 +17,7 @@ from ...frontend.events import CallStart, Choice, Finish, Reasoning, Text
 from ...frontend.generation import Generation
 from ..errors import UNEXPECTED
 from ..generating import Reply
+from ..server.body import off_loop_if_large
 from ..server.responses import EventStream, json_response, named_event
 
 logger = logging.getLogger(__name__)
@@ -118,7 +119,8 @@ class BlockReply(Reply):
             async with aclosing(self._generation.stream()) as pieces:
                 async for choices in pieces:
                     await self._write(stream, self._read(choices))
-            ending = list(self._ended())
+            # The last event can repeat or store much of the request.
+            ending: list[Json] = await off_loop_if_large(http, list, self._ended())
         except Exception as error:
             if not self._started:
                 raise

@@ -19,6 +19,8 @@ from .body import ResponseBody
 from .built_in import BUILT_IN
 from .tools import Toolbox
 
+_INLINE_ITEMS = 256  # A response with a longer history is stored off the event loop.
+
 
 class _ItemNames(NamedTuple):
     """The names that the protocol uses for one type of output item."""
@@ -76,11 +78,13 @@ class ResponseReply(BlockReply):
         response: Json,
         toolbox: Toolbox,
         keep: Callable[[Json], bool] | None,
+        history_items: int,
     ) -> None:
-        """`keep` stores the finished response, and returns whether it could."""
+        """`keep` stores the response with its `history_items`, and returns whether it could."""
         super().__init__(generation, body.reply_options())
         self._model = model
         self._keep = keep
+        self._history_items = history_items
         self._summarises = body.reasoning.wanted_summary is not None
         closer = model.dialect.block.closer if model.dialect.block else ""
         self._tokens = TextTokens(model.tokenizer, closer) if body.wants_logprobs else None
@@ -97,7 +101,8 @@ class ResponseReply(BlockReply):
         self._is_built_in = False  # Such a call has no deltas, and is sent once it is whole.
 
     def _is_large(self, choices: list[Choice]) -> bool:
-        return self._tokens is not None or super()._is_large(choices)
+        long_history = self._history_items > _INLINE_ITEMS
+        return long_history or self._tokens is not None or super()._is_large(choices)
 
     def _received(self, choice: Choice) -> None:
         if self._tokens:

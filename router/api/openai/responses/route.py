@@ -52,7 +52,9 @@ async def create_response(http: HttpRequest) -> Response:
     if stores:
         store.start_sweeping()
         keep = partial(_keep, store, caller.tenant.id, request.history, request.echo)
-    return ResponseReply(model, generation, body, response, request.toolbox, keep)
+    return ResponseReply(
+        model, generation, body, response, request.toolbox, keep, len(request.history)
+    )
 
 
 @router.get("/v1/responses/{response_id}", response_model=ResponseObject)

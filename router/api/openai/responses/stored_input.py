@@ -10,6 +10,7 @@ from .....workers.common.protocol.errors import InvalidRequest, NotFound
 from ....frontend.options.validation import shown
 from ...context import context_of
 from ...errors import TooLarge
+from ...server.body import off_loop_if_large
 from ..errors import PREVIOUS_NOT_FOUND
 from .body import ResponseBody
 from .items import Item, ItemReference
@@ -55,18 +56,33 @@ async def read_stored_input(http: HttpRequest, body: ResponseBody) -> StoredInpu
             message = not_found(store, PREVIOUS_NOT_FOUND, id)
             raise InvalidRequest(message, "previous_response_id")
         earlier = found[id].history + found[id].output
-    references = {
-        index: item.id for index, item in enumerate(body.items()) if isinstance(item, ItemReference)
-    }
-    found = await store.read(tenant, {_locate(id)[0] for id in references.values()})
-    referenced = {index: _output_item(store, found, id) for index, id in references.items()}
-    http.state.body_bytes += sum(map(len, earlier)) + sum(map(len, referenced.values()))
+    http.state.body_bytes += sum(map(len, earlier))
+    references, response_ids = await off_loop_if_large(http, _references, body)
+    referenced: dict[int, bytes] = {}
+    if references:
+        found = await store.read(tenant, response_ids)
+        referenced = await off_loop_if_large(http, _output_items, store, found, references)
+        http.state.body_bytes += sum(map(len, referenced.values()))
     if http.state.body_bytes > (limit := context_of(http).settings.limits.body_bytes):
         raise TooLarge(
             f"The body and the stored items that it names are larger than this server's limit of "
             f"{limit} bytes."
         )
     return StoredInput(earlier, referenced)
+
+
+def _references(body: ResponseBody) -> tuple[dict[int, str], set[str]]:
+    """Return the id of each reference by its index in `input`, and the ids of their responses."""
+    references = {
+        index: item.id for index, item in enumerate(body.items()) if isinstance(item, ItemReference)
+    }
+    return references, {_locate(id)[0] for id in references.values()}
+
+
+def _output_items(
+    store: ResponseStore, found: Found, references: dict[int, str]
+) -> dict[int, bytes]:
+    return {index: _output_item(store, found, id) for index, id in references.items()}
 
 
 def _locate(item_id: str) -> tuple[str, int]:

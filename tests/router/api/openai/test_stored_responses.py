@@ -1,9 +1,11 @@
 import asyncio
 
+import httpx
 import openai
 import pytest
 
-from prefixserve.configs.api import ResponseStoreSettings
+from prefixserve.configs.api import ApiSettings, ResponseStoreSettings
+from prefixserve.router.api.app import create_local_app
 from prefixserve.router.api.openai.responses.store import ResponseStore, StoredResponse
 from prefixserve.workers.common.protocol.errors import Unavailable
 from support.agent_replies import CITY, RESPONSES, call, pieces, post, prompt_of, streamed, whole
@@ -138,3 +140,18 @@ def test_routers_find_and_delete_each_others_responses():
     answering.append(there)
     asyncio.run(here.delete_all("ann"))
     assert kept(there, "ann", "bc") == []
+
+
+def test_the_application_of_a_batch_job_stores_responses_too(tiny_model, script):
+    app = create_local_app(ApiSettings(), generating_model(tiny_model, script))
+
+    async def converse():
+        transport = httpx.ASGITransport(app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            first = (await client.post(RESPONSES, json={"input": "Oslo?"})).json()
+            await client.post(
+                RESPONSES, json={"input": "And?", "previous_response_id": first["id"]}
+            )
+
+    asyncio.run(converse())
+    assert "Oslo?" in prompt_of(script) and "And?" in prompt_of(script)
