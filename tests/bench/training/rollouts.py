@@ -67,6 +67,9 @@ def vllm_server(args):
         try:
             wait_for(has_started, 600)
             yield server
+        except BaseException:
+            print(process.output(), file=sys.stderr)
+            raise
         finally:
             process.kill()
 
@@ -80,10 +83,8 @@ def main():
     parser.add_argument("--vllm-python", help="the interpreter of vLLM's environment")
     parser.add_argument("--vllm-env", action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--vllm-flag", action="append", default=[])
-    parser.add_argument("--cpu-products", default="float32")
     args = parser.parse_args()
-    model = {"model": args.model, "cpu_products": args.cpu_products}
-    model["requests"] = {"logprobs_mode": "processed_logprobs"}
+    model = {"model": args.model, "requests": {"logprobs_mode": "processed_logprobs"}}
     rows = []
     for name in args.servers:
         with vllm_server(args) if name == "vllm" else Server({"models": [model]}) as server:
