@@ -55,7 +55,14 @@ def _answer(request, model, index, score, output):
     text = text.partition(stop)[0] if stop else text
     if request.logprobs is not None:
         logprobs = expected_logprobs([*prompt, *output], len(prompt), request.logprobs, model)
-    return Delta(index, output, text, logprobs, _finish_reason(output, stops), score, stop_string=stop)
+    if request.beams and logprobs:  # A beam's entries always have ranks.
+        for at, token in enumerate(output):
+            everything = model.logprobs([*prompt, *output[:at]])
+            rank = 1 + sum(other > everything[token] for other in everything)
+            logprobs[at] = logprobs[at]._replace(rank=rank)
+    return Delta(
+        index, output, text, logprobs, _finish_reason(output, stops), score, stop_string=stop
+    )
 
 
 def _beam_search(request, model):
