@@ -28,13 +28,17 @@ class Balancer:
     def __init__(
         self, policy: Policy, block_size: int, rng: Random | None = None, *, learning: bool = False
     ) -> None:
-        """Real workers are `learning` their rates. Simulated ones know them from the start."""
+        """`learning` says that workers start with rough step costs and correct them as they run.
+
+        Real workers do. Simulated ones know their costs from the start.
+        """
         self.index = PrefixIndex()
         self._policy = policy
         self._block_size = block_size
         self._rng = rng or Random()
         self._ledgers: dict[str, WorkerLedger] = {}
-        self._identities: dict[str, Hashable] = {}  # of the workers that serve KV to their peers
+        # Only workers that serve KV to their peers have an entry here.
+        self._identities: dict[str, Hashable] = {}
         self._prefillers: set[str] = set()
         # The keys of the recurrent snapshots that each prefill in flight will leave.
         self._snapshots: dict[Reservation, list[bytes]] = {}
@@ -203,7 +207,10 @@ class Balancer:
         return self.index.match(request.hashes[:reusable], is_recurrent)
 
     def _remote_matches(self, matches: dict[str, Match]) -> dict[Hashable, RemoteMatch]:
-        """Return each identity's longest stored prefix, at the worker that has it nearest."""
+        """Return the longest prefix of the prompt that is stored among each identity's workers.
+
+        Of workers with equally long prefixes, the one that has it in the nearest tiers is chosen.
+        """
 
         def merit(worker: str) -> tuple[int, int, int]:
             match = matches[worker]

@@ -16,9 +16,9 @@ class Match(NamedTuple):
     """How much of a prompt's prefix one worker has. Every count is in blocks."""
 
     depth: int = 0  # the leading blocks that the worker stores anywhere, or is about to compute
-    # Those of them that must be loaded onto the device, by the nearest tier that has them.
+    # How many of those must be loaded onto the device, counted under the nearest tier with each.
     offloaded: Mapping[str, int] = MappingProxyType({})
-    active: int = 0  # those of them that a request in flight has too
+    active: int = 0  # how many of the `depth` blocks a request in flight has too
     stored_depth: int = 0  # the leading blocks that a peer could fetch now
 
 
@@ -97,7 +97,10 @@ class PrefixIndex:
         return len(self._in_flight[worker])
 
     def match(self, hashes: Sequence[bytes], recurrent: bool = False) -> dict[str, Match]:
-        """Return every worker's match for a prompt. A `recurrent` model's ends at a snapshot."""
+        """Return every worker's match for a prompt.
+
+        If the model is `recurrent`, a match is cut back to the last snapshot that the worker has.
+        """
         runs = []  # (bit set, length) for each run of blocks that have the same holders
         for holders, blocks in groupby(map(self._holders.get, hashes)):
             if holders is None:

@@ -23,7 +23,9 @@ STALL_WEIGHT = 0.14  # for each sequence whose decoding waits for a prefill
 TOKEN_TIME_WEIGHT = 12  # for the time between this request's own tokens
 UNSEEN_WEIGHT = 8.0  # for the prompts that other routers have probably just sent
 FOREIGN_WEIGHT = 5.0  # added for a prefill on a worker that another router prefers
-LATER_WEIGHT = 180  # for the requests still to come; divided by the fleet's size + `LATER_WORKERS`
+# This weighs the delay that a prefill causes to requests that have not arrived yet. It is divided
+# by the number of workers plus `LATER_WORKERS`.
+LATER_WEIGHT = 180
 LATER_WORKERS = 12
 
 # If one worker holds a prefix that this many requests use, a request pays for half of a new copy.
@@ -54,7 +56,9 @@ class RoutingContext(NamedTuple):
     block_size: int
     output_tokens: float  # the length of a typical answer
     sharers: int  # how many recent or current requests use this request's longest match
-    unseen_tokens: float  # typically on their way from another router to one of its own workers
+    # An estimate of the prompt tokens that another router has sent to one of the workers that it
+    # prefers, and that no report shows yet.
+    unseen_tokens: float
 
 
 Policy = Callable[[RoutingContext], Sequence[float]]

@@ -1,4 +1,4 @@
-"""Split prefill: decides which prompts go to a prefill worker first, and to which one."""
+"""Decides which prompts go to a prefill worker first (disaggregated prefill), and to which one."""
 
 from collections.abc import Sequence
 

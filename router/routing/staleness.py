@@ -1,7 +1,8 @@
 """Gives a worker that looks slow another try.
 
-A worker measures its rates only on the work that it gets. Without a retry, one that once looked
-slow would get no work, and so would never correct its rates.
+A worker's rates are the costs of its steps, such as the seconds for each token. It measures them
+only on the work that it gets. Without a retry, a worker that once looked slow would get no work,
+and so would never correct its rates.
 """
 
 from collections.abc import Sequence
@@ -29,9 +30,9 @@ class _RateHistory:
 class StaleRates:
     """Prices a worker that has long been passed over at the fastest worker's rates.
 
-    A worker that really is slow is tried half as often each time. If workers are `learning` their
-    rates, one that traffic has yet to correct is priced in the same way, because it calibrated
-    itself while other workers were starting.
+    A worker that really is slow is tried half as often each time. With `learning`, a new worker is
+    also priced at those rates until traffic has corrected its own. It measured them while other
+    workers were starting, so they may be too slow.
     """
 
     def __init__(self, learning: bool) -> None:

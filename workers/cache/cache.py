@@ -16,14 +16,19 @@ from .table import BlockTable
 
 
 class Cache:
-    """The cache of a model whose layers all keep KV."""
+    """The cache of a model whose layers all keep KV.
+
+    A page is the content of one KV block or one snapshot of recurrent state. A page is published
+    when it is listed under its hash, so that other requests can reuse it.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self._changes = ChangeLog()
         self.blocks = BlockPool(capacity.blocks, len(capacity.windows), self._changes)
         self.pools = [self.blocks]  # indexed by `kind_of`: KV blocks, then any recurrent states
-        # For each cache group, the block that holds each hash. Any snapshots come last.
+        # This has a dict from hash to block for each cache group. A recurrent cache appends one
+        # more, from snapshot key to state slot.
         self.block_map = list(self.blocks.published)
 
     @property

@@ -15,7 +15,10 @@ class ChangeLog:
             self._stored[block_hash] = stored
 
     def note_page(self, page: tuple[bytes, int], stored: bool) -> None:
-        """Record a change if routers follow such pages: the first cache group's, and snapshots."""
+        """Record a page's change, if it is a block of the first cache group or a snapshot.
+
+        Routers index only those pages. A snapshot of recurrent state has the group -1.
+        """
         key, group = page
         if group <= 0:
             self.note(key, stored)

@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
 
-# Every reuse rate starts as if this fraction of the cache had been stored and reused.
+# Every reuse rate starts at 1, as if entries that fill this fraction of the cache had been stored
+# and then all reused.
 _PRIOR_FRACTION = 1 / 32
 # Without this cap, new conversations could be evicted before they have had a chance to return.
 _MAX_WORTH = 8.0
@@ -35,9 +36,12 @@ class EvictionOrder(Generic[Item]):
     """A set of idle entries, with a least-recently-used queue for each owner.
 
     The next victim is the queue head with the greatest `age x its tenant's entries / worth`. So a
-    flood of new prompts evicts itself, and what a tenant has abandoned is evicted in the end. A
-    returning conversation's `worth` is how much likelier such entries have lately been to be reused
-    than the tenant's others. Age is counted in ticks, one for each entry that becomes idle.
+    tenant that floods the cache with new prompts evicts mostly its own entries, and what a tenant
+    has abandoned is evicted in the end. Age is counted in ticks, one for each entry that becomes
+    idle.
+
+    A new conversation's `worth` is 1. A returning conversation's is the recent reuse rate of the
+    tenant's returning conversations, divided by that of its new ones.
     """
 
     def __init__(self) -> None:
@@ -125,7 +129,8 @@ class EvictionOrder(Generic[Item]):
 
         def staleness(owner: Owner) -> float:
             age = self.ticks - next(iter(self._queues[owner].items.values()))
-            # At least 1: a new conversation may continue a reused prefix, and must not outlive it.
+            # The worth is at least 1, because a new conversation may continue a reused prefix, and
+            # its blocks are of no use once that prefix has been evicted.
             worth = max(1.0, self._reuse_rate(owner) / self._reuse_rate(Owner(owner.tenant)))
             return age * tenant_entries[owner.tenant] / min(worth, _MAX_WORTH)
 

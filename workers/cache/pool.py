@@ -20,8 +20,9 @@ class BlockPool:
     """Blocks that are each in use, evictable (published and unreferenced) or empty.
 
     To publish a full block is to list it under its hash, so that other requests can reuse it. A
-    cache group is a set of layers with the same attention window, which share a block table. Events
-    cover the first group, which is a full-attention group if the model has one.
+    cache group is a set of layers with the same attention window, which share a block table. The
+    events that routers receive cover only the first group, which is a full-attention group if the
+    model has one.
     """
 
     def __init__(self, blocks: int, groups: int = 1, changes: ChangeLog | None = None) -> None:
@@ -56,7 +57,8 @@ class BlockPool:
     def find(self, page: Page) -> int | None:
         """Return the block that holds a page of this pool's kind, if any does."""
         key, group = page
-        return self.published[group].get(key)  # `STATES` is -1, and so a state pool's only group
+        # `STATES` is -1, so as an index it selects a state pool's only group.
+        return self.published[group].get(key)
 
     def allocate(self) -> int:
         """Return a block with one reference, evicting a cached block if none is empty."""

@@ -27,7 +27,9 @@ class StateChunk(Struct, frozen=True, gc=False):
 
 
 class RecurrentTable(BlockTable):
-    """A step calls `reserve`, then `reserve_log` if it has drafts, then `feed`, then `commit`.
+    """A block table that also holds the slot with the sequence's recurrent state.
+
+    A step calls `reserve`, then `reserve_log` if it has drafts, then `feed`, then `commit`.
 
     Recurrent state cannot be rolled back, so each draft token's update goes to a row of a log. The
     sequence's state is what its slot holds, followed by the logged tokens. Rejected drafts are
@@ -53,7 +55,11 @@ class RecurrentTable(BlockTable):
         self._answer_snapshots: list[bytes] = []  # block hashes of the answer's last snapshots
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
-        """Wait for any missing block: its request leaves a snapshot where the prompts diverge."""
+        """Return whether another request is computing any of the missing blocks.
+
+        Waiting pays even if that is not the first missing block, because the other request will
+        leave a snapshot where the two prompts diverge.
+        """
         return any(block_hash in computing for block_hash in hashes)
 
     def pages(self, hashes: Sequence[bytes]) -> list[Page]:
@@ -67,7 +73,11 @@ class RecurrentTable(BlockTable):
             self._slot_tokens = len(hashes) * self.block_size
 
     def reserve(self, start: int, end: int, copies: list[tuple[int, int]]) -> bool:
-        """Also find the sequence a slot to write: its current one if unshared, or a new one."""
+        """Reserve the KV blocks, and a state slot that only this sequence may write.
+
+        The sequence keeps its current slot if that is neither shared nor a snapshot. It takes over
+        a snapshot that only it refers to if no other slot is available.
+        """
         states = self.states
         slot = self._slot
         if self._target != NO_SLOT:
@@ -180,7 +190,11 @@ class RecurrentTable(BlockTable):
         return ends
 
     def _publish(self, slot: int, block_hash: bytes) -> int:
-        """Publish a snapshot. One within an answer makes that answer's oldest useless."""
+        """Publish a snapshot, and return the slot that holds it.
+
+        An answer keeps only its last `ANSWER_SNAPSHOTS` snapshots, so older ones are marked to be
+        evicted first.
+        """
         if block_hash in self.states.wanted:
             self.states.keep([block_hash])
         else:

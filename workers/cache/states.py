@@ -34,7 +34,10 @@ class StatePool(BlockPool):
         self._displace(slot, worth_saving=True)
 
     def keep(self, hashes: Sequence[bytes]) -> None:
-        """Tell the subscribers of snapshots that are worth storing, as few in an answer are."""
+        """Offer the snapshots after these blocks to the subscribers, such as the disk tier.
+
+        Publishing a snapshot does not do this, since most of an answer's are soon superseded.
+        """
         for queue in self.subscribers:
             queue += [(snapshot_key(block_hash), STATES) for block_hash in hashes]
 

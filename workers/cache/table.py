@@ -33,9 +33,10 @@ class BlockTable:
         self.pool = pool
         self.block_size = block_size
         self.windows = windows  # of each cache group, in tokens; None for full attention
-        self.owner = NOBODY  # of the blocks that it publishes
+        # The blocks that this table publishes are kept for this owner.
+        self.owner = NOBODY
         self.groups = [array("i") for _ in windows]  # each group's blocks, in token order
-        self.packed = (b"",) * len(windows)  # `groups` as a step carries them
+        self.packed = (b"",) * len(windows)  # `groups` as bytes, which is how a step carries them
         self.published = 0  # leading blocks that are full and hashed
         self.writable = 0  # writing up to this position needs no `reserve`
         self.commit_at = 0  # computing fewer tokens than this fills no block, and needs no `commit`
@@ -65,7 +66,11 @@ class BlockTable:
         ]
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
-        """Return whether to wait for blocks that others are `computing`, given the cache misses."""
+        """Return whether the request should wait for a block that another request is computing.
+
+        `hashes` are those of its blocks that missed the cache, and `computing` has the hash of the
+        next block of each running prompt.
+        """
         return bool(hashes) and hashes[0] in computing
 
     def adopt(self, hashes: Sequence[bytes]) -> None:
@@ -75,7 +80,8 @@ class BlockTable:
         ):
             first = self._first_needed(len(hashes), window)
             blocks.extend([RELEASED] * first + [published[h] for h in hashes[first:]])
-            # The first hit on a block means a next turn, and not a shared system prompt.
+            # A prefix that has had no hit before is taken for a conversation that has come back for
+            # its next turn. A shared system prompt has usually had hits already.
             if self.pool.reuse(blocks[first:]):
                 self.owner = Owner(self.owner.tenant, returning=True)
         self.published = len(hashes)

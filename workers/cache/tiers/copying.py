@@ -43,8 +43,8 @@ class Copier(Protocol):
     ) -> Copy:
         """Start to copy device `blocks` to `rows` of `memory`.
 
-        A later load may safely overwrite the blocks. So may a later step, unless `held` promises
-        that no step writes to them, in which case steps do not wait for this copy.
+        A later load or step may safely overwrite the blocks, because it waits for this copy. With
+        `held`, the caller promises that no step writes to the blocks, and steps do not wait.
         """
 
     def load(

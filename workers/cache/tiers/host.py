@@ -88,7 +88,10 @@ class HostTier(Tier):
         return Source(self, self._read)
 
     def export(self, pages: Sequence[Page]) -> Read:
-        """Return a copy of the pages, since another thread could not unpin their slots."""
+        """Return a copy of the pages.
+
+        A view would have to pin their slots, which only the engine's thread may release.
+        """
         slots = self._slots_of(pages)
         memory = self._view(kind_of(pages[0]), slots).result().memory
         return CopiedRead(PageBatch(memory[slots], range(len(slots))))

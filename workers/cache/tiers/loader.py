@@ -48,7 +48,8 @@ class PrefixLoader:
         self, tier_set: TierSet, rates: Callable[[], Rates], poll_soon: Callable[[], None]
     ) -> None:
         self.requests: dict[Hashable, LoadRequest] = {}  # in order of arrival
-        self.transfers: dict[Transfer, LoadRequest | None] = {}  # oldest first
+        # Each transfer in progress, oldest first, with its request if it has one.
+        self.transfers: dict[Transfer, LoadRequest | None] = {}
         self._tier_set = tier_set
         self._cache = tier_set.cache
         self._rates = rates
@@ -84,7 +85,10 @@ class PrefixLoader:
         return load
 
     def must_wait_for_load(self, key: Hashable, hashes: Sequence[bytes], hits: int) -> bool:
-        """Return whether a request should wait for a transfer, and begin one if that pays."""
+        """Return whether a request should wait for a transfer, and begin one if it saves time.
+
+        The request may reuse the blocks with these `hashes`, and the device has the first `hits`.
+        """
         load = self.requests[key]
         if load in self._to_prefetch:
             self._to_prefetch.remove(load)
@@ -145,7 +149,7 @@ class PrefixLoader:
         while self._to_prefetch:
             load = self._to_prefetch[0]
             blocks_ahead = self._blocks_needed_before(load)
-            if not self._may_fit(load, len(load.hashes), blocks_ahead):  # spares the match below
+            if not self._may_fit(load, len(load.hashes), blocks_ahead):  # avoids the match below
                 return
             hits = self._tier_set.probe.match(load.hashes)
             if not self._may_fit(load, hits, blocks_ahead):
@@ -259,7 +263,10 @@ class PrefixLoader:
     def _route(
         self, hashes: Sequence[bytes], listed: Mapping[str, Source], farthest: Source
     ) -> Route:
-        """Take each page that the device lacks from the nearest tier to list it, or `farthest`."""
+        """Return the source of each page that the device lacks.
+
+        That is the nearest of the `listed` tiers that holds the page, or else `farthest`.
+        """
         tier_of = self._tier_set.nearest([DEVICE, *listed])
         route: Route = []
         for name, run in groupby(self._tier_set.probe.pages(hashes), tier_of):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ...common.protocol.events import TierRate, TierStats
 
 _HALF_LIFE_S = 30.0
-# A tier's assumed speed weighs as much as measurements of this many bytes and latencies.
+# In the averages, a tier's assumed throughput counts as a measurement of `_PRIOR_BYTES`, and its
+# assumed latency as `_PRIOR_LATENCIES` of one measurement.
 _PRIOR_BYTES = 8 << 20
 _PRIOR_LATENCIES = 0.5
 

@@ -114,7 +114,8 @@ class PeerTier(Tier):
     def recent_prefixes(self, index: int, successors: int, max_blocks: int) -> list[Prefix]:
         """Return one successor's part of the latest conversations that are cached, latest first.
 
-        The conversations are dealt out in turn to `successors` workers, of which this is `index`.
+        A successor is a worker that takes over from this one as it drains. The conversations are
+        dealt out in turn to all `successors`, and `index` says which of them is asking.
         """
         prefixes = []
         for prefix in list(self._recent)[index::successors]:

@@ -27,7 +27,9 @@ class Source(NamedTuple):
     tier: "Tier"
     read: Callable[[Sequence[Page]], Read]
     name: str = ""  # tells the sources of one tier apart
-    promised_blocks: int = 0  # if the tier has no block map: the leading blocks that it should have
+    # For a tier without a block map, this is how many of the prompt's leading blocks the source is
+    # expected to have.
+    promised_blocks: int = 0
 
 
 class EndedRequest(NamedTuple):

@@ -28,7 +28,10 @@ Result = TypeVar("Result")
 
 
 def window_bytes(cache_bytes: float) -> int:
-    """Return the most bytes that may be buffered on their way in, or on their way out, at once."""
+    """Return how much host memory may buffer pages in transit, for a device cache of this size.
+
+    The limit applies once to all loads together, and once to the disk tier's writes.
+    """
     return int(min(max(cache_bytes / 4, 64 << 20), 1 << 30))
 
 
@@ -170,7 +173,7 @@ class TierSet:
 
     def clear(self, tenant: str | None) -> list[Future[None]]:
         """Remove one tenant's pages everywhere, or all pages. Return the unfinished removals."""
-        self._save_evicted()  # or a tier would be given these pages after it was cleared
+        self._save_evicted()  # otherwise a tier would get these pages after it was cleared
         self.cache.clear(tenant)
         return [removal for tier in self.tiers.values() if (removal := tier.clear(tenant))]
 

@@ -10,12 +10,17 @@ from ..step import SamplerParams
 
 _PRIOR_WEIGHT = 4.0  # a kind's prior counts as this many judged drafts
 _DECAY = 0.998  # of a kind's counts, for each judged draft
-_FACTOR_RATE = 0.1  # how fast a sequence's own factor follows its surprises
+# This is the learning rate of a sequence's own factor, which rises when the sequence accepts more
+# drafts than expected and falls when it accepts fewer.
+_FACTOR_RATE = 0.1
 _MAX_FACTOR = 8.0
 
 
 class DraftKind(NamedTuple):
-    """A class of drafts that are about equally likely to be accepted."""
+    """A class of drafts that are about equally likely to be accepted.
+
+    A draft is judged when it is compared with the token that the model sampled.
+    """
 
     label: Hashable
     prior: float  # the chance assumed until some have been judged
@@ -63,7 +68,8 @@ class Proposal:
     min_chance: float  # a less likely draft would cost more to verify than it saves
     tokens: list[int] = field(default_factory=list)
     kinds: list[DraftKind] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # that all drafts up to each are accepted
+    # For each draft, the probability that it and all those before it are accepted.
+    chances: list[float] = field(default_factory=list)
     from_prediction: list[bool] = field(default_factory=list)  # from the request's `prediction`
 
     @property

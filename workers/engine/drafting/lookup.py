@@ -18,7 +18,8 @@ _MIN_FOLLOWED_LENGTH = 4  # a shorter match is not carried from one step to the 
 _MAX_MATCHES = 16
 _CORPUS_TOKENS = 1 << 17  # of earlier outputs, for each cache identity
 _FORKED_TOKENS = 1 << 18  # the most that the samples of one request may index between them
-_PROBING_FRACTION = 0.005  # of a step may be spent looking for matches that may not be there
+# This fraction of a step may be spent on sequences whose last lookup did not pay for itself.
+_PROBING_FRACTION = 0.005
 
 # (length, corpus, position of the next token in it, source). Plain tuples are quicker to make.
 _Match = tuple[int, Corpus, int, int]
@@ -74,12 +75,18 @@ class LookupDrafter:
     def __init__(self, history: OutputHistory | None = None) -> None:
         self._history = history
         self._states: dict[Sequence, _LookupState] = {}
-        self._withheld: set[Sequence] = set()  # they ran during a reset, so they skip the history
+        # These sequences were running during a reset, so their outputs are not added to the
+        # history.
+        self._withheld: set[Sequence] = set()
         self._credit_s = 0.0
         self._turn = 0  # rotates which sequence is looked up first
 
     def propose(self, proposals: list[Proposal], token_s: float) -> None:
-        """Look up every promising sequence. The others take turns, in time that drafts saved."""
+        """Look up drafts for every sequence whose last lookup saved more time than it took.
+
+        The other sequences take turns, for as long as there is credit. Credit comes from the time
+        that lookups have saved, and from a small fraction of each step.
+        """
         step_s = token_s * len(proposals)
         self._credit_s = min(max(self._credit_s, -step_s) + _PROBING_FRACTION * step_s, step_s)
         first = self._turn % len(proposals)
@@ -143,7 +150,8 @@ class LookupDrafter:
     def _matches(self, sequence: Sequence, state: _LookupState) -> list[_Match]:
         """Return the best matches, longest first.
 
-        A copy in progress is followed, however many newer occurrences look alike.
+        A match from the last lookup is kept if the sequence has gone on copying it. The index tries
+        only the newest occurrences of an n-gram, so it might not find that match again.
         """
         tokens = sequence.tokens
         new = tokens[len(state.own) :]

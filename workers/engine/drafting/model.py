@@ -1,4 +1,8 @@
-"""Drafts with a smaller model, which has its own paged cache and uses the target's noise."""
+"""Drafts with a smaller model, which has its own paged cache.
+
+The draft model samples with the same random noise as the target model, so that the two tend to pick
+the same token even at a temperature above 0.
+"""
 
 from array import array
 from collections.abc import Collection
@@ -23,7 +27,9 @@ _KINDS = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in rang
 _PRIOR_CHANCE = 0.7  # of this model's drafts, until it has made some
 _DECAY = 0.99  # of the running mean of those chances, for each draft
 _GOOD_ENOUGH = 0.7  # another drafter's proposal is kept if its first draft is this likely
-_MAX_CATCH_UP_S = 2.0  # in one step, or on a slow device it would pass for a stall
+# The draft model may spend this long in one step on tokens that it has not seen. Without a limit, a
+# slow device would look as if it had stalled.
+_MAX_CATCH_UP_S = 2.0
 
 _Feed = tuple[Proposal, list[int]]  # the tokens to feed for one proposal
 
@@ -39,7 +45,10 @@ class _DraftState:
 
 
 class ModelDrafter:
-    """The draft model's KV catches up only when it drafts, so an unused drafter costs nothing."""
+    """Proposes the draft model's tokens, whenever they should save more time than they take.
+
+    The draft model's KV catches up only when it drafts, so an unused drafter costs nothing.
+    """
 
     def __init__(self, runner: Runner, capacity: Capacity, costs: StepCosts) -> None:
         self.cache = make_cache(capacity)

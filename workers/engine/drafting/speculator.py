@@ -19,7 +19,8 @@ _DECAY = 0.98  # of the running estimate of the speedup, for each step
 _MIN_SPEEDUP, _MAX_SPEEDUP = 1.0, 2.0  # that estimate is clamped to these
 _MAX_CHANCE = 0.98  # if only likelier drafts would pay, the drafters are not asked
 _STRAGGLER_EXPONENT = 0.4  # see `_token_value_s`
-_PROBING_FRACTION = 0.005  # of its time, a device may wait for drafts that do not come
+# Even while drafts do not pay, the device may idle for this fraction of its time to try them.
+_PROBING_FRACTION = 0.005
 _MAX_CREDIT_STEPS = 8
 
 
@@ -179,7 +180,8 @@ class Speculator:
         for drafter in self._drafters:
             drafter.propose(proposals, token_s)
         for sample, proposal in zip(proposed_for, proposals, strict=True):
-            if proposal.tokens:  # a draft without a chance is never chosen
+            # `_choose` takes only drafts that have an entry in `chances`.
+            if proposal.tokens:
                 del proposal.chances[sample.usable_drafts(proposal.tokens) :]
         return [proposal for proposal in proposals if proposal.tokens]
 
@@ -215,7 +217,8 @@ class Speculator:
     def _draft_cost_s(self, step_tokens: int, context_tokens: int) -> tuple[float, float]:
         """Return the time of one more draft, and of the padding that it adds or (if < 0) replaces.
 
-        The first draft in a larger bucket pays for all of it, and the others are nearly free.
+        A runner may pad a step's tokens up to one of a few sizes. The draft that takes the step to
+        the next size pays for all of its padding, and the drafts after it are nearly free.
         """
         costs = self._costs
         padding_s = costs.padding_seconds(step_tokens + 1) - costs.padding_seconds(step_tokens)

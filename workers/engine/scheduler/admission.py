@@ -21,8 +21,9 @@ AdmissionPolicy = Callable[[Sequence[SequenceGroup], int], Iterable[SequenceGrou
 def shortest_first(prefills: Sequence[SequenceGroup], step_tokens: int) -> Iterable[SequenceGroup]:
     """Order prompts by priority, and then by their uncached tokens.
 
-    A prompt goes ahead of shorter ones once a step's worth of tokens has passed it. Lengths count
-    in powers of four, so that prompts of about one length keep their order.
+    So that a long prompt does not starve, it goes ahead of shorter ones once they have overtaken it
+    by a full step of tokens. Lengths are compared in classes that grow by a factor of four, so that
+    prompts of about one length keep their order.
     """
 
     def rank(seq_group: SequenceGroup) -> tuple[int, bool, int]:
@@ -37,7 +38,8 @@ class SequenceBudget:
     """Counts the running sequences, so that neither batch rows nor recurrent states run short."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.sequences = 0  # as the running requests asked for, finished ones included
+        # A request counts with all the sequences that it asked for, even after some have finished.
+        self.sequences = 0
         self._states = 0
         self._capacity = capacity
 
@@ -92,9 +94,9 @@ class Gate(Protocol):
 class AdapterGate:
     """Holds a request back until its LoRA adapter can have a slot.
 
-    When a request finds no slot, the adapter that least recently gained a request is closed to the
-    requests behind it. That adapter stays closed until it drains, or until another has only older
-    requests left, so the wait ends however many requests arrive.
+    When a request finds no slot, the adapter that least recently gained a request is closed: later
+    requests for that adapter wait too. Its running requests then finish and free its slot, so the
+    wait ends however many requests arrive. The choice is made again in each step.
     """
 
     def __init__(self, num_slots: int, running: Iterable[SequenceGroup]) -> None:

@@ -32,7 +32,8 @@ class ChunkSizer:
     def __init__(self, step_tokens: int) -> None:
         self.stall_timeout_s = inf  # a step that takes this long gets its worker replaced
         self._step_tokens = step_tokens
-        self._credit_s = inf  # pays for the fixed cost of the extra steps that short steps cause
+        # Keeping a step short causes an extra step, whose fixed cost is paid from this credit.
+        self._credit_s = inf
         self.begin(UNTIMED, 0)
 
     def begin(self, rates: Rates, decodes: int) -> None:

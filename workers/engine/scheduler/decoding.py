@@ -14,7 +14,10 @@ Drafts = Mapping[Sequence, list[int]]
 
 
 class DecodingBatch:
-    """Every row is in every step, and Python looks at a row's blocks only at a block's end.
+    """The sequences that decode in every step, with one row for each.
+
+    A row's block table is visited only when it needs a new block or a commit, and NumPy finds those
+    rows.
 
     A row does not need the value of its next token, only the token's index in the last step's
     result. So the next step can be built while that token is still on the device.
@@ -30,10 +33,11 @@ class DecodingBatch:
         self._list_columns += [self._adapters, *self._tables]
 
         self._int_columns = np.zeros((5, capacity.sequences), np.int32)
-        self._computed = self._int_columns[0]  # as in the sequence
-        self._writable = self._int_columns[1]  # as in its block table
-        self._commit_at = self._int_columns[2]  # as in its block table
-        self._limits = self._int_columns[3]  # `computed` once its last step is submitted
+        self._computed = self._int_columns[0]  # a copy of `Sequence.computed`
+        self._writable = self._int_columns[1]  # a copy of `BlockTable.writable`
+        self._commit_at = self._int_columns[2]  # a copy of `BlockTable.commit_at`
+        # A row leaves when `computed` reaches its limit, as its last token is then being sampled.
+        self._limits = self._int_columns[3]
         self._result_indices = self._int_columns[4]  # of its next token, in the last step's result
 
         self._constrained: dict[Sequence, Sample] = {}

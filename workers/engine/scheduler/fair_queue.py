@@ -1,8 +1,9 @@
 """Orders one worker's prompts so that tenants share the worker in proportion to their weights.
 
-The tenant that has had the least service for its weight goes next. These are the virtual token
-counters of VTC. As in DLPM, only uncached tokens count, and the admission policy orders each
-tenant's own prompts, so fairness does not cost a tenant its cache locality.
+A tenant's service is the tokens computed for it, divided by its weight, and the tenant with the
+least goes next. This is the Virtual Token Counter (VTC) algorithm. As in Deficit Longest Prefix
+Match (DLPM), only uncached tokens count, and the admission policy orders each tenant's own prompts,
+so fairness does not cost a tenant its cache locality.
 """
 
 from collections import defaultdict

@@ -14,9 +14,12 @@ from ..mask_meter import MAX_CREDIT_S, MaskAccount, MaskMeter
 from ..sequence import Sequence, SequenceGroup
 
 _MASK_FRACTION = 0.5  # of the model's time for a step; the tenants split it
-_MASKS_WITH_DRAFTS = 8  # a tenant needs credit for this many masks a sequence to verify drafts
-# A worker's only tenant is limited just so that another's next request is not kept waiting. Its
-# steps may be so long that the fixed cost of the extra ones hardly counts.
+# Each draft needs a mask too, so a tenant may draft only with credit for this many masks for each
+# of its sequences.
+_MASKS_WITH_DRAFTS = 8
+# A worker's only tenant delays nobody, and is limited only so that a request of another tenant
+# would not wait long when it arrives. Its masks may take this many times a step's fixed cost, and
+# at least `_SOLE_TENANT_S`, so the extra steps that the limit causes cost little.
 _SOLE_TENANT_STEPS = 20
 _SOLE_TENANT_S = 0.1
 
@@ -27,7 +30,10 @@ class _TenantAccount(MaskAccount):
 
 
 class MaskBudget:
-    """The accounts of all tenants. It is false while no tenant uses a grammar or is in debt."""
+    """The accounts of all tenants.
+
+    An instance is falsy while no tenant uses a grammar or is in debt, so the scheduler can skip it.
+    """
 
     def __init__(self) -> None:
         self._accounts: dict[str, _TenantAccount] = {}  # a debt outlives its requests

@@ -21,7 +21,9 @@ class StepPlan:
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
     needs_images: SequenceGroup | None = None  # the first request that waits for image features
     sitting_out: frozenset[Sequence] = frozenset()  # their tenants are over the mask budget
-    image_put_off: bool = False  # whether a two-way image was left out for lack of budget
+    # Whether an image did not fit in the token budget. An image whose tokens attend to each other
+    # in both directions cannot be split between steps.
+    image_put_off: bool = False
 
     def add(self, seq_group: SequenceGroup, max_tokens: int) -> bool:
         """Plan up to `max_tokens` of a request, and reserve their blocks.

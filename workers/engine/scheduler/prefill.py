@@ -44,10 +44,11 @@ class PrefillRound:
         return ending == sum([self._prompts_by_tenant[tenant] for tenant in tenants])
 
     def delaying_tokens(self, later: SequenceGroup, step_tokens: int) -> int | None:
-        """Return how much work `later` would put before the first tokens of the planned prompts.
+        """Return by how many tokens `later` would delay the first tokens of the planned prompts.
 
-        Prompts that end in this step may be spared a long prompt, or another tenant's queue.
-        Return None if there is no reason to spare them.
+        The scheduler uses this to end a step early. It may do so only if every planned prompt ends
+        in this step, and either `later` is longer than a step or those prompts' tenants have no
+        others. In all other cases, return None.
         """
         if not self.fed or not all(self.fed.values()):
             return None

@@ -41,14 +41,17 @@ from .preemption import (
 )
 from .prefill import PrefillRound
 
-# Decoding may pause for a tenant's prompts if there are this many rows for each of its sequences.
+# A tenant is light if the decoding batch has at least this many rows for each of its running
+# sequences. Decoding may skip a step so that a light tenant's prompts end sooner.
 _LIGHT_TENANT_RATIO = 4
 
 
 class Scheduler:
-    """For each step, call `schedule`, then any `reserve_drafts`, and `advance` once it is queued.
+    """Keeps the waiting and the running requests, and plans each step.
 
-    A sequence that verified drafts also needs `advance_to`, when the step's result is known.
+    For each step, call `schedule`, then any `reserve_drafts`, and `advance` once the step is
+    queued. A sequence that verified drafts also needs `advance_to`, when the step's result is
+    known.
     """
 
     def __init__(
@@ -440,7 +443,7 @@ class Scheduler:
     def _sequences_fit(self, prefills: PrefillRound, seq_group: SequenceGroup) -> bool:
         """Return whether the batch can take the request's sequences.
 
-        A slow device takes only as many as it can decode well within the stall limit.
+        A slow device takes only as many as it can decode well within the stall timeout.
         """
         if not self.sequence_budget.fits(seq_group.request.num_sequences):
             return False
@@ -481,7 +484,7 @@ class Scheduler:
         return self.chunk_sizer.leaves_out(min(tokens, prefills.plan.budget))
 
     def _should_pause_decoding(self, prefills: PrefillRound) -> bool:
-        """Return whether a heavy tenant's rows should skip a step for a light one's prompts."""
+        """Return whether all decoding rows should skip this step for a light tenant's prompts."""
         if not prefills.fed:
             return False
         rows = len(self.decoding)

@@ -78,7 +78,7 @@ class Files:
         os.rename(f"{path}.part", path)
 
     def remove(self, space: bytes, page: Page, whole: bool) -> None:
-        """Delete a page's file. An entry that is not `whole` may have either of two names."""
+        """Delete a page's file. If the entry is not `whole`, delete its `.part` file too."""
         path = self.path(space, page)
         if not whole:
             Path(f"{path}.part").unlink(missing_ok=True)

@@ -50,7 +50,8 @@ class Folder:
         """`limit` is in bytes. Without one, the folder keeps the size that it was last given."""
         self.root = Path(path).absolute() / f"v{VERSION}"
         self.limit = limit or DEFAULT_LIMIT
-        self.damaged = False  # a caller that finds the index corrupt sets this, for `tidy`
+        # A caller that finds the index corrupt sets this, and `tidy` then empties the folder.
+        self.damaged = False
         self.files = Files(self.root / "pages", checksum)
         self._space = checksum.space
         self._lifetime_s = lifetime_s or float("inf")
@@ -100,7 +101,8 @@ class Folder:
 
     def tidy(self) -> None:
         """Remove expired entries, entries over the limit, and what killed writers have left."""
-        if self.damaged or self._inode != self._current_inode():  # it was removed or replaced
+        # The inode differs if another process has removed or replaced the index.
+        if self.damaged or self._inode != self._current_inode():
             self.close()
         self.index.expire(time.time() - self._lifetime_s)
         if self.index.has_unfinished():

@@ -17,7 +17,9 @@ from ...pool import Page
 
 BUSY_TIMEOUT_S = 2.0
 _JOURNAL_ROWS = 1 << 14  # a process that has missed more changes than these reads all entries
-_RANK_S = 1e-6  # pages used together get times this far apart, so that the last is evicted first
+# Each page of a prefix is recorded as used this much earlier than the page before it, so that the
+# prefix is evicted from its end.
+_RANK_S = 1e-6
 _EVICTED_TOGETHER = 64
 
 _SCHEMA = f"""
@@ -54,8 +56,9 @@ END;
 COMMIT;
 """
 _PAGE = "space = ? AND hash = ? AND part = ?"
-# A process lists its space when it opens the folder. Releases before 0.3.0 did not, and no later
-# one has any of their identities, so none can use their entries.
+# An entry is obsolete if its space is not in `spaces`, where each process lists its own when it
+# opens the folder. Only releases before 0.3.0 did not, and no later release can use their entries,
+# because its workers have other identities.
 _OBSOLETE = "space NOT IN (SELECT space FROM spaces)"
 # This steps through the index from each space to the next, so it does not read every entry.
 _OBSOLETE_SPACES = f"""
@@ -110,9 +113,10 @@ class Index:
         self._db.execute("INSERT OR REPLACE INTO settings VALUES ('limit', ?)", [float(limit)])
 
     def changes(self) -> tuple[bool, list[tuple[Page, bool]]]:
-        """Return False, and the pages of this space stored (True) or removed since the last call.
+        """Return whether the list is complete, and a list of (page, whether it is stored).
 
-        At the first call, or if the journal no longer reaches back, return True and all its pages.
+        The list normally has this space's changes since the last call. At the first call, or if the
+        journal no longer reaches back that far, it is the complete list of the space's pages.
         """
         with self._transaction("DEFERRED"):
             first, last = self._db.execute(

@@ -28,7 +28,8 @@ from .tier import DiskTier
 TIDY_S = 0.2  # how often the folder is tidied, and other processes' changes are read
 OPENING_S = 10.0  # how long a worker's start waits for the folder
 _READERS = 4
-_MAX_TOUCHES = 256  # if more requests than this wait to be marked as used, the oldest are not
+# At most this many requests wait to have their pages marked as used. The oldest are dropped.
+_MAX_TOUCHES = 256
 _CLOSE_S = 2.0  # how long `close` waits for the writer thread
 
 _Jobs = SimpleQueue[tuple[Future, Callable[[], Any]] | None]
@@ -76,7 +77,7 @@ class FolderStore:
         self._writer.start()
         for _ in range(_READERS):
             Thread(target=self._serve_reads, name="kv-reader", daemon=True).start()
-        atexit.register(self.close)  # few scripts close their `LLM`
+        atexit.register(self.close)  # a script may exit without closing its `LLM`
         if not self._tried_to_open.wait(OPENING_S):
             self._warn(f"it has not opened within {OPENING_S:g} s")
 
