@@ -1,9 +1,17 @@
 """The base classes of the settings."""
 
 from os.path import expanduser
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 FileName = Annotated[str, AfterValidator(expanduser)]
 
@@ -41,7 +49,7 @@ class CheckpointSettings(Section):
 
 
 class ServedSettings(CheckpointSettings):
-    """A checkpoint's settings, plus the names by which requests select it."""
+    """A checkpoint's settings, plus the names by which requests select it and when it runs."""
 
     served_model_name: str | None = Field(
         None,
@@ -51,7 +59,23 @@ class ServedSettings(CheckpointSettings):
     aliases: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
         (), description="Requests may also use these names. Responses always give the served name."
     )
+    on_demand: bool = Field(
+        False,
+        description="If true, the workers [start at the first "
+        "request](changing-models.md#on-demand), and may stop to make room for another model.",
+    )
+    idle_s: PositiveFloat | None = Field(
+        None,
+        description="Under `on_demand`, the workers stop after this many seconds without a "
+        "request. By default they stay until their room is needed.",
+    )
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @model_validator(mode="after")
+    def _sleeps_only_on_demand(self) -> Self:
+        if self.idle_s and not self.on_demand:
+            raise ValueError("idle_s needs `on_demand: true`, which lets the model wake again")
+        return self

@@ -11,9 +11,6 @@ class EncoderSettings(ServedSettings):
     workers: PositiveInt = Field(
         1, description="The encoder has this many workers, each with a copy of the weights."
     )
-    on_demand: bool = Field(
-        False, description="If true, the workers start at the encoder's first request."
-    )
     gpus_per_worker: PositiveFloat | None = Field(
         None, le=1, description="A worker that runs on a GPU reserves this share of it."
     )

@@ -16,6 +16,7 @@ from .api import ApiSettings, RequestSettings
 from .base import FileName, Section, ServedSettings
 from .encoder import EncoderSettings
 from .engine import EngineSettings
+from .loading import LoadingSettings
 from .routing import RoutingSettings
 
 
@@ -143,6 +144,12 @@ class Settings(Section):
     routers: PositiveInt = Field(
         1, description="This many processes serve HTTP and choose workers."
     )
+    memory_gb: PositiveFloat | None = Field(
+        None,
+        description="The workers of all models [keep within](changing-models.md#the-memory-budget) "
+        "this many GiB of host memory.",
+    )
+    loading: LoadingSettings = LoadingSettings()
     routing: RoutingSettings = RoutingSettings()
     failover: FailoverSettings = FailoverSettings()
     api: ApiSettings = ApiSettings()
@@ -165,7 +172,7 @@ class Settings(Section):
     )
 
     @property
-    def served(self) -> list[ServedSettings]:
+    def served(self) -> list[ModelSettings | EncoderSettings]:
         return [*self.models, *self.encoders]
 
     @model_validator(mode="after")

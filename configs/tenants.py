@@ -25,12 +25,20 @@ class _TextLoader(Loader):
 
 
 class TenantLimits(Section):
-    """A tenant's weight in fair scheduling, and its rate limits."""
+    """A tenant's weight in fair scheduling, its rate limits and the models that it may use."""
 
     weight: float = Field(1, ge=0.001, le=1000)
     max_concurrent_requests: Limit | None = None
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
+    models: frozenset[str] | None = None  # served names, aliases and adapters; None is all
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _is_a_list(cls, models: Any) -> Any:
+        if models is None:  # an emptied list must not grant every model
+            raise ValueError("it should be a list of names; write [] for none, or leave it out")
+        return [models] if isinstance(models, str) else models
 
 
 class TenantSettings(TenantLimits):
@@ -60,7 +68,7 @@ class TenantSettings(TenantLimits):
 class TenantsFile(Section):
     """The contents of the tenants file."""
 
-    version: int = Field(1, ge=1, le=1)
+    version: int = Field(2, ge=1, le=2)  # Version 2 added `models`.
     defaults: TenantLimits = TenantLimits()  # These also apply to keys from the other sources.
     tenants: tuple[TenantSettings, ...] = ()
 
@@ -155,7 +163,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     elif kind == "model_type":
         problem = "it should be fields and their values"
     else:
-        problem = error["msg"].replace("valid tuple", "list").replace("Input", "it")
+        problem = error["msg"].replace("valid tuple", "list").replace("valid frozenset", "list")
+        problem = problem.replace("Input", "it")
         problem = problem.replace("Tuple", "it").replace("Field required", "it is required")
     if len(location) > 1 and location[0] == "tenants":
         location[:2] = [f"tenant {location[1] + 1}"]

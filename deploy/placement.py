@@ -14,6 +14,7 @@ from ..configs.keys import ConfigError
 from ..configs.settings import ModelSettings, Settings
 
 Placed = TypeVar("Placed", ModelSettings, EncoderSettings)
+Served = ModelSettings | EncoderSettings
 
 ENCODER_GPU_SHARE = 0.1
 _IN_KUBERAY = "RAY_USAGE_STATS_KUBERAY_IN_USE"  # the operator sets it in every pod
@@ -64,19 +65,59 @@ def place(settings: Settings, hardware: Hardware) -> Settings:
     gpu_share = _gpu_share(models, encoders, hardware)
     models = [_with_gpus(model, gpu_share, hardware) for model in models]
     # Encoders work in bursts, so they take no cores away from the models.
-    workers = sum(m.max_ranks for m in models) or sum(each.workers for each in encoders)
+    workers = _busy_ranks(models) or sum(each.workers for each in encoders)
     cores = hardware.cores_each(workers)
     threads = max(1, floor(cores))
     models = [
-        _filled(m, threads=threads, cpus_per_worker=min(cores, _cores_wanted(m, threads)))
+        _filled(m, threads=threads, cpus_per_worker=_cores_reserved(m, cores, threads))
         for m in models
     ]
     encoders = [_filled(each, threads=threads) for each in encoders]
     return settings.model_copy(update={"models": tuple(models), "encoders": tuple(encoders)})
 
 
-def _cores_wanted(model: ModelSettings, threads: int) -> int:
-    return 1 if model.gpus_per_worker else model.threads or threads
+def place_beside(model: Placed, others: Sequence[Served], hardware: Hardware) -> Placed:
+    """Fill in the threads and GPU share of a model that joins a running server.
+
+    It reserves no CPUs, since the config's models have reserved them all. A replacement gets what
+    the model of its name has.
+    """
+    if replaced := next((other for other in others if other.name == model.name), None):
+        inherited = {"threads": replaced.threads, "gpus_per_worker": replaced.gpus_per_worker}
+        model = _filled(model, **{key: value for key, value in inherited.items() if value})
+    staying: list[Served] = [other for other in others if other is not replaced]
+    generating = [each for each in (*staying, model) if isinstance(each, ModelSettings)]
+    threads = max(1, floor(hardware.cores_each(_busy_ranks(generating) or model.workers)))
+    if isinstance(model, EncoderSettings):
+        return _filled(_with_gpus(model, ENCODER_GPU_SHARE, hardware), threads=threads)
+    taken = sum(reservations(other)["GPU"] for other in staying if not other.on_demand)
+    share = _round_down((hardware.gpus - taken) / model.max_ranks)
+    if not 0 < share < 1 or model.tensor_parallel_size > 1:
+        share = 1.0
+    return _filled(_with_gpus(model, share, hardware), threads=threads, cpus_per_worker=0)
+
+
+def reservations(model: Served) -> dict[str, float]:
+    """Return what Ray reserves for a placed model while it has its least number of workers."""
+    if isinstance(model, EncoderSettings):
+        return {"CPU": 0, "GPU": model.workers * (model.gpus_per_worker or 0)}
+    ranks = (model.workers + model.prefill_workers) * model.tensor_parallel_size
+    return {
+        "CPU": ranks * (model.cpus_per_worker or 0),
+        "GPU": ranks * (model.gpus_per_worker or 0),
+    }
+
+
+def _busy_ranks(models: Sequence[ModelSettings]) -> int:
+    """Return how many ranks share the cores. On-demand models are taken to work one at a time."""
+    resident = sum(model.max_ranks for model in models if not model.on_demand)
+    return resident + max((model.max_ranks for model in models if model.on_demand), default=0)
+
+
+def _cores_reserved(model: ModelSettings, cores: float, threads: int) -> float:
+    if model.on_demand:
+        return 0
+    return min(cores, 1 if model.gpus_per_worker else model.threads or threads)
 
 
 def _may_use_gpu(model: ModelSettings | EncoderSettings) -> bool:

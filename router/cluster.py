@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.experimental import internal_kv
+from ray.serve import Application
 from ray.serve.config import HTTPOptions, ProxyLocation
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -23,8 +24,9 @@ HEAD_NODE = {"node:__internal_head__": 0.001}  # the resource that pins a replic
 class SharedStore:
     """A table in Ray's control store, which outlives every replica of this application."""
 
-    def __init__(self, table: str) -> None:
-        name = f"{serve.get_replica_context().app_name}/{table}".encode()
+    def __init__(self, table: str, application: str | None = None) -> None:
+        """Open a table of `application`, which by default is this replica's."""
+        name = f"{application or serve.get_replica_context().app_name}/{table}".encode()
         self._namespace = f"prefixserve-{sha256(name).hexdigest()}"
 
     def get(self, name: str) -> bytes | None:
@@ -66,6 +68,48 @@ async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> 
 async def handshakes(handle: DeploymentHandle) -> list[Handshake]:
     """Return the handshake of each of a deployment's workers, which says how to link to it."""
     return await ask_all(handle, "make_handshake")
+
+
+async def ask_peers(method: str, *arguments: object) -> list[Any]:
+    """Call a method on every replica of this replica's own deployment, this one included."""
+    peers = serve.get_deployment_handle(serve.get_replica_context().deployment)
+    return await ask_all(peers, method, *arguments)
+
+
+def applications() -> dict[str, Any]:
+    """Return Serve's details of every application, with its deployments and their replicas."""
+    client = _get_global_client()
+    assert client
+    return client.get_serve_details()["applications"]
+
+
+def future_handle(application: str, deployment: str) -> DeploymentHandle:
+    """Return a handle to a deployment that need not exist yet."""
+    return serve.get_deployment_handle(deployment, application, _check_exists=False)
+
+
+def run_beside(name: str, application: Application) -> None:
+    """Deploy another application, which has no HTTP route and logs as this replica does."""
+    logging_config = serve.get_replica_context()._deployment_config.logging_config
+    target = serve.RunTarget(application, name, route_prefix=None, logging_config=logging_config)
+    serve.run_many(
+        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
+
+
+def delete_application(name: str) -> None:
+    """Ask Serve to delete an application, without waiting."""
+    serve.delete(name, _blocking=False)
+
+
+def start_failure(message: str) -> tuple[str, str]:
+    """Read Serve's message about a replica that did not start.
+
+    Returns the exception's type, or "" if there is none, and the exception's message.
+    """
+    last = message.strip().splitlines()[-1]
+    kind, _, cause = last.partition(": ")
+    return (kind, cause) if cause and " " not in kind else ("", last)
 
 
 def own_rank() -> tuple[int, int]:

@@ -14,6 +14,7 @@ from .batch import run_batch
 from .check import check_model
 from .client import chat, generate
 from .flag_command import FlagCommand
+from .models import models
 from .serve import serve
 from .top import show_fleet
 
@@ -39,6 +40,7 @@ app.command(cls=FlagCommand)(serve)
 app.command("run-batch", cls=FlagCommand)(run_batch)
 app.command("check", cls=FlagCommand)(check_model)
 app.command("top")(show_fleet)
+app.add_typer(models, name="models")
 for command in (generate, chat, simulate):
     app.command()(command)
 

@@ -11,12 +11,13 @@ from starlette.types import ASGIApp
 
 from ...configs.api import ApiSettings
 from ..frontend.lora.registry import AdapterRegistry
+from .admin import models as model_table
 from .admin import probes, routes
 from .admin.operations import Operations
 from .admin.pages import add_pages
 from .anthropic import errors as anthropic_errors
 from .anthropic import messages
-from .context import Catalog, Context, ServedModel
+from .context import Catalog, Context, LeaveModels, ServedModel
 from .errors import ErrorBody, Forbidden, handle_errors
 from .openai import chat, completions, models, tokenize
 from .openai.errors import ERRORS, error_body
@@ -31,6 +32,7 @@ from .server.uploads import UploadBudget
 from .tenants.auth import AdminKey, ApiKey, as_anyone
 from .tenants.metering import Metering
 from .tenants.registry import Tenants
+from .training import control, generate, weights
 
 if TYPE_CHECKING:
     from .server.tracing import Tracer
@@ -47,8 +49,9 @@ ROUTERS = [
     pool.router,
     tokenize.router,
     models.router,
+    generate.router,
 ]
-ADMIN_ROUTERS = [routes.router]
+ADMIN_ROUTERS = [model_table.router, routes.router, control.router, weights.router]
 
 
 class Application(DocumentedApp):
@@ -76,7 +79,7 @@ class Application(DocumentedApp):
 
         Middleware from `add_middleware` would never see the response to an unexpected failure.
         """
-        stack = super().build_middleware_stack()
+        stack: ASGIApp = LeaveModels(super().build_middleware_stack())
         if self.metered:
             stack = Metering(stack)
         stack = OriginGuard(stack, self.state.context.settings, self.checks_host, self._refuse)

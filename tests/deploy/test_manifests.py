@@ -14,10 +14,11 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from prefixserve.configs.keys import parse
-from prefixserve.deploy.app import STOP_MARGIN_S, build
+from prefixserve.deploy.app import build
 from prefixserve.deploy.cli import app
 from prefixserve.deploy.cli.config import application, load
 from prefixserve.deploy.cli.startup.launch import OBJECT_STORE_BYTES, SHUTDOWN_MARGIN_S
+from prefixserve.deploy.deployments import STOP_MARGIN_S
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

@@ -7,7 +7,7 @@ from ray.serve.config import HTTPOptions
 
 from prefixserve.configs.keys import ConfigError
 from prefixserve.configs.settings import Settings
-from prefixserve.deploy import app
+from prefixserve.deploy import app, deployments
 from prefixserve.deploy.placement import Hardware, place
 
 
@@ -49,8 +49,10 @@ def test_gpus_are_shared_and_leave_room_for_the_encoder(gpus, workers, share):
 def test_each_rank_takes_a_whole_gpu_and_a_bundle_of_its_workers_placement_group():
     models = [{"model": "big", "tensor_parallel_size": 2}, {"model": "small", "workers": 2}]
     big, small = place(Settings(models=models), Hardware([16], 3)).models
-    assert app._placement_group(big)["placement_group_bundles"] == [{"CPU": 1, "GPU": 1}] * 2
-    assert small.gpus_per_worker == 0.5 and not app._placement_group(small)
+    assert (
+        deployments._placement_group(big)["placement_group_bundles"] == [{"CPU": 1, "GPU": 1}] * 2
+    )
+    assert small.gpus_per_worker == 0.5 and not deployments._placement_group(small)
 
 
 def test_a_model_kept_on_the_cpu_reserves_no_gpu():

@@ -1,7 +1,8 @@
-"""Starts a private Ray instance, and runs the application on it until a signal arrives."""
+"""Starts a private Ray instance, and runs the application on it until it is told to stop."""
 
 import logging
 import os
+import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -17,12 +18,13 @@ from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from ....configs.keys import ConfigError, parse
 from ....router import cluster
 from ....router.api.server.listener import bind
-from ...app import START_ATTEMPTS
+from ...deployments import START_ATTEMPTS
 from ...placement import Hardware
 from ..config import application
 from ..console import say
 from .preparation import Prepared
 from .reaper import Reaper
+from .rereading import Rereader
 from .summary import summary
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only the encoders' inputs and vectors pass through it
@@ -45,10 +47,13 @@ def run(
     schema = parse(ServeDeploySchema, config)
     bind(schema.http_options.host, schema.http_options.port).close()  # fail early on a taken port
     reaper = Reaper()
+    rereader = Rereader()
+    session: Path | None = None
     try:
         may_have_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         gpus = prepared().gpus if may_have_gpus else 0
-        logs = _start_ray(Hardware.local(gpus), ray_home, verbose)
+        session = _start_ray(Hardware.local(gpus), ray_home, verbose)
+        logs = session.with_name("session_latest") / "logs"
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has just set its own
         cluster.start(schema)
         reaper.stop_polling()
@@ -61,8 +66,7 @@ def run(
         workers = serve.get_app_handle(name).workers.remote().result()
         for line in summary(plan.settings, plan.formats, schema.http_options, workers):
             say(line)
-        while True:
-            time.sleep(60)
+        rereader.run(name, plan)
     except KeyboardInterrupt:
         say("stopping" + (f"; running requests have {grace_s:g} s to finish" if grace_s else ""))
         if grace_s:
@@ -73,10 +77,12 @@ def run(
             signal.signal(number, signal.SIG_IGN)
         ray.shutdown()
         reaper.close()
+        if session:  # workers keep the files of the last weight update there
+            shutil.rmtree(session / "weight_updates", ignore_errors=True)
 
 
 def _start_ray(hardware: Hardware, home: str, verbose: bool) -> Path:
-    """Start Ray with `home` as its $HOME, and return the folder of its logs."""
+    """Start Ray with `home` as its $HOME, and return its session's folder."""
     level = logging.INFO if verbose else logging.CRITICAL
     for name in ("ray", "ray.serve"):
         logging.getLogger(name).setLevel(level)
@@ -97,7 +103,7 @@ def _start_ray(hardware: Hardware, home: str, verbose: bool) -> Path:
         )
     finally:
         os.environ["HOME"] = user_home
-    return Path(context["session_dir"]).with_name("session_latest") / "logs"
+    return Path(context["session_dir"])
 
 
 def _trim_ray(verbose: bool) -> None:
@@ -126,18 +132,11 @@ def _wait_until_running(name: str) -> None:
             messages = [each.message for each in app.deployments.values()]
             failed = [message for message in messages if "failed to start" in message]
             if app.status == ApplicationStatus.DEPLOY_FAILED:
-                raise ConfigError(_cause((failed or [app.message])[0])[1])
+                raise ConfigError(cluster.start_failure((failed or [app.message])[0])[1])
             for message in set(failed) - failures:
                 failures.add(message)
-                kind, cause = _cause(message)
+                kind, cause = cluster.start_failure(message)
                 if kind.endswith(_PERMANENT_ERRORS) or len(failures) >= START_ATTEMPTS:
                     raise ConfigError(cause)
                 say(f"a replica did not start, and is tried again: {cause}")
         time.sleep(POLL_S)
-
-
-def _cause(traceback: str) -> tuple[str, str]:
-    """Return the exception's type, or "" if there is none, and its message."""
-    last = traceback.strip().splitlines()[-1]
-    kind, _, message = last.partition(": ")
-    return (kind, message) if message and " " not in kind else ("", last)

@@ -21,7 +21,7 @@ def check(settings: Settings, hardware: Hardware) -> dict[str, ModelFormats]:
     settings.api.access.api_keys()
     settings.api.access.admin_keys()
     _check_reservations(settings, hardware)
-    check_memory(settings)
+    check_memory(_awake_together(settings))
     return {model.name: _formats(model) for model in settings.models}
 
 
@@ -33,11 +33,20 @@ def _formats(model: ModelSettings) -> ModelFormats:
     return ModelFormats(weight_type, tool_format, how_it_runs(spec))
 
 
+def _awake_together(settings: Settings) -> Settings:
+    """Leave out the on-demand models if a budget keeps them from all waking at once."""
+    if not settings.memory_gb:
+        return settings
+    resident = tuple(model for model in settings.models if not model.on_demand)
+    return settings.model_copy(update={"models": resident})
+
+
 def _check_reservations(settings: Settings, hardware: Hardware) -> None:
     """Refuse settings that reserve more CPUs or GPUs than exist. Ray would wait for ever."""
     ranks = [
         model
         for model in settings.models
+        if not model.on_demand
         for _ in range((model.workers + model.prefill_workers) * model.tensor_parallel_size)
     ]
     cpus = sum(model.cpus_per_worker or 0 for model in ranks)

@@ -28,9 +28,9 @@ def summary(
         if model_workers := [worker for worker in workers if worker["model"] == model.name]:
             yield _model_line(model.name, formats[model.name], model_workers)
             yield f"{model.name}: {formats[model.name].implementation}"
-    for encoder in settings.encoders:
-        if encoder.on_demand:
-            yield f"{encoder.name}: starts at its first request"
+    for served in settings.served:
+        if served.on_demand:
+            yield f"{served.name}: starts at its first request"
     if warning := settings.api.access.exposure_warning(http.host):
         yield f"warning: {warning}"
     names = ", ".join(model.name for model in settings.served)

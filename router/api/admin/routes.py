@@ -109,8 +109,10 @@ async def load_lora_adapter(http: HttpRequest) -> Response:
     base = catalog.find(_base_name(body.model, registry), GeneratingModel)
     if name in catalog:
         raise InvalidRequest(f"lora_name is {name!r}, which is a model's name.", "lora_name")
+    base = await context_of(http).generating_model(base.name)  # wakes it, if it is asleep
     targets = (await base.generator.worker_info()).lora
-    assert targets, "a model with lora.folder has adapter slots"
+    if not targets or base.name not in registry.folders:
+        raise InvalidRequest(f"{base.name} was replaced by a model without lora.folder.", "model")
     await registry.load(name, body.lora_path, base.name, targets, body.load_inplace)
     catalog = await context_of(http).with_adapters(name)
     return json_response(await catalog.describe(name))

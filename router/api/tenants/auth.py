@@ -30,6 +30,7 @@ class ApiKey(_Guard):
         owner = keys.owners[_known_digests(request, keys)[0]]
         request.state.tenant = owner.tenant
         request.state.salt = owner.salt
+        request.state.models = owner.limits.models
         if request.scope["method"] == "POST":
             request.state.usage = self._tenants.new_request_usage(owner)
             request.state.usage.admit()

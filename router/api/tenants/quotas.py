@@ -1,6 +1,6 @@
 """One tenant's rate limits and usage, and the accounting of each of its requests."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from math import ceil
 from time import monotonic
@@ -80,6 +80,7 @@ class Quota:
         self.generation_tokens = 0
         self.statuses = Counter(dict.fromkeys((200, 429), 0))
         self.limited = Counter(dict.fromkeys(LIMITS, 0))
+        self.by_model: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def set_limits(self, limits: TenantLimits) -> None:
         self.max_running = limits.max_concurrent_requests
@@ -103,6 +104,13 @@ class RequestUsage:
         self._closed = False
         self._reserved = 0  # prompt tokens that are charged, and not yet computed
         self._retry_s = 0.0
+        self._of_model: Counter[str] = Counter()  # counts for nothing until `use` is called
+
+    def use(self, model: str) -> None:
+        """Count the request, and its tokens from now on, under a model's or an adapter's name."""
+        if self._of_model is not self._quota.by_model[model]:
+            self._of_model = self._quota.by_model[model]
+            self._of_model["requests"] += 1
 
     def admit(self) -> None:
         """Count the request as running, or raise a 429 if its tenant is at a limit."""
@@ -130,14 +138,17 @@ class RequestUsage:
         self._reserved -= reserved
         self._quota.charge(tokens - reserved)
         self._quota.prompt_tokens += tokens
+        self._of_model["prompt_tokens"] += tokens
 
     def count(self, request: Request, output: Output) -> None:
         """Record and charge the tokens of one output from a worker."""
         if output.prefill:
             self.count_prompt(len(request.prompt))
             self._quota.cached_tokens += output.prefill.cached_tokens
+            self._of_model["cached_tokens"] += output.prefill.cached_tokens
         tokens = sum([len(delta.token_ids) for delta in output.deltas])
         self._quota.generation_tokens += tokens
+        self._of_model["generation_tokens"] += tokens
         self._quota.charge(tokens)
 
     def close(self, status: int) -> None:

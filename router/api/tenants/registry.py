@@ -25,6 +25,12 @@ _TOKENS = {
     "cached_tokens": "Those of them that were found in a cache.",
     "generation_tokens": "Tokens generated for a tenant.",
 }
+_BY_MODEL = {
+    "requests": "A tenant's requests that reached a model or an adapter.",
+    "prompt_tokens": "A tenant's prompt tokens, by model.",
+    "cached_tokens": "A tenant's prompt tokens that were found in a cache, by model.",
+    "generation_tokens": "Tokens generated for a tenant, by model.",
+}
 
 
 class RouterUsage(NamedTuple):
@@ -112,6 +118,12 @@ class Tenants(Collector):
             for name, family in tokens.items():
                 family.add_metric([tenant], getattr(quota, name))
         yield from (running, requests, limited, *tokens.values())
+        for name, text in _BY_MODEL.items():
+            family = _counter(f"model_{name}", text, "model")
+            for tenant, quota in quotas.items():
+                for model, usage in quota.by_model.items():
+                    family.add_metric([tenant, model], usage[name])
+            yield family
 
     def _quota(self, owner: KeyOwner) -> Quota:
         """Return the tenant's quota, updated to its current limits."""

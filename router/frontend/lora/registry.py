@@ -4,7 +4,7 @@ A request carries its adapter's path and digest, so workers need no list of adap
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,6 +38,11 @@ class AdapterRegistry:
             )
         }
 
+    def combine(self, parts: Sequence["AdapterRegistry"]) -> None:
+        """Offer the folders and configured adapters of `parts` from now on, and no others."""
+        self.folders = {model: root for part in parts for model, root in part.folders.items()}
+        self._configured = {name: each for part in parts for name, each in part._configured.items()}
+
     async def find(self, name: str) -> Entry | None:
         """Returns the adapter of this name, or None."""
         if name in self._configured or not self.folders or len(name) > MAX_NAME_LENGTH:
@@ -67,8 +72,12 @@ class AdapterRegistry:
             raise NotFound(f"lora_name is {name!r}, which is not a loaded adapter.", "lora_name")
 
     def _loaded(self, name: str) -> Entry | None:
-        value = self._store.get(name)
-        return None if value is None else read_entry(name, value)
+        """Returns a stored adapter, unless its model has gone or no longer allows its folder."""
+        if (value := self._store.get(name)) is None:
+            return None
+        entry = read_entry(name, value)
+        root = self.folders.get(entry.model)
+        return entry if root and Path(entry.adapter.path).is_relative_to(root) else None
 
     def _all_loaded(self) -> list[Entry]:
         entries = []

@@ -78,7 +78,7 @@ tenants:
         ("tenants: [s3cret]", "tenant 1: it should be fields"),
         ("tenants: [{keys: *s3cret}]", "line 1: found undefined alias"),
         ("tenants: [{keys: a, keys: s3cret}]", "'keys' is repeated"),
-        ("version: 2\ntenants: [{keys: s3cret}]", "version"),
+        ("version: 3\ntenants: [{keys: s3cret}]", "version"),
         ("tenants:", "lists no tenant"),
         ("s3cret\ntwo", "one YAML document"),
     ],

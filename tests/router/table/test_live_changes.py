@@ -1,0 +1,104 @@
+"""Models that change, sleep and wake under two routers. Only Serve is simulated."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from prefixserve.configs.settings import Settings
+from support.changing import SMALL, answers_alone, ask, cached_tokens, load, save_variant, states
+from support.cluster import wait_for
+from support.encoders import save_tiny_encoder
+from support.fake_serve import fake_serve
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [save_variant(tmp_path_factory.mktemp("variant"), seed) for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def expected(folders):
+    answers = [answers_alone(folder)[0] for folder in folders]
+    assert len(set(answers)) == len(answers)
+    return answers
+
+
+def entry(name, folder, **settings):
+    return {"model": folder, "served_model_name": name} | SMALL | settings
+
+
+@pytest.mark.parametrize("memory_gb", [None, 0.6], ids=["beside it", "in its place"])
+def test_a_replacement_fails_and_then_succeeds_with_no_bad_answer(folders, expected, memory_gb):
+    with fake_serve({"models": [entry("chat", folders[0])], "memory_gb": memory_gb}) as serve:
+        first, second = serve.endpoints
+
+        def answers_during_load(**settings):
+            seen = [ask(second, "chat")]
+            with ThreadPoolExecutor() as pool:
+                loading = pool.submit(load, first, "chat", folders[1], **settings)
+                wait_for(lambda: seen.append(ask(second, "chat")) or loading.done())
+            return loading.result(), set(seen)
+
+        failed, seen = answers_during_load(kv_cache_gb=1e-9)
+        assert failed.status_code == 400 and "kv_cache_gb" in failed.text
+        assert seen == {expected[0]} == {ask(first, "chat")}
+        loaded, seen = answers_during_load()
+        assert loaded.json()["state"] == "ready" and seen <= set(expected[:2])
+        assert {ask(first, "chat"), ask(second, "chat")} == {expected[1]}
+        assert serve.most_workers == (1 if memory_gb else 2)
+        wait_for(lambda: len(serve.workers) == 1 and len(serve.deployed) == 2)
+
+
+def test_three_models_take_turns_under_a_budget_for_two(folders, expected):
+    models = [entry(f"m{n}", folder, on_demand=True) for n, folder in enumerate(folders)]
+    rng = random.Random(0)
+    with fake_serve({"models": models, "memory_gb": 1.1}) as serve:
+        for route in ("/ready", "/v1/models", "/metrics", "/workers", "/models"):
+            assert serve.endpoints[0].http.get(route).status_code == 200
+        assert serve.endpoints[0].http.post("/reset_prefix_cache").status_code == 200
+        assert serve.most_workers == 0
+        asked = [(rng.choice(serve.endpoints), rng.randrange(3)) for _ in range(12)]
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(lambda each: ask(each[0], f"m{each[1]}"), asked))
+        assert answers == [expected[number] for _, number in asked]
+        assert serve.most_workers == 2
+        refused = load(serve.endpoints[0], "large", folders[0], kv_cache_gb=2)
+        assert refused.status_code == 400 and "memory_gb" in refused.text
+
+
+def test_a_model_sleeps_when_idle_and_wakes_with_its_prefixes(folders, tmp_path):
+    nap = entry("nap", folders[0], on_demand=True, idle_s=0.1, kv_disk={"path": str(tmp_path)})
+    with fake_serve({"models": [nap]}) as serve:
+        first, second = serve.endpoints
+
+        def cached_tokens_after_sleep():
+            wait_for(lambda: states(first) == {"nap": "sleeping"})
+            return cached_tokens(second, "nap")
+
+        assert cached_tokens_after_sleep() == 0
+        assert cached_tokens_after_sleep() > 0
+
+
+def test_encoders_come_and_go_and_a_config_is_applied_again(folders, expected, tmp_path):
+    vectors = {"model": str(save_tiny_encoder(tmp_path)), "served_model_name": "vectors"}
+    chat = entry("chat", folders[0])
+    asleep = vectors | {"served_model_name": "asleep", "on_demand": True}
+    with fake_serve({"models": [chat], "encoders": [asleep]}) as serve:
+        first, second = serve.endpoints
+
+        def embed(name):
+            return second.http.post("/v1/embeddings", json={"model": name, "input": "a"})
+
+        assert first.http.post("/models/load", json=vectors).json()["kind"] == "encoder"
+        assert embed("vectors").json()["data"] == embed("asleep").json()["data"]
+        assert "names of chat" in load(first, "other", folders[1], aliases=["chat"]).text
+        worker = first.workers("chat")[0]["id"]
+        reread = Settings(models=[chat, entry("later", folders[1], on_demand=True)])
+        lines = serve.run(serve.routers[0].apply_config(reread))
+        assert lines == ["unloaded asleep", "added later"]
+        assert ask(second, "later") == expected[1]
+        assert first.workers("chat")[0]["id"] == worker
+        assert first.http.post("/models/unload", json={"model": "vectors"}).status_code == 200
+        assert embed("vectors").status_code == embed("asleep").status_code == 404
+        assert first.http.post("/models/unload", json={"model": "vectors"}).status_code == 404
