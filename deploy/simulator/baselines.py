@@ -12,7 +12,8 @@ from random import Random
 from ...router.routing.policies import POLICIES, Candidate, Policy, RoutingContext, least_loaded
 
 LLM_D_MATCH = 0.8  # the fraction of the prompt that counts as a good match
-LLM_D_PATIENCE_S = 2.0  # how much longer than the shortest wait a good match is worth
+# A worker is too busy if its wait exceeds the shortest wait by more than this.
+LLM_D_PATIENCE_S = 2.0
 RAY_MATCH = 0.1  # a match of a smaller fraction of the prompt is ignored
 
 # A rule returns a cost for each worker. Besides the context, it gets the fraction of the prompt
@@ -64,7 +65,10 @@ def after_sglang(
 
 
 def after_llm_d(context: RoutingContext) -> list[float]:
-    """Prefer the shortest prefill backlog, among the good matches if one is not too busy."""
+    """Prefer the shortest prefill backlog.
+
+    If any worker has a good match and is not too busy, only such workers are considered.
+    """
     candidates = context.candidates
     enough = LLM_D_MATCH * context.routing_request.prompt_tokens
     waits_s = [
@@ -83,7 +87,7 @@ def after_llm_d(context: RoutingContext) -> list[float]:
 
 
 def after_dynamo(context: RoutingContext) -> list[float]:
-    """Prefer the fewest blocks to prefill plus distinct blocks of active requests."""
+    """Prefer the lowest sum of the blocks to prefill and the active requests' distinct blocks."""
     request = context.routing_request
     costs = []
     for candidate in context.candidates:
@@ -95,7 +99,7 @@ def after_dynamo(context: RoutingContext) -> list[float]:
 
 
 def after_lmetric(context: RoutingContext) -> list[float]:
-    """Prefer the lowest product of tokens to prefill and requests."""
+    """Prefer the lowest product of the tokens to prefill and the number of requests."""
     return [
         _prefill_tokens(context, candidate) * (candidate.load.running + candidate.load.waiting + 1)
         for candidate in context.candidates

@@ -15,7 +15,8 @@ def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
     """Return the hit rate of one LRU cache of prompts that is as large as all the workers'."""
     in_memory = workers * (profile.cache_tokens + profile.host_cache_tokens)
     on_disk = ceil(workers / profile.workers_per_disk) * profile.disk_cache_tokens
-    hits = _hits(trace.arrivals, max(in_memory, on_disk), trace.block_size)  # disks hold copies
+    # A disk holds copies of what is in memory, so the two sizes do not add up.
+    hits = _hits(trace.arrivals, max(in_memory, on_disk), trace.block_size)
     return sum(hits) / sum(arrival.prompt_tokens for arrival in trace.arrivals)
 
 

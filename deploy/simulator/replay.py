@@ -48,7 +48,7 @@ class ServedRequest:
     first_token_at_s: float = inf
     finished_at_s: float = inf
     cached_tokens: int = 0
-    was_split: bool = False
+    was_split: bool = False  # whether a prefill worker computed its prompt
 
     @property
     def ttft_s(self) -> float:
@@ -87,7 +87,8 @@ class Replay:
     """One replay of a trace. The constructor runs it, and leaves the outcome in the attributes.
 
     A request is refused if it fits no cache, or if every queue is full. With `skip_ahead`, a worker
-    takes consecutive decoding steps in which nothing happens as one run, which is only quicker.
+    takes consecutive steps that only decode as one event, called a run. That makes the replay
+    quicker, and does not change its outcome.
     """
 
     def __init__(self, trace: Trace, scenario: Scenario, skip_ahead: bool = True) -> None:

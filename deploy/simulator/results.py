@@ -31,7 +31,8 @@ class ReplayResult:
     disk_cache_tokens: int
     link_gb_per_s: float
     speed: float
-    load: float | None  # speed over capacity; None if all requests arrive at once
+    # `speed` as a fraction of round robin's capacity, or None if all requests arrive at once.
+    load: float | None
     requests: int
     refused: int
     preemptions: int

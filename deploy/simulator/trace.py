@@ -11,7 +11,8 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096)  # of two that fit, the first wins
+# A trace does not state its block size, so these are tried. If two fit equally, the first wins.
+BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096)
 EXAMPLE = '{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}'
 
 

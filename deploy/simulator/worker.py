@@ -37,7 +37,10 @@ class _TraceHasher:
 
 
 class SimulatedWorker:
-    """Simulates a run at a time: one step, or all decoding steps until the batch would change."""
+    """Advances in runs, each of which is one step or several steps that only decode.
+
+    A run of several steps ends no later than when a sequence finishes or needs a new block.
+    """
 
     def __init__(self, worker_id: str, capacity: Capacity, rates: Rates) -> None:
         self.id = worker_id

@@ -1,1 +1,4 @@
-"""Tensor parallelism: a worker as several processes, its ranks. Rank 0 has the engine."""
+"""Tensor parallelism, in which one worker is several processes, called ranks.
+
+Rank 0, the leader, has the engine. The other ranks, its followers, run what it sends them.
+"""

@@ -1,4 +1,4 @@
-"""The blocking connection between a leader and one follower. It carries the link's frames."""
+"""The blocking connection between a leader and one follower, with length-prefixed messages."""
 
 import select
 import socket

@@ -27,7 +27,7 @@ class TlsSocket:
 
     @property
     def pending(self) -> bool:
-        """Whether bytes have left the socket and not yet been read."""
+        """Whether received bytes are buffered here, where polling the socket would not see them."""
         with self._lock:
             return bool(self._incoming.pending or self._tls.pending())
 

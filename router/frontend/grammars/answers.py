@@ -35,10 +35,10 @@ class AnswerCheck:
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
 
     async def add(self, choices: list[Choice]) -> None:
-        """Takes the choices' next pieces, and raises `InvalidRequest` for an invalid finished
-        answer.
+        """Takes the choices' next pieces, and validates each answer that has finished.
 
-        A choice that was cut short or called a tool is not checked.
+        An invalid answer raises `InvalidRequest`. A choice that was cut short or called a tool is
+        not checked.
         """
         for choice in choices:
             for event in choice.events:
@@ -80,7 +80,8 @@ def _take_process() -> subprocess.Popen[bytes]:
         while (process := _idle_processes.pop()).poll() is not None:
             process.communicate()
         return process
-    # In a session of its own, it does not get a terminal's Ctrl-C. It ends when its input closes.
+    # The child has its own session, so a terminal's Ctrl-C spares it. It ends when its input
+    # closes.
     pipe = subprocess.PIPE
     return subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, start_new_session=True)
 

@@ -25,8 +25,9 @@ _SPACE = r"[\x20\x0A\x0D\x09]{1,16}"
 class GrammarBuilder:
     """Collects Lark rules as each part of an answer is described. `start` finishes them.
 
-    For errors, `field` is the request field that holds a schema, and `owner` is a phrase such as "
-    of get_weather". Methods that define a rule return its name.
+    Methods that define a rule return its name. Two arguments only go into error messages: `field`
+    is the request field that holds a schema, and `owner` follows the words "The schema", as in " of
+    get_weather".
     """
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
@@ -42,7 +43,7 @@ class GrammarBuilder:
     def metered(self, field: str) -> Iterator[None]:
         """Makes all the grammar checks inside the block share one budget of CPU time.
 
-        A limit for each check would not do, since their number depends on what is wrong.
+        A limit for each check would not bound the total, since a faulty schema needs many checks.
         """
         seconds = self._limits.schema_cpu_s
         try:

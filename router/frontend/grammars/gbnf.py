@@ -25,7 +25,10 @@ def as_lark(grammar: str) -> str:
 
 
 def _number(rules: dict[str, base.RuleNode]) -> None:
-    """Ends each name with a number, since Lark's names have one case and `start` is taken."""
+    """Renames every rule but `root`, with a prefix and a unique number.
+
+    GBNF names may differ only in case, which the conversion loses, and Lark reserves `start`.
+    """
     names = {name: f"r_{name}_{number}" for number, name in enumerate(rules)} | {"root": "root"}
     pending: list[base.ASTNode] = list(rules.values())
     rules.clear()

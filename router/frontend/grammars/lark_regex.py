@@ -24,7 +24,8 @@ _COMMON = {
 _OPERATORS = {"(": "(", ")": ")", "[": "(", "]": ")?", "|": "|", "?": "?", "*": "*", "+": "+"}
 _MAX_REGEX_CHARACTERS = 2**13  # rules that use each other twice grow exponentially
 _MAX_DEPTH = 32
-_LONGEST_GRAMMAR = 2**18  # a search holds the interpreter's lock
+# A longer grammar is not converted, because tokenizing it would hold the GIL for too long.
+_LONGEST_GRAMMAR = 2**18
 
 
 def regex_of(grammar: str) -> str | None:
@@ -49,7 +50,9 @@ class _Rules:
         lines: list[list[str]] = [[]]
         for match in _TOKEN.finditer(grammar):
             token = match[0]
-            if token in ('"', "/"):  # never closed; each later one would search the line again
+            # This string or regular expression is never closed. Going on would take quadratic time,
+            # as each later delimiter would search the rest of the line again.
+            if token in ('"', "/"):
                 raise ValueError(token)
             if token == "|" and not lines[-1]:  # this line continues the previous rule
                 lines.pop()

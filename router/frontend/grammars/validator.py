@@ -47,7 +47,8 @@ def _validator(schema: dict[str, Any], checks_formats: bool) -> Any:
     if dialect is Draft202012Validator:  # clients write the older forms and name no dialect
         older = Draft7Validator.VALIDATORS
         keywords |= {"items": _items, "dependencies": older["dependencies"]}
-    # With `$schema`, a reference to the root would go back to the dialect's own keywords.
+    # `$schema` is dropped, because on a reference to the root it would make jsonschema switch back
+    # to the standard validator, without the keywords that are replaced above.
     root = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
     return validators.extend(dialect, keywords)(
         root,
@@ -100,7 +101,8 @@ def _reply(schema: dict[str, Any], unenforced: list[str], text: str) -> str | No
 def main() -> None:
     """Answers jobs until the input closes, within limits on memory and CPU time."""
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
+    # The default action of SIGPROF ends the process, even while it is inside C code.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         schema, unenforced, text, cpu_s = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, cpu_s)

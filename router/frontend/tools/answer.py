@@ -28,7 +28,8 @@ class Answer:
         self._functions = {each.name: each for each in tool_use.functions} if tool_use else {}
         self._events: list[Event] = []
         self._held_space: list[str] = []
-        self._gap = ""  # the space between the last text and the markup after it
+        # The white space that came before the latest markup. It is emitted if more content follows.
+        self._gap = ""
         self._has_content = False
         self._has_reasoning = False
         self._after_markup = False  # no content has followed the latest markup yet
@@ -139,7 +140,7 @@ class Answer:
 
     @property
     def _reports_call(self) -> bool:
-        """Whether the client gets the current call. Without parallel calls, only the first."""
+        """Whether the client gets this call. Without parallel calls, it gets only the first."""
         return self.calls == 1 or bool(self.tool_use and self.tool_use.parallel)
 
     def _without_leading_space(self, text: str) -> str:

@@ -11,7 +11,8 @@ from ..grammars.lark_regex import regex_of
 from ..json_text import read_json
 
 _HEAD = re.compile(r'\s*\{\s*"\w*"\s*:\s*"')  # models sometimes give the argument another name
-# Whole characters of a JSON string: a high surrogate counts once what follows it is known.
+# This matches the complete characters at the start of a JSON string's content. The escape of a high
+# surrogate is complete only when it is known whether a low surrogate follows.
 _WHOLE = re.compile(
     r'(?:[^"\\]++|\\[^u]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
     r"|\\u[0-9a-fA-F]{4}(?:\\u[dD][c-fC-F][0-9a-fA-F]{2}|(?=[^\\]|\\[^u]|\\u.{4})))*+"

@@ -19,7 +19,7 @@ RESULT_OPENER, RESULT_CLOSER = "<tool_response>\n", "</tool_response>"
 
 @dataclass(frozen=True, slots=True)
 class ToolFormat:
-    """One family's markup, and what its chat templates need of a history."""
+    """One model family's markup, and what its chat templates require of earlier tool calls."""
 
     signature: tuple[str, ...]  # a chat template that holds all of these uses the format
     syntax: Syntax
@@ -27,7 +27,7 @@ class ToolFormat:
     stops: tuple[str, ...] = ()  # tokens that end a turn, though a checkpoint may not list them
     call_ends_reasoning: bool = False  # a call may start without the reasoning block's closer
     always_has_markup: bool = False  # every answer has this markup, even without tools
-    # What its templates need of a history:
+    # The other fields say what the family's templates require of a conversation's earlier turns.
     ids: Literal["any", "nine characters", "numbered"] = "any"  # the form of calls' ids
     calls_per_turn: Literal["any", "one", "one, then its result"] = "any"
     text_as_reasoning: bool = False  # text before a call can only be rendered as reasoning
@@ -252,7 +252,8 @@ FORMATS = {  # Order matters: a template gets the first format whose signature i
         result_role="tool_response",
     ),
 }
-FALLBACK = "hermes"  # taught to a model whose template has none of these
+# A model whose template has none of the formats is told in its prompt to use this one.
+FALLBACK = "hermes"
 
 
 def format_of(template: str) -> str | None:

@@ -51,7 +51,8 @@ class TokenPositions:
                 self._decode()
                 first = bisect_right(self._edges, position) - 1
                 spelled = "".join(self._pieces[first : first + len(part.encode())])
-                # The tokens must confirm the text, so that drifting positions lose no real marker.
+                # Token positions can drift from the parser's. If the tokens here do not spell the
+                # marker, it is taken as real, so that drift never hides a real marker.
                 confirmed = spelled.startswith(part, position - self._edges[first])
                 if confirmed and self.token_ids[first] != self.markers.ids[part]:
                     return True

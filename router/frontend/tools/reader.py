@@ -1,4 +1,4 @@
-"""Lets a parser read streamed text as if it were all there.
+"""Lets a parser read streamed text as if all of it had already arrived.
 
 The reading methods are generators (`Step`s), called with `yield from`. A step that needs more text
 yields, and the parser resumes it when the next piece has arrived. No step's result depends on where

@@ -1,4 +1,4 @@
-"""Separates a model's reasoning block, such as `<add_reasoning>...</think>`, from its answer."""
+"""Separates a model's reasoning block, such as `<think>...</think>`, from its answer."""
 
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -160,7 +160,8 @@ class ArgumentRules:
         after_comma = ""
         if unlisted_schema := schema.get("additionalProperties", not listed):
             unlisted = rule(member(None, unlisted_schema))
-            if listed:  # or else a listed key could come again, with any value
+            # The rule for unlisted keys also matches a listed key, which could then have any value.
+            if listed:
                 self._unenforced("additionalProperties", "additionalProperties beside properties")
             after_comma = rule(f"({comma} {unlisted})*")
             as_first = f"{unlisted} {after_comma}"

@@ -20,7 +20,8 @@ _TYPES = {
 }
 _WORDS = {"true": True, "false": False, "null": None}
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
-_MAX_STEPS = 1000  # of one schema's references and unions
+# `branches` visits at most this many subschemas, since references may form a cycle.
+_MAX_STEPS = 1000
 
 
 def dumped(value: object) -> str:
@@ -40,7 +41,8 @@ def as_json(text: str) -> str | None:
     """
     text = text.strip()
     with suppress(*_UNREADABLE):
-        json.loads(text, parse_constant=int)  # which refuses NaN
+        # NaN and Infinity are not JSON, and `int` raises `ValueError` for them.
+        json.loads(text, parse_constant=int)
         return text
     for read in (json.JSONDecoder(strict=False).decode, _literal):
         with suppress(*_UNREADABLE):
@@ -91,8 +93,9 @@ def required_of(schema: Schema) -> list[str]:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Flattens a schema into alternatives, each with one `type` and no top-level reference or
-    union.
+    """Flattens a schema into its alternatives.
+
+    Each has one `type`, which is None for any type, and no reference or union at its top level.
     """
     alternatives: list[Schema] = []
     waiting = [schema]

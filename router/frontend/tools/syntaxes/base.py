@@ -12,7 +12,8 @@ from ..rules import ArgumentRules, MarkupRules
 from ..values import dumped
 
 Call = dict[str, Any]  # as templates get it: an id, and a function with a name and arguments
-KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"  # of an argument that its schema does not list
+# The Lark pattern for the name of an argument that the function's schema does not list.
+KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 
 
 def tags(markup: str) -> tuple[str, ...]:
@@ -38,7 +39,9 @@ class Syntax:
     tail: str = ""
     between: str = ""
     after: str = ""
-    bare: str = ""  # an answer that starts with this may be calls, though it has no opener
+    # Some models write calls with no opening marker. An answer that starts with this text, such as
+    # "[", may then be a call.
+    bare: str = ""
     stray_markers: tuple[str, ...] = ()  # other markup, which is dropped from the content
 
     @cached_property

@@ -58,7 +58,8 @@ class GemmaCalls(Syntax):
 
     def arguments_rule(self, arguments: ArgumentRules) -> str:
         rules, grammar = arguments.rules, arguments.rules.grammar
-        names: dict[str, str] = {}  # each schema's rule, named first so that it can recurse
+        # Each schema's rule is named before it is defined, so that it can refer to itself.
+        names: dict[str, str] = {}
 
         def value(schema: object) -> str:
             """Returns the name of the rule for any value of `schema`."""

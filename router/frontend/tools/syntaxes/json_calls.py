@@ -18,7 +18,7 @@ _OWN_ID = re.compile("[A-Za-z0-9]{9}")
 
 @dataclass(frozen=True, kw_only=True)
 class JsonObjects(Listed):
-    """Calls such as `{"name": "weather", "arguments": {...}}`, which some models list."""
+    """Calls such as `{"name": "weather", "arguments": {...}}`, alone or in a JSON array."""
 
     streams: bool = False  # whether arguments are streamed, if the call's name comes first
 
