@@ -95,7 +95,8 @@ class _GroupRun:
     async def _check_model(self, client: httpx.AsyncClient) -> None:
         """Check that each url is still answered by the model that gave its earlier answers.
 
-        The next unanswered line shows the model. Failing that, an answered line is sent again.
+        The url's next unanswered line is sent first, and its row names the model. If there is no
+        such line, or its row names no model, a line that already has an answer is sent again.
         """
         new_rows = []
         for url, answered in self._answered.items():
@@ -169,7 +170,8 @@ async def _answer(client: httpx.AsyncClient, id: str, request: BatchRequest) -> 
         elif failing_since is None:
             failing_since = time.monotonic()
         if failing_since and time.monotonic() - failing_since > PATIENCE_S:
-            if await _is_ready(client):  # so the fault is this line's
+            # A server that is ready but keeps failing this line has a problem with the line itself.
+            if await _is_ready(client):
                 return error_row(id, request.custom_id, "server_error", f"The server {problem}.")
             raise Stopped(f"{client.base_url} {problem}; run the job again to resume it")
         await asyncio.sleep(_RETRY_S)

@@ -69,7 +69,10 @@ class BatchRequest:
         return name if isinstance(name, str) and name.isprintable() else ""
 
     def prefix_key(self) -> bytes:
-        """Return a sort key under which prompts with a common prefix are neighbours."""
+        """Return a sort key under which prompts with a common prefix are neighbours.
+
+        The key has a short hash for each piece of the prompt, so it is far smaller than the prompt.
+        """
         text = json.dumps([*map(self.body.get, _PROMPT_FIELDS)], sort_keys=True).encode()
         pieces = (text[start : start + _PIECE_BYTES] for start in range(0, len(text), _PIECE_BYTES))
         return b"".join(blake2b(piece, digest_size=3).digest() for piece in pieces)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from .lines import ENCODING_ROUTES, BadLine, BatchRequest, error_row
 from .sources import AnswerSource
 
+# `name` is a line's custom_id, `source` is the model that answered it, `problem` says why it is
+# invalid, `number` is its line number, and `prefix` is its `BatchRequest.prefix_key`.
 _TABLE = """
 CREATE TABLE lines (
     id TEXT PRIMARY KEY, digest TEXT, name BLOB UNIQUE, done INT DEFAULT 0, source TEXT,
@@ -23,7 +25,7 @@ class ModelGroup(NamedTuple):
     """The lines that one model answers."""
 
     model: str  # empty if they name none
-    encodes: bool
+    encodes: bool  # whether they go to an encoder's route, such as /v1/embeddings
 
 
 class JobPlan:
@@ -70,9 +72,10 @@ class JobPlan:
             yield error_row(id, _custom_id(line), "invalid_line", f"Line {number} {problem}.")
 
     def groups(self, answered: bool) -> list[ModelGroup]:
-        """Return the groups that have earlier answers, finished ones first, if `answered`.
+        """Return the groups that have earlier answers, or else those that are still to begin.
 
-        Otherwise return the groups that have no answers and still have lines left.
+        With `answered`, the groups that are finished come first. Without it, only groups that have
+        no answers and still have lines left are returned.
         """
         query = """
             SELECT model, encodes FROM lines WHERE problem ISNULL AND (source NOTNULL OR NOT done)

@@ -59,7 +59,7 @@ class SimulatedWorker:
     def submit(
         self, request_id: str, arrival: Arrival, fetch: Fetch | None, prefill_only: bool
     ) -> None:
-        """Queue a request. It joins when the current run ends, so `interrupt` that run."""
+        """Queue a request. It joins when the current run ends, so call `interrupt` next."""
         prompt, stops = TOKEN * arrival.prompt_tokens, Stops(arrival.output_tokens)
         request = Request(request_id, prompt, stops, fetch=fetch)
         request = request.for_prefill() if prefill_only else request

@@ -24,12 +24,14 @@ _TABLE_TENSOR = re.compile(
     r"(?P<table>\w+))\.(?P<part>[\w.]+)"
 )
 INPUT_TABLE, OUTPUT_TABLE = "input", "output"
-_TRAINED_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
+# Despite the word "delta" in its name, this tensor replaces the trained tokens' rows.
+_TRAINED_ROWS = "token_adapter.trainable_tokens_delta"
 _LORA_PARTS = {
     INPUT_TABLE: ("lora_embedding_A", "lora_embedding_B"),
     OUTPUT_TABLE: ("lora_A.weight", "lora_B.weight"),
 }
-# Where PEFT saves the base model's own table, which it loads over that of the model.
+# PEFT may save a copy of the base model's table under these names. On loading, that copy replaces
+# the model's table.
 _BASE_PARTS = ("base_layer.weight", "token_adapter.base_layer.weight", "original_module.weight")
 _TABLE_PARTS = ("weight", "modules_to_save.weight", _TRAINED_ROWS, *_BASE_PARTS)
 _FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -174,7 +176,11 @@ def _read_options(config: bytes) -> _Options:
 
 
 class _TableReader:
-    """Reads an adapter's changes to the two tables that have a row for each token."""
+    """Reads an adapter's changes to the input embeddings and the output layer.
+
+    Both are tables with a row for each token. `end` names one of them, as `INPUT_TABLE` or
+    `OUTPUT_TABLE`, and a `part` is what follows the table's path in a tensor's name.
+    """
 
     def __init__(
         self,
@@ -194,8 +200,10 @@ class _TableReader:
         for match in filter(None, map(_TABLE_TENSOR.fullmatch, sorted(tensors))):
             end = ends.get(match["table"])
             if end and match["part"] in (*_TABLE_PARTS, *_LORA_PARTS[end]):
+                # A tensor that reaches the same table by a second path stays in `tensors`, and is
+                # later refused as unknown.
                 if self._parts[end] and match["path"] != self._paths[end]:
-                    continue  # a second path to one table is refused with the unknown tensors
+                    continue
                 self._paths[end] = match["path"]
                 self._parts[end].add(match["part"])
                 self._tensors[match[0]] = tensors.pop(match[0])

@@ -19,7 +19,9 @@ from tokenizers import AddedToken
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
 
 _NEVER = "(?!)"
-_SHORT_TEXT = 100  # characters; up to here, one search that rules out all marks saves time
+# For a text of up to this many characters, it is quicker to check first whether it has any
+# character that begins or ends a token or a separator.
+_SHORT_TEXT = 100
 
 
 def unmarked(text: str) -> str:
@@ -54,7 +56,10 @@ class TextMarker:
         separators: Collection[str] = (),
         ignore_case: bool = False,
     ) -> None:
-        """`literals` are the template's own strings. It may cut a text at any of `separators`."""
+        """`literals` are the strings in the template's source.
+
+        `separators` are the strings at which the template may split a client's text.
+        """
         self._flags = flags = re.IGNORECASE if ignore_case else re.NOFLAG
         self._tokens = known = set(tokens)
         self._whole_tokens = _token_patterns(known, flags)

@@ -75,5 +75,6 @@ class TenantExecutor:
 TEXT_EXECUTOR = TenantExecutor(min(32, _CORES + 4))
 # Grammars have threads of their own, because one call of llguidance can take seconds.
 GRAMMAR_EXECUTOR = TenantExecutor(min(16, max(2, _CORES // 2)))
-# This reads images' headers, whose compressed metadata can expand to tens of MiB each.
+# This executor reads images' headers. It has few threads, because one header's compressed metadata
+# can expand to tens of MiB.
 IMAGE_EXECUTOR = TenantExecutor(2)

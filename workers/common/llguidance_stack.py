@@ -1,7 +1,7 @@
 """Runs llguidance on a large stack, since it recurses along a schema's references.
 
 A chain of 2,000 references overflows an ordinary thread's stack and ends the process. llguidance
-gives up at 50,000 subschemas, which need about 100 MB. Pages never touched cost nothing.
+gives up at 50,000 subschemas, which need about 100 MB. The unused part takes no memory.
 """
 
 import threading

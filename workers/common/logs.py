@@ -9,7 +9,8 @@ from select import PIPE_BUF
 PIPE_VARIABLE = "PREFIXSERVE_LOG_PIPE"
 LEVEL_VARIABLE = "PREFIXSERVE_LOG_LEVEL"
 
-_LONGEST_LINE = 1000  # in characters, so that a line is within PIPE_BUF in any script
+# This many characters fit in PIPE_BUF bytes, even if each takes four bytes of UTF-8.
+_LONGEST_LINE = 1000
 _MAX_TRACEBACK_LINES = 200
 
 

@@ -75,7 +75,9 @@ class MarkedEncoder:
         kept = []
         for occurrence in added:
             if occurrence.holds_any(marked):
-                # It may have hidden the template's next token, as `[e~` does before `[e~[`.
+                # This marked token may overlap the template's next token and so have hidden it from
+                # the tokenizer. For example, a client's `[e~` before the template's `[e~[` is read
+                # as the token `[e~[`, followed by `e~[`.
                 after_mark = marked[bisect_left(marked, occurrence.end) - 1] + 1
                 hidden = self._starting_in(text, range(after_mark, occurrence.end))
                 kept += [each for each in hidden if not each.holds_any(marked)]

@@ -133,7 +133,11 @@ def _parse(data: bytes, shape: type[Shape], settings: ApiSettings) -> Shape:
 
 
 def _load(data: bytes, limits: Limits) -> dict[str, Any]:
-    """Parse a JSON object. Its values are bounded first, by counting bytes, which is cheap."""
+    """Parse a JSON object.
+
+    The number of its values is bounded first, by counting opening brackets and commas. That is
+    cheap, and also counts those inside strings.
+    """
     if data.count(b"[") + data.count(b"{") + data.count(b",") > limits.json_values:
         raise TooLarge(f"The body has more than this server's {limits.json_values} JSON values.")
     try:

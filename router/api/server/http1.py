@@ -98,7 +98,7 @@ class _Parser(httptools.HttpRequestParser):
 
     def __init__(self, protocol: Http1) -> None:
         super().__init__(protocol)
-        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's parser does
         self._http = protocol
 
     def feed_data(self, data: Any) -> None:

@@ -18,7 +18,7 @@ _LONGEST = 256  # A client's request id and path are cut to this many characters
 _PRINTABLE = string.punctuation + " "  # besides letters and digits
 # These routes are polled every few seconds, so they are logged only when they refuse a caller.
 _PROBES = ("/health", "/ready", "/ping", "/metrics", "/workers")
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for a client that left before the response began
 
 
 class RequestIdMiddleware:

@@ -17,7 +17,9 @@ from .secret import new_secret
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.5
-_UNSETTLED_POLLS = 4  # after these, files that keep changing lose their removed keys anyway
+# New keys wait until the files stop changing. Removed keys are revoked after this many polls even
+# if the files are still changing.
+_UNSETTLED_POLLS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +39,8 @@ def digest(key: bytes) -> bytes:
 class ValidKeys:
     """The valid keys at one moment, by digest.
 
-    Whether a key is required follows the settings too, so a file that loses all its keys does not
-    open the server.
+    Keys are required whenever the settings name a key file or a tenants file. So a file that loses
+    all its keys does not open the server to everyone.
     """
 
     def __init__(self, key_files: KeyFiles, settings: AccessSettings, secret: bytes) -> None:

@@ -5,7 +5,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .quotas import RequestUsage
 
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for a client that disconnected
 
 
 def usage_of(scope: Scope) -> RequestUsage | None:

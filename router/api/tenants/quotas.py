@@ -152,9 +152,10 @@ class RequestUsage:
         self._quota.charge(tokens)
 
     def close(self, status: int) -> None:
-        """Record the request's end, and refund a prompt that the server turned down.
+        """Record the request's end. A second call does nothing.
 
-        A second call does nothing.
+        After a 429 or a server error, prompt tokens that were charged but not computed are
+        refunded.
         """
         if self._closed:
             return

@@ -34,7 +34,8 @@ class CustomFunction(Function):
 def custom_tool(name: str, description: str | None, grammar: InputGrammar | None) -> Tool:
     """Returns the function tool that stands for a custom tool.
 
-    The grammar is always shown to the model, and is enforced if it is regular.
+    The grammar is always shown to the model. It is enforced only if it is a regular expression, or
+    can be converted to one.
     """
     text: dict[str, Any] = {"type": "string"}
     if grammar:

@@ -92,7 +92,8 @@ class Stats:
 
     steps: int = 0
     sequences: int = 0  # summed over steps
-    batch_sizes: dict[int, int] = field(default_factory=dict)  # steps, by the next power of two
+    # The number of steps for each batch size, which is rounded up to a power of two.
+    batch_sizes: dict[int, int] = field(default_factory=dict)
     busy_s: float = 0.0
     drafts: int = 0
     accepted_drafts: int = 0

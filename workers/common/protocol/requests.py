@@ -117,7 +117,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     beams: Beams | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token's own
-    prompt_logprobs: bool = False  # reuses no cached prefix
+    # A request with prompt logprobs needs every position's logits, so it reuses no cached prefix.
+    prompt_logprobs: bool = False
     prompt_alternatives: int | None = None  # by default as many as `logprobs`
     bans: Bans | None = None  # not with beams
     grammar: str | None = None  # in any form that llguidance's matcher takes
@@ -132,7 +133,8 @@ class Request:
     shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text
     thinking: ThinkingBudget | None = None  # not with beams
     fetch: Fetch | None = None
-    prefill_only: bool = False  # keeps the blocks a while, for the worker that will fetch them
+    # The worker only computes the prompt, and keeps its blocks for the worker that will fetch them.
+    prefill_only: bool = False
     client_id: str = ""  # the id in the reply, by which an operator can abort the request
     resume: tuple[Progress, ...] = ()
     """After a failover, one for each answer. The worker sends only what follows, text included."""

@@ -104,7 +104,7 @@ class TableTargets:
 class LoraTargets:
     """What a model's adapters may change."""
 
-    # For each layer: inputs and outputs, by names like "self_attn.q_proj".
+    # Each layer maps names such as "self_attn.q_proj" to that module's input and output sizes.
     layers: tuple[Mapping[str, tuple[int, int]], ...]
     max_rank: int
     tables: TableTargets | None = None
