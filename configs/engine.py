@@ -64,13 +64,15 @@ class GraphSettings(Section):
     enabled: bool = Field(
         True, description="Without graphs, start-up is faster and decoding slower."
     )
-    batch_sizes: tuple[PositiveInt, ...] = Field(
-        (1, 2, 4, 8, 16, 32, 64, 128, 256),
-        description="A step's sequences are padded up to one of these counts.",
+    batch_sizes: tuple[PositiveInt, ...] | None = Field(
+        None,
+        description="A step's sequences are padded up to one of these counts. The default is the "
+        "powers of two, up to `max_running_sequences`.",
     )
-    token_counts: tuple[PositiveInt, ...] = Field(
-        (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512),
-        description="A step's tokens, drafts included, are padded up to one of these counts.",
+    token_counts: tuple[PositiveInt, ...] | None = Field(
+        None,
+        description="A step's tokens, drafts included, are padded up to one of these counts. The "
+        "default goes up to 512, or further if a full batch and its drafts need that.",
     )
 
 

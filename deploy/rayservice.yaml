@@ -31,6 +31,7 @@ spec:
               threads: 4
           encoders:
             - model: sentence-transformers/all-MiniLM-L6-v2
+              device: cpu  # on `auto`, its tenth of a GPU would keep a worker off that card
               threads: 1
 
   rayClusterConfig:
@@ -53,6 +54,8 @@ spec:
               image: &image prefixserve:0.3.0
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # Just under terminationGracePeriodSeconds. Ray's default is 30.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "55"}
               envFrom: &keys
                 - secretRef: {name: prefixserve}
               ports:

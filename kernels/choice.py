@@ -27,23 +27,39 @@ def load_kernels(
     A back end is imported only when it is chosen, because each needs tools that the others do not.
     """
     torch.set_num_threads(threads)
-    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
-        if not torch.cuda.is_available():
-            raise BackendUnavailable(
-                f"device is 'cuda', but torch {torch.__version__} finds no GPU; "
-                "set device to 'auto' or 'cpu'"
-            )
+    # torch counts GPUs through NVML, which also sees those that its CUDA runtime cannot use.
+    if device == "cuda" or (device == "auto" and torch.cuda.device_count()):
+        _check_cuda_starts()
         try:
             from .cuda.backend import CudaKernels
         except ImportError as error:
             raise BackendUnavailable(
-                f"the CUDA back end needs {error.name}; install the 'cuda' extra or set device to "
-                "'cpu'"
+                f"the CUDA back end needs {error.name}; install the 'cuda' extra, or 'cuda12' for "
+                "a torch that is built for CUDA 12, or set device to 'cpu'"
             ) from error
         return CudaKernels(weight_dtype, cache_dtype=cache_dtype, batch_invariant=batch_invariant)
     if device == "reference":
         return ReferenceKernels(cache_dtype)
     return _cpu_kernels(weight_dtype, threads, cpu_products, cache_dtype)
+
+
+def _check_cuda_starts() -> None:
+    """Raise `BackendUnavailable`, with the driver's own complaint, unless torch can use a GPU."""
+    if torch.cuda.is_available():
+        return
+    if not torch.cuda.device_count():
+        raise BackendUnavailable(
+            f"device is 'cuda', but torch {torch.__version__} finds no GPU; set device to 'auto' "
+            "or 'cpu', or on a machine with a GPU install a CUDA build of torch"
+        )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise BackendUnavailable(
+            f"this machine has a GPU, but torch {torch.__version__}, which is built for CUDA "
+            f"{torch.version.cuda}, cannot use its driver: {error}\nUpdate the driver, or install "
+            "a CUDA 12 build of torch and the 'cuda12' extra, or set device to 'cpu'"
+        ) from error
 
 
 def _cpu_kernels(

@@ -17,6 +17,7 @@ class DistributedExchange(Exchange):
         self.rank = Rank(group.rank(), group.size())
         self._group = group
         self._call = kernels.call
+        self._release_recordings = kernels.release_recordings
 
     def gather(self, local: Tensor, out: Tensor) -> None:
         self._call(partial(self._gather, local, out))
@@ -25,6 +26,7 @@ class DistributedExchange(Exchange):
         self._call(lambda: self._group.allreduce([x]).wait())
 
     def abandon(self) -> None:
+        self._release_recordings()  # NCCL's abort waits for every graph that holds a collective.
         self._group.abort()
 
     def _gather(self, local: Tensor, out: Tensor) -> None:

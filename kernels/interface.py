@@ -192,6 +192,10 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         Recording may or may not run them.
         """
 
+    def release_recordings(self) -> None:
+        """Free what the device holds for recordings. None of them may be replayed afterwards."""
+        return
+
     def call(self, work: Callable[[], object]) -> None:
         """Run `work`, which uses torch directly, in order with the kernels, in a recording too."""
         work()

@@ -90,6 +90,9 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
     def record(self, launches: Callable[[], None]) -> Callable[[], None]:
         return self.gpu.capture(launches)
 
+    def release_recordings(self) -> None:
+        self.gpu.release_graphs()
+
     def embed(self, tokens: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         if isinstance(table, layouts.PackedMatrix):
             if len(out):

@@ -19,6 +19,9 @@ class GpuMemory:
     total_bytes: int
     available_bytes: int  # free, or held by torch in this process
     peak_bytes: int  # the most that torch held in this process
+    # How much more of the card is in use outside torch than when the `Gpu` was made. NCCL's buffers
+    # are part of this, but so is whatever other processes have taken since.
+    outside_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,11 @@ class CudaGraph:
 
 
 class Gpu:
-    """Wraps torch's current device. All work is queued on the current stream, and not awaited."""
+    """Wraps torch's current device. All work is queued on the current stream, and not awaited.
+
+    The current device belongs to a thread, and a new thread starts on card 0. CuPy and Triton use
+    the current one, so each method that reaches them first makes this card current.
+    """
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -51,7 +58,8 @@ class Gpu:
         # memory.
         self.warp_groups: bool = properties.major in (9, 10)
         self._capture_stream = torch.cuda.Stream(self.device)
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # never freed, since they share memory
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # kept together, since they share memory
+        self._outside_at_start = self._outside_bytes()
 
     def address(self, tensor: Tensor) -> int:
         return tensor.data_ptr()
@@ -62,16 +70,19 @@ class Gpu:
 
     def load(self, source: str, name: str) -> Any:
         """Compile CUDA `source` with NVRTC, and return its kernel `name`."""
+        self._make_current()
         kernel = cupy.RawKernel(source, name)  # kernels of one source share a module
         kernel.compile()
         return kernel
 
     def launch(self, kernel: Any, grid: tuple[int, ...], threads: int, arguments: tuple) -> None:
         """Launch a kernel that `load` returned, with `threads` threads in each block."""
+        self._make_current()
         with cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.device)):
             kernel(grid, (threads,), arguments)
 
     def launch_triton(self, kernel: Any, grid: tuple[int, ...], *values: Any, **fixed: Any) -> None:
+        self._make_current()
         kernel[grid](*values, **fixed)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -90,6 +101,7 @@ class Gpu:
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         """Run `launches` once to warm up, then capture them and return the CUDA graph."""
+        self._make_current()
         # Compilers, and cuBLAS for each stream, set up on first use, which a capture forbids.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capture_stream):
@@ -111,6 +123,12 @@ class Gpu:
         self._graphs.append(graph)
         return CudaGraph(graph, launches)
 
+    def release_graphs(self) -> None:
+        """Destroy every captured graph. Any thread may call this."""
+        self._make_current()
+        while self._graphs:
+            self._graphs.pop().reset()
+
     def measure(self, work: Callable[[], None]) -> GpuMemory:
         """Run `work`, and return its peak memory and what is available afterwards."""
         torch.cuda.empty_cache()
@@ -120,4 +138,13 @@ class Gpu:
         gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
-        return GpuMemory(total, free + torch.cuda.memory_reserved(self.device), peak)
+        outside = max(0, self._outside_bytes() - self._outside_at_start)
+        return GpuMemory(total, free + torch.cuda.memory_reserved(self.device), peak, outside)
+
+    def _outside_bytes(self) -> int:
+        """Return the card's memory that is in use, but not by torch in this process."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return total - free - torch.cuda.memory_reserved(self.device)
+
+    def _make_current(self) -> None:
+        torch.cuda.set_device(self.device.index)

@@ -79,6 +79,14 @@ def test_the_peak_is_that_of_the_most_tokens_and_the_most_draws(tiny_model):
     assert (kernels.most_tokens, kernels.most_draws) == (300, 4 + 256)
 
 
+def test_the_largest_graph_is_captured_within_the_measured_peak(tiny_model):
+    kernels = MeasuredKernels(79, 17)
+    recorded = []
+    kernels.record = lambda launches: recorded.append(len(launches.args[0].tokens)) or launches
+    cache_gb(tiny_model, kernels, graphs={"batch_sizes": (1, 4), "token_counts": (4, 8)})
+    assert recorded == [8]
+
+
 def test_a_stated_size_is_taken_without_measuring(tiny_model):
     kernels = MeasuredKernels(79, 17)
     assert cache_gb(tiny_model, kernels, kv_cache_gb=3) == 3 and kernels.most_tokens == 0

@@ -43,13 +43,12 @@ from ..parallel.page_copier import make_copier
 from ..parallel.runners import LeaderRunner
 from ..runner.adapters import Adapters
 from ..runner.images import HeldFeatures, load_image_encoder, with_images
-from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
 from .remembered_costs import timing_store
 from .shared_weights import load_shared
-from .sizing import cache_budget_bytes, size_cache
+from .sizing import cache_budget_bytes, graph_buckets, size_cache
 from .start_cache import StartCache
 from .tiers import add_tiers
 from .weights import ModelParts, RankWeights, UpdatableEngine
@@ -215,7 +214,7 @@ def load_runners(
     budgets = group.gather(cache_budget_bytes(settings, decoders, step_tokens, gpu_share), int)
     capacities = size_cache(settings, decoders, step_tokens, min(budgets)) if budgets else []
     capacities = group.broadcast(capacities, list[Capacity])
-    buckets = _buckets(settings, kernels, decoders)
+    buckets = graph_buckets(settings, decoders)
 
     runners = [ModelRunner(decoders[0], capacities[0], buckets, adapters, images)]
     runners[0].sampler.strategy = Strategy[speculation.strategy.upper()]
@@ -337,17 +336,6 @@ def load_decoder(
     build = partial(Decoder, model, kernels=kernels, step_tokens=step_tokens, exchange=exchange)
     variant = quantization, model.vocabulary, exchange and exchange.rank
     return load_shared(cache, checkpoint, kernels, variant, source, build)
-
-
-def _buckets(
-    settings: EngineSettings, kernels: Kernels, decoders: Sequence[Decoder]
-) -> Buckets | None:
-    """Return the shapes for which to record CUDA graphs, or None for another back end."""
-    if kernels.name != "cuda":
-        return None
-    # Transformers' modules may read values on the host, which a graph cannot.
-    is_generic = any(isinstance(decoder.model, GenericSpec) for decoder in decoders)
-    return Buckets((), ()) if is_generic else Buckets.of(settings.graphs)
 
 
 def _step_costs(runner: Runner, local: ModelRunner, store: TimingStore | None) -> StepCosts:

@@ -11,8 +11,9 @@ from ..engine.step import MAX_STEP_DRAFTS
 from ..engine.warmup import synthetic_step
 from ..models.checkpoint import ModelError
 from ..models.decoder import Decoder
+from ..models.generic.spec import GenericSpec
 from ..models.layout import StateLayout
-from ..runner.page_copier import STAGING_BYTES
+from ..runner.page_copier import STAGING_BYTES, save_staging_bytes
 from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
 
@@ -26,6 +27,8 @@ CPU_CACHE_GB = 2.0
 # Allowances for what the driver holds outside torch, which it does not report for each process.
 _CONTEXT_BYTES = _GIB
 _GRAPH_BYTES = 4 << 20
+# NCCL's buffers are measured. More than this is taken to be another process's memory.
+_MAX_EXCHANGE_BYTES = 4 * _GIB
 _LOG_SHARE = 1 / 8  # the largest part of the recurrent state's budget that logs drafts
 _EMPTY_BLOCKS = 1 << 18  # for a model without attention, whose blocks only name prefixes
 
@@ -138,6 +141,16 @@ def size_states(
     return StateAllocation(slots, rows, slots * slot_bytes + rows * row_bytes)
 
 
+def graph_buckets(settings: EngineSettings, decoders: Sequence[Decoder]) -> Buckets | None:
+    """Return the shapes for which to record CUDA graphs, or None for another back end."""
+    if decoders[0].kernels.name != "cuda":
+        return None
+    # Transformers' modules may read values on the host, which a graph cannot.
+    if any(isinstance(decoder.model, GenericSpec) for decoder in decoders):
+        return Buckets((), ())
+    return Buckets.of(settings.graphs, settings.max_running_sequences)
+
+
 def _fills_gpu(settings: EngineSettings, decoders: Sequence[Decoder]) -> bool:
     """Whether the cache takes whatever is left of the worker's share of a GPU."""
     return settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda"
@@ -173,15 +186,19 @@ def _left_on_gpu(
     order.
     """
     gpu = cast("CudaKernels", decoders[0].kernels).gpu
-    memory = gpu.measure(lambda: _run_largest_steps(decoders, capacities))
-    buckets = Buckets.of(settings.graphs)
+    buckets = graph_buckets(settings, decoders)
+    assert buckets is not None
+    memory = gpu.measure(lambda: _run_largest_steps(decoders, capacities, buckets.largest()))
     graphs = sum(len(buckets.shapes(capacity)) for capacity in capacities)
     if settings.lora.enabled:
         graphs *= 2  # Each shape is recorded with adapters and without.
     needed = memory.peak_bytes + _CONTEXT_BYTES + graphs * _GRAPH_BYTES
     if settings.kv_host_gb or settings.kv_disk.path:
-        needed += 2 * STAGING_BYTES
+        block_bytes = decoders[0].block_bytes(settings.block_size)
+        needed += STAGING_BYTES + save_staging_bytes(capacities[0], block_bytes)
     share = int(memory.total_bytes * gpu_share * settings.gpu_memory_utilization)
+    if decoders[0].exchange:
+        share -= min(memory.outside_bytes, _MAX_EXCHANGE_BYTES)
     usable = min(share, memory.available_bytes)
     if usable < share:
         logger.warning(
@@ -198,15 +215,21 @@ def _left_on_gpu(
     return usable - needed
 
 
-def _run_largest_steps(decoders: Sequence[Decoder], capacities: Sequence[Capacity]) -> None:
+def _run_largest_steps(
+    decoders: Sequence[Decoder], capacities: Sequence[Capacity], buckets: Buckets
+) -> None:
     """Run the steps that need the most memory, on runners that have one block of cache.
 
-    The runners are otherwise like the real ones, and are all alive at once.
+    The runners are otherwise like the real ones, and are all alive at once. Capturing `buckets`
+    brings the graphs' memory pool into the peak, and the real graphs then reuse that pool.
     """
     runners = [
-        ModelRunner(decoder, capacity, Buckets((), ()))
+        ModelRunner(decoder, capacity, buckets)
         for decoder, capacity in zip(decoders, capacities, strict=True)
     ]
+    for runner in runners:
+        if runner.replays.shapes:
+            runner.replays.record_buckets(adapters=False)
     for runner, capacity in zip(runners, capacities, strict=True):
         for sequences in (1, capacity.sequences):
             drafts = MAX_STEP_DRAFTS // sequences

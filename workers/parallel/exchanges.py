@@ -58,6 +58,10 @@ def open_exchange(
     else:
         exchange = DistributedExchange(cast(dist.ProcessGroup, _gloo(group)), kernels)
     group.on_lost = exchange.abandon
+    if kernels.device.type == "cuda":
+        # NCCL connects at its first collective, under the store's timeout. The ranks are in step
+        # now, whereas after loading they can be minutes apart.
+        exchange.merge(torch.zeros(1, 1, device=kernels.device))
     return exchange
 
 

@@ -34,6 +34,7 @@ T = TypeVar("T")
 _HEARTBEAT_S = 0.25
 _START_TIMEOUT_S = 600  # This limits silence, not loading, during which a rank sends heartbeats.
 _HANDSHAKE_TIMEOUT_S = 10
+_ABANDON_TIMEOUT_S = 5
 _SECRET_BYTES = 32
 
 
@@ -150,9 +151,14 @@ class Leader(RankGroup):
 
     def close(self, reason: str = "The worker has stopped.") -> None:
         """Kill the followers, and wake every thread that waits for one. Safe to call twice."""
+        if self._end(reason):
+            self._abandon_exchange()
+
+    def _end(self, reason: str) -> bool:
+        """End the group, and return whether this was the call that did so."""
         with self._end_lock:
             if self._end_reason:
-                return
+                return False
             self._end_reason = reason
             for process in self._processes:
                 process.kill()
@@ -161,8 +167,14 @@ class Leader(RankGroup):
                     channel.socket.shutdown(socket.SHUT_RDWR)
             for replies in self._replies.values():
                 replies.put(bytearray())  # This wakes `gather`, whose check then raises.
-            if self.on_lost:
-                self.on_lost()
+            return True
+
+    def _abandon_exchange(self) -> None:
+        """Run `on_lost` on a daemon thread, since NCCL's abort can block indefinitely."""
+        if self.on_lost:
+            thread = Thread(target=self.on_lost, name="abandon-exchange", daemon=True)
+            thread.start()
+            thread.join(_ABANDON_TIMEOUT_S)
 
     def _send_frames(self, frames: Iterable[bytes]) -> None:
         for index, framed in enumerate(frames, 1):
@@ -226,11 +238,12 @@ class Leader(RankGroup):
 
     def _lose(self, index: int, how: str) -> None:
         with self._end_lock:
-            if not self._end_reason:
-                self.close(f"Rank {index} of {self.size} {how}.")
-                if self._serving:
-                    logger.error(self._end_reason)
-                    self._launcher.lost()
+            if not self._end(f"Rank {index} of {self.size} {how}."):
+                return
+            if self._serving:
+                logger.error(self._end_reason)
+                self._launcher.lost()
+        self._abandon_exchange()
 
 
 class Follower(RankGroup):

@@ -10,12 +10,14 @@ from typing import Self
 
 from ...configs.engine import GraphSettings
 from ..common.protocol.worker_info import Capacity
+from ..engine.step import MAX_STEP_DRAFTS
 from ..models.decoder import Decoder
 from ..models.layers.base import ForwardBatch
 from .inputs import Inputs, Shape
 
 _EXACT_RECORDINGS = 256  # how many are kept, where there are no buckets
 _COMMON_TOKENS = 8  # steps up to this size are recorded ahead, where there are no buckets
+_MIN_GRAPH_TOKENS = 512  # the default buckets hold short prefills too, however small the batch
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,22 @@ class Buckets:
     tokens: Sequence[int]
 
     @classmethod
-    def of(cls, graphs: GraphSettings) -> Self:
-        return cls(graphs.batch_sizes, graphs.token_counts) if graphs.enabled else cls((), ())
+    def of(cls, graphs: GraphSettings, max_sequences: int) -> Self:
+        """Return the configured buckets. The defaults cover a full batch with its drafts."""
+        if not graphs.enabled:
+            return cls((), ())
+        sequences = [2**power for power in range((max_sequences - 1).bit_length() + 1)]
+        tokens = [1, 2, 4, 8, 16, 32, 48]
+        while tokens[-1] < max(_MIN_GRAPH_TOKENS, max_sequences + MAX_STEP_DRAFTS):
+            tokens.append(2 * tokens[-2])
+        return cls(
+            sequences if graphs.batch_sizes is None else graphs.batch_sizes,
+            tokens if graphs.token_counts is None else graphs.token_counts,
+        )
+
+    def largest(self) -> "Buckets":
+        """Return only the bucket that needs the most memory, if there is any."""
+        return Buckets(sorted(self.sequences)[-1:], sorted(self.tokens)[-1:])
 
     def shapes(self, capacity: Capacity) -> list[Shape]:
         """Return the buckets, smallest first. None has more sequences than tokens."""

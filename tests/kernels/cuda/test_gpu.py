@@ -16,7 +16,7 @@ from prefixserve.kernels.interface import BackendUnavailable
 REPLACED = [
     *("current_device", "current_stream", "get_device_properties", "Stream", "stream"),
     *("CUDAGraph", "graph", "empty_cache", "reset_peak_memory_stats"),
-    *("max_memory_reserved", "memory_reserved", "mem_get_info"),
+    *("max_memory_reserved", "memory_reserved", "mem_get_info", "set_device"),
 ]
 
 
@@ -28,6 +28,8 @@ def cuda(monkeypatch):
         calls.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
     calls.current_device.return_value = 0
+    calls.mem_get_info.return_value = (75, 80)
+    calls.memory_reserved.return_value = 0
     calls.get_device_properties.return_value = SimpleNamespace(
         name="Tesla T4", major=9, minor=5, multi_processor_count=132
     )
@@ -79,6 +81,38 @@ def test_memory_is_measured_from_a_reset_peak(cuda):
     assert order.index("reset_peak_memory_stats") < order.index("work")
 
 
+def test_memory_that_is_taken_outside_torch_is_measured(cuda):
+    gpu = Gpu()
+    cuda.memory_reserved.return_value = 20
+    cuda.mem_get_info.return_value = (52, 80)
+    assert gpu.measure(cuda.work).outside_bytes == 3
+
+
+def test_a_launch_first_moves_its_thread_to_the_card(cuda):
+    cuda.current_device.return_value = 1
+    gpu = Gpu()
+    cuda.mock_calls.clear()
+    gpu.launch_triton({(1,): cuda.kernel}, (1,))
+    assert cuda.mock_calls == [mock.call.set_device(1), mock.call.kernel()]
+
+
+def test_released_graphs_are_destroyed_once(cuda):
+    gpu = Gpu()
+    gpu.capture(cuda.launches), gpu.capture(cuda.launches)
+    gpu.release_graphs(), gpu.release_graphs()
+    assert cuda.CUDAGraph.return_value.reset.call_count == 2
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_gpu_with_an_old_driver_is_an_error_and_not_a_cpu_worker(monkeypatch, device):
+    too_old = RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=too_old))
+    with pytest.raises(BackendUnavailable, match=r"(?s)found version 12040.*'cuda12' extra"):
+        load_kernels(device, torch.bfloat16, torch.get_num_threads())
+
+
 def test_cublas_is_kept_from_adding_in_16_bits(cuda):
     matmul = torch.backends.cuda.matmul
     options = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
@@ -96,5 +130,6 @@ def test_an_old_card_is_refused_by_name(cuda):
 
 def test_asking_for_cuda_without_a_gpu_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(BackendUnavailable, match="finds no GPU; set device to 'auto' or 'cpu'"):
         load_kernels("cuda", torch.bfloat16, torch.get_num_threads())
