@@ -1,4 +1,4 @@
-"""A few steps of GRPO-style training, which teach a model to write digits. Needs no server."""
+"""A few steps of GRPO-style training, with a reward for each letter e. Needs no server."""
 
 import sys
 
@@ -20,7 +20,7 @@ for step in range(4):
     )
     [result] = llm.generate("My favourite thing is", params, use_tqdm=False)
     answers = result.outputs
-    rewards = torch.tensor([float(sum(map(str.isdigit, each.text))) for each in answers])
+    rewards = torch.tensor([float(each.text.count("e")) for each in answers])
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
 
     ids = torch.tensor([result.prompt_token_ids + each.token_ids for each in answers])
