@@ -2,12 +2,11 @@
 
 import ast
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
-from ..grammars.tree import Schema
+from ..grammars.tree import Schema, target
 
 _TYPES = {
     bool: "boolean",
@@ -19,6 +18,11 @@ _TYPES = {
     type(None): "null",
 }
 _WORDS = {"true": True, "false": False, "null": None}
+# How to pick the stricter of two values of a bound.
+_STRICTEST: dict[str, Callable[[list[float]], float]] = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min),
+}
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 # `branches` visits at most this many subschemas, since references may form a cycle.
 _MAX_STEPS = 1000
@@ -107,7 +111,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             continue
         rest = dict(current) if isinstance(current, dict) else {}
         if isinstance(reference := rest.pop("$ref", None), str):
-            waiting.append(_merged(_resolved(reference, root), rest))
+            referred = target(reference, root)
+            waiting.append(_merged({} if referred is None else referred, rest))
         elif isinstance(parts := rest.pop("allOf", None), list) and parts:
             waiting.append(_merged(parts[0], rest | {"allOf": parts[1:]}))
         elif isinstance(parts := rest.pop("anyOf", None) or rest.pop("oneOf", None), list):
@@ -133,24 +138,28 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
 
 
 def _merged(first: Any, second: Schema) -> Any:
-    """Approximates the intersection of two schemas. In a conflict, the second's keyword wins."""
+    """Returns the intersection of two schemas, as one schema.
+
+    Properties, bounds and enums are intersected. Where other keywords conflict, the second's wins.
+    """
     if not isinstance(first, dict):
         return first and second
     merged = first | second
-    if properties := properties_of(first) | properties_of(second):
+    for keyword in first.keys() & second.keys():
+        values = [first[keyword], second[keyword]]
+        if keyword in _STRICTEST and all(isinstance(value, int | float) for value in values):
+            merged[keyword] = _STRICTEST[keyword](values)
+        elif keyword == "enum" and all(isinstance(value, list) for value in values):
+            in_second = set(map(dumped, second[keyword]))
+            merged[keyword] = [value for value in first[keyword] if dumped(value) in in_second]
+    properties = dict(properties_of(first))
+    for name, schema in properties_of(second).items():
+        properties[name] = {"allOf": [properties[name], schema]} if name in properties else schema
+    if properties:
         merged["properties"] = properties
     if required := required_of(first) + required_of(second):
         merged["required"] = list(dict.fromkeys(required))
     return merged
-
-
-def _resolved(reference: str, root: Schema) -> Any:
-    """Returns the subschema that a reference names, or the empty schema if there is none."""
-    node: Any = root if reference.startswith("#") else {}
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = node.get(key, {}) if isinstance(node, dict) else {}
-    return node
 
 
 class _JsonWords(ast.NodeTransformer):
