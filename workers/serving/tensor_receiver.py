@@ -5,6 +5,7 @@ import math
 import pickletools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,7 @@ def _dtype(tensor: TensorInfo) -> torch.dtype:
 
 
 def _join_gloo(store: dist.Store, group: TransferGroup) -> Receive:
-    gloo = dist.ProcessGroupGloo(store, group.rank, group.world_size, TIMEOUT)
+    gloo: Any = dist.ProcessGroupGloo(store, group.rank, group.world_size, TIMEOUT)
 
     def receive(size: int) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8)

@@ -11,7 +11,6 @@ from starlette.responses import Response
 from ....configs.api import Many
 from ....workers.common.protocol.control import SLEEP_PARTS, PauseMode
 from ....workers.common.protocol.errors import InvalidRequest
-from ...dispatch.control import FleetControl
 from ...frontend.model import GeneratingModel
 from ...frontend.options.validation import Strict, shown
 from ..admin.operations import operations_of
@@ -19,6 +18,7 @@ from ..context import context_of
 from ..openapi import documented
 from ..server.body import read_optional_body
 from ..server.responses import json_response
+from .operations import Control, control_of
 
 router = APIRouter()
 
@@ -105,7 +105,7 @@ async def is_sleeping(http: HttpRequest) -> Response:
     return json_response({"is_sleeping": any(state.asleep for state in states)})
 
 
-def controls_of(http: HttpRequest, *parameters: str) -> list[FleetControl]:
+def controls_of(http: HttpRequest, *parameters: str) -> list[Control]:
     """Return the control of the model that the URL names, or else those of all models in order.
 
     The URL may have only `model` and `parameters`, since a misspelt one would act on more.
@@ -123,13 +123,6 @@ def controls_of(http: HttpRequest, *parameters: str) -> list[FleetControl]:
         names = [name for name in catalog.names if catalog.is_kind(name, GeneratingModel)]
         models += [catalog.find(name, GeneratingModel) for name in names]
     return list(dict.fromkeys(map(control_of, models)))
-
-
-def control_of(model: GeneratingModel) -> FleetControl:
-    control = getattr(model.workers, "control", None)
-    if not isinstance(control, FleetControl):
-        raise InvalidRequest(f"The model {model.name!r} has no workers that could be controlled.")
-    return control
 
 
 def _mode(http: HttpRequest) -> Any:

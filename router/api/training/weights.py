@@ -12,14 +12,14 @@ from ....configs.api import Many
 from ....workers.common.protocol.control import TensorInfo, TransferGroup
 from ....workers.common.protocol.errors import InvalidRequest
 from ....workers.common.protocol.worker_info import WorkerInfo
-from ...dispatch.control import FleetControl
 from ...frontend.model import GeneratingModel
 from ...frontend.options.validation import Strict, shown
 from ..context import context_of
 from ..openapi import documented
 from ..server.body import read_body, read_optional_body
 from ..server.responses import json_response
-from .control import control_of, controls_of
+from .control import controls_of
+from .operations import Control, control_of
 
 router = APIRouter()
 
@@ -185,7 +185,7 @@ async def finish_weight_update(http: HttpRequest) -> Response:
     return json_response({"message": "Weight update finished"} | await _versions(model))
 
 
-async def _model_of(http: HttpRequest, *parameters: str) -> tuple[GeneratingModel, FleetControl]:
+async def _model_of(http: HttpRequest, *parameters: str) -> tuple[GeneratingModel, Control]:
     """Return the model that the URL names, or else the first, which is woken if it is on demand."""
     name = controls_of(http, *parameters)[0].model.name
     model = await context_of(http).generating_model(name)
@@ -198,7 +198,7 @@ async def _versions(model: GeneratingModel) -> dict[str, Any]:
     return {"weight_version": worker_info.weight_version, "model_version": model_version}
 
 
-def _backend(control: FleetControl, worker_info: WorkerInfo) -> Literal["nccl", "gloo"]:
+def _backend(control: Control, worker_info: WorkerInfo) -> Literal["nccl", "gloo"]:
     backend = control.model.weight_updates.backend
     if backend == "auto":
         return "nccl" if worker_info.backend == "cuda" else "gloo"
