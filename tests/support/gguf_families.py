@@ -71,6 +71,11 @@ FAMILIES = {
     | _GEMMA4
     | {"intermediate_size": 32, "hidden_size_per_layer_input": 32}
     | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2},
+    "gemma2": {"sliding_window": 20, "query_pre_attn_scalar": 64, "intermediate_size": 32}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "smollm3": {"num_hidden_layers": 4, "intermediate_size": 32},
+    "lfm2": {"layer_types": ["conv", FULL], "block_multiple_of": 32},
+    "lfm2_moe": _QWEN_EXPERTS | {"layer_types": ["conv", FULL], "num_dense_layers": 1},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _THREE,
     "granitemoehybrid": _GRANITE4 | _THREE,
