@@ -101,7 +101,7 @@ def test_a_language_model_that_embeds_is_told_by_its_small_files(save, limit, tm
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "llama4"}, "llama4"),
+        ({"model_type": "internlm2"}, "internlm2"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_size": "wide"}, "hidden_size"),

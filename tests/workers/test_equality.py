@@ -39,6 +39,8 @@ SETUPS = {
     "latent": (DEEPSEEK, {}),
     "shared-kv-int8": (SMALL_GEMMA4, {"kv_cache_dtype": "int8"}),
     "hybrid": (HYBRID, {}),
+    "convolution": ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, {}),
+    "transformers": (EXPERTS, {"model_impl": "transformers"}),
 }
 
 

@@ -40,7 +40,7 @@ FIXES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
-    | {"layer_types": None},
+    | {"layer_types": None, "initializer_range": 1.0},  # its learned scales are divided by this
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

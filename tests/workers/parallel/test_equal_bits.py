@@ -35,6 +35,7 @@ FAMILIES = {  # between them they have every kind of layer
     "gpt_oss": UNEVEN,
     "qwen3_5_moe_text": UNEVEN,
     "nemotron_h experts": UNEVEN,
+    "lfm2_moe": UNEVEN | {"hidden_size": 72},
 }
 
 
@@ -61,6 +62,11 @@ def assert_equals_one_rank(leader, model, observe=all_logits, **settings):
 def test_each_kind_of_layer_on_four_ranks(family, four, tmp_path):
     model = family_model(family, **FAMILIES[family]).to(torch.bfloat16)
     assert_equals_one_rank(four, save_model(tmp_path, model))
+
+
+def test_a_delta_net_whose_projections_lie_group_by_group(two, tmp_path):
+    fields = HYBRID | {"model_type": "qwen3_next", "num_experts": 0}
+    assert_equals_one_rank(two, save_tiny_model(tmp_path, **fields))
 
 
 def test_ranks_on_several_machines_exchange_over_gloo(tmp_path):
