@@ -6,10 +6,12 @@ Decoding reads every weight once a step, which is far more than the TLB covers w
 import ctypes
 import math
 import mmap
+import re
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 _CACHE_LINE = 64
+_FEW_BYTES = 8 << 20  # The TLB covers this much with small pages.
+_HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 class Arena:
@@ -38,6 +42,28 @@ class Arena:
             taken = _bytes(slab)[self._used :][:size]
             self._used += size + -size % _CACHE_LINE
         return taken.view(dtype).view(shape)
+
+
+def on_huge_pages(mapped: Tensor) -> Tensor:
+    """Return the bytes of a mapped file, or a private copy if only that can be on huge pages.
+
+    The file must have been read. Whether its pages are huge depends on its file system.
+    """
+    try:
+        copy_gains = "[never]" not in _HUGE_PAGE_SETTING.read_text()
+        small_bytes = mapped.nbytes - _huge_bytes(mapped.data_ptr())
+    except OSError:  # a system without transparent huge pages
+        return mapped
+    if not copy_gains or small_bytes <= max(mapped.nbytes // 4, _FEW_BYTES):
+        return mapped
+    return Arena().zeros((mapped.nbytes,), torch.uint8).copy_(mapped)
+
+
+def _huge_bytes(address: int) -> int:
+    """Return how much of the file that is mapped at `address` lies on huge pages."""
+    maps = Path("/proc/self/smaps").read_bytes()
+    entry = (b"\n" + maps).partition(b"\n%08x-" % address)[2].partition(b"VmFlags")[0]
+    return 1024 * sum(map(int, re.findall(rb"PmdMapped: +(\d+) kB", entry)))
 
 
 def release(first: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..linear import Matrix
 from .build import compiler, load_quantised_library
+from .memory import on_huge_pages
 from .quantised import _LINE, _PART_FIELDS, PartedMatrix
 
 # The fields of the struct `Part` that hold addresses. Each is 0 in a part that does not use it.
@@ -79,13 +80,13 @@ class MatrixWriter(_Relocator):
 
 
 class MatrixReader(_Relocator):
-    """Gives back the matrices in a writer's bytes, without copying or changing those.
+    """Gives back the matrices in a mapped file of a writer's bytes, which it never changes.
 
     The writer must have had the same build of the kernels.
     """
 
     def __init__(self, contents: memoryview) -> None:
-        self._bytes = torch.frombuffer(contents, dtype=torch.uint8)
+        self._bytes = on_huge_pages(torch.frombuffer(contents, dtype=torch.uint8))
 
     def matrix(self, place: MatrixPlace) -> Matrix:
         data = self._tensor(place.data)

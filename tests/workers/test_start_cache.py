@@ -7,6 +7,7 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -14,7 +15,9 @@ import pytest
 import torch
 
 from prefixserve.configs.keys import ConfigError
+from prefixserve.kernels.cpu import memory
 from prefixserve.kernels.cpu.backend import CpuKernels
+from prefixserve.kernels.exchange import Rank
 from prefixserve.workers.building import assembly, shared_weights
 from prefixserve.workers.building.start_cache import FOLDER_VARIABLE, SIZE_VARIABLE, StartCache
 from prefixserve.workers.engine import warmup
@@ -88,6 +91,35 @@ def test_workers_that_start_together_pack_once_and_map_one_file(cache, tiny_mode
     maps = [each for each in psutil.Process().memory_maps(False) if each.path == str(entry)]
     assert encode.call_count == 1 and len(maps) == len(decoders)
     assert all(each.anonymous == 0 for each in maps)  # No page has been copied.
+
+
+@pytest.mark.parametrize(
+    ("setting", "huge_bytes", "is_copied"),
+    [("[madvise] never", 0, True), ("[madvise] never", 1 << 30, False), ("[never]", 0, False)],
+)
+def test_weights_are_copied_if_only_a_copy_gets_huge_pages(
+    cache, tiny_model, tmp_path, monkeypatch, setting, huge_bytes, is_copied
+):
+    (tmp_path / "setting").write_text(setting)
+    monkeypatch.setattr(memory, "_HUGE_PAGE_SETTING", tmp_path / "setting")
+    monkeypatch.setattr(memory, "_huge_bytes", lambda _: huge_bytes)
+    monkeypatch.setattr(memory, "_FEW_BYTES", 0)
+    engine, _ = start(tiny_model, quantization="q8_0")
+    mapped = {Path(each.path) for each in psutil.Process().memory_maps()}
+    assert mapped.isdisjoint(entries(cache)) == is_copied
+    assert answer(engine) == answer_without_cache(tiny_model, quantization="q8_0")
+
+
+def test_each_rank_has_an_entry_of_its_own(cache, tiny_model):
+    [(checkpoint, model)] = assembly.describe_models(assembly.EngineSettings(model=tiny_model))
+    for index in (0, 1, 0):
+        exchange = SimpleNamespace(rank=Rank(index, 2))
+        arguments = checkpoint, model, CpuKernels(torch.float32, 1), 4, None, exchange
+        cached = assembly.load_decoder(*arguments, cache).layers[0].modules()
+        packed = assembly.load_decoder(*arguments).layers[0].modules()
+        pairs = [(a, b) for a, b in zip(cached, packed, strict=True) if hasattr(a, "matrix")]
+        assert pairs and all(torch.equal(a.matrix.data, b.matrix.data) for a, b in pairs)
+    assert len(entries(cache)) == 2
 
 
 def test_other_weights_or_settings_are_a_miss(cache, tiny_model, tmp_path):

@@ -14,6 +14,7 @@ LEAN_RAY = {
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_worker_niceness": "0",  # for Serve's controller, which replaces failed workers
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "prefixserve.deploy.control_loop:hurry",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives this Ray would start another
 }
