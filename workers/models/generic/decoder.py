@@ -114,7 +114,8 @@ class GenericDecoder(Decoder):
 
     def _sample_tokens(self, modules: PreTrainedModel) -> Tensor:
         """Return random tokens. None is the padding token, which some models give no position."""
-        sizes = len(modules.get_input_embeddings().weight), len(flat.output_layer(modules).weight)
+        embeddings: Any = modules.get_input_embeddings()
+        sizes = len(embeddings.weight), flat.output_layer(modules).out_features
         ids = torch.arange(min(*sizes, self.model.vocabulary))
         if (padding := getattr(modules.config.get_text_config(), "pad_token_id", None)) is not None:
             ids = ids[ids != padding]

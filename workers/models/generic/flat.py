@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,7 @@ def model_class(config: PreTrainedConfig) -> tuple[type[PreTrainedModel], PreTra
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     ):
         if type(config) in mapping:
-            found = mapping[type(config)]
+            found: Any = mapping[type(config)]
             takes_text_config = found.config_class is config.sub_configs.get("text_config")
             return found, config.get_text_config() if takes_text_config else config
     raise Unsupported("is not a causal language model")
@@ -71,7 +71,7 @@ class FlatModel:
         self.model = model
         self.output_layer = output_layer(model)
         self.own_logits = self.output_layer.forward
-        self.output_layer.forward = self._stop  # type: ignore[method-assign]
+        self.output_layer.forward = self._stop  # type: ignore[assignment]
         self.first_position = first_position(model)
         self._positions = torch.zeros(0)
         self.use_attention(IMPLEMENTATION)
@@ -142,11 +142,11 @@ def first_position(model: PreTrainedModel) -> int:
     """Return the position of a sequence's first token. RoBERTa's follow its padding id."""
     for module in model.modules():
         if hasattr(module, "create_position_ids_from_input_ids"):
-            return module.padding_idx + 1
+            return cast(int, module.padding_idx) + 1
     return 0
 
 
-def long_rotaries(model: PreTrainedModel) -> Iterator[nn.Module]:
+def long_rotaries(model: PreTrainedModel) -> Iterator[Any]:
     """Yield the rotary embeddings that use LongRoPE."""
     for module in model.modules():
         if "longrope" in str(getattr(module, "rope_type", "")):
@@ -166,4 +166,4 @@ def pin_long_rotaries(model: PreTrainedModel, context_tokens: int) -> None:
         return tuple(table[:, :-1] for table in forward(x, extended, *args, **kwargs))
 
     for module in long_rotaries(model):
-        module.forward = partial(pinned, module.forward)  # type: ignore[method-assign]
+        module.forward = partial(pinned, module.forward)

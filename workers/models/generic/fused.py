@@ -37,11 +37,11 @@ def _as_rms_norm(module: nn.Module) -> tuple[Tensor, float] | None:
 
     Families store the weight in several ways, so it is read from the module's output.
     """
-    stored = getattr(module, "weight", None)
+    stored: Any = getattr(module, "weight", None)
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not (type(module).__name__.endswith("RMSNorm") and eps and getattr(stored, "ndim", 0) == 1):
         return None
-    size = module.weight.shape[0]  # type: ignore[index]
+    size = len(stored)
     weight = module(torch.full((1, 1, size), 2.0**20)).flatten()
     # The rows have a mean, uneven parts, and in one case the size of epsilon.
     x = torch.linspace(-1, 2, size) * torch.tensor([1.0, eps**0.5])[None, :, None]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """
     model_class, config = flat.model_class(deepcopy(checkpoint.config))
     files = SafetensorsFiles(checkpoint)
-    model, report = model_class.from_pretrained(
+    loaded: Any = model_class.from_pretrained(
         None,
         config=config,
         state_dict={name: files.find(name) for name in files.files},
@@ -34,6 +35,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
         ignore_mismatched_sizes=True,
         **flat.PLAIN,
     )
+    model, report = loaded
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise ModelError(
             f"model {checkpoint.name!r}: {name} has the shape {tuple(stored)}, but its config "

@@ -269,7 +269,7 @@ class _Probe:
         layer = self._model.output_layer
         raw = 10 * torch.randn(layer.out_features, generator=self._random)
         raw[0], raw[1] = 2.0**-12, 2.0**40
-        layer.forward = lambda _: raw.clone()[None, None]  # type: ignore[method-assign]
+        layer.forward = lambda _: raw.clone()[None, None]  # type: ignore[assignment]
         for name, buffer in self._model.model.named_buffers(recurse=False):
             if buffer.is_floating_point() and buffer.shape[-1:] == raw.shape:
                 raise Unsupported(f"changes its logits by {name}")

@@ -206,7 +206,7 @@ class _Tape(TorchDispatchMode):
             args, kwargs = tree_map_only(_View, tensor, call.arguments)
             yield call.is_kernel, partial(call.function, *args, **kwargs)
             for memory in [memory for memory in live if memory.last_use <= number]:
-                taken[memory.size].discard(memory.index)  # type: ignore[arg-type]
+                taken[memory.size].discard(memory.index)
                 live.remove(memory)
 
 
