@@ -67,6 +67,8 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         self.batch_invariant = batch_invariant
         self._sampling = load_program(self.gpu, sampling_program(), torch.float32)
         self._layers: dict[int, dict[str, RawKernel]] = {}  # keyed by the elements in a pack
+        # One row of each kind of quantised weight that has been packed, for the self-test.
+        self.packed_formats: dict[str, Codes] = {}
 
     @property
     def version(self) -> str:
@@ -79,7 +81,10 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
 
         bias = None if bias is None else moved(bias)
         if isinstance(weight, Quantised):
-            if any(isinstance(part.sample, Codes) for part in weight.parts):
+            samples = [part.sample for part in weight.parts if isinstance(part.sample, Codes)]
+            for sample in samples:
+                self.packed_formats.setdefault(_format_name(sample), sample)
+            if samples:
                 return layouts.pack(weight, bias, self.dtype, self.device)
             weight = weight.dequantised()
         return Matrix(moved(weight), bias, *weight.shape)
@@ -317,6 +322,15 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
             program = layer_program(self.dtype, pack_size)
             self._layers[pack_size] = load_program(self.gpu, program, self.dtype)
         return self._layers[pack_size][name], width // pack_size
+
+
+def _format_name(row: Codes) -> str:
+    """Return a name that is equal for rows of one width and format."""
+    scales, offsets = (
+        [(factor.values.dtype, factor.span, factor.nibbles) for factor in factors]
+        for factors in (row.scales, row.offsets)
+    )
+    return f"{row.codes.shape[1]} {hash(row.table)} {scales} {offsets} {row.order is None}"
 
 
 def _elementwise_grid(rows: int, threads: int) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -60,6 +61,12 @@ class Gpu:
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # kept together, since they share memory
         self._outside_at_start = self._outside_bytes()
+
+    def driver(self) -> str:
+        """Return the driver's CUDA version, and its release where the kernel shows that."""
+        release = Path("/proc/driver/nvidia/version")
+        version = f"CUDA {cupy.cuda.runtime.driverGetVersion()}"
+        return f"{version}, {release.read_text().splitlines()[0]}" if release.exists() else version
 
     def address(self, tensor: Tensor) -> int:
         return tensor.data_ptr()

@@ -47,6 +47,7 @@ from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
 from .remembered_costs import timing_store
+from .selftest.start import check_decoders, check_graph
 from .shared_weights import load_shared
 from .sizing import cache_budget_bytes, graph_buckets, size_cache
 from .start_cache import StartCache
@@ -210,6 +211,8 @@ def load_runners(
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
+    if kernels.device.type == "cuda":
+        check_decoders(decoders, settings.lora.enabled, cache)
     # Every rank gets the capacities that suit the one with the least memory.
     budgets = group.gather(cache_budget_bytes(settings, decoders, step_tokens, gpu_share), int)
     capacities = size_cache(settings, decoders, step_tokens, min(budgets)) if budgets else []
@@ -223,6 +226,8 @@ def load_runners(
     runners += [ModelRunner(draft, capacities[1], buckets) for draft in decoders[1:]]
     for runner in runners:
         runner.replays.record_buckets(runner.adapters is not None)
+        if kernels.device.type == "cuda":
+            check_graph(runner)
     return runners
 
 

@@ -91,7 +91,7 @@ class Replays:
         largest = Shape(self._capacity.step_tokens, self._capacity.sequences)
         self._inputs.fill((), largest, [])
         self._inputs.staging.upload()
-        _, run_largest = self._unrecorded(Shape(largest.tokens, 1, adapters))
+        _, run_largest = self.unrecorded(Shape(largest.tokens, 1, adapters))
         run_largest()
         for shape in reversed(self.shapes):  # smaller shapes reuse the scratch of larger ones
             for with_adapters in {False, adapters}:
@@ -114,12 +114,13 @@ class Replays:
         """
         if self.shapes is None or shape._replace(adapters=False) in self.shapes:
             return self._recorded(shape)
-        return self._unrecorded(shape)
+        return self.unrecorded(shape)
 
-    def _unrecorded(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
+    def unrecorded(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
+        """Like `prepare`, but the function launches each kernel itself."""
         batch = self._inputs.batch(shape)
         return batch, partial(self._run_layers, batch)
 
     def _record(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
-        batch, launches = self._unrecorded(shape)
+        batch, launches = self.unrecorded(shape)
         return batch, self._decoder.kernels.record(launches)

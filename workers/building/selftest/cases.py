@@ -1,0 +1,153 @@
+"""Chooses the operations to check, and their shapes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ....kernels.experts import ClippedSwiglu, Routing
+from ....kernels.interface import Heads
+from ....kernels.linear import Activation
+from ....kernels.quantised import E4M3, Codes, Factor, counting
+from ....kernels.recurrent import Recurrence
+from ...models.generic.spec import GenericSpec
+from ...models.layers.attention import Attention
+from ...models.layers.experts import Experts
+from ...models.layers.linear import Linear
+from ...models.layers.mlp import GatedMlp
+from ...models.spec import ModelSpec
+from . import operations
+from .operands import Launch, Operands
+
+_ROWS = (1, 130)  # a decoding step, and a prefill that ends in a partial tile
+_MAX_WEIGHTS = 1 << 24  # a larger matrix loses outputs, so that the reference stays quick
+_QUANTISED_OUTPUTS = 256
+_CONTEXTS = (600, 90, 33)
+_CHUNKS = {"decoding": (1, 1, 1), "mixed": (1, 70, 3)}
+_WINDOW = 40  # stands in for any window, since the contexts must be longer than it
+
+
+@dataclass(frozen=True)
+class Case:
+    """One operation at one shape."""
+
+    operation: str  # the method of `Kernels`
+    shape: str
+    build: Callable[[Operands], Launch]
+    quantised: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation} ({self.shape})"
+
+
+def default_cases() -> list[Case]:
+    """Return the cases for no model in particular, at the sizes of a small one."""
+    width = 1024
+    codes = torch.zeros(1, width, dtype=torch.uint8)
+    scales = (Factor(torch.full((1, width // 32), 2**-7, dtype=torch.float16), 32),)
+    formats = [Codes(codes, table, scales) for table in (counting(4, 8), E4M3)]
+    return [
+        *_common(width, 32000, adapters=True),
+        *_linear(4 * width, width),
+        *_quantised(formats),
+        _activate("silu", 4 * width),
+        *_attention(Heads(8, 2, 128)),
+        *_experts(Routing(64, 4), width, 1024, 512, "silu"),
+        _recur(Recurrence("delta", 2, 4, 128, 128, 4)),
+        _recur(Recurrence("mamba2", 1, 4, 128, 64, 4)),
+    ]
+
+
+def model_cases(model: ModelSpec, adapters: bool, formats: Iterable[Codes] = ()) -> list[Case]:
+    """Return the cases at a model's shapes. `formats` has a row of each quantised weight's kind."""
+    if isinstance(model, GenericSpec):  # Its layers are transformers', which do not list shapes.
+        return default_cases()
+    cases = [*_common(model.hidden_size, model.vocabulary, adapters), *_quantised(formats)]
+    for module in model.modules():
+        if isinstance(module, Linear):
+            cases += _linear(len(module.held_rows()), module.inputs)
+        elif isinstance(module, GatedMlp):
+            cases.append(_activate(module.activation, module.gate_up.width // 2))
+        elif isinstance(module, Attention):
+            window = _WINDOW if module.window else None
+            cases += _attention(module.heads, window, bool(module.sinks), module.soft_cap)
+        elif isinstance(module, Experts):
+            sizes = module.up.inputs, module.up.outputs, module.down.inputs
+            cases += _experts(module.router.routing, *sizes, module.activation)
+        elif recurrence := getattr(module, "recurrence", None):
+            cases.append(_recur(recurrence))
+    return list({case.name: case for case in cases}.values())
+
+
+def _case(operation: str, shape: str, build: Callable[..., Launch], *arguments: object) -> Case:
+    return Case(operation, shape, lambda make: build(make, *arguments))
+
+
+def _common(width: int, vocabulary: int, adapters: bool) -> Iterator[Case]:
+    outputs = _fewer_outputs(vocabulary, width)
+    logits = 4, outputs, width, None, torch.float32
+    yield _case("embed", f"width {width}", operations.embed, width)
+    yield _case("rms_norm", f"width {width}", operations.rms_norm, width)
+    yield _case("linear", f"4 x {width} to {outputs} logits", operations.linear, *logits)
+    yield _case("sample", f"vocabulary {vocabulary}", operations.sample, vocabulary)
+    yield _case("logprobs", f"vocabulary {vocabulary}", operations.logprobs, vocabulary)
+    yield _case("copy_blocks", "256 values a token", operations.copy_blocks, 256)
+    if adapters:
+        yield _case("add_lora", f"width {width}", operations.add_lora, width)
+
+
+def _fewer_outputs(outputs: int, inputs: int) -> int:
+    return min(outputs, max(1, _MAX_WEIGHTS // inputs // 128) * 128)
+
+
+def _linear(outputs: int, inputs: int) -> Iterator[Case]:
+    outputs = _fewer_outputs(outputs, inputs)
+    for rows in _ROWS:
+        shape = f"{rows} x {inputs} to {outputs}"
+        yield _case("linear", shape, operations.linear, rows, outputs, inputs)
+
+
+def _quantised(formats: Iterable[Codes]) -> Iterator[Case]:
+    for number, like in enumerate(formats, 1):
+        inputs = like.codes.shape[1]
+        build = partial(operations.linear, outputs=_QUANTISED_OUTPUTS, inputs=inputs, like=like)
+        for rows in _ROWS:
+            shape = f"{rows} x {inputs}, {like.bits}-bit format {number}"
+            yield Case("linear", shape, partial(build, rows=rows), quantised=True)
+
+
+def _activate(kind: Activation, width: int) -> Case:
+    return _case("activate", f"{kind}, width {width}", operations.activate, kind, width)
+
+
+def _attention(
+    heads: Heads, window: int | None = None, has_sinks: bool = False, soft_cap: float | None = None
+) -> Iterator[Case]:
+    shape = f"{heads.queries}/{heads.kv} heads of {heads.size}"
+    yield _case("rotate_and_store", shape, operations.rotate, heads)
+    options = {"latent": heads.latent, "window": window, "sinks": has_sinks, "soft cap": soft_cap}
+    shape = ", ".join([shape, *(name for name, value in options.items() if value)])
+    for step, chunks in _CHUNKS.items():
+        arguments = heads, chunks, _CONTEXTS, window, has_sinks, soft_cap
+        yield _case("paged_attention", f"{step}, {shape}", operations.attention, *arguments)
+
+
+def _experts(
+    routing: Routing,
+    width: int,
+    up_outputs: int,
+    inner_size: int,
+    activation: Activation | ClippedSwiglu,
+) -> Iterator[Case]:
+    yield _case("route", f"{routing.chosen} of {routing.experts}", operations.route, routing)
+    inner = _fewer_outputs(inner_size, 4 * width)
+    for rows in _ROWS:
+        arguments = rows, width, up_outputs // inner_size * inner, inner, activation
+        shape = f"{rows} x {width}, inner size {inner}"
+        yield _case("mix_experts", shape, operations.mix_experts, *arguments)
+
+
+def _recur(shape: Recurrence) -> Case:
+    return _case("recur", f"{shape.rule}, {shape.channels} channels", operations.recur, shape)

@@ -1,0 +1,254 @@
+"""One function for each operation. It builds the operands, and returns the launch to check."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
+from ....kernels.interface import Heads, LoraBank, PagedKV, Rotation
+from ....kernels.linear import Activation
+from ....kernels.quantised import Codes
+from ....kernels.recurrent import (
+    Coefficients,
+    Recurrence,
+    RecurrentInputs,
+    RecurrentMetadata,
+    RecurrentState,
+)
+from ....kernels.sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
+from ...models.layout import CacheLayout, CacheSpec
+from .operands import Launch, Operands, size_of
+
+_TOKENS = 19  # no multiple of any tile
+_BLOCK_SIZE = 16
+_LORA_RANK = 16
+
+
+def embed(make: Operands, width: int) -> Launch:
+    table = make.matrix(64, width)
+    out = make.output(_TOKENS, width)
+    tokens = make.ints(7 * index % 64 for index in range(_TOKENS))
+    run = partial(make.kernels.embed, tokens, table, width**0.5, out)
+    return Launch(run, [out], 2 * out.nbytes)
+
+
+def linear(
+    make: Operands,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    like: Codes | None = None,
+    dtype: torch.dtype | None = None,
+) -> Launch:
+    matrix = make.matrix(outputs, inputs, like)
+    x = make.activations(rows, inputs)
+    out = make.output(rows, outputs, dtype=dtype)
+    bits = like.bits if like else 8 * make.kernels.weight_dtype.itemsize
+    moved = size_of(x, out) + outputs * inputs * bits // 8
+    run = partial(make.kernels.linear, x, matrix, out)
+    return Launch(run, [out], moved, 2 * rows * outputs * inputs)
+
+
+def add_lora(make: Operands, width: int) -> Launch:
+    kernels = make.kernels
+    down, up = (
+        make.host(2, _LORA_RANK, width, scale=size**-0.5).to(kernels.device, kernels.weight_dtype)
+        for size in (width, _LORA_RANK)
+    )
+    bank = LoraBank(down, up, make.ints([_LORA_RANK] * 2))
+    x = make.activations(_TOKENS, width)
+    out = make.activations(_TOKENS, width)
+    slots = make.ints(index % 3 - 1 for index in range(_TOKENS))
+    return Launch(partial(kernels.add_lora, x, bank, slots, out), [out], size_of(x, out, down, up))
+
+
+def rms_norm(make: Operands, width: int) -> Launch:
+    x = make.activations(_TOKENS, width)
+    residual = make.activations(_TOKENS, width)
+    out = make.output(_TOKENS, width)
+    run = partial(make.kernels.rms_norm, x, make.floats(width), 1e-6, out, residual)
+    return Launch(run, [out, residual], 4 * x.nbytes)
+
+
+def activate(make: Operands, kind: Activation, width: int) -> Launch:
+    gate, up = make.activations(_TOKENS, 2 * width).chunk(2, 1)
+    out = make.output(_TOKENS, width)
+    return Launch(partial(make.kernels.activate, gate, kind, out, up), [out], 3 * out.nbytes)
+
+
+def rotate(make: Operands, heads: Heads) -> Launch:
+    qkv = make.activations(_TOKENS, heads.width)
+    angles = make.floats(_TOKENS, _rotary_pairs(heads))
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1))
+    positions = make.ints(reversed(range(_TOKENS)))
+    cache, pages = _paged_cache(make, heads, [_TOKENS], None)
+    run = partial(make.kernels.rotate_and_store, qkv, heads, positions, rotation, cache, pages)
+    return Launch(run, [qkv[:, : heads.queries * heads.size]], 2 * qkv.nbytes)
+
+
+def attention(
+    make: Operands,
+    heads: Heads,
+    chunks: Sequence[int],
+    lengths: Sequence[int],
+    window: int | None,
+    has_sinks: bool,
+    soft_cap: float | None,
+) -> Launch:
+    """Store each sequence's KV, and attend from a chunk of queries at its end."""
+    kernels = make.kernels
+    cache, pages = _paged_cache(make, heads, lengths, window)
+    # Quarter turns rotate the keys without rounding them.
+    angles = make.floats(max(lengths), _rotary_pairs(heads)).round() * torch.pi / 2
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1).round())
+    positions = make.ints(position for length in lengths for position in range(length))
+    qkv = make.activations(sum(lengths), heads.width)
+    kernels.rotate_and_store(qkv, heads, positions, rotation, cache, pages)
+
+    tokens = sum(chunks)
+    pages = replace(pages, starts=make.ints([0, *accumulate(chunks)]), slots=pages.slots[:tokens])
+    queries = make.activations(tokens, heads.queries * heads.size)
+    out = make.output(tokens, heads.queries * heads.value_size)
+    sinks = make.floats(heads.queries) if has_sinks else None
+    scale = heads.size**-0.5
+    run = partial(
+        kernels.paged_attention, queries, heads, scale, cache, pages, out, sinks, soft_cap
+    )
+    seen = [min(length, window or length) for length in lengths]
+    moved = size_of(queries, out) + sum(seen) * heads.kv * heads.cached * cache.itemsize
+    scores = heads.queries * sum(chunk * keys for chunk, keys in zip(chunks, seen, strict=True))
+    return Launch(run, [out], moved, 2 * scores * (heads.size + heads.value_size))
+
+
+def _rotary_pairs(heads: Heads) -> int:
+    return (heads.size - heads.latent) // 2
+
+
+def _paged_cache(
+    make: Operands, heads: Heads, lengths: Sequence[int], window: int | None
+) -> tuple[torch.Tensor, PagedKV]:
+    """Return one layer's empty cache, and the pages of whole sequences in descending blocks."""
+    spec = CacheSpec(heads.kv, heads.size, window, bool(heads.latent))
+    layout = CacheLayout.of({0: spec}, scaled=make.kernels.cache_dtype == torch.int8)
+    *table_starts, blocks = [0, *accumulate(-(-length // _BLOCK_SIZE) for length in lengths)]
+    pool = make.kernels.allocate_cache(layout.depth, blocks, _BLOCK_SIZE, layout.level_values)
+    tables = range(blocks)[::-1]
+    slots = (
+        tables[start + position // _BLOCK_SIZE] * _BLOCK_SIZE + position % _BLOCK_SIZE
+        for start, length in zip(table_starts, lengths, strict=True)
+        for position in range(length)
+    )
+    indices = map(make.ints, ([0, *accumulate(lengths)], lengths, table_starts, tables, slots))
+    starts, ends, firsts, block_ids, token_slots = indices
+    pages = PagedKV(starts, ends, firsts, block_ids, token_slots, _BLOCK_SIZE, window)
+    return layout.layer_cache(pool, 0), pages
+
+
+def copy_blocks(make: Operands, values: int) -> Launch:
+    pool = make.kernels.allocate_cache(2, 4, _BLOCK_SIZE, values)
+    pool.copy_(make.host(*pool.shape, scale=16).round())  # whole numbers, which int8 can hold too
+    run = partial(make.kernels.copy_blocks, pool, make.ints([0, 3, 2, 1]).view(2, 2))
+    return Launch(run, [pool], pool.nbytes)
+
+
+def route(make: Operands, routing: Routing) -> Launch:
+    logits = make.floats(_TOKENS, routing.experts)
+    experts = make.output(_TOKENS, routing.chosen, dtype=torch.int32)
+    weights = make.output(_TOKENS, routing.chosen, dtype=torch.float32)
+    run = partial(make.kernels.route, logits, routing, Routes(experts, weights))
+    return Launch(run, [experts, weights], size_of(logits, experts, weights))
+
+
+def mix_experts(
+    make: Operands,
+    rows: int,
+    width: int,
+    up_outputs: int,
+    inner_size: int,
+    activation: Activation | ClippedSwiglu,
+) -> Launch:
+    """Send each token to two of three experts."""
+    kernels = make.kernels
+    up = kernels.stack((make.matrix(up_outputs, width) for _ in range(3)), 3)
+    down = kernels.stack((make.matrix(width, inner_size) for _ in range(3)), 3)
+    picks = make.ints(expert for row in range(rows) for expert in range(3) if expert != row % 3)
+    routes = Routes(picks.view(rows, 2), make.floats(rows, 2).softmax(1))
+    x = make.activations(rows, width)
+    out = make.output(rows, width)
+    run = partial(kernels.mix_experts, x, routes, ExpertMlps(up, activation, down), out)
+    weights = width * (up_outputs + inner_size)
+    moved = min(3, 2 * rows) * weights * kernels.weight_dtype.itemsize
+    return Launch(run, [out], moved, 4 * rows * weights)
+
+
+def recur(make: Operands, shape: Recurrence) -> Launch:
+    kernels = make.kernels
+    projected = make.activations(_TOKENS, shape.channels + 2 * shape.heads)
+    channels, steps, strengths = projected.split([shape.channels, shape.heads, shape.heads], 1)
+    inputs = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
+    weights = Coefficients(
+        filters=make.floats(shape.taps, shape.channels) / shape.taps**0.5,
+        filter_bias=make.floats(shape.channels),
+        step_bias=make.floats(shape.heads),
+        rates=-make.floats(shape.heads).sigmoid(),
+        skips=make.floats(shape.heads) if shape.rule == "mamba2" else None,
+    )
+    state = RecurrentState(
+        kernels.allocate_states(1, 1, shape.state_values)[:, 0],
+        kernels.allocate_states(1, 1, shape.log_values)[:, 0],
+    )
+    metadata = RecurrentMetadata(
+        starts=make.ints([0, _TOKENS]),
+        sources=make.ints([-1]),
+        saves=make.ints([-1] * (_TOKENS - 1) + [0]),
+        logs=make.ints([-1] * _TOKENS),
+        replay_starts=make.ints([0, 0]),
+        replays=make.ints([0]),
+    )
+    prepared = make.floats(_TOKENS, shape.prepared_values)
+    out = make.output(_TOKENS, shape.heads * shape.value_size or shape.channels)
+    run = partial(kernels.recur, inputs, shape, weights, state, metadata, prepared, out)
+    return Launch(run, [out], size_of(projected, out, state.slots))
+
+
+def sample(make: Operands, vocabulary: int) -> Launch:
+    """Sample four sequences: greedily, with no truncation, with top-k, and with top-p."""
+    device = make.kernels.device
+    floats = partial(torch.tensor, dtype=torch.float32, device=device)
+    unused = {field.name: make.ints([0] * 5) for field in fields(SamplingMetadata)}
+    metadata = replace(
+        SamplingMetadata(**unused),
+        starts=make.ints(range(5)),
+        drafts=make.ints([-1] * 4),
+        keys=make.ints(range(4)).long(),
+        temperatures=floats([0, 1, 0.8, 0.7]),
+        top_ks=make.ints([0, 0, 20, 0]),
+        top_ps=floats([1, 1, 1, 0.8]),
+        min_ps=floats([0] * 4),
+        repetition_penalties=floats([1] * 4),
+        frequency_penalties=floats([0] * 4),
+        presence_penalties=floats([0] * 4),
+        max_lengths=make.ints([100] * 4),
+        biases=floats([0]),
+        mask_rows=make.ints([-1] * 4),
+        masks=make.output(1, -(-vocabulary // 32), dtype=torch.int32),
+    )
+    logits = 3 * make.floats(4, vocabulary)
+    out = SamplerOutput(make.output(4, dtype=torch.int32), make.output(4, dtype=torch.int32))
+    run = partial(make.kernels.sample, logits, metadata, Strategy.TARGET_MATCH, 0, out)
+    return Launch(run, [out.tokens, out.counts], logits.nbytes, recordable=False)
+
+
+def logprobs(make: Operands, vocabulary: int) -> Launch:
+    logits = make.floats(4, vocabulary)
+    out = Logprobs(
+        make.output(4, dtype=torch.float32),
+        make.output(4, 3, dtype=torch.int32),
+        make.output(4, 3, dtype=torch.float32),
+    )
+    run = partial(make.kernels.logprobs, logits, make.ints(range(4)), make.ints([3] * 4), out)
+    outputs = [out.chosen, out.top_tokens, out.top_values]
+    return Launch(run, outputs, logits.nbytes, recordable=False)
