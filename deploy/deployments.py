@@ -13,7 +13,7 @@ from .scaling import FollowTable
 
 # Serve's queues must never fill: our own admission answers in OpenAI's error format.
 UNBOUNDED = 100_000
-START_ATTEMPTS = 3
+START_ATTEMPTS = 3  # for each replica; this is Serve's own limit
 STOP_MARGIN_S = 5
 HEALTH_PERIOD_S = 2
 MAX_HEALTH_TIMEOUT_S = 10
@@ -132,7 +132,8 @@ def _health_checks(stall_s: float) -> dict[str, Any]:
 def lifecycle(settings: Settings) -> dict[str, Any]:
     return {
         "max_ongoing_requests": UNBOUNDED,
-        "max_constructor_retry_count": START_ATTEMPTS,
+        # All replicas would share this count. Without it, Serve allows each its own attempts.
+        "max_constructor_retry_count": UNBOUNDED,
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": settings.shutdown_grace_s + STOP_MARGIN_S,
     }

@@ -125,13 +125,18 @@ def _may_use_gpu(model: ModelSettings | EncoderSettings) -> bool:
 
 
 def _with_gpus(model: Placed, share: float, hardware: Hardware) -> Placed:
-    """Default `gpus_per_worker` to `share` if the model will run on a GPU, and clear it if not."""
+    """Default `gpus_per_worker` to `share` if the model will run on a GPU, and clear it if not.
+
+    This also resolves `device: auto`. Ray does not hide GPUs from an actor that asked for none, and
+    a worker that was given one must not fall back to the CPU.
+    """
     if model.device == "cuda" and not hardware.gpus and not model.gpus_per_worker:
         raise ConfigError(f"{model.name} has `device: cuda`, but Ray sees no GPU; try `auto`")
     expects_gpu = hardware.gpus or (hardware.grows and model.gpus_per_worker)
     if model.device == "cuda" or (model.device == "auto" and expects_gpu):
-        return _filled(model, gpus_per_worker=share)
-    return model.model_copy(update={"gpus_per_worker": None})
+        return _filled(model, gpus_per_worker=share).model_copy(update={"device": "cuda"})
+    device = "cpu" if model.device == "auto" else model.device
+    return model.model_copy(update={"gpus_per_worker": None, "device": device})
 
 
 def _gpu_share(

@@ -15,6 +15,7 @@ from .check import check_model
 from .client import chat, generate
 from .flag_command import FlagCommand
 from .models import models
+from .selftest import selftest
 from .serve import serve
 from .top import show_fleet
 
@@ -41,7 +42,7 @@ app.command("run-batch", cls=FlagCommand)(run_batch)
 app.command("check", cls=FlagCommand)(check_model)
 app.command("top")(show_fleet)
 app.add_typer(models, name="models")
-for command in (generate, chat, simulate):
+for command in (generate, chat, simulate, selftest):
     app.command()(command)
 
 

@@ -85,3 +85,11 @@ def test_listening_beyond_loopback_without_keys_warns(monkeypatch, caplog, host,
     with caplog.at_level(logging.WARNING):
         app.build({"models": [{"model": "m"}]})
     assert ("no API keys" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("gpus", "given", "device"), [(0, "auto", "cpu"), (2, "auto", "cuda"), (2, "cpu", "cpu")]
+)
+def test_a_placed_worker_is_told_its_device(gpus, given, device):
+    worker, encoder = placed(Hardware([8], gpus), device=given)
+    assert (worker.device, encoder.device) == (device, "cuda" if gpus else "cpu")

@@ -8,9 +8,11 @@ import torch
 import typer
 from typer.testing import CliRunner
 
+from prefixserve.configs.engine import EngineSettings
 from prefixserve.deploy.cli.selftest import selftest
 from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.interface import BackendUnavailable
+from prefixserve.workers.building.assembly import describe_models
 from prefixserve.workers.building.selftest import start
 from prefixserve.workers.building.selftest.cases import default_cases
 from prefixserve.workers.building.selftest.checking import check
@@ -18,7 +20,9 @@ from prefixserve.workers.building.start_cache import StartCache
 from prefixserve.workers.runner.replay import Buckets
 from prefixserve.workers.runner.runner import ModelRunner
 from support.backends import CUDA, backend
+from support.emulator import emulated_kernels
 from support.engines import make_engine
+from support.quantised import random_quantised
 
 
 def cases_of(operation):
@@ -92,3 +96,15 @@ def test_a_graph_that_replays_wrongly_stops_the_start(tiny_model, monkeypatch):
     monkeypatch.setattr(kernels, "record", lambda launches: lambda: built.decoder.hidden.zero_())
     with pytest.raises(BackendUnavailable, match="replayed CUDA graph of 8 tokens differs"):
         start.check_graph(runner())
+
+
+def test_a_start_checks_each_quantised_format_that_was_packed(tiny_model, monkeypatch):
+    kernels = emulated_kernels(torch.bfloat16)
+    for shape in ("q4_k", "q4_k", "gptq"):
+        kernels.pack(random_quantised(shape, 4, 256))
+    [(_, model)] = describe_models(EngineSettings(model=tiny_model))
+    monkeypatch.setattr(start, "check_once", mock.Mock())
+    start.check_decoders([mock.Mock(kernels=kernels, model=model)], False, None)
+    quantised = [case for case in start.check_once.call_args.args[1] if case.quantised]
+    assert len(quantised) == 4  # two formats, each in decoding and in prefill
+    assert [check(backend("cpu-bfloat16"), case).failure for case in quantised] == [None] * 4

@@ -133,10 +133,14 @@ def _wait_until_running(name: str) -> None:
             failed = [message for message in messages if "failed to start" in message]
             if app.status == ApplicationStatus.DEPLOY_FAILED:
                 raise ConfigError(cluster.start_failure((failed or [app.message])[0])[1])
+            replicas = max(
+                (sum(each.replica_states.values()) for each in app.deployments.values()), default=1
+            )
+            attempts = START_ATTEMPTS * max(1, replicas)
             for message in set(failed) - failures:
                 failures.add(message)
                 kind, cause = cluster.start_failure(message)
-                if kind.endswith(_PERMANENT_ERRORS) or len(failures) >= START_ATTEMPTS:
+                if kind.endswith(_PERMANENT_ERRORS) or len(failures) >= attempts:
                     raise ConfigError(cause)
                 say(f"a replica did not start, and is tried again: {cause}")
         time.sleep(POLL_S)
