@@ -73,7 +73,8 @@ class FollowerState:
 
 def local_copier(runner: ModelRunner) -> PageCopier:
     """Return a copier of this rank's slice of the KV cache and of any recurrent state."""
-    return make_page_copier(runner.cache, runner.states.slots if runner.states else None)
+    states = runner.states.slots if runner.states else None
+    return make_page_copier(runner.cache, states, runner.capacity)
 
 
 class PackedTensor(Struct):

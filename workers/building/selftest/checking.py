@@ -69,7 +69,9 @@ def check(kernels: Kernels, case: Case, limits: Limits | None = None) -> Result:
         if not all(output.isfinite().all() for output in outputs):
             result.failure = "its result holds NaN or infinity"
             return result
-        result.error = max(map(_error, outputs, expected.outputs))
+        least_size = max(_SMALLEST_ROW, expected.usual_size)
+        pairs = zip(outputs, expected.outputs, strict=True)
+        result.error = max(_error(actual, wanted, least_size) for actual, wanted in pairs)
         if not result.error <= result.tolerance:
             result.failure = (
                 f"its result differs from the reference by {result.error:.2g}, where rounding "
@@ -86,7 +88,7 @@ def check(kernels: Kernels, case: Case, limits: Limits | None = None) -> Result:
     return result
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def _error(actual: Tensor, expected: Tensor, least_size: float) -> float:
     """Return the largest difference, relative to the expected value plus the RMS of its row.
 
     Integers must be equal, so any difference between them counts as 1.
@@ -94,7 +96,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     if not expected.is_floating_point():
         return float(not torch.equal(actual, expected))
     expected = expected.float()
-    row_size = expected.square().mean(-1, keepdim=True).sqrt().clamp(min=_SMALLEST_ROW)
+    row_size = expected.square().mean(-1, keepdim=True).sqrt().clamp(min=least_size)
     return float(((actual.float() - expected).abs() / (expected.abs() + row_size)).max())
 
 

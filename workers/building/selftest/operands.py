@@ -20,6 +20,8 @@ class Launch:
     moved_bytes: int  # the least that it must read and write
     flops: int = 0  # counted for matrix products only
     recordable: bool = True
+    # The usual size of an output. It is given where a whole row can be small by cancellation.
+    usual_size: float = 0.0
 
 
 class Operands:

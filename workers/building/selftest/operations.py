@@ -49,7 +49,11 @@ def linear(
     bits = like.bits if like else 8 * make.kernels.weight_dtype.itemsize
     moved = size_of(x, out) + outputs * inputs * bits // 8
     run = partial(make.kernels.linear, x, matrix, out)
-    return Launch(run, [out], moved, 2 * rows * outputs * inputs)
+    usual_size = 0.0
+    if like:  # The rows share their offsets, so their outputs rise and fall together.
+        every_code = (torch.arange(inputs) % len(like.table)).byte()
+        usual_size = float(replace(like, codes=every_code[None]).dequantised().norm())
+    return Launch(run, [out], moved, 2 * rows * outputs * inputs, usual_size=usual_size)
 
 
 def add_lora(make: Operands, width: int) -> Launch:
