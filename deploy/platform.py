@@ -5,8 +5,10 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.utils import estimate_available_memory
 from ray.serve import Application
 
+from ..configs.keys import ConfigError
 from ..configs.settings import ModelSettings, Settings
 from ..router import cluster
 from ..router.table import planning
@@ -63,7 +65,8 @@ class ServePlatform:
     def prepare(self, settings: Served, others: Sequence[Entry]) -> Entry:
         hardware = Hardware.of_cluster()
         # On one machine the weights are downloaded now, while any model that this replaces serves.
-        Checkpoint.of(settings, weights=len(hardware.node_cores) == 1)
+        is_one_machine = len(hardware.node_cores) == 1
+        checkpoint = Checkpoint.of(settings, weights=is_one_machine)
         beside = [settings_of(other) for other in others]
         if isinstance(settings, ModelSettings):
             alone = Settings(models=(place_beside(settings, beside, hardware),))
@@ -71,6 +74,8 @@ class ServePlatform:
             alone = Settings(encoders=(place_beside(settings, beside, hardware),))
         alone = pin(alone)
         model = alone.served[0]
+        if is_one_machine and not (self.settings.memory_gb or model.gpus_per_worker):
+            _check_free_memory(model, checkpoint)
         entry = _entry(model, _memory_gb_elsewhere(model) if self.settings.memory_gb else None)
         entry.deployments = planning.own_applications(entry.id, deployment_names(model, 0))
         return entry
@@ -94,6 +99,18 @@ def memory_gb(model: Served) -> float:
         return size / GIB + model.max_ranks * PROCESS_GB
     weights = 0 if model.gpus_per_worker else _encoder_bytes(model)
     return model.workers * (weights / GIB + PROCESS_GB)
+
+
+def _check_free_memory(model: Served, checkpoint: Checkpoint) -> None:
+    """Without a budget, refuse a load that would plainly exhaust the memory of running models."""
+    shrinks = isinstance(model, ModelSettings) and model.quantization
+    stored = 0 if shrinks else sum(file.stat().st_size for file in checkpoint.weight_files)
+    needed_gb = stored / 2**30 + model.workers * PROCESS_GB
+    if needed_gb > (free_gb := estimate_available_memory() / 2**30):
+        raise ConfigError(
+            f"it needs at least {needed_gb:.1f} GiB of memory, but {free_gb:.1f} are free; unload "
+            "a model first, or set `memory_gb`, under which models give way to each other"
+        )
 
 
 def _memory_gb_elsewhere(model: Served) -> float:

@@ -6,7 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from prefixserve.configs.settings import Settings
-from support.changing import SMALL, answers_alone, ask, cached_tokens, load, save_variant, states
+from prefixserve.deploy import platform
+from support.adapters import save_adapter
+from support.changing import (
+    SMALL,
+    answers_alone,
+    ask,
+    body,
+    cached_tokens,
+    load,
+    save_variant,
+    states,
+)
 from support.cluster import wait_for
 from support.encoders import save_tiny_encoder
 from support.fake_serve import fake_serve
@@ -80,7 +91,9 @@ def test_a_model_sleeps_when_idle_and_wakes_with_its_prefixes(folders, tmp_path)
         assert cached_tokens_after_sleep() > 0
 
 
-def test_encoders_come_and_go_and_a_config_is_applied_again(folders, expected, tmp_path):
+def test_encoders_come_and_go_and_a_config_is_applied_again(
+    folders, expected, tmp_path, monkeypatch
+):
     vectors = {"model": str(save_tiny_encoder(tmp_path)), "served_model_name": "vectors"}
     chat = entry("chat", folders[0])
     asleep = vectors | {"served_model_name": "asleep", "on_demand": True}
@@ -101,4 +114,32 @@ def test_encoders_come_and_go_and_a_config_is_applied_again(folders, expected, t
         assert first.workers("chat")[0]["id"] == worker
         assert first.http.post("/models/unload", json={"model": "vectors"}).status_code == 200
         assert embed("vectors").status_code == embed("asleep").status_code == 404
+        monkeypatch.setattr(platform, "estimate_available_memory", lambda: 2**20)
+        assert "0.0 are free" in load(first, "chat", folders[1]).text
         assert first.http.post("/models/unload", json={"model": "vectors"}).status_code == 404
+
+
+def test_a_failed_waking_says_why_and_the_next_request_tries_again(expected, tmp_path):
+    folder = save_variant(tmp_path / "model", 0)
+    weights = tmp_path / "model" / "model.safetensors"
+    with fake_serve({"models": [entry("nap", folder, on_demand=True)]}) as serve:
+        first, second = serve.endpoints
+        hidden = weights.rename(tmp_path / "hidden")
+        failed = first.http.post("/v1/completions", json=body("nap"))
+        assert failed.status_code == 503 and "has no model.safetensors" in failed.text
+        hidden.rename(weights)
+        wait_for(lambda: states(second) == {"nap": "sleeping"})
+        assert ask(second, "nap") == expected[0]
+
+
+def test_an_adapter_wakes_its_base_and_goes_with_its_folder(folders, expected, tmp_path):
+    save_adapter(tmp_path / "tuned", folders[0])
+    base = entry("base", folders[0], on_demand=True, idle_s=0.1, lora={"folder": str(tmp_path)})
+    with fake_serve({"models": [base]}) as serve:
+        first, second = serve.endpoints
+        adapter = {"lora_name": "tuned", "lora_path": "tuned"}
+        assert first.http.post("/v1/load_lora_adapter", json=adapter).status_code == 200
+        wait_for(lambda: states(first) == {"base": "sleeping"})
+        assert ask(second, "tuned") != expected[0]
+        assert load(first, "base", folders[1]).status_code == 200
+        assert second.http.post("/v1/completions", json=body("tuned")).status_code == 404
