@@ -33,6 +33,7 @@ PROGRAMS = {
     "unaligned": layer_program(torch.bfloat16, 1),
     "delta": recurrent_program(torch.bfloat16, Recurrence("delta", 16, 48, 128, 128, 4)),
     "mamba2": recurrent_program(torch.float16, Recurrence("mamba2", 8, 256, 256, 64, 4)),
+    "convolution": recurrent_program(torch.bfloat16, Recurrence.convolution(2048, 3)),
     "gated_norm": gated_norm_program(torch.bfloat16),
 }
 
