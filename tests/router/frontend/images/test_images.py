@@ -225,7 +225,7 @@ def test_a_checkpoint_whose_vision_tower_is_not_served_says_so(tiny_model, tmp_p
 def test_smolvlm_answers_as_in_transformers():
     picture, settings = shapes(), {"max_step_tokens": 48, "max_context_tokens": 256}
     messages = [turn(picture, "What shapes and colours are these?", detail="low")]
-    with local_server(REAL_VISION_MODEL, **settings) as server:
+    with local_server(REAL_VISION_MODEL, cpu_products="float32", **settings) as server:
         reply = chat(server, *messages, max_tokens=12)
     assert "red" in reply.choices[0].message.content.lower()
     oracle = Oracle(REAL_VISION_MODEL)
