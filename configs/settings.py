@@ -140,7 +140,9 @@ class Settings(Section):
     """The root of the settings."""
 
     models: tuple[ModelSettings, ...] = Field((), description="These models generate text.")
-    encoders: tuple[EncoderSettings, ...] = Field((), description="These models embed, rerank or classify.")
+    encoders: tuple[EncoderSettings, ...] = Field(
+        (), description="These models embed, rerank or classify."
+    )
     routers: PositiveInt = Field(
         1, description="This many processes serve HTTP and choose workers."
     )

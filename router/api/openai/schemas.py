@@ -51,9 +51,7 @@ class TextLogprobs(BaseModel):
 
 class RankedLogprob(BaseModel):
     logprob: float
-    rank: int | None = Field(
-        description="The token's place among all tokens, from 1."
-    )
+    rank: int | None = Field(description="The token's place among all tokens, from 1.")
     decoded_token: str
 
 
