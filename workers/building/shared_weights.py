@@ -50,10 +50,11 @@ def load_shared(
                 packed: Packed = {}
                 decoder = build(_PackedOnce(source, packed))
                 checkpoint.check_unchanged()  # or the entry would not hold what its key says
-                if not cache.write(key, _encode(packed)) or (contents := cache.read(key)) is None:
+                if not cache.write(key, _encode(packed)):
                     return decoder
-                del decoder, packed
-    return build(_PackedOnce(source, _decode(contents)))
+                del decoder, packed  # so that the weights are not resident twice
+                contents = cache.read(key)
+    return build(source if contents is None else _PackedOnce(source, _decode(contents)))
 
 
 def _encode(packed: Packed) -> list[memoryview]:
