@@ -92,12 +92,12 @@ class ServePlatform:
 
 def memory_gb(model: Served) -> float:
     """Estimate the host memory of all the workers that a model may have. This imports torch."""
-    from .cli.startup.memory import GIB, _encoder_bytes, worker_bytes
+    from .cli.startup.memory import GIB, encoder_bytes, worker_bytes
 
     if isinstance(model, ModelSettings):
         size = model.max_replicas * sum(worker_bytes(model).values())
         return size / GIB + model.max_ranks * PROCESS_GB
-    weights = 0 if model.gpus_per_worker else _encoder_bytes(model)
+    weights = 0 if model.gpus_per_worker else encoder_bytes(model)
     return model.workers * (weights / GIB + PROCESS_GB)
 
 

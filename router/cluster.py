@@ -65,9 +65,9 @@ async def ask_all(handle: DeploymentHandle, method: str, *arguments: object) -> 
     return [answer for answer in answers if not isinstance(answer, BaseException)]
 
 
-async def handshakes(handle: DeploymentHandle) -> list[Handshake]:
-    """Return the handshake of each of a deployment's workers, which says how to link to it."""
-    return await ask_all(handle, "make_handshake")
+async def handshakes(handle: DeploymentHandle, served_name: str | None = None) -> list[Handshake]:
+    """Return how to link to each of a deployment's workers, or to those of one served name."""
+    return [each for each in await ask_all(handle, "make_handshake", served_name) if each]
 
 
 async def ask_peers(method: str, *arguments: object) -> list[Any]:

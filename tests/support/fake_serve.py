@@ -81,9 +81,10 @@ class FakeServe:
             self.failures[entry.id] = f"A replica failed to start:\nValueError: {error}"
         self.most_workers = max(self.most_workers, len(self.workers))
 
-    async def handshakes(self, handle):
+    async def handshakes(self, handle, served_name=None):
         worker = self.workers.get(handle.entry_id)
-        return [await worker.make_handshake()] if worker else []
+        handshake = worker and await worker.make_handshake(served_name)
+        return [handshake] if handshake else []
 
     async def ask_peers(self, method, *arguments):
         return [await getattr(router, method)(*arguments) for router in self.routers]

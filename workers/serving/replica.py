@@ -51,7 +51,7 @@ class LinkedReplica:
 
     _stopping: asyncio.Task | None = None
 
-    async def _listen(self, server: LinkServer, grace_s: float) -> None:
+    async def _listen(self, server: LinkServer, served_name: str, grace_s: float) -> None:
         interface = "127.0.0.1"
         node = "local"
         if ray.is_initialized():
@@ -59,12 +59,16 @@ class LinkedReplica:
             node = ray.get_runtime_context().get_node_id()
         calm_collector()
         self._server = server
+        self._served_name = served_name
         self._grace_s = grace_s
         self._handshake = link.make_handshake(await server.start(interface, node))
 
-    async def make_handshake(self) -> Handshake:
-        """Return what a router needs to open a link to this worker."""
-        return self._handshake
+    async def make_handshake(self, served_name: str | None = None) -> Handshake | None:
+        """Return what a router needs to link to this worker, unless it asks for another model.
+
+        That happens during a deploy which gives this worker's deployment to another model.
+        """
+        return self._handshake if served_name in (None, self._served_name) else None
 
     async def check_health(self) -> None:
         if not self._server.healthy:
@@ -104,7 +108,7 @@ class WorkerReplica(LinkedReplica):
             stall_timeout_s,
             weight_copies(model),
         )
-        await self._listen(server, grace_s)
+        await self._listen(server, model.name, grace_s)
         # Index the vocabulary for grammars early, or the first schema would pause all streams.
         server.when_idle(engine.compile_grammar.index)
 
@@ -149,4 +153,4 @@ class EncoderReplica(LinkedReplica):
         from ..embedding.worker import EncoderWorker
 
         server = EncoderServer(own_worker_id(), EncoderWorker(settings), stall_timeout_s)
-        await self._listen(server, grace_s)
+        await self._listen(server, settings.name, grace_s)

@@ -28,7 +28,7 @@ def check_memory(settings: Settings) -> None:
         parts.update({name: workers * int(size) for name, size in worker_bytes(model).items()})
     for encoder in settings.encoders:
         if not (encoder.on_demand or encoder.gpus_per_worker):
-            parts["weights"] += encoder.workers * _encoder_bytes(encoder)
+            parts["weights"] += encoder.workers * encoder_bytes(encoder)
     if parts.total() > (memory := get_system_memory()):
         listed = ", ".join(f"{size / GIB:.1f} for {name}" for name, size in parts.items() if size)
         raise ConfigError(
@@ -72,7 +72,7 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
     return parts
 
 
-def _encoder_bytes(encoder: EncoderSettings) -> int:
+def encoder_bytes(encoder: EncoderSettings) -> int:
     checkpoint = Checkpoint.of(encoder)
     stored = sum(file.stat().st_size for file in checkpoint.weight_files)
     loaded_itemsize = weight_dtype(checkpoint, encoder.dtype).itemsize

@@ -107,6 +107,8 @@ def test_encoders_come_and_go_and_a_config_is_applied_again(
         assert embed("vectors").json()["data"] == embed("asleep").json()["data"]
         assert "names of chat" in load(first, "other", folders[1], aliases=["chat"]).text
         worker = first.workers("chat")[0]["id"]
+        replica = serve.workers[serve.platform.configured[0].id]
+        assert serve.run(replica.make_handshake("other/chat")) is None
         reread = Settings(models=[chat, entry("later", folders[1], on_demand=True)])
         lines = serve.run(serve.routers[0].apply_config(reread))
         assert lines == ["unloaded asleep", "added later"]
