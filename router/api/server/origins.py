@@ -116,7 +116,7 @@ def _cors_middleware(app: ASGIApp, settings: ApiSettings) -> CORSMiddleware:
         app,
         allow_origins=settings.cors_origins,
         allow_origin_regex=_LOCAL_ORIGIN,
-        allow_methods=("GET", "POST"),
+        allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
         expose_headers=_EXPOSED,
     )

@@ -65,6 +65,11 @@ def test_an_overflow_has_openais_code_and_words(api, fields):
     assert error.message.startswith(f"This model's maximum context length is {CONTEXT} tokens.")
 
 
+def test_a_page_may_delete_a_stored_response(api):
+    asked = {"Origin": "http://localhost:5173", "Access-Control-Request-Method": "DELETE"}
+    assert api.http.options("/v1/responses/resp_1", headers=asked).is_success
+
+
 def test_pages_may_call_from_local_origins_and_from_those_that_are_listed(api, tiny_model, script):
     def allowed(server, origin):
         asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}
