@@ -15,7 +15,7 @@ HEADER = "x-model-fingerprint"
 
 _PARTS = ("version (the weights, config or tokenizer)", "settings", "adapter")
 _DIGITS = 16
-_PRECISION = {"dtype", "quantization", "kv_cache_dtype", "cpu_products"}
+_PRECISION = {"dtype", "quantization", "kv_cache_dtype", "cpu_products", "model_impl"}
 # These refuse a request or affect only its speed. A template counts by its text, not its path.
 _IRRELEVANT_SETTINGS = {"allowed", "bounds", "prefix_caching", "chat_template"}
 
@@ -26,8 +26,11 @@ def generation_settings_digest(model: ModelSettings, template_source: str) -> st
     Settings at their defaults are left out, so that a new setting changes no digest.
     """
     requests = model.requests
+    engine = model.model_dump(include=_PRECISION, exclude_defaults=True)
+    if model.images.max_tokens:
+        engine["images.max_tokens"] = model.images.max_tokens
     return _digest(
-        model.model_dump(include=_PRECISION, exclude_defaults=True),
+        engine,
         model.speculation.model_dump(include={"strategy", "verify_window"}, exclude_defaults=True),
         requests.model_dump(exclude=_IRRELEVANT_SETTINGS, exclude_defaults=True),
         requests.bounds.max_tokens,

@@ -158,6 +158,10 @@ def test_a_row_names_the_keywords_that_were_not_enforced(job, tiny_model):
     [
         ({"kv_cache_dtype": "int8"}, True),
         ({"cpu_products": "bfloat16"}, True),
+        ({"model_impl": "transformers"}, True),
+        ({"images": {"max_tokens": 64}}, True),
+        ({"images": {"feature_cache_mb": 1}}, False),
+        ({"requests": {"logprobs_mode": "processed_logprobs"}}, True),
         ({"speculation": {"strategy": "nucleus"}}, True),
         ({"requests": {"defaults": {"temperature": 0.5}}}, True),
         ({"requests": {"chat_template": "file.jinja"}}, True),
