@@ -58,16 +58,16 @@ class _Stored(msgspec.Struct):
 class StateLog:
     """One model's latest states in a shared store. Every method may block."""
 
-    def __init__(self, store: Store, source: str) -> None:
+    def __init__(self, store: Store, first: ControlState) -> None:
         self.store = store
-        self._source = source
-        self._prefix = sha256(source.encode()).hexdigest()[:16] + "/"
+        self.first = first  # the state before any change, which is the one that a worker starts in
+        self._prefix = sha256(first.source.encode()).hexdigest()[:16] + "/"
 
     def latest(self) -> ControlState:
         names = [name for name in self.store.names() if name.startswith(self._prefix)]
         data = self.store.get(max(names)) if names else None
         if data is None:
-            return ControlState(self._source)
+            return self.first
         stored = msgspec.json.decode(data, type=_Stored)
         if stored.version != FORMAT:
             raise RequestError("A newer prefixserve has stored this model's training state.")
@@ -103,7 +103,7 @@ class FleetControl:
         self.state = ControlState(source_of(model.model, model.revision))
         self._workers = workers
         self._on_change = on_change
-        self._log = StateLog(LocalStore(), self.state.source)
+        self._log = StateLog(LocalStore(), self.state)
         self._is_shared = False
         self._unchecked: set[str] = set()  # workers that joined after the store was last read
         self._results: dict[tuple[str, str], asyncio.Future[TaskResult | None]] = {}
@@ -115,17 +115,19 @@ class FleetControl:
     def has_workers(self) -> bool:
         return bool(self._workers())
 
-    def use_store(self, store: Store) -> None:
-        """Share the state with other routers. Call this before any worker joins."""
-        self._log = StateLog(store, self.state.source)
+    def use_store(self, store: Store, added_at: float = 0.0) -> None:
+        """Share the state with other routers. Call this before any worker joins.
+
+        Serials count from `added_at`, when the model was deployed, in milliseconds. A rolling
+        deploy's routers meet workers in a state from the last deploy's store, which thus gives way.
+        """
+        self.state = replace(self.state, serial=int(added_at * 1000))
+        self._log = StateLog(store, self.state)
         self._is_shared = True
 
     def is_behind(self, worker: GeneratorConnection) -> bool:
         """Whether a worker may have yet to hear of the latest state."""
-        status = worker.control
-        if not status or status.state.source != self.state.source:
-            return False
-        return status.state.serial < self.state.serial or worker.id in self._unchecked
+        return self._governs(worker) and (self._lacks_state(worker) or worker.id in self._unchecked)
 
     def allows(self, worker: GeneratorConnection) -> bool:
         """Whether a request that is sent to this worker will run in the latest state."""
@@ -247,11 +249,15 @@ class FleetControl:
 
     def _governed(self) -> list[GeneratorConnection]:
         """Return this model's workers, without those that a rolling deploy gave another model."""
-        return [
-            worker
-            for worker in self._workers()
-            if worker.control and worker.control.state.source == self.state.source
-        ]
+        return list(filter(self._governs, self._workers()))
+
+    def _governs(self, worker: GeneratorConnection) -> bool:
+        return worker.control is not None and worker.control.state.source == self.state.source
+
+    def _lacks_state(self, worker: GeneratorConnection) -> bool:
+        """Whether a worker is in an earlier state. One that was never moved is in the first."""
+        assert worker.control
+        return (worker.control.state.serial or self._log.first.serial) < self.state.serial
 
     def _adopt(self, state: ControlState) -> None:
         if state.source == self.state.source and state.serial > self.state.serial:
@@ -260,7 +266,7 @@ class FleetControl:
                 self._tell(worker)
 
     def _tell(self, worker: GeneratorConnection) -> None:
-        if self.is_behind(worker):
+        if self._governs(worker) and self._lacks_state(worker):
             worker.send(MoveTo("", self.state))
 
     async def _check(self, worker_id: str) -> None:

@@ -108,11 +108,11 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
 
     async def worker_info(self, frontend: FrontendVersion | None = None) -> WorkerInfo:
         """Describe the workers with this tokenizer and config, waiting until one has connected."""
-        if worker_info := self._known_worker_info(frontend):
+        if worker_info := self.known_worker_info(frontend):
             return worker_info
         try:
             async with asyncio.timeout(self._failover.worker_wait_s):
-                while not (worker_info := self._known_worker_info(frontend)):
+                while not (worker_info := self.known_worker_info(frontend)):
                     if self._is_outdated(frontend):
                         raise self._version_gone()
                     self._worker_infos_changed.clear()
@@ -225,7 +225,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                     TakeOver(f"drain/{worker.id}", peer, index, len(successors))
                 )
 
-    def _known_worker_info(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
+    def known_worker_info(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
         return next(
             (
                 worker_info

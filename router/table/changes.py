@@ -70,6 +70,10 @@ class Changes:
         await self._follower.change(partial(_retire, name))
         await self._tell_routers()
 
+    def check_update(self, folder: str, trusted: bool) -> None:
+        """Raise `Forbidden` unless a weight update may read this folder."""
+        self._sources.check_update(folder, trusted)
+
     async def apply_config(self, served: Sequence[Served]) -> list[str]:
         """Make the config's models those of `served`, and return a line for each change."""
         await self._follower.step()

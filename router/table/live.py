@@ -202,7 +202,6 @@ class LiveGenerator(LiveModel):
         super().__init__(entry, handles, surroundings)
         self.settings = settings
         self._max_waiting = settings.max_workers * settings.max_requests
-        self._version: str | None = None
         server = surroundings.settings
         self.dispatcher = GeneratorDispatcher(
             settings,
@@ -213,7 +212,8 @@ class LiveGenerator(LiveModel):
             partial(self._handshakes, 1) if settings.prefill_workers else None,
         )
         if ray.is_initialized():
-            self.dispatcher.control.use_store(cluster.SharedStore(f"control/{entry.key}"))
+            store = cluster.SharedStore(f"control/{entry.key}")
+            self.dispatcher.control.use_store(store, entry.added_at)
 
     async def build(self) -> None:
         # Imported late, so that the process that builds the application loads no transformers.
@@ -229,9 +229,8 @@ class LiveGenerator(LiveModel):
         self._spawn(reloader.run())
 
     def version(self) -> str | None:
-        for worker in self.dispatcher.fleet.ready:
-            self._version = worker.describe()["version"]
-        return self._version
+        worker_info = self.dispatcher.known_worker_info(self.dispatcher.frontend)
+        return worker_info.version.id if worker_info and worker_info.version else None
 
     async def reset_cache(self, tenant: str | None) -> list[str]:
         """Empty the workers' caches. A sleeping model is woken only if it has a disk tier."""

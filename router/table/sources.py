@@ -1,4 +1,4 @@
-"""Confines the paths, repositories and hosts that `POST /models/load` may name.
+"""Confines the paths, repositories and hosts that a load or a weight update may name.
 
 The admin key lets its holder choose models. It must not let them read the server's other files,
 write where they like, or make the server call other hosts.
@@ -57,6 +57,14 @@ class Sources:
                 )
         for key, value in set(_hosts(settings)) - self._configured:
             raise Forbidden(f"{key} has {shown(value)}, which the server's config does not.", key)
+
+    def check_update(self, folder: str, trusted: bool) -> None:
+        """Raise `Forbidden` unless a model could be loaded from a weight update's folder."""
+        if ("model", folder) not in self._configured and not self._allows_weights(folder, trusted):
+            raise Forbidden(
+                f"weight_dir is {shown(folder)}, but must lie inside one of loading.folders.",
+                "weight_dir",
+            )
 
     def _allows_weights(self, value: str, trusted: bool) -> bool:
         # The name is a path if one exists, and otherwise a repository, as `Checkpoint.open` has it.

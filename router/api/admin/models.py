@@ -31,6 +31,9 @@ class ModelChanges(Protocol):
     async def unload(self, name: str) -> None:
         """Remove a model."""
 
+    def check_update(self, folder: str, trusted: bool) -> None:
+        """Raise `Forbidden` unless a weight update may read this folder."""
+
 
 class _Entry(Strict):
     model: str = Field(description="A hub name, a folder, a GGUF file or `REPO:TYPE`.")
@@ -89,10 +92,8 @@ async def model_states(http: HttpRequest) -> Response:
 async def load_model(http: HttpRequest) -> Response:
     """Add a model, or replace the one of its served name. Once this returns, it serves."""
     body = await read_optional_body(http, LoadModelBody)
-    is_open_to_all = context_of(http).settings.access.open_admin_routes
-    trusted = has_admin_key(http) or not is_open_to_all
     given = body.model_dump(exclude={"kind"}, exclude_unset=True)
-    state = await _changes_of(http).load(given, body.kind, trusted)
+    state = await _changes_of(http).load(given, body.kind, _is_trusted(http))
     return json_response(state | {"success": True})
 
 
@@ -102,6 +103,15 @@ async def unload_model(http: HttpRequest) -> Response:
     body = await read_optional_body(http, UnloadModelBody)
     await _changes_of(http).unload(body.model)
     return json_response({"id": body.model, "success": True})
+
+
+def check_update_folder(http: HttpRequest, folder: str) -> None:
+    """Refuse a weight update from a folder that this caller could not load a model from."""
+    _changes_of(http).check_update(folder, _is_trusted(http))
+
+
+def _is_trusted(http: HttpRequest) -> bool:
+    return has_admin_key(http) or not context_of(http).settings.access.open_admin_routes
 
 
 def _changes_of(http: HttpRequest) -> ModelChanges:

@@ -14,6 +14,7 @@ from ....workers.common.protocol.errors import InvalidRequest
 from ....workers.common.protocol.worker_info import WorkerInfo
 from ...frontend.model import GeneratingModel
 from ...frontend.options.validation import Strict, shown
+from ..admin.models import check_update_folder
 from ..context import context_of
 from ..openapi import documented
 from ..server.body import read_body, read_optional_body
@@ -170,6 +171,7 @@ async def update_weights(http: HttpRequest) -> Response:
     if not PurePath(body.weight_dir).is_absolute():
         message = f"weight_dir is {shown(body.weight_dir)}, but it must be an absolute path."
         raise InvalidRequest(message, "weight_dir")
+    check_update_folder(http, body.weight_dir)
     if len(controls_of(http)) > 1:
         raise InvalidRequest("This server has several models; add ?model=NAME.", "model")
     await control.update_weights(body.weight_dir, _name(body.weight_version))

@@ -20,7 +20,7 @@ from prometheus_client import CollectorRegistry
 from safetensors.torch import load_file
 
 from prefixserve.configs.api import ApiSettings
-from prefixserve.configs.settings import FailoverSettings, ModelSettings
+from prefixserve.configs.settings import FailoverSettings, ModelSettings, Settings
 from prefixserve.router.api.app import create_app
 from prefixserve.router.dispatch import connection
 from prefixserve.router.dispatch.generators import GeneratorDispatcher
@@ -32,6 +32,7 @@ from prefixserve.router.frontend.lora.table import LocalStore
 from prefixserve.router.frontend.model import GeneratingModel
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
+from prefixserve.router.table.sources import Sources
 from prefixserve.workers.building import assembly
 from prefixserve.workers.building.assembly import build_engine
 from prefixserve.workers.common.transport import link
@@ -98,6 +99,7 @@ class Cluster:
         self.steps = None  # if this is a semaphore, each step waits for it
         self._addresses = {}
         self._folder, self._stack, self._store = folder, stack, LocalStore()
+        self._deployed_at = 1e9
 
     async def add_worker(self, node="shared"):
         name = f"w{len(self.servers)}"
@@ -124,6 +126,12 @@ class Cluster:
         self.servers[name]._hang_up()
         await until(lambda: all(name not in router.fleet.workers for router in self.routers))
 
+    async def deploy_again(self):
+        """Returns a client of a later deploy's router, which meets the earlier deploy's workers."""
+        self._store = LocalStore()
+        self._deployed_at += 60
+        return await self.add_router()
+
     async def add_router(self):
         """Returns a client of a new router."""
 
@@ -133,13 +141,15 @@ class Cluster:
         metrics = GenerationMetrics(GenerationInstruments(CollectorRegistry()), "tiny")
         balancer = Balancer(POLICIES["predicted_time"], 16, Random(0))
         router = GeneratorDispatcher(self.settings, FailoverSettings(), balancer, discover, metrics)
-        router.control.use_store(self._store)
+        router.control.use_store(self._store, self._deployed_at)
         await router.start()
         await until(lambda: len(router.fleet.workers) == len(self._addresses))
         self.routers.append(router)
         self._stack.callback(router.stop)
         api = ApiSettings(access={"open_admin_routes": True})
         app = create_app(api, [GeneratingModel(self.settings, router)], FixedOperations())
+        loading = {"folders": [str(self._folder.parent)]}  # which holds every test's files
+        app.state.model_changes = Sources(Settings(models=[self.settings], loading=loading))
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
         return await self._stack.enter_async_context(client)
 
@@ -237,6 +247,25 @@ async def test_an_update_reaches_every_router_and_workers_that_start_later(model
         await post(third, "/update_weights", {"weight_dir": models[0]})
         await post(third, "/resume")
         assert bits(await generate(third)) == fresh(0)
+
+
+async def test_a_deploy_ends_an_update_and_a_pause_and_takes_new_ones(models, fresh, tmp_path):
+    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, old):
+        assert cluster.servers["w0"]._control.status.state.serial == 0  # A start moves no worker.
+        await post(old, "/update_weights", {"weight_dir": models[1]})
+        await post(old, "/pause")
+        new = await cluster.deploy_again()
+        assert (await new.get("/is_paused")).json() == {"is_paused": False}
+        assert bits(await generate(new)) == fresh(0)
+        await post(new, "/update_weights", {"weight_dir": models[1]})
+        assert bits(await generate(new)) == fresh(1)
+
+
+async def test_an_update_reads_only_the_folders_that_a_load_may(models, tmp_path):
+    async with cluster_of(models[0], tmp_path, workers=1) as (_, client):
+        outside = str(tmp_path / ".." / ".." / "elsewhere")
+        refusal = await post(client, "/update_weights", {"weight_dir": outside}, 403)
+        assert "loading.folders" in refusal["error"]["message"]
 
 
 async def test_an_update_that_one_worker_cannot_load_moves_none(models, fresh, tmp_path):
