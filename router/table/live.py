@@ -164,7 +164,7 @@ class LiveModel(ABC):
         """Ask one deployment for its workers, unless it should have none."""
         if not (self.entry.deployed and self.entry.has_workers):
             return []
-        return await cluster.handshakes(self._handles[index])
+        return await cluster.handshakes(self._handles[index], self.name)
 
     async def _keep_building(self) -> None:
         while self.frontend is None:
