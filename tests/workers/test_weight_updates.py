@@ -7,12 +7,15 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from prefixserve.deploy.llm import LLM, SamplingParams
+from prefixserve.deploy.llm import LLM, LoRARequest, SamplingParams
 from prefixserve.workers.building import assembly
+from support.adapters import save_adapter
 from support.checkpoints import HYBRID, edited, save_tiny_model
 from support.fake_runner import FixedCosts
+from support.images import noise
+from support.vision_families import vision_family
 
 PROMPT = list(range(5, 75))
 PARAMS = SamplingParams(max_tokens=12, seed=3, logprobs=2, ignore_eos=True)
@@ -133,3 +136,46 @@ def test_an_update_reaches_recurrent_layers_and_quantises_as_a_start_does(tmp_pa
         rollout(llm)
         llm.update_weights(second)
         assert bits(rollout(llm)) == fresh(second, quantization="q8_0")
+
+
+def test_adapters_tables_and_a_draft_model_follow_an_update(models, tmp_path):
+    path = save_adapter(
+        tmp_path, models[0], target_modules=["embed_tokens", "lm_head", "q_proj"]
+    ).path
+
+    def adapted(llm):
+        options = {"lora_request": LoRARequest("tables", 1, path), "use_tqdm": False}
+        return bits(llm.generate({"prompt_token_ids": PROMPT}, PARAMS, **options)[0])
+
+    with make_llm(models[1], enable_lora=True) as llm:
+        expected = adapted(llm)
+    speculation = {"drafter": "model", "draft_model": models[0]}
+    with make_llm(models[0], enable_lora=True, speculation=speculation) as llm:
+        assert adapted(llm) != expected
+        llm.update_weights(models[1])
+        assert adapted(llm) == expected
+
+
+def test_images_follow_an_update_which_must_have_the_vision_tower(tmp_path):
+    family = vision_family("qwen3_vl")
+    first = family.save(tmp_path / "first")
+    second = shutil.copytree(first, tmp_path / "second")
+    file = second / "model.safetensors"
+    tensors = {name: 1.5 * tensor for name, tensor in load_file(file).items()}
+    save_file(tensors, file)
+    image = noise(1, (101, 37))
+    prompt = {"prompt": family.text(image, "?"), "multi_modal_data": {"image": image}}
+
+    def seen(llm):
+        return bits(llm.generate(prompt, PARAMS, use_tqdm=False)[0])
+
+    with make_llm(str(second)) as llm:
+        expected = seen(llm)
+    with make_llm(first) as llm:
+        assert seen(llm) != expected
+        llm.update_weights(second)
+        assert seen(llm) == expected
+        save_file({name: each for name, each in tensors.items() if "visual" not in name}, file)
+        with pytest.raises(ValueError, match="no vision tower"):
+            llm.update_weights(second)
+        assert seen(llm) == expected

@@ -262,6 +262,8 @@ def _rank_weights(
         decoder = load_decoder(files, model, kernels, step_tokens, quantization, exchange)
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
         images = _load_images(files, decoder, settings, group)
+        if model.image_use and images is None:
+            raise ModelError(f"the update has no vision tower, which {checkpoint.name!r} needs")
         return ModelParts(decoder, adapters, images)
 
     return RankWeights(runner, checkpoint, load)
