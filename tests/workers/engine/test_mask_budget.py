@@ -47,7 +47,10 @@ class Worker:
             def validate_tokens(self, tokens):
                 return len(tokens)
 
-            consume_token = is_error = is_stopped = get_error = lambda *_: False
+            def get_error(self):
+                return ""
+
+            consume_token = is_error = is_stopped = lambda *_: False
 
         return Matcher
 

@@ -1,4 +1,9 @@
 // Causal attention over the paged KV cache, for prefill, decoding and verification alike.
+//
+// A *page* holds PAGE positions of one KV head, within one block of the cache (cache.h). Its
+// elements have the type `Cached`. A *chunk* is the CHUNK positions that the online softmax takes
+// in, or *absorbs*, at once (attention.h). A *batch* is one task: some of one sequence's queries
+// for one KV head. A *latent* is the one vector that MLA caches for a token (latent.h).
 #include "latent.h"
 
 // The pages of one chunk. They are scattered, so the hardware cannot guess the next: each read in
@@ -9,8 +14,10 @@ struct ChunkPages {
 
 struct PagedKeys {
   ChunkPages now, next;
-  Int size;
+  Int size;  // the number of dimensions in a head
 
+  // Reads dimension `d` of the keys from `position` on. A page's keys follow its `size * PAGE`
+  // values, and are stored as [size][PAGE].
   template <int VECTORS>
   INLINE void read(Int d, size_t position, Floats (&row)[VECTORS]) const {
     UNROLL for (int v = 0; v < VECTORS; v++, position += LANES) {
@@ -38,15 +45,17 @@ struct PagedValues {
 struct PagedAttention {
   Rows queries, out;
   Cache cache;
+  // `PagedKV` in kernels/interface.py explains these four arrays.
   const int32_t *starts, *lengths, *table_starts, *tables;
   Int num_seqs, window;  // a window of 0 is unbounded
   double scale;
-  const float* sinks;
+  const float* sinks;  // if not null, each query head adds its logit to the softmax's denominator
   const int32_t* lookahead;  // how many later positions each token sees; null if all are causal
   double soft_cap;           // 0 leaves the scores as they are
 
   void run(Pool& pool) const {
-    // Each batch unpacks a latent anew, so there are as few as keep the threads busy.
+    // The queries are cut into about three batches for each thread. With MLA it is one for each
+    // thread, since every batch unpacks the latents anew.
     Int parts = (cache.latent ? 1 : 3) * pool.threads();
     auto batches = batch_queries(starts, num_seqs, cache.heads, parts);
     pool.run(batches.size(), [&](size_t task) {
@@ -58,6 +67,8 @@ struct PagedAttention {
     return window ? std::max<Int>(0, position + 1 - window) : 0;
   }
 
+  // Returns the position of a query's token. Queries are numbered by the sequence's new tokens, and
+  // within a token by the `group()` query heads that share the batch's KV head.
   Int position_of(const QueryBatch& batch, Int query) const {
     Int seq = batch.sequence;
     return lengths[seq] - (starts[seq + 1] - starts[seq]) + query / cache.heads.group();
@@ -99,6 +110,8 @@ struct PagedAttention {
       attention.add_query(queries[token] + head * size, first_seen(position), end,
                           out[token] + head * cache.value_size(), sinks ? sinks[head] : -INF);
     }
+    // The loop absorbs the chunk `now`, which starts at position `base`, and prefetches `next`.
+    // After this batch's last chunk, `next` is the first chunk of the following batch.
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
     for (ChunkPages now = chunk(batch, base), next; base <= last; base += CHUNK, now = next) {
       next = base + CHUNK <= last ? chunk(batch, base + CHUNK)
@@ -114,7 +127,7 @@ struct PagedAttention {
   INLINE void absorb_pages(Attention& attention, Int base, const ChunkPages& now,
                            const ChunkPages& next) const {
     Int size = cache.heads.size;
-    ChunkScales scales;
+    ChunkScales scales;  // only an int8 cache is SCALED, and other caches leave this unset
     for (Int i = 0; SCALED && i < CHUNK / PAGE; i++) {
       std::copy_n(cache.key_scales(now.pages[i]), PAGE, scales.keys + i * PAGE);
       std::copy_n(cache.value_scales(now.pages[i]), PAGE, scales.values + i * PAGE);
