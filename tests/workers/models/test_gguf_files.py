@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFWriter
 from typer.testing import CliRunner
 
 from prefixserve import LLM, SamplingParams
@@ -21,6 +22,7 @@ from support.hub import go_offline
 
 UP = "blk.1.ffn_up.weight"
 REPO = "someone/tiny-GGUF"
+PROJECTOR = "mmproj-tiny-Q8_0.gguf"
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +35,24 @@ def file(content, tmp_path):
     return Path(content.write(tmp_path / "model.gguf"))
 
 
+def write_unsupported_projector(path):
+    """A model beside such a file must still serve text."""
+    writer = GGUFWriter(path, "clip")
+    writer.add_string("clip.projector_type", "resampler")
+    writer.add_tensor("v.post_ln.weight", np.ones(8, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 @pytest.fixture
 def repo(hub, content, tmp_path):
     (folder := tmp_path / "repo").mkdir()
     sample().encoded("Q4_K").write(folder / "tiny-Q4_K_M.gguf")
     content.write(folder / "tiny.Q8_0.gguf", split_tensors=12)
-    others = (
-        "tiny-Q4_K_S.gguf",
-        "mmproj-tiny-Q8_0.gguf",
-        "a-F16.gguf",
-        "b-F16.gguf",
-        "config.json",
-    )
+    write_unsupported_projector(folder / PROJECTOR)
+    others = ("tiny-Q4_K_S.gguf", "a-F16.gguf", "b-F16.gguf", "config.json")
     hub.push(REPO, folder, dict.fromkeys(others, b"other"))
     return folder
 
@@ -144,9 +152,11 @@ def test_a_copy_has_the_same_identity_and_other_weights_do_not(content, file, tm
         ("q8_0", [f"tiny.Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]),
     ],
 )
-def test_a_repository_gives_only_the_named_file_once(tag, files, repo, hub, monkeypatch):
+def test_a_repository_gives_the_named_file_and_its_projector_once(
+    tag, files, repo, hub, monkeypatch
+):
     online = Checkpoint.open(f"{REPO}:{tag}")
-    assert hub.downloads == files and online.commit == hub.heads[REPO]
+    assert hub.downloads == [*files, PROJECTOR] and online.commit == hub.heads[REPO]
     go_offline(monkeypatch)
     offline = Checkpoint.open(f"{REPO}:{tag}")
     assert (offline.version, offline.raw_config) == (online.version, online.raw_config)
@@ -184,4 +194,4 @@ def test_check_llm_and_the_start_up_checks_take_the_same_names(repo, hub):
         assert output.prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
         replies.append(output.outputs[0].token_ids)
     assert replies[0] == replies[1] and len(replies[0]) == 6
-    assert hub.downloads == ["tiny-Q4_K_M.gguf"]
+    assert hub.downloads == ["tiny-Q4_K_M.gguf", PROJECTOR]
