@@ -115,7 +115,7 @@ def test_the_codes_digest_covers_models_the_runner_and_kernels(tmp_path):
             (tmp_path / name).write_text(text)
             seen.add(identity.digest_source(tmp_path))
     assert len(seen) == 1 + 2 * len(names)
-    assert identity.digest_source(Path(assembly.__file__).parents[1]) == identity.CODE
+    assert identity.digest_source(Path(assembly.__file__).parents[2]) == identity.CODE
 
 
 def overwrite_keeping_times(folder, other):

@@ -4,18 +4,16 @@ The servers run one after the other, each with processed logprobs and all the co
 """
 
 import argparse
-import os
 import random
 import sys
-import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from bench.common.measure import Figure, print_table, seconds
+from bench.common.vllm_peer import add_vllm_arguments, vllm_server
 from prefixserve.workers.models.checkpoint import Checkpoint
-from support.cluster import Endpoint, Process, Server, free_port, wait_for
+from support.cluster import Server
 
 PROMPTS, SAMPLES = 32, 8
 
@@ -47,47 +45,22 @@ def tokens_a_second(server, args):
     return Figure(tuple(map(timed, range(2, 2 + args.rounds))))
 
 
-@contextmanager
-def vllm_server(args):
-    """vLLM's own tuning, such as LD_PRELOAD, is given with --vllm-env."""
-    server = Endpoint(free_port())
-    command = [args.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", args.model]
-    command += ["--host", "127.0.0.1", "--port", str(server.port), "--max-model-len", "1024"]
-    command += ["--logprobs-mode", "processed_logprobs", "--max-num-seqs", "256", *args.vllm_flag]
-    env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    env["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
-    env |= dict(each.split("=", 1) for each in args.vllm_env)
-    with tempfile.TemporaryDirectory() as folder:
-        process = Process(command, Path(folder, "log"), env)
-
-        def has_started():
-            assert process.popen.poll() is None, process.output()
-            return "Application startup complete" in process.output()
-
-        try:
-            wait_for(has_started, 600)
-            yield server
-        except BaseException:
-            print(process.output(), file=sys.stderr)
-            raise
-        finally:
-            process.kill()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=16, help="the length of every answer")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--servers", nargs="+", default=["prefixserve", "vllm"])
-    parser.add_argument("--vllm-python", help="the interpreter of vLLM's environment")
-    parser.add_argument("--vllm-env", action="append", default=[], metavar="NAME=VALUE")
-    parser.add_argument("--vllm-flag", action="append", default=[])
+    add_vllm_arguments(parser)
     args = parser.parse_args()
     model = {"model": args.model, "requests": {"logprobs_mode": "processed_logprobs"}}
     rows = []
     for name in args.servers:
-        with vllm_server(args) if name == "vllm" else Server({"models": [model]}) as server:
+        if name == "vllm":
+            starting = vllm_server(args, "--logprobs-mode", "processed_logprobs")
+        else:
+            starting = Server({"models": [model]})
+        with starting as server:
             rows.append((name, tokens_a_second(server, args)))
     print_table(["Server", "Output tokens a second"], rows)
 

@@ -47,9 +47,12 @@ def templated(tiny_model, script, tmp_path):
         tokenizer = tiny_tokenizer()
         tokenizer.add_tokens(list(tags))
         tokenizer.save_pretrained(folder)
-        (tmp_path / "chat.jinja").write_text(template)
+        if template is None:
+            (folder / "chat_template.jinja").unlink()
+        else:
+            (folder / "chat_template.jinja").write_text(template)
         script.vocabulary = len(tokenizer)
-        model = generating_model(str(folder), script, chat_template=str(tmp_path / "chat.jinja"))
+        model = generating_model(str(folder), script)
         with ApiServer(model) as server:
             server.tokenizer = tokenizer
             server.prompt = lambda: tokenizer.decode(script.last.prompt)
@@ -168,7 +171,7 @@ def test_a_broken_template_fails_at_start_up_and_a_missing_one_at_chat(
     (tmp_path / "broken").write_text("{% for %}")
     with pytest.raises(ValueError, match="not valid Jinja"):
         generating_model(tiny_model, None, chat_template=str(tmp_path / "broken"))
-    with templated("") as server:
+    with templated(None) as server:
         assert "no chat template" in refusal(post(server, CHAT)).message
 
 
