@@ -22,6 +22,11 @@ class Unpicklable(ValueError):
         super().__init__(f"{subject} {problem}")
 
 
+def die_by_signal():
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # A fork inherits the handlers of earlier tests.
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
 def fail():
     raise Unpicklable("the model", "is wrong")
 
@@ -30,7 +35,7 @@ def fail():
     ("prepare", "said"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL; .* out of memory"),
-        (lambda: os.kill(os.getpid(), signal.SIGUSR1), "killed by signal"),
+        (die_by_signal, "killed by signal"),
         (lambda: os._exit(3), "status 3"),
         (fail, "^the model is wrong$"),
         (lambda: {}["key"], "KeyError"),

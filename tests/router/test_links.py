@@ -63,6 +63,11 @@ def test_a_generator_answers_alike(tiny_model):
                 first, *rest = [output async for output in await router.generate(request, 20)]
                 for output in rest:
                     first.extend(output)
+                for delta in first.deltas:  # Only a router adds the versions.
+                    [span] = delta.weight_versions
+                    assert span.model_version == engine.worker_info.version.id
+                    assert (span.start, span.end) == (0, len(delta.token_ids))
+                    delta.weight_versions = None
                 assert (first.deltas, first.prefill.logprobs) == (
                     alone.deltas,
                     alone.prefill.logprobs,

@@ -25,8 +25,8 @@ def test_beams_ask_for_their_width_plus_the_stop_tokens_and_find_what_all_tokens
 ):
     stops = frozenset(range(0, VOCABULARY, 3))
     request = make_request([5, 6], 5, n=4, beams=Beams(4), token_ids=stops, min_tokens=least)
-    search = engine.prepare(request)
-    assert search.draw(None, 0, []).params.logprobs == 4 + len(stops)
+    state = engine.prepare(request)
+    assert state.sampling_request(None, 0, []).params.logprobs == 4 + len(stops)
     found, oracle = run(engine, request, replace(request, id="all", logprobs=VOCABULARY))
     assert [(d.token_ids, d.score) for d in found.deltas] == [
         (d.token_ids, d.score) for d in oracle.deltas

@@ -8,16 +8,21 @@ differences are known are translated; the towers of any other are refused as unk
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .file import GgufFile
+from typing import Any, Protocol
 
 _TOWERS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.")
 _TOKENIZER = "tokenizer.ggml."
 
 
-def translate(file: "GgufFile") -> None:
+class Contents(Protocol):
+    """The parts of a `GgufFile` that a translation reads and changes."""
+
+    architecture: str
+    metadata: dict[str, Any]
+    tensors: dict[str, Any]
+
+
+def translate(file: Contents) -> None:
     """Change the file's keys and tensor names in place, if it is one of Ollama's."""
     towers = [name for name in file.tensors if name.startswith(_TOWERS)]
     if file.architecture == "gptoss":
@@ -28,7 +33,7 @@ def translate(file: "GgufFile") -> None:
         _WITH_TOWERS[file.architecture](file)
 
 
-def _gpt_oss(file: "GgufFile") -> None:
+def _gpt_oss(file: Contents) -> None:
     if "blk.0.ffn_gate_up_exps.weight" in file.tensors:
         raise ValueError("is one of Ollama's first gptoss files, with interleaved experts")
     file.architecture = "gpt-oss"
@@ -48,7 +53,7 @@ def _gpt_oss(file: "GgufFile") -> None:
     _name_split_rule(file, "gpt-4o")
 
 
-def _gemma3(file: "GgufFile") -> None:
+def _gemma3(file: Contents) -> None:
     # With `rope.global.freq_base`, the config gains the scaling that these files leave out.
     base = file.metadata.get("gemma3.rope.freq_base", 1e6)
     _set_defaults(file, {"rope.global.freq_base": base, "attention.layer_norm_rms_epsilon": 1e-6})
@@ -58,12 +63,12 @@ def _gemma3(file: "GgufFile") -> None:
                 file.metadata[key] = file.metadata[key][: table.shape[0]]
 
 
-def _gemma4(file: "GgufFile") -> None:
+def _gemma4(file: Contents) -> None:
     _rename_tensors(file, {"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"})
     file.metadata.setdefault(_TOKENIZER + "add_space_prefix", False)
 
 
-def _mistral3(file: "GgufFile") -> None:
+def _mistral3(file: Contents) -> None:
     keys = {
         "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
         "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
@@ -74,18 +79,18 @@ def _mistral3(file: "GgufFile") -> None:
     _name_split_rule(file, "tekken")
 
 
-def _qwen3_vl(file: "GgufFile") -> None:
+def _qwen3_vl(file: Contents) -> None:
     _name_split_rule(file, "qwen2")
 
 
-def _qwen3_5(file: "GgufFile") -> None:
+def _qwen3_5(file: Contents) -> None:
     if file.metadata.get(f"{file.architecture}.ssm.v_head_reordered") is False:
         raise ValueError("has ssm.v_head_reordered False, which is not supported")
     _rename_tensors(file, {"ssm_dt": "ssm_dt.bias"})
     _name_split_rule(file, "qwen35")
 
 
-_WITH_TOWERS: dict[str, Callable[["GgufFile"], None]] = {
+_WITH_TOWERS: dict[str, Callable[[Contents], None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "mistral3": _mistral3,
@@ -96,20 +101,20 @@ _WITH_TOWERS: dict[str, Callable[["GgufFile"], None]] = {
 }
 
 
-def _set_defaults(file: "GgufFile", values: Mapping[str, Any]) -> None:
+def _set_defaults(file: Contents, values: Mapping[str, Any]) -> None:
     """Add those of the architecture's keys that the file lacks. None adds nothing."""
     for key, value in values.items():
         if value is not None:
             file.metadata.setdefault(f"{file.architecture}.{key}", value)
 
 
-def _name_split_rule(file: "GgufFile", rule: str) -> None:
+def _name_split_rule(file: Contents, rule: str) -> None:
     """Name the tokenizer's splitting rule, which Ollama's engine knows from the architecture."""
     if file.metadata.get(_TOKENIZER + "pre") in (None, "", "default"):
         file.metadata[_TOKENIZER + "pre"] = rule
 
 
-def _rename_tensors(file: "GgufFile", names: Mapping[str, str]) -> None:
+def _rename_tensors(file: Contents, names: Mapping[str, str]) -> None:
     """Rename tensors in every layer, by their names within a layer."""
     for old in list(file.tensors):
         *layer, name = old.split(".", 2)
