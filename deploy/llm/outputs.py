@@ -1,11 +1,14 @@
 """The result objects that the methods of `LLM` return, with vLLM's names and fields."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from ...workers.common.protocol.outputs import WeightSpan
 from .params import LoRARequest
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(slots=True)
@@ -74,6 +77,17 @@ class BeamSearchOutput:
 
 
 @dataclass
+class _EncoderRequestOutput(Generic[_Output]):
+    """The fields that every result of an encoder has."""
+
+    request_id: str
+    outputs: _Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+@dataclass
 class EmbeddingOutput:
     embedding: list[float]
 
@@ -82,13 +96,8 @@ class EmbeddingOutput:
         return len(self.embedding)
 
 
-@dataclass
-class EmbeddingRequestOutput:
-    request_id: str
-    outputs: EmbeddingOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
+class EmbeddingRequestOutput(_EncoderRequestOutput[EmbeddingOutput]):
+    """One result of `LLM.embed`."""
 
 
 @dataclass
@@ -96,13 +105,8 @@ class ScoringOutput:
     score: float
 
 
-@dataclass
-class ScoringRequestOutput:
-    request_id: str
-    outputs: ScoringOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
+class ScoringRequestOutput(_EncoderRequestOutput[ScoringOutput]):
+    """One result of `LLM.score`."""
 
 
 @dataclass
@@ -114,13 +118,8 @@ class ClassificationOutput:
         return len(self.probs)
 
 
-@dataclass
-class ClassificationRequestOutput:
-    request_id: str
-    outputs: ClassificationOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
+class ClassificationRequestOutput(_EncoderRequestOutput[ClassificationOutput]):
+    """One result of `LLM.classify`."""
 
 
 @dataclass
@@ -128,10 +127,5 @@ class PoolingOutput:
     data: Tensor  # [dimensions], or [tokens, dimensions] for a task on tokens
 
 
-@dataclass
-class PoolingRequestOutput:
-    request_id: str
-    outputs: PoolingOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int = 0
-    finished: bool = True
+class PoolingRequestOutput(_EncoderRequestOutput[PoolingOutput]):
+    """One result of `LLM.encode`."""
