@@ -75,10 +75,15 @@ class RouterReplica:
         table_store = store.TableStore(_shared(store.NAME))
         self._follower = Follower(settings, platform, applications, table_store, self._registry)
         self._follower.publish = self._publish
-        self._changes = Changes(
-            settings, platform, self._follower, self._tell_routers, applications.can_change
-        )
         self._adapters = _adapter_registry(settings.models)
+        self._changes = Changes(
+            settings,
+            platform,
+            self._follower,
+            self._adapters,
+            self._tell_routers,
+            applications.can_change,
+        )
         ingress = Ingress(http.host) if http else await asyncio.to_thread(serve_proxy.ingress)
         self._api = await asyncio.to_thread(self._build_api, ingress)
         await self._start_models(platform.build)

@@ -13,6 +13,7 @@ from ...configs.settings import ModelSettings, Settings
 from ...workers.common.protocol.errors import InvalidRequest, NotFound, RequestError
 from ...workers.models.checkpoint import Checkpoint, GgufCheckpoint
 from ..api.errors import Forbidden
+from ..frontend.lora.registry import AdapterRegistry
 from ..frontend.options.validation import shown
 from . import planning
 from .entries import Entry, Resources, Role, Table
@@ -39,11 +40,13 @@ class Changes:
         settings: Settings,
         platform: Platform,
         follower: Follower,
+        adapters: AdapterRegistry,
         tell_routers: Callable[[], Awaitable[object]],
         can_change: bool,
     ) -> None:
         self._platform = platform
         self._follower = follower
+        self._adapters = adapters
         self._tell_routers = tell_routers
         self._can_change = can_change
         self._sources = Sources(settings)
@@ -128,6 +131,7 @@ class Changes:
         others = follower.table.with_role(Role.SERVING)
         try:
             entry = await asyncio.to_thread(self._platform.prepare, settings, others)
+            await self._check_hides_no_adapter(entry, others)
             capacity = await asyncio.to_thread(self._platform.capacity)
             if from_config:
                 entry.config_digest = self._platform.config_digest(settings)
@@ -142,6 +146,16 @@ class Changes:
         if follower.table.named(settings.name) is None:
             raise Conflict(f"{settings.name} was unloaded while it was loading.")
         logger.info("Loaded %s.", settings.name)
+
+    async def _check_hides_no_adapter(self, entry: Entry, serving: Sequence[Entry]) -> None:
+        """Refuse a name of an adapter that was loaded while serving, which the table does not list.
+
+        Requests for that adapter would otherwise be answered by the new model.
+        """
+        listed = {name for other in serving for name in other.names}
+        for name in entry.names:
+            if name not in listed and await self._adapters.find(name):
+                raise ConfigError(f"{name!r} is the name of a loaded adapter; unload that first")
 
 
 def _add(entry: Entry, capacity: Resources, table: Table) -> None:

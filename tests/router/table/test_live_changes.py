@@ -142,6 +142,10 @@ def test_an_adapter_wakes_its_base_and_goes_with_its_folder(folders, expected, t
         adapter = {"lora_name": "tuned", "lora_path": "tuned"}
         assert first.http.post("/v1/load_lora_adapter", json=adapter).status_code == 200
         wait_for(lambda: states(first) == {"base": "sleeping"})
-        assert ask(second, "tuned") != expected[0]
+        adapted = ask(second, "tuned")
+        assert adapted != expected[0]
+        refused = load(first, "tuned", folders[2])  # It would answer in the adapter's place.
+        assert refused.status_code == 400 and "name of a loaded adapter" in refused.text
+        assert ask(second, "tuned") == adapted
         assert load(first, "base", folders[1]).status_code == 200
         assert second.http.post("/v1/completions", json=body("tuned")).status_code == 404
