@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.keys import ConfigError
-from ...configs.vllm import OPTIONS, ConfigKeys, IgnoredOption, Option, Takes
+from ...configs.vllm.options import OPTIONS, ConfigKeys, IgnoredOption, Option, Takes
 from .config import is_setting
 
 SHORT_FLAGS = {

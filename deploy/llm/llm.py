@@ -15,7 +15,7 @@ import torch
 from ...configs.encoder import EncoderSettings
 from ...configs.keys import ConfigError, parse
 from ...configs.settings import ModelSettings
-from ...configs.vllm import from_vllm
+from ...configs.vllm.options import from_vllm
 from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
 from ...workers.common.protocol.encoding import Encoded, PoolingTask

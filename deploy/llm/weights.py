@@ -16,7 +16,7 @@ from ...router.frontend.events import Choice
 from ...workers.common.protocol.control import SLEEP_PARTS, Weights
 from ...workers.common.protocol.outputs import WeightSpan
 from ...workers.engine.loop import EngineLoop
-from ...workers.serving.weight_updates import WeightUpdates
+from ...workers.serving.training.weight_updates import WeightUpdates
 
 NewWeights = str | PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 

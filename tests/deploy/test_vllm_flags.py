@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from prefixserve.configs.access import API_KEYS_VARIABLE
 from prefixserve.configs.keys import ConfigError, all_keys
 from prefixserve.configs.settings import ModelSettings, Settings
-from prefixserve.configs.vllm import OPTIONS, IgnoredOption
+from prefixserve.configs.vllm.options import OPTIONS, IgnoredOption
 from prefixserve.deploy.cli import app
 from prefixserve.deploy.cli.flags import FLAGS, flag_of
 from prefixserve.deploy.cli.serve import read_arguments

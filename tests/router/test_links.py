@@ -21,8 +21,8 @@ from prefixserve.workers.common.protocol.encoding import EmbedRequest
 from prefixserve.workers.common.protocol.requests import Beams, Request, Sampling, Stops
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.serving.encoder_server import EncoderServer
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.encoder_server import EncoderServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
 from support.encoders import encode, save_tiny_encoder, start_worker
 from support.engines import make_engine, run
 

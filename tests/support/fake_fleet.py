@@ -21,7 +21,7 @@ from prefixserve.workers.common.protocol.outputs import Delta, Output, Prefill
 from prefixserve.workers.common.protocol.requests import Request, Sampling, Stops
 from prefixserve.workers.common.protocol.worker_info import Capacity, WorkerInfo
 from prefixserve.workers.common.transport import link
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
 
 WORKER_INFO = WorkerInfo(
     CacheIdentity("fake", "float32", 16), Capacity(4096, 256, 512, 4096, 16), 1000, "fake"

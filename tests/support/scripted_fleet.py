@@ -31,7 +31,7 @@ from prefixserve.workers.common.protocol.messages import GeneratorAddress, Gener
 from prefixserve.workers.common.protocol.outputs import Output, Prefill
 from prefixserve.workers.common.protocol.peers import Peer
 from prefixserve.workers.common.transport import link
-from prefixserve.workers.serving.link_server import LinkServer
+from prefixserve.workers.serving.links.link_server import LinkServer
 
 from .fake_fleet import WORKER_INFO, until
 

@@ -9,7 +9,7 @@ from unittest import mock
 from prefixserve.workers.building import assembly
 from prefixserve.workers.engine.loop import EngineCommand, EngineLoop
 from prefixserve.workers.serving.commands import ResetCache
-from prefixserve.workers.serving.peers import Peers
+from prefixserve.workers.serving.links.peers import Peers
 from support.engines import make_engine, merge
 from support.fake_fleet import until
 from support.fake_runner import FixedCosts

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from .checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .checkpoint.gguf.names import HARMLESS, fused_into, layer_of, stored_names
-from .layers.attention import SharedKvAttention
 from .layers.experts import Experts
+from .layers.mixers.attention import SharedKvAttention
 from .loading.safetensors import decoder_prefix, tensor_names
 from .loading.schemes import CODES
 from .loading.source import OUTPUT_LAYER, ExpertWeights

@@ -19,9 +19,9 @@ from ..common.protocol.version import FrontendVersion
 from ..common.transport import link
 from ..models.checkpoint import Checkpoint
 from ..parallel.group import Leader
-from .encoder_server import EncoderServer
-from .generator_server import GeneratorServer
-from .link_server import LinkServer
+from .links.encoder_server import EncoderServer
+from .links.generator_server import GeneratorServer
+from .links.link_server import LinkServer
 from .rank_actors import ActorLauncher
 
 logger = logging.getLogger(__name__)

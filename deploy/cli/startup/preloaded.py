@@ -18,7 +18,7 @@ _MODULES = (
     "prefixserve.router.api.app",
     "prefixserve.router.dispatch.generators",
     "prefixserve.workers.building.assembly",
-    "prefixserve.workers.serving.generator_server",
+    "prefixserve.workers.serving.links.generator_server",
 )
 
 with collector_paused():

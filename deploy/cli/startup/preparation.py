@@ -12,7 +12,7 @@ from typing import Any
 from ....configs.engine import LoraSettings
 from ....configs.keys import ConfigError
 from ....configs.settings import Settings
-from ....configs.vllm import ConfigKeys
+from ....configs.vllm.options import ConfigKeys
 from ..config import load
 from ..console import say
 from ..flags import Arguments

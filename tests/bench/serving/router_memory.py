@@ -38,7 +38,7 @@ from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
 from prefixserve.workers.common.gc_tuning import calm_collector
 from prefixserve.workers.common.transport import link
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.measure import print_table, save_json

@@ -14,7 +14,7 @@ from tqdm import TMonitor, tqdm
 from prefixserve import LLM, SamplingParams
 from prefixserve.configs.keys import parse
 from prefixserve.configs.settings import ModelSettings
-from prefixserve.configs.vllm import from_vllm
+from prefixserve.configs.vllm.options import from_vllm
 from prefixserve.workers.runner.runner import ModelRunner
 from support.api_server import wait_until
 

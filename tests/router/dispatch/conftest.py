@@ -2,7 +2,7 @@ import pytest
 
 from prefixserve.router.dispatch import connection, fleet
 from prefixserve.workers.common.transport import link
-from prefixserve.workers.serving import link_server
+from prefixserve.workers.serving.links import link_server
 
 
 @pytest.fixture

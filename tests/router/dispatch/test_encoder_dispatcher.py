@@ -26,7 +26,7 @@ from prefixserve.workers.common.protocol.errors import (
 )
 from prefixserve.workers.common.protocol.requests import Tenant
 from prefixserve.workers.common.transport import link
-from prefixserve.workers.serving.encoder_server import EncoderServer
+from prefixserve.workers.serving.links.encoder_server import EncoderServer
 from support.fake_fleet import until
 
 pytestmark = pytest.mark.anyio

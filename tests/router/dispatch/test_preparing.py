@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from prefixserve.workers.common.executors import GRAMMAR_EXECUTOR
-from prefixserve.workers.serving import link_server
+from prefixserve.workers.serving.links import link_server
 from support.fake_fleet import FakeFleet, request, until
 
 pytestmark = pytest.mark.anyio

@@ -38,8 +38,8 @@ from prefixserve.workers.building.assembly import build_engine
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.parallel.group import Leader
-from prefixserve.workers.serving import tensor_receiver
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
+from prefixserve.workers.serving.training import tensor_receiver
 from support.api_server import FixedOperations
 from support.checkpoints import save_tiny_model
 from support.engines import answer, make_engine

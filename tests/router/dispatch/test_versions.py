@@ -27,7 +27,7 @@ from prefixserve.workers.common.protocol.hashing import WorkerIdentity
 from prefixserve.workers.common.protocol.version import FrontendVersion, ModelVersion
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.models.checkpoint import Checkpoint
-from prefixserve.workers.serving.encoder_server import EncoderServer
+from prefixserve.workers.serving.links.encoder_server import EncoderServer
 from prefixserve.workers.serving.replica import WorkerReplica
 from support import fake_fleet
 from support.engines import make_request

@@ -19,7 +19,7 @@ from prefixserve.workers.common.protocol.hashing import WorkerIdentity
 from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.drafting.lookup import LookupDrafter, OutputHistory
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
 
 from ..fake_runner import FixedCosts, fake_engine
 from ..fake_tiers import FakeCopier, FakeStore, make_fake_tiers

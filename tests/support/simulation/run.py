@@ -15,7 +15,7 @@ from prefixserve.router.dispatch import dispatcher
 from prefixserve.router.routing.ledger import Reservation
 from prefixserve.workers.common.protocol.errors import Unavailable
 from prefixserve.workers.engine import loop
-from prefixserve.workers.serving import socket_writer
+from prefixserve.workers.serving.links import socket_writer
 
 from . import leaks
 from .clients import Traffic

@@ -9,7 +9,7 @@ from prefixserve.workers.engine import loop as loop_module
 from prefixserve.workers.engine.drafting.model import ModelDrafter
 from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.engine.step_costs import StepCosts, StepWork
-from prefixserve.workers.serving.generator_server import GeneratorServer
+from prefixserve.workers.serving.links.generator_server import GeneratorServer
 from support.engines import make_request, run
 from support.fake_runner import FakeRunner, FixedCosts, fake_engine
 

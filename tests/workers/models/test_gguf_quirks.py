@@ -12,7 +12,7 @@ from prefixserve.router.frontend.conversation import Conversation, Message
 from prefixserve.router.frontend.options.options import Caller, Options
 from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
-from prefixserve.workers.models.layers.attention import Attention
+from prefixserve.workers.models.layers.mixers.attention import Attention
 from prefixserve.workers.models.tensor_names import check_tensor_names
 from support.api_server import generating_model
 from support.checkpoints import CHAT_TEMPLATE, tiny_config

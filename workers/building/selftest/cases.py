@@ -12,9 +12,9 @@ from ....kernels.linear import Activation
 from ....kernels.quantised import E4M3, Codes, Factor, counting
 from ....kernels.recurrent import Recurrence
 from ...models.generic.spec import GenericSpec
-from ...models.layers.attention import Attention
 from ...models.layers.experts import Experts
 from ...models.layers.linear import Linear
+from ...models.layers.mixers.attention import Attention
 from ...models.layers.mlp import GatedMlp
 from ...models.spec import ModelSpec
 from . import operations

@@ -1,6 +1,6 @@
 """The peer tier: the caches of other workers, and what this worker does for them in return.
 
-This is the part on the engine's thread. The connections are in `workers/serving/peers.py`.
+This is the part on the engine's thread. The connections are in `workers/serving/links/peers.py`.
 """
 
 from collections import deque

@@ -5,9 +5,9 @@ from dataclasses import replace
 from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from ....kernels.interface import Heads
-from ..layers.latent import Expansion, LatentAttention
 from ..layers.layer import Layer
 from ..layers.linear import Linear
+from ..layers.mixers.latent import Expansion, LatentAttention
 from ..layers.norm import RmsNorm
 from ..spec import ModelSpec
 from . import mixtures, parts

@@ -3,7 +3,7 @@
 from copy import copy
 from dataclasses import replace
 
-from ..layers.attention import Attention
+from ..layers.mixers.attention import Attention
 from ..spec import ModelSpec
 from . import gemma3
 from .config import ModelConfig

@@ -6,12 +6,12 @@ Some sizes add experts, layers that share an earlier layer's KV, and per-layer e
 from dataclasses import replace
 
 from ....kernels.experts import Routing
-from ..layers.attention import Attention, KeysAsValuesAttention, SharedKvAttention
 from ..layers.base import Sublayer
 from ..layers.embeddings import Embeddings
 from ..layers.experts import ResidualRouter
 from ..layers.layer import Branch, Layer, ParallelSublayers
 from ..layers.linear import Linear
+from ..layers.mixers.attention import Attention, KeysAsValuesAttention, SharedKvAttention
 from ..layers.norm import RmsNorm, UnweightedNorm
 from ..layers.per_layer import PerLayerGate, PerLayerInputs, ScaledLayer
 from ..layers.vector import Vector

@@ -7,10 +7,10 @@ logits. Granite 4 reuses the parts here.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..layers.attention import Attention
 from ..layers.base import Sublayer
 from ..layers.experts import Experts
 from ..layers.layer import Layer
+from ..layers.mixers.attention import Attention
 from ..loading.source import ExpertWeights
 from ..spec import ModelSpec
 from . import mixtures, parts

@@ -4,7 +4,7 @@ import math
 
 from ....kernels.recurrent import MAX_KEY_SIZE, Recurrence, Rule
 from ..checkpoint import ModelError
-from ..layers.recurrent import Mamba2
+from ..layers.mixers.recurrent import Mamba2
 from .config import FULL, ModelConfig
 
 SILU = ("silu", "swish")

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ....kernels.experts import Routing
 from ..layers.base import Sublayer
-from ..layers.convolution import ShortConvolution
 from ..layers.experts import Router
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
+from ..layers.mixers.convolution import ShortConvolution
 from ..layers.mlp import GatedMlp
 from ..layers.norm import RmsNorm
 from ..spec import ModelSpec

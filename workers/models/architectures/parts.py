@@ -7,11 +7,11 @@ number, and `prefix` is a module's name in the checkpoint, such as `layers.0.mlp
 from collections.abc import Iterable
 
 from ....kernels.linear import Activation
-from ..layers.attention import Attention, GatedAttention, ProjectionNormedAttention
 from ..layers.base import Sublayer
 from ..layers.embeddings import Embeddings
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
+from ..layers.mixers.attention import Attention, GatedAttention, ProjectionNormedAttention
 from ..layers.mlp import GatedMlp, Mlp
 from ..layers.norm import RmsNorm
 from ..layers.vector import Vector

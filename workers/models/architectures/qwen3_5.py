@@ -5,8 +5,8 @@ from dataclasses import replace
 from ..layers.base import Sublayer
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
+from ..layers.mixers.recurrent import DeltaNet, GroupedDeltaNet
 from ..layers.norm import RmsNorm
-from ..layers.recurrent import DeltaNet, GroupedDeltaNet
 from ..spec import ModelSpec
 from . import hybrids, mixtures, parts
 from .config import FULL, ModelConfig

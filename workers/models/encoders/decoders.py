@@ -15,8 +15,8 @@ from ....kernels.interface import EVERYWHERE, AttentionWindow, Kernels
 from ..architectures.config import ModelConfig
 from ..architectures.registry import ARCHITECTURES
 from ..checkpoint import Checkpoint, ModelError
-from ..layers.attention import Attention
 from ..layers.base import Forward, ForwardBatch, Workspace
+from ..layers.mixers.attention import Attention
 from ..loading.opening import open_source
 from ..spec import ModelSpec
 from ..tensor_names import check_tensor_names

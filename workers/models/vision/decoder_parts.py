@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ....kernels.interface import Rotation
-from ..layers.attention import Attention
 from ..layers.base import Forward, Workspace
 from ..layers.layer import Layer
+from ..layers.mixers.attention import Attention
 from ..layers.rotary import Rotary
 from ..loading.source import WeightSource
 from ..spec import ImageUse, ModelSpec

@@ -17,7 +17,7 @@ from prefixserve.router.routing.policies import predicted_time
 from prefixserve.workers.common.protocol.peers import Fetch
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.loop import EngineLoop
-from prefixserve.workers.serving import generator_server
+from prefixserve.workers.serving.links import generator_server
 from support.engines import make_request
 from support.fake_fleet import until
 from support.tiered import WithTiers, Worker, disk_tier, tiered_engine

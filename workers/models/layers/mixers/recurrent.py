@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....kernels.exchange import Rank
-from ....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
-from ..loading.source import WeightSource
-from .base import Forward, Shapes, Sublayer, Workspace
-from .linear import Linear, Section, rank_rows
-from .norm import RmsNorm
+from .....kernels.exchange import Rank
+from .....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
+from ...loading.source import WeightSource
+from ..base import Forward, Shapes, Sublayer, Workspace
+from ..linear import Linear, Section, rank_rows
+from ..norm import RmsNorm
 
 
 class Recurrent(Sublayer):

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..common.protocol.control import TensorInfo, TransferGroup
-from ..models.checkpoint import ModelError
+from ...common.protocol.control import TensorInfo, TransferGroup
+from ...models.checkpoint import ModelError
 
 TIMEOUT = timedelta(minutes=5)
 

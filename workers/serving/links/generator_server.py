@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
-from ..common.fairness import admits
-from ..common.protocol.errors import InvalidRequest, Overloaded, RequestError
-from ..common.protocol.events import Report
-from ..common.protocol.messages import (
+from ...common.fairness import admits
+from ...common.protocol.errors import InvalidRequest, Overloaded, RequestError
+from ...common.protocol.events import Report
+from ...common.protocol.messages import (
     Abort,
     Cancel,
     Generate,
@@ -25,16 +25,16 @@ from ..common.protocol.messages import (
     TaskResult,
     UpdateTask,
 )
-from ..common.protocol.outputs import Output
-from ..common.protocol.requests import Request, Tenant
-from ..common.protocol.worker_info import WorkerInfo
-from ..common.transport import link
-from ..engine.loop import EngineLoop
-from .commands import Barrier, ResetCache
-from .control import WorkerControl
+from ...common.protocol.outputs import Output
+from ...common.protocol.requests import Request, Tenant
+from ...common.protocol.worker_info import WorkerInfo
+from ...common.transport import link
+from ...engine.loop import EngineLoop
+from ..commands import Barrier, ResetCache
+from ..preparation import prepare
+from ..training.control import WorkerControl
 from .link_server import LinkServer
 from .peers import Peers
-from .preparation import prepare
 from .socket_writer import SocketWriter
 
 logger = logging.getLogger(__name__)

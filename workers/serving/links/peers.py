@@ -16,20 +16,20 @@ from typing import TypeVar
 import numpy as np
 from msgspec import DecodeError
 
-from ..cache.cache import kind_of
-from ..cache.pool import STATES, Page
-from ..cache.tiers.checksum import CHECKSUM_BYTES, PageChecksum
-from ..cache.tiers.copying import PageBatch, Read
-from ..cache.tiers.meter import Speed
-from ..cache.tiers.peer import PeerTier, ReadFromPeer
-from ..common.protocol.errors import Unavailable
-from ..common.protocol.hashing import WorkerIdentity
-from ..common.protocol.messages import TakeOver
-from ..common.protocol.peers import GetHottest, GetPages, Hottest, Peer, PeerRequest, Prefix
-from ..common.transport import link
-from ..common.transport.codec import unpack
-from ..engine.engine import Engine
-from ..engine.loop import EngineCommand, EngineLoop
+from ...cache.cache import kind_of
+from ...cache.pool import STATES, Page
+from ...cache.tiers.checksum import CHECKSUM_BYTES, PageChecksum
+from ...cache.tiers.copying import PageBatch, Read
+from ...cache.tiers.meter import Speed
+from ...cache.tiers.peer import PeerTier, ReadFromPeer
+from ...common.protocol.errors import Unavailable
+from ...common.protocol.hashing import WorkerIdentity
+from ...common.protocol.messages import TakeOver
+from ...common.protocol.peers import GetHottest, GetPages, Hottest, Peer, PeerRequest, Prefix
+from ...common.transport import link
+from ...common.transport.codec import unpack
+from ...engine.engine import Engine
+from ...engine.loop import EngineCommand, EngineLoop
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from threading import RLock
 from typing import Generic, TypeVar, cast
 
-from ..building.weights import UpdatableEngine
-from ..common.protocol.control import Weights
-from ..engine.engine import Engine
-from ..engine.loop import EngineLoop
-from ..models.checkpoint import ModelError
-from ..models.loading.updates import TensorWriter
+from ...building.weights import UpdatableEngine
+from ...common.protocol.control import Weights
+from ...engine.engine import Engine
+from ...engine.loop import EngineLoop
+from ...models.checkpoint import ModelError
+from ...models.loading.updates import TensorWriter
 
 Result = TypeVar("Result")
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ....kernels.exchange import Rank
-from ....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
-from ..loading.source import WeightSource
-from .base import Forward, Shapes, Sublayer, Workspace
-from .linear import Linear, rank_rows
+from .....kernels.exchange import Rank
+from .....kernels.recurrent import Coefficients, Recurrence, RecurrentInputs
+from ...loading.source import WeightSource
+from ..base import Forward, Shapes, Sublayer, Workspace
+from ..linear import Linear, rank_rows
 
 
 class ShortConvolution(Sublayer):

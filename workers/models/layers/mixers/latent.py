@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ....kernels.exchange import Rank
-from ..loading.source import WeightSource
+from .....kernels.exchange import Rank
+from ...loading.source import WeightSource
+from ..base import Forward, Module, Shapes, Workspace
+from ..linear import Linear, rank_rows
+from ..norm import RmsNorm
 from .attention import Attention
-from .base import Forward, Module, Shapes, Workspace
-from .linear import Linear, rank_rows
-from .norm import RmsNorm
 
 
 @dataclass

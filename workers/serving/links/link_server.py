@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, ValidationError
 
-from ..common.protocol.errors import RequestError, Unavailable
-from ..common.protocol.messages import (
+from ...common.protocol.errors import RequestError, Unavailable
+from ...common.protocol.messages import (
     Abort,
     Address,
     Cancel,
@@ -24,9 +24,9 @@ from ..common.protocol.messages import (
     TakeOver,
     UpdateTask,
 )
-from ..common.transport import link
-from ..common.transport.codec import unpack
-from .quarantine import QuarantineQueue
+from ...common.transport import link
+from ...common.transport.codec import unpack
+from ..quarantine import QuarantineQueue
 from .socket_writer import SocketWriter, writer_for
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from .api import ToolFormatName
-from .keys import ConfigError
-from .vllm_unused import REFUSED, WITHOUT_EFFECT
+from ..api import ToolFormatName
+from ..keys import ConfigError
+from .unused import REFUSED, WITHOUT_EFFECT
 
 ConfigKeys = dict[str, Any]  # Values by dotted config key.
 # The kind of value that a flag takes on the command line.
@@ -122,7 +122,7 @@ def _only(values: tuple[str, ...], reason: str) -> Option:
 
 
 def _listed(groups: Mapping[str, str]) -> Iterator[tuple[str, Takes, str]]:
-    """Yield the name, kind of value and reason of each option in a table of `vllm_unused`."""
+    """Yield the name, kind of value and reason of each option in a table of `unused.py`."""
     for reason, words in groups.items():
         for name, ending in re.findall(r"(\w+)(\S*)", words):
             yield name, _TAKES[ending], reason

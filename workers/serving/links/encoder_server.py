@@ -6,15 +6,15 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..common.protocol.encoding import Encoded, EncoderRequest, EncoderStatus, TokenizeRequest
-from ..common.protocol.errors import RequestError
-from ..common.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
-from ..common.transport import link
+from ...common.protocol.encoding import Encoded, EncoderRequest, EncoderStatus, TokenizeRequest
+from ...common.protocol.errors import RequestError
+from ...common.protocol.messages import Cancel, Embed, EncoderUpdate, Rerank, Tokenize
+from ...common.transport import link
 from .link_server import LinkServer
 from .socket_writer import SocketWriter
 
 if TYPE_CHECKING:
-    from ..embedding.worker import EncoderWorker
+    from ...embedding.worker import EncoderWorker
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ....kernels.exchange import Rank
-from ....kernels.interface import HeadNorms, Heads, Rotation
-from ..layout import CacheSpec
-from ..loading.source import WeightSource
-from .base import Forward, Sublayer, Workspace
-from .linear import Linear, Section
-from .norm import RmsNorm
-from .rotary import Rotary
-from .vector import Vector
+from .....kernels.exchange import Rank
+from .....kernels.interface import HeadNorms, Heads, Rotation
+from ...layout import CacheSpec
+from ...loading.source import WeightSource
+from ..base import Forward, Sublayer, Workspace
+from ..linear import Linear, Section
+from ..norm import RmsNorm
+from ..rotary import Rotary
+from ..vector import Vector
 
 
 @dataclass

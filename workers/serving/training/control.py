@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ..common.protocol.control import ControlState, ControlStatus, TensorInfo
-from ..common.protocol.messages import (
+from ...common.protocol.control import ControlState, ControlStatus, TensorInfo
+from ...common.protocol.messages import (
     DiscardUpdate,
     FinishTransfer,
     JoinTrainer,
@@ -17,13 +17,13 @@ from ..common.protocol.messages import (
     StartTransfer,
     UpdateTask,
 )
-from ..common.protocol.worker_info import WorkerInfo
-from ..engine.loop import EngineLoop
-from ..models.checkpoint import ModelError
+from ...common.protocol.worker_info import WorkerInfo
+from ...engine.loop import EngineLoop
+from ...models.checkpoint import ModelError
 
 # These import torch, which the process that builds the application must not load.
 if TYPE_CHECKING:
-    from ..models.loading.updates import TensorWriter
+    from ...models.loading.updates import TensorWriter
     from .tensor_receiver import TensorReceiver
     from .weight_updates import WeightUpdates
 

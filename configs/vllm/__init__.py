@@ -1,0 +1,1 @@
+"""vLLM's options, which `LLM` takes as keywords and `prefixserve serve` as flags."""

@@ -1,0 +1,1 @@
+"""Token mixers: the sublayers that carry information between positions, and so keep a cache."""

@@ -1,0 +1,1 @@
+"""What a trainer asks of a worker: pauses, sleep and weight updates."""
