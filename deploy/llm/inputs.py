@@ -8,12 +8,12 @@ from ...router.frontend.options.unsupported import NO_IMAGE_OPTIONS, unsupported
 from ...router.frontend.options.validation import shown
 from ...workers.common.protocol.errors import InvalidRequest
 from .images import data_url
-from .params import PromptType, SamplingParams
+from .params import Prompts, SamplingParams
 
 Item = TypeVar("Item")
 
 # These parameters only affect how results are written.
-_OF_RESULTS = {"detokenize", "spaces_between_special_tokens"}
+_RESULT_OPTIONS = {"detokenize", "spaces_between_special_tokens"}
 _WITHOUT_EFFECT = {
     "flat_logprobs",
     "skip_clone",
@@ -24,12 +24,12 @@ _WITHOUT_EFFECT = {
 # An image is known by its content, so `multi_modal_uuids` changes nothing.
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "type"}
 _PROMPT_KEYS |= {"multi_modal_data", "multi_modal_uuids"}
-_OF_TOKENIZER = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+_TOKENIZER_OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 # These have other names or forms in the front end's options.
 _TRANSLATED = {"logprobs", "prompt_logprobs", "structured_outputs"}
 
 
-def as_prompts(prompts: PromptType | Sequence[PromptType]) -> list[Any]:
+def as_prompts(prompts: Prompts) -> list[Any]:
     """Return a list of prompts, given either one prompt or several."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
@@ -44,6 +44,10 @@ def for_each(name: str, given: Item | Sequence[Item], count: int) -> list[Item]:
     if len(given) != count:
         raise ValueError(f"{name} has {len(given)} items, but there are {count} prompts")
     return list(given)
+
+
+def without_none(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def content_of(prompt: Any, takes_images: bool = False) -> str | list[int]:
@@ -91,10 +95,9 @@ def input_fields(
     if mm_processor_kwargs:
         raise ValueError(f"mm_processor_kwargs is not supported: {NO_IMAGE_OPTIONS.reason}")
     fields = dict(tokenization_kwargs or {})
-    if unknown := sorted(fields.keys() - _OF_TOKENIZER):
-        raise ValueError(
-            f"tokenization_kwargs has the key {unknown[0]!r}; it takes {', '.join(_OF_TOKENIZER)}"
-        )
+    if unknown := sorted(fields.keys() - _TOKENIZER_OPTIONS):
+        accepted = ", ".join(_TOKENIZER_OPTIONS)
+        raise ValueError(f"tokenization_kwargs has the key {unknown[0]!r}; it takes {accepted}")
     return fields
 
 
@@ -102,7 +105,8 @@ def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, A
     """Return the fields of `Options` for the parameters that the caller set."""
     if params is None:
         return {}
-    names = (params.model_fields_set | {"max_tokens"}) - _OF_RESULTS - _TRANSLATED - _WITHOUT_EFFECT
+    given = params.model_fields_set | {"max_tokens"}
+    names = given - _RESULT_OPTIONS - _TRANSLATED - _WITHOUT_EFFECT
     fields = {name: getattr(params, name) for name in names} | {"shorten_to_context": True}
     counts = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
     if counts:

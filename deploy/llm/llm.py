@@ -4,8 +4,7 @@ import gc
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import count, cycle
+from itertools import count
 from os import PathLike, fspath
 from threading import Thread
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
@@ -18,44 +17,25 @@ from ...configs.settings import ModelSettings
 from ...configs.vllm.options import from_vllm
 from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
-from ...workers.common.protocol.encoding import Encoded, PoolingTask
 from ...workers.common.protocol.version import ModelVersion
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.models.encoders.families import is_encoder
 from .batch import BatchRunner, Progress
 from .encoding import LocalEncoder
 from .generating import LocalModel, Starter, start_chat, start_completion
-from .inputs import as_prompts, for_each, input_fields, option_fields, with_image_urls
-from .outputs import (
-    BeamSearchOutput,
-    ClassificationOutput,
-    ClassificationRequestOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestOutput,
-    ScoringOutput,
-    ScoringRequestOutput,
-)
-from .params import (
-    BeamSearchParams,
-    ChatOptions,
-    LoRARequest,
-    PoolingParams,
-    PromptType,
-    SamplingParams,
-)
+from .inputs import as_prompts, for_each, input_fields, option_fields, with_image_urls, without_none
+from .outputs import BeamSearchOutput, RequestOutput
+from .params import BeamSearchParams, ChatOptions, LoRARequest, Prompts, SamplingParams
+from .pooling import PoolingMethods
 from .results import ResultWriter
 from .unsupported import UNSUPPORTED_METHODS
 from .weights import NewWeights
 
-Prompts = PromptType | Sequence[PromptType]
-Sampled = SamplingParams | Sequence[SamplingParams] | None
-Adapted = LoRARequest | Sequence[LoRARequest | None] | None
+# Each of these three is one value for all prompts, or a value for each prompt.
+SamplingArgument = SamplingParams | Sequence[SamplingParams] | None
+LoRAArgument = LoRARequest | Sequence[LoRARequest | None] | None
 Priority = int | Sequence[int] | None
 Chats = Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]]
-Pooled = PoolingParams | Sequence[PoolingParams] | None
 _Closeable = BatchRunner | LocalModel | LocalEncoder
 
 _ENCODES = {
@@ -67,7 +47,7 @@ _ENCODES = {
     "classify": True,
     "reward": True,
 }
-_OF_CONVERSATION = ("add_generation_prompt", "continue_final_message", "tools")
+_CONVERSATION_OPTIONS = ("add_generation_prompt", "continue_final_message", "tools")
 
 
 @dataclass
@@ -80,7 +60,7 @@ class _Job:
     prompt: str | None = None
 
 
-class LLM:
+class LLM(PoolingMethods):
     """Runs one model in the caller's process, with vLLM's interface.
 
     `settings` are the keys of a model's or an encoder's config, or vLLM's names for them. Bad input
@@ -117,11 +97,13 @@ class LLM:
     def generate(
         self,
         prompts: Prompts | None = None,
-        sampling_params: Sampled = None,
+        sampling_params:
+        # Each of these three is one value for all prompts, or a value for each prompt.
+        SamplingArgument = None,
         *,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: Progress = True,
-        lora_request: Adapted = None,
+        lora_request: LoRAArgument = None,
         priority: Priority = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
@@ -137,9 +119,11 @@ class LLM:
     def chat(
         self,
         messages: Chats,
-        sampling_params: Sampled = None,
+        sampling_params:
+        # Each of these three is one value for all prompts, or a value for each prompt.
+        SamplingArgument = None,
         use_tqdm: Progress = True,
-        lora_request: Adapted = None,
+        lora_request: LoRAArgument = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or several. Tool calls are not parsed out of the text."""
@@ -149,8 +133,10 @@ class LLM:
     def enqueue(
         self,
         prompts: Prompts,
-        sampling_params: Sampled = None,
-        lora_request: Adapted = None,
+        sampling_params:
+        # Each of these three is one value for all prompts, or a value for each prompt.
+        SamplingArgument = None,
+        lora_request: LoRAArgument = None,
         priority: Priority = None,
         use_tqdm: Progress = True,
         tokenization_kwargs: dict[str, Any] | None = None,
@@ -165,9 +151,11 @@ class LLM:
     def enqueue_chat(
         self,
         messages: Chats,
-        sampling_params: Sampled = None,
+        sampling_params:
+        # Each of these three is one value for all prompts, or a value for each prompt.
+        SamplingArgument = None,
         use_tqdm: Progress = True,
-        lora_request: Adapted = None,
+        lora_request: LoRAArgument = None,
         **options: Unpack[ChatOptions],
     ) -> list[str]:
         """Check the conversations, keep them for `wait_for_completion`, and return their ids."""
@@ -187,7 +175,7 @@ class LLM:
         self,
         prompts: Prompts,
         params: BeamSearchParams,
-        lora_request: Adapted = None,
+        lora_request: LoRAArgument = None,
         use_tqdm: Progress = False,
     ) -> list[BeamSearchOutput]:
         """Return the `beam_width` best continuations of each prompt."""
@@ -198,97 +186,6 @@ class LLM:
         generations = self._prepare(start_completion, listed, [fields] * len(listed), adapters)
         answers = self._gather(generations, use_tqdm)
         return [BeamSearchOutput([*map(writer.beam, choices)]) for choices in answers]
-
-    def embed(
-        self,
-        prompts: Prompts,
-        *,
-        prompt_name: str | None = None,
-        truncate_prompt_tokens: int | None = None,
-        use_tqdm: Progress = True,
-        pooling_params: Pooled = None,
-        tokenization_kwargs: dict[str, Any] | None = None,
-    ) -> list[EmbeddingRequestOutput]:
-        """Return a vector for each prompt. The model must be an embedding model."""
-        if (encoder := self._encoder()).reranks:
-            raise ValueError(f"{encoder.settings.name!r} is a reranker; use score")
-        changes = _given(truncate_prompt_tokens=truncate_prompt_tokens, prompt_name=prompt_name)
-        changes |= input_fields(tokenization_kwargs, None)
-        results = self._pool(prompts, pooling_params, "embed", changes, use_tqdm)
-        return [
-            EmbeddingRequestOutput(
-                next(self._ids),
-                EmbeddingOutput(encoded.rows[0].tolist()),
-                list(encoded.token_ids[0]),
-            )
-            for encoded in results
-        ]
-
-    def classify(
-        self,
-        prompts: Prompts,
-        *,
-        pooling_params: Pooled = None,
-        use_tqdm: Progress = True,
-        tokenization_kwargs: dict[str, Any] | None = None,
-    ) -> list[ClassificationRequestOutput]:
-        """Return each prompt's probability of each label, or a reward model's score."""
-        changes = input_fields(tokenization_kwargs, None)
-        results = self._pool(prompts, pooling_params, "classify", changes, use_tqdm)
-        return [
-            ClassificationRequestOutput(
-                next(self._ids), ClassificationOutput(each.rows[0].tolist()), [*each.token_ids[0]]
-            )
-            for each in results
-        ]
-
-    def encode(
-        self,
-        prompts: Prompts,
-        pooling_params: Pooled = None,
-        *,
-        use_tqdm: Progress = True,
-        pooling_task: PoolingTask | None = None,
-        tokenization_kwargs: dict[str, Any] | None = None,
-    ) -> list[PoolingRequestOutput]:
-        """Return an encoder's output for each prompt, or for each token, as a tensor."""
-        changes = input_fields(tokenization_kwargs, None)
-        results = self._pool(prompts, pooling_params, pooling_task, changes, use_tqdm)
-        return [
-            PoolingRequestOutput(
-                next(self._ids),
-                PoolingOutput(torch.tensor(each.by_input()[0])),
-                [*each.token_ids[0]],
-            )
-            for each in results
-        ]
-
-    def score(
-        self,
-        data_1: Prompts,
-        data_2: Prompts,
-        /,
-        *,
-        instruction: str | None = None,
-        truncate_prompt_tokens: int | None = None,
-        use_tqdm: Progress = True,
-        pooling_params: PoolingParams | None = None,
-        tokenization_kwargs: dict[str, Any] | None = None,
-    ) -> list[ScoringRequestOutput]:
-        """Score one query against each document, or equally many of both pair by pair."""
-        encoder = self._encoder()
-        queries = as_prompts(data_1)
-        documents = as_prompts(data_2)
-        if len(queries) not in (1, len(documents)):
-            raise ValueError(f"there are {len(queries)} queries for {len(documents)} documents")
-        changes = _given(truncate_prompt_tokens=truncate_prompt_tokens, instruction=instruction)
-        [params] = _pooling(pooling_params, 1, changes | input_fields(tokenization_kwargs, None))
-        pairs = list(zip(cycle(queries), documents))
-        concurrency = encoder.settings.max_waiting_requests
-        scored = self._runner.map(
-            partial(encoder.score, params=params), pairs, concurrency, use_tqdm
-        )
-        return [ScoringRequestOutput(next(self._ids), ScoringOutput(s), ids) for s, ids in scored]
 
     def update_weights(self, weights: NewWeights, *, weight_version: str | int = "") -> None:
         """Use the weights in a checkpoint's folder, or named tensors in place of their namesakes.
@@ -366,8 +263,8 @@ class LLM:
     def _prompt_jobs(
         self,
         prompts: Prompts,
-        sampling_params: Sampled,
-        lora_request: Adapted,
+        sampling_params: SamplingArgument,
+        lora_request: LoRAArgument,
         priority: Priority,
         fields: dict[str, Any],
     ) -> list[_Job]:
@@ -379,16 +276,20 @@ class LLM:
         return jobs
 
     def _chat_jobs(
-        self, messages: Chats, sampling_params: Sampled, lora_request: Adapted, options: ChatOptions
+        self,
+        messages: Chats,
+        sampling_params: SamplingArgument,
+        lora_request: LoRAArgument,
+        options: ChatOptions,
     ) -> list[_Job]:
         if unknown := sorted(options.keys() - ChatOptions.__annotations__.keys()):
             raise TypeError(f"chat got an unexpected keyword argument {unknown[0]!r}")
         chats: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        common = _given(**{name: options.get(name) for name in _OF_CONVERSATION})
+        common = without_none(**{name: options.get(name) for name in _CONVERSATION_OPTIONS})
         listed = [common | {"messages": [*map(with_image_urls, chat)]} for chat in chats]
         fields = input_fields(
             options.get("tokenization_kwargs"), options.get("mm_processor_kwargs")
-        ) | _given(chat_template_kwargs=options.get("chat_template_kwargs"))
+        ) | without_none(chat_template_kwargs=options.get("chat_template_kwargs"))
         priority = options.get("priority")
         template = options.get("chat_template")
         jobs = self._jobs(
@@ -402,8 +303,8 @@ class LLM:
         self,
         start: Starter,
         prompts: list[Any],
-        sampling_params: Sampled,
-        lora_request: Adapted,
+        sampling_params: SamplingArgument,
+        lora_request: LoRAArgument,
         priority: Priority,
         common_fields: dict[str, Any],
         chat_template: str | None = None,
@@ -412,7 +313,9 @@ class LLM:
         adapters: list[Any] = for_each("lora_request", lora_request, len(prompts))
         priorities: list[Any] = for_each("priority", priority, len(prompts))
         fields = [
-            option_fields(each, self._model().vocabulary) | common_fields | _given(priority=value)
+            option_fields(each, self._model().vocabulary)
+            | common_fields
+            | without_none(priority=value)
             for each, value in zip(params, priorities, strict=True)
         ]
         generations = self._prepare(start, prompts, fields, adapters, chat_template)
@@ -464,25 +367,6 @@ class LLM:
             front.tokenizer, front.end_token_ids, params or SamplingParams(), adapter
         )
 
-    def _pool(
-        self,
-        prompts: Prompts,
-        pooling_params: Pooled,
-        task: PoolingTask | None,
-        changes: dict[str, Any],
-        progress: Progress,
-    ) -> list[Encoded]:
-        """Run each prompt on the encoder. `changes` replace fields of `pooling_params`."""
-        encoder = self._encoder()
-        listed = as_prompts(prompts)
-        params = _pooling(pooling_params, len(listed), changes)
-        return self._runner.map(
-            lambda item: encoder.pool(item[0], item[1], task),
-            list(zip(listed, params, strict=True)),
-            encoder.settings.max_waiting_requests,
-            progress,
-        )
-
     def _version(self) -> ModelVersion:
         version = self._open().version
         assert version, "an engine that runs a checkpoint has a version"
@@ -511,15 +395,6 @@ def _encodes(kind: str, settings: dict[str, Any]) -> bool:
     if kind not in _ENCODES:
         raise ConfigError(f"runner or task is {kind!r}; use auto, {', '.join(_ENCODES)}")
     return _ENCODES[kind]
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _pooling(given: Any, prompts: int, changes: dict[str, Any]) -> list[PoolingParams]:
-    listed = for_each("pooling_params", given or PoolingParams(), prompts)
-    return [PoolingParams(**each.model_dump() | changes) for each in listed]
 
 
 def _close(owned: list[_Closeable]) -> None:

@@ -22,6 +22,7 @@ class TokensPrompt(TypedDict):
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
+Prompts = PromptType | Sequence[PromptType]
 
 
 class ChatOptions(TypedDict, total=False):
