@@ -1,7 +1,6 @@
 """Dispatches the requests of one generating model to its workers, and reads their outputs."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -31,8 +30,7 @@ from .pin import VersionPin
 from .resets import Resets
 from .routed_request import Attempt, RoutedRequest, Split
 from .telemetry.generation_metrics import GenerationMetrics
-
-logger = logging.getLogger(__name__)
+from .versions import FleetVersions
 
 # A suspect is cleared once each of its answers has grown by this many tokens. A request resumes
 # where it stopped, so one that had crashed a worker would have crashed the next by then.
@@ -65,10 +63,12 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             size = model.prefill_workers
             self._prefillers = Fleet(PrefillConnection, discover_prefillers, size, self)
         self._connections: dict[str, GeneratorConnection] = {}  # of both fleets
-        self.frontend: FrontendVersion | None = None  # the version that tokenizes new requests
-        # What the workers of each version are like. An entry stays when its workers are lost.
-        self._worker_infos: dict[FrontendVersion | None, WorkerInfo] = {}
-        self._worker_infos_changed = asyncio.Event()
+        self._versions = FleetVersions()
+
+    @property
+    def frontend(self) -> FrontendVersion | None:
+        """The tokenizer and config that the router uses for new requests."""
+        return self._versions.frontend
 
     @property
     def is_ready(self) -> bool:
@@ -76,8 +76,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
 
     def use_frontend(self, frontend: FrontendVersion) -> None:
         """Say which tokenizer and config the router uses for new requests from now on."""
-        self.frontend = frontend
-        self._worker_infos_changed.set()
+        self._versions.use_frontend(frontend)
         self._retry_parked()
 
     async def start(self, restarted: bool = False) -> None:
@@ -112,14 +111,16 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             return worker_info
         try:
             async with asyncio.timeout(self._failover.worker_wait_s):
-                while not (worker_info := self.known_worker_info(frontend)):
-                    if self._is_outdated(frontend):
-                        raise self._version_gone()
-                    self._worker_infos_changed.clear()
-                    await self._worker_infos_changed.wait()
+                worker_info = await self._versions.wait_for(frontend)
         except TimeoutError:
             raise self._no_worker() from None
+        if worker_info is None:
+            raise self._version_gone()
         return worker_info
+
+    def known_worker_info(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
+        """Like `worker_info`, but return None if no such worker has connected yet."""
+        return self._versions.worker_info(frontend)
 
     async def generate(
         self, request: Request, timeout_s: float | None, pin: VersionPin | None = None
@@ -137,7 +138,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
 
     def on_joined(self, worker: GeneratorConnection, snapshot: GeneratorUpdate) -> None:
         """Add a new worker to the balancer, with the snapshot of its cache."""
-        self._warn_if_unlike(worker)
+        self._versions.warn_if_unlike(worker, self.connections())
         self._connections[worker.id] = worker
         identity = worker.first_identity or worker.address.worker_info.worker_identity
         self.balancer.add_worker(
@@ -225,34 +226,9 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
                     TakeOver(f"drain/{worker.id}", peer, index, len(successors))
                 )
 
-    def known_worker_info(self, frontend: FrontendVersion | None) -> WorkerInfo | None:
-        return next(
-            (
-                worker_info
-                for worker_info in self._worker_infos.values()
-                if worker_info.matches(frontend)
-            ),
-            None,
-        )
-
     def _record_worker_info(self, new: WorkerInfo) -> None:
-        """Update the description of the workers of one version, when one of them joins.
-
-        Requests are sized for the smallest worker, so that any worker can take them over. Their
-        blocks are hashed as the newest worker hashes them, since a deploy replaces the others with
-        its like.
-        """
-        frontend = new.version.frontend if new.version else None
-        known = self._worker_infos.get(frontend)
-        if known and known.weights_id == self.control.state.weights_id != new.weights_id:
-            new = known  # The worker has started late, and has yet to load the updated weights.
         connected = [worker.address.worker_info for worker in self.fleet.workers.values()]
-        capacities = [
-            worker_info.capacity for worker_info in connected if worker_info.matches(frontend)
-        ]
-        smallest = min(capacities, key=lambda capacity: (capacity.blocks, capacity.states))
-        self._worker_infos[frontend] = replace(new, capacity=smallest)
-        self._worker_infos_changed.set()
+        self._versions.record(new, connected, self.control.state.weights_id)
 
     def _may_run(self, state: RoutedRequest, worker: GeneratorConnection) -> bool:
         return self.control.allows(worker) and state.pin.allows(worker.address.worker_info)
@@ -267,10 +243,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         return not expects_worker and super()._is_stranded(state)
 
     def _has_old_version(self, state: RoutedRequest) -> bool:
-        return state.pin.identity is not None or self._is_outdated(state.pin.frontend)
-
-    def _is_outdated(self, frontend: FrontendVersion | None) -> bool:
-        return None not in (frontend, self.frontend) and frontend != self.frontend
+        return state.pin.identity is not None or self._versions.is_outdated(state.pin.frontend)
 
     def _no_worker(self) -> Unavailable:
         error = super()._no_worker()
@@ -285,29 +258,6 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             f"{error.message} The workers that are ready have another tokenizer or config than "
             "this router, as they may during a deploy."
         )
-
-    def _warn_if_unlike(self, new: GeneratorConnection) -> None:
-        """Log a warning if a new worker's version differs from the router's or another worker's."""
-        worker_info = new.address.worker_info
-        if worker_info.version and not worker_info.matches(self.frontend):
-            logger.warning(
-                "Worker %s has %s, but this router has %s, and so sends it no requests.",
-                new.id,
-                worker_info.version.frontend,
-                self.frontend,
-            )
-        ours = new.first_identity or worker_info.worker_identity
-        for worker in self.connections():
-            theirs = worker.first_identity or worker.address.worker_info.worker_identity
-            if ours and theirs and ours != theirs:
-                logger.warning(
-                    "Worker %s differs from worker %s: %s. An answer may depend on which one "
-                    "gives it, and neither can finish an answer that the other began.",
-                    new.id,
-                    worker.id,
-                    "; ".join(ours.differences(theirs)),
-                )
-                return
 
     def _assign(self, state: RoutedRequest) -> None:
         """Send the request to the worker that the balancer chooses, or else park or refuse it."""
