@@ -16,7 +16,7 @@ from prefixserve.kernels.interface import Rotation
 from prefixserve.kernels.sampling import Strategy
 from prefixserve.workers.engine.warmup import synthetic_step
 from prefixserve.workers.models.layers.experts import Experts
-from prefixserve.workers.models.layers.recurrent import Recurrent
+from prefixserve.workers.models.layers.mixers.recurrent import Recurrent
 from prefixserve.workers.runner.inputs import Shape
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
