@@ -9,8 +9,10 @@ from typing import Any
 import cupy
 import torch
 from torch import Tensor
+from triton.testing import do_bench
 
 from ..interface import BackendUnavailable
+from .tuning import Tuner
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Gpu:
         # On these GPUs four warps share a matmul, and read its operands from 227 KiB of shared
         # memory.
         self.warp_groups: bool = properties.major in (9, 10)
+        self.capability: tuple[int, int] = properties.major, properties.minor
+        self.tuner = Tuner(self.seconds, self.wait)
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # kept together, since they share memory
         self._outside_at_start = self._outside_bytes()
@@ -108,15 +112,28 @@ class Gpu:
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         """Run `launches` once to warm up, then capture them and return the CUDA graph."""
+        # Graphs hold only scratch and never overlap, so they share a pool.
+        graph = self._captured(launches, self._graphs[0].pool() if self._graphs else None)
+        self._graphs.append(graph)
+        return CudaGraph(graph, launches)
+
+    def seconds(self, launches: Callable[[], None]) -> float:
+        """Return the median time of `launches` in a graph, with a cold L2 cache."""
+        graph = self._captured(launches, None)
+        return float(do_bench(graph.replay, warmup=1, rep=4, return_mode="median")) / 1000
+
+    def wait(self) -> None:
+        """Wait for all queued work. After a kernel's fault, this raises for good."""
+        torch.cuda.synchronize(self.device)
+
+    def _captured(self, launches: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
         self._make_current()
         # Compilers, and cuBLAS for each stream, set up on first use, which a capture forbids.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capture_stream):
             launches()
 
-        # Graphs hold only scratch and never overlap, so they share a pool.
         graph = torch.cuda.CUDAGraph()
-        pool = self._graphs[0].pool() if self._graphs else None
         collects = gc.isenabled()
         gc.disable()  # a finaliser that calls the driver would break the capture
         try:
@@ -127,8 +144,7 @@ class Gpu:
         finally:
             if collects:
                 gc.enable()
-        self._graphs.append(graph)
-        return CudaGraph(graph, launches)
+        return graph
 
     def release_graphs(self) -> None:
         """Destroy every captured graph. Any thread may call this."""

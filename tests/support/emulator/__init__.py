@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefixserve.kernels.cuda.backend import CudaKernels
 from prefixserve.kernels.cuda.gpu import Gpu, GpuMemory
+from prefixserve.kernels.cuda.tuning import Tuner
 
 from .interpreter import interpret
 from .process import Process
@@ -29,6 +30,8 @@ class EmulatedGpu(Gpu):
         self.device = torch.device("cpu")
         self.processors = processors
         self.warp_groups = True
+        self.capability = (9, 0)
+        self.tuner = Tuner(self.seconds, self.wait)
         self.replays = 0
         self.memory = GpuMemory(total_bytes=0, available_bytes=0, peak_bytes=0)
         self._process = cache(partial(Process, missing_barrier=missing_barrier))
@@ -80,6 +83,14 @@ class EmulatedGpu(Gpu):
                 node()
 
         return replay
+
+    def seconds(self, launches):
+        """Every way takes as long as any other, once it has shown that it can be captured."""
+        self.capture(launches)
+        return 1.0
+
+    def wait(self):
+        pass
 
     def measure(self, work):
         work()

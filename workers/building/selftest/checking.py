@@ -1,22 +1,19 @@
 """Runs a case on a back end and on the reference, and compares and times it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Self
 
 import torch
-from torch import Tensor
 
+from ....kernels.accuracy import TOLERANCES, describe_error, relative_error
 from ....kernels.interface import Kernels
 from ....kernels.reference.backend import ReferenceKernels
 from .cases import Case
 from .operands import Operands
 
-# Sixteen times the largest error of one rounding to 16 bits. Float32 allows for long sums and for
-# fast exponentials.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2**-7, torch.bfloat16: 2**-4, torch.int8: 2**-4}
-_SMALLEST_ROW = 1e-2  # Below this size errors count as absolute, since float16 underflows.
 _TIMED_CALLS = 3
 _EVICTOR_BYTES = 128 << 20  # more than the caches of most processors
 
@@ -58,7 +55,7 @@ def check(kernels: Kernels, case: Case, limits: Limits | None = None) -> Result:
         dtypes.append(kernels.cache_dtype)
     if case.quantised:
         dtypes.append(torch.int8)  # The CPU rounds the inputs of such a matmul to 8 bits.
-    result = Result(case.operation, case.shape, max(_TOLERANCES[dtype] for dtype in dtypes))
+    result = Result(case.operation, case.shape, max(TOLERANCES[dtype] for dtype in dtypes))
     reference = ReferenceKernels(kernels.cache_dtype)
     expected = case.build(Operands(reference, kernels.weight_dtype))
     expected.run()
@@ -66,38 +63,22 @@ def check(kernels: Kernels, case: Case, limits: Limits | None = None) -> Result:
         launch = case.build(Operands(kernels, kernels.weight_dtype))
         launch.run()
         outputs = [output.cpu() for output in launch.outputs]  # A GPU reports its errors here.
-        if not all(output.isfinite().all() for output in outputs):
-            result.failure = "its result holds NaN or infinity"
-            return result
-        least_size = max(_SMALLEST_ROW, expected.usual_size)
-        pairs = zip(outputs, expected.outputs, strict=True)
-        result.error = max(_error(actual, wanted, least_size) for actual, wanted in pairs)
-        if not result.error <= result.tolerance:
-            result.failure = (
-                f"its result differs from the reference by {result.error:.2g}, where rounding "
-                f"explains at most {result.tolerance:.2g}"
-            )
-        elif limits:
+        errors = [
+            relative_error(actual, wanted, expected.usual_size)
+            for actual, wanted in zip(outputs, expected.outputs, strict=True)
+        ]
+        error = float(torch.tensor(errors).max())  # Unlike Python's, this keeps a NaN.
+        result.error = None if math.isnan(error) else error
+        result.failure = describe_error(error, result.tolerance)
+        if limits and not result.failure:
             run = kernels.record(launch.run) if launch.recordable else launch.run
             result.seconds = _seconds(run, kernels.device)
             memory_s = launch.moved_bytes / limits.bytes_per_s
             least_s = max(memory_s, launch.flops / limits.flops_per_s)
             result.share_of_limit = least_s / result.seconds
-    except Exception as error:  # Compilers and drivers raise many types.
-        result.failure = f"it raised {type(error).__name__}: {error}"
+    except Exception as raised:  # Compilers and drivers raise many types.
+        result.failure = f"it raised {type(raised).__name__}: {raised}"
     return result
-
-
-def _error(actual: Tensor, expected: Tensor, least_size: float) -> float:
-    """Return the largest difference, relative to the expected value plus the RMS of its row.
-
-    Integers must be equal, so any difference between them counts as 1.
-    """
-    if not expected.is_floating_point():
-        return float(not torch.equal(actual, expected))
-    expected = expected.float()
-    row_size = expected.square().mean(-1, keepdim=True).sqrt().clamp(min=least_size)
-    return float(((actual.float() - expected).abs() / (expected.abs() + row_size)).max())
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:
