@@ -69,6 +69,7 @@ class Tuner:
 
         Once `timing_s` has passed, a new shape takes the first way that passes, without timing.
         """
+        self._chosen.clear()  # What an earlier round only checked, this one may time.
         self._timing_ends = monotonic() + timing_s
         try:
             yield

@@ -49,7 +49,7 @@ def cache_budget_bytes(
     On a GPU this runs steps to measure their peak, so all ranks must call it together.
     """
     if _fills_gpu(settings, decoders):
-        smallest = _smallest_capacities(settings, decoders, step_tokens)
+        smallest = smallest_capacities(settings, decoders, step_tokens)
         return _left_on_gpu(settings, decoders, smallest, gpu_share)
     return int((settings.kv_cache_gb or CPU_CACHE_GB) * _GIB)
 
@@ -62,7 +62,7 @@ def size_cache(
     Each holds about as many tokens. Raises `ModelError` if the configured context does not fit.
     """
     size = settings.block_size
-    smallest = _smallest_capacities(settings, decoders, step_tokens)
+    smallest = smallest_capacities(settings, decoders, step_tokens)
     remedy = "kv_cache_gb"
     if _fills_gpu(settings, decoders):
         remedy = "gpu_memory_utilization or gpus_per_worker"
@@ -156,7 +156,7 @@ def _fills_gpu(settings: EngineSettings, decoders: Sequence[Decoder]) -> bool:
     return settings.kv_cache_gb is None and decoders[0].kernels.name == "cuda"
 
 
-def _smallest_capacities(
+def smallest_capacities(
     settings: EngineSettings, decoders: Sequence[Decoder], step_tokens: int
 ) -> list[Capacity]:
     """Return each decoder's limits, with a cache of only one block and one state."""

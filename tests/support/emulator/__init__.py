@@ -92,6 +92,9 @@ class EmulatedGpu(Gpu):
     def wait(self):
         pass
 
+    def release_graphs(self):
+        """An emulated graph is freed with its last reference."""
+
     def measure(self, work):
         work()
         return self.memory
