@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
@@ -88,6 +89,9 @@ class LoraSettings(Section):
     max_resident: PositiveInt = Field(4, description="One batch can use this many adapters.")
     max_rank: PositiveInt = Field(
         64, description="An adapter's rank is at most this. Every slot is sized for it."
+    )
+    extra_vocab_size: NonNegativeInt = Field(
+        256, description="An adapter may add this many tokens to the model's vocabulary."
     )
 
     @property
@@ -175,6 +179,11 @@ class EngineSettings(CheckpointSettings):
     )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="A worker uses this fraction of its share of the GPU's memory."
+    )
+    tuning_s: NonNegativeFloat = Field(
+        60,
+        description="A GPU worker's start spends at most about this many seconds "
+        "[timing kernels](gpu.md#tuning). Later starts reuse the result.",
     )
     block_size: Literal[16, 32, 64, 128, 256] = Field(
         16, description="A block of KV holds this many tokens."

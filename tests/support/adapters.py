@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from prefixserve.workers.common.adapter_files import AdapterFiles
-from prefixserve.workers.common.protocol.requests import Adapter
 
 
 def save_adapter(folder, model, seed=0, spread=0.1, **options):
@@ -27,7 +26,7 @@ def save_adapter(folder, model, seed=0, spread=0.1, **options):
 
 def adapter_in(folder):
     """What a request carries to use the adapter. Its engine needs `lora={"folder": ...}`."""
-    return Adapter(Path(folder).name, AdapterFiles.read(Path(folder)).digest(), str(folder))
+    return AdapterFiles.read(Path(folder)).adapter(Path(folder).name, Path(folder))
 
 
 def peft_model(model, adapter=None):

@@ -23,8 +23,6 @@ from ..engine.drafting.lookup import LookupDrafter, OutputHistory
 from ..engine.drafting.model import ModelDrafter
 from ..engine.drafting.speculator import Speculator
 from ..engine.runner import Runner
-from ..engine.sampling.grammar import GrammarCompiler, index_vocabulary
-from ..engine.sampling.vocabulary import Vocabulary
 from ..engine.step_costs import StepCosts
 from ..engine.warmup import TimingStore, calibrate
 from ..models.architectures.registry import describe
@@ -33,7 +31,7 @@ from ..models.decoder import Decoder
 from ..models.generic.spec import GenericSpec
 from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
-from ..models.lora import check_adapters
+from ..models.lora import check_adapters, spare_tokens
 from ..models.spec import ModelSpec
 from ..models.tensor_names import check_tensor_names
 from ..parallel.commands import FollowerState, RankCommand
@@ -47,11 +45,13 @@ from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
 from .remembered_costs import timing_store
-from .selftest.start import check_decoders, check_graph
+from .selftest.start import check_graph
 from .shared_weights import load_shared
 from .sizing import cache_budget_bytes, graph_buckets, size_cache
 from .start_cache import StartCache
 from .tiers import add_tiers
+from .tuning import check_and_tune
+from .vocabularies import Vocabularies
 from .weights import ModelParts, RankWeights, UpdatableEngine
 
 logger = logging.getLogger(__name__)
@@ -80,11 +80,10 @@ def build_engine(
     checkpoint, model = models[0]
     speculation = settings.speculation
     # The tokenizer is built first, so that the weights can reuse the memory that this frees.
-    tokenizer = checkpoint.tokenizer.backend_tokenizer
+    vocabularies = Vocabularies(checkpoint, model, settings)
     version = model_version(checkpoint, model)
     logger.info("Loading %s, version %s.", checkpoint.name, version.id)
     # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
-    end_token_ids = list(checkpoint.eos_token_ids)
     dtype = weight_dtype(checkpoint, settings.dtype)
     with leader.placement.pinned():
         local_runners = load_runners(settings, models, gpu_share, leader, kernels)
@@ -108,11 +107,10 @@ def build_engine(
     if speculation.drafter == "model":
         drafters.append(ModelDrafter(runners[1], local_runners[1].capacity, costs[1]))
 
-    size = model.vocabulary
+    vocabulary, compile_grammar = vocabularies.base
     kernels = local_runners[0].decoder.kernels
     adapters = local_runners[0].adapters
     identity = _cache_identity(checkpoint, version, settings, dtype)
-    added_tokens = tokenizer.get_added_tokens_decoder()
     targets = adapters.targets if adapters else None
     worker = worker_identity(
         identity, model, kernels, local_runners[0].cache[:, 0].shape, leader.size
@@ -122,7 +120,7 @@ def build_engine(
         worker_info=WorkerInfo(
             identity,
             local_runners[0].capacity,
-            size,
+            vocabulary.size,
             kernels.name,
             targets,
             worker,
@@ -132,18 +130,9 @@ def build_engine(
         runner=runners[0],
         costs=costs[0],
         speculator=Speculator(drafters, costs[0], speculation.max_drafts),
-        vocabulary=Vocabulary(
-            size,
-            tokenizer.decode,
-            _reasoning_tokens(checkpoint) if speculation.strategy == "nucleus" else None,
-            frozenset(id for id, token in added_tokens.items() if token.special),
-            read_suppressed_tokens(checkpoint, size),
-        ),
-        compile_grammar=GrammarCompiler(
-            partial(index_vocabulary, checkpoint.tokenizer, size, end_token_ids),
-            size,
-            settings.max_mask_ms / 1000,
-        ),
+        vocabulary=vocabulary,
+        compile_grammar=compile_grammar,
+        adapter_vocabulary=vocabularies.of_adapter,
         max_adapters=settings.lora.max_resident,
         greedy_only=speculation.strategy == "greedy",
     )
@@ -212,7 +201,7 @@ def load_runners(
     images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
     if kernels.device.type == "cuda":
-        check_decoders(decoders, settings.lora.enabled, cache)
+        check_and_tune(settings, decoders, step_tokens, cache)
     # Every rank gets the capacities that suit the one with the least memory.
     budgets = group.gather(cache_budget_bytes(settings, decoders, step_tokens, gpu_share), int)
     capacities = size_cache(settings, decoders, step_tokens, min(budgets)) if budgets else []
@@ -288,13 +277,16 @@ def describe_models(
     at_load(target, settings.quantization)
     model.check_ranks(settings.tensor_parallel_size, target.name)
     check_generic_settings(target, model, settings)
+    size = model.vocabulary
+    if spare := spare_tokens(model, settings.lora):
+        model = model.with_vocabulary(size, spare)
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
     if settings.speculation.draft_model:
         draft = Checkpoint.open(
             settings.speculation.draft_model, settings.speculation.draft_revision, weights=weights
         )
-        draft_model = describe(draft).with_vocabulary(model.vocabulary)
+        draft_model = describe(draft).with_vocabulary(size, spare)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise ModelError(
                 f"draft_model {draft.name!r} has another tokenizer than model {target.name!r}; "
@@ -351,10 +343,3 @@ def _step_costs(runner: Runner, local: ModelRunner, store: TimingStore | None) -
     capacity = local.capacity
     buckets = [shape.tokens for shape in local.replays.shapes or ()]
     return calibrate(runner, capacity, model.vocabulary, model.has_experts, buckets, store)
-
-
-def _reasoning_tokens(checkpoint: Checkpoint) -> tuple[int, int] | None:
-    """Return the ids of `<think>` and `</think>`, if the vocabulary has both."""
-    added_tokens = checkpoint.tokenizer.get_added_vocab()
-    start, end = added_tokens.get("<think>"), added_tokens.get("</think>")
-    return None if start is None or end is None else (start, end)

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,20 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, deserialize
 
+from .protocol.errors import InvalidRequest
+from .protocol.requests import Adapter
 from .protocol.worker_info import LoraTargets, TableTargets
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER_FILE = "tokenizer.json"
+_TOKENIZER_FILES = (
+    TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+FILES = (CONFIG_FILE, WEIGHTS_FILE, *_TOKENIZER_FILES)  # all that may be read of a folder
 
 _TENSOR = re.compile(
     r"base_model\.model\.(?P<path>(?:(?:model|text_model|language_model)\.)*"
@@ -33,7 +45,8 @@ _LORA_PARTS = {
 # PEFT may save a copy of the base model's table under these names. On loading, that copy replaces
 # the model's table.
 _BASE_PARTS = ("base_layer.weight", "token_adapter.base_layer.weight", "original_module.weight")
-_TABLE_PARTS = ("weight", "modules_to_save.weight", _TRAINED_ROWS, *_BASE_PARTS)
+_WHOLE_TABLES = ("weight", "modules_to_save.weight", *_BASE_PARTS)
+_TABLE_PARTS = (*_WHOLE_TABLES, _TRAINED_ROWS)
 _FLOAT_TYPES = ("F32", "BF16", "F16")
 _ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -52,6 +65,15 @@ _WITHOUT_EFFECT = {*_CHOOSE_MODULES, *_FOR_TRAINING, *_FOR_INITIALISING, *_NOTES
 
 class AdapterError(ValueError):
     """An adapter is unusable. The message continues a sentence that starts with its name."""
+
+
+@contextmanager
+def refusing_request(adapter: Adapter) -> Iterator[None]:
+    """Turns an `AdapterError` into the refusal of a request that uses `adapter`."""
+    try:
+        yield
+    except AdapterError as error:
+        raise InvalidRequest(f"The adapter {adapter.name!r} {error}.", "model") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,18 +124,53 @@ class _Options(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class AdapterFiles:
-    """An adapter's two files, read once so that the digest covers the bytes that are used."""
+    """An adapter's files, read once so that the digest covers the bytes that are used."""
 
     config: bytes
     weights: bytes
+    tokenizer: Mapping[str, bytes] = field(default_factory=dict)  # by file name; empty if none
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(_read(folder / CONFIG_FILE), _read(folder / WEIGHTS_FILE))
+        """Reads the folder's tokenizer too if the adapter changes the embeddings or `lm_head`.
+
+        Trainers save a tokenizer beside every adapter, but no other kind can have new tokens.
+        """
+        config = _read(folder / CONFIG_FILE)
+        weights = _read(folder / WEIGHTS_FILE)
+        present = [name for name in _TOKENIZER_FILES if (folder / name).is_file()]
+        if not present or not _table_tensors(weights):
+            return cls(config, weights)
+        if TOKENIZER_FILE not in present:
+            raise AdapterError(f"has {present[0]} but no {TOKENIZER_FILE}; save a fast tokenizer")
+        return cls(config, weights, {name: _read(folder / name) for name in present})
+
+    @classmethod
+    def read_unchanged(cls, folder: Path, digest: bytes) -> Self:
+        """Reads an adapter that was loaded earlier, unless its files no longer have `digest`."""
+        files = cls.read(folder)
+        if files.digest() != digest:
+            raise AdapterError("has changed on disk since it was loaded; load it again")
+        return files
+
+    def adapter(self, name: str, folder: Path) -> Adapter:
+        """Returns what a request carries to use these files, which were read from `folder`."""
+        return Adapter(name, self.digest(), str(folder), own_tokenizer=bool(self.tokenizer))
+
+    def num_tokens(self) -> int:
+        """Returns one more than the highest token id for which the adapter has a row, or 0."""
+        indices = _read_options(self.config).trainable_token_indices
+        trained = indices.values() if isinstance(indices, dict) else [indices]
+        tables = [shape for part, shape in _table_tensors(self.weights) if part in _WHOLE_TABLES]
+        counts = [1 + max(ids) for ids in trained if ids] + [shape[0] for shape in tables if shape]
+        return max(counts, default=0)
 
     def digest(self) -> bytes:
         """Returns the SHA-256 that identifies the adapter, whatever its name or path."""
-        return sha256(sha256(self.config).digest() + sha256(self.weights).digest()).digest()
+        parts = [self.config, self.weights]
+        for name, content in self.tokenizer.items():
+            parts += [name.encode(), content]
+        return sha256(b"".join(sha256(part).digest() for part in parts)).digest()
 
     def modules(self, targets: LoraTargets) -> list[LoraModule]:
         """Checks the whole adapter, and returns the modules that are inside the layers."""
@@ -125,16 +182,58 @@ class AdapterFiles:
         Returns its modules inside the layers, and its changes to `INPUT_TABLE` and `OUTPUT_TABLE`.
         """
         options = _read_options(self.config)
-        try:
-            tensors = dict(deserialize(self.weights))
-        except SafetensorError as error:
-            raise AdapterError(f"has an unreadable {WEIGHTS_FILE}: {error}") from None
+        tensors = _deserialize(self.weights)
         if not tensors:
             raise AdapterError(f"has no tensors in {WEIGHTS_FILE}")
         changes = {}
         if targets.tables:
             changes = _TableReader(tensors, options, targets.tables, targets.max_rank).changes()
-        return list(_modules(tensors, options, targets)), changes
+        modules = list(_modules(tensors, options, targets))
+        if targets.tables and changes:
+            self._check_new_tokens(changes.get(INPUT_TABLE), targets.tables)
+        return modules, changes
+
+    def _check_new_tokens(self, inputs: TableChange | None, tables: TableTargets) -> None:
+        """Refuses tokens beyond the model's, unless they fit and have embeddings and text."""
+        num_tokens = self.num_tokens()
+        added = num_tokens - tables.vocabulary
+        if added <= 0:
+            return
+        what = f"adds {added} tokens to the model's {tables.vocabulary}"
+        if added > tables.spare_tokens:
+            raise AdapterError(
+                f"{what}, but there is room for {tables.spare_tokens}; lora.extra_vocab_size sets "
+                "that, except in a model with per-layer embeddings, which has none"
+            )
+        missing = set(range(tables.vocabulary, num_tokens))
+        if inputs and inputs.table:
+            missing.difference_update(range(inputs.table["shape"][0]))
+        if inputs and inputs.trained:
+            missing.difference_update(inputs.trained[0])
+        if missing:
+            raise AdapterError(
+                f"{what}, but has no embedding for token {min(missing)}; save it with "
+                "save_embedding_layers=True"
+            )
+        if not self.tokenizer:
+            raise AdapterError(f"{what}, but has no {TOKENIZER_FILE}; save its tokenizer beside it")
+
+
+def _deserialize(weights: bytes) -> dict[str, dict[str, Any]]:
+    try:
+        return dict(deserialize(weights))
+    except SafetensorError as error:
+        raise AdapterError(f"has an unreadable {WEIGHTS_FILE}: {error}") from None
+
+
+def _table_tensors(weights: bytes) -> list[tuple[str, list[int]]]:
+    """Returns the part's name and the shape of each tensor of the embeddings or `lm_head`."""
+    parts = {*_TABLE_PARTS, *_LORA_PARTS[INPUT_TABLE], *_LORA_PARTS[OUTPUT_TABLE]}
+    return [
+        (match["part"], tensor["shape"])
+        for name, tensor in _deserialize(weights).items()
+        if (match := _TABLE_TENSOR.fullmatch(name)) and match["part"] in parts
+    ]
 
 
 def _read(file: Path) -> bytes:
@@ -240,16 +339,11 @@ class _TableReader:
         return next((self._table(end, part) for part in parts if part in self._parts[end]), None)
 
     def _table(self, end: str, part: str) -> dict[str, Any]:
-        """Returns a whole table. A fine-tune may have dropped rows that only padded the model's."""
+        """Returns a whole table. A fine-tune may have added tokens, or dropped rows of padding."""
         name = f"{self._paths[end]}.{part}"
         vocabulary = self._targets.vocabulary
         shape = self._tensors.get(f"base_model.model.{name}", {}).get("shape")
         rows = shape[0] if shape and shape[0] else vocabulary
-        if rows > vocabulary:
-            raise AdapterError(
-                f"has {name} for {rows} tokens, but this model has {vocabulary}; an adapter cannot "
-                "enlarge the vocabulary, so merge it into its model and serve that"
-            )
         return _tensor(self._tensors, name, [rows, self._targets.hidden_size])
 
     def _trained(self, end: str) -> tuple[list[int], dict[str, Any]] | None:
@@ -264,10 +358,12 @@ class _TableReader:
                 return None
         elif not ids and end == OUTPUT_TABLE and self._targets.tied:
             return None  # it repeats the input's rows
-        if not ids or len(set(ids)) < len(ids) or max(ids) >= self._targets.vocabulary:
+        limit = self._targets.vocabulary + self._targets.spare_tokens
+        if not ids or len(set(ids)) < len(ids) or max(ids) >= limit:
             raise AdapterError(
                 f"sets trainable_token_indices to {json.dumps(indices):.80}; for {path} it needs "
-                f"distinct token ids below {self._targets.vocabulary}"
+                f"distinct token ids below {limit}, the model's vocabulary and "
+                "lora.extra_vocab_size together"
             )
         shape = [len(ids), self._targets.hidden_size]
         return ids, _tensor(self._tensors, f"{path}.{_TRAINED_ROWS}", shape)

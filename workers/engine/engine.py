@@ -1,6 +1,7 @@
 """Continuous batching. Each step of the engine is scheduled, submitted and committed."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ..cache.tiers.tiers import Tiers
 from ..common.protocol.errors import InvalidRequest, RequestError
 from ..common.protocol.events import Load, Stats
 from ..common.protocol.outputs import Output
-from ..common.protocol.requests import Request
+from ..common.protocol.requests import Adapter, Request
 from ..common.protocol.worker_info import WorkerInfo
 from .drafting.speculator import Speculator
 from .in_flight import InFlightBatch
@@ -56,6 +57,7 @@ class Engine:
         compile_grammar: GrammarCompiler,
         *,
         max_adapters: int = 0,
+        adapter_vocabulary: Callable[[Adapter], tuple[Vocabulary, GrammarCompiler]] | None = None,
         greedy_only: bool = False,
         admission: AdmissionPolicy = shortest_first,
     ) -> None:
@@ -66,6 +68,7 @@ class Engine:
         self.vocabulary = vocabulary
         self.compile_grammar = compile_grammar
         self.scheduler = Scheduler(worker_info.capacity, max_adapters, admission)
+        self._adapter_vocabulary = adapter_vocabulary
         self._greedy_only = greedy_only
 
         self._unfinished: dict[str, SequenceGroup] = {}  # by request id
@@ -117,13 +120,16 @@ class Engine:
 
     def prepare(self, request: Request) -> RequestState:
         """Do all the slow and fallible work for a request. Raises `InvalidRequest`."""
-        self._validate(request)
+        vocabulary, compile_grammar = self.vocabulary, self.compile_grammar
+        if request.adapter and request.adapter.own_tokenizer and self._adapter_vocabulary:
+            vocabulary, compile_grammar = self._adapter_vocabulary(request.adapter)
+        self._validate(request, vocabulary.size)
         hasher = self.worker_info.identity.hasher(request)
         seq_group = SequenceGroup(request, hasher, self.runner.prepare(request))
         if request.beams:
-            return BeamSearch(seq_group, self.vocabulary, request.beams)
-        grammar = self.compile_grammar(request.grammar) if request.grammar else None
-        return ParallelSampling(seq_group, self.vocabulary, grammar)
+            return BeamSearch(seq_group, vocabulary, request.beams)
+        grammar = compile_grammar(request.grammar) if request.grammar else None
+        return ParallelSampling(seq_group, vocabulary, grammar)
 
     def add(self, state: RequestState) -> None:
         """Queue a prepared request, in place of any unfinished one with the same id."""
@@ -269,9 +275,9 @@ class Engine:
             self.scheduler.remove(seq_group)
         self._ended.clear()
 
-    def _validate(self, request: Request) -> None:
+    def _validate(self, request: Request, size: int) -> None:
         self.worker_info.capacity.check(request)
-        size, sampling = self.worker_info.vocabulary, request.sampling
+        sampling = request.sampling
         ids_by_field = {
             "prompt": request.prompt,
             "prediction": request.prediction,

@@ -13,9 +13,11 @@ from ...kernels.interface import LoraBank
 from ..common.adapter_files import AdapterError, AdapterFiles, LoraModule, TableChange
 from ..common.protocol.worker_info import LoraTargets, TableTargets
 from .checkpoint import ModelError
+from .checkpoint.adapter_tokenizer import check_tokenizer
 from .decoder import Decoder
 from .layers.layer import Layer
 from .layers.linear import Linear
+from .layers.per_layer import PerLayerInputs
 from .loading.safetensors import DTYPES
 from .spec import ModelSpec
 
@@ -31,15 +33,32 @@ def lora_targets(model: ModelSpec, settings: LoraSettings) -> LoraTargets:
     tables = None
     if any(layers):  # a model that runs on transformers' modules takes no adapters at all
         embeddings = model.embeddings
-        tables = TableTargets(embeddings.name, model.vocabulary, model.hidden_size, embeddings.tied)
+        tables = TableTargets(
+            embeddings.name,
+            embeddings.own_tokens,
+            model.hidden_size,
+            embeddings.tied,
+            embeddings.spare_tokens,
+        )
     return LoraTargets(tuple(layers), settings.max_rank, tables)
+
+
+def spare_tokens(model: ModelSpec, settings: LoraSettings) -> int:
+    """Return how many rows to add to the model's tables, for adapters' new tokens.
+
+    An adapter holds no per-layer embeddings, so it cannot add tokens to a model that has those.
+    """
+    per_layer = any(isinstance(module, PerLayerInputs) for module in model.modules())
+    return settings.extra_vocab_size if settings.enabled and not per_layer else 0
 
 
 def check_adapters(model: ModelSpec, settings: LoraSettings) -> None:
     """Check the adapters in the settings, so that one that cannot be served stops the start."""
     for name, folder in settings.adapters.items():
         try:
-            AdapterFiles.read(Path(folder).expanduser()).modules(lora_targets(model, settings))
+            files = AdapterFiles.read(Path(folder).expanduser())
+            files.modules(lora_targets(model, settings))
+            check_tokenizer(files)
         except AdapterError as error:
             raise ModelError(f"adapter {name!r} in {folder} {error}") from None
 
@@ -56,10 +75,7 @@ class AdapterWeights:
     @classmethod
     def read(cls, folder: Path, digest: bytes, targets: LoraTargets, dtype: torch.dtype) -> Self:
         """Read an adapter, and raise `AdapterError` if its files no longer have `digest`."""
-        files = AdapterFiles.read(folder)
-        if files.digest() != digest:
-            raise AdapterError("has changed on disk since it was loaded; load it again")
-        modules, changes = files.parse(targets)
+        modules, changes = AdapterFiles.read_unchanged(folder, digest).parse(targets)
         factors = {(module.layer, module.name): _factors(module, dtype) for module in modules}
         for end, change in changes.items():
             for kind, pair in _table_pairs(change, dtype):

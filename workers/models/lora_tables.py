@@ -6,6 +6,8 @@ computed for all of a step's rows and kept for its own, so the host need not kno
 Every tensor-parallel rank holds them whole.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,7 @@ from ...kernels.interface import Kernels
 from ...kernels.linear import Matrix
 from ..common.adapter_files import INPUT_TABLE, OUTPUT_TABLE
 from .decoder import Decoder
+from .layers.embeddings import Embeddings
 from .lora import TABLES, AdapterWeights
 
 _RANK_MULTIPLE = 16  # ranks are padded with zeros to a size that every matmul takes
@@ -63,8 +66,9 @@ class OutputChange:
                 adapter, OUTPUT_TABLE, decoder.embeddings.output, decoder
             )
         ]
-        table = adapter.factors.get((TABLES, f"{OUTPUT_TABLE}.table"))
-        self._tokens = len(table[0]) if table else decoder.embeddings.vocabulary
+        ceilings = _logit_ceilings(adapter, decoder.embeddings)
+        self._first_absent = int((ceilings == math.inf).cumprod(0).sum())
+        self._ceilings = ceilings[self._first_absent :].to(kernels.device)
         self._lora = None
         if lora := _lora(adapter, OUTPUT_TABLE):
             self._lora = kernels.pack(lora[0]), kernels.pack(lora[1].T.contiguous())
@@ -83,12 +87,35 @@ class OutputChange:
             torch.where(own[:, None], kept + update, kept, out=kept)
 
     def exclude_absent(self, own: Tensor, logits: Tensor) -> None:
-        """Rule out the tokens that lie past the end of the adapter's table."""
-        logits[:, self._tokens :].masked_fill_(own[:, None], _ABSENT_LOGIT)
+        """Rule out the tokens for which the adapter's output layer has no row."""
+        last = logits[:, self._first_absent :]
+        torch.where(own[:, None], last.minimum(self._ceilings), last, out=last)
 
 
 def changes_table(adapter: AdapterWeights, end: str) -> bool:
     return any(layer == TABLES and name.startswith(end) for layer, name in adapter.factors)
+
+
+def num_tokens(adapter: AdapterWeights, embeddings: Embeddings) -> int:
+    """Return the size of the adapter's vocabulary, which is at least the model's."""
+    counts = (1 + int(ids.max()) for ids, _ in filter(None, _given_rows(adapter, INPUT_TABLE)))
+    return max([embeddings.own_tokens, *counts])
+
+
+def _given_rows(adapter: AdapterWeights, end: str) -> list[tuple[Tensor, Tensor] | None]:
+    """Return the token ids and rows of the adapter's whole table, and of its trained tokens."""
+    return [adapter.factors.get((TABLES, f"{end}.{kind}")) for kind in ("table", "rows")]
+
+
+def _logit_ceilings(adapter: AdapterWeights, embeddings: Embeddings) -> Tensor:
+    """Return the highest logit of each token, which is infinite if it has an output row."""
+    table, trained = _given_rows(adapter, OUTPUT_TABLE)
+    ceilings = torch.full((embeddings.vocabulary,), -math.inf)
+    ceilings[: num_tokens(adapter, embeddings)] = _ABSENT_LOGIT
+    ceilings[: len(table[0]) if table else embeddings.own_tokens] = math.inf
+    if trained:
+        ceilings[trained[0]] = math.inf
+    return ceilings
 
 
 def _replacements(
@@ -96,13 +123,14 @@ def _replacements(
 ) -> list[tuple[Tensor, Tensor]]:
     """Return token ids and the rows that they get: those of a whole table, then trained ones.
 
-    PEFT saves the model's own table beside a LoRA of it, and such a copy is left out. One of
-    several ranks cannot tell, since it holds only a part of the model's table.
+    PEFT saves the model's own table beside a LoRA of it, and of such a copy only the new tokens are
+    kept. One of several ranks cannot tell, since it holds only a part of the model's table.
     """
-    table, trained = (adapter.factors.get((TABLES, f"{end}.{kind}")) for kind in ("table", "rows"))
-    if table and not decoder.exchange and _begins_with(base, table[1], decoder.kernels):
-        table = None
-    return [pair for pair in (table, trained) if pair]
+    table, trained = _given_rows(adapter, end)
+    size = decoder.embeddings.own_tokens
+    if table and not decoder.exchange and _begins_with(base, table[1][:size], decoder.kernels):
+        table = table[0][size:], table[1][size:]
+    return [pair for pair in (table, trained) if pair and len(pair[0])]
 
 
 def _begins_with(base: Matrix, rows: Tensor, kernels: Kernels) -> bool:

@@ -40,6 +40,7 @@ class ModelSpec(Module):
 
     @property
     def vocabulary(self) -> int:
+        """The number of logits, which includes any that are kept for adapters' new tokens."""
         return self.embeddings.vocabulary
 
     @property
@@ -96,6 +97,10 @@ class ModelSpec(Module):
         sliced.split(rank)
         return sliced
 
-    def with_vocabulary(self, size: int) -> Self:
-        """Return the model with another vocabulary size. A draft model takes its target's."""
-        return replace(self, embeddings=replace(self.embeddings, vocabulary=size))
+    def with_vocabulary(self, size: int, spare: int = 0) -> Self:
+        """Return the model with `size` tokens, and room for `spare` more that adapters may add.
+
+        A draft model takes its target's numbers.
+        """
+        embeddings = replace(self.embeddings, vocabulary=size + spare, spare_tokens=spare)
+        return replace(self, embeddings=embeddings)

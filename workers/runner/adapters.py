@@ -1,5 +1,6 @@
 """A worker's LoRA adapters: a few in slots on the device, and a few more cached on the host."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor
 
 from ...configs.engine import LoraSettings
-from ..common.adapter_files import INPUT_TABLE, OUTPUT_TABLE, AdapterError
-from ..common.protocol.errors import InvalidRequest
+from ..common.adapter_files import INPUT_TABLE, OUTPUT_TABLE, AdapterError, refusing_request
 from ..common.protocol.requests import Adapter
 from ..models.decoder import Decoder
 from ..models.layers.base import ForwardBatch
 from ..models.lora import AdapterWeights, LoraBanks, lora_targets
-from ..models.lora_tables import InputChange, OutputChange, changes_table
+from ..models.lora_tables import InputChange, OutputChange, changes_table, num_tokens
 
 ON_HOST_PER_SLOT = 4  # adapters cached in host memory, for each slot on the device
 
@@ -81,6 +81,8 @@ class Adapters:
         for change, own in changes:
             change.apply(states, own, out)
         decoder.embeddings.cap(out, decoder.kernels)
+        unchanged = ~torch.stack([own for _, own in changes]).any(0)
+        out[:, decoder.embeddings.own_tokens :].masked_fill_(unchanged[:, None], -math.inf)
         for change, own in changes:
             change.exclude_absent(own, out)
 
@@ -102,7 +104,9 @@ class Adapters:
         self._output_changes.pop(slot, None)
         if changes_table(adapter, INPUT_TABLE):
             self._input_changes[slot] = InputChange(adapter, self._decoder)
-        if changes_table(adapter, OUTPUT_TABLE):
+        embeddings = self._decoder.embeddings
+        adds_tokens = num_tokens(adapter, embeddings) > embeddings.own_tokens
+        if adds_tokens or changes_table(adapter, OUTPUT_TABLE):
             self._output_changes[slot] = OutputChange(adapter, self._decoder)
         self._slots[adapter.digest] = slot
         self.resident = frozenset(self._slots)
@@ -111,13 +115,11 @@ class Adapters:
         with self._reading:
             if weights := self._in_use.get(adapter.digest):
                 return weights
-            try:
+            with refusing_request(adapter):
                 weights = AdapterWeights.read(
                     Path(adapter.path), adapter.digest, self.targets, self._dtype
                 )
                 self._check_room(weights)
-            except AdapterError as error:
-                raise InvalidRequest(f"The adapter {adapter.name!r} {error}.", "model") from None
             self._in_use[adapter.digest] = weights
             return weights
 

@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ....configs.engine import LoraSettings
-from ....workers.common.adapter_files import CONFIG_FILE, WEIGHTS_FILE, AdapterError, AdapterFiles
+from ....workers.common.adapter_files import FILES, AdapterError, AdapterFiles
 from ....workers.common.protocol.errors import InvalidRequest, NotFound, RequestError
 from ....workers.common.protocol.requests import Adapter
 from ....workers.common.protocol.worker_info import LoraTargets
+from ....workers.models.checkpoint.adapter_tokenizer import check_tokenizer
 from .table import Entry, LocalStore, Store, read_entry, write_entry
 
 MAX_NAME_LENGTH = 256
@@ -31,7 +32,7 @@ class AdapterRegistry:
         }
         self._store = store or LocalStore()
         self._configured = {
-            name: Entry(model, Adapter(name, AdapterFiles.read(folder).digest(), str(folder)))
+            name: Entry(model, AdapterFiles.read(folder).adapter(name, folder))
             for model, lora in models.items()
             for name, folder in zip(
                 lora.adapters, map(_resolved, lora.adapters.values()), strict=True
@@ -98,9 +99,10 @@ class AdapterRegistry:
         try:
             files = AdapterFiles.read(folder)
             files.modules(targets)
+            check_tokenizer(files)
         except AdapterError as error:
             raise InvalidRequest(f"The adapter in {path!r} {error}.", "lora_path") from None
-        return Adapter(name, files.digest(), str(folder))
+        return files.adapter(name, folder)
 
 
 def _resolved(folder: str) -> Path:
@@ -115,7 +117,7 @@ def _confined(path: str, root: Path) -> Path:
     """
     try:
         folder = (root / path).resolve()
-        paths = [folder, (folder / CONFIG_FILE).resolve(), (folder / WEIGHTS_FILE).resolve()]
+        paths = [folder, *((folder / name).resolve() for name in FILES)]
         if all(resolved.is_relative_to(root) for resolved in paths):
             return folder
     except (OSError, RuntimeError, ValueError):  # a loop of links, or a null character

@@ -62,7 +62,8 @@ def write_entry(entry: Entry) -> bytes:
     """Encodes an entry in the latest version."""
     model, adapter = entry
     fields = {"name": adapter.name, "digest": adapter.digest.hex(), "path": adapter.path}
-    return json.dumps({"version": VERSION, "model": model} | fields).encode()
+    own_tokenizer = {"own_tokenizer": True} if adapter.own_tokenizer else {}
+    return json.dumps({"version": VERSION, "model": model} | fields | own_tokenizer).encode()
 
 
 def read_entry(name: str, value: bytes) -> Entry:
@@ -76,7 +77,8 @@ def read_entry(name: str, value: bytes) -> Entry:
             f"The adapter {name!r} is stored in format {fields['version']}, but this router reads "
             f"1 and {VERSION}. Load it again with load_inplace, or upgrade the router."
         )
-    adapter = Adapter(fields["name"], bytes.fromhex(fields["digest"]), fields["path"])
+    digest = bytes.fromhex(fields["digest"])
+    adapter = Adapter(fields["name"], digest, fields["path"], fields.get("own_tokenizer", False))
     return Entry(fields["model"], adapter)
 
 

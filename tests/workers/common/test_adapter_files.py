@@ -80,7 +80,7 @@ def test_a_config_saved_another_way_means_the_same(files, targets, config):
     [
         ({"base_model.model.lm_head.lora_A.weight": torch.ones(4, 96)}, "lacks lm_head.lora_B"),
         ({"base_model.model.model.norm.weight": torch.ones(96)}, "holds .*norm"),
-        ({"base_model.model.lm_head.weight": torch.ones(9999, 96)}, "cannot enlarge"),
+        ({"base_model.model.lm_head.weight": torch.ones(9999, 96)}, "adds 9679 tokens.*room"),
         ({f"{QUERY}.lora_magnitude_vector": torch.ones(256)}, "holds .*magnitude"),
         ({f"{QUERY}.lora_A.weight".replace(".0.", ".2."): torch.ones(4, 96)}, "2 layers"),
         ({f"{QUERY}.lora_B.weight": None}, r"lacks .*q_proj\.lora_B"),

@@ -74,8 +74,9 @@ class Adapter:
     """The LoRA adapter that a request uses."""
 
     name: str
-    digest: bytes  # of the adapter's config and weights
+    digest: bytes  # of the adapter's config and weights, and of any tokenizer of its own
     path: str  # a folder that every worker can read
+    own_tokenizer: bool = False  # whether its folder's tokenizer replaces the base model's
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,6 +98,7 @@ class TableTargets:
     vocabulary: int
     hidden_size: int
     tied: bool
+    spare_tokens: int = 0  # how many tokens an adapter may add after the model's `vocabulary`
 
 
 @dataclass(frozen=True, slots=True)

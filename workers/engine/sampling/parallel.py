@@ -20,7 +20,8 @@ class ParallelSampling(RequestState):
     ) -> None:
         super().__init__(seq_group, vocabulary)
         request = seq_group.request
-        matcher = TokenFilter(request.bans, vocabulary.size, grammar) if request.bans else grammar
+        bans = request.bans
+        matcher = TokenFilter(bans, vocabulary.num_logits, grammar) if bans else grammar
         decode = vocabulary.decoder(request.shown_ids)
         stop_checkers = [StopChecker(request.stops, decode, request.prompt)]
         stop_checkers += [stop_checkers[0].fork() for _ in range(request.n - 1)]

@@ -19,9 +19,9 @@ class Sample:
 
     __slots__ = (
         "_markers",
+        "_num_logits",
         "_thinking",
         "_tokens",
-        "_vocabulary_size",
         "closed",
         "grammar",
         "index",
@@ -54,7 +54,7 @@ class Sample:
         self.closed = False  # it has finished, failed or been cancelled, and takes no more tokens
         self._tokens = sequence.tokens
         self._markers: tuple[int, ...] = vocabulary.reasoning or ()
-        self._vocabulary_size = vocabulary.size
+        self._num_logits = vocabulary.num_logits
         self._thinking = None
         if request.thinking:
             self._thinking = ThinkingLimit(request.thinking, vocabulary.decoder(request.shown_ids))
@@ -72,7 +72,7 @@ class Sample:
         forced = self._thinking.forced if self._thinking else None
         # In the middle of a character a grammar allows only the rest of it, so forcing must wait.
         if forced is not None and (not self.grammar or self.grammar.allowed_run([forced])):
-            mask_words = -(-self._vocabulary_size // 32)
+            mask_words = -(-self._num_logits // 32)
             masks = (1 << forced).to_bytes(4 * mask_words, "little")
         return Constraint(history, masks)
 

@@ -17,6 +17,12 @@ class Vocabulary:
     reasoning: tuple[int, int] | None = None  # drafts are refused between these two tokens
     special: frozenset[int] = frozenset()  # what `decode` leaves out, unless it is told not to
     suppressed: SuppressedTokens = field(default_factory=SuppressedTokens)
+    spare: int = 0  # ids after the last, which have logits only for adapters that add tokens
+
+    @property
+    def num_logits(self) -> int:
+        """The length of a row of logits, and so of a token mask."""
+        return self.size + self.spare
 
     def decoder(self, shown: frozenset[int]) -> Decode:
         """Return a decoding function that leaves out all special tokens but `shown`."""

@@ -1,5 +1,6 @@
 """The two ends of a decoder: tokens to hidden states, and hidden states to logits."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -57,10 +58,18 @@ class Embeddings(Module):
     tied: bool  # whether the config says that one table serves both ends
     scale: float = 1.0  # multiplies the input embeddings
     logit_cap: float | None = None  # the soft cap on the logits
+    # The last rows of the vocabulary that are not the model's. They are zero, and adapters that add
+    # tokens replace them. Other requests never sample those tokens.
+    spare_tokens: int = 0
+
+    @property
+    def own_tokens(self) -> int:
+        """The size of the checkpoint's vocabulary."""
+        return self.vocabulary - self.spare_tokens
 
     def weight_shapes(self) -> Shapes:
         names = [self.name] if self.tied else [self.name, OUTPUT_LAYER]
-        return {f"{name}.weight": (self.vocabulary, self.hidden_size) for name in names}
+        return {f"{name}.weight": (self.own_tokens, self.hidden_size) for name in names}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         names = self._stored_names(source)
@@ -75,6 +84,8 @@ class Embeddings(Module):
     def logits(self, states: Tensor, out: Tensor, kernels: Kernels) -> None:
         self.project(states, out)
         self.cap(out, kernels)
+        if self.spare_tokens:
+            out[:, self.own_tokens :] = -math.inf
 
     def project(self, states: Tensor, out: Tensor) -> None:
         """Write the logits as they are before any soft cap."""

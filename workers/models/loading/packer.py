@@ -45,7 +45,8 @@ class Packer:
         weight = _quantised(weight, "q8_0" if self.quantization else None)
         missing = rows - len(weight)
         if missing:
-            weight = concatenate([weight, torch.zeros(missing, weight.shape[1], dtype=torch.half)])
+            dtype = weight.dtype if isinstance(weight, Tensor) else torch.half
+            weight = concatenate([weight, torch.zeros(missing, weight.shape[1], dtype=dtype)])
         return self.kernels.pack(weight)
 
 
