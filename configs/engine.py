@@ -145,6 +145,13 @@ class EngineSettings(CheckpointSettings):
         description="This many processes, or ranks, [share one worker's model](parallelism.md). "
         "Threads, CPUs, GPUs and cache sizes then count for each rank.",
     )
+    pipeline_parallel_size: int = Field(
+        1,
+        ge=1,
+        le=64,
+        description="A worker's layers are cut into this many [stages](parallelism.md#pipeline-"
+        "stages). Each stage has `tensor_parallel_size` ranks.",
+    )
     cpu_products: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",
         description="The CPU's matmuls round their inputs to this type. `auto` takes "
@@ -212,6 +219,11 @@ class EngineSettings(CheckpointSettings):
     graphs: GraphSettings = GraphSettings()
     lora: LoraSettings = LoraSettings()
     images: ImageSettings = ImageSettings()
+
+    @property
+    def ranks(self) -> int:
+        """The number of processes in one worker."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @field_validator("kv_cache_dtype", mode="before")
     @classmethod

@@ -67,7 +67,7 @@ class Engine:
         self.speculator = speculator
         self.vocabulary = vocabulary
         self.compile_grammar = compile_grammar
-        self.scheduler = Scheduler(worker_info.capacity, max_adapters, admission)
+        self.scheduler = self._make_scheduler(max_adapters, admission)
         self._adapter_vocabulary = adapter_vocabulary
         self._greedy_only = greedy_only
 
@@ -171,8 +171,7 @@ class Engine:
         drafting = self._should_draft()
         if drafting:
             plan.drafts = speculator.draft(self.scheduler, plan, self._states)
-        last_tokens = None if self._in_flight else self._last_tokens
-        batch = InFlightBatch(self.scheduler, plan, self._states, last_tokens)
+        batch = InFlightBatch(self.scheduler, plan, self._states, self._input_tokens())
         submitted_at_s = perf_counter()
         pending = self.tiers.submit_step(self.runner.submit, batch.step)
         self._in_flight.append(_SubmittedStep(batch, pending, submitted_at_s))
@@ -187,21 +186,34 @@ class Engine:
         """
         plan, in_flight = self._plan, self._in_flight
         assert plan is not None, "schedule comes first"
-        has_older = bool(in_flight) and in_flight[0].batch.advanced
-        outputs = self._commit_oldest() if has_older else []
-        newest = in_flight[-1] if in_flight else None
-        if newest:
-            self._advance(newest.batch)
-            if not has_older and not self._can_schedule():
-                outputs = self._commit_oldest()
+        had_steps = bool(in_flight)
+        newest = in_flight[-1] if in_flight and not in_flight[-1].batch.advanced else None
+        outputs = self._commit_ready(newest.batch if newest else None) if had_steps else []
 
         if plan.needs_images:
             step_s = perf_counter() - newest.submitted_at_s if newest else None
             outputs += self._encode_images(plan.needs_images, step_s)
-        elif not (newest or has_older or self._ended):
+        elif not (had_steps or self._ended):
             self.tiers.wait()  # nothing can run until a load ends or a message arrives
         self._plan = None
         self._release_ended()
+        return outputs
+
+    def _make_scheduler(self, max_adapters: int, admission: AdmissionPolicy) -> Scheduler:
+        return Scheduler(self.worker_info.capacity, max_adapters, admission)
+
+    def _input_tokens(self) -> np.ndarray | None:
+        """Return the tokens from which the rows take their inputs, or None if they are unknown."""
+        return None if self._in_flight else self._last_tokens
+
+    def _commit_ready(self, submitted: InFlightBatch | None) -> list[Output]:
+        """Advance any step that was just submitted, and commit the oldest one if it is due."""
+        has_older = self._in_flight[0].batch.advanced
+        outputs = self._commit_oldest() if has_older else []
+        if submitted:
+            self._advance(submitted)
+            if not has_older and not self._can_schedule():
+                outputs = self._commit_oldest()
         return outputs
 
     def _can_schedule(self) -> bool:

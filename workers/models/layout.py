@@ -122,9 +122,14 @@ class StateLayout:
         )
 
     @property
+    def depth(self) -> int:
+        """The number of levels in a slot."""
+        return 1 + max(self.levels.values(), default=-1)
+
+    @property
     def slot_bytes(self) -> int:
-        return 4 * len(self.levels) * self.state_values
+        return 4 * self.depth * self.state_values
 
     @property
     def row_bytes(self) -> int:
-        return 4 * len(self.levels) * self.log_values
+        return 4 * self.depth * self.log_values

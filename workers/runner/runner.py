@@ -122,7 +122,7 @@ class ModelRunner:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
         if self._last and self._last.scorers:
             self._last.result()  # its scorers read hidden states that this step overwrites
-        chunk_starts, sampled = self._forward(step)
+        chunk_starts, sampled = self.forward(step)
         scorers: list[Scorer] = [
             partial(self._prompt_logprobs, request, chunk_starts[request.chunk_index])
             for request in step.prompt_logprobs_requests
@@ -136,7 +136,7 @@ class ModelRunner:
         assert self._last
         self._last.samples = self.sampler.launch(self._last.logits, self._last.step, constraints)
 
-    def _forward(self, step: Step) -> tuple[list[int], slice | Tensor]:
+    def forward(self, step: Step) -> tuple[list[int], slice | Tensor]:
         """Run the model. Return where each chunk starts, and which tokens to sample from."""
         decoder, staging = self.decoder, self.inputs.staging
         decodes, query_chunks = step.decodes, step.chunks
