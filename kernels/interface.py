@@ -8,9 +8,10 @@ operations can be recorded once and replayed on new contents.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -74,6 +75,15 @@ class PagedKV:
     # [tokens] how many later positions each token also sees, for two-way attention inside an image.
     # They lie in the token's own chunk, and the last visible position never falls along a chunk.
     lookahead: Tensor | None = None
+    # Each sequence's (new tokens, length) on the host. A recorded pass has none, since it is
+    # replayed for other steps.
+    host_sizes: Sequence[tuple[int, int]] | None = None
+    # What a back end has derived from the fields above, for later layers of the pass to reuse.
+    plans: dict[Any, Any] | None = None
+
+    def for_one_pass(self) -> Self:
+        """Return a copy whose users share their plans. Its tensors must not change meanwhile."""
+        return replace(self, plans={})
 
 
 @dataclass(frozen=True)
@@ -305,6 +315,32 @@ class Kernels(ExpertKernels, RecurrentKernels, ABC):
         joins only the softmax's denominator. With `soft_cap`, each scaled score becomes
         soft_cap * tanh(score / soft_cap).
         """
+
+    def first_expanded(self, heads: Heads, pages: PagedKV) -> int | None:
+        """Return the first sequence of a latent layer that takes `expanded_attention`, if any does.
+
+        All later sequences take it too. A back end names one only if `pages` has `host_sizes`.
+        """
+        return None
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: PagedKV,
+        first: int,
+        expansion: tuple[Stack, Stack],
+        out: Tensor,
+    ) -> None:
+        """Write latent attention for the sequences from `first` on, by expanding their latents.
+
+        `expansion` has each head's matrices from a query to a latent, and from a latent to a value.
+        A head of `queries` begins with its rotary part and then that matrix's input. The result is
+        that of `linear_heads`, `paged_attention` and `linear_heads`, apart from rounding.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def segment_attention(

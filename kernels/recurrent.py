@@ -90,8 +90,8 @@ class RecurrentMetadata:
     padding sequence has no rows and no tokens. Padding tokens come last and have -1 everywhere.
 
     Sequences run in any order, and several may read one slot or row. A sequence may save to its own
-    source, but not to a slot that another reads or saves to. No row is both replayed and written in
-    one step.
+    source, but not to a slot that another reads or saves to, and not to one slot twice. No row is
+    both replayed and written in one step.
     """
 
     starts: Tensor  # [sequences + 1] the first token of each query chunk

@@ -77,8 +77,8 @@ class Decoder:
         states = self.states
         allocate = self.kernels.allocate_states
         return RecurrentState(
-            allocate(slots, len(states.levels), states.state_values),
-            allocate(log_rows, len(states.levels), states.log_values),
+            allocate(slots, states.depth, states.state_values),
+            allocate(log_rows, states.depth, states.log_values),
         )
 
     def embed(self, tokens: Tensor) -> None:
@@ -92,10 +92,11 @@ class Decoder:
 
         `cache` is the KV pool, and `memory` holds the state of any recurrent layers.
         """
+        pages = [each.for_one_pass() for each in batch.pages]
 
         def kv(layer: int) -> tuple[Tensor, PagedKV]:
             group = self.layout.locations[layer].group
-            return self.layout.layer_cache(cache, layer), batch.pages[group]
+            return self.layout.layer_cache(cache, layer), pages[group]
 
         def state(layer: int) -> tuple[RecurrentState, RecurrentMetadata]:
             assert memory and batch.recurrent_metadata

@@ -98,11 +98,12 @@ class GenericDecoder(Decoder):
             # Torch's threads would spin against the kernels', and cut rows where the batch says.
             torch.set_num_threads(1)
         attentions = enumerate(self.model.attentions)
+        group_pages = [each.for_one_pass() for each in batch.pages]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, _: Any, options: dict) -> Tensor:
             layer, attention = next(attentions)
             layer_cache = self.layout.layer_cache(cache, layer)
-            pages = batch.pages[self.layout.locations[layer].group]
+            pages = group_pages[self.layout.locations[layer].group]
             projections = query, key, value
             return paged_attention(
                 kernels, attention.heads, projections, options, batch.positions, layer_cache, pages
