@@ -17,13 +17,13 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from ...workers.common.protocol.events import BUILT_IN_TIERS
 from ..terminal import inert
 from .client import DEFAULT_URL, Failure, Url
 
 WINDOW_S = 10
 TIMEOUT_S = 10
 BAR_CELLS = 10
-TIERS = ("host", "disk", "peer")
 
 Labels = frozenset[tuple[str, str]]
 
@@ -207,7 +207,8 @@ def _tiers(window: Window, model: str) -> list[Table]:
     columns = (Column(name, justify="right") for name in figures)
     table = Table("Tier", *columns, box=None, pad_edge=False, header_style="bold cyan")
     prompt_tokens = window.growth("prompt_tokens_total", model=model)
-    for tier in TIERS:
+    reported = window.names("tier", "kv_tier_bytes_capacity", model=model)
+    for tier in dict.fromkeys([*BUILT_IN_TIERS, *reported]):
         labels = {"model": model, "tier": tier}
         held, capacity, loads, failed = (
             window.now(f"kv_tier_{name}", **labels)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from ...workers.common.protocol.control import ControlStatus
 from ...workers.common.protocol.encoding import EncoderStatus
-from ...workers.common.protocol.events import Load, Stats, TierStats
+from ...workers.common.protocol.events import Load, Stats, TierRate, TierStats
 from ...workers.common.protocol.hashing import WorkerIdentity
 from ...workers.common.protocol.messages import (
     Address,
@@ -131,10 +131,17 @@ class GeneratorConnection(Connection):
             "max_running_sequences": capacity.sequences,
             "rates": asdict(load.rates),
             "tiers": {
-                tier: asdict(self.stats.tiers.get(tier, TierStats())) | {"rates": asdict(rate)}
-                for tier, rate in load.tier_rates.items()
+                tier: self._describe_tier(tier, rate) for tier, rate in load.tier_rates.items()
             },
         }
+
+    def _describe_tier(self, tier: str, rate: TierRate) -> dict[str, Any]:
+        rates = {
+            "latency_s": rate.latency_s,
+            "token_s": rate.token_s,
+            "token_bytes": rate.token_bytes,
+        }
+        return asdict(self.stats.tiers.get(tier, TierStats())) | {"rates": rates}
 
     def _record(self, update: GeneratorUpdate) -> None:
         self.crash = update.crash or self.crash

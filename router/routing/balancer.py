@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
 from random import Random
 
-from ...workers.common.protocol.events import PEER, Report
+from ...workers.common.protocol.events import Report
 from ...workers.common.protocol.snapshots import snapshot_key
 from .index import DEVICE, Match, PrefixIndex
 from .ledger import Reservation, RoutingRequest, WorkerLedger
@@ -102,8 +102,8 @@ class Balancer:
         ledger = self._ledgers.get(worker_id)
         if not ledger:
             return
-        for tier in report.load.tier_rates:  # these name the worker's tiers, nearest first
-            if tier != PEER:
+        for tier, rate in report.load.tier_rates.items():  # the worker's tiers, nearest first
+            if not rate.reads_from_peers:
                 self.index.add_tier(worker_id, tier)
         for tier, events in {DEVICE: report.events, **report.tier_events}.items():
             self.index.evict(worker_id, events.removed, tier)
@@ -211,19 +211,22 @@ class Balancer:
 
         Of workers with equally long prefixes, the one that has it in the nearest tiers is chosen.
         """
+        holders = {
+            worker: load
+            for worker in self._identities
+            if matches[worker].stored_depth and (load := self._ledgers[worker].load)
+        }
 
         def merit(worker: str) -> tuple[int, int, int]:
             match = matches[worker]
-            to_read = sum(blocks_to_read(match).values())
+            to_read = sum(blocks_to_read(match, holders[worker]).values())
             return match.stored_depth, -to_read, -sum(match.offloaded.values())
 
-        holders = [worker for worker in self._identities if matches[worker].stored_depth]
         # The best worker of each identity comes last, and so overwrites the others.
         best = {self._identities[worker]: worker for worker in sorted(holders, key=merit)}
         return {
-            identity: best_remote_match(worker, matches[worker], load, self._block_size)
+            identity: best_remote_match(worker, matches[worker], holders[worker], self._block_size)
             for identity, worker in best.items()
-            if (load := self._ledgers[worker].load)
         }
 
     def _candidates(

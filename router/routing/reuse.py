@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...workers.common.costs import seconds_saved_by_loading
-from ...workers.common.protocol.events import HOST, PEER, Load
+from ...workers.common.protocol.events import Load
 from .estimates import first_step_s
 from .index import Match
 
@@ -26,20 +26,23 @@ class RemoteMatch(NamedTuple):
     wait_s: float = 0.0  # the time until the peer's step ends, since it sends only between steps
 
 
-def blocks_to_read(match: Match) -> dict[str, int]:
+def blocks_to_read(match: Match, load: Load) -> dict[str, int]:
     """Return, by tier, the matched blocks that a worker must read before it can send them.
 
     Blocks that lie in host memory already are sent as they are.
     """
-    return {tier: blocks for tier, blocks in match.offloaded.items() if tier != HOST}
+    return {
+        tier: blocks
+        for tier, blocks in match.offloaded.items()
+        if (rate := load.tier_rates.get(tier)) and not rate.reads_in_place
+    }
 
 
 def best_remote_match(worker_id: str, match: Match, load: Load, block_size: int) -> RemoteMatch:
     """Describe the prefix that a worker with this match and load could send to its peers."""
     read_s = 0.0
-    for tier, blocks in blocks_to_read(match).items():
-        if rate := load.tier_rates.get(tier):
-            read_s += rate.token_s * blocks / match.depth
+    for tier, blocks in blocks_to_read(match, load).items():
+        read_s += load.tier_rates[tier].token_s * blocks / match.depth
     return RemoteMatch(worker_id, match.stored_depth * block_size, read_s, first_step_s(load))
 
 
@@ -61,8 +64,7 @@ def plan_reuse(
         if seconds_saved_by_loading(load.rates, device_tokens, matched_tokens, load_s) <= 0:
             own_tokens = device_tokens
             load_s = 0.0
-    link = load.tier_rates.get(PEER)
-    if link and remote_match and remote_match.tokens > matched_tokens:
+    if remote_match and remote_match.tokens > matched_tokens and (link := load.peer_rate):
         missing = remote_match.tokens - own_tokens
         fetch_s = remote_match.wait_s + link.seconds(missing) + remote_match.read_s * missing
         if seconds_saved_by_loading(load.rates, own_tokens, remote_match.tokens, fetch_s) > 0:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...workers.common.costs import prefill_seconds, seconds_saved_by_loading
-from ...workers.common.protocol.events import PEER
 from .estimates import backlog_s
 from .ledger import RoutingRequest
 from .policies import Candidate
@@ -22,7 +21,7 @@ def choose_prefiller(
     which the prefill workers' queue would cost more than the stall of its own decoding sequences.
     """
     load = decoder.load
-    link = load.tier_rates.get(PEER)
+    link = load.peer_rate
     if not (prefillers and link and request.reuses):
         return None
     cached_tokens = decoder.reuse.tokens

@@ -51,9 +51,10 @@ def test_it_shows_load_cache_use_and_the_recent_hit_rate():
     assert lines[4] == "w 7 3 50% 6.5 40% ███░░░░░░░ 30%"
 
 
-def test_it_shows_the_tiers_that_exist():
+@pytest.mark.parametrize("used", ["host", "archive"])
+def test_it_shows_the_tiers_that_exist(used):
     def page(turn):
-        host, disk = (f'{{model="m[red]",worker="w",tier="{tier}"}}' for tier in ("host", "disk"))
+        host, disk = (f'{{model="m[red]",worker="w",tier="{tier}"}}' for tier in (used, "disk"))
         grown = {"hit_tokens": 250, "loaded_bytes": 8e6, "loads": 4, "load_seconds": 0.1}
         return (
             busy_page(1000 * turn, 0, 0)
@@ -63,7 +64,7 @@ def test_it_shows_the_tiers_that_exist():
         )
 
     assert lines_of(window_of(page(1), page(2)))[6:8] == [
-        "host 25% 4.0 MB/s 25 ms 0 bytes/s 0 1.0 GB 25%",
+        f"{used} 25% 4.0 MB/s 25 ms 0 bytes/s 0 1.0 GB 25%",
         "",
     ]
 

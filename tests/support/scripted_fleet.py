@@ -38,7 +38,10 @@ from .fake_fleet import WORKER_INFO, until
 IDENTITY = WorkerIdentity(WORKER_INFO.identity, "fake", "none", "1", "float32", "float32", "flat")
 IDLE = replace(
     Load(0, 0, 0, 0, 0, 0, 0, 4096, Rates(5e-3, 5e-4, 1e-8, 1e-7), step_tokens=512),
-    tier_rates={HOST: TierRate(1e-4, 1e-6), PEER: TierRate(1e-3, 1e-5)},
+    tier_rates={
+        HOST: TierRate(1e-4, 1e-6, reads_in_place=True),
+        PEER: TierRate(1e-3, 1e-5, reads_from_peers=True),
+    },
 )
 
 

@@ -13,7 +13,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ....workers.common.protocol.events import DISK, HOST, PEER, TierStats
+from ....workers.common.protocol.events import BUILT_IN_TIERS, TierStats
 from ..connection import GeneratorConnection
 from .vllm_metrics import under_vllm_names
 
@@ -35,7 +35,6 @@ _COUNTERS = {
     "busy_seconds": ("stats.busy_s", "Time that the engine spent in steps."),
 }
 
-_STANDARD_TIERS = (HOST, DISK, PEER)
 _TIER_GAUGES = {
     "bytes_used": ("bytes_held", "KV that the tier holds."),
     "bytes_capacity": ("bytes_total", "The most that the tier may hold."),
@@ -112,9 +111,9 @@ class MetricsPage(Collector):
     def _tiers(self) -> Iterable[Metric]:
         """Yield the metrics of every tier that a worker reports.
 
-        A standard tier that a worker lacks has zeros, so that its series exist from start-up.
+        A built-in tier that a worker lacks has zeros, so that its series exist from start-up.
         """
-        zeros = dict.fromkeys(_STANDARD_TIERS, TierStats())
+        zeros = dict.fromkeys(BUILT_IN_TIERS, TierStats())
         kinds = (GaugeMetricFamily, _TIER_GAUGES), (CounterMetricFamily, _TIER_COUNTERS)
         for kind, series in kinds:
             for name, (field, text) in series.items():

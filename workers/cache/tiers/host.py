@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....configs.engine import EngineSettings
-from ...common.protocol.events import TierStats
+from ...common.protocol.events import HOST, TierStats
 from ...common.protocol.hashing import WorkerIdentity
 from ...common.protocol.peers import Fetch
 from ..cache import kind_of
@@ -47,7 +47,7 @@ class HostTier(Tier):
     the two caches add up.
     """
 
-    name = "host"
+    name = HOST
     chunk_bytes = 128 << 20
     reads_in_place = True
     saves_evicted = True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...common.protocol.events import TierRate, TierStats
+from ...common.protocol.events import TierStats
 
 _HALF_LIFE_S = 30.0
 # In the averages, a tier's assumed throughput counts as a measurement of `_PRIOR_BYTES`, and its
@@ -65,9 +65,13 @@ class TierMeter:
         """Return how long a load of `size` bytes should take."""
         return self._latency_s.value + size * self._byte_s.value
 
-    def rate(self, token_bytes: float) -> TierRate:
-        """Return the speed in tokens, as routers use it."""
-        return TierRate(self._latency_s.value, token_bytes * self._byte_s.value, token_bytes)
+    @property
+    def latency_s(self) -> float:
+        return self._latency_s.value
+
+    @property
+    def byte_s(self) -> float:
+        return self._byte_s.value
 
     def observe_copy(self, size: int, seconds: float) -> None:
         """Record a copy to the device, for a tier whose loads consist only of that."""

@@ -41,6 +41,7 @@ class PeerTier(Tier):
     """
 
     name = PEER
+    reads_from_peers = True
 
     def __init__(
         self,

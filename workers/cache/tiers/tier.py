@@ -55,6 +55,7 @@ class Tier(ABC):
     # Whether reads are views of host memory that the tier keeps. Such reads are made as soon as a
     # load starts, so that they pin their pages, and they count against no limit on buffered bytes.
     reads_in_place = False
+    reads_from_peers = False  # whether it reads from the worker that a router's `Fetch` names
     saves_evicted = False  # whether the tier wants `on_evicted` to be called
 
     # The hashes that the tier holds, laid out like `Cache.block_map`. A tier that cannot list its

@@ -72,7 +72,17 @@ class Tiers:
             return {}
         block_bytes = self.cache.full_attention_groups * self.tier_set.copier.page_bytes[0]
         token_bytes = block_bytes / self.cache.capacity.block_size
-        return {name: meter.rate(token_bytes) for name, meter in self.tier_set.meters.items()}
+        rates = {}
+        for name, tier in self._tiers.items():
+            meter = self.tier_set.meters[name]
+            rates[name] = TierRate(
+                latency_s=meter.latency_s,
+                token_s=token_bytes * meter.byte_s,
+                token_bytes=token_bytes,
+                reads_in_place=tier.reads_in_place,
+                reads_from_peers=tier.reads_from_peers,
+            )
+        return rates
 
     @property
     def stats(self) -> dict[str, TierStats]:

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 
 from .requests import Tenant
 
-HOST, DISK, PEER = "host", "disk", "peer"  # the tiers beyond the device, nearest first
+# These names are labels for metrics and people. Routing knows a tier only by its `TierRate`.
+HOST = "host"
+DISK = "disk"
+PEER = "peer"
+BUILT_IN_TIERS = (HOST, DISK, PEER)  # nearest first
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +24,13 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class TierRate:
-    """How long a load from a tier takes, until its blocks are on the device."""
+    """How long a load from a tier takes until its blocks are on the device, and how it reads."""
 
     latency_s: float
     token_s: float
     token_bytes: float = 0.0
+    reads_in_place: bool = False  # its blocks lie in host memory, and go to peers without a read
+    reads_from_peers: bool = False  # it holds no blocks, and fetches those of other workers
 
     def seconds(self, tokens: int) -> float:
         return self.latency_s + tokens * self.token_s
@@ -66,6 +72,14 @@ class Load:
     tier_rates: Mapping[str, TierRate] = field(default_factory=dict)  # by tier, for those it has
     loading_s: float = 0.0  # how long the loads that have begun should still take
     backlogs: Mapping[str, Backlog] = field(default_factory=dict)  # by tenant
+
+    @property
+    def peer_rate(self) -> TierRate | None:
+        """How fast the worker fetches blocks from its peers, or None if it cannot."""
+        for rate in self.tier_rates.values():
+            if rate.reads_from_peers:
+                return rate
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
-from ....common.protocol.events import TierStats
+from ....common.protocol.events import DISK, TierStats
 from ....common.protocol.peers import Fetch
 from ...cache import kind_of
 from ...pool import Page
@@ -51,7 +51,7 @@ class DiskStore(Protocol):
 class DiskTier(Tier):
     """Writes every page soon after it is computed, so that a killed worker loses little."""
 
-    name = "disk"
+    name = DISK
 
     def __init__(self, tier_set: TierSet, store: DiskStore) -> None:
         super().__init__()
