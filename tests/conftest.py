@@ -30,6 +30,22 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def two_models(tmp_path_factory):
+    """The folders of two tiny models that differ only in their weights, as training steps do."""
+    return [save_tiny_model(tmp_path_factory.mktemp("step"), seed=seed) for seed in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def no_calibration():
+    """The module's engines start with fixed step costs, which saves timing their steps."""
+    from support.fake_runner import FixedCosts
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prefixserve.workers.building.assembly.calibrate", lambda *_: FixedCosts())
+        yield
+
+
+@pytest.fixture(scope="session")
 def tiny_vision_model(tmp_path_factory):
     """The same of an Idefics3."""
     from support.images import save_tiny_vision_model

@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import ExitStack
-from unittest.mock import AsyncMock
 
 import pytest
 from ray import serve
@@ -11,7 +10,7 @@ from ray.serve.config import HTTPOptions
 from prefixserve.configs.access import ADMIN_KEY_VARIABLE, API_KEYS_VARIABLE
 from prefixserve.deploy.app import build
 from prefixserve.router import cluster
-from prefixserve.router.frontend.model import GeneratingModel
+from prefixserve.workers.common.marked_encoder import MarkedEncoder
 from prefixserve.workers.engine.loop import EngineLoop
 from support.agent_replies import MESSAGES, RESPONSES, USUAL
 from support.cluster import Endpoint, free_port
@@ -41,11 +40,31 @@ def test_only_the_admin_key_shows_the_series_of_tenants(router):
         assert ("tenant=" in page) == (authorization == "Bearer boss")
 
 
-def test_a_reset_also_empties_the_routers_cache_of_text(router, monkeypatch):
-    monkeypatch.setattr(GeneratingModel, "forget", forget := AsyncMock())
-    body, key = {"tenant": "ann"}, {"x-api-key": "boss"}
-    router.http.post("/reset_prefix_cache", json=body, headers=key).raise_for_status()
-    forget.assert_awaited_once_with("ann")
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The texts that reach a tokenizer. This must be set up before the router is."""
+    seen = []
+    ids = MarkedEncoder.ids
+
+    def record(encoder, texts, *arguments):
+        seen.extend(texts)
+        return ids(encoder, texts, *arguments)
+
+    monkeypatch.setattr(MarkedEncoder, "ids", record)
+    return seen
+
+
+def test_a_reset_also_empties_the_routers_cache_of_text(tokenized, router):
+    def is_cached():
+        tokenized.clear()
+        router.http.post("/tokenize", json=long_chat).raise_for_status()
+        return not any(content in text for text in tokenized)
+
+    content = "word " * 1000
+    long_chat = {"messages": [{"role": "user", "content": content}]}
+    assert [is_cached(), is_cached()] == [False, True]
+    router.http.post("/reset_prefix_cache", headers={"x-api-key": "boss"}).raise_for_status()
+    assert not is_cached()
 
 
 def test_streams_that_outlast_the_grace_end_with_their_protocols_error(router, monkeypatch):

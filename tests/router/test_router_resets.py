@@ -1,57 +1,53 @@
 """A reset that reaches one router empties the text caches of all, or fails."""
 
-import asyncio
-from types import SimpleNamespace
-from unittest.mock import AsyncMock, Mock
-
 import pytest
 
-from prefixserve.router import replica
-from prefixserve.router.table.live import LiveGenerator
-from prefixserve.workers.common.protocol.errors import Unavailable
+from prefixserve.router import cluster
+from support.changing import SMALL
+from support.fake_serve import fake_serve
+
+MODELS = ("a", "b")
+TENANTS = ("ann", "bob")
 
 
-class Router(replica.RouterReplica):
-    """It has nothing of what a start would build, and so nothing to stop."""
-
-    def __init__(self):
-        pass
-
-    __del__ = __init__
+@pytest.fixture(scope="module")
+def serve(tiny_model, no_calibration):
+    models = [{"model": tiny_model, "served_model_name": name} | SMALL for name in MODELS]
+    with fake_serve({"models": models}) as serve:
+        yield serve
 
 
-def model_of(name):
-    model = Mock(LiveGenerator, entry=SimpleNamespace(names=[name]), frontend=AsyncMock())
-    model.reset_cache.return_value = [name]
-    return model
+def tokenizers_of(router):
+    return {model.name: model.frontend.tokenizer for model in router._follower.models}
 
 
-def router_of(routers):
-    router = Router()
-    router._settings = SimpleNamespace(routers=routers)
-    router._follower = SimpleNamespace(models=[model_of(name) for name in "ab"])
-    return router
+def cached_text(router):
+    """Return the pairs of a model and a tenant for which the router has cached some text."""
+    return {
+        (name, tenant)
+        for name, tokenizer in tokenizers_of(router).items()
+        for tenant, _, _ in tokenizer._turns._pieces
+    }
 
 
-def test_a_lone_router_forgets_the_tenants_text_in_the_model_that_was_named():
-    router = router_of(1)
-    assert asyncio.run(router.reset_cache("a", "ann")) == ["a"]
-    router._follower.models[0].frontend.forget.assert_awaited_once_with("ann")
-    router._follower.models[1].frontend.forget.assert_not_awaited()
+def test_every_router_forgets_only_that_tenants_text_in_the_named_model(serve):
+    for router in serve.routers:
+        for tokenizer in tokenizers_of(router).values():
+            for tenant in TENANTS:
+                tokenizer.encode_prompt("word " * 1000, templated=True, tenant=tenant)
+
+    reset = {"model": "a", "tenant": "ann"}
+    response = serve.endpoints[0].http.post("/reset_prefix_cache", json=reset)
+
+    assert len(response.raise_for_status().json()["workers"]) == 1
+    for router in serve.routers:
+        assert cached_text(router) == {("a", "bob"), ("b", "ann"), ("b", "bob")}
 
 
-def test_every_router_forgets_and_one_that_does_not_answer_fails_the_reset(monkeypatch):
-    first, second = answering = [router_of(2), router_of(2)]
+def test_a_router_that_does_not_answer_fails_the_reset(serve, monkeypatch):
+    async def ask_only_the_first(method, *arguments):
+        return [await getattr(serve.routers[0], method)(*arguments)]
 
-    async def ask_peers(method, *arguments):
-        return [await getattr(each, method)(*arguments) for each in answering]
-
-    monkeypatch.setattr(replica.cluster, "ask_peers", ask_peers)
-    monkeypatch.setattr(replica.RouterReplica, "_has_peers", True)
-    asyncio.run(first.reset_cache("a", "ann"))
-    for router in (first, second):
-        router._follower.models[0].frontend.forget.assert_awaited_once()
-
-    answering.remove(second)
-    with pytest.raises(Unavailable, match="router did not confirm"):
-        asyncio.run(first.reset_cache("a", "ann"))
+    monkeypatch.setattr(cluster, "ask_peers", ask_only_the_first)
+    response = serve.endpoints[0].http.post("/reset_prefix_cache")
+    assert response.status_code == 503 and "router did not confirm" in response.text

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from threading import Event
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 import torch
 
 from prefixserve.configs.engine import GraphSettings
-from prefixserve.kernels.distributed import DistributedExchange
 from prefixserve.workers.common.protocol.worker_info import Capacity
 from prefixserve.workers.parallel import exchanges, group
 from prefixserve.workers.parallel.launching import RankLauncher
@@ -51,18 +51,43 @@ def test_an_abort_that_blocks_holds_up_neither_closing_nor_the_report_of_a_loss(
     unblocked.set()
 
 
-def test_graphs_are_released_before_nccl_is_aborted():
-    calls = mock.Mock()
-    DistributedExchange(calls.nccl, calls.kernels).abandon()
-    assert calls.mock_calls[-2:] == [mock.call.kernels.release_recordings(), mock.call.nccl.abort()]
+class FakeNccl:
+    """Connects at its first collective, and cannot abort while a graph holds one, as NCCL does."""
+
+    def __init__(self, graphs):
+        self.graphs = graphs
+        self.state = "unconnected"
+
+    def rank(self):
+        return 0
+
+    def size(self):
+        return 2
+
+    def allreduce(self, tensors):
+        self.state = "connected"
+        return SimpleNamespace(wait=lambda: None)
+
+    def abort(self):
+        self.state = "hanging" if self.graphs else "aborted"
 
 
-def test_nccl_connects_as_the_exchange_opens(monkeypatch):
+def test_nccl_connects_as_it_opens_and_a_loss_aborts_it_despite_graphs(monkeypatch):
+    graphs = []
+    nccl = FakeNccl(graphs)
     for name in ("dist", "torch", "_store", "_check_ranks_match"):
         monkeypatch.setattr(exchanges, name, mock.Mock())
-    kernels = mock.Mock(device=torch.device("cuda", 0), call=lambda work: work())
-    exchanges.open_exchange(mock.Mock(index=0, size=2), kernels, [])
-    exchanges.dist.ProcessGroupNCCL.return_value.allreduce.assert_called_once()
+    exchanges.dist.ProcessGroupNCCL.return_value = nccl
+    kernels = SimpleNamespace(
+        device=torch.device("cuda", 0), call=lambda work: work(), release_recordings=graphs.clear
+    )
+    ranks = SimpleNamespace(index=0, size=2)
+
+    exchanges.open_exchange(ranks, kernels, [])
+    assert nccl.state == "connected"
+    graphs.append("a decoding step")
+    ranks.on_lost()
+    assert nccl.state == "aborted"
 
 
 @pytest.mark.parametrize(("sequences", "tokens"), [(4, 512), (256, 512), (300, 768), (1024, 1536)])

@@ -1,11 +1,16 @@
-"""`Gpu` is what the emulator replaces. Here its own calls meet the libraries' real signatures."""
+"""What `Gpu` decides by itself, on a stand-in for `torch.cuda`.
+
+Launches, streams and graphs need a driver. The other tests of this folder cover them when they run
+on a real card, with `PREFIXSERVE_TEST_GPU=1`.
+"""
 
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
-import cupy
-import numpy as np
 import pytest
 import torch
 
@@ -13,94 +18,97 @@ from prefixserve.kernels.choice import load_kernels
 from prefixserve.kernels.cuda.gpu import Gpu, GpuMemory
 from prefixserve.kernels.interface import BackendUnavailable
 
-REPLACED = [
-    *("current_device", "current_stream", "get_device_properties", "Stream", "stream"),
-    *("CUDAGraph", "graph", "empty_cache", "reset_peak_memory_stats"),
-    *("max_memory_reserved", "memory_reserved", "mem_get_info", "set_device"),
-]
+
+class FakeCuda:
+    """Cards of 80 bytes with torch's caching allocator. Each new thread starts on card 0."""
+
+    def __init__(self):
+        self.properties = SimpleNamespace(name="T4", major=9, minor=5, multi_processor_count=132)
+        self.held_bytes = 0
+        self.cached_bytes = 0  # freed by their tensors, and still reserved by torch
+        self.outside_bytes = 5
+        self._peak_bytes = 0
+        self._thread = threading.local()
+
+    def allocate(self, held_bytes=0, temporary_bytes=0):
+        self.held_bytes += held_bytes
+        self.cached_bytes += temporary_bytes
+        self._peak_bytes = max(self._peak_bytes, self.memory_reserved())
+
+    def current_device(self):
+        return getattr(self._thread, "device", 0)
+
+    def set_device(self, index):
+        self._thread.device = index
+
+    def get_device_properties(self, device):
+        return self.properties
+
+    def empty_cache(self):
+        self.cached_bytes = 0
+
+    def memory_reserved(self, device=None):
+        return self.held_bytes + self.cached_bytes
+
+    def max_memory_reserved(self, device):
+        return self._peak_bytes
+
+    def reset_peak_memory_stats(self, device):
+        self._peak_bytes = self.memory_reserved()
+
+    def mem_get_info(self, device):
+        return 80 - self.outside_bytes - self.memory_reserved(), 80
 
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """Stands in for `torch.cuda`, refusing any call that the real function would not bind."""
-    calls = mock.MagicMock()
-    for name in REPLACED:
-        calls.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
-        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
-    calls.current_device.return_value = 0
-    calls.mem_get_info.return_value = (75, 80)
-    calls.memory_reserved.return_value = 0
-    calls.get_device_properties.return_value = SimpleNamespace(
-        name="Tesla T4", major=9, minor=5, multi_processor_count=132
-    )
-    return calls
+    fake = FakeCuda()
+    for name in vars(FakeCuda):
+        if not name.startswith("_") and name != "allocate":
+            monkeypatch.setattr(torch.cuda, name, getattr(fake, name))
+    for name in ("current_stream", "Stream", "stream", "CUDAGraph", "graph"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    return fake
 
 
-def test_a_capture_follows_a_warm_up_on_its_own_stream(cuda):
+def test_the_peak_of_memory_is_that_of_the_measured_work_alone(cuda):
     gpu = Gpu()
-    cuda.mock_calls.clear()
-    replay = gpu.capture(lambda: cuda.launches(collects=gc.isenabled()))
-    replay()
-    order = [name for name, _, _ in cuda.mock_calls if "launches" in name or "()." in name]
-    assert order == [
-        *("Stream().wait_stream", "stream().__enter__", "launches", "stream().__exit__"),
-        *("graph().__enter__", "launches", "graph().__exit__", "CUDAGraph().replay"),
-    ]
-    assert cuda.launches.call_args.kwargs == {"collects": False} and gc.isenabled()
-    assert cuda.graph.call_args.kwargs["stream"] is cuda.stream.call_args.args[0]
-
-
-def test_later_graphs_share_the_pool_of_the_first(cuda):
-    gpu = Gpu()
-    gpu.capture(cuda.launches), gpu.capture(cuda.launches)
-    pools = [call.kwargs["pool"] for call in cuda.graph.call_args_list]
-    assert pools == [None, cuda.CUDAGraph.return_value.pool.return_value]
-
-
-def test_a_raw_kernel_goes_to_torchs_stream_of_the_moment(cuda, monkeypatch):
-    entered, from_external = [], cupy.cuda.Stream.from_external
-
-    def wrap(stream):
-        entered.append(from_external(stream).ptr)
-        return mock.MagicMock()  # entering the real one needs a driver
-
-    monkeypatch.setattr(cupy, "cuda", SimpleNamespace(Stream=SimpleNamespace(from_external=wrap)))
-    gpu, kernel = Gpu(), mock.Mock()
-    for handle in (0, 0x1234):
-        cuda.current_stream.return_value = SimpleNamespace(__cuda_stream__=lambda h=handle: (0, h))
-        gpu.launch(kernel, (3, 2), 64, (np.int32(7),))
-    assert entered == [0, 0x1234]
-    kernel.assert_called_with((3, 2), (64,), (7,))
-
-
-def test_memory_is_measured_from_a_reset_peak(cuda):
-    cuda.max_memory_reserved.return_value, cuda.memory_reserved.return_value = 30, 20
-    cuda.mem_get_info.return_value = (55, 80)
-    assert Gpu().measure(cuda.work) == GpuMemory(total_bytes=80, available_bytes=75, peak_bytes=30)
-    order = [name for name, _, _ in cuda.mock_calls]
-    assert order.index("reset_peak_memory_stats") < order.index("work")
+    cuda.allocate(held_bytes=20, temporary_bytes=50)  # as loading the weights does
+    memory = gpu.measure(lambda: cuda.allocate(temporary_bytes=10))
+    assert memory == GpuMemory(total_bytes=80, available_bytes=75, peak_bytes=30)
 
 
 def test_memory_that_is_taken_outside_torch_is_measured(cuda):
     gpu = Gpu()
-    cuda.memory_reserved.return_value = 20
-    cuda.mem_get_info.return_value = (52, 80)
-    assert gpu.measure(cuda.work).outside_bytes == 3
+    cuda.allocate(held_bytes=20)
+    cuda.outside_bytes += 3
+    memory = gpu.measure(lambda: None)
+    assert (memory.available_bytes, memory.outside_bytes) == (72, 3)
 
 
-def test_a_launch_first_moves_its_thread_to_the_card(cuda):
-    cuda.current_device.return_value = 1
+def test_a_launch_from_a_new_thread_goes_to_the_workers_card(cuda):
+    cuda.set_device(1)
     gpu = Gpu()
-    cuda.mock_calls.clear()
-    gpu.launch_triton({(1,): cuda.kernel}, (1,))
-    assert cuda.mock_calls == [mock.call.set_device(1), mock.call.kernel()]
+    cards = []
+    kernel = {(1,): lambda: cards.append(cuda.current_device())}
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(gpu.launch_triton, kernel, (1,)).result()
+    assert cards == [1]
 
 
-def test_released_graphs_are_destroyed_once(cuda):
-    gpu = Gpu()
-    gpu.capture(cuda.launches), gpu.capture(cuda.launches)
-    gpu.release_graphs(), gpu.release_graphs()
-    assert cuda.CUDAGraph.return_value.reset.call_count == 2
+@pytest.mark.parametrize("fails", [False, True])
+def test_garbage_is_not_collected_during_a_capture_and_is_again_after_it(cuda, fails):
+    collecting = []
+
+    def launches():
+        collecting.append(gc.isenabled())
+        is_warm_up = len(collecting) == 1
+        if fails and not is_warm_up:
+            raise RuntimeError("the capture failed")
+
+    with pytest.raises(RuntimeError, match="capture failed") if fails else nullcontext():
+        Gpu().capture(launches)
+    assert collecting == [True, False] and gc.isenabled()
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])
@@ -123,8 +131,8 @@ def test_cublas_is_kept_from_adding_in_16_bits(cuda):
 
 
 def test_an_old_card_is_refused_by_name(cuda):
-    cuda.get_device_properties.return_value.major = 7
-    with pytest.raises(BackendUnavailable, match=r"Tesla T4 has compute capability 7\.5"):
+    cuda.properties.major = 7
+    with pytest.raises(BackendUnavailable, match=r"T4 has compute capability 7\.5"):
         Gpu()
 
 

@@ -188,13 +188,17 @@ async def test_each_call_uses_one_version_for_all_its_prompts(folder):
 
 async def reconcile(fleet, settings):
     """The front ends that are installed, and the versions for which workers are asked to retire."""
-    installed, retire = [], mock.AsyncMock()
+    installed, retired_for = [], []
+
+    async def retire(wanted):
+        retired_for.append(wanted)
+
     await FrontendReloader(settings, fleet.router, installed.append, retire).reconcile()
-    return installed, [call.args[0] for call in retire.call_args_list]
+    return installed, retired_for
 
 
 async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder):
-    async with Fleet(info_of(stored(folder)), info_of(stored(folder))) as fleet:
+    async with Fleet(info_of(stored(folder)), info_of(stored(folder)), wait_s=0.05) as fleet:
         settings, old = front_end(fleet, folder)
         new = renumber(folder)
         name = await fleet.add(info_of(new))
@@ -211,19 +215,27 @@ async def test_a_router_follows_its_folder_once_half_of_its_workers_have(folder)
 
 
 async def test_a_worker_retires_only_if_its_successor_would_match_the_router(folder):
-    replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
-    replica._model = FakeFleet().model.model_copy(update={"model": str(folder)})
-    replica._worker_info, replica._grace_s = info_of(stored(folder)), 5
-    replica._server = mock.AsyncMock(healthy=True)
-    old, new = stored(folder), renumber(folder)
-    for wanted in (old, THEIRS):
-        await replica.retire_if_outdated(wanted)
-        await replica.check_health()
-    await replica.retire_if_outdated(new)
-    await until(lambda: replica._server.stop.await_count)
-    with pytest.raises(RuntimeError, match="has changed"):
-        await replica.check_health()
-    replica._server.stop.assert_awaited_once_with(5)
+    old = stored(folder)
+    async with Fleet(info_of(old)) as fleet:
+        replica = object.__new__(type("Unmanaged", (WorkerReplica,), {"__del__": lambda _: None}))
+        replica._model = fleet.model.model_copy(update={"model": str(folder)})
+        replica._worker_info = info_of(old)
+        replica._server = fleet.servers["w0"]
+        replica._grace_s = 60
+        new = renumber(folder)
+        for wanted in (old, THEIRS):
+            await replica.retire_if_outdated(wanted)
+            assert not replica._stopping
+
+        request = make_request([1], 5)
+        stream = await fleet.begin(fleet.router.session(old), request)
+        await replica.retire_if_outdated(new)
+        await until(lambda: not fleet.router.fleet.ready)
+        await replica.check_health()  # Serve must not replace a worker that is still answering.
+        assert (await fleet.finish(stream)).deltas[0].token_ids == answer(request)
+        await replica._stopping
+        with pytest.raises(RuntimeError, match="has changed"):
+            await replica.check_health()
 
 
 async def test_one_version_scores_all_the_pairs_of_a_call():
