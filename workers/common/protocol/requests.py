@@ -24,10 +24,20 @@ class Sampling:
     logprobs_mode: str = "raw_logprobs"  # as in `RequestSettings`
     reports_ranks: bool = False
     reports_mask: bool = False
+    logprob_token_ids: tuple[int, ...] = ()  # if any, these replace the likeliest alternatives
 
     @property
     def penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+@dataclass(frozen=True, slots=True)
+class Repetition:
+    """A pattern of `min_size` to `max_size` tokens that comes `count` times in a row."""
+
+    min_size: int
+    max_size: int
+    count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +50,7 @@ class Stops:
     token_sequences: tuple[tuple[int, ...], ...] = ()
     strings: tuple[str, ...] = ()
     in_text: bool = False
+    repetition: Repetition | None = None  # cuts the answer short, as `max_tokens` does
 
 
 @dataclass(frozen=True, slots=True)
