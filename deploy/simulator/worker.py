@@ -101,7 +101,9 @@ class SimulatedWorker:
             scheduler.add(seq_group)
         self.has_report |= bool(steps or self._inbox)
         self._inbox.clear()
-        self._plan, self._steps, self.ends_at_s = StepPlan(0), 0, None
+        self._plan = StepPlan(0)
+        self._steps = 0
+        self.ends_at_s = None
         return started, finished
 
     def begin_run(self, now_s: float, skip_ahead: bool = True) -> None:

@@ -24,7 +24,7 @@ Rows = NDArray[np.float32]  # [inputs or tokens, dimensions]
 _MAX_TOKEN_NUMBERS = 2**24  # in the answer to a request for a row for each token
 
 
-class Output(NamedTuple):
+class OutputSpec(NamedTuple):
     """What is wanted of one input of a batch."""
 
     per_token: bool
@@ -84,21 +84,21 @@ class EncoderModel:
             )
         return items
 
-    def output_for(self, request: EmbedRequest | RerankRequest) -> Output:
+    def output_for(self, request: EmbedRequest | RerankRequest) -> OutputSpec:
         recipe = self.recipe
         if isinstance(request, RerankRequest):
-            return Output(False, recipe.pair_step)
+            return OutputSpec(False, recipe.pair_step)
         steps = {None: recipe.default_step, True: recipe.activation_step, False: identity}
-        return Output(request.per_token, steps[request.use_activation])
+        return OutputSpec(request.per_token, steps[request.use_activation])
 
     @torch.inference_mode()
-    def run(self, items: Sequence[EncoderInput], outputs: Sequence[Output] = ()) -> list[Rows]:
+    def run(self, items: Sequence[EncoderInput], outputs: Sequence[OutputSpec] = ()) -> list[Rows]:
         """Run one forward pass over the inputs, laid end to end.
 
         Returns each input's rows: one, or one for each token. `outputs` has an entry for each
         input, and by default each gets the model's usual row.
         """
-        outputs = outputs or [Output(False, self.recipe.default_step)] * len(items)
+        outputs = outputs or [OutputSpec(False, self.recipe.default_step)] * len(items)
         ids = [item.token_ids for item in items]
         starts = list(accumulate(map(len, ids), initial=0))
         segments = Segments(

@@ -26,7 +26,7 @@ from ..models.encoders.families import family_of
 from ..models.loading.safetensors import SafetensorsFiles
 from .batcher import BatchEntry, Batcher, QueuedRequest
 from .inputs import EncoderInput
-from .model import EncoderModel, Output, Rows
+from .model import EncoderModel, OutputSpec, Rows
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _PendingRequest:
     """A request's inputs, and the rows that have been computed for them so far."""
 
     items: list[EncoderInput]
-    output: Output
+    output: OutputSpec
     done: asyncio.Future[None]
     rows: list[Rows] = field(default_factory=list)  # in the order of `items`
 
@@ -180,7 +180,9 @@ class EncoderWorker:
         tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
         self._timed_pass([EncoderInput([0] * tokens, tokens)])
 
-    def _timed_pass(self, items: list[EncoderInput], outputs: Sequence[Output] = ()) -> list[Rows]:
+    def _timed_pass(
+        self, items: list[EncoderInput], outputs: Sequence[OutputSpec] = ()
+    ) -> list[Rows]:
         """Run a forward pass, predicting its duration beforehand and measuring it afterwards."""
         lengths = [len(item.token_ids) for item in items]
         work = sum(length * (1 + length / _ATTENTION_TOKENS) for length in lengths)

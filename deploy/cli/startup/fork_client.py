@@ -31,10 +31,10 @@ def _fork(arguments: list[str]) -> bool:
     can_fork = (
         options.language == "PYTHON"
         and same_python
-        and command[0].endswith(".py")  # and is no flag for the interpreter
+        and command[0].endswith(".py")  # a script, and not a flag for the interpreter
         and not any(runtime.values())  # such as a working folder or a container
         and all(name in _LATE_VARIABLES or name.startswith(_LATE_PREFIXES) for name in variables)
-        and not any("$" in value for value in variables.values())  # which Ray would expand
+        and not any("$" in value for value in variables.values())  # Ray expands such values
     )
     if not can_fork:
         return False

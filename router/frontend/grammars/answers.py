@@ -29,8 +29,10 @@ class AnswerCheck:
     """Collects the text of one call's choices, and validates each when it ends."""
 
     def __init__(self, schema: Schema, unenforced: Collection[str], caller: Caller) -> None:
-        self._schema, self._unenforced = schema, sorted(unenforced)
-        self._tenant, self._cpu_s = caller.tenant.id, caller.limits.schema_cpu_s
+        self._schema = schema
+        self._unenforced = sorted(unenforced)
+        self._tenant = caller.tenant.id
+        self._cpu_s = caller.limits.schema_cpu_s
         self._field = caller.names.get("response_format", "response_format")
         self._texts: defaultdict[int, list[str]] = defaultdict(list)
 

@@ -43,7 +43,7 @@ class _Layer:
     output_norm: Norm
 
 
-class Weights:
+class TensorReader:
     """Reads a BERT checkpoint's tensors, with or without the prefix that a head adds."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> None:
@@ -122,7 +122,7 @@ class Bert(Encoder):
     )
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
-        weights = Weights(checkpoint, kernels, self.prefix)
+        weights = TensorReader(checkpoint, kernels, self.prefix)
         config = checkpoint.config
         hidden_size = config.hidden_size
         heads = config.num_attention_heads
@@ -223,7 +223,7 @@ class Bert(Encoder):
         """Return the MLP's activation and inner size, and the epsilon of the norms."""
         return config.hidden_act, config.intermediate_size, config.layer_norm_eps
 
-    def _position_type_table(self, weights: Weights) -> Tensor:
+    def _position_type_table(self, weights: TensorReader) -> Tensor:
         """Return each position's embedding plus each type's: `[positions, types, hidden size]`."""
         positions = weights.tensor("embeddings.position_embeddings.weight").float()
         if "embeddings.token_type_embeddings" not in self.tables:
@@ -231,7 +231,7 @@ class Bert(Encoder):
         types = weights.tensor("embeddings.token_type_embeddings.weight").float()[:2]
         return positions[:, None] + types
 
-    def _attention_window(self, weights: Weights, max_positions: int) -> AttentionWindow:
+    def _attention_window(self, weights: TensorReader, max_positions: int) -> AttentionWindow:
         return EVERYWHERE
 
     def _add_and_norm(self, hidden: Tensor, update: Tensor, norm: Norm) -> None:

@@ -14,7 +14,7 @@ from ..layers.rotary import Rotary
 from ..loading.safetensors import tensor_names
 from ..tensor_names import refuse_mismatch
 from .base import ClassifierSpec, Encoder, HeadLayer, Segments, require
-from .bert import ACTIVATIONS, Norm, Weights, refuse_quantised, stored_prefix
+from .bert import ACTIVATIONS, Norm, TensorReader, refuse_quantised, stored_prefix
 
 _PREFIX = "model."
 _WORDS = "embeddings.tok_embeddings.weight"
@@ -39,7 +39,7 @@ class ModernBert(Encoder):
     """ModernBERT, which has a LayerNorm before each sublayer and one at the end."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, capacity_tokens: int) -> None:
-        weights = Weights(checkpoint, kernels, _PREFIX)
+        weights = TensorReader(checkpoint, kernels, _PREFIX)
         config = checkpoint.config
         hidden_size = config.hidden_size
         heads = config.num_attention_heads

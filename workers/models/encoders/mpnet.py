@@ -8,7 +8,7 @@ from torch import Tensor
 from ....kernels.interface import AttentionWindow
 from ..checkpoint import Checkpoint
 from .base import require
-from .bert import Roberta, Weights
+from .bert import Roberta, TensorReader
 
 _BUCKETS = 16  # on each side of the query
 _EXACT = 8  # each distance below this has its own bucket
@@ -28,7 +28,7 @@ class Mpnet(Roberta):
         require(checkpoint, "relative_attention_num_buckets", 2 * _BUCKETS, [2 * _BUCKETS])
         require(checkpoint, "pad_token_id", 1, [1])
 
-    def _attention_window(self, weights: Weights, max_positions: int) -> AttentionWindow:
+    def _attention_window(self, weights: TensorReader, max_positions: int) -> AttentionWindow:
         table = weights.tensor("encoder.relative_attention_bias.weight").float()
         by_distance = table[_buckets(torch.arange(1 - max_positions, max_positions))]
         return AttentionWindow(bias=by_distance.T.contiguous().to(self._kernels.device))
