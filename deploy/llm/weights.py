@@ -1,7 +1,7 @@
 """Updates the weights of a model in this process, and puts it to sleep."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -68,42 +68,49 @@ class LocalWeights:
 
     def update(self, new: NewWeights, name: str) -> None:
         weights = Weights(uuid4().hex, name=name)
-        with self._changing:
+        updates = self._updates
+        with self._changing, ExitStack() as holding:
+            is_alone = updates.loads_alone()
             try:
                 if isinstance(new, str | PathLike):
                     weights = replace(weights, folder=str(Path(new).expanduser().absolute()))
                 else:
-                    writer = self._updates.tensor_writer(weights.id)
+                    writer = updates.tensor_writer(weights.id)
                     writer.add_all(new.items() if isinstance(new, Mapping) else new)
                     writer.finish()
-                weights = replace(weights, digest=self._updates.stage(weights))
+                if is_alone:
+                    holding.enter_context(self._between_calls())
+                    updates.make_room()
+                weights = replace(weights, digest=updates.stage(weights))
             except BaseException:
-                self._updates.discard(weights)
+                updates.discard(weights)
+                self._move_to(updates.current, self.asleep)
                 raise
-            with self._between_calls():
-                self._updates.switch(weights)
-                if self._level == 2 and "weights" in self.asleep:
-                    self._updates.free(weights_too=True)
+            if not is_alone:
+                holding.enter_context(self._between_calls())
+            self._move_to(weights, self.asleep)
 
     def sleep(self, level: int) -> None:
         if level not in (0, 1, 2):
             raise ValueError(f"level is {level!r}; use 0, 1 or 2")
-        if level and self._loop.worker_info.backend == "cuda":
-            raise ValueError(f"level is {level}, but a GPU sleeps only at level 0")
         with self._changing, self._between_calls():
-            self.asleep = set(SLEEP_PARTS)
             self._level = level
-            if level:
-                self._updates.free(weights_too=level == 2)
+            self._move_to(self._updates.current, set(SLEEP_PARTS))
 
     def wake_up(self, tags: Sequence[str] | None) -> None:
         if unknown := set(tags or ()) - {*SLEEP_PARTS, "scheduling"}:
             raise ValueError(f"tags has {min(unknown)!r}; use {' or '.join(SLEEP_PARTS)}")
         with self._changing:
             woken = set(tags if tags and self._level else SLEEP_PARTS)
-            if "weights" in woken and not self._updates.is_loaded:
-                self._updates.switch(self._updates.current)
-            self.asleep = self.asleep - woken
+            self._move_to(self._updates.current, self.asleep - woken)
+
+    def _move_to(self, weights: Weights | None, asleep: set[str]) -> None:
+        try:
+            self._updates.move_to(weights, self._level, asleep)
+        except BaseException:
+            self.asleep = set(SLEEP_PARTS)  # Some part may lack its memory until `wake_up`.
+            raise
+        self.asleep = asleep
 
     @contextmanager
     def _between_calls(self) -> Iterator[None]:

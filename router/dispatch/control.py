@@ -101,6 +101,7 @@ class FleetControl:
     ) -> None:
         self.model = model
         self.state = ControlState(source_of(model.model, model.revision))
+        self.within_budget = False  # whether an update must never hold the weights twice
         self._workers = workers
         self._on_change = on_change
         self._log = StateLog(LocalStore(), self.state)
@@ -165,11 +166,6 @@ class FleetControl:
     async def resume(self) -> None:
         await self._change(paused=False)
 
-    def check_sleep(self, level: int) -> None:
-        backends = {worker.address.worker_info.backend for worker in self._workers()}
-        if level and "cuda" in backends:
-            raise InvalidRequest(f"level is {level}, but a GPU sleeps only at level 0.", "level")
-
     async def sleep(self, level: int, mode: PauseMode) -> None:
         await self._change(sleep_level=level, asleep=SLEEP_PARTS, mode=mode)
 
@@ -216,15 +212,16 @@ class FleetControl:
         async with self._updating:
             workers = self._governed()
             try:
-                digests = set(await self._ask(workers, StageUpdate(uuid4().hex, weights)))
+                stage = StageUpdate(uuid4().hex, weights, self.within_budget)
+                digests = set(await self._ask(workers, stage))
                 if not digests:
                     raise self._no_worker()
                 if len(digests) > 1:
                     raise InvalidRequest("The workers have read different files from that folder.")
-            except RequestError:
+                await self._change(weights=replace(weights, digest=digests.pop()))
+            except Exception:
                 await self._ask(workers, DiscardUpdate(uuid4().hex, weights))
                 raise
-            await self._change(weights=replace(weights, digest=digests.pop()))
             self._check_loaded()
 
     async def _change(self, **changes: Any) -> None:
@@ -240,7 +237,7 @@ class FleetControl:
             if worker.control and worker.control.error:
                 raise Unavailable(
                     f"Worker {worker.id} takes no requests, since it could not load the weights: "
-                    f"{worker.control.error}. Update them again."
+                    f"{worker.control.error}. Call /wake_up or update them again."
                 )
 
     def _is_moving(self, worker: GeneratorConnection, state: ControlState) -> bool:

@@ -211,6 +211,7 @@ class LiveGenerator(LiveModel):
             GenerationMetrics(surroundings.generation_instruments, settings.name),
             partial(self._handshakes, 1) if settings.prefill_workers else None,
         )
+        self.dispatcher.control.within_budget = bool(server.memory_gb)
         if ray.is_initialized():
             store = cluster.SharedStore(f"control/{entry.key}")
             self.dispatcher.control.use_store(store, entry.added_at)

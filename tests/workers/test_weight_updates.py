@@ -14,6 +14,7 @@ from prefixserve.workers.building import assembly
 from support.adapters import save_adapter
 from support.checkpoints import HYBRID, edited, save_tiny_model
 from support.fake_runner import FixedCosts
+from support.gguf_samples import sample
 from support.images import noise
 from support.vision_families import vision_family
 
@@ -136,6 +137,45 @@ def test_an_update_reaches_recurrent_layers_and_quantises_as_a_start_does(tmp_pa
         rollout(llm)
         llm.update_weights(second)
         assert bits(rollout(llm)) == fresh(second, quantization="q8_0")
+
+
+def test_a_model_that_runs_through_transformers_is_updated_too(models):
+    settings = {"model_impl": "transformers"}
+    tensors = load_file(Path(models[0], "model.safetensors"))
+    with make_llm(models[0], **settings) as llm:
+        first = bits(rollout(llm))
+        llm.update_weights(models[1])
+        assert first != bits(rollout(llm)) == fresh(models[1], **settings)
+        with pytest.raises(ValueError, match="not a folder"):
+            llm.update_weights(Path(models[1], "missing"))
+        llm.update_weights(tensors)
+        assert bits(rollout(llm)) == first
+
+
+def test_a_gguf_model_takes_a_file_of_the_same_types_and_nothing_else(models, tmp_path):
+    plain = sample()
+    doubled = {name: (2 * data, kind) for name, (data, kind) in plain.tensors.items()}
+    first = plain.encoded("Q8_0").write(tmp_path / "first.gguf")
+    (tmp_path / "step").mkdir()
+    second = plain.changed(tensors=doubled).encoded("Q8_0").write(tmp_path / "step/m.gguf", 9)
+    expected = fresh(second)
+    bad = {
+        "as Q4_0": plain.encoded("Q4_0").write(tmp_path / "smaller.gguf"),
+        "must be one too": models[0],
+        "takes no tensors": {"model.norm.weight": torch.zeros(3)},
+    }
+    with make_llm(first) as llm:
+        before = bits(rollout(llm))
+        llm.update_weights(tmp_path / "step")
+        shutil.rmtree(tmp_path / "step")
+        for cause, weights in bad.items():
+            with pytest.raises(ValueError, match=cause):
+                llm.update_weights(weights)
+        llm.sleep(2)
+        llm.wake_up()
+        assert bits(rollout(llm)) == expected != before
+        llm.update_weights(first)
+        assert bits(rollout(llm)) == before
 
 
 def test_adapters_tables_and_a_draft_model_follow_an_update(models, tmp_path):

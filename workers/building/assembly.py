@@ -138,7 +138,7 @@ def build_engine(
     )
     add_tiers(engine, make_copier(local_runners[0], leader), settings)
     engine.leader = leader
-    engine.weights = _rank_weights(settings, models[0], local_runners[0], leader)
+    engine.weights = _rank_weights(settings, models[0], local_runners, leader)
     return engine
 
 
@@ -153,7 +153,7 @@ class LoadModel(RankCommand):
         models = describe_models(settings)
         runners = load_runners(settings, models, self.gpu_share, state.group)
         state.set_runners(runners)
-        state.weights = _rank_weights(settings, models[0], runners[0], state.group)
+        state.weights = _rank_weights(settings, models[0], runners, state.group)
         calm_collector()
 
 
@@ -233,20 +233,18 @@ def _load_images(
 def _rank_weights(
     settings: EngineSettings,
     described: tuple[Checkpoint, ModelSpec],
-    runner: ModelRunner,
+    runners: Sequence[ModelRunner],
     group: RankGroup,
 ) -> RankWeights:
-    """Return what replaces the weights of this rank's runner of the main model."""
+    """Return what replaces the main model's weights on this rank, and frees its memory."""
     checkpoint, model = described
+    runner = runners[0]
     kernels = runner.decoder.kernels
     exchange = runner.decoder.exchange
     step_tokens = len(runner.decoder.residual)
     quantization = at_load(checkpoint, settings.quantization)
 
     def load(files: Checkpoint) -> ModelParts:
-        if isinstance(model, GenericSpec):
-            # Transformers changes torch's default dtype while it loads, under any running step.
-            model.refuse(checkpoint.name, "a weight update", files is not checkpoint)
         _check_tensor_names(files, model)
         decoder = load_decoder(files, model, kernels, step_tokens, quantization, exchange)
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
@@ -255,7 +253,7 @@ def _rank_weights(
             raise ModelError(f"the update has no vision tower, which {checkpoint.name!r} needs")
         return ModelParts(decoder, adapters, images)
 
-    return RankWeights(runner, checkpoint, load)
+    return RankWeights(runners, checkpoint, load)
 
 
 def describe_models(

@@ -1,22 +1,26 @@
 """Replaces a running engine's weights on every rank, and frees its memory while it sleeps.
 
-New weights are first *staged*: loaded beside the old ones, on another thread, while the engine
-serves. All that can fail does so then. The *switch* only exchanges references.
+New weights are first *staged*: loaded on another thread, usually beside the old ones while the
+engine serves. All that can fail does so then. The *switch* only exchanges references.
 """
 
+import gc
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ..cache.tiers.copying import Copier
 from ..common.protocol.control import Weights
 from ..engine.engine import Engine
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.decoder import Decoder
+from ..models.generic.spec import GenericSpec
 from ..models.loading.updates import keep_copy, with_weights
 from ..parallel.commands import FollowerState, RankCommand
 from ..parallel.group import Leader
@@ -24,6 +28,9 @@ from ..parallel.page_copier import LeaderPageCopier
 from ..runner.adapters import Adapters
 from ..runner.images import HeldFeatures
 from ..runner.runner import ModelRunner
+from .offload import Offload
+
+Outcome = tuple[str, str]  # of a rank's work in the background: its result, and any error
 
 
 class ModelParts(NamedTuple):
@@ -41,35 +48,38 @@ class _Staged:
 
 
 class RankWeights:
-    """The weights of one rank's runner, and any that are staged to replace them."""
+    """The weights and caches of one rank, and any weights that are staged to replace its own.
+
+    `runners` are those of the model and of any draft model, whose weights are never replaced.
+    """
 
     def __init__(
-        self, runner: ModelRunner, checkpoint: Checkpoint, load: Callable[[Checkpoint], ModelParts]
+        self,
+        runners: Sequence[ModelRunner],
+        checkpoint: Checkpoint,
+        load: Callable[[Checkpoint], ModelParts],
     ) -> None:
         self.checkpoint = checkpoint  # where the present weights can be read
-        self.kernels = runner.decoder.kernels
+        self.kernels = runners[0].decoder.kernels
+        self.on_gpu = self.kernels.name == "cuda"
+        # A GPU's cache leaves no room for a second model. Transformers changes torch's default
+        # dtype while it loads, which would change a step that ran meanwhile.
+        self.loads_alone = self.on_gpu or isinstance(runners[0].decoder.model, GenericSpec)
         self._original = checkpoint
-        self._runner = runner
+        self._runners = runners
         self._load = load
         self._staged: dict[str, Future[_Staged]] = {}  # by update id; "" is the original
+        self._offloads: dict[tuple[str, int], Offload] = {}  # by part and runner, on a GPU
         self._loader = ThreadPoolExecutor(1, "weights")
+        self._start(lambda: "")
 
     def stage(self, weights: Weights | None, copies: str) -> None:
         """Start to load an update, or the original weights, in place of any staged ones."""
         key = weights.id if weights else ""
         if key not in self._staged:
             self._staged = {key: self._loader.submit(self._read, weights, Path(copies))}
-
-    def outcome(self) -> Callable[[], tuple[str, str]]:
-        """Return a function that waits for the staged weights, and gives a digest or an error."""
-        [staging] = self._staged.values()
-
-        def wait() -> tuple[str, str]:
-            if error := staging.exception():
-                return "", str(error) or repr(error)
-            return staging.result().checkpoint.version.weights, ""
-
-        return wait
+        staging = self._staged[key]
+        self._start(lambda: staging.result().checkpoint.version.weights)
 
     def discard(self, copy: str | None) -> None:
         """Drop any staged weights, and delete the folder `copy` once nothing is writing it."""
@@ -81,22 +91,85 @@ class RankWeights:
         """Use the staged weights. No step may be scheduled or in flight."""
         _, staging = self._staged.popitem()
         staged = staging.result()
-        runner = self._runner
+        self._drop_weights()
         self.checkpoint = staged.checkpoint
-        _release(runner.adapters)
+        runner = self._runners[0]
         runner.decoder, runner.adapters, runner.images = staged.parts
-        run_layers = partial(runner.decoder.run_layers, cache=runner.cache, memory=runner.states)
-        runner.replays.use(runner.decoder, run_layers)
-        if runner.replays.shapes is not None:  # The CPU records each shape when it first needs it.
+        _forget_recordings(runner)
+
+    def free(self, parts: Sequence[str], drops_weights: bool) -> None:
+        """Free the memory of these `SLEEP_PARTS`. Weights that are not dropped stay on the host."""
+        if drops_weights:
+            self._drop_weights()
+        if not self.on_gpu:
+            for runner in self._runners:
+                self.kernels.clear_cache(runner.cache)
+            return
+        self._release_graphs()
+        gc.collect()
+        for part in parts:
+            for index in range(len(self._runners)):
+                self._offload(part, index).free()
+
+    def make_room(self) -> None:
+        """Free enough of a GPU for a second copy of the weights, and keep the first somewhere."""
+        self.free(["kv_cache"], drops_weights=False)
+        if (weights := self._offload("weights", 0)).nbytes > self._offload("kv_cache", 0).nbytes:
+            weights.free()
+
+    def restore(self, parts: Sequence[str]) -> None:
+        """Start to take back a GPU's memory for these parts, which fails if others have it."""
+        offloads = [each for (part, _), each in self._offloads.items() if part in parts]
+
+        def restore_all() -> str:
+            gc.collect()  # Weights that failed to load may still be held by their exception.
+            for offload in offloads:
+                offload.restore()
+            return ""
+
+        self._start(restore_all if offloads else str)
+
+    def record(self) -> None:
+        """Capture a GPU's graphs again. Every part must be back in its memory."""
+        self._offloads.clear()
+        for runner in self._runners:
             runner.replays.record_buckets(runner.adapters is not None)
 
-    def free(self, weights_too: bool) -> None:
-        """Give the KV cache's memory back to the system, and perhaps that of the weights."""
-        runner = self._runner
-        self.kernels.clear_cache(runner.cache)
-        if weights_too and hasattr(runner, "decoder"):
+    def _start(self, work: Callable[[], str]) -> None:
+        """Run `work` on the loader's thread, and make its result the next `outcome`."""
+
+        def run() -> Outcome:
+            try:
+                return work(), ""
+            except Exception as error:
+                return "", str(error) or repr(error)
+
+        self.outcome = self._loader.submit(run)
+
+    def _offload(self, part: str, index: int) -> Offload:
+        if (part, index) not in self._offloads:
+            runner = self._runners[index]
+            holder: object = runner.cache, runner.states, runner.logits
+            if part == "weights":
+                holder = getattr(runner, "decoder", None), runner.adapters, runner.images
+            self._offloads[part, index] = Offload(holder, self.kernels.device, part == "weights")
+        return self._offloads[part, index]
+
+    def _release_graphs(self) -> None:
+        """Destroy the CUDA graphs of all runners, which share their memory."""
+        for runner in self._runners:
+            if hasattr(runner, "decoder"):
+                _forget_recordings(runner)
+        self.kernels.release_recordings()
+
+    def _drop_weights(self) -> None:
+        runner = self._runners[0]
+        self._offloads.pop(("weights", 0), None)
+        if hasattr(runner, "decoder"):
+            self._release_graphs()
             runner.replays.release()
-            _release(runner.adapters)
+            if runner.adapters:
+                del runner.adapters.load  # This cache's cycle would keep the slots in memory.
             runner.adapters = runner.images = None
             del runner.decoder
 
@@ -129,52 +202,95 @@ class RankWeights:
         return _Staged(kept, parts)
 
 
-def _release(adapters: Adapters | None) -> None:
-    """Drop the cache of adapters, whose reference cycle would keep their slots in memory."""
-    if adapters:
-        del adapters.load
+def _forget_recordings(runner: ModelRunner) -> None:
+    run_layers = partial(runner.decoder.run_layers, cache=runner.cache, memory=runner.states)
+    runner.replays.use(runner.decoder, run_layers)
 
 
-class StageWeights(RankCommand):
-    """Starts to load weights. The follower goes on with later commands meanwhile."""
+class StageWeights(Struct, tag=True):
+    """Starts to load weights. The rank goes on with later commands meanwhile."""
 
     weights: Weights | None
     copies: str
 
-    def run_on_follower(self, state: FollowerState) -> None:
-        state.weights.stage(self.weights, self.copies)
+    def run(self, weights: RankWeights) -> None:
+        weights.stage(self.weights, self.copies)
 
 
-class ReportStaged(RankCommand):
-    """Has the follower reply with the digest of its staged weights, or with their error."""
-
-    def run_on_follower(self, state: FollowerState) -> None:
-        state.reply_with(state.weights.outcome())
-
-
-class DiscardWeights(RankCommand):
+class DiscardWeights(Struct, tag=True):
     """Drops the staged weights, and perhaps the copy of some update's files."""
 
     copy: str | None
 
-    def run_on_follower(self, state: FollowerState) -> None:
-        state.weights.discard(self.copy)
+    def run(self, weights: RankWeights) -> None:
+        weights.discard(self.copy)
 
 
-class SwitchWeights(RankCommand):
+class SwitchWeights(Struct, tag=True):
     """Uses the staged weights from the next step on."""
 
+    def run(self, weights: RankWeights) -> None:
+        weights.switch()
+
+
+class FreeMemory(Struct, tag=True):
+    """Frees the memory of the KV cache, of the weights, or of both."""
+
+    parts: Sequence[str]
+    drops_weights: bool
+
+    def run(self, weights: RankWeights) -> None:
+        weights.free(self.parts, self.drops_weights)
+
+
+class MakeRoom(Struct, tag=True):
+    """Frees enough of a GPU to stage weights."""
+
+    def run(self, weights: RankWeights) -> None:
+        weights.make_room()
+
+
+class RestoreMemory(Struct, tag=True):
+    """Starts to take back the memory that was freed."""
+
+    parts: Sequence[str]
+
+    def run(self, weights: RankWeights) -> None:
+        weights.restore(self.parts)
+
+
+class RecordGraphs(Struct, tag=True):
+    """Captures the CUDA graphs again."""
+
+    def run(self, weights: RankWeights) -> None:
+        weights.record()
+
+
+WeightsCommand = (
+    StageWeights
+    | DiscardWeights
+    | SwitchWeights
+    | FreeMemory
+    | MakeRoom
+    | RestoreMemory
+    | RecordGraphs
+)
+
+
+class ChangeWeights(RankCommand):
+    """Has a follower do to its `RankWeights` what rank 0 does to its own."""
+
+    command: WeightsCommand
+
     def run_on_follower(self, state: FollowerState) -> None:
-        state.weights.switch()
+        self.command.run(state.weights)
 
 
-class FreeMemory(RankCommand):
-    """Frees the KV cache, and perhaps the weights."""
-
-    weights_too: bool
+class ReportOutcome(RankCommand):
+    """Has the follower reply with the outcome of the last work that it started."""
 
     def run_on_follower(self, state: FollowerState) -> None:
-        state.weights.free(self.weights_too)
+        state.reply_with(state.weights.outcome.result)
 
 
 class UpdatableEngine(Engine):
@@ -183,28 +299,23 @@ class UpdatableEngine(Engine):
     weights: RankWeights  # of rank 0
     leader: Leader
 
-    def stage_weights(self, weights: Weights | None, copies: str) -> Callable[[], tuple[str, str]]:
-        """Have every rank start to load weights. Return rank 0's `RankWeights.outcome`."""
-        self.leader.send(StageWeights(weights, copies))
-        self.weights.stage(weights, copies)
-        return self.weights.outcome()
+    def on_all_ranks(self, command: WeightsCommand) -> Future[Outcome]:
+        """Run a command, and return rank 0's outcome."""
+        self.leader.send(ChangeWeights(command))
+        command.run(self.weights)
+        return self.weights.outcome
 
-    def followers_staged(self) -> Future[list[tuple[str, str]]] | None:
+    def follower_outcomes(self) -> Future[list[Outcome]] | None:
         """Ask for the followers' outcomes, if there are followers."""
         copier: Copier = self.tiers.tier_set.copier
         if not isinstance(copier, LeaderPageCopier):
             return None
-        self.leader.send(ReportStaged())
-        return copier.collect_replies(tuple[str, str])
-
-    def discard_weights(self, copy: str | None) -> None:
-        self.leader.send(DiscardWeights(copy))
-        self.weights.discard(copy)
+        self.leader.send(ReportOutcome())
+        return copier.collect_replies(Outcome)
 
     def switch_weights(self, weights: Weights | None) -> None:
         """Use the staged weights, under a new identity. The engine must have no request."""
-        self.leader.send(SwitchWeights())
-        self.weights.switch()
+        self.on_all_ranks(SwitchWeights())
         info = self.worker_info
         assert info.version and info.worker_identity
         version = replace(info.version, weights=self.weights.checkpoint.version.weights)
@@ -220,11 +331,11 @@ class UpdatableEngine(Engine):
         )
         self._empty_device_cache()
 
-    def free_memory(self, weights_too: bool) -> None:
-        """Free the KV cache, and perhaps the weights. The engine must have no request."""
+    def free_memory(self, command: FreeMemory | MakeRoom) -> None:
+        """Forget what the caches hold, and run the command. The engine must have no request."""
         self._empty_device_cache()
-        self.leader.send(FreeMemory(weights_too))
-        self.weights.free(weights_too)
+        self.speculator.reset(None)  # A draft model's cache is freed too.
+        self.on_all_ranks(command)
 
     def _empty_device_cache(self) -> None:
         self.tiers.poll()  # This saves the blocks that were evicted before now.

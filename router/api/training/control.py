@@ -79,8 +79,6 @@ async def sleep(http: HttpRequest) -> Response:
     controls = controls_of(http, "level", "mode")
     level = int(_choice(http, "level", ["1", "0", "2"]))
     mode = _mode(http)
-    for control in controls:
-        control.check_sleep(level)
     await asyncio.gather(*(control.sleep(level, mode) for control in controls))
     return json_response({"status": "sleeping", "level": level})
 

@@ -95,7 +95,7 @@ async def server_info(http: HttpRequest) -> Response:
             "logprobs_mode": settings.requests.logprobs_mode,
             "max_logprobs": settings.requests.bounds.logprobs,
             "return_sampling_mask": settings.requests.return_sampling_mask,
-            "enable_sleep_mode": worker_info.backend != "cuda",
+            "enable_sleep_mode": True,
         },
         "cache_config": {
             "block_size": settings.block_size,

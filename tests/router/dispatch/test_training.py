@@ -35,6 +35,8 @@ from prefixserve.router.routing.policies import POLICIES
 from prefixserve.router.table.sources import Sources
 from prefixserve.workers.building import assembly
 from prefixserve.workers.building.assembly import build_engine
+from prefixserve.workers.common.protocol.control import Weights
+from prefixserve.workers.common.protocol.messages import StageUpdate
 from prefixserve.workers.common.transport import link
 from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.parallel.group import Leader
@@ -282,6 +284,39 @@ async def test_an_update_that_one_worker_cannot_load_moves_none(models, fresh, t
         await until(
             lambda: [path.name for path in (tmp_path / "shared").iterdir()] in ([], ["lock"])
         )
+
+
+async def test_under_a_budget_the_weights_are_never_held_twice(models, fresh, tmp_path):
+    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, client):
+        control = cluster.routers[0].control
+        control.within_budget = True
+        engine = cluster.engines["w0"]
+        load, held_twice = engine.weights._load, []
+
+        def watched(files):
+            held_twice.append(hasattr(engine.runner, "decoder"))
+            return load(files)
+
+        engine.weights._load = watched
+        await post(client, "/update_weights", {"weight_dir": str(tmp_path / "missing")}, 400)
+        rollout = await cluster.start_rollout(client, 5)
+        await cluster.when_told(post(client, "/update_weights", {"weight_dir": models[1]}))
+        assert bits(await rollout) == fresh(0)
+        assert bits(await generate(client)) == fresh(1)
+        await post(client, "/sleep?level=1")
+        await post(client, "/update_weights", {"weight_dir": models[0]})
+        assert (await client.get("/is_sleeping")).json() == {"is_sleeping": True}
+        await post(client, "/wake_up")
+
+        # The router dies once the worker has staged an update, and before it has stored that.
+        other = await cluster.add_router()
+        stage = StageUpdate("task", Weights("lost", models[1]), within_budget=True)
+        await control._ask(control._governed(), stage)
+        held = asyncio.create_task(generate(other))
+        await until(lambda: cluster.servers["w0"].requests)
+        cluster.routers[0].stop()
+        assert bits(await held) == fresh(0)
+        assert held_twice == [False] * 5
 
 
 async def test_a_rollout_is_replayed_from_its_versions_and_seed(models, fresh, tmp_path):

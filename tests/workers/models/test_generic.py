@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.workers.building.assembly import describe_models
+from prefixserve.workers.building.weights import FreeMemory, StageWeights
 from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.generic.spec import GenericSpec, how_it_runs
@@ -112,11 +113,11 @@ def test_sleep_frees_the_weights_without_the_garbage_collector(gpt2):
     matrix = weakref.ref(engine.runner.decoder._flat.output_layer.weight.operations)
     gc.freeze()
     try:
-        engine.free_memory(weights_too=True)
+        engine.free_memory(FreeMemory(["weights"], drops_weights=True))
     finally:
         gc.unfreeze()
     assert matrix() is None
-    engine.stage_weights(None, "")()
+    engine.on_all_ranks(StageWeights(None, "")).result()
     engine.switch_weights(None)
     assert answer(engine, PROMPT) == expected
 

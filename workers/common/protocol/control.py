@@ -44,10 +44,6 @@ class ControlState:
     def weights_id(self) -> str:
         return self.weights.id if self.weights else ""
 
-    @property
-    def drops_weights(self) -> bool:
-        return self.sleep_level == 2 and "weights" in self.asleep
-
 
 @dataclass(frozen=True, slots=True)
 class ControlStatus:

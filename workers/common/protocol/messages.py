@@ -119,6 +119,7 @@ class StageUpdate(Command):
     """Load weights beside the present ones. The `TaskResult` is their digest."""
 
     weights: Weights
+    within_budget: bool = False  # drop the present ones first, as `memory_gb` counts one copy
 
 
 class DiscardUpdate(Command):

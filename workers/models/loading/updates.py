@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from ..checkpoint.files import INDEX
+from ..checkpoint.gguf.file import split_names
 from ..checkpoint.watch import FileWatch
 from .safetensors import DTYPES, SafetensorsFiles
 
@@ -34,31 +36,56 @@ _IGNORED_FIELDS = {
 
 def with_weights(served: Checkpoint, folder: Path) -> Checkpoint:
     """Return a checkpoint with the served config and tokenizer, and the weights in `folder`."""
-    check_updatable(served)
-    if not folder.is_dir():
-        raise ModelError(f"{folder} is not a folder on this worker's machine")
-    saved = Checkpoint(str(folder), folder, overrides=served.overrides)
-    if (folder / "config.json").is_file():
-        _check_same_model(served, saved)
     # A copy keeps the parts that were read at the start, whatever has become of their files.
     updated = copy.copy(served)
+    saved: Checkpoint
+    if isinstance(served, GgufCheckpoint):
+        saved = _open_gguf(served, folder)
+        vars(updated)["file"] = saved.file
+    elif not folder.is_dir():
+        raise ModelError(f"{folder} is not a folder on this worker's machine")
+    else:
+        saved = Checkpoint(str(folder), folder, overrides=served.overrides)
+        if (folder / "config.json").is_file():
+            _check_same_model(served, saved)
     vars(updated).pop("version", None)
     vars(updated).update(commit=None, weight_files=saved.weight_files, watch=saved.watch)
     saved.watch.add(saved.weight_files)
     return updated
 
 
-def check_updatable(served: Checkpoint) -> None:
-    if isinstance(served, GgufCheckpoint):
+def _open_gguf(served: GgufCheckpoint, path: Path) -> GgufCheckpoint:
+    """Open a GGUF file, or the only one in a folder, whose tensors must be like the served ones."""
+    if path.is_dir():
+        files = [file for file in path.glob("*.gguf") if "mmproj" not in file.name.lower()]
+        names = {split_names(file.name)[0] for file in files}
+        if len(names) != 1:
+            raise ModelError(
+                f"model {served.name!r} is a GGUF file, so an update must be one too, but {path} "
+                f"holds {len(names)}; convert and quantise the new weights, and name that file"
+            )
+        path /= names.pop()
+    if not path.is_file():
+        raise ModelError(f"{path} is not a file or a folder on this worker's machine")
+    saved = replace(GgufCheckpoint.open(str(path)), overrides=served.overrides)
+    _check_same_model(served, saved)
+    ours, theirs = (
+        {name: f"{tensor.type} {tensor.shape}" for name, tensor in each.file.tensors.items()}
+        for each in (served, saved)
+    )
+    for name, _ in sorted(ours.items() ^ theirs.items()):
         raise ModelError(
-            f"model {served.name!r} is a GGUF file, whose weights cannot be updated; serve the "
-            "safetensors checkpoint, with `quantization` if you like"
+            f"{path} has {name} as {theirs.get(name, 'absent')}, but the served model as "
+            f"{ours.get(name, 'absent')}; an update can change only the weights' values"
         )
+    return saved
 
 
 def keep_copy(folder: Path, files: Sequence[Path], watch: FileWatch, target: Path) -> None:
     """Copy the weight `files` of `folder` to `target`, unless another worker has done so."""
     target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    if not folder.is_dir():  # It is a GGUF file.
+        folder = folder.parent
     unfinished = target.with_suffix(".partial")
     with FileLock(target.parent / "lock"):
         if target.exists():
@@ -81,7 +108,11 @@ class TensorWriter:
     """Writes named tensors as a whole checkpoint. Those that are not given come from `current`."""
 
     def __init__(self, current: Checkpoint, folder: Path) -> None:
-        check_updatable(current)
+        if isinstance(current, GgufCheckpoint):
+            raise ModelError(
+                f"model {current.name!r} is a GGUF file, so it takes no tensors; update it from "
+                "another GGUF file"
+            )
         if current.quantisation:
             raise ModelError(
                 f"model {current.name!r} is stored quantised, so it takes no tensors; update it "

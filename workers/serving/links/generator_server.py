@@ -186,7 +186,7 @@ class GeneratorServer(LinkServer):
     async def _run_task(self, router: SocketWriter, task: UpdateTask) -> None:
         result = TaskResult(task.request_id)
         try:
-            result.value = await self._control.run(task)
+            result.value = await self._control.run(task, lambda: router in self._routers)
         except Exception as error:  # Clients repeat a 500, which could not help.
             logger.warning("A weight update has failed: %s", error)
             cause = str(error).partition("\n")[0].rstrip(".")

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ...common.protocol.control import ControlState, ControlStatus, TensorInfo
+from ...common.protocol.control import ControlState, ControlStatus, TensorInfo, Weights
 from ...common.protocol.messages import (
     DiscardUpdate,
     FinishTransfer,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.002
+_LINK_POLL_S = 0.1
 
 
 class ControlledWorker(Protocol):
@@ -66,6 +67,9 @@ class WorkerControl:
         self._state = ControlState(worker_info.source)
         self._moving: asyncio.Task | None = None
         self._error: str | None = None
+        # An update that cannot be staged beside running requests, until it is stored or given up.
+        self._exclusive: StageUpdate | None = None
+        self._watching: asyncio.Task | None = None  # the link of that update's router
         self._receiver: TensorReceiver | None = None
         self._writer: TensorWriter | None = None  # of the transfer in progress
         self._transfer_lock = asyncio.Lock()
@@ -83,16 +87,21 @@ class WorkerControl:
         """Start to move to a state, unless the worker knows a later one."""
         if state.source == self._state.source and state.serial > self._state.serial:
             self._state = state
-            self.open.clear()
-            self._moving = self._moving or asyncio.create_task(self._move())
-            self._worker.announce()
+            if self._exclusive and self._exclusive.weights.id == state.weights_id:
+                self._exclusive = None
+            self._start_moving()
 
-    async def run(self, task: UpdateTask) -> str:
-        """Carry out one step of a weight update, and return its result."""
+    async def run(self, task: UpdateTask, is_linked: Callable[[], bool]) -> str:
+        """Carry out one step of a weight update, and return its result.
+
+        `is_linked` tells whether the router that sent the task is still there.
+        """
         if isinstance(task, StageUpdate):
+            if task.within_budget or await asyncio.to_thread(lambda: self._updates.loads_alone()):
+                return await self._stage_alone(task, is_linked)
             return await asyncio.to_thread(lambda: self._updates.stage(task.weights))
         if isinstance(task, DiscardUpdate):
-            await asyncio.to_thread(lambda: self._updates.discard(task.weights))
+            await self._discard(task.weights)
             return ""
         async with self._transfer_lock:
             try:
@@ -107,13 +116,41 @@ class WorkerControl:
 
         return WeightUpdates(self._loop, self._copies)
 
+    async def _stage_alone(self, task: StageUpdate, is_linked: Callable[[], bool]) -> str:
+        """Stage weights in an empty engine. Requests wait until the update is stored or fails."""
+
+        async def give_up_if_abandoned() -> None:
+            while self._exclusive is task and is_linked():
+                await asyncio.sleep(_LINK_POLL_S)
+            if self._exclusive is task:
+                await self._discard(task.weights, keep_files=True)  # It may have been stored.
+
+        self._exclusive = task
+        await asyncio.shield(self._start_moving())
+        try:
+            return await asyncio.to_thread(self._updates.stage, task.weights)
+        finally:
+            self._watching = asyncio.create_task(give_up_if_abandoned())
+
+    async def _discard(self, weights: Weights, keep_files: bool = False) -> None:
+        await asyncio.to_thread(lambda: self._updates.discard(None if keep_files else weights))
+        if self._exclusive and self._exclusive.weights.id == weights.id:
+            self._exclusive = None
+            await asyncio.shield(self._start_moving())
+
+    def _start_moving(self) -> asyncio.Task:
+        self.open.clear()
+        self._moving = moving = self._moving or asyncio.create_task(self._move())
+        self._worker.announce()
+        return moving
+
     async def _move(self) -> None:
-        state = None
-        while state is not self._state:
-            state = self._state
+        goal = None
+        while goal != (self._state, self._exclusive):
+            goal = self._state, self._exclusive
             self._error = None
             try:
-                await self._reach(state)
+                await self._reach(*goal)
             except Exception as error:
                 self._error = str(error) or repr(error)
                 logger.error("This worker takes no requests until the next update: %s", error)
@@ -121,25 +158,25 @@ class WorkerControl:
         self._worker.announce()
         if self._error:
             self._worker.give_back(self._worker.unfinished_requests(), aborted=False)
-        elif not self._state.holds_requests:
+        elif not (self._state.holds_requests or self._exclusive):
             self.open.set()
 
-    async def _reach(self, state: ControlState) -> None:
-        """Move to `state`. This returns early if a later state arrives while requests finish."""
+    async def _reach(self, state: ControlState, exclusive: StageUpdate | None) -> None:
+        """Move to `state`. This returns early if the goal changes while requests finish."""
         worker = self._worker
         updates = self._updates
-        is_outdated = updates.current != state.weights
         if state.holds_requests and state.mode != "wait":
             worker.give_back(worker.started_requests(), aborted=state.mode == "abort")
-        while (state.holds_requests or is_outdated) and worker.started_requests():
+        must_be_empty = state.holds_requests or exclusive or updates.current != state.weights
+        while must_be_empty and worker.started_requests():
             await asyncio.sleep(_POLL_S)
-            if state is not self._state:
+            if state is not self._state or exclusive is not self._exclusive:
                 return
-        if is_outdated or not (updates.is_loaded or state.drops_weights):
-            await asyncio.to_thread(updates.switch, state.weights)
+        if exclusive:
+            await asyncio.to_thread(updates.make_room, exclusive.within_budget)
+        else:
+            await asyncio.to_thread(updates.move_to, state.weights, state.sleep_level, state.asleep)
             self._worker_info = self._loop.worker_info
-        if state.sleep_level and state.asleep:
-            await asyncio.to_thread(updates.free, state.drops_weights)
 
     def _transfer(self, task: UpdateTask) -> str:
         from .tensor_receiver import TensorReceiver
