@@ -1,6 +1,6 @@
 """A generating model in this process, with its front end connected directly to its engine."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from random import Random
@@ -75,20 +75,24 @@ class LocalModel:
         disk_cleared = self.generator.loop.execute(ResetCache(tenant=None)).result()
         disk_cleared.result()
         for front in filter(None, (self.front, self._templated)):
-            front.tokenizer.forget(None)
+            front.forget_now(None)
 
     def fronts(
-        self, wanted: Iterable[LoRARequest | None], chat_template: str | None = None
-    ) -> dict[Any, GeneratingModel]:
+        self, wanted: Sequence[LoRARequest | None], chat_template: str | None = None
+    ) -> list[GeneratingModel]:
         """Return a front end for each adapter, and the base model's for None.
 
         Each adapter's files are read once for each call, so that the call sees them as they are
         now.
         """
         base = self.front if chat_template is None else self._with_template(chat_template)
-        return {
-            each: base.with_adapter(self._adapter(each)) if each else base for each in set(wanted)
-        }
+
+        def adapted(request: LoRARequest) -> GeneratingModel:
+            adapter = self._adapter(request)
+            return base.with_tokenizer_of(adapter).with_adapter(adapter)
+
+        fronts = {each: adapted(each) if each else base for each in set(wanted)}
+        return [fronts[each] for each in wanted]
 
     def _with_template(self, source: str) -> GeneratingModel:
         """Return a front end that renders chats with another template, given as text."""
@@ -108,7 +112,7 @@ class LocalModel:
             raise ValueError(f"the adapter {name!r} has no lora_path, and is not in lora.adapters")
         folder = Path(path).expanduser().resolve()
         try:
-            return Adapter(name, AdapterFiles.read(folder).digest(), str(folder))
+            return AdapterFiles.read(folder).adapter(name, folder)
         except AdapterError as error:
             raise ValueError(f"the adapter {name!r} in {path} {error}") from None
 

@@ -17,6 +17,7 @@ from ...configs.settings import ModelSettings
 from ...configs.vllm.options import from_vllm
 from ...router.frontend.events import Choice
 from ...router.frontend.generation import Generation
+from ...router.frontend.model import GeneratingModel
 from ...workers.common.protocol.version import ModelVersion
 from ...workers.models.checkpoint import Checkpoint
 from ...workers.models.encoders.families import is_encoder
@@ -180,12 +181,15 @@ class LLM(PoolingMethods):
     ) -> list[BeamSearchOutput]:
         """Return the `beam_width` best continuations of each prompt."""
         listed = as_prompts(prompts)
-        writer = self._writer(None, None)
         fields = vars(params) | {"n": params.beam_width, "logprobs": True}
         adapters = for_each("lora_request", lora_request, len(listed))
-        generations = self._prepare(start_completion, listed, [fields] * len(listed), adapters)
+        fronts = self._model().fronts(adapters)
+        generations = self._prepare(start_completion, listed, [fields] * len(listed), fronts)
         answers = self._gather(generations, use_tqdm)
-        return [BeamSearchOutput([*map(writer.beam, choices)]) for choices in answers]
+        return [
+            BeamSearchOutput([*map(_writer(front).beam, choices)])
+            for front, choices in zip(fronts, answers, strict=True)
+        ]
 
     def update_weights(self, weights: NewWeights, *, weight_version: str | int = "") -> None:
         """Use the weights in a checkpoint's folder, or named tensors in place of their namesakes.
@@ -312,17 +316,18 @@ class LLM(PoolingMethods):
         params: list[Any] = for_each("sampling_params", sampling_params, len(prompts))
         adapters: list[Any] = for_each("lora_request", lora_request, len(prompts))
         priorities: list[Any] = for_each("priority", priority, len(prompts))
+        fronts = self._model().fronts(adapters, chat_template)
         fields = [
-            option_fields(each, self._model().vocabulary)
+            option_fields(each, max(self._model().vocabulary, front.adapter_tokens))
             | common_fields
             | without_none(priority=value)
-            for each, value in zip(params, priorities, strict=True)
+            for each, value, front in zip(params, priorities, fronts, strict=True)
         ]
-        generations = self._prepare(start, prompts, fields, adapters, chat_template)
+        generations = self._prepare(start, prompts, fields, fronts)
         return [
-            _Job(next(self._ids), generation, self._writer(prompt_params, adapter))
-            for generation, prompt_params, adapter in zip(
-                generations, params, adapters, strict=True
+            _Job(next(self._ids), generation, _writer(front, prompt_params, adapter))
+            for generation, front, prompt_params, adapter in zip(
+                generations, fronts, params, adapters, strict=True
             )
         ]
 
@@ -338,15 +343,13 @@ class LLM(PoolingMethods):
         start: Starter,
         prompts: list[Any],
         fields: list[dict[str, Any]],
-        adapters: list[Any],
-        chat_template: str | None = None,
+        fronts: list[GeneratingModel],
     ) -> list[Generation]:
         """Prepare every prompt, so that bad input fails before any is generated from."""
         model = self._model()
-        fronts = model.fronts(adapters, chat_template)
         items = [
-            (fronts[adapter], prompt, model.with_seed(prompt_fields))
-            for adapter, prompt, prompt_fields in zip(adapters, prompts, fields, strict=True)
+            (front, prompt, model.with_seed(prompt_fields))
+            for front, prompt, prompt_fields in zip(fronts, prompts, fields, strict=True)
         ]
         return self._runner.map(lambda item: start(*item), items, model.settings.max_requests)
 
@@ -360,12 +363,6 @@ class LLM(PoolingMethods):
             )
             model.weights.label(answers)
         return answers
-
-    def _writer(self, params: SamplingParams | None, adapter: LoRARequest | None) -> ResultWriter:
-        front = self._model().front
-        return ResultWriter(
-            front.tokenizer, front.end_token_ids, params or SamplingParams(), adapter
-        )
 
     def _version(self) -> ModelVersion:
         version = self._open().version
@@ -411,3 +408,9 @@ def _close_later(owned: list[_Closeable]) -> None:
     """
     if owned:  # a daemon that is freeing tensors as Python exits would abort the process
         Thread(target=_close, args=(owned,), daemon=False).start()
+
+
+def _writer(
+    front: GeneratingModel, params: SamplingParams | None = None, adapter: LoRARequest | None = None
+) -> ResultWriter:
+    return ResultWriter(front.tokenizer, front.end_token_ids, params or SamplingParams(), adapter)

@@ -252,6 +252,8 @@ class Context:
             found = catalog.find(name, GeneratingModel)
             if base := await catalog.admit(found.parent or found.name):
                 catalog.count_use(found.name)
+                if found.adapter and found.adapter.own_tokenizer:
+                    base = await asyncio.to_thread(base.with_tokenizer_of, found.adapter)
                 return base.with_adapter(found.adapter) if found.adapter else base
 
 

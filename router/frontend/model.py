@@ -6,10 +6,12 @@
 import asyncio
 import copy
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from threading import Lock
+from typing import Any, Self
 
 from ...configs.api import Limits
 from ...configs.settings import ModelSettings
@@ -17,7 +19,9 @@ from ...workers.common.control_tokens import unmarked
 from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_if_cancelled
 from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.common.protocol.requests import Adapter, Media, Request
+from ...workers.common.protocol.worker_info import WorkerInfo
 from ...workers.models.checkpoint import Checkpoint, NoVision
+from ...workers.models.checkpoint.adapter_tokenizer import CACHED_TOKENIZERS, AdapterTokenizer
 from .attachments import read_images
 from .conversation import Conversation, ImageUrl, Message
 from .fingerprint import fingerprint, generation_settings_digest
@@ -71,6 +75,27 @@ class GeneratingModel:
             self._why_no_images = f" here: {checkpoint.vision.reason}"
         if self.vision:
             pretrained.chat_template = self.vision.chat_template or pretrained.chat_template
+        self._model_settings = model
+        self._base_template = pretrained.chat_template
+        self._eos_token_ids = checkpoint.eos_token_ids
+        self.adapter_tokens = 0  # how many ids the weights of an adapter with new tokens cover
+        self._use_tokenizer(pretrained, self._eos_token_ids)
+        # Copies of this front end that have an adapter's tokenizer, the latest used last.
+        self._retokenized: OrderedDict[bytes, Self] = OrderedDict()
+        self._retokenizing = Lock()
+        self._check_token_settings()
+        try:
+            greedy = model.speculation.strategy == "greedy"
+            self.rules = OptionRules(settings, checkpoint.generation_config, greedy)
+            self._check_defaults(checkpoint.config.get_text_config().vocab_size)
+        except InvalidRequest as error:
+            raise ValueError(f"requests.defaults: {error}") from None
+        checkpoint.check_unchanged()
+
+    def _use_tokenizer(self, pretrained: Any, eos_token_ids: tuple[int, ...]) -> None:
+        """Sets the tokenizer and all that depends on it."""
+        model = self._model_settings
+        settings = self.settings
         if (source := settings.chat_template) is not None:
             pretrained.chat_template = template_source(source)
         self.tokenizer = Tokenizer(pretrained, settings.start_token_id)
@@ -86,19 +111,11 @@ class GeneratingModel:
         if template.fallback:
             logger.warning("%s: %s", self.name, template.fallback)
         if settings.end_token_ids is None:
-            self.end_token_ids = frozenset(checkpoint.eos_token_ids)
+            self.end_token_ids = frozenset(eos_token_ids)
             self._chat_end_token_ids = self.end_token_ids | self.dialect.stop_ids
         else:
             self.end_token_ids = frozenset(settings.end_token_ids)
             self._chat_end_token_ids = self.end_token_ids
-        self._check_token_settings()
-        try:
-            greedy = model.speculation.strategy == "greedy"
-            self.rules = OptionRules(settings, checkpoint.generation_config, greedy)
-            self._check_defaults(checkpoint.config.get_text_config().vocab_size)
-        except InvalidRequest as error:
-            raise ValueError(f"requests.defaults: {error}") from None
-        checkpoint.check_unchanged()
 
     @property
     def generator(self) -> Generator:
@@ -118,6 +135,40 @@ class GeneratingModel:
         adapted.parent = self.name
         adapted.aliases = ()
         return adapted
+
+    def with_tokenizer_of(self, adapter: Adapter) -> Self:
+        """Returns this model with the adapter's own tokenizer and chat template, if it has those.
+
+        The first call for such an adapter reads its files, so it blocks.
+        """
+        if not adapter.own_tokenizer:
+            return self
+        with self._retokenizing:
+            front = self._retokenized.pop(adapter.digest, None) or self._retokenize(adapter)
+            self._retokenized[adapter.digest] = front
+            if len(self._retokenized) > CACHED_TOKENIZERS:
+                self._retokenized.popitem(last=False)
+        return front
+
+    def _retokenize(self, adapter: Adapter) -> Self:
+        own = AdapterTokenizer.load(adapter)
+        own.pretrained.chat_template = own.pretrained.chat_template or self._base_template
+        front = copy.copy(self)
+        front.adapter_tokens = own.num_tokens
+        try:
+            front._use_tokenizer(own.pretrained, own.end_token_ids(self._eos_token_ids))
+        except ValueError as error:
+            raise InvalidRequest(
+                f"The adapter {adapter.name!r} has an unusable tokenizer: {error}", "model"
+            ) from None
+        return front
+
+    async def worker_info(self) -> WorkerInfo:
+        """Returns the workers' facts, with the larger vocabulary of an adapter that adds tokens."""
+        info = await self.generator.worker_info()
+        if self.adapter_tokens > info.vocabulary:
+            return replace(info, vocabulary=self.adapter_tokens)
+        return info
 
     async def fingerprint(self) -> str:
         """Returns the fingerprint of the version, settings and adapter that answer now."""
@@ -198,16 +249,23 @@ class GeneratingModel:
         )
 
     async def detokenize(self, tokens: list[int], tenant: str = "") -> str:
-        vocabulary = (await self.generator.worker_info()).vocabulary
+        vocabulary = (await self.worker_info()).vocabulary
         await TEXT_EXECUTOR.run(tenant, check_token_ids, "tokens", tokens, vocabulary)
         return await TEXT_EXECUTOR.run(tenant, self.tokenizer.decode, tokens)
 
     async def forget(self, tenant: str | None) -> None:
         """Drops the text that this router has cached for a tenant, or for all if it is None."""
-        await asyncio.to_thread(self.tokenizer.forget, tenant)
+        await asyncio.to_thread(self.forget_now, tenant)
+
+    def forget_now(self, tenant: str | None) -> None:
+        """Does the same on the calling thread."""
+        with self._retokenizing:
+            fronts = [self, *self._retokenized.values()]
+        for front in fronts:
+            front.tokenizer.forget(tenant)
 
     async def _builder(self, options: Options, caller: Caller) -> RequestBuilder:
-        worker_info = await self.generator.worker_info()
+        worker_info = await self.worker_info()
         return RequestBuilder(
             options,
             caller,
