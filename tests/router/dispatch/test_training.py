@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from threading import Semaphore
-from unittest import mock
 
 import httpx
 import pytest
@@ -33,7 +32,6 @@ from prefixserve.router.frontend.model import GeneratingModel
 from prefixserve.router.routing.balancer import Balancer
 from prefixserve.router.routing.policies import POLICIES
 from prefixserve.router.table.sources import Sources
-from prefixserve.workers.building import assembly
 from prefixserve.workers.building.assembly import build_engine
 from prefixserve.workers.common.protocol.control import Weights
 from prefixserve.workers.common.protocol.messages import StageUpdate
@@ -43,13 +41,11 @@ from prefixserve.workers.parallel.group import Leader
 from prefixserve.workers.serving.links.generator_server import GeneratorServer
 from prefixserve.workers.serving.training import tensor_receiver
 from support.api_server import FixedOperations
-from support.checkpoints import save_tiny_model
 from support.engines import answer, make_engine
 from support.fake_fleet import until
-from support.fake_runner import FixedCosts
 from support.ranks import ForkingLauncher
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_calibration")]
 
 PROMPT = list(range(5, 45))
 LENGTH = 12
@@ -61,21 +57,10 @@ def patient_routers(quick_clocks, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_BEATS", 10_000)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_calibration():
-    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()):
-        yield
-
-
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return [save_tiny_model(tmp_path_factory.mktemp("step"), seed=seed) for seed in (1, 2)]
-
-
-@pytest.fixture(scope="module")
-def fresh(models):
+def fresh(two_models):
     """Returns the tokens and logprobs that a fresh engine gives on one of the models."""
-    engines = [make_engine(model) for model in models]
+    engines = [make_engine(model) for model in two_models]
 
     def rollout(index, prompt=PROMPT, length=LENGTH):
         delta = answer(engines[index], prompt, length, temperature=1.0, seed=7, logprobs=0)
@@ -214,11 +199,13 @@ def spans(choice):
     return [(span["version"], span["start"], span["end"]) for span in choice["weight_versions"]]
 
 
-async def test_an_update_reaches_every_router_and_workers_that_start_later(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path) as (cluster, first):
+async def test_an_update_reaches_every_router_and_workers_that_start_later(
+    two_models, fresh, tmp_path
+):
+    async with cluster_of(two_models[0], tmp_path) as (cluster, first):
         second = await cluster.add_router()
         assert bits(await generate(second)) == fresh(0)
-        folder = shutil.copytree(models[1], tmp_path / "step")
+        folder = shutil.copytree(two_models[1], tmp_path / "step")
         await post(first, "/update_weights", {"weight_dir": str(folder), "weight_version": 1})
         shutil.rmtree(folder)
         assert {engine.worker_info.weight_version for engine in cluster.engines.values()} == {"1"}
@@ -246,38 +233,38 @@ async def test_an_update_reaches_every_router_and_workers_that_start_later(model
         assert "could not load its weights" in refusal["error"]["message"]
         cluster.routers[0]._failover = FailoverSettings()
         await post(third, "/pause")
-        await post(third, "/update_weights", {"weight_dir": models[0]})
+        await post(third, "/update_weights", {"weight_dir": two_models[0]})
         await post(third, "/resume")
         assert bits(await generate(third)) == fresh(0)
 
 
-async def test_a_deploy_ends_an_update_and_a_pause_and_takes_new_ones(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, old):
+async def test_a_deploy_ends_an_update_and_a_pause_and_takes_new_ones(two_models, fresh, tmp_path):
+    async with cluster_of(two_models[0], tmp_path, workers=1) as (cluster, old):
         assert cluster.servers["w0"]._control.status.state.serial == 0  # A start moves no worker.
-        await post(old, "/update_weights", {"weight_dir": models[1]})
+        await post(old, "/update_weights", {"weight_dir": two_models[1]})
         await post(old, "/pause")
         new = await cluster.deploy_again()
         assert (await new.get("/is_paused")).json() == {"is_paused": False}
         assert bits(await generate(new)) == fresh(0)
-        await post(new, "/update_weights", {"weight_dir": models[1]})
+        await post(new, "/update_weights", {"weight_dir": two_models[1]})
         assert bits(await generate(new)) == fresh(1)
 
 
-async def test_an_update_reads_only_the_folders_that_a_load_may(models, tmp_path):
-    async with cluster_of(models[0], tmp_path, workers=1) as (_, client):
+async def test_an_update_reads_only_the_folders_that_a_load_may(two_models, tmp_path):
+    async with cluster_of(two_models[0], tmp_path, workers=1) as (_, client):
         outside = str(tmp_path / ".." / ".." / "elsewhere")
         refusal = await post(client, "/update_weights", {"weight_dir": outside}, 403)
         assert "loading.folders" in refusal["error"]["message"]
 
 
-async def test_an_update_that_one_worker_cannot_load_moves_none(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path) as (cluster, client):
+async def test_an_update_that_one_worker_cannot_load_moves_none(two_models, fresh, tmp_path):
+    async with cluster_of(two_models[0], tmp_path) as (cluster, client):
 
         def fail(_):
             raise MemoryError("no room for two models")
 
         cluster.engines["w1"].weights._load = fail
-        refusal = await post(client, "/update_weights", {"weight_dir": models[1]}, 400)
+        refusal = await post(client, "/update_weights", {"weight_dir": two_models[1]}, 400)
         assert "no room for two models" in refusal["error"]["message"]
         await cluster.lose_worker("w1")
         assert bits(await generate(client)) == fresh(0)
@@ -286,8 +273,8 @@ async def test_an_update_that_one_worker_cannot_load_moves_none(models, fresh, t
         )
 
 
-async def test_under_a_budget_the_weights_are_never_held_twice(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, client):
+async def test_under_a_budget_the_weights_are_never_held_twice(two_models, fresh, tmp_path):
+    async with cluster_of(two_models[0], tmp_path, workers=1) as (cluster, client):
         control = cluster.routers[0].control
         control.within_budget = True
         engine = cluster.engines["w0"]
@@ -300,17 +287,17 @@ async def test_under_a_budget_the_weights_are_never_held_twice(models, fresh, tm
         engine.weights._load = watched
         await post(client, "/update_weights", {"weight_dir": str(tmp_path / "missing")}, 400)
         rollout = await cluster.start_rollout(client, 5)
-        await cluster.when_told(post(client, "/update_weights", {"weight_dir": models[1]}))
+        await cluster.when_told(post(client, "/update_weights", {"weight_dir": two_models[1]}))
         assert bits(await rollout) == fresh(0)
         assert bits(await generate(client)) == fresh(1)
         await post(client, "/sleep?level=1")
-        await post(client, "/update_weights", {"weight_dir": models[0]})
+        await post(client, "/update_weights", {"weight_dir": two_models[0]})
         assert (await client.get("/is_sleeping")).json() == {"is_sleeping": True}
         await post(client, "/wake_up")
 
         # The router dies once the worker has staged an update, and before it has stored that.
         other = await cluster.add_router()
-        stage = StageUpdate("task", Weights("lost", models[1]), within_budget=True)
+        stage = StageUpdate("task", Weights("lost", two_models[1]), within_budget=True)
         await control._ask(control._governed(), stage)
         held = asyncio.create_task(generate(other))
         await until(lambda: cluster.servers["w0"].requests)
@@ -319,13 +306,17 @@ async def test_under_a_budget_the_weights_are_never_held_twice(models, fresh, tm
         assert held_twice == [False] * 5
 
 
-async def test_a_rollout_is_replayed_from_its_versions_and_seed(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path) as (cluster, client):
-        await post(client, "/update_weights", {"weight_dir": models[0], "weight_version": "old"})
+async def test_a_rollout_is_replayed_from_its_versions_and_seed(two_models, fresh, tmp_path):
+    async with cluster_of(two_models[0], tmp_path) as (cluster, client):
+        await post(
+            client, "/update_weights", {"weight_dir": two_models[0], "weight_version": "old"}
+        )
         rollout = await cluster.start_rollout(client, 5)
         await cluster.when_told(post(client, "/pause?mode=keep&clear_cache=false"))
         assert (await client.get("/is_paused")).json() == {"is_paused": True}
-        await post(client, "/update_weights", {"weight_dir": models[1], "weight_version": "new"})
+        await post(
+            client, "/update_weights", {"weight_dir": two_models[1], "weight_version": "new"}
+        )
         [holder] = [name for name, server in cluster.servers.items() if server.requests]
         await cluster.lose_worker(holder)
         assert not rollout.done()
@@ -337,8 +328,10 @@ async def test_a_rollout_is_replayed_from_its_versions_and_seed(models, fresh, t
         assert bits(choice) == (before[0] + after[0], before[1] + after[1])
 
 
-async def test_without_a_pause_a_running_request_finishes_on_its_version(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, client):
+async def test_without_a_pause_a_running_request_finishes_on_its_version(
+    two_models, fresh, tmp_path
+):
+    async with cluster_of(two_models[0], tmp_path, workers=1) as (cluster, client):
         control = cluster.routers[0].control
         change, rollouts = control._change, []
 
@@ -347,13 +340,13 @@ async def test_without_a_pause_a_running_request_finishes_on_its_version(models,
             await cluster.when_told(change(**changes))
 
         control._change = change_during_a_rollout
-        await post(client, "/update_weights", {"weight_dir": models[1]})
+        await post(client, "/update_weights", {"weight_dir": two_models[1]})
         assert bits(await rollouts[0]) == fresh(0)
         assert bits(await generate(client)) == fresh(1)
 
 
-async def test_an_aborted_request_ends_with_the_tokens_that_it_has(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path, workers=1) as (cluster, client):
+async def test_an_aborted_request_ends_with_the_tokens_that_it_has(two_models, fresh, tmp_path):
+    async with cluster_of(two_models[0], tmp_path, workers=1) as (cluster, client):
         rollout = await cluster.start_rollout(client, 5, request_id="mine")
         assert (await post(client, "/abort_requests", {"request_ids": ["other"]}))["aborted"] == 0
         assert (await post(client, "/abort_requests", {"request_ids": ["mine"]}))["aborted"] == 1
@@ -382,8 +375,10 @@ def broadcast(group, tensors, packed_bytes):
             chunk = []
 
 
-async def test_tensors_sent_over_gloo_reach_every_rank_of_a_sleeping_fleet(models, fresh, tmp_path):
-    async with cluster_of(models[0], tmp_path, 1, tensor_parallel_size=2) as (cluster, client):
+async def test_tensors_sent_over_gloo_reach_every_rank_of_a_sleeping_fleet(
+    two_models, fresh, tmp_path
+):
+    async with cluster_of(two_models[0], tmp_path, 1, tensor_parallel_size=2) as (cluster, client):
         await cluster.add_worker()
         timeout = timedelta(seconds=60)
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -408,7 +403,7 @@ async def test_tensors_sent_over_gloo_reach_every_rank_of_a_sleeping_fleet(model
             )
             await post(client, "/finish_weight_update", {"weight_version": "sent"}, status)
 
-        tensors = load_file(Path(models[1], "model.safetensors"))
+        tensors = load_file(Path(two_models[1], "model.safetensors"))
         await send({"unknown": torch.zeros(3)} | tensors, 400)
         assert bits(await generate(client)) == fresh(0)
 
@@ -424,9 +419,9 @@ async def test_tensors_sent_over_gloo_reach_every_rank_of_a_sleeping_fleet(model
         assert bits(await generate(client)) == fresh(1)
 
 
-async def test_the_generate_route_gives_ranks_and_masks_as_trl_reads_them(models, tmp_path):
+async def test_the_generate_route_gives_ranks_and_masks_as_trl_reads_them(two_models, tmp_path):
     requests = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
-    async with cluster_of(models[0], tmp_path, workers=1, requests=requests) as (_, client):
+    async with cluster_of(two_models[0], tmp_path, workers=1, requests=requests) as (_, client):
         config = (await client.get("/server_info?config_format=json")).json()["vllm_config"]
         assert requests.items() <= config["model_config"].items()
         assert (await client.get("/inference/v1/generate")).status_code == 405
