@@ -35,7 +35,7 @@ from .log_context import request_log
 from .table import store
 from .table.applications import Applications
 from .table.changes import Changes
-from .table.follower import Follower
+from .table.follower import TableFollower
 from .table.live import LiveEncoder, LiveGenerator, LiveModel
 from .table.platform import Platform
 
@@ -73,7 +73,9 @@ class RouterReplica:
         self._tracer = _tracer(settings.otlp_endpoint)
         applications = Applications(platform, deployments)
         table_store = store.TableStore(_shared(store.NAME))
-        self._follower = Follower(settings, platform, applications, table_store, self._registry)
+        self._follower = TableFollower(
+            settings, platform, applications, table_store, self._registry
+        )
         self._follower.publish = self._publish
         self._adapters = _adapter_registry(settings.models)
         self._changes = Changes(

@@ -10,7 +10,7 @@ from ray.serve.handle import DeploymentHandle
 
 from .. import cluster
 from .entries import MAIN, Entry, Phase, Role, Table
-from .planning import Facts
+from .planning import ServeStatus
 from .platform import Platform
 
 
@@ -37,7 +37,7 @@ class Applications:
             for application, name in entry.deployments
         ]
 
-    def observe(self, table: Table) -> Facts:
+    def observe(self, table: Table) -> ServeStatus:
         """Return what Serve says of the routers and entries of a table that was read earlier.
 
         The order matters: a router or a deployment that is in the table, and that Serve does not
@@ -45,11 +45,11 @@ class Applications:
         """
         stopping = [entry for entry in table.entries if entry.phase == Phase.STOPPING]
         if not self.can_change:
-            return Facts(stopped=frozenset(entry.id for entry in stopping))
+            return ServeStatus(stopped=frozenset(entry.id for entry in stopping))
         self._seen = cluster.applications()
         routers = (self._details(MAIN, self._router_deployment) or {}).get("replicas", [])
         mentioned = {each for entry in table.entries for each in (*entry.holders, *entry.waiters)}
-        return Facts(
+        return ServeStatus(
             running_routers=frozenset(
                 each["replica_id"] for each in routers if each["state"] == "RUNNING"
             ),

@@ -17,7 +17,7 @@ from ..frontend.lora.registry import AdapterRegistry
 from ..frontend.options.validation import shown
 from . import planning
 from .entries import Entry, Resources, Role, Table
-from .follower import CHANGING_POLL_S, Follower
+from .follower import CHANGING_POLL_S, TableFollower
 from .platform import Platform, Served
 from .sources import Sources
 
@@ -39,7 +39,7 @@ class Changes:
         self,
         settings: Settings,
         platform: Platform,
-        follower: Follower,
+        follower: TableFollower,
         adapters: AdapterRegistry,
         tell_routers: Callable[[], Awaitable[object]],
         can_change: bool,

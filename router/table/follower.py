@@ -1,4 +1,4 @@
-"""One router's loop over the table: it states its claims, plans, and serves the result."""
+"""One router's loop over the table: it records its status, plans, and serves the result."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from ..dispatch.telemetry.generation_metrics import GenerationInstruments
 from . import planning
 from .applications import Applications
 from .entries import Entry, Phase, Resources, Role, Table
-from .live import LiveEncoder, LiveGenerator, LiveModel, Surroundings
-from .planning import Claim, Facts
+from .live import LiveEncoder, LiveGenerator, LiveModel, RouterContext
+from .planning import RouterStatus, ServeStatus
 from .platform import Platform, settings_of
 from .store import TableStore
 
@@ -31,7 +31,7 @@ OBSERVE_S = 5.0  # the time between two questions to Serve's controller
 CHANGING_OBSERVE_S = 0.3
 
 
-class Follower:
+class TableFollower:
     """Has a `LiveModel` for each entry of the table, and tells `publish` which of them serve."""
 
     def __init__(
@@ -53,14 +53,14 @@ class Follower:
         self._published: list[Any] = []
         self._nudged = asyncio.Event()
         self._stepping = asyncio.Lock()
-        self._surroundings = Surroundings(
+        self._context = RouterContext(
             settings,
             GenerationInstruments(registry),
             EncoderInstruments(registry),
             self._nudged.set,
         )
         self._capacity: Resources = {}
-        self._facts: Facts | None = None  # what Serve has reported since the last step
+        self._serve_status: ServeStatus | None = None  # what Serve has reported since the last step
         self._tasks: list[asyncio.Task] = []
 
     @property
@@ -145,18 +145,20 @@ class Follower:
 
     async def _step(self) -> None:
         async with self._stepping:
-            claims = {entry_id: model.claim() for entry_id, model in self._models.items()}
-            facts = self._facts
-            self._facts = None
-            plan = partial(self._plan, claims, facts)
+            statuses = {entry_id: model.router_status() for entry_id, model in self._models.items()}
+            serve_status = self._serve_status
+            self._serve_status = None
+            plan = partial(self._plan, statuses, serve_status)
             self.table = await asyncio.to_thread(self._store.update, plan)
             await self._apply(self.table)
 
-    def _plan(self, claims: dict[str, Claim], facts: Facts | None, table: Table) -> None:
+    def _plan(
+        self, statuses: dict[str, RouterStatus], serve_status: ServeStatus | None, table: Table
+    ) -> None:
         now = time.time()
-        planning.record_claims(table, self._applications.router, claims, now)
-        if facts:
-            planning.record_facts(table, facts, now)
+        planning.record_router_statuses(table, self._applications.router, statuses, now)
+        if serve_status:
+            planning.record_serve_status(table, serve_status, now)
         planning.advance(table, self._capacity, self._settings.loading.timeout_s, now)
 
     async def _apply(self, table: Table) -> None:
@@ -203,9 +205,9 @@ class Follower:
         handles = self._applications.handles(entry)
         model: LiveModel
         if isinstance(settings, ModelSettings):
-            model = LiveGenerator(entry, settings, handles, self._surroundings)
+            model = LiveGenerator(entry, settings, handles, self._context)
         else:
-            model = LiveEncoder(entry, settings, handles, self._surroundings)
+            model = LiveEncoder(entry, settings, handles, self._context)
         self._models[entry.id] = model
         return model
 
@@ -244,10 +246,10 @@ class Follower:
                 continue
             was_changing = is_changing
             try:
-                facts = await asyncio.to_thread(self._applications.observe, self.table)
-                self._facts = facts
+                serve_status = await asyncio.to_thread(self._applications.observe, self.table)
+                self._serve_status = serve_status
                 self._nudged.set()
-                if self._applications.router == min(facts.running_routers, default=None):
+                if self._applications.router == min(serve_status.running_routers, default=None):
                     await asyncio.to_thread(
                         lambda: self._applications.reconcile(self._store.read())
                     )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...workers.common.protocol.errors import RequestError
 
 
-class Gate:
+class RequestGate:
     """Counts the requests that are using a model, and holds new ones back while it is closed."""
 
     def __init__(self, on_waiting: Callable[[], None]) -> None:

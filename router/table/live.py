@@ -30,8 +30,8 @@ from ..frontend.lora.registry import AdapterRegistry
 from ..routing.balancer import Balancer
 from ..routing.policies import POLICIES
 from .entries import MAIN, Entry, Phase, Role
-from .gate import Gate
-from .planning import Claim
+from .gate import RequestGate
+from .planning import RouterStatus
 
 if TYPE_CHECKING:
     from ..frontend.model import GeneratingModel
@@ -44,7 +44,7 @@ RETRY_S = 5.0  # the pause before a front end that could not be built is tried a
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class RouterContext:
     """What all the models of one router share."""
 
     settings: Settings
@@ -60,16 +60,16 @@ class LiveModel(ABC):
     _max_waiting: int
 
     def __init__(
-        self, entry: Entry, handles: Sequence[DeploymentHandle], surroundings: Surroundings
+        self, entry: Entry, handles: Sequence[DeploymentHandle], context: RouterContext
     ) -> None:
         self.entry = entry
         self.name = entry.name
-        self.gate = Gate(surroundings.on_change)
+        self.gate = RequestGate(context.on_change)
         self.frontend: Any = None  # is set once it has been built
         self.error = ""  # why the front end could not be built
         self.is_listed = False  # whether this router's catalog has it
         self._handles = handles
-        self._surroundings = surroundings
+        self._context = context
         self._admitted_at = 0.0
         self._tasks: list[asyncio.Task] = []
 
@@ -110,14 +110,14 @@ class LiveModel(ABC):
         """
         if len(self.gate.waiting) >= self._max_waiting:
             raise Overloaded(f"The queue for {self.name!r} is full; try again soon.")
-        timeout_s = self._surroundings.settings.loading.timeout_s
+        timeout_s = self._context.settings.loading.timeout_s
         try:
             async with asyncio.timeout(timeout_s):
                 return await self.gate.enter()
         except TimeoutError:
             raise Unavailable(f"{self.name!r} did not wake within {timeout_s:g} seconds.") from None
 
-    def claim(self) -> Claim:
+    def router_status(self) -> RouterStatus:
         """Return what this router needs of the entry. An idle on-demand model's gate closes."""
         entry = self.entry
         gate = self.gate
@@ -125,7 +125,7 @@ class LiveModel(ABC):
         is_resident = entry.role == Role.LOADING or not entry.on_demand
         if not (is_resident or is_busy or time.monotonic() - gate.left_at < LINGER_S):
             gate.is_open = False
-        return Claim(
+        return RouterStatus(
             keeps=gate.is_open or is_busy,
             wants=self.frontend is not None and (is_resident or bool(gate.waiting)),
             admitted_at=self._admitted_at,
@@ -174,12 +174,12 @@ class LiveModel(ABC):
             except Exception as error:
                 self.error = str(error) or type(error).__name__
                 logger.error("Could not read %s: %s", self.name, self.error)
-                self._surroundings.on_change()
+                self._context.on_change()
                 await asyncio.sleep(RETRY_S)
 
     def _install(self, frontend: Any) -> None:
         self.frontend = frontend
-        self._surroundings.on_change()
+        self._context.on_change()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
@@ -197,18 +197,18 @@ class LiveGenerator(LiveModel):
         entry: Entry,
         settings: ModelSettings,
         handles: Sequence[DeploymentHandle],
-        surroundings: Surroundings,
+        context: RouterContext,
     ) -> None:
-        super().__init__(entry, handles, surroundings)
+        super().__init__(entry, handles, context)
         self.settings = settings
         self._max_waiting = settings.max_workers * settings.max_requests
-        server = surroundings.settings
+        server = context.settings
         self.dispatcher = GeneratorDispatcher(
             settings,
             server.failover,
             Balancer(POLICIES[server.routing.policy], settings.block_size, learning=True),
             self._discover,
-            GenerationMetrics(surroundings.generation_instruments, settings.name),
+            GenerationMetrics(context.generation_instruments, settings.name),
             partial(self._handshakes, 1) if settings.prefill_workers else None,
         )
         self.dispatcher.control.within_budget = bool(server.memory_gb)
@@ -266,16 +266,16 @@ class LiveEncoder(LiveModel):
         entry: Entry,
         settings: EncoderSettings,
         handles: Sequence[DeploymentHandle],
-        surroundings: Surroundings,
+        context: RouterContext,
     ) -> None:
-        super().__init__(entry, handles, surroundings)
+        super().__init__(entry, handles, context)
         self.settings = settings
         self._max_waiting = settings.workers * settings.max_waiting_requests
         self.dispatcher = EncoderDispatcher(
             settings,
-            surroundings.settings.failover,
+            context.settings.failover,
             partial(self._handshakes, 0),
-            surroundings.encoder_instruments,
+            context.encoder_instruments,
         )
         self.dispatcher.on_join = lambda: self._install(self._described())
 

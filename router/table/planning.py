@@ -14,24 +14,26 @@ from msgspec.structs import replace
 from ...configs.keys import ConfigError
 from .entries import MAIN, Entry, Phase, Resources, Role, Table
 
-MIN_TURN_S = 2.0  # a busy model keeps its room for this long, or for as long as it took to start
+MIN_TURN_S = (
+    2.0  # a busy model keeps its resources for this long, or for as long as it took to start
+)
 _ROUNDING = 1e-6
 _UNITS = {"memory": "GiB of `memory_gb`", "GPU": "GPUs", "CPU": "CPUs"}
 
 
 @dataclass(frozen=True)
-class Claim:
+class RouterStatus:
     """What one router has to say about one entry."""
 
     keeps: bool = False  # it has requests there, or may send one at any moment
-    wants: bool = False  # it waits to be let in
+    wants: bool = False  # its requests are waiting for the entry's workers
     admitted_at: float = 0.0  # the `woke_at` of the last waking in which it was let in
     ready: bool = False  # it is linked to a worker that can answer
     error: str = ""  # why it cannot serve the entry
 
 
 @dataclass(frozen=True)
-class Facts:
+class ServeStatus:
     """What Serve has reported. The collections hold the ids of routers or of entries."""
 
     running_routers: frozenset[str] = frozenset()
@@ -83,15 +85,17 @@ def check_room(entries: Sequence[Entry], capacity: Resources) -> None:
             )
 
 
-def record_claims(table: Table, router: str, claims: Mapping[str, Claim], now: float) -> None:
+def record_router_statuses(
+    table: Table, router: str, statuses: Mapping[str, RouterStatus], now: float
+) -> None:
     """Make a router a holder or a waiter of each entry, or neither."""
     for entry in table.entries:
-        claim = claims.get(entry.id, Claim())
+        status = statuses.get(entry.id, RouterStatus())
         held = router in entry.holders
-        wants = claim.wants and entry.role != Role.RETIRED
+        wants = status.wants and entry.role != Role.RETIRED
         # A router for which the entry was woken keeps its hold until it has let its requests in.
-        awaits_turn = held and claim.admitted_at != entry.woke_at
-        holds = claim.keeps or (wants and (entry.phase == Phase.AWAKE or awaits_turn))
+        awaits_turn = held and status.admitted_at != entry.woke_at
+        holds = status.keeps or (wants and (entry.phase == Phase.AWAKE or awaits_turn))
         if holds and not held:
             entry.holders.append(router)
         elif held and not holds:
@@ -101,31 +105,31 @@ def record_claims(table: Table, router: str, claims: Mapping[str, Claim], now: f
             entry.waiters.setdefault(router, now)
         else:
             entry.waiters.pop(router, None)
-        if claim.ready and entry.is_starting:
+        if status.ready and entry.is_starting:
             entry.ready_at = now
             entry.error = ""
         if entry.role == Role.LOADING:
-            if claim.error:
-                table.fail(entry, claim.error)
-            elif claim.ready and router not in entry.prepared:
+            if status.error:
+                table.fail(entry, status.error)
+            elif status.ready and router not in entry.prepared:
                 entry.prepared.append(router)
 
 
-def record_facts(table: Table, facts: Facts, now: float) -> None:
+def record_serve_status(table: Table, serve_status: ServeStatus, now: float) -> None:
     """Take in what Serve has reported, and let an entry serve once every router is ready for it."""
     for entry in list(table.entries):
-        for router in facts.dead_routers:
+        for router in serve_status.dead_routers:
             entry.waiters.pop(router, None)
             if router in entry.holders:
                 entry.holders.remove(router)
                 entry.used_at = now
-        entry.deployed = entry.deployed or entry.id in facts.deployed
-        if entry.phase == Phase.STOPPING and entry.id in facts.stopped:
+        entry.deployed = entry.deployed or entry.id in serve_status.deployed
+        if entry.phase == Phase.STOPPING and entry.id in serve_status.stopped:
             entry.phase = Phase.ASLEEP
-        if entry.is_starting and (error := facts.start_errors.get(entry.id)):
+        if entry.is_starting and (error := serve_status.start_errors.get(entry.id)):
             _fail_start(table, entry, error)
-        all_prepared = entry.prepared and facts.running_routers.issubset(entry.prepared)
-        if entry.role == Role.LOADING and facts.running_routers and all_prepared:
+        all_prepared = entry.prepared and serve_status.running_routers.issubset(entry.prepared)
+        if entry.role == Role.LOADING and serve_status.running_routers and all_prepared:
             take_over(table, entry)
 
 

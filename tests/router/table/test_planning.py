@@ -10,7 +10,7 @@ from prefixserve.configs.keys import ConfigError
 from prefixserve.router.frontend.lora.table import LocalStore
 from prefixserve.router.table import planning
 from prefixserve.router.table.entries import MAIN, Entry, Phase, Role, Table, UnreadableTable
-from prefixserve.router.table.planning import Claim, Facts
+from prefixserve.router.table.planning import RouterStatus, ServeStatus
 from prefixserve.router.table.store import TableStore
 
 VERSION_1 = {
@@ -42,66 +42,77 @@ def awake(name, memory=1.0, **fields):
     return entry(name, memory, phase=Phase.AWAKE, woke_at=1, ready_at=2, **fields)
 
 
-def step(table, claims, now, budget=2, facts=None, router="r"):
-    planning.record_claims(table, router, claims, now)
-    planning.record_facts(table, facts or Facts(), now)
+def step(table, statuses, now, budget=2, serve_status=None, router="r"):
+    planning.record_router_statuses(table, router, statuses, now)
+    planning.record_serve_status(table, serve_status or ServeStatus(), now)
     planning.advance(table, {"memory": budget}, 600, now)
     return {each.id: each.phase for each in table.entries}
 
 
 def test_the_least_recently_used_idle_model_makes_room_and_only_then_the_next_wakes():
     table = Table(entries=[awake("a", used_at=9), awake("b", used_at=5), entry("c")])
-    wanted = {"c": Claim(wants=True)}
+    wanted = {"c": RouterStatus(wants=True)}
     assert step(table, wanted, 10) == {"a": "awake", "b": "stopping", "c": "asleep"}
     assert step(table, wanted, 11) == {"a": "awake", "b": "stopping", "c": "asleep"}
-    stopped = Facts(stopped=frozenset("b"))
-    assert step(table, wanted, 12, facts=stopped) == {"a": "awake", "b": "asleep", "c": "awake"}
+    stopped = ServeStatus(stopped=frozenset("b"))
+    assert step(table, wanted, 12, serve_status=stopped) == {
+        "a": "awake",
+        "b": "asleep",
+        "c": "awake",
+    }
 
 
 def test_a_small_model_is_spared_when_a_large_one_has_to_go_anyway():
     table = Table(entries=[awake("a", 0.2, used_at=1), awake("b", 1.5, used_at=5), entry("c")])
-    assert step(table, {"c": Claim(wants=True)}, 10)["a"] == "awake"
+    assert step(table, {"c": RouterStatus(wants=True)}, 10)["a"] == "awake"
     assert table.get("b").phase == "stopping"
 
 
 def test_a_model_sleeps_after_idle_s_unless_any_router_holds_it():
     table = Table(entries=[awake("a", idle_s=5, holders=["other"])])
     assert step(table, {}, 100) == {"a": "awake"}
-    assert step(table, {}, 101, facts=Facts(dead_routers=frozenset(["other"]))) == {"a": "awake"}
+    assert step(table, {}, 101, serve_status=ServeStatus(dead_routers=frozenset(["other"]))) == {
+        "a": "awake"
+    }
     assert step(table, {}, 106) == {"a": "stopping"}
 
 
 def test_a_replacement_serves_only_once_every_router_is_ready_and_the_old_one_finishes():
     old = awake("a", id="old", on_demand=False, holders=["r"])
     table = Table(entries=[old, entry("b"), entry("a", id="new", role=Role.LOADING)])
-    routers = Facts(running_routers=frozenset("rs"))
-    claims = {"old": Claim(keeps=True), "new": Claim(wants=True, ready=True)}
-    step(table, claims, 10, facts=routers)
+    routers = ServeStatus(running_routers=frozenset("rs"))
+    statuses = {"old": RouterStatus(keeps=True), "new": RouterStatus(wants=True, ready=True)}
+    step(table, statuses, 10, serve_status=routers)
     assert table.named("a").id == "old"
-    step(table, {"new": claims["new"]}, 11, facts=routers, router="s")
+    step(table, {"new": statuses["new"]}, 11, serve_status=routers, router="s")
     assert [each.id for each in table.with_role(Role.SERVING)] == ["new", "b"]
-    assert step(table, claims, 12)["old"] == "awake"
-    assert step(table, {"new": claims["new"]}, 13)["old"] == "stopping"
+    assert step(table, statuses, 12)["old"] == "awake"
+    assert step(table, {"new": statuses["new"]}, 13)["old"] == "stopping"
 
 
 def test_a_replacement_that_cannot_fit_beside_the_old_model_gives_it_back_if_it_fails():
     old = awake("a", 2, id="old", on_demand=False, holders=["r"])
     table = Table(entries=[old, entry("a", 2, id="new", role=Role.LOADING)])
-    claims = {"old": Claim(wants=True, admitted_at=1), "new": Claim(wants=True)}
-    assert step(table, claims, 10) == {"old": "yielding", "new": "asleep"}
-    assert step(table, claims, 11) == {"old": "stopping", "new": "asleep"}
-    stopped = Facts(stopped=frozenset(["old", "new"]))
-    assert step(table, claims, 12, facts=stopped) == {"old": "asleep", "new": "awake"}
-    step(table, claims, 13, facts=Facts(start_errors={"new": "bad weights"}))
-    step(table, claims, 14)
-    assert step(table, claims, 15, facts=stopped) == {"old": "awake"}
+    statuses = {"old": RouterStatus(wants=True, admitted_at=1), "new": RouterStatus(wants=True)}
+    assert step(table, statuses, 10) == {"old": "yielding", "new": "asleep"}
+    assert step(table, statuses, 11) == {"old": "stopping", "new": "asleep"}
+    stopped = ServeStatus(stopped=frozenset(["old", "new"]))
+    assert step(table, statuses, 12, serve_status=stopped) == {"old": "asleep", "new": "awake"}
+    step(table, statuses, 13, serve_status=ServeStatus(start_errors={"new": "bad weights"}))
+    step(table, statuses, 14)
+    assert step(table, statuses, 15, serve_status=stopped) == {"old": "awake"}
     assert table.failures == {"new": "bad weights"}
 
 
 def test_a_model_that_fails_to_wake_gets_new_deployments_for_its_next_request():
     table = Table(entries=[entry("a")])
-    step(table, {"a": Claim(wants=True)}, 10)
-    step(table, {"a": Claim(wants=True)}, 11, facts=Facts(start_errors={"a": "no file"}))
+    step(table, {"a": RouterStatus(wants=True)}, 10)
+    step(
+        table,
+        {"a": RouterStatus(wants=True)},
+        11,
+        serve_status=ServeStatus(start_errors={"a": "no file"}),
+    )
     again = table.named("a")
     assert (again.phase, again.key, again.error) == ("asleep", "a", "no file")
     assert again.deployments[0][0] != MAIN and table.failures == {"a": "no file"}
@@ -132,7 +143,7 @@ def test_models_that_are_all_asked_without_pause_keep_to_the_budget_and_all_get_
     turns = dict.fromkeys(admitted, 0)
     for tick in range(1, 1200):
         router = rng.choice("rs")
-        claims = {}
+        statuses = {}
         for each in table.entries:
             holds = router in each.holders and each.has_workers
             ready = each.has_workers and tick / 4 > each.woke_at + 1
@@ -140,9 +151,9 @@ def test_models_that_are_all_asked_without_pause_keep_to_the_budget_and_all_get_
                 admitted[router, each.id] = each.woke_at
                 turns[router, each.id] += 1
             keeps = holds and admitted[router, each.id] == each.woke_at and rng.random() < 0.5
-            claims[each.id] = Claim(keeps, True, admitted[router, each.id], ready)
+            statuses[each.id] = RouterStatus(keeps, True, admitted[router, each.id], ready)
         stopped = frozenset(each.id for each in table.entries if rng.random() < 0.3)
-        step(table, claims, tick / 4, facts=Facts(stopped=stopped), router=router)
+        step(table, statuses, tick / 4, serve_status=ServeStatus(stopped=stopped), router=router)
         assert sum(each.needs["memory"] for each in table.entries if each.phase != "asleep") <= 2
         assert all(each.has_workers for each in table.entries if each.holders)
     assert min(turns.values()) >= 3
