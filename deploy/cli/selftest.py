@@ -48,6 +48,7 @@ def selftest(
     from ...workers.building.selftest.cases import default_cases, model_cases
     from ...workers.building.selftest.checking import Limits, check
     from ...workers.building.selftest.start import describe_backend
+    from ...workers.building.tuning import trying_ways
     from ...workers.models.checkpoint import ModelError
 
     try:
@@ -73,20 +74,27 @@ def selftest(
     width = max(len(case.name) for case in cases)
     typer.echo(f"{'operation':{width}}  {'error':>8}  {'time':>12}  of limit")
     results = []
-    for case in cases:
-        results.append(check(kernels, case, limits))
-        typer.echo(f"{case.name:{width}}  {_outcome(results[-1])}")
+    with trying_ways(kernels) as findings:
+        for case in cases:
+            results.append(check(kernels, case, limits))
+            typer.echo(f"{case.name:{width}}  {_outcome(results[-1])}")
     failed = sum(result.failure is not None for result in results)
+    for operation, ways in findings.failures.items():
+        for way, failure in ways.items():
+            typer.echo(inert(f"The way {way!r} to run {operation} FAILED: {failure}"))
+            failed += 1
     report = {
         "passed": not failed,
         "model": model,
         **backend,
         "limits": asdict(limits),
         "results": [asdict(result) for result in results],
+        "ways": asdict(findings),
     }
     with file:
         json.dump(report, file, indent=2)
-    typer.echo(f"{len(results) - failed} passed and {failed} failed. The report is in {output}.")
+    passed = sum(result.failure is None for result in results)
+    typer.echo(f"{passed} passed and {failed} failed. The report is in {output}.")
     if failed:
         raise typer.Exit(1)
 

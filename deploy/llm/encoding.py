@@ -6,6 +6,7 @@ from ...configs.api import Limits
 from ...configs.encoder import EncoderSettings
 from ...router.frontend.encoders import Reranker, cosines, frontend_class
 from ...router.frontend.fingerprint import encoder_settings_digest
+from ...workers.building.tuning import check_encoder
 from ...workers.common.protocol.encoding import EmbedRequest, Encoded, PoolingTask
 from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.embedding.worker import EncoderWorker
@@ -25,7 +26,7 @@ class LocalEncoder:
     def __init__(self, settings: EncoderSettings) -> None:
         self.settings = settings
         unbounded = settings.model_copy(update={"max_waiting_tokens": 2**62})
-        worker = EncoderWorker(unbounded)
+        worker = EncoderWorker(unbounded, check_encoder)
         self.version = worker.version
         self._worker = InProcessEncoder(worker)
         self.reranks = self._worker.reranks

@@ -22,6 +22,7 @@ TESTS = {
         "tests/kernels/cuda/test_generation.py",
         "tests/kernels/cuda/test_invariance.py",
         "tests/kernels/cuda/test_benchmark.py",
+        "tests/workers/test_selftest.py",
     ],
     "engine": [
         "tests/workers/test_equality.py",

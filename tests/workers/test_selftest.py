@@ -19,7 +19,7 @@ from prefixserve.workers.building.selftest.checking import check
 from prefixserve.workers.building.start_cache import StartCache
 from prefixserve.workers.runner.replay import Buckets
 from prefixserve.workers.runner.runner import ModelRunner
-from support.backends import CUDA, backend
+from support.backends import CUDA, ON_GPU, backend
 from support.emulator import emulated_kernels
 from support.engines import make_engine
 from support.quantised import random_quantised
@@ -29,14 +29,15 @@ def cases_of(operation):
     return [case for case in default_cases() if case.operation == operation]
 
 
-def run_command(*words):
+def run_command(*words, device="cpu"):
     app = typer.Typer()
     app.command()(selftest)
-    return CliRunner().invoke(app, ["--device", "cpu", *map(str, words)], catch_exceptions=False)
+    return CliRunner().invoke(app, ["--device", device, *map(str, words)], catch_exceptions=False)
 
 
-def test_the_command_checks_and_times_the_cpu_without_a_model(tmp_path):
-    outcome = run_command("--output", tmp_path / "report.json")
+def test_the_command_checks_and_times_this_machine_without_a_model(tmp_path):
+    outcome = run_command("--output", tmp_path / "report.json", device="cuda" if ON_GPU else "cpu")
+    print(outcome.output)  # for the GPU kit's log
     report = json.loads((tmp_path / "report.json").read_text())
     assert outcome.exit_code == 0 and report["passed"], outcome.output
     assert len(report["results"]) == len(default_cases())

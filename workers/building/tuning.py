@@ -1,5 +1,6 @@
 """Has a GPU worker check and tune its kernels as it starts, and remembers what it found."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,12 +10,15 @@ import msgspec
 
 from ...configs.engine import EngineSettings
 from ...kernels.cuda.tuning import Findings, Tuner
+from ...kernels.interface import Heads, Kernels
+from ..models.checkpoint import Checkpoint
 from ..models.checkpoint.digest import digest_value
 from ..models.decoder import Decoder
 from ..runner.inputs import Shape
 from ..runner.replay import Buckets
 from ..runner.runner import ModelRunner
-from .selftest.start import check_decoders, describe_backend
+from .selftest.cases import encoder_cases
+from .selftest.start import check_decoders, check_once, describe_backend
 from .sizing import graph_buckets, smallest_capacities
 from .start_cache import StartCache
 
@@ -38,12 +42,41 @@ def check_and_tune(
     buckets = graph_buckets(settings, decoders)
     assert buckets is not None
     capacities = smallest_capacities(settings, decoders, step_tokens)
-    with remembered(tuner, digest_value(["ways", describe_backend(kernels)]), cache):
+    with remembered(tuner, _key(kernels), cache):
         with tuner.trying(timing_s=0):
             check_decoders(decoders, settings.lora.enabled, cache)
         with tuner.trying(settings.tuning_s):
             for decoder, capacity in zip(decoders, capacities, strict=True):
                 _run_every_size(ModelRunner(decoder, capacity, buckets), buckets)
+
+
+@contextmanager
+def trying_ways(kernels: Kernels) -> Iterator[Findings]:
+    """Check and time every way of whatever runs meanwhile. Only the CUDA back end has ways."""
+    if kernels.name != "cuda":
+        yield Findings()
+        return
+    tuner = cast("CudaKernels", kernels).gpu.tuner
+    with tuner.trying(math.inf):
+        yield tuner.findings
+
+
+def check_encoder(kernels: Kernels, checkpoint: Checkpoint) -> None:
+    """Run the self-test at an encoder's sizes, if it is on a GPU. Its ways are not timed."""
+    if kernels.device.type != "cuda":
+        return
+    tuner = cast("CudaKernels", kernels).gpu.tuner
+    config = checkpoint.config
+    count = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // count
+    heads = Heads(count, getattr(config, "num_key_value_heads", None) or count, size)
+    cache = StartCache.open()
+    with remembered(tuner, _key(kernels), cache), tuner.trying(timing_s=0):
+        check_once(kernels, encoder_cases(config.hidden_size, heads), cache)
+
+
+def _key(kernels: Kernels) -> str:
+    return digest_value(["ways", describe_backend(kernels)])
 
 
 @contextmanager

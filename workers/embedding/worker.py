@@ -12,6 +12,7 @@ import torch
 
 from ...configs.encoder import EncoderSettings
 from ...kernels.choice import load_kernels
+from ...kernels.interface import Kernels
 from ..common.executors import TEXT_EXECUTOR
 from ..common.protocol.encoding import (
     EmbedRequest,
@@ -59,13 +60,19 @@ class EncoderWorker:
     Its queues belong to the event loop, so call it only from there.
     """
 
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(
+        self,
+        settings: EncoderSettings,
+        check_kernels: Callable[[Kernels, Checkpoint], None] | None = None,
+    ) -> None:
         checkpoint = Checkpoint.of(settings)
         family_of(checkpoint)  # refuses an unsupported model before any weights are opened
         self.version = checkpoint.version  # taken before loading, so that a later change is noticed
         dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
         threads = settings.threads
         kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
+        if check_kernels:
+            check_kernels(kernels, checkpoint)
         default_streams = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS
         self._batcher = Batcher(
             settings.max_length,

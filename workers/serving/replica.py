@@ -150,7 +150,9 @@ class EncoderReplica(LinkedReplica):
     ) -> None:
         route_logs()
         # Imported here, so that the process which builds the application does not load torch.
+        from ..building.tuning import check_encoder
         from ..embedding.worker import EncoderWorker
 
-        server = EncoderServer(own_worker_id(), EncoderWorker(settings), stall_timeout_s)
+        worker = EncoderWorker(settings, check_encoder)
+        server = EncoderServer(own_worker_id(), worker, stall_timeout_s)
         await self._listen(server, settings.name, grace_s)

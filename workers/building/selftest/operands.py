@@ -10,6 +10,8 @@ from ....kernels.interface import Kernels
 from ....kernels.linear import Matrix
 from ....kernels.quantised import E4M3, Codes, Factor, Quantised
 
+TOKENS = 19  # no multiple of any tile
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -20,17 +20,16 @@ from ....kernels.recurrent import (
 )
 from ....kernels.sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from ...models.layout import CacheLayout, CacheSpec
-from .operands import Launch, Operands, size_of
+from .operands import TOKENS, Launch, Operands, size_of
 
-_TOKENS = 19  # no multiple of any tile
 _BLOCK_SIZE = 16
 _LORA_RANK = 16
 
 
-def embed(make: Operands, width: int) -> Launch:
-    table = make.matrix(64, width)
-    out = make.output(_TOKENS, width)
-    tokens = make.ints(7 * index % 64 for index in range(_TOKENS))
+def embed(make: Operands, width: int, like: Codes | None = None) -> Launch:
+    table = make.matrix(64, width, like)
+    out = make.output(TOKENS, width)
+    tokens = make.ints(7 * index % 64 for index in range(TOKENS))
     run = partial(make.kernels.embed, tokens, table, width**0.5, out)
     return Launch(run, [out], 2 * out.nbytes)
 
@@ -49,11 +48,17 @@ def linear(
     bits = like.bits if like else 8 * make.kernels.weight_dtype.itemsize
     moved = size_of(x, out) + outputs * inputs * bits // 8
     run = partial(make.kernels.linear, x, matrix, out)
-    usual_size = 0.0
-    if like:  # The rows share their offsets, so their outputs rise and fall together.
-        every_code = (torch.arange(inputs) % len(like.table)).byte()
-        usual_size = float(replace(like, codes=every_code[None]).dequantised().norm())
+    usual_size = _usual_output(like) if like else 0.0
     return Launch(run, [out], moved, 2 * rows * outputs * inputs, usual_size=usual_size)
+
+
+def _usual_output(like: Codes) -> float:
+    """Return the usual size of a product with rows like this one.
+
+    The rows share their offsets, so a token's outputs rise and fall together, and can all be small.
+    """
+    every_code = (torch.arange(like.codes.shape[1]) % len(like.table)).byte()
+    return float(replace(like, codes=every_code[None]).dequantised().norm())
 
 
 def add_lora(make: Operands, width: int) -> Launch:
@@ -63,32 +68,32 @@ def add_lora(make: Operands, width: int) -> Launch:
         for size in (width, _LORA_RANK)
     )
     bank = LoraBank(down, up, make.ints([_LORA_RANK] * 2))
-    x = make.activations(_TOKENS, width)
-    out = make.activations(_TOKENS, width)
-    slots = make.ints(index % 3 - 1 for index in range(_TOKENS))
+    x = make.activations(TOKENS, width)
+    out = make.activations(TOKENS, width)
+    slots = make.ints(index % 3 - 1 for index in range(TOKENS))
     return Launch(partial(kernels.add_lora, x, bank, slots, out), [out], size_of(x, out, down, up))
 
 
 def rms_norm(make: Operands, width: int) -> Launch:
-    x = make.activations(_TOKENS, width)
-    residual = make.activations(_TOKENS, width)
-    out = make.output(_TOKENS, width)
+    x = make.activations(TOKENS, width)
+    residual = make.activations(TOKENS, width)
+    out = make.output(TOKENS, width)
     run = partial(make.kernels.rms_norm, x, make.floats(width), 1e-6, out, residual)
     return Launch(run, [out, residual], 4 * x.nbytes)
 
 
 def activate(make: Operands, kind: Activation, width: int) -> Launch:
-    gate, up = make.activations(_TOKENS, 2 * width).chunk(2, 1)
-    out = make.output(_TOKENS, width)
+    gate, up = make.activations(TOKENS, 2 * width).chunk(2, 1)
+    out = make.output(TOKENS, width)
     return Launch(partial(make.kernels.activate, gate, kind, out, up), [out], 3 * out.nbytes)
 
 
 def rotate(make: Operands, heads: Heads) -> Launch:
-    qkv = make.activations(_TOKENS, heads.width)
-    angles = make.floats(_TOKENS, _rotary_pairs(heads))
+    qkv = make.activations(TOKENS, heads.width)
+    angles = make.floats(TOKENS, _rotary_pairs(heads))
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1))
-    positions = make.ints(reversed(range(_TOKENS)))
-    cache, pages = _paged_cache(make, heads, [_TOKENS], None)
+    positions = make.ints(reversed(range(TOKENS)))
+    cache, pages = _paged_cache(make, heads, [TOKENS], None)
     run = partial(make.kernels.rotate_and_store, qkv, heads, positions, rotation, cache, pages)
     return Launch(run, [qkv[:, : heads.queries * heads.size]], 2 * qkv.nbytes)
 
@@ -159,9 +164,9 @@ def copy_blocks(make: Operands, values: int) -> Launch:
 
 
 def route(make: Operands, routing: Routing) -> Launch:
-    logits = make.floats(_TOKENS, routing.experts)
-    experts = make.output(_TOKENS, routing.chosen, dtype=torch.int32)
-    weights = make.output(_TOKENS, routing.chosen, dtype=torch.float32)
+    logits = make.floats(TOKENS, routing.experts)
+    experts = make.output(TOKENS, routing.chosen, dtype=torch.int32)
+    weights = make.output(TOKENS, routing.chosen, dtype=torch.float32)
     run = partial(make.kernels.route, logits, routing, Routes(experts, weights))
     return Launch(run, [experts, weights], size_of(logits, experts, weights))
 
@@ -178,8 +183,7 @@ def mix_experts(
     kernels = make.kernels
     up = kernels.stack((make.matrix(up_outputs, width) for _ in range(3)), 3)
     down = kernels.stack((make.matrix(width, inner_size) for _ in range(3)), 3)
-    picks = make.ints(expert for row in range(rows) for expert in range(3) if expert != row % 3)
-    routes = Routes(picks.view(rows, 2), make.floats(rows, 2).softmax(1))
+    routes = _two_of_three(make, rows)
     x = make.activations(rows, width)
     out = make.output(rows, width)
     run = partial(kernels.mix_experts, x, routes, ExpertMlps(up, activation, down), out)
@@ -188,9 +192,26 @@ def mix_experts(
     return Launch(run, [out], moved, 4 * rows * weights)
 
 
+def quantised_experts(make: Operands, rows: int, outputs: int, like: Codes) -> Launch:
+    """Run the down projections of three experts whose rows are like this one."""
+    kernels = make.kernels
+    inputs = like.codes.shape[1]
+    down = kernels.stack((make.matrix(outputs, inputs, like) for _ in range(3)), 3)
+    inner = make.activations(2 * rows, inputs)
+    out = make.output(rows, outputs)
+    run = partial(kernels.contract_experts, inner, _two_of_three(make, rows), down, out)
+    moved = min(3, 2 * rows) * outputs * inputs * like.bits // 8
+    return Launch(run, [out], moved, 4 * rows * outputs * inputs, usual_size=_usual_output(like))
+
+
+def _two_of_three(make: Operands, rows: int) -> Routes:
+    picks = make.ints(expert for row in range(rows) for expert in range(3) if expert != row % 3)
+    return Routes(picks.view(rows, 2), make.floats(rows, 2).softmax(1))
+
+
 def recur(make: Operands, shape: Recurrence) -> Launch:
     kernels = make.kernels
-    projected = make.activations(_TOKENS, shape.channels + 2 * shape.heads)
+    projected = make.activations(TOKENS, shape.channels + 2 * shape.heads)
     channels, steps, strengths = projected.split([shape.channels, shape.heads, shape.heads], 1)
     inputs = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
     weights = Coefficients(
@@ -205,28 +226,33 @@ def recur(make: Operands, shape: Recurrence) -> Launch:
         kernels.allocate_states(1, 1, shape.log_values)[:, 0],
     )
     metadata = RecurrentMetadata(
-        starts=make.ints([0, _TOKENS]),
+        starts=make.ints([0, TOKENS]),
         sources=make.ints([-1]),
-        saves=make.ints([-1] * (_TOKENS - 1) + [0]),
-        logs=make.ints([-1] * _TOKENS),
+        saves=make.ints([-1] * (TOKENS - 1) + [0]),
+        logs=make.ints([-1] * TOKENS),
         replay_starts=make.ints([0, 0]),
         replays=make.ints([0]),
     )
-    prepared = make.floats(_TOKENS, shape.prepared_values)
-    out = make.output(_TOKENS, shape.heads * shape.value_size or shape.channels)
+    prepared = make.floats(TOKENS, shape.prepared_values)
+    out = make.output(TOKENS, shape.heads * shape.value_size or shape.channels)
     run = partial(kernels.recur, inputs, shape, weights, state, metadata, prepared, out)
     return Launch(run, [out], size_of(projected, out, state.slots))
 
 
 def sample(make: Operands, vocabulary: int) -> Launch:
-    """Sample four sequences: greedily, with no truncation, with top-k, and with top-p."""
+    """Sample four sequences: greedily, with no truncation, with top-k, and with top-p.
+
+    The first also verifies three drafts, of which the last is wrong.
+    """
+    logits = 3 * make.floats(7, vocabulary)
+    drafts = [*logits[:2].argmax(1).tolist(), int(logits[2].argmin())]
     device = make.kernels.device
     floats = partial(torch.tensor, dtype=torch.float32, device=device)
     unused = {field.name: make.ints([0] * 5) for field in fields(SamplingMetadata)}
     metadata = replace(
         SamplingMetadata(**unused),
-        starts=make.ints(range(5)),
-        drafts=make.ints([-1] * 4),
+        starts=make.ints([0, 4, 5, 6, 7]),
+        drafts=make.ints(drafts + [-1] * 4),
         keys=make.ints(range(4)).long(),
         temperatures=floats([0, 1, 0.8, 0.7]),
         top_ks=make.ints([0, 0, 20, 0]),
@@ -237,11 +263,10 @@ def sample(make: Operands, vocabulary: int) -> Launch:
         presence_penalties=floats([0] * 4),
         max_lengths=make.ints([100] * 4),
         biases=floats([0]),
-        mask_rows=make.ints([-1] * 4),
+        mask_rows=make.ints([-1] * 7),
         masks=make.output(1, -(-vocabulary // 32), dtype=torch.int32),
     )
-    logits = 3 * make.floats(4, vocabulary)
-    out = SamplerOutput(make.output(4, dtype=torch.int32), make.output(4, dtype=torch.int32))
+    out = SamplerOutput(make.output(7, dtype=torch.int32), make.output(4, dtype=torch.int32))
     run = partial(make.kernels.sample, logits, metadata, Strategy.TARGET_MATCH, 0, out)
     return Launch(run, [out.tokens, out.counts], logits.nbytes, recordable=False)
 
