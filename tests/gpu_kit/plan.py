@@ -27,6 +27,7 @@ TESTS = {
     "engine": [
         "tests/workers/test_equality.py",
         "tests/workers/test_gpu_sizing.py",
+        "tests/workers/test_gpu_sleep.py",
         "tests/workers/runner/test_adapters.py",
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
