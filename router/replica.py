@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ from .log_context import request_log
 from .table import store
 from .table.applications import Applications
 from .table.changes import Changes
+from .table.entries import Role
 from .table.follower import TableFollower
 from .table.live import LiveEncoder, LiveGenerator, LiveModel
 from .table.platform import Platform
@@ -160,7 +161,7 @@ class RouterReplica:
             if each.frontend:
                 await each.frontend.forget(tenant)
 
-    async def metrics(self, with_tenants: bool) -> bytes:
+    async def metrics(self, with_tenants: bool, models: Collection[str] | None) -> bytes:
         """Render the Prometheus page of the whole server, asking the other routers for theirs."""
         routers = [await self.samples()]
         if self._has_peers:
@@ -170,7 +171,13 @@ class RouterReplica:
         fleets: dict[str, list[GeneratorConnection]] = defaultdict(list)
         for model in self._generators():
             fleets[model.name] += model.dispatcher.connections()
-        return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics).render()
+        return MetricsPage(fleets, dict(routers), self._settings.vllm_metrics, models).render()
+
+    async def is_model_name(self, name: str) -> bool:
+        """Read the table, and return whether a model that serves or loads has this name."""
+        await self._follower.step()
+        entries = self._follower.table.with_role(Role.SERVING, Role.LOADING)
+        return any(name in entry.names for entry in entries)
 
     async def samples(self) -> tuple[str, list[Metric]]:
         """Return this router's rank and its own metrics, for whichever router renders the page."""

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from ...workers.common.protocol.events import BUILT_IN_TIERS
 from ..terminal import inert
-from .client import DEFAULT_URL, Failure, Url
+from .client import DEFAULT_URL, ApiKey, Failure, Url
 
 WINDOW_S = 10
 TIMEOUT_S = 10
@@ -102,12 +102,14 @@ def show_fleet(
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between readings.")] = 1.0,
     once: Annotated[bool, typer.Option("--once", help="Print one interval and leave.")] = False,
     url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
 ) -> None:
     """Show a running server's workers, load, cache use and hit rate, until Ctrl-C."""
     console = Console()
     window = Window()
     page = url.rstrip("/").removesuffix("/v1") + "/metrics"
-    with httpx.Client(timeout=TIMEOUT_S) as http:
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    with httpx.Client(headers=headers, timeout=TIMEOUT_S) as http:
 
         def refresh() -> RenderableType:
             window.add(_read(http, page))

@@ -136,6 +136,11 @@ class Changes:
             if from_config:
                 entry.config_digest = self._platform.config_digest(settings)
             await follower.change(partial(_add, entry, capacity))
+            try:  # An adapter may have been loaded since the first check.
+                await self._check_hides_no_adapter(entry, others)
+            except ConfigError as error:
+                await follower.change(partial(_fail, entry.id, str(error)))
+                raise
         except (ValueError, OSError) as error:
             raise InvalidRequest(f"{settings.name} was not loaded: {error}") from None
         while (now := follower.table.get(entry.id)) and now.role == Role.LOADING:
@@ -175,6 +180,11 @@ def _add(entry: Entry, capacity: Resources, table: Table) -> None:
     stays_asleep = entry.config_digest and entry.on_demand and not table.named(entry.name)
     entry.role = Role.SERVING if stays_asleep else Role.LOADING
     table.entries.append(entry)
+
+
+def _fail(entry_id: str, reason: str, table: Table) -> None:
+    if entry := table.get(entry_id):
+        table.fail(entry, reason)
 
 
 def _retire(name: str, table: Table) -> None:

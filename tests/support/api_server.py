@@ -48,8 +48,11 @@ class FixedOperations:
         self.resets.append((model, tenant))
         return ["local"]
 
-    async def metrics(self, with_tenants):
+    async def metrics(self, with_tenants, models):
         return b"prefixserve_requests_running 0\n"
+
+    async def is_model_name(self, name):
+        return False
 
     def refused(self, status):
         self.refusals.append(status)

@@ -1,5 +1,6 @@
 """The interface through which the operator's routes reach the router that hosts them."""
 
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from starlette.requests import Request as HttpRequest
@@ -23,8 +24,11 @@ class Operations(Protocol):
         A `model` or `tenant` of None stands for all of them.
         """
 
-    async def metrics(self, with_tenants: bool) -> bytes:
-        """Return the metrics page, in Prometheus's text format."""
+    async def metrics(self, with_tenants: bool, models: Collection[str] | None) -> bytes:
+        """Return the metrics page of these models, or of all, in Prometheus's text format."""
+
+    async def is_model_name(self, name: str) -> bool:
+        """Return whether a model has this name or alias, or will once it has loaded."""
 
     def refused(self, status: int) -> None:
         """Count a request that got a 4xx before it reached a `Generator`."""

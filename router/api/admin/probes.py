@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from ....workers.common.protocol.errors import Unavailable
 from ..server.responses import json_response
-from ..tenants.auth import has_admin_key
+from ..tenants.auth import has_admin_key, visible_models
 from .operations import operations_of
 
 router = APIRouter()
@@ -49,7 +49,8 @@ async def version(http: HttpRequest) -> Response:
 async def metrics(http: HttpRequest) -> Response:
     """Return the Prometheus metrics of every router and worker.
 
-    With the admin key, the page also has each tenant's series.
+    With the admin key, the page also has each tenant's series. It has a model's series only if the
+    caller's tenant may use that model or, without a key, if every tenant may.
     """
-    page = await operations_of(http).metrics(with_tenants=has_admin_key(http))
+    page = await operations_of(http).metrics(has_admin_key(http), visible_models(http))
     return Response(page, media_type=CONTENT_TYPE_LATEST)

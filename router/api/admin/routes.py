@@ -1,6 +1,7 @@
 """The routes that need the admin key: /workers, emptying the cache, and changing adapters."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
@@ -8,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ....workers.common.protocol.errors import InvalidRequest
+from ....workers.common.protocol.errors import InvalidRequest, NotFound
 from ...frontend.lora.registry import MAX_NAME_LENGTH, AdapterRegistry
 from ...frontend.model import GeneratingModel
 from ...frontend.options.validation import Strict, shown
@@ -107,13 +108,19 @@ async def load_lora_adapter(http: HttpRequest) -> Response:
     body = await read_body(http, LoadBody)
     name = body.lora_name
     base = catalog.find(_base_name(body.model, registry), GeneratingModel)
+    taken = InvalidRequest(f"lora_name is {name!r}, which is a model's name.", "lora_name")
     if name in catalog:
-        raise InvalidRequest(f"lora_name is {name!r}, which is a model's name.", "lora_name")
+        raise taken
     base = await context_of(http).generating_model(base.name)  # wakes it, if it is asleep
     targets = (await base.generator.worker_info()).lora
     if not targets or base.name not in registry.folders:
         raise InvalidRequest(f"{base.name} was replaced by a model without lora.folder.", "model")
     await registry.load(name, body.lora_path, base.name, targets, body.load_inplace)
+    # A model's load looks for adapters after it is listed, so of two that race, one sees the other.
+    if await operations_of(http).is_model_name(name):
+        with suppress(NotFound):
+            await registry.unload(name)
+        raise taken
     catalog = await context_of(http).with_adapters(name)
     return json_response(await catalog.describe(name))
 

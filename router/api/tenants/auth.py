@@ -63,6 +63,15 @@ def has_admin_key(http: HTTPConnection) -> bool:
     return not http.app.state.keyring.keys.admins.isdisjoint(_sent_digests(http))
 
 
+def visible_models(http: HTTPConnection) -> frozenset[str] | None:
+    """Return the models that a route without a guard may name to this caller, or None for all."""
+    keys: ValidKeys = http.app.state.keyring.keys
+    known = [keys.owners[each] for each in _sent_digests(http) if each in keys.owners]
+    if has_admin_key(http):
+        return None
+    return known[0].limits.models if known else keys.public_models
+
+
 async def as_anyone(request: HTTPConnection) -> None:
     """Run the request as the anonymous tenant, with no cache salt."""
     request.state.tenant = Tenant()

@@ -53,6 +53,11 @@ class ValidKeys:
             owner = _owner(tenant, settings.share_cache, secret)
             self.owners |= dict.fromkeys(_digests(tenant), owner)
         self.admins = {key_digest for admin in admins for key_digest in _digests(admin)}
+        lists = [each.limits.models for each in self.owners.values()]
+        # The models that every tenant may see, or None if no tenant has a list.
+        self.public_models: frozenset[str] | None = None
+        if limited := [models for models in lists if models is not None]:
+            self.public_models = frozenset.intersection(*limited)
 
 
 class Keyring:

@@ -91,6 +91,8 @@ async def wake_up(http: HttpRequest) -> Response:
     for tag in tags:
         if tag not in (*SLEEP_PARTS, "scheduling"):
             raise InvalidRequest(f"tags has {shown(tag)}; use {' or '.join(SLEEP_PARTS)}.", "tags")
+    if len(controls) == 1:  # An on-demand model starts. All of them at once might not fit.
+        controls = [control_of(await context_of(http).generating_model(controls[0].model.name))]
     await asyncio.gather(*(control.wake_up(tags or SLEEP_PARTS) for control in controls))
     status = "sleeping" if any(control.state.asleep for control in controls) else "awake"
     return json_response({"status": status, "tags": tags or None})

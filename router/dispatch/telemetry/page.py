@@ -5,7 +5,7 @@ counters keep a `router` label. If they were summed, a router that missed one sc
 a counter reset.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from operator import attrgetter
 
@@ -58,9 +58,12 @@ class MetricsPage(Collector):
         fleets: Mapping[str, Sequence[GeneratorConnection]],
         routers: Mapping[str, Sequence[Metric]],
         vllm_names: bool = False,
+        models: Collection[str] | None = None,
     ) -> None:
+        """The page leaves out the series of any model that is not among `models`, if given."""
+        self._models = models
         self._vllm_names = vllm_names
-        self._fleets = fleets
+        self._fleets = {name: fleet for name, fleet in fleets.items() if self._shows(name)}
         self._routers = routers
 
     def render(self) -> bytes:
@@ -71,6 +74,9 @@ class MetricsPage(Collector):
         if self._vllm_names:
             return [*ours, *under_vllm_names(ours, self._fleets)]
         return ours
+
+    def _shows(self, model: str | None) -> bool:
+        return model is None or self._models is None or model in self._models
 
     def _families(self) -> Iterable[Metric]:
         yield from self._router_series()
@@ -105,6 +111,7 @@ class MetricsPage(Collector):
                     sample._replace(labels=sample.labels | {"router": router})
                     for sample in family.samples
                     if not sample.name.endswith("_created")
+                    and self._shows(sample.labels.get("model"))
                 ]
         return merged.values()
 

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -149,3 +150,70 @@ def test_an_adapter_wakes_its_base_and_goes_with_its_folder(folders, expected, t
         assert ask(second, "tuned") == adapted
         assert load(first, "base", folders[1]).status_code == 200
         assert second.http.post("/v1/completions", json=body("tuned")).status_code == 404
+
+
+@pytest.mark.parametrize("checked_first", ["model", "adapter"])
+def test_of_a_model_and_an_adapter_that_race_for_a_name_one_is_refused(
+    folders, tmp_path, monkeypatch, checked_first
+):
+    save_adapter(tmp_path / "tuned", folders[0])
+    base = entry("base", folders[0], lora={"folder": str(tmp_path)})
+    with fake_serve({"models": [base]}) as serve:
+        first, second = serve.endpoints
+        adapter = {"lora_name": "both", "lora_path": "tuned"}
+        loads = {
+            "model": partial(load, first, "both", folders[1]),
+            "adapter": partial(second.http.post, "/v1/load_lora_adapter", json=adapter),
+        }
+        # Each of these runs between a load's first check and its write.
+        owner, step = serve.platform, "capacity"
+        if checked_first == "adapter":
+            owner, step = serve.routers[1]._adapters, "_read"
+        interrupted, original = loads.pop(checked_first), getattr(owner, step)
+        [other] = loads.values()
+
+        def load_the_other(*arguments):
+            monkeypatch.setattr(owner, step, original)
+            other().raise_for_status()
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, step, load_the_other)
+        assert interrupted().status_code == 400
+        listed = first.http.get("/v1/models/both").json()
+        assert listed.get("parent") == ("base" if checked_first == "model" else None)
+        unloading = first.http.post("/v1/unload_lora_adapter", json={"lora_name": "both"})
+        assert unloading.status_code == (200 if checked_first == "model" else 404)
+
+
+def test_metrics_name_only_the_models_that_the_caller_may_see(folders, tmp_path):
+    (tmp_path / "admin").write_text("key-of-admin")
+    (tmp_path / "tenants.yaml").write_text(
+        "tenants: [{keys: key-of-ann, models: [open, anns]}, {keys: key-of-bob, models: [open]}]"
+    )
+    access = {"tenants_file": f"{tmp_path}/tenants.yaml", "admin_key_file": f"{tmp_path}/admin"}
+    models = [entry(name, folders[0], on_demand=True) for name in ("open", "anns", "secret")]
+    encoders = [{"model": str(save_tiny_encoder(tmp_path / "e")), "served_model_name": "vectors"}]
+    config = {"models": models, "encoders": encoders, "vllm_metrics": True}
+    seen = {"nobody": {"open"}, "ann": {"open", "anns"}}
+    seen["admin"] = {"open", "anns", "secret", "vectors"}
+    with fake_serve(config | {"api": {"access": access}}) as serve:
+        for caller, names in seen.items():
+            headers = {"authorization": f"Bearer key-of-{caller}"}
+            page = serve.endpoints[0].http.get("/metrics", headers=headers).text
+            assert {name for name in seen["admin"] if f'"{name}"' in page} == names
+
+
+def test_a_trainers_routes_wake_an_on_demand_model_if_they_need_it(folders, expected):
+    with fake_serve({"models": [entry("nap", folders[0], on_demand=True, idle_s=0.1)]}) as serve:
+        server = serve.endpoints[0]
+
+        def call_when_asleep(route, **fields):
+            wait_for(lambda: states(server) == {"nap": "sleeping"})
+            serve.most_workers = 0
+            server.http.post(route, json=fields or None).raise_for_status()
+            return serve.most_workers
+
+        assert call_when_asleep("/sleep?level=2") == 0
+        assert call_when_asleep("/update_weights", weight_dir=folders[2]) == 1
+        assert call_when_asleep("/wake_up") == 1
+        assert ask(server, "nap") == expected[2]
