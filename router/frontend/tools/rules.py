@@ -5,15 +5,17 @@ Methods return Lark expressions, and define any rules that those need in the `Gr
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from llguidance import regex_to_lark
 
 from ..conversation import Function
 from ..grammars.builder import GrammarBuilder
+from ..grammars.tree import Schema
+from .branches import branches, parts_of, properties_of, required_of
 from .custom import CustomFunction
 from .markers import Markers
-from .values import Schema, branches, dumped, properties_of, required_of
+from .values import dumped
 
 _PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,4}/"}
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
@@ -31,6 +33,7 @@ _STRING_FORMATS = {
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+_TEXT_KEYWORDS = {"minLength", "maxLength", "pattern", "format", "not"}
 _JSON_ONLY_KEYWORDS = (  # keywords that only a value written as JSON can be held to
     *("not", "if", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
     *("dependentRequired", "dependentSchemas", "prefixItems", "contains", "uniqueItems"),
@@ -50,7 +53,7 @@ class MarkupRules:
         """Defines a rule that matches any one of `choices`."""
         return self.grammar.rule(" | ".join(choices))
 
-    def literal(self, text: str) -> str:
+    def literal(self, text: str, placeholders: bool = True) -> str:
         """Returns an expression for exactly `text`, with `{id}` and `{index}` as placeholders.
 
         llguidance's lexer never backtracks, so adjacent fixed text must be given in one call.
@@ -59,6 +62,8 @@ class MarkupRules:
         for index, part in enumerate(self._markers.split(text)):
             if index % 2:
                 parts.append(f"<[{self._markers.ids[part]}]>")
+            elif not placeholders:
+                parts += [dumped(part)] if part else []
             else:
                 pieces = filter(None, re.split(r"(\{id\}|\{index\})", part))
                 parts += (_PLACEHOLDERS.get(piece) or dumped(piece) for piece in pieces)
@@ -70,7 +75,7 @@ class MarkupRules:
         if not tokens:
             return self.grammar.rule(f"{text} {dumped(marker)}", "[lazy]")
         start = self.grammar.terminal(f"{text} {dumped(spelled)}") if spelled else text
-        return f"{start} {self.literal(''.join(tokens))}"
+        return f"{start} {self.literal(''.join(tokens), placeholders=False)}"
 
     def text_without(self, marker: str, text: str = "TEXT") -> str:
         """Returns the terminal `text`, narrowed so that it cannot contain `marker`."""
@@ -104,8 +109,16 @@ class ArgumentRules:
         )
 
     def branches(self, schema: object) -> list[Schema]:
-        """Returns a subschema's alternatives, each of which has one type."""
-        return branches(schema, self.root)
+        """Returns a subschema's alternatives, each of which has one type.
+
+        An object is left out if it requires a member that no value can match.
+        """
+        return [
+            branch
+            for branch in branches(schema, self.root)
+            if branch["type"] != "object"
+            or all(branches(_member_schema(branch, key), self.root) for key in required_of(branch))
+        ]
 
     def json(self, schema: Schema) -> str:
         """Returns the rule for a value written as JSON: all the arguments, or one of them."""
@@ -119,19 +132,14 @@ class ArgumentRules:
         """Returns the rule for a string without JSON's escapes, and the `closer` after it."""
         self.check(schema)
         self._grammar.count(schema, "tools")
-        if "enum" in schema:
-            return self.rules.either([self.rules.literal(each + closer) for each in schema["enum"]])
         constraints = [text]
-        if "minLength" in schema or "maxLength" in schema:
-            constraints.append(
-                f"/(?s:.){repeats(schema.get('minLength'), schema.get('maxLength'))}/"
-            )
-        if isinstance(pattern := schema.get("pattern"), str):
-            constraints.append(_regex(_found_anywhere(pattern)))
-        if (name := str(schema.get("format"))) in _STRING_FORMATS:
-            constraints.append(_regex(_STRING_FORMATS[name]))
-        elif "format" in schema:
-            self._unenforced("format", f"the format {name[:80]}")
+        if "enum" in schema:
+            if not restricts_text(schema):
+                literals = [self.rules.literal(each + closer) for each in schema["enum"]]
+                return self.rules.either(literals)
+            constraints.append(f"({' | '.join(map(dumped, schema['enum']))})")
+        for part in parts_of(schema):
+            constraints += self._text_constraints(part)
         text = self._grammar.terminal(" & ".join(constraints))
         return self.rules.text_until(closer, self.rules.text_without(closer.strip(), text))
 
@@ -150,7 +158,7 @@ class ArgumentRules:
         self.check(schema)
         required = dict.fromkeys(required_of(schema), True)
         listed = dict(properties_of(schema))
-        listed |= {name: {} for name in required if name not in listed}
+        listed |= {name: _member_schema(schema, name) for name in required}
         self._grammar.count({"properties": dict.fromkeys(listed, True)}, "tools")
         comma = dumped(separator) if separator else ""
         rule = self._grammar.rule
@@ -166,7 +174,7 @@ class ArgumentRules:
             after_comma = rule(f"({comma} {unlisted})*")
             as_first = f"{unlisted} {after_comma}"
         for key in reversed(sorted(listed, key=str.lower) if sorts else listed):
-            if listed[key] is False:
+            if not self.branches(listed[key]):
                 continue
             this_member = rule(member(key, listed[key]))
             choices = f"{this_member} {after_comma}"
@@ -182,8 +190,19 @@ class ArgumentRules:
     def check(self, schema: Schema) -> None:
         """Reports the schema's keywords that cannot be enforced outside JSON."""
         for keyword in _JSON_ONLY_KEYWORDS:
-            if schema.get(keyword):
+            if any(part.get(keyword) for part in parts_of(schema)):
                 self._unenforced(keyword, f"the keyword {keyword}")
+
+    def _text_constraints(self, schema: Schema) -> Iterator[str]:
+        """Yields a regular expression for each keyword that restricts a string."""
+        if "minLength" in schema or "maxLength" in schema:
+            yield f"/(?s:.){repeats(schema.get('minLength'), schema.get('maxLength'))}/"
+        if isinstance(pattern := schema.get("pattern"), str):
+            yield _regex(_found_anywhere(pattern))
+        if (name := str(schema.get("format"))) in _STRING_FORMATS:
+            yield _regex(_STRING_FORMATS[name])
+        elif "format" in schema:
+            self._unenforced("format", f"the format {name[:80]}")
 
     def _unenforced(self, keyword: str, what: str) -> None:
         reason = f"{what} is not supported in this model's tool format"
@@ -194,6 +213,15 @@ def repeats(least: object, most: object) -> str:
     """Returns the quantifier `{least,most}`, leaving out a bound that is not an integer."""
     bounds = (each if type(each) is int else "" for each in (least or 0, most))
     return "{" + ",".join(map(str, bounds)) + "}"
+
+
+def restricts_text(schema: Schema) -> bool:
+    """Whether a branch demands more of a string than being one of its `enum`."""
+    return any(not _TEXT_KEYWORDS.isdisjoint(part) for part in parts_of(schema))
+
+
+def _member_schema(schema: Schema, key: str) -> object:
+    return properties_of(schema).get(key, schema.get("additionalProperties", True))
 
 
 def _regex(pattern: str) -> str:

@@ -79,7 +79,7 @@ class GemmaCalls(Syntax):
 
         def of_type(schema: Schema) -> str:
             """Returns the rule for a schema that has a single type."""
-            if "enum" in schema:
+            if "enum" in schema and schema["type"] in ("object", "array", "boolean", "null"):
                 return " | ".join(rules.literal(self.write_arguments(v)) for v in schema["enum"])
             if schema["type"] == "string":
                 return f"{rules.literal(QUOTE)} {arguments.string(schema, QUOTE)}"

@@ -7,14 +7,13 @@ from typing import Any
 
 from ..answer import Answer
 from ..reader import Reader, Step
-from ..rules import ArgumentRules
+from ..rules import ArgumentRules, restricts_text
 from ..values import Schema, as_json, dumped, json_object
 from .base import KEY, Listed
 
 _NAME = string.ascii_letters + string.digits + "_.:/-"
 _SINGLY_QUOTED = r"/'([^'\\\x00-\x1F]|\\[\\'nrt])*'/"
 _QUOTE, _UNESCAPED = "'", r"/[^\\\x00-\x1F]*/"
-_CONSTRAINTS = {"minLength", "maxLength", "pattern", "format", "not"}
 _ARGUMENT = re.compile(r"\s*([^=\s][^=]*)=(.*)", re.DOTALL)
 
 
@@ -75,13 +74,13 @@ def _values(arguments: ArgumentRules, schema: Schema) -> list[str]:
     choices = [
         arguments.json({key: value for key, value in schema.items() if key != "type" or kind})
     ]
-    if "enum" in schema:
+    if "enum" in schema and not restricts_text(schema):
         choices += [
             dumped(repr(each)) for each in schema["enum"] if kind not in ("integer", "number")
         ]
-    elif kind in ("boolean", "null"):
+    elif kind in ("boolean", "null") and "enum" not in schema:
         choices += ['"True"', '"False"'] if kind == "boolean" else ['"None"']
-    elif kind == "string" and not schema.keys() & _CONSTRAINTS:
+    elif kind == "string" and not restricts_text(schema):
         choices.append(_SINGLY_QUOTED)
     elif kind == "string" and not schema.keys() & {"format", "not"}:
         choices.append(f"{dumped(_QUOTE)} {arguments.string(schema, _QUOTE, _UNESCAPED)}")

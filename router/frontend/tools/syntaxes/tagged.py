@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from ..answer import Answer
+from ..branches import type_of
 from ..reader import Reader, Step
 from ..rules import ArgumentRules, MarkupRules
-from ..values import dumped, json_object, type_of, typed, types_by_argument
+from ..values import dumped, json_object, typed, types_by_argument
 from .base import KEY, Syntax, tags
 
 _NAME = re.compile(r"\s*([\w.:/-]*)")

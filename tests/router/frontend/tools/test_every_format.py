@@ -165,6 +165,19 @@ def test_the_grammar_allows_the_calls_that_fit_and_no_others(name, has_tokens):
         assert accepts(plain) != required
 
 
+@every_format
+def test_an_argument_is_held_to_every_part_of_its_schema(name):
+    both = {"allOf": [{"type": "string", "pattern": "^a"}, {"pattern": "z$"}]}
+    listed = {"allOf": [{"enum": ["ab", "cd"]}, {"pattern": "^a"}]}
+    even = {"allOf": [{"type": "integer", "multipleOf": 3}, {"type": "number", "multipleOf": 2}]}
+    parameters = {"properties": {"a": both, "b": listed, "c": even}}
+    accepts = allows(name, True, True, [{"name": "f", "parameters": parameters, "strict": True}])
+    right = {"a": "abz", "b": "ab", "c": 6}
+    assert accepts(written(name, ("f", right)))
+    for mistake in ({"a": "bz"}, {"a": "ab"}, {"b": "cd"}, {"b": "ax"}, {"c": 3}, {"c": 4}):
+        assert not accepts(written(name, ("f", right | mistake))), mistake
+
+
 def test_strict_refuses_by_name_what_a_bare_string_cannot_be_held_to():
     function = {
         "name": "f",
