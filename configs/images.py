@@ -1,6 +1,6 @@
 """Settings of a model that takes images. Other models ignore them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
@@ -9,6 +9,20 @@ from .base import Section
 Host = Annotated[
     str, StringConstraints(to_lower=True, pattern=r"^([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?$")
 ]
+
+
+class ProcessorOptions(Section):
+    """Overrides of the checkpoint's image processor, as in vLLM's `mm_processor_kwargs`."""
+
+    min_pixels: PositiveInt | None = Field(
+        None, description="Qwen's models enlarge an image to about this many pixels."
+    )
+    max_pixels: PositiveInt | None = Field(
+        None, le=2**26, description="Qwen's models shrink an image to at most this many pixels."
+    )
+    max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = Field(
+        None, description="Gemma 4 scales an image to at most this many tokens."
+    )
 
 
 class ImageSettings(Section):
@@ -25,6 +39,9 @@ class ImageSettings(Section):
         None,
         description="Where a model's images vary in size, each is shrunk to at most this many "
         "tokens. By default only the model's own limit applies.",
+    )
+    processor: ProcessorOptions = Field(
+        ProcessorOptions(), description="These override the checkpoint's image processor."
     )
     max_decoding_mb: PositiveInt = Field(
         512, description="Decoding an image may take this many MiB, as predicted from its header."

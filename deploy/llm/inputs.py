@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
-from ...router.frontend.options.unsupported import NO_IMAGE_OPTIONS, unsupported_fields
+from ...router.frontend.options.unsupported import unsupported_fields
 from ...router.frontend.options.validation import shown
 from ...workers.common.protocol.errors import InvalidRequest
 from .images import data_url
@@ -92,12 +92,12 @@ def input_fields(
     tokenization_kwargs: Mapping[str, Any] | None, mm_processor_kwargs: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """Return the fields of `Options` for vLLM's two arguments that say how prompts are read."""
-    if mm_processor_kwargs:
-        raise ValueError(f"mm_processor_kwargs is not supported: {NO_IMAGE_OPTIONS.reason}")
     fields = dict(tokenization_kwargs or {})
     if unknown := sorted(fields.keys() - _TOKENIZER_OPTIONS):
         accepted = ", ".join(_TOKENIZER_OPTIONS)
         raise ValueError(f"tokenization_kwargs has the key {unknown[0]!r}; it takes {accepted}")
+    if mm_processor_kwargs:
+        fields["mm_processor_kwargs"] = dict(mm_processor_kwargs)
     return fields
 
 
@@ -111,6 +111,8 @@ def option_fields(params: SamplingParams | None, vocabulary: int) -> dict[str, A
     counts = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
     if counts:
         fields |= {"logprobs": True, "top_logprobs": vocabulary if -1 in counts else max(counts)}
+    elif params.logprob_token_ids:
+        fields["logprobs"] = True
     if params.prompt_logprobs is not None:
         fields["echo"] = True
     if params.structured_outputs:

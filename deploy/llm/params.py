@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...router.frontend.options import unsupported
-from ...router.frontend.options.options import StructuredOutputs
+from ...router.frontend.options.options import RepetitionDetection, StructuredOutputs
 from ...workers.common.protocol.encoding import PoolingTask
 
 
@@ -72,6 +72,7 @@ class SamplingParams(_Params):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     stop_token_sequences: list[list[int]] | None = None
+    repetition_detection: RepetitionDetection | None = None
     ignore_eos: bool = False
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
@@ -80,6 +81,7 @@ class SamplingParams(_Params):
     speculative: bool = True
     logprobs: int | None = Field(None, ge=-1)  # alternatives; -1 is the whole vocabulary
     prompt_logprobs: int | None = Field(None, ge=-1)
+    logprob_token_ids: list[int] | None = None  # these are reported in place of the likeliest
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # no effect on a fast tokenizer
@@ -90,8 +92,6 @@ class SamplingParams(_Params):
     skip_reading_prefix_cache: bool | None = None
     stream_interval: int | None = None
     extra_args: Annotated[Any, unsupported.NO_PLUGINS] = None
-    logprob_token_ids: Annotated[Any, unsupported.NO_CHOSEN_LOGPROBS] = None
-    repetition_detection: Annotated[Any, unsupported.NO_REPETITION_DETECTION] = None
     routed_experts_prompt_start: Annotated[Any, unsupported.NO_ROUTED_EXPERTS] = None
     watermarking: Annotated[Any, unsupported.NO_WATERMARK] = None
 

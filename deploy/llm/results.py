@@ -42,15 +42,19 @@ class ResultWriter:
         )
 
     def _completion(self, choice: Choice) -> CompletionOutput:
-        count = self.params.logprobs
         ids = choice.token_ids
+        logprobs = None
+        if self.params.logprob_token_ids:
+            logprobs = list(map(self._listed_logprobs, ids, choice.logprobs or ()))
+        elif (count := self.params.logprobs) is not None:
+            logprobs = self._logprobs(ids, choice.logprobs, count)
         masks = [list(entry.sampling_mask) for entry in choice.logprobs or ()]
         return CompletionOutput(
             index=choice.index,
             text=choice.text if self.params.detokenize else "",
             token_ids=ids,
-            cumulative_logprob=None if count is None else _total(choice),
-            logprobs=None if count is None else self._logprobs(ids, choice.logprobs, count),
+            cumulative_logprob=None if logprobs is None else _total(choice),
+            logprobs=logprobs,
             finish_reason=choice.finish_reason,
             stop_reason=choice.stop_reason(
                 self.params.stop_token_ids, self.end_token_ids, self.params.ignore_eos
@@ -59,6 +63,14 @@ class ResultWriter:
             weight_versions=choice.weight_versions or [],
             sampling_mask=SamplingMask(masks) if any(masks) else None,
         )
+
+    def _listed_logprobs(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
+        """Return a position's `logprob_token_ids`. Only its own token has a rank."""
+        text_of = self.tokenizer.token_text
+        row = {token: Logprob(entry.logprob, entry.rank, text_of(token))}
+        for other, logprob in entry.top:
+            row.setdefault(other, Logprob(logprob, None, text_of(other)))
+        return row
 
     def _logprobs(
         self, ids: Sequence[int], entries: list[TokenLogprobs] | None, count: int

@@ -88,6 +88,21 @@ def may_hold_attachments(roles: Sequence[Any], index: int) -> bool:
     )
 
 
+def turn_starts(messages: Sequence["Message"]) -> list[int]:
+    """Returns the index of each user's message that starts a turn, and so follows no tool result.
+
+    Of several such messages in a row, only the first starts one.
+    """
+    starts = []
+    previous = None  # the latest role that is not the system's
+    for index, message in enumerate(messages):
+        if message.role == "user" and previous in (None, "assistant"):
+            starts.append(index)
+        if message.role not in ("system", "developer"):
+            previous = message.role
+    return starts
+
+
 def without_unreadable_parts(messages: Any) -> Any:
     """Puts a note in place of a tool's file, audio or video, and refuses anyone else's."""
     if not isinstance(messages, list):

@@ -29,6 +29,8 @@ def generation_settings_digest(model: ModelSettings, template_source: str) -> st
     engine = model.model_dump(include=_PRECISION, exclude_defaults=True)
     if model.images.max_tokens:
         engine["images.max_tokens"] = model.images.max_tokens
+    if processor := model.images.processor.model_dump(exclude_none=True):
+        engine["images.processor"] = processor
     return _digest(
         engine,
         model.speculation.model_dump(include={"strategy", "verify_window"}, exclude_defaults=True),

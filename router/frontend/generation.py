@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import aclosing, closing
 from typing import Protocol, TypeVar
 
@@ -78,6 +78,8 @@ class Generation:
         self.worker_id = ""  # the worker that accepted a request or sent an output most recently
         self.model_version = ""  # of the first output, if a router has said
         self.on_output: Callable[[Request, Output], None] | None = None  # sees each output
+        # Given a worker's refusal of the only request, this may return a generation to run instead.
+        self.recover: Callable[[InvalidRequest], Awaitable[Generation | None]] | None = None
         self._generator = generator
         self._requests = requests
         self._deadline = None if options.timeout is None else caller.arrival + options.timeout
@@ -185,21 +187,43 @@ class Generation:
     async def _outputs_of_one(
         self, prompt_index: int, read: Callable[[int, Output], Item]
     ) -> AsyncGenerator[Item, None]:
+        while True:
+            request = self._requests[prompt_index]
+            output = None
+            try:
+                with closing(await self._generator.generate(request, self._time_left())) as stream:
+                    self.worker_id = stream.worker_id
+                    async for output in stream:
+                        self.worker_id = stream.worker_id
+                        if self.on_output:
+                            self.on_output(request, output)
+                        if read is not _numbered and _is_backlog(output):
+                            yield await TEXT_EXECUTOR.run(
+                                self.tenant.id, read, prompt_index, output
+                            )
+                        else:
+                            yield read(prompt_index, output)
+                return
+            except InvalidRequest as error:
+                if output is not None or not await self._recovered(error):
+                    raise
+
+    def _time_left(self) -> float | None:
         timeout_s = None if self._deadline is None else self._deadline - time.monotonic()
         if timeout_s is not None and timeout_s <= 0:
             raise TimedOut("The timeout passed before the request reached a worker.", "timeout")
-        with closing(
-            await self._generator.generate(self._requests[prompt_index], timeout_s)
-        ) as stream:
-            self.worker_id = stream.worker_id
-            async for output in stream:
-                self.worker_id = stream.worker_id
-                if self.on_output:
-                    self.on_output(self._requests[prompt_index], output)
-                if read is not _numbered and _is_backlog(output):
-                    yield await TEXT_EXECUTOR.run(self.tenant.id, read, prompt_index, output)
-                else:
-                    yield read(prompt_index, output)
+        return timeout_s
+
+    async def _recovered(self, error: InvalidRequest) -> bool:
+        """Takes the prompt that `recover` gives for an error. Returns whether it gave one."""
+        other = await self.recover(error) if self.recover else None
+        if other is None:
+            return False
+        self._requests = other._requests
+        self.prompts = other.prompts
+        self.usage.prompt_tokens = other.usage.prompt_tokens
+        self.recover = other.recover
+        return True
 
     async def _outputs_of_all(
         self, read: Callable[[int, Output], Item]

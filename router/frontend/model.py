@@ -17,13 +17,15 @@ from ...configs.api import Limits
 from ...configs.settings import ModelSettings
 from ...workers.common.control_tokens import unmarked
 from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_if_cancelled
-from ...workers.common.protocol.errors import InvalidRequest
+from ...workers.common.protocol.errors import InvalidRequest, TooLong
 from ...workers.common.protocol.requests import Adapter, Media, Request
 from ...workers.common.protocol.worker_info import WorkerInfo
 from ...workers.models.checkpoint import Checkpoint, NoVision
 from ...workers.models.checkpoint.adapter_tokenizer import CACHED_TOKENIZERS, AdapterTokenizer
-from .attachments import read_images
 from .conversation import Conversation, ImageUrl, Message
+from .editing.attachments import read_images, without_failed_image
+from .editing.hints import with_hints
+from .editing.truncation import truncated
 from .fingerprint import fingerprint, generation_settings_digest
 from .generation import Generation, Generator, Workers
 from .grammars.builder import GrammarBuilder
@@ -38,7 +40,7 @@ from .templates.chat_template import ChatTemplate
 from .templates.next_turn import unstable_ends
 from .templates.source_file import template_source
 from .templates.tokenizer import Tokenizer
-from .tools.constraints import chat_grammar, completion_grammar
+from .tools.constraints import chat_grammar, completion_grammar, format_token_ids
 from .tools.dialect import Dialect
 from .tools.parsing import ChoiceParser, TextParser
 from .tools.reasoning import Thinking
@@ -206,8 +208,8 @@ class GeneratingModel:
         options = self.rules.for_completion(options, caller)
         builder = await self._builder(options, caller)
         images = await self._read_urls(caller, urls)
-        vision = self.vision
-        assert vision
+        assert self.vision
+        vision = self.vision.with_options(options.mm_processor_kwargs)
 
         def build() -> Generation:
             if isinstance(prompt, str):
@@ -229,7 +231,9 @@ class GeneratingModel:
         check_count("tools", len(conversation.tools or ()), caller.limits.tools)
         run_in_executor = partial(TEXT_EXECUTOR.run, caller.tenant.id)
         render = partial(self.template.render, cpu_s=caller.limits.template_cpu_s)
-        text = await run_in_executor(render, conversation, options.template_variables)
+        text = await run_in_executor(
+            render, with_hints(conversation, options), options.template_variables
+        )
         check_count("messages", len(unmarked(text)), _MAX_CHARACTERS, "characters")
         tokenize = partial(
             self.tokenizer.encode_prompt,
@@ -237,7 +241,7 @@ class GeneratingModel:
             salt=caller.salt.hex(),
             tenant=caller.tenant.id,
         )
-        tokens, _ = await run_in_executor(self._with_images, text, images, tokenize)
+        tokens, _ = await run_in_executor(self._with_images, text, images, options, tokenize)
         return tokens
 
     async def tokenize(
@@ -260,7 +264,7 @@ class GeneratingModel:
     def forget_now(self, tenant: str | None) -> None:
         """Does the same on the calling thread."""
         with self._retokenizing:
-            fronts = [self, *self._retokenized.values()]
+            fronts: list[GeneratingModel] = [self, *self._retokenized.values()]
         for front in fronts:
             front.tokenizer.forget(tenant)
 
@@ -290,11 +294,14 @@ class GeneratingModel:
             with_tools=tool_use is not None,
             cpu_s=caller.limits.template_cpu_s,
         )
-        text = render(conversation)
+        if options.drop_oldest_turns:
+            conversation, images = self._truncated(conversation, images, builder, render)
+        hinted = with_hints(conversation, options)
+        text = render(hinted)
         raise_if_cancelled()
         thinking = dialect.thinking(text, started)
         tokenize = partial(builder.tokenize, field="messages", templated=True)
-        prompt, media = self._with_images(text, images, tokenize)
+        prompt, media = self._with_images(text, images, options, tokenize)
         grammar_builder = GrammarBuilder(self.tokenizer, caller.limits)
         grammar = None
         if tool_use or answer_format is not None:
@@ -303,17 +310,69 @@ class GeneratingModel:
         budget = dialect.budget(
             options.thinking_token_budget, thinking, tool_use, grammar is not None
         )
-        shown_ids = dialect.markers(tool_use).shown
+        shown_ids = dialect.markers(tool_use).shown | format_token_ids(
+            grammar_builder, answer_format
+        )
         requests = builder.requests([prompt], "messages", grammar, media, shown_ids, budget)
         if builder.worker_info.capacity.states:  # a recurrent model saves its state for next turn
-            ends = unstable_ends(conversation, text, render)
+            ends = unstable_ends(hinted, text, render)
             requests = [builder.with_stable_tokens(request, ends) for request in requests]
         parser: Callable[[], TextParser] = TextParser
         if tool_use or dialect.block:
             parser = partial(ChoiceParser, dialect, thinking, tool_use, started is not None)
-        return Generation(
+        generation = Generation(
             self.generator, requests, options, caller, parser, grammar_builder.unenforced
         )
+        if images:
+            generation.recover = partial(
+                self._rebuild_chat, conversation, images, builder, requests[0].media
+            )
+        return generation
+
+    async def _rebuild_chat(
+        self,
+        conversation: Conversation,
+        images: list[ImageFile],
+        builder: RequestBuilder,
+        media: tuple[Media, ...],
+        error: InvalidRequest,
+    ) -> Generation | None:
+        """Builds a chat again, if a worker's `error` says that it cannot read a tool's image."""
+
+        def rebuild() -> Generation | None:
+            mended = without_failed_image(conversation, images, media, error)
+            return self._build_chat(*mended, builder) if mended else None
+
+        return await GRAMMAR_EXECUTOR.run(builder.caller.tenant.id, rebuild)
+
+    def _truncated(
+        self,
+        conversation: Conversation,
+        images: list[ImageFile],
+        builder: RequestBuilder,
+        render: Callable[[Conversation], str],
+    ) -> tuple[Conversation, list[ImageFile]]:
+        """Drops the oldest turns, and their images, until the prompt leaves room for an answer."""
+        options = builder.options
+        files = dict(zip(map(id, conversation.image_urls().values()), images, strict=True))
+        tokenize = partial(builder.tokenize, field="messages", templated=True)
+
+        def images_of(part: Conversation) -> list[ImageFile]:
+            return [files[id(url)] for url in part.image_urls().values()]
+
+        def count_tokens(part: Conversation) -> int:
+            text = render(with_hints(part, options))
+            try:
+                return len(self._with_images(text, images_of(part), options, tokenize)[0])
+            except TooLong as error:
+                return error.tokens
+
+        context = builder.worker_info.capacity.max_new_tokens(1, 1) + 1
+        if bound := self.settings.bounds.prompt_tokens:
+            context = min(context, bound + 1)
+        answer = options.token_ceiling or options.max_tokens
+        kept = truncated(conversation, count_tokens, context, answer)
+        return kept, images_of(kept)
 
     def _build_completion(
         self,
@@ -335,7 +394,8 @@ class GeneratingModel:
         if answer_format is not None:
             with grammar_builder.metered("response_format"):
                 grammar = completion_grammar(grammar_builder, answer_format)
-        requests = builder.requests(prompts, "prompt", grammar, media)
+        shown_ids = format_token_ids(grammar_builder, answer_format)
+        requests = builder.requests(prompts, "prompt", grammar, media, shown_ids)
         if (budget := options.thinking_token_budget) is not None and self.dialect.block:
             requests = [self._with_budget(request, budget) for request in requests]
         generation = Generation(
@@ -368,7 +428,9 @@ class GeneratingModel:
 
     async def _read_images(self, conversation: Conversation, caller: Caller) -> list[ImageFile]:
         check_count("messages", len(conversation.messages), caller.limits.messages)
-        return await read_images(conversation, partial(self._read_urls, caller), self._max_images)
+        read = partial(self._read_urls, caller)
+        takes = self.vision.takes if self.vision else lambda _: False
+        return await read_images(conversation, read, self._max_images, takes)
 
     async def _read_urls(self, caller: Caller, urls: dict[str, ImageUrl]) -> list[ImageFile]:
         if self.vision is None:
@@ -379,11 +441,16 @@ class GeneratingModel:
         return await self.vision.reader.read(urls, caller.limits.body_bytes, caller.tenant.id)
 
     def _with_images(
-        self, text: str, images: list[ImageFile], tokenize: Callable[[str], list[int]]
+        self,
+        text: str,
+        images: list[ImageFile],
+        options: Options,
+        tokenize: Callable[[str], list[int]],
     ) -> tuple[list[int], tuple[Media, ...]]:
         """Tokenizes a rendered chat, and returns its tokens and where its images lie in them."""
         if self.vision and images:
-            return self.vision.prompt(text, images, tokenize)
+            vision = self.vision.with_options(options.mm_processor_kwargs)
+            return vision.prompt(text, images, tokenize)
         return tokenize(text), ()
 
     def _check_defaults(self, vocabulary: int) -> None:

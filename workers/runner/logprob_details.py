@@ -1,4 +1,4 @@
-"""What trainers ask for beyond raw logprobs: processed values, logits, ranks and sampling masks."""
+"""What goes beyond raw logprobs: processed values, logits, ranks, masks and chosen tokens."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -39,6 +39,8 @@ class LogprobDetails:
         self._wants_ranks = any(each.sampling.reports_ranks for each in params)
         self._ranks: Tensor | None = None
         self._masks: Tensor | None = None
+        # By sequence: in each row, its sampled token's score and then its `logprob_token_ids`'.
+        self._listed_scores: dict[int, Tensor] = {}
 
     @classmethod
     def wanted(cls, params: Sequence[SamplerParams], starts: np.ndarray) -> Self | None:
@@ -46,7 +48,9 @@ class LogprobDetails:
         for each in params:
             sampling = each.sampling
             is_plain = sampling.logprobs_mode == _RAW and not sampling.reports_ranks
-            if each.logprobs >= 0 and (sampling.reports_mask or not is_plain):
+            if each.logprobs >= 0 and (
+                sampling.reports_mask or sampling.logprob_token_ids or not is_plain
+            ):
                 return cls(params, starts)
         return None
 
@@ -65,6 +69,13 @@ class LogprobDetails:
                 scores[self._raw_rows] = logits[self._raw_rows]
         if self._wants_ranks:
             self._ranks = ranks_of(scores, tokens)
+        for index, params in enumerate(self._params):
+            if params.logprobs >= 0 and (ids := params.sampling.logprob_token_ids):
+                rows = slice(*self._starts[index : index + 2].tolist())
+                # A row after a rejected draft holds any id, and is never read.
+                sampled = tokens[rows].clamp(0, scores.shape[1] - 1).long()[:, None]
+                listed = torch.tensor(ids, device=scores.device).expand(len(sampled), -1)
+                self._listed_scores[index] = scores[rows].gather(1, torch.cat([sampled, listed], 1))
         return scores
 
     def write_logits(self, scores: Tensor, tokens: Tensor, out: Logprobs) -> None:
@@ -78,11 +89,18 @@ class LogprobDetails:
     def add_to(
         self, logprobs: dict[int, list[TokenLogprobs]], rows: Sequence[slice], tokens: np.ndarray
     ) -> None:
-        """Add the ranks and masks to the entries of each sequence that has asked for them."""
+        """Add the ranks, masks and listed tokens to the entries of the sequences that want them."""
         ranks = [] if self._ranks is None else self._ranks.tolist()
         masks = None if self._masks is None else self._masks.cpu().numpy()
         for index, entries in logprobs.items():
             params = self._params[index]
+            if index in self._listed_scores:
+                ids = params.sampling.logprob_token_ids
+                scores = self._listed_scores[index].tolist()
+                entries[:] = [
+                    _with_listed(entry, ids, row)
+                    for entry, row in zip(entries, scores, strict=False)
+                ]
             for offset, row in enumerate(range(rows[index].start, rows[index].stop)):
                 if params.sampling.reports_ranks:
                     entries[offset] = entries[offset]._replace(rank=ranks[row])
@@ -99,3 +117,10 @@ class LogprobDetails:
             if params.logprobs >= 0 and has_mode(params.sampling.logprobs_mode)
             for row in range(starts[index], starts[index + 1])
         ]
+
+
+def _with_listed(entry: TokenLogprobs, ids: Sequence[int], scores: list[float]) -> TokenLogprobs:
+    """Make `ids` the entry's alternatives. Two logprobs of a row differ as their logits do."""
+    sampled, *listed = scores
+    values = [entry.logprob + (score - sampled) for score in listed]
+    return entry._replace(top=tuple(zip(ids, values, strict=True)))

@@ -1,40 +1,28 @@
-"""Lenient parsing for agent clients, which add fields, tools and block types in each release."""
+"""What the bodies of the Responses and Messages APIs share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
 from pydantic import (
-    ConfigDict,
     Field,
     GetCoreSchemaHandler,
     GetJsonSchemaHandler,
     GetPydanticSchema,
-    model_validator,
 )
 from pydantic_core import CoreSchema, core_schema
 
 from ....configs.api import TokenBudget
+from ....configs.images import ProcessorOptions
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import LenientBody
 from ...frontend.options.options import Options, ResponseFormat
-from ...frontend.options.unsupported import unsupported_fields
 from ..generating import Body, given_as
-from ..openai.bodies import VllmFields
-from ..openai.chat import ChatBody
-
-# The fields that shape a chat completion. Those of the type `Any` are bookkeeping.
-_CHAT_FIELDS = {
-    name
-    for name, field in ChatBody.model_fields.items()
-    if field.annotation is not Any and name != "stream_options"
-} | unsupported_fields(ChatBody).keys()
+from ..openai.bodies import Bookkeeping, VllmFields
 
 
 class AgentBody(Body, VllmFields):
-    """The base of the Responses and Messages bodies. Unknown fields are ignored, and `n` is 1."""
-
-    model_config = ConfigDict(extra="ignore")
+    """The base of the Responses and Messages bodies. They have one answer."""
 
     n: Literal[1] | None = None
     prompt_logprobs: None = Field(None, description="For these, use chat completions.")
@@ -48,23 +36,28 @@ class AgentBody(Body, VllmFields):
     include_reasoning: bool | None = Field(
         None, description="If false, the reply leaves out the reasoning. The model still reasons."
     )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_field_of_chat(cls, fields: Any) -> Any:
-        """Refuse a field that only chat completions take, since its sender expects it to work."""
-        for name in sorted(_CHAT_FIELDS.intersection(fields).difference(cls.model_fields)):
-            if fields[name]:
-                raise InvalidRequest(
-                    f"{name} is a field of /v1/chat/completions, which this route does not take.",
-                    name,
-                )
-        return fields
+    mm_processor_kwargs: ProcessorOptions | None = None
+    user: Bookkeeping = None
+    service_tier: Bookkeeping = None
+    stream_options: Bookkeeping = None
+    prompt_cache_key: Bookkeeping = None
 
     def options_with(self, **translated: Any) -> Options:
         """Return the front end's options. `translated` holds those that this API renames."""
         given = {name: value for name, value in translated.items() if value is not None}
         return given_as(Options, self, **given | self.constraint())
+
+
+def check_no_compaction(prompt_tokens: int, thresholds: Iterable[int]) -> None:
+    """Refuse a prompt that is long enough for the request to want it summarised."""
+    for threshold in thresholds:
+        if prompt_tokens >= threshold:
+            raise InvalidRequest(
+                f"context_management asks for compaction at {threshold} tokens, and the prompt has "
+                f"{prompt_tokens}, but this server writes no summaries. Leave compaction out, or "
+                "shorten the history.",
+                "context_management",
+            )
 
 
 class Other(LenientBody):

@@ -1,5 +1,6 @@
 """Converts a history of content blocks to the messages of a chat completion."""
 
+from itertools import pairwise
 from typing import Any
 
 from ....workers.common.protocol.errors import InvalidRequest
@@ -12,6 +13,7 @@ from ...frontend.conversation import (
     PastCall,
     TextPart,
     left_out_note,
+    turn_starts,
 )
 from ...frontend.options.validation import shown
 
@@ -24,6 +26,8 @@ class History:
         self._reasoning: dict[int, list[str]] = {}  # by the index of its message
         self._image_fields: list[str] = []
         self._unanswered: dict[str | None, str] = {}  # the latest turn's calls' names, by id
+        self._may_wait: list[str] = []  # the ids of the latest turn's asynchronous calls
+        self._running: dict[str, str] = {}  # the names of those that were left unanswered, by id
 
     @property
     def ends_in_result(self) -> bool:
@@ -35,6 +39,7 @@ class History:
 
         Reasoning is joined only here, so that the cost of many reasoning blocks stays linear.
         """
+        self._note_running_calls()
         for index, thoughts in self._reasoning.items():
             self._messages[index].reasoning_content = "\n".join(thoughts)
         return self._messages
@@ -45,6 +50,7 @@ class History:
             assert isinstance(content, list)
             content += (part for part in parts if part.text)
         else:
+            self._note_running_calls()
             self._messages.append(Message(role=role, content=parts))
 
     def add_reasoning(self, text: str) -> None:
@@ -52,14 +58,19 @@ class History:
             self._answer()
             self._reasoning.setdefault(len(self._messages) - 1, []).append(text)
 
-    def add_call(self, call: PastCall) -> None:
+    def add_call(self, call: PastCall, is_async: bool = False) -> None:
         answer = self._answer()
         answer.tool_calls = answer.tool_calls or []
         answer.tool_calls.append(call)
         self._unanswered[call.id] = call.function.name
+        if is_async and call.id:
+            self._may_wait.append(call.id)
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
-        self._unanswered.pop(call_id, None)
+        if self._unanswered.pop(call_id, None) is None and call_id in self._running:
+            label = text_part(f"The earlier call of {self._running.pop(call_id)} has finished:")
+            self._messages.append(Message(role="tool", content=[label, *parts]))
+            return
         self._messages.append(Message(role="tool", tool_call_id=call_id, content=parts))
 
     def add_result_without_id(self, name: str | None, parts: list[Part]) -> None:
@@ -82,12 +93,41 @@ class History:
             return {}
         return dict(zip(conversation.image_urls(), self._image_fields, strict=True))
 
+    def _note_running_calls(self) -> None:
+        """Give a stand-in result to each asynchronous call that the conversation moves on from."""
+        for call_id in self._may_wait:
+            if name := self._unanswered.get(call_id):
+                self.add_result(call_id, [text_part("The call is still running.")])
+                self._running[call_id] = name
+        self._may_wait = []
+
     def _answer(self) -> Message:
         """Return the assistant turn that is open, and start one if there is none."""
         if not self._messages or self._messages[-1].role != "assistant":
+            self._note_running_calls()
             self._messages.append(Message(role="assistant", content=[]))
             self._unanswered = {}
         return self._messages[-1]
+
+
+def without_old_reasoning(
+    messages: list[Message], kept_turns: int, counts_every_turn: bool = False
+) -> tuple[list[Message], int]:
+    """Return the messages with reasoning only in the last turns, and how many turns lost theirs.
+
+    A turn that has no reasoning is one of the `kept_turns` only with `counts_every_turn`.
+    """
+    turns = [
+        [index for index in range(start, end) if messages[index].reasoning_content]
+        for start, end in pairwise([0, *turn_starts(messages), len(messages)])
+    ]
+    counted = turns if counts_every_turn else [turn for turn in turns if turn]
+    cleared = [turn for turn in counted[:-kept_turns] if turn]
+    edited = list(messages)
+    for turn in cleared:
+        for index in turn:
+            edited[index] = messages[index].model_copy(update={"reasoning_content": None})
+    return edited, len(cleared)
 
 
 def text_part(text: str) -> Part:

@@ -1,6 +1,6 @@
 """The request bodies of the Messages API, and their translation for the front end."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -15,8 +15,12 @@ from ...frontend.conversation import (
     text_of,
 )
 from ...frontend.options.options import Options, PromisedSchema, SchemaFormat
+from ...frontend.options.unsupported import Unsupported
+from ...frontend.options.validation import Strict
 from ..agents.bodies import AgentBody
 from ..agents.history import History
+from ..openai.bodies import Bookkeeping
+from .context_edits import ContextEdits
 from .history import BlockReader, InputMessage
 from .tools import AnyTool, tool_list
 
@@ -29,6 +33,7 @@ NAMES = {
     "enable_thinking": "thinking",
     "thinking_token_budget": "thinking.budget_tokens",
 }
+_HOSTED = Field(None, description="This is for tools that Anthropic hosts, which are left out.")
 
 
 class MessagesToolChoice(LenientBody):
@@ -48,10 +53,11 @@ class MessagesToolChoice(LenientBody):
         return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
 
 
-class ThinkingConfig(LenientBody):
+class ThinkingConfig(Strict):
     type: str = Field(description="Anything but `disabled` lets the model think.")
     budget_tokens: Count | None = None
     display: str | None = Field(None, description="`omitted` leaves the text of thinking out.")
+    block_binding: Bookkeeping = None
 
 
 class OutputFormat(LenientBody):
@@ -59,11 +65,12 @@ class OutputFormat(LenientBody):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(LenientBody):
+class OutputConfig(Strict):
     effort: str | None = Field(
         None, description="This sets the reasoning effort, unless `thinking` is disabled."
     )
     format: OutputFormat | None = None
+    task_budget: Annotated[Any, Unsupported("bound each answer with max_tokens")] = None
 
 
 class CountBody(AgentBody):
@@ -80,13 +87,34 @@ class CountBody(AgentBody):
     output_format: OutputFormat | None = Field(
         None, description="This means `output_config.format`."
     )
+    context_management: ContextEdits | None = None
+    stop_sequences: Many[StopString] | None = None
+    server_timeout_minutes: int | None = Field(None, ge=1, le=1440)
+    container: Any = _HOSTED
+    mcp_servers: Any = _HOSTED
+    metadata: Bookkeeping = None
+    cache_control: Bookkeeping = None
+    diagnostics: Bookkeeping = None
+    inference_geo: Bookkeeping = None
+    speed: Bookkeeping = None
+    user_profile_id: Bookkeeping = None
+    workspace_id: Bookkeeping = None
+    billing_policy: Bookkeeping = None
+    fallbacks: Bookkeeping = None
+    fallback_credit_token: Bookkeeping = None
+    anthropic_version: Bookkeeping = None
+    anthropic_beta: Bookkeeping = None
+    betas: Bookkeeping = None
 
     def as_conversation(self, history: History) -> Conversation:
         tools = tool_list(self.tools or [])
         reader = BlockReader(history, tools)
         reader.add_system(self.system)
+        users = [index for index, message in enumerate(self.messages) if message.role == "user"]
         for index, message in enumerate(self.messages):
-            reader.add_message(message, f"messages[{index}]")
+            is_cleared = message.clear_at == "next_user_message" and users and index < users[-1]
+            if not is_cleared:
+                reader.add_message(message, f"messages[{index}]")
         if not (messages := history.messages()):
             raise InvalidRequest("messages has no content; it needs some text.", "messages")
         fields = self.tool_choice.as_fields() if self.tool_choice else {}
@@ -104,7 +132,9 @@ class CountBody(AgentBody):
         return Conversation(messages=messages, **fields)
 
     def as_options(self, **translated: Any) -> Options:
-        translated["reasoning_effort"] = self.output_config.effort
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        efforts = [config.effort for config in configs if config and config.effort]
+        translated["reasoning_effort"] = efforts[-1] if efforts else None
         if self.thinking and self.thinking.type == "disabled":
             translated["reasoning_effort"] = "none"
         elif self.thinking:
@@ -113,6 +143,10 @@ class CountBody(AgentBody):
         if form := self.output_config.format or self.output_format:
             schema = PromisedSchema(schema=form.definition)
             translated["response_format"] = SchemaFormat(type="json_schema", json_schema=schema)
+        if self.context_management:
+            translated["keep_reasoning"] = self.context_management.keeps_reasoning
+        if self.server_timeout_minutes and self.timeout is None:
+            translated["timeout"] = 60.0 * self.server_timeout_minutes
         return self.options_with(**translated)
 
 
@@ -121,7 +155,6 @@ class MessagesBody(CountBody):
         description="The most tokens to generate. It is lowered to what fits, and to the server's "
         "bound. With 0, the prompt is only computed for the cache."
     )
-    stop_sequences: Many[StopString] | None = None
 
     def as_options(self, **translated: Any) -> Options:
         options = super().as_options(stop=self.stop_sequences, token_ceiling=self.max_tokens or 1)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ....workers.common.protocol.errors import RequestError, TooLong
+from ...frontend.options.validation import UnknownField
 from ..openapi import failures
 
 _KINDS = {
@@ -37,6 +38,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
     message = error.message
     if isinstance(error, TooLong):  # Claude Code compacts when it reads these words
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+    elif isinstance(error, UnknownField):  # Anthropic's words, at which Claude Code may retry
+        message = f"{error.param}: Extra inputs are not permitted. {message}"
     return {
         "type": "error",
         "error": {"type": _KINDS.get(error.status, general), "message": message},

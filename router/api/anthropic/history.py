@@ -1,13 +1,14 @@
 """The content blocks of `system` and `messages`, and how each is added to a `History`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ....configs.api import Many
 from ....workers.common.protocol.errors import InvalidRequest
 from ...frontend.conversation import ImageUrl, LenientBody, Part, PastCall, PastFunction, TextPart
+from ...frontend.options.validation import Strict
 from ..agents.bodies import BY_TYPE, Other
 from ..agents.history import History, text_part, unreadable
 from ..agents.tools import ToolList
@@ -90,11 +91,25 @@ class ToolResultBlock(LenientBody):
     status: Literal["completed", "failed"] | None = None
 
 
+class MessageConfig(Strict):
+    effort: str | None = Field(None, description="This sets the reasoning effort from here on.")
+
+
 class InputMessage(LenientBody):
     role: Literal["user", "assistant", "system"]
     content: (
         str | Many[Annotated[Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock, BY_TYPE]]
+    ) = Field(default_factory=list)
+    output_config: MessageConfig | None = None
+    clear_at: Literal["next_user_message", "never"] | None = Field(
+        None, description="This hides a system message once a user's message follows it."
     )
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if "content" not in self.model_fields_set and not self.output_config:
+            raise ValueError("Each of messages needs content.")
+        return self
 
 
 class BlockReader:

@@ -31,13 +31,18 @@ class MessageReply(BlockReply):
         generation: Generation,
         options: ReplyOptions,
         omits_thinking: bool,
+        applied_edits: list[Json] | None,
     ) -> None:
         super().__init__(generation, options)
         self._omits_thinking = omits_thinking
         self._model = model
+        self._edits: Json = {}
+        if applied_edits is not None:
+            self._edits = {"context_management": {"applied_edits": applied_edits}}
 
     def _whole(self) -> Json:
-        return self._message() | {"content": list(map(self._content, self._blocks))} | self._stop()
+        content = list(map(self._content, self._blocks))
+        return self._message() | {"content": content} | self._stop() | self._edits
 
     def _began(self) -> Iterator[Json]:
         message = self._message()
@@ -63,7 +68,12 @@ class MessageReply(BlockReply):
         yield {"type": "ping"}
 
     def _ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {
+            "type": "message_delta",
+            "delta": self._stop(),
+            "usage": self._usage(),
+            **self._edits,
+        }
         yield {"type": "message_stop"}
 
     def _failed(self, error: RequestError) -> Iterator[Json]:

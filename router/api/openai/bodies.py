@@ -39,8 +39,6 @@ class VllmFields(TextOptions):
     spaces_between_special_tokens: Bookkeeping = None
     session_id: Bookkeeping = None
     stream_interval: Bookkeeping = None
-    logprob_token_ids: Annotated[Any, unsupported.NO_CHOSEN_LOGPROBS] = None
-    repetition_detection: Annotated[Any, unsupported.NO_REPETITION_DETECTION] = None
     routed_experts_prompt_start: Annotated[Any, unsupported.NO_ROUTED_EXPERTS] = None
     watermarking: Annotated[Any, unsupported.NO_WATERMARK] = None
     vllm_xargs: Annotated[Any, unsupported.NO_PLUGINS] = None

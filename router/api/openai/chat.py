@@ -8,17 +8,18 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ....configs.api import Many
+from ....configs.images import ProcessorOptions
 from ...frontend.conversation import Conversation, text_of, without_unreadable_parts
 from ...frontend.events import CallArguments, CallStart, Choice, Reasoning, Text
 from ...frontend.generation import Generation
 from ...frontend.model import GeneratingModel
-from ...frontend.options.options import Options
-from ...frontend.options.unsupported import NO_IMAGE_OPTIONS, Unsupported
+from ...frontend.options.options import Options, Verbosity
+from ...frontend.options.unsupported import Unsupported
 from ...frontend.options.validation import check_count
 from ...frontend.tools.custom import custom_names
 from ..generating import chat, given_as, read_generation
 from ..openapi import documented
-from .bodies import Bookkeeping, GenerationBody
+from .bodies import GenerationBody
 from .chat_tools import CallWriter, ChatMessage, ChatTool, ChatToolChoice
 from .logprobs import chat_logprobs
 from .reply import ChoicesReply
@@ -59,12 +60,14 @@ class ChatBody(GenerationBody):
     return_prompt_text: bool | None = Field(
         None, description="If true, the reply has `prompt_text`, the prompt that the model saw."
     )
-    verbosity: Bookkeeping = None
+    verbosity: Verbosity | None = Field(
+        None, description="The prompt asks for this length of answer."
+    )
     chat_template: Annotated[
         Any, Unsupported("a template is a program, so only the operator may give one")
     ] = None
-    mm_processor_kwargs: Annotated[Any, NO_IMAGE_OPTIONS] = None
-    media_io_kwargs: Annotated[Any, NO_IMAGE_OPTIONS] = None
+    mm_processor_kwargs: ProcessorOptions | None = None
+    media_io_kwargs: Annotated[Any, Unsupported("images are decoded in one way")] = None
 
     def as_options(self, **translated: Any) -> Options:
         if self.documents:
@@ -110,6 +113,7 @@ class ChatReply(ChoicesReply):
         object = "chat.completion.chunk" if streams else "chat.completion"
         super().__init__(model, generation, streams, object)
         self._prompt_text = prompt_text
+        self._first_prompt = generation.prompts[0]
         self._shows_reasoning = body.include_reasoning is not False
         echoed = body.echoed_text()
         # What each choice's first delta starts with, until that has been sent.
@@ -122,6 +126,8 @@ class ChatReply(ChoicesReply):
         if len(self._unsent) == len(self._calls):  # No choice has been written yet.
             self._opening = self._of_prompt(choice.prompt)
             if self._prompt_text is not None:
+                if choice.prompt is not self._first_prompt:  # A tool's image has been left out.
+                    self._prompt_text = self._tokenizer.decode(list(choice.prompt.token_ids))
                 self._opening["prompt_text"] = self._prompt_text
         message: dict[str, Any] = self._unsent.pop(choice.index, {})
         finish = logprobs = None

@@ -66,7 +66,7 @@ class TextLogprobs:
         self, text: str, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]
     ) -> None:
         for token, entry in zip(tokens, [None, *logprobs], strict=True):
-            piece = self._add(token, entry)
+            piece = self._add(token, entry, self._options.top_logprobs)
             # The tokenizer may have added a start token, or a space, that the text lacks.
             shown = (part for part in (piece, piece[1:]) if text.startswith(part, self._offset))
             self._offset += len(next(shown, ""))
@@ -75,7 +75,7 @@ class TextLogprobs:
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs]) -> None:
         for token, entry in zip(tokens, logprobs, strict=True):
-            piece = self._add(token, entry)
+            piece = self._add(token, entry, count=None)
             shown = self._options.skip_special_tokens is False
             if shown or token not in self._tokenizer.special_ids:
                 self._offset += len(piece)
@@ -85,20 +85,22 @@ class TextLogprobs:
         columns, self._unsent = self._unsent, _columns()
         return columns
 
-    def _add(self, token: int, entry: TokenLogprobs | None) -> str:
-        """Add one token's entries, and return the text that it completes."""
+    def _add(self, token: int, entry: TokenLogprobs | None, count: int | None) -> str:
+        """Add a token with `count` alternatives or all, and return the text that it completes."""
         data = self._tokenizer.token_bytes(token)
         self._unsent["tokens"].append(_name(self._tokenizer, self._options, token))
         self._unsent["text_offset"].append(self._offset)
         self._unsent["token_logprobs"].append(entry and max(MIN_LOGPROB, entry.logprob))
         self._unsent["top_logprobs"].append(
-            entry and json_fragment(self._alternatives(token, entry))
+            entry and json_fragment(self._alternatives(token, entry, count))
         )
         return self._decoder.decode(data)
 
-    def _alternatives(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
+    def _alternatives(
+        self, chosen: int, entry: TokenLogprobs, count: int | None
+    ) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in (*entry.top[: self._options.top_logprobs], (chosen, entry.logprob)):
+        for token, logprob in (*entry.top[:count], (chosen, entry.logprob)):
             top.setdefault(_name(self._tokenizer, self._options, token), max(MIN_LOGPROB, logprob))
         return top
 

@@ -31,7 +31,7 @@ class GrammarBuilder:
     """
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._limits = limits
         self.unenforced: set[str] = set()  # the schemas' keywords that the grammar leaves out
         self._schemas: list[tuple[str, str, str]] = []  # field, owner and text
@@ -68,7 +68,7 @@ class GrammarBuilder:
         be enforced at all. `remedy` is an error's advice, if the client did not choose `strict`.
         """
         # Refuse an oversized schema before any work on it. `json` adds it to our own totals later.
-        GrammarBuilder(self._tokenizer, self._limits).count(schema, field)
+        GrammarBuilder(self.tokenizer, self._limits).count(schema, field)
         relaxed, unenforced, problem = enforceable(schema)
         if problem:
             if strict or otherwise is None:

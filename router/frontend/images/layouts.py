@@ -3,10 +3,11 @@
 The grid that is chosen here travels with the image, and the worker resizes to it.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ....workers.models.checkpoint import VisionFiles
 
@@ -27,6 +28,7 @@ class Layout(ABC):
     """One family's rule for an image's tokens."""
 
     low_detail_tokens = 256  # the budget for `"detail": "low"`
+    options: tuple[str, ...] = ()  # the keys of its processor that `mm_processor_kwargs` can set
 
     def __init__(self, files: VisionFiles, tokenizer: Any) -> None:
         self.config = files.config
@@ -45,6 +47,20 @@ class Layout(ABC):
         """The text that replaces the placeholder before tokenizing. It has one image token."""
         return self.image_token
 
+    def with_options(self, options: dict[str, int]) -> Self:
+        """Return this layout with other values for its processor, or raise `ValueError`."""
+        if unknown := sorted(options.keys() - set(self.options)):
+            accepted = " and ".join(self.options) or "none of them"
+            raise ValueError(f"sets {unknown[0]}, but this model's images take {accepted}")
+        changed = copy.copy(self)
+        changed.processor = self.processor | options
+        return changed
+
+    @property
+    def pixel_bounds(self) -> tuple[int, int]:
+        """The fewest and the most pixels of a resized image, or zeros if no option sets those."""
+        return 0, 0
+
     @abstractmethod
     def place(self, width: int, height: int, budget: int | None) -> Placement:
         """Lay out an image, in at most `budget` tokens if the family can vary their number.
@@ -59,13 +75,20 @@ class Layout(ABC):
 class Qwen(Layout):
     """An image keeps about its size, within the processor's bounds on its pixels."""
 
+    options = ("min_pixels", "max_pixels")
+
+    @property
+    def pixel_bounds(self) -> tuple[int, int]:
+        size = self.processor.get("size", {})
+        fewest = self.processor.get("min_pixels", size.get("shortest_edge", 56 * 56))
+        most = self.processor.get("max_pixels", size.get("longest_edge", 28 * 28 * 1280))
+        return fewest, most
+
     def place(self, width: int, height: int, budget: int | None) -> Placement:
         _check_aspect(width, height)
         vision = self.config.vision_config
         edge = vision.patch_size * vision.spatial_merge_size
-        size = self.processor.get("size", {})
-        fewest = self.processor.get("min_pixels", size.get("shortest_edge", 56 * 56))
-        most = self.processor.get("max_pixels", size.get("longest_edge", 28 * 28 * 1280))
+        fewest, most = self.pixel_bounds
         if budget:
             most = min(most, budget * edge**2)
         rows, columns = round(height / edge), round(width / edge)
@@ -99,6 +122,7 @@ class Gemma4(Layout):
     """An image is scaled, up or down, to fill a budget of tokens."""
 
     low_detail_tokens = 70
+    options = ("max_soft_tokens",)
 
     @property
     def framed(self) -> str:

@@ -1,16 +1,18 @@
 """Places a prompt's images among its tokens."""
 
+import copy
 import re
 import struct
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from typing import Any, Self
 
-from ....configs.images import ImageSettings
+from ....configs.images import ImageSettings, ProcessorOptions
 from ....workers.common.control_tokens import MARK
 from ....workers.common.protocol.errors import InvalidRequest
 from ....workers.common.protocol.requests import Media
 from ....workers.models.checkpoint import Checkpoint, VisionFiles
+from ..options.validation import check_count
 from .files import ImageFile, ImageReader
 from .layouts import LAYOUTS, Placement
 
@@ -23,7 +25,11 @@ class Vision:
     def __init__(self, files: VisionFiles, tokenizer: Any, settings: ImageSettings) -> None:
         self.reader = ImageReader(settings)
         self.chat_template = files.chat_template
-        self._layout = layout = LAYOUTS[files.family](files, tokenizer)
+        layout = LAYOUTS[files.family](files, tokenizer)
+        try:
+            self._layout = layout.with_options(settings.processor.model_dump(exclude_none=True))
+        except ValueError as error:
+            raise ValueError(f"images.processor {error}") from None
         self._max_tokens = settings.max_tokens
         # A control token that follows `MARK` was typed by a client, and stays text.
         self._placeholder = re.compile(f"(?<!{MARK}){re.escape(layout.placeholder)}")
@@ -36,6 +42,27 @@ class Vision:
         return (
             cls(files, checkpoint.tokenizer, settings) if isinstance(files, VisionFiles) else None
         )
+
+    def with_options(self, options: ProcessorOptions | None) -> Self:
+        """Returns this as it serves a request that has its own `mm_processor_kwargs`."""
+        if options is None:
+            return self
+        changed = copy.copy(self)
+        try:
+            changed._layout = self._layout.with_options(options.model_dump(exclude_none=True))
+        except ValueError as error:
+            raise InvalidRequest(f"mm_processor_kwargs {error}.", "mm_processor_kwargs") from None
+        pixels, limit = (max(each._layout.pixel_bounds) for each in (changed, self))
+        check_count("mm_processor_kwargs", pixels, limit, "pixels")
+        return changed
+
+    def takes(self, file: ImageFile) -> bool:
+        """Returns whether the model can take an image of this shape."""
+        try:
+            self._place(file, 1, "")
+        except InvalidRequest:
+            return False
+        return True
 
     def prompt(
         self,

@@ -15,10 +15,13 @@ _BOUNDED = ("top_k", "n", "beam_width", "max_tokens", "top_logprobs", "prompt_lo
 _CONFIG_KEYS = {
     "top_logprobs": "logprobs",
     "prompt_logprobs": "logprobs",
+    "logprob_token_ids": "logprobs",
     "structured_outputs": "response_format",
     "enable_thinking": "reasoning_effort",
     "token_ceiling": "max_tokens",
 }
+# The templates that can show the reasoning of earlier turns do so with one of these.
+_KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False}
 _DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
@@ -60,7 +63,8 @@ class OptionRules:
         effort = _effort_variables(options.reasoning_effort)
         if options.enable_thinking is not None:
             effort["enable_thinking"] = options.enable_thinking
-        variables = self._variables | effort | (options.chat_template_kwargs or {})
+        kept = _KEEP_REASONING if options.keep_reasoning else {}
+        variables = self._variables | effort | kept | (options.chat_template_kwargs or {})
         options.chat_template_kwargs = variables
         return filled, options
 
@@ -79,6 +83,10 @@ class OptionRules:
             raise InvalidRequest(
                 f"top_logprobs is {given.top_logprobs}, which needs logprobs true.", "top_logprobs"
             )
+        if options.logprob_token_ids:
+            if not options.logprobs:
+                raise InvalidRequest("logprob_token_ids needs logprobs.", "logprob_token_ids")
+            options.logprob_token_ids = list(dict.fromkeys(options.logprob_token_ids))
         for name in _BOUNDED:
             if (value := getattr(given, name)) is not None:
                 bound = getattr(self._settings.bounds, _CONFIG_KEYS.get(name, name))

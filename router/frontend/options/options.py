@@ -17,6 +17,7 @@ from ....configs.api import (
     TokenBudget,
     TokenId,
 )
+from ....configs.images import ProcessorOptions
 from ....workers.common.protocol.requests import Tenant
 from .unsupported import Unsupported
 from .validation import Strict
@@ -48,6 +49,48 @@ class SchemaFormat(Strict):
     json_schema: JsonSchema
 
 
+class TaggedStructure(Strict):
+    """JSON that follows a schema, between two fixed texts."""
+
+    begin: str
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+    end: str
+
+
+class StructuralTags(Strict):
+    """A `response_format` of free text, in which each trigger must go on as a structure."""
+
+    type: Literal["structural_tag"] = "structural_tag"
+    format: Annotated[Any, Unsupported("give the tags as structures and triggers")] = None
+    structures: Many[TaggedStructure] = Field(min_length=1, max_length=1024)
+    triggers: Many[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=16)
+
+    @model_validator(mode="after")
+    def _triggers_match(self) -> Self:
+        begins = [each.begin for each in self.structures]
+        if not all(begin.startswith(tuple(self.triggers)) for begin in begins):
+            raise ValueError("In a structural_tag, each begin must start with one of the triggers.")
+        if not all(any(begin.startswith(each) for begin in begins) for each in self.triggers):
+            raise ValueError("In a structural_tag, each of the triggers must start some begin.")
+        return self
+
+
+class RepetitionDetection(Strict):
+    """Ends an answer once a pattern of tokens has come `min_count` times in a row."""
+
+    max_pattern_size: int = Field(0, ge=0, le=256, description="In tokens; 0 turns this off.")
+    min_pattern_size: int = Field(0, ge=0)
+    min_count: int = Field(0, ge=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _can_detect(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("repetition_detection's min_pattern_size is above max_pattern_size.")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("repetition_detection needs a min_count of at least 2.")
+        return self
+
+
 class StreamOptions(Strict):
     """What a stream reports besides the answer."""
 
@@ -66,7 +109,9 @@ def _with_schema_nested(form: Any) -> Any:
 
 
 ResponseFormat = Annotated[
-    PlainFormat | SchemaFormat, Field(discriminator="type"), BeforeValidator(_with_schema_nested)
+    PlainFormat | SchemaFormat | StructuralTags,
+    Field(discriminator="type"),
+    BeforeValidator(_with_schema_nested),
 ]
 
 
@@ -78,13 +123,14 @@ class Language(Strict):
     grammar: str | None = None  # in Lark or GBNF
 
 
-AnswerFormat = JsonSchema | Language
+AnswerFormat = JsonSchema | Language | StructuralTags
+Verbosity = Literal["low", "medium", "high"]
 JsonText = dict[str, Any] | Json[dict[str, Any]]
 _FIXED_WHITESPACE = Unsupported("to choose the whitespace, give a regex or a grammar")
 
 
 class StructuredOutputs(Language):
-    """vLLM's `structured_outputs`: a JSON schema, a regex, choices or a grammar."""
+    """vLLM's `structured_outputs`: a JSON schema, a regex, choices, a grammar or tags."""
 
     json_schema: JsonText | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -93,20 +139,22 @@ class StructuredOutputs(Language):
     disable_additional_properties: Annotated[
         Any, Unsupported("set additionalProperties to false in the schema")
     ] = None
-    structural_tag: Annotated[Any, Unsupported("use strict tools, or a grammar")] = None
+    structural_tag: StructuralTags | Json[StructuralTags] | None = None
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
         forms = [self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar]
-        if forms.count(None) != len(forms) - 1:
+        if sum(form is not None for form in (*forms, self.structural_tag)) != 1:
             raise ValueError(
-                "structured_outputs needs exactly one of json, json_object, regex, choice and "
-                "grammar."
+                "structured_outputs needs exactly one of json, json_object, regex, choice, "
+                "grammar and structural_tag."
             )
         return self
 
     def as_options(self) -> dict[str, Any]:
         """Returns the equivalent fields of `Options`, where JSON is a `response_format`."""
+        if self.structural_tag:
+            return {"structured_outputs": None, "response_format": self.structural_tag}
         if self.json_schema is None and not self.json_object:
             return {"structured_outputs": self}
         schema = PromisedSchema.model_validate({"schema": self.json_schema})
@@ -122,6 +170,10 @@ class TextOptions(Strict):
     bad_words: Many[StopString] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    logprob_token_ids: Many[TokenId] | None = Field(
+        None, max_length=128, description="These tokens are reported in place of the likeliest."
+    )
+    repetition_detection: RepetitionDetection | None = None
     prompt_logprobs: int | None = Field(None, ge=0, description="Alternatives for each token.")
     return_tokens_as_token_ids: bool | None = None
     truncation_side: Literal["left", "right"] | None = Field(
@@ -145,6 +197,10 @@ class Options(TextOptions, Parameters):
     thinking_token_budget: TokenBudget | None = None
     token_ceiling: Count | None = None  # a `max_tokens` that shrinks to fit
     shorten_to_context: bool = False  # the answer ends at the context's end, as in vLLM's `LLM`
+    drop_oldest_turns: bool = False  # a chat that is too long is shortened, instead of refused
+    keep_reasoning: bool = False  # the template is asked to show the reasoning of earlier turns
+    verbosity: Verbosity | None = None
+    mm_processor_kwargs: ProcessorOptions | None = None
     prediction: str | None = None
     cache_salt: str | None = None
     # Only the API layer reads these two. They are here because the config gives them defaults.
@@ -159,6 +215,8 @@ class Options(TextOptions, Parameters):
         form = self.response_format
         if form is None or form.type == "text":
             return None
+        if isinstance(form, StructuralTags):
+            return form
         return form.json_schema if isinstance(form, SchemaFormat) else JsonSchema()
 
     @property

@@ -68,6 +68,8 @@ class RequestBuilder:
         logprobs = (options.top_logprobs or 0) if options.logprobs else None
         # Both `echo` with logprobs and `prompt_logprobs` ask for the prompt's logprobs.
         prompt_alternatives = {logprobs if options.echo else None, options.prompt_logprobs}
+        if options.logprob_token_ids:
+            logprobs = len(options.logprob_token_ids)
         if options.skip_special_tokens is False:
             shown_ids |= self.tokenizer.special_ids
         common = Request(

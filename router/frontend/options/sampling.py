@@ -4,7 +4,7 @@ import secrets
 
 from ....configs.api import Limits, RequestSettings
 from ....workers.common.protocol.errors import InvalidRequest
-from ....workers.common.protocol.requests import Bans, Beams, Sampling, Stops
+from ....workers.common.protocol.requests import Bans, Beams, Repetition, Sampling, Stops
 from ..templates.tokenizer import Tokenizer
 from .options import Options
 from .validation import check_bound, check_count, check_token_ids, shown
@@ -16,6 +16,7 @@ _NOT_FOR_BEAMS = {  # options that beam search refuses, unless they have these n
     "logit_bias": {},
     "allowed_token_ids": None,
     "bad_words": [],
+    "logprob_token_ids": [],
 }
 _BAD_WORD_TOKENS = 32  # each distinct length costs a look-up for each sampled token
 
@@ -23,6 +24,7 @@ _BAD_WORD_TOKENS = 32  # each distinct length costs a look-up for each sampled t
 def sampling_of(options: Options, vocabulary: int) -> Sampling:
     """Returns the sampling parameters. A request without a seed gets a random one."""
     temperatures = _temperatures(options)
+    check_token_ids("logprob_token_ids", options.logprob_token_ids or (), vocabulary)
     if options.use_beam_search:
         return Sampling((0.0,) * len(temperatures))
     return Sampling(
@@ -35,6 +37,7 @@ def sampling_of(options: Options, vocabulary: int) -> Sampling:
         frequency_penalty=options.frequency_penalty or 0.0,
         presence_penalty=options.presence_penalty or 0.0,
         logit_bias=_logit_bias(options, vocabulary),
+        logprob_token_ids=tuple(options.logprob_token_ids or ()),
     )
 
 
@@ -90,6 +93,7 @@ def stops_of(
         token_sequences=tuple(map(tuple, sequences)),
         strings=tuple(strings),
         in_text=bool(options.include_stop_str_in_output),
+        repetition=_repetition(options),
     )
 
 
@@ -131,6 +135,17 @@ def lengths_of(options: Options, settings: RequestSettings, available: int) -> t
             f"min_tokens is {min_tokens}, above max_tokens, {max_tokens}.", "min_tokens"
         )
     return min(min_tokens, max_tokens), max_tokens
+
+
+def _repetition(options: Options) -> Repetition | None:
+    wanted = options.repetition_detection
+    if not (wanted and wanted.max_pattern_size):
+        return None
+    if options.use_beam_search:
+        raise InvalidRequest(
+            "Beam search cannot use repetition_detection; turn one of them off.", "use_beam_search"
+        )
+    return Repetition(wanted.min_pattern_size or 1, wanted.max_pattern_size, wanted.min_count)
 
 
 def _temperatures(options: Options) -> tuple[float, ...]:

@@ -41,7 +41,5 @@ def unsupported_fields(shape: type[BaseModel]) -> dict[str, str]:
 # The reasons that several requests share.
 NO_PLUGINS = Unsupported("plugins are not run")
 NO_WATERMARK = Unsupported("answers carry no watermark")
-NO_CHOSEN_LOGPROBS = Unsupported("only the likeliest alternatives are reported")
-NO_REPETITION_DETECTION = Unsupported("bound an answer with max_tokens, or use the penalties")
 NO_ROUTED_EXPERTS = Unsupported("the chosen experts are not reported")
-NO_IMAGE_OPTIONS = Unsupported("images are prepared as the checkpoint's processor says")
+NO_IMAGE_OPTIONS = Unsupported("an encoder takes no images")

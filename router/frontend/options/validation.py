@@ -16,6 +16,10 @@ _BRIEF.maxstring = 80
 _BRIEF.maxlevel = 2
 
 
+class UnknownField(InvalidRequest):
+    """The request has a field that this server does not know."""
+
+
 class Strict(BaseModel):
     """The base of clients' objects, which refuses unknown fields and converts no types."""
 
@@ -67,7 +71,7 @@ def _check_known(fields: dict[str, Any], shape: type[Strict]) -> None:
         if name not in known:
             near = get_close_matches(name[:80], known, n=1)
             hint = f" Did you mean {near[0]}?" if near else ""
-            raise InvalidRequest(
+            raise UnknownField(
                 f"The field {shown(name)} is unknown.{hint} Accepted: {', '.join(sorted(known))}.",
                 name[:80],
             )
@@ -85,7 +89,8 @@ def _explain(failure: ValidationError, fields: dict[str, Any]) -> InvalidRequest
     errors = [error for where, error in located if where == path]
     errors = [error for error in errors if not error["type"].endswith("_type")] or errors
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path)[1:]
-    return InvalidRequest(_message(param, errors), param or None)
+    kind = UnknownField if errors[0]["type"] == "extra_forbidden" else InvalidRequest
+    return kind(_message(param, errors), param or None)
 
 
 def _path(error: ErrorDetails, value: Any) -> list[str | int]:

@@ -2,10 +2,11 @@
 
 from ..conversation import ToolUse
 from ..grammars.builder import GrammarBuilder
-from ..options.options import AnswerFormat, Language
+from ..options.options import AnswerFormat, Language, StructuralTags
 from .dialect import Dialect
 from .reasoning import ReasoningBlock, Thinking
 from .rules import MarkupRules
+from .structural_tags import tag_markers, tagged_text_rule
 
 
 def completion_grammar(grammar: GrammarBuilder, answer_format: AnswerFormat) -> str:
@@ -35,9 +36,18 @@ def chat_grammar(
     return grammar.start(start, "tools" if tool_use else _field(answer_format))
 
 
+def format_token_ids(grammar: GrammarBuilder, answer_format: AnswerFormat | None) -> frozenset[int]:
+    """Returns the special tokens that a format spells, which must stay in the answer's text."""
+    if isinstance(answer_format, StructuralTags):
+        return tag_markers(grammar, answer_format).shown
+    return frozenset()
+
+
 def _format_rule(grammar: GrammarBuilder, answer_format: AnswerFormat) -> str:
     if isinstance(answer_format, Language):
         return grammar.language(answer_format, _field(answer_format))
+    if isinstance(answer_format, StructuralTags):
+        return tagged_text_rule(grammar, answer_format, _field(answer_format))
     schema = {"type": "object"} if answer_format.definition is None else answer_format.definition
     field = _field(answer_format)
     return grammar.json(grammar.enforceable(schema, field, bool(answer_format.strict)), field)

@@ -78,3 +78,17 @@ def test_what_is_absent_says_why(llm):
     with pytest.raises(ValueError, match="extra_args is not supported: plugins"):
         SamplingParams(extra_args={"a": 1})
     assert llm.generate(PROMPT, SamplingParams(extra_args={}, flat_logprobs=True))
+
+
+def test_listed_logprobs_and_repetition_detection(make_llm):
+    llm = make_llm(max_logprobs=-1)
+    everything = SamplingParams(temperature=0, max_tokens=1, logprobs=-1)
+    listed = SamplingParams(temperature=0, max_tokens=1, logprob_token_ids=[30, 7])
+    whole, part = (each.outputs[0] for each in llm.generate([PROMPT] * 2, [everything, listed]))
+    assert part.logprobs[0].keys() == {part.token_ids[0], 30, 7}
+    for token, entry in part.logprobs[0].items():
+        assert entry.logprob == pytest.approx(whole.logprobs[0][token].logprob, abs=1e-5)
+    detection = {"max_pattern_size": 1, "min_count": 3}
+    stuck = SamplingParams(allowed_token_ids=[30], repetition_detection=detection)
+    [answer] = llm.generate(PROMPT, stuck)[0].outputs
+    assert (answer.token_ids, answer.stop_reason) == ([30] * 3, "repetition_detected")

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from prefixserve.router.api.agents.logprobs import TextTokens
-from prefixserve.router.frontend.attachments import read_images
 from prefixserve.router.frontend.conversation import Conversation, text_of
+from prefixserve.router.frontend.editing.attachments import read_images
 from prefixserve.router.frontend.events import Choice
 from prefixserve.workers.common.protocol.errors import InvalidRequest
 from support.agent_replies import (
@@ -137,9 +137,10 @@ def test_a_vision_model_gets_the_newest_of_the_tools_images_that_can_be_read():
         return [image.url for image in images.values()]
 
     conversation = Conversation(messages=messages)
-    assert asyncio.run(read_images(conversation, read, max_count=4)) == ["user's", "good", "new"]
+    files = asyncio.run(read_images(conversation, read, 4, takes=lambda file: file == "good"))
+    assert files == ["user's", "good"]
     noted = ["left out" in text_of(message.content) for message in conversation.messages]
-    assert noted == [False, True, False, True, False]
+    assert noted == [False, True, False, True, True]
 
 
 def test_a_summary_comes_when_it_is_asked_for(thinker):

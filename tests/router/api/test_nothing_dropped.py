@@ -9,6 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import pytest
+from anthropic.types.beta import message_create_params as beta
 from anthropic.types.message_create_params import MessageCreateParamsBase
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
@@ -38,7 +39,7 @@ _OPENAI_BOOKKEEPING = [
     "store",
 ]
 _UNSHOWN = [
-    *("*verbosity", "*<json_schema>*.name", "*<json_schema>*.description"),  # hints, as in vLLM
+    "*<json_schema>*.name",  # a required identifier, which is shown only with a description
     "*<json_schema>*.strict",  # matters only to a schema that cannot be enforced whole
     *("*format.<text>", "stream_options"),  # the default; and these requests are not streamed
 ]
@@ -56,14 +57,12 @@ IGNORED = {
         *_OPENAI_BOOKKEEPING,
         *_UNSHOWN,
         # More bookkeeping.
-        *("access_programs", "storage_routing", "background_options", "*.caller", "*.async"),
+        *("access_programs", "storage_routing", "background_options", "*.caller"),
         *("input.*.id", "input.*.status", "input.*.phase", "*.annotations", "*.logprobs"),
         *("input.<shell_call>.environment", "input.<shell_call_output>.max_output_length"),
         # What OpenAI hosts.
         *(f"*.<{name}*>" for name in (*_OPENAI_HOSTS, "program", "container")),
         *("*tools.<tool_search>", "max_tool_calls", "input.<reasoning>.encrypted_content"),
-        # Ways to shorten a prompt. One that is too long gets a 400.
-        *("truncation", "context_management", "image", "reasoning.context"),
         # The details of a tool's attachment that the model is told it cannot read.
         *("*.output.<input_audio>", "*.output.<input_file>", "*.output.<input_image>"),
         # These say what holds anyway.
@@ -75,22 +74,37 @@ IGNORED = {
         *("metadata", "diagnostics", "user_profile_id", "workspace_id", "inference_geo", "speed"),
         *("service_tier", "*cache_control", "*.<text>.citations", "*.toolset_name", "*.caller"),
         "*.eager_input_streaming",  # arguments are always streamed
-        "*.<thinking>.signature",
+        *("*.<thinking>.signature", "thinking.*.block_binding"),  # signatures are not checked
+        *(
+            "billing_policy",
+            "betas",
+            "fallbacks",
+            "fallback_credit_token",
+        ),  # no model here declines
         # What Anthropic hosts.
         *("tools.<web_*>", "tools.<code_execution_*>", "tools.<tool_search_tool_*>", "container"),
+        *("mcp_servers", "tools.<mcp_toolset>", "*.<mcp_tool_use>", "tools.<advisor_*>"),
         *("*.<server_tool_use>", "*.<*_tool_result>", "*.<redacted_thinking>"),
         # The details of a tool's attachment that the model is told it cannot read.
         *("*.<tool_result>.content.<browser_state>", "*.<tool_result>.content.<image>"),
         *("*.<tool_result>.content.<document>", "*.<tool_result>.content.*.citations"),
         # These say what holds anyway.
         *("tool_choice.<auto>", "tool_choice.<tool>.disable_parallel_tool_use"),
+        # These act only on a long history. test_history_edits.py tries each of their fields.
+        "context_management.edits",
     ],
 }
 
-SHAPES = {
-    CHAT: CompletionCreateParamsBase,
-    RESPONSES: ResponseCreateParamsBase,
-    MESSAGES: MessageCreateParamsBase,
+FIELDS = {
+    CHAT: fields_of(CompletionCreateParamsBase),
+    RESPONSES: fields_of(ResponseCreateParamsBase),
+    MESSAGES: fields_of(MessageCreateParamsBase) | fields_of(beta.MessageCreateParamsBase),
+}
+# The histories in which a field that edits them has something to do.
+THOUGHT = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+HISTORIES = {
+    "truncation": [{"role": "user", "content": "~" * 750}, THOUGHT, USER],
+    "reasoning": [USER, THOUGHT, USER],
 }
 
 
@@ -109,6 +123,8 @@ def body_with(route, name, value):
     body = {history: [USER], "seed": 0} | ({"max_tokens": 9} if route == MESSAGES else {})
     if name in ("tools", "tool_choice", "parallel_tool_calls"):
         body["tools"] = tools(route, "other") if name == "tools" else tools(route, "a", "b")
+    if route == RESPONSES and name in HISTORIES:
+        body[history] = HISTORIES[name]
     if name == "parallel_tool_calls":
         body["tool_choice"] = "required"
     if value is ABSENT:
@@ -129,7 +145,7 @@ class Walk:
         self._enters = True
         self.dropped, self.unnamed, self.working = set(), set(), set()
         self.needed = set()  # the patterns of `IGNORED` that a change has needed
-        for name, kind in fields_of(SHAPES[route]).items():
+        for name, kind in FIELDS[route].items():
             for change in changes(kind, not is_required(kind), lambda: self._enters):
                 self._judge(name, change)
 
@@ -163,17 +179,21 @@ class Walk:
                 reply = response.json()
                 answer = reply.get("choices") or reply.get("output") or reply.get("content")
                 request = replace(self._script.last, id="", client_id="")
-                text = repr(request) + re.sub(r"_\w{32,}", "", repr(answer))
+                shown = repr([answer, reply.get("context_management")])
+                has_timeout = self._script.timeouts[-1] is not None
+                text = repr([request, has_timeout]) + re.sub(r"_\w{32,}", "", shown)
             self._outcomes[repr(body)] = response.status_code, text
         return self._outcomes[repr(body)]
 
 
-@pytest.mark.parametrize("route", SHAPES)
+@pytest.mark.parametrize("route", FIELDS)
 def test_nothing_that_an_sdk_can_send_is_dropped(tiny_model, route):
     script = Scripted()
     script.script = ["<think>Hm.</think>Hello"]
     with ApiServer(generating_model(tiny_model, script, chat_template=TEMPLATE)) as server:
         walk = Walk(server, script, route)
-    assert walk.dropped == walk.unnamed == set()
+    assert not walk.dropped | walk.unnamed, (
+        f"dropped: {walk.dropped}; refused unnamed: {walk.unnamed}"
+    )
     assert walk.needed == set(IGNORED[route])
     assert len(walk.working) > 40

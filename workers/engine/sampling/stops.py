@@ -8,8 +8,10 @@ from typing import Generic, TypeVar
 from ...common.protocol.outputs import FinishReason
 from ...common.protocol.requests import Stops
 from .detokenizer import Decode, Detokenizer
+from .repetition import RepetitionDetector
 
 Run = TypeVar("Run", str, tuple[int, ...])  # a run of characters or of tokens
+REPEATED = "repetition_detected"  # vLLM's `stop_reason`
 
 
 class StopIndex(Generic[Run]):
@@ -61,6 +63,7 @@ class StopChecker:
         "_held",
         "_openers",
         "_opening",
+        "_repetition",
         "_runs",
         "_sizes",
         "_stops",
@@ -75,9 +78,10 @@ class StopChecker:
     def __init__(self, stops: Stops, decode: Decode, prompt: Sequence[int]) -> None:
         self.length = 0  # in tokens
         self.finish_reason: FinishReason | None = None
-        self.stop_string: str | None = None  # set if one ends the answer
+        self.stop_string: str | None = None  # the stop string that ended it, or `REPEATED`
         self._stops = stops
         self._text = Detokenizer(decode, prompt)
+        self._repetition = RepetitionDetector(stops.repetition) if stops.repetition else None
         # The characters and tokens that a stop begins with.
         self._openers = {stop[0] for stop in (*stops.strings, *stops.token_sequences)}
         if self._openers:
@@ -91,6 +95,7 @@ class StopChecker:
     def fork(self) -> "StopChecker":
         twin = copy(self)
         twin._text = copy(self._text)
+        twin._repetition = self._repetition.fork() if self._repetition else None
         return twin
 
     def add(self, token: int, completes: bool = False) -> str:
@@ -104,6 +109,12 @@ class StopChecker:
             piece = self._text.add(token)
             if completes or self.length >= stops.max_tokens:
                 self.finish_reason = "stop" if completes else "length"
+                piece += self._text.flush()
+            elif (
+                self._repetition and self._repetition.add(token) and self.length >= stops.min_tokens
+            ):
+                self.finish_reason = "length"
+                self.stop_string = REPEATED
                 piece += self._text.flush()
         openers = self._openers
         if openers and (
@@ -122,8 +133,8 @@ class StopChecker:
         ):
             self.finish_reason = "stop"
             start, length = self._earliest_stop(text, tail, sizes)
-            if (stop := text[start : start + length]) in self._stops.strings:
-                self.stop_string = stop
+            stop = text[start : start + length]
+            self.stop_string = stop if stop in self._stops.strings else None
             return text[: start + length] if self._stops.in_text else text[:start]
         if self.finish_reason:
             return text

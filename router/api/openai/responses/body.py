@@ -2,16 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from .....configs.api import Count, Many
 from .....workers.common.protocol.errors import InvalidRequest
 from ....frontend.conversation import Conversation, LenientBody
-from ....frontend.options.options import JsonSchema, Options, PlainFormat, SchemaFormat
+from ....frontend.options.options import JsonSchema, Options, PlainFormat, SchemaFormat, Verbosity
 from ....frontend.options.unsupported import Unsupported
+from ....frontend.options.validation import Strict
 from ...agents.bodies import AgentBody
-from ...agents.history import History, text_part
+from ...agents.history import History, text_part, without_old_reasoning
 from ...agents.reply import ReplyOptions
+from ..bodies import Bookkeeping
 from .history import ItemReader
 from .items import Effort, Item, MessageItem
 from .tools import AnyChoice, AnyTool, Toolbox, is_hosted
@@ -26,27 +28,36 @@ NAMES = {
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class TextFormat(LenientBody):
+class TextFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
+    description: str | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
 
     def as_response_format(self) -> PlainFormat | SchemaFormat:
         if self.type != "json_schema":
             return PlainFormat(type=self.type)
-        schema = JsonSchema(schema=self.definition, strict=self.strict)
+        schema = JsonSchema(
+            name=self.name, description=self.description, schema=self.definition, strict=self.strict
+        )
         return SchemaFormat(type=self.type, json_schema=schema)
 
 
-class TextConfig(LenientBody):
+class TextConfig(Strict):
     format: TextFormat | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningConfig(Effort):
+    model_config = ConfigDict(extra="forbid")
+
     summary: str | None = Field(None, description="If set, the summary is the whole reasoning.")
     generate_summary: str | None = Field(None, description="This means `summary`.")
     mode: Literal["standard"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = Field(
+        None, description="Whose reasoning the prompt shows. By default the chat template decides."
+    )
 
     @property
     def wanted_summary(self) -> str | None:
@@ -58,6 +69,15 @@ class PromptCacheOptions(LenientBody):
     prewarm: bool | None = Field(
         None, description="If true, the prompt is only computed for the cache."
     )
+
+
+class Compaction(Strict):
+    type: Literal["compaction"]
+    compact_threshold: Count | None = Field(None, description="A prompt this long is refused.")
+
+
+class ImageOptions(Strict):
+    context_compression: Literal["auto", "disabled"] | None = None
 
 
 class ResponseBody(AgentBody):
@@ -83,6 +103,19 @@ class ResponseBody(AgentBody):
         None, description="`input` continues this stored response's conversation."
     )
     prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled",
+        description="With `auto`, a conversation that is too long loses its oldest turns.",
+    )
+    context_management: Many[Compaction] = Field(default_factory=list)
+    image: ImageOptions | None = None
+    max_tool_calls: Any = Field(None, description="This limits only hosted tools, and none is run.")
+    client_metadata: Bookkeeping = None
+    safety_identifier: Bookkeeping = None
+    prompt_cache_retention: Bookkeeping = None
+    access_programs: Bookkeeping = None
+    storage_routing: Bookkeeping = None
+    background_options: Bookkeeping = None
     conversation: Annotated[Any, Unsupported("use previous_response_id")] = None
     prompt: Annotated[Any, Unsupported("no prompts are stored; send instructions")] = None
     background: Annotated[Any, Unsupported("a response runs only while its client waits")] = None
@@ -91,6 +124,12 @@ class ResponseBody(AgentBody):
     @property
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or _LOGPROBS in (self.include or ())
+
+    @property
+    def compaction_thresholds(self) -> list[int]:
+        return [
+            each.compact_threshold for each in self.context_management if each.compact_threshold
+        ]
 
     def items(self) -> list[Item]:
         if isinstance(self.input, str):
@@ -110,6 +149,8 @@ class ResponseBody(AgentBody):
         fields: dict[str, Any] = {"continue_final_message": True} if reader.finish() else {}
         if not (messages := history.messages()):
             raise InvalidRequest("input has no message; it needs at least one.", "input")
+        if self.reasoning.context == "current_turn":
+            messages, _ = without_old_reasoning(messages, 1, counts_every_turn=True)
         if self.tool_choice is not None:
             fields["tool_choice"] = toolbox.choice(self.tool_choice)
         if (tools := toolbox.shown()) or self.tools is not None:
@@ -124,6 +165,9 @@ class ResponseBody(AgentBody):
             reasoning_effort=updated_effort or self.reasoning.effort,
             response_format=self.text.format and self.text.format.as_response_format(),
             logprobs=self.wants_logprobs or None,
+            verbosity=self.text.verbosity,
+            drop_oldest_turns=self.truncation == "auto",
+            keep_reasoning=self.reasoning.context == "all_turns",
         )
         if not self.wants_logprobs:
             options.model_fields_set.discard("top_logprobs")
@@ -148,12 +192,13 @@ class ResponseBody(AgentBody):
             "reasoning": {
                 "effort": self.reasoning.effort,
                 "summary": self.reasoning.wanted_summary,
+                "context": self.reasoning.context,
             },
-            "text": {"format": _dumped(self.text.format) if self.text.format else {"type": "text"}},
+            "text": {"format": {"type": "text"}} | _dumped(self.text),
             "metadata": self.metadata or {},
-            "truncation": "disabled",
+            "truncation": self.truncation,
         }
 
 
-def _dumped(value: LenientBody) -> dict[str, Any]:
+def _dumped(value: Strict) -> dict[str, Any]:
     return value.model_dump(exclude_none=True, by_alias=True)

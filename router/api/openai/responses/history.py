@@ -101,7 +101,8 @@ class ItemReader:
                 id=item.call_id, function=PastFunction(name=name, arguments=item.arguments)
             )
         self._toolbox.load(call.function.name)
-        self._history.add_call(call)
+        is_async = not isinstance(item, items.BuiltInCallItem) and bool(item.is_async)
+        self._history.add_call(call, is_async)
 
     def _add_output(self, item: items.Item, field: str) -> None:
         name = None

@@ -65,6 +65,7 @@ class FunctionCallItem(LenientBody):
     name: str
     namespace: str | None = None
     arguments: str
+    is_async: bool | None = Field(None, alias="async")
 
 
 class CustomCallItem(LenientBody):
@@ -73,6 +74,7 @@ class CustomCallItem(LenientBody):
     name: str
     namespace: str | None = None
     input: str
+    is_async: bool | None = Field(None, alias="async")
 
 
 class BuiltInCallItem(LenientBody):

@@ -228,9 +228,16 @@ class ResponseReply(BlockReply):
             return {"type": "message", "role": "assistant", "content": []}
         if block.kind == "reasoning":
             return {"type": "reasoning", "summary": [], "content": []}
-        name, namespace, tool_kind = self._toolbox.address(block.name)
+        name, namespace, tool_kind, is_async = self._toolbox.address(block.name)
         kind = "custom_tool_call" if tool_kind == "custom" else "function_call"
-        item = {"type": kind, "call_id": block.call_id, "name": name, _ITEMS[kind].text_field: ""}
+        item: Json = {
+            "type": kind,
+            "call_id": block.call_id,
+            "name": name,
+            _ITEMS[kind].text_field: "",
+        }
+        if is_async:
+            item["async"] = True
         return item | ({"namespace": namespace} if namespace else {})
 
     def _event(self, stage: str, field: str, text: str) -> Json:

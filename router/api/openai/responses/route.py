@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from .....workers.common.protocol.errors import InvalidRequest, NotFound, TooLong
 from ...admin.operations import operations_of
-from ...agents.bodies import renamed
+from ...agents.bodies import check_no_compaction, renamed
 from ...agents.history import History
 from ...agents.reply import Json
 from ...generating import chat, read_generation
@@ -48,6 +48,7 @@ async def create_response(http: HttpRequest) -> Response:
         operations_of(http).refused(error.status)
         events = {"type": "response.created", "response": response}, failed(response, error)
         return Response(numbered(events, count()), headers=EVENT_HEADERS)
+    check_no_compaction(generation.usage.prompt_tokens, body.compaction_thresholds)
     keep = None
     if stores:
         store.start_sweeping()

@@ -33,6 +33,7 @@ _HOSTED = (
     "clock",
     "programmatic_tool_calling",
 )
+_ASYNC = "This tool runs in the background, so its result may come in a later turn."
 
 
 class FunctionTool(CallableTool):
@@ -42,6 +43,7 @@ class FunctionTool(CallableTool):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     output_schema: dict[str, Any] | None = None
+    is_async: bool | None = Field(None, alias="async")
 
 
 class GrammarFormat(InputGrammar):
@@ -53,6 +55,7 @@ class FreeformTool(CallableTool):
     name: Name
     description: str | None = None
     format: Annotated[GrammarFormat | Other, BY_TYPE] | None = None
+    is_async: bool | None = Field(None, alias="async")
 
 
 class NamespaceTool(LenientBody):
@@ -133,6 +136,7 @@ class ToolAddress(NamedTuple):
     name: str
     namespace: str | None = None
     kind: Literal["function", "custom", "built-in"] = "function"
+    is_async: bool = False
 
 
 class Toolbox:
@@ -230,7 +234,9 @@ class Toolbox:
     ) -> Tool:
         name = flat_name(tool.name, namespace)
         description = f"{preface}\n\n{tool.description or ''}" if preface else tool.description
-        self._addresses[name] = ToolAddress(tool.name, namespace, tool.type)
+        if tool.is_async:
+            description = f"{description or ''}\n\n{_ASYNC}".lstrip()
+        self._addresses[name] = ToolAddress(tool.name, namespace, tool.type, bool(tool.is_async))
         self._flat_names.setdefault(tool.name, set()).add(name)
         if isinstance(tool, FreeformTool):
             grammar = tool.format if isinstance(tool.format, GrammarFormat) else None

@@ -66,7 +66,7 @@ def test_a_completions_thinking_budget_follows_its_prompt(thinker, prompt, opene
 
 def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(api):
     reasons = unsupported_fields(ChatBody)
-    assert {"chat_template", "watermarking", "logprob_token_ids"} <= reasons.keys()
+    assert {"chat_template", "watermarking"} <= reasons.keys()
     whole(api, CHAT, **dict.fromkeys(reasons) | {"watermarking": False, "mm_payload": "tensors"})
     for name, reason in reasons.items():
         error = refusal(post(api, CHAT, **{name: "x"}))

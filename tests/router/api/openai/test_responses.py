@@ -144,7 +144,7 @@ def test_what_clients_add_is_passed_over_and_the_cache_key_is_no_salt(api, scrip
             "content": [{"type": "input_text", "text": "Hello"}],
         },
     ]
-    extras = {"prompt_cache_key": "k", "client_metadata": {}, "store": True, "next_year": 1}
+    extras = {"prompt_cache_key": "k", "client_metadata": {}, "store": True}
     whole(api, RESPONSES, input=items, stream_options={"new": 1}, **extras)
     assert (script.last.prompt, script.last.salt) == (plain.prompt, plain.salt)
 
