@@ -105,6 +105,7 @@ async def server_info(http: HttpRequest) -> Response:
         # vLLM's data parallel engines each need an adapter loaded. Our workers share one table.
         "parallel_config": {
             "tensor_parallel_size": settings.tensor_parallel_size,
+            "pipeline_parallel_size": settings.pipeline_parallel_size,
             "data_parallel_size": 1,
         },
         "lora_config": lora if settings.lora.enabled else None,
