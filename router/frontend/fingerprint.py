@@ -18,6 +18,7 @@ _DIGITS = 16
 _PRECISION = {"dtype", "quantization", "kv_cache_dtype", "cpu_products", "model_impl"}
 # These refuse a request or affect only its speed. A template counts by its text, not its path.
 _IRRELEVANT_SETTINGS = {"allowed", "bounds", "prefix_caching", "chat_template"}
+_OTHER_IMAGE_SETTINGS = {"feature_cache_mb", "fetch_timeout_s", "processor"}
 
 
 def generation_settings_digest(model: ModelSettings, template_source: str) -> str:
@@ -27,8 +28,9 @@ def generation_settings_digest(model: ModelSettings, template_source: str) -> st
     """
     requests = model.requests
     engine = model.model_dump(include=_PRECISION, exclude_defaults=True)
-    if model.images.max_tokens:
-        engine["images.max_tokens"] = model.images.max_tokens
+    # A tool's image that is beyond a limit is left out of the prompt, so the limits count too.
+    images = model.images.model_dump(exclude=_OTHER_IMAGE_SETTINGS, exclude_defaults=True)
+    engine |= {f"images.{name}": value for name, value in images.items()}
     if processor := model.images.processor.model_dump(exclude_none=True):
         engine["images.processor"] = processor
     return _digest(

@@ -160,6 +160,8 @@ def test_a_row_names_the_keywords_that_were_not_enforced(job, tiny_model):
         ({"cpu_products": "bfloat16"}, True),
         ({"model_impl": "transformers"}, True),
         ({"images": {"max_tokens": 64}}, True),
+        ({"images": {"max_count": 1}}, True),
+        ({"images": {"allowed_hosts": ["localhost"]}}, True),
         ({"images": {"feature_cache_mb": 1}}, False),
         ({"requests": {"logprobs_mode": "processed_logprobs"}}, True),
         ({"speculation": {"strategy": "nucleus"}}, True),
