@@ -16,6 +16,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .drafting import DraftingKernels
 from .experts import ExpertKernels
 from .linear import Activation, Matrix, Stack
 from .quantised import Weight
@@ -75,6 +76,9 @@ class PagedKV:
     # [tokens] how many later positions each token also sees, for two-way attention inside an image.
     # They lie in the token's own chunk, and the last visible position never falls along a chunk.
     lookahead: Tensor | None = None
+    # No token attends to a position before this one, except to its own. It is 0, or 1 for a head
+    # whose KV is stored one slot late. It is never used with `lookahead`.
+    first: int = 0
     # Each sequence's (new tokens, length) on the host. A recorded pass has none, since it is
     # replayed for other steps.
     host_sizes: Sequence[tuple[int, int]] | None = None
@@ -139,7 +143,7 @@ class LoraBank:
     ranks: Tensor  # [slots]; 0 when the adapter leaves this projection alone
 
 
-class Kernels(ExpertKernels, RecurrentKernels, ABC):
+class Kernels(ExpertKernels, RecurrentKernels, DraftingKernels, ABC):
     """A back end: the torch reference, the C++ kernels for CPUs, or CUDA."""
 
     name: str

@@ -196,7 +196,13 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         tensors = (*rows(queries), *rows(out), *of_cache(cache, pages, heads))
         sequences = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
         options = (pages.lengths.shape[0], pages.window, float(scale), sinks, pages.lookahead)
-        self._launch("paged_attention", *tensors, *sequences, *options, float(soft_cap or 0))
+        limits = (float(soft_cap or 0), pages.first)
+        self._launch("paged_attention", *tensors, *sequences, *options, *limits)
+
+    def shift_features(self, features: Tensor, tails: Tensor, pages: PagedKV, out: Tensor) -> None:
+        tensors = (*rows(features), *rows(tails), *rows(out), features.shape[1])
+        sequences = map(ints, (pages.starts, pages.lengths, pages.table_starts, pages.tables))
+        self._launch("shift_features", *tensors, *sequences, len(pages.lengths), pages.block_size)
 
     def segment_attention(
         self,

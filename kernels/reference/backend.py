@@ -161,6 +161,7 @@ class ReferenceKernels(ReferenceExperts, ReferenceRecurrent, Kernels):
             distance = torch.arange(first, length)[:, None] - seen
             ahead = 0 if pages.lookahead is None else pages.lookahead[start:end, None]
             visible = (distance >= -ahead) & (distance < window)
+            visible &= (seen >= pages.first) | (distance == 0)
             mask = torch.where(visible, 0.0, -torch.inf)
             if soft_cap:
                 mask = mask + _cap_offsets(queries[start:end], keys, scale, soft_cap)

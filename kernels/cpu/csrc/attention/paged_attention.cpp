@@ -52,6 +52,7 @@ struct PagedAttention {
   const float* sinks;  // if not null, each query head adds its logit to the softmax's denominator
   const int32_t* lookahead;  // how many later positions each token sees; null if all are causal
   double soft_cap;           // 0 leaves the scores as they are
+  Int first_position;        // `PagedKV.first`
 
   void run(Pool& pool) const {
     // The queries are cut into about three batches for each thread. With MLA it is one for each
@@ -64,7 +65,7 @@ struct PagedAttention {
   }
 
   Int first_seen(Int position) const {
-    return window ? std::max<Int>(0, position + 1 - window) : 0;
+    return std::max(window ? position + 1 - window : 0, std::min(first_position, position));
   }
 
   // Returns the position of a query's token. Queries are numbered by the sequence's new tokens, and
