@@ -1,11 +1,12 @@
 """Runs Triton kernels in Triton's interpreter, with every load and store checked for bounds.
 
 TRITON_INTERPRET would have to be set before anything imports Triton, and would keep the same
-process from compiling. The patches here last for one launch, and also mend the interpreter's
-bfloat16 and its loops under NumPy 2.4.
+process from compiling. The patches here last for one launch. They also mend the interpreter's
+bfloat16, its FP8 and its loops under NumPy 2.4, and give it the PTX that the kernels inline.
 """
 
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from .process import KernelFault, extent
 
 _BUILDER = interpreter.interpreter_builder
 _patch_language = interpreter._patch_lang
+_NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}  # NumPy has neither.
 
 
 def interpret(kernel, grid, values, constants):
@@ -27,7 +29,7 @@ def interpret(kernel, grid, values, constants):
 
     def checked(access, mask_at):
         def run(pointers, *rest):
-            used = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+            used = pointers.data[np.broadcast_to(rest[mask_at].data != 0, pointers.data.shape)]
             if used.size and not any((extents[:, 0] <= used.min()) & (used.max() < extents[:, 1])):
                 raise KernelFault("an access is out of bounds")
             return access(pointers, *rest)
@@ -64,13 +66,16 @@ def _patches():
         (tl.tensor, "__index__", lambda self: self.handle.data.item()),
         (_BUILDER, "create_dot", _dot),
         (_BUILDER, "cast_impl", _cast),
+        (_BUILDER, "create_fp_to_fp", lambda source, target, _: _cast(source, target)),
+        (_BUILDER, "create_inline_asm", _inline_ptx),
     ]
 
 
 def _widened(handle):
-    if handle.dtype.scalar != tl.bfloat16:
+    if (dtype := _NARROW.get(handle.dtype.scalar)) is None:
         return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view("f"), tl.float32)
+    numbers = torch.tensor(handle.data).view(dtype)
+    return interpreter.TensorHandle(numbers.float().numpy(), tl.float32)
 
 
 def _dot(a, b, sums, *_):
@@ -84,7 +89,38 @@ def _dot(a, b, sums, *_):
 
 
 def _cast(source, target):
-    if target.scalar != tl.bfloat16:
+    if (dtype := _NARROW.get(target.scalar)) is None:
         return type(_BUILDER).cast_impl(_BUILDER, _widened(source), target)
-    rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
-    return interpreter.TensorHandle(rounded.numpy(), tl.bfloat16)
+    numbers = torch.tensor(_widened(source).data)
+    if dtype == torch.float8_e4m3fn:
+        rounded = numbers.clamp(-448, 448).to(dtype).view(torch.uint8)  # A GPU saturates.
+    else:
+        rounded = numbers.to(dtype).view(torch.uint16)
+    return interpreter.TensorHandle(rounded.numpy(), target.scalar)
+
+
+def _inline_ptx(text, constraints, handles, *_):
+    operands = np.broadcast_arrays(*(handle.data.astype(np.uint32) for handle in handles))
+    result = _PTX[text.split()[0]](*operands)
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.uint32))
+
+
+def _fma_of_pairs(dtype, *operands):
+    a, b, c = (torch.tensor(each).contiguous().view(dtype).double() for each in operands)
+    return (a * b + c).to(dtype).view(torch.uint32).numpy()
+
+
+def _permuted_bytes(low, high, selectors):
+    both, result = high.astype(np.uint64) << 32 | low, np.zeros(low.shape, np.uint32)
+    for place in range(4):
+        nibble = selectors >> 4 * place
+        byte = (both >> 8 * (nibble & 7) & 255).astype(np.uint32)
+        result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * place
+    return result
+
+
+_PTX = {
+    "fma.rn.f16x2": partial(_fma_of_pairs, torch.float16),
+    "fma.rn.bf16x2": partial(_fma_of_pairs, torch.bfloat16),
+    "prmt.b32": _permuted_bytes,
+}
