@@ -48,10 +48,21 @@ class Factor:
     values: Tensor  # [rows, spans] in one of SCALE_DTYPES, as narrow as the file has them
     span: int  # 16, a multiple of 32, or the whole row
     nibbles: bool = False  # whether the values are int8s from 0 to 15, so that two fit a byte
+    among: range | None = None  # for int8s, all the values that the format allows, if they are few
 
     def expanded(self, inputs: int) -> Tensor:
         """Return the factor in float32, with one value for each input."""
         return self.values.float().repeat_interleave(self.span, 1)[:, :inputs]
+
+
+@dataclass(frozen=True)
+class Fp8Activations:
+    """Says that a checkpoint was made for inputs rounded to FP8. A back end need not round them.
+
+    The inputs have a scale for each of the weight's spans, so one for each token or for each block.
+    """
+
+    static_scale: float | None = None  # None if each scale comes from its inputs' largest value
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ class Codes:
     scales: tuple[Factor, ...]  # the shorter span first
     offsets: tuple[Factor, ...] = ()
     order: Tensor | None = None  # column k multiplies input order[k]; the same for all rows
+    activations: Fp8Activations | None = None
 
     @property
     def bits(self) -> int:
