@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ..quantised import E4M3, Table, counting
+from ..quantised import E4M3, Codes, Table, counting
 
 _NARROWEST_FIRST = (
     "two_unsigned",
@@ -44,6 +44,18 @@ class Coding:
     centre: int = 0  # subtracted from each value, so that all fit the layout's signed range
     stored: np.ndarray | None = None  # what to store for each code, if not the code
     table: bytes = bytes(16)  # for the layouts that look codes up
+
+
+def premultiplied_coding(library: CDLL, codes: Codes) -> Coding | None:
+    """Return the coding for Q2_K or Q3_K, whose first scale times any value fits a byte."""
+    if len(codes.scales) < 2 or codes.scales[0].span != 16 or codes.scales[1].span % 32:
+        return None
+    if codes.table == counting(2) and codes.scales[0].nibbles:
+        return Coding(Layout.in_dll(library, "two_premultiplied"))
+    fits = codes.table == counting(3, 4) and codes.scales[0].among == range(-32, 32)
+    if fits and not codes.offsets:
+        return Coding(Layout.in_dll(library, "three_premultiplied"))
+    return None
 
 
 @cache

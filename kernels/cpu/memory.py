@@ -56,7 +56,11 @@ def on_huge_pages(mapped: Tensor) -> Tensor:
         return mapped
     if not copy_gains or small_bytes <= max(mapped.nbytes // 4, _FEW_BYTES):
         return mapped
-    return Arena().zeros((mapped.nbytes,), torch.uint8).copy_(mapped)
+    copy = Arena().zeros((mapped.nbytes,), torch.uint8)
+    for target, source in zip(copy.split(_SLAB), mapped.split(_SLAB), strict=True):
+        target.copy_(source)
+        release(source)  # so that the weights are never resident twice
+    return copy
 
 
 def _huge_bytes(address: int) -> int:
@@ -67,7 +71,11 @@ def _huge_bytes(address: int) -> int:
 
 
 def release(first: Tensor) -> None:
-    """Give the pages of an arena's first tensor back to the system, until they are next written."""
+    """Give the pages of a tensor back to the system, until they are next used.
+
+    The tensor must begin at a page, as an arena's first does. An arena's pages return as zeros, and
+    a mapped file's with its contents.
+    """
     size = ctypes.c_size_t(first.nbytes - first.nbytes % _HUGE_PAGE)
     ctypes.CDLL(None).madvise(ctypes.c_void_p(first.data_ptr()), size, mmap.MADV_DONTNEED)
 

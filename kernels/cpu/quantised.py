@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..linear import Matrix
 from ..quantised import E4M3, SCALE_DTYPES, Codes, Factor, Part, Quantised
-from .codings import choose_coding
+from .codings import choose_coding, premultiplied_coding
 from .memory import Arena
 
 _LINE = 64  # bytes in a cache line
@@ -20,6 +20,7 @@ _PART_FIELDS = 25  # the 8-byte fields of the struct `Part`
 _FORMAT_FIELDS = 17  # those from `chunk_bytes` to `order`
 _LOW_NIBBLE = len(SCALE_DTYPES)  # in `Factor::Number`
 _HIGH_NIBBLE = _LOW_NIBBLE + 1
+_ODD = _HIGH_NIBBLE + 1
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,17 @@ class _CodedFormat:
                 self._factors[0] = _LOW_NIBBLE
                 self._factors += [_HIGH_NIBBLE, *self._factors[1:3]]
                 continue
-            number = SCALE_DTYPES.index(factor.values.dtype)
+            is_paired = index == 0 and _pairs_odd_scales(sample)
+            number = _ODD if is_paired else SCALE_DTYPES.index(factor.values.dtype)
             self._factors += [number, span.bit_length() - 1, codes_at]
             codes_at += chunk // span * width * factor.values.itemsize
-            finest = min(finest, span)
+            finest = min(finest, span // 2 if is_paired else span)
         codes_at = _round_up(codes_at, min(2 * width, _LINE))  # to a whole vector
 
         if sample.table == E4M3 and sample.offsets:
             raise ValueError("no CPU kernel takes FP8 weights with zero points; use symmetric ones")
-        self._coding = choose_coding(library, sample.table, finest)
+        coding = premultiplied_coding(library, sample)
+        self._coding = coding or choose_coding(library, sample.table, finest)
         layout = self._coding.layout
         groups = -(-inputs // layout.group)
         group_bytes = layout.group * width * layout.bits // 8
@@ -171,7 +174,17 @@ def _four_factors(codes: Codes) -> list[Factor | None]:
     if _shares_bytes(codes):
         both = codes.scales[0].values | codes.offsets[0].values << 4
         scales[0] = offsets[0] = Factor(both, codes.scales[0].span)
+    elif _pairs_odd_scales(codes):
+        halves = codes.scales[0].values >> 1
+        scales[0] = Factor(halves[:, ::2] | halves[:, 1::2] << 4, 2 * codes.scales[0].span)
     return scales + offsets
+
+
+def _pairs_odd_scales(codes: Codes) -> bool:
+    """Return whether each two of the first scale's values, which are odd, share a byte."""
+    scale = codes.scales[0]
+    is_odd = scale.among == range(1, 32, 2) and scale.span in (16, 32)
+    return is_odd and scale.values.shape[1] % 2 == 0 and scale.values.shape[1] > 2
 
 
 def _shares_bytes(codes: Codes) -> bool:

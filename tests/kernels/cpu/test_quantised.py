@@ -3,6 +3,8 @@
 import platform
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +21,8 @@ from prefixserve.kernels.quantised import (
     concatenate,
     counting,
 )
+from prefixserve.workers.models.loading.gguf.blocks import decode
+from support.gguf_files import encode
 from support.quantised import SHAPES, random_quantised
 
 TARGETS = ["native"]
@@ -163,3 +167,18 @@ def test_fp8_with_zero_points_is_refused(pair):
     codes = Codes(torch.zeros(1, 32, dtype=torch.uint8), E4M3, ones, ones)
     with pytest.raises(ValueError, match="FP8 weights with zero points"):
         pair[0].pack(Quantised.of(lambda rows: codes, 1, 32))
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ2_XXS", "IQ2_S", "IQ3_S"])
+def test_gguf_types_with_small_scales_are_exact_and_keep_their_bits_in_any_batch(pair, kind):
+    """Their scales are multiplied into the codes, or packed two to a byte."""
+    stored_as = gguf.GGMLQuantizationType[kind]
+    blocks = encode(np.random.default_rng(0).normal(size=(900, 512)).astype(np.float32), stored_as)
+    weight = Quantised.of(lambda rows: decode(kind, torch.from_numpy(blocks)[rows]), 900, 512)
+    matrix, x = pair[0].pack(weight), whole_numbers(40, 512)
+    whole = matmul(pair[1], x, matrix)
+    assert_near(whole, x @ torch.from_numpy(gguf.dequantize(blocks, stored_as)).T)
+    x = torch.randn(40, 512)
+    whole = matmul(pair[1], x, matrix)
+    for count in (1, 2, 6, 7, 13):
+        assert torch.equal(matmul(pair[0], x[:count], matrix), whole[:count])

@@ -125,7 +125,11 @@ def test_quantising_safetensors_at_load_gives_the_logprobs_of_rounded_weights(ti
     torch.testing.assert_close(ours, oracle_logprobs(model), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "bits"), [*LOADED_BITS.items(), ("Q3_K", 3.5625)])
+CPU_BITS = {"Q2_K": 2.625, "Q3_K": 3.5625, "IQ2_XXS": 3.25, "IQ2_XS": 3.375, "IQ2_S": 3.375}
+CPU_BITS |= {"IQ3_XXS": 4.25, "IQ3_S": 4.1875}
+
+
+@pytest.mark.parametrize(("kind", "bits"), CPU_BITS.items())
 def test_a_small_type_stays_small_and_exact_in_the_cpus_layout(kind, bits):
     stored_as = gguf.GGMLQuantizationType[kind]
     blocks = encode(np.random.default_rng(0).normal(size=(128, 1024)).astype(np.float32), stored_as)
@@ -133,6 +137,7 @@ def test_a_small_type_stays_small_and_exact_in_the_cpus_layout(kind, bits):
     kernels = backend("cpu-float32")
     table = kernels.pack(weight)
     assert table.data.nbytes * 8 / (128 * 1024) < bits + 0.03
+    assert bits <= LOADED_BITS.get(kind, bits)  # which `check` budgets for
     rows = torch.empty(128, 1024)
     kernels.embed(torch.arange(128, dtype=torch.int32), table, 1.0, rows)
     assert np.array_equal(rows, gguf.dequantize(blocks, stored_as))

@@ -11,8 +11,9 @@ constexpr Int CHUNK_INPUTS = 256;
 
 // Where a scale or an offset lies in each chunk. `Factor` in kernels/quantised.py explains it.
 struct Factor {
-  // Those of SCALE_DTYPES, and then the halves of a byte that a scale and an offset share.
-  enum Number : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0, LOW_NIBBLE, HIGH_NIBBLE };
+  // Those of SCALE_DTYPES, and then the halves of a byte that a scale and an offset share. In ODD,
+  // a byte's halves serve the two halves of its span, and a half n stands for 2n + 1.
+  enum Number : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0, LOW_NIBBLE, HIGH_NIBBLE, ODD };
 
   Number number;
   Int shift;  // its span is 1 << shift inputs

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../matmul/part.h"
+#include "dot.h"
 
 using Across = Floats[TILE_VECTORS];  // one number for each output of a panel
 
@@ -52,6 +53,12 @@ INLINE void with_reader(const Factor& factor, const char* chunk, Use use) {
   if (factor.number == Factor::FLOAT16) return as((const Float16*)byte, as_is);
   if (factor.number == Factor::INT8)
     return as(byte, [](auto* from) { return __builtin_convertvector(load_bytes(from), Floats); });
+  if (factor.number == Factor::ODD)
+    return use([=, shift = factor.shift](Int input, int v) __attribute__((always_inline)) {
+      Ints both = load_bytes(chunk + factor.at + (input >> shift) * TILE_WIDTH + v * LANES);
+      int down = 4 * (input >> (shift - 1) & 1);
+      return __builtin_convertvector((both >> down & 15) * 2 + 1, Floats);
+    });
   if (factor.number >= Factor::LOW_NIBBLE)
     return as(byte, [down = factor.number == Factor::HIGH_NIBBLE ? 4 : 0](auto* from) {
       return __builtin_convertvector(load_bytes(from) >> down & 15, Floats);
@@ -65,6 +72,8 @@ INLINE void with_reader(const Factor& factor, const char* chunk, Use use) {
 // weight = scale x stored value - offset
 struct Expanded {
   Across scales[CHUNK_INPUTS / 16], offsets[CHUNK_INPUTS / 16];
+  // For a layout that multiplies its codes by the first scale: that scale, in both halves of a word.
+  WordsAcross multipliers[CHUNK_INPUTS / 16];
 
   static bool has_offsets(const Part& part) { return part.offsets[0].at >= 0 || part.centre; }
 
@@ -79,6 +88,22 @@ struct Expanded {
     for (Int g = 0; g < CHUNK_INPUTS / GROUP; g++)
       UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         offsets[g][v] = fma(centre, scales[g][v], given ? offsets[g][v] : Floats{});
+  }
+
+  // Likewise for groups of 32 whose first scale and offsets change every 16 inputs. `scales` gets
+  // only the second scale.
+  __attribute__((noinline)) void read_apart(const Part& part, const char* chunk) {
+    const Factor none{Factor::FLOAT32, 0, -1};
+    multiply<32>({part.scales[1], none}, chunk, scales);
+    if (part.offsets[0].at >= 0) multiply<16>(part.offsets, chunk, offsets);
+    const char* from = chunk + part.scales[0].at;
+    uint32_t mask = part.scales[0].number == Factor::LOW_NIBBLE ? 15 : 0xFFFF;
+    for (WordsAcross& across : multipliers)
+      UNROLL for (Words& both : across) {
+        Words one = Words(load_bytes(from)) & mask;
+        both = one | one << 16;
+        from += LANES;
+      }
   }
 
   template <Int GROUP>

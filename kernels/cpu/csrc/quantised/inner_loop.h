@@ -26,33 +26,54 @@ struct ChunkMatmul {
 };
 
 // Narrow codes, widened to a byte each for several passes, which share the fetching.
-template <int GROUP_, bool WIDE_, bool HAS_ZERO_>
+template <class Layout>
 struct WholeBytes {
-  static constexpr int GROUP = GROUP_;
-  static constexpr bool WIDE = WIDE_, HAS_ZERO = HAS_ZERO_;
+  using Prepared = typename Layout::Prepared;
+  static constexpr int GROUP = Layout::GROUP;
+  static constexpr bool WIDE = Layout::WIDE, HAS_ZERO = Layout::HAS_ZERO;
   static constexpr Int GROUP_BYTES = GROUP * TILE_WIDTH, FETCH_BYTES = 2 * TILE_WIDTH;
 
-  static INLINE Words read(const char* group, int step, int v, Words) {
+  static INLINE Words read(const char* group, int step, int v, Words, const Expanded&, Int) {
     return ((const Words*)group)[step * TILE_VECTORS + v];
+  }
+
+  static const char* widen(const ChunkMatmul& p, WordsAcross* to) {
+    constexpr int STEPS = GROUP / 4;
+    const Words table = load_bits<Words>(p.table);
+    const Expanded& factors = *p.factors;
+    const char* codes = p.codes;
+    for (Int g = 0, groups = p.groups; g < groups; g++, codes += Layout::GROUP_BYTES)
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        Words steps[STEPS];
+        UNROLL for (int step = 0; step < STEPS; step++)
+          steps[step] = Layout::read(codes, step, v, table, factors, g);
+        UNROLL for (int step = 0; step < STEPS; step++) to[g * STEPS + step][v] = steps[step];
+      }
+    return (const char*)to;
   }
 };
 
 // A group's integer sum is exact, and the groups join each float sum in their order.
-template <bool WIDE, bool HAS_OFFSETS>
-INLINE void join(Across& sums, const WordsAcross& dots, Floats scale, Floats minus_total,
+template <bool WIDE, bool HAS_OFFSETS, int GROUP, int OFFSETS>
+INLINE void join(Across& sums, const WordsAcross& dots, const RoundedGroup<GROUP, OFFSETS>& x,
                  const Expanded& factors, Int g) {
+  Floats scale = splat(x.scale), minus_totals[OFFSETS];
+  UNROLL for (int at = 0; at < OFFSETS; at++) minus_totals[at] = splat(x.minus_totals[at]);
   UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
     Floats dot = __builtin_convertvector(total_of<WIDE>(dots[v]), Floats);
-    Floats sum = HAS_OFFSETS ? fma(minus_total, factors.offsets[g][v], sums[v]) : sums[v];
+    Floats sum = sums[v];
+    UNROLL for (int at = 0; at < HAS_OFFSETS * OFFSETS; at++)
+      sum = fma(minus_totals[at], factors.offsets[g * OFFSETS + at][v], sum);
     sums[v] = fma(dot, factors.scales[g][v] * scale, sum);
   }
 }
 
 template <class Layout, int ROWS>
 __attribute__((noinline)) void multiply_groups(const ChunkMatmul& p) {
-  using Group = RoundedGroup<Layout::GROUP>;
+  using Group = typename Layout::Prepared;
   const char *codes = p.codes, *ahead = p.ahead;
   const Words table = load_bits<Words>(p.table);
+  const Expanded& factors = *p.factors;
   const Int stride = p.step;
   Rows rows = p.x;
   auto x = [&](int r) { return (const Group*)rows[r]; };
@@ -66,16 +87,15 @@ __attribute__((noinline)) void multiply_groups(const ChunkMatmul& p) {
       asm volatile("" : "+r"(ahead)::"memory");  // to load again is cheaper than to spill
       prefetch_burst<Layout::FETCH_BYTES>(ahead);
       WordsAcross w;
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = Layout::read(codes, step, v, table);
+      UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        w[v] = Layout::read(codes, step, v, table, factors, g);
       UNROLL for (int r = 0; r < ROWS; r++)
         add_dots<Layout::WIDE>(dots[r], w, splat_word(x(r)->steps[step]));
     }
     Across* sums = p.sums;
-    const Expanded& factors = *p.factors;
     auto join_rows = [&](auto has_offsets) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < ROWS; r++)
-        join<Layout::WIDE, has_offsets>(sums[r], dots[r], splat(x(r)->scale),
-                                        splat(x(r)->minus_total), factors, g);
+        join<Layout::WIDE, has_offsets>(sums[r], dots[r], *x(r), factors, g);
     };
     p.has_offsets ? join_rows(std::true_type{}) : join_rows(std::false_type{});
   }
@@ -90,7 +110,7 @@ __attribute__((noinline)) void multiply_groups(const ChunkMatmul& p, Int streams
   const bool has_offsets = p.has_offsets;
   Across* sums = p.sums;
   for (Int g = 0; g < p.groups; g++) {
-    const auto& x = ((const RoundedGroup<Layout::GROUP>*)p.x.data)[g];
+    const auto& x = ((const typename Layout::Prepared*)p.x.data)[g];
     Words fours[STEPS], start = Layout::HAS_ZERO ? splat_word(x.start) : Words{};
     UNROLL for (int step = 0; step < STEPS; step++) fours[step] = splat_word(x.steps[step]);
     const char* codes = p.codes + g * Layout::GROUP_BYTES;
@@ -100,12 +120,12 @@ __attribute__((noinline)) void multiply_groups(const ChunkMatmul& p, Int streams
       UNROLL for (int step = 0; step < STEPS; step++) {
         asm volatile("" ::: "memory");
         WordsAcross w;
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = Layout::read(codes, step, v, table);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+          w[v] = Layout::read(codes, step, v, table, factors[s], g);
         add_dots<Layout::WIDE>(dots, w, fours[step]);
       }
-      Floats scale = splat(x.scale), minus_total = splat(x.minus_total);
-      has_offsets ? join<Layout::WIDE, true>(sums[s], dots, scale, minus_total, factors[s], g)
-                  : join<Layout::WIDE, false>(sums[s], dots, scale, minus_total, factors[s], g);
+      has_offsets ? join<Layout::WIDE, true>(sums[s], dots, x, factors[s], g)
+                  : join<Layout::WIDE, false>(sums[s], dots, x, factors[s], g);
     }
   }
 }

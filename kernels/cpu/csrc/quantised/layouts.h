@@ -5,12 +5,24 @@
 
 enum Values { SIGNED, UNSIGNED, TABLED };
 
+template <class Layout>
+struct IntegerMatmuls {
+  template <int ROWS>
+  static INLINE void multiply(const ChunkMatmul& p) {
+    multiply_groups<Layout, ROWS>(p);
+  }
+
+  static INLINE void multiply_streams(const ChunkMatmul& p, Int streams, Int apart) {
+    multiply_groups<Layout>(p, streams, apart);
+  }
+};
+
 // A group is [words][TILE_WIDTH], where a word has a byte for each input of a step. Each word has
 // one step in the low bits of its bytes. Their spare high bits, word after word, have the rest.
 // Where a group's codes do not fill whole words, as at three bits, two vectors of outputs share
 // theirs: the second vector's steps follow the first's.
 template <int BITS_, int GROUP_, Values VALUES = SIGNED>
-struct Integers {
+struct Integers : IntegerMatmuls<Integers<BITS_, GROUP_, VALUES>> {
   static constexpr int BITS = BITS_, GROUP = GROUP_, STEPS = GROUP / 4, SPARE = 8 - BITS;
   static constexpr bool TABLE = VALUES == TABLED, WIDE = TABLE || BITS == 8;
   static constexpr int ZERO = WIDE ? WIDE_ZERO : VALUES == SIGNED ? 1 << (BITS - 1) : 0;
@@ -56,6 +68,14 @@ struct Integers {
     return TABLE ? look_up(table, four) : four;
   }
 
+  static INLINE Words read(const char* group, int step, int v, Words table, const Expanded&, Int) {
+    return read(group, step, v, table);
+  }
+
+  static INLINE void expand(const Part& part, const char* chunk, Expanded& factors) {
+    factors.read<GROUP>(part, chunk);
+  }
+
   static void unpack(const char* group, Int column, const uint8_t* table, float* values) {
     for (int step = 0; step < STEPS; step++) {
       uint32_t four = read(group, step, column / LANES, load_bits<Words>(table))[column % LANES];
@@ -65,30 +85,38 @@ struct Integers {
 
   static INLINE void prepare(const float* x, Prepared& to) { to.template round<WIDE, ZERO>(x); }
 
-  template <int ROWS>
-  static INLINE void multiply(const ChunkMatmul& p) {
-    multiply_groups<Integers, ROWS>(p);
-  }
-
-  static INLINE void multiply_streams(const ChunkMatmul& p, Int streams, Int apart) {
-    multiply_groups<Integers>(p, streams, apart);
-  }
-
   // Products in pairs leave no unit free to split words, so many tiles share one widened copy.
   static constexpr bool WIDENS = PAIRED_SUMS && BITS < 8;
   static constexpr Int WIDEN_FROM_TILES = BITS == 4 && !TABLE ? 4 : 2;
-  using Widened = WholeBytes<GROUP, WIDE, HAS_ZERO>;
+};
 
-  static const char* widen(const char* codes, Int groups, const uint8_t* table, WordsAcross* to) {
-    Words values = load_bits<Words>(table);
-    for (Int g = 0; g < groups; g++, codes += GROUP_BYTES)
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        Words steps[STEPS];
-        UNROLL for (int step = 0; step < STEPS; step++) steps[step] = read(codes, step, v, values);
-        UNROLL for (int step = 0; step < STEPS; step++) to[g * STEPS + step][v] = steps[step];
-      }
-    return (const char*)to;
+// Two groups of a `Narrow` layout, whose first scale is so small an integer that its product with
+// any value fits a byte. That is so for Q2_K and Q3_K. Multiplying by it as the codes are read
+// leaves one float scale for 32 inputs, which saves a fifth of the work for many rows.
+template <class Narrow, int OFFSETS>
+struct Premultiplied : IntegerMatmuls<Premultiplied<Narrow, OFFSETS>> {
+  static constexpr int BITS = Narrow::BITS, GROUP = 2 * Narrow::GROUP;
+  static constexpr int ZERO = Narrow::ZERO ? 127 : 0;  // Q3_K's products are from -124 to 128
+  static constexpr bool WIDE = false, HAS_ZERO = ZERO, WIDENS = true;
+  static constexpr Int GROUP_BYTES = 2 * Narrow::GROUP_BYTES, FETCH_BYTES = Narrow::FETCH_BYTES;
+  static constexpr Int WIDEN_FROM_TILES = 2;
+  using Prepared = RoundedGroup<GROUP, OFFSETS>;
+
+  // Each result fits its byte, so the carries between the two bytes of a half cancel.
+  static INLINE Words read(const char* group, int step, int v, Words table, const Expanded& factors,
+                           Int g) {
+    int half = step / Narrow::STEPS;
+    Words codes = Narrow::read(group + half * Narrow::GROUP_BYTES, step % Narrow::STEPS, v, table);
+    WrappingHalves values = WrappingHalves(codes) - uint16_t(0x0101 * Narrow::ZERO);
+    values *= WrappingHalves(factors.multipliers[2 * g + half][v]);
+    return Words(values + uint16_t(0x0101 * ZERO));
   }
+
+  static INLINE void expand(const Part& part, const char* chunk, Expanded& factors) {
+    factors.read_apart(part, chunk);
+  }
+
+  static INLINE void prepare(const float* x, Prepared& to) { to.template round<WIDE, ZERO>(x); }
 };
 
 // FP8's values do not fit int8, so they widen to floats and the inputs stay as they are.
@@ -112,6 +140,10 @@ struct Float8 {
 
   static void pack(const uint8_t* codes, Int column, char* group) {
     for (int k = 0; k < GROUP; k++) group[k * TILE_WIDTH + column] = codes[k];
+  }
+
+  static INLINE void expand(const Part& part, const char* chunk, Expanded& factors) {
+    factors.read<GROUP>(part, chunk);
   }
 
   static void unpack(const char* group, Int column, const uint8_t*, float* values) {

@@ -122,12 +122,12 @@ struct RoutinesOf {
       Int tiles = ceil_div(rows, TILE_ROWS), fewest = rows / tiles, taller = rows % tiles;
       Across sums[BAND];
       for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
-        factors.read<GROUP>(part, p.panel + at);
+        Layout::expand(part, p.panel + at, factors);
         tile.codes = p.panel + at + part.codes_at, tile.groups = groups;
         WordsAcross widened[Layout::WIDENS ? CHUNK_INPUTS / 4 : 1];
         if constexpr (Layout::WIDENS)
           if (tiles >= Layout::WIDEN_FROM_TILES)
-            tile.codes = Layout::widen(tile.codes, groups, part.table, widened);
+            tile.codes = WholeBytes<Layout>::widen(tile, widened);
         bool last = first + groups == all_groups;
         for (Int index = 0, r = 0, count; index < tiles; index++, r += count) {
           count = fewest + (index < taller);
@@ -147,7 +147,7 @@ struct RoutinesOf {
     if constexpr (Layout::WIDENS)
       if (widened)
         return with_constant<TILE_ROWS, (TILE_ROWS + 1) / 2>(rows, [&](auto count) {
-          multiply_groups<typename Layout::Widened, count>(tile);
+          multiply_groups<WholeBytes<Layout>, count>(tile);
         });
     with_constant(rows, [&](auto count) { Layout::template multiply<count>(tile); });
   }
@@ -159,7 +159,7 @@ struct RoutinesOf {
     ChunkMatmul row{{}, nullptr, factors, Expanded::has_offsets(part), 0, part.table, sums};
     p.start(as_rows(sums));
     for_chunks(part, [&](Int at, Int first, Int groups) __attribute__((always_inline)) {
-      for (Int s = 0; s < p.streams; s++) factors[s].read<GROUP>(part, p.panel + s * apart + at);
+      for (Int s = 0; s < p.streams; s++) Layout::expand(part, p.panel + s * apart + at, factors[s]);
       row.x.data = p.x + first * GROUP_WIDTH;
       row.codes = p.panel + at + part.codes_at, row.groups = groups;
       Layout::multiply_streams(row, p.streams, apart);
@@ -175,16 +175,27 @@ struct Description {
   Int bits, group, zero, wide, group_width;
 };
 
-template <class Layout, class Of = RoutinesOf<Layout>>
+// `Layout` multiplies what `Stored` packs.
+template <class Layout, class Stored = Layout, class Of = RoutinesOf<Layout>>
 constexpr Description describe() {
-  return {{Of::prepare, Of::multiply, Of::multiply_streams, Of::read_row},
-          Of::pack, Layout::BITS, Layout::GROUP, Layout::ZERO, Layout::WIDE, Of::GROUP_WIDTH};
+  return {{Of::prepare, Of::multiply, Of::multiply_streams, RoutinesOf<Stored>::read_row},
+          RoutinesOf<Stored>::pack,
+          Layout::BITS, Layout::GROUP, Layout::ZERO, Layout::WIDE, Of::GROUP_WIDTH};
+}
+
+// Premultiplied codes need a dot product that takes unsigned bytes and sums them in 32 bits.
+template <class Narrow, int OFFSETS>
+constexpr Description describe_premultiplied() {
+  constexpr bool POSSIBLE = !PAIRED_SUMS && WIDE_ZERO;
+  return describe<std::conditional_t<POSSIBLE, Premultiplied<Narrow, OFFSETS>, Narrow>, Narrow>();
 }
 
 EXPORT const Int chunk_inputs = CHUNK_INPUTS;
 EXPORT const Int panel_width = TILE_WIDTH;
 EXPORT const Description two_unsigned = describe<Integers<2, 16, UNSIGNED>>();
 EXPORT const Description three_bits = describe<Integers<3, 16>>();
+EXPORT const Description two_premultiplied = describe_premultiplied<Integers<2, 16, UNSIGNED>, 2>();
+EXPORT const Description three_premultiplied = describe_premultiplied<Integers<3, 16>, 1>();
 EXPORT const Description table_of_three_bits = describe<Integers<3, 16, TABLED>>();
 EXPORT const Description four_bits = describe<Integers<4, 32>>();
 EXPORT const Description four_unsigned = describe<Integers<4, 32, UNSIGNED>>();

@@ -45,8 +45,8 @@ def _float16_factor(blocks: Tensor, offset: int, group_size: int) -> Factor:
     )
 
 
-def _int8_factor(values: Tensor, group_size: int) -> Factor:
-    return Factor(values.flatten(1).contiguous().view(torch.int8), group_size)
+def _int8_factor(values: Tensor, group_size: int, among: range | None = None) -> Factor:
+    return Factor(values.flatten(1).contiguous().view(torch.int8), group_size, among=among)
 
 
 def _bit_fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -93,7 +93,7 @@ def _q2_k(blocks: Tensor) -> Codes:
 def _q3_k(blocks: Tensor) -> Codes:
     codes = _bit_fields(blocks[..., 32:96], 2, 32) | _bit_fields(blocks[..., :32], 1, 32) << 2
     scales = _bit_fields(blocks[..., 96:104], 4, 8) | _bit_fields(blocks[..., 104:108], 2, 4) << 4
-    factors = _int8_factor(scales - 32, 16), _float16_factor(blocks, 108, 256)
+    factors = _int8_factor(scales - 32, 16, range(-32, 32)), _float16_factor(blocks, 108, 256)
     return Codes(codes.flatten(1), counting(3, 4), factors)
 
 
@@ -160,7 +160,8 @@ def _from_grid(
     coarse = _float16_factor(blocks, 0, 256)
     if unit != 1:  # in float16 the product could underflow
         coarse = Factor(coarse.values.float() * unit, 256)
-    return Codes(codes, table, (_int8_factor(2 * scales + 1, 256 // scales.shape[-1]), coarse))
+    fine = _int8_factor(2 * scales + 1, 256 // scales.shape[-1], range(1, 32, 2))
+    return Codes(codes, table, (fine, coarse))
 
 
 def _with_parity(seven_signs: Tensor) -> Tensor:
