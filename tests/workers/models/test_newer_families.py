@@ -1,4 +1,4 @@
-"""SmolLM3, Gemma 2, DeepSeek-V2, Qwen3-Next, LFM2 and Bamba, against transformers."""
+"""The newer native families, from SmolLM3 and Gemma 2 to LFM3, against transformers."""
 
 import pytest
 
@@ -25,6 +25,13 @@ FAMILIES = {
     | {"shared_expert_intermediate_size": 20},
     "lfm2": CONVOLVED | {"block_multiple_of": 8, "conv_bias": True, "conv_L_cache": 4},
     "lfm2_moe": CONVOLVED | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": {"layer_types": ["sliding_attention", "conv", FULL], "num_hidden_layers": 3}
+    | {"sliding_window": 20, "head_dim": 32},
+    "lara_mini": EXPERTS
+    | {"layer_types": ["sliding_attention", "linear_attention", FULL], "num_hidden_layers": 3}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "sliding_window": 20}
+    | {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+    | {"shared_expert_intermediate_size": 20},
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 6, "mamba_n_groups": 2}
     | {"mamba_d_state": 13, "mamba_chunk_size": 16},
 }

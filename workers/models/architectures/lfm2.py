@@ -1,4 +1,4 @@
-"""LFM2, dense or with experts: gated short convolutions, and attention in some layers."""
+"""LFM2, dense or with experts, and LFM3: gated short convolutions, and attention in some layers."""
 
 from dataclasses import replace
 
@@ -8,11 +8,12 @@ from ..layers.experts import Router
 from ..layers.layer import Branch, Layer
 from ..layers.linear import Linear
 from ..layers.mixers.convolution import ShortConvolution
+from ..layers.mixers.head_gates import HeadGatedAttention
 from ..layers.mlp import GatedMlp
 from ..layers.norm import RmsNorm
 from ..spec import ModelSpec
 from . import mixtures, parts
-from .config import FULL, ModelConfig
+from .config import FULL, SLIDING, ModelConfig
 
 
 def describe(config: ModelConfig) -> ModelSpec:
@@ -27,15 +28,21 @@ def _norm(config: ModelConfig, name: str, size: int | None = None) -> RmsNorm:
 
 def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     prefix = f"layers.{index}"
-    return Layer(
-        Branch(_norm(config, f"{prefix}.operator_norm"), _mixer(config, index, layer_type)),
-        Branch(_norm(config, f"{prefix}.ffn_norm"), _feed_forward(config, index)),
-    )
+
+    def branch(name: str, sublayer: Sublayer) -> Branch:
+        sandwiched = config.text.model_type == "lfm3" and config.text.use_sandwich_norm
+        output_norm = _norm(config, f"{prefix}.post_{name}_norm") if sandwiched else None
+        return Branch(_norm(config, f"{prefix}.{name}_norm"), sublayer, output_norm)
+
+    mixer = _mixer(config, index, layer_type)
+    return Layer(branch("operator", mixer), branch("ffn", _feed_forward(config, index)))
 
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
-    config.require("the layer type", layer_type, ("conv", FULL))
     text = config.text
+    if text.model_type == "lfm3" and layer_type in (FULL, SLIDING):
+        return _lfm3_attention(config, index, layer_type)
+    config.require("the layer type", layer_type, ("conv", FULL))
     if layer_type == "conv":
         prefix = f"layers.{index}.conv"
         return ShortConvolution(index, prefix, text.hidden_size, text.conv_L_cache, text.conv_bias)
@@ -46,6 +53,16 @@ def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
         output=Linear(prefix, heads.queries * heads.size, out_proj=text.hidden_size),
         head_norms=tuple(_norm(config, f"{prefix}.{part}_layernorm", heads.size) for part in "qk"),
     )
+
+
+def _lfm3_attention(config: ModelConfig, index: int, layer_type: str) -> Sublayer:
+    attention = parts.attention(config, index, layer_type)
+    attention = replace(attention, head_norms=parts.head_norms(config, index))
+    if not config.text.use_attention_gate:
+        return attention
+    prefix = f"layers.{index}.self_attn"
+    gate = Linear(prefix, config.text.hidden_size, gate_proj=config.heads.queries)
+    return HeadGatedAttention.like(attention, gate=gate)
 
 
 def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
@@ -66,7 +83,7 @@ def _feed_forward(config: ModelConfig, index: int) -> Sublayer:
 def _mlp_size(config: ModelConfig) -> int:
     """Return the MLP's intermediate size, which a dense model may derive from the stated one."""
     text = config.text
-    if text.model_type == "lfm2_moe" or not text.block_auto_adjust_ff_dim:
+    if text.model_type != "lfm2" or not text.block_auto_adjust_ff_dim:
         return text.intermediate_size
     size = int(2 * text.intermediate_size / 3)
     if text.block_ffn_dim_multiplier is None:

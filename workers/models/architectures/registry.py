@@ -17,6 +17,7 @@ from . import (
     gpt_oss,
     granite,
     granitemoehybrid,
+    lara_mini,
     lfm2,
     llama,
     minimax_m2,
@@ -66,6 +67,8 @@ ARCHITECTURES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "nemotron_h": nemotron_h.describe,
     "lfm2": lfm2.describe,
     "lfm2_moe": lfm2.describe,
+    "lfm3": lfm2.describe,
+    "lara_mini": lara_mini.describe,
     "smollm3": smollm3.describe,
 }
 WRAPPERS = (  # multimodal types, whose decoder's config is under `text_config`
