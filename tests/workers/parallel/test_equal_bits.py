@@ -13,7 +13,7 @@ import torch
 
 from prefixserve.workers.common.protocol.requests import Media
 from prefixserve.workers.parallel.group import Leader
-from support.adapters import save_adapter
+from support.adapters import save_adapter, save_with_new_tokens
 from support.checkpoints import HYBRID, VOCABULARY, save_model, save_tiny_model
 from support.engines import make_request, run
 from support.fake_runner import FixedCosts
@@ -100,6 +100,17 @@ def test_adapters_that_take_turns_in_one_slot(four, tiny_model, tmp_path):
     assert_equals_one_rank(four, tiny_model, observe, lora=lora)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on resized tables
+def test_an_adapter_that_adds_tokens(four, tiny_model, tmp_path):
+    adapter = save_with_new_tokens(tmp_path, tiny_model)
+    request = make_request([5, VOCABULARY + 2, 6], 4, adapter=adapter, logprobs=VOCABULARY + 3)
+
+    def observe(engine):
+        return run(engine, request)[0].deltas
+
+    assert_equals_one_rank(four, tiny_model, observe, lora={"folder": "."})
+
+
 @pytest.mark.parametrize("heads", [4, 3], ids=["split", "on rank 0"])
 def test_a_draft_model(heads, two, tiny_model, tmp_path):
     shape = {"num_attention_heads": heads, "num_key_value_heads": 1, "num_hidden_layers": 1}
@@ -165,7 +176,7 @@ def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_from_disk(f
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4_small"])
 def test_image_positions_deepstack_and_two_way_attention_on_every_rank(two, name, tmp_path):
     family = ServedFamily(name, tmp_path)
 
