@@ -6,12 +6,13 @@ import torch
 import transformers
 
 from support.adapters import adapter_in
-from support.checkpoints import VOCABULARY, save_tiny_model
+from support.checkpoints import VOCABULARY, save_tiny_model, tiny_tokenizer
 from support.engines import ON_GPU, make_engine, make_request, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on tied weights
 
 PROMPT = list(range(10, 40))
+NEW_IDS = list(range(VOCABULARY, VOCABULARY + 5))
 BOTH = ["embed_tokens", "lm_head"]
 GEMMA = {  # tied tables, scaled embeddings and a soft cap on the logits
     "tie_word_embeddings": True,
@@ -30,6 +31,11 @@ OPTIONS = {
     "tokens_apart": {"trainable_token_indices": {"embed_tokens": [12], "lm_head": [5, 90]}},
     "resized": {"target_modules": BOTH},
     "resized_tokens": {"trainable_token_indices": [12, 39]},
+    "enlarged": {"target_modules": BOTH},
+    "enlarged_replaced": {"modules_to_save": BOTH},
+    "enlarged_tokens": {"trainable_token_indices": [12, *NEW_IDS]},
+    # This one is saved without its tables, so only the trained rows give the new tokens.
+    "enlarged_rows": {"trainable_token_indices": dict.fromkeys(BOTH, NEW_IDS)},
 }
 
 
@@ -37,6 +43,8 @@ def base_model(model, name):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     if name.startswith("resized"):
         base.resize_token_embeddings(VOCABULARY - 7)
+    if name.startswith("enlarged"):
+        base.resize_token_embeddings(VOCABULARY + len(NEW_IDS), mean_resizing=False)
     return base
 
 
@@ -52,12 +60,19 @@ def save_trained(folder, model):
         adapted = peft.get_peft_model(base, peft.LoraConfig(**options))
         for parameter in filter(lambda each: each.requires_grad, adapted.parameters()):
             parameter.data.add_(torch.randn_like(parameter), alpha=0.05)
-    adapted.save_pretrained(folder)
+    adapted.save_pretrained(folder, save_embedding_layers=name != "enlarged_rows" and "auto")
+    if name.startswith("enlarged"):
+        tiny_tokenizer().save_pretrained(folder)
     return adapter_in(folder)
 
 
+def prompt_for(adapter):
+    return PROMPT + NEW_IDS if adapter and adapter.name.startswith("enlarged") else PROMPT
+
+
 def request_for(adapter, **fields):
-    return make_request(PROMPT, 6, adapter=adapter, logprobs=0, prompt_logprobs=True, **fields)
+    fields |= {"adapter": adapter, "logprobs": 0, "prompt_logprobs": True}
+    return make_request(prompt_for(adapter), 6, **fields)
 
 
 def assert_matches_peft(model, adapter, output):
@@ -65,10 +80,11 @@ def assert_matches_peft(model, adapter, output):
     if adapter:
         oracle = peft.PeftModel.from_pretrained(oracle, adapter.path).eval()
     [delta] = output.deltas
-    tokens = torch.tensor(PROMPT + delta.token_ids)
+    prompt = prompt_for(adapter)
+    tokens = torch.tensor(prompt + delta.token_ids)
     with torch.no_grad():
         expected = oracle(tokens[None]).logits[0, :-1].log_softmax(-1)
-    assert delta.token_ids == expected[len(PROMPT) - 1 :].argmax(-1).tolist(), adapter
+    assert delta.token_ids == expected[len(prompt) - 1 :].argmax(-1).tolist(), adapter
     actual = [each.logprob for each in [*output.prefill.logprobs, *delta.logprobs] if each]
     chosen = expected.gather(1, tokens[1:, None])[:, 0]
     assert actual == pytest.approx(chosen.tolist(), abs=3e-4), adapter
