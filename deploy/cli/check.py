@@ -200,7 +200,7 @@ def _try_start(checkpoint: "Checkpoint", settings: ModelSettings) -> Iterator[tu
         yield "Tokenizer", f"{len(checkpoint.tokenizer):,} tokens"
         return
     if isinstance(describe_models(settings, weights=False)[0][1], GenericSpec):
-        yield "Not checked", "the tensors and the logits, which are verified as the model starts"
+        yield "Not checked", "the tensors' names and the logits, which are verified at the start"
     front = GeneratingModel(settings)
     yield "Tokenizer", f"{front.tokenizer.size:,} tokens"
     if not front.template.source:

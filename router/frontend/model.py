@@ -20,8 +20,7 @@ from ...workers.common.executors import GRAMMAR_EXECUTOR, TEXT_EXECUTOR, raise_i
 from ...workers.common.protocol.errors import InvalidRequest, TooLong
 from ...workers.common.protocol.requests import Adapter, Media, Request
 from ...workers.common.protocol.worker_info import WorkerInfo
-from ...workers.models.checkpoint import Checkpoint, NoVision
-from ...workers.models.checkpoint.adapter_tokenizer import CACHED_TOKENIZERS, AdapterTokenizer
+from ...workers.models.checkpoint import CACHED_TOKENIZERS, AdapterTokenizer, Checkpoint, NoVision
 from .conversation import Conversation, ImageUrl, Message
 from .editing.attachments import read_images, without_failed_image
 from .editing.hints import with_hints

@@ -1,6 +1,7 @@
 """Estimates a model's memory from its config and its files' headers, without reading weights."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Self
@@ -10,14 +11,16 @@ import torch
 from ...configs.engine import EngineSettings
 from ...kernels.exchange import Rank
 from ..common.protocol.worker_info import Capacity
-from ..models.checkpoint import Checkpoint, GgufCheckpoint
+from ..models.checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from ..models.checkpoint.gguf.file import FLOAT_TYPES, StoredTensor
 from ..models.checkpoint.gguf.names import layer_of
+from ..models.checkpoint.headers import main_dtype
 from ..models.layers.experts import Router
 from ..models.layers.linear import Linear
 from ..models.layout import CacheLayout
 from ..models.loading.gguf.blocks import LOADED_BITS
 from ..models.loading.opening import at_load, weight_dtype
+from ..models.loading.safetensors import DTYPES
 from ..models.spec import ModelSpec
 
 _BITS_AT_LOAD = {"q8_0": 8.5, "q4_0": 4.5}
@@ -74,6 +77,8 @@ def _dtype(checkpoint: Checkpoint, setting: str) -> torch.dtype:
     """Return the dtype of the weights that are not quantised."""
     if setting != "auto" or isinstance(checkpoint, GgufCheckpoint):
         return weight_dtype(checkpoint, setting)
+    with suppress(ModelError):  # A lone config has no weights to look at.
+        return DTYPES.get(main_dtype(checkpoint.tensor_headers()), torch.bfloat16)
     declared = checkpoint.config.get_text_config().dtype or checkpoint.config.dtype
     if isinstance(declared, torch.dtype) and declared.itemsize > 1:
         return declared

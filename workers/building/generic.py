@@ -8,6 +8,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.decoder import Decoder
 from ..models.generic.spec import GenericSpec, how_it_runs
 from ..models.spec import ModelSpec
+from ..models.tensor_shapes import check_tensor_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -15,11 +16,12 @@ logger = logging.getLogger(__name__)
 def check_generic_settings(
     checkpoint: Checkpoint, model: ModelSpec, settings: EngineSettings
 ) -> None:
-    """Refuse the settings that only a native model can honour."""
+    """Refuse the settings that only a native model can honour, and misshapen tensors."""
     if isinstance(model, GenericSpec):
         model.refuse(checkpoint.name, "quantization", settings.quantization)
         model.refuse(checkpoint.name, "lora", settings.lora.enabled)
         model.refuse(checkpoint.name, "batch_invariant", settings.batch_invariant)
+        check_tensor_shapes(checkpoint, model)
 
 
 def load_generic_decoder(

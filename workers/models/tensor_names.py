@@ -10,12 +10,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from .checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from .checkpoint.gguf.names import HARMLESS, fused_into, layer_of, stored_names
-from .layers.experts import Experts
 from .layers.mixers.attention import SharedKvAttention
-from .loading.safetensors import decoder_prefix, tensor_names
 from .loading.schemes import CODES
-from .loading.source import OUTPUT_LAYER, ExpertWeights
+from .loading.source import OUTPUT_LAYER
 from .spec import ModelSpec
+from .tensor_shapes import check_tensor_shapes, expert_stacks, stored_name_of
 
 # The tensors that a quantised linear layer needs besides its codes, by the name of the codes.
 _SCALES = {"qweight": ("scales", "qzeros"), "weight_packed": ("weight_scale",)}
@@ -48,13 +47,14 @@ _SHOWN_NAMES = 3  # how many names an error message lists
 def check_tensor_names(checkpoint: Checkpoint, model: ModelSpec) -> None:
     """Refuse a checkpoint that lacks a tensor of `model`, or has an unread one in a layer.
 
-    This reads only headers or the index, so the weights need not have been downloaded.
+    Their shapes are checked too. This reads only headers, so no weight need have been downloaded.
     """
     if isinstance(checkpoint, GgufCheckpoint):
         missing, unread = _match_gguf(checkpoint, model)
     else:
-        missing, unread = _match_safetensors(tensor_names(checkpoint), model)
+        missing, unread = _match_safetensors(set(checkpoint.tensor_headers()), model)
     refuse_mismatch(checkpoint, missing, unread)
+    check_tensor_shapes(checkpoint, model)
 
 
 def refuse_mismatch(
@@ -79,9 +79,10 @@ def _listed(names: Iterable[str]) -> str:
 
 def _match_safetensors(stored: set[str], model: ModelSpec) -> tuple[list[str], list[str]]:
     """Return the names that the checkpoint lacks, and those that the model would not read."""
-    prefix = decoder_prefix(stored, model.embeddings.name, usual="model.")
-    output_layer = decoder_prefix(stored, OUTPUT_LAYER, usual="") + OUTPUT_LAYER
-    stacks = {stack.name: stack for stack in _expert_stacks(model)}
+    stored_name = stored_name_of(stored, model)
+    prefix = stored_name("")
+    output_layer = stored_name(OUTPUT_LAYER)
+    stacks = {stack.name: stack for stack in expert_stacks(model)}
     matrices: list[str] = []  # without `.weight`
     missing: list[str] = []
     read: set[str] = set()
@@ -133,7 +134,7 @@ def _missing_parts(matrix: str, stored: set[str]) -> list[str]:
 def _match_gguf(checkpoint: GgufCheckpoint, model: ModelSpec) -> tuple[list[str], list[str]]:
     """Return the names that the file lacks, and those that the model would not read."""
     file = checkpoint.file
-    stacks = {stack.name for stack in _expert_stacks(model)}
+    stacks = {stack.name for stack in expert_stacks(model)}
     missing: list[str] = []
     read: set[str] = set()
     for name, shape in model.weight_shapes().items():
@@ -155,12 +156,6 @@ def _match_gguf(checkpoint: GgufCheckpoint, model: ModelSpec) -> tuple[list[str]
         and name.split(".", 2)[2].removesuffix(".weight") not in HARMLESS
     ]
     return missing, unread
-
-
-def _expert_stacks(model: ModelSpec) -> Iterator[ExpertWeights]:
-    for module in model.modules():
-        if isinstance(module, Experts):
-            yield from (module.up, module.down)
 
 
 def _spare_modules(model: ModelSpec) -> Iterator[str]:

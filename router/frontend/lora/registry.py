@@ -13,7 +13,7 @@ from ....workers.common.adapter_files import FILES, AdapterError, AdapterFiles
 from ....workers.common.protocol.errors import InvalidRequest, NotFound, RequestError
 from ....workers.common.protocol.requests import Adapter
 from ....workers.common.protocol.worker_info import LoraTargets
-from ....workers.models.checkpoint.adapter_tokenizer import check_tokenizer
+from ....workers.models.checkpoint import check_tokenizer
 from .table import Entry, LocalStore, Store, read_entry, write_entry
 
 MAX_NAME_LENGTH = 256

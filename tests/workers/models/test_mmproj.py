@@ -6,16 +6,20 @@ from types import SimpleNamespace
 import gguf
 import pytest
 import torch
+import transformers
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+from prefixserve import LLM, SamplingParams
 from prefixserve.workers.common.protocol.requests import Media
 from prefixserve.workers.models.checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from prefixserve.workers.models.checkpoint.gguf.file import GgufFile, GgufSplit
 from prefixserve.workers.models.checkpoint.gguf.projector import projector_beside
 from prefixserve.workers.models.vision.loading import load_tower
 from support.backends import backend
+from support.checkpoints import random_model
 from support.gguf_files import GgufContent
+from support.gguf_samples import sample
 from support.images import encoded, noise
 from support.vision_families import vision_family
 
@@ -98,8 +102,8 @@ def test_a_projector_of_another_width_or_type_is_named(tmp_path):
     content.changed({"clip.vision.projection_dim": 96}).write(path)
     with pytest.raises(ModelError, match=r"does not fit .* 96 values, not 64"):
         beside(original, path).vision  # noqa: B018
-    content.changed({"clip.projector_type": "mlp"}).write(path)
-    assert "projector type 'mlp'" in beside(original, path).vision.reason
+    content.changed({"clip.projector_type": "ldp"}).write(path)
+    assert "projector type 'ldp'" in beside(original, path).vision.reason
 
 
 def test_only_a_projector_of_the_models_own_name_is_taken_from_its_folder(tmp_path):
@@ -120,3 +124,88 @@ def test_only_a_projector_of_the_models_own_name_is_taken_from_its_folder(tmp_pa
     assert found() == "mmproj-f16.gguf"
     write("mmproj-a.gguf", "clip", "Renamed")
     assert found() == "mmproj-a.gguf"
+
+
+# How llama.cpp's converter for LLaVA renames tensors. It swaps the MLP's two names.
+LLAVA_NAMES = {
+    r"vision_tower\.(vision_model\.)?(embeddings\.)?": "v.",
+    r"multi_modal_projector\.linear_1": "mm.0",
+    r"multi_modal_projector\.linear_2": "mm.2",
+    r"encoder\.layers": "blk",
+    r"self_attn\.(\w+)_proj": r"attn_\1",
+    r"laye?r_?norm": "ln",
+    r"mlp\.fc1": "ffn_down",
+    r"mlp\.fc2": "ffn_up",
+    r"embedding": "embd",
+}
+
+
+def save_llava(folder, chat_template):
+    """Write a LLaVA 1.5 as its published GGUF files are, and return it as transformers has it.
+
+    The vocabulary has no image token, and the projector has neither a type nor the last layer.
+    """
+    keys = {"tokenizer.chat_template": chat_template, "tokenizer.ggml.unknown_token_id": 0}
+    path = sample().changed(keys).write(folder / "llava-F32.gguf")
+    decoder = transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="llava-F32.gguf")
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    tower |= {"num_hidden_layers": 3, "image_size": 16, "patch_size": 4, "initializer_factor": 3.0}
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=Checkpoint.open(path).config, image_token_index=0
+    )
+    model = random_model(config, auto=transformers.AutoModelForImageTextToText).eval()
+    model.model.language_model.load_state_dict(decoder.model.state_dict())
+    model.lm_head.load_state_dict(decoder.lm_head.state_dict())
+    tensors = {}
+    for name, tensor in model.model.state_dict().items():
+        if not re.search(r"language_model|post_layernorm|layers\.2\.", name):
+            for pattern, stored in LLAVA_NAMES.items():
+                name = re.sub(pattern, stored, name)
+            tensors[name] = tensor.numpy(), Type.F32
+    pixels = vision_family("llava").pixels
+    keys = SIZES | {"image_size": 16, "projection_dim": 768, "attention.layer_norm_epsilon": 1e-5}
+    keys |= {"image_mean": [*pixels.image_mean], "image_std": [*pixels.image_std]}
+    metadata = {"general.architecture": "clip", "clip.has_llava_projector": True}
+    metadata |= {f"clip.vision.{key}": value for key, value in keys.items()}
+    GgufContent(metadata, tensors).write(folder / "mmproj-model-f32.gguf")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("chat_template", "text"),
+    [
+        (None, "<|im_start|>USER: <|endoftext|>\nWhat? ASSISTANT:"),
+        ("{% for m in messages %}[{{ m.content + ']' }}{% endfor %}", "[<|endoftext|>\nWhat?]"),
+    ],
+    ids=["no template", "a template for text"],
+)
+def test_llava_from_the_hub_sees_as_in_transformers(chat_template, text, hub, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llava")
+    model = save_llava(folder, chat_template)
+    hub.push("owner/llava", folder, {"mmproj-model-Q8_0.gguf": b"a float one is preferred"})
+    assert Checkpoint.open("owner/llava:F32", weights=False).vision.family == "llava"
+    assert not hub.downloads
+
+    picture = noise(size=(41, 23))
+    parts = [{"type": "image_pil", "image_pil": picture}, {"type": "text", "text": "What?"}]
+    with LLM("owner/llava:F32", threads=1, kv_cache_gb=0.01, max_step_tokens=64) as llm:
+        params = SamplingParams(max_tokens=1, logprobs=0, temperature=0)
+        [result] = llm.chat([{"role": "user", "content": parts}], params, use_tqdm=False)
+        expanded = text.replace("<|endoftext|>", "<|endoftext|>" * 16)
+        prompt = llm.get_tokenizer().encode(expanded, add_special_tokens=False)
+    assert list(result.prompt_token_ids) == prompt
+    pixels = vision_family("llava").pixels(picture, return_tensors="pt")
+    with torch.no_grad():
+        best = model(torch.tensor([prompt]), **pixels).logits[0, -1].log_softmax(-1).max(-1)
+    [answer] = result.outputs
+    assert list(answer.token_ids) == [best.indices]
+    assert answer.cumulative_logprob == pytest.approx(best.values.item(), abs=1e-3)
+
+
+def test_llavas_other_projectors_are_named(tmp_path):
+    save_llava(tmp_path, None)
+    content = GgufContent.read(tmp_path / "mmproj-model-f32.gguf")
+    for tensor, kind in (("model.image_newline", "LLaVA 1.6"), ("mm.3.weight", "mlp_norm")):
+        changed = content.changed(tensors={tensor: content.tensors["mm.2.bias"]})
+        changed.write(tmp_path / "mmproj-llava-F32.gguf")
+        assert kind in Checkpoint.open(str(tmp_path / "llava-F32.gguf")).vision.reason

@@ -16,6 +16,7 @@ from huggingface_hub.errors import StrictDataclassError
 from ....configs.base import CheckpointSettings
 from ...common.protocol.version import FrontendVersion, ModelVersion
 from . import hub
+from .adapter_tokenizer import CACHED_TOKENIZERS, AdapterTokenizer, check_tokenizer
 from .digest import digest_files, digest_value
 from .files import (
     INDEX,
@@ -28,6 +29,7 @@ from .files import (
     tokenizer_files,
     weight_map,
 )
+from .headers import Headers, read_headers
 from .overrides import overridden
 from .quantisation import Quantisation, read_quantisation
 from .tokenizer import load_tokenizer
@@ -41,7 +43,17 @@ if TYPE_CHECKING:
 
     from .gguf.file import GgufFile
 
-__all__ = ["Checkpoint", "GgufCheckpoint", "ModelError", "NoVision", "VisionFiles", "read_json"]
+__all__ = [
+    "CACHED_TOKENIZERS",
+    "AdapterTokenizer",
+    "Checkpoint",
+    "GgufCheckpoint",
+    "ModelError",
+    "NoVision",
+    "VisionFiles",
+    "check_tokenizer",
+    "read_json",
+]
 
 # These model types ship their own code, which is the same as that of a type in transformers.
 _MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
@@ -187,6 +199,20 @@ class Checkpoint:
         if (single := self.folder / SINGLE_FILE).is_file():
             return [single]
         raise ModelError(f"model {self.name!r} has no model.safetensors, whole or sharded")
+
+    def tensor_headers(self) -> Headers:
+        """Return each safetensor's type and shape, from the hub if it is not downloaded."""
+        names = hub.weight_file_names(self.folder) if self.commit else []
+        if not all((self.folder / name).is_file() for name in names):
+            return self._headers_on_hub
+        return {
+            name: each for file in self.weight_files for name, each in read_headers(file).items()
+        }
+
+    @cached_property
+    def _headers_on_hub(self) -> Headers:
+        assert self.commit
+        return hub.tensor_headers(self.name, self.commit, self.folder)
 
     def _small_files(self) -> list[Path]:
         """Return the files other than weights that must not change while the model loads."""

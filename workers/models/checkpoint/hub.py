@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,9 @@ from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from .files import INDEX, SINGLE_FILE, ModelError, first_line, weight_map
+from .headers import Headers, TensorHeader
 
+_HEADER_THREADS = 16  # a large model has hundreds of shards
 _MODULE_WEIGHTS = "*/model.safetensors"  # the weights of sentence-transformers' Dense modules
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*"]
@@ -43,22 +46,28 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted(set(weight_map(folder).values())) or [SINGLE_FILE]
 
 
-def tensor_names(repo: str, commit: str, folder: Path) -> set[str]:
-    """Return a model's tensor names from its index or its header, downloading no weights."""
+def tensor_headers(repo: str, commit: str, folder: Path) -> Headers:
+    """Return the tensors in the headers of a model's files, without downloading their weights."""
+    names = weight_file_names(folder)
     with explained_failures(f"model {repo!r} has weights that are not cached"):
         listed = HfApi().list_repo_files(repo, revision=commit)
-        if missing := sorted(set(weight_file_names(folder)).difference(listed)):
-            raise ModelError(f"model {repo!r} has no {missing[0]}")
-        if indexed := weight_map(folder):
-            return set(indexed)
-    return file_tensor_names(repo, commit, SINGLE_FILE)
+    if missing := sorted(set(names).difference(listed)):
+        raise ModelError(f"model {repo!r} has no {missing[0]}")
+    with ThreadPoolExecutor(_HEADER_THREADS) as threads:
+        files = threads.map(partial(file_headers, repo, commit), names)
+        return {name: header for headers in files for name, header in headers.items()}
 
 
-def file_tensor_names(repo: str, commit: str, file_name: str) -> set[str]:
-    """Return the names in the header of one safetensors file, without downloading its weights."""
+def tensor_names(repo: str, commit: str, folder: Path) -> set[str]:
+    """Return the names of those tensors."""
+    return set(tensor_headers(repo, commit, folder))
+
+
+def file_headers(repo: str, commit: str, file_name: str) -> Headers:
+    """Return the tensors in the header of one safetensors file."""
     with explained_failures(f"model {repo!r} has a {file_name} that is not cached"):
         header = HfApi().parse_safetensors_file_metadata(repo, file_name, revision=commit)
-        return set(header.tensors)
+    return {name: TensorHeader(t.dtype, tuple(t.shape)) for name, t in header.tensors.items()}
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint, ModelError, hub, read_json
 from ..checkpoint.files import SINGLE_FILE
-from ..loading.safetensors import file_tensor_names
+from ..checkpoint.headers import read_headers
 from .head import POOLINGS, Dense, identity, softmax
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -91,9 +91,9 @@ def check_dense_tensor_names(checkpoint: Checkpoint, module: ModuleEntry) -> Non
     path = module.folder / SINGLE_FILE
     if checkpoint.commit and not path.is_file():
         file_name = path.relative_to(checkpoint.folder).as_posix()
-        stored = hub.file_tensor_names(checkpoint.name, checkpoint.commit, file_name)
+        stored = set(hub.file_headers(checkpoint.name, checkpoint.commit, file_name))
     else:
-        stored = set(file_tensor_names(path))
+        stored = set(read_headers(path))
     needed = {"linear.weight"}
     if module.config.get("bias"):
         needed.add("linear.bias")

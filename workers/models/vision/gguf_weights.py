@@ -8,7 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ..checkpoint import GgufCheckpoint, ModelError
+from ..checkpoint import GgufCheckpoint, ModelError, VisionFiles
+from ..layers.base import Shapes
 from ..loading.gguf.rows import read_rows
 from .tower import Tower
 
@@ -30,7 +31,7 @@ _IN_LAYER = {
 _OUTSIDE_LAYERS = {
     r"vision\.(.*patch_embedding|patch_embed\.proj|patch_conv|.*input_proj)": "v.patch_embd",
     r"vision\.(.*position_embedding|pos_embed)": "v.position_embd",
-    r"vision\.ln_pre": "v.pre_ln",
+    r"vision\.(ln_pre|pre_layrnorm)": "v.pre_ln",
     r"vision\.(post_layernorm|merger\.ln_q|merger\.norm)": "v.post_ln",
     r"vision\.merger\.linear_fc1": "mm.0",
     r"vision\.merger\.linear_fc2": "mm.2",
@@ -43,6 +44,7 @@ _OUTSIDE_LAYERS = {
     r"vision": "v",
 }
 _WHOLE_NAMES = {
+    "vision.embeddings.class_embedding": "v.class_embd",
     "projector.mm_input_projection_weight": "mm.input_projection.weight",
     "vision.patch_embedder.position_embedding_table": "v.position_embd.weight",
 }
@@ -53,6 +55,8 @@ class GgufTowerWeights:
     def __init__(self, checkpoint: GgufCheckpoint, tower: Tower) -> None:
         assert checkpoint.projector
         self._file = checkpoint.projector
+        assert isinstance(checkpoint.vision, VisionFiles)
+        self._family = checkpoint.vision.family
         self._vision = tower.config.vision_config
         # Early converters gave a layer's first MLP matrix the name of its second.
         hidden_size = self._file.require("clip.vision.embedding_length")
@@ -66,14 +70,18 @@ class GgufTowerWeights:
         stored = self._file.tensors.keys()
         return list(read - stored), [name for name in stored - read if name.startswith("v.blk.")]
 
+    def check_shapes(self, shapes: Shapes) -> None:
+        for name, shape in shapes.items():
+            parts = [self._file.tensors[part] for part in self._parts(name)]
+            if sum(part.weights for part in parts) != prod(shape):
+                raise ModelError(
+                    f"{self._file.name}: {parts[0].name} has the shape {parts[0].shape}, but the "
+                    f"file's keys imply {shape}"
+                )
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        names = self._parts(name)
-        parts = list(map(self._read, names))
-        if sum(part.numel() for part in parts) != prod(shape):
-            raise ModelError(
-                f"{self._file.name}: {names[0]} has the shape {tuple(parts[0].shape)}, but the "
-                f"file's keys imply {shape}"
-            )
+        self.check_shapes({name: shape})
+        parts = list(map(self._read, self._parts(name)))
         if name == "vision.patch_embed.proj.weight":  # a part for each frame
             return torch.stack(parts, dim=2)
         weight = torch.cat(parts)
@@ -106,6 +114,8 @@ class GgufTowerWeights:
         if match := _DEEPSTACK.fullmatch(name):
             return f"v.deepstack.{self._vision.deepstack_visual_indexes[int(match[1])]}.{match[2]}"
         module, _, part = name.replace(".linear.", ".").rpartition(".")
+        if self._family == "llava":  # whose two linear layers are numbered around their activation
+            module = module.replace("projector.linear_1", "mm.0")
         if not (match := _LAYER.fullmatch(module)):
             return f"{_renamed(module, _OUTSIDE_LAYERS)}.{part}"
         module = _renamed(match[2], _IN_LAYER)

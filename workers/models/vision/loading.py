@@ -1,4 +1,4 @@
-"""Builds a checkpoint's vision tower, checks its tensors' names, and loads its weights."""
+"""Builds a checkpoint's vision tower, checks its tensors, and loads its weights."""
 
 from importlib import import_module
 
@@ -28,7 +28,9 @@ def with_images(checkpoint: Checkpoint, model: ModelSpec) -> ModelSpec:
     weights = _weights(checkpoint, tower)
     if not weights.has_tower():
         return model
-    refuse_mismatch(checkpoint, *weights.mismatch(list(tower.state_dict())))
+    shapes = {name: tuple(blank.shape) for name, blank in tower.state_dict().items()}
+    refuse_mismatch(checkpoint, *weights.mismatch(list(shapes)))
+    weights.check_shapes(shapes)
     return with_image_use(model, tower.image_use(model))
 
 

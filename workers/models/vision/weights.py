@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ....kernels.quantised import dequantised
 from ..checkpoint import Checkpoint
-from ..loading.safetensors import SafetensorsFiles, tensor_names
+from ..layers.base import Shapes
+from ..loading.safetensors import SafetensorsFiles
 from ..loading.schemes import CODES, read_quantised
 from ..loading.schemes.stored import StoredLinear
 from ..tensor_names import NEVER_NEEDED
+from ..tensor_shapes import check_shapes
 from .tower import Tower
 
 _LAYER = re.compile(r".*\.(layers|blocks)\.\d+\.")
@@ -27,6 +29,9 @@ class TowerWeights(Protocol):
     def mismatch(self, names: Sequence[str]) -> tuple[list[str], list[str]]:
         """Return the stored names that are missing, and those that a layer would leave unread."""
 
+    def check_shapes(self, shapes: Shapes) -> None:
+        """Raise `ModelError` if a tensor has another shape. This reads no weights."""
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Return a tensor. Raises `ModelError` if it is missing or has another shape."""
 
@@ -34,7 +39,8 @@ class TowerWeights(Protocol):
 class SafetensorsTowerWeights:
     def __init__(self, checkpoint: Checkpoint, tower: Tower) -> None:
         self._checkpoint = checkpoint
-        self._stored = tensor_names(checkpoint)
+        self._headers = checkpoint.tensor_headers()
+        self._stored = set(self._headers)
         self._prefixes = {
             child: next(filter(self._has_module, names), names[0])
             for child, names in (
@@ -57,6 +63,10 @@ class SafetensorsTowerWeights:
             unread = {name for name in unread if name.rpartition(".")[0] not in coded}
             missing -= {f"{module}.weight" for module in coded}
         return list(missing), [name for name in unread if not NEVER_NEEDED.search(name)]
+
+    def check_shapes(self, shapes: Shapes) -> None:
+        expected = {self._stored_name(name): shape for name, shape in shapes.items()}
+        check_shapes(self._checkpoint, self._headers, expected)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = self._stored_name(name)

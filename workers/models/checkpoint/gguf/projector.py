@@ -1,5 +1,6 @@
 """Finds a GGUF model's `mmproj` file, and translates its keys into transformers' vision config."""
 
+import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -13,6 +14,24 @@ from .file import GgufFile, GgufSplit
 Fields = dict[str, Any]
 
 _BEST_TYPES = ("bf16", "f16", "f32")  # by a file's name; a quantised file comes last
+# The prompt that LLaVA 1.5 was trained on. Its GGUF files have no chat template.
+_VICUNA_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content ~ ' ' }}"
+    "{% elif message.role == 'assistant' %}{{ 'ASSISTANT: ' ~ message.content ~ eos_token }}"
+    "{% else %}{{ 'USER: ' ~ message.content ~ ' ' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+# Goes before a template that was made for text, and writes each message's images into its text.
+_IMAGES_AS_TEXT = (
+    "{% set flat = namespace(messages=[], text='') %}{% for message in messages %}"
+    "{% if message.content is string %}{% set flat.text = message.content %}{% else %}"
+    "{% set flat.text = '' %}{% for part in message.content %}"
+    "{% set flat.text = flat.text ~ (PLACEHOLDER if part.type == 'image' else part.text) %}"
+    "{% endfor %}{% endif %}"
+    "{% set flat.messages = flat.messages + [dict(message, content=flat.text)] %}"
+    "{% endfor %}{% set messages = flat.messages %}"
+)
 
 
 def best_first(names: Iterable[str]) -> list[str]:
@@ -49,9 +68,10 @@ class _Projector:
     def __init__(self, file: GgufFile, model: GgufFile, config: Any, tokenizer: Any) -> None:
         self.file = file
         self.model = model
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.text: Any = deepcopy(config)  # a family may add fields to it
         self.processor: Fields = {"image_mean": self["image_mean"], "image_std": self["image_std"]}
+        self.chat_template: str | None = None  # in place of the model's
 
     def __getitem__(self, key: str) -> Any:
         return self.file.require(f"clip.vision.{key}")
@@ -60,7 +80,7 @@ class _Projector:
         return self.file.metadata.get(f"clip.vision.{key}", default)
 
     def token(self, text: str) -> int:
-        if (token := self._tokenizer.backend_tokenizer.token_to_id(text)) is None:
+        if (token := self.tokenizer.backend_tokenizer.token_to_id(text)) is None:
             raise ValueError(f"the model has no token {text}")
         return token
 
@@ -131,6 +151,35 @@ def _gemma4(projector: _Projector) -> Fields:
         "boi_token_id": projector.token("<|image>"),
         "eoi_token_id": projector.token("<image|>"),
         "image_token_id": projector.token("<|image|>"),
+    }
+
+
+def _llava(projector: _Projector) -> Fields:
+    """The converter keeps the tower's layers only up to the last whose features are used."""
+    is_clip = "v.class_embd" in projector.file.tensors
+    edge = projector["image_size"]
+    square = {"height": edge, "width": edge}
+    projector.processor |= {"size": {"shortest_edge": edge} if is_clip else square}
+    projector.processor |= {"crop_size": square, "do_center_crop": is_clip}
+    # LLaVA's original vocabulary has no image token. Any control token can hold its place.
+    tokenizer = projector.tokenizer
+    added = tokenizer.get_added_vocab()
+    placeholder = "<image>" if "<image>" in added else tokenizer.unk_token or tokenizer.pad_token
+    if placeholder not in added or placeholder in (tokenizer.bos_token, tokenizer.eos_token):
+        raise ValueError("the model has no token <image>, and no spare control token in its place")
+    prelude = _IMAGES_AS_TEXT.replace("PLACEHOLDER", json.dumps(f"{placeholder}\n"))
+    projector.chat_template = prelude + (tokenizer.chat_template or _VICUNA_TEMPLATE)
+    activation = "quick_gelu" if is_clip else "gelu_pytorch_tanh"
+    return {
+        "model_type": "llava",
+        "vision_config": projector.siglip()
+        | {
+            "model_type": "clip_vision_model" if is_clip else "siglip_vision_model",
+            "hidden_act": "gelu" if projector.file.metadata.get("clip.use_gelu") else activation,
+        },
+        "vision_feature_layer": list(projector.get("feature_layer", [-1])),
+        "vision_feature_select_strategy": "default" if is_clip else "full",
+        "image_token_index": projector.token(placeholder),
     }
 
 
@@ -211,11 +260,25 @@ _TYPES: dict[str, Callable[[_Projector], Fields]] = {
     "gemma3": _gemma3,
     "gemma4v": _gemma4,
     "idefics3": _idefics3,
+    "mlp": _llava,
     "pixtral": _pixtral,
     "qwen2vl_merger": _qwen2,
     "qwen2.5vl_merger": _qwen2_5,
     "qwen3vl_merger": _qwen3,
 }
+
+
+def _projector_type(file: GgufFile) -> str | None:
+    """Return the projector's type, with the variants of LLaVA's `mlp` told apart."""
+    metadata = file.metadata
+    oldest = "mlp" if metadata.get("clip.has_llava_projector") else None  # before there was a key
+    kind = metadata.get("clip.vision.projector_type", metadata.get("clip.projector_type", oldest))
+    if kind == "mlp" and "mm.3.weight" in file.tensors:
+        return "mlp_norm"
+    has_grid = (
+        "model.image_newline" in file.tensors or "clip.vision.image_grid_pinpoints" in metadata
+    )
+    return "mlp with LLaVA 1.6's tiles" if kind == "mlp" and has_grid else kind
 
 
 def read_projector(
@@ -224,12 +287,16 @@ def read_projector(
     """Describe a model's images. Raises `ModelError` for a projector of some other model."""
     from transformers import AutoConfig
 
-    kind = file.metadata.get("clip.vision.projector_type", file.metadata.get("clip.projector_type"))
+    kind = _projector_type(file)
     if kind not in _TYPES:
         return NoVision(f"its mmproj file has the projector type {kind!r}, which is not supported")
     try:
         projector = _Projector(file, model, text_config, tokenizer)
-        if (width := projector["projection_dim"]) != projector.text.hidden_size:
+        # LLaVA's key has the width of CLIP's own projection, which is not used.
+        width = (
+            file.tensors["mm.2.weight"].shape[0] if kind == "mlp" else projector["projection_dim"]
+        )
+        if width != projector.text.hidden_size:
             raise ValueError(f"its features have {width} values, not {projector.text.hidden_size}")
         config: Any = AutoConfig.for_model(**_TYPES[kind](projector))
     except ModelError:
@@ -238,4 +305,4 @@ def read_projector(
         raise ModelError(f"{file.name} does not fit {model.name}: {first_line(error)}") from error
     config.text_config = projector.text
     family = "pixtral" if kind == "pixtral" else FAMILIES[config.model_type]
-    return VisionFiles(family, config, projector.processor)
+    return VisionFiles(family, config, projector.processor, projector.chat_template)
