@@ -31,6 +31,8 @@ SERVED = re.compile(
     | Nemotron-(3(?!-Nano-Omni)|Nano-9B) | Ministral-3 | Mistral-Medium-3""",
     re.VERBOSE | re.IGNORECASE,
 )
+# Checkpoints whose config.json has a quantisation that their name does not show.
+QUANTISED = {"moonshotai/Kimi-K2-Instruct": "fp8"}
 PLACEHOLDER = re.compile(r"\$(\w+)|\$\{(\w+)[^}]*\}|<\w+>")
 SERVE = typer.main.get_command(app).commands["serve"]
 
@@ -85,8 +87,8 @@ def refusals(words):
         [model] = load(given.config, given.model, given.overrides, given.keys)[1].models
     except Exception as error:
         return re.findall(r"(?m)^  (-\S+):", str(error)) or [str(error)[:70]]
-    # Any other value must be the checkpoint's own, which only its name shows here.
-    if model.quantization not in (None, "q8_0", "q4_0") and (
+    # Any other value must be the checkpoint's own, which is told from its name here.
+    if model.quantization not in (None, "q8_0", "q4_0", QUANTISED.get(model.model)) and (
         model.quantization not in model.model.lower()
     ):
         return ["--quantization"]
