@@ -2,8 +2,8 @@
 
 With float32 as that type nothing is rounded to 16 bits, and nothing uses the tensor cores.
 
-Matmuls, attention and adapters split their sums to suit the batch, unless `batch_invariant` is set.
-Every other kernel sums in one order anyway.
+Matmuls, attention, adapters and the recurrent scan order their sums to suit the batch, unless
+`batch_invariant` is set. Every other kernel sums in one order anyway.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,14 +27,16 @@ from ..linear import Activation, Matrix, Stack
 from ..quantised import Codes, Quantised, Weight
 from ..sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from . import lora
+from .attention import expanded
 from .attention import launch as attention
+from .attention.problem import Problem
 from .experts import CudaExperts
 from .gpu import Gpu
 from .matmul import launch as matmul
 from .matmul import layouts
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
-from .recurrent import CudaRecurrent
+from .recurrent.launch import CudaRecurrent
 
 _WARP = 32
 _PACK_BYTES = 16
@@ -240,18 +242,27 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         sinks: Tensor | None = None,
         soft_cap: float | None = None,
     ) -> None:
-        attention.paged_attention(
-            self.gpu,
-            queries,
-            heads,
-            scale,
-            cache,
-            pages,
-            out,
-            sinks,
-            soft_cap,
-            self.batch_invariant,
-        )
+        problem = Problem(queries, heads, scale, cache, pages, out, sinks, soft_cap)
+        attention.paged_attention(self.gpu, problem, self.batch_invariant)
+
+    def first_expanded(self, heads: Heads, pages: PagedKV) -> int | None:
+        if self.batch_invariant or self.dtype == torch.float32:
+            return None
+        return expanded.first_expanded(heads, pages)
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        heads: Heads,
+        scale: float,
+        cache: Tensor,
+        pages: PagedKV,
+        first: int,
+        expansion: tuple[Stack, Stack],
+        out: Tensor,
+    ) -> None:
+        problem = Problem(queries, heads, scale, cache, pages, out)
+        expanded.expanded_attention(self.gpu, problem, first, expansion)
 
     def segment_attention(
         self,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from prefixserve.kernels.cuda.backend import CudaKernels
 from prefixserve.kernels.recurrent import (
     Coefficients,
     Recurrence,
@@ -13,7 +14,7 @@ from prefixserve.kernels.recurrent import (
     RecurrentMetadata,
     RecurrentState,
 )
-from support.backends import ON_GPU, assert_close
+from support.backends import CUDA, ON_GPU, assert_close, backend
 
 # A whole panel and a part of one on the CPU; teams with and without packs on CUDA.
 DELTA, MAMBA2 = Recurrence("delta", 1, 2, 36, 67, 4), Recurrence("mamba2", 2, 4, 7, 9, 3)
@@ -112,6 +113,54 @@ def test_no_bit_depends_on_cuts_forks_snapshots_or_drafts(sampler, shape):
     )
     for slot, expected in [(0, 4), (1, 5)]:
         assert torch.equal(layer.state(slot), layer.state(expected))
+
+
+def test_a_long_chunk_is_convolved_in_parallel_to_the_same_bits():
+    usual = backend(f"{CUDA}-bfloat16")
+    layer = Layer(CudaKernels(usual.dtype, usual.gpu, batch_invariant=True), MAMBA2, tokens=80)
+    layer.step(Chunk(range(3), saves={1: 1, 2: 0}))
+    layer.step(Chunk([2], 1, logs={2: 3}))
+    # Spans begin at tokens 34 and 66, and the state is saved over the chunk's own source.
+    long = Chunk(range(3, 80), 1, {35: 2, 78: 1}, {79: 0}, replays=(3,))
+    _, whole, _ = layer.step(Chunk(range(5)), long, Chunk(range(33)), padding=2)
+    parts = [
+        layer.step(Chunk(tokens, source, {tokens[-1]: target}))[0]
+        for tokens, source, target in [
+            (range(3, 20), 0, 0),
+            (range(20, 36), 0, 3),
+            (range(36, 60), 3, 4),
+            (range(60, 79), 4, 4),
+        ]
+    ]
+    assert torch.equal(whole[:-1], torch.cat(parts))
+    for slot, expected in [(2, 3), (1, 4)]:
+        assert torch.equal(layer.state(slot), layer.state(expected))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [Recurrence("delta", 16, 32, 128, 128, 4), Recurrence("mamba2", 2, 8, 256, 64, 4)]
+    if ON_GPU
+    else [Recurrence("delta", 1, 2, 20, 9, 4), MAMBA2],
+    ids=["delta", "mamba2"],
+)
+def test_a_scan_by_chunks_saves_its_state_at_any_token(reference, shape):
+    kernels, outputs = backend(f"{CUDA}-bfloat16"), []
+    for each in (kernels, reference):
+        layer = Layer(each, shape, kernels.dtype, tokens=150)
+        layer.step(Chunk(range(2), saves={0: 1, 1: 0}), Chunk(range(1), logs={0: 2}))
+        first = layer.step(
+            Chunk(range(2, 5)),
+            Chunk(range(2, 150), 0, {17: 2, 18: 3, 65: 4, 147: 0}, {148: 0, 149: 1}),
+            Chunk(range(64), 1, replays=(2,)),  # It has replays, so it goes token by token.
+            Chunk(range(70), saves={69: 5}),
+            padding=2,
+        )
+        resumed = [Chunk(range(8, 10), slot) for slot in (2, 3, 4, 5)]
+        second = layer.step(*resumed, Chunk(range(8, 10), 0, replays=(0, 1)))
+        outputs.append([*first, *second])
+    for ours, expected in zip(*outputs, strict=True):
+        assert_close(ours, expected)
 
 
 def test_only_the_slots_and_rows_named_are_written(kernels):

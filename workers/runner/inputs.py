@@ -37,6 +37,7 @@ class Inputs:
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._capacity = capacity
+        self._bounds = np.zeros(1, np.int32), np.zeros(0, np.int32)  # the last starts and lengths
         self.lookaheads: dict[int | None, Tensor] = {}  # `PagedKV.lookahead`, by the group's window
         tokens, sequences = capacity.step_tokens, capacity.sequences
         counts = dict.fromkeys(("tokens", "positions", "adapters", "rows"), tokens)
@@ -64,6 +65,7 @@ class Inputs:
         block_size, write = self._capacity.block_size, self.staging.write
         rows = len(decodes) + len(chunks)
         tokens, positions, owners, starts, lengths = _lay_out(decodes, chunks, shape.sequences)
+        self._bounds = starts, lengths
         write("tokens", _padded(tokens, shape.tokens, 0))
         write("positions", _padded(positions, shape.tokens, 0))
         write("starts", starts)
@@ -92,8 +94,15 @@ class Inputs:
             write(f"table_starts{group}", _padded(table_starts[group], shape.sequences, 0))
         return starts
 
-    def batch(self, shape: Shape) -> ForwardBatch:
-        """Return views of the buffers for a forward pass of that shape."""
+    def batch(self, shape: Shape, used_once: bool = False) -> ForwardBatch:
+        """Return views of the buffers for a forward pass of that shape.
+
+        A batch that is `used_once`, for the step just filled, also has its sizes on the host.
+        """
+        host_sizes = None
+        if used_once:
+            starts, lengths = self._bounds
+            host_sizes = list(zip(np.diff(starts).tolist(), lengths.tolist(), strict=False))
         tensors = self.staging.device
         lookaheads = {window: each[: shape.tokens] for window, each in self.lookaheads.items()}
         pages = tuple(
@@ -106,6 +115,7 @@ class Inputs:
                 block_size=self._capacity.block_size,
                 window=window,
                 lookahead=lookaheads.get(window),
+                host_sizes=host_sizes,
             )
             for group, window in enumerate(self._capacity.windows)
         )

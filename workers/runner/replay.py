@@ -114,7 +114,8 @@ class Replays:
         """
         if self.shapes is None or shape._replace(adapters=False) in self.shapes:
             return self._recorded(shape)
-        return self.unrecorded(shape)
+        batch = self._inputs.batch(shape, used_once=True)
+        return batch, partial(self._run_layers, batch)
 
     def unrecorded(self, shape: Shape) -> tuple[ForwardBatch, Callable[[], None]]:
         """Like `prepare`, but the function launches each kernel itself."""

@@ -4,9 +4,6 @@ A program handles a tile of rows for one KV head. A sequence's rows are the pair
 a query head of that KV head. So the heads of a group share each load of K and V, and even one
 decoding token fills several rows of a tensor-core matmul.
 
-The online softmax keeps three values for each row: `peak` is the highest score so far, `mass` the
-sum of exp2(score - peak), and `mixed` the sum of the values under those weights.
-
 Triton compiles anew for each alignment of a pointer and for integers that are 1 or multiples of 16.
 Whatever changes from step to step is therefore listed in `do_not_specialize`.
 """
@@ -26,10 +23,20 @@ from .plan import (
     turns_before,
     used_splits,
 )
+from .softmax import (
+    LOG2_E,
+    absorb,
+    empty_softmax,
+    head_mask,
+    join,
+    load_heads,
+    load_partial,
+    scores_of,
+    store_partial,
+    store_result,
+)
 
-MERGED_ROWS = tl.constexpr(16)
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_LOW = tl.constexpr(-1e30)  # below any score, yet finite, so that -inf minus -inf never occurs
+_PIECES_AHEAD = tl.constexpr(8)  # whose loads are in flight together, in a merge
 
 
 @triton.jit
@@ -51,86 +58,20 @@ def _locate(starts, num_seqs, GROUP: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _rows(start, count, first_row, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def _rows(start, count, first_row, kv_head, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """Return each tile row's token and query head, and whether it lies in the query chunk."""
     rows = first_row + tl.arange(0, ROWS)
-    heads = tl.program_id(1) * GROUP + rows % GROUP
+    heads = kv_head * GROUP + rows % GROUP
     return (start + rows // GROUP).to(tl.int64), heads, rows < count * GROUP
 
 
 @triton.jit
-def _mask(real, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    mask = real[:, None]
-    if SIZE != PADDED:
-        mask = mask & (tl.arange(0, PADDED) < SIZE)[None, :]
-    return mask
+def _program(KV_HEADS: tl.constexpr):
+    """Return this program's row of the plan, and its KV head.
 
-
-@triton.jit
-def _load_heads(base, offsets, real, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    pointers = base + offsets[:, None] + tl.arange(0, PADDED)[None, :]
-    return tl.load(pointers, _mask(real, SIZE, PADDED), 0.0)
-
-
-@triton.jit
-def _store_heads(base, offsets, real, heads, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    pointers = base + offsets[:, None] + tl.arange(0, PADDED)[None, :]
-    tl.store(pointers, heads.to(base.dtype.element_ty), _mask(real, SIZE, PADDED))
-
-
-@triton.jit
-def _scores(q, k, scales):
-    # "ieee" affects only float32.
-    scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
-    if scales is not None:
-        scores *= scales[None, :]
-    return scores
-
-
-@triton.jit
-def _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed):
-    """Add one tile of keys to the online softmax, which works in base 2."""
-    scores = tl.where(visible, scores * scale, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mass = mass * decay + tl.sum(weights, 1)
-    if v_scales is not None:
-        weights *= v_scales[None, :]
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-    return new_peak, mass, mixed
-
-
-@triton.jit
-def _empty_softmax(ROWS: tl.constexpr, PADDED: tl.constexpr):
-    """Return the peak, mass and weighted sum of a softmax that has seen no key."""
-    peak, mass = tl.full([ROWS], _LOW, tl.float32), tl.zeros([ROWS], tl.float32)
-    return peak, mass, tl.zeros([ROWS, PADDED], tl.float32)
-
-
-@triton.jit
-def _join(peak, mass, mixed, split_peak, split_mass, split_mixed):
-    """Merge a split's softmax into that of the earlier splits. An empty split changes no bit.
-
-    Each product is written as an fma or feeds one, which leaves the compiler nothing to fuse.
+    Heads vary fastest, so that the longest tiles of all heads start first.
     """
-    new_peak = tl.maximum(peak, split_peak)
-    decay, split_decay = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
-    mass = tl.fma(mass, decay, split_mass * split_decay)
-    decays = tl.broadcast_to(decay[:, None], mixed.shape)
-    return new_peak, mass, tl.fma(mixed, decays, split_mixed * split_decay[:, None])
-
-
-@triton.jit
-def _store_result(out, offsets, real, mass, mixed, SIZE: tl.constexpr, PADDED: tl.constexpr):
-    mixed = mixed * (1 / tl.where(mass > 0, mass, 1.0))[:, None]
-    _store_heads(out, offsets, real, mixed, SIZE, PADDED)
-
-
-@triton.jit
-def _partial_rows(program, rows, ROWS: tl.constexpr):
-    """Return the indices in `parts` and `statistics` of a program's rows for this KV head."""
-    return (program * tl.num_programs(1) + tl.program_id(1)) * ROWS + rows
+    return tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
 
 
 @triton.jit(do_not_specialize=["tables", "window"])
@@ -151,6 +92,7 @@ def attend_pages(
     scales,  # the scales in the first block of an int8 cache, or None
     lookahead,  # [tokens], or None
     soft_cap,  # on the scores before they are scaled, or None
+    arrivals,  # [spare, KV heads] zeros, or None if `merge_pieces` follows
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -161,40 +103,51 @@ def attend_pages(
     BLOCK: tl.constexpr,
     EXTRA: tl.constexpr,  # if not 0, a key is this many dimensions and then its value
     EXTRA_PADDED: tl.constexpr,
+    FIRST: tl.constexpr,  # `PagedKV.first`
+    BAND: tl.constexpr,  # rows that are merged at once
 ):
-    """Attend one tile, or one piece of it, to the paged cache. A piece goes to `parts`."""
-    plan += tl.program_id(0) * FIELDS
+    """Attend one tile, or one piece of it, to the paged cache. A piece goes to `parts`.
+
+    With `arrivals`, the last of a tile's pieces to finish merges them all, which saves a launch.
+    """
+    program, kv_head = _program(KV_HEADS)
+    plan += program * FIELDS
     pieces = tl.load(plan)
     if pieces == 0:
         return
     piece, first_row, start, count, length, table_start = read_plan(plan, False)
-    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
+    tokens, heads, real = _rows(start, count, first_row, kv_head, GROUP, ROWS)
     query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
-    q = _load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
+    q = load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
     q_extra = q
     if EXTRA:
-        q_extra = _load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
+        q_extra = load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
 
     # The tile sees positions low to high. Outside them, tables hold -1 and the cache anything.
     before = length - count
     low = tl.maximum(before + first_row // GROUP + 1 - window, 0)
     high = before + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+    # Every row sees the positions from `common_low` to `common_high`, so they need no mask.
+    common_low, common_high = high - window, before + first_row // GROUP + 1
     positions = before + (tokens - start).to(tl.int32)
     if lookahead is not None:  # each row's window ends later, and begins where it did
         ahead = tl.load(lookahead + tokens, real, 0)
         positions += ahead
         high = tl.max(tl.where(real, positions, 0), 0) + 1
         window = (window + ahead)[:, None]
-    tile = (q, q_extra, heads, positions, low, high, window, scale)
-    store = (cache, cache_stride, tables + table_start)
+    elif FIRST:  # each row's window begins no earlier than FIRST, or at its own position
+        common_low = tl.maximum(common_low, FIRST)
+        window = tl.minimum(window, tl.maximum(positions + 1 - FIRST, 1))[:, None]
+    tile = (q, q_extra, heads, positions, low, high, common_low, common_high, window, scale)
+    store = (cache, cache_stride, tables + table_start, kv_head)
     if INVARIANT:
-        peak, mass, mixed = _empty_softmax(ROWS, PADDED)
+        peak, mass, mixed = empty_softmax(ROWS, PADDED)
         for split in range(piece, tl.where(pieces > 1, piece + 1, used_splits(high))):
             split_peak, split_mass, split_mixed = _attend_split(
                 tile, store, sinks, scales, soft_cap, split, FIXED_SPLITS, FIXED_RUN_KEYS // KEYS,
                 KV_HEADS, SIZE, KEYS, BLOCK, EXTRA,
             )  # fmt: skip
-            peak, mass, mixed = _join(peak, mass, mixed, split_peak, split_mass, split_mixed)
+            peak, mass, mixed = join(peak, mass, mixed, split_peak, split_mass, split_mixed)
     else:
         peak, mass, mixed = _attend_split(
             tile, store, sinks, scales, soft_cap, piece, pieces, 1,
@@ -202,15 +155,24 @@ def attend_pages(
         )  # fmt: skip
 
     # The rows are computed again, from volatile loads, so that they hold no registers in the loop.
-    _, first_row, start, count, _, _ = read_plan(plan, True)
-    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
-    if tl.load(plan, volatile=True) == 1:
-        _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
-    else:
-        indices = _partial_rows(tl.program_id(0), tl.arange(0, ROWS), ROWS)
-        tl.store(statistics + 2 * indices, peak, real)
-        tl.store(statistics + 2 * indices + 1, mass, real)
-        _store_heads(parts, indices * SIZE, real, mixed, SIZE, PADDED)
+    piece, first_row, start, count, _, _ = read_plan(plan, True)
+    pieces = tl.load(plan, volatile=True)
+    tokens, heads, real = _rows(start, count, first_row, kv_head, GROUP, ROWS)
+    if pieces == 1:
+        store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
+        return
+    indices = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    store_partial(parts, statistics, indices, real, peak, mass, mixed, SIZE)
+    if arrivals is not None:
+        first_piece = tl.program_id(0) - piece * KV_HEADS
+        tl.debug_barrier()  # All threads have stored their rows before one of them says so.
+        if tl.atomic_add(arrivals + first_piece, 1, sem="acq_rel") == pieces - 1:
+            tl.store(arrivals + first_piece, 0)  # for the next layer
+            for band in range(0, tl.minimum(ROWS, count * GROUP - first_row), BAND):
+                _merge_band(
+                    (parts, statistics, out, out_stride), (start, count, first_row), first_piece,
+                    pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND,
+                )  # fmt: skip
 
 
 @triton.jit
@@ -234,19 +196,24 @@ def _attend_split(
     A step covers the same positions for every tile, and a step that a row cannot see adds zeros. So
     a row's bits do not depend on its tile.
     """
-    q, q_extra, heads, positions, low, high, window, scale = tile
-    cache, cache_stride, table = store
+    q, q_extra, heads, positions, low, high, common_low, common_high, window, scale = tile
+    cache, cache_stride, table, kv_head = store
     PADDED: tl.constexpr = q.shape[1]
-    peak, mass, mixed = _empty_softmax(q.shape[0], PADDED)
+    peak, mass, mixed = empty_softmax(q.shape[0], PADDED)
     if sinks is not None:  # the sink is counted once, by the first split
-        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        peak = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E, peak)
         mass = tl.where(split == 0, 1.0, mass)
+    begin = turns_before(low // KEYS, split, num_splits, RUN)
     end = turns_before(tl.cdiv(high, KEYS), split, num_splits, RUN)
-    for turn in range(turns_before(low // KEYS, split, num_splits, RUN), end):
-        seen = step_of(turn, split, num_splits, RUN) * KEYS + tl.arange(0, KEYS)
+    # The table is read a turn early, so that the loads of K and V never wait for it.
+    next_blocks = _blocks(table, step_of(begin, split, num_splits, RUN), high, KEYS, BLOCK)
+    for turn in range(begin, end):
+        first = step_of(turn, split, num_splits, RUN) * KEYS
+        seen = first + tl.arange(0, KEYS)
         stored = (seen >= low) & (seen < high)
-        blocks = tl.load(table + seen // BLOCK, stored, 0).to(tl.int64)
-        entries = tl.program_id(1) * BLOCK + seen % BLOCK
+        blocks = next_blocks.to(tl.int64)
+        next_blocks = _blocks(table, step_of(turn + 1, split, num_splits, RUN), high, KEYS, BLOCK)
+        entries = kv_head * BLOCK + (tl.arange(0, KEYS) if BLOCK <= KEYS else seen) % BLOCK
         offsets = blocks * cache_stride + entries * (EXTRA + SIZE)
         k_scales, v_scales = None, None
         if scales is not None:
@@ -254,26 +221,36 @@ def _attend_split(
             k_scales = tl.load(pointers, stored, 0.0)
             v_scales = tl.load(pointers + KV_HEADS * BLOCK, stored, 0.0)
         if EXTRA:
-            k = _load_heads(cache, offsets, stored, EXTRA, q_extra.shape[1])
-            v = _load_heads(cache + EXTRA, offsets, stored, SIZE, PADDED).to(q.dtype)
-            scores = _scores(q_extra, k, k_scales) + _scores(q, v, v_scales)
+            k = load_heads(cache, offsets, stored, EXTRA, q_extra.shape[1])
+            v = load_heads(cache + EXTRA, offsets, stored, SIZE, PADDED).to(q.dtype)
+            scores = scores_of(q_extra, k, k_scales) + scores_of(q, v, v_scales)
             if scales is not None:  # Triton loads no tile ahead that it widens for two matmuls
                 again = cache + EXTRA + offsets[:, None] + tl.arange(0, PADDED)[None, :]
-                v = tl.load(again, _mask(stored, SIZE, PADDED), 0, eviction_policy="evict_first")
+                mask = head_mask(stored, SIZE, PADDED)
+                v = tl.load(again, mask, 0, eviction_policy="evict_first")
         else:
-            k = _load_heads(cache, offsets, stored, SIZE, PADDED)
-            v = _load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
-            scores = _scores(q, k, k_scales)
+            k = load_heads(cache, offsets, stored, SIZE, PADDED)
+            v = load_heads(cache + KV_HEADS * BLOCK * SIZE, offsets, stored, SIZE, PADDED)
+            scores = scores_of(q, k, k_scales)
         if soft_cap is not None:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
-            grown = tl.exp2(tl.minimum(scores * (2 * _LOG2_E / soft_cap), 64.0))
+            grown = tl.exp2(tl.minimum(scores * (2 * LOG2_E / soft_cap), 64.0))
             scores = soft_cap * (1 - 2 / (grown + 1))
         v = v.to(q.dtype)
         if v_scales is not None and q.dtype == tl.float16:  # a weight times a scale would vanish
             v, v_scales = v * (1 / 128), v_scales * 128
-        # As unsigned, a negative distance is huge: one comparison covers causality and the window.
-        visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
-        peak, mass, mixed = _absorb(scores, v, v_scales, visible, scale, peak, mass, mixed)
+        if (first < common_low) | (first + KEYS > common_high):
+            # As unsigned, a negative distance is huge: one comparison covers both ends.
+            visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
+            scores = tl.where(visible, scores, float("-inf"))
+        peak, mass, mixed = absorb(scores, v, v_scales, scale, peak, mass, mixed)
     return peak, mass, mixed
+
+
+@triton.jit
+def _blocks(table, step, high, KEYS: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the block of each key of a step. Keys of one block share a load."""
+    entries = step * KEYS // BLOCK + tl.arange(0, KEYS) // BLOCK
+    return tl.load(table + tl.minimum(entries, (high - 1) // BLOCK))
 
 
 @triton.jit
@@ -283,29 +260,57 @@ def merge_pieces(
     statistics,
     out,
     out_stride,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
+    BAND: tl.constexpr,
 ):
-    """Merge a tile's pieces in order. The first piece's programs each take a band of rows."""
-    plan += tl.program_id(0) * FIELDS
+    """Merge the pieces of each split tile. The first piece's programs each take a band of rows."""
+    program, _ = _program(KV_HEADS)
+    plan += program * FIELDS
     pieces = tl.load(plan)
-    if pieces == 0:
-        return
     piece, first_row, start, count, _, _ = read_plan(plan, False)
-    band = tl.program_id(2) * MERGED_ROWS
-    if (piece > 0) | (first_row + band >= count * GROUP):
-        return
-    tokens, heads, real = _rows(start, count, first_row + band, GROUP, MERGED_ROWS)
-    peak, mass, mixed = _empty_softmax(MERGED_ROWS, PADDED)
-    for later in tl.range(pieces, num_stages=3):
-        indices = _partial_rows(tl.program_id(0) + later, band + tl.arange(0, MERGED_ROWS), ROWS)
-        split_peak = tl.load(statistics + 2 * indices, real, 0.0)
-        split_mass = tl.load(statistics + 2 * indices + 1, real, 0.0)
-        split_mixed = _load_heads(parts, indices * SIZE, real, SIZE, PADDED)
-        peak, mass, mixed = _join(peak, mass, mixed, split_peak, split_mass, split_mixed)
-    _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
+    band = tl.program_id(1) * BAND
+    if (pieces > 0) & (piece == 0) & (first_row + band < count * GROUP):
+        _merge_band(
+            (parts, statistics, out, out_stride), (start, count, first_row), tl.program_id(0),
+            pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND,
+        )  # fmt: skip
+
+
+@triton.jit
+def _merge_band(
+    buffers,
+    tile,
+    first_piece,  # the program that computed it
+    pieces,
+    band,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BAND: tl.constexpr,
+):
+    """Merge `BAND` rows of a tile's pieces in order, and store the result."""
+    parts, statistics, out, out_stride = buffers
+    start, count, first_row = tile
+    kv_head = first_piece % KV_HEADS
+    tokens, heads, real = _rows(start, count, first_row + band, kv_head, GROUP, BAND)
+    peak, mass, mixed = empty_softmax(BAND, PADDED)
+    for done in tl.range(0, pieces, _PIECES_AHEAD, num_stages=1):
+        loaded = ()
+        for ahead in tl.static_range(_PIECES_AHEAD):
+            program = first_piece + (done + ahead) * KV_HEADS
+            indices = program * ROWS + band + tl.arange(0, BAND)
+            exists = real & (done + ahead < pieces)
+            loaded += (load_partial(parts, statistics, indices, exists, SIZE, PADDED),)
+        for ahead in tl.static_range(_PIECES_AHEAD):
+            split_peak, split_mass, split_mixed = loaded[ahead]
+            peak, mass, mixed = join(peak, mass, mixed, split_peak, split_mass, split_mixed)
+    store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
 
 
 @triton.jit(do_not_specialize=["starts", "num_seqs", "before", "after"])
@@ -333,10 +338,10 @@ def attend_segments(
     if first_row >= count * GROUP:
         return
     kv_head = tl.program_id(1)
-    tokens, heads, real = _rows(start, count, first_row, GROUP, ROWS)
-    q = _load_heads(qkv, tokens * qkv_stride + heads * SIZE, real, SIZE, PADDED)
+    tokens, heads, real = _rows(start, count, first_row, kv_head, GROUP, ROWS)
+    q = load_heads(qkv, tokens * qkv_stride + heads * SIZE, real, SIZE, PADDED)
 
-    peak, mass, mixed = _empty_softmax(ROWS, PADDED)
+    peak, mass, mixed = empty_softmax(ROWS, PADDED)
     indices = (tokens - start).to(tl.int32)
     low = tl.maximum(first_row // GROUP - before, 0)
     high = tl.minimum((first_row + ROWS - 1) // GROUP + 1 + after, count)
@@ -344,13 +349,14 @@ def attend_segments(
         seen = first + tl.arange(0, KEYS)
         inside = seen < count
         offsets = (start + seen).to(tl.int64) * qkv_stride + (KV_HEADS * GROUP + kv_head) * SIZE
-        k = _load_heads(qkv, offsets, inside, SIZE, PADDED)
-        v = _load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
+        k = load_heads(qkv, offsets, inside, SIZE, PADDED)
+        v = load_heads(qkv + KV_HEADS * SIZE, offsets, inside, SIZE, PADDED)
         ahead = seen[None, :] - indices[:, None]
         visible = inside[None, :] & (ahead >= -before) & (ahead <= after)
-        scores = _scores(q, k, None)
+        scores = scores_of(q, k, None)
         if bias is not None:
             pointers = bias + heads[:, None] * distances + distances // 2 + ahead
-            scores += tl.load(pointers, visible & real[:, None], 0.0) * (_LOG2_E / scale)
-        peak, mass, mixed = _absorb(scores, v, None, visible, scale, peak, mass, mixed)
-    _store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
+            scores += tl.load(pointers, visible & real[:, None], 0.0) * (LOG2_E / scale)
+        scores = tl.where(visible, scores, float("-inf"))
+        peak, mass, mixed = absorb(scores, v, None, scale, peak, mass, mixed)
+    store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)

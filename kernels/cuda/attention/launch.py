@@ -4,39 +4,28 @@ Tiles and grids are chosen from shapes alone, so that one CUDA graph fits any se
 *row* is one (token, query head) pair of a KV head.
 """
 
-import math
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...interface import AttentionWindow, Heads, PagedKV
+from ...accuracy import TOLERANCES
+from ...interface import AttentionWindow, Heads
 from ..gpu import Gpu
-from .kernels import MERGED_ROWS, attend_pages, attend_segments, merge_pieces
+from ..tuning import Trial
+from .kernels import attend_pages, attend_segments, merge_pieces
 from .plan import FIELDS, PLAN_ROWS, plan_pieces
+from .problem import Problem
+from .softmax import LOG2_E, cache_scales, padded
+from .tilings import NARROW_ROWS, Tiling, Tilings
 
 _UNLIMITED = 2**30
-_KEY_TILE_BYTES = 16_384  # so that the pipeline fits the 99 KiB of the smallest shared memory
-_LOG2_E = math.log2(math.e)
-
-
-class Tiling(NamedTuple):
-    """The number of rows in a tile, and Triton's launch options for it."""
-
-    rows: int
-    warps: int
-    programs_per_processor: int  # keys are split until each SM has this many programs
-    # The stages of Triton's pipeline. Loading the block table takes every second one, so with fewer
-    # than 5 the loop waits for all of its loads before each matmul.
-    stages: int = 5
-
-
-_NARROW = Tiling(16, 4, 3)  # for decoding and verification, which wait for memory
-_MEDIUM = Tiling(64, 4, 2)
-_DEEP = Tiling(32, 8, 1)  # for prefill with heads of over 256
-_WIDE = Tiling(128, 8, 1)  # for prefill, which waits for the tensor cores
-_SHORT_ROWS = 2 * _NARROW.rows  # a chunk with at most this many rows takes narrow tiles
-_INVARIANT_PROGRAMS = 8  # for each SM; in that mode a tile is split fully or not at all
+_SHORT_ROWS = 2 * NARROW_ROWS  # in a mixed step, a chunk of up to this many rows takes narrow tiles
+_NARROW_STEP_ROWS = 4 * NARROW_ROWS  # a step with no longer chunk takes only narrow tiles
+_MERGED_PER_WARP = 256  # values of a piece, in one band of rows
+_CHECKED_TOKENS = 16  # of a trial
 
 
 class Launch(NamedTuple):
@@ -55,82 +44,126 @@ class Launch(NamedTuple):
         )
 
 
-def paged_attention(
-    gpu: Gpu,
-    queries: Tensor,
-    heads: Heads,
-    scale: float,
-    cache: Tensor,
-    pages: PagedKV,
-    out: Tensor,
-    sinks: Tensor | None,
-    soft_cap: float | None,
-    invariant: bool,
-) -> None:
-    """Implement `Kernels.paged_attention`: plan the work, attend, and merge split tiles."""
-    rows = len(queries) * heads.queries // heads.kv
-    num_seqs = len(pages.lengths)
-    if not rows or not num_seqs:
-        return
-    extra = heads.size - heads.value_size  # a latent key's dimensions before its value
-    int8_cache = cache.dtype == torch.int8
-    scales = None
-    if int8_cache:
-        scales = cache[:, heads.kv * heads.cached * pages.block_size :].view(torch.float32)
+def paged_attention(gpu: Gpu, problem: Problem, invariant: bool) -> None:
+    """Implement `Kernels.paged_attention`."""
+    if problem.rows and len(problem.pages.lengths):
+        for launch in _launches(gpu, problem, invariant):
+            _attend(gpu, problem, launch, invariant)
+
+
+def _launches(gpu: Gpu, problem: Problem, invariant: bool) -> list[Launch]:
+    """Choose the launches. If a step may mix short and long chunks, each kind gets its own."""
+    itemsize = problem.queries.itemsize
+    tilings = Tilings(problem.heads, itemsize, problem.cache.dtype == torch.int8, gpu.warp_groups)
+    if invariant:  # one kernel for all, since a tile's shape decides the order of a row's sums
+        return [Launch(tilings.invariant())]
+    num_seqs = len(problem.pages.lengths)
+    longest = problem.rows - (num_seqs - 1) * problem.group  # or more, with padding sequences
+    if itemsize == 4 or longest <= _NARROW_STEP_ROWS:
+        return [Launch(_narrow_tiling(gpu, problem, tilings))]
+    wide = _wide_tiling(gpu, problem, tilings, longest)
+    if num_seqs == 1 or problem.group > _SHORT_ROWS:
+        return [Launch(wide)]
+    narrow = _narrow_tiling(gpu, problem, tilings)
+    return [Launch(wide, fewest_rows=_SHORT_ROWS + 1), Launch(narrow, most_rows=_SHORT_ROWS)]
+
+
+def _narrow_tiling(gpu: Gpu, problem: Problem, tilings: Tilings) -> Tiling:
+    """Return the tuner's choice. Its trials grow with the card, as the best choice does."""
+    tiles = problem.heads.kv * -(-problem.group // NARROW_ROWS)  # for one decoding sequence
+    if len(problem.pages.lengths) * tiles < gpu.processors // 2:
+        shape, sizes = "a few sequences", (1, 1, 16 * gpu.processors)
+    else:
+        shape, sizes = "many sequences", (-(-4 * gpu.processors // tiles), 1, 4 * gpu.processors)
+    return _tuned(gpu, problem, "decoding", shape, tilings.narrow(), sizes)
+
+
+def _wide_tiling(gpu: Gpu, problem: Problem, tilings: Tilings, rows: int) -> Tiling:
+    ways, length = tilings.wide(), 16 * gpu.processors
+    if rows * problem.heads.kv < ways[0].rows * gpu.processors:
+        return _tuned(gpu, problem, "prefill", "short", ways, (1, gpu.processors, length))
+    return _tuned(gpu, problem, "prefill", "long", ways, (1, length, length))
+
+
+def _tuned(
+    gpu: Gpu, like: Problem, step: str, shape: str, ways: list[Tiling], sizes: tuple[int, int, int]
+) -> Tiling:
+    def trial() -> Trial[Tiling]:
+        problem = like.seeded(*sizes)
+        problem = replace(problem, pages=problem.pages.for_one_pass())  # Planning is not timed.
+        checked = slice(None, None, len(problem.out) // _CHECKED_TOKENS | 1)
+        return Trial(
+            lambda tiling: _attend(gpu, problem, Launch(tiling), invariant=False),
+            problem.out[checked],
+            problem.expected(checked),
+            TOLERANCES[problem.out.dtype],
+        )
+
+    operation = f"attention for {step}, {like.kind}"
+    return gpu.tuner.choose(operation, shape, {way.name: way for way in ways}, trial)
+
+
+def _attend(gpu: Gpu, problem: Problem, launch: Launch, invariant: bool) -> None:
+    """Attend, and merge the pieces of split tiles."""
+    heads, pages, tiling = problem.heads, problem.pages, launch.tiling
+    queries, cache, soft_cap = problem.queries, problem.cache, problem.soft_cap
     window = min(pages.window or _UNLIMITED, _UNLIMITED)
-    for launch in _launches(gpu, queries, heads, num_seqs, int8_cache, invariant):
-        tiling = launch.tiling
-        constants = _constants(queries, heads, tiling)
-        # The programs that are set aside for the pieces of split tiles.
-        spare = max(2, gpu.processors * tiling.programs_per_processor // heads.kv)
-        programs = spare + launch.most_tiles(rows, num_seqs)
-        partial_rows = spare * heads.kv * tiling.rows
-        plan = gpu.empty(programs, FIELDS.value, dtype=torch.int32)
+    plan, arrivals = _plan(gpu, problem, launch, window, invariant)
+    partial_rows = arrivals.numel() * tiling.rows
+    parts, statistics = gpu.empty(partial_rows, heads.value_size), gpu.empty(partial_rows, 2)
+    shared = (plan, parts, statistics, problem.out, problem.out.stride(0))
+    constants = _constants(heads, tiling)
+    band = min(tiling.rows, _MERGED_PER_WARP * tiling.warps // constants["PADDED"])
+    # One program merges a tile quickly only if few of its rows are real, as in decoding.
+    merges_itself = problem.group <= band and (invariant or tiling.rows == NARROW_ROWS)
+    extra = heads.size - heads.value_size  # a latent key's dimensions before its value
+    gpu.launch_triton(
+        attend_pages,
+        (len(plan) * heads.kv,),
+        *(*shared, queries, queries.stride(0), cache, cache.stride(0), pages.tables, window),
+        *(problem.scale * LOG2_E.value, problem.sinks),
+        *(cache_scales(cache, heads, pages.block_size), pages.lookahead),
+        soft_cap / problem.scale if soft_cap else None,
+        arrivals if merges_itself else None,
+        KEYS=tiling.keys,
+        INVARIANT=invariant,
+        BLOCK=pages.block_size,
+        EXTRA=extra,
+        EXTRA_PADDED=padded(extra),
+        FIRST=pages.first,
+        BAND=band,
+        num_stages=tiling.stages,
+        **constants,
+    )
+    if not merges_itself:
+        grid = (arrivals.numel(), -(-min(problem.rows, tiling.rows) // band))
+        gpu.launch_triton(merge_pieces, grid, *shared, BAND=band, **constants)
+
+
+def _plan(
+    gpu: Gpu, problem: Problem, launch: Launch, window: int, invariant: bool
+) -> tuple[Tensor, Tensor]:
+    """Return a launch's plan and its counters of arrivals. A pass's first layer writes them."""
+    pages, tiling, kv_heads = problem.pages, launch.tiling, problem.heads.kv
+    num_seqs = len(pages.lengths)
+    # The programs that are set aside for the pieces of split tiles.
+    spare = max(2, gpu.processors * tiling.programs_per_processor // kv_heads)
+    programs = spare + launch.most_tiles(problem.rows, num_seqs)
+    sizes = (
+        *(num_seqs, window, launch.fewest_rows, launch.most_rows, problem.group),
+        *(tiling.rows, tiling.keys, spare, programs, kv_heads),
+    )
+    plans = {} if pages.plans is None else pages.plans
+    if sizes not in plans:
+        ints = partial(gpu.empty, dtype=torch.int32)
+        plans[sizes] = ints(programs, FIELDS.value), ints(spare, kv_heads)
         gpu.launch_triton(
             plan_pieces,
             (-(-programs // PLAN_ROWS.value),),
-            *(pages.starts, pages.lengths, pages.table_starts, num_seqs, window),
-            *(launch.fewest_rows, launch.most_rows, constants["GROUP"], tiling.rows),
-            *(constants["KEYS"], spare, programs, plan),
+            *(pages.starts, pages.lengths, pages.table_starts, *sizes, *plans[sizes]),
             INVARIANT=invariant,
         )
-        parts = gpu.empty(partial_rows, heads.value_size)
-        statistics = gpu.empty(partial_rows, 2)
-        shared = (plan, parts, statistics, out, out.stride(0))
-        gpu.launch_triton(
-            attend_pages,
-            (programs, heads.kv),
-            *(*shared, queries, queries.stride(0), cache, cache.stride(0)),
-            *(pages.tables, window, scale * _LOG2_E, sinks, scales, pages.lookahead),
-            soft_cap / scale if soft_cap else None,
-            INVARIANT=invariant,
-            BLOCK=pages.block_size,
-            EXTRA=extra,
-            EXTRA_PADDED=_padded(extra),
-            **constants,
-        )
-        gpu.launch_triton(
-            merge_pieces,
-            (spare - 1, heads.kv, -(-min(rows, tiling.rows) // MERGED_ROWS.value)),
-            *shared,
-            **{name: constants[name] for name in ("GROUP", "SIZE", "PADDED", "ROWS", "num_warps")},
-        )
-
-
-def _launches(
-    gpu: Gpu, queries: Tensor, heads: Heads, num_seqs: int, int8_cache: bool, invariant: bool
-) -> list[Launch]:
-    """Choose the launches. If a step may mix short and long chunks, each kind gets its own."""
-    if invariant:  # one kernel for all, since a tile's shape decides the order of a row's sums
-        return [Launch(_invariant_tiling(gpu, queries, heads, int8_cache))]
-    wide = _prefill_tiling(gpu, queries, heads, int8_cache)
-    group = heads.queries // heads.kv
-    longest = (len(queries) - num_seqs + 1) * group  # or a little more, with padding sequences
-    if wide == _NARROW or longest <= _MEDIUM.rows:
-        return [Launch(_NARROW)]
-    if num_seqs == 1 or group > _SHORT_ROWS:
-        return [Launch(wide)]
-    return [Launch(wide, fewest_rows=_SHORT_ROWS + 1), Launch(_NARROW, most_rows=_SHORT_ROWS)]
+    return plans[sizes]
 
 
 def segment_attention(
@@ -147,65 +180,26 @@ def segment_attention(
     num_seqs = len(starts) - 1
     if not rows or not num_seqs:
         return
-    if qkv.itemsize == 4:
-        tiling = _NARROW
-    elif heads.size <= 256:
-        tiling = _MEDIUM
-    else:
-        tiling = _DEEP
-    # Most segments are short and there is no block table to load, so few stages suffice. With wide
-    # heads, three would not fit shared memory.
-    tiling = tiling._replace(stages=3 if heads.size <= 128 else 2)
+    tiling = Tilings(heads, qkv.itemsize, False, gpu.warp_groups).segments()
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + num_seqs, heads.kv),
-        *(qkv, qkv.stride(0), out, out.stride(0), starts, num_seqs, scale * _LOG2_E),
+        *(qkv, qkv.stride(0), out, out.stride(0), starts, num_seqs, scale * LOG2_E.value),
         *(window.before, window.after, window.bias),
         0 if window.bias is None else window.bias.shape[1],
-        **_constants(qkv, heads, tiling),
+        KEYS=tiling.keys,
+        num_stages=tiling.stages,
+        **_constants(heads, tiling),
     )
 
 
-def _prefill_tiling(gpu: Gpu, queries: Tensor, heads: Heads, int8_cache: bool) -> Tiling:
-    """Return the tallest tiling whose sums stay in registers."""
-    if queries.itemsize == 4:  # float32 does not run on the tensor cores
-        return _NARROW
-    if int8_cache and heads.size > 64:  # int8 keys and values are widened in registers too
-        return _WIDE._replace(rows=64) if heads.size <= 128 else _DEEP
-    if heads.size <= 128:
-        return _WIDE
-    return _MEDIUM if heads.size <= 256 and gpu.warp_groups else _DEEP
-
-
-def _invariant_tiling(gpu: Gpu, queries: Tensor, heads: Heads, int8_cache: bool) -> Tiling:
-    """Return the batch-invariant mode's tiling, which both prefill and decoding use.
-
-    It has half as many rows as a prefill tile, since a split's sums are held beside the total.
-    """
-    tiling = _prefill_tiling(gpu, queries, heads, int8_cache)
-    if tiling == _WIDE:
-        tiling = _MEDIUM if gpu.warp_groups or heads.size <= 64 else _MEDIUM._replace(rows=32)
-    elif tiling != _NARROW:
-        tiling = _DEEP if heads.size <= 256 else _DEEP._replace(rows=16)
-    return tiling._replace(programs_per_processor=_INVARIANT_PROGRAMS)
-
-
-def _constants(queries: Tensor, heads: Heads, tiling: Tiling) -> dict[str, int]:
-    """Return the compile-time arguments and launch options that the attention kernels share."""
-    padded = _padded(heads.value_size)
-    keys = _KEY_TILE_BYTES // (padded * queries.itemsize)
+def _constants(heads: Heads, tiling: Tiling) -> dict[str, int]:
+    """Return the compile-time arguments and the launch option that all these kernels share."""
     return {
         "KV_HEADS": heads.kv,
         "GROUP": heads.queries // heads.kv,
         "SIZE": heads.value_size,
-        "PADDED": padded,
+        "PADDED": padded(heads.value_size),
         "ROWS": tiling.rows,
-        "KEYS": max(16, min(64, keys)),
-        "num_warps": tiling.warps if padded <= 256 else _DEEP.warps,
-        "num_stages": tiling.stages if keys >= 16 else 1,
+        "num_warps": tiling.warps,
     }
-
-
-def _padded(size: int) -> int:
-    """Round a head size up to a power of two, and to at least the 16 that `tl.dot` needs."""
-    return max(16, 1 << (size - 1).bit_length())

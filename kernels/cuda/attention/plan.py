@@ -4,7 +4,8 @@ A launch cuts its query chunks into tiles of rows. A tile with several times the
 program is split along its keys into that many *pieces*, however full the batch is.
 
 The plan has a row for each program. The first `spare` rows are for pieces, and always suffice. One
-row follows for each whole tile. So the grid depends only on the step's shape.
+row follows for each whole tile. So the grid depends only on the step's shape. All layers of a cache
+group share a plan, and within a pass only the counters of `arrivals` change.
 
 A *step* here is one iteration of the attention loop. Runs of steps are dealt round-robin to
 *splits*, and a piece computes one split. In the batch-invariant mode the splits are fixed, and a
@@ -38,6 +39,7 @@ _MAX_PIECES = tl.constexpr(32)
         "keys",
         "spare",
         "programs",
+        "kv_heads",
     ]
 )
 def plan_pieces(
@@ -53,7 +55,9 @@ def plan_pieces(
     keys,  # keys in one step of the attention loop
     spare,  # rows of the plan that are set aside for pieces
     programs,
+    kv_heads,
     plan,  # [programs, FIELDS], as `read_plan` reads it
+    arrivals,  # [spare, KV heads], which are set to 0
     INVARIANT: tl.constexpr,
 ):
     """Write `PLAN_ROWS` rows of the plan. Every program first sums the whole launch's work."""
@@ -97,6 +101,8 @@ def plan_pieces(
     )
     for field in tl.static_range(7):
         tl.store(plan + rows * FIELDS + field, fields[field], rows < programs)
+    for head in range(kv_heads):
+        tl.store(arrivals + rows * kv_heads + head, 0, is_piece)
 
 
 @triton.jit

@@ -38,11 +38,12 @@ __device__ void stage(const float* from, int member, float scale, float* to) {
 }
 
 // A block takes TEAMS columns of one head through sequence blockIdx.y. Each team fetches one of the
-// next TEAMS tokens, and then all teams go through those tokens.
+// next TEAMS tokens, and then all teams go through those tokens. A sequence with no replays and at
+// least `chunked_from` tokens is left to recurrent/chunks.py.
 extern "C" __global__ void __launch_bounds__(128) scan(
     const float* prepared, long long prepared_stride, const float* skips,
     float* slots, long long slots_stride, const float* log, long long log_stride,
-    RecurrentMetadata meta, T* out, long long out_stride) {
+    RecurrentMetadata meta, T* out, long long out_stride, int chunked_from) {
   struct alignas(16) Token {
     float key[KEY_SIZE], query[KEY_SIZE], values[TEAMS], decay, gain;
     int save;
@@ -54,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(128) scan(
   const int replay_start = meta.replay_starts[seq];
   const int replayed = meta.replay_starts[seq + 1] - replay_start;
   const int origin = meta.starts[seq] - replayed, length = meta.starts[seq + 1] - origin;
-  if (!length) return;
+  if (!length || (!replayed && length >= chunked_from)) return;
 
   const bool real = first + team < VALUE_SIZE;
   const int column = head * VALUE_SIZE + first + team, source = meta.sources[seq];

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from prefixserve.kernels.cuda.attention import launch as attention
+from prefixserve.kernels.cuda.attention.tilings import Tiling, Tilings
 from prefixserve.kernels.interface import Heads
 from support.emulator import emulated_kernels
 from support.gpu_compilers import faults, triton_target
@@ -30,6 +30,6 @@ def test_prefill_loads_ahead_without_spills(shape):
 
 
 def test_a_loop_that_waits_for_its_own_loads_is_noticed(monkeypatch):
-    monkeypatch.setattr(attention, "_WIDE", attention._WIDE._replace(stages=3))
+    monkeypatch.setattr(Tilings, "wide", lambda _: [Tiling(128, 64, 8, 2, 1)])
     kernel = compiled_prefill(90, LLAMA_8B)
     assert "cp.async.cg" in kernel.asm["ptx"] and faults(kernel) == ["does not load ahead"]

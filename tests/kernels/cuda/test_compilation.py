@@ -102,6 +102,6 @@ def test_no_batch_shape_makes_triton_compile_again(monkeypatch):
                 launch_triton_kernels(kernels, tokens, num_seqs, window, offset)
     assert sorted(name for name, _ in variants) == [
         *["attend_pages"] * 2,  # narrow and wide tiles
-        *("attend_segments", "merge_pieces", "merge_pieces", "plan_pieces"),
+        *("attend_segments", "merge_pieces", "plan_pieces"),
         *("project_down", "project_up"),
     ]

@@ -15,6 +15,7 @@ from ...models.generic.spec import GenericSpec
 from ...models.layers.experts import Experts
 from ...models.layers.linear import Linear
 from ...models.layers.mixers.attention import Attention
+from ...models.layers.mixers.latent import LatentAttention
 from ...models.layers.mlp import GatedMlp
 from ...models.spec import ModelSpec
 from . import operations, small_operations
@@ -25,6 +26,7 @@ _MAX_WEIGHTS = 1 << 24  # a larger matrix loses outputs, so that the reference s
 _QUANTISED_OUTPUTS = 256
 _CONTEXTS = (600, 90, 33)
 _CHUNKS = {"decoding": (1, 1, 1), "mixed": (1, 70, 3)}
+_RECURRENT_TOKENS = (19, 83)  # The second is long enough to be scanned by chunks.
 _EXPANDED_SIZE = 128  # of a latent layer's heads
 _WINDOW = 40  # stands in for any window, since the contexts must be longer than it
 
@@ -57,6 +59,7 @@ def default_cases() -> list[Case]:
             _activate("silu", 4 * width),
             *_attention(Heads(8, 2, 128)),
             *_attention(Heads(8, 1, 576, latent=512)),
+            _expanded(Heads(8, 1, 576, latent=512), _EXPANDED_SIZE, _EXPANDED_SIZE),
             *_experts(Routing(64, 4), width, 1024, 512, "silu"),
             *_recur(Recurrence("delta", 2, 4, 128, 128, 4)),
             *_recur(Recurrence("mamba2", 1, 4, 128, 64, 4)),
@@ -99,6 +102,9 @@ def model_cases(model: ModelSpec, adapters: bool, formats: Iterable[Codes] = ())
         elif isinstance(module, Attention):
             window = _WINDOW if module.window else None
             cases += _attention(module.heads, window, bool(module.sinks), module.soft_cap)
+            expansion = module.expansion if isinstance(module, LatentAttention) else None
+            if expansion and expansion.key_size <= expansion.latent:
+                cases.append(_expanded(module.heads, expansion.key_size, expansion.value_size))
         elif isinstance(module, Experts):
             sizes = module.up.inputs, module.up.outputs, module.down.inputs
             cases += _experts(module.router.routing, *sizes, module.activation)
@@ -178,6 +184,12 @@ def _attention(
         yield _case("paged_attention", f"{step}, {shape}", operations.attention, *arguments)
 
 
+def _expanded(heads: Heads, key_size: int, value_size: int) -> Case:
+    shape = f"{_head_shape(heads)}, to {key_size} and {value_size}"
+    arguments = heads, _CHUNKS["mixed"], _CONTEXTS, key_size, value_size
+    return _case("expanded_attention", shape, operations.expanded_attention, *arguments)
+
+
 def _head_shape(heads: Heads) -> str:
     return f"{heads.queries}/{heads.kv} heads of {heads.size}"
 
@@ -200,7 +212,8 @@ def _experts(
 
 def _recur(shape: Recurrence) -> Iterator[Case]:
     name = f"{shape.rule}, {shape.channels} channels"
-    yield _case("recur", name, operations.recur, shape)
+    for tokens in _RECURRENT_TOKENS:
+        yield _case("recur", f"{tokens} tokens, {name}", operations.recur, shape, tokens)
     if shape.heads:
         arguments = shape.heads, shape.value_size, shape.rule == "mamba2"
         yield _case("gated_norm", name, small_operations.gated_norm, *arguments)

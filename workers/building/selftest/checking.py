@@ -51,7 +51,7 @@ class Result:
 def check(kernels: Kernels, case: Case, limits: Limits | None = None) -> Result:
     """Compare a case with the reference. Given `limits`, also time it if it passes."""
     dtypes = [kernels.dtype, kernels.matmul_dtype]
-    if case.operation == "paged_attention":
+    if case.operation in ("paged_attention", "expanded_attention"):
         dtypes.append(kernels.cache_dtype)
     if case.quantised:
         dtypes.append(torch.int8)  # The CPU rounds the inputs of such a matmul to 8 bits.

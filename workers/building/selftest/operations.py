@@ -7,23 +7,19 @@ from itertools import accumulate
 
 import torch
 
+from ....kernels.cuda.recurrent.problem import Problem as RecurrentProblem
 from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
 from ....kernels.interface import Heads, LoraBank, PagedKV, Rotation
 from ....kernels.linear import Activation
 from ....kernels.quantised import Codes
-from ....kernels.recurrent import (
-    Coefficients,
-    Recurrence,
-    RecurrentInputs,
-    RecurrentMetadata,
-    RecurrentState,
-)
+from ....kernels.recurrent import Recurrence
 from ....kernels.sampling import Logprobs, SamplerOutput, SamplingMetadata, Strategy
 from ...models.layout import CacheLayout, CacheSpec
 from .operands import TOKENS, Launch, Operands, size_of
 
 _BLOCK_SIZE = 16
 _LORA_RANK = 16
+_LONG_PROMPT = 1 << 16, 1 << 16  # its new tokens, and its length
 
 
 def embed(make: Operands, width: int, like: Codes | None = None) -> Launch:
@@ -109,16 +105,8 @@ def attention(
 ) -> Launch:
     """Store each sequence's KV, and attend from a chunk of queries at its end."""
     kernels = make.kernels
-    cache, pages = _paged_cache(make, heads, lengths, window)
-    # Quarter turns rotate the keys without rounding them.
-    angles = make.floats(max(lengths), _rotary_pairs(heads)).round() * torch.pi / 2
-    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1).round())
-    positions = make.ints(position for length in lengths for position in range(length))
-    qkv = make.activations(sum(lengths), heads.width)
-    kernels.rotate_and_store(qkv, heads, positions, rotation, cache, pages)
-
+    cache, pages = _filled_cache(make, heads, chunks, lengths, window)
     tokens = sum(chunks)
-    pages = replace(pages, starts=make.ints([0, *accumulate(chunks)]), slots=pages.slots[:tokens])
     queries = make.activations(tokens, heads.queries * heads.size)
     out = make.output(tokens, heads.queries * heads.value_size)
     sinks = make.floats(heads.queries) if has_sinks else None
@@ -130,6 +118,60 @@ def attention(
     moved = size_of(queries, out) + sum(seen) * heads.kv * heads.cached * cache.itemsize
     scores = heads.queries * sum(chunk * keys for chunk, keys in zip(chunks, seen, strict=True))
     return Launch(run, [out], moved, 2 * scores * (heads.size + heads.value_size))
+
+
+def expanded_attention(
+    make: Operands,
+    heads: Heads,
+    chunks: Sequence[int],
+    lengths: Sequence[int],
+    key_size: int,
+    value_size: int,
+) -> Launch:
+    """Run a latent layer's attention as the back end would for a long prompt."""
+    kernels = make.kernels
+    cache, pages = _filled_cache(make, heads, chunks, lengths, None)
+    pages = replace(pages, host_sizes=list(zip(chunks, lengths, strict=True)))
+    from_queries, to_values = (
+        kernels.stack((make.matrix(*shape) for _ in range(heads.queries)), heads.queries)
+        for shape in ((heads.latent, key_size), (value_size, heads.latent))
+    )
+    tokens, rope_size = sum(chunks), heads.size - heads.latent
+    queries = make.activations(tokens, heads.queries, heads.size)
+    plain = queries[..., rope_size : rope_size + key_size].clone()
+    latents = make.output(tokens, heads.queries, heads.latent)
+    out = make.output(tokens, heads.queries, value_size)
+    operands = queries.flatten(1), heads, heads.size**-0.5, cache, pages
+    expands = kernels.first_expanded(heads, replace(pages, host_sizes=[_LONG_PROMPT])) is not None
+
+    def run() -> None:
+        if expands:
+            kernels.expanded_attention(*operands, 0, (from_queries, to_values), out.flatten(1))
+        else:
+            kernels.linear_heads(plain, from_queries, queries[..., rope_size:])
+            kernels.paged_attention(*operands, latents.flatten(1))
+            kernels.linear_heads(latents, to_values, out)
+
+    scores = heads.queries * sum(chunk * length for chunk, length in pages.host_sizes or ())
+    flops = 2 * scores * (rope_size + key_size + value_size)
+    return Launch(run, [out.flatten(1)], size_of(plain, out, cache), flops)
+
+
+def _filled_cache(
+    make: Operands, heads: Heads, chunks: Sequence[int], lengths: Sequence[int], window: int | None
+) -> tuple[torch.Tensor, PagedKV]:
+    """Return a cache that holds each sequence's KV, and the pages of a chunk at its end."""
+    cache, pages = _paged_cache(make, heads, lengths, window)
+    # Quarter turns rotate the keys without rounding them.
+    angles = make.floats(max(lengths), _rotary_pairs(heads)).round() * torch.pi / 2
+    rotation = Rotation(torch.cat([angles.cos(), angles.sin()], 1).round())
+    positions = make.ints(position for length in lengths for position in range(length))
+    qkv = make.activations(sum(lengths), heads.width)
+    make.kernels.rotate_and_store(qkv, heads, positions, rotation, cache, pages)
+
+    tokens = sum(chunks)
+    pages = replace(pages, starts=make.ints([0, *accumulate(chunks)]), slots=pages.slots[:tokens])
+    return cache, pages
 
 
 def _rotary_pairs(heads: Heads) -> int:
@@ -209,34 +251,18 @@ def _two_of_three(make: Operands, rows: int) -> Routes:
     return Routes(picks.view(rows, 2), make.floats(rows, 2).softmax(1))
 
 
-def recur(make: Operands, shape: Recurrence) -> Launch:
+def recur(make: Operands, shape: Recurrence, tokens: int) -> Launch:
+    """Run a new sequence, and then its tokens again from the state that it saved."""
     kernels = make.kernels
-    projected = make.activations(TOKENS, shape.channels + 2 * shape.heads)
-    channels, steps, strengths = projected.split([shape.channels, shape.heads, shape.heads], 1)
-    inputs = RecurrentInputs(channels, steps, strengths if shape.rule == "delta" else None)
-    weights = Coefficients(
-        filters=make.floats(shape.taps, shape.channels) / shape.taps**0.5,
-        filter_bias=make.floats(shape.channels),
-        step_bias=make.floats(shape.heads),
-        rates=-make.floats(shape.heads).sigmoid(),
-        skips=make.floats(shape.heads) if shape.rule == "mamba2" else None,
-    )
-    state = RecurrentState(
-        kernels.allocate_states(1, 1, shape.state_values)[:, 0],
-        kernels.allocate_states(1, 1, shape.log_values)[:, 0],
-    )
-    metadata = RecurrentMetadata(
-        starts=make.ints([0, TOKENS]),
-        sources=make.ints([-1]),
-        saves=make.ints([-1] * (TOKENS - 1) + [0]),
-        logs=make.ints([-1] * TOKENS),
-        replay_starts=make.ints([0, 0]),
-        replays=make.ints([0]),
-    )
-    prepared = make.floats(TOKENS, shape.prepared_values)
-    out = make.output(TOKENS, shape.heads * shape.value_size or shape.channels)
-    run = partial(kernels.recur, inputs, shape, weights, state, metadata, prepared, out)
-    return Launch(run, [out], size_of(projected, out, state.slots))
+    first = RecurrentProblem.seeded(shape, tokens, kernels.dtype, kernels.device)
+    metadata = replace(first.metadata, sources=make.ints([0]))
+    outputs = [make.output(*first.out.shape) for _ in range(2)]
+
+    def run() -> None:
+        kernels.recur(**vars(replace(first, out=outputs[0])))
+        kernels.recur(**vars(replace(first, metadata=metadata, out=outputs[1])))
+
+    return Launch(run, outputs, 2 * size_of(first.inputs.channels, first.out, first.state.slots))
 
 
 def sample(make: Operands, vocabulary: int) -> Launch:
