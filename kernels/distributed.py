@@ -13,8 +13,8 @@ from .interface import Kernels
 class DistributedExchange(Exchange):
     """Runs each collective through `Kernels.call`, so that recordings and graphs include it."""
 
-    def __init__(self, group: ProcessGroup, kernels: Kernels) -> None:
-        self.rank = Rank(group.rank(), group.size())
+    def __init__(self, group: ProcessGroup, kernels: Kernels, splits_sums: bool = False) -> None:
+        self.rank = Rank(group.rank(), group.size(), splits_sums)
         self._group = group
         self._call = kernels.call
         self._release_recordings = kernels.release_recordings

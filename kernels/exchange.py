@@ -12,6 +12,8 @@ class Rank:
 
     index: int = 0
     size: int = 1  # the number of ranks in the group
+    # Whether a sum may be split among the ranks. That saves collectives, and changes its last bits.
+    splits_sums: bool = False
 
     def shard(self, count: int) -> range:
         """Return the indices below `count` that this rank holds.
@@ -53,8 +55,8 @@ class Exchange(ABC):
     def merge(self, x: Tensor) -> None:
         """All-reduce: sum the ranks' `x` in place.
 
-        In each row only one rank may have values other than zero, so the order of the sum changes
-        no bit.
+        Unless the ranks split sums, only one rank may have values other than zero in each row, so
+        that the order of the sum changes no bit.
         """
 
     @abstractmethod

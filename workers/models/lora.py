@@ -105,12 +105,14 @@ class LoraBanks:
         self._ranks = torch.zeros(len(held), slots, dtype=torch.int32, device=device)
         self._banks: dict[Target, LoraBank] = {}
         self._held_outputs: dict[Target, Tensor | slice] = {}
+        self._held_inputs: dict[Target, slice] = {}
         for (target, name, linear), ranks in zip(held, self._ranks, strict=True):
             rows = linear.held_rows(name)
+            self._held_inputs[target] = slice(linear.held_inputs.start, linear.held_inputs.stop)
             self._held_outputs[target] = rows if len(rows) < linear.outputs[name] else slice(None)
             down, up = (
                 torch.zeros(slots, targets.max_rank, size, dtype=dtype, device=device)
-                for size in (linear.inputs, len(rows))
+                for size in (len(linear.held_inputs), len(rows))
             )
             linear.banks[name] = self._banks[target] = LoraBank(down, up, ranks)
 
@@ -122,7 +124,7 @@ class LoraBanks:
             factors = adapter.factors.get(target)
             rank = len(factors[0]) if factors else 0
             if factors:
-                bank.down[slot, :rank] = factors[0]
+                bank.down[slot, :rank] = factors[0][:, self._held_inputs[target]]
                 bank.up[slot, :rank] = factors[1][:, self._held_outputs[target]]
             if rank < old_rank:
                 bank.down[slot, rank:old_rank] = bank.up[slot, rank:old_rank] = 0

@@ -1,5 +1,6 @@
 """A mixture of experts: a router sends each token through a few of many MLPs."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from ....kernels.exchange import Rank
 from ....kernels.experts import ClippedSwiglu, ExpertMlps, Routes, Routing
-from ....kernels.linear import Activation
+from ....kernels.linear import Activation, Stack
+from ..loading.input_shards import IndivisibleInputs
 from ..loading.source import ExpertWeights, WeightSource
 from .base import Forward, Module, Shapes, Sublayer, Workspace
 from .linear import Linear, rank_rows
+from .mlp import GatedMlp, Mlp
 
 
 @dataclass
@@ -105,21 +108,20 @@ class Experts(Sublayer):
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         """Load a slice of every expert, so that ranks have equal work whichever are chosen."""
         super().load(source, workspace)
-        stack = workspace.kernels.stack
-        size = self.down.inputs
         up_rows = None
-        down_rows = None
-        if exchange := workspace.exchange:
-            rank = exchange.rank
-            chosen = self.router.routing.chosen
+        if workspace.exchange:
+            size = self.down.inputs
             sections = [(size, 1)] * (self.up.outputs // size)  # the gate, if any, and up
-            up_rows = rank_rows(rank, *sections)
-            down_rows = rank_rows(rank, (self.down.outputs, 1))
-            self._inner_shard = workspace.scratch("own_inner", chosen * len(rank.shard(size)))
-            self._inner = workspace.scratch("experts_inner", chosen * size)
-        up = stack(source.experts(self.up, up_rows), self.up.count)
-        down = stack(source.experts(self.down, down_rows), self.down.count)
+            up_rows = rank_rows(workspace.exchange.rank, *sections)
+        up = workspace.kernels.stack(source.experts(self.up, up_rows), self.up.count)
+        down = self._load_down(source, workspace)
         self.mlps = ExpertMlps(up, self.activation, down)
+        self._splits_inputs = down.matrices[0].inputs < self.down.inputs
+        # One all-reduce serves the routed experts and the shared one, if both give partial sums.
+        self._reduces_last = False
+        if self._splits_inputs and isinstance(self.shared, GatedMlp | Mlp) and not self.latent:
+            self._reduces_last = self.shared.down.reduces
+            self.shared.down.reduces = False
         if self.shared:
             self._routed = workspace.scratch("routed", self.router.inputs)
         if self.shared_gate:
@@ -147,6 +149,24 @@ class Experts(Sublayer):
                 self.shared_gate.run(x, gate, forward)
             self.shared.run(x, forward)
             kernels.add_routed(x, gate, routed)
+        if self._reduces_last:
+            assert forward.exchange
+            forward.exchange.merge(x)
+
+    def _load_down(self, source: WeightSource, workspace: Workspace) -> Stack:
+        """Load the down projections: whole, cut by their inputs, or else cut by their outputs."""
+        stack = workspace.kernels.stack
+        down = self.down
+        if not workspace.exchange:
+            return stack(source.experts(down), down.count)
+        rank = workspace.exchange.rank
+        if rank.splits_sums:
+            with suppress(IndivisibleInputs):
+                return stack(source.by_inputs(rank).experts(down), down.count)
+        chosen = self.router.routing.chosen
+        self._inner_shard = workspace.scratch("own_inner", chosen * len(rank.shard(down.inputs)))
+        self._inner = workspace.scratch("experts_inner", chosen * down.inputs)
+        return stack(source.experts(down, rank_rows(rank, (down.outputs, 1))), down.count)
 
     def _run_routed(self, x: Tensor, routes: Routes, out: Tensor, forward: Forward) -> None:
         """Write the weighted sum of each token's chosen experts to `out`."""
@@ -154,6 +174,11 @@ class Experts(Sublayer):
         mlps = self.mlps
         if not forward.exchange:
             kernels.mix_experts(x, routes, mlps, out)
+            return
+        if self._splits_inputs:
+            kernels.mix_experts(x, routes, mlps, out)
+            if not self._reduces_last:
+                forward.exchange.merge(out)
             return
         # Each rank computes a slice of the intermediate values, and then a slice of the output.
         pairs = routes.experts.numel()  # tokens * chosen

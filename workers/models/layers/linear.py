@@ -1,9 +1,11 @@
 """Linear layers, with their LoRA adapters.
 
-Tensor parallelism splits a matrix only by its outputs. So no sum crosses ranks, each output has the
-same bits as on one rank, and no quantisation group is cut.
+Tensor parallelism splits a matrix by its outputs. So no sum crosses ranks, and each output has the
+same bits as on one rank. Where the ranks may split sums, a matrix whose input is already split is
+cut by its inputs instead, and one all-reduce takes the place of two gathers.
 """
 
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from ....kernels.exchange import Rank
 from ....kernels.interface import LoraBank
+from ..loading.input_shards import IndivisibleInputs
 from ..loading.source import Rows, WeightSource
 from .base import Forward, Module, Shapes, Workspace
 
@@ -41,6 +44,9 @@ class Linear(Module):
         self.banks: dict[str, LoraBank] = {}  # the adapters' weights, by the names in `outputs`
         self._rows: Rows = None  # the rows that this rank holds, or None for all
         self._gathers_inputs = self._gathers_outputs = False
+        self.held_inputs = range(inputs)
+        # Whether `run` adds up the ranks' products. Its caller may clear this, and do so itself.
+        self.reduces = False
 
     @property
     def width(self) -> int:
@@ -61,7 +67,7 @@ class Linear(Module):
         """Split the rows across ranks, and gather the outputs so that every rank has them all.
 
         With `gathers_inputs`, each rank passes only its slice of the input, which is gathered
-        first.
+        first. `load` may then find that the matrix can be cut by its inputs instead.
         """
         self._gathers_inputs = gathers_inputs
         if self.width >= rank.size:
@@ -76,7 +82,11 @@ class Linear(Module):
         return {f"{name}.weight": (count, self.inputs) for name, count in self.outputs.items()}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
-        self.matrix = source.matrix(self.outputs, self.inputs, self._rows)
+        if self._gathers_inputs and workspace.exchange and workspace.exchange.rank.splits_sums:
+            with suppress(IndivisibleInputs):
+                self._load_by_inputs(source, workspace.exchange.rank)
+        if not self.reduces:
+            self.matrix = source.matrix(self.outputs, self.inputs, self._rows)
         edges = [0, *accumulate(len(self.held_rows(name)) for name in self.outputs)]
         self._columns = dict(zip(self.outputs, map(slice, edges, edges[1:]), strict=True))
         if self._gathers_inputs:
@@ -93,3 +103,13 @@ class Linear(Module):
             forward.kernels.add_loras(x, list(self.banks.values()), slots, outs)
         if self._gathers_outputs:
             forward.gather(shard, out)
+        elif self.reduces:
+            assert forward.exchange
+            forward.exchange.merge(out)
+
+    def _load_by_inputs(self, source: WeightSource, rank: Rank) -> None:
+        self.matrix = source.by_inputs(rank).matrix(self.outputs, self.inputs)
+        self.held_inputs = rank.shard(self.inputs)
+        self.reduces = True
+        self._rows = None
+        self._gathers_inputs = self._gathers_outputs = False

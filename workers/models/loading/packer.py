@@ -1,15 +1,19 @@
 """Hands weights to the back end, quantising them on the way if the settings ask for that."""
 
 import re
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.interface import Kernels
 from ....kernels.linear import Matrix
 from ....kernels.quantised import Codes, Quantised, Weight, concatenate
-from .source import Rows
+from .input_shards import input_shard
+from .source import Rows, WeightSource
 
 AT_LOAD = ("q8_0", "q4_0")  # the types that weights can be quantised to while they load
 
@@ -25,6 +29,7 @@ class Packer:
     kernels: Kernels
     # One of AT_LOAD, or None. Weights that are already quantised stay as they are.
     quantization: str | None = None
+    inputs_of: Rank | None = None  # if set, linear layers keep only this rank's shard of the inputs
 
     @property
     def device(self) -> torch.device:
@@ -35,7 +40,11 @@ class Packer:
         if bias is not None and rows is not None:
             bias = bias[rows]
         kind = None if _ROUTER.fullmatch(name) else self.quantization
-        return self.kernels.pack(_quantised(weight, kind), bias)
+        weight = _quantised(weight, kind)
+        if rank := self.inputs_of:
+            weight = input_shard(weight, rank)
+            bias = None if rank.index else bias
+        return self.kernels.pack(weight, bias)
 
     def table(self, weight: Weight, rows: int) -> Matrix:
         """Pack an embedding table, padded with zeros to `rows` rows.
@@ -48,6 +57,17 @@ class Packer:
             dtype = weight.dtype if isinstance(weight, Tensor) else torch.half
             weight = concatenate([weight, torch.zeros(missing, weight.shape[1], dtype=dtype)])
         return self.kernels.pack(weight)
+
+
+class PackingSource(WeightSource):
+    """A source that reads a checkpoint's files, and hands every matrix to a `Packer`."""
+
+    _packer: Packer
+
+    def by_inputs(self, rank: Rank) -> Self:
+        source = copy(self)
+        source._packer = replace(self._packer, inputs_of=rank)
+        return source
 
 
 def _quantised(weight: Weight, kind: str | None) -> Weight:

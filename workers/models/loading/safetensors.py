@@ -11,10 +11,10 @@ from torch import Tensor
 from ....kernels.linear import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
 from ..checkpoint import Checkpoint, ModelError, hub
-from .packer import Packer
+from .packer import Packer, PackingSource
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
-from .source import OUTPUT_LAYER, ExpertWeights, Rows, WeightSource
+from .source import OUTPUT_LAYER, ExpertWeights, Rows
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -73,7 +73,7 @@ class SafetensorsFiles:
         return DTYPES[stored]
 
 
-class SafetensorsSource(WeightSource):
+class SafetensorsSource(PackingSource):
     """The weights of a safetensors checkpoint, quantised or not."""
 
     def __init__(self, checkpoint: Checkpoint, packer: Packer, embedding: str) -> None:

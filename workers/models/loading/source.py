@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ....kernels.exchange import Rank
 from ....kernels.linear import Matrix
+from .input_shards import IndivisibleInputs
 
 OUTPUT_LAYER = "lm_head"
 
@@ -44,6 +46,14 @@ class WeightSource(ABC):
     """
 
     name: str  # the model's name
+
+    def by_inputs(self, rank: Rank) -> "WeightSource":
+        """Return a source whose `matrix` and `experts` hold only one rank's shard of the inputs.
+
+        Only the first rank gets the biases. This call or those raise `IndivisibleInputs`, on every
+        rank alike, if the weights cannot be cut that way.
+        """
+        raise IndivisibleInputs
 
     @abstractmethod
     def matrix(self, outputs: Mapping[str, int], inputs: int, rows: Rows = None) -> Matrix:

@@ -71,7 +71,9 @@ class LatentAttention(Attention):
 
     def _split_projection(self, rank: Rank) -> None:
         """Split only the queries by heads, since every rank needs and caches the whole latent."""
-        self.qkv.split(rank)
+        # Repeating this projection saves a gather, and it is small if it compresses the queries.
+        if not (rank.splits_sums and self.query_up):
+            self.qkv.split(rank)
         self.expansion.rank = rank
         if self.query_up:
             _, query_up = self.query_up

@@ -13,8 +13,8 @@ from .....kernels.quantised import Quantised, concatenate, dequantised
 from ...checkpoint import GgufCheckpoint, ModelError
 from ...checkpoint.gguf.file import StoredTensor
 from ...checkpoint.gguf.names import fused_into, stored_names
-from ..packer import Packer
-from ..source import ExpertWeights, Rows, WeightSource
+from ..packer import Packer, PackingSource
+from ..source import ExpertWeights, Rows
 from .blocks import FLOATS
 from .conventions import Conventions
 from .rows import read_rows, select
@@ -29,7 +29,7 @@ def stored_dtype(checkpoint: GgufCheckpoint) -> torch.dtype:
     return FLOATS.get(sizes.most_common(1)[0][0], torch.bfloat16)
 
 
-class GgufSource(WeightSource):
+class GgufSource(PackingSource):
     """The weights of a GGUF checkpoint, with the converter's changes undone."""
 
     def __init__(self, checkpoint: GgufCheckpoint, packer: Packer) -> None:
