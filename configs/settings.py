@@ -97,7 +97,7 @@ class ModelSettings(EngineSettings, ServedSettings):
 
     @property
     def max_ranks(self) -> int:
-        return self.max_replicas * self.tensor_parallel_size
+        return self.max_replicas * self.ranks
 
     @property
     def max_requests(self) -> int:
@@ -106,10 +106,10 @@ class ModelSettings(EngineSettings, ServedSettings):
 
     @model_validator(mode="after")
     def _ranks_share_no_gpu(self) -> Self:
-        if self.tensor_parallel_size > 1 and self.gpus_per_worker not in (None, 1):
+        if self.ranks > 1 and self.gpus_per_worker not in (None, 1):
             raise ValueError(
-                f"gpus_per_worker is {self.gpus_per_worker:g}, but with tensor_parallel_size "
-                f"{self.tensor_parallel_size} each rank needs a whole GPU; leave it out"
+                f"gpus_per_worker is {self.gpus_per_worker:g}, but with {self.ranks} ranks in a "
+                "worker each rank needs a whole GPU; leave it out"
             )
         return self
 

@@ -91,12 +91,12 @@ def _placement_group(model: ModelSettings) -> dict[str, Any]:
 
     The ranks go on as few nodes as possible, and either all start or none does.
     """
-    if model.tensor_parallel_size == 1:
+    if model.ranks == 1:
         return {}
     wanted = {"CPU": model.cpus_per_worker, "GPU": model.gpus_per_worker}
     bundle = {name: amount for name, amount in wanted.items() if amount} or _NEXT_TO_NOTHING
     return {
-        "placement_group_bundles": [bundle] * model.tensor_parallel_size,
+        "placement_group_bundles": [bundle] * model.ranks,
         "placement_group_strategy": "PACK",
     }
 

@@ -59,8 +59,7 @@ def place(settings: Settings, hardware: Hardware) -> Settings:
     """
     encoders = [_with_gpus(each, ENCODER_GPU_SHARE, hardware) for each in settings.encoders]
     models = [
-        _with_gpus(model, 1.0, hardware) if model.tensor_parallel_size > 1 else model
-        for model in settings.models
+        _with_gpus(model, 1.0, hardware) if model.ranks > 1 else model for model in settings.models
     ]
     gpu_share = _gpu_share(models, encoders, hardware)
     models = [_with_gpus(model, gpu_share, hardware) for model in models]
@@ -92,7 +91,7 @@ def place_beside(model: Placed, others: Sequence[Served], hardware: Hardware) ->
         return _filled(_with_gpus(model, ENCODER_GPU_SHARE, hardware), threads=threads)
     taken = sum(reservations(other)["GPU"] for other in staying if not other.on_demand)
     share = _round_down((hardware.gpus - taken) / model.max_ranks)
-    if not 0 < share < 1 or model.tensor_parallel_size > 1:
+    if not 0 < share < 1 or model.ranks > 1:
         share = 1.0
     return _filled(_with_gpus(model, share, hardware), threads=threads, cpus_per_worker=0)
 
@@ -101,7 +100,7 @@ def reservations(model: Served) -> dict[str, float]:
     """Return what Ray reserves for a placed model while it has its least number of workers."""
     if isinstance(model, EncoderSettings):
         return {"CPU": 0, "GPU": model.workers * (model.gpus_per_worker or 0)}
-    ranks = (model.workers + model.prefill_workers) * model.tensor_parallel_size
+    ranks = (model.workers + model.prefill_workers) * model.ranks
     return {
         "CPU": ranks * (model.cpus_per_worker or 0),
         "GPU": ranks * (model.gpus_per_worker or 0),

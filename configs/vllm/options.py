@@ -34,7 +34,6 @@ class Option:
 
 _TAKES: dict[str, Takes] = {"": "switch", "=": "text", "{}": "json", "...": "texts"}
 _HARMLESS_VALUES = {
-    "pipeline_parallel_size": "1",
     "nnodes": "1",
     "node_rank": "0",
     "cpu_offload_gb": "0",
@@ -300,11 +299,17 @@ OPTIONS: dict[str, Option] = {
     ),
     "max_num_batched_tokens": _key("max_step_tokens", "size"),
     "max_num_seqs": _key("max_running_sequences"),
+    "mm_processor_kwargs": Option(
+        "json",
+        lambda options: {f"images.processor.{name}": value for name, value in options.items()},
+        "`images.processor`",
+    ),
     "model_impl": Option(
         "text", lambda name: {"model_impl": "native" if name == "vllm" else name}, "`model_impl`"
     ),
     "otlp_traces_endpoint": _key("otlp_endpoint"),
     "override_generation_config": Option("json", _sampling_defaults, "`requests.defaults`"),
+    "pipeline_parallel_size": _key("pipeline_parallel_size"),
     "quantization": _key("quantization"),
     "return_sampling_mask": _key("requests.return_sampling_mask", "switch"),
     "revision": _key("revision"),

@@ -13,7 +13,7 @@ WITHOUT_EFFECT = {
     "nothing is compiled; graphs.batch_sizes and graphs.token_counts size the CUDA graphs": """
         compilation_config{} optimization_level= cudagraph_capture_sizes...
         max_cudagraph_capture_size=""",
-    "--tensor-parallel-size splits the experts, and each data-parallel worker holds them all": """
+    "each rank holds a slice of every expert in its stage's layers, and workers share none": """
         enable_expert_parallel enable_eplb eplb_config{} expert_placement_strategy=
         enable_ep_weight_filter all2all_backend= enable_dbo""",
     "a worker's ranks split the work in one way, which --tensor-parallel-size sets": """
@@ -61,13 +61,11 @@ REFUSED = {
         nnodes= node_rank= master_addr= master_port= headless data_parallel_address=
         data_parallel_rpc_port= data_parallel_size_local= data_parallel_rank=
         data_parallel_start_rank= data_parallel_hybrid_lb data_parallel_external_lb""",
-    "use --tensor-parallel-size, which spans nodes": "pipeline_parallel_size=",
     "use --quantization or --tensor-parallel-size to fit": "cpu_offload_gb=",
     "set kv_cache_gb": "num_gpu_blocks_override=",
     "set max_waiting_requests": "max_num_queued_reqs=",
     "a model keeps its own windows; --hf-overrides can change them": "disable_sliding_window",
     "send images as data: URLs": "allowed_local_media_path=",
-    "images are prepared as the checkpoint's processor says": "mm_processor_kwargs{}",
     "an encoder pools as its files say": "pooler_config{}",
     "send token ids or text": "enable_prompt_embeds enable_mm_embeds",
     "set $HF_HUB_CACHE": "download_dir=",

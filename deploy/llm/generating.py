@@ -15,6 +15,7 @@ from ...router.frontend.options.options import Caller, Options
 from ...router.frontend.options.validation import shown, validated
 from ...workers.building.assembly import build_engine, describe_models
 from ...workers.common.adapter_files import AdapterError, AdapterFiles
+from ...workers.common.protocol.errors import InvalidRequest
 from ...workers.common.protocol.requests import Adapter
 from ...workers.common.protocol.version import ModelVersion
 from ...workers.parallel.group import Leader
@@ -37,11 +38,11 @@ class LocalModel:
     def __init__(self, settings: ModelSettings, seed: int | None) -> None:
         self.settings = settings
         self._seeds = None if seed is None else Random(seed)
-        if settings.tensor_parallel_size > 1:
+        if settings.ranks > 1:
             describe_models(settings)  # refuses a size before its processes start
         self._templated: GeneratingModel | None = None  # for the latest `chat_template`
         with ExitStack() as owned:
-            leader = owned.enter_context(closing(Leader(settings.tensor_parallel_size)))
+            leader = owned.enter_context(closing(Leader(settings.ranks)))
             engine = build_engine(settings, gpu_share=settings.gpus_per_worker or 1, leader=leader)
             self.vocabulary = engine.worker_info.vocabulary
             self.generator = owned.enter_context(InProcessGenerator(engine))
@@ -89,7 +90,10 @@ class LocalModel:
 
         def adapted(request: LoRARequest) -> GeneratingModel:
             adapter = self._adapter(request)
-            return base.with_tokenizer_of(adapter).with_adapter(adapter)
+            try:
+                return base.with_tokenizer_of(adapter).with_adapter(adapter)
+            except InvalidRequest as error:
+                raise ValueError(str(error)) from None
 
         fronts = {each: adapted(each) if each else base for each in set(wanted)}
         return [fronts[each] for each in wanted]

@@ -83,8 +83,9 @@ class LLM(PoolingMethods):
         if _encodes(task if runner == "auto" else runner, settings):
             for name in ("enforce_eager", "enable_prefix_caching"):  # it has no graphs or cache
                 settings.pop(name, None)
-            if settings.pop("tensor_parallel_size", None) not in (None, 1):
-                raise ConfigError("an encoder runs on one device; leave tensor_parallel_size out")
+            for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+                if settings.pop(name, None) not in (None, 1):
+                    raise ConfigError(f"an encoder runs on one device; leave {name} out")
             self._local = LocalEncoder(parse(EncoderSettings, from_vllm(settings)))
         else:
             parsed = parse(ModelSettings, from_vllm(settings))
@@ -232,7 +233,7 @@ class LLM(PoolingMethods):
     def get_world_size(self, include_dp: bool = True) -> int:
         """Return the number of ranks. An `LLM` has one worker, so `include_dp` has no effect."""
         local = self._open()
-        return local.settings.tensor_parallel_size if isinstance(local, LocalModel) else 1
+        return local.settings.ranks if isinstance(local, LocalModel) else 1
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False

@@ -70,13 +70,15 @@ def test_a_needless_flag_gets_one_line(configured, capsys):
 
 
 def test_the_rest_are_refused_together_with_what_to_do():
-    line = "m -pp 2 --hf-token t --max-model-length 9 --kv-cache-gb 1 --ubatch-size a b"
+    line = (
+        "m --cpu-offload-gb 2 --hf-token t --max-model-length 9 --kv-cache-gb 1 --ubatch-size a b"
+    )
     line += " --max-model-len lots --hf-overrides [1] --tool-call-parser xlam --revision"
     result = CliRunner().invoke(app, ["serve", *line.split()])
     assert result.exit_code == 1
     refusals = dict(each.strip().split(": ", 1) for each in result.stderr.splitlines()[1:])
     expected = {
-        "--pipeline-parallel-size": "--tensor-parallel-size",
+        "--cpu-offload-gb": "--tensor-parallel-size",
         "--hf-token": "$HF_TOKEN",
         "--max-model-length": "did you mean --max-model-len?",
         "--kv-cache-gb": "kv_cache_gb=VALUE",
@@ -233,8 +235,10 @@ def test_check_is_a_dry_run_of_the_same_command_line(tiny_model, tmp_path):
     assert status == 0 and "each of 2 ranks" in output and output.count("has no effect") == 2
     status, output = check("--model", tiny_model, "--max-model-len", "1M")
     assert status == 1 and "only 2048 positions" in output
-    status, output = check(tiny_model, "-pp", 2)
-    assert status == 1 and "--pipeline-parallel-size: use" in output
+    status, output = check(tiny_model, "-pp", 2, "--enable-expert-parallel")
+    assert status == 0 and "a slice of every expert" in output
+    status, output = check(tiny_model, "-pp", 3)
+    assert status == 1 and "at most 2 stages" in output
     (file := tmp_path / "vllm.yaml").write_text(yaml.safe_dump({"model": tiny_model}))
     assert check("--config", file)[0] == 0
 

@@ -7,7 +7,7 @@ import math
 import random
 from array import array
 from collections import Counter, deque
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from types import SimpleNamespace
 
 from msgspec.structs import astuple, replace
@@ -17,6 +17,7 @@ from prefixserve.workers.common.protocol.outputs import TokenLogprobs
 from prefixserve.workers.common.protocol.worker_info import WorkerInfo
 from prefixserve.workers.engine.drafting.speculator import Speculator
 from prefixserve.workers.engine.engine import Engine
+from prefixserve.workers.engine.pipeline import PipelinedEngine
 from prefixserve.workers.engine.sampling.vocabulary import Vocabulary
 from prefixserve.workers.engine.step import (
     Constraint,
@@ -273,14 +274,17 @@ class FixedCosts(StepCosts):
 _VARIED = ((0, 0, 0), (1, 0, 0), (0, 9, 0), (0, 0, 9))
 
 
-def fake_engine(capacity, drafters=(), costs=None, decode=letters, reasoning=None, **options):
+def fake_engine(
+    capacity, drafters=(), costs=None, decode=letters, reasoning=None, stages=1, **options
+):
     runner, costs = FakeRunner(capacity), costs or FixedCosts()
     worker_info = WorkerInfo(
         CacheIdentity("fake", "int", capacity.block_size), capacity, SIZE, "fake"
     )
     speculator = Speculator(list(drafters), costs, max_drafts=5)
     vocabulary = Vocabulary(SIZE, decode, reasoning)
-    engine = Engine(worker_info, runner, costs, speculator, vocabulary, None, **options)
+    kind = partial(PipelinedEngine, stages=stages) if stages > 1 else Engine
+    engine = kind(worker_info, runner, costs, speculator, vocabulary, None, **options)
     runner.pool = engine.scheduler.pool
     runner.state_pool = engine.scheduler.cache.states if capacity.states else None
     return engine

@@ -79,9 +79,13 @@ def test_nccl_connects_as_it_opens_and_a_loss_aborts_it_despite_graphs(monkeypat
         monkeypatch.setattr(exchanges, name, mock.Mock())
     exchanges.dist.ProcessGroupNCCL.return_value = nccl
     kernels = SimpleNamespace(
-        device=torch.device("cuda", 0), call=lambda work: work(), release_recordings=graphs.clear
+        name="cuda",
+        batch_invariant=False,
+        device=torch.device("cuda", 0),
+        call=lambda work: work(),
+        release_recordings=graphs.clear,
     )
-    ranks = SimpleNamespace(index=0, size=2)
+    ranks = SimpleNamespace(index=0, size=2, machines=["one", "one"])
 
     exchanges.open_exchange(ranks, kernels, [])
     assert nccl.state == "connected"

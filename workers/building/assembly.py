@@ -22,6 +22,7 @@ from ..engine.drafting.drafter import Drafter
 from ..engine.drafting.lookup import LookupDrafter, OutputHistory
 from ..engine.drafting.model import ModelDrafter
 from ..engine.drafting.speculator import Speculator
+from ..engine.pipeline import PipelinedEngine
 from ..engine.runner import Runner
 from ..engine.step_costs import StepCosts
 from ..engine.warmup import TimingStore, calibrate
@@ -33,12 +34,13 @@ from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters, spare_tokens
 from ..models.spec import ModelSpec
+from ..models.stages import Stage, StageDecoder, cut_into_stages
 from ..models.tensor_names import check_tensor_names
 from ..parallel.commands import FollowerState, RankCommand
 from ..parallel.exchanges import check_gpus, open_exchange
 from ..parallel.group import Leader, RankGroup
 from ..parallel.page_copier import make_copier
-from ..parallel.runners import LeaderRunner
+from ..parallel.runners import leader_runner
 from ..runner.adapters import Adapters
 from ..runner.images import HeldFeatures, load_image_encoder, with_images
 from ..runner.runner import ModelRunner
@@ -73,7 +75,7 @@ def build_engine(
     `leader`, which the caller closes after the engine's last step.
     """
     leader = leader or Leader(1)
-    assert leader.size == settings.tensor_parallel_size
+    assert leader.size == settings.ranks
     models = describe_models(settings)
     check_gpus(settings.device, leader.placement)
     leader.send(LoadModel(settings.model_dump(include=set(EngineSettings.model_fields)), gpu_share))
@@ -87,10 +89,7 @@ def build_engine(
     dtype = weight_dtype(checkpoint, settings.dtype)
     with leader.placement.pinned():
         local_runners = load_runners(settings, models, gpu_share, leader, kernels)
-        runners: list[Runner] = [
-            LeaderRunner(runner, index, leader) if runner.decoder.exchange else runner
-            for index, runner in enumerate(local_runners)
-        ]
+        runners = [leader_runner(each, index, leader) for index, each in enumerate(local_runners)]
         stores = [
             timing_store(settings, files, runner)
             for (files, _), runner in zip(models, local_runners, strict=True)
@@ -112,11 +111,14 @@ def build_engine(
     adapters = local_runners[0].adapters
     identity = _cache_identity(checkpoint, version, settings, dtype)
     targets = adapters.targets if adapters else None
-    worker = worker_identity(
-        identity, model, kernels, local_runners[0].cache[:, 0].shape, leader.size
-    )
+    stage = _stage_of(0, settings, models[0])
+    block_shape = local_runners[0].cache[:, 0].shape
+    edges = stage.edges if stage else ()
+    worker = worker_identity(identity, model, kernels, block_shape, leader.size, edges)
     source = source_of(settings.model, settings.revision)
-    engine = UpdatableEngine(
+    stages = settings.pipeline_parallel_size
+    make_engine = partial(_PipelinedEngine, stages=stages) if stage else UpdatableEngine
+    engine: UpdatableEngine = make_engine(
         worker_info=WorkerInfo(
             identity,
             local_runners[0].capacity,
@@ -140,6 +142,10 @@ def build_engine(
     engine.leader = leader
     engine.weights = _rank_weights(settings, models[0], local_runners, leader)
     return engine
+
+
+class _PipelinedEngine(PipelinedEngine, UpdatableEngine):
+    """The engine of several stages, whose weights can be replaced too."""
 
 
 class LoadModel(RankCommand):
@@ -166,7 +172,8 @@ def load_runners(
 ) -> list[ModelRunner]:
     """Load this rank's slice of the model and of any draft model, and allocate their caches.
 
-    All ranks call this together. A draft model that they cannot split is loaded by rank 0 only.
+    All ranks call this together. A draft model is split among the ranks of the first stage, or
+    loaded by rank 0 only if their number does not suit it.
 
     Raises if the model's files have changed since its version was read. With several ranks, each
     reads the version of its own files as the exchange opens.
@@ -183,13 +190,18 @@ def load_runners(
         _kv_dtype(settings),
         settings.batch_invariant,
     )
-    exchange = open_exchange(group, kernels, [files for files, _ in models])
+    exchange = open_exchange(
+        group, kernels, [files for files, _ in models], settings.pipeline_parallel_size
+    )
     step_tokens = settings.max_step_tokens or _STEP_TOKENS[kernels.device.type]
     quantization = at_load(checkpoint, settings.quantization)
     cache = StartCache.open()
-    decoders = []
-    for files, model in models:
-        if model.can_split(Rank(0, group.size)):
+    stage = _stage_of(group.index, settings, models[0])
+    decoders = [
+        load_decoder(*models[0], kernels, step_tokens, quantization, exchange, cache, stage)
+    ]
+    for files, model in models[1:] if stage is None or stage.is_first else ():
+        if model.can_split(Rank(0, settings.tensor_parallel_size)):
             decoders.append(
                 load_decoder(files, model, kernels, step_tokens, quantization, exchange, cache)
             )
@@ -220,6 +232,17 @@ def load_runners(
     return runners
 
 
+def _stage_of(
+    rank: int, settings: EngineSettings, described: tuple[Checkpoint, ModelSpec]
+) -> Stage | None:
+    """Return a rank's pipeline stage, or None if there is no pipeline. Raises `ModelError`."""
+    checkpoint, model = described
+    if settings.pipeline_parallel_size == 1:
+        return None
+    stages = cut_into_stages(model, settings.pipeline_parallel_size, checkpoint.name)
+    return stages[rank // settings.tensor_parallel_size]
+
+
 def _load_images(
     checkpoint: Checkpoint, decoder: Decoder, settings: EngineSettings, group: RankGroup
 ) -> HeldFeatures | None:
@@ -243,10 +266,13 @@ def _rank_weights(
     exchange = runner.decoder.exchange
     step_tokens = len(runner.decoder.residual)
     quantization = at_load(checkpoint, settings.quantization)
+    stage = _stage_of(group.index, settings, described)
 
     def load(files: Checkpoint) -> ModelParts:
         _check_tensor_names(files, model)
-        decoder = load_decoder(files, model, kernels, step_tokens, quantization, exchange)
+        decoder = load_decoder(
+            files, model, kernels, step_tokens, quantization, exchange, None, stage
+        )
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
         images = _load_images(files, decoder, settings, group)
         if model.image_use and images is None:
@@ -295,6 +321,7 @@ def describe_models(
     for checkpoint, described in models:
         _check_tensor_names(checkpoint, described)
     models[0] = target, with_images(target, models[0][1], settings)
+    _stage_of(0, settings, models[0])  # This raises if the layers are too few.
     read_suppressed_tokens(target, model.vocabulary)  # This raises if the list is malformed.
     return models
 
@@ -325,13 +352,15 @@ def load_decoder(
     quantization: str | None = None,
     exchange: Exchange | None = None,
     cache: StartCache | None = None,
+    stage: Stage | None = None,
 ) -> Decoder:
-    """Load a checkpoint's weights: all of them, or with an `exchange` this rank's slice."""
+    """Load a checkpoint's weights, or a `stage`'s. With an `exchange`, load this rank's slice."""
     if isinstance(model, GenericSpec):
         return load_generic_decoder(checkpoint, model, kernels, step_tokens)
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
-    build = partial(Decoder, model, kernels=kernels, step_tokens=step_tokens, exchange=exchange)
-    variant = quantization, model.vocabulary, exchange and exchange.rank
+    kind = partial(StageDecoder, stage=stage) if stage else Decoder
+    build = partial(kind, model, kernels=kernels, step_tokens=step_tokens, exchange=exchange)
+    variant = quantization, model.vocabulary, exchange and exchange.rank, stage
     return load_shared(cache, checkpoint, kernels, variant, source, build)
 
 

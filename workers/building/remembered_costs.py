@@ -28,7 +28,7 @@ def timing_store(
     A GPU needs those steps to warm up, and the speed of several ranks depends on where they are.
     """
     kernels = runner.decoder.kernels
-    if kernels.name != "cpu" or runner.decoder.exchange or not (cache := StartCache.open()):
+    if kernels.name != "cpu" or settings.ranks > 1 or not (cache := StartCache.open()):
         return None
     machine = socket.gethostname(), os.cpu_count(), torch.get_num_threads()
     engine = settings.model_dump(mode="json", include=set(EngineSettings.model_fields))

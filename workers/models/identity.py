@@ -51,10 +51,17 @@ def model_version(checkpoint: Checkpoint, model: ModelSpec) -> ModelVersion:
 
 
 def worker_identity(
-    cache: CacheIdentity, model: ModelSpec, kernels: Kernels, block_shape: Sequence[int], ranks: int
+    cache: CacheIdentity,
+    model: ModelSpec,
+    kernels: Kernels,
+    block_shape: Sequence[int],
+    ranks: int,
+    stage_edges: Sequence[int] = (),
 ) -> WorkerIdentity:
     """Return the identity of a worker that runs `model` on `kernels`."""
     slices = f" on {ranks} ranks" if ranks > 1 else ""
+    if stage_edges:
+        slices += f", in stages between the layers {', '.join(map(str, stage_edges))}"
     tables = [(repr(rotary), rotary.table(_ROTARY_ROWS).tolist()) for rotary in _rotaries(model)]
     return WorkerIdentity(
         cache,

@@ -1,7 +1,9 @@
-"""The blocking connection between a leader and one follower, with length-prefixed messages."""
+"""The blocking connection between two ranks, with length-prefixed messages."""
 
 import select
 import socket
+from collections.abc import Container
+from contextlib import suppress
 from math import inf
 from threading import Lock
 from time import monotonic
@@ -10,7 +12,9 @@ from ..common.transport import tls
 from ..common.transport.link import LENGTH_BYTES
 from .tls_socket import TlsSocket
 
+SECRET_BYTES = 32
 _POLL_MS = 500
+_HANDSHAKE_TIMEOUT_S = 10
 
 
 class Channel:
@@ -23,7 +27,7 @@ class Channel:
         self._stream = TlsSocket(connection, context, server) if context else connection
         self._send_lock = Lock()
 
-    def send(self, framed: bytes) -> None:
+    def send(self, framed: bytes | memoryview) -> None:
         with self._send_lock:
             self._stream.sendall(framed)
 
@@ -52,3 +56,22 @@ class Channel:
                 raise EOFError
             unfilled = unfilled[received:]
         return data
+
+
+def listen(host: str) -> socket.socket:
+    """Return a listener on a free port of this address alone."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family)
+
+
+def accept(listener: socket.socket, secrets: Container[bytes]) -> tuple[Channel, bytes] | None:
+    """Accept one connection, and keep it only if it opens with one of the secrets."""
+    connection, _ = listener.accept()
+    connection.settimeout(_HANDSHAKE_TIMEOUT_S)
+    with suppress(EOFError, OSError):
+        channel = Channel(connection, server=True)
+        secret = bytes(channel.read_exactly(SECRET_BYTES))
+        if secret in secrets:
+            return channel, secret
+    connection.close()
+    return None

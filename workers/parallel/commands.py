@@ -18,9 +18,11 @@ from msgspec.structs import replace
 from ..cache.tiers.copying import Copy
 from ..engine.step import Constraints, ImageKey, SamplerParams, Step
 from ..models.lora import AdapterWeights
+from ..models.stages import StageDecoder
 from ..runner.page_copier import PageCopier, make_page_copier
 from ..runner.runner import ModelRunner, StepFuture
 from .group import Follower
+from .stage import StageRunner
 
 PageSlices = Sequence[memoryview]
 """One rank's slice of each page. They travel apart, as MessagePack limits a value to 4 GiB."""
@@ -31,7 +33,8 @@ class FollowerRunner:
     """A follower's runner of one model, with what it remembers from one command to the next."""
 
     local: ModelRunner
-    params: dict[int, SamplerParams] = field(default_factory=dict)  # of the last decoding rows
+    stage: StageRunner | None = None  # if the model runs in a pipeline
+    params: dict[int, SamplerParams] = field(default_factory=dict)  # of recent decoding rows
     last_step: StepFuture | None = None
 
 
@@ -49,6 +52,9 @@ class FollowerState:
     def set_runners(self, runners: Sequence[ModelRunner]) -> None:
         self.runners = [FollowerRunner(runner) for runner in runners]
         self.copier = local_copier(runners[0])
+        if isinstance(runners[0].decoder, StageDecoder):
+            self.runners[0].stage = StageRunner(runners[0], self.group)
+            self.group.read_ahead()
 
     def reply_when_copied(self, copy: Copy, slices: PageSlices = ()) -> None:
         """Send `slices` to the leader once `copy` is done. Later commands run meanwhile."""
@@ -124,13 +130,14 @@ class SubmitStep(RankCommand):
     """Runs a step. It brings what the step names and the followers lack.
 
     The sampler parameters of the decoding rows seldom change, so `step` comes without them.
-    `param_keys` names each row's, and `new_params` has those that the last rows did not use.
+    `param_keys` names each row's, and `new_params` has those that the followers lack.
     """
 
     runner: int  # 0 for the model, and 1 for a draft model
     step: Step
     param_keys: list[int]
     new_params: dict[int, SamplerParams]
+    stale_params: list[int]  # the keys that the followers should forget
     adapters: list[PackedAdapter]
     image_features: list[tuple[ImageKey, PackedTensor]]
 
@@ -138,9 +145,10 @@ class SubmitStep(RankCommand):
         runner = state.runners[self.runner]
         step = self.step
         if self.param_keys:
-            known = runner.params | self.new_params
-            params = [known[key] for key in self.param_keys]
-            runner.params = dict(zip(self.param_keys, params, strict=True))
+            runner.params |= self.new_params
+            for key in self.stale_params:
+                del runner.params[key]
+            params = [runner.params[key] for key in self.param_keys]
             step = replace(step, decodes=replace(step.decodes, params=params))
         # The runner refers to these only weakly, so the locals keep them until it has used them.
         adapters = [packed.unpack() for packed in self.adapters]
@@ -149,7 +157,10 @@ class SubmitStep(RankCommand):
             runner.local.adapters.receive(adapters)
         if runner.local.images:
             runner.local.images.held.update(features)
-        runner.last_step = runner.local.submit(step)
+        if runner.stage:
+            runner.stage.run(step)
+        else:
+            runner.last_step = runner.local.submit(step)
 
 
 class ConstrainStep(RankCommand):

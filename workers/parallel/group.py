@@ -1,6 +1,7 @@
 """The ranks of one worker as a group, which lives and dies as a whole.
 
-The group carries commands and small collectives. Activations travel through an exchange instead.
+The group carries commands and small collectives. Activations travel through an exchange, and
+through the links between stages.
 
 A follower sends heartbeats while it lives. The leader ends the group when a follower falls silent
 or hangs up, and a follower exits when its leader hangs up. Nothing else therefore needs a timeout.
@@ -14,18 +15,22 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import repeat
 from queue import SimpleQueue
 from threading import RLock, Thread
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from msgspec import DecodeError, Raw, Struct
 
 from ..common.transport.codec import unpack
 from ..common.transport.link import SAME_VERSION, frame
-from .channel import Channel
+from .channel import SECRET_BYTES, Channel, accept, listen
 from .launching import JoinInfo, RankLauncher, RankProcess
 from .placement import GPUS, RankLocation, RankPlacement, cores_by_socket
+
+if TYPE_CHECKING:
+    from .stage_links import StageLinks
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +38,7 @@ T = TypeVar("T")
 
 _HEARTBEAT_S = 0.25
 _START_TIMEOUT_S = 600  # This limits silence, not loading, during which a rank sends heartbeats.
-_HANDSHAKE_TIMEOUT_S = 10
 _ABANDON_TIMEOUT_S = 5
-_SECRET_BYTES = 32
 
 
 class RankLost(RuntimeError):
@@ -58,7 +61,14 @@ class _Value(Struct, Generic[T], tag=True):
     value: T
 
 
-_FromFollower = _Heartbeat | _Failure | _Value[Raw]  # Only `gather` knows a value's type.
+class _Report(Struct, Generic[T], tag=True):
+    """A value that one follower sends outside any collective, such as a pipeline's result."""
+
+    value: T
+
+
+# Only the thread that waits for a value knows its type.
+_FromFollower = _Heartbeat | _Failure | _Value[Raw] | _Report[Raw]
 
 
 def _unpack_value(data: bytearray, kind: Any) -> Any:
@@ -74,8 +84,10 @@ class RankGroup(ABC):
     index: int
     size: int
     host: str  # this rank's IP address
+    machines: list[str]  # of every rank
     placement: RankPlacement
     on_lost: Callable[[], None] | None = None  # frees a thread that waits for another rank
+    links: "StageLinks | None" = None  # if the ranks form a pipeline
 
     @abstractmethod
     def broadcast(self, value: T, kind: Any) -> T:
@@ -85,12 +97,17 @@ class RankGroup(ABC):
     def gather(self, value: T, kind: Any) -> list[T]:
         """Return every rank's value on rank 0, and an empty list on the others."""
 
+    @abstractmethod
+    def fail(self, error: Exception) -> None:
+        """End the group because of this rank's error. Any thread may call this."""
+
     def all_gather(self, value: T, kind: Any) -> list[T]:
         """Return every rank's value, on every rank."""
         return self.broadcast(self.gather(value, kind), list[kind])
 
     def _choose_placement(self, machine: str) -> None:
         locations = self.all_gather(RankLocation(machine), RankLocation)
+        self.machines = [location.machine for location in locations]
         self.placement = RankPlacement.of(self.index, locations, cores_by_socket())
         if self.placement.gpus:
             os.environ[GPUS] = self.placement.gpus
@@ -108,6 +125,7 @@ class Leader(RankGroup):
         self._processes: list[RankProcess] = []
         self._channels: dict[int, Channel] = {}
         self._replies = {index: SimpleQueue[bytearray]() for index in range(1, size)}
+        self._reports = SimpleQueue[bytearray]()
         self._end_lock = RLock()
         self._end_reason: str | None = None  # the reason, once the group has ended
         self._serving = False
@@ -125,14 +143,15 @@ class Leader(RankGroup):
         for channel in self._channels.values():
             channel.socket.settimeout(self._launcher.hang_timeout_s)
 
-    def send(self, message: Struct) -> None:
-        """Send one message to every follower."""
-        if self._channels:
-            self._send_frames([frame(message)] * (self.size - 1))
+    def send(self, message: Struct, ranks: range | None = None) -> None:
+        """Send one message to every follower, or to those among `ranks`."""
+        followers = [index for index in self._channels if ranks is None or index in ranks]
+        if followers:
+            self._send_frames(zip(followers, repeat(frame(message))))
 
     def send_each(self, messages: Iterable[Struct]) -> None:
         """Send each follower a message of its own, in the order of their ranks."""
-        self._send_frames(map(frame, messages))
+        self._send_frames(enumerate(map(frame, messages), 1))
 
     def broadcast(self, value: T, kind: Any) -> T:
         self.send(_Value(value))
@@ -143,6 +162,16 @@ class Leader(RankGroup):
         packed = [replies.get() for replies in self._replies.values()]
         self.check()
         return [value] + [_unpack_value(data, kind) for data in packed]
+
+    def next_report(self, kind: Any) -> Any:
+        """Wait for the oldest value that a follower has reported, and return it."""
+        self.check()
+        data = self._reports.get()
+        self.check()
+        return unpack(data, _Report[kind]).value
+
+    def fail(self, error: Exception) -> None:
+        self._lose(0, f"has failed: {error}")
 
     def check(self) -> None:
         """Raise `RankLost` if the group has ended. Call this before trusting a joint result."""
@@ -165,8 +194,10 @@ class Leader(RankGroup):
             for channel in self._channels.values():
                 with suppress(OSError):
                     channel.socket.shutdown(socket.SHUT_RDWR)
-            for replies in self._replies.values():
-                replies.put(bytearray())  # This wakes `gather`, whose check then raises.
+            if self.links:
+                self.links.close()
+            for queue in (*self._replies.values(), self._reports):
+                queue.put(bytearray())  # This wakes its reader, whose check then raises.
             return True
 
     def _abandon_exchange(self) -> None:
@@ -176,8 +207,8 @@ class Leader(RankGroup):
             thread.start()
             thread.join(_ABANDON_TIMEOUT_S)
 
-    def _send_frames(self, frames: Iterable[bytes]) -> None:
-        for index, framed in enumerate(frames, 1):
+    def _send_frames(self, frames: Iterable[tuple[int, bytes]]) -> None:
+        for index, framed in frames:
             try:
                 self._channels[index].send(framed)
             except OSError:
@@ -185,9 +216,8 @@ class Leader(RankGroup):
         self.check()
 
     def _start_followers(self) -> None:
-        awaited = {secrets.token_bytes(_SECRET_BYTES): index for index in self._replies}
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        with socket.create_server((self.host, 0), family=family) as listener:
+        awaited = {secrets.token_bytes(SECRET_BYTES): index for index in self._replies}
+        with listen(self.host) as listener:
             for secret, index in awaited.items():
                 join_info = JoinInfo(listener.getsockname()[:2], secret, index, self.size)
                 self._processes.append(self._launcher.start(join_info))
@@ -198,18 +228,12 @@ class Leader(RankGroup):
                     if not self._processes[index - 1].alive() or monotonic() > deadline:
                         raise RankLost(f"Rank {index} of {self.size} did not start.")
                 with suppress(TimeoutError):
-                    self._accept_follower(listener.accept()[0], awaited)
+                    if accepted := accept(listener, awaited):
+                        channel, secret = accepted
+                        self._add_follower(awaited.pop(secret), channel)
 
-    def _accept_follower(self, connection: socket.socket, awaited: dict[bytes, int]) -> None:
-        """Keep a connection only if it opens with the secret of a rank that is still awaited."""
-        connection.settimeout(_HANDSHAKE_TIMEOUT_S)
-        try:
-            channel = Channel(connection, server=True)
-            index = awaited.pop(bytes(channel.read_exactly(_SECRET_BYTES)))
-        except (KeyError, EOFError, OSError):
-            connection.close()
-            return
-        connection.settimeout(_START_TIMEOUT_S)
+    def _add_follower(self, index: int, channel: Channel) -> None:
+        channel.socket.settimeout(_START_TIMEOUT_S)
         self._channels[index] = channel
         Thread(target=self._listen, args=(index,), name=f"rank-{index}", daemon=True).start()
 
@@ -227,6 +251,8 @@ class Leader(RankGroup):
                         return
                     if isinstance(message, _Value):
                         self._replies[index].put(data)
+                    elif isinstance(message, _Report):
+                        self._reports.put(data)
             except DecodeError as error:
                 self._lose(
                     index, f"sent a message that could not be read ({error}); {SAME_VERSION}"
@@ -256,6 +282,7 @@ class Follower(RankGroup):
         self.host = connection.getsockname()[0]
         self._channel = Channel(connection, server=False)
         self._channel.send(join_info.secret)
+        self._unread: SimpleQueue[bytearray] | None = None  # set by `read_ahead`
         Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
         self._choose_placement(machine)
 
@@ -268,15 +295,32 @@ class Follower(RankGroup):
 
     def receive(self, kind: Any) -> Any:
         """Wait for the leader's next message. The process exits if the leader has hung up."""
-        try:
-            data = self._channel.read_frame()
-        except (EOFError, ConnectionError):
-            os._exit(0)
-        return unpack(data, kind)
+        return unpack(self._unread.get() if self._unread else self._read_frame(), kind)
+
+    def read_ahead(self) -> None:
+        """Read messages as they come, so that the leader never waits for this rank's step."""
+        if self._unread is None:
+            unread = self._unread = SimpleQueue()
+
+            def read() -> None:
+                while True:
+                    unread.put(self._read_frame())
+
+            Thread(target=read, name="commands", daemon=True).start()
+
+    def report(self, value: object) -> None:
+        """Send a value to the leader's `next_report`."""
+        self._channel.send(frame(_Report(value)))
 
     def fail(self, error: Exception) -> None:
         """Report an exception to the leader, which then ends the group."""
         self._channel.send(frame(_Failure(str(error).rstrip(".") or repr(error))))
+
+    def _read_frame(self) -> bytearray:
+        try:
+            return self._channel.read_frame()
+        except (EOFError, OSError):
+            os._exit(0)
 
     def _send_heartbeats(self) -> None:
         """Send heartbeats, and exit the process when the leader hangs up.

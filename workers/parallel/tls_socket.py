@@ -31,7 +31,7 @@ class TlsSocket:
         with self._lock:
             return bool(self._incoming.pending or self._tls.pending())
 
-    def sendall(self, data: bytes) -> None:
+    def sendall(self, data: bytes | memoryview) -> None:
         with self._lock:
             self._tls.write(data)
             records = self._outgoing.read()

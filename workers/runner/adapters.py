@@ -102,11 +102,11 @@ class Adapters:
         self._banks.install(slot, adapter)
         self._input_changes.pop(slot, None)
         self._output_changes.pop(slot, None)
-        if changes_table(adapter, INPUT_TABLE):
-            self._input_changes[slot] = InputChange(adapter, self._decoder)
         embeddings = self._decoder.embeddings
+        if embeddings.has_input and changes_table(adapter, INPUT_TABLE):
+            self._input_changes[slot] = InputChange(adapter, self._decoder)
         adds_tokens = num_tokens(adapter, embeddings) > embeddings.own_tokens
-        if adds_tokens or changes_table(adapter, OUTPUT_TABLE):
+        if embeddings.has_output and (adds_tokens or changes_table(adapter, OUTPUT_TABLE)):
             self._output_changes[slot] = OutputChange(adapter, self._decoder)
         self._slots[adapter.digest] = slot
         self.resident = frozenset(self._slots)

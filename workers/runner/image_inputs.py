@@ -35,6 +35,7 @@ class ImageInputs:
         self._host = inputs.staging.host
         self._device = device = decoder.kernels.device
         self._residual = decoder.residual
+        self._takes_features = decoder.embeddings.has_input  # A later pipeline stage does not.
         self._deepstack = [
             layer.features for layer in decoder.layers if isinstance(layer, DeepstackLayer)
         ]
@@ -72,10 +73,11 @@ class ImageInputs:
         """Overwrite the embeddings of the staged images' tokens, and fill their other inputs."""
         for image, host_rows, positions in self._placed:
             rows = self._on_device(host_rows)
-            features = self._features.held[image.image][image.first : image.first + len(rows)]
-            parts = features.to(self._device).chunk(1 + len(self._deepstack), dim=1)
-            for buffer, part in zip([self._residual, *self._deepstack], parts, strict=True):
-                buffer[rows] = part
+            if self._takes_features:
+                features = self._features.held[image.image][image.first : image.first + len(rows)]
+                parts = features.to(self._device).chunk(1 + len(self._deepstack), dim=1)
+                for buffer, part in zip([self._residual, *self._deepstack], parts, strict=True):
+                    buffer[rows] = part
             if self._use.two_way_windows:
                 assert image.first + len(rows) == image.image.tokens, "a two-way image is never cut"
                 self._lookahead[rows] = (rows[-1] - rows).int()

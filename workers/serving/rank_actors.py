@@ -11,6 +11,11 @@ from ..parallel.launching import JoinInfo, RankLauncher, RankProcess
 from .follower import follow
 
 
+def bundles_by_rank(nodes: list[str]) -> list[int]:
+    """Order the bundles node by node, given their nodes, so that a stage's ranks stay together."""
+    return sorted(range(len(nodes)), key=lambda bundle: nodes.index(nodes[bundle]))
+
+
 class RankActor:
     """A follower as a Ray actor. Ray shows this class's name as the title of the process."""
 
@@ -30,10 +35,12 @@ class ActorLauncher(RankLauncher):
     def start(self, join_info: JoinInfo) -> RankProcess:
         group = ray.util.get_current_placement_group()
         assert group, "a worker with several ranks is deployed in a placement group"
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        bundle = bundles_by_rank([nodes[index] for index in range(len(nodes))])[join_info.index]
         actor: Any = ray.remote(RankActor).options(
             num_cpus=self._model.cpus_per_worker or 0,
             num_gpus=self._model.gpus_per_worker or 0,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, join_info.index),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         )
         return _Actor(actor.remote(), join_info)
 

@@ -85,13 +85,13 @@ class LinkedReplica:
 
 
 class WorkerReplica(LinkedReplica):
-    """A generating worker. With tensor parallelism, this process is rank 0."""
+    """A generating worker. Of several ranks, this process is rank 0."""
 
     async def __init__(self, model: ModelSettings, stall_timeout_s: float, grace_s: float) -> None:  # type: ignore[misc]
         route_logs()
         collect_seldom()
         launcher = ActorLauncher(model, stall_timeout_s) if ray.is_initialized() else None
-        self._leader = Leader(model.tensor_parallel_size, launcher)
+        self._leader = Leader(model.ranks, launcher)
         # Imported here, so that the process which builds the application does not load torch.
         from ..building.assembly import build_engine
         from ..engine.loop import EngineLoop

@@ -54,7 +54,7 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
         ranks = size if size in model_spec.tensor_parallel_sizes else 1
         whole_bytes = weight_bytes(checkpoint, model_spec, dtype, quantization)
         weights += whole_bytes * ranks * rank_share(model_spec, ranks)
-    cache_bytes = size * (model.kv_cache_gb or CPU_CACHE_GB) * GIB
+    cache_bytes = model.ranks * (model.kv_cache_gb or CPU_CACHE_GB) * GIB
     parts = {
         "weights": weights if on_cpu else 0,
         "`kv_cache_gb`": cache_bytes if on_cpu else 0,

@@ -47,7 +47,7 @@ def _check_reservations(settings: Settings, hardware: Hardware) -> None:
         model
         for model in settings.models
         if not model.on_demand
-        for _ in range((model.workers + model.prefill_workers) * model.tensor_parallel_size)
+        for _ in range((model.workers + model.prefill_workers) * model.ranks)
     ]
     cpus = sum(model.cpus_per_worker or 0 for model in ranks)
     gpus = sum(model.gpus_per_worker or 0 for model in ranks)
@@ -59,5 +59,5 @@ def _check_reservations(settings: Settings, hardware: Hardware) -> None:
         if round(wanted, 3) > available:
             raise ConfigError(
                 f"the workers need {wanted:g} {kind}s, but there are {available}; check "
-                f"`device`, `workers`, `tensor_parallel_size` and `{kind.lower()}s_per_worker`"
+                f"`device`, `workers`, the parallel sizes and `{kind.lower()}s_per_worker`"
             )

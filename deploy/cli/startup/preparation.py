@@ -81,8 +81,8 @@ def _for_one_model(settings: Settings, gpus: int) -> dict[str, Any]:
     They replace those of the built-in config, which demonstrates two workers.
     """
     model = settings.models[0]
-    # Each worker, prefill workers included, is counted as a group of `tensor_parallel_size` GPUs.
-    groups = gpus // model.tensor_parallel_size if model.device in ("auto", "cuda") else 0
+    # Each worker, prefill workers included, is counted as a GPU for each of its ranks.
+    groups = gpus // model.ranks if model.device in ("auto", "cuda") else 0
     workers = 1 if model.autoscaling else max(1, groups - model.prefill_workers)
     # The built-in config also lists an embedding model, which stays off the GPUs and starts only
     # at its first request.

@@ -112,7 +112,7 @@ def with_tiers(rng, engine, requests):
     return again + requests
 
 
-def fuzz(seed, recurrent, tiered=False):
+def fuzz(seed, recurrent, tiered=False, stages=1):
     rng = random.Random(seed)
     windows = rng.choice([*[(None,)] * 3, (None, 5), (None, 3, 3), (6,)])
     model = Model(windows, recurrent)
@@ -143,7 +143,9 @@ def fuzz(seed, recurrent, tiered=False):
         [lambda each, _: each, shortest_first, lambda each, _: rng.sample(each, len(each))]
     )
     costs = FixedCosts(*rng.choice([(1.0, 0.0), (0.01, 1.0)]))
-    engine = fake_engine(capacity, drafters, costs, max_adapters=1, admission=admission)
+    engine = fake_engine(
+        capacity, drafters, costs, stages=stages, max_adapters=1, admission=admission
+    )
     engine.runner.asynchronous = rng.random() < 0.7
     engine.speculator = Fickle(drafters, engine.costs, 5)
     if tiered:
@@ -179,7 +181,7 @@ def fuzz(seed, recurrent, tiered=False):
         held = (held - set(events.removed)) | set(events.stored)
         snapshots = engine.scheduler.cache.states.published[0] if recurrent else ()
         assert held == {*engine.scheduler.pool.published[0], *snapshots}
-        if recurrent and not engine.runner.queue:
+        if recurrent and not engine._in_flight:
             assert_states_are_exact(engine)
         if engine.idle and not arriving and not engine.tiers.busy:
             break
@@ -206,6 +208,13 @@ def test_any_traffic_gets_the_answers_of_a_plain_loop_and_leaks_no_block(recurre
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
     stats = [fuzz(seed, recurrent) for seed in range(60)]
+    for name in ("preemptions", "evictions", "accepted_drafts"):
+        assert sum(getattr(each, name) for each in stats) > 10
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_several_steps_in_flight_change_no_answer_and_leak_no_block(recurrent):
+    stats = [fuzz(seed, recurrent, seed % 4 == 0, stages=2 + seed % 3) for seed in range(60)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10
 

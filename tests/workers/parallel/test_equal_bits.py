@@ -21,7 +21,7 @@ from support.gguf_families import family_model
 from support.gguf_samples import sample
 from support.images import Oracle, encoded, noise, turn
 from support.quantised_checkpoints import save_quantised
-from support.ranks import ForkingLauncher, all_logits, engine_on
+from support.ranks import ForkingLauncher, all_logits, assert_equals_one_rank, engine_on
 from support.tiered import Worker, evict_all
 from support.vision_families import ServedFamily
 
@@ -37,25 +37,6 @@ FAMILIES = {  # between them they have every kind of layer
     "nemotron_h experts": UNEVEN,
     "lfm2_moe": UNEVEN | {"hidden_size": 72},
 }
-
-
-@pytest.fixture(scope="module")
-def two():
-    with closing(Leader(2, ForkingLauncher())) as leader:
-        yield leader
-
-
-@pytest.fixture(scope="module")
-def four():
-    with closing(Leader(4, ForkingLauncher())) as leader:
-        yield leader
-
-
-def assert_equals_one_rank(leader, model, observe=all_logits, **settings):
-    expected = observe(engine_on(None, model, **settings))
-    engine = engine_on(leader, model, **settings)
-    assert observe(engine) == expected
-    return engine
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -149,14 +130,15 @@ def test_a_seed_that_messagepack_cannot_hold(two, tiny_model):
     assert_equals_one_rank(two, tiny_model, observe)
 
 
-def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_from_disk(four, tmp_path):
+@pytest.mark.parametrize("stages", [1, 2])
+def test_every_ranks_blocks_and_state_come_back_from_host_memory_and_disk(stages, four, tmp_path):
     model = save_tiny_model(tmp_path / "model", **HYBRID)
     request, other = (make_request([id] * 40, 4, 1.0, logprobs=5) for id in (5, 6))
     settings = {"kv_disk": {"path": str(tmp_path / "kv")}, "speculation": {"drafter": "none"}}
     [expected] = run(engine_on(None, model), request)
 
     def worker(**more):  # to which computing seems slow
-        return Worker(engine_on(four, model, costs=(0.01, 0.1), **settings | more))
+        return Worker(engine_on(four, model, costs=(0.01, 0.1), stages=stages, **settings | more))
 
     async def check(worker, tier):
         output = await worker.run(request)
@@ -183,7 +165,8 @@ def test_image_positions_deepstack_and_two_way_attention_on_every_rank(two, name
     def observe(engine):
         return run(engine, family.request(noise(), "or", noise(1, (20, 45)), "?"))[0].deltas
 
-    assert_equals_one_rank(two, family.model, observe, max_step_tokens=27)
+    for stages in (1, 2):
+        assert_equals_one_rank(two, family.model, observe, stages=stages, max_step_tokens=27)
 
 
 def test_an_image_that_only_rank_0_encodes(two, tiny_vision_model):

@@ -64,10 +64,12 @@ class BeamSearch(RequestState):
         self._sent = start.fork()  # has seen the tokens that were streamed
         self._live = {seq_group.add_sequence(): _Beam(start)}
         self._finished: list[_Beam] = []  # best first
+        self._unanswered = 0  # sampling requests in steps that have not been committed
 
     def sampling_request(
         self, sequence: Sequence, chunk_index: int, drafts: list[int]
     ) -> SamplingRequest:
+        self._unanswered += 1
         return SamplingRequest(chunk_index, self._params)
 
     def extend_beams(
@@ -81,7 +83,8 @@ class BeamSearch(RequestState):
             if not entries:
                 raise RequestError("The model's logits are not finite.")
             self._live[sequence].candidates = entries[0].top
-        if any(sequence.computed < len(sequence.tokens) for sequence in self._live):
+        self._unanswered -= len(logprobs)
+        if self._unanswered or any(each.computed < len(each.tokens) for each in self._live):
             return  # the step's token budget did not cover all beams
         chosen = self._select()
         if not chosen or self._is_decided(chosen[0][1]):

@@ -36,6 +36,7 @@ class RequestState(ABC):
         self.generates = request.stops.max_tokens > 0
         self.needs_prompt_logprobs = request.prompt_logprobs and len(request.prompt) > 1
         self._prompt_logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs_asked = 0  # includes those that steps in flight are computing
         self._arrived_at = monotonic()
         self._prefill_reported = False
         if self.needs_prompt_logprobs:
@@ -69,10 +70,11 @@ class RequestState(ABC):
         self, start: int, end: int, chunk_index: int
     ) -> PromptLogprobsRequest | None:
         """Ask for the missing prompt logprobs that the chunk `start:end` can give, if any."""
-        first = len(self._prompt_logprobs)
+        first = self._prompt_logprobs_asked
         targets = list(self.request.prompt[first + 1 : end + 1])
         if not targets:
             return None
+        self._prompt_logprobs_asked += len(targets)
         asked = self.request.prompt_alternatives
         count = self._num_alternatives() if asked is None else min(asked, self.vocabulary.size)
         return PromptLogprobsRequest(chunk_index, first - start, targets, count)

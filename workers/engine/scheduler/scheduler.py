@@ -110,7 +110,7 @@ class Scheduler:
         self.tiers.poll()
         preemptions_before = self.preemptions
         step_tokens = self.capacity.step_tokens
-        sitting_out = self._apply_mask_budget(rates) if self.mask_budget else frozenset()
+        sitting_out = self._choose_rows(rates)
         rows = len(self.decoding)
         plan = StepPlan(step_tokens - rows, rows, sitting_out=sitting_out)
         self._reserve_decoding(plan)
@@ -265,8 +265,10 @@ class Scheduler:
             return []  # the usual case, which needs no look at each request
         return [each for each in self.running if not each.decoding]
 
-    def _apply_mask_budget(self, rates: Rates) -> frozenset[Sequence]:
+    def _choose_rows(self, rates: Rates) -> frozenset[Sequence]:
         """Return the sequences that sit this step out. Each regains its row after its next step."""
+        if not self.mask_budget:
+            return frozenset()
         sequences = self.mask_budget.sitting_out(self.running, rates, self.decoding.context_tokens)
         for sequence in sequences:
             self.decoding.leave(sequence)

@@ -61,6 +61,9 @@ class Embeddings(Module):
     # The last rows of the vocabulary that are not the model's. They are zero, and adapters that add
     # tokens replace them. Other requests never sample those tokens.
     spare_tokens: int = 0
+    # Of several pipeline stages, only the first holds the input, and only the last the output.
+    has_input: bool = True
+    has_output: bool = True
 
     @property
     def own_tokens(self) -> int:
@@ -72,7 +75,11 @@ class Embeddings(Module):
         return {f"{name}.weight": (self.own_tokens, self.hidden_size) for name in names}
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
+        if not (self.has_input or self.has_output):
+            return
         names = self._stored_names(source)
+        if not (self.has_input and self.has_output):
+            names = names[:1] if self.has_input else names[-1:]
         self._shard = VocabularyShard(self.vocabulary, workspace)
         tables = [source.table(name, self._shard.token_ids, self.hidden_size) for name in names]
         self.input = tables[0]

@@ -72,6 +72,11 @@ class Layer(Module):
         assert len(specs) <= 1, "at most one branch of a layer may use the KV cache"
         return specs[0] if specs else None
 
+    @property
+    def leaves_residual_pending(self) -> bool:
+        """Whether `run` leaves an output in `hidden`, for the next norm to add to the residual."""
+        return self.branches[-1].multiplier == 1
+
     def adapter_targets(self) -> dict[str, Linear]:
         """Return the linear layers by their names in the checkpoint. Fused ones share a value."""
         linears = [module for module in self.modules() if isinstance(module, Linear)]

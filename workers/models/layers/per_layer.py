@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ....kernels.linear import Activation
 from ..loading.source import WeightSource
 from .base import Forward, Module, Shapes, Workspace
@@ -76,9 +78,13 @@ class PerLayerGate(Module):
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
-        inputs = workspace.scratch(_BUFFER, self.layers * self.output.inputs)
-        self._input = inputs.chunk(self.layers, 1)[self.layer]
+        self._all_inputs = workspace.scratch(_BUFFER, self.layers * self.output.inputs)
+        self._input = self._all_inputs.chunk(self.layers, 1)[self.layer]
         self._gate = workspace.scratch("per_layer_gate", self.output.inputs)
+
+    def inputs_from(self, layer: int) -> Tensor:
+        """Return the part of the buffer that holds the embeddings of `layer` and all later ones."""
+        return self._all_inputs[:, layer * self.output.inputs :]
 
     def run(self, forward: Forward) -> None:
         """Add the feed-forward's output, which waits in `forward.hidden`, to the residual.
@@ -113,6 +119,10 @@ class ScaledLayer(Layer):
         self.scalar = scalar
         self.inputs = inputs
         self.gate = gate
+
+    @property
+    def leaves_residual_pending(self) -> bool:
+        return False
 
     def load(self, source: WeightSource, workspace: Workspace) -> None:
         super().load(source, workspace)
