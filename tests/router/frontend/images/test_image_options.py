@@ -2,11 +2,14 @@
 
 import pytest
 
+from prefixserve import LLM, SamplingParams
 from prefixserve.configs.images import ImageSettings, ProcessorOptions
 from prefixserve.router.frontend.images.vision import Vision
 from prefixserve.workers.common.protocol.errors import InvalidRequest
+from support.api_server import ApiServer, generating_model
 from support.images import encoded, image_part, noise, turn
 from support.local import local_server
+from support.scripted import Scripted
 from support.vision_families import ServedFamily
 
 PICTURE = noise(1, (101, 77))
@@ -67,3 +70,22 @@ def test_a_tools_damaged_image_becomes_a_note_and_a_users_is_refused(tiny_vision
         assert chat(damaged, stream=True).text.endswith("data: [DONE]\n\n")
         refused = chat([*damaged, {"role": "assistant", "content": "So"}, turn(CUT_SHORT[:999])])
         assert refused.status_code == 400 and "cannot be decoded" in refused.text
+
+
+def test_a_requests_options_and_a_tools_thin_image_over_http_and_offline(tmp_path):
+    family, options = ServedFamily("qwen3_vl", tmp_path), {"max_pixels": 1024}
+    family.vision = family.vision.with_options(ProcessorOptions(**options))
+    expected, _ = family.prompt(PICTURE)
+    script = Scripted()
+    script.vocabulary = 1000
+    with ApiServer(generating_model(family.model, script)) as server:
+        body = {"messages": [turn(PICTURE)], "mm_processor_kwargs": options}
+        server.http.post("/v1/chat/completions", json=body).raise_for_status()
+        assert script.last.prompt == expected
+        thin = [turn("Look"), turn(noise(size=(300, 1)), role="tool")]
+        server.http.post("/v1/chat/completions", json={"messages": thin}).raise_for_status()
+        assert "left out" in family.oracle.tokenizer.decode(script.last.prompt)
+    with LLM(family.model, kv_cache_gb=0.01) as llm:
+        params = SamplingParams(max_tokens=1)
+        [output] = llm.chat([turn(PICTURE)], params, mm_processor_kwargs=options)
+        assert output.prompt_token_ids == expected
