@@ -152,6 +152,7 @@ def _describe(
     from ...workers.models.encoders.families import is_encoder
     from ...workers.models.encoders.recipe import EncoderConfig
     from ...workers.models.generic.spec import how_it_runs
+    from ...workers.models.stages import cut_into_stages
 
     yield "Family", str(checkpoint.raw_config.get("model_type"))
     if is_encoder(checkpoint):
@@ -163,11 +164,14 @@ def _describe(
         return
     model = describe(checkpoint, settings.model_impl)
     yield "Runs", how_it_runs(model)
-    ranks = settings.tensor_parallel_size
-    model.check_ranks(ranks, settings.model)
+    ranks = settings.ranks
+    model.check_ranks(settings.tensor_parallel_size, settings.model)
     sizes = ", ".join(map(str, model.tensor_parallel_sizes))
     note = f"; the memory below is that of each of {ranks} ranks" if ranks > 1 else ""
     yield "Tensor parallel", f"sizes {sizes}{note}"
+    if settings.pipeline_parallel_size > 1:
+        stages = cut_into_stages(model, settings.pipeline_parallel_size, settings.model)
+        yield "Pipeline stages", f"{', '.join(str(len(each.layers)) for each in stages)} layers"
     footprint = Footprint.of(checkpoint, model, settings)
     parameters = f"{footprint.parameters / 1e9:,.2f} billion in {footprint.weight_type}"
     yield "Weights", f"{_size(footprint.weight_bytes)} ({parameters})"

@@ -58,6 +58,15 @@ def test_it_gives_the_tensor_parallel_sizes_and_the_memory_of_a_rank(tmp_path):
     assert status == 1 and "possible sizes: 1, 2, 4, 8, 16, 32" in output
 
 
+def test_it_gives_the_layers_and_the_memory_of_pipeline_stages(tmp_path):
+    (file := tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    output = check(file, "pipeline_parallel_size=2")[1]
+    assert "17, 15 layers" in output and "68 KiB" in output
+    layer, table = 218_112_000, 128_256 * 4096
+    expected = 2 * (17 * layer + table) / 2**30
+    assert number(output, r"Weights +([\d.]+) GiB") == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [("gemma3_text", {"num_hidden_layers": 7}), ("mixtral", {"num_local_experts": 3})],

@@ -22,6 +22,7 @@ from ..models.loading.gguf.blocks import LOADED_BITS
 from ..models.loading.opening import at_load, weight_dtype
 from ..models.loading.safetensors import DTYPES
 from ..models.spec import ModelSpec
+from ..models.stages import cut_into_stages
 
 _BITS_AT_LOAD = {"q8_0": 8.5, "q4_0": 4.5}
 _TABLE = re.compile(r"(embed_tokens\w*|embeddings|lm_head)\.weight")
@@ -29,7 +30,7 @@ _TABLE = re.compile(r"(embed_tokens\w*|embeddings|lm_head)\.weight")
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's size. The byte counts, and `model`, describe the slice of one rank."""
+    """A model's size. The byte counts, and `model`, describe the slice of the largest rank."""
 
     parameters: int
     weight_type: str
@@ -47,14 +48,21 @@ class Footprint:
         ranks = settings.tensor_parallel_size
         rank_model = model.slice_of(Rank(0, ranks))
         layout = CacheLayout.of(rank_model.caches, scaled)
+        states = rank_model.states
+        stages = settings.pipeline_parallel_size
+        if stages > 1:
+            stage = cut_into_stages(model, stages, checkpoint.name)[0]
+            layout = stage.cache_layout(layout)
+            states = stage.state_layout(states)
+        share = rank_share(model, ranks) * max(stage_shares(model, stages))
         kv = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
         token_bytes = layout.block_values(1) * len(layout.windows) * kv.itemsize
         return cls(
             sum(sizes.values()),
             _weight_type(checkpoint, dtype, quantise),
-            int(weight_bytes(checkpoint, model, dtype, quantise) * rank_share(model, ranks)),
+            int(weight_bytes(checkpoint, model, dtype, quantise) * share),
             token_bytes,
-            rank_model.states.slot_bytes,
+            states.slot_bytes,
             rank_model,
         )
 
@@ -138,6 +146,20 @@ def rank_share(model: ModelSpec, ranks: int) -> float:
             for name in module.outputs:
                 held[f"{name}.weight"] = len(module.held_rows(name)) * module.inputs
     return sum(held.values()) / sum(map(prod, shapes.values()))
+
+
+def stage_shares(model: ModelSpec, stages: int) -> list[float]:
+    """Return the fraction of the weights that each stage holds. Both ends hold a tied table."""
+    if stages == 1:
+        return [1.0]
+    table = model.embeddings.own_tokens * model.hidden_size
+    layers = [sum(map(prod, layer.weight_shapes().values())) for layer in model.layers]
+    held = [
+        sum(layers[index] for index in stage.layers) + table * (stage.is_first or stage.is_last)
+        for stage in cut_into_stages(model, stages, "")
+    ]
+    whole = sum(map(prod, model.weight_shapes().values()))
+    return [count / whole for count in held]
 
 
 def _weight_type(checkpoint: Checkpoint, dtype: torch.dtype, quantise: str | None) -> str:

@@ -9,7 +9,7 @@ from ....configs.encoder import EncoderSettings
 from ....configs.keys import ConfigError
 from ....configs.settings import ModelSettings, Settings
 from ....workers.building.assembly import describe_models
-from ....workers.building.footprint import rank_share, weight_bytes
+from ....workers.building.footprint import rank_share, stage_shares, weight_bytes
 from ....workers.building.sizing import CPU_CACHE_GB
 from ....workers.cache.tiers.tier_set import window_bytes
 from ....workers.models.checkpoint import Checkpoint
@@ -53,6 +53,8 @@ def worker_bytes(model: ModelSettings) -> dict[str, float]:
     for checkpoint, model_spec in models:
         ranks = size if size in model_spec.tensor_parallel_sizes else 1
         whole_bytes = weight_bytes(checkpoint, model_spec, dtype, quantization)
+        if model_spec is spec:
+            whole_bytes = int(whole_bytes * sum(stage_shares(spec, model.pipeline_parallel_size)))
         weights += whole_bytes * ranks * rank_share(model_spec, ranks)
     cache_bytes = model.ranks * (model.kv_cache_gb or CPU_CACHE_GB) * GIB
     parts = {
