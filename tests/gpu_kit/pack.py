@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from gpu_kit.plan import ROOT, WHEELS
 
 MAX_BYTES = 64 << 20
-TEST_TOOLS = ("hypothesis", "peft", "pytest", "sentence-transformers")
+TEST_TOOLS = ("compressed-tensors", "hypothesis", "peft", "pytest", "sentence-transformers")
 # Large, or tied to the machine's CUDA.
 ON_THE_MACHINE = {"numpy", "pillow", "scikit-learn", "scipy", "torch"}
 SERVING_ONLY = {"fastapi", "httptools", "matplotlib", "ray", "uvicorn", "uvloop"}

@@ -28,6 +28,7 @@ TESTS = {
         "tests/workers/test_equality.py",
         "tests/workers/test_gpu_sizing.py",
         "tests/workers/test_gpu_sleep.py",
+        "tests/workers/parallel/test_on_one_gpu.py",
         "tests/workers/runner/test_adapters.py",
         "tests/workers/runner/test_images.py",
         "tests/workers/runner/test_steps.py",
