@@ -11,7 +11,7 @@ T and P do not depend on S, so `prepare_chunks` computes them for all chunks at 
 then carries S through a sequence's chunks. T and P are triangular, so their rows and columns for a
 run of tokens are that run's own T and P. The scan can therefore stop at any token to save S.
 
-Operands are rounded to bfloat16 and S stays in float32. A token's bits depend on where its chunk
+S stays in float32, and operands are rounded to 16 bits. A token's bits depend on where its chunk
 begins, so the batch-invariant mode does not use these kernels.
 """
 
@@ -245,7 +245,7 @@ def scan_chunks(
             state = tl.dot((changes * fades_out).to(operand), k, state)
             offsets = within[None, :] * out_stride + columns[:, None]
             rows = out + first.to(tl.int64) * out_stride
-            tl.store(rows + offsets, y.to(operand), real[:, None] & live[None, :])
+            tl.store(rows + offsets, y.to(out.dtype.element_ty), real[:, None] & live[None, :])
             log_before = 0.0
         save = tl.load(saves + last).to(tl.int64)
         target = slots + save * slots_stride

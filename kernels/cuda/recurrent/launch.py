@@ -84,7 +84,7 @@ class CudaRecurrent(RecurrentKernels):
     def _chunk_tiling(self, problem: Problem) -> ChunkTiling | None:
         """Return how to scan the step's long sequences by chunks, or None to go token by token."""
         shape = problem.shape
-        # A state can overflow float16, and float32 is kept off the tensor cores.
+        # The chunks round more coarsely than float16 and float32 models allow.
         if self.batch_invariant or self.dtype != torch.bfloat16 or problem.longest < CHUNK.value:
             return None
         ways: dict[str, ChunkTiling | None] = {
@@ -151,7 +151,9 @@ def _scan_chunks(gpu: Gpu, problem: Problem, tiling: ChunkTiling) -> None:
     chunk, slices = CHUNK.value, -(-shape.value_size // tiling.columns)
     most_seqs = min(num_seqs, len(out) // chunk)
     chunks = len(out) // chunk + most_seqs
-    operands = partial(gpu.empty, chunks, dtype=out.dtype)
+    # The delta rule subtracts nearly equal values, and keeps its state to the size of the values,
+    # so it takes the finer type. A Mamba2 state is a sum, which needs the range of bfloat16.
+    operands = partial(gpu.empty, chunks, dtype=torch.float16 if is_delta else torch.bfloat16)
     shared = (
         *(metadata.starts, metadata.replay_starts, num_seqs),
         operands(shape.groups, 2, chunk, padded(shape.key_size)),

@@ -1,5 +1,6 @@
 """Attention's shared plans, its tuned tilings, and the expanded path of latent layers."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,10 +12,19 @@ from prefixserve.kernels.cuda.backend import CudaKernels
 from prefixserve.kernels.cuda.tuning import Tuner
 from prefixserve.kernels.interface import Heads, PagedKV
 from prefixserve.kernels.recurrent import Recurrence
+from prefixserve.workers.building import assembly
 from prefixserve.workers.building.selftest import operations
 from prefixserve.workers.building.selftest.cases import Case
 from prefixserve.workers.building.selftest.checking import check
 from support.backends import CUDA, ON_GPU, backend
+from support.checkpoints import save_tiny_model
+from support.engines import make_engine, make_request, run
+from support.fake_runner import FixedCosts
+
+LATENT_MODEL = {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 2}
+LATENT_MODEL |= {"hidden_size": 32, "intermediate_size": 32, "q_lora_rank": 16}
+LATENT_MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 32}
+LATENT_MODEL |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "head_dim": 16}
 
 
 def failure(kernels, operation, *arguments):
@@ -98,3 +108,29 @@ def test_only_long_prefills_are_expanded(sizes, first):
     assert kernels.first_expanded(heads, pages) == first
     invariant = CudaKernels(kernels.dtype, kernels.gpu, batch_invariant=True)
     assert invariant.first_expanded(heads, pages) is None
+
+
+def test_a_latent_model_expands_its_prefill_and_plans_once_a_step(tmp_path, monkeypatch):
+    def counted(kernel, *arguments, **fixed):
+        launches[kernel.__name__] += 1
+        launch(kernel, *arguments, **fixed)
+
+    def prompt_logprobs(kernels):
+        engine = make_engine(model, kernels, max_step_tokens=40, graphs={"enabled": False})
+        launches.clear()
+        # The first request decodes beside the second's later chunks.
+        scored = make_request(range(10, 80), 1, prompt_logprobs=True, logprobs=0)
+        _, output = run(engine, make_request(range(5, 8), 3), scored)
+        return torch.tensor([each.logprob for each in output.prefill.logprobs])
+
+    model = save_tiny_model(tmp_path, **LATENT_MODEL)
+    kernels, launches = backend(f"{CUDA}-float16"), Counter()
+    launch = kernels.gpu.launch_triton
+    monkeypatch.setattr(kernels.gpu, "launch_triton", counted)
+    monkeypatch.setattr(assembly, "calibrate", lambda *_: FixedCosts())
+    monkeypatch.setattr(expanded, "_SEQUENCE_COST", 10)
+    monkeypatch.setattr(expanded, "_KEY_COST", 4)
+    ours = prompt_logprobs(kernels)
+    assert launches["attend_expanded"] >= 4 and len(ours) == 69
+    assert launches["attend_pages"] == 2 * launches["plan_pieces"] > 0
+    torch.testing.assert_close(ours, prompt_logprobs(backend("reference")), atol=0.03, rtol=0)

@@ -1,11 +1,12 @@
 """Multi-head latent attention (MLA), which caches one latent and one rotary key for all heads.
 
-The latent is never expanded to keys and values. The key half of that expansion is absorbed into the
-queries, and the value half is applied to attention's output. Prefill and decoding both work this
-way, so they give the same bits.
+Usually the latent is not expanded to keys and values. The key half of that expansion is absorbed
+into the queries, and the value half is applied to attention's output. Where prefill and decoding
+both work this way, they give the same bits. A back end that does not promise that may take a step's
+last sequences, if they are long prefills, through `Kernels.expanded_attention`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -66,6 +67,11 @@ class LatentAttention(Attention):
             self._queries = workspace.scratch("queries", self.query_up[1].width)
 
     @property
+    def can_expand(self) -> bool:
+        """Whether `Kernels.expanded_attention` can run this layer."""
+        return self.expansion.key_size <= self.heads.latent and not (self.sinks or self.soft_cap)
+
+    @property
     def _attended_width(self) -> int:
         return self.heads.queries * self.expansion.value_size
 
@@ -100,9 +106,12 @@ class LatentAttention(Attention):
         queries = self._by_head(queries)  # [tokens, heads, nope size + rope size]
         out = projected.unflatten(1, (-1, heads.size))  # [tokens, heads + 1, rope size + latent]
         kernels.copy_heads(queries[..., nope_size:], out[:, :-1, :rope_size])
-        kernels.linear_heads(
-            queries[..., :nope_size], self.expansion.from_queries, out[:, :-1, rope_size:]
-        )
+        first, absorbed = self._first_expanded(forward, len(x))
+        nope, latent_queries = queries[..., :nope_size], out[:, :-1, rope_size:]
+        from_queries = self.expansion.from_queries
+        kernels.linear_heads(nope[:absorbed], from_queries, latent_queries[:absorbed])
+        if first is not None:
+            kernels.copy_heads(nope[absorbed:], latent_queries[absorbed:, :, :nope_size])
         # The last head is the one that is cached.
         kernels.copy_heads(key[:, None], out[:, -1:, :rope_size])
         kernels.rms_norm(
@@ -110,7 +119,33 @@ class LatentAttention(Attention):
         )
 
     def _attend(self, projected: Tensor, attended: Tensor, forward: Forward) -> None:
-        latents = self._latents[: projected.shape[0]]  # [tokens, heads * latent]
-        super()._attend(projected, latents, forward)
-        to_values = self.expansion.to_values
-        forward.kernels.linear_heads(self._by_head(latents), to_values, self._by_head(attended))
+        kernels, heads, expansion = forward.kernels, self.heads, self.expansion
+        first, absorbed = self._first_expanded(forward, len(projected))
+        latents = self._latents[:absorbed]  # [tokens, heads * latent]
+        if first is None:
+            super()._attend(projected, latents, forward)
+        else:
+            cache, pages = forward.kv(self.layer)
+            positions = forward.batch.positions
+            kernels.rotate_and_store(
+                projected, heads, positions, self._rotation, cache, pages, self._norms
+            )
+            queries = projected[:, : heads.queries * heads.size]
+            starts, lengths = pages.starts[: first + 1], pages.lengths[:first]
+            earlier = replace(pages, starts=starts, lengths=lengths)
+            kernels.paged_attention(queries[:absorbed], heads, self.scale, cache, earlier, latents)
+            matrices = expansion.from_queries, expansion.to_values
+            kernels.expanded_attention(
+                queries, heads, self.scale, cache, pages, first, matrices, attended
+            )
+        values = self._by_head(attended[:absorbed])
+        kernels.linear_heads(self._by_head(latents), expansion.to_values, values)
+
+    def _first_expanded(self, forward: Forward, tokens: int) -> tuple[int | None, int]:
+        """Return the first sequence that is expanded, if any is, and the tokens that are not."""
+        _, pages = forward.kv(self.layer)
+        first = forward.kernels.first_expanded(self.heads, pages) if self.can_expand else None
+        if first is None:
+            return None, tokens
+        assert pages.host_sizes
+        return first, sum(count for count, _ in pages.host_sizes[:first])
