@@ -2,6 +2,7 @@
 
 `changes` makes 20 adds, replacements and removals, with two routers and a worker kill.
 `budget` asks six on-demand models at random, under a memory budget for two.
+`room` wakes, updates, loads and replaces models under a budget that leaves no room to spare.
 """
 
 import argparse
@@ -20,8 +21,17 @@ import httpx
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from support.changing import PROMPTS, SMALL, answers_alone, body, load, save_variant, states
-from support.cluster import Server, kill
+from support.changing import (
+    PROMPTS,
+    SMALL,
+    answers_alone,
+    body,
+    cached_tokens,
+    load,
+    save_variant,
+    states,
+)
+from support.cluster import Server, kill, wait_for
 
 # For each name, the variants that it takes in turn. None unloads it. Odd and even variants have
 # different tokenizers.
@@ -63,6 +73,16 @@ def repeating(*jobs):
             done.set()
         for each in running:
             each.result()
+
+
+def workers_gb(server):
+    """The resident memory of each worker's process, by its id."""
+    sizes = {}
+    for process in server.process.family():
+        with suppress(psutil.Error):
+            if ":worker-" in "".join(process.cmdline()[:1]):
+                sizes[process.pid] = process.memory_info().rss / 2**30
+    return sizes
 
 
 def changes(folders, expected, _):
@@ -129,14 +149,10 @@ def budget(folders, expected, seconds):
         counts[f"m{number} right" if is_right else f"WRONG: m{number} gave {answer!r}"] += 1
 
     def measure():
-        sizes = []
-        for process in server.process.family():
-            with suppress(psutil.Error):
-                if ":worker-" in "".join(process.cmdline()[:1]):
-                    sizes.append(process.memory_info().rss / 2**30)
-                    seen.add(process.pid)
+        sizes = workers_gb(server)
+        seen.update(sizes)
         peaks["workers"] = max(peaks["workers"], len(sizes))
-        peaks["GiB resident"] = max(peaks["GiB resident"], round(sum(sizes), 2))
+        peaks["GiB resident"] = max(peaks["GiB resident"], round(sum(sizes.values()), 2))
 
     settings = {"models": models, "routers": 2, "memory_gb": BUDGET_GB, "log_requests": False}
     with Server(settings) as server, repeating(measure), repeating(ask, ask, ask):
@@ -145,15 +161,63 @@ def budget(folders, expected, seconds):
     print(f"{len(seen)} workers started. Peaks, under {BUDGET_GB} GiB: {dict(peaks)}")
 
 
+def room(folders, expected, _):
+    def after_sleep():
+        wait_for(lambda: states(server)["nap"] == "sleeping")
+        return server
+
+    def post(route, **fields):
+        server.http.post(route, json=fields).raise_for_status()
+
+    def replace_chat(**settings):
+        """The load's status, the variants that answered meanwhile, and the most workers."""
+        answers, workers = set(), set()
+        with repeating(
+            lambda: answers.add(streamed(server, "chat", 0)),
+            lambda: workers.add(len(workers_gb(server))),
+        ):
+            status = load(server, "chat", folders[1], kv_host_gb=0.3, **settings).status_code
+        answers.add(streamed(server, "chat", 0))
+        variants = {texts[0]: number for number, texts in enumerate(expected)}
+        return status, {variants.get(answer, answer) for answer in answers}, max(workers)
+
+    def check(what, found, wanted):
+        print("ok   " if found == wanted else "WRONG", what, found, flush=True)
+
+    nap = {"on_demand": True, "idle_s": 0.5, "kv_disk": {"path": f"{folders[0]}-kv"}}
+    models = [
+        {"model": folders[0], "served_model_name": name} | SMALL | settings
+        for name, settings in {"chat": {}, "nap": nap}.items()
+    ]
+    with Server({"models": models, "routers": 2, "memory_gb": 1.2}) as server:
+        hits = [cached_tokens(after_sleep(), "nap") > 0 for _ in range(2)]
+        check("A hit at the first waking, and at the second:", hits, [False, True])
+        after_sleep()
+        post("/update_weights?model=nap", weight_dir=folders[2])
+        is_updated = streamed(after_sleep(), "nap", 0) == expected[2][0]
+        check("A sleeping model takes an update, and wakes with it:", is_updated, True)
+        statuses = [
+            load(server, "extra", folders[3], on_demand=on_demand).status_code
+            for on_demand in (False, True)
+        ]
+        check("Loading a resident model, and an on-demand one:", statuses, [400, 200])
+        check("It answers:", streamed(server, "extra", 0) == expected[3][0], True)
+        for name in ("nap", "extra"):
+            post("/models/unload", model=name)
+        wait_for(lambda: len(workers_gb(server)) == 1)
+        failed = replace_chat(kv_cache_gb=1e-9)
+        check("A replacement without room that fails:", failed, (400, {0}, 1))
+        check("One that works:", replace_chat(), (200, {0, 1}, 1))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trial", choices=["changes", "budget"])
+    trials = {trial.__name__: trial for trial in (changes, budget, room)}
+    parser.add_argument("trial", choices=trials)
     parser.add_argument("--seconds", type=float, default=60, help="How long `budget` asks.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
         variants = [save_variant(Path(root) / str(seed), seed) for seed in range(6)]
         answers = [answers_alone(folder) for folder in variants]
         assert all(len(set(texts)) == len(variants) for texts in zip(*answers, strict=True))
-        {"changes": changes, "budget": budget}[arguments.trial](
-            variants, answers, arguments.seconds
-        )
+        trials[arguments.trial](variants, answers, arguments.seconds)

@@ -8,11 +8,12 @@ python tests/bench/serving/fast_starts.py decode MODEL --folders ~/.cache/prefix
 
 import argparse
 import os
-import shlex
+import random
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,10 +22,9 @@ import httpx
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from bench.common.llama_cpp import LlamaCpp
 from bench.common.measure import interleave, print_table
 from bench.release import releases
-from support.cluster import Server, wait_for
+from support.cluster import Process, Server, free_port, wait_for
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 FIRST_TOKEN = """
@@ -34,6 +34,8 @@ LLM(sys.argv[1]).generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
 print("token", flush=True)
 """
 DECODED_TOKENS = 24
+# By default llama-server zeroes a whole context's KV cache, and repacks the weights for speed.
+PEER_OPTIONS = ["", "-c 512 --no-warmup --no-repack -fit off"]
 
 
 def llm(args):
@@ -57,22 +59,38 @@ def wake(args):
 
     def ours():
         wait_for(lambda: '"sleeping"' in server.http.get("/models").text)
+        time.sleep(random.uniform(0, 1))  # A request comes at any point of Serve's loop.
         began = time.monotonic()
         server.http.post("/v1/chat/completions", json=CHAT).raise_for_status()
         seconds = time.monotonic() - began
         wait_for(lambda: '"sleeping"' in server.http.get("/models").text)  # spares the peer
         return seconds
 
-    def peer():
+    def peer(options):
+        """Nothing but the peer is timed: it starts last, and is asked as soon as it is ready."""
+        port = free_port()
+        command = [Path(args.llama_cpp, "llama-server"), "-m", args.model, "--port", str(port)]
         began = time.monotonic()
-        with LlamaCpp(args.llama_cpp, os.cpu_count()).serve(f"-m {shlex.quote(args.model)}") as url:
-            httpx.post(f"{url}/v1/chat/completions", json=CHAT, trust_env=False).raise_for_status()
+        process = Process([*command, "--host", "127.0.0.1", *options.split()], os.devnull)
+        try:
+            while not _answers(server.http, f"http://127.0.0.1:{port}/v1/chat/completions"):
+                assert process.popen.poll() is None, "llama-server exited"
+                time.sleep(0.01)
             return time.monotonic() - began
+        finally:
+            process.kill()
 
-    arms = {"ours": ours} | ({"llama-server": peer} if args.llama_cpp else {})
+    arms = {"ours": ours}
+    for options in PEER_OPTIONS if args.llama_cpp else ():
+        arms[f"llama-server {options}".strip()] = partial(peer, f"-t {os.cpu_count()} {options}")
     with Server(arguments=[args.model, "on_demand=true", "idle_s=0.5", "encoders=[]"]) as server:
         figures = interleave(arms, args.rounds, warm_up=True)
     print_table(["Server", "First token, s"], list(figures.items()))
+
+
+def _answers(http, url):
+    with suppress(httpx.TransportError):
+        return http.post(url, json=CHAT).is_success
 
 
 def memory(args):
