@@ -1,6 +1,7 @@
 """The project's calls into Ray and Ray Serve, most of which go beyond their stable interfaces."""
 
 import asyncio
+import math
 import time
 from hashlib import sha256
 from typing import Any
@@ -81,6 +82,13 @@ def applications() -> dict[str, Any]:
     client = _get_global_client()
     assert client
     return client.get_serve_details()["applications"]
+
+
+async def step_controller() -> None:
+    """Have Serve's controller run its loop once now, between two of its own runs."""
+    client = _get_global_client()
+    assert client
+    await client._controller.run_control_loop_step.remote(time.time(), math.inf, 0)
 
 
 def future_handle(application: str, deployment: str) -> DeploymentHandle:

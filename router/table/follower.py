@@ -10,9 +10,11 @@ from math import inf
 from typing import Any
 
 from prometheus_client import CollectorRegistry
+from ray.exceptions import RayError
 
 from ...configs.settings import ModelSettings, Settings
 from ...workers.common.protocol.errors import Unavailable
+from .. import cluster
 from ..dispatch.telemetry.encoder_metrics import EncoderInstruments
 from ..dispatch.telemetry.generation_metrics import GenerationInstruments
 from . import planning
@@ -29,6 +31,8 @@ POLL_S = 0.25  # the time between two reads of the table
 CHANGING_POLL_S = 0.05  # the same, while a model is starting, stopping or being waited for
 OBSERVE_S = 5.0  # the time between two questions to Serve's controller
 CHANGING_OBSERVE_S = 0.3
+HURRY_POLL_S = 0.03  # the time between two extra runs of the controller's loop
+HURRY_FOR_S = 10.0  # A start or a wait that takes longer than this gains little from them.
 
 
 class TableFollower:
@@ -62,6 +66,7 @@ class TableFollower:
         self._capacity: Resources = {}
         self._serve_status: ServeStatus | None = None  # what Serve has reported since the last step
         self._tasks: list[asyncio.Task] = []
+        self._stepped = asyncio.Event()
 
     @property
     def models(self) -> list[LiveModel]:
@@ -97,7 +102,10 @@ class TableFollower:
                 model.start()
         await asyncio.gather(*starts)
         await self.step()
-        self._tasks = [asyncio.create_task(work) for work in (self._follow(), self._watch_serve())]
+        loops = [self._follow(), self._watch_serve()]
+        if self._applications.can_change:
+            loops.append(self._hurry_serve())
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -151,6 +159,7 @@ class TableFollower:
             plan = partial(self._plan, statuses, serve_status)
             self.table = await asyncio.to_thread(self._store.update, plan)
             await self._apply(self.table)
+            self._stepped.set()
 
     def _plan(
         self, statuses: dict[str, RouterStatus], serve_status: ServeStatus | None, table: Table
@@ -233,6 +242,27 @@ class TableFollower:
             except Exception:
                 logger.exception("The model table could not be followed; the models stay as is.")
                 await asyncio.sleep(OBSERVE_S)
+
+    async def _hurry_serve(self) -> None:
+        """Run the loop of Serve's controller often while a model starts or waits for room.
+
+        Our configs slow that loop down, and a waking waits for it four times. Of the routers that
+        wait for a model, only one does this.
+        """
+        while True:
+            await self._stepped.wait()
+            self._stepped.clear()
+            while any(map(self._awaits_serve, self.table.entries)):
+                with suppress(RayError):  # The controller is restarting.
+                    await cluster.step_controller()
+                await asyncio.sleep(HURRY_POLL_S)
+
+    def _awaits_serve(self, entry: Entry) -> bool:
+        routers = (
+            dict.fromkeys(entry.holders, entry.woke_at) if entry.is_starting else entry.waiters
+        )
+        router = self._applications.router
+        return router == min(routers, default=None) and time.time() - routers[router] < HURRY_FOR_S
 
     async def _watch_serve(self) -> None:
         """Keep asking Serve what it runs. One router also creates and deletes applications."""

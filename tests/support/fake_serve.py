@@ -117,6 +117,7 @@ def fake_serve(args):
         patch.setattr(replica.RouterReplica, "_has_peers", True)
         patch.setattr(platform, "_memory_gb_elsewhere", platform.memory_gb)
         patch.setattr(cluster, "delete_application", serve.deployed.pop)
+        patch.setattr(cluster, "step_controller", AsyncMock())
         for name in ("applications", "handshakes", "ask_peers"):
             patch.setattr(cluster, name, getattr(serve, name))
         scaling = asyncio.run_coroutine_threadsafe(serve.scale(), loop)

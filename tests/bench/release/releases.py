@@ -1,5 +1,7 @@
 """The code of an earlier commit, to run beside this checkout's."""
 
+import compileall
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,6 +15,12 @@ def export(commit, folder):
     archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
     assert archive.returncode == 0, archive.stderr.decode()
     subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
+    return tree
+
+
+def compile_package(tree=CHECKOUT):
+    """Write the bytecode that an installed package has, which PYTHONDONTWRITEBYTECODE prevents."""
+    compileall.compile_dir(tree, quiet=1, rx=re.compile(r"/(tests|\.venv)/"))
     return tree
 
 

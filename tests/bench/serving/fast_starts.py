@@ -49,7 +49,8 @@ def llm(args):
             return time.monotonic() - began
 
     with tempfile.TemporaryDirectory() as folder:
-        released = releases.environment(releases.export(args.commit, folder))
+        tree = releases.compile_package(releases.export(args.commit, folder))
+        released = releases.environment(tree)
         arms = {"ours": partial(seconds, {}), "release": partial(seconds, released)}
         print_table(["LLM", "First token, s"], list(interleave(arms, args.rounds).items()))
 
@@ -143,4 +144,5 @@ if __name__ == "__main__":
     parser.add_argument("--folders", nargs="+", default=["~/.cache/prefixserve"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    releases.compile_package()
     parts[args.part](args)

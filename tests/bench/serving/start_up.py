@@ -62,8 +62,9 @@ if __name__ == "__main__":
     parser.add_argument("--verbose", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        released = releases.environment(tree := releases.export(args.commit, folder))
-        subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+        releases.compile_package()
+        tree = releases.compile_package(releases.export(args.commit, folder))
+        released = releases.environment(tree)
         arms = {
             "ours": ([args.model], {}),
             "release": ([args.model], released),
