@@ -20,7 +20,7 @@ from ..dispatch.telemetry.generation_metrics import GenerationInstruments
 from . import planning
 from .applications import Applications
 from .entries import Entry, Phase, Resources, Role, Table
-from .live import LiveEncoder, LiveGenerator, LiveModel, RouterContext
+from .live import HURRY_FOR_S, HURRY_POLL_S, LiveEncoder, LiveGenerator, LiveModel, RouterContext
 from .planning import RouterStatus, ServeStatus
 from .platform import Platform, settings_of
 from .store import TableStore
@@ -31,8 +31,6 @@ POLL_S = 0.25  # the time between two reads of the table
 CHANGING_POLL_S = 0.05  # the same, while a model is starting, stopping or being waited for
 OBSERVE_S = 5.0  # the time between two questions to Serve's controller
 CHANGING_OBSERVE_S = 0.3
-HURRY_POLL_S = 0.03  # the time between two extra runs of the controller's loop
-HURRY_FOR_S = 10.0  # A start or a wait that takes longer than this gains little from them.
 
 
 class TableFollower:

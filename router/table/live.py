@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 LINGER_S = 0.5  # a router keeps its hold on an on-demand model for this long after a request
 LINK_S = 2.0  # the time for a router to find the workers that another router has found
 RETRY_S = 5.0  # the pause before a front end that could not be built is tried again
+HURRY_POLL_S = 0.03  # the time between two questions to Serve, while requests wait for a start
+HURRY_FOR_S = 10.0  # A start or a wait that takes longer than this gains little from such haste.
 
 
 @dataclass(frozen=True)
@@ -162,9 +164,12 @@ class LiveModel(ABC):
 
     async def _handshakes(self, index: int) -> list[Handshake]:
         """Ask one deployment for its workers, unless it should have none."""
-        if not (self.entry.deployed and self.entry.has_workers):
-            return []
-        return await cluster.handshakes(self._handles[index], self.name)
+        while self.entry.deployed and self.entry.has_workers:
+            found = await cluster.handshakes(self._handles[index], self.name)
+            if found or time.time() - self.entry.woke_at > HURRY_FOR_S:
+                return found
+            await asyncio.sleep(HURRY_POLL_S)
+        return []
 
     async def _keep_building(self) -> None:
         while self.frontend is None:

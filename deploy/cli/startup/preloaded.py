@@ -11,6 +11,10 @@ from ....workers.common.gc_tuning import collect_seldom, collector_paused
 
 _MODULES = (
     "ray._private.workers.default_worker",
+    "ray._common.usage.usage_lib",
+    "ray.dag",  # `ray.serve` imports this and the next three
+    "grpc",
+    "opentelemetry.sdk.trace.export",
     "uvicorn",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.configuration_llama",  # brings in what all the configs import
@@ -18,6 +22,8 @@ _MODULES = (
     "prefixserve.router.api.app",
     "prefixserve.router.dispatch.generators",
     "prefixserve.workers.building.assembly",
+    "prefixserve.workers.models.checkpoint.gguf.families",
+    "prefixserve.workers.models.checkpoint.gguf.tokenizer",
     "prefixserve.workers.serving.links.generator_server",
 )
 
