@@ -22,13 +22,13 @@ Name = Annotated[str, Field(min_length=1)]
 class SpeculationSettings(Section):
     """How speculative decoding proposes and verifies draft tokens."""
 
-    drafter: Literal["suffix", "ngram", "model", "none"] = Field(
-        "suffix",
-        description="The drafter proposes tokens. `ngram` looks them up in the request itself, "
-        "and `suffix` also in earlier outputs.",
+    drafter: Literal["auto", "suffix", "ngram", "mtp", "eagle3", "dflash", "model", "none"] = Field(
+        "auto",
+        description="The [drafter](speculation.md#drafters) proposes tokens. `auto` looks them up "
+        "as `suffix` does, and also runs the `draft_model` or else the model's own head.",
     )
     draft_model: str | None = Field(
-        None, description="This model proposes the drafts under `drafter: model`."
+        None, description="This smaller model, or this trained head, proposes drafts."
     )
     draft_revision: str | None = Field(
         None, description="The draft model is loaded from this branch, tag or commit."
@@ -50,8 +50,12 @@ class SpeculationSettings(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (self.drafter == "model") != (self.draft_model is not None):
-            raise ValueError("draft_model and `drafter: model` go together; set both or neither")
+        if self.drafter in ("model", "eagle3", "dflash") and not self.draft_model:
+            raise ValueError(f"`drafter: {self.drafter}` needs a draft_model")
+        if self.drafter in ("suffix", "ngram", "none") and self.draft_model:
+            raise ValueError(
+                f"`drafter: {self.drafter}` takes no draft_model; leave one of them out"
+            )
         if self.draft_revision and not self.draft_model:
             raise ValueError(f"draft_revision is {self.draft_revision!r}, but needs a draft_model")
         if self.verify_window and self.strategy != "nucleus":

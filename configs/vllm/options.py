@@ -39,16 +39,26 @@ _HARMLESS_VALUES = {
     "cpu_offload_gb": "0",
 }
 _LOADERS = ("auto", "safetensors", "fastsafetensors", "runai_streamer", "gguf", "hf", "mistral")
-_LEARNED_DRAFTER = re.compile(
-    r"mtp|eagle|medusa|speculator|dflash|dspark|-assistant$", re.IGNORECASE
-)
+# The methods of `speculative_config` that are not run, unless `_DRAFTERS` lists them.
+_OTHER_HEADS = re.compile(r".+_mtp|eagle|medusa|mlp_speculator|dflash2")
 # The members of `speculative_config` that only tune how vLLM drafts.
 _DRAFT_TUNING = re.compile(
     r"prompt_lookup_.*|suffix_decoding_.*|disable_.*|.*_backend|.*tensor_parallel_size"
     r"|enforce_eager|max_model_len|parallel_drafting|draft_sample_method"
 )
 _DTYPES = {"half": "float16", "float": "float32"}
-_DRAFTERS = {"draft_model": "model", "ngram_gpu": "ngram"}
+_DRAFTERS = {"draft_model": "model", "ngram_gpu": "ngram", "dspark": "dflash"} | {
+    f"{family}_mtp": "mtp"
+    for family in (
+        "deepseek",
+        "gemma4",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "nemotron_h",
+        "qwen3_5",
+        "qwen3_next",
+    )
+}
 _NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 _TOOL_FORMATS = {name: name for name in get_args(ToolFormatName)} | {
     "granite": "granite3",
@@ -222,12 +232,13 @@ def _speculation(config: Mapping[str, Any]) -> ConfigKeys:
     keys = {names.get(n, n): v for n, v in config.items() if not _DRAFT_TUNING.fullmatch(n)}
     if keys.pop("rejection_sample_method", None) == "synthetic":
         raise ConfigError("synthetic acceptance changes answers; leave it out")
-    if _LEARNED_DRAFTER.search(str(keys.get("drafter") or keys.get("draft_model"))):
-        raise IgnoredOption(
-            "learned drafters are not run, so drafts come from lookups, and change no answer"
-        )
-    drafter = keys.get("drafter", "model")
-    return {"speculation": keys | {"drafter": _DRAFTERS.get(drafter, drafter)}}
+    method = str(keys.get("drafter") or "auto")
+    drafter = _DRAFTERS.get(method, method)
+    if _OTHER_HEADS.fullmatch(drafter):
+        raise IgnoredOption(f"{method} heads are not run; drafts come from lookups instead")
+    if drafter == "dflash" and not keys.get("draft_model"):
+        raise IgnoredOption(f"a {method} head runs only from a checkpoint of its own, as `model`")
+    return {"speculation": keys | {"drafter": drafter}}
 
 
 def _tool_parser(name: str) -> ConfigKeys:
@@ -319,7 +330,8 @@ OPTIONS: dict[str, Option] = {
     "speculative_config": Option(
         "json",
         _speculation,
-        "`speculation`; a learned drafter, such as MTP or EAGLE, has no effect",
+        "[`speculation`](speculation.md#heads). The methods `eagle`, `medusa` and "
+        "`mlp_speculator`, and other families' `_mtp` methods, have no effect.",
     ),
     "ssl_ca_certs": _key("http_options.ssl_ca_certs"),
     "ssl_certfile": _key("http_options.ssl_certfile"),

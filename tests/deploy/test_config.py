@@ -60,7 +60,7 @@ def test_overrides_reach_every_model_one_model_or_the_address(saved):
     config, settings = load(file, "c", [*overrides, "requests.defaults.stop=[x, z]"])
     first, second = settings.models
     assert (first.model, first.revision, first.workers, second.workers) == ("c", None, 3, 3)
-    assert (first.speculation.drafter, second.speculation.drafter) == ("suffix", "none")
+    assert (first.speculation.drafter, second.speculation.drafter) == ("auto", "none")
     assert second.requests.defaults.stop == ["x", "z"]
     assert (settings.routers, config["http_options"]["port"]) == (2, 9)
     assert Settings(**application(config)["args"]) == settings

@@ -186,7 +186,7 @@ def test_the_version_is_printed():
 def test_flags_that_only_tune_vllm_change_no_setting(configured, capsys):
     tuning = (
         "-ep -O3 --moe-backend marlin --block-size 1 --load-format fastsafetensors "
-        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}' """
+        """--speculative-config '{"method": "medusa", "num_speculative_tokens": 1}' """
         "-cc.pass_config.fuse=True --cudagraph-capture-sizes 1 2 --mamba-ssm-cache-dtype float32"
     )
     assert configured(f"TINY {tuning}")[1] == configured("TINY")[1]

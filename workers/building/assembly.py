@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,13 +24,15 @@ from ..engine.drafting.lookup import LookupDrafter, OutputHistory
 from ..engine.drafting.model import ModelDrafter
 from ..engine.drafting.speculator import Speculator
 from ..engine.pipeline import PipelinedEngine
-from ..engine.runner import Runner
+from ..engine.runner import HeadRunner, Runner
 from ..engine.step_costs import StepCosts
 from ..engine.warmup import TimingStore, calibrate
 from ..models.architectures.registry import describe
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.decoder import Decoder
 from ..models.generic.spec import GenericSpec
+from ..models.heads.choice import with_head
+from ..models.heads.formats import variant_of
 from ..models.identity import model_version, worker_identity
 from ..models.loading.opening import at_load, open_source, weight_dtype
 from ..models.lora import check_adapters, spare_tokens
@@ -46,6 +49,7 @@ from ..runner.images import HeldFeatures, load_image_encoder, with_images
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
+from .heads import load_head, measure_head, reload_head
 from .remembered_costs import timing_store
 from .selftest.start import check_graph
 from .shared_weights import load_shared
@@ -82,8 +86,10 @@ def build_engine(
     checkpoint, model = models[0]
     speculation = settings.speculation
     # The tokenizer is built first, so that the weights can reuse the memory that this frees.
-    vocabularies = Vocabularies(checkpoint, model, settings)
-    version = model_version(checkpoint, model)
+    with ThreadPoolExecutor(1, "version") as thread:
+        hashing = thread.submit(model_version, checkpoint, model)
+        vocabularies = Vocabularies(checkpoint, model, settings)
+    version = hashing.result()
     logger.info("Loading %s, version %s.", checkpoint.name, version.id)
     # Nothing may be read from the files after `load_runners`, as they may change during warm-up.
     dtype = weight_dtype(checkpoint, settings.dtype)
@@ -95,6 +101,7 @@ def build_engine(
             for (files, _), runner in zip(models, local_runners, strict=True)
         ]
         costs = list(map(_step_costs, runners, local_runners, stores))
+        head_record = measure_head(runners[0], local_runners[0])
     for runner in local_runners:
         runner.decoder.kernels.clear_cache(runner.cache)
     leader.start_serving()
@@ -103,18 +110,22 @@ def build_engine(
     if speculation.drafter != "none":
         history = None if speculation.drafter == "ngram" else OutputHistory(_HISTORY_BYTES)
         drafters.append(LookupDrafter(history))
-    if speculation.drafter == "model":
+    if len(models) > 1:
         drafters.append(ModelDrafter(runners[1], local_runners[1].capacity, costs[1]))
+    speculator = Speculator(drafters, costs[0], speculation.max_drafts)
+    if head_record:
+        speculator.use_head(cast(HeadRunner, runners[0]), head_record)
 
     vocabulary, compile_grammar = vocabularies.base
     kernels = local_runners[0].decoder.kernels
     adapters = local_runners[0].adapters
     identity = _cache_identity(checkpoint, version, settings, dtype)
+    served = replace(model, head=local_runners[0].decoder.model.head)
     targets = adapters.targets if adapters else None
     stage = _stage_of(0, settings, models[0])
     block_shape = local_runners[0].cache[:, 0].shape
     edges = stage.edges if stage else ()
-    worker = worker_identity(identity, model, kernels, block_shape, leader.size, edges)
+    worker = worker_identity(identity, served, kernels, block_shape, leader.size, edges)
     source = source_of(settings.model, settings.revision)
     stages = settings.pipeline_parallel_size
     make_engine = partial(_PipelinedEngine, stages=stages) if stage else UpdatableEngine
@@ -131,7 +142,7 @@ def build_engine(
         ),
         runner=runners[0],
         costs=costs[0],
-        speculator=Speculator(drafters, costs[0], speculation.max_drafts),
+        speculator=speculator,
         vocabulary=vocabulary,
         compile_grammar=compile_grammar,
         adapter_vocabulary=vocabularies.of_adapter,
@@ -209,6 +220,7 @@ def load_runners(
             decoders.append(
                 load_decoder(files, model, kernels, step_tokens, quantization, None, cache)
             )
+    load_head(decoders[0], quantization)
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
@@ -273,6 +285,7 @@ def _rank_weights(
         decoder = load_decoder(
             files, model, kernels, step_tokens, quantization, exchange, None, stage
         )
+        reload_head(decoder, runner.head is not None, files, quantization)
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
         images = _load_images(files, decoder, settings, group)
         if model.image_use and images is None:
@@ -306,10 +319,12 @@ def describe_models(
         model = model.with_vocabulary(size, spare)
     check_adapters(model, settings.lora)
     models = [(target, replace(model, context_tokens=context))]
-    if settings.speculation.draft_model:
+    speculation, draft = settings.speculation, None
+    if speculation.draft_model:
         draft = Checkpoint.open(
-            settings.speculation.draft_model, settings.speculation.draft_revision, weights=weights
+            speculation.draft_model, speculation.draft_revision, weights=weights
         )
+    if draft and speculation.drafter in ("auto", "model") and not variant_of(draft):
         draft_model = describe(draft).with_vocabulary(size, spare)
         if draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
             raise ModelError(
@@ -320,7 +335,8 @@ def describe_models(
         models.append((draft, replace(draft_model, context_tokens=context)))
     for checkpoint, described in models:
         _check_tensor_names(checkpoint, described)
-    models[0] = target, with_images(target, models[0][1], settings)
+    seeing = with_images(target, models[0][1], settings)
+    models[0] = target, with_head(target, seeing, settings, draft)
     _stage_of(0, settings, models[0])  # This raises if the layers are too few.
     read_suppressed_tokens(target, model.vocabulary)  # This raises if the list is malformed.
     return models

@@ -24,6 +24,9 @@ class StateChunk(Struct, frozen=True, gc=False):
     replays: Sequence[int] = ()  # log rows of the tokens between the source and the chunk
     logs: Sequence[int] = ()  # the log row that keeps each draft
     snapshots: Sequence[tuple[int, int]] = ()  # (tokens into the chunk, slot to save to)
+    # If only the device knows the chunk's start, the slot for a token that ends a block.
+    # That device also drops the rows of rejected drafts from `replays`.
+    boundary_snapshot: int = NO_SLOT
 
 
 class RecurrentTable(BlockTable):
@@ -52,6 +55,7 @@ class RecurrentTable(BlockTable):
         self._replayed: list[int] = []  # rows that the step in progress reads for the last time
         self._draft_rows: list[int] = []  # reserved for the next chunk
         self._snapshots: list[tuple[int, int]] = []  # (tokens, slot), not published yet
+        self._unsettled: StateChunk | None = None  # fed before the last chunk's commit
         self._answer_snapshots: list[bytes] = []  # block hashes of the answer's last snapshots
 
     def awaits(self, hashes: Sequence[bytes], computing: Collection[bytes | None]) -> bool:
@@ -95,6 +99,7 @@ class RecurrentTable(BlockTable):
     def reserve_log(self, drafts: int) -> int:
         """Reserve a log row for as many of the drafts as possible, and return how many."""
         free = self.states.free_rows
+        free += self._draft_rows
         self._draft_rows = [free.pop() for _ in range(min(drafts, len(free)))]
         return len(self._draft_rows)
 
@@ -124,8 +129,23 @@ class RecurrentTable(BlockTable):
                 snapshots.append((end - start, slot))
         return StateChunk(source, self._target, replays, logs, snapshots)
 
-    def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
-        super().commit(computed, hashes)
+    def feed_unsettled(self, start: int, unsettled: int, drafts: int) -> StateChunk:
+        """Plan one token and `drafts`, while the last chunk's drafts are still being verified.
+
+        The token lies at `start`, or up to `unsettled` positions later. The next `commit` is that
+        of the last chunk, and tells which. The chunk must be no longer than a block.
+        """
+        logs = self._draft_rows[:drafts]
+        self._draft_rows = self._draft_rows[drafts:]
+        snapshot = None
+        if (start + unsettled + 1 + drafts) // self.block_size > start // self.block_size:
+            snapshot = self.states.allocate_spare()
+        snapshot = NO_SLOT if snapshot is None else snapshot
+        self._unsettled = StateChunk(self._slot, self._target, self._logged, logs, (), snapshot)
+        return self._unsettled
+
+    def commit(self, computed: int, hashes: Sequence[bytes], keep_spare: bool = False) -> None:
+        super().commit(computed, hashes, keep_spare)
         snapshots, self._snapshots = self._snapshots, []
         for end, slot in snapshots:
             if end <= computed:
@@ -133,6 +153,7 @@ class RecurrentTable(BlockTable):
             self.states.release(slot)
         self._end_step(accepted=computed - self._slot_tokens)
         self.commit_at = 0  # every step needs a commit, to release its rows and slots
+        self._settle(computed)
 
     def fork(self) -> Self:
         assert not self._logged and self._target in (NO_SLOT, self._slot), "fork between steps"
@@ -147,6 +168,8 @@ class RecurrentTable(BlockTable):
 
     def release(self) -> None:
         super().release()
+        self._end_step(accepted=0)
+        self._settle(self._slot_tokens)
         self._end_step(accepted=0)
         held = {self._slot, self._target} | {slot for _, slot in self._snapshots}
         for slot in held - {NO_SLOT}:
@@ -173,6 +196,21 @@ class RecurrentTable(BlockTable):
         if self._borrowed != NO_SLOT:
             self.states.release(self._borrowed)
         self._borrowed = NO_SLOT
+
+    def _settle(self, start: int) -> None:
+        """Do what `feed` would have done for the unsettled chunk, now that its start is known."""
+        chunk, self._unsettled = self._unsettled, None
+        if chunk is None:
+            return
+        self._slot_tokens = start + 1
+        self._replayed = self._logged
+        self._logged = list(chunk.logs)
+        if chunk.boundary_snapshot != NO_SLOT:
+            end = (start // self.block_size + 1) * self.block_size
+            if end <= start + 1 + len(chunk.logs):
+                self._snapshots.append((end, chunk.boundary_snapshot))
+            else:
+                self.states.release(chunk.boundary_snapshot)
 
     def _snapshot_ends(
         self, start: int, count: int, drafts: int, hashes: Sequence[bytes], answer_start: int

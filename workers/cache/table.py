@@ -115,10 +115,15 @@ class BlockTable:
         """Return how many of these drafts could be undone: all, since KV is simply overwritten."""
         return drafts
 
-    def commit(self, computed: int, hashes: Sequence[bytes]) -> None:
-        """Publish the blocks that `computed` tokens fill, and give back those no longer needed."""
+    def commit(self, computed: int, hashes: Sequence[bytes], keep_spare: bool = False) -> None:
+        """Publish the blocks that `computed` tokens fill, and give back those no longer needed.
+
+        With `keep_spare`, the blocks after those tokens stay, since a queued step writes them.
+        """
         full = computed // self.block_size
         touched = -(-computed // self.block_size)  # includes a partly filled last block
+        if keep_spare:
+            touched = len(self.groups[0])
         for group, blocks in enumerate(self.groups):
             for index in range(self.published, full):
                 blocks[index] = self.pool.publish(blocks[index], hashes[index], group, self.owner)

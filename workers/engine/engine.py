@@ -109,6 +109,7 @@ class Engine:
             busy_s=self._busy_s,
             drafts=self.speculator.counts.drafted,
             accepted_drafts=self.speculator.counts.accepted,
+            drafters=self.speculator.counts.by_drafter(),
             preemptions=self.scheduler.preemptions,
             evictions=self.scheduler.pool.evictions,
             tiers=self.tiers.stats,
@@ -169,8 +170,11 @@ class Engine:
         if not plan.sequences and not (plan.decodes and self.scheduler.decoding):
             return
         drafting = self._should_draft()
+        plan.drafts_overlap = self.asynchronous and speculator.has_head
         if drafting:
             plan.drafts = speculator.draft(self.scheduler, plan, self._states)
+        if plan.drafts_overlap and self.scheduler.decoding:
+            speculator.draft_unseen(self.scheduler, plan)
         batch = InFlightBatch(self.scheduler, plan, self._states, self._input_tokens())
         submitted_at_s = perf_counter()
         pending = self.tiers.submit_step(self.runner.submit, batch.step)
@@ -233,7 +237,7 @@ class Engine:
     def _advance(self, batch: InFlightBatch) -> None:
         """Advance a step once all earlier ones are committed, so its input tokens are known."""
         if batch.step.decodes.constraints is None:
-            self.runner.constrain(self.scheduler.decoding.constraints(drafts={}))
+            self.runner.constrain(batch.constraints(self._in_flight[-1].pending))
         batch.advance()
 
     def _commit_oldest(self) -> list[Output]:
@@ -250,7 +254,8 @@ class Engine:
         return outputs
 
     def _record_step(self, step: Step, seconds: float) -> None:
-        self.costs.observe(StepWork.of(step), seconds)
+        head_s = self._in_flight[0].batch.head_s  # an estimate, so it is trusted only so far
+        self.costs.observe(StepWork.of(step), max(seconds - head_s, seconds / 2))
         self.speculator.note_step(seconds)
         sequences = len(step.decodes) + len(step.chunks)
         self._busy_s += seconds

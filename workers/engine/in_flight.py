@@ -3,19 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count, repeat
+from typing import cast
 
 import numpy as np
 
 from ..common.protocol.errors import RequestError
 from ..common.protocol.outputs import Output, TokenLogprobs
 from .drafting.speculator import Speculator
+from .runner import PendingDrafts, PendingStep
 from .sampling.beams import BeamSearch
 from .sampling.request_state import RequestState
 from .sampling.sample import Sample
+from .scheduler.drafts_in_flight import settle
 from .scheduler.plan import StepPlan
 from .scheduler.scheduler import Scheduler
 from .sequence import Sequence, SequenceGroup
-from .step import NO_DECODES, PromptLogprobsRequest, QueryChunk, SamplingRequest, Step, StepResult
+from .step import (
+    NO_DECODES,
+    Constraints,
+    PromptLogprobsRequest,
+    QueryChunk,
+    SamplingRequest,
+    Step,
+    StepResult,
+)
 
 
 class InFlightBatch:
@@ -49,15 +60,31 @@ class InFlightBatch:
         self.step = self._build_step(last_tokens)
         # Whether the next step's shape is known without this step's result.
         self.predictable = (
-            not any(plan.drafts.values())
+            (plan.drafts_overlap or not any(plan.drafts.values()))
             and not self.step.prompt_logprobs_requests
             and all(state.predictable for state in self._caught_up)
         )
+
+    @property
+    def head_s(self) -> float:
+        """How much of the step's time should go to the head's drafts."""
+        return self._plan.head_s
+
+    def constraints(self, pending: PendingStep) -> Constraints:
+        """Return the constraints of a step that was built without, once its inputs are known."""
+        plan, unseen = self._plan, {}
+        if plan.head_drafted:
+            drafts = cast(PendingDrafts, pending).drafts()
+            unseen = dict(zip(plan.head_drafted, drafts, strict=True))
+        return self._scheduler.decoding.constraints(plan.drafts, unseen)
 
     def advance(self) -> None:
         """Count the fed tokens as computed, and give each caught-up sample a decoding row."""
         self.advanced = True
         self._scheduler.advance(self._plan)
+        if self._plan.drafts_overlap:
+            for sequence, drafts in self._plan.drafts.items():
+                sequence.unsettled = len(drafts)
         for index in range(len(self.step.decodes), len(self._samples)):
             if sample := self._samples[index]:
                 self._scheduler.start_decoding(sample, index)
@@ -65,8 +92,10 @@ class InFlightBatch:
     def commit(self, result: StepResult, speculator: Speculator) -> list[Output]:
         """Return one output for each request with something new. One that has ended gets none."""
         outputs: dict[str, Output] = {}
+        drafted = [self._samples[self._result_index[each]] for each in self._plan.drafts]
+        open_samples = [sample for sample in drafted if sample and not sample.closed]
         finished = self._commit_tokens(result, outputs)
-        self._commit_drafts(result, outputs, speculator)
+        self._commit_drafts(open_samples, result, outputs, speculator)
         for sample in finished:
             self._scheduler.free(sample.sequence)
             if not sample.sequence.seq_group.sequences:
@@ -84,7 +113,9 @@ class InFlightBatch:
     def _build_step(self, last_tokens: np.ndarray | None) -> Step:
         plan, decoding = self._plan, self._scheduler.decoding
         is_recurrent = self._scheduler.capacity.states > 0
-        decodes = decoding.build_rows(last_tokens, plan.drafts) if decoding else NO_DECODES
+        decodes = NO_DECODES
+        if decoding:
+            decodes = decoding.build_rows(last_tokens, plan.drafts, plan.head_drafted)
         chunks: list[QueryChunk] = []
         sampling_requests: list[SamplingRequest] = []
         logprobs_requests: list[PromptLogprobsRequest] = []
@@ -145,15 +176,28 @@ class InFlightBatch:
         return finished
 
     def _commit_drafts(
-        self, result: StepResult, outputs: dict[str, Output], speculator: Speculator
+        self,
+        samples: list[Sample],
+        result: StepResult,
+        outputs: dict[str, Output],
+        speculator: Speculator,
     ) -> None:
-        """Advance each sequence past its accepted drafts, and tell the speculator of them."""
-        for sequence, drafts in self._plan.drafts.items():
-            if state := self._open_state(sequence):
-                output = outputs[state.request.id]
-                if drafts and output.error is None:
-                    self._scheduler.advance_to(sequence, len(sequence.tokens) - 1)
-                speculator.observe(sequence, result.tokens[self._result_index[sequence]], output)
+        """Advance each sample past its accepted drafts, and tell the speculator of them."""
+        plan, scheduler = self._plan, self._scheduler
+        head_drafted = set(plan.head_drafted)
+        for sample in samples:
+            sequence, output = sample.sequence, outputs[sample.request_id]
+            drafts, emitted = plan.drafts[sequence], result.tokens[self._result_index[sequence]]
+            sequence.unsettled = 0
+            if drafts and output.error is None:
+                if plan.drafts_overlap:
+                    settle(scheduler, sequence)
+                else:
+                    scheduler.advance_to(sequence, len(sequence.tokens) - 1)
+            if sequence in head_drafted:
+                speculator.observe_unseen(sample, emitted, len(drafts))
+            else:
+                speculator.observe(sequence, emitted, output)
 
     def _end_step(
         self,

@@ -1,9 +1,9 @@
 """The interface between the engine and the model runner that computes its steps."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..common.protocol.requests import Request
-from .step import Constraints, ImageRows, Step, StepResult
+from .step import Constraints, DecodeRows, HeadDrafts, ImageRows, Step, StepResult
 
 
 class ImageFeatures(Protocol):
@@ -38,6 +38,33 @@ class PendingStep(Protocol):
 
     def result(self) -> StepResult:
         """Wait for this step, but for no later one. Call it on the thread that submitted."""
+
+
+class PendingDrafts(Protocol):
+    """A submitted step that has `head_rows`, and still lacks its constraints."""
+
+    def drafts(self) -> list[list[int]]:
+        """Wait until the head has drafted, and return its drafts for each of those rows."""
+
+
+class HeadLimits(NamedTuple):
+    """What a model's drafting head can do at once."""
+
+    kind: str
+    max_drafts: int  # for one row
+    max_rows: int
+    pass_tokens: int  # if above 1, it writes this many slots from a row's start, for any drafts
+
+
+class HeadRunner(Protocol):
+    """A `Runner` whose model has a drafting head."""
+
+    def draft(self, rows: DecodeRows | None) -> HeadDrafts:
+        """Make the first draft for each of `rows`, or else the next for the rows last given.
+
+        A row has a placeholder for each draft that it may get. The head writes KV to the slots of
+        the row's token and of all its drafts but the last. No step may be in flight.
+        """
 
 
 class Runner(Protocol):

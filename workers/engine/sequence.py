@@ -15,7 +15,16 @@ from .runner import Resources
 class Sequence:
     """The prompt and the output so far of one sample or beam."""
 
-    __slots__ = ("computed", "hashes", "mask_meter", "row", "seq_group", "table", "tokens")
+    __slots__ = (
+        "computed",
+        "hashes",
+        "mask_meter",
+        "row",
+        "seq_group",
+        "table",
+        "tokens",
+        "unsettled",
+    )
 
     table: BlockTable  # set by the scheduler
 
@@ -27,8 +36,14 @@ class Sequence:
         self.hashes = hashes  # of the leading full blocks of `tokens`
         # How many tokens have KV. A step that is only queued counts, as later ones run after it.
         self.computed = 0
+        self.unsettled = 0  # drafts of a step in flight, of which `computed` counts none yet
         self.row: int | None = None  # in the `DecodingBatch`
         self.mask_meter: MaskMeter | None = None  # if the sequence has a grammar
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the sequence can have once the steps in flight are committed."""
+        return max(len(self.tokens), self.computed + self.unsettled + 1)
 
     def feed_state(
         self, table: BlockTable, start: int, num_tokens: int, pending_tokens: int = 0
@@ -39,6 +54,8 @@ class Sequence:
         `pending_tokens` more, which a step in flight is still sampling.
         """
         assert isinstance(table, RecurrentTable)
+        if self.unsettled:
+            return table.feed_unsettled(start, self.unsettled, num_tokens - 1)
         certain = max(0, min(num_tokens, len(self.tokens) + pending_tokens - start))
         if len(self.hashes) < len(self.tokens) // table.block_size:
             self.seq_group.hasher.extend(self.hashes, self.tokens)

@@ -112,12 +112,14 @@ class DecodeRows(Struct, frozen=True):
     params: Sequence[SamplerParams] = ()
     adapters: Sequence[bytes | None] = ()
     states: Sequence[StateChunk] = ()  # if the model has recurrent layers
-    # If true, `tokens` holds indices into the previous step's `StepResult.tokens` in place of ids,
-    # and the runner looks the ids up on the device. Neither step has drafts then.
+    # If true, each row's first token is an index into the previous step's `StepResult.tokens`, and
+    # the runner looks its id up on the device. Only a model with a head has drafts in either step
+    # then. `starts` and `states` count none of that step's as accepted, and the runner adds them.
     carried: bool = False
     constraints: Constraints | None = {}  # None if `Runner.constrain` will bring them
     query_lens: bytes = b""  # int32: 1 + k for each row; empty if no row has drafts
     rotary_shifts: bytes = b""  # int32: as in `QueryChunk`; empty if it is 0 for every row
+    head_rows: bytes = b""  # int32: the rows whose drafts are placeholders, for the head to fill
 
     @property
     def num_tokens(self) -> int:
@@ -138,6 +140,13 @@ class Step(Struct, frozen=True):
     sampling_requests: Sequence[SamplingRequest]  # in the order of their chunks
     prompt_logprobs_requests: Sequence[PromptLogprobsRequest] = ()
     decodes: DecodeRows = NO_DECODES
+
+
+class HeadDrafts(Struct, frozen=True):
+    """One more draft for each row, from the model's head."""
+
+    tokens: list[int]  # -1 where the head allowed none
+    confidences: list[float]  # from 0 to 1
 
 
 class StepResult(Struct, frozen=True):

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ...kernels.exchange import Exchange
 from ...kernels.interface import Kernels, PagedKV
 from ...kernels.recurrent import RecurrentMetadata, RecurrentState
+from .heads.attached import AttachedHead
 from .layers.base import Forward, ForwardBatch, Workspace
 from .layers.layer import Layer
 from .layout import CacheLayout
@@ -29,6 +30,8 @@ class Decoder:
     A step calls `embed`, `run_layers` and `logits`. Activations live in buffers that never move, so
     `run_layers` can be recorded once and replayed.
     """
+
+    head: AttachedHead | None = None
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Decoder:
         self.final_norm = deepcopy(model.final_norm)
         self.layers = [deepcopy(layer) for layer in model.layers]
 
-        workspace = Workspace(kernels, step_tokens, model.context_tokens, exchange)
+        workspace = self.workspace = Workspace(kernels, step_tokens, model.context_tokens, exchange)
         # [step tokens, hidden size].
         self.residual = workspace.scratch("residual", model.hidden_size)
         self.hidden = workspace.scratch("hidden", model.hidden_size)  # [step tokens, hidden size]
@@ -63,6 +66,12 @@ class Decoder:
         for layer in layers:
             layer.load(source, workspace)
         self.final_norm.load(source, workspace)
+
+    def attach_head(self, source: WeightSource) -> None:
+        """Load the model's drafting head. Call this before a cache is sized or allocated."""
+        assert self.model.head
+        self.head = AttachedHead(self.model.head.head, source, self)
+        self.layout = self.head.layout
 
     def block_bytes(self, block_size: int) -> int:
         return self.layout.block_values(block_size) * self.kernels.cache_dtype.itemsize
@@ -107,9 +116,15 @@ class Decoder:
         residual = self.residual[: len(batch.tokens)]
         hidden = self.hidden[: len(batch.tokens)]
         forward = Forward(self.kernels, batch, kv, state, residual, hidden, exchange=self.exchange)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if self.head:
+                self.head.tap(index, forward)
             layer.run(forward)
+        if self.head:
+            self.head.tap(len(self.layers), forward)
         self.final_norm.read_residual(forward)
+        if self.head:
+            self.head.store(batch, cache)
 
     def logits(self, states: Tensor, out: Tensor) -> None:
         """Project `states`, `[rows, hidden size]`, to logits in `out`, `[rows, vocabulary]`."""

@@ -62,6 +62,7 @@ def worker_identity(
     slices = f" on {ranks} ranks" if ranks > 1 else ""
     if stage_edges:
         slices += f", in stages between the layers {', '.join(map(str, stage_edges))}"
+    head = f", with the head {model.head.identity}" if model.head else ""
     tables = [(repr(rotary), rotary.table(_ROTARY_ROWS).tolist()) for rotary in _rotaries(model)]
     return WorkerIdentity(
         cache,
@@ -70,7 +71,7 @@ def worker_identity(
         kernel_version=kernels.version,
         products=str(kernels.matmul_dtype),
         kv_dtype=str(kernels.cache_dtype),
-        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}",
+        layout="x".join(map(str, block_shape)) + f" {kernels.cache_order}{slices}{head}",
         code=f"{CODE} through transformers" if isinstance(model, GenericSpec) else CODE,
         libraries=LIBRARIES,
         rotary=digest_value(tables)[:12],

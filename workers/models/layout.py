@@ -9,6 +9,8 @@ from torch import Tensor
 from ...kernels.interface import SCALE_BYTES
 from ...kernels.recurrent import Recurrence
 
+_ALIGNMENT = 8  # in values for a token, so that every part of a block starts a cache line
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -23,6 +25,11 @@ class CacheSpec:
     def token_values(self) -> int:
         """The number of values stored for each token."""
         return (1 if self.latent else 2) * self.kv_heads * self.head_size
+
+
+def stored_values(spec: CacheSpec, scaled: bool) -> int:
+    """Return what a layer takes in the cache for each token. A `scaled` cache is int8."""
+    return spec.token_values + (SCALE_BYTES * spec.kv_heads if scaled else 0)
 
 
 class LayerLocation(NamedTuple):
@@ -57,10 +64,7 @@ class CacheLayout:
         # Without attention, blocks hold nothing, but their hashes still identify prefixes.
         if not specs:
             return cls(0, 0, (None,), {})
-        scale_bytes = SCALE_BYTES if scaled else 0
-        widths = {
-            layer: spec.token_values + scale_bytes * spec.kv_heads for layer, spec in specs.items()
-        }
+        widths = {layer: stored_values(spec, scaled) for layer, spec in specs.items()}
         # Layers that would share a level without their scales must still fit it with them.
         widest = max(spec.token_values for spec in specs.values())
         level_values = max(
@@ -89,6 +93,21 @@ class CacheLayout:
                         len(windows) - 1, index % depth, values.start, values.stop
                     )
         return cls(depth, level_values, tuple(windows), locations)
+
+    def widened(self, widths: Mapping[int, int]) -> Self:
+        """Return the layout with more layers in its first group, given their values for a token.
+
+        They may have any widths, so a block becomes one level, with the old ones side by side.
+        """
+        locations = {}
+        for layer, (group, level, start, stop) in self.locations.items():
+            shift = level * self.level_values
+            locations[layer] = LayerLocation(group, 0, shift + start, shift + stop)
+        end = self.depth * self.level_values
+        for layer, width in widths.items():
+            locations[layer] = LayerLocation(0, 0, end, end + width)
+            end += -(-width // _ALIGNMENT) * _ALIGNMENT
+        return type(self)(1, end, self.windows, locations)
 
     def block_values(self, block_size: int) -> int:
         return self.depth * self.level_values * block_size

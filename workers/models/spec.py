@@ -6,6 +6,7 @@ from typing import Self
 
 from ...kernels.exchange import Rank
 from .checkpoint import ModelError
+from .heads.base import HeadSpec
 from .layers.base import Module, Sublayer
 from .layers.embeddings import Embeddings
 from .layers.experts import Experts
@@ -37,6 +38,7 @@ class ModelSpec(Module):
     final_norm: RmsNorm
     context_tokens: int
     image_use: ImageUse | None = field(default=None, kw_only=True)  # None if it takes no images
+    head: HeadSpec | None = field(default=None, kw_only=True)  # drafts for it, if anything does
 
     @property
     def vocabulary(self) -> int:

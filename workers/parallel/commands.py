@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..cache.tiers.copying import Copy
-from ..engine.step import Constraints, ImageKey, SamplerParams, Step
+from ..engine.step import Constraints, DecodeRows, ImageKey, SamplerParams, Step
 from ..models.lora import AdapterWeights
 from ..models.stages import StageDecoder
 from ..runner.page_copier import PageCopier, make_page_copier
@@ -171,6 +171,15 @@ class ConstrainStep(RankCommand):
 
     def run_on_follower(self, state: FollowerState) -> None:
         state.runners[self.runner].local.constrain(self.constraints)
+
+
+class RunHead(RankCommand):
+    """Has the model's head make one more draft, for new `rows` or else for the last ones."""
+
+    rows: DecodeRows | None
+
+    def run_on_follower(self, state: FollowerState) -> None:
+        state.runners[0].local.draft(self.rows)
 
 
 class ScorePrompts(RankCommand):

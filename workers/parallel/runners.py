@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from ..common.protocol.requests import Request
 from ..engine.runner import PendingStep, Runner
-from ..engine.step import Constraints, SamplerParams, Step, StepResult
+from ..engine.step import Constraints, DecodeRows, HeadDrafts, SamplerParams, Step, StepResult
 from ..models.stages import StageDecoder
 from ..runner.runner import ModelRunner, RequestResources, StepFuture
-from .commands import ConstrainStep, PackedAdapter, PackedTensor, ScorePrompts, SubmitStep
+from .commands import ConstrainStep, PackedAdapter, PackedTensor, RunHead, ScorePrompts, SubmitStep
 from .group import Leader
 from .stage import StageRunner
 
@@ -62,6 +62,13 @@ class LeaderRunner:
     def constrain(self, constraints: Constraints) -> None:
         self.leader.send(ConstrainStep(self.index, constraints), self.first_stage)
         self.local.constrain(constraints)
+
+    def draft(self, rows: DecodeRows | None) -> HeadDrafts:
+        self.leader.send(RunHead(rows), self.first_stage)
+        try:
+            return self.local.draft(rows)
+        finally:
+            self.leader.check()
 
     def _launch(self, step: Step, command: SubmitStep) -> PendingStep:
         self.leader.send(command, self.first_stage)
@@ -135,6 +142,9 @@ class _GroupStepFuture(NamedTuple):
 
     runner: LeaderRunner
     local: StepFuture
+
+    def drafts(self) -> list[list[int]]:
+        return self.local.drafts()
 
     def result(self) -> StepResult:
         if self.local.scorers:  # The logits of the prompt's tokens have yet to be gathered.

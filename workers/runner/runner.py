@@ -12,10 +12,20 @@ from ..common.protocol.errors import InvalidRequest
 from ..common.protocol.outputs import TokenLogprobs
 from ..common.protocol.requests import Request
 from ..common.protocol.worker_info import Capacity
-from ..engine.step import MAX_STEP_DRAFTS, Constraints, PromptLogprobsRequest, Step, StepResult
+from ..engine.step import (
+    MAX_STEP_DRAFTS,
+    Constraints,
+    DecodeRows,
+    HeadDrafts,
+    PromptLogprobsRequest,
+    Step,
+    StepResult,
+)
 from ..models.decoder import Decoder
 from ..models.lora import AdapterWeights
 from .adapters import Adapters
+from .head import HeadRunner, ReplaysWithHead
+from .head_steps import StepWithHead
 from .image_inputs import ImageInputs
 from .images import HeldFeatures, ImageEncoder, RequestImages
 from .inputs import Inputs
@@ -37,6 +47,7 @@ class StepFuture:
     """A launched step. The thread that wants its result reads it back, with no hand-over."""
 
     samples: PendingSamples  # set once the step has its constraints
+    drafts: Callable[[], list[list[int]]]  # set if the model has a head
 
     def __init__(self, step: Step, logits: Tensor, scorers: list[Scorer]) -> None:
         self.step = step
@@ -81,7 +92,13 @@ class ModelRunner:
         self.inputs = Inputs(capacity, kernels.device)
         self.images = images
         run_layers = partial(decoder.run_layers, cache=self.cache, memory=self.states)
-        self.replays = Replays(decoder, self.inputs, run_layers, capacity, buckets)
+        kind = ReplaysWithHead if decoder.head else Replays
+        self.replays = kind(decoder, self.inputs, run_layers, capacity, buckets)
+        self.head: HeadRunner | None = None
+        self._with_head: StepWithHead | None = None  # of the last step
+        if isinstance(self.replays, ReplaysWithHead):
+            self.head = HeadRunner(decoder, capacity, buckets, self.cache, self.logits)
+            self.replays.head = self.head
 
     @property
     def images(self) -> HeldFeatures | None:
@@ -128,13 +145,24 @@ class ModelRunner:
             for request in step.prompt_logprobs_requests
         ]
         self._last = StepFuture(step, self._logits(sampled), scorers)
+        self._sampled = sampled
+        if self._with_head:
+            self._last.drafts = self._with_head.drafts
         if step.decodes.constraints is not None:
             self.constrain(step.decodes.constraints)
         return self._last
 
     def constrain(self, constraints: Constraints) -> None:
         assert self._last
-        self._last.samples = self.sampler.launch(self._last.logits, self._last.step, constraints)
+        last, with_head = self._last, self._with_head
+        correct = with_head.correct if with_head else None
+        last.samples = self.sampler.launch(last.logits, last.step, constraints, correct)
+        if with_head and self.decoder.head:
+            with_head.after_sampling(self.decoder.head, self.cache, self._sampled)
+
+    def draft(self, rows: DecodeRows | None) -> HeadDrafts:
+        assert self.head
+        return self.head.draft_for_host(rows)
 
     def forward(self, step: Step) -> tuple[list[int], slice | Tensor]:
         """Run the model. Return where each chunk starts, and which tokens to sample from."""
@@ -160,12 +188,15 @@ class ModelRunner:
             self._image_inputs.stage(step, starts)
         staging.upload()
 
-        if decodes.carried:
+        if decodes.carried and not self.head:
             self.sampler.gather_last_tokens(staging.device["tokens"][: len(decodes)])
         if step.copies and decoder.layout.depth:
             pairs = staging.device["copies"][: 2 * len(step.copies)].view(-1, 2)
             decoder.kernels.copy_blocks(self.cache, pairs)
         batch, run_layers = self.replays.prepare(shape)
+        if self.head:
+            self._with_head = StepWithHead(step, batch, self.sampler)
+            self._with_head.draft(self.head, staging)
         decoder.embed(batch.tokens)
         if self.adapters:
             self.adapters.adapt_embeddings(batch)
@@ -174,6 +205,8 @@ class ModelRunner:
         run_layers()
         if self.states:
             copy_last_states(state_chunks(decodes, query_chunks), starts, self.states.slots)
+        if self._with_head:
+            self._with_head.after_layers(self.states)
         if logit_rows < num_tokens:
             return chunk_starts, staging.device["rows"][:logit_rows]
         return chunk_starts, slice(num_tokens)

@@ -1,6 +1,6 @@
 """Turns logits into tokens and logprobs on the host, with one copy from the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ class Sampler:
     ) -> None:
         self.strategy = Strategy.TARGET_MATCH  # how drafts are verified
         self.window = 0  # the `verify_window` setting
+        self.verified_drafts = False  # whether the last launch had any
         self._kernels = kernels
         self._max_sequences = max_sequences
         self._max_logit_rows = max_logit_rows
@@ -74,9 +75,19 @@ class Sampler:
         if tokens.always or tokens.at_start:
             self._suppression = Suppression(tokens, self._kernels.device)
 
-    def launch(self, logits: Tensor, step: Step, constraints: Constraints) -> PendingSamples:
-        """Queue the sampling and the copy of its outputs, without waiting."""
+    def launch(
+        self,
+        logits: Tensor,
+        step: Step,
+        constraints: Constraints,
+        correct: Callable[[SamplingMetadata], None] | None = None,
+    ) -> PendingSamples:
+        """Queue the sampling and the copy of its outputs, without waiting.
+
+        `correct` may change the kernel's inputs on the device, with what only the device knows.
+        """
         logit_rows = logits.shape[0]
+        self.verified_drafts = logit_rows > len(step.decodes) + len(step.sampling_requests)
         if not logit_rows:
             return PendingSamples(self._outputs.download("tokens", 0), np.zeros(1, np.int32), [], 0)
         starts = self._inputs.fill(step, constraints)
@@ -87,6 +98,9 @@ class Sampler:
             self._allocate_outputs(max_logprobs)
         buffers = self._outputs.device
         out = SamplerOutput(buffers["tokens"][:logit_rows], buffers["counts"][: len(params)])
+        self._last = metadata, out
+        if correct:
+            correct(metadata)
         details = LogprobDetails.wanted(params, starts) if wants_logprobs else None
         if self._suppression is None:
             self._sample(logits, metadata, out, details)
@@ -103,6 +117,17 @@ class Sampler:
         """Replace indices into the last launch's tokens with those tokens, on the device."""
         tokens = self._outputs.device["tokens"].index_select(0, indices)
         torch.clamp(tokens, min=0, out=indices)  # a row that allowed no token holds -1
+
+    def last_logit_rows(self) -> Tensor:
+        """Return the row of logits from which each sequence took its last token, on the device."""
+        metadata, out = self._last
+        return metadata.starts[:-1] + (out.counts - 1).clamp_(min=0)
+
+    def last_emitted(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Return these sequences' last tokens and counts of accepted drafts, on the device."""
+        metadata, out = self._last
+        rows = self.last_logit_rows()[indices]
+        return out.tokens[rows].clamp_(min=0), rows - metadata.starts[indices]
 
     def score(self, logits: Tensor, targets: Sequence[int], count: int) -> list[TokenLogprobs]:
         """Return the logprob of each row's target token, with its `count` best alternatives."""

@@ -144,7 +144,7 @@ def test_vllms_names_mean_our_keys():
         "graphs": {"enabled": False},
         "kv_cache_gb": 0.5,
         "lora": {"max_resident": 2, "max_rank": 8},
-        "speculation": {"drafter": "model", "draft_model": "small", "max_drafts": 3},
+        "speculation": {"drafter": "auto", "draft_model": "small", "max_drafts": 3},
         "requests": {"defaults": {"max_tokens": 9}},
     }
     assert parse(ModelSettings, from_vllm(theirs | {"model": "m"})) == ModelSettings(

@@ -101,6 +101,14 @@ class TierStats:
 
 
 @dataclass(frozen=True, slots=True)
+class DrafterStats:
+    """One drafter's tokens, counted by their position among a sequence's drafts in a step."""
+
+    verified: tuple[int, ...] = ()
+    accepted: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     """An engine's counters, since it started."""
 
@@ -114,6 +122,7 @@ class Stats:
     preemptions: int = 0
     evictions: int = 0
     tiers: dict[str, TierStats] = field(default_factory=dict)
+    drafters: dict[str, DrafterStats] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

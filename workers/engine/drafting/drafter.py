@@ -24,6 +24,7 @@ class DraftKind(NamedTuple):
 
     label: Hashable
     prior: float  # the chance assumed until some have been judged
+    drafter: str = "lookup"  # as the metrics name it
 
 
 KindCounts = dict[DraftKind, tuple[float, float]]  # (accepted, judged)

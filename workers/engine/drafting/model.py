@@ -23,7 +23,7 @@ from ..step_costs import StepCosts, StepWork
 from .drafter import DraftKind, Proposal
 
 # A kind of draft for each tenth of the probability that the draft model gives its token.
-_KINDS = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth) for tenth in range(10))
+_KINDS = tuple(DraftKind(("model", tenth), 0.3 + 0.07 * tenth, "model") for tenth in range(10))
 _PRIOR_CHANCE = 0.7  # of this model's drafts, until it has made some
 _DECAY = 0.99  # of the running mean of those chances, for each draft
 _GOOD_ENOUGH = 0.7  # another drafter's proposal is kept if its first draft is this likely

@@ -76,6 +76,22 @@ class Sample:
             masks = (1 << forced).to_bytes(4 * mask_words, "little")
         return Constraint(history, masks)
 
+    @property
+    def takes_unseen_drafts(self) -> bool:
+        """Whether the sample may verify drafts that `usable_drafts` has not been asked about."""
+        speculative = self.sequence.seq_group.request.speculative
+        return speculative and not self._markers and (not self.grammar or self.grammar.takes_drafts)
+
+    def constraint_for_unseen(self, drafts: list[int]) -> Constraint:
+        """Like `constraint`, for such drafts. No token is allowed after one that is not usable."""
+        usable = self.usable_drafts(drafts)
+        constraint = self.constraint(drafts[:usable])
+        if usable == len(drafts):
+            return constraint
+        row_bytes = 4 * -(-self._num_logits // 32)
+        masks = constraint.masks or b"\xff" * (row_bytes * (1 + usable))
+        return Constraint(constraint.history, masks + bytes(row_bytes * (len(drafts) - usable)))
+
     def usable_drafts(self, drafts: list[int]) -> int:
         """Return how many of the leading drafts may be verified."""
         if self.grammar and not self.grammar.takes_drafts:

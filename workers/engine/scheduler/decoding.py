@@ -1,6 +1,6 @@
 """The persistent batch of decoding sequences, kept as columns from one step to the next."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -101,10 +101,13 @@ class DecodingBatch:
         """Return the sequences that have no KV slot reserved for their next token."""
         return self._reaching(self._writable)
 
-    def build_rows(self, last_tokens: np.ndarray | None, drafts: Drafts) -> DecodeRows:
+    def build_rows(
+        self, last_tokens: np.ndarray | None, drafts: Drafts, head_drafted: Iterable[Sequence] = ()
+    ) -> DecodeRows:
         """Return the rows' part of the next step.
 
         `last_tokens` is the last step's tokens by result index, or None while that step still runs.
+        The drafts of `head_drafted` are placeholders.
         """
         num_rows = len(self)
         carried = last_tokens is None
@@ -114,6 +117,8 @@ class DecodingBatch:
         query_lens = b""
         if any(drafts.values()):
             tokens, query_lens = _with_drafts(tokens, drafts)
+        head_rows = np.array([each.row for each in head_drafted], np.int32).tobytes()
+        is_known = not self._constrained or not (carried or head_rows)
         return DecodeRows(
             tokens=tokens.tobytes(),
             starts=self._computed[:num_rows].tobytes(),
@@ -122,16 +127,22 @@ class DecodingBatch:
             adapters=self._adapters[:],
             states=self._state_chunks(drafts, carried) if self._is_recurrent else [],
             carried=carried,
-            constraints=None if carried and self._constrained else self.constraints(drafts),
+            constraints=self.constraints(drafts, {}) if is_known else None,
             query_lens=query_lens,
             rotary_shifts=self._packed_rotary_shifts() if self._rotary_shifts else b"",
+            head_rows=head_rows,
         )
 
-    def constraints(self, drafts: Drafts) -> Constraints:
-        """Return the constraints for the last `build_rows`, once its input tokens are committed."""
+    def constraints(self, drafts: Drafts, unseen: Drafts) -> Constraints:
+        """Return the constraints for the last `build_rows`, once its input tokens are committed.
+
+        `unseen` has the drafts that a head made in place of some of `drafts`.
+        """
         indices = self._result_indices  # rows may have moved since
         return {
-            int(indices[sequence.row]): sample.constraint(drafts.get(sequence, ()))
+            int(indices[sequence.row]): sample.constraint_for_unseen(unseen[sequence])
+            if sequence in unseen
+            else sample.constraint(drafts.get(sequence, ()))
             for sequence, sample in self._constrained.items()
         }
 

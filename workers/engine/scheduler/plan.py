@@ -19,6 +19,10 @@ class StepPlan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks
     # The drafts to verify after a row or a chunk. A list is empty if no proposed draft was chosen.
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    # Whether the next step may be planned before this one's drafts are verified.
+    drafts_overlap: bool = False
+    head_drafted: list[Sequence] = field(default_factory=list)  # their drafts are placeholders
+    head_s: float = 0.0  # how long the head should take to fill those
     needs_images: SequenceGroup | None = None  # the first request that waits for image features
     sitting_out: frozenset[Sequence] = frozenset()  # their tenants are over the mask budget
     # Whether an image did not fit in the token budget. An image whose tokens attend to each other

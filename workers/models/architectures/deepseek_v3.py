@@ -22,10 +22,10 @@ def describe(config: ModelConfig) -> ModelSpec:
         "dense" if index < config.get("first_k_dense_replace", 0) else "sparse"
         for index in range(config.text.num_hidden_layers)
     ]
-    return parts.model(config, (_layer(config, index, kind) for index, kind in enumerate(kinds)))
+    return parts.model(config, (layer(config, index, kind) for index, kind in enumerate(kinds)))
 
 
-def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
+def layer(config: ModelConfig, index: int, kind: str) -> Layer:
     config.require("the MLP type", kind, ("dense", "sparse"))
     feed_forward = parts.gated_mlp if kind == "dense" else mixtures.deepseek_experts
     return parts.layer(config, index, _attention(config, index), feed_forward(config, index))

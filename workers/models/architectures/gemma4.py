@@ -36,7 +36,7 @@ def describe(config: ModelConfig) -> ModelSpec:
             "embed_tokens", text.vocab_size, hidden_size, config.tied, hidden_size**0.5, logit_cap
         ),
         layers=tuple(
-            _layer(replace(config, text=layer_config), index, len(types) - shared_layers)
+            layer(replace(config, text=layer_config), index, len(types) - shared_layers)
             for index, layer_config in enumerate(text.per_layer_config)
         ),
         final_norm=parts.norm(config, "norm"),
@@ -44,7 +44,7 @@ def describe(config: ModelConfig) -> ModelSpec:
     )
 
 
-def _layer(config: ModelConfig, index: int, caching_layers: int) -> Layer:
+def layer(config: ModelConfig, index: int, caching_layers: int) -> Layer:
     """Describe one layer. Only the first `caching_layers` layers store their own KV."""
 
     def norm(name: str) -> RmsNorm:

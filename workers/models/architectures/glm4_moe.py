@@ -10,11 +10,11 @@ from .config import FULL, ModelConfig
 
 def describe(config: ModelConfig) -> ModelSpec:
     return parts.model(
-        config, (_layer(config, index) for index in range(config.text.num_hidden_layers))
+        config, (layer(config, index) for index in range(config.text.num_hidden_layers))
     )
 
 
-def _layer(config: ModelConfig, index: int) -> Layer:
+def layer(config: ModelConfig, index: int) -> Layer:
     attention = parts.attention(config, index, FULL, partial=True)
     if config.text.use_qk_norm:
         attention = replace(attention, head_norms=parts.head_norms(config, index))

@@ -20,19 +20,34 @@ _RECURRENCE_FIELDS = (
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    def norm(name: str) -> RmsNorm:
-        return RmsNorm(name, config.text.hidden_size, config.text.layer_norm_epsilon)
-
     config.refuse("sliding_window")
     config.require("mlp_hidden_act", config.text.mlp_hidden_act, ("relu2",))
     size = config.heads.size
     config.require("attention_head_dim", config.get("attention_head_dim", size), (size,))
-    layers = tuple(
-        Layer(Branch(norm(f"layers.{index}.norm"), _mixer(config, index, kind)))
-        for index, kind in enumerate(hybrids.layer_types(config, "mlp", "moe"))
-    )
+    kinds = hybrids.layer_types(config, "mlp", "moe")
+    layers = tuple(_layer(config, index, kind) for index, kind in enumerate(kinds))
     embeddings = replace(parts.embeddings(config), name="embeddings")
-    return ModelSpec(embeddings, layers, norm("norm_f"), config.context_tokens)
+    return ModelSpec(embeddings, layers, _norm(config, "norm_f"), config.context_tokens)
+
+
+def mtp_layers(config: ModelConfig, first: int) -> tuple[Layer, ...]:
+    """Describe the layers of the multi-token prediction head, numbered from `first`."""
+    if first:  # A GGUF file folds its attention and its experts into one block after the last.
+        experts = _mixer(config, first, "moe")
+        norm = _norm(config, f"layers.{first}.post_attention_norm")
+        return (Layer(*_layer(config, first, FULL).branches, Branch(norm, experts)),)
+    kinds = config.text.mtp_layers_block_type
+    for kind in kinds:
+        config.require("an MTP layer of the type", kind, (FULL, "mlp", "moe"))
+    return tuple(_layer(config, index, kind) for index, kind in enumerate(kinds))
+
+
+def _norm(config: ModelConfig, name: str) -> RmsNorm:
+    return RmsNorm(name, config.text.hidden_size, config.text.layer_norm_epsilon)
+
+
+def _layer(config: ModelConfig, index: int, kind: str) -> Layer:
+    return Layer(Branch(_norm(config, f"layers.{index}.norm"), _mixer(config, index, kind)))
 
 
 def _mixer(config: ModelConfig, index: int, layer_type: str) -> Sublayer:

@@ -28,13 +28,13 @@ def describe(config: ModelConfig) -> ModelSpec:
     config.require("attn_output_gate", config.get("attn_output_gate", True), (True,))
     config.require("output_gate_type", config.get("output_gate_type", "silu"), hybrids.SILU)
     layers = (
-        _layer(config, index, layer_type)
+        layer(config, index, layer_type)
         for index, layer_type in enumerate(hybrids.layer_types(config))
     )
     return replace(parts.model(config, layers), final_norm=parts.norm(config, "norm", _NORM_OFFSET))
 
 
-def _layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
+def layer(config: ModelConfig, index: int, layer_type: str) -> Layer:
     def norm(name: str) -> RmsNorm:
         return parts.norm(config, f"layers.{index}.{name}_layernorm", _NORM_OFFSET)
 

@@ -1,0 +1,1 @@
+"""Learned heads, which draft tokens from a target model's hidden states."""
