@@ -25,6 +25,16 @@ def relative_error(actual: Tensor, expected: Tensor, usual_size: float = 0.0) ->
     return float(((actual.float() - expected).abs() / (expected.abs() + row_size)).max())
 
 
+def exact_in_fp8(x: Tensor, static_scale: float | None = None) -> Tensor:
+    """Turn normal random rows into inputs that lose nothing when a matmul rounds them to FP8.
+
+    Every 128 of them get FP8's largest value, so that any scale taken from them is the same.
+    """
+    codes = (64 * x).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
+    codes[:, ::128] = 448
+    return codes * (static_scale or 1 / 64)
+
+
 def describe_error(error: float, tolerance: float) -> str | None:
     """Return why a result with this `relative_error` is wrong, or None if it is right."""
     if error <= tolerance:

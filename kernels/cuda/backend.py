@@ -32,8 +32,8 @@ from .attention import launch as attention
 from .attention.problem import Problem
 from .experts import CudaExperts
 from .gpu import Gpu
-from .matmul import launch as matmul
 from .matmul import layouts
+from .matmul import ways as matmul
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 from .recurrent.launch import CudaRecurrent
@@ -110,12 +110,8 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         kernel((len(out),), _threads(packs), tokens, table.data, scale, out, width)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if not len(x):
-            return
-        if self.batch_invariant or isinstance(matrix, layouts.PackedMatrix):
+        if len(x):
             matmul.linear(self.gpu, x, matrix, out, self.batch_invariant)
-        else:
-            self.gpu.matmul(x, matrix.data, matrix.bias, out)
 
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
         if not len(x):
@@ -341,7 +337,8 @@ def _format_name(row: Codes) -> str:
         [(factor.values.dtype, factor.span, factor.nibbles) for factor in factors]
         for factors in (row.scales, row.offsets)
     )
-    return f"{row.codes.shape[1]} {hash(row.table)} {scales} {offsets} {row.order is None}"
+    options = row.order is None, row.activations and row.activations.static_scale is None
+    return f"{row.codes.shape[1]} {hash(row.table)} {scales} {offsets} {options}"
 
 
 def _elementwise_grid(rows: int, threads: int) -> tuple[int, int]:

@@ -107,6 +107,30 @@ class Gpu:
         else:
             torch.addmm(bias, x, weight.T, out=out)
 
+    def scaled_matmul(
+        self,
+        x: Tensor,
+        x_scales: Tensor,
+        weight: Tensor,
+        weight_scales: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Do `matmul` on FP8 operands, which have scales `[rows, 1]` or for blocks of 128 inputs.
+
+        The weight's block scales are for 128 outputs each, and torch wants those of `x` by column.
+        """
+        by_row = x_scales.shape[1] == 1
+        torch._scaled_mm(
+            *(x, weight.T, x_scales, weight_scales.float().contiguous().T),
+            bias=bias if by_row else None,
+            out_dtype=out.dtype,
+            use_fast_accum=by_row,
+            out=out,
+        )
+        if bias is not None and not by_row:
+            out.add_(bias)
+
     def batched_matmul(self, x: Tensor, weights: Tensor, out: Tensor) -> None:
         torch.bmm(x, weights, out=out)
 

@@ -45,6 +45,19 @@ def experts_program(dtype: torch.dtype) -> str:
     return _joined(prelude, "block.cuh", "experts.cu")
 
 
+def quantised_matmul_program(
+    dtype: torch.dtype, values: dict[str, int], arrays: dict[str, list[int]], threads: int
+) -> str:
+    """Return the source of the matmul of a few rows, for one format and one tiling."""
+    prelude = [
+        ELEMENT_TYPES[dtype],
+        _constants([("HALF", int(dtype == torch.float16)), *values.items()]),
+        *(f"constexpr int {name}[] = {{{str(row)[1:-1]}}};" for name, row in arrays.items()),
+    ]
+    source = _joined(prelude, "block.cuh", "ptx.cuh", "quantised_matmul.cu")
+    return source.replace("THREADS", str(threads))  # `raw.py` reads a launch bound as a number.
+
+
 def recurrent_program(dtype: torch.dtype, shape: Recurrence) -> str:
     """Return the source of the convolution and the scan, for one shape of recurrent layer."""
     team, teams = recurrent_teams(shape)

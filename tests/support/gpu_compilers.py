@@ -18,8 +18,8 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_CORES = dict.fromkeys(SHARED_KIB, "mma.sync") | {90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
-def assembler_report(source, architecture):
-    """Compile with the options that CuPy uses, and return what ptxas says of each kernel."""
+def assembled(source, architecture):
+    """Compile with CuPy's options. Return the machine code, and what ptxas says of each kernel."""
     added = ("-ftz=true", f"-arch=sm_{architecture}", "--device-as-default-execution-space")
     options = assemble_cupy_compiler_options((*added, "--ptxas-options=-v", "--no-cache"))
     program = nvrtc.createProgram(source, "program.cu", [], [])
@@ -27,13 +27,23 @@ def assembler_report(source, architecture):
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
         raise AssertionError(nvrtc.getProgramLog(program)) from None
-    assert nvrtc.getCUBIN(program)
-    return nvrtc.getProgramLog(program)
+    return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)  # CuPy drops a last byte.
+
+
+def main_loop(cubin):
+    """The machine instructions of the longest loop that uses the tensor cores."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+    loops = re.findall(r"^(\.L_x_\d+):\n(?=(.*BRA `\(\1\) ;))", text, re.M | re.S)
+    bodies = [re.findall(r"/\*[0-9a-f]{4}\*/ +(.*) ;", body) for _, body in loops if "MMA" in body]
+    return max(bodies, key=len)
 
 
 def raw_spills(source, architecture):
     """The kernels of a program that keep anything on a stack."""
-    report = assembler_report(source, architecture)
+    _, report = assembled(source, architecture)
     frames = re.findall(r"properties for (\w+)\n\D*(\d+) bytes stack frame", report)
     assert len(frames) == source.count("__global__")
     return [name for name, size in frames if int(size)]

@@ -6,16 +6,19 @@ import torch
 
 from prefixserve.kernels.interface import SCALE_BYTES, Heads, LoraBank, PagedKV
 
+from .gpu_ways import taking
 from .quantised import random_quantised
 
 LLAMA_8B = Heads(32, 8, 128)
 
 
-def launch_matmul(kernels, form, rows):
+def launch_matmul(kernels, form, rows, way="Triton,", activations=None):
     """`form` is one of `support.quantised.SHAPES`, or `plain`."""
-    weight = torch.zeros(64, 4096) if form == "plain" else random_quantised(form, 64, 4096)
+    plain = torch.zeros(64, 4096)
+    weight = plain if form == "plain" else random_quantised(form, 64, 4096, None, activations)
     x = torch.empty(rows, 4096, dtype=kernels.dtype)
-    kernels.linear(x, kernels.pack(weight), x[:, :64])
+    with taking(kernels, way):
+        kernels.linear(x, kernels.pack(weight), x[:, :64])
 
 
 def launch_attention(kernels, heads, tokens, spans=1, window=None, sunk=False, offset=0):

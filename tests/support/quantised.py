@@ -34,11 +34,16 @@ SHAPES = {
     "gptq8": (counting(8, 128), [(HALF, 128)], [(BYTE, 128), (HALF, 128)]),
     "w8a8": (INT8, [(FLOAT, ROW)], []),
     "fp8": (E4M3, [(FLOAT, 128)], []),
+    "fp8_by_row": (E4M3, [(torch.bfloat16, ROW)], []),
+    "awq": (counting(4, 8), [(HALF, 128)], [(BYTE, 128), (HALF, 128)]),
 }
 
 
-def random_quantised(shape, outputs, inputs, generator=None):
-    """Those named gptq have their inputs in another order."""
+def random_quantised(shape, outputs, inputs, generator=None, activations=None):
+    """Those named gptq have their inputs in another order.
+
+    With `activations`, a scheme for FP8 inputs, each 128 outputs share any block scales.
+    """
     table, scales, offsets = SHAPES[shape]
     codes = torch.randint(len(table), (outputs, inputs), dtype=torch.uint8, generator=generator)
     if table == E4M3:
@@ -51,6 +56,8 @@ def random_quantised(shape, outputs, inputs, generator=None):
             return Factor(torch.randint(16, size, dtype=BYTE, generator=generator), span, True)
         size = {BYTE: 60, torch.float8_e8m0fnu: 4, torch.float8_e4m3fn: 9}.get(dtype, 0.01)
         values = (torch.rand(outputs, -(-inputs // span), generator=generator) * 2 - 1) * size
+        if activations and span < inputs:
+            values = values[torch.arange(outputs) // 128]
         return Factor((values.abs() if dtype == torch.float8_e8m0fnu else values).to(dtype), span)
 
     factors = [[factor(*each) for each in product] for product in (scales, offsets)]
@@ -59,6 +66,6 @@ def random_quantised(shape, outputs, inputs, generator=None):
         cut = (
             tuple(Factor(f.values[rows], f.span, f.nibbles) for f in product) for product in factors
         )
-        return Codes(codes[rows], table, *cut, order)
+        return Codes(codes[rows], table, *cut, order, activations)
 
     return Quantised.of(read, outputs, inputs)

@@ -1,1 +1,1 @@
-"""Matmuls in Triton, for quantised weights, for experts and for the batch-invariant mode."""
+"""Matmuls: the ways to run them, and our kernels for quantised weights, experts and invariance."""

@@ -1,126 +1,180 @@
-"""Dequantises tiles of a weight in registers. No other kernel knows the layout of `layouts.py`."""
+"""Widens tiles of a quantised weight in registers, from the layout of `layouts.py`.
+
+Two neighbouring weights share a 32-bit register, a pair, and each instruction works on both. A
+code's value is exact in 16 bits. For a matmul, its group's scale is rounded to 16 bits too.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl
 
-from .layouts import DEPTH as _PADDED_DEPTH
+from . import layouts
 
-_PADDING = tl.constexpr(_PADDED_DEPTH)
+_PADDING = tl.constexpr(layouts.DEPTH)
+_BAND = tl.constexpr(layouts.BAND)
+_BOTH = tl.constexpr(0x10001)  # Times this, a 16-bit pattern fills both halves of a pair.
 
 
 @triton.jit
-def weight_tile(
-    data, planes, rows, inside, row_count, inputs, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr
-):
-    """Return the weights `[rows, DEPTH]` that start at input `first`, in the type of `data`.
+def weight_tile(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+    """Return the weights `[rows, DEPTH]` that start at input `first`, without `row_scales`.
 
-    `data` is the packed matrix, viewed as the activations' type. `inside` masks the rows.
+    `weight` is the matrix's bytes, where its planes begin, some rows, and the number of inputs.
     """
-    dtype: tl.constexpr = data.dtype.element_ty
-    data = data.to(tl.pointer_type(tl.uint8))
-    if LAYOUT.kind == "plain":
+    data, planes, rows, inputs = weight
+    if LAYOUT.kind == "plain" or DTYPE.is_fp8():
         columns = first + tl.arange(0, DEPTH)[None, :]
-        start = (data + planes[0]).to(tl.pointer_type(dtype))
-        offsets = rows.to(tl.int64)[:, None] * inputs + columns
-        tile = tl.load(start + offsets, inside[:, None] & (columns < inputs), 0.0)
+        start = (data + planes[0]).to(tl.pointer_type(DTYPE))
+        tile = tl.load(start + rows.to(tl.int64)[:, None] * inputs + columns, columns < inputs, 0.0)
+    elif DTYPE.is_fp32():
+        tile = _float_tile(weight, first, LAYOUT, DEPTH)
     else:
-        codes = _fields(data + planes[0], rows, inside, inputs, first, LAYOUT.low_bits, DEPTH)
-        if LAYOUT.high_bits:
-            high = _fields(data + planes[1], rows, inside, inputs, first, LAYOUT.high_bits, DEPTH)
-            codes |= high << LAYOUT.low_bits
-        GROUP: tl.constexpr = min(LAYOUT.group, DEPTH)
-        groups = first + tl.arange(0, DEPTH // GROUP) * GROUP
-        where = (rows[:, None], groups[None, :], inside[:, None] & (groups < inputs)[None, :])
-        values = tl.reshape(_values(codes, LAYOUT), [rows.shape[0], DEPTH // GROUP, GROUP])
-        scales = _product(data, planes, row_count, where, LAYOUT, 0, LAYOUT.scales)
-        if len(LAYOUT.spans) > LAYOUT.scales:
-            END: tl.constexpr = len(LAYOUT.spans)
-            offsets = _product(data, planes, row_count, where, LAYOUT, LAYOUT.scales, END)
-            values = tl.fma(values, tl.broadcast_to(scales, values.shape), -offsets)
-        else:
-            values *= scales
-        tile = tl.reshape(values, [rows.shape[0], DEPTH]).to(dtype)
+        pairs = _value_pairs(weight, first, LAYOUT, DEPTH, DTYPE)
+        scales, offsets = _group_factors(weight, first, LAYOUT, DEPTH)
+        if LAYOUT.kind == "e4m3":  # This overflows only if a scale is 256 or more.
+            scales *= 256.0 if DTYPE.is_fp16() else 2.0**120
+        if LAYOUT.group_scales or LAYOUT.kind == "e4m3":
+            pairs = tl.reshape(
+                pairs, [rows.shape[0], scales.shape[1], DEPTH // 2 // scales.shape[1]]
+            )
+            scales, offsets = _twice(scales, DTYPE)[:, :, None], _twice(-offsets, DTYPE)[:, :, None]
+            pairs = tl.reshape(_fma(pairs, scales, offsets, DTYPE), [rows.shape[0], DEPTH // 2])
+        tile = _halves(pairs, DTYPE)
     return tile
 
 
 @triton.jit
-def _fields(plane, rows, inside, inputs, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
-    """Load a tile of a plane's `BITS`-wide fields, and unpack each to an int32."""
-    starts = rows.to(tl.int64) * (tl.cdiv(inputs, _PADDING) * (_PADDING * BITS // 8))
-    columns = first // DEPTH * (DEPTH * BITS // 8) + tl.arange(0, DEPTH * BITS // 8)
-    fields = tl.load(plane + starts[:, None] + columns[None, :], inside[:, None], 0).to(tl.int32)
-    for halving in tl.static_range(3):
-        if 4 >> halving >= BITS:
-            fields = tl.interleave(fields & ((1 << (4 >> halving)) - 1), fields >> (4 >> halving))
-    return fields
+def row_scales(weight, LAYOUT: tl.constexpr):
+    """Return `[rows, 1]` of the scales that `weight_tile` leaves to be applied to the sums."""
+    return _product(weight, tl.zeros([1], tl.int32), LAYOUT, LAYOUT.group_scales, LAYOUT.scales)
 
 
 @triton.jit
-def _values(codes, LAYOUT: tl.constexpr):
-    """Return the float32 value that each code stands for."""
-    if LAYOUT.kind == "e4m3":
-        values = _small_float(codes, 7, 7) * 256.0
-    elif LAYOUT.kind == "e2m1":
-        values = _small_float(codes, 3, 9) * 32768.0  # doubled
-    elif LAYOUT.kind == "integer":
-        values = _exactly(codes, LAYOUT.table[0])
+def tile_scales(weight, first, LAYOUT: tl.constexpr):
+    """Return `[rows, 1]` of the scales of an FP8 tile, which `weight_tile` cannot apply in FP8."""
+    return _product(weight, first + tl.zeros([1], tl.int32), LAYOUT, 0, LAYOUT.group_scales)
+
+
+@triton.jit
+def _group_factors(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """Return the float32 scales and offsets `[rows, groups]` of a tile's centred values."""
+    # Given fewer values than threads, Triton would have every thread load most of them.
+    GROUP: tl.constexpr = min(LAYOUT.group, DEPTH // 2)
+    groups = first + tl.arange(0, DEPTH // GROUP) * GROUP
+    scales = _product(weight, groups, LAYOUT, 0, LAYOUT.group_scales)
+    if len(LAYOUT.spans) > LAYOUT.scales:
+        offsets = _product(weight, groups, LAYOUT, LAYOUT.scales, len(LAYOUT.spans))
+        if LAYOUT.centre:
+            offsets = tl.fma(scales, -1.0 * LAYOUT.centre, offsets)
     else:
-        odd = codes & 4 != 0
-        early = tl.where(odd, LAYOUT.table[1], LAYOUT.table[0])
-        late = tl.where(odd, LAYOUT.table[3], LAYOUT.table[2])
-        word = tl.where(codes < 8, early, late)
-        values = _exactly((word >> (codes & 3) * 8 & 255) ^ 128, -128)
-    return values
+        offsets = tl.zeros(scales.shape, tl.float32)
+    return scales, offsets
 
 
 @triton.jit
-def _exactly(codes, LEAST: tl.constexpr):
-    """Return codes + LEAST as floats, via the bits of 2^23 + codes, which beats a conversion."""
-    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 - LEAST)
+def _float_tile(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """Do what `weight_tile` does for a quantised weight, but scale in float32."""
+    values = _halves(_value_pairs(weight, first, LAYOUT, DEPTH, tl.float16), tl.float16)
+    values = values.to(tl.float32) * (256.0 if LAYOUT.kind == "e4m3" else 1.0)
+    scales, offsets = _group_factors(weight, first, LAYOUT, DEPTH)
+    values = tl.reshape(values, [scales.shape[0], scales.shape[1], DEPTH // scales.shape[1]])
+    values = tl.fma(values, tl.broadcast_to(scales[:, :, None], values.shape), -offsets[:, :, None])
+    return tl.reshape(values, [scales.shape[0], DEPTH])
 
 
 @triton.jit
-def _small_float(codes, SIGN: tl.constexpr, SHIFT: tl.constexpr):
-    """Decode an FP8 or FP4 number, up to a power of two, by moving its bits into a float16.
+def _value_pairs(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+    """Return `[rows, DEPTH // 2]` pairs of what the codes stand for, less the layout's centre.
 
-    sm_80 has no FP8 instructions.
+    An FP8 value comes out too small, by 2^8 in float16 and by 2^120 in bfloat16.
     """
-    bits = (codes >> SIGN << 15) | (codes & ((1 << SIGN) - 1)) << SHIFT
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    HALF: tl.constexpr = DTYPE.is_fp16()
+    ONE: tl.constexpr = 0x3C00 if HALF else 0x3F80
+    # The bits of 1024 or 128. An integer in its lowest bits is added to that number.
+    BASE: tl.constexpr = 0x6400 if HALF else 0x4300
+    codes = _code_pairs(weight, 0, first, LAYOUT.low_bits, DEPTH)
+    if LAYOUT.high_bits:
+        codes |= _code_pairs(weight, 1, first, LAYOUT.high_bits, DEPTH) << LAYOUT.low_bits
+    if LAYOUT.kind == "e4m3":  # Each code comes with its sign extended.
+        pairs = codes << (7 if HALF else 4) & (0xBF80 if HALF else 0x87F0) * _BOTH
+    elif LAYOUT.kind == "e2m1":
+        pairs = (codes << 12 & 0x8000 * _BOTH) | (codes & 7 * _BOTH) << (9 if HALF else 6)
+        pairs = _fma(pairs, _pair(0x7800 if HALF else 0x7F00), _pair(0), DTYPE)  # 2^15 or 2^127
+    elif LAYOUT.kind == "integer":
+        ZERO: tl.constexpr = LAYOUT.centre - LAYOUT.table[0]  # the code whose value becomes 0
+        minus = _twice(tl.full([], -(1024 if HALF else 128) - ZERO, tl.float32), DTYPE)
+        pairs = _fma(codes | BASE * _BOTH, _pair(ONE), minus, DTYPE)
+    else:
+        if LAYOUT.kind == "table":
+            codes = _looked_up(codes, LAYOUT)
+        # The seven lower bits of an int8 are added, and 128 is taken off if the eighth is set.
+        minus = codes & 0x80 * _BOTH | (0x8000 | BASE) * _BOTH
+        pairs = _fma(codes & 0x7F * _BOTH | BASE * _BOTH, _pair(ONE), minus, DTYPE)
+    return pairs
 
 
 @triton.jit
-def _product(
-    data, planes, row_count, where, LAYOUT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr
-):
-    """Return the product of the factors from FIRST to END, as `[rows, groups, 1]`."""
-    rows, groups, inside = where
-    product = 1.0
+def _code_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    """Load a tile of a plane's `BITS`-wide fields, as `[rows, DEPTH // 2]` pairs."""
+    data, planes, rows, inputs = weight
+    WORDS: tl.constexpr = DEPTH * BITS // 32
+    starts = rows.to(tl.int64) * (tl.cdiv(inputs, _PADDING) * (_PADDING * BITS // 32))
+    columns = first // DEPTH * WORDS + tl.arange(0, WORDS)
+    plane = (data + planes[PLANE]).to(tl.pointer_type(tl.uint32))
+    words = tl.load(plane + starts[:, None] + columns[None, :])[:, :, None]
+    places = tl.arange(0, 16 // BITS).to(tl.uint32)[None, None, :]
+    if BITS == 8:
+        pairs = _bytes(words, words, 0x9180 + 0x2222 * places)
+    else:
+        pairs = words >> BITS * places & ((1 << BITS) - 1) * _BOTH
+    return tl.reshape(pairs, [rows.shape[0], DEPTH // 2])
+
+
+@triton.jit
+def _looked_up(codes, LAYOUT: tl.constexpr):
+    """Return the int8s that a pair of codes selects from the 16 in the layout's table."""
+    both = codes | codes >> 8
+    early = _bytes(
+        tl.full([], LAYOUT.table[0], tl.int32), tl.full([], LAYOUT.table[1], tl.int32), both & 0x707
+    )
+    late = _bytes(
+        tl.full([], LAYOUT.table[2], tl.int32), tl.full([], LAYOUT.table[3], tl.int32), both & 0x707
+    )
+    return _bytes(early, late, both >> 1 & 0x404 | 0x200)
+
+
+@triton.jit
+def _product(weight, groups, LAYOUT: tl.constexpr, FIRST: tl.constexpr, END: tl.constexpr):
+    """Return the product of the factors from FIRST to END at the inputs `groups`."""
+    data, planes, rows, inputs = weight
+    padded = tl.cdiv(inputs, _PADDING) * _PADDING
+    product = tl.full([rows.shape[0], groups.shape[0]], 1.0, tl.float32)
     for factor in tl.static_range(FIRST, END):
-        indices = groups // LAYOUT.spans[factor] * row_count + rows
+        starts = rows // _BAND * tl.cdiv(padded, LAYOUT.spans[factor]) * _BAND + rows % _BAND
+        indices = starts[:, None] + (groups // LAYOUT.spans[factor] * _BAND)[None, :]
         plane = data + planes[2 + factor]
-        product = product * _numbers(
-            plane, indices, inside, tl.constexpr(LAYOUT.numbers[factor]), LAYOUT.number_bits[factor]
+        product *= _numbers(
+            plane, indices, tl.constexpr(LAYOUT.numbers[factor]), LAYOUT.number_bits[factor]
         )
-    return product[:, :, None]  # type: ignore[index]
+    return product
 
 
 @triton.jit
-def _numbers(plane, indices, inside, NUMBER: tl.constexpr, BITS: tl.constexpr):
+def _numbers(plane, indices, NUMBER: tl.constexpr, BITS: tl.constexpr):
     """Load values of a factor as float32.
 
     It loads the whole word around each, since Triton prefetches nothing narrower.
     """
-    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + indices // (32 // BITS), inside, 0)
+    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + indices // (32 // BITS))
     bits = words >> indices % (32 // BITS) * BITS
-    if NUMBER == "e4m3":
-        numbers = _small_float(bits & 255, 7, 7) * 256.0
+    if NUMBER == "e4m3":  # sm_80 has no FP8 instructions.
+        bits = (bits & 128) << 8 | (bits & 127) << 7
+        numbers = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     elif NUMBER == "e8m0":
         numbers = tl.maximum((bits & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    elif NUMBER == "int8":
-        numbers = _exactly(bits & 255 ^ 128, -128)
+    elif NUMBER == "int8":  # The bits of 2^23 + 128 + the value, which beats a conversion.
+        numbers = (bits & 255 ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
     elif NUMBER == "float16":
         numbers = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
@@ -128,13 +182,46 @@ def _numbers(plane, indices, inside, NUMBER: tl.constexpr, BITS: tl.constexpr):
     return numbers
 
 
-@triton.jit(do_not_specialize=["tokens", "count"])
-def embed_block(
-    tokens,
+@triton.jit
+def _pair(BITS: tl.constexpr):
+    return tl.full([], BITS * _BOTH, tl.uint32)
+
+
+@triton.jit
+def _twice(numbers, DTYPE: tl.constexpr):
+    """Round each number to `DTYPE`, and return a pair of it."""
+    return numbers.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * _BOTH
+
+
+@triton.jit
+def _halves(pairs, DTYPE: tl.constexpr):
+    """Turn `[rows, n]` pairs into `[rows, 2 * n]` numbers."""
+    return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _fma(a, b, c, DTYPE: tl.constexpr):
+    """a * b + c in each half of the pairs."""
+    NAME: tl.constexpr = "fma.rn.f16x2" if DTYPE.is_fp16() else "fma.rn.bf16x2"
+    return tl.inline_asm_elementwise(
+        NAME + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def _bytes(low, high, selectors):
+    """Pick four of the eight bytes, one by each nibble. A nibble's top bit asks for the sign."""
+    return tl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.uint32, True, 1
+    )
+
+
+@triton.jit(do_not_specialize=["tokens", "count", "first_row"])
+def widen_rows(
+    tokens,  # the rows to take, or None for all
     count,
     data,
     planes,
-    row_count,
     first_row,
     outputs,
     inputs,
@@ -145,17 +232,23 @@ def embed_block(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Write the embeddings of those tokens whose rows lie in one block of a packed table."""
+    """Write out those of the rows that lie in one block, with each weight rounded only once."""
     indices, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * _PADDING
-    rows = tl.load(tokens + indices, indices < count, -1) - first_row
-    inside = (rows >= 0) & (rows < outputs)
-    tile = weight_tile(data, planes, rows, inside, row_count, inputs, first, LAYOUT, _PADDING)
+    rows = indices if tokens is None else tl.load(tokens + indices, indices < count, -1)
+    rows -= first_row
+    inside = (indices < count) & (rows >= 0) & (rows < outputs)
+    weight = (data, planes, tl.where(inside, rows, 0), inputs)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    if LAYOUT.kind == "plain":
+        tile = weight_tile(weight, first, LAYOUT, _PADDING, DTYPE).to(tl.float32)
+    else:
+        tile = _float_tile(weight, first, LAYOUT, _PADDING) * row_scales(weight, LAYOUT)
     columns = first + tl.arange(0, _PADDING)
     used = columns < inputs
     if order is not None:
         columns = tl.load(order + columns, used, 0)
     out += indices.to(tl.int64)[:, None] * out_stride + columns[None, :]
-    tl.store(out, (tile.to(tl.float32) * scale).to(tile.dtype), inside[:, None] & used[None, :])
+    tl.store(out, (tile * scale).to(DTYPE), inside[:, None] & used[None, :])
 
 
 @triton.jit(do_not_specialize=["picks_per_row"])

@@ -13,7 +13,7 @@ added in order: by one program, or by `finish` where each had its own. Both give
 import triton
 import triton.language as tl
 
-from .dequantise import weight_tile
+from .dequantise import row_scales, tile_scales, weight_tile
 
 _NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and share weights in the L2 cache
 
@@ -38,11 +38,13 @@ def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
     return x if ups is None else x * ups
 
 
-@triton.jit(do_not_specialize=["count", "picks_per_row", "segment"])
+@triton.jit(do_not_specialize=["x_scales_stride", "count", "picks_per_row", "segment"])
 def multiply(
     x,
     x_stride,
     x_step,  # the stride from one head to the next, where each has a matrix
+    x_scales,  # [groups, rows] if `x` is FP8, or else None
+    x_scales_stride,
     count,  # the number of rows
     picks_per_row,
     order,  # with `tiles`, the picks by expert; or both None
@@ -68,6 +70,7 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """out[pick] = KIND(x[pick // picks_per_row] @ its matrix.T + bias), times any second half."""
     BAND: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
@@ -78,26 +81,29 @@ def multiply(
     if tiles is None:
         matrix, indices = tl.program_id(2).to(tl.int64), tile * ROWS + tl.arange(0, ROWS)
         used, picks = indices < count, indices.to(tl.int64)
-        x += matrix * x_step + picks * x_stride
+        tokens = picks
+        x += matrix * x_step
     else:
         start, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
         if start == end:
             return
         matrix, indices = tl.load(tiles + 3 * tile).to(tl.int64), start + tl.arange(0, ROWS)
         used = indices < end
-        picks = tl.load(order + indices, used, 0).to(tl.int64)
-        x += picks // picks_per_row * x_stride
+        picks = tl.load(order + indices, used, 0)
+        tokens, picks = (picks // picks_per_row).to(tl.int64), picks.to(tl.int64)
     rows = band * BAND + tl.arange(0, COLUMNS) % BAND + tl.arange(0, COLUMNS) // BAND * outputs
-    weight = (data + matrix * data_stride, planes, rows, row_count)
+    rows = tl.minimum(rows, row_count - 1)  # The sums of rows beyond the matrix are never stored.
+    weight = ((data + matrix * data_stride).to(tl.pointer_type(tl.uint8)), planes, rows, inputs)
+    source = (x + tokens * x_stride, used, tokens, x_scales_stride)
 
     begin = tl.program_id(1) * segment
-    sums = _segment(x, used, weight, inputs, begin, segment, LAYOUT, DEPTH)
+    sums = _segment(source, x_scales, weight, begin, segment, LAYOUT, DEPTH, STAGES)
     if biases is not None:
         real = (rows < outputs * (COLUMNS // BAND)) & (begin == 0)
         sums += tl.load(biases + matrix * biases_stride + rows, real, 0.0).to(tl.float32)[:, None]
     if FOLDS:
         for later in range(segment, inputs, segment):
-            sums += _segment(x, used, weight, inputs, later, segment, LAYOUT, DEPTH)
+            sums += _segment(source, x_scales, weight, later, segment, LAYOUT, DEPTH, STAGES)
 
     ups = None
     if GATED:
@@ -110,17 +116,38 @@ def multiply(
 
 
 @triton.jit
-def _segment(x, used, weight, inputs, begin, segment, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+def _segment(
+    source,
+    x_scales,
+    weight,
+    begin,
+    segment,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+):
     """Return the float32 sums `[weight rows, tile rows]` over one segment of the inputs."""
-    data, planes, rows, row_count = weight
+    x, used, tokens, x_scales_stride = source
+    _, _, rows, inputs = weight
+    DTYPE: tl.constexpr = x.dtype.element_ty
     sums = tl.zeros([rows.shape[0], used.shape[0]], tl.float32)
-    for step in range(begin // DEPTH, tl.cdiv(tl.minimum(begin + segment, inputs), DEPTH)):
+    end = tl.cdiv(tl.minimum(begin + segment, inputs), DEPTH)
+    for step in tl.range(begin // DEPTH, end, num_stages=STAGES):  # This loads scales ahead too.
         first = step * DEPTH
         columns = first + tl.arange(0, DEPTH)[:, None]
         values = tl.load(x[None, :] + columns, used[None, :] & (columns < inputs), 0.0)
-        inside = rows < row_count
-        tile = weight_tile(data, planes, rows, inside, row_count, inputs, first, LAYOUT, DEPTH)
-        sums = tl.dot(tile, values, sums, input_precision="ieee")
+        tile = weight_tile(weight, first, LAYOUT, DEPTH, DTYPE)
+        if DTYPE.is_fp8() and LAYOUT.group_scales:
+            tl.static_assert(LAYOUT.group == DEPTH)
+            scales = tile_scales(weight, first, LAYOUT)
+            scales *= tl.load(x_scales + step * x_scales_stride + tokens, used, 0.0)[None, :]
+            sums = tl.fma(tl.dot(tile, values), scales, sums)
+        else:
+            sums = tl.dot(tile, values, sums, input_precision="ieee")
+    if DTYPE.is_fp8() and not LAYOUT.group_scales:
+        sums *= tl.load(x_scales + tokens, used, 0.0)[None, :]
+    if LAYOUT.scales > LAYOUT.group_scales:
+        sums *= row_scales(weight, LAYOUT)
     return sums
 
 

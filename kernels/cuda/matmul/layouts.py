@@ -1,10 +1,14 @@
-"""Packs quantised weights into device memory, in the layouts that `dequantise.py` reads.
+"""Packs quantised weights into device memory, for `dequantise.py` and `quantised_matmul.cu`.
 
 A matrix is one run of bytes, cut into parts of one layout each. A part is a row of planes:
 
-    low bits [rows, inputs]    high bits [rows, inputs]    each factor [spans, rows]    order
+    low bits [rows, inputs]    high bits [rows, inputs]    each factor [bands, spans, 16]    order
 
-Codes fill each byte from its lowest bit. A part that is not quantised has only the first plane.
+A band is 16 rows. Codes of 8 bits lie in the inputs' order. Narrower fields fill 32-bit words, with
+the even inputs in the lower half and the odd ones in the upper. One shift and one mask then put two
+neighbours in the halves of a register, where one instruction widens both.
+
+A part that is not quantised has only the first plane.
 """
 
 import math
@@ -18,23 +22,41 @@ import torch
 from torch import Tensor
 
 from ...linear import Matrix
-from ...quantised import E2M1_DOUBLED, E4M3, Codes, Part, Quantised, Table
+from ...quantised import (
+    E2M1_DOUBLED,
+    E4M3,
+    INT8,
+    Codes,
+    Factor,
+    Fp8Activations,
+    Part,
+    Quantised,
+    Table,
+    counting,
+)
 
 DEPTH = 128  # a row is padded to a multiple of this many inputs, which no matmul's step exceeds
-_ROWS = 16  # rows are padded to a multiple of this, so that every plane is aligned
-_WHOLE_ROW = 1 << 30
+BAND = 16  # rows are padded to a multiple of this, which is the height of a tensor core's tile
+WHOLE_ROW = 1 << 30
+FP8_BLOCK = 128  # the side of a block of weights that share a scale, as FP8 tensor cores take it
 _NUMBERS = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
+_DTYPES = {name: dtype for dtype, name in _NUMBERS.items()}
 
 
 class Layout(NamedTuple):
     """A part's format. Triton compiles a matmul for each distinct value."""
 
-    kind: str = "plain"  # or a code is an "integer", an "e4m3", an "e2m1" or an index in a "table"
+    # A code is an "integer" of up to 6 bits, an "int8", an "e4m3", an "e2m1" or a "table"'s index.
+    kind: str = "plain"
     low_bits: int = 0
     high_bits: int = 0
     table: tuple[int, ...] = ()  # for integers, code 0's value; for a table, 16 int8s in 4 words
+    centre: int = (
+        0  # taken off each value and added to the offset, so that less is lost to rounding
+    )
     group: int = DEPTH  # inputs over which no factor changes
     scales: int = 0  # how many of the factors come before the offsets
+    group_scales: int = 0  # how many of those apply to weights; the others apply to a row's sum
     numbers: tuple[str, ...] = ()  # each factor's type
     number_bits: tuple[int, ...] = ()
     spans: tuple[int, ...] = ()  # each factor's `span`
@@ -49,6 +71,28 @@ class Block(NamedTuple):
     rows: int  # its outputs, with padding
     planes: tuple[int, ...]  # where each begins in `Matrix.data`
     order: int | None = None  # where its act-order permutation begins, if it has one
+    activations: Fp8Activations | None = None  # set if it may be multiplied in FP8
+    square_scales: bool = False  # whether each FP8_BLOCK rows have the same scales
+
+    @property
+    def placement(self) -> tuple[object, ...]:
+        """What must be equal for one launch to read the blocks of several matrices."""
+        return self.layout, self.first, self.outputs, self.planes, self.order
+
+    def rows_as(self, dtype: torch.dtype, data: Tensor, inputs: int) -> Tensor:
+        """Return a view `[outputs, inputs]` of a block that is not quantised, or that is FP8."""
+        if data.dtype == dtype:
+            return data
+        plane = data[self.planes[0] :][: self.outputs * inputs * dtype.itemsize]
+        return plane.view(dtype).view(self.outputs, inputs)
+
+    def factor(self, data: Tensor, index: int, inputs: int) -> Tensor:
+        """Return a view `[bands, spans, BAND]` of one factor in a matrix's bytes."""
+        number = self.layout.numbers[index]
+        dtype = _DTYPES.get(number) or getattr(torch, number)
+        spans = _span_count(inputs, self.layout.spans[index])
+        plane = data[self.planes[2 + index] :][: self.rows * spans * dtype.itemsize]
+        return plane.view(dtype).view(-1, spans, BAND)
 
 
 @dataclass(frozen=True)
@@ -77,7 +121,7 @@ def pack(
     for run in runs:
         sample = run[0].sample
         outputs = sum(len(part.rows) for part in run)
-        rows = outputs + -outputs % _ROWS
+        rows = outputs + -outputs % BAND
         order = None
         *planes, end = accumulate(
             (plane.nbytes * rows for plane in _planes(sample, dtype)), initial=end
@@ -91,7 +135,59 @@ def pack(
     data = torch.zeros(end, dtype=torch.uint8, device=device)
     for block, run in zip(blocks, runs, strict=True):
         _fill(data, block, run, inputs, dtype)
-    return PackedMatrix(data, bias, len(weight), inputs, tuple(blocks))
+    described = (_with_fp8(data, *each, inputs) for each in zip(blocks, runs, strict=True))
+    return PackedMatrix(data, bias, len(weight), inputs, tuple(described))
+
+
+def unpacked(data: Tensor, block: Block, inputs: int, rows: Tensor) -> Tensor:
+    """Read some rows of a block back as float32 weights on the host, with none of the kernels.
+
+    Their columns stay in the block's act-order.
+    """
+    layout = block.layout
+    rows = rows.to(data.device)
+    padded = inputs + -inputs % DEPTH
+
+    def fields(plane: int, bits: int) -> Tensor:
+        space = data[block.planes[plane] :][: block.rows * padded * bits // 8]
+        return _spread(space.view(block.rows, -1)[rows].cpu(), bits)[:, :inputs]
+
+    codes = fields(0, layout.low_bits)
+    if layout.high_bits:
+        codes |= fields(1, layout.high_bits) << layout.low_bits
+    factors = []
+    for index, span in enumerate(layout.spans):
+        values = block.factor(data, index, inputs).transpose(1, 2)
+        # Indexing goes through bytes, since torch cannot index every FP8 type.
+        picked = values.unsqueeze(3).view(torch.uint8)[rows // BAND, rows % BAND]
+        factors.append(Factor(picked.cpu().view(values.dtype).squeeze(2), min(span, inputs)))
+    scales, offsets = tuple(factors[: layout.scales]), tuple(factors[layout.scales :])
+    return Codes(codes, _table(layout), scales, offsets).dequantised()
+
+
+def _with_fp8(data: Tensor, block: Block, run: list[Part], inputs: int) -> Block:
+    """Return the block with its checkpoint's scheme for activations, if FP8 matmuls can take it."""
+    schemes = [part.sample.activations for part in run if isinstance(part.sample, Codes)]
+    layout = block.layout
+    fits = layout.kind == "e4m3" and layout.spans in ((WHOLE_ROW,), (FP8_BLOCK,))
+    if not (fits and inputs % DEPTH == 0 and all(schemes)):
+        return block
+    if layout.group_scales:
+        scales = block.factor(data, 0, inputs).float().transpose(1, 2).flatten(0, 1)
+        scales = scales[: block.outputs]
+        firsts = scales[::FP8_BLOCK].repeat_interleave(FP8_BLOCK, 0)[: block.outputs]
+        return block._replace(
+            activations=Fp8Activations(), square_scales=torch.equal(scales, firsts)
+        )
+    # Parts that multiply the same inputs take the largest of their scales, which clips least.
+    static = [scheme.static_scale for scheme in schemes if scheme and scheme.static_scale]
+    scale = max(static) if len(static) == len(run) else None
+    return block._replace(activations=Fp8Activations(scale))
+
+
+def _span_count(inputs: int, span: int) -> int:
+    """Return how many values a factor has in a row, with its padding."""
+    return -(-(inputs + -inputs % DEPTH) // span)
 
 
 def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch.dtype) -> None:
@@ -103,9 +199,11 @@ def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch
             space = data[block.planes[at] :][: block.rows * width * plane.itemsize].view(
                 plane.dtype
             )
-            # The two planes of codes are stored by row, and the factors transposed.
-            space = space.view(block.rows, width) if at < 2 else space.view(width, block.rows).T
-            space[row : row + count].copy_(plane)
+            if at < 2:
+                space.view(block.rows, width)[row : row + count].copy_(plane)
+            else:
+                rows = torch.arange(row, row + count, device=data.device)
+                space.view(-1, width, BAND)[rows // BAND, :, rows % BAND] = plane.to(data.device)
         row += count
     if (order := _order(run[0])) is not None:
         data[block.order :].view(torch.int32)[:inputs].copy_(order)
@@ -133,14 +231,32 @@ def _layout(sample: Codes | Tensor) -> Layout:
         return Layout()
     factors = (*sample.scales, *sample.offsets)
     inputs = sample.codes.shape[1]
-    spans = tuple(_WHOLE_ROW if factor.span >= inputs else factor.span for factor in factors)
-    return _coding(sample.table)[0]._replace(
+    spans = tuple(_span(factor, inputs) for factor in factors)
+    row_scales = 0 if sample.offsets else spans.count(WHOLE_ROW)
+    layout = _coding(sample.table)[0]
+    centred = layout.kind == "integer" and bool(sample.offsets)
+    return layout._replace(
+        centre=int(min(sample.table) + max(sample.table) + 1) // 2 if centred else 0,
         group=math.gcd(DEPTH, *spans),
         scales=len(sample.scales),
+        group_scales=len(sample.scales) - row_scales,
         numbers=tuple(_NUMBERS.get(f.values.dtype, str(f.values.dtype)[6:]) for f in factors),
         number_bits=tuple(8 * factor.values.itemsize for factor in factors),
         spans=spans,
     )
+
+
+def _span(factor: Factor, inputs: int) -> int:
+    return WHOLE_ROW if factor.span >= inputs else factor.span
+
+
+def _table(layout: Layout) -> Table:
+    """Return what each stored code stands for, which undoes `_coding`."""
+    if layout.kind == "integer":
+        return counting(layout.low_bits + layout.high_bits, -layout.table[0])
+    if layout.kind == "table":
+        return tuple(torch.tensor(layout.table, dtype=torch.int32).view(torch.int8).tolist())
+    return {"int8": INT8, "e4m3": E4M3, "e2m1": E2M1_DOUBLED}[layout.kind]
 
 
 @cache
@@ -162,7 +278,9 @@ def _coding(table: Table) -> tuple[Layout, Tensor | None]:
         low, high = (2, 1) if len(table) <= 8 else (4, 0)
         return Layout("table", low, high, table=tuple(words.tolist())), None
     bits = int(stored.max()).bit_length()
-    low = 2 if bits <= 3 else 4 if bits <= 6 else 8
+    if bits > 6:
+        return Layout("int8", 8), None if table == INT8 else values.to(torch.int8).view(torch.uint8)
+    low = 2 if bits <= 3 else 4
     high = max(0, bits - low)
     same = torch.equal(stored, torch.arange(len(table)))
     return Layout("integer", low, high, (int(min(table)),)), None if same else stored
@@ -179,13 +297,30 @@ def _planes(piece: Codes | Tensor, dtype: torch.dtype) -> list[Tensor]:
     high = (
         _squeezed(codes >> layout.low_bits, layout.high_bits) if layout.high_bits else codes[:, :0]
     )
-    factors = (factor.values for factor in (*piece.scales, *piece.offsets))
-    return [low, high, *(f.view(torch.uint8) if f.dtype in _NUMBERS else f for f in factors)]
+    planes = [low, high]
+    inputs = piece.codes.shape[1]
+    for factor in (*piece.scales, *piece.offsets):
+        values = factor.values
+        missing = _span_count(inputs, _span(factor, inputs)) - values.shape[1]
+        values = values.view(torch.uint8) if values.dtype in _NUMBERS else values
+        planes.append(torch.nn.functional.pad(values, (0, missing)))
+    return planes
 
 
 def _squeezed(fields: Tensor, bits: int) -> Tensor:
-    """Pack fields of `bits` bits into bytes, starting from each byte's lowest bit."""
+    """Pack fields of `bits` bits into bytes, in the order that the module's docstring gives."""
+    if bits == 8:
+        return fields
+    fields = fields.unflatten(1, (-1, 16 // bits, 2)).transpose(2, 3).flatten(1)
     while bits < 8:
         fields = fields[:, ::2] | fields[:, 1::2] << bits
         bits *= 2
     return fields
+
+
+def _spread(packed: Tensor, bits: int) -> Tensor:
+    """Undo `_squeezed`."""
+    if bits == 8:
+        return packed
+    fields = packed[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1
+    return fields.view(len(packed), -1, 2, 16 // bits).transpose(2, 3).flatten(1)

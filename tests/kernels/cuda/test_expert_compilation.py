@@ -51,7 +51,9 @@ def test_matmuls_compile_onto_the_tensor_cores_without_spills(architecture):
         assert len(kernels) == 2
         for kernel in kernels:
             assert instruction in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
-            assert kernel.metadata.shared <= min(SHARED_KIB.values()) << 10 and not faults(kernel)
+            assert not faults(kernel)
+            if architecture == 80:  # The cards with the least shared memory take the same code.
+                assert kernel.metadata.shared <= min(SHARED_KIB.values()) << 10
 
 
 def test_only_the_three_tile_heights_make_triton_compile_again(monkeypatch):

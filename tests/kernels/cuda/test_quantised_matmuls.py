@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from prefixserve.kernels.cuda.matmul.layouts import pack, unpacked
 from prefixserve.kernels.experts import ClippedSwiglu, ExpertMlps, Routes
 from prefixserve.kernels.quantised import E4M3, Codes, Factor, Quantised, concatenate
 from support.backends import CUDA, ON_GPU, assert_close, backend
+from support.gpu_ways import taking
 from support.quantised import SHAPES, random_quantised
 
 
@@ -30,11 +32,43 @@ def mixed(inputs):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_format_gives_the_matmul_of_its_rounded_weights(kernels, shape):
+def test_each_format_gives_the_matmul_of_its_weights(kernels, shape):
     weight, bias = random_quantised(shape, 21, 288), torch.randn(21).to(kernels.dtype)
-    x, exact = torch.randn(3, 288).to(kernels.dtype), weight.dequantised().to(kernels.dtype)
-    out = matmul(kernels, x, kernels.pack(weight, bias), torch.float32)
-    assert_close(out, F.linear(x.float(), exact.float(), bias.float()), *[x.dtype] * ON_GPU)
+    x = torch.randn(3, 288).to(kernels.dtype)
+    with taking(kernels, "Triton"):
+        out = matmul(kernels, x, kernels.pack(weight, bias), torch.float32)
+    assert_close(out, F.linear(x.float(), weight.dequantised(), bias.float()), x.dtype)
+
+
+# Each emulated case builds a program, so those are only enough to take every branch of the kernel.
+FEW_ROWS = [
+    ("q5_1", "float16", 1, 4352),
+    ("q2_k", "bfloat16", 3, 288),
+    ("iq4_xs", "bfloat16", 17, 256),
+    ("nvfp4", "bfloat16", 2, 288),
+    ("gptq", "float16", 7, 1152),
+    ("fp8", "bfloat16", 2, 328),
+]
+if ON_GPU:
+    FEW_ROWS += [(shape, dtype, 2, 4448) for shape in SHAPES for dtype in ("bfloat16", "float16")]
+
+
+@pytest.mark.parametrize(("shape", "dtype", "rows", "inputs"), FEW_ROWS)
+def test_so_does_the_kernel_for_a_few_rows(shape, dtype, rows, inputs):
+    kernels = backend(f"{CUDA}-{dtype}")
+    weight, bias = random_quantised(shape, 37, inputs), torch.randn(37).to(kernels.dtype)
+    x = torch.randn(rows, inputs).to(kernels.dtype)
+    with taking(kernels, "few rows"):
+        out = matmul(kernels, x, kernels.pack(weight, bias), torch.float32 if rows == 2 else None)
+    assert_close(out, F.linear(x.float(), weight.dequantised(), bias.float()), x.dtype)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_packed_rows_read_back_as_they_were(shape):
+    weight, rows = random_quantised(shape, 21, 288), torch.tensor([20, 3, 16])
+    matrix, order = pack(weight, None, torch.half, "cpu"), weight.parts[0].sample.order
+    expected = weight.dequantised()[rows][:, slice(None) if order is None else order]
+    assert torch.equal(unpacked(matrix.data, matrix.blocks[0], 288, rows), expected)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -42,7 +76,9 @@ def test_parts_of_different_formats_share_a_matrix(dtype):
     kernels, weight, bias = backend(f"{CUDA}-{dtype}"), mixed(64), torch.randn(40)
     x, matrix = torch.randn(2, 64).to(kernels.dtype), kernels.pack(weight, bias)
     assert len(matrix.blocks) == 5
-    assert_close(matmul(kernels, x, matrix), F.linear(x.float(), weight.dequantised(), bias))
+    with taking(kernels, "Triton"):
+        out = matmul(kernels, x, matrix)
+    assert_close(out, F.linear(x.float(), weight.dequantised(), bias))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +87,8 @@ def test_parts_of_different_formats_share_a_matrix(dtype):
 def test_segments_and_every_tiling_cover_the_matrix(kernels, rows, outputs, inputs):
     weight, bias = random_quantised("q5_1", outputs, inputs), torch.randn(outputs)
     x = torch.randn(rows, inputs).to(kernels.dtype)
-    out = matmul(kernels, x, kernels.pack(weight, bias))
+    with taking(kernels, "Triton"):
+        out = matmul(kernels, x, kernels.pack(weight, bias))
     assert_close(out, F.linear(x.float(), weight.dequantised(), bias))
 
 
@@ -76,7 +113,7 @@ def test_a_quantised_table_embeds_its_rows(kernels):
 
 @pytest.mark.parametrize(
     ("gate", "up", "down", "activation"),
-    [("mxfp4", "mxfp4", "gptq", ClippedSwiglu(1.702, 0.5)), ("q4_0", "gptq", "q5_0", "silu")],
+    [("mxfp4", "mxfp4", "mxfp4", ClippedSwiglu(1.702, 0.5)), ("q4_0", "gptq", "gptq", "silu")],
 )
 def test_quantised_experts_match_the_reference(kernels, reference, gate, up, down, activation):
     ups = [concatenate([random_quantised(s, 40, 64) for s in (gate, up)]) for _ in range(3)]
@@ -87,7 +124,8 @@ def test_quantised_experts_match_the_reference(kernels, reference, gate, up, dow
         first, second = each.stack(map(each.pack, ups, biases), 3), map(each.pack, downs)
         out = x.to(each.device, each.dtype, copy=True)
         routes = Routes(experts.to(each.device), weights.to(each.device))
-        each.mix_experts(out, routes, ExpertMlps(first, activation, each.stack(second, 3)), out)
+        with taking(kernels, "few rows" if gate == "mxfp4" else "Triton"):
+            each.mix_experts(out, routes, ExpertMlps(first, activation, each.stack(second, 3)), out)
         results.append(out)
     assert_close(*results)
 

@@ -5,6 +5,7 @@ It cannot show a GPU's rounding, inline PTX, or races between blocks.
 
 from functools import cache, partial
 from itertools import count
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +20,21 @@ from .process import Process
 # torch has a product with float32 output only on GPUs.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("mm.dtype_out", lambda a, b, dtype, *, out: out.copy_(a.float() @ b.float()), "CPU")
+
+
+def _scaled_mm(a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_accum, out):
+    """torch has block scales only on GPUs. It and cuBLAS demand these layouts there."""
+    (rows, inputs), outputs = a.shape, b.shape[1]
+    assert a.is_contiguous() and b.T.is_contiguous() and inputs % 16 == outputs % 16 == 0
+    assert scale_a.dtype == scale_b.dtype == torch.float32 and out_dtype == out.dtype
+    if scale_a.shape == (rows, 1):
+        assert scale_b.shape == (1, outputs) and scale_a.is_contiguous() and scale_b.is_contiguous()
+    else:
+        assert scale_a.stride() == (1, rows) and scale_b.T.is_contiguous() and not use_fast_accum
+        assert rows % 4 == len(scale_b) % 4 == 0 and scale_b.shape[1] == -(-outputs // 128)
+        scale_a = scale_a.repeat_interleave(128, 1)
+        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, :outputs]
+    out.copy_((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias))
 
 
 def emulated_kernels(dtype, cache_dtype=None, batch_invariant=False, **options):
@@ -63,6 +79,13 @@ class EmulatedGpu(Gpu):
 
     def matmul(self, *tensors):
         self._enqueue(partial(super().matmul, *tensors))
+
+    def scaled_matmul(self, *tensors):
+        def run():
+            with mock.patch.object(torch, "_scaled_mm", _scaled_mm):
+                Gpu.scaled_matmul(self, *tensors)
+
+        self._enqueue(run)
 
     def batched_matmul(self, *tensors):
         self._enqueue(partial(super().batched_matmul, *tensors))

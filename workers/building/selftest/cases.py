@@ -9,7 +9,7 @@ import torch
 from ....kernels.experts import ClippedSwiglu, Routing
 from ....kernels.interface import EVERYWHERE, AttentionWindow, Heads
 from ....kernels.linear import Activation
-from ....kernels.quantised import E4M3, Codes, Factor, counting
+from ....kernels.quantised import E4M3, Codes, Factor, Fp8Activations, counting
 from ....kernels.recurrent import Recurrence
 from ...models.generic.spec import GenericSpec
 from ...models.layers.experts import Experts
@@ -51,6 +51,8 @@ def default_cases() -> list[Case]:
     codes = torch.zeros(1, width, dtype=torch.uint8)
     scales = (Factor(torch.full((1, width // 32), 2**-7, dtype=torch.float16), 32),)
     formats = [Codes(codes, table, scales) for table in (counting(4, 8), E4M3)]
+    row_scales = (Factor(torch.full((1, 1), 2**-12), width),)
+    formats.append(Codes(codes, E4M3, row_scales, activations=Fp8Activations()))
     return _distinct(
         [
             *_common(width, 32000, adapters=True),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ....kernels.accuracy import exact_in_fp8
 from ....kernels.interface import Kernels
 from ....kernels.linear import Matrix
 from ....kernels.quantised import E4M3, Codes, Factor, Quantised
@@ -40,6 +41,13 @@ class Operands:
 
     def activations(self, *shape: int) -> Tensor:
         return self.host(*shape).to(self.kernels.device, self.kernels.dtype)
+
+    def inputs(self, rows: int, width: int, like: Codes | None) -> Tensor:
+        """Return activations for a weight like this row, which may have them rounded to FP8."""
+        values = self.host(rows, width)
+        if like and like.activations:
+            values = exact_in_fp8(values, like.activations.static_scale)
+        return values.to(self.kernels.device, self.kernels.dtype)
 
     def floats(self, *shape: int) -> Tensor:
         """Return float32 values that are not rounded, so that no two of them tie."""

@@ -39,7 +39,7 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Launch:
     matrix = make.matrix(outputs, inputs, like)
-    x = make.activations(rows, inputs)
+    x = make.inputs(rows, inputs, like)
     out = make.output(rows, outputs, dtype=dtype)
     bits = like.bits if like else 8 * make.kernels.weight_dtype.itemsize
     moved = size_of(x, out) + outputs * inputs * bits // 8
@@ -239,7 +239,7 @@ def quantised_experts(make: Operands, rows: int, outputs: int, like: Codes) -> L
     kernels = make.kernels
     inputs = like.codes.shape[1]
     down = kernels.stack((make.matrix(outputs, inputs, like) for _ in range(3)), 3)
-    inner = make.activations(2 * rows, inputs)
+    inner = make.inputs(2 * rows, inputs, like)
     out = make.output(rows, outputs)
     run = partial(kernels.contract_experts, inner, _two_of_three(make, rows), down, out)
     moved = min(3, 2 * rows) * outputs * inputs * like.bits // 8

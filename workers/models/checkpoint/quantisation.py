@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from .files import ModelError
@@ -38,6 +39,7 @@ class Scheme:
     group: int | None  # how many inputs share a scale; None means a whole row or more
     targets: Sequence[str] = _EVERY_LAYER  # patterns for the modules that it applies to
     scale_bits: float = 16  # the size of a group's scale, with any zero point
+    fp8_inputs: bool = False  # whether the checkpoint was made for inputs rounded to FP8
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Quantisation:
                 scale_bits = scheme.scale_bits / scheme.group if scheme.group else 0
                 return scheme.bits + scale_bits
         return None
+
+    @cached_property
+    def fp8_inputs(self) -> bool:
+        """Whether every scheme of 8-bit weights has its inputs in FP8."""
+        return {scheme.fp8_inputs for scheme in self.schemes if scheme.bits == 8} == {True}
 
 
 def read_quantisation(
@@ -117,9 +124,9 @@ def _unquantised_modules(config: Config) -> list[str]:
 def _fp8(config: Config) -> Quantisation:
     _require(config, "fmt", ("e4m3", "float8_e4m3fn"))
     *_, block = config.get("weight_block_size") or [None]
-    return Quantisation(
-        "fp8", [Scheme(8, _group_size(block), scale_bits=32)], _unquantised_modules(config)
-    )
+    fp8_inputs = config.get("activation_scheme", "dynamic") in ("dynamic", "static")
+    scheme = Scheme(8, _group_size(block), scale_bits=32, fp8_inputs=fp8_inputs)
+    return Quantisation("fp8", [scheme], _unquantised_modules(config))
 
 
 def _awq(config: Config) -> Quantisation:
@@ -179,15 +186,18 @@ def _schemes(config: Config) -> list[Scheme]:
             fp4 = bits == 4 and weights.get("type") == "float"
             *_, size = weights.get("block_structure") or [weights.get("group_size")]
             targets = group.get("targets") or _EVERY_LAYER
-            schemes.append(Scheme(bits, _group_size(size, fp4), targets, 8 if fp4 else 16))
+            inputs = group.get("input_activations") or {}
+            fp8_inputs = inputs.get("type") == "float" and inputs.get("num_bits") == 8
+            scale_bits = 8 if fp4 else 16
+            schemes.append(Scheme(bits, _group_size(size, fp4), targets, scale_bits, fp8_inputs))
     return schemes
 
 
 def _modelopt(config: Config) -> Quantisation:
     def scheme(layer_config: Config, targets: Sequence[str]) -> Scheme:
-        return Scheme(
-            *_MODELOPT[_require(layer_config, "quant_algo", tuple(_MODELOPT))], targets, 8
-        )
+        algorithm = _require(layer_config, "quant_algo", tuple(_MODELOPT))
+        fp8_inputs = algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+        return Scheme(*_MODELOPT[algorithm], targets, 8, fp8_inputs)
 
     ignored = config.get("ignore") or config.get("exclude_modules") or ()
     if config.get("quant_algo") != "MIXED_PRECISION":

@@ -1,9 +1,19 @@
 """Reads FP8, int8 and FP4 weights, each of which is its code's value times a scale."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from .....kernels.quantised import E2M1_DOUBLED, E4M3, INT8, Codes, Factor, Quantised
+from .....kernels.quantised import (
+    E2M1_DOUBLED,
+    E4M3,
+    INT8,
+    Codes,
+    Factor,
+    Fp8Activations,
+    Quantised,
+)
 from .stored import StoredLinear, unpacked
 
 _MX_GROUP = 32
@@ -27,13 +37,24 @@ def bytes_times_scales(stored: StoredLinear) -> Quantised:
     groups = stored.find("weight_g_idx")
     if groups is not None and groups.diff().lt(0).any():
         raise stored.error("has weight_g_idx, which is supported only on packed integers")
+    activations = _activations(stored) if table == E4M3 else None
 
     def read(rows: Tensor) -> Codes:
         scale = Factor(scales[rows // block_rows], group_size)
         offsets = () if zeros is None else (Factor(zeros[rows // block_rows], group_size), scale)
-        return Codes(weight.view(torch.uint8)[rows], table, (scale,), offsets)
+        return Codes(weight.view(torch.uint8)[rows], table, (scale,), offsets, None, activations)
 
     return Quantised.of(read, outputs, inputs)
+
+
+def _activations(stored: StoredLinear) -> Fp8Activations | None:
+    """Return how an FP8 layer's inputs are meant to be rounded, or None if they are not."""
+    if not (stored.declared and stored.declared.fp8_inputs):
+        return None
+    scale = stored.find("input_scale")
+    if scale is None or scale.numel() != 1 or not 0 < float(scale) < math.inf:
+        return Fp8Activations()
+    return Fp8Activations(float(scale))
 
 
 def fp4(stored: StoredLinear) -> Quantised:

@@ -1,0 +1,121 @@
+"""Launches `quantised_matmul.cu`, which multiplies a few rows by a quantised weight."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..gpu import Gpu
+from ..programs import quantised_matmul_program
+from ..raw import RawKernel, load_program
+from . import launch
+from .launch import Matmul
+from .layouts import BAND, DEPTH, WHOLE_ROW, Layout
+
+MAX_ROWS = 32
+_WARP = 32
+_OCTET = 8
+_PACK_BYTES = 16
+_LEAST_GROUP = 16
+_MAX_GRID_HEIGHT = 65535
+# The kernel's names for kinds of code and types of factor. It relies on the order of the first 3.
+_NAMES = ("float32", "float16", "bfloat16", "int8", "e4m3", "e8m0", "e2m1", "integer", "table")
+_LOADED: WeakKeyDictionary[Gpu, dict[object, RawKernel]] = WeakKeyDictionary()
+
+
+class WarpTiling(NamedTuple):
+    """The work of one block."""
+
+    rows: int  # 2, 4, or a multiple of 8
+    bands: int  # of 16 outputs
+    warps: int  # which share the inputs
+    stages: int  # how many steps of 128 inputs a warp loads ahead
+
+    @property
+    def name(self) -> str:
+        return "{} rows, {} bands, {} warps, {} stages".format(*self)
+
+
+def tilings(rows: int, inputs: int) -> list[WarpTiling]:
+    """Return the tilings to try for a number of rows that is a power of two.
+
+    A second band shares the loads of `x`, which grow with the rows, and halves the blocks.
+    """
+    rows = min(max(rows, 2), 16)
+    shapes = [(1, 8, 2), (1, 4, 2), (2, 8, 1)] if rows <= 4 else [(2, 8, 1), (2, 4, 1), (1, 8, 1)]
+    # A warp should have a few steps, or it spends its time on starting and ending.
+    most_warps = 8 if inputs >= 32 * DEPTH else 4 if inputs >= 8 * DEPTH else 2
+    found = (
+        WarpTiling(rows, bands, min(warps, most_warps), stages) for bands, warps, stages in shapes
+    )
+    return list(dict.fromkeys(found))
+
+
+def fits(matmul: Matmul) -> bool:
+    """Return whether the kernel takes this matmul's format, sizes and alignment."""
+    x, block = matmul.x, matmul.block
+    offsets = x.data_ptr() | (x.stride(0) | x.shape[1]) * x.itemsize
+    return (
+        block.layout.kind != "plain"
+        and block.layout.group >= _LEAST_GROUP
+        and block.rows <= BAND * _MAX_GRID_HEIGHT
+        and x.itemsize == 2
+        and offsets % _PACK_BYTES == 0
+    )
+
+
+def multiply(gpu: Gpu, matmul: Matmul, tiling: WarpTiling) -> None:
+    """Run a matmul that `fits`. An activation takes a second launch."""
+    x, data, bias, block, out, picks, activation = matmul
+    inputs = x.shape[1]
+    loaded = _LOADED.setdefault(gpu, {})
+    key = x.dtype, block.layout, tiling, picks is not None, inputs % DEPTH > 0
+    if key not in loaded:
+        loaded[key] = load_program(gpu, program(*key), x.dtype)["multiply"]
+    sums = gpu.empty(len(out), block.outputs) if activation else out
+    tiles = len(picks.tiles) if picks else -(-len(x) // tiling.rows)
+    planes = [plane // _PACK_BYTES for plane in (*block.planes, 0, 0, 0)[:6]]
+    loaded[key](
+        (tiles, -(-block.outputs // (BAND * tiling.bands))),
+        _WARP * tiling.warps,
+        *(x, len(out), len(out) // len(x)),
+        *((picks.order, picks.tiles) if picks else (None, None)),
+        *(data.view(torch.int32), *planes, inputs, block.outputs, bias),
+        *((sums, None) if sums.dtype == x.dtype else (None, sums)),
+    )
+    if activation:
+        launch.finish(gpu, sums[None], activation, out)
+
+
+def program(
+    dtype: torch.dtype,
+    layout: Layout,
+    tiling: WarpTiling,
+    experts: bool = False,
+    ragged: bool = False,
+) -> str:
+    """Return the kernel's source for one format and tiling."""
+    values = {name.upper(): code for code, name in enumerate(_NAMES)} | {
+        "KIND": _NAMES.index(layout.kind),
+        "LOW_BITS": layout.low_bits,
+        "HIGH_BITS": layout.high_bits,
+        "CENTRE": layout.centre,
+        "GROUP": layout.group,
+        "GROUP_SCALES": layout.group_scales,
+        "SCALES": layout.scales,
+        "FACTORS": len(layout.spans),
+        "WHOLE_ROW": WHOLE_ROW,
+        "OCTETS": -(-tiling.rows // _OCTET),
+        "SHARES": -(-_OCTET // tiling.rows),
+        "BANDS": tiling.bands,
+        "WARPS": tiling.warps,
+        "STAGES": tiling.stages,
+        "EXPERTS": int(experts),
+        "RAGGED": int(ragged),
+    }
+    arrays = {
+        "NUMBERS": [_NAMES.index(number) for number in layout.numbers],
+        "SPANS": list(layout.spans),
+    }
+    values |= {f"TABLE_{at}": word for at, word in enumerate((*layout.table, 0, 0, 0, 0)[:4])}
+    return quantised_matmul_program(dtype, values, arrays, _WARP * tiling.warps)
