@@ -13,15 +13,17 @@ from itertools import pairwise
 from pathlib import Path
 from threading import Event
 
+import psutil
 from safetensors.torch import load_file, save_file
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from bench.common.measure import print_table, seconds
+from bench.common.measure import Figure, print_table, seconds
 from prefixserve import LLM, SamplingParams
 from prefixserve.workers.models.checkpoint import Checkpoint
 from support.cluster import Server, kill, wait_for
 
+ROUNDS = 3
 PROMPT = list(range(100, 140))
 PARAMS = {"max_tokens": 8, "seed": 1, "logprobs": 0, "ignore_eos": True}
 
@@ -91,10 +93,12 @@ def main():
             assert rollout(server) != expected
             read_s = seconds(lambda: [file.read_bytes() for file in files])
             update_s, gap_s = longest_gap(server, update)
-            paused_s = seconds(paused_update)
+            [worker] = server.workers()
+            before = psutil.Process(worker["pid"]).cpu_times()
+            paused_s = Figure(tuple(seconds(paused_update) for _ in range(ROUNDS)))
+            after = psutil.Process(worker["pid"]).cpu_times()
             assert all(rollout(server) == expected for _ in range(4))
             shutil.rmtree(folder)
-            [worker] = server.workers()
             kill(worker)
             wait_for(lambda: [each for each in server.workers() if each["id"] != worker["id"]])
             assert rollout(server) == expected
@@ -103,8 +107,11 @@ def main():
         "/update_weights, while serving": update_s,
         "The longest gap between answers meanwhile": gap_s,
         "/pause, /update_weights and /resume": paused_s,
+        "Of each, the worker's CPU time in its own code": (after.user - before.user) / ROUNDS,
+        "And in the kernel, mostly for new pages": (after.system - before.system) / ROUNDS,
     }
-    print_table(["", "Seconds"], [(name, round(value, 2)) for name, value in rows.items()])
+    figures = [(name, each if each is paused_s else round(each, 2)) for name, each in rows.items()]
+    print_table(["", "Seconds"], figures)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 // Copies a row-major weight into the panels that matrix.h describes.
+#include <cstring>
+
 #include "matrix.h"
 
 EXPORT const Int panel_width = TILE_WIDTH;
@@ -9,16 +11,26 @@ struct Pack {
   Matrix matrix;
 
   void run(Pool& pool) const {
-    constexpr Int BAND = 128;  // inputs at a time, so that the strided writes stay in the cache
     pool.run(matrix.panels(), [&](Int panel) {
-      Int end = std::min(matrix.outputs, (panel + 1) * TILE_WIDTH);
-      for (Int band = 0; band < matrix.inputs; band += BAND)
-        for (Int output = panel * TILE_WIDTH; output < end; output++) {
-          auto column = matrix.plain().column(output);
-          const Weight* row = source + output * matrix.inputs;
-          for (Int k = band, last = std::min(matrix.inputs, band + BAND); k < last; k++)
-            column[k] = row[k];
+      const Int inputs = matrix.inputs;
+      const Int first = panel * TILE_WIDTH;
+      const Int outputs = std::min(matrix.outputs - first, TILE_WIDTH);
+      const Weight* rows = source + first * inputs;
+      Column columns[TILE_WIDTH];
+      for (Int at = 0; at < outputs; at++) columns[at] = matrix.plain().column(first + at);
+      // A band is one cache line of each output. With more, the strided writes evict each other.
+      constexpr Int BAND = CACHE_LINE / sizeof(Weight);
+      Int band = 0;
+      for (; band + BAND <= inputs; band += BAND)
+        for (Int at = 0; at < outputs; at++) {
+          Weight line[BAND];
+          std::memcpy(line, rows + at * inputs + band, sizeof line);
+          Weight* to = &columns[at][band];
+          UNROLL for (Int k = 0; k < BAND; k += ROW_INPUTS)
+            std::memcpy(to + k * TILE_WIDTH, line + k, ROW_INPUTS * sizeof(Weight));
         }
+      for (Int at = 0; at < outputs; at++)
+        for (Int k = band; k < inputs; k++) columns[at][k] = rows[at * inputs + k];
     });
   }
 };
