@@ -23,6 +23,7 @@ from .softmax import (
     LOG2_E,
     absorb,
     cache_scales,
+    hide,
     load_heads,
     load_partial,
     padded,
@@ -58,6 +59,7 @@ def first_expanded(heads: Heads, pages: PagedKV) -> int | None:
         heads.queries * (count * (length - count // 2) - _KEY_COST * length) - _SEQUENCE_COST
         for count, length in reversed(pages.host_sizes)
     ]
+    gains[-1] += _SEQUENCE_COST  # If all are expanded, the absorbed path launches nothing.
     totals = list(accumulate(gains))
     best = max(totals)
     return len(totals) - 1 - totals.index(best) if best > 0 else None
@@ -123,7 +125,7 @@ def expanded_attention(
 def _tiling(gpu: Gpu, size: int) -> Tiling:
     """Return a tiling that fits the card, for keys and values of up to `size` dimensions."""
     if gpu.warp_groups:
-        return Tiling(128, 64, 8, 3) if size <= 128 else Tiling(64, 32, 4, 3)
+        return Tiling(128, 64, 8, 3) if size <= 128 else Tiling(64, 32, 8, 3)
     return Tiling(64, 32, 4, 3) if size <= 128 else Tiling(32, 16, 8, 3)
 
 
@@ -216,8 +218,7 @@ def attend_expanded(
         k = load_heads(keys, seen * KEY_SIZE, stored, KEY_SIZE, KEY_PADDED)
         v = load_heads(values, seen * SIZE, stored, SIZE, PADDED)
         scores = tl.dot(q, tl.trans(k), scores_of(q_rope, k_rope, None))
-        if first + KEYS > begin + 1:
-            scores = tl.where(seen[None, :] <= begin + rows[:, None], scores, float("-inf"))
+        scores = hide(scores, first + KEYS > begin + 1, begin + rows, seen, length.to(tl.uint32))
         peak, mass, mixed = absorb(scores, v, None, scale, peak, mass, mixed)
     if end <= size:
         store_result(out, tokens * out_stride + head * SIZE, real, mass, mixed, SIZE, PADDED)

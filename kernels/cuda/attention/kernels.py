@@ -28,6 +28,7 @@ from .softmax import (
     absorb,
     empty_softmax,
     head_mask,
+    hide,
     join,
     load_heads,
     load_partial,
@@ -238,10 +239,8 @@ def _attend_split(
         v = v.to(q.dtype)
         if v_scales is not None and q.dtype == tl.float16:  # a weight times a scale would vanish
             v, v_scales = v * (1 / 128), v_scales * 128
-        if (first < common_low) | (first + KEYS > common_high):
-            # As unsigned, a negative distance is huge: one comparison covers both ends.
-            visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window.to(tl.uint32)
-            scores = tl.where(visible, scores, float("-inf"))
+        at_edge = (first < common_low) | (first + KEYS > common_high)
+        scores = hide(scores, at_edge, positions, seen, window.to(tl.uint32))
         peak, mass, mixed = absorb(scores, v, v_scales, scale, peak, mass, mixed)
     return peak, mass, mixed
 

@@ -59,6 +59,19 @@ def scores_of(q, k, scales):
 
 
 @triton.jit
+def hide(scores, at_edge, positions, seen, window):
+    """Hide the keys outside each row's window, an unsigned count. Only a tile `at_edge` has any."""
+    masked = scores
+    if at_edge:
+        # As unsigned, a negative distance is huge: one comparison covers both ends of the window.
+        visible = (positions[:, None] - seen[None, :]).to(tl.uint32) < window
+        masked = tl.where(visible, scores, float("-inf"))
+    # LLVM removes this choice. Without it Triton does not see that the two matmuls are chained, and
+    # before sm_90 it then passes the scores through shared memory.
+    return tl.where(at_edge, masked, scores)
+
+
+@triton.jit
 def absorb(scores, v, v_scales, scale, peak, mass, mixed):
     """Add one tile of keys to the softmax. A hidden key scores -inf, and `scale` is positive."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

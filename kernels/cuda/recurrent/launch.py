@@ -138,9 +138,10 @@ def _chunk_tilings(shape: Recurrence, warp_groups: bool) -> list[ChunkTiling]:
     """Return the tilings that fit the card's registers and shared memory, the default first."""
     if shape.key_size <= 128 and warp_groups:
         return [ChunkTiling(64, 4, 3), ChunkTiling(32, 4, 3)]
-    if shape.key_size <= 128 or (shape.key_size <= 256 and warp_groups):
-        return [ChunkTiling(32, 4, 2)]
-    return []
+    if shape.key_size <= 256 and warp_groups:
+        return [ChunkTiling(32, 4, 3)]
+    # A third stage would not fit the 99 KiB of the smallest shared memory.
+    return [ChunkTiling(32, 4, 2)] if shape.key_size <= 128 else []
 
 
 def _scan_chunks(gpu: Gpu, problem: Problem, tiling: ChunkTiling) -> None:

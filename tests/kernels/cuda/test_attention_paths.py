@@ -99,6 +99,7 @@ def test_expanded_attention_carries_its_softmax_through_rounds_of_keys(monkeypat
         ([(2000, 9000), (2000, 2000), (90, 90)], 0),  # The short prompt costs little.
         ([(600, 2000), (2, 150_000)], None),  # Expanding the long context would cost more.
         ([(64, 64)] * 60, None),
+        ([(513, 513)], 0),  # like the step by which a worker measures its memory
         (None, None),
     ],
 )
