@@ -105,7 +105,7 @@ def operations(runner, quantised, sequences, tokens, earlier):
     batch, cache = runner.inputs.batch(shape), runner.cache.normal_()
     levels = [decoder.layout.layer_cache(cache, layer) for layer in model.caches]
     rotary = Rotation(attention.rotary.table(model.context_tokens).to(kernels.device))
-    [pages] = batch.pages
+    pages = batch.pages[0].for_one_pass()
     query_width = heads.queries * heads.size
     kv_width = heads.kv * heads.size
 
