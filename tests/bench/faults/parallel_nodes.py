@@ -3,9 +3,10 @@
 It streams through a rank's death, a rank's hang and the loss of a node, and checks that every
 answer is that of one rank and that no process of a lost worker is left.
 
-    python tests/bench/faults/parallel_nodes.py
+    python tests/bench/faults/parallel_nodes.py [--stages]
 """
 
+import argparse
 import signal
 import sys
 import tempfile
@@ -25,7 +26,7 @@ from support.ranks import is_gone
 
 TOKENS = 300
 SETTINGS = (
-    "served_model_name=tiny workers=1 tensor_parallel_size=2 cpus_per_worker=1 kv_cache_gb=0.05 "
+    "served_model_name=tiny workers=1 cpus_per_worker=1 kv_cache_gb=0.05 "
     "max_step_tokens=32 speculation.drafter=none encoders=[] failover.stall_timeout_s=8 "
     "failover.worker_wait_s=200"
 )
@@ -54,12 +55,12 @@ def stream_through(endpoint, fault):
     return text + "".join(chunk.choices[0].text for chunk in chunks), ranks
 
 
-def main(folder):
+def main(folder, parallelism):
     model, endpoint = save_tiny_model(folder), Endpoint(free_port())
     with LLM(model, kv_cache_gb=0.05, threads=1, max_step_tokens=32) as llm:
         params = SamplingParams(max_tokens=TOKENS, seed=0, ignore_eos=True)
         expected = llm.generate("Hello", params, use_tqdm=False)[0].outputs[0].text
-    config, _ = load(None, model, [*SETTINGS.split(), f"port={endpoint.port}"])
+    config, _ = load(None, model, [*SETTINGS.split(), parallelism, f"port={endpoint.port}"])
     config["proxy_location"] = "HeadOnly"
     application(config)["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
 
@@ -82,5 +83,8 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stages", action="store_true", help="make the ranks pipeline stages")
+    kind = "pipeline" if parser.parse_args().stages else "tensor"
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary)
+        main(temporary, f"{kind}_parallel_size=2")

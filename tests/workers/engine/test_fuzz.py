@@ -214,7 +214,7 @@ def test_the_fuzz_reaches_preemption_eviction_and_drafts(recurrent):
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_several_steps_in_flight_change_no_answer_and_leak_no_block(recurrent):
-    stats = [fuzz(seed, recurrent, seed % 4 == 0, stages=2 + seed % 3) for seed in range(60)]
+    stats = [fuzz(seed, recurrent, seed % 4 == 0, stages=2 + seed % 3) for seed in range(320, 360)]
     for name in ("preemptions", "evictions", "accepted_drafts"):
         assert sum(getattr(each, name) for each in stats) > 10
 

@@ -7,13 +7,16 @@ family.
 import signal
 import socket
 from contextlib import closing
+from functools import partial
 from threading import Timer
 
 import psutil
 import pytest
 import torch
 
+from prefixserve import LLM, SamplingParams
 from prefixserve.configs.engine import EngineSettings
+from prefixserve.deploy.llm import generating
 from prefixserve.workers.building.assembly import describe_models
 from prefixserve.workers.common.protocol.requests import Beams
 from prefixserve.workers.models.architectures.registry import describe
@@ -80,6 +83,30 @@ def test_a_mixed_batch_on_four_stages_with_adapters_and_too_few_blocks(four, tmp
     assert observe(engine) == expected
     assert engine.worker_info.capacity.blocks == 9
     assert engine.stats.preemptions > 0 and engine.stats.accepted_drafts > 0
+
+
+@pytest.mark.usefixtures("no_calibration")
+def test_an_llm_in_stages_takes_new_weights_and_sleeps(two_models, monkeypatch):
+    launcher = ForkingLauncher()
+    small = {"kv_cache_gb": 0.01, "threads": 1, "max_step_tokens": 16}
+    params = SamplingParams(seed=3, n=2, logprobs=5)
+
+    def outputs(llm):
+        return llm.generate("the cat", params, use_tqdm=False)[0].outputs
+
+    expected = []
+    for model in two_models:
+        with LLM(model, **small) as llm:
+            expected.append(outputs(llm))
+    monkeypatch.setattr(generating, "Leader", partial(Leader, launcher=launcher))
+    with LLM(two_models[0], pipeline_parallel_size=2, **small) as llm:
+        assert llm.get_world_size() == 2 and outputs(llm) == expected[0]
+        llm.update_weights(two_models[1])
+        assert outputs(llm) == expected[1] != expected[0]
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert outputs(llm) == expected[1]
+    assert not launcher.processes[0].is_alive()
 
 
 def described(model, **settings):

@@ -95,6 +95,10 @@ class PipelineScheduler(Scheduler):
     def free(self, sequence: Sequence) -> None:
         self._samples.pop(sequence, None)
         super().free(sequence)
+        # If its request has been preempted meanwhile, a shorter sequence may now be the first.
+        seq_group = sequence.seq_group
+        for first in seq_group.sequences[:1]:
+            seq_group.expected_tokens = min(seq_group.expected_tokens, len(first.tokens) - 1)
 
     def _choose_rows(self, rates: Rates) -> frozenset[Sequence]:
         """Give rows to one stage's share of the samples, taking those that have waited longest."""
