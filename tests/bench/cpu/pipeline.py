@@ -86,7 +86,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=["stages", "one"])
-    parser.add_argument("--work", nargs="+", choices=["stream", "streams", "prefill"])
+    parser.add_argument("--work", nargs="+", choices=["stream", "streams", "crowd", "prefill"])
     parser.add_argument("--prompt-tokens", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--host", help="the address at which the other host reaches this one")
@@ -96,6 +96,7 @@ def main():
     workloads = {
         "stream": ("Decode, 1 stream", partial(decode_rate, streams=1, tokens=12)),
         "streams": ("Decode, 16 streams", partial(decode_rate, streams=16, tokens=10)),
+        "crowd": ("Decode, 64 streams", partial(decode_rate, streams=64, tokens=6)),
         "prefill": (f"Prefill, {length:,} tokens", partial(prefill_rate, length=length)),
     }
     common = {"model": args.model, "device": "cpu", "speculation": {"drafter": "none"}}
