@@ -289,6 +289,7 @@ class Balancer:
             traffic.output_tokens,
             sharers=self._routers * sharers,
             unseen_tokens=self._routers * traffic.unreported_tokens,
+            remaining_tokens=traffic.remaining_tokens,
         )
 
 
@@ -302,6 +303,15 @@ class _TrafficStats:
         self.unreported_tokens = 0.0
         self._recent: deque[bytes | None] = deque()
         self._matches: Counter[bytes | None] = Counter()
+        # Decaying sums of the answers' lengths and of their squares. Rare long answers decide the
+        # second, so these remember more requests than the averages do.
+        self._lengths = 0.0
+        self._squared_lengths = 0.0
+
+    @property
+    def remaining_tokens(self) -> float:
+        """The mean number of tokens still to come, in an answer that is met at a random time."""
+        return self._squared_lengths / max(1.0, 2 * self._lengths)
 
     def matches(self, block: bytes) -> int:
         """Return how many recent requests had a longest match that ended with this block."""
@@ -321,3 +331,5 @@ class _TrafficStats:
     def finished(self, output_tokens: float) -> None:
         """Record the length of a finished answer."""
         self.output_tokens += (output_tokens - self.output_tokens) / MEMORY_REQUESTS
+        self._lengths += output_tokens - self._lengths / RECENT_REQUESTS
+        self._squared_lengths += output_tokens**2 - self._squared_lengths / RECENT_REQUESTS

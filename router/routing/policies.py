@@ -5,6 +5,7 @@ The balancer sends the request to the cheapest worker, and breaks ties at random
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import ceil
 from typing import NamedTuple
 
 from ...workers.common.costs import prefill_pairs, prefill_seconds, step_seconds
@@ -59,6 +60,7 @@ class RoutingContext(NamedTuple):
     # An estimate of the prompt tokens that another router has sent to one of the workers that it
     # prefers, and that no report shows yet.
     unseen_tokens: float
+    remaining_tokens: float = 0.0  # how many more tokens an answer in progress typically has
 
 
 Policy = Callable[[RoutingContext], Sequence[float]]
@@ -193,7 +195,10 @@ def _steps_until_admitted(context: RoutingContext, candidate: Candidate, new_tok
     """Return how many steps pass until the worker has free blocks and sequences for the request."""
     load = candidate.load
     wanted = load.blocks_used + (load.prefill_tokens + new_tokens) / context.block_size
-    blocks_short = max(wanted, candidate.wanted_blocks) - load.blocks_total
+    # Beyond its prompt's full blocks, each request has a partial block and a part of its answer.
+    answer_blocks = 1 + context.output_tokens / 2 / context.block_size
+    wanted_here = candidate.wanted_blocks + (load.running + 1) * answer_blocks
+    blocks_short = max(wanted, wanted_here) - load.blocks_total
     slots_short = (
         load.decoding
         + len(load.prefilling)
@@ -202,7 +207,11 @@ def _steps_until_admitted(context: RoutingContext, candidate: Candidate, new_tok
     )
     # One turnover replaces all that runs there, and takes as many steps as a typical answer.
     turnovers = max(0.0, blocks_short / max(1, load.blocks_used), slots_short / load.max_sequences)
-    return turnovers * context.output_tokens
+    # However little is short, a whole request has to end. And those that are running have more left
+    # than a typical answer if lengths vary widely, since long answers run for longer.
+    running = max(1, load.running)
+    endings = ceil(turnovers * running)
+    return endings / running * max(context.output_tokens, context.remaining_tokens)
 
 
 def _last_step_spare_tokens(candidate: Candidate) -> int:

@@ -18,10 +18,10 @@ def worker(cached=0, foreign=False, **fields):
     return Candidate("w", Reuse(cached, cached), load(**fields), WorkerLedger(), foreign)
 
 
-def price(first=None, others=(0, 0), prompt=100, adapter=None, sharers=0):
+def price(first=None, others=(0, 0), prompt=100, adapter=None, sharers=0, remaining=0):
     candidates = [first or worker(), *map(worker, others)]
     routing_request = RoutingRequest("r", (), prompt, adapter=adapter)
-    context = RoutingContext(routing_request, candidates, 10, 20, sharers, unseen_tokens=50)
+    context = RoutingContext(routing_request, candidates, 10, 20, sharers, 50, remaining)
     return predicted_time(context)[0]
 
 
@@ -46,12 +46,20 @@ PRICES = {
         5.4 + 12 * 1.02 + 13 * 0.2 + 4 * 2.4 + 0.14 * 0.4,
     ),
     "two more steps until a sequence ends": (
-        {"first": worker(decoding=10, max_sequences=10)},
+        {"first": worker(running=10, decoding=10, max_sequences=10)},
         5.4 + 12 * 1.11 + 13 + 4 * 2.4 + 0.14 * 10 * 2,
     ),
     "two more steps until ten blocks are free": (
-        {"first": worker(blocks_used=100, blocks_total=100)},
+        {"first": worker(running=10, blocks_used=100, blocks_total=100)},
         5 + 12 * 1.01 + 13 + 4 * 2,
+    ),
+    "one block short, until one of two requests ends": (
+        {"first": worker(running=2, blocks_used=91, blocks_total=100)},
+        13 + 12 * 1.01 + 13 + 4 * 10,
+    ),
+    "the same among answers that have 60 tokens left": (
+        {"first": worker(running=2, blocks_used=91, blocks_total=100), "remaining": 60},
+        33 + 12 * 1.01 + 13 + 4 * 30,
     ),
     "an adapter to load": ({"adapter": b"lora"}, 3.05 + 12 * 1.01 + 13 * 1.05 + 4 * 0.05),
     "attention over 4,950 pairs and 100 tokens of context": (
