@@ -66,7 +66,7 @@ class Machine(Process):
             listener.make_protocol = make_protocol
 
         return SimpleNamespace(
-            sockets=[SimpleNamespace(getsockname=lambda: (host, port))],
+            sockets=[SimpleNamespace(getsockname=lambda: (host, port), setsockopt=lambda *_: None)],
             start_serving=start_serving,
             close=lambda: setattr(listener, "make_protocol", None),
         )

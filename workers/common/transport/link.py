@@ -7,6 +7,7 @@ Peers and ranks frame their messages in the same way.
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from hmac import compare_digest
@@ -26,6 +27,7 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]
 
 HEARTBEAT_S = 0.5
 HANDSHAKE_TIMEOUT_S = 5.0
+UNREACHABLE_S = 20  # a listener drops a connection whose other side takes no bytes for this long
 SAME_VERSION = "install the same version of prefixserve on every node"
 LENGTH_BYTES = 8
 
@@ -87,9 +89,13 @@ async def read_frame(reader: asyncio.StreamReader) -> bytes:
 
 async def listen(serve: Handler, host: str) -> asyncio.Server:
     """Open a server on a free port. It accepts no connection before `start_serving`."""
-    return await asyncio.start_server(
+    server = await asyncio.start_server(
         serve, host, 0, ssl=tls.context(server=True), start_serving=False
     )
+    # A host that is cut off closes nothing, and TCP alone would try to reach it for 15 minutes.
+    # Meanwhile the worker would go on with its requests. Each connection inherits this option.
+    server.sockets[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREACHABLE_S)
+    return server
 
 
 async def connect(
