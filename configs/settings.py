@@ -26,15 +26,36 @@ class AutoscalingSettings(Section):
     max_workers: PositiveInt = Field(
         description="The model grows to at most this many workers. Its `workers` is the minimum."
     )
+    ttft_goal_s: PositiveFloat | None = Field(
+        None,
+        description="If this is set, scaling aims at a first token [within this many "
+        "seconds](scaling.md#to-a-latency-goal).",
+    )
+    tpot_goal_s: PositiveFloat | None = Field(
+        None, description="If this is set, scaling aims at this many seconds for each later token."
+    )
+    within_goal: float = Field(
+        0.95, gt=0, lt=1, description="This share of the requests should meet the goals."
+    )
     target_requests: PositiveFloat = Field(
-        16, description="Scaling aims at this many running and waiting requests for each worker."
+        16,
+        description="Without a goal, scaling aims at this many running and waiting requests for "
+        "each worker.",
     )
-    upscale_delay_s: NonNegativeFloat = Field(
-        10, description="Load must stay above the target for this many seconds to add workers."
+    upscale_delay_s: NonNegativeFloat | None = Field(
+        None,
+        description="Workers are added once they have been needed for this many seconds. The "
+        "default is 10, or 0 with a goal.",
     )
-    downscale_delay_s: NonNegativeFloat = Field(
-        300, description="Load must stay below the target for this many seconds to remove workers."
+    downscale_delay_s: NonNegativeFloat | None = Field(
+        None,
+        description="Workers are removed once they have been spare for this many seconds. The "
+        "default is 300, or a worker's start-up time with a goal.",
     )
+
+    @property
+    def has_goal(self) -> bool:
+        return bool(self.ttft_goal_s or self.tpot_goal_s)
 
 
 class WeightUpdateSettings(Section):

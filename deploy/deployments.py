@@ -9,7 +9,7 @@ from ray.serve import Application
 from ..configs.settings import ModelSettings, Settings
 from ..router.table.platform import Served
 from ..workers.serving.replica import EncoderReplica, WorkerReplica
-from .scaling import FollowTable
+from .autoscaling.serve_policy import autoscaling_config
 
 # Serve's queues must never fill: our own admission answers in OpenAI's error format.
 UNBOUNDED = 100_000
@@ -67,23 +67,8 @@ def _scaling(model: Served, prefills_only: bool, policy: dict[str, Any]) -> dict
         else model.workers
     )
     starts_awake = policy["application"] is None and not model.on_demand
-    config = {
-        "min_replicas": 0,
-        "initial_replicas": least if starts_awake else 0,
-        "max_replicas": least,
-        "policy": {"policy_function": FollowTable, "policy_kwargs": policy | {"least": least}},
-    }
-    if isinstance(model, ModelSettings) and not prefills_only and (scaling := model.autoscaling):
-        window_s = max(1.0, min(10.0, scaling.upscale_delay_s))
-        config |= {
-            "max_replicas": scaling.max_workers,
-            "target_ongoing_requests": scaling.target_requests,
-            "upscale_delay_s": scaling.upscale_delay_s,
-            "downscale_delay_s": scaling.downscale_delay_s,
-            "look_back_period_s": window_s,
-            "metrics_interval_s": window_s / 2,
-        }
-    return config
+    scaling = model.autoscaling if isinstance(model, ModelSettings) and not prefills_only else None
+    return autoscaling_config(least, starts_awake, scaling, policy)
 
 
 def _placement_group(model: ModelSettings) -> dict[str, Any]:

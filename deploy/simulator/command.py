@@ -13,8 +13,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
+from ...configs.settings import AutoscalingSettings
 from ..terminal import inert
 from . import profile as profiles
+from .autoscaler import DEFAULT_START_S, Scaling
 from .baselines import POLICY_NAMES
 from .bounds import capacity_speed
 from .replay import Scenario
@@ -33,7 +35,9 @@ def _sweep(help_text: str) -> object:
 
 def simulate(
     trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSONL format.")],
-    workers: Annotated[str, _sweep("How many workers.")] = "2,4,8",
+    workers: Annotated[
+        str, _sweep("How many workers. By default 2,4,8, or 1 with --max-workers.")
+    ] = "",
     cache_tokens: Annotated[
         str | None, _sweep("KV tokens of each worker, such as 400k,2M. By default the profile's.")
     ] = None,
@@ -53,6 +57,15 @@ def simulate(
     ] = None,
     policy: Annotated[str, _sweep(f"'all', or of: {', '.join(POLICY_NAMES)}.")] = "predicted_time",
     routers: Annotated[str, _sweep("How many routers.")] = "1",
+    max_workers: Annotated[
+        int | None, typer.Option(help="Autoscale from --workers up to this many.")
+    ] = None,
+    scale_to: Annotated[
+        str | None, _sweep("With --max-workers: 'goal' (the default), or requests for each worker.")
+    ] = None,
+    start_s: Annotated[
+        float | None, typer.Option(help="With --max-workers: a worker's start-up. By default 60.")
+    ] = None,
     host_gb_per_s: Annotated[
         float | None, typer.Option(help="Between host memory and the device. By default 50.")
     ] = None,
@@ -83,7 +96,11 @@ def simulate(
     speeds_or_loads = (
         _numbers("--speed", speed or "1") if load is None else _numbers("--load", load)
     )
-    worker_counts = _counts("--workers", workers)
+    worker_counts = _counts("--workers", workers or ("2,4,8" if max_workers is None else "1"))
+    scalings = _scalings(max_workers, scale_to, start_s, goal, max(worker_counts))
+    if max_workers is not None and load is not None:
+        message = "a fleet that scales has no fixed capacity; give --speed"
+        raise typer.BadParameter(message, param_hint="--load")
     router_counts = _counts("--routers", routers)
     policies = _policies(policy)
     with _errors_of("--calibrate" if calibrate else "--profile"):
@@ -116,7 +133,7 @@ def simulate(
         unit = (
             1 if load is None else capacity_speed(requests, variant, worker_count + prefiller_count)
         )
-        for router_count, name in product(router_counts, policies):
+        for router_count, scaling, name in product(router_counts, scalings, policies):
             scenarios.append(
                 Scenario(
                     variant,
@@ -126,6 +143,7 @@ def simulate(
                     router_count,
                     seed,
                     prefill_workers=prefiller_count,
+                    scaling=scaling,
                 )
             )
     progress = Console(stderr=True)
@@ -140,7 +158,7 @@ def simulate(
         f"in blocks of {requests.block_size} tokens\n"
     )
     console.print(*tables(results))
-    if load is None:
+    if load is None and max_workers is None:
         console.print(*advice(results, goal), sep="\n")
     if json_path:
         report = {"profile": base.model_dump(), "goal": goal._asdict()}
@@ -195,6 +213,29 @@ def _variants(base: profiles.Profile, sweeps: dict[str, str | None]) -> list[pro
         dict(zip(values, combination, strict=True)) for combination in product(*values.values())
     ]
     return [base.model_copy(update=change) for change in changes]
+
+
+def _scalings(
+    max_workers: int | None, scale_to: str | None, start_s: float | None, goal: Goal, least: int
+) -> list[Scaling | None]:
+    """Return each way to autoscale that was asked for, or only None for a fleet of fixed size."""
+    if max_workers is None:
+        if scale_to is not None or start_s is not None:
+            raise typer.BadParameter("--scale-to and --start-s need --max-workers")
+        return [None]
+    if max_workers < least:
+        message = f"{max_workers} is below --workers, {least}"
+        raise typer.BadParameter(message, param_hint="--max-workers")
+    start_s = DEFAULT_START_S if start_s is None else _positive("--start-s", start_s)
+    scalings: list[Scaling | None] = []
+    for aim in dict.fromkeys(map(str.strip, (scale_to or "goal").split(","))):
+        if aim == "goal":
+            fields = {"ttft_goal_s": goal.ttft_s, "tpot_goal_s": goal.tpot_s}
+        else:
+            fields = {"target_requests": _numbers("--scale-to", aim)[0]}
+        settings = AutoscalingSettings.model_validate({"max_workers": max_workers} | fields)
+        scalings.append(Scaling(settings, start_s))
+    return scalings
 
 
 def _check_fit(trace: Trace, variants: list[profiles.Profile], load: str | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from heapq import heappop, heappush
 from math import inf
 from random import Random
@@ -14,6 +14,9 @@ from ...workers.common.protocol.events import Report
 from ...workers.common.protocol.peers import Fetch, Peer
 from ...workers.common.protocol.worker_info import Capacity
 from ...workers.engine.sequence import SequenceGroup
+from ...workers.serving.scaling_meter import ScalingMeter
+from ..autoscaling.scaler import SAMPLE_S
+from .autoscaler import Scaling, SimulatedAutoscaler
 from .baselines import make_policy
 from .profile import Profile
 from .storage import Storage
@@ -35,6 +38,7 @@ class Scenario:
     seed: int = 0
     slowdowns: tuple[float, ...] = (1.0,)  # how slow the workers are; repeated over the fleet
     prefill_workers: int = 0  # in addition to `workers`
+    scaling: Scaling | None = None  # with this, `workers` is the least number, and the first
 
 
 @dataclass(slots=True)
@@ -105,31 +109,83 @@ class Replay:
         self._ends: list[tuple[float, str]] = []
         self._updates: deque[_Update] = deque()
         self._storage = Storage(profile, trace.block_size, lambda: self._now_s)
-        self.workers: dict[str, SimulatedWorker] = {}
-        for index in range(scenario.workers + scenario.prefill_workers):
-            rates = profile.rates(scenario.slowdowns[index % len(scenario.slowdowns)])
-            worker = self.workers[str(index)] = SimulatedWorker(str(index), self._capacity, rates)
-            self._storage.equip(worker.id, worker.scheduler, rates)
-            worker.scheduler.tiers.on_wake = partial(self._wake, worker)
-        names = list(self.workers)
-        self._generators = names[: scenario.workers]
-        self._prefillers = names[scenario.workers :]
-        self._request_counts = dict.fromkeys(self.workers, 0)
+        self._scenario = scenario
         self._routers = [self._make_router(scenario, rank) for rank in range(scenario.routers)]
-        for worker in self.workers.values():
-            self._deliver(_Update(0.0, worker.report(), [], []))
+        self.workers: dict[str, SimulatedWorker] = {}  # all that have ever run
+        self.generators: list[str] = []  # those that are running, and not draining
+        self.prefillers: list[str] = []
+        self.warming: set[str] = set()
+        for index in range(scenario.workers + scenario.prefill_workers):
+            self.add_worker(prefills_only=index >= scenario.workers)
+        self.autoscaler = SimulatedAutoscaler(self, scenario.scaling) if scenario.scaling else None
+        self._next_tick_s = 0.0
         for arrival in trace.arrivals:
+            self._scale_until(arrival.at_s / scenario.speed)
             self._advance_to(arrival.at_s / scenario.speed)
             self._dispatch(arrival)
+        while self.autoscaler and any(worker.requests for worker in self.workers.values()):
+            self._scale_until(self._next_tick_s)
         self._advance_to(inf)
+
+    def paid_s(self, worker: SimulatedWorker) -> float:
+        """Return how long a worker was starting, running or draining, up to the last answer."""
+        end_s = self._end_s if worker.stopped_at_s is None else worker.stopped_at_s
+        return max(0.0, end_s - worker.paid_from_s)
+
+    @property
+    def worker_hours(self) -> float:
+        """The time of all workers together, including that of starts which did not finish."""
+        total_s = sum(map(self.paid_s, self.workers.values()))
+        if self.autoscaler:
+            total_s += self.autoscaler.abandoned_s
+            total_s += sum(max(0.0, self._end_s - asked_s) for asked_s in self.autoscaler.starting)
+        return total_s / 3600
+
+    @cached_property
+    def _end_s(self) -> float:
+        return max((served.finished_at_s for served in self.served), default=self._now_s)
+
+    def add_worker(self, paid_from_s: float = 0.0, prefills_only: bool = False) -> SimulatedWorker:
+        """Add a worker with an empty cache, which every router learns of at once."""
+        scenario = self._scenario
+        index = len(self.workers)
+        rates = scenario.profile.rates(scenario.slowdowns[index % len(scenario.slowdowns)])
+        worker = self.workers[str(index)] = SimulatedWorker(str(index), self._capacity, rates)
+        worker.paid_from_s = paid_from_s
+        if scenario.scaling:
+            worker.meter = ScalingMeter(scenario.scaling.settings, lambda: self._now_s)
+        self._storage.equip(worker.id, worker.scheduler, rates)
+        worker.scheduler.tiers.on_wake = partial(self.wake, worker)
+        (self.prefillers if prefills_only else self.generators).append(worker.id)
+        identity = "alike" if scenario.profile.link_gb_per_s else None
+        for router in self._routers:
+            router.add_worker(worker.id, identity, prefills_only)
+        self._deliver(_Update(self._now_s, worker.report(), [], []))
+        return worker
+
+    def remove_worker(self, worker: SimulatedWorker) -> None:
+        """Stop a worker that has drained."""
+        worker.stopped_at_s = self._now_s
+        self._storage.remove(worker.id)
+        for router in self._routers:
+            router.remove_worker(worker.id)
+
+    def wake(self, worker: SimulatedWorker) -> None:
+        """Make a worker look at its requests and loads as soon as its current step allows."""
+        worker.interrupt(self._now_s)
+        self._expect_end(worker)
+
+    def _scale_until(self, time_s: float) -> None:
+        """Play the autoscaler's turns up to `time_s`, and the events before them."""
+        while self.autoscaler and self._next_tick_s <= time_s:
+            self._advance_to(self._next_tick_s)
+            self.autoscaler.tick(self._now_s)
+            self._next_tick_s += SAMPLE_S
 
     def _make_router(self, scenario: Scenario, rank: int) -> Balancer:
         rng = Random(self._rng.random())
         router = Balancer(make_policy(scenario.policy, rng), self._capacity.block_size, rng)
         router.set_rank(rank, scenario.routers)
-        identity = "alike" if scenario.profile.link_gb_per_s else None
-        for worker_id in self.workers:
-            router.add_worker(worker_id, identity, worker_id in self._prefillers)
         return router
 
     def _advance_to(self, time_s: float) -> None:
@@ -160,8 +216,9 @@ class Replay:
         routing_request = RoutingRequest(
             str(len(self.served)), arrival.hashes, arrival.prompt_tokens
         )
-        allowed = self._not_full(self._generators)
-        prefillers = self._not_full(self._prefillers)
+        allowed = self._not_full(self.generators)
+        allowed = [name for name in allowed if name not in self.warming] or allowed
+        prefillers = self._not_full(self.prefillers)
         fits = arrival.prompt_tokens + arrival.output_tokens <= self._capacity.context_tokens
         reservation = router.reserve(routing_request, allowed, prefillers) if fits else None
         if reservation is None:
@@ -171,7 +228,7 @@ class Replay:
         self._submit(self.served[-1])
 
     def _not_full(self, worker_ids: list[str]) -> list[str]:
-        return [name for name in worker_ids if self._request_counts[name] < self._max_requests]
+        return [name for name in worker_ids if self.workers[name].requests < self._max_requests]
 
     def _submit(self, served: ServedRequest) -> None:
         reservation = served.reservation
@@ -181,24 +238,18 @@ class Replay:
             fetch = Fetch(
                 Peer(peer_id, "", 0), reservation.cached_tokens // self._capacity.block_size
             )
-        self._request_counts[worker.id] += 1
         worker.submit(
             reservation.routing_request.id, served.arrival, fetch, reservation.prefill_only
         )
-        self._wake(worker)
+        self.wake(worker)
 
     def _send_to_decoder(self, served: ServedRequest) -> None:
         """Route a request again, now that a prefill worker has computed its prompt."""
-        reservation = served.router.reserve(served.reservation.routing_request, self._generators)
+        reservation = served.router.reserve(served.reservation.routing_request, self.generators)
         assert reservation
         served.reservation = reservation
         served.was_split = True
         self._submit(served)
-
-    def _wake(self, worker: SimulatedWorker) -> None:
-        """Make a worker look at its requests and loads as soon as its current step allows."""
-        worker.interrupt(self._now_s)
-        self._expect_end(worker)
 
     def _end_run(self, worker: SimulatedWorker, now_s: float) -> None:
         """End a worker's run of steps, begin its next, and send its report to the routers."""
@@ -210,7 +261,6 @@ class Replay:
                 served.cached_tokens = seq_group.cached_tokens or 0
         for seq_group in finished:
             self._served(seq_group).finished_at_s = now_s
-        self._request_counts[worker.id] -= len(finished)
         worker.begin_run(now_s, self._skip_ahead)
         self._expect_end(worker)
         if worker.has_report:

@@ -22,13 +22,14 @@ def _tokens(count: int) -> str:
 
 
 def _extras(result: ReplayResult) -> str:
-    """Describe a fleet's tiers, links, prefill workers and routers, where it has any."""
+    """Describe a fleet's tiers, links, prefill workers, routers and scaling, where it has any."""
     parts = {
         f"{_tokens(result.host_cache_tokens)} on the host": result.host_cache_tokens,
         f"{_tokens(result.disk_cache_tokens)} on disk": result.disk_cache_tokens,
         f"{result.link_gb_per_s:.3g} GB/s links": result.link_gb_per_s,
         f"{result.prefill_workers} more for prefill": result.prefill_workers,
         f"{result.routers} routers": result.routers > 1,
+        f"{result.scaling}": result.scaling,
     }
     return "".join(f", {text}" for text, applies in parts.items() if applies)
 
@@ -38,6 +39,9 @@ def _notes(rows: Sequence[ReplayResult]) -> str:
     for row in rows:
         if shares := ", ".join(f"{share:.1%} from {tier}" for tier, share in row.loaded.items()):
             lines.append(f"{row.policy} loads {shares}.")
+        if row.scaling:
+            hours = f"{row.worker_hours:.3g} worker-hours"
+            lines.append(f"{row.policy} takes {hours}, and {row.peak_workers} workers at its peak.")
     return "\n".join(lines)
 
 

@@ -50,6 +50,10 @@ class ReplayResult:
     token_gap_p99_s: float | None  # of all the gaps between two tokens
     imbalance: float  # how far the busiest worker's work is above the mean
     within_goal: float
+    worker_hours: float  # of all workers, from when each is asked for until it has drained
+    # `workers` is the least number if the fleet is autoscaled, and this is the most that ran.
+    peak_workers: int
+    scaling: str | None  # the rule by which it is autoscaled, in words
 
 
 def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
@@ -61,9 +65,11 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
     tpots_s = [request.tpot_s for request in served if request.arrival.output_tokens > 1]
     p50, p90, p99 = np.percentile(ttfts_s, [50, 90, 99]).tolist() if served else [None] * 3
     prompt_tokens = sum(request.arrival.prompt_tokens for request in served)
-    works_s = [worker.work_s for worker in workers][: scenario.workers]
+    generators = [worker for worker in workers if worker.id not in replay.prefillers]
+    loads = [worker.work_s / (replay.paid_s(worker) or 1) for worker in generators]
     profile = scenario.profile
-    fleet = len(workers)
+    peak_workers = replay.autoscaler.peak_workers if replay.autoscaler else scenario.workers
+    fleet = peak_workers + scenario.prefill_workers
     capacity = capacity_speed(trace, profile, fleet)
     loaded: Counter[str] = Counter()
     for worker in workers:
@@ -97,8 +103,11 @@ def measure(trace: Trace, scenario: Scenario, goal: Goal) -> ReplayResult:
         tpot_mean_s=_mean(tpots_s),
         tpot_p99_s=float(np.percentile(tpots_s, 99)) if tpots_s else None,
         token_gap_p99_s=_p99([gaps for worker in workers for gaps in worker.token_gaps]),
-        imbalance=max(works_s) * len(works_s) / sum(works_s) - 1 if any(works_s) else 0.0,
+        imbalance=max(loads) * len(loads) / sum(loads) - 1 if any(loads) else 0.0,
         within_goal=met / len(trace.arrivals),
+        worker_hours=replay.worker_hours,
+        peak_workers=peak_workers,
+        scaling=scenario.scaling.describe() if scenario.scaling else None,
     )
 
 

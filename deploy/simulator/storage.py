@@ -27,6 +27,10 @@ class Storage:
         self._workers = 0
         self._disk: ModelledDisk | None = None  # of the latest worker
 
+    def remove(self, worker_id: str) -> None:
+        """Make fetches from a worker that has stopped fail."""
+        self._peers.pop(worker_id, None)
+
     def equip(self, worker_id: str, scheduler: Scheduler, rates: Rates) -> None:
         """Give a worker its tiers. Each run of `workers_per_disk` workers shares one disk."""
         profile = self._profile

@@ -212,7 +212,7 @@ class ModelledTiers(Tiers):
         self._clock = clock
         self._peers = peers
         self._end_times: list[float] = []  # a heap of the times at which its operations end
-        self._peer_tier: PeerTier | None = None
+        self.peer_tier: PeerTier | None = None
         page_bytes = model.token_bytes * cache.capacity.block_size
         copier = _ModelledCopier(model.host, page_bytes, clock, self._end_times)
         super().__init__(cache, copier, lambda: rates, clock)
@@ -222,11 +222,11 @@ class ModelledTiers(Tiers):
             self.add(DiskTier(self.tier_set, _ModelledStore(disk, self._end_times)))
         if model.link:
             self._link = _Channel(model.link, page_bytes, clock)
-            self._peer_tier = PeerTier(
+            self.peer_tier = PeerTier(
                 self.tier_set, self.loader, self._read_from_peer, model.link, _CHUNK_BYTES
             )
-            self.add(self._peer_tier)
-            peers[worker_id] = self._peer_tier
+            self.add(self.peer_tier)
+            peers[worker_id] = self.peer_tier
 
     def poll(self) -> None:
         self._woken.clear()
@@ -241,8 +241,8 @@ class ModelledTiers(Tiers):
         times = []
         if self.loader.transfers or any(tier.unwritten for tier in self._tiers.values()):
             times += self._end_times[:1]
-        if self._peer_tier:
-            times += [lease.ends_at_s for lease in self._peer_tier.leases]
+        if self.peer_tier:
+            times += [lease.ends_at_s for lease in self.peer_tier.leases]
         return max(self._clock(), min(times)) if times else None
 
     def _read_from_peer(self, peer: Peer, pages: Sequence[Page]) -> _Operation:

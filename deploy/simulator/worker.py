@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from ...workers.cache.tiers.peer import PeerTier
 from ...workers.common.costs import prefill_pairs, step_seconds
 from ...workers.common.protocol.events import Rates, Report
 from ...workers.common.protocol.hashing import BlockHasher
 from ...workers.common.protocol.peers import Fetch
 from ...workers.common.protocol.requests import Request, Stops
+from ...workers.common.protocol.scaling import ScalingStats
 from ...workers.common.protocol.worker_info import Capacity
 from ...workers.engine.scheduler.plan import StepPlan
 from ...workers.engine.scheduler.scheduler import Scheduler
 from ...workers.engine.sequence import SequenceGroup
+from ...workers.serving.scaling_meter import ScalingMeter
 from .tiers import ModelledTiers
 from .trace import Arrival
 
@@ -46,6 +49,10 @@ class SimulatedWorker:
         self.id = worker_id
         self.scheduler = Scheduler(capacity)
         self.work_s = 0.0  # time in steps, without their fixed cost
+        self.requests = 0  # running and waiting
+        self.meter: ScalingMeter | None = None  # set if the fleet is autoscaled
+        self.paid_from_s = 0.0  # when it was asked for
+        self.stopped_at_s: float | None = None
         self.ends_at_s: float | None = None
         self.has_report = False  # whether the routers are due a report
         self.token_gaps: list[tuple[float, int]] = []  # seconds between two tokens, and how often
@@ -55,6 +62,15 @@ class SimulatedWorker:
         self._plan = StepPlan(0)
         self._steps = 0
         self._began_at_s = self._first_step_s = 0.0
+
+    @property
+    def peer_tier(self) -> PeerTier | None:
+        tiers = self.scheduler.tiers
+        return tiers.peer_tier if isinstance(tiers, ModelledTiers) else None
+
+    def scaling_stats(self) -> ScalingStats:
+        assert self.meter
+        return self.meter.stats(self.scheduler.load(self._rates), self.requests, self.work_s)
 
     def submit(
         self, request_id: str, arrival: Arrival, fetch: Fetch | None, prefill_only: bool
@@ -68,6 +84,9 @@ class SimulatedWorker:
         seq_group = SequenceGroup(request, cast(BlockHasher, hasher))
         seq_group.add_sequence()
         self._inbox.append(seq_group)
+        self.requests += 1
+        if self.meter:
+            self.meter.arrive(request_id, arrival.prompt_tokens)
 
     def interrupt(self, at_s: float) -> None:
         """End the run with the step that is in progress at that time."""
@@ -97,6 +116,9 @@ class SimulatedWorker:
                 finished.append(seq_group)
         if steps:
             self.work_s += self._end_of(steps) - self._began_at_s - steps * self._rates.step_s
+        self.requests -= len(finished)
+        if self.meter:
+            self._time_requests(self.meter, started, finished)
         for seq_group in self._inbox:
             scheduler.add(seq_group)
         self.has_report |= bool(steps or self._inbox)
@@ -139,6 +161,16 @@ class SimulatedWorker:
         events, load = self.scheduler.pool.drain_events(), self.scheduler.load(self._rates)
         self.has_report = False
         return Report(self.id, events, load, self.scheduler.tiers.drain_events())
+
+    def _time_requests(
+        self, meter: ScalingMeter, started: list[SequenceGroup], finished: list[SequenceGroup]
+    ) -> None:
+        for seq_group in started:
+            load = self.scheduler.load(self._rates)
+            meter.first_token(seq_group.request.id, seq_group.cached_tokens or 0, load)
+        for seq_group in finished:
+            meter.add_tokens(seq_group.request.id, seq_group.request.stops.max_tokens)
+            meter.finish(seq_group.request.id)
 
     def _record_token_gaps(self, seq_group: SequenceGroup) -> None:
         """Record a request's token gaps in the run that ends, taking its steps as equally long."""

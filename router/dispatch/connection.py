@@ -99,6 +99,7 @@ class GeneratorConnection(Connection):
     stats: Stats
     prefills_only = False
     handed_over = False  # whether the router has acted on the worker's drain
+    warming = False  # whether it is fetching hot prefixes, before it takes traffic
     control: ControlStatus | None = None
     # Workers that started with one identity can exchange KV. Each block's hash names its weights.
     first_identity: WorkerIdentity | None = None
@@ -115,6 +116,7 @@ class GeneratorConnection(Connection):
         identity = info.worker_identity
         return super().describe() | {
             "role": "prefill" if self.prefills_only else "generate",
+            "warming": self.warming,
             "backend": info.backend,
             "version": info.version and info.version.id,
             "weight_version": info.weight_version or None,
@@ -145,6 +147,8 @@ class GeneratorConnection(Connection):
 
     def _record(self, update: GeneratorUpdate) -> None:
         self.crash = update.crash or self.crash
+        if update.warm:
+            self.warming = False
         if update.control:
             self.control = update.control
             self.first_identity = self.first_identity or self.address.worker_info.worker_identity

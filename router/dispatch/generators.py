@@ -14,9 +14,10 @@ from ...workers.common.protocol.messages import (
     Generate,
     GeneratorUpdate,
     TakeOver,
+    WarmUp,
 )
 from ...workers.common.protocol.outputs import Output
-from ...workers.common.protocol.peers import Fetch
+from ...workers.common.protocol.peers import WARM_UP_PEERS, Fetch
 from ...workers.common.protocol.requests import Request
 from ...workers.common.protocol.version import FrontendVersion
 from ...workers.common.protocol.worker_info import WorkerInfo
@@ -148,6 +149,8 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
         self.on_update(worker, snapshot)
         if worker.prefills_only:
             return
+        if snapshot.report and not snapshot.report.events.stored:
+            self._warm_up(worker)
         self._record_worker_info(worker.address.worker_info)
         super().on_joined(worker, snapshot)
 
@@ -216,6 +219,15 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             state.accept(worker.id)
             self._on_output(state, transcript.aborted())
 
+    def _warm_up(self, worker: GeneratorConnection) -> None:
+        """Ask a worker with an empty cache to fetch hot prefixes from its busiest peers."""
+        used = [each.id for each in self.fleet.ready if each is not worker and each.stats.steps]
+        peers = [self._connections[name] for name in self.balancer.peers(worker.id, used)]
+        peers.sort(key=lambda peer: -(peer.load.running + peer.load.waiting))
+        if addresses := [peer.address.peer for peer in peers if peer.address.peer]:
+            worker.warming = True
+            worker.send(WarmUp(f"warm/{worker.id}", addresses[:WARM_UP_PEERS], len(peers) + 1))
+
     def _hand_over(self, worker: GeneratorConnection) -> None:
         """Ask each peer of a draining worker to fetch a part of its hottest prefixes."""
         worker.handed_over = True
@@ -269,6 +281,7 @@ class GeneratorDispatcher(Dispatcher[GeneratorConnection, RoutedRequest]):
             if worker.id not in state.refused_by
             and (moved or self._admits_request(state, worker.requests.values()))
         ]
+        allowed = [name for name in allowed if not self._connections[name].warming] or allowed
         state.attempts += 1
         attempt_id = f"{state.request_id}/{state.attempts}"
         routing_request = replace(state.routing_request, id=attempt_id)

@@ -46,7 +46,9 @@ IDLE = replace(
 
 
 class ScriptedWorker(LinkServer):
-    commands = messages.Generate | messages.Cancel | messages.TakeOver | messages.Reset
+    commands = (
+        messages.Generate | messages.Cancel | messages.TakeOver | messages.WarmUp | messages.Reset
+    )
     healthy = True
 
     def __init__(self, worker_id):

@@ -4,6 +4,8 @@ import json
 from itertools import count
 from random import Random
 
+import numpy as np
+
 from prefixserve.deploy.simulator.trace import Record, Trace
 
 BLOCK = 512
@@ -108,3 +110,13 @@ def as_trace(lines):
 def write_trace(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+def swinging(trace, low, high, period_s):
+    """The same requests, at a speed that goes from `low` to `high` and back as a cosine."""
+    times_s = np.arange(0, trace.duration_s / low + 2)
+    speeds = low + (high - low) * (1 - np.cos(2 * np.pi * times_s / period_s)) / 2
+    played_s = np.cumsum(speeds) - speeds[0]  # how much of the trace has been played by each time
+    at_s = np.interp([arrival.at_s for arrival in trace.arrivals], played_s, times_s).tolist()
+    arrivals = (each._replace(at_s=s) for each, s in zip(trace.arrivals, at_s, strict=True))
+    return Trace(tuple(arrivals), trace.block_size)

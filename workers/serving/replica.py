@@ -107,6 +107,7 @@ class WorkerReplica(LinkedReplica):
             model.max_requests,
             stall_timeout_s,
             weight_copies(model),
+            model.autoscaling,
         )
         await self._listen(server, model.name, grace_s)
         # Index the vocabulary for grammars early, or the first schema would pause all streams.
@@ -138,8 +139,9 @@ class WorkerReplica(LinkedReplica):
             raise RuntimeError("The model's tokenizer or config has changed since it was loaded.")
         await super().check_health()
 
-    async def record_autoscaling_stats(self) -> dict[str, int]:
-        return {"requests": self._server.requests}
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        assert isinstance(self._server, GeneratorServer)
+        return self._server.scaling_stats()._asdict()
 
 
 class EncoderReplica(LinkedReplica):

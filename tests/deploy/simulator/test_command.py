@@ -53,6 +53,23 @@ def test_tiers_and_prefill_workers_are_swept_like_the_rest(written):
     assert f"{rows[0, 10**6]['loaded']['host']:.1%} from host" in output
 
 
+def test_an_autoscaled_fleet_reports_its_worker_hours(written, run):
+    report, output = written("--max-workers 4 --scale-to goal,0.05 --start-s 5 --link-gb-per-s 25")
+    by_goal, by_requests = report["results"]
+    assert by_goal["scaling"] == "scaled to the goal with at most 4"
+    assert by_goal["workers"] == 1 and by_requests["peak_workers"] == 4
+    assert by_goal["worker_hours"] < by_requests["worker_hours"]
+    assert f"takes {by_requests['worker_hours']:.3g} worker-hours" in output
+    for flags, fault in [
+        ("--scale-to goal", "need --max-workers"),
+        ("--max-workers 2 --workers 3", "2 is below --workers, 3"),
+        ("--max-workers 2 --scale-to fast", "'fast' is not a number"),
+        ("--max-workers 2 --start-s 0", "0 is not a positive number"),
+        ("--max-workers 2 --load 0.5", "no fixed capacity"),
+    ]:
+        assert fault in run(flags).output
+
+
 def test_it_names_the_fewest_workers_that_meet_the_goal(written, tmp_path):
     """Eight prompts of a quarter of a second each arrive at once."""
     line = {"timestamp": 0, "input_length": 8192, "output_length": 2}

@@ -3,10 +3,12 @@
 This is the part on the engine's thread. The connections are in `workers/serving/links/peers.py`.
 """
 
-from collections import deque
+from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from ...common.protocol.events import PEER, TierStats
@@ -22,6 +24,7 @@ from .transfer import Transfer
 LEASE_S = 10.0  # how long a prefill worker keeps a prompt's blocks for the worker that will decode
 # A draining peer's prefixes may displace this fraction of the device's idle blocks.
 _HAND_OVER_FRACTION = 0.25
+_WARM_UP_FRACTION = 0.5  # a new worker fills at most this much of its device from its peers
 
 ReadFromPeer = Callable[[Peer, Sequence[Page]], Read]
 
@@ -37,7 +40,8 @@ class PeerTier(Tier):
     """Reads from whichever worker the router names for a request. It has no block map.
 
     It also serves this worker's pages to peers, and moves recent conversations from a worker that
-    is draining to those that stay, which is called a hand-over.
+    is draining to those that stay, which is called a hand-over. A new worker's warm-up is a
+    hand-over from workers that stay.
     """
 
     name = PEER
@@ -110,16 +114,22 @@ class PeerTier(Tier):
         for lease in fulfilled:
             self.leases.remove(lease)
             lease.pins.release()
+        for chunk, _ in chunks:
+            self._give_up(self._recent.pop_ending_in([key for key, _ in chunk]))
         return chunks
 
-    def recent_prefixes(self, index: int, successors: int, max_blocks: int) -> list[Prefix]:
+    def recent_prefixes(
+        self, index: int, successors: int, max_blocks: int, shared_first: bool = False
+    ) -> list[Prefix]:
         """Return one successor's part of the latest conversations that are cached, latest first.
 
         A successor is a worker that takes over from this one as it drains. The conversations are
-        dealt out in turn to all `successors`, and `index` says which of them is asking.
+        dealt out in turn to all `successors`, and `index` says which of them is asking. With
+        `shared_first`, the prefixes that several conversations have in common come before them.
         """
         prefixes = []
-        for prefix in list(self._recent)[index::successors]:
+        shared = self._recent.shared() if shared_first else []
+        for prefix in shared + list(self._recent)[index::successors]:
             depth = self.tier_set.match(prefix.hashes, self.tier_set.block_maps)
             if 0 < depth <= max_blocks:
                 prefixes.append(Prefix(prefix.tenant, prefix.hashes[:depth]))
@@ -133,20 +143,37 @@ class PeerTier(Tier):
         displaceable = int(_HAND_OVER_FRACTION * cache.blocks.available)
         return max(empty, displaceable) // cache.full_attention_groups
 
+    def warm_up_blocks(self) -> int:
+        """Return the total length, in blocks, of the prefixes that a new worker would fetch."""
+        cache = self.tier_set.cache
+        return int(_WARM_UP_FRACTION * cache.blocks.size) // cache.full_attention_groups
+
     def take_over(self, peer: Peer, prefixes: Sequence[Prefix]) -> Future[None]:
-        """Start to load a draining peer's prefixes. The future is done when that has ended."""
+        """Start to load a peer's prefixes. The future is done when that has ended."""
         hand_over = _HandOver(self._loader, self._source_at(peer), prefixes)
         self._hand_overs.append(hand_over)
         for prefix in reversed(prefixes):
             self._recent.add(prefix.tenant, prefix.hashes, len(prefix.hashes))
         return hand_over.finished
 
+    def _give_up(self, hashes: Sequence[bytes]) -> None:
+        """Have the blocks of a conversation that has moved to a peer evicted before all others.
+
+        Its next turns will be at that peer, so the copy here would only displace useful blocks.
+        """
+        for pools in self.tier_set.pools_by_tier:
+            pool = pools[0]
+            for key in reversed(hashes):
+                for published in pool.published:
+                    if (block := published.get(key)) is not None:
+                        pool.mark_useless(block)
+
     def _source_at(self, peer: Peer, promised_blocks: int = 0) -> Source:
         return Source(self, partial(self._read, peer), peer.worker_id, promised_blocks)
 
 
 class _HandOver:
-    """Loads a draining peer's prefixes one after another, and gives up if the peer stalls."""
+    """Loads a peer's prefixes one after another, and gives up if the peer stalls."""
 
     def __init__(self, loader: PrefixLoader, source: Source, prefixes: Sequence[Prefix]) -> None:
         self.finished: Future[None] = Future()
@@ -191,6 +218,32 @@ class _RecentPrefixes:
         while self._blocks > self._max_blocks:
             self._remove(next(iter(self._prefixes)))
 
+    def shared(self) -> list[Prefix]:
+        """Return the prefixes after which conversations part ways, the most used first."""
+        found: dict[bytes, Prefix] = {}  # by their last blocks
+        uses: Counter[bytes] = Counter()
+        # In this order, each conversation is next to the one with which it has the most in common.
+        for first, second in pairwise(sorted(self, key=lambda prefix: list(prefix.hashes))):
+            if depth := _common_blocks(first.hashes, second.hashes):
+                key = first.hashes[depth - 1]
+                uses[key] += 1
+                if key not in found:
+                    found[key] = Prefix(first.tenant, first.hashes[:depth])
+        return [found[key] for key, _ in uses.most_common()]
+
+    def pop_ending_in(self, hashes: Sequence[bytes]) -> list[bytes]:
+        """Forget each conversation whose last prompt ends in one of these blocks.
+
+        Returns the hashes of their blocks, except those that another conversation has too.
+        """
+        own: list[bytes] = []
+        for key in filter(self._prefixes.__contains__, hashes):
+            leaving = self._prefixes[key].hashes
+            self._remove(key)
+            shared = max([_common_blocks(leaving, other.hashes) for other in self], default=0)
+            own += leaving[shared:]
+        return own
+
     def clear(self, tenant: str | None) -> None:
         for key, prefix in list(self._prefixes.items()):
             if tenant in (None, prefix.tenant):
@@ -198,3 +251,9 @@ class _RecentPrefixes:
 
     def _remove(self, key: bytes) -> None:
         self._blocks -= len(self._prefixes.pop(key).hashes)
+
+
+def _common_blocks(first: Sequence[bytes], second: Sequence[bytes]) -> int:
+    """Return how many leading blocks two prefixes share. A hash covers all blocks before it."""
+    depths = range(min(len(first), len(second)))
+    return bisect_left(depths, True, key=lambda depth: first[depth] != second[depth])

@@ -97,6 +97,16 @@ class TakeOver(Command):
     num_successors: int = 1
 
 
+class WarmUp(Command):
+    """Fetch hot prefixes from these peers. An update with `warm` answers it.
+
+    A worker does so only once, whichever router asks. `fleet_size` includes the worker itself.
+    """
+
+    peers: Sequence[Peer]
+    fleet_size: int
+
+
 class Reset(Command):
     """Empty every tier, of one tenant's blocks or of all. An update's `reset` answers it."""
 
@@ -172,6 +182,7 @@ class GeneratorUpdate(Struct, omit_defaults=True):
     report: Report | None = None  # comes with the two fields below
     stats: Stats | None = None
     draining: bool = False
+    warm: bool = False  # answers `WarmUp`, after the fetched blocks have been reported
     reset: str | None = None  # the id of a finished `Reset`, whose evictions have been reported
     # Comes with a report: the id of the quarantined request that is running, "" while the worker
     # is being emptied for one, or None.

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+WARM_UP_PEERS = 4  # a new worker fetches hot prefixes from at most this many peers
+WARM_UP_S = 5.0  # it takes traffic after this long, even if it has not finished
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:
@@ -46,17 +49,18 @@ class GetPages(PeerRequest):
 
 
 class GetHottest(PeerRequest):
-    """Asks a draining peer for the part of its latest prefixes that goes to successor `index`.
+    """Asks a peer for the part of its latest prefixes that goes to successor `index`.
 
-    The answer is a `Hottest`. The peer stays up until the asking worker closes the connection.
+    The answer is a `Hottest`. A draining peer stays up until the asking worker hangs up.
     """
 
     index: int
     num_successors: int
     max_blocks: int
+    shared_first: bool = False  # begin with the prefixes that several conversations share
 
 
 class Hottest(Struct):
-    """The answer to `GetHottest`, most recent prefix first."""
+    """The answer to `GetHottest`, in the order in which to fetch."""
 
     prefixes: list[Prefix]

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
+from ....configs.settings import AutoscalingSettings
 from ...common.fairness import admits
 from ...common.protocol.errors import InvalidRequest, Overloaded, RequestError
 from ...common.protocol.events import Report
@@ -24,14 +25,18 @@ from ...common.protocol.messages import (
     TakeOver,
     TaskResult,
     UpdateTask,
+    WarmUp,
 )
 from ...common.protocol.outputs import Output
+from ...common.protocol.peers import WARM_UP_S
 from ...common.protocol.requests import Request, Tenant
+from ...common.protocol.scaling import ScalingStats
 from ...common.protocol.worker_info import WorkerInfo
 from ...common.transport import link
 from ...engine.loop import EngineLoop
 from ..commands import Barrier, ResetCache
 from ..preparation import prepare
+from ..scaling_meter import ScalingMeter
 from ..training.control import WorkerControl
 from .link_server import LinkServer
 from .peers import Peers
@@ -46,7 +51,7 @@ SUCCESSORS_WAIT_S = 2.0  # how long a draining worker waits for a peer to ask fo
 class GeneratorServer(LinkServer):
     """Takes requests on the event loop, and sends outputs straight from the engine's thread."""
 
-    commands = Generate | Cancel | TakeOver | Reset | MoveTo | Abort | UpdateTask
+    commands = Generate | Cancel | TakeOver | WarmUp | Reset | MoveTo | Abort | UpdateTask
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class GeneratorServer(LinkServer):
         max_requests: int,
         stall_timeout_s: float,
         weight_copies: Path = Path("weight_updates"),
+        scaling: AutoscalingSettings | None = None,
     ) -> None:
         """`weight_copies` is the folder in which the files of weight updates are kept."""
         super().__init__(worker_id)
@@ -75,6 +81,11 @@ class GeneratorServer(LinkServer):
         self._peers: Peers | None = None
         self._successors_due_s = 0.0
         self._barrier: Future | None = None
+        self._warm_up: asyncio.Task | None = None
+        self._meter = ScalingMeter(scaling) if scaling else None
+        self._load = self._broadcast({}).load  # as last reported
+        self._work_s = 0.0
+        self._counted = self._loop.stats  # the engine's counters that `_work_s` covers
 
     @property
     def healthy(self) -> bool:
@@ -101,6 +112,17 @@ class GeneratorServer(LinkServer):
             self._peers.stop()
         if self.healthy:
             await asyncio.to_thread(self._loop.stop)
+
+    def scaling_stats(self) -> ScalingStats:
+        """Return the figures for the autoscaler. Without autoscaling they are all zero."""
+        if not self._meter:
+            return ScalingStats()
+        load = self._load
+        stats = self._loop.stats
+        fixed_s = (stats.steps - self._counted.steps) * load.rates.step_s
+        self._work_s += max(0.0, stats.busy_s - self._counted.busy_s - fixed_s)
+        self._counted = stats
+        return self._meter.stats(load, self.requests, self._work_s)
 
     def is_empty(self) -> bool:
         """Whether the engine has no request left. The caller polls this.
@@ -157,7 +179,7 @@ class GeneratorServer(LinkServer):
     def _admit(
         self,
         router: SocketWriter,
-        command: Generate | TakeOver | Reset | MoveTo | Abort | UpdateTask,
+        command: Generate | TakeOver | WarmUp | Reset | MoveTo | Abort | UpdateTask,
     ) -> None:
         if isinstance(command, Generate):
             self._generate(router, command)
@@ -167,10 +189,20 @@ class GeneratorServer(LinkServer):
             self._control.move_to(command.state)
         elif isinstance(command, Abort):
             self._abort(router, command)
+        elif isinstance(command, WarmUp):
+            self._spawn(self._answer_warm_up(router, command))
         elif not isinstance(command, TakeOver):
             self._spawn(self._run_task(router, command))
         elif self._peers and not self._draining:
             self._spawn(self._peers.take_over(command))
+
+    async def _answer_warm_up(self, router: SocketWriter, command: WarmUp) -> None:
+        """Answer once the warm-up has ended or has taken too long. It then goes on meanwhile."""
+        if self._peers and not self._draining:
+            self._warm_up = self._warm_up or self._spawn(self._peers.warm_up(command))
+            await asyncio.wait([self._warm_up], timeout=WARM_UP_S)
+            self.report()
+        router.send(link.frame(GeneratorUpdate(warm=True)))
 
     def _abort(self, router: SocketWriter, command: Abort) -> None:
         """Abort requests by their replies' ids, with or without their prefix, like "cmpl-"."""
@@ -223,6 +255,8 @@ class GeneratorServer(LinkServer):
             self._tenants[command.request_id] = tenant
             self._client_ids[command.request_id] = command.request.client_id
             self._owners[command.request_id] = router
+            if self._meter:
+                self._meter.arrive(command.request_id, len(command.request.prompt))
             self._preparing[command.request_id] = self._spawn(self._submit(router, command.request))
         else:
             self._refuse(router, command.request_id, Overloaded("The worker's queue is full."))
@@ -248,12 +282,16 @@ class GeneratorServer(LinkServer):
 
     def _refuse(self, router: SocketWriter, request_id: str, error: RequestError) -> None:
         self._owners.pop(request_id, None)
+        if self._meter:
+            self._meter.forget(request_id)
         router.send(link.frame(GeneratorUpdate([Output(request_id, finished=True, error=error)])))
 
     def _cancel(self, request_id: str) -> None:
         if preparing := self._preparing.pop(request_id, None):
             preparing.cancel()
         self._held.discard(request_id)
+        if self._meter:
+            self._meter.forget(request_id)
         self._loop.cancel(request_id)
 
     def _deliver(self, outputs: list[Output]) -> None:
@@ -264,6 +302,8 @@ class GeneratorServer(LinkServer):
         by_router: dict[SocketWriter, list[Output]] = defaultdict(list)
         changed = self._admitting or not outputs
         self._admitting = False
+        if self._meter:
+            self._meter.observe(outputs, self._load)
         for output in outputs:
             if router := self._owners.get(output.request_id):
                 by_router[router].append(output)
@@ -296,6 +336,7 @@ class GeneratorServer(LinkServer):
         """Send every router its outputs and the next report. Call with the lock held."""
         report = Report(self.worker_id, *self._loop.drain())
         self._reported_at = time.monotonic()
+        self._load = report.load
         self._prefilling = report.load.prefill_tokens > 0
         for router in tuple(self._routers):
             router.send(link.frame(self._update(report, outputs.get(router, []))))

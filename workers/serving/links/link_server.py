@@ -23,6 +23,7 @@ from ...common.protocol.messages import (
     Reset,
     TakeOver,
     UpdateTask,
+    WarmUp,
 )
 from ...common.transport import link
 from ...common.transport.codec import unpack
@@ -34,7 +35,8 @@ logger = logging.getLogger(__name__)
 DRAIN_POLL_S = 0.1
 IDLE_S = 2.0
 
-_NOT_A_REQUEST = Reset | TakeOver | MoveTo | Abort | UpdateTask  # no quarantine delays these
+# No quarantine delays these commands.
+_NOT_A_REQUEST = Reset | TakeOver | WarmUp | MoveTo | Abort | UpdateTask
 
 
 class _AnyCommand(Struct):

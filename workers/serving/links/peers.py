@@ -24,7 +24,7 @@ from ...cache.tiers.meter import Speed
 from ...cache.tiers.peer import PeerTier, ReadFromPeer
 from ...common.protocol.errors import Unavailable
 from ...common.protocol.hashing import WorkerIdentity
-from ...common.protocol.messages import TakeOver
+from ...common.protocol.messages import TakeOver, WarmUp
 from ...common.protocol.peers import GetHottest, GetPages, Hottest, Peer, PeerRequest, Prefix
 from ...common.transport import link
 from ...common.transport.codec import unpack
@@ -70,7 +70,9 @@ class _ListRecentPrefixes(EngineCommand[list[Prefix]]):
 
     def run(self, engine: Engine) -> list[Prefix]:
         request = self.request
-        return self.tier.recent_prefixes(request.index, request.num_successors, request.max_blocks)
+        return self.tier.recent_prefixes(
+            request.index, request.num_successors, request.max_blocks, request.shared_first
+        )
 
 
 @dataclass(frozen=True)
@@ -117,19 +119,30 @@ class Peers:
 
     async def take_over(self, command: TakeOver) -> None:
         """Load this worker's part of a draining peer's latest conversations."""
-        try:
+        with suppress(Unavailable):  # this worker has stopped too
             max_blocks = await self._execute(_CountSpareBlocks(self._tier))
             request = GetHottest(
                 self._checksum.space, command.index, command.num_successors, max_blocks
             )
+            await self._load_hottest(command.peer, request)
+
+    async def warm_up(self, command: WarmUp) -> None:
+        """Load the peers' shared prefixes, and a new worker's part of their conversations."""
+        max_blocks = self._tier.warm_up_blocks() // max(1, len(command.peers))
+        request = GetHottest(self._checksum.space, 0, command.fleet_size, max_blocks, True)
+        for peer in command.peers:  # in turn, so that a prefix which all have is fetched once
+            await self._load_hottest(peer, request)
+
+    async def _load_hottest(self, peer: Peer, request: GetHottest) -> None:
+        try:
             async with asyncio.timeout(HAND_OVER_TIMEOUT_S):
-                reader, writer = await self._send_request(command.peer, request)
+                reader, writer = await self._send_request(peer, request)
                 with closing(writer):  # the peer stays up while this connection is open
                     prefixes = unpack(await link.read_frame(reader), Hottest).prefixes
-                    ended = await self._execute(_StartHandOver(self._tier, command.peer, prefixes))
+                    ended = await self._execute(_StartHandOver(self._tier, peer, prefixes))
                     await asyncio.wrap_future(ended)
         except _EXCHANGE_ERRORS as error:
-            logger.warning("Worker %s handed nothing over: %r", command.peer.worker_id, error)
+            logger.warning("Worker %s handed nothing over: %r", peer.worker_id, error)
 
     async def _execute(self, command: EngineCommand[Result]) -> Result:
         return await asyncio.wrap_future(self._loop.execute(command))

@@ -72,7 +72,30 @@ def test_a_prefill_keeps_its_blocks_until_they_are_fetched(tiny_model):
     asyncio.run(main())
 
 
-def test_a_draining_worker_hands_over_and_routers_follow_every_tier(tiny_model, tmp_path):
+def test_a_conversation_that_has_moved_is_evicted_first_but_for_what_others_share(tiny_model):
+    system = [7] * 32
+    stays, moves = (make_request(system + [token] * 33, 1) for token in (5, 6))
+    size = tiered_engine(tiny_model).tiers.tier_set.copier.page_bytes[0] / 2**30
+
+    async def main():
+        async with (
+            Worker(tiered_engine(tiny_model, kv_cache_gb=8.5 * size)) as source,
+            Worker(tiered_engine(tiny_model)) as other,
+        ):
+            await source.run(stays)
+            await source.run(moves)
+            shared = await source.call(lambda tiers: tiers.tier_set.tiers["peer"]._recent.shared())
+            assert [len(prefix.hashes) for prefix in shared] == [2]
+            output = await other.run(replace(moves, fetch=Fetch(source.peer, 4)))
+            assert output.prefill.cached_tokens == 64
+            await source.run(make_request([9] * 60, 1))  # takes the two empty blocks, and two more
+            assert (await source.run(stays)).prefill.cached_tokens == 64
+            assert (await source.run(moves)).prefill.cached_tokens == 32
+
+    asyncio.run(main())
+
+
+def test_workers_warm_up_and_hand_over_and_routers_follow_every_tier(tiny_model, tmp_path):
     disk = {"kv_disk": {"path": str(tmp_path)}}
     engines = {"old": tiered_engine(tiny_model), "new": tiered_engine(tiny_model, **disk)}
     servers = {
@@ -105,6 +128,8 @@ def test_a_draining_worker_hands_over_and_routers_follow_every_tier(tiny_model, 
         assert [await reused(router, request) for request in requests] == [0, 0]
         handshakes.append(link.make_handshake(await servers["new"].start("127.0.0.1", "node")))
         await until(lambda: "new" in router.fleet.workers)
+        await until(lambda: not router.fleet.workers["new"].warming)
+        assert engines["new"].stats.tiers["peer"].hit_tokens == 64  # one of the two, to warm up
         await servers["old"].stop(20)
         del handshakes[0]
         assert engines["new"].stats.tiers["peer"].hit_tokens == 2 * 64  # with the answers

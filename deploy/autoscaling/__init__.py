@@ -1,0 +1,1 @@
+"""Chooses how many workers a model has. The server and the simulator use the same scalers."""
