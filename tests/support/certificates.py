@@ -1,12 +1,12 @@
-"""An authority, and a certificate from it for the loopback address."""
+"""An authority, and a certificate from it for the loopback address and any others."""
 
 import trustme
 
 
-def issue(folder):
+def issue(folder, *addresses):
     """The files, by the names of Ray's variables."""
     authority = trustme.CA()
-    own = authority.issue_cert("127.0.0.1", "localhost")
+    own = authority.issue_cert("127.0.0.1", "localhost", *addresses)
     parts = {
         "RAY_TLS_CA_CERT": authority.cert_pem,
         "RAY_TLS_SERVER_CERT": own.cert_chain_pems[0],

@@ -72,9 +72,9 @@ class Process:
 
 
 class Endpoint:
-    def __init__(self, port, api_key="none"):
+    def __init__(self, port, api_key="none", host="127.0.0.1"):
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = f"http://{host}:{port}"
         # No connection is kept, so that requests spread over the routers.
         options = {"timeout": 120, "limits": httpx.Limits(max_keepalive_connections=0)}
         self.http = httpx.Client(base_url=self.url, trust_env=False, **options)
