@@ -169,6 +169,15 @@ FAMILIES = {
         {"standardize": True},
     ),
     "gemma4_small": _gemma4({"hidden_size_per_layer_input": 8}, {"use_clipped_linears": True}),
+    "gemma4_unified": _gemma4({}, {})
+    | {
+        "config": {
+            "model_type": "gemma4_unified",
+            "text_config": _SLIDING
+            | {"global_head_dim": 32, "use_bidirectional_attention": "vision"},
+            "vision_config": {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32},
+        }
+    },
     "mistral3": _pixtral("mistral3", 2, spatial_merge_size=2),
     "pixtral": _pixtral("llava", 1, vision_feature_layer=-1, vision_feature_select_strategy="full"),
     "llava": _llava(
@@ -243,6 +252,8 @@ class VisionFamily:
         added |= dict.fromkeys(("mm_token_type_ids", "token_type_ids"), torch.zeros_like(tokens))
         for key in added.keys() & inputs.keys():
             inputs[key] = torch.cat([inputs[key], added[key]], 1)
+        if self.model.config.model_type == "gemma4_unified":
+            inputs |= _unified_inputs(self.model, inputs)
         with torch.no_grad():
             logits = self.model(**inputs, use_cache=False).logits[0, -len(answer) - 1 : -1]
         return logits.log_softmax(-1).gather(1, tokens.T)[:, 0].tolist()
@@ -281,6 +292,33 @@ class ServedFamily:
         [delta] = output.deltas
         expected = self.oracle.logprobs(inputs, delta.token_ids)
         assert [each.logprob for each in delta.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+def _unified_inputs(model, inputs):
+    """Gemma 4 12B's processor needs torchvision, so this joins the other Gemma 4s' patches 3 x 3.
+
+    The masks are those that `generate` makes, which leave the full-attention layers causal.
+    """
+    patches, positions = inputs["pixel_values"], inputs["image_position_ids"]
+    edge = model.config.vision_config.patch_size
+    squares = torch.zeros(len(patches), patches.shape[1] // 9, 3, edge, 3, edge, 3)
+    cells = torch.full((*squares.shape[:2], 2), -1)
+    for image, places in enumerate(positions):
+        columns = (int(places[:, 0].max()) + 1) // 3
+        for pixels, (x, y) in zip(patches[image], places.tolist(), strict=True):
+            if x >= 0:
+                cell = y // 3 * columns + x // 3
+                squares[image, cell, y % 3, :, x % 3] = pixels.view(edge, edge, 3)
+                cells[image, cell] = torch.tensor([x // 3, y // 3])
+    embeddings = model.get_input_embeddings()(inputs["input_ids"])
+    masks = model.create_masks_for_generate(
+        model.config, embeddings, inputs["attention_mask"], None, None, inputs["mm_token_type_ids"]
+    )
+    return {
+        "pixel_values": squares.flatten(2),
+        "image_position_ids": cells,
+        "attention_mask": masks,
+    }
 
 
 def _randomised(config):

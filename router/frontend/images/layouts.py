@@ -232,6 +232,7 @@ class Idefics3(Layout):
 LAYOUTS: dict[str, Callable[[VisionFiles, Any], Layout]] = {
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4,
     "idefics3": Idefics3,
     "llava": Llava,
     "pixtral": Pixtral,

@@ -27,10 +27,25 @@ NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)
 KEYS = {  # each family's projector type, and its keys under `clip.vision.`
     "qwen2_5_vl": ("qwen2.5vl_merger", {"n_wa_pattern": 2, "window_size": 16}),
     "gemma3": ("gemma3", {"image_size": 40, "projector.scale_factor": 2}),
+    "gemma4_unified": ("gemma4uv", {}),
     "mistral3": ("pixtral", {"image_size": 48, "spatial_merge_size": 2}),
 }
 SIZES = {"embedding_length": 32, "block_count": 2, "attention.head_count": 2, "patch_size": 4}
 SIZES |= {"projection_dim": 64, "attention.layer_norm_epsilon": 1e-6}
+UNIFIED_NAMES = {
+    r"model\.vision_embedder": "v",
+    r"model\.embed_vision\.embedding_projection": "mm.input_projection",
+    "patch_dense": "patch_embd",
+    "patch_ln": "patch_norm.",
+    "pos_norm": "patch_norm.3",
+    "pos_embedding": "position_embd.weight",
+}
+
+
+def renamed(name, patterns):
+    for pattern, stored in patterns.items():
+        name = re.sub(pattern, stored, name)
+    return name
 
 
 def converted(family, name, tensor):
@@ -38,6 +53,13 @@ def converted(family, name, tensor):
     name = name.replace("projection_weight", "projection.weight")
     if family == "gemma3":
         name = re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", name)
+    if family == "gemma4_unified":  # which the library does not know yet
+        if "pos_embedding" in name:
+            tensor = tensor.permute(1, 0, 2)
+        elif "patch_ln1" in name or "patch_dense.weight" in name:  # channels first
+            tensor = torch.cat([tensor[..., channel::3] for channel in range(3)], -1)
+        yield renamed(name, UNIFIED_NAMES), tensor
+        return
     if ".qkv." in name:
         for part, rows in zip("qkv", tensor.chunk(3), strict=True):
             yield from converted(family, name.replace("qkv", part), rows)
@@ -59,7 +81,7 @@ def projector_of(family, folder):
     tensors = {
         stored: (part.numpy(), Type.F32)
         for name, tensor in load_file(folder / "model.safetensors").items()
-        if name.startswith(("visual.", "vision_tower.", "multi_modal_projector."))
+        if re.search(r"^visual|vision_tower|modal_projector|vision_embedder|embed_vision", name)
         for stored, part in converted(family, name, tensor)
     }
     return GgufContent(metadata | {f"clip.vision.{k}": v for k, v in keys.items()}, tensors)
@@ -159,9 +181,7 @@ def save_llava(folder, chat_template):
     tensors = {}
     for name, tensor in model.model.state_dict().items():
         if not re.search(r"language_model|post_layernorm|layers\.2\.", name):
-            for pattern, stored in LLAVA_NAMES.items():
-                name = re.sub(pattern, stored, name)
-            tensors[name] = tensor.numpy(), Type.F32
+            tensors[renamed(name, LLAVA_NAMES)] = tensor.numpy(), Type.F32
     pixels = vision_family("llava").pixels
     keys = SIZES | {"image_size": 16, "projection_dim": 768, "attention.layer_norm_epsilon": 1e-5}
     keys |= {"image_mean": [*pixels.image_mean], "image_std": [*pixels.image_std]}

@@ -58,11 +58,6 @@ def tensor_headers(repo: str, commit: str, folder: Path) -> Headers:
         return {name: header for headers in files for name, header in headers.items()}
 
 
-def tensor_names(repo: str, commit: str, folder: Path) -> set[str]:
-    """Return the names of those tensors."""
-    return set(tensor_headers(repo, commit, folder))
-
-
 def file_headers(repo: str, commit: str, file_name: str) -> Headers:
     """Return the tensors in the header of one safetensors file."""
     with explained_failures(f"model {repo!r} has a {file_name} that is not cached"):

@@ -11,6 +11,7 @@ from .files import read_json
 FAMILIES = {
     "gemma3": "gemma3",
     "gemma4": "gemma4",
+    "gemma4_unified": "gemma4_unified",
     "idefics3": "idefics3",
     "llava": "llava",
     "mistral3": "pixtral",

@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from ....kernels.linear import Matrix
 from ....kernels.quantised import Weight, concatenate, dequantised
-from ..checkpoint import Checkpoint, ModelError, hub
+from ..checkpoint import Checkpoint, ModelError
+from ..checkpoint.headers import TensorHeader, main_dtype, read_headers
 from .packer import Packer, PackingSource
 from .schemes import CODES, read_quantised
 from .schemes.stored import StoredLinear
@@ -25,8 +26,11 @@ class SafetensorsFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = checkpoint.name
         self.files: dict[str, Path] = {}  # the file that holds each tensor
+        self._headers: dict[str, TensorHeader] = {}
         for shard in checkpoint.weight_files:
-            self.files |= dict.fromkeys(file_tensor_names(shard), shard)
+            headers = read_headers(shard)
+            self.files |= dict.fromkeys(headers, shard)
+            self._headers.update(headers)
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
@@ -61,11 +65,7 @@ class SafetensorsFiles:
         """Return the type that `setting` names. For `auto`, it is that of the word embeddings."""
         if setting != "auto":
             return getattr(torch, setting)
-        tables = ("embed_tokens", "word_embeddings", "backbone.embeddings")
-        names = [name for name in self.files if any(table in name for table in tables)]
-        name = (names or list(self.files))[0]
-        with safe_open(self.files[name], "pt") as tensors:
-            stored = tensors.get_slice(name).get_dtype()
+        stored = main_dtype(self._headers)
         if stored not in DTYPES:
             raise ModelError(
                 f"model {self.name!r} stores {stored} weights; supported are {', '.join(DTYPES)}"
@@ -198,19 +198,6 @@ def decoder_prefix(names: Collection[str], table: str, usual: str) -> str:
     return min(candidates, key=len, default=usual)
 
 
-def file_tensor_names(path: Path) -> list[str]:
-    """Return the names in the header of one safetensors file."""
-    try:
-        with safe_open(path, "pt") as tensors:
-            return tensors.keys()
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
-
-
 def tensor_names(checkpoint: Checkpoint) -> set[str]:
     """Return all tensor names, from the files' headers or, if not downloaded, from the hub."""
-    folder = checkpoint.folder
-    commit = checkpoint.commit
-    if commit and not all((folder / name).is_file() for name in hub.weight_file_names(folder)):
-        return hub.tensor_names(checkpoint.name, commit, folder)
-    return set(SafetensorsFiles(checkpoint).files)
+    return set(checkpoint.tensor_headers())

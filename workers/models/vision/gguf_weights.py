@@ -30,7 +30,10 @@ _IN_LAYER = {
 }
 _OUTSIDE_LAYERS = {
     r"vision\.(.*patch_embedding|patch_embed\.proj|patch_conv|.*input_proj)": "v.patch_embd",
+    r"vision\.patch_dense": "v.patch_embd",
     r"vision\.(.*position_embedding|pos_embed)": "v.position_embd",
+    r"vision\.patch_ln(\d)": r"v.patch_norm.\1",
+    r"vision\.pos_norm": "v.patch_norm.3",
     r"vision\.(ln_pre|pre_layrnorm)": "v.pre_ln",
     r"vision\.(post_layernorm|merger\.ln_q|merger\.norm)": "v.post_ln",
     r"vision\.merger\.linear_fc1": "mm.0",
@@ -44,6 +47,7 @@ _OUTSIDE_LAYERS = {
     r"vision": "v",
 }
 _WHOLE_NAMES = {
+    "vision.pos_embedding": "v.position_embd.weight",
     "vision.embeddings.class_embedding": "v.class_embd",
     "projector.mm_input_projection_weight": "mm.input_projection.weight",
     "vision.patch_embedder.position_embedding_table": "v.position_embd.weight",
@@ -60,7 +64,8 @@ class GgufTowerWeights:
         self._vision = tower.config.vision_config
         # Early converters gave a layer's first MLP matrix the name of its second.
         hidden_size = self._file.require("clip.vision.embedding_length")
-        self._swaps_mlp = self._file.tensors["v.blk.0.ffn_up.weight"].shape[1] != hidden_size
+        up = self._file.tensors.get("v.blk.0.ffn_up.weight")
+        self._swaps_mlp = up is not None and up.shape[1] != hidden_size
 
     def has_tower(self) -> bool:
         return True
@@ -87,6 +92,10 @@ class GgufTowerWeights:
         weight = torch.cat(parts)
         if name == "vision.patch_embedder.input_proj.weight":  # stored with its channels first
             weight = weight.permute(0, 2, 3, 1)
+        elif name.startswith(("vision.patch_dense.weight", "vision.patch_ln1.")):  # likewise
+            weight = weight.unflatten(-1, (3, -1)).mT
+        elif name == "vision.pos_embedding":  # stored with its two axes first
+            weight = weight.transpose(0, 1)
         elif name == "projector.mm_soft_emb_norm.weight":  # stored with the 1 that Gemma adds
             weight = weight - 1
         elif self._vision.model_type == "pixtral" and re.search(r"\.[qk]_proj\.", name):

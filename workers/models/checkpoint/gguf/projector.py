@@ -1,6 +1,7 @@
 """Finds a GGUF model's `mmproj` file, and translates its keys into transformers' vision config."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -130,15 +131,37 @@ def _gemma3(projector: _Projector) -> Fields:
     }
 
 
+def _gemma4_tokens(projector: _Projector) -> Fields:
+    """Return the image's tokens, and tell the decoder how to treat them."""
+    # No key says so, but the sizes that have per-layer embeddings are the wholly causal ones.
+    is_causal = bool(getattr(projector.text, "hidden_size_per_layer_input", 0))
+    projector.text.use_bidirectional_attention = None if is_causal else "vision"
+    projector.text.pad_token_id = projector.token("<pad>")
+    return {
+        "boi_token_id": projector.token("<|image>"),
+        "eoi_token_id": projector.token("<image|>"),
+        "image_token_id": projector.token("<|image|>"),
+    }
+
+
+def _gemma4_unified(projector: _Projector) -> Fields:
+    tensors = projector.file.tensors
+    width, values = tensors["v.patch_embd.weight"].shape
+    vision = {
+        "patch_size": math.isqrt(values // 3),
+        "pooling_kernel_size": 1,
+        "mm_embed_dim": width,
+        "output_proj_dims": width,
+        "mm_posemb_size": tensors["v.position_embd.weight"].shape[1],
+    }
+    return _gemma4_tokens(projector) | {"model_type": "gemma4_unified", "vision_config": vision}
+
+
 def _gemma4(projector: _Projector) -> Fields:
     tensors = projector.file.tensors
     heads = projector["attention.head_count"]
     head_size = tensors["v.blk.0.attn_q.weight"].shape[0] // heads
-    # No key says so, but the sizes that have per-layer embeddings are the wholly causal ones.
-    is_causal = bool(projector.text.hidden_size_per_layer_input)
-    projector.text.use_bidirectional_attention = None if is_causal else "vision"
-    projector.text.pad_token_id = projector.token("<pad>")
-    return {
+    return _gemma4_tokens(projector) | {
         "model_type": "gemma4",
         "vision_config": projector.sizes()
         | {
@@ -148,9 +171,6 @@ def _gemma4(projector: _Projector) -> Fields:
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in tensors,
             "standardize": "v.std_bias" in tensors,
         },
-        "boi_token_id": projector.token("<|image>"),
-        "eoi_token_id": projector.token("<image|>"),
-        "image_token_id": projector.token("<|image|>"),
     }
 
 
@@ -258,6 +278,7 @@ def _qwen3(projector: _Projector) -> Fields:
 
 _TYPES: dict[str, Callable[[_Projector], Fields]] = {
     "gemma3": _gemma3,
+    "gemma4uv": _gemma4_unified,
     "gemma4v": _gemma4,
     "idefics3": _idefics3,
     "mlp": _llava,
