@@ -21,7 +21,7 @@ install: .venv/installed
 # A CUDA build of torch brings its own Triton and CUDA; any other gets the tested ones.
 .venv/installed-dev: .venv/installed
 	$(if $(LINUX),$(BIN)/pip show -q triton 2>/dev/null || \
-		$(PIP) 'triton==3.6.*' 'cuda-toolkit[nvrtc$(COMMA)cudart]==13.0.*')
+		$(PIP) 'triton==3.6.*' 'cuda-toolkit[nvrtc$(COMMA)cudart]==13.0.*' 'cuda-bindings==13.0.*')
 	$(PIP) --editable '.[dev$(if $(LINUX),$(COMMA)cuda)]'
 	touch $@
 

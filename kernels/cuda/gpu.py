@@ -3,13 +3,17 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import cupy
+import numpy as np
 import torch
 from torch import Tensor
 from triton.testing import do_bench
+
+from cuda.bindings import driver
 
 from ..interface import BackendUnavailable
 from .tuning import Tuner
@@ -45,6 +49,8 @@ class Gpu:
     the current one, so each method that reaches them first makes this card current.
     """
 
+    overlaps = False  # whether a kernel may start before the last has ended; see `overlap.py`
+
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.device)
@@ -61,6 +67,7 @@ class Gpu:
         # memory.
         self.warp_groups: bool = properties.major in (9, 10)
         self.capability: tuple[int, int] = properties.major, properties.minor
+        self.overlaps = properties.major >= 9
         self.tuner = Tuner(self.seconds, self.wait)
         self._capture_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # kept together, since they share memory
@@ -92,8 +99,31 @@ class Gpu:
         with cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.device)):
             kernel(grid, (threads,), arguments)
 
+    def launch_early(
+        self, kernel: Any, grid: tuple[int, ...], threads: int, arguments: tuple
+    ) -> None:
+        """Like `launch`, for a kernel that awaits its inputs. CuPy cannot ask for that."""
+        self._make_current()
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        config.attrs, config.numAttrs = [early], 1
+        # The driver takes an array with the address of each argument's value.
+        values = np.frombuffer(b"".join([argument.tobytes() for argument in arguments]), np.uint8)
+        sizes = [argument.nbytes for argument in arguments[:-1]]
+        addresses = np.fromiter(accumulate(sizes, initial=values.ctypes.data), np.uint64)
+        [status] = driver.cuLaunchKernelEx(config, kernel.kernel.ptr, addresses.ctypes.data, 0)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"launching {kernel.name} failed with {status.name}")
+
     def launch_triton(self, kernel: Any, grid: tuple[int, ...], *values: Any, **fixed: Any) -> None:
         self._make_current()
+        if self.overlaps and "OVERLAP" in kernel.arg_names:
+            fixed |= {"OVERLAP": True, "launch_pdl": True}
         kernel[grid](*values, **fixed)
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -39,12 +39,16 @@ class RawKernel:
         self._elements = _ELEMENTS | {"T": dtype}
         self._converters = self._converters_of(parameters.split(","))
         self._function = gpu.load(source, name)
+        body = source.partition(f") {name}({parameters})")[2].partition("\n}")[0]
+        self._awaits_inputs = "await_inputs();" in body
 
     def __call__(self, grid: tuple[int, ...], threads: int, *values: object) -> None:
         pairs = zip(self._converters, values, strict=True)
         arguments = tuple([argument for convert, value in pairs for argument in convert(value)])
         if all(grid):  # CuPy would turn a grid of 0 into 1
-            self._gpu.launch(self._function, grid, threads, arguments)
+            gpu = self._gpu
+            launch = gpu.launch_early if gpu.overlaps and self._awaits_inputs else gpu.launch
+            launch(self._function, grid, threads, arguments)
 
     def _converters_of(self, declarations: list[str]) -> list[Converter]:
         """Return a converter for each argument that the caller passes, which excludes strides."""

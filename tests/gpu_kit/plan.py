@@ -26,7 +26,7 @@ TESTS = {
         "tests/kernels/cuda/test_generation.py",
         "tests/kernels/cuda/test_invariance.py",
         "tests/kernels/cuda/test_benchmark.py",
-        "tests/workers/test_selftest.py",
+        "tests/workers/test_selftest.py::test_the_command_checks_and_times_this_machine",
     ],
     "engine": [
         "tests/workers/test_equality.py",

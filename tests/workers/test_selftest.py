@@ -35,7 +35,7 @@ def run_command(*words, device="cpu"):
     return CliRunner().invoke(app, ["--device", device, *map(str, words)], catch_exceptions=False)
 
 
-def test_the_command_checks_and_times_this_machine_without_a_model(tmp_path):
+def test_the_command_checks_and_times_this_machine(tmp_path):
     outcome = run_command("--output", tmp_path / "report.json", device="cuda" if ON_GPU else "cpu")
     print(outcome.output)  # for the GPU kit's log
     report = json.loads((tmp_path / "report.json").read_text())

@@ -1,9 +1,26 @@
-// Reductions over a block, in one fixed order. A block is a whole number of warps.
+// What all kernels share: waiting for their inputs, and reductions over a block in one fixed order.
+// A block is a whole number of warps.
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr int WARP = 32;
+
+// Waits until earlier kernels have ended, and then lets the next one start. A kernel that calls
+// this is started early (see overlap.py), so only a `prefetch` may come before it.
+__device__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Asks for the cache line at `address` to be brought into L2. It is only a hint.
+__device__ void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
 
 struct Sum {
   template <class V>

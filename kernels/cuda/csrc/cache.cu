@@ -32,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
     const float* query_norm, const float* key_norm, const float* value_norm, float eps,
     T* cache, long long cache_stride, const int* slots, int block_size,
     int query_heads, int kv_heads, int stored_heads, int size, int team) {
+  await_inputs();
   const int token = blockIdx.x, index = (blockIdx.y * blockDim.x + threadIdx.x) / team;
   const int first = threadIdx.x % team * LANES, step = team * LANES;
   const int stored = index - query_heads;  // among the key heads and then the value heads
@@ -80,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
 extern "C" __global__ void __launch_bounds__(32) store_bytes(
     const T* kv, long long kv_stride, signed char* cache, long long cache_stride, const int* slots,
     int block_size, int kv_heads, int size, int latent) {
+  await_inputs();
   const int slot = slots[blockIdx.x], part = blockIdx.y;
   if (slot < 0) return;
   const int head = latent ? part % kv_heads : part, offset = slot % block_size;
@@ -103,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(32) store_bytes(
 // blockIdx.x is the pair and blockIdx.y the layer.
 extern "C" __global__ void __launch_bounds__(1024) copy_blocks(
     T* cache, long long cache_stride, const int* pairs, int width) {
+  await_inputs();
   cache += blockIdx.y * cache_stride;
   const long long source = pairs[2 * blockIdx.x], target = pairs[2 * blockIdx.x + 1];
   EACH_PACK(column, width) copy(cache + target * width + column, cache + source * width + column);

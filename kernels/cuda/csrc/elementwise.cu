@@ -4,6 +4,7 @@
 extern "C" __global__ void __launch_bounds__(128) add_scaled(
     const T* x, long long x_stride, float x_scale, const T* y, long long y_stride, float y_scale,
     T* out, long long out_stride, int width) {
+  await_inputs();
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * LANES;
   if (column >= width) return;
   Floats sums = load(x + blockIdx.x * x_stride + column), ys;
@@ -15,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(128) add_scaled(
 // One logit for each thread, since a vocabulary may be odd.
 extern "C" __global__ void __launch_bounds__(128) soft_cap(
     float* logits, long long logits_stride, float cap, int width) {
+  await_inputs();
   const int column = blockIdx.y * blockDim.x + threadIdx.x;
   logits += blockIdx.x * logits_stride;
   if (column < width) logits[column] = cap * tanhf(logits[column] / cap);
@@ -25,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(128) soft_cap(
 extern "C" __global__ void __launch_bounds__(128) map_heads(
     const T* x, long long x_stride, int x_step, T* out, long long out_stride, int out_step,
     int heads, int size, int gates) {
+  await_inputs();
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * LANES, head = column / size;
   if (head >= heads) return;
   x += blockIdx.x * x_stride + head * x_step + column % size;

@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(1024) route(
     const float* logits, long long logits_stride, const float* bias, const float* scales,
     int count, int chosen, int softmax, int normalise, float scale, int groups, int kept_groups,
     int* experts, float* weights) {
+  await_inputs();
   __shared__ float merits[MAX_EXPERTS];
   __shared__ u32 keys[MAX_EXPERTS], group_keys[MAX_EXPERTS / 2];
   __shared__ int taken[MAX_EXPERTS];
@@ -73,6 +74,7 @@ extern "C" __global__ void __launch_bounds__(1024) route(
 extern "C" __global__ void __launch_bounds__(1024) sort_picks(
     const int* experts, int picks, int tile_rows, int tile_count,
     int* order, int* tiles) {
+  await_inputs();
   __shared__ int counts[MAX_EXPERTS], next_position[MAX_EXPERTS];
   const int expert = threadIdx.x;
   counts[expert] = 0;
@@ -104,6 +106,7 @@ extern "C" __global__ void __launch_bounds__(1024) sort_picks(
 extern "C" __global__ void __launch_bounds__(256) add_picks(
     const T* outputs, long long outputs_stride, const float* weights, int chosen,
     T* out, long long out_stride, int width) {
+  await_inputs();
   const int column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= width) return;
   float sum = 0;
@@ -115,6 +118,7 @@ extern "C" __global__ void __launch_bounds__(256) add_picks(
 extern "C" __global__ void __launch_bounds__(256) add_routed(
     T* shared, long long shared_stride, const T* gate, long long gate_stride,
     const T* routed, long long routed_stride, int width) {
+  await_inputs();
   const int column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= width) return;
   const float factor = gate ? 1 / (1 + expf(-float(gate[blockIdx.x * gate_stride]))) : 1.0f;

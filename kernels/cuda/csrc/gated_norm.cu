@@ -6,6 +6,7 @@ __device__ float gate_of(T x) { return __fdividef(float(x), 1 + __expf(-float(x)
 extern "C" __global__ void __launch_bounds__(1024) gated_norm(
     T* x, long long x_stride, const T* gates, long long gates_stride,
     const float* weight, int size, float eps, int gate_first) {
+  await_inputs();
   x += blockIdx.x * x_stride + blockIdx.y * size;
   gates += blockIdx.x * gates_stride + blockIdx.y * size;
   weight += blockIdx.y * size;

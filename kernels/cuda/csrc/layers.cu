@@ -3,6 +3,7 @@
 extern "C" __global__ void __launch_bounds__(1024) embed(
     const int* tokens, const T* table, long long table_stride, float scale,
     T* out, long long out_stride, int width) {
+  await_inputs();
   table += tokens[blockIdx.x] * table_stride;
   out += blockIdx.x * out_stride;
   EACH_PACK(column, width) {
@@ -15,6 +16,8 @@ extern "C" __global__ void __launch_bounds__(1024) embed(
 extern "C" __global__ void __launch_bounds__(1024) rms_norm(
     const T* x, long long x_stride, T* residual, long long residual_stride,
     const float* weight, float eps, T* out, long long out_stride, int width) {
+  if (blockIdx.x == 0) EACH_PACK(column, width) prefetch(weight + column);
+  await_inputs();
   x += blockIdx.x * x_stride;
   out += blockIdx.x * out_stride;
   if (residual) residual += blockIdx.x * residual_stride;
@@ -36,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm(
 extern "C" __global__ void __launch_bounds__(1024) layer_norm(
     const T* x, long long x_stride, const T* residual, long long residual_stride,
     const float* weight, const float* bias, float eps, T* out, long long out_stride, int width) {
+  await_inputs();
   x += blockIdx.x * x_stride;
   out += blockIdx.x * out_stride;
   if (residual) residual += blockIdx.x * residual_stride;
@@ -69,6 +73,7 @@ __device__ float activated(float x, int kind) {
 extern "C" __global__ void __launch_bounds__(256) activate(
     const T* x, long long x_stride, int kind, const T* up, long long up_stride,
     T* out, long long out_stride, int width) {
+  await_inputs();
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * LANES;
   if (column >= width) return;
   Floats values = load(x + blockIdx.x * x_stride + column), ups;

@@ -124,6 +124,7 @@ def start_engine(kernels, peer, sizes, **settings):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(SafetensorsFiles, "tensor", lambda _, name, shape=None: weights[name]),
+        mock.patch.object(assembly, "check_tensor_names"),
         mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()),
     ):
         # The file holds only the names. The weights never leave the card.

@@ -197,11 +197,12 @@ def test_overlapped_steps_keep_their_tokens_on_the_device(model, engine, monkeyp
 def test_adapters_add_two_launches_to_each_matmul(model, monkeypatch):
     lora, names = {"folder": ".", "max_resident": 1, "max_rank": 4}, []
     gpu = backend(f"{CUDA}-float32").gpu
-    monkeypatch.setattr(gpu, "launch", lambda *_: None)
+    engine = start(model, f"{CUDA}-float32", graphs={"enabled": False}, lora=lora)
+    _, run_layers = engine.runner.replays.unrecorded(Shape(48, 1, adapters=True))
     monkeypatch.setattr(
         gpu, "launch_triton", lambda kernel, *_, **__: names.append(kernel.__name__)
     )
-    start(model, f"{CUDA}-float32", graphs={"enabled": False}, lora=lora)  # which runs one step
+    run_layers()
     matmuls = 2 * 4  # in each layer: Q, K and V; the output; gate and up; down
     assert names.count("project_down") == names.count("project_up") == matmuls
 

@@ -90,7 +90,11 @@ def test_a_launch_from_a_new_thread_goes_to_the_workers_card(cuda):
     cuda.set_device(1)
     gpu = Gpu()
     cards = []
-    kernel = {(1,): lambda: cards.append(cuda.current_device())}
+
+    class Kernel(dict):
+        arg_names = ()
+
+    kernel = Kernel({(1,): lambda: cards.append(cuda.current_device())})
     with ThreadPoolExecutor(1) as thread:
         thread.submit(gpu.launch_triton, kernel, (1,)).result()
     assert cards == [1]

@@ -15,7 +15,7 @@ from prefixserve.workers.models.architectures.registry import describe
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.generic.spec import GenericSpec, how_it_runs
 from support.checkpoints import edited, save_model
-from support.engines import answer, make_request, run
+from support.engines import ON_GPU, answer, make_request, run
 from support.families import BACKENDS, assert_matches_transformers, has_same_bits_in_a_batch
 from support.gguf_files import PROMPT, quick_engine
 from support.shrunk import random_checkpoint_model, shrunk
@@ -75,6 +75,7 @@ def test_chunked_attention_ends_the_context_and_complex_arithmetic_is_reported(t
     assert_matches_transformers(folder, oracle=model)
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the CPU gives these models the same bits in any batch")
 def test_the_cache_and_draft_models_change_no_bit(gpt2, tmp_path):
     def scored(engine):
         [output] = run(engine, make_request(PROMPT, 12, 1.0, seed=3, logprobs=3))
@@ -94,6 +95,7 @@ def test_half_precision_weights_pass_verification(tmp_path):
     assert len(answer(quick_engine(folder), PROMPT, 2).token_ids) == 2
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the CPU replays these models' steps")
 @pytest.mark.parametrize("reads_values, module_runs", [(False, 3), (True, 12)])
 def test_a_recurring_step_is_replayed_unless_it_reads_values(gpt2, reads_values, module_runs):
     engine = quick_engine(gpt2, speculation={"drafter": "none"})
