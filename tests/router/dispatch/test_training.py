@@ -1,6 +1,7 @@
 """A trainer's routes over two routers and real engines. The oracle is a fresh engine."""
 
 import asyncio
+import json
 import math
 import pickle
 import shutil
@@ -438,6 +439,13 @@ async def test_the_generate_route_gives_ranks_and_masks_as_trl_reads_them(two_mo
             e["rank"] for e in entries
         ]
         assert (await generate(client))["sampling_mask"] is None
+
+        body = {"token_ids": PROMPT, "sampling_params": params | {"n": 1}, "stream": True}
+        lines = (await client.post("/inference/v1/generate", json=body)).text.splitlines()
+        parts = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith("data: {")]
+        for field in ("token_ids", "sampling_mask"):
+            assert [each for part in parts for each in part[field]] == choice[field]
+        assert parts[-1]["weight_versions"] == choice["weight_versions"]
 
 
 def test_an_nccl_id_is_read_without_running_its_pickle():
