@@ -180,6 +180,7 @@ def test_heads_of_real_sizes_match_the_reference(kernels, reference, shape):
         pytest.skip("too slow to emulate")
     outputs = []
     for layer in (Layer(kernels, shape), Layer(reference, shape, kernels.dtype)):
+        layer.weights.filters.div_(8)  # Otherwise the token with a huge step overflows float16.
         first = layer.step(Chunk(range(18), saves={17: 0}), Chunk(range(1), saves={0: 1}))
         outputs.append(torch.cat([*first, *layer.step(Chunk([18], 0), Chunk([1], 1))]))
     assert_close(*outputs)

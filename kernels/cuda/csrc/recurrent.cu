@@ -42,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(128) convolve(
     float* log, long long log_stride, RecurrentMetadata meta,
     float* prepared, long long prepared_stride, T* out, long long out_stride,
     int num_seqs, int span, int later) {
+  await_inputs();
   constexpr int AHEAD = 8;  // tokens whose loads are in flight together
   const int column = blockIdx.x * blockDim.x + threadIdx.x, token = later ? blockIdx.y * span : 0;
   const int seq = later ? sequence_of(token, meta.starts, num_seqs) : blockIdx.y;

@@ -49,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(128) scan(
     int save;
   };
   __shared__ Token tokens[TEAMS];
+  await_inputs();
   constexpr int BLOCKS = (VALUE_SIZE + TEAMS - 1) / TEAMS;
   const int seq = blockIdx.y, head = blockIdx.x / BLOCKS, first = blockIdx.x % BLOCKS * TEAMS;
   const int team = threadIdx.x / TEAM, member = threadIdx.x % TEAM;

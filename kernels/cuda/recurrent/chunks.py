@@ -13,6 +13,10 @@ run of tokens are that run's own T and P. The scan can therefore stop at any tok
 
 S stays in float32, and operands are rounded to 16 bits. A token's bits depend on where its chunk
 begins, so the batch-invariant mode does not use these kernels.
+
+All heads of a group share q, so a token's whole output can be small by cancellation in q S and
+q k'. Rounding to bfloat16 is too coarse for those products. They always take float16 operands,
+which Mamba2 first scales into that type's range.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -25,6 +29,7 @@ from ..attention.plan import SEQS_PER_LOAD
 from ..attention.softmax import load_heads, store_heads
 
 CHUNK = tl.constexpr(64)  # tokens in a chunk, and the fewest that a sequence must bring
+FACTORS = tl.constexpr(3)  # for each token and head
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
 _LENGTH_EPS = tl.constexpr(LENGTH_EPS)
 _LEAST_LOG_DECAY = tl.constexpr(-40.0)  # A decay of 0 would put infinities into the sums of logs.
@@ -70,6 +75,13 @@ def _normalised(x):
 
 
 @triton.jit
+def _scaled(x):
+    """Return each row divided by its largest magnitude, in float16, and those magnitudes."""
+    sizes = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)
+    return (x * (1 / sizes)[:, None]).to(tl.float16), sizes
+
+
+@triton.jit
 def _inverse(matrix):
     """Return the inverse of I plus the part of `matrix` below its diagonal.
 
@@ -93,10 +105,12 @@ def prepare_chunks(
     starts,
     replay_starts,
     num_seqs,
-    pairs,  # [chunks, groups, 2, CHUNK, PADDED]: the queries and the keys
+    pairs,  # [chunks, groups, 2, CHUNK, PADDED]: the queries, always as float16, and the keys
     values,  # [chunks, heads, SLICES, COLUMNS, CHUNK]
     triangles,  # [chunks, heads, 1 + DELTA, CHUNK, CHUNK]: P and T
-    factors,  # [chunks, heads, 2, CHUNK]: log2 of the decay since the chunk began, and the gain
+    # [chunks, heads, FACTORS, CHUNK]: log2 of the decay since the chunk began, and for Mamba2 the
+    # gain and the query's scale
+    factors,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -128,9 +142,17 @@ def prepare_chunks(
     k = load_heads(prepared + KEYS_AT + group * KEY_SIZE, rows, real, KEY_SIZE, PADDED)
     decays = tl.load(prepared + rows + CHANNELS + head, real, 1.0)
     gains = tl.load(prepared + rows + CHANNELS + HEADS + head, real, 0.0)
+    factors += index * FACTORS * CHUNK + within
     if DELTA:
-        q, k = _normalised(q) * KEY_SIZE**-0.5, _normalised(k)
-    q, k = q.to(operand), k.to(operand)
+        q, k = (_normalised(q) * KEY_SIZE**-0.5).to(operand), _normalised(k).to(operand)
+        scores = tl.dot(q, tl.trans(k))
+    else:
+        q, q_sizes = _scaled(q)
+        scaled_k, k_sizes = _scaled(k)
+        scores = tl.dot(q, tl.trans(scaled_k)) * q_sizes[:, None] * k_sizes[None, :]
+        q, k = q.to(operand, bitcast=True), k.to(operand)
+        tl.store(factors + CHUNK, gains)
+        tl.store(factors + 2 * CHUNK, q_sizes)
     for part in tl.static_range(SLICES):
         begin = prepared + VALUES_AT + head * VALUE_SIZE + part * COLUMNS
         v = load_heads(begin, rows, real, min(COLUMNS, VALUE_SIZE - part * COLUMNS), COLUMNS)
@@ -140,12 +162,10 @@ def prepare_chunks(
         tl.store(_tile(pairs, (chunk * GROUPS + group) * 2 + 1, CHUNK, PADDED), k)
 
     logs = tl.cumsum(tl.maximum(tl.log2(decays), _LEAST_LOG_DECAY), 0)
-    tl.store(factors + index * 2 * CHUNK + within, logs)
-    tl.store(factors + (index * 2 + 1) * CHUNK + within, gains)
+    tl.store(factors, logs)
     causal = within[:, None] >= within[None, :]
     fades = tl.exp2(tl.where(causal, logs[:, None] - logs[None, :], float("-inf")))
-    scores = tl.dot(q, tl.trans(k)) * fades
-    tl.store(_tile(triangles, index * (1 + DELTA), CHUNK, CHUNK), scores.to(operand))
+    tl.store(_tile(triangles, index * (1 + DELTA), CHUNK, CHUNK), (scores * fades).to(operand))
     if DELTA:
         solution = _inverse(tl.dot(k, tl.trans(k)) * gains[:, None]) * fades * gains[None, :]
         tl.store(_tile(triangles, index * 2 + 1, CHUNK, CHUNK), solution.to(operand))
@@ -207,6 +227,7 @@ def scan_chunks(
         slots + source * slots_stride, columns * KEY_SIZE, real & (source >= 0), KEY_SIZE, PADDED
     )
     operand: tl.constexpr = pairs.dtype.element_ty
+    queries = pairs.to(tl.pointer_type(tl.float16))
     within = tl.arange(0, CHUNK)
 
     begin = start
@@ -214,29 +235,33 @@ def scan_chunks(
         last = _next_save(saves, begin, end)
         done, skipped = first_chunk + (begin - start) // CHUNK, (begin - start) % CHUNK
         # The decay counts from the turn's first token, which may lie inside a chunk.
-        before = factors + (done * HEADS + head) * 2 * CHUNK + skipped - 1
+        before = factors + (done * HEADS + head) * FACTORS * CHUNK + skipped - 1
         log_before = tl.load(before, skipped > 0, 0.0)
         for chunk in tl.range(done, first_chunk + (last - start) // CHUNK + 1, num_stages=STAGES):
             index = chunk * HEADS + head
             first = start + (chunk - first_chunk) * CHUNK
-            q = tl.load(_tile(pairs, (chunk * GROUPS + group) * 2, CHUNK, PADDED))
+            q = tl.load(_tile(queries, (chunk * GROUPS + group) * 2, CHUNK, PADDED))
             k = tl.load(_tile(pairs, (chunk * GROUPS + group) * 2 + 1, CHUNK, PADDED))
             v = tl.load(_tile(values, index * SLICES + part, COLUMNS, CHUNK)).to(tl.float32)
             scores = tl.load(_tile(triangles, index * (1 + DELTA), CHUNK, CHUNK))
-            logs = tl.load(factors + index * 2 * CHUNK + within)
-            log_after = tl.load(factors + index * 2 * CHUNK + tl.minimum(last - first, CHUNK - 1))
+            own_factors = factors + index * FACTORS * CHUNK
+            logs = tl.load(own_factors + within)
+            log_after = tl.load(own_factors + tl.minimum(last - first, CHUNK - 1))
             live = (within >= begin - first) & (within <= last - first)
             fades_in = tl.exp2(logs - log_before)[None, :]
 
-            rounded = state.to(operand)
             if DELTA:
+                rounded = state.to(operand)
                 solution = tl.load(_tile(triangles, index * 2 + 1, CHUNK, CHUNK))
                 surprises = tl.where(live[None, :], v - tl.dot(rounded, tl.trans(k)) * fades_in, 0)
                 changes = tl.dot(surprises.to(operand), tl.trans(solution))
+                y = tl.dot(rounded, tl.trans(q)) * fades_in
             else:
-                gains = tl.load(factors + (index * 2 + 1) * CHUNK + within)
+                gains = tl.load(own_factors + CHUNK + within)
                 changes = v * tl.where(live, gains, 0.0)[None, :]
-            y = tl.dot(rounded, tl.trans(q)) * fades_in
+                rounded, sizes = _scaled(state)
+                fades_in *= tl.load(own_factors + 2 * CHUNK + within)[None, :]
+                y = tl.dot(rounded, tl.trans(q)) * sizes[:, None] * fades_in
             if skips is not None:
                 y += v * tl.load(skips + head)
             y = tl.dot(changes.to(operand), tl.trans(scores), y)

@@ -22,7 +22,7 @@ from ..gpu import Gpu
 from ..programs import gated_norm_program, recurrent_program, recurrent_teams
 from ..raw import RawKernel, load_program
 from ..tuning import Trial
-from .chunks import CHUNK, prepare_chunks, scan_chunks
+from .chunks import CHUNK, FACTORS, prepare_chunks, scan_chunks
 from .problem import Problem
 
 _WARP = 32
@@ -160,7 +160,7 @@ def _scan_chunks(gpu: Gpu, problem: Problem, tiling: ChunkTiling) -> None:
         operands(shape.groups, 2, chunk, padded(shape.key_size)),
         operands(shape.heads, slices, tiling.columns, chunk),
         operands(shape.heads, 1 + is_delta, chunk, chunk),
-        gpu.empty(chunks, shape.heads, 2, chunk),
+        gpu.empty(chunks, shape.heads, FACTORS.value, chunk),
     )
     sizes = {
         "HEADS": shape.heads,
@@ -187,6 +187,7 @@ def _scan_chunks(gpu: Gpu, problem: Problem, tiling: ChunkTiling) -> None:
         *(*shared, metadata.sources, metadata.saves, problem.weights.skips),
         *(slots, slots.stride(0), out, out.stride(0)),
         STAGES=tiling.stages,
+        num_stages=tiling.stages,
         num_warps=tiling.warps,
         **sizes,
     )
