@@ -38,7 +38,7 @@ _MOST_KEYS = 16_384  # in a round
 _GATHERED_KEYS = 16  # by one program
 _HEADS_TOGETHER = 16  # Their tiles run side by side, and their keys and values stay in L2.
 # Costs, in units of the time that expanding saves on one query, one key and one head.
-_KEY_COST = 32  # of expanding a key for one head
+_KEY_COST = 64  # of expanding a key for one head
 _SEQUENCE_COST = 1 << 23  # of a sequence's launches
 
 

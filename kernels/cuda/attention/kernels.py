@@ -13,6 +13,7 @@ Whatever changes from step to step is therefore listed in `do_not_specialize`.
 import triton
 import triton.language as tl
 
+from ..overlap import await_inputs
 from .plan import (
     FIELDS,
     FIXED_RUN_KEYS,
@@ -106,11 +107,13 @@ def attend_pages(
     EXTRA_PADDED: tl.constexpr,
     FIRST: tl.constexpr,  # `PagedKV.first`
     BAND: tl.constexpr,  # rows that are merged at once
+    OVERLAP: tl.constexpr = False,
 ):
     """Attend one tile, or one piece of it, to the paged cache. A piece goes to `parts`.
 
     With `arrivals`, the last of a tile's pieces to finish merges them all, which saves a launch.
     """
+    await_inputs(OVERLAP)
     program, kv_head = _program(KV_HEADS)
     plan += program * FIELDS
     pieces = tl.load(plan)
@@ -265,8 +268,10 @@ def merge_pieces(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     BAND: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):
     """Merge the pieces of each split tile. The first piece's programs each take a band of rows."""
+    await_inputs(OVERLAP)
     program, _ = _program(KV_HEADS)
     plan += program * FIELDS
     pieces = tl.load(plan)

@@ -59,7 +59,7 @@ def _launches(gpu: Gpu, problem: Problem, invariant: bool) -> list[Launch]:
         return [Launch(tilings.invariant())]
     num_seqs = len(problem.pages.lengths)
     longest = problem.rows - (num_seqs - 1) * problem.group  # or more, with padding sequences
-    if itemsize == 4 or longest <= _NARROW_STEP_ROWS:
+    if itemsize == 4 or longest <= _NARROW_STEP_ROWS:  # float32 does not use the tensor cores
         return [Launch(_narrow_tiling(gpu, problem, tilings))]
     wide = _wide_tiling(gpu, problem, tilings, longest)
     if num_seqs == 1 or problem.group > _SHORT_ROWS:
@@ -79,9 +79,10 @@ def _narrow_tiling(gpu: Gpu, problem: Problem, tilings: Tilings) -> Tiling:
 
 
 def _wide_tiling(gpu: Gpu, problem: Problem, tilings: Tilings, rows: int) -> Tiling:
+    """Return the tuner's choice. Tall tiles are the default only if they give each SM one."""
     ways, length = tilings.wide(), 16 * gpu.processors
     if rows * problem.heads.kv < ways[0].rows * gpu.processors:
-        return _tuned(gpu, problem, "prefill", "short", ways, (1, gpu.processors, length))
+        return _tuned(gpu, problem, "prefill", "short", ways[::-1], (1, gpu.processors, length))
     return _tuned(gpu, problem, "prefill", "long", ways, (1, length, length))
 
 

@@ -19,16 +19,21 @@ class Tiling(NamedTuple):
     rows: int
     keys: int
     warps: int
-    stages: int  # of Triton's pipeline; with fewer than 3, the loop waits for each of its loads
+    # The stages of Triton's pipeline. With 2, a program waits for each of its loads, but it needs
+    # less shared memory, and other programs on its SM can run meanwhile.
+    stages: int
     programs_per_processor: int  # keys are split until each SM has this many programs
 
     @property
     def name(self) -> str:
-        return f"{self.rows} rows by {self.keys} keys, {self.programs_per_processor} for each SM"
+        return f"{self.rows} rows by {self.keys} keys, {self.stages} stages"
 
 
 class Tilings(NamedTuple):
-    """Lists the tilings for one kind of layer on one kind of card, with the default first."""
+    """Lists the tilings for one kind of layer on one kind of card, with the default first.
+
+    The order for cards with warp groups was measured on an H200.
+    """
 
     heads: Heads
     itemsize: int  # of the queries
@@ -38,27 +43,26 @@ class Tilings(NamedTuple):
     def narrow(self) -> list[Tiling]:
         """Return the tilings for decoding and verification, which wait for memory."""
         usual = self._tiling(NARROW_ROWS, 4, 3)
-        if self.itemsize == 4 or usual.keys < 32:
+        if self.itemsize == 4:
             return [usual]
-        return [
-            usual,
-            usual._replace(programs_per_processor=1),
-            usual._replace(keys=usual.keys // 2, stages=4, programs_per_processor=4),
-        ]
+        if usual.keys < 32:  # Heads of over 256 need the larger shared memory for more keys.
+            larger = [usual._replace(keys=64, stages=2), usual._replace(keys=32)]
+            return larger if self.warp_groups and not self.int8_cache else [usual]
+        return [usual._replace(stages=2), usual._replace(programs_per_processor=2)]
 
     def wide(self) -> list[Tiling]:
-        """Return the tilings for prefill, which are as tall as the registers allow."""
+        """Return the tilings for prefill, the tallest that the registers allow first."""
         size = self.heads.size
-        if self.itemsize == 4:  # float32 does not run on the tensor cores
-            return self.narrow()
         if self.int8_cache and size > 64:  # int8 keys and values are widened in registers too
             return [self._tiling(64 if size <= 128 else 32, 8, 1)]
         tall, medium = self._tiling(128, 8, 1), self._tiling(64, 4, 2)
+        if size > (256 if self.warp_groups else 128):
+            return [self._tiling(32, 8, 1)]
+        if not self.warp_groups or self.int8_cache:
+            return [tall, medium]
         if size > 128:
-            return [medium if size <= 256 and self.warp_groups else self._tiling(32, 8, 1)]
-        if self.warp_groups and not self.int8_cache:
-            return [tall, tall._replace(keys=2 * tall.keys), medium]
-        return [tall, medium]
+            return [tall._replace(keys=64, stages=2), medium]
+        return [self._tiling(256, 8, 1) if size > 64 else self._tiling(128, 4, 2), medium]
 
     def invariant(self) -> Tiling:
         """Return the batch-invariant mode's tiling, which both prefill and decoding use.

@@ -6,7 +6,7 @@ import torch
 from prefixserve.kernels.cuda.attention.tilings import Tiling, Tilings
 from prefixserve.kernels.interface import Heads
 from support.emulator import emulated_kernels
-from support.gpu_compilers import faults, triton_target
+from support.gpu_compilers import faults, loads_ahead, triton_target
 from support.gpu_launches import LLAMA_8B, launch_attention
 
 SHAPES = {
@@ -32,4 +32,4 @@ def test_prefill_loads_ahead_without_spills(shape):
 def test_a_loop_that_waits_for_its_own_loads_is_noticed(monkeypatch):
     monkeypatch.setattr(Tilings, "wide", lambda _: [Tiling(128, 64, 8, 2, 1)])
     kernel = compiled_prefill(90, LLAMA_8B)
-    assert "cp.async.cg" in kernel.asm["ptx"] and faults(kernel) == ["does not load ahead"]
+    assert "cp.async.cg" in kernel.asm["ptx"] and not loads_ahead(kernel)

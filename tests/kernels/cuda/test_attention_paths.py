@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from prefixserve.kernels.accuracy import TOLERANCES, relative_error
 from prefixserve.kernels.cuda.attention import expanded
 from prefixserve.kernels.cuda.attention import launch as attention
 from prefixserve.kernels.cuda.backend import CudaKernels
+from prefixserve.kernels.cuda.recurrent.problem import Problem as RecurrentProblem
 from prefixserve.kernels.cuda.tuning import Tuner
 from prefixserve.kernels.interface import Heads, PagedKV
 from prefixserve.kernels.recurrent import Recurrence
@@ -63,7 +65,7 @@ def test_every_tiling_passes_its_trial(tuner, cache, heads, sinks, soft_cap):
 
 def test_a_tiling_that_computes_wrongly_is_replaced(tuner, monkeypatch):
     def attend(gpu, problem, launch, invariant):
-        is_default = launch.tiling.programs_per_processor == 3
+        is_default = launch.tiling.stages == 2
         right(gpu, replace(problem, scale=problem.scale * (1 + is_default)), launch, invariant)
 
     right = attention._attend
@@ -71,7 +73,7 @@ def test_a_tiling_that_computes_wrongly_is_replaced(tuner, monkeypatch):
     arguments = Heads(2, 1, 16), (1,), (90,), None, False, None
     assert failure(backend(f"{CUDA}-bfloat16"), operations.attention, *arguments) is None
     [dropped] = tuner.findings.failures.values()
-    assert list(dropped) == ["16 rows by 64 keys, 3 for each SM"]
+    assert list(dropped) == ["16 rows by 64 keys, 2 stages"]
 
 
 def test_every_scan_passes_its_trial(tuner):
@@ -81,6 +83,18 @@ def test_every_scan_passes_its_trial(tuner):
     assert failure(backend(f"{CUDA}-bfloat16"), operations.recur, shape, 70) is None
     [shapes] = tuner.findings.seconds.values()
     assert not tuner.findings.failures and len(shapes["prefill"]) > 1
+
+
+def test_a_mamba2_scan_by_chunks_is_right_where_a_whole_row_cancels():
+    """Token 288's output is a twentieth of its neighbours'. A query in bfloat16 gets it wrong."""
+    kernels, shape = backend(f"{CUDA}-bfloat16"), Recurrence("mamba2", 1, 4, 128, 64, 4)
+    expected = RecurrentProblem.seeded(shape, 592, torch.float32, torch.device("cpu"))
+    backend("reference").recur(**vars(expected))
+    sizes = expected.out.norm(dim=1)
+    assert sizes[288] < sizes[287] / 10
+    problem = RecurrentProblem.seeded(shape, 592, kernels.dtype, kernels.device)
+    kernels.recur(**vars(problem))
+    assert relative_error(problem.out.cpu(), expected.out) < TOLERANCES[kernels.dtype] / 2
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16-int8"])
