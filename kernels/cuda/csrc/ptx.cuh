@@ -51,6 +51,13 @@ __device__ Words<4> stream(const Words<4>* from) {
   return words;
 }
 
+// Asks for a range to be brought into L2. Both ends are multiples of 16. It is only a hint.
+__device__ void prefetch_bytes(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Stops the assembler from moving loads down to where they are used, which would save registers.
 __device__ void keep_loads_above() { __syncwarp(); }
 
@@ -100,6 +107,14 @@ u32 pick_bytes(u32 low, u32 high, u32 selectors) {
 }
 
 Words<4> stream(const Words<4>* from) { return *from; }
+
+// Reads both ends, so that the sanitisers check the range and its alignment.
+void prefetch_bytes(const void* from, u32 bytes) {
+  const auto* first = static_cast<const volatile Words<4>*>(from);
+  const auto* last = reinterpret_cast<const volatile Words<4>*>(
+      static_cast<const char*>(from) + bytes - 16);
+  [[maybe_unused]] const u32 ends = first->at[0] | last->at[3];
+}
 
 void keep_loads_above() {}
 

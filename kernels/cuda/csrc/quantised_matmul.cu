@@ -20,6 +20,7 @@ constexpr int GAP = LOW_BITS == 8 ? 64 : 16;
 constexpr int GROUPS = GROUP > GAP ? 1 : 2;  // in a run
 constexpr int PACKS = 4 / SHARES;  // of 8 inputs, which a lane loads of a run of `x`
 constexpr int TOKENS = 8 * OCTETS / SHARES;  // in a block
+constexpr u32 PREFETCHED = 4096;  // inputs
 constexpr u32 BOTH = 0x10001;  // Times this, a 16-bit pattern fills both halves of a pair.
 constexpr u32 ONE = (HALF ? 0x3C00 : 0x3F80) * BOTH;
 constexpr u32 SIGNS = 0x8000 * BOTH;
@@ -195,6 +196,34 @@ __device__ void multiply_run(float (&sums)[OCTETS][SHARES][4], const Run& run,
   }
 }
 
+// Asks for up to `most` bytes at the start of each of `rows` rows to be brought into L2.
+__device__ void prefetch_rows(const Byte* first, int rows, u32 row_bytes, u32 most) {
+  for (int row = threadIdx.x % WARP; row < rows; row += WARP)
+    prefetch_bytes(first + u64(row) * row_bytes, min(row_bytes, most));
+}
+
+// Asks for the first PREFETCHED inputs of some whole bands. Each warp takes other planes.
+template <int FACTOR = 0>
+__device__ void prefetch_bands(const Byte* data, int low, int high, const int* planes, int band,
+                               int bands, u32 inputs) {
+  const auto is_mine = [](int plane) { return threadIdx.x / WARP == plane % WARPS; };
+  if constexpr (FACTOR < FACTORS) {
+    using F = Factor<FACTOR>;
+    const u32 bytes = F::offset(inputs + F::SPAN - 1);
+    if (is_mine(2 + FACTOR))
+      prefetch_rows(data + 16ll * planes[FACTOR] + u64(band) * bytes, bands, bytes,
+                    F::offset(PREFETCHED + F::SPAN - 1));
+    prefetch_bands<FACTOR + 1>(data, low, high, planes, band, bands, inputs);
+  } else {
+    EACH(plane, HIGH_BITS ? 2 : 1) {
+      const u32 bits = plane ? HIGH_BITS : LOW_BITS, bytes = inputs / 8 * bits;
+      if (is_mine(plane))
+        prefetch_rows(data + 16ll * (plane ? high : low) + 16ull * band * bytes, 16 * bands, bytes,
+                      PREFETCHED / 8 * bits);
+    }
+  }
+}
+
 // Where a pack of `x` begins in its run.
 __device__ int pack_start(int pack) { return pack / 2 * GAP + pack % 2 * 8; }
 
@@ -211,6 +240,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(
   __shared__ float of_warp[WARPS][8 * OCTETS][16 * BANDS + 4];  // padded against bank conflicts
   const int warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
   const int first_output = blockIdx.y * 16 * BANDS;
+  if (EXPERTS) await_inputs();
   const int matrix = EXPERTS ? tiles[3 * blockIdx.x] : 0;
   const int start = EXPERTS ? tiles[3 * blockIdx.x + 1] : blockIdx.x * TOKENS;
   const int tokens = EXPERTS ? tiles[3 * blockIdx.x + 2] - start : min(TOKENS, count - start);
@@ -219,6 +249,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(
   const int planes[] = {factor_0, factor_1, factor_2, factor_3};
   const u32 padded = RAGGED ? (inputs + STEP - 1) / STEP * STEP : inputs;
   u32 at = warp * STEP + member * (LOW_BITS == 8 ? 16 : 32);  // the input that the cursors are at
+  // The weights do not depend on the kernel before this one, so they arrive while it runs.
+  const int bands = min(BANDS, (outputs - first_output + 15) / 16);
+  if (PREFETCHED) prefetch_bands(bytes, low, high, planes, first_output / 16, bands, padded);
 
   // Outputs and tokens beyond the last repeat an earlier one, and their sums are never stored.
   Cursor cursors[BANDS];
@@ -255,6 +288,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(
       }
     }
   };
+  if (!EXPERTS) await_inputs();
   load(0);
 
   float sums[BANDS][OCTETS][SHARES][4] = {};

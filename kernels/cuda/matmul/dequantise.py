@@ -9,6 +9,7 @@ code's value is exact in 16 bits. For a matmul, its group's scale is rounded to 
 import triton
 import triton.language as tl
 
+from ..overlap import await_inputs
 from . import layouts
 
 _PADDING = tl.constexpr(layouts.DEPTH)
@@ -17,16 +18,19 @@ _BOTH = tl.constexpr(0x10001)  # Times this, a 16-bit pattern fills both halves 
 
 
 @triton.jit
-def weight_tile(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr):
+def weight_tile(
+    weight, first, inside, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+):
     """Return the weights `[rows, DEPTH]` that start at input `first`, without `row_scales`.
 
     `weight` is the matrix's bytes, where its planes begin, some rows, and the number of inputs.
+    `inside` masks the inputs of a weight whose rows are not padded.
     """
     data, planes, rows, inputs = weight
     if LAYOUT.kind == "plain" or DTYPE.is_fp8():
         columns = first + tl.arange(0, DEPTH)[None, :]
         start = (data + planes[0]).to(tl.pointer_type(DTYPE))
-        tile = tl.load(start + rows.to(tl.int64)[:, None] * inputs + columns, columns < inputs, 0.0)
+        tile = tl.load(start + rows.to(tl.int64)[:, None] * inputs + columns, inside[None, :], 0.0)
     elif DTYPE.is_fp32():
         tile = _float_tile(weight, first, LAYOUT, DEPTH)
     else:
@@ -35,9 +39,8 @@ def weight_tile(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE:
         if LAYOUT.kind == "e4m3":  # This overflows only if a scale is 256 or more.
             scales *= 256.0 if DTYPE.is_fp16() else 2.0**120
         if LAYOUT.group_scales or LAYOUT.kind == "e4m3":
-            pairs = tl.reshape(
-                pairs, [rows.shape[0], scales.shape[1], DEPTH // 2 // scales.shape[1]]
-            )
+            GROUPS: tl.constexpr = scales.shape[1]
+            pairs = tl.reshape(pairs, [rows.shape[0], GROUPS, DEPTH // 2 // GROUPS])
             scales, offsets = _twice(scales, DTYPE)[:, :, None], _twice(-offsets, DTYPE)[:, :, None]
             pairs = tl.reshape(_fma(pairs, scales, offsets, DTYPE), [rows.shape[0], DEPTH // 2])
         tile = _halves(pairs, DTYPE)
@@ -93,30 +96,33 @@ def _value_pairs(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE
     ONE: tl.constexpr = 0x3C00 if HALF else 0x3F80
     # The bits of 1024 or 128. An integer in its lowest bits is added to that number.
     BASE: tl.constexpr = 0x6400 if HALF else 0x4300
-    codes = _code_pairs(weight, 0, first, LAYOUT.low_bits, DEPTH)
+    MASK: tl.constexpr = (1 << LAYOUT.low_bits + LAYOUT.high_bits) - 1
+    codes = _field_pairs(weight, 0, first, LAYOUT.low_bits, DEPTH)
     if LAYOUT.high_bits:
-        codes |= _code_pairs(weight, 1, first, LAYOUT.high_bits, DEPTH) << LAYOUT.low_bits
+        LOW: tl.constexpr = (1 << LAYOUT.low_bits) - 1
+        high = _field_pairs(weight, 1, first, LAYOUT.high_bits, DEPTH) << LAYOUT.low_bits
+        codes = _masked_or(codes, LOW, high & (MASK - LOW) * _BOTH)
     if LAYOUT.kind == "e4m3":  # Each code comes with its sign extended.
         pairs = codes << (7 if HALF else 4) & (0xBF80 if HALF else 0x87F0) * _BOTH
     elif LAYOUT.kind == "e2m1":
-        pairs = (codes << 12 & 0x8000 * _BOTH) | (codes & 7 * _BOTH) << (9 if HALF else 6)
+        pairs = _masked_or(codes << 12, 0x8000, (codes & 7 * _BOTH) << (9 if HALF else 6))
         pairs = _fma(pairs, _pair(0x7800 if HALF else 0x7F00), _pair(0), DTYPE)  # 2^15 or 2^127
     elif LAYOUT.kind == "integer":
         ZERO: tl.constexpr = LAYOUT.centre - LAYOUT.table[0]  # the code whose value becomes 0
         minus = _twice(tl.full([], -(1024 if HALF else 128) - ZERO, tl.float32), DTYPE)
-        pairs = _fma(codes | BASE * _BOTH, _pair(ONE), minus, DTYPE)
+        pairs = _fma(_masked_or(codes, MASK, _pair(BASE)), _pair(ONE), minus, DTYPE)
     else:
         if LAYOUT.kind == "table":
-            codes = _looked_up(codes, LAYOUT)
+            codes = _looked_up(codes & MASK * _BOTH, LAYOUT)
         # The seven lower bits of an int8 are added, and 128 is taken off if the eighth is set.
-        minus = codes & 0x80 * _BOTH | (0x8000 | BASE) * _BOTH
-        pairs = _fma(codes & 0x7F * _BOTH | BASE * _BOTH, _pair(ONE), minus, DTYPE)
+        minus = _masked_or(codes, 0x80, _pair(0x8000 | BASE))
+        pairs = _fma(_masked_or(codes, 0x7F, _pair(BASE)), _pair(ONE), minus, DTYPE)
     return pairs
 
 
 @triton.jit
-def _code_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
-    """Load a tile of a plane's `BITS`-wide fields, as `[rows, DEPTH // 2]` pairs."""
+def _field_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
+    """Load a tile of a plane's fields, as the lowest `BITS` bits of `[rows, DEPTH // 2]` pairs."""
     data, planes, rows, inputs = weight
     WORDS: tl.constexpr = DEPTH * BITS // 32
     starts = rows.to(tl.int64) * (tl.cdiv(inputs, _PADDING) * (_PADDING * BITS // 32))
@@ -124,10 +130,8 @@ def _code_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: t
     plane = (data + planes[PLANE]).to(tl.pointer_type(tl.uint32))
     words = tl.load(plane + starts[:, None] + columns[None, :])[:, :, None]
     places = tl.arange(0, 16 // BITS).to(tl.uint32)[None, None, :]
-    if BITS == 8:
-        pairs = _bytes(words, words, 0x9180 + 0x2222 * places)
-    else:
-        pairs = words >> BITS * places & ((1 << BITS) - 1) * _BOTH
+    # A byte goes to a half of its own, with its sign above it.
+    pairs = _bytes(words, words, 0x9180 + 0x2222 * places) if BITS == 8 else words >> BITS * places
     return tl.reshape(pairs, [rows.shape[0], DEPTH // 2])
 
 
@@ -135,13 +139,14 @@ def _code_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: t
 def _looked_up(codes, LAYOUT: tl.constexpr):
     """Return the int8s that a pair of codes selects from the 16 in the layout's table."""
     both = codes | codes >> 8
-    early = _bytes(
-        tl.full([], LAYOUT.table[0], tl.int32), tl.full([], LAYOUT.table[1], tl.int32), both & 0x707
-    )
-    late = _bytes(
-        tl.full([], LAYOUT.table[2], tl.int32), tl.full([], LAYOUT.table[3], tl.int32), both & 0x707
-    )
+    early = _bytes(_table_word(LAYOUT, 0), _table_word(LAYOUT, 1), both & 0x707)
+    late = _bytes(_table_word(LAYOUT, 2), _table_word(LAYOUT, 3), both & 0x707)
     return _bytes(early, late, both >> 1 & 0x404 | 0x200)
+
+
+@triton.jit
+def _table_word(LAYOUT: tl.constexpr, INDEX: tl.constexpr):
+    return tl.full([], LAYOUT.table[INDEX], tl.int32)
 
 
 @triton.jit
@@ -152,22 +157,24 @@ def _product(weight, groups, LAYOUT: tl.constexpr, FIRST: tl.constexpr, END: tl.
     product = tl.full([rows.shape[0], groups.shape[0]], 1.0, tl.float32)
     for factor in tl.static_range(FIRST, END):
         starts = rows // _BAND * tl.cdiv(padded, LAYOUT.spans[factor]) * _BAND + rows % _BAND
-        indices = starts[:, None] + (groups // LAYOUT.spans[factor] * _BAND)[None, :]
+        spans = (groups.to(tl.uint32) // LAYOUT.spans[factor]).to(tl.int32)
         plane = data + planes[2 + factor]
         product *= _numbers(
-            plane, indices, tl.constexpr(LAYOUT.numbers[factor]), LAYOUT.number_bits[factor]
+            plane, starts, spans, tl.constexpr(LAYOUT.numbers[factor]), LAYOUT.number_bits[factor]
         )
     return product
 
 
 @triton.jit
-def _numbers(plane, indices, NUMBER: tl.constexpr, BITS: tl.constexpr):
-    """Load values of a factor as float32.
+def _numbers(plane, starts, spans, NUMBER: tl.constexpr, BITS: tl.constexpr):
+    """Load values `[rows, spans]` of a factor as float32, given each row's first index.
 
     It loads the whole word around each, since Triton prefetches nothing narrower.
     """
-    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + indices // (32 // BITS))
-    bits = words >> indices % (32 // BITS) * BITS
+    PER_WORD: tl.constexpr = 32 // BITS
+    indices = (starts // PER_WORD)[:, None] + (spans * (_BAND // PER_WORD))[None, :]
+    words = tl.load(plane.to(tl.pointer_type(tl.int32)) + indices)
+    bits = words >> (starts % PER_WORD * BITS)[:, None]
     if NUMBER == "e4m3":  # sm_80 has no FP8 instructions.
         bits = (bits & 128) << 8 | (bits & 127) << 7
         numbers = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
@@ -190,7 +197,8 @@ def _pair(BITS: tl.constexpr):
 @triton.jit
 def _twice(numbers, DTYPE: tl.constexpr):
     """Round each number to `DTYPE`, and return a pair of it."""
-    return numbers.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * _BOTH
+    NAME: tl.constexpr = "cvt.rn.f16x2.f32" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32"
+    return tl.inline_asm_elementwise(NAME + " $0, $1, $1;", "=r,f", [numbers], tl.uint32, True, 1)
 
 
 @triton.jit
@@ -205,6 +213,19 @@ def _fma(a, b, c, DTYPE: tl.constexpr):
     NAME: tl.constexpr = "fma.rn.f16x2" if DTYPE.is_fp16() else "fma.rn.bf16x2"
     return tl.inline_asm_elementwise(
         NAME + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1
+    )
+
+
+@triton.jit
+def _masked_or(pairs, MASK: tl.constexpr, others):
+    """(pairs & MASK) | others. Given two constants, the compiler would take two instructions."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xEA;",
+        "=r,r,r,r",
+        [pairs, _pair(MASK), others],
+        tl.uint32,
+        True,
+        1,
     )
 
 
@@ -239,12 +260,12 @@ def widen_rows(
     inside = (indices < count) & (rows >= 0) & (rows < outputs)
     weight = (data, planes, tl.where(inside, rows, 0), inputs)
     DTYPE: tl.constexpr = out.dtype.element_ty
-    if LAYOUT.kind == "plain":
-        tile = weight_tile(weight, first, LAYOUT, _PADDING, DTYPE).to(tl.float32)
-    else:
-        tile = _float_tile(weight, first, LAYOUT, _PADDING) * row_scales(weight, LAYOUT)
     columns = first + tl.arange(0, _PADDING)
     used = columns < inputs
+    if LAYOUT.kind == "plain":
+        tile = weight_tile(weight, first, used, LAYOUT, _PADDING, DTYPE).to(tl.float32)
+    else:
+        tile = _float_tile(weight, first, LAYOUT, _PADDING) * row_scales(weight, LAYOUT)
     if order is not None:
         columns = tl.load(order + columns, used, 0)
     out += indices.to(tl.int64)[:, None] * out_stride + columns[None, :]
@@ -253,9 +274,19 @@ def widen_rows(
 
 @triton.jit(do_not_specialize=["picks_per_row"])
 def reorder(
-    x, x_stride, picks_per_row, experts, order, order_stride, inputs, out, WIDTH: tl.constexpr
+    x,
+    x_stride,
+    picks_per_row,
+    experts,
+    order,
+    order_stride,
+    inputs,
+    out,
+    WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):
     """Permute each row of inputs to its matrix's act-order. `experts` may be None."""
+    await_inputs(OVERLAP)
     pick, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     if experts is not None:
         order += tl.load(experts + pick).to(tl.int64) * order_stride

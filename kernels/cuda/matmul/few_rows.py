@@ -42,13 +42,14 @@ def tilings(rows: int, inputs: int) -> list[WarpTiling]:
     A second band shares the loads of `x`, which grow with the rows, and halves the blocks.
     """
     rows = min(max(rows, 2), 16)
-    shapes = [(1, 8, 2), (1, 4, 2), (2, 8, 1)] if rows <= 4 else [(2, 8, 1), (2, 4, 1), (1, 8, 1)]
     # A warp should have a few steps, or it spends its time on starting and ending.
-    most_warps = 8 if inputs >= 32 * DEPTH else 4 if inputs >= 8 * DEPTH else 2
-    found = (
-        WarpTiling(rows, bands, min(warps, most_warps), stages) for bands, warps, stages in shapes
-    )
-    return list(dict.fromkeys(found))
+    warps = 8 if inputs >= 32 * DEPTH else 4 if inputs >= 8 * DEPTH else 2
+    fewer = max(2, warps // 2)
+    if rows == 2:
+        shapes = [(1, warps, 2), (1, fewer, 2), (1, warps, 1)]
+    else:
+        shapes = [(2, warps, 1), (2, fewer, 1)]
+    return [WarpTiling(rows, *shape) for shape in dict.fromkeys(shapes)]
 
 
 def fits(matmul: Matmul) -> bool:

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gpu import Gpu
+from ..overlap import await_inputs
 from . import launch
 from .launch import Matmul
 from .layouts import BAND, FP8_BLOCK
@@ -28,8 +29,10 @@ def round_to_fp8(
     scales_stride,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,  # of a group
+    OVERLAP: tl.constexpr = False,
 ):
     """Round some groups of one row, and write their scales."""
+    await_inputs(OVERLAP)
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = columns < inputs
@@ -43,10 +46,10 @@ def round_to_fp8(
     tl.store(out + row * inputs + columns, values.to(tl.float8e4nv), inside)  # This saturates.
 
 
-def multiply(gpu: Gpu, matmul: Matmul, tiling: Tiling) -> None:
+def multiply(gpu: Gpu, matmul: Matmul, tiling: Tiling, segments: int = 1) -> None:
     """Run a matmul with our own kernel."""
     x, scales = _rounded(gpu, matmul, matmul.x)
-    launch.multiply(gpu, matmul._replace(x=x), tiling, x_scales=scales)
+    launch.multiply(gpu, matmul._replace(x=x), tiling, segments, x_scales=scales)
 
 
 def library_fits(gpu: Gpu, matmul: Matmul) -> bool:

@@ -13,9 +13,16 @@ added in order: by one program, or by `finish` where each had its own. Both give
 import triton
 import triton.language as tl
 
+from ..overlap import await_inputs
 from .dequantise import row_scales, tile_scales, weight_tile
 
 _NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and share weights in the L2 cache
+
+
+@triton.jit
+def place_of(program, tiles, bands):
+    """Return the tile of rows and the band of outputs that a program takes."""
+    return tl.swizzle2d(program // bands, program % bands, tiles, bands, _NEIGHBOURS)
 
 
 @triton.jit
@@ -67,17 +74,18 @@ def multiply(
     KIND: tl.constexpr,
     GATED: tl.constexpr,
     FOLDS: tl.constexpr,  # one program takes every segment
+    RAGGED: tl.constexpr,  # whether the last step has fewer than DEPTH inputs
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):
     """out[pick] = KIND(x[pick // picks_per_row] @ its matrix.T + bias), times any second half."""
+    await_inputs(OVERLAP)
     BAND: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     bands, program = tl.cdiv(outputs, BAND), tl.program_id(0)
-    tile, band = tl.swizzle2d(
-        program // bands, program % bands, tl.num_programs(0) // bands, bands, _NEIGHBOURS
-    )
+    tile, band = place_of(program, tl.num_programs(0) // bands, bands)
     if tiles is None:
         matrix, indices = tl.program_id(2).to(tl.int64), tile * ROWS + tl.arange(0, ROWS)
         used, picks = indices < count, indices.to(tl.int64)
@@ -97,13 +105,15 @@ def multiply(
     source = (x + tokens * x_stride, used, tokens, x_scales_stride)
 
     begin = tl.program_id(1) * segment
-    sums = _segment(source, x_scales, weight, begin, segment, LAYOUT, DEPTH, STAGES)
+    sums = _segment(source, x_scales, weight, begin, segment, LAYOUT, RAGGED, DEPTH, STAGES)
     if biases is not None:
         real = (rows < outputs * (COLUMNS // BAND)) & (begin == 0)
         sums += tl.load(biases + matrix * biases_stride + rows, real, 0.0).to(tl.float32)[:, None]
     if FOLDS:
         for later in range(segment, inputs, segment):
-            sums += _segment(source, x_scales, weight, later, segment, LAYOUT, DEPTH, STAGES)
+            sums += _segment(
+                source, x_scales, weight, later, segment, LAYOUT, RAGGED, DEPTH, STAGES
+            )
 
     ups = None
     if GATED:
@@ -123,6 +133,7 @@ def _segment(
     begin,
     segment,
     LAYOUT: tl.constexpr,
+    RAGGED: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ):
@@ -134,9 +145,10 @@ def _segment(
     end = tl.cdiv(tl.minimum(begin + segment, inputs), DEPTH)
     for step in tl.range(begin // DEPTH, end, num_stages=STAGES):  # This loads scales ahead too.
         first = step * DEPTH
-        columns = first + tl.arange(0, DEPTH)[:, None]
-        values = tl.load(x[None, :] + columns, used[None, :] & (columns < inputs), 0.0)
-        tile = weight_tile(weight, first, LAYOUT, DEPTH, DTYPE)
+        columns = first + tl.arange(0, DEPTH)
+        inside = columns < inputs if RAGGED else tl.full([DEPTH], True, tl.int1)
+        values = tl.load(x[None, :] + columns[:, None], used[None, :] & inside[:, None], 0.0)
+        tile = weight_tile(weight, first, inside, LAYOUT, DEPTH, DTYPE)
         if DTYPE.is_fp8() and LAYOUT.group_scales:
             tl.static_assert(LAYOUT.group == DEPTH)
             scales = tile_scales(weight, first, LAYOUT)
@@ -163,8 +175,10 @@ def finish(
     KIND: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):
     """Add a row's segments in order, apply the activation, and store the result."""
+    await_inputs(OVERLAP)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside, width = columns < outputs, outputs * (2 if GATED else 1)
     sums += row * width + columns

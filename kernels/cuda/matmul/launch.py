@@ -15,7 +15,7 @@ from .layouts import DEPTH, Block
 from .tilings import Tiling
 
 _ROW_WIDTH = 512  # the columns of a program that works within one row
-_WIDENED_ROWS = 16
+_WIDENED_ROWS = 64
 
 
 class Picks(NamedTuple):
@@ -85,6 +85,7 @@ def multiply(
         KIND=kind,
         GATED=gated,
         FOLDS=segments > 1 and folds,
+        RAGGED=inputs % tiling.depth > 0,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         DEPTH=tiling.depth,

@@ -45,6 +45,7 @@ _QUANTISED = (Tiling(16, 64, DEPTH, 4, 4), Tiling(64, 64, DEPTH, 4, 3), Tiling(1
 # These need the shared memory and the registers of a card with warp groups.
 _TALLEST = Tiling(256, 128, 64, 8, 4)
 _WIDEST = Tiling(128, 256, 64, 8, 4)
+PERSISTENT = Tiling(256, 128, 64, 8, 3)  # It also keeps a tile of the result in shared memory.
 
 
 def for_rows(
@@ -66,6 +67,11 @@ def for_rows(
         if tiling.rows < 2 * rows and tiling.programs(rows, block.outputs) >= wanted
     ]
     return filling[-1] if filling else tilings[0]
+
+
+def fills(gpu: Gpu, tiling: Tiling, rows: int, outputs: int) -> bool:
+    """Return whether a matmul has enough of these tiles for every SM, and rows to fill them."""
+    return rows >= tiling.rows and tiling.programs(rows, outputs) >= _FULL * gpu.processors
 
 
 def for_splitting(block: Block, dtype: torch.dtype, rows: int) -> Tiling:

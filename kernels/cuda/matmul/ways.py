@@ -10,7 +10,7 @@ from ...experts import ClippedSwiglu
 from ...linear import Activation, Matrix, Stack
 from ..gpu import Gpu
 from ..tuning import row_range
-from . import few_rows, fp8, launch, tilings
+from . import few_rows, fp8, launch, persistent, tilings
 from .launch import Matmul, Picks
 from .layouts import WHOLE_ROW, Block, Layout, blocks_of
 from .trials import Way, trial
@@ -104,7 +104,7 @@ def _run(gpu: Gpu, matmul: Matmul, invariant: bool) -> None:
         *(gpu.processors, gpu.capability, gpu.warp_groups, invariant),
         *(block.layout, block.outputs, bias is None, x.shape[1], x.dtype, out.dtype, rows),
         picks and (picks.height, picks.experts.shape[1], len(matmul.data), activation),
-        quantised and few_rows.fits(matmul),
+        few_rows.fits(matmul) if quantised else invariant and persistent.fits(gpu, matmul),
         block.activations and (not fp8.static_scale(matmul), fp8.library_fits(gpu, matmul)),
     )
     if key not in _CHOICES:
@@ -123,6 +123,10 @@ def _linear_ways(gpu: Gpu, matmul: Matmul, rows: int, invariant: bool) -> dict[s
     x, block = matmul.x, matmul.block
     if invariant:
         segments = tilings.fixed_segments(gpu, block, x.shape[1])
+        tall = tilings.PERSISTENT
+        whole = segments == 1 and tilings.fills(gpu, tall, rows, block.outputs)
+        if whole and persistent.fits(gpu, matmul):
+            return {f"persistent, {tall.name}": partial(persistent.multiply, tiling=tall)}
         folds = segments > 1 and rows > _SPLIT_ROWS
         return _tiled(tilings.for_rows(gpu, block, x.dtype, rows, segments, folds), segments, folds)
     tiling = tilings.for_splitting(block, x.dtype, rows)

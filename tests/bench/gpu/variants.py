@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from bench.common.measure import print_table
 from bench.gpu.common import random_peer, start_engine, time_prefill, time_steps
 from gpu_kit.events import emit
+from prefixserve.kernels.quantised import Fp8Activations
 from prefixserve.workers.models.loading.packer import Packer
 from support.adapters import adapter_in
 from support.quantised import random_quantised
@@ -37,9 +38,9 @@ def random_adapter(folder, peer):
     return adapter_in(folder)
 
 
-def start_quantised(kernels, peer, sizes, form):
+def start_quantised(kernels, peer, sizes, form, activations=None):
     """Start an engine whose layers all copy the same codes, since quantising takes minutes."""
-    packed = cache(lambda *shape: kernels.pack(random_quantised(form, *shape)))
+    packed = cache(lambda *shape: kernels.pack(random_quantised(form, *shape, None, activations)))
 
     def linear(_, name, weight, *others):
         matrix = packed(*weight.shape)
@@ -75,6 +76,9 @@ def report_steps(kernels_with, shape, sizes):
         "batch_invariant": lambda: start_engine(kernels_with(None, True), peer, sizes),
         "adapters": lambda: start_engine(kernels, peer, sizes, lora=lora),
         "Q4_K": lambda: start_quantised(kernels, peer, sizes, "q4_k"),
+        "AWQ": lambda: start_quantised(kernels, peer, sizes, "awq"),
+        "FP8 by row": lambda: start_quantised(kernels, peer, sizes, "fp8_by_row", Fp8Activations()),
+        "FP8 by block": lambda: start_quantised(kernels, peer, sizes, "fp8", Fp8Activations()),
         "int8 KV": lambda: start_engine(kernels_with(torch.int8, False), peer, sizes),
     }
     with tempfile.TemporaryDirectory() as folder:

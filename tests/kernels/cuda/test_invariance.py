@@ -13,6 +13,7 @@ from support.backends import CUDA, ON_GPU, assert_close, backend
 from support.checkpoints import HYBRID, save_tiny_model
 from support.engines import answer, make_engine, make_request, run
 from support.fake_runner import FixedCosts
+from support.gpu_ways import taking
 from support.paged import PagedSequences, random_qkv
 from support.quantised import random_quantised
 
@@ -54,6 +55,21 @@ def test_a_matmul_sums_alike_in_every_tiling(form, invariant):
     assert all_equal(results) == invariant
     expected = weight.dequantised() @ x[-1].float().cpu() + matrix.bias.cpu()
     assert_close(results[-1], expected, kernels.dtype)
+
+
+def test_the_persistent_matmul_gives_a_row_the_bits_that_it_has_alone():
+    kernels = kernels_in_mode(True)
+    if kernels.gpu.capability != (9, 0):
+        pytest.skip("only Hopper takes this way")
+    outputs = 128 * kernels.gpu.processors + 8
+    weight, bias = torch.randn(outputs, 200) / 8, torch.randn(outputs)
+    matrix, x = kernels.pack(weight, bias), torch.randn(260, 200).to(kernels.device, kernels.dtype)
+    together, alone = x.new_full((261, outputs), 7), x.new_empty(1, outputs)
+    with taking(kernels, "persistent"):
+        kernels.linear(x, matrix, together[:-1])
+    kernels.linear(x[-1:], matrix, alone)
+    assert_close(together[:-1], x.float().cpu() @ weight.T + bias)
+    assert torch.equal(together[-2:-1], alone) and (together[-1] == 7).all()
 
 
 @both_modes

@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .process import KernelFault, extent
 
@@ -25,14 +26,17 @@ _NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}  # N
 def interpret(kernel, grid, values, constants):
     assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
     flat = (each for value in values for each in (value if type(value) is tuple else (value,)))
+    flat = (value.base if isinstance(value, TensorDescriptor) else value for value in flat)
     extents = np.array([extent(value) for value in flat if torch.is_tensor(value)], np.uint64)
 
     def checked(access, mask_at):
-        def run(pointers, *rest):
-            used = pointers.data[np.broadcast_to(rest[mask_at].data != 0, pointers.data.shape)]
+        def run(pointers, *rest, **options):
+            used = pointers.data[
+                np.broadcast_to(np.asarray(rest[mask_at].data, bool), pointers.data.shape)
+            ]
             if used.size and not any((extents[:, 0] <= used.min()) & (used.max() < extents[:, 1])):
                 raise KernelFault("an access is out of bounds")
-            return access(pointers, *rest)
+            return access(pointers, *rest, **options)
 
         return run
 
@@ -100,7 +104,7 @@ def _cast(source, target):
 
 
 def _inline_ptx(text, constraints, handles, *_):
-    operands = np.broadcast_arrays(*(handle.data.astype(np.uint32) for handle in handles))
+    operands = np.broadcast_arrays(*(handle.data.view(np.uint32) for handle in handles))
     result = _PTX[text.split()[0]](*operands)
     return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, tl.uint32))
 
@@ -108,6 +112,11 @@ def _inline_ptx(text, constraints, handles, *_):
 def _fma_of_pairs(dtype, *operands):
     a, b, c = (torch.tensor(each).contiguous().view(dtype).double() for each in operands)
     return (a * b + c).to(dtype).view(torch.uint32).numpy()
+
+
+def _rounded_pair(dtype, numbers):
+    rounded = torch.tensor(numbers).view(torch.float32).to(dtype).view(torch.uint16)
+    return rounded.numpy().astype(np.uint32) * 0x10001
 
 
 def _permuted_bytes(low, high, selectors):
@@ -122,5 +131,8 @@ def _permuted_bytes(low, high, selectors):
 _PTX = {
     "fma.rn.f16x2": partial(_fma_of_pairs, torch.float16),
     "fma.rn.bf16x2": partial(_fma_of_pairs, torch.bfloat16),
+    "cvt.rn.f16x2.f32": partial(_rounded_pair, torch.float16),  # with one number for both halves
+    "cvt.rn.bf16x2.f32": partial(_rounded_pair, torch.bfloat16),
+    "lop3.b32": lambda a, b, c: a & b | c,  # the table 0xEA
     "prmt.b32": _permuted_bytes,
 }
