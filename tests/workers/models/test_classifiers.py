@@ -13,6 +13,7 @@ from prefixserve.workers.embedding.model import EncoderModel
 from prefixserve.workers.models.checkpoint import Checkpoint, ModelError
 from prefixserve.workers.models.encoders.families import is_encoder
 from support.backends import CUDA, backend
+from support.configs import DEEPSEEK
 from support.encoders import edit_json, encode, save_tiny_encoder, start_worker
 
 SEQUENCES = "ForSequenceClassification"
@@ -22,6 +23,19 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor 
 DECODER = {"num_key_value_heads": 1, "head_dim": 32}
 MODERN = {"num_hidden_layers": 3, "local_attention": 8}
 BIASED = dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias", "classifier_bias"), True)
+WINDOWED = DECODER | {"sliding_window": 5}
+GEMMA2 = WINDOWED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 32}
+LATENT = {key: value for key, value in DEEPSEEK.items() if key != "model_type"} | {
+    "hidden_size": 48
+}
+LONG_ROPE = {  # only the last of the texts is longer than the original context
+    "original_max_position_embeddings": 32,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.5] * 16,
+        "long_factor": [8.0] * 16,
+    },
+}
 FAMILIES = [
     ("bert", {}),
     ("roberta", {}),
@@ -30,17 +44,27 @@ FAMILIES = [
     ("modernbert", MODERN),
     ("modernbert", MODERN | BIASED | {"classifier_pooling": "mean"}),
     ("llama", DECODER),
-    ("mistral", DECODER | {"sliding_window": 5}),
+    ("mistral", WINDOWED),
     ("mixtral", DECODER | {"num_local_experts": 4}),
     ("qwen2", DECODER),
     ("qwen3", DECODER),
     ("qwen3_moe", DECODER | {"num_experts": 8, "moe_intermediate_size": 32}),
+    ("gemma2", GEMMA2),
+    ("phi3", LONG_ROPE),
+    ("smollm3", DECODER | {"no_rope_layer_interval": 2}),
+    ("ministral3", DECODER),
+    ("glm4", DECODER),
+    ("gpt_oss", WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    ("deepseek_v3", LATENT),
 ]
 
 
 def expected_logits(folder, head, rows):
     """Run each list of token ids alone through transformers."""
-    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder)
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(
+        folder,
+        attn_implementation="eager",  # the others drop Gemma 2's soft cap
+    )
     with torch.inference_mode():
         return [model(torch.tensor([ids]))[0][0] for ids in rows]
 
@@ -52,7 +76,7 @@ def tokenized(folder):
 @pytest.mark.parametrize(
     ("family", "config", "head"),
     [(*family, head) for family in FAMILIES for head in (SEQUENCES, TOKENS)]
-    + [("gemma3_text", DECODER | {"sliding_window": 5}, SEQUENCES)],
+    + [("gemma3_text", WINDOWED, SEQUENCES), ("deepseek_v2", LATENT, SEQUENCES)],
 )
 def test_probabilities_match_transformers_and_ignore_neighbours(tmp_path, family, config, head):
     folder = save_tiny_encoder(tmp_path, family, head=head, num_labels=3, **config)
@@ -147,9 +171,11 @@ def test_a_head_from_a_models_own_code_is_refused(tmp_path):
         start_worker(tmp_path)
 
 
-def test_modernbert_on_cuda_matches_transformers(tmp_path):
-    config = MODERN | {"num_hidden_layers": 2}
-    folder = save_tiny_encoder(tmp_path, "modernbert", head=TOKENS, num_labels=3, **config)
+@pytest.mark.parametrize(
+    ("family", "config"), [("modernbert", MODERN | {"num_hidden_layers": 2}), ("gemma2", GEMMA2)]
+)
+def test_cuda_matches_transformers(tmp_path, family, config):
+    folder = save_tiny_encoder(tmp_path, family, head=TOKENS, num_labels=3, **config)
     model = EncoderModel(Checkpoint.open(folder), backend(f"{CUDA}-float32"), 128)
     request = EmbedRequest(TEXTS[:2], task="token_classify", use_activation=False)
     actual = model.run(model.read(request), [model.output_for(request)] * 2)

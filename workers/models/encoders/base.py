@@ -29,6 +29,12 @@ class Segments:
         return self.starts[:-1].repeat_interleave(self.starts.diff())
 
     @property
+    def segment_length_of_token(self) -> Tensor:
+        """`[tokens]`: the length of each token's segment."""
+        lengths = self.starts.diff()
+        return lengths.repeat_interleave(lengths)
+
+    @property
     def positions(self) -> Tensor:
         """`[tokens]`: each token's position within its segment."""
         return torch.arange(len(self.tokens), dtype=torch.int32) - self.segment_start_of_token

@@ -1,25 +1,25 @@
-"""Runs a language model's layers as an encoder, with no KV cache.
+"""Runs a language model's layers as an encoder, which keeps no KV between passes.
 
 This serves Qwen3-Embedding, Qwen3-Reranker, EmbeddingGemma, classifiers and reward models.
 """
 
 import time
 from copy import copy
-from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from ....kernels.interface import EVERYWHERE, AttentionWindow, Kernels
+from ....kernels.interface import Kernels
 from ..architectures.config import ModelConfig
 from ..architectures.registry import ARCHITECTURES
 from ..checkpoint import Checkpoint, ModelError
-from ..layers.base import Forward, ForwardBatch, Workspace
+from ..layers.base import Forward, Workspace
 from ..layers.mixers.attention import Attention
 from ..loading.opening import open_source
 from ..spec import ModelSpec
 from ..tensor_names import check_tensor_names
+from .attention import PackedBatch, ScratchCache, over_segments
 from .base import ClassifierSpec, Encoder, HeadLayer, Segments, require
 
 _AUTO_CLASSES = (
@@ -27,32 +27,6 @@ _AUTO_CLASSES = (
     "AutoModelForSequenceClassification",
     "AutoModelForTokenClassification",
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _PackedBatch(ForwardBatch):
-    """A batch of whole segments, with no block tables."""
-
-    starts: Tensor  # [segments + 1]
-
-
-@dataclass(kw_only=True)
-class _SegmentAttention(Attention):
-    """Attention within each segment of a batch, which reads and writes no cache."""
-
-    segment_window: AttentionWindow
-
-    def _attend(self, qkv: Tensor, attended: Tensor, forward: Forward) -> None:
-        kernels = forward.kernels
-        batch = forward.batch
-        heads = self.heads
-        assert isinstance(batch, _PackedBatch)
-        kernels.rotate_and_store(
-            qkv, heads, batch.positions, self._rotation, None, None, self._norms
-        )
-        kernels.segment_attention(
-            qkv, heads, self.scale, batch.starts, attended, self.segment_window
-        )
 
 
 class _LazyWorkspace(Workspace):
@@ -87,6 +61,7 @@ class DecoderEncoder(Encoder):
         self._buffers = [
             workspace.scratch(name, model.hidden_size) for name in ("residual", "hidden")
         ]
+        self._cache = ScratchCache(kernels, model.caches)
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -125,8 +100,10 @@ class DecoderEncoder(Encoder):
         model = self._model
         tokens, positions, starts = segments.on(kernels.device)
         residual, hidden = (buffer[: len(tokens)] for buffer in self._buffers)
-        batch = _PackedBatch(tokens, positions, (), starts=starts)
-        forward = Forward(kernels, batch, _no_cache, _no_cache, residual, hidden)
+        lengths = segments.segment_length_of_token.to(kernels.device)
+        batch = PackedBatch(tokens, positions, (), starts=starts, lengths=lengths)
+        self._cache.prepare(segments)
+        forward = Forward(kernels, batch, self._cache.kv, _no_state, residual, hidden)
         kernels.embed(tokens, self._word_embeddings, model.embeddings.scale, residual)
         for layer in model.layers:
             self.progress_at = time.monotonic()
@@ -150,19 +127,10 @@ def _describe(checkpoint: Checkpoint) -> ModelSpec:
     model = ARCHITECTURES[text.model_type](ModelConfig(checkpoint.name, text, tied=True))
     for layer in model.layers:
         for branch in layer.branches:
-            attention = branch.sublayer
-            if isinstance(attention, Attention):
-                segment_window = _window(attention.window, bidirectional)
-                branch.sublayer = _SegmentAttention.like(attention, segment_window=segment_window)
+            if isinstance(branch.sublayer, Attention):
+                branch.sublayer = over_segments(branch.sublayer, bidirectional)
     return model
 
 
-def _window(window: int | None, bidirectional: bool) -> AttentionWindow:
-    """Return how far a query sees before and after itself, given the layer's sliding window."""
-    if bidirectional:  # transformers has already halved the file's window
-        return EVERYWHERE if window is None else AttentionWindow(window, window)
-    return AttentionWindow(after=0) if window is None else AttentionWindow(window - 1, 0)
-
-
-def _no_cache(layer: int) -> NoReturn:
-    raise AssertionError(f"layer {layer} of an encoder has no cache")
+def _no_state(layer: int) -> NoReturn:
+    raise AssertionError(f"layer {layer} of an encoder has no recurrent state")

@@ -21,7 +21,15 @@ FAMILIES: dict[str, type[Encoder]] = {
     "qwen2": DecoderEncoder,
     "qwen3": DecoderEncoder,
     "qwen3_moe": DecoderEncoder,
+    "gemma2": DecoderEncoder,
     "gemma3_text": DecoderEncoder,
+    "phi3": DecoderEncoder,
+    "smollm3": DecoderEncoder,
+    "ministral3": DecoderEncoder,
+    "glm4": DecoderEncoder,
+    "gpt_oss": DecoderEncoder,
+    "deepseek_v2": DecoderEncoder,
+    "deepseek_v3": DecoderEncoder,
 }
 
 
