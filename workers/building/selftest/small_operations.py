@@ -28,7 +28,8 @@ def gated_norm(make: Operands, heads: int, size: int, gate_first: bool) -> Launc
 def head_norms(make: Operands, heads: Heads) -> Launch:
     """Norm the queries and keys, with no rotation and no cache."""
     qkv = make.activations(TOKENS, heads.width)
-    norms = HeadNorms(*make.floats(2, heads.size), eps=1e-6)
+    query_weight, key_weight = make.floats(2, heads.size)
+    norms = HeadNorms(query_weight, key_weight, eps=1e-6)
     positions = make.ints(range(TOKENS))
     arguments = qkv, heads, positions, Rotation(None), None, None, norms
     return Launch(partial(make.kernels.rotate_and_store, *arguments), [qkv], 2 * qkv.nbytes)
