@@ -24,6 +24,7 @@ from .client import DEFAULT_URL, ApiKey, Failure, Url
 WINDOW_S = 10
 TIMEOUT_S = 10
 BAR_CELLS = 10
+DRAFT_POSITIONS = 8  # later ones count only in the total
 
 Labels = frozenset[tuple[str, str]]
 
@@ -153,7 +154,8 @@ def render(window: Window) -> RenderableType:
     """Draw one frame, with a section for each model and each encoder."""
     parts: list[RenderableType] = []
     for model in window.names("model", "workers_ready"):
-        parts += [_model(window, model), _workers(window, model), *_tiers(window, model), Text()]
+        parts += [_model(window, model), _workers(window, model)]
+        parts += [*_drafters(window, model), *_tiers(window, model), Text()]
     for model in window.names("model", "encoder_requests_total"):
         parts += [_encoder(window, model), Text()]
     return Group(*parts, Text(f"Rates and shares cover the last {window.seconds:.0f} s.", "dim"))
@@ -198,6 +200,25 @@ def _workers(window: Window, model: str) -> Table:
             _bar(_divide(used, blocks) or 0),
         )
     return table
+
+
+def _drafters(window: Window, model: str) -> list[Table]:
+    """Return a table of each drafter's share of accepted tokens, if any has drafted."""
+    verified, accepted = "drafter_tokens_total", "drafter_tokens_accepted_total"
+    positions = range(DRAFT_POSITIONS)
+    figures = ("Drafts/s", "Kept", *(f"#{position + 1}" for position in positions))
+    columns = (Column(name, justify="right") for name in figures)
+    table = Table("Drafter", *columns, box=None, pad_edge=False, header_style="bold cyan")
+    for drafter in window.names("drafter", verified, model=model):
+        labels = {"model": model, "drafter": drafter}
+        shares = [window.ratio(accepted, verified, **labels)]
+        shares += [window.ratio(accepted, verified, **labels, position=str(n)) for n in positions]
+        table.add_row(
+            Text(inert(drafter)),
+            f"{window.rate(verified, **labels):,.0f}",
+            *(_show(share, "{:.0%}") for share in shares),
+        )
+    return [table] if table.row_count else []
 
 
 def _tiers(window: Window, model: str) -> list[Table]:

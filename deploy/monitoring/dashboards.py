@@ -109,6 +109,9 @@ def speculation() -> dict[str, list[Panel]]:
     drafts = {"verified": rate(_DRAFTS), "accepted": rate(_ACCEPTED)}
     saved = {"{{model}}": ratio(all_accepted, _GENERATED, "model")}
     depth = {"{{worker}}": ratio(_DRAFTS, of_worker("batch_size_sum"), "worker")}
+    kept, verified = of_worker("drafter_tokens_accepted_total"), of_worker("drafter_tokens_total")
+    by_drafter = {"{{drafter}}": ratio(kept, verified, "drafter")}
+    by_position = {"{{position}}": ratio(kept, verified, "position")}
     return {
         "In the time range": [
             _share("Accepted", "Of the drafts that were verified.", _ACCEPTED, _DRAFTS),
@@ -120,6 +123,10 @@ def speculation() -> dict[str, list[Panel]]:
             graph("Acceptance", _SHARE, "Of the drafts that were verified.", acceptance),
             graph("Draft tokens", _PER_SECOND, "The gap between the two is wasted work.", drafts),
             graph("Output from drafts", _SHARE, "Generated tokens that were drafts.", saved),
+        ],
+        "Acceptance in detail": [
+            graph("By drafter", _SHARE, "Of the drafts that were verified.", by_drafter),
+            graph("By position", _SHARE, "A sequence's first draft in a step is 0.", by_position),
         ],
         "Against load": [
             graph("Depth", "short", "Drafts for a sequence in a step. Load lowers it.", depth),

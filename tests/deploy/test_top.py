@@ -7,8 +7,11 @@ from typer.testing import CliRunner
 
 from prefixserve.deploy.cli import app, top
 from prefixserve.deploy.cli.client import Failure
+from prefixserve.router.dispatch.telemetry.page import MetricsPage
+from prefixserve.workers.common.protocol.events import DrafterStats, Stats
 from support.api_server import ApiServer
 from support.cluster import ENCODER, free_port, script
+from support.scripted_fleet import ScriptedFleet
 
 
 def window_of(*pages, interval_s=2):
@@ -49,6 +52,19 @@ def test_it_shows_load_cache_use_and_the_recent_hit_rate():
     assert "500 prompt tokens/s" in lines[1]
     assert lines[2].startswith("cache hits 75% (40% since the start)")
     assert lines[4] == "w 7 3 50% 6.5 40% ███░░░░░░░ 30%"
+
+
+@pytest.mark.anyio
+async def test_it_shows_each_drafters_acceptance_by_position():
+    window = top.Window()
+    for turn in (1, 2):
+        fleet = ScriptedFleet(workers=1)
+        drafted = DrafterStats(verified=(100 * turn, 60 * turn), accepted=(70 * turn, 30 * turn))
+        fleet.workers[0].stats = Stats(drafters={"eagle3": drafted})
+        async with fleet:
+            page = MetricsPage({"fake": fleet.router.connections()}, {}).render().decode()
+        window.add(top.Reading.parse(page, 2 * turn))
+    assert lines_of(window)[6] == "eagle3 80 62% 70% 50% - - - - - -"
 
 
 @pytest.mark.parametrize("used", ["host", "archive"])

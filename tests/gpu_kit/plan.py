@@ -85,7 +85,7 @@ MODELS = {
 # The formats in which a model's last matmul is timed too, by their names in support/quantised.py.
 QUANTISED = {"8b": ("q4_k", "q8_0", "gptq", "fp8", "mxfp4")}
 # The parts of tests/bench/gpu/features.py. A peer may compile for minutes, so attention is last.
-FEATURES = ("steps", "copies", "attention")
+FEATURES = ("steps", "copies", "heads", "attention")
 
 if __name__ == "__main__":
     print(*(path for paths in TESTS.values() for path in paths))

@@ -19,13 +19,11 @@ def free_heads():
     return mock.patch.object(heads, "time_head", lambda *_: free)
 
 
-def drafting_engine(model, name=None, head=None, max_drafts=3, overlaps=None, **settings):
-    """`name` is a back end's. The engine drafts with no lookups, and its drafts cost nothing."""
+def drafting_engine(model, name=None, head=None, max_drafts=3, overlaps=None, costs=(), **settings):
+    """`name` is a back end's. The engine has no lookups, and by default drafts cost nothing."""
     kernels = name and backend(name)
-    if name and name.startswith("emulated"):  # A real graph holds torch's operations too.
-        kernels.call = kernels.gpu._enqueue
     speculation = {"draft_model": head, "max_drafts": max_drafts}
-    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts()), free_heads():
+    with mock.patch.object(assembly, "calibrate", lambda *_: FixedCosts(*costs)), free_heads():
         engine = make_engine(model, kernels, speculation=speculation, **settings)
     assert engine.speculator.has_head
     engine.speculator._drafters.clear()
@@ -46,9 +44,9 @@ class Drafting:
     confidences: list = field(default_factory=list)
 
 
-def record_drafts(engine):
-    """Return a list that gets a `Drafting` for every row that the engine's head drafts for."""
-    head, record, rows = engine.runner.head, [], []
+def record_drafts(runner):
+    """Return a list that gets a `Drafting` for every row that a runner's head drafts for."""
+    head, record, rows = runner.head, [], []
     draft = type(head)._draft
 
     def recording():

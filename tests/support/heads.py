@@ -180,6 +180,7 @@ class DFlash(_SeparateHead):
             if options.get("markov_head_type") == "gated":
                 self.markov_head.gate_proj = nn.Linear(self.size + rank, rank)
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(self.size + rank, 1)})
+            options.setdefault("sample_from_anchor", True)
             options |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
         _randomise(self)
 
@@ -195,7 +196,7 @@ class DFlash(_SeparateHead):
 
     @torch.no_grad()
     def logits(self, tokens, drafts):
-        first = 0 if self.options.get("sample_from_anchor", self.kind == "dspark") else 1
+        first = 0 if self.options.get("sample_from_anchor") else 1
         states = self._run(tokens)[first : first + len(drafts) + 1]
         logits = self.project(states)
         if self.kind == "dspark":
@@ -348,3 +349,11 @@ class Assistant:
         if self.model.masked_embedding:  # It fills the tokens of the other clusters with one value.
             logits[logits == logits.min(1, keepdim=True).values] = -math.inf
         return logits
+
+
+def save_head(oracle, model, folder):
+    """Return the head's own folder, or None for an MTP head, which goes into the model's."""
+    if isinstance(oracle, Mtp):
+        oracle.add_to(model)
+        return None
+    return oracle.save(folder)

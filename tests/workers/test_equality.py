@@ -73,6 +73,7 @@ def fresh(engine, drafts=False, admission=shortest_first, **capacity):
         engine.worker_info, capacity=replace(engine.worker_info.capacity, **capacity)
     )
     speculator = Speculator(drafters, FixedCosts(), 7)
+    speculator.note_wait = lambda lost_s: None  # not even the overlap
     shared = engine.vocabulary, engine.compile_grammar
     return Engine(
         worker_info, engine.runner, engine.costs, speculator, *shared, admission=admission
@@ -146,7 +147,9 @@ def test_overlapped_equals_in_turn(engine, alone, monkeypatch):
     assert any(each.constraints is None for each in decodes)
 
 
-def test_speculation_equals_none(engine, alone):
+@pytest.mark.parametrize("overlapped", [False, True], ids=["in turn", "overlapped"])
+def test_speculation_equals_none(engine, alone, monkeypatch, overlapped):
+    monkeypatch.setattr(engine.runner, "asynchronous", overlapped)
     speculating = fresh(engine, drafts=True)
     for _ in range(2):  # the second round drafts from the first one's outputs
         assert answers(run(speculating, *traffic())) == answers(alone)

@@ -80,6 +80,7 @@ class Engine:
         self._in_flight: deque[_SubmittedStep] = deque()  # not yet committed, oldest first
         self._last_tokens = np.zeros(0, np.int32)  # of the last step, when none is in flight
         self._last_result_at_s = 0.0
+        self._slack_s = 0.0  # how long the host waited for that result
         self._encoding_credit_s = 0.0
 
         self._batch_sizes: Counter[int] = Counter()
@@ -180,7 +181,10 @@ class Engine:
         pending = self.tiers.submit_step(self.runner.submit, batch.step)
         self._in_flight.append(_SubmittedStep(batch, pending, submitted_at_s))
         if drafting and plan.decodes and self.asynchronous:
-            speculator.note_wait(perf_counter() - self._last_result_at_s)
+            # Overlap hides the host's work only in time that the host would spend waiting.
+            speculator.note_wait(min(perf_counter() - self._last_result_at_s, self._slack_s))
+        if plan.sequences:
+            speculator.note_prompts(plan.sequences)
 
     def commit(self) -> list[Output]:
         """Wait for the oldest step in flight, and return its outputs.
@@ -242,9 +246,11 @@ class Engine:
 
     def _commit_oldest(self) -> list[Output]:
         batch, pending, submitted_at_s = self._in_flight[0]
+        asked_at_s = perf_counter()
         result = pending.result()
         started_at_s = max(submitted_at_s, self._last_result_at_s)
         self._last_result_at_s = perf_counter()
+        self._slack_s = self._last_result_at_s - asked_at_s
         self._record_step(batch.step, self._last_result_at_s - started_at_s)
         self._in_flight.popleft()
         self._last_tokens = np.frombuffer(result.last_tokens, np.int32)

@@ -34,6 +34,10 @@ _COUNTERS = {
     "kv_evictions": ("stats.evictions", "Cached KV blocks given up for new ones."),
     "busy_seconds": ("stats.busy_s", "Time that the engine spent in steps."),
 }
+_DRAFTER_COUNTERS = {
+    "drafter_tokens": ("verified", "Draft tokens verified, by drafter and position in a step."),
+    "drafter_tokens_accepted": ("accepted", "Draft tokens accepted, by drafter and position."),
+}
 
 _TIER_GAUGES = {
     "bytes_used": ("bytes_held", "KV that the tier holds."),
@@ -94,6 +98,7 @@ class MetricsPage(Collector):
                     family.add_metric(labels, attrgetter(path)(worker))
                 yield family
         yield self._batch_sizes()
+        yield from self._drafters()
         yield from self._tiers()
 
     def _workers(self) -> Iterator[tuple[list[str], GeneratorConnection]]:
@@ -114,6 +119,17 @@ class MetricsPage(Collector):
                     and self._shows(sample.labels.get("model"))
                 ]
         return merged.values()
+
+    def _drafters(self) -> Iterable[Metric]:
+        """Yield each drafter's counts, for the positions that its drafts have reached."""
+        for name, (field, text) in _DRAFTER_COUNTERS.items():
+            names = [*_LABELS, "drafter", "position"]
+            family = CounterMetricFamily(f"prefixserve_{name}", text, labels=names)
+            for labels, worker in self._workers():
+                for drafter, stats in worker.stats.drafters.items():
+                    for position, count in enumerate(getattr(stats, field)):
+                        family.add_metric([*labels, drafter, str(position)], count)
+            yield family
 
     def _tiers(self) -> Iterable[Metric]:
         """Yield the metrics of every tier that a worker reports.

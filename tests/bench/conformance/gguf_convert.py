@@ -1,10 +1,11 @@
-"""Runs llama.cpp's converter on many tiny checkpoints in one process, for `gguf_families.py`.
+"""Runs llama.cpp's converter on many tiny checkpoints in one process, for the checks here.
 
 The converter knows only real tokenizers, so it is told that the tiny one is GPT-2's.
 """
 
 import json
 import logging
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,10 +22,19 @@ TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 LlamaModel.set_vocab = TextModel._set_vocab_gpt2
 
 for folder in folders:
-    [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
+    config = json.loads((folder / "config.json").read_text())
+    [architecture] = config["architectures"]
     converter = get_model_class(architecture)
+    if "target_folder" in config:  # a drafting head of `heads.py`, which has its target's tokenizer
+        target_folder = Path(config["target_folder"])
+        for file in target_folder.glob("tokenizer*"):
+            shutil.copy(file, folder)
+        options = {"eager": True, "target_model_dir": target_folder}
+        converter(folder, gguf.LlamaFileType.ALL_F32, folder / "F32.gguf", **options).write()
+        continue
     converter.set_vocab = TextModel._set_vocab_gpt2
-    converter.no_mtp = "Qwen3_5" in architecture  # transformers writes no drafting layer
+    # Transformers writes no drafting layer, but `heads.py` adds one.
+    converter.no_mtp = "Qwen3_5" in architecture and "mtp_num_hidden_layers" not in config
     fuses = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[converter.model_arch]
     layouts = {
         "F32": {},

@@ -3,7 +3,7 @@
 The loop, the engine and the runner are the real ones, with their default settings. Each stream
 samples, has stop strings, gets text from SmolLM2's tokenizer, and asks again when its answer ends.
 Outputs are encoded for a router. The kernels do nothing, so the time that a real device's launches
-take is left out.
+take is left out. A head's drafts are all accepted there, which gives the host the most to do.
 """
 
 import argparse
@@ -24,16 +24,20 @@ from prefixserve.workers.building import assembly
 from prefixserve.workers.common.gc_tuning import calm_collector
 from prefixserve.workers.common.protocol.messages import GeneratorUpdate
 from prefixserve.workers.common.transport import link
+from prefixserve.workers.engine.drafting.head_costs import HeadRecord
 from prefixserve.workers.engine.loop import EngineLoop
 from prefixserve.workers.engine.warmup import calibrate
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.measure import interleave, print_table, save_json
 from bench.engine.scheduling import IdleKernels
-from support.checkpoints import save_tiny_model
+from support.checkpoints import random_model, save_model, tiny_config
+from support.drafting import free_heads
 from support.engines import REAL_MODEL, make_engine, make_request
+from support.heads import Eagle3
 
 STEP_S, SAMPLING_S = 0.006, 0.0002
+DRAFTS = 3  # for every row, if there is a head
 PROMPT_TOKENS, ANSWER_TOKENS = (256, 768), (128, 384)
 FIELDS = {"top_p": 0.95, "token_ids": frozenset({2}), "strings": ("\nUser:", "</answer>", "###!")}
 GRAMMAR = r"start: /[^\x00]+/"
@@ -84,12 +88,14 @@ class StandIn:
         self._last.end = max(self._last.end, time.perf_counter() + SAMPLING_S)
 
 
-def serve(model, words, streams, grammars, seconds):
+@mock.patch.object(HeadRecord, "best_depth", lambda *_: DRAFTS)
+def serve(model, words, streams, grammars, head, seconds):
     """The share of `seconds` for which the device works, in percent."""
-    with mock.patch.object(assembly, "calibrate", lambda r, *rest: calibrate(StandIn(r), *rest)):
+    timing = mock.patch.object(assembly, "calibrate", lambda r, *rest: calibrate(StandIn(r), *rest))
+    with timing, free_heads():
         engine = make_engine(
             model, RandomWords(words), kv_cache_gb=0.1, max_running_sequences=streams,
-            max_step_tokens=8192,
+            max_step_tokens=8192, speculation={"draft_model": head},
         )  # fmt: skip
     device = engine.runner = StandIn(engine.runner)
     rng, ended = random.Random(0), SimpleQueue()
@@ -118,9 +124,11 @@ def serve(model, words, streams, grammars, seconds):
     loop.start()
     client.start()
     time.sleep(seconds / 2)
-    steps, started = device.steps, time.perf_counter()
+    steps, started, before = device.steps, time.perf_counter(), engine.speculator.counts.drafted
     time.sleep(seconds)
     busy = (device.steps - steps) * STEP_S / (time.perf_counter() - started)
+    drafts_each = (engine.speculator.counts.drafted - before) / (device.steps - steps) / streams
+    assert head is None or drafts_each > 0.85 * DRAFTS, drafts_each  # the last tokens have fewer
     assert client.is_alive() and loop.drain()[1].running > 0.9 * streams
     ended.put(None)
     client.join()
@@ -133,19 +141,29 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--json", help="where to save the figures")
+    parser.add_argument("--only", default="", help="a part of the names of the loads to run")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     words = tokenizer.encode(
         (Path(__file__).parents[3] / "docs/architecture.md").read_text()[:20000]
     )
-    loads = {"64": (64, 0.0), "256": (256, 0.0), "64, each with a grammar": (64, 1.0)}
     with tempfile.TemporaryDirectory() as folder:
         shape = {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 16}
-        model = save_tiny_model(folder, vocab_size=len(tokenizer), **shape)
+        target = random_model(tiny_config(vocab_size=len(tokenizer), **shape))
+        model = save_model(folder, target)
         tokenizer.save_pretrained(folder)
+        layers = {"num_key_value_heads": 1, "head_dim": 16}
+        head = Eagle3(target, taps=(0, 1), layers=layers).save(Path(folder, "head"))
+        loads = {
+            "64": (64, 0.0, None),
+            "256": (256, 0.0, None),
+            "64, each with a grammar": (64, 1.0, None),
+            "64, each with three drafts": (64, 0.0, head),
+        }
         arms = {
             name: lambda load=load: serve(model, words, *load, arguments.seconds)
             for name, load in loads.items()
+            if arguments.only in name
         }
         figures = interleave(arms, arguments.rounds)
     print_table(["Streams", "Device busy, %"], [(n, f"{busy:.1f}") for n, busy in figures.items()])

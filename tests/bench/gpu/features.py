@@ -3,6 +3,7 @@
 `steps` times whole steps, mixed ones and one long context among short ones included: plain, with
 `batch_invariant`, with adapters, with Q4_K weights and with int8 KV. It needs about 60 GB.
 `copies` times the host tier's copies in both directions.
+`heads` times decoding steps with a drafting head: idle, and with three drafts for each row.
 `attention` times that kernel beside FlashInfer and FlashAttention, where they are installed.
 """
 
@@ -18,10 +19,16 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.gpu.attention import report_attention
 from bench.gpu.common import TINY_SIZES, Sizes, parse_arguments, shrunk
 from bench.gpu.copies import report_copies
+from bench.gpu.heads import report_heads
 from bench.gpu.variants import report_steps
 from gpu_kit.plan import MODELS
 
-PARTS = {"steps": report_steps, "copies": report_copies, "attention": report_attention}
+PARTS = {
+    "steps": report_steps,
+    "copies": report_copies,
+    "heads": report_heads,
+    "attention": report_attention,
+}
 
 if __name__ == "__main__":
     parts, cuda, emulated = parse_arguments(__doc__, "--parts", PARTS)

@@ -125,6 +125,7 @@ def test_a_request_gets_the_same_bits_alone_and_chunked_among_others(family, tmp
     monkeypatch.setattr(assembly, "calibrate", lambda *_: FixedCosts())
     lora = {"folder": ".", "max_resident": 1, "max_rank": 4}
     engine = make_engine(model, kernels, max_step_tokens=20, graphs={"enabled": False}, lora=lora)
+    engine.runner.asynchronous = True  # as on a GPU, also where it is emulated
     prompt, fields = range(10, 28), {"logprobs": 20, "adapter": adapter}
 
     alone = answer(engine, prompt, 3, speculative=False, **fields)

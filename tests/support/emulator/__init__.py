@@ -37,8 +37,14 @@ def _scaled_mm(a, b, scale_a, scale_b, *, bias, out_dtype, use_fast_accum, out):
     out.copy_((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias))
 
 
+class _EmulatedKernels(CudaKernels):
+    def call(self, work):
+        """A real graph holds the launches of torch's operations too."""
+        self.gpu._enqueue(work)
+
+
 def emulated_kernels(dtype, cache_dtype=None, batch_invariant=False, **options):
-    return CudaKernels(dtype, EmulatedGpu(**options), cache_dtype, batch_invariant)
+    return _EmulatedKernels(dtype, EmulatedGpu(**options), cache_dtype, batch_invariant)
 
 
 class EmulatedGpu(Gpu):

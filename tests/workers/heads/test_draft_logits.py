@@ -85,7 +85,7 @@ def draft_and_compare(head, folder, name, overlaps, lengths=(29, 1), new_tokens=
         model, f"{name}-float32", head_folder, overlaps=overlaps,
         max_step_tokens=24, max_running_sequences=2, graphs=graphs,
     )  # fmt: skip
-    record = record_drafts(engine)
+    record = record_drafts(engine.runner)
     requests = [
         make_request(random.Random(n).choices(range(3, 300), k=n), new_tokens, HOT, seed=n)
         for n in lengths

@@ -18,7 +18,7 @@ from support.configs import SMALL_GEMMA4
 from support.drafting import assert_drafts_match, drafting_engine, record_drafts
 from support.engines import make_engine, make_request, run
 from support.fake_runner import FixedCosts
-from support.heads import Assistant, DFlash, Eagle3, Mtp
+from support.heads import Assistant, DFlash, Eagle3, Mtp, save_head
 
 SCHEMA = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 3, "maxItems": 3}
 ATTENDING_LAST = HYBRID | {"layer_types": ["linear_attention"] * 2 + ["full_attention"]}
@@ -65,11 +65,8 @@ def answers(outputs):
 class Setup:
     def __init__(self, folder, target_fields, kind, settings):
         self.oracle = oracle = kind(random_model(tiny_config(**target_fields)))
-        model, head = save_model(folder / "target", oracle.target), None
-        if kind is Mtp:
-            oracle.add_to(model)
-        else:
-            head = oracle.save(folder / "head")
+        model = save_model(folder / "target", oracle.target)
+        head = save_head(oracle, model, folder / "head")
         settings = settings | {"max_step_tokens": 128, "max_running_sequences": 16}
         self.exact_drafts = "kv_cache_dtype" not in settings
         self.engine = drafting_engine(model, head=head, **settings)
@@ -145,7 +142,7 @@ def test_drafts_are_the_oracles_after_a_hit_a_fork_and_a_failover(setup, overlap
     text = first.prompt + output.deltas[0].token_ids
     assert engine.stats.accepted_drafts > 15
     monkeypatch.setattr(engine.runner.head, "_draft", engine.runner.head._draft)
-    record = record_drafts(engine)
+    record = record_drafts(engine.runner)
 
     forking = make_request([*text[:64], 5, 6], 6, 8.0, n=2, seed=1)
     branching = make_request([*text[:48], 9], 6, 8.0, seed=2)

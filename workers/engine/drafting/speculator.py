@@ -101,13 +101,22 @@ class Speculator:
         return bool(self._drafters) and self._credit_s > 0
 
     def note_step(self, step_s: float) -> None:
-        """Earn a little credit with each step, so that drafting is tried again now and then."""
-        earned_s = _PROBING_FRACTION * step_s
-        self._credit_s = min(self._credit_s + earned_s, _MAX_CREDIT_STEPS * step_s)
+        """Earn a little credit with each step, so that drafting is tried again now and then.
 
-    def note_wait(self, idle_s: float) -> None:
-        """Charge the time that the device stood idle because a step was not overlapped."""
-        self._credit_s -= idle_s
+        A debt is at most one step, so that a single stall cannot stop the drafts for long.
+        """
+        credit_s = self._credit_s + _PROBING_FRACTION * step_s
+        self._credit_s = min(max(credit_s, -step_s), _MAX_CREDIT_STEPS * step_s)
+
+    def note_wait(self, lost_s: float) -> None:
+        """Charge the time that overlapping a step would have saved."""
+        self._credit_s -= lost_s
+
+    def note_prompts(self, sequences: list[Sequence]) -> None:
+        """Have the next step try drafts if a prompt brings a prediction, however others fared."""
+        requests = (sequence.seq_group.request for sequence in sequences)
+        if any(request.prediction and request.speculative for request in requests):
+            self._credit_s = max(self._credit_s, self._costs.rates.step_s)
 
     def draft(
         self, scheduler: Scheduler, plan: StepPlan, states: Mapping[SequenceGroup, RequestState]

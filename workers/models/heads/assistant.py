@@ -127,7 +127,7 @@ def describe(config: HeadConfig) -> Assistant:
     if outer.use_ordered_embeddings:
         clusters = config.number("num_centroids", outer.num_centroids, lowest=1)
         layer_config.require("vocab_size % num_centroids", text.vocab_size % clusters, (0,))
-    table = OUTPUT_LAYER if OUTPUT_LAYER in config.modules else INPUT_TABLE
+    table = OUTPUT_LAYER if config.has(OUTPUT_LAYER) else INPUT_TABLE
     scored = min(clusters, outer.centroid_intermediate_top_k)
     return Assistant(
         layers=tuple(layers),

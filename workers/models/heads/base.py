@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -122,6 +122,7 @@ class HeadSpec:
     checkpoint: Checkpoint
     # For a head inside its target's checkpoint, what precedes the names of its tensors.
     prefix: str | None = None
+    layer_config: Any = None  # for a head in a GGUF file of its own, its layers' config
     optional: bool = field(default=False, kw_only=True)  # the target is served even if it fails
 
     @property

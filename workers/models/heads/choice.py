@@ -1,7 +1,9 @@
 """Finds the head that a worker's settings ask for, and checks that it fits the model."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ....configs.engine import EngineSettings
 from ....kernels.exchange import Rank
@@ -11,8 +13,8 @@ from ..generic.spec import GenericSpec
 from ..loading.safetensors import tensor_names
 from ..spec import ModelSpec
 from ..tensor_names import NEVER_NEEDED, refuse_mismatch
-from . import assistant, dflash, eagle3, mtp
-from .base import Head, HeadSpec
+from . import assistant, dflash, eagle3, gguf, mtp
+from .base import HeadSpec
 from .formats import HeadConfig, variant_of
 from .parts import INPUT_TABLE
 from .weights import canonical_name, own_head_prefix
@@ -69,8 +71,8 @@ def _own_head(target: Checkpoint, model: ModelSpec) -> HeadSpec | None:
     text = target.config.get_text_config()
     if isinstance(model, GenericSpec) or text.model_type not in mtp.FAMILIES:
         return None
-    gguf = isinstance(target, GgufCheckpoint)
-    head = mtp.describe(ModelConfig(target.name, text, tied=False), model, gguf)
+    is_gguf = isinstance(target, GgufCheckpoint)
+    head = mtp.describe(ModelConfig(target.name, text, tied=False), model, is_gguf)
     prefix = own_head_prefix(head, target)
     return None if prefix is None else HeadSpec(head, target, prefix)
 
@@ -97,26 +99,32 @@ def _separate_head(
         )
     if (draft.folder / "mask_embedding.pt").exists():
         raise ModelError(f"the head {draft.name!r} has mask_embedding.pt, which is not supported")
-    names = {canonical_name(name) for name in tensor_names(draft) if not NEVER_NEEDED.search(name)}
-    modules = set(map(_module_of, names))
-    head = describe(HeadConfig(draft, variant, modules, model, target.name))
-    _check_tensors(draft, head, modules)
-    return HeadSpec(head, draft)
-
-
-def _module_of(name: str) -> str:
-    return name.rpartition(".")[0] or name
-
-
-def _check_tensors(draft: Checkpoint, head: Head, stored: set[str]) -> None:
-    """Refuse a head that lacks a module, or has one that would be left out of its drafts."""
-    needed = set(map(_module_of, head.weight_shapes()))
+    stored_name: Callable[[str], str] = str
+    if isinstance(draft, GgufCheckpoint):
+        stored, stored_name = (
+            gguf.stored_modules(draft.file),
+            partial(gguf.module_in_file, draft.file),
+        )
+    else:
+        names = (name for name in tensor_names(draft) if not NEVER_NEEDED.search(name))
+        stored = {_module_of(canonical_name(name)) for name in names}
+    config = HeadConfig(
+        draft, variant, lambda name: stored_name(name) in stored, model, target.name
+    )
+    head = describe(config)
+    needed = {stored_name(_module_of(name)) for name in head.weight_shapes()}
     refuse_mismatch(draft, needed - stored, ())
     if unread := sorted(stored - needed - set(_UNUSED)):
         raise ModelError(
             f"the head {draft.name!r} has the tensor {unread[0]}, which no supported {head.kind} "
             "head uses"
         )
+    is_gguf = isinstance(draft, GgufCheckpoint)
+    return HeadSpec(head, draft, layer_config=config.layers.text if is_gguf else None)
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
 
 
 def _check_placement(spec: HeadSpec, settings: EngineSettings) -> None:

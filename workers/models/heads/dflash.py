@@ -157,6 +157,7 @@ def describe(config: HeadConfig) -> DFlashHead:
         listed = [kind == "sliding_attention" for kind in layer_config.layer_types()]
         causal = listed if stated is None else [stated] * len(layers)
 
+    usually_from_anchor = config.variant == "dspark" and not config.is_speculators
     markov = confidence = None
     if rank := config.number("markov_rank", 0, lowest=0):
         kind = config.get("markov_head_type", "vanilla")
@@ -177,7 +178,7 @@ def describe(config: HeadConfig) -> DFlashHead:
         context_norm=parts.norm(layer_config, "hidden_norm"),
         block_size=config.number("block_size", lowest=2, highest=64),
         mask_token=config.number("mask_token_id", lowest=0, highest=config.tokens - 1),
-        sample_from_anchor=bool(config.get("sample_from_anchor", config.variant == "dspark")),
+        sample_from_anchor=bool(config.get("sample_from_anchor", usually_from_anchor)),
         two_way_layers=frozenset(index for index, each in enumerate(causal) if not each),
         markov=markov,
         confidence=confidence,

@@ -4,6 +4,7 @@ Speculators nests the layers' config, and names a target layer by the input that
 SpecForge's config is flat, and names the layer whose output is read, which is one lower.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,11 +13,12 @@ from transformers import AutoConfig
 
 from ..architectures import parts
 from ..architectures.config import SLIDING, ModelConfig
-from ..checkpoint import Checkpoint, ModelError
+from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from ..checkpoint.files import first_line
 from ..layers.layer import Layer
 from ..loading.source import OUTPUT_LAYER
 from ..spec import ModelSpec
+from . import gguf
 from .parts import INPUT_TABLE, OFFSETS, DraftVocabulary
 
 _BY_ARCHITECTURE = {
@@ -34,6 +36,9 @@ _NESTED = ("eagle_config", "dflash_config")
 
 def variant_of(checkpoint: Checkpoint) -> str | None:
     """Return which kind of head a checkpoint says that it is, or None for any other model."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        architecture = checkpoint.file.architecture
+        return architecture if architecture in gguf.ARCHITECTURES else None
     config = checkpoint.raw_config
     if stated := config.get("speculators_model_type"):
         return str(stated)
@@ -47,13 +52,19 @@ class HeadConfig:
 
     checkpoint: Checkpoint
     variant: str
-    modules: set[str]  # the names of its tensors, each without its last part
+    has: Callable[[str], bool]  # whether it stores a module, such as `lm_head`
     target: ModelSpec
     target_name: str
 
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        if isinstance(self.checkpoint, GgufCheckpoint):
+            return gguf.read_head_config(self.checkpoint.file)
+        return self.checkpoint.raw_config
+
     @property
     def is_speculators(self) -> bool:
-        return "speculators_model_type" in self.checkpoint.raw_config
+        return "speculators_model_type" in self.stored
 
     @property
     def tokens(self) -> int:
@@ -63,7 +74,7 @@ class HeadConfig:
     @cached_property
     def layers(self) -> ModelConfig:
         """The config of the head's decoder layers."""
-        name, stored = self.checkpoint.name, self.checkpoint.raw_config
+        name, stored = self.checkpoint.name, self.stored
         try:
             text = AutoConfig.for_model(**stored.get("transformer_layer_config", stored))
         except Exception as error:  # the validators raise several kinds
@@ -80,7 +91,7 @@ class HeadConfig:
 
     def get(self, field: str, default: Any = None) -> Any:
         """Return a field of the config or of a section in it, or `default` if it is not set."""
-        stored = self.checkpoint.raw_config
+        stored = self.stored
         sections = [stored[name] for name in _NESTED if isinstance(stored.get(name), dict)]
         values = (section.get(field) for section in (*sections, stored))
         return next((value for value in values if value is not None), default)
@@ -113,7 +124,7 @@ class HeadConfig:
 
     def taps(self, default: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Return the target's layers whose inputs the head reads."""
-        stored = self.checkpoint.raw_config
+        stored = self.stored
         inputs = stored.get("aux_hidden_state_layer_ids")
         inputs = inputs or stored.get("eagle_aux_hidden_state_layer_ids")
         outputs = self.get("target_layer_ids") or self.get("eagle_aux_hidden_state_layer_ids")
@@ -133,11 +144,11 @@ class HeadConfig:
         size = self.layers.text.hidden_size
         outputs = self.number("draft_vocab_size", self.tokens, lowest=1, highest=self.tokens)
         reduced = outputs < self.tokens
-        own_output = reduced or OUTPUT_LAYER in self.modules
-        own_input = INPUT_TABLE in self.modules
+        own_output = reduced or self.has(OUTPUT_LAYER)
+        own_input = self.has(INPUT_TABLE)
         if not (own_input and own_output):
             self.must_match("shared table's width", size, self.target.hidden_size)
-        if reduced and OFFSETS not in self.modules:
+        if reduced and not self.has(OFFSETS):
             raise ModelError(
                 f"the head {self.checkpoint.name!r} has a draft_vocab_size of {outputs}, but no "
                 f"tensor {OFFSETS} to say which tokens those are"
@@ -161,5 +172,4 @@ class HeadConfig:
 
     def _stored_window(self) -> int | None:
         """Return `sliding_window`, which Qwen3's config class drops unless a flag is set too."""
-        stored = self.checkpoint.raw_config
-        return stored.get("transformer_layer_config", stored).get("sliding_window")
+        return self.stored.get("transformer_layer_config", self.stored).get("sliding_window")

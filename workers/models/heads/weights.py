@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from ....kernels.interface import Kernels
+from ....kernels.linear import Matrix
 from ..checkpoint import Checkpoint, GgufCheckpoint, ModelError
 from ..loading.gguf.source import GgufSource
 from ..loading.packer import Packer
 from ..loading.safetensors import SafetensorsFiles, SafetensorsSource, tensor_names
-from ..loading.source import WeightSource
+from ..loading.source import OUTPUT_LAYER, WeightSource
 from .base import Head, HeadSpec
+from .gguf import GgufHeadSource
 from .mtp import MtpHead
+from .parts import OFFSETS
 
 
 def canonical_name(stored: str) -> str:
@@ -38,9 +41,11 @@ def following_update(spec: HeadSpec, update: Checkpoint) -> HeadSpec:
 
 def open_head_source(spec: HeadSpec, kernels: Kernels, quantization: str | None) -> WeightSource:
     packer = Packer(kernels, quantization)
-    if isinstance(spec.checkpoint, GgufCheckpoint):
-        return GgufSource(spec.checkpoint, packer)
-    return _HeadTensors(spec.checkpoint, packer, spec.prefix)
+    if not isinstance(spec.checkpoint, GgufCheckpoint):
+        return _HeadTensors(spec.checkpoint, packer, spec.prefix)
+    if spec.prefix is None:
+        return GgufHeadSource(spec.checkpoint, packer, spec.layer_config)
+    return GgufSource(spec.checkpoint, packer)
 
 
 class _HeadTensors(SafetensorsSource):
@@ -62,6 +67,13 @@ class _HeadTensors(SafetensorsSource):
                 f"config implies {shape}"
             )
         return stored.to(self._packer.device, torch.float32)  # exact for any vocabulary
+
+    def table(self, name: str, tokens: range, columns: int) -> Matrix:
+        """Check a reduced output layer's rows too, since a table that lacks some is padded."""
+        offsets, output = self._files.find(OFFSETS), self._find(name, "weight")
+        if name == OUTPUT_LAYER and offsets is not None and output is not None:
+            self._tensor(f"{name}.weight", len(offsets), columns)
+        return super().table(name, tokens, columns)
 
     def _stored_name(self, name: str) -> str:
         return self._stored_names.get(name, self._head_prefix + name)

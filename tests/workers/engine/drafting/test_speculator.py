@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,11 +60,32 @@ def test_a_request_can_turn_drafts_off():
     assert steps_of(engine, speculative=False)[0] == 60
 
 
+def on_a_device(monkeypatch, drafter, launch_s=0.1, device_s=1.0):
+    """Return an engine and its made-up clock. A step is launched, and then runs on the device."""
+    engine = fake_engine(ROOMY, [drafter])
+    clock = SimpleNamespace(now_s=0.0, free_at_s=0.0, launches_s=iter(()))
+    submit = engine.runner.submit
+
+    def launch(step):
+        pending = submit(step)
+        clock.now_s += next(clock.launches_s, launch_s)
+        ends_at_s = clock.free_at_s = max(clock.free_at_s, clock.now_s) + device_s
+
+        def result():
+            clock.now_s = max(clock.now_s, ends_at_s)
+            return pending.result()
+
+        return SimpleNamespace(result=result)
+
+    engine.runner.asynchronous, engine.runner.submit = True, launch
+    monkeypatch.setattr("prefixserve.workers.engine.engine.perf_counter", lambda: clock.now_s)
+    return engine, clock
+
+
 @pytest.mark.parametrize("useful", [False, True])
-def test_a_device_waits_for_drafts_only_while_they_pay(useful):
+def test_a_device_waits_for_drafts_only_while_they_pay(useful, monkeypatch):
     right = plain(200).token_ids
-    engine = fake_engine(ROOMY, [Scripted(right if useful else [])])
-    engine.runner.asynchronous = True
+    engine, _ = on_a_device(monkeypatch, Scripted(right if useful else []))
     engine.add(engine.prepare(make_request(PROMPT, 200)))
     tokens, overlapped = [], 0
     while not engine.idle:
@@ -71,6 +93,28 @@ def test_a_device_waits_for_drafts_only_while_they_pay(useful):
         overlapped += len(engine.runner.queue)
     assert tokens == right
     assert engine.stats.steps < 50 if useful else overlapped > 100
+
+
+def test_one_stall_stops_drafts_for_a_short_while_only(monkeypatch):
+    engine, clock = on_a_device(monkeypatch, Scripted(plain(300).token_ids))
+    clock.launches_s = iter([0.1, 0.1, 0.1, 1000.0])  # as when a kernel is compiled
+    assert steps_of(engine, 300)[0] < 60
+
+
+def test_drafts_lose_no_overlap_if_launching_takes_longer_than_the_device(monkeypatch):
+    drafter = Scripted([])
+    engine, _ = on_a_device(monkeypatch, drafter, launch_s=1.0, device_s=0.001)
+    steps_of(engine, 20)
+    drafter.script = plain().token_ids
+    assert steps_of(engine)[0] <= 11
+
+
+def test_a_prediction_is_tried_on_a_device_although_other_drafts_have_not_paid(monkeypatch):
+    engine, _ = on_a_device(monkeypatch, LookupDrafter(), launch_s=0.9)
+    steps_of(engine, 5, speculative=False)
+    assert not engine.speculator.worth_waiting
+    steps, output = steps_of(engine, 6, prediction=plain(6).token_ids)
+    assert (steps, output.accepted_prediction_tokens) == (2, 5)
 
 
 def test_drafts_shrink_to_fit_the_end_of_the_context():

@@ -152,7 +152,9 @@ class GgufFile:
             )
         self.metadata = header.metadata | self.metadata
         for name, shape, number, offset in header.tensors:
-            if (kind := _TYPE_NAMES.get(number, f"number {number}")) not in TYPES:
+            kind = _TYPE_NAMES.get(number, f"number {number}")
+            # A drafting head's `d2t` is a list of token ids.
+            if kind not in (("I64",) if name == "d2t" else TYPES):
                 raise ValueError(f"stores {name} as {kind}; supported: {', '.join(TYPES)}")
             block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]
             if not shape or 0 in shape or shape[-1] % block or name in self.tensors:

@@ -1,0 +1,40 @@
+"""A head that is split across ranks drafts from the same bits as on one."""
+
+import pytest
+import torch
+
+from support.checkpoints import random_model, save_model, tiny_config
+from support.configs import SMALL_GEMMA4
+from support.drafting import free_heads, record_drafts
+from support.engines import make_request, run
+from support.gguf_families import family_model
+from support.heads import Assistant, DFlash, Eagle3, Mtp, save_head
+from support.ranks import assert_equals_one_rank
+
+LATENT = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
+HEADS = {
+    "eagle3": lambda: Eagle3(random_model(tiny_config()), outputs=251, own_input=True),
+    "dspark": lambda: DFlash(random_model(tiny_config()), markov_rank=16),
+    "assistant": lambda: Assistant(random_model(tiny_config(**SMALL_GEMMA4))),
+    "mtp": lambda: Mtp(family_model("deepseek_v3", **LATENT)),
+}
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_two_ranks_draft_and_answer_as_one(kind, two, tmp_path):
+    oracle = HEADS[kind]()
+    model = save_model(tmp_path / "target", oracle.target)
+    head = save_head(oracle, model, tmp_path / "head")
+
+    def observe(engine):
+        local = getattr(engine.runner, "local", engine.runner)
+        record, answers = record_drafts(local), []
+        engine.speculator._drafters.clear()
+        for engine.runner.asynchronous in (False, True):
+            request = make_request(range(5, 25), 10, 5.0, logprobs=2, grammar="start: /[^a]+/")
+            answers.append(run(engine, request)[0].deltas)
+        assert answers[0] == answers[1] and engine.stats.accepted_drafts
+        return answers, torch.stack([row for each in record for row in each.logits]).tolist()
+
+    with free_heads():
+        assert_equals_one_rank(two, model, observe, speculation={"draft_model": head})
