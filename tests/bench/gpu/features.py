@@ -13,8 +13,6 @@ from pathlib import Path
 
 import torch
 
-from prefixserve.kernels.cuda.backend import CudaKernels
-
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.gpu.attention import report_attention
 from bench.gpu.common import TINY_SIZES, Sizes, parse_arguments, shrunk
@@ -36,4 +34,4 @@ if __name__ == "__main__":
     for part in parts:
         print(f"\n## {part}\n")
         with torch.no_grad():
-            PARTS[part](partial(CudaKernels, cuda.dtype, cuda.gpu), *case)
+            PARTS[part](partial(type(cuda), cuda.dtype, cuda.gpu), *case)

@@ -12,7 +12,6 @@ import torch
 
 from gpu_kit.events import EVENTS_VARIABLE
 from gpu_kit.plan import FEATURES, MODELS
-from prefixserve.kernels.cuda.backend import CudaKernels
 from support.backends import CUDA, ON_GPU, backend
 
 
@@ -40,7 +39,7 @@ def run_part(bench, results_of):
     assert tuple(features.PARTS) == FEATURES
 
     def run(part, kernels_with=None):
-        kernels_with = kernels_with or partial(CudaKernels, cuda.dtype, cuda.gpu)
+        kernels_with = kernels_with or partial(type(cuda), cuda.dtype, cuda.gpu)
         case = features.shrunk(MODELS["8b"]), features.TINY_SIZES
         return results_of(features.PARTS[part], kernels_with, *case)
 
@@ -98,3 +97,8 @@ def test_a_peer_is_timed_only_if_it_is_installed_and_agrees(run_part, bench, mon
     timed = {(name, True) for name in ("ours", "ours, batch_invariant", "FlashAttention 2")}
     assert outcomes == timed | {("FlashAttention 3", False)}
     assert "FlashInfer is not measured" in capsys.readouterr().out
+
+
+def test_the_benchmark_times_steps_with_a_head(run_part):
+    variants = {result["variant"] for result in run_part("heads")}
+    assert variants == {"no head", "a head that does not draft", "3 drafts for each row"}

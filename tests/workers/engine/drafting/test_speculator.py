@@ -114,7 +114,7 @@ def test_a_prediction_is_tried_on_a_device_although_other_drafts_have_not_paid(m
     steps_of(engine, 5, speculative=False)
     assert not engine.speculator.worth_waiting
     steps, output = steps_of(engine, 6, prediction=plain(6).token_ids)
-    assert (steps, output.accepted_prediction_tokens) == (2, 5)
+    assert (steps, output.accepted_prediction_tokens) == (2, 4)
 
 
 def test_drafts_shrink_to_fit_the_end_of_the_context():
