@@ -1,6 +1,6 @@
 """The interface between the engine and the model runner that computes its steps."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ..common.protocol.requests import Request
 from .step import Constraints, DecodeRows, HeadDrafts, ImageRows, Step, StepResult
@@ -45,15 +45,6 @@ class PendingDrafts(Protocol):
 
     def drafts(self) -> list[list[int]]:
         """Wait until the head has drafted, and return its drafts for each of those rows."""
-
-
-class HeadLimits(NamedTuple):
-    """What a model's drafting head can do at once."""
-
-    kind: str
-    max_drafts: int  # for one row
-    max_rows: int
-    pass_tokens: int  # if above 1, it writes this many slots from a row's start, for any drafts
 
 
 class HeadRunner(Protocol):

@@ -142,6 +142,15 @@ class Step(Struct, frozen=True):
     decodes: DecodeRows = NO_DECODES
 
 
+class HeadLimits(Struct, frozen=True):
+    """What a model's drafting head can do at once."""
+
+    kind: str
+    max_drafts: int  # for one row
+    max_rows: int
+    pass_tokens: int  # if above 1, it writes this many slots from a row's start, for any drafts
+
+
 class HeadDrafts(Struct, frozen=True):
     """One more draft for each row, from the model's head."""
 

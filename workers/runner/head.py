@@ -12,8 +12,7 @@ from torch import Tensor
 from ...kernels.drafting import blocks_at
 from ...kernels.sampling import Logprobs, SamplerOutput, Strategy
 from ..common.protocol.worker_info import Capacity
-from ..engine.runner import HeadLimits
-from ..engine.step import MAX_STEP_DRAFTS, DecodeRows, HeadDrafts, Step
+from ..engine.step import MAX_STEP_DRAFTS, DecodeRows, HeadDrafts, HeadLimits, Step
 from ..models.decoder import Decoder
 from ..models.heads.base import HeadForward
 from ..models.heads.chain import ChainHead

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from ...common.protocol.worker_info import Capacity
-from ..runner import HeadLimits, HeadRunner
+from ..runner import HeadRunner
 from ..sequence import Sequence, SequenceGroup
-from ..step import DecodeRows
+from ..step import DecodeRows, HeadLimits
 from ..step_costs import StepCosts, StepWork
 from ..warmup import Timings, synthetic_step
 from .drafter import AcceptanceRate, DraftKind, KindCounts
