@@ -222,6 +222,15 @@ class Kernels(ExpertKernels, RecurrentKernels, DraftingKernels, ABC):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = x @ weight.T + bias. `out` is float32 for logits, whatever `dtype` is."""
 
+    def gated_mlp(
+        self, x: Tensor, gate_up: Matrix, kind: Activation, down: Matrix, inner: Tensor, out: Tensor
+    ) -> None:
+        """out = down(kind(gate(x)) * up(x)). `inner` is contiguous scratch, for `gate_up`."""
+        gate, up = inner.chunk(2, 1)
+        self.linear(x, gate_up, inner)
+        self.activate(gate, kind, gate, up)
+        self.linear(gate, down, out)
+
     @abstractmethod
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
         """out[t, h] = x[t, h] @ matrices[h].T, which latent attention needs.

@@ -34,6 +34,7 @@ from .experts import CudaExperts
 from .gpu import Gpu
 from .matmul import layouts
 from .matmul import ways as matmul
+from .matmul.launch import Gating
 from .programs import ACTIVATIONS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 from .recurrent.launch import CudaRecurrent
@@ -112,6 +113,18 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if len(x):
             matmul.linear(self.gpu, x, matrix, out, self.batch_invariant)
+
+    def gated_mlp(
+        self, x: Tensor, gate_up: Matrix, kind: Activation, down: Matrix, inner: Tensor, out: Tensor
+    ) -> None:
+        gate, up = inner.chunk(2, 1)
+        fuses = len(x) > 0 and not self.batch_invariant
+        if not (fuses and matmul.expand(self.gpu, x, gate_up, kind, gate)):
+            self.linear(x, gate_up, inner)
+            if fuses and matmul.contract(self.gpu, Gating(inner, kind), down, out):
+                return
+            self.activate(gate, kind, gate, up)
+        self.linear(gate, down, out)
 
     def linear_heads(self, x: Tensor, matrices: Stack, out: Tensor) -> None:
         if not len(x):

@@ -152,7 +152,7 @@ class Gpu:
         """
         by_row = x_scales.shape[1] == 1
         torch._scaled_mm(
-            *(x, weight.T, x_scales, weight_scales.float().contiguous().T),
+            *(x, weight.T, x_scales, weight_scales.T),
             bias=bias if by_row else None,
             out_dtype=out.dtype,
             use_fast_accum=by_row,

@@ -13,6 +13,7 @@ from ..sampling import MAX_SCORE, Mode, Strategy
 
 SOURCES = Path(__file__).parent / "csrc"
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+_ACTIVATION_CODES = [(kind.upper(), code) for code, kind in enumerate(ACTIVATIONS)]
 ELEMENT_TYPES = {
     torch.bfloat16: "#include <cuda_bf16.h>\nusing T = __nv_bfloat16;",
     torch.float16: "#include <cuda_fp16.h>\nusing T = __half;",
@@ -25,9 +26,10 @@ def layer_program(dtype: torch.dtype, lanes: int) -> str:
     prelude = [
         ELEMENT_TYPES[dtype],
         f"constexpr int LANES = {lanes};",
-        _constants((kind.upper(), code) for code, kind in enumerate(ACTIVATIONS)),
+        _constants(_ACTIVATION_CODES),
     ]
-    return _joined(prelude, "block.cuh", "packs.cuh", "layers.cu", "cache.cu", "elementwise.cu")
+    headers = "block.cuh", "packs.cuh", "activations.cuh"
+    return _joined(prelude, *headers, "layers.cu", "cache.cu", "elementwise.cu")
 
 
 def sampling_program() -> str:
@@ -45,16 +47,16 @@ def experts_program(dtype: torch.dtype) -> str:
     return _joined(prelude, "block.cuh", "experts.cu")
 
 
-def quantised_matmul_program(
+def few_rows_program(
     dtype: torch.dtype, values: dict[str, int], arrays: dict[str, list[int]], threads: int
 ) -> str:
     """Return the source of the matmul of a few rows, for one format and one tiling."""
     prelude = [
         ELEMENT_TYPES[dtype],
-        _constants([("HALF", int(dtype == torch.float16)), *values.items()]),
+        _constants([("HALF", int(dtype == torch.float16)), *_ACTIVATION_CODES, *values.items()]),
         *(f"constexpr int {name}[] = {{{str(row)[1:-1]}}};" for name, row in arrays.items()),
     ]
-    source = _joined(prelude, "block.cuh", "ptx.cuh", "quantised_matmul.cu")
+    source = _joined(prelude, "block.cuh", "ptx.cuh", "activations.cuh", "codes.cuh", "few_rows.cu")
     return source.replace("THREADS", str(threads))  # `raw.py` reads a launch bound as a number.
 
 

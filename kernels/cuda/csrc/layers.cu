@@ -60,15 +60,6 @@ extern "C" __global__ void __launch_bounds__(1024) layer_norm(
   }
 }
 
-__device__ float activated(float x, int kind) {
-  if (kind == IDENTITY) return x;
-  if (kind == RELU2) return x * fmaxf(x, 0.0f);
-  if (kind == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
-  // The tanh form of GELU is a sigmoid too: (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u)).
-  const float gate = kind == SILU ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-  return __fdividef(x, 1 + __expf(-gate));
-}
-
 // blockIdx.y splits the row, which is long enough to busy several processors.
 extern "C" __global__ void __launch_bounds__(256) activate(
     const T* x, long long x_stride, int kind, const T* up, long long up_stride,

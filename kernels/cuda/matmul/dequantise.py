@@ -97,10 +97,10 @@ def _value_pairs(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE
     # The bits of 1024 or 128. An integer in its lowest bits is added to that number.
     BASE: tl.constexpr = 0x6400 if HALF else 0x4300
     MASK: tl.constexpr = (1 << LAYOUT.low_bits + LAYOUT.high_bits) - 1
-    codes = _field_pairs(weight, 0, first, LAYOUT.low_bits, DEPTH)
+    codes = _field_pairs(weight, 0, first, LAYOUT, DEPTH)
     if LAYOUT.high_bits:
         LOW: tl.constexpr = (1 << LAYOUT.low_bits) - 1
-        high = _field_pairs(weight, 1, first, LAYOUT.high_bits, DEPTH) << LAYOUT.low_bits
+        high = _field_pairs(weight, 1, first, LAYOUT, DEPTH) << LAYOUT.low_bits
         codes = _masked_or(codes, LOW, high & (MASK - LOW) * _BOTH)
     if LAYOUT.kind == "e4m3":  # Each code comes with its sign extended.
         pairs = codes << (7 if HALF else 4) & (0xBF80 if HALF else 0x87F0) * _BOTH
@@ -121,12 +121,20 @@ def _value_pairs(weight, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, DTYPE
 
 
 @triton.jit
-def _field_pairs(weight, PLANE: tl.constexpr, first, BITS: tl.constexpr, DEPTH: tl.constexpr):
-    """Load a tile of a plane's fields, as the lowest `BITS` bits of `[rows, DEPTH // 2]` pairs."""
+def _field_pairs(weight, PLANE: tl.constexpr, first, LAYOUT: tl.constexpr, DEPTH: tl.constexpr):
+    """Load a tile of a plane's fields, as the lowest bits of `[rows, DEPTH // 2]` pairs."""
     data, planes, rows, inputs = weight
+    BITS: tl.constexpr = LAYOUT.high_bits if PLANE else LAYOUT.low_bits
     WORDS: tl.constexpr = DEPTH * BITS // 32
-    starts = rows.to(tl.int64) * (tl.cdiv(inputs, _PADDING) * (_PADDING * BITS // 32))
-    columns = first // DEPTH * WORDS + tl.arange(0, WORDS)
+    PER_TILE: tl.constexpr = _PADDING // DEPTH
+    tiles, part = tl.cdiv(inputs, _PADDING), first // DEPTH
+    if LAYOUT.kind == "e4m3":
+        starts = rows.to(tl.int64) * tiles
+    else:
+        starts = (rows // _BAND).to(tl.int64) * tiles * _BAND + rows % 2 * 8 + rows % _BAND // 2
+        part = part // PER_TILE * (PER_TILE * _BAND) + part % PER_TILE
+    starts *= PER_TILE * WORDS
+    columns = part * WORDS + tl.arange(0, WORDS)
     plane = (data + planes[PLANE]).to(tl.pointer_type(tl.uint32))
     words = tl.load(plane + starts[:, None] + columns[None, :])[:, :, None]
     places = tl.arange(0, 16 // BITS).to(tl.uint32)[None, None, :]

@@ -1,4 +1,4 @@
-"""Launches `quantised_matmul.cu`, which multiplies a few rows by a quantised weight."""
+"""Launches `few_rows.cu`, which multiplies a few rows by a weight of any format."""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ..gpu import Gpu
-from ..programs import quantised_matmul_program
+from ..programs import ACTIVATIONS, few_rows_program
 from ..raw import RawKernel, load_program
 from . import launch
 from .launch import Matmul
-from .layouts import BAND, DEPTH, WHOLE_ROW, Layout
+from .layouts import BAND, DEPTH, WHOLE_ROW, Block, Layout
 
 MAX_ROWS = 32
 _WARP = 32
@@ -18,8 +18,11 @@ _OCTET = 8
 _PACK_BYTES = 16
 _LEAST_GROUP = 16
 _MAX_GRID_HEIGHT = 65535
+_MOST_PREFETCHED_STEPS = 128
+_PREFETCHED_BYTES = 16 << 20  # of a weight, which wait in the L2 cache until its inputs are ready
 # The kernel's names for kinds of code and types of factor. It relies on the order of the first 3.
-_NAMES = ("float32", "float16", "bfloat16", "int8", "e4m3", "e8m0", "e2m1", "integer", "table")
+_NUMBERS = ("float32", "float16", "bfloat16", "int8", "e4m3", "e8m0")
+_NAMES = (*_NUMBERS, "e2m1", "integer", "table", "plain")
 _LOADED: WeakKeyDictionary[Gpu, dict[object, RawKernel]] = WeakKeyDictionary()
 
 
@@ -46,7 +49,7 @@ def tilings(rows: int, inputs: int) -> list[WarpTiling]:
     warps = 8 if inputs >= 32 * DEPTH else 4 if inputs >= 8 * DEPTH else 2
     fewer = max(2, warps // 2)
     if rows == 2:
-        shapes = [(1, warps, 2), (1, fewer, 2), (1, warps, 1)]
+        shapes = [(1, warps, 1), (1, fewer, 1), (1, 2, 1)]
     else:
         shapes = [(2, warps, 1), (2, fewer, 1)]
     return [WarpTiling(rows, *shape) for shape in dict.fromkeys(shapes)]
@@ -56,8 +59,9 @@ def fits(matmul: Matmul) -> bool:
     """Return whether the kernel takes this matmul's format, sizes and alignment."""
     x, block = matmul.x, matmul.block
     offsets = x.data_ptr() | (x.stride(0) | x.shape[1]) * x.itemsize
+    padded = block.layout.kind != "plain" or block.outputs % BAND == x.shape[1] % DEPTH == 0
     return (
-        block.layout.kind != "plain"
+        padded
         and block.layout.group >= _LEAST_GROUP
         and block.rows <= BAND * _MAX_GRID_HEIGHT
         and x.itemsize == 2
@@ -66,26 +70,46 @@ def fits(matmul: Matmul) -> bool:
 
 
 def multiply(gpu: Gpu, matmul: Matmul, tiling: WarpTiling) -> None:
-    """Run a matmul that `fits`. An activation takes a second launch."""
-    x, data, bias, block, out, picks, activation = matmul
+    """Run a matmul that `fits`. Any but a plain gated activation takes a second launch."""
+    x, data, bias, block, out, picks, activation, _ = matmul
     inputs = x.shape[1]
     loaded = _LOADED.setdefault(gpu, {})
-    key = x.dtype, block.layout, tiling, picks is not None, inputs % DEPTH > 0
+    gated = _gates(matmul)
+    key = x.dtype, block.layout, tiling, picks is not None, inputs % DEPTH > 0, gated
     if key not in loaded:
         loaded[key] = load_program(gpu, program(*key), x.dtype)["multiply"]
-    sums = gpu.empty(len(out), block.outputs) if activation else out
+    sums = gpu.empty(len(out), block.outputs) if activation and not gated else out
+    outputs = sums.shape[1]
     tiles = len(picks.tiles) if picks else -(-len(x) // tiling.rows)
-    planes = [plane // _PACK_BYTES for plane in (*block.planes, 0, 0, 0)[:6]]
+    planes = [plane // _PACK_BYTES for plane in (*block.planes, *[0] * 5)[:6]]
     loaded[key](
-        (tiles, -(-block.outputs // (BAND * tiling.bands))),
-        _WARP * tiling.warps,
+        (tiles, -(-outputs // (BAND * tiling.bands))),
+        _WARP * tiling.warps * (1 + gated),
         *(x, len(out), len(out) // len(x)),
         *((picks.order, picks.tiles) if picks else (None, None)),
-        *(data.view(torch.int32), *planes, inputs, block.outputs, bias),
+        *(data.view(torch.int32), *planes, inputs, outputs, _prefetched(block)),
+        *(ACTIVATIONS.index(activation) if gated else 0, bias),
         *((sums, None) if sums.dtype == x.dtype else (None, sums)),
     )
-    if activation:
+    if sums is not out:
         launch.finish(gpu, sums[None], activation, out)
+
+
+def _gates(matmul: Matmul) -> bool:
+    """Return whether the kernel itself applies the matmul's activation."""
+    outputs = matmul.out.shape[1]
+    halves = matmul.block.outputs > outputs and outputs % BAND == 0
+    return halves and matmul.activation in ACTIVATIONS
+
+
+def _prefetched(block: Block) -> int:
+    """Return how many of each row's inputs to ask for at the start."""
+    step_bytes = block.rows * DEPTH * _bits(block.layout) // 8
+    return min(max(1, _PREFETCHED_BYTES // step_bytes), _MOST_PREFETCHED_STEPS) * DEPTH
+
+
+def _bits(layout: Layout) -> int:
+    return layout.low_bits + layout.high_bits or 16
 
 
 def program(
@@ -94,11 +118,12 @@ def program(
     tiling: WarpTiling,
     experts: bool = False,
     ragged: bool = False,
+    gated: bool = False,
 ) -> str:
     """Return the kernel's source for one format and tiling."""
     values = {name.upper(): code for code, name in enumerate(_NAMES)} | {
         "KIND": _NAMES.index(layout.kind),
-        "LOW_BITS": layout.low_bits,
+        "LOW_BITS": _bits(layout) - layout.high_bits,
         "HIGH_BITS": layout.high_bits,
         "CENTRE": layout.centre,
         "GROUP": layout.group,
@@ -113,10 +138,11 @@ def program(
         "STAGES": tiling.stages,
         "EXPERTS": int(experts),
         "RAGGED": int(ragged),
+        "GATED": int(gated),
     }
     arrays = {
-        "NUMBERS": [_NAMES.index(number) for number in layout.numbers],
-        "SPANS": list(layout.spans),
+        "NUMBERS": [_NAMES.index(number) for number in layout.numbers] or [0],
+        "SPANS": list(layout.spans) or [0],
     }
     values |= {f"TABLE_{at}": word for at, word in enumerate((*layout.table, 0, 0, 0, 0)[:4])}
-    return quantised_matmul_program(dtype, values, arrays, _WARP * tiling.warps)
+    return few_rows_program(dtype, values, arrays, _WARP * tiling.warps * (1 + gated))

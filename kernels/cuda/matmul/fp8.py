@@ -10,6 +10,7 @@ from torch import Tensor
 from ..gpu import Gpu
 from ..overlap import await_inputs
 from . import launch
+from .kernels import activated
 from .launch import Matmul
 from .layouts import BAND, FP8_BLOCK
 from .tilings import Tiling
@@ -27,6 +28,7 @@ def round_to_fp8(
     out,
     scales,
     scales_stride,
+    GATING: tl.constexpr,  # or None. Each row of `x` then has a second half, to multiply by.
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,  # of a group
     OVERLAP: tl.constexpr = False,
@@ -36,7 +38,10 @@ def round_to_fp8(
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     inside = columns < inputs
-    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    x += row * x_stride + columns
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    if GATING is not None:
+        values = activated(values, tl.load(x + inputs, inside, 0.0).to(tl.float32), 0, 0, GATING)
     if static_scale is None:
         scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-12) / 448.0
     else:
@@ -46,21 +51,21 @@ def round_to_fp8(
     tl.store(out + row * inputs + columns, values.to(tl.float8e4nv), inside)  # This saturates.
 
 
-def multiply(gpu: Gpu, matmul: Matmul, tiling: Tiling, segments: int = 1) -> None:
+def multiply(gpu: Gpu, matmul: Matmul, tiling: Tiling) -> None:
     """Run a matmul with our own kernel."""
-    x, scales = _rounded(gpu, matmul, matmul.x)
-    launch.multiply(gpu, matmul._replace(x=x), tiling, segments, x_scales=scales)
+    x, scales = _rounded(gpu, matmul, slice(None))
+    launch.multiply(gpu, matmul._replace(x=x), tiling, x_scales=scales)
 
 
 def library_fits(gpu: Gpu, matmul: Matmul) -> bool:
     """Return whether `torch._scaled_mm` takes this matmul."""
-    x, _, _, block, out, picks, _ = matmul
+    x, _, _, block, out, picks, *_ = matmul
     if picks or out.dtype != x.dtype or not out.is_contiguous() or block.outputs % BAND:
         return False
     if not block.layout.group_scales:
         return True
     whole_packs = x.shape[1] % (FP8_BLOCK * _SCALES_IN_A_PACK) == 0
-    return gpu.capability == (9, 0) and block.square_scales and whole_packs
+    return gpu.capability == (9, 0) and block.library_scales is not None and whole_packs
 
 
 def library_multiply(gpu: Gpu, matmul: Matmul) -> None:
@@ -68,16 +73,13 @@ def library_multiply(gpu: Gpu, matmul: Matmul) -> None:
     x, data, bias, block, out, *_ = matmul
     rows, inputs = x.shape
     weight = block.rows_as(torch.float8_e4m3fn, data, inputs)
-    weight_scales = block.factor(data, 0, inputs)
+    weight_scales = block.scales_for_library(data, inputs)
     pieces = [slice(rows)]
-    if not block.layout.group_scales:
-        weight_scales = weight_scales.view(-1, 1)
-    else:
-        weight_scales = weight_scales[:: FP8_BLOCK // BAND, :, 0]
-        if spare := rows % _SCALES_IN_A_PACK:  # A second call overlaps the first, to reach the end.
-            pieces = [slice(rows - spare), slice(rows - _SCALES_IN_A_PACK, rows)]
+    if block.layout.group_scales and (spare := rows % _SCALES_IN_A_PACK):
+        # A second call overlaps the first, to reach the end.
+        pieces = [slice(rows - spare), slice(rows - _SCALES_IN_A_PACK, rows)]
     for piece in pieces:
-        values, scales = _rounded(gpu, matmul, x[piece])
+        values, scales = _rounded(gpu, matmul, piece)
         gpu.scaled_matmul(values, scales.T, weight, weight_scales, bias, out[piece])
 
 
@@ -87,9 +89,10 @@ def static_scale(matmul: Matmul) -> float | None:
     return None if matmul.picks or not scheme else scheme.static_scale
 
 
-def _rounded(gpu: Gpu, matmul: Matmul, x: Tensor) -> tuple[Tensor, Tensor]:
+def _rounded(gpu: Gpu, matmul: Matmul, piece: slice) -> tuple[Tensor, Tensor]:
     """Return some rows of a matmul's inputs in FP8, and their scales `[groups, rows]`."""
-    rows, inputs = x.shape
+    x = (matmul.gating.halves if matmul.gating else matmul.x)[piece]
+    rows, inputs = len(x), matmul.x.shape[1]
     grouped = matmul.block.layout.group_scales
     width = FP8_BLOCK if grouped else triton.next_power_of_2(inputs)
     groups = _PROGRAM_WIDTH // width if grouped else 1
@@ -99,6 +102,7 @@ def _rounded(gpu: Gpu, matmul: Matmul, x: Tensor) -> tuple[Tensor, Tensor]:
         round_to_fp8,
         (rows, -(-len(scales) // groups)),
         *(x, x.stride(0), inputs, static_scale(matmul), out, scales, rows),
+        GATING=matmul.gating and matmul.gating.kind,
         GROUPS=groups,
         WIDTH=width,
         num_warps=min(16, max(4, groups * width // 1024)),

@@ -26,7 +26,7 @@ def place_of(program, tiles, bands):
 
 
 @triton.jit
-def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
+def activated(x, ups, alpha, limit, KIND: tl.constexpr):
     """Apply the activation KIND to `x`, and multiply by `ups` unless that is None."""
     if KIND == "clipped":
         x = tl.minimum(x, limit)
@@ -41,7 +41,7 @@ def _activated(x, ups, alpha, limit, KIND: tl.constexpr):
     elif KIND == "silu":
         x = x / (1 + tl.exp(-x))
     else:
-        tl.static_assert(KIND == "none")
+        tl.static_assert(KIND == "identity")
     return x if ups is None else x * ups
 
 
@@ -118,7 +118,7 @@ def multiply(
     ups = None
     if GATED:
         sums, ups = tl.split(tl.permute(tl.reshape(sums, [2, BAND, ROWS]), [1, 2, 0]))
-    sums = _activated(sums, ups, alpha, limit, KIND)
+    sums = activated(sums, ups, alpha, limit, KIND)
     columns = (band * BAND + tl.arange(0, BAND))[:, None]
     out += (tl.program_id(1) + tl.program_id(2)).to(tl.int64) * out_step
     out += picks[None, :] * out_stride + columns
@@ -182,11 +182,11 @@ def finish(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside, width = columns < outputs, outputs * (2 if GATED else 1)
     sums += row * width + columns
-    total, ups = tl.load(sums, inside), None
+    total, ups = tl.load(sums, inside).to(tl.float32), None
     if GATED:  # a gated matmul has one segment
-        ups = tl.load(sums + outputs, inside)
+        ups = tl.load(sums + outputs, inside).to(tl.float32)
     for _ in range(1, segments):
         sums += tl.num_programs(0) * width
         total += tl.load(sums, inside)
-    total = _activated(total, ups, alpha, limit, KIND)
+    total = activated(total, ups, alpha, limit, KIND)
     tl.store(out + row * out_stride + columns, total.to(out.dtype.element_ty), inside)

@@ -28,12 +28,19 @@ class Picks(NamedTuple):
     sort: Callable[[Tensor], "Picks"]  # does the same for other choices of the same shape
 
 
+class Gating(NamedTuple):
+    """Says that a matmul's inputs are `kind` of the first half of `halves`, times the second."""
+
+    halves: Tensor  # contiguous
+    kind: Activation
+
+
 class Matmul(NamedTuple):
     """The operands of one block's matmul: out = activation(x @ block.T + bias).
 
     With `picks`, each pick has a row of `out`, and a row of `x` or its token's. If `x` and `out`
     have three dimensions, the second is the head. Each expert or head has a row of `data` and of
-    `bias`.
+    `bias`. With `gating`, `x` is only a gate, and the inputs are yet to be worked out from it.
     """
 
     x: Tensor
@@ -43,6 +50,7 @@ class Matmul(NamedTuple):
     out: Tensor
     picks: Picks | None = None
     activation: Activation | ClippedSwiglu | None = None
+    gating: Gating | None = None
 
 
 def multiply(
@@ -58,7 +66,7 @@ def multiply(
     If it `folds`, one program takes them in turn. Otherwise a second launch adds their sums.
     `x_scales` goes with an `x` in FP8.
     """
-    x, data, bias, block, out, picks, activation = matmul
+    x, data, bias, block, out, picks, activation, _ = matmul
     rows, inputs, outputs = len(out), x.shape[-1], out.shape[-1]
     segment = -(-inputs // (segments * DEPTH)) * DEPTH
     segments = -(-inputs // segment)
@@ -162,4 +170,4 @@ def _activation(activation: Activation | ClippedSwiglu | None) -> tuple[str, flo
     """Return the activation's name, and the alpha and limit of a clipped SwiGLU."""
     if isinstance(activation, ClippedSwiglu):
         return "clipped", float(activation.alpha), float(activation.limit)
-    return activation or "none", 0.0, 0.0
+    return activation or "identity", 0.0, 0.0

@@ -1,4 +1,4 @@
-"""Packs quantised weights into device memory, for `dequantise.py` and `quantised_matmul.cu`.
+"""Packs quantised weights into device memory, for `dequantise.py` and `codes.cuh`.
 
 A matrix is one run of bytes, cut into parts of one layout each. A part is a row of planes:
 
@@ -7,6 +7,9 @@ A matrix is one run of bytes, cut into parts of one layout each. A part is a row
 A band is 16 rows. Codes of 8 bits lie in the inputs' order. Narrower fields fill 32-bit words, with
 the even inputs in the lower half and the odd ones in the upper. One shift and one mask then put two
 neighbours in the halves of a register, where one instruction widens both.
+
+The codes of a band lie together, in tiles of 128 inputs, so that a warp reads one range of memory.
+A tile has the even rows and then the odd ones. Only FP8 codes lie row by row, as cuBLAS takes them.
 
 A part that is not quantised has only the first plane.
 """
@@ -72,7 +75,9 @@ class Block(NamedTuple):
     planes: tuple[int, ...]  # where each begins in `Matrix.data`
     order: int | None = None  # where its act-order permutation begins, if it has one
     activations: Fp8Activations | None = None  # set if it may be multiplied in FP8
-    square_scales: bool = False  # whether each FP8_BLOCK rows have the same scales
+    # Where a float32 copy of its scales begins, if cuBLAS can take them: one for each row, or one
+    # for each square of FP8_BLOCK rows and inputs.
+    library_scales: int | None = None
 
     @property
     def placement(self) -> tuple[object, ...]:
@@ -85,6 +90,17 @@ class Block(NamedTuple):
             return data
         plane = data[self.planes[0] :][: self.outputs * inputs * dtype.itemsize]
         return plane.view(dtype).view(self.outputs, inputs)
+
+    def library_shape(self, inputs: int) -> tuple[int, int]:
+        """Return the shape of the scales at `library_scales`."""
+        if self.layout.group_scales:
+            return -(-self.outputs // FP8_BLOCK), inputs // FP8_BLOCK
+        return self.outputs, 1
+
+    def scales_for_library(self, data: Tensor, inputs: int) -> Tensor:
+        """Return a view of the scales at `library_scales`."""
+        shape = self.library_shape(inputs)
+        return data[self.library_scales :][: 4 * math.prod(shape)].view(torch.float32).view(shape)
 
     def factor(self, data: Tensor, index: int, inputs: int) -> Tensor:
         """Return a view `[bands, spans, BAND]` of one factor in a matrix's bytes."""
@@ -129,13 +145,18 @@ def pack(
         if isinstance(sample, Codes) and sample.order is not None:
             order = end
             end += 4 * (inputs + -inputs % 4)
-        blocks.append(Block(_layout(sample), first, outputs, rows, tuple(planes), order))
+        block = Block(_layout(sample), first, outputs, rows, tuple(planes), order)
+        if activations := _fp8_activations(block.layout, run, inputs):
+            block = block._replace(activations=activations, library_scales=end)
+            count = math.prod(block.library_shape(inputs))
+            end += 4 * (count + -count % 4)
+        blocks.append(block)
         first += outputs
 
     data = torch.zeros(end, dtype=torch.uint8, device=device)
     for block, run in zip(blocks, runs, strict=True):
         _fill(data, block, run, inputs, dtype)
-    described = (_with_fp8(data, *each, inputs) for each in zip(blocks, runs, strict=True))
+    described = (_with_library_scales(data, block, inputs) for block in blocks)
     return PackedMatrix(data, bias, len(weight), inputs, tuple(described))
 
 
@@ -150,7 +171,8 @@ def unpacked(data: Tensor, block: Block, inputs: int, rows: Tensor) -> Tensor:
 
     def fields(plane: int, bits: int) -> Tensor:
         space = data[block.planes[plane] :][: block.rows * padded * bits // 8]
-        return _spread(space.view(block.rows, -1)[rows].cpu(), bits)[:, :inputs]
+        picked = _by_row(space, block, inputs)[rows // BAND, rows % BAND // 2, rows % 2]
+        return _spread(picked.flatten(1).cpu(), bits)[:, :inputs]
 
     codes = fields(0, layout.low_bits)
     if layout.high_bits:
@@ -165,29 +187,40 @@ def unpacked(data: Tensor, block: Block, inputs: int, rows: Tensor) -> Tensor:
     return Codes(codes, _table(layout), scales, offsets).dequantised()
 
 
-def _with_fp8(data: Tensor, block: Block, run: list[Part], inputs: int) -> Block:
-    """Return the block with its checkpoint's scheme for activations, if FP8 matmuls can take it."""
+def _fp8_activations(layout: Layout, run: list[Part], inputs: int) -> Fp8Activations | None:
+    """Return the checkpoint's scheme for activations, if FP8 matmuls can take these parts."""
     schemes = [part.sample.activations for part in run if isinstance(part.sample, Codes)]
-    layout = block.layout
     fits = layout.kind == "e4m3" and layout.spans in ((WHOLE_ROW,), (FP8_BLOCK,))
     if not (fits and inputs % DEPTH == 0 and all(schemes)):
-        return block
-    if layout.group_scales:
-        scales = block.factor(data, 0, inputs).float().transpose(1, 2).flatten(0, 1)
-        scales = scales[: block.outputs]
-        firsts = scales[::FP8_BLOCK].repeat_interleave(FP8_BLOCK, 0)[: block.outputs]
-        return block._replace(
-            activations=Fp8Activations(), square_scales=torch.equal(scales, firsts)
-        )
+        return None
     # Parts that multiply the same inputs take the largest of their scales, which clips least.
     static = [scheme.static_scale for scheme in schemes if scheme and scheme.static_scale]
-    scale = max(static) if len(static) == len(run) else None
-    return block._replace(activations=Fp8Activations(scale))
+    is_static = len(static) == len(run) and not layout.group_scales
+    return Fp8Activations(max(static) if is_static else None)
+
+
+def _with_library_scales(data: Tensor, block: Block, inputs: int) -> Block:
+    """Fill in a block's `library_scales`, or return it without them if they make no squares."""
+    if block.library_scales is None:
+        return block
+    scales = block.factor(data, 0, inputs).float().transpose(1, 2).flatten(0, 1)[: block.outputs]
+    height = FP8_BLOCK if block.layout.group_scales else 1
+    firsts = block.scales_for_library(data, inputs).copy_(scales[::height])
+    square = torch.equal(scales, firsts.repeat_interleave(height, 0)[: block.outputs])
+    return block if square else block._replace(library_scales=None)
 
 
 def _span_count(inputs: int, span: int) -> int:
     """Return how many values a factor has in a row, with its padding."""
     return -(-(inputs + -inputs % DEPTH) // span)
+
+
+def _by_row(space: Tensor, block: Block, inputs: int) -> Tensor:
+    """Return a view `[bands, pairs of rows, 2, tiles, values]` of a plane of codes."""
+    bands = block.rows // BAND
+    if block.layout.kind in ("plain", "e4m3"):
+        return space.view(bands, BAND // 2, 2, 1, -1)
+    return space.view(bands, -(-inputs // DEPTH), 2, BAND // 2, -1).permute(0, 3, 2, 1, 4)
 
 
 def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch.dtype) -> None:
@@ -199,11 +232,13 @@ def _fill(data: Tensor, block: Block, run: list[Part], inputs: int, dtype: torch
             space = data[block.planes[at] :][: block.rows * width * plane.itemsize].view(
                 plane.dtype
             )
-            if at < 2:
-                space.view(block.rows, width)[row : row + count].copy_(plane)
-            else:
-                rows = torch.arange(row, row + count, device=data.device)
-                space.view(-1, width, BAND)[rows // BAND, :, rows % BAND] = plane.to(data.device)
+            rows, values = torch.arange(row, row + count, device=data.device), plane.to(data.device)
+            if at >= 2:
+                space.view(-1, width, BAND)[rows // BAND, :, rows % BAND] = values
+            elif width:
+                target = _by_row(space, block, inputs)
+                values = values.reshape(count, *target.shape[3:])
+                target[rows // BAND, rows % BAND // 2, rows % 2] = values
         row += count
     if (order := _order(run[0])) is not None:
         data[block.order :].view(torch.int32)[:inputs].copy_(order)

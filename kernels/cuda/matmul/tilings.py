@@ -45,7 +45,9 @@ _QUANTISED = (Tiling(16, 64, DEPTH, 4, 4), Tiling(64, 64, DEPTH, 4, 3), Tiling(1
 # These need the shared memory and the registers of a card with warp groups.
 _TALLEST = Tiling(256, 128, 64, 8, 4)
 _WIDEST = Tiling(128, 256, 64, 8, 4)
-PERSISTENT = Tiling(256, 128, 64, 8, 3)  # It also keeps a tile of the result in shared memory.
+# These also keep a tile of the result in shared memory.
+_PERSISTENT = (Tiling(256, 128, 64, 8, 3), Tiling(128, 128, 64, 8, 5))
+_TALL_COST = 1.8  # the time of the first one's tile on an H100, over that of the second one's
 
 
 def for_rows(
@@ -69,9 +71,13 @@ def for_rows(
     return filling[-1] if filling else tilings[0]
 
 
-def fills(gpu: Gpu, tiling: Tiling, rows: int, outputs: int) -> bool:
-    """Return whether a matmul has enough of these tiles for every SM, and rows to fill them."""
-    return rows >= tiling.rows and tiling.programs(rows, outputs) >= _FULL * gpu.processors
+def for_persistent(gpu: Gpu, rows: int, outputs: int) -> Tiling | None:
+    """Return the tiling that `persistent.py` ends soonest with, unless the matmul is too small."""
+    tall, square = _PERSISTENT
+    if rows < tall.rows or square.programs(rows, outputs) < _FULL * gpu.processors:
+        return None
+    tall_waves, waves = (-(-each.programs(rows, outputs) // gpu.processors) for each in _PERSISTENT)
+    return tall if tall_waves * _TALL_COST <= waves else square
 
 
 def for_splitting(block: Block, dtype: torch.dtype, rows: int) -> Tiling:

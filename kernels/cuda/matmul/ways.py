@@ -11,11 +11,12 @@ from ...linear import Activation, Matrix, Stack
 from ..gpu import Gpu
 from ..tuning import row_range
 from . import few_rows, fp8, launch, persistent, tilings
-from .launch import Matmul, Picks
+from .launch import Gating, Matmul, Picks
 from .layouts import WHOLE_ROW, Block, Layout, blocks_of
 from .trials import Way, trial
 
 _FEW_ROWS = 16  # Up to here a matmul only waits for its weights, so FP8 inputs gain nothing.
+_FEW_PLAIN_ROWS = 8  # Up to here our own kernel can beat cuBLAS on 16-bit weights.
 _SPLIT_ROWS = 64  # Up to here the invariant mode gives each segment a program of its own.
 _WIDENED_ROWS = 256  # From here on, widening a whole weight first can pay.
 _WIDENED_BYTES = 256 << 20  # A larger weight is widened in pieces.
@@ -31,6 +32,33 @@ def linear(gpu: Gpu, x: Tensor, matrix: Matrix, out: Tensor, invariant: bool) ->
             bias, target = _outputs_of(block, bias), out[:, block.first :][:, : block.outputs]
         ordered = launch.ordered(gpu, x, matrix.data, block)
         _run(gpu, Matmul(ordered, matrix.data, bias, block, target), invariant)
+
+
+def expand(gpu: Gpu, x: Tensor, matrix: Matrix, kind: Activation, out: Tensor) -> bool:
+    """Multiply by a gate and an up projection, and apply the activation in the same launch.
+
+    Return False, having done nothing, unless that saves time.
+    """
+    block, *others = blocks_of(matrix)
+    if others or len(x) > _FEW_ROWS:
+        return False
+    ordered = launch.ordered(gpu, x, matrix.data, block)
+    _run(gpu, Matmul(ordered, matrix.data, matrix.bias, block, out, activation=kind), False)
+    return True
+
+
+def contract(gpu: Gpu, gating: Gating, matrix: Matrix, out: Tensor) -> bool:
+    """Multiply a gated activation by a matrix, in one pass with rounding it to FP8.
+
+    Return False, having done nothing, unless the inputs may be rounded.
+    """
+    block, *others = blocks_of(matrix)
+    gate = gating.halves[:, : matrix.inputs]
+    matmul = Matmul(gate, matrix.data, matrix.bias, block, out, gating=gating)
+    if others or block.order is not None or not _may_round(gpu, matmul, len(out)):
+        return False
+    _run(gpu, matmul, False)
+    return True
 
 
 def linear_heads(gpu: Gpu, x: Tensor, stack: Stack, out: Tensor) -> None:
@@ -97,14 +125,15 @@ _CHOICES: dict[object, _Choice] = {}
 
 
 def _run(gpu: Gpu, matmul: Matmul, invariant: bool) -> None:
-    x, _, bias, block, out, picks, activation = matmul
+    x, _, bias, block, out, picks, activation, gating = matmul
     quantised = block.layout.kind != "plain"
     rows = row_range(len(picks.experts if picks else x))
     key = (
         *(gpu.processors, gpu.capability, gpu.warp_groups, invariant),
         *(block.layout, block.outputs, bias is None, x.shape[1], x.dtype, out.dtype, rows),
-        picks and (picks.height, picks.experts.shape[1], len(matmul.data), activation),
-        few_rows.fits(matmul) if quantised else invariant and persistent.fits(gpu, matmul),
+        picks and (picks.height, picks.experts.shape[1], len(matmul.data)),
+        *(activation, gating and gating.kind),
+        persistent.fits(gpu, matmul) if invariant else few_rows.fits(matmul),
         block.activations and (not fp8.static_scale(matmul), fp8.library_fits(gpu, matmul)),
     )
     if key not in _CHOICES:
@@ -123,17 +152,23 @@ def _linear_ways(gpu: Gpu, matmul: Matmul, rows: int, invariant: bool) -> dict[s
     x, block = matmul.x, matmul.block
     if invariant:
         segments = tilings.fixed_segments(gpu, block, x.shape[1])
-        tall = tilings.PERSISTENT
-        whole = segments == 1 and tilings.fills(gpu, tall, rows, block.outputs)
-        if whole and persistent.fits(gpu, matmul):
+        tall = tilings.for_persistent(gpu, rows, block.outputs)
+        if tall and segments == 1 and persistent.fits(gpu, matmul):
             return {f"persistent, {tall.name}": partial(persistent.multiply, tiling=tall)}
         folds = segments > 1 and rows > _SPLIT_ROWS
         return _tiled(tilings.for_rows(gpu, block, x.dtype, rows, segments, folds), segments, folds)
+    if matmul.activation:
+        return _expanding_ways(gpu, matmul, rows)
+    if matmul.gating:
+        rounding = _fp8_ways(gpu, matmul, rows)
+        usual = _linear_ways(gpu, matmul._replace(gating=None), rows, invariant)
+        return {name: rounding.get(name) or partial(_gated_first, usual[name]) for name in usual}
     tiling = tilings.for_splitting(block, x.dtype, rows)
     programs = tiling.programs(rows, block.outputs)
     tiled = _tiled(tiling, tilings.filling_segments(gpu, programs, x.shape[1]))
     if block.layout.kind == "plain":
-        return {"cuBLAS": _cublas} | tiled
+        raw = _few_rows_ways(matmul, rows) if rows <= _FEW_PLAIN_ROWS else {}
+        return {"cuBLAS": _cublas} | raw | tiled
     ways = _fp8_ways(gpu, matmul, rows)
     if rows <= few_rows.MAX_ROWS:
         raw = _few_rows_ways(matmul, rows)
@@ -142,6 +177,18 @@ def _linear_ways(gpu: Gpu, matmul: Matmul, rows: int, invariant: bool) -> dict[s
         return tiled | ways
     widened: dict[str, Way] = {"widened": _widened}
     return ways | (tiled | widened if rows == _WIDENED_ROWS else widened | tiled)
+
+
+def _expanding_ways(gpu: Gpu, matmul: Matmul, rows: int) -> dict[str, Way]:
+    """Return the ways for a few rows with a gated activation. Only some can apply it themselves."""
+    usual = _linear_ways(gpu, matmul._replace(activation=None), rows, False)
+    raw = _few_rows_ways(matmul, rows)
+    ways = {name: raw.get(name) or partial(_activated_after, usual[name]) for name in usual}
+    tiling = tilings.for_splitting(matmul.block, matmul.x.dtype, rows)
+    programs = tiling.programs(rows, matmul.block.outputs)
+    if tilings.filling_segments(gpu, programs, matmul.x.shape[1]) == 1:
+        ways |= _tiled(tiling)
+    return ways
 
 
 def _expert_ways(gpu: Gpu, matmul: Matmul, _: int, invariant: bool) -> dict[str, Way]:
@@ -170,14 +217,31 @@ def _few_rows_ways(matmul: Matmul, rows: int) -> dict[str, Way]:
 
 def _fp8_ways(gpu: Gpu, matmul: Matmul, rows: int) -> dict[str, Way]:
     """Return the ways that round the inputs to FP8, if the checkpoint and the card allow that."""
-    allowed = matmul.block.activations and gpu.capability >= _FIRST_WITH_FP8
-    if not allowed or rows <= _FEW_ROWS or matmul.x.dtype == torch.float32:
+    if not _may_round(gpu, matmul, rows):
         return {}
     ways: dict[str, Way] = {}
     if fp8.library_fits(gpu, matmul):
         ways["torch._scaled_mm"] = fp8.library_multiply
     tiling = tilings.for_fp8(matmul.block, rows)
     return ways | {f"Triton in FP8, {tiling.name}": partial(fp8.multiply, tiling=tiling)}
+
+
+def _may_round(gpu: Gpu, matmul: Matmul, rows: int) -> bool:
+    allowed = matmul.block.activations is not None and gpu.capability >= _FIRST_WITH_FP8
+    return allowed and rows > _FEW_ROWS and matmul.x.dtype != torch.float32
+
+
+def _activated_after(way: Way, gpu: Gpu, matmul: Matmul) -> None:
+    halves = gpu.empty(len(matmul.out), matmul.block.outputs, dtype=matmul.out.dtype)
+    way(gpu, matmul._replace(out=halves, activation=None))
+    launch.finish(gpu, halves[None], matmul.activation, matmul.out)
+
+
+def _gated_first(way: Way, gpu: Gpu, matmul: Matmul) -> None:
+    assert matmul.gating
+    x = gpu.empty(*matmul.x.shape, dtype=matmul.x.dtype)
+    launch.finish(gpu, matmul.gating.halves[None], matmul.gating.kind, x)
+    way(gpu, matmul._replace(x=x, gating=None))
 
 
 def _cublas(gpu: Gpu, matmul: Matmul) -> None:
@@ -210,13 +274,14 @@ def _outputs_of(block: Block, bias: Tensor | None) -> Tensor | None:
 
 def _names(matmul: Matmul, rows: int) -> tuple[str, str]:
     """Return the tuner's names for the operation and for its range of shapes."""
-    x, data, bias, block, out, picks, activation = matmul
+    x, data, bias, block, out, picks, activation, gating = matmul
     operation = f"{'experts' if picks else 'linear'}, {_format_name(block.layout)}"
     details = {
         "bias": bias is not None,
         "float32 result": out.dtype != x.dtype,
         "FP8 inputs": block.activations,
         "clipped" if isinstance(activation, ClippedSwiglu) else activation: activation,
+        gating and f"after {gating.kind}": gating,
         picks and f"{picks.experts.shape[1]} of {len(data)}": picks,
     }
     shape = f"{rows} x {x.shape[1]} to {block.outputs}"

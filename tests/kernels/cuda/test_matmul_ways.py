@@ -49,7 +49,7 @@ def in_fp8(x, span, static_scale=None):
 @pytest.mark.parametrize(
     ("form", "activations", "rows", "expected"),
     [
-        ("plain", None, 3, ["cuBLAS", "Triton"]),
+        ("plain", None, 2, ["cuBLAS", "few rows", "Triton"]),
         ("q4_0", None, 2, ["few rows", "Triton"]),
         ("gptq", None, 300, ["widened", "Triton"]),
         ("fp8_by_row", None, 300, ["widened", "Triton"]),
@@ -126,9 +126,38 @@ def test_a_step_takes_the_memory_for_widening_whichever_way_it_chooses(kernels, 
 
 
 @pytest.mark.parametrize(
+    ("form", "activations", "rows", "kind", "fused"),
+    [
+        ("plain", None, 1, "silu", "1 x 128 to 256, bias, silu"),
+        ("q4_k", None, 2, "gelu_tanh", "2 x 128 to 256, bias, gelu_tanh"),
+        ("fp8_by_row", DYNAMIC, 40, "silu", "64 x 128 to 128, FP8 inputs, after silu"),
+    ],
+)
+def test_a_gated_activation_shares_a_launch(
+    with_fp8, reference, monkeypatch, form, activations, rows, kind, fused
+):
+    def weight(outputs):
+        plain = torch.randn(outputs, 128) / 16
+        return plain if form == "plain" else random_quantised(form, outputs, 128, None, activations)
+
+    first, second, bias = weight(256), weight(128), torch.randn(256)
+    x, results = torch.randn(rows, 128).to(with_fp8.dtype), []
+    monkeypatch.setattr(with_fp8, "activate", None)
+    with trying_all(with_fp8) as findings:
+        for each in with_fp8, reference:
+            out = x.to(each.device, each.dtype, copy=True)
+            gate_up, down = each.pack(first, bias), each.pack(second)
+            each.gated_mlp(out, gate_up, kind, down, out.new_empty(rows, 256), out)
+            results.append(out.float().cpu())
+    assert not findings.failures
+    assert any(fused in shapes for shapes in findings.seconds.values())
+    assert (results[0] - results[1]).norm() < (0.06 if activations else 0.02) * results[1].norm()
+
+
+@pytest.mark.parametrize(
     ("form", "activations", "tokens", "expected"),
     [
-        ("plain", None, 1, ["Triton"]),
+        ("plain", None, 1, ["few rows", "Triton"]),
         ("q4_0", None, 1, ["few rows", "Triton"]),
         ("fp8", DYNAMIC, 30, ["Triton in FP8", "Triton"]),
         ("fp8_by_row", Fp8Activations(0.02), 30, ["Triton in FP8", "Triton"]),

@@ -92,6 +92,11 @@ class Linear(Module):
         if self._gathers_inputs:
             self._gathered = workspace.scratch("gathered", self.inputs)
 
+    def only_multiplies(self, forward: Forward) -> bool:
+        """Return whether `run` would do no more than multiply by `matrix`."""
+        exchanges = self._gathers_inputs or self._gathers_outputs or self.reduces
+        return not exchanges and (forward.batch.adapters is None or not self.banks)
+
     def run(self, x: Tensor, out: Tensor, forward: Forward) -> None:
         """Multiply `x`, `[tokens, inputs]`, into `out`, `[tokens, width]`, and add any adapters."""
         if self._gathers_inputs:

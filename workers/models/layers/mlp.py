@@ -32,6 +32,10 @@ class GatedMlp(Sublayer):
 
     def run(self, x: Tensor, forward: Forward) -> None:
         gate_up = self._gate_up[: x.shape[0]]  # [tokens, 2 * intermediate size]
+        if self.gate_up.only_multiplies(forward) and self.down.only_multiplies(forward):
+            first, second = self.gate_up.matrix, self.down.matrix
+            forward.kernels.gated_mlp(x, first, self.activation, second, gate_up, x)
+            return
         gate, up = gate_up.chunk(2, 1)
         self.gate_up.run(x, gate_up, forward)
         forward.kernels.activate(gate, self.activation, gate, up)
