@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
@@ -15,10 +16,12 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ServeDeploySchema
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..workers.common.protocol.messages import Handshake
 
 ASK_TIMEOUT_S = 1.0
+NODE_TASK_TIMEOUT_S = 60.0
 HEAD_NODE = {"node:__internal_head__": 0.001}  # the resource that pins a replica to the head node
 
 
@@ -108,6 +111,18 @@ def run_beside(name: str, application: Application) -> None:
 def delete_application(name: str) -> None:
     """Ask Serve to delete an application, without waiting."""
     serve.delete(name, _blocking=False)
+
+
+def run_on_every_node(function: Callable[..., None], *arguments: object) -> None:
+    """Call a function on each node, in a process that then exits, and wait for all of them."""
+    if not ray.is_initialized():  # local testing mode
+        function(*arguments)
+        return
+    task = ray.remote(num_cpus=0, max_calls=1)(function)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
+    calls = [task.options(scheduling_strategy=place).remote(*arguments) for place in places]
+    ray.get(calls, timeout=NODE_TASK_TIMEOUT_S)
 
 
 def start_failure(message: str) -> tuple[str, str]:

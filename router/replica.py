@@ -32,7 +32,7 @@ from .dispatch.telemetry.page import MetricsPage
 from .frontend.lora.registry import AdapterRegistry
 from .frontend.lora.table import LocalStore, Store
 from .log_context import request_log
-from .table import store
+from .table import store, update_copies
 from .table.applications import Applications
 from .table.changes import Changes
 from .table.entries import Role
@@ -74,8 +74,9 @@ class RouterReplica:
         self._tracer = _tracer(settings.otlp_endpoint)
         applications = Applications(platform, deployments)
         table_store = store.TableStore(_shared(store.NAME))
+        copies = update_copies.UpdateCopies(_shared(update_copies.NAME))
         self._follower = TableFollower(
-            settings, platform, applications, table_store, self._registry
+            settings, platform, applications, table_store, copies, self._registry
         )
         self._follower.publish = self._publish
         self._adapters = _adapter_registry(settings.models)

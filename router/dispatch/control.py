@@ -102,6 +102,7 @@ class FleetControl:
         self.model = model
         self.state = ControlState(source_of(model.model, model.revision))
         self.within_budget = False  # whether an update must never hold the weights twice
+        self.new_update_id: Callable[[], str] = lambda: uuid4().hex  # It may block.
         self._workers = workers
         self._on_change = on_change
         self._log = StateLog(LocalStore(), self.state)
@@ -182,7 +183,8 @@ class FleetControl:
 
     async def update_weights(self, folder: str, name: str) -> None:
         """Move every worker to the weights in a folder. If one cannot load them, none moves."""
-        await asyncio.shield(self._spawn(self._update(Weights(uuid4().hex, folder, name=name))))
+        weights = Weights(await asyncio.to_thread(self.new_update_id), folder, name=name)
+        await asyncio.shield(self._spawn(self._update(weights)))
 
     async def join_trainer(self, group: TransferGroup) -> None:
         """Have one worker join a trainer's group. The others will read the files that it writes."""
@@ -194,7 +196,7 @@ class FleetControl:
         await self._ask_receiver(JoinTrainer(uuid4().hex, group))
 
     async def start_transfer(self) -> None:
-        await self._ask_receiver(StartTransfer(uuid4().hex))
+        await self._ask_receiver(StartTransfer(await asyncio.to_thread(self.new_update_id)))
 
     async def receive_tensors(self, tensors: Sequence[TensorInfo]) -> None:
         await self._ask_receiver(ReceiveTensors(uuid4().hex, tensors))

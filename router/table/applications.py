@@ -15,7 +15,7 @@ from .platform import Platform
 
 
 class Applications:
-    """One router's view of Serve. `observe` and `reconcile` block."""
+    """One router's view of Serve. All that asks or tells its controller blocks."""
 
     def __init__(self, platform: Platform, configured: Mapping[str, DeploymentHandle]) -> None:
         self._platform = platform
@@ -77,6 +77,17 @@ class Applications:
                 wanted.add(name)
                 if name not in self._seen and entry.role != Role.RETIRED:
                     self._platform.deploy(entry, index, name)
+        self._delete_others(wanted)
+
+    def delete_with_main(self) -> bool:
+        """If the routers' application is being deleted, delete the models' too, and return True."""
+        self._seen = cluster.applications()
+        if self._main in self._seen and self._seen[self._main]["status"] != "DELETING":
+            return False
+        self._delete_others(set())
+        return True
+
+    def _delete_others(self, wanted: set[str]) -> None:
         ours = re.compile(re.escape(f"{self._main}-model-") + r"[0-9a-f]{12}-\d")
         for name in self._seen.keys() - wanted:
             if ours.fullmatch(name) and self._seen[name]["status"] != "DELETING":

@@ -11,6 +11,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from ...configs.settings import ModelSettings, Settings
 from ...workers.common.protocol.errors import Unavailable
@@ -24,6 +25,7 @@ from .live import HURRY_FOR_S, HURRY_POLL_S, LiveEncoder, LiveGenerator, LiveMod
 from .planning import RouterStatus, ServeStatus
 from .platform import Platform, settings_of
 from .store import TableStore
+from .update_copies import UpdateCopies
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ POLL_S = 0.25  # the time between two reads of the table
 CHANGING_POLL_S = 0.05  # the same, while a model is starting, stopping or being waited for
 OBSERVE_S = 5.0  # the time between two questions to Serve's controller
 CHANGING_OBSERVE_S = 0.3
+CLEAN_UP_S = 10.0  # A router that stops waits this long for Serve and the nodes.
 
 
 class TableFollower:
@@ -42,6 +45,7 @@ class TableFollower:
         platform: Platform,
         applications: Applications,
         store: TableStore,
+        update_copies: UpdateCopies,
         registry: CollectorRegistry,
     ) -> None:
         self.table = Table()
@@ -59,6 +63,7 @@ class TableFollower:
             settings,
             GenerationInstruments(registry),
             EncoderInstruments(registry),
+            update_copies,
             self._nudged.set,
         )
         self._capacity: Resources = {}
@@ -100,7 +105,7 @@ class TableFollower:
                 model.start()
         await asyncio.gather(*starts)
         await self.step()
-        loops = [self._follow(), self._watch_serve()]
+        loops = [self._follow(), self._watch_serve(), self._delete_copies()]
         if self._applications.can_change:
             loops.append(self._hurry_serve())
         self._tasks = [asyncio.create_task(loop) for loop in loops]
@@ -110,6 +115,11 @@ class TableFollower:
             task.cancel()
         for model in self.models:
             await model.stop()
+        if self._applications.can_change:
+            with suppress(
+                RayError, RayServeException, TimeoutError
+            ):  # The controller may have died.
+                await asyncio.wait_for(asyncio.to_thread(self._clean_up), CLEAN_UP_S)
 
     async def change(self, change: Callable[[Table], object]) -> None:
         """Edit the table, and follow the result."""
@@ -240,6 +250,28 @@ class TableFollower:
             except Exception:
                 logger.exception("The model table could not be followed; the models stay as is.")
                 await asyncio.sleep(OBSERVE_S)
+
+    async def _delete_copies(self) -> None:
+        """Have one router keep deleting the weight updates of models that have left the table."""
+        delete_others = self._context.update_copies.delete_others
+        while True:
+            await asyncio.sleep(OBSERVE_S)
+            rank, _ = cluster.own_rank()
+            try:
+                if rank == 0:
+                    await asyncio.to_thread(delete_others, lambda: self._store.read().entries)
+            except Exception:
+                logger.exception("The copies of earlier weight updates could not be deleted.")
+
+    def _clean_up(self) -> None:
+        """If the whole server is being deleted, delete what Serve would leave behind.
+
+        A later deploy starts the models that the route loaded again, so they keep their updates.
+        """
+        if self._applications.delete_with_main():
+            self._context.update_copies.delete_others(
+                lambda: [entry for entry in self._store.read().entries if not entry.config_digest]
+            )
 
     async def _hurry_serve(self) -> None:
         """Run the loop of Serve's controller often while a model starts or waits for room.

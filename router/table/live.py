@@ -32,6 +32,7 @@ from ..routing.policies import POLICIES
 from .entries import MAIN, Entry, Phase, Role
 from .gate import RequestGate
 from .planning import RouterStatus
+from .update_copies import UpdateCopies
 
 if TYPE_CHECKING:
     from ..frontend.model import GeneratingModel
@@ -52,6 +53,7 @@ class RouterContext:
     settings: Settings
     generation_instruments: GenerationInstruments
     encoder_instruments: EncoderInstruments
+    update_copies: UpdateCopies
     on_change: Callable[[], None]  # is called when a front end changes or a request starts to wait
 
 
@@ -217,6 +219,9 @@ class LiveGenerator(LiveModel):
             partial(self._handshakes, 1) if settings.prefill_workers else None,
         )
         self.dispatcher.control.within_budget = bool(server.memory_gb)
+        self.dispatcher.control.new_update_id = partial(
+            context.update_copies.begin_update, entry.key, settings.weight_updates.folder
+        )
         if ray.is_initialized():
             store = cluster.SharedStore(f"control/{entry.key}")
             self.dispatcher.control.use_store(store, entry.added_at)

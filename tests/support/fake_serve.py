@@ -40,6 +40,7 @@ class FakeServe:
         self.deployed = {"main": list(self.platform.configured)}
         self.workers = {}  # by entry id
         self.failures = {}
+        self.main_status = "RUNNING"
         self.most_workers = 0
         self.routers = []
 
@@ -55,6 +56,7 @@ class FakeServe:
                 for entry in entries
             }
             listed[name] = {"status": "RUNNING", "deployments": deployments}
+        listed["main"]["status"] = self.main_status
         replicas = [{"replica_id": name, "state": "RUNNING"} for name in ROUTERS]
         listed["main"]["deployments"]["router"] = {"replicas": replicas}
         return listed

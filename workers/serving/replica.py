@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 from functools import partial
-from pathlib import Path
-from tempfile import gettempdir
 
 import ray
 from ray import serve
@@ -17,6 +15,7 @@ from ..common.logs import route_logs
 from ..common.protocol.messages import Handshake
 from ..common.protocol.version import FrontendVersion
 from ..common.transport import link
+from ..common.update_files import copies_folder
 from ..models.checkpoint import Checkpoint
 from ..parallel.group import Leader
 from .links.encoder_server import EncoderServer
@@ -32,15 +31,6 @@ def own_worker_id() -> str:
     if ray.is_initialized():
         return serve.get_replica_context().replica_id.unique_id
     return f"local-{os.urandom(4).hex()}"  # Serve's local testing mode
-
-
-def weight_copies(model: ModelSettings) -> Path:
-    """Return the folder in which this node's workers keep the files of weight updates."""
-    if model.weight_updates.folder:
-        return Path(model.weight_updates.folder).expanduser().absolute()
-    if ray.is_initialized():
-        return Path(ray._private.worker.global_worker.node.get_session_dir_path(), "weight_updates")
-    return Path(gettempdir(), f"prefixserve-weight-updates-{os.getpid()}")
 
 
 class LinkedReplica:
@@ -106,7 +96,7 @@ class WorkerReplica(LinkedReplica):
             make_loop,
             model.max_requests,
             stall_timeout_s,
-            weight_copies(model),
+            copies_folder(model.weight_updates.folder),
             model.autoscaling,
         )
         await self._listen(server, model.name, grace_s)

@@ -18,6 +18,8 @@ from ray.serve.schema import ApplicationStatus, ServeDeploySchema
 from ....configs.keys import ConfigError, parse
 from ....router import cluster
 from ....router.api.server.listener import bind
+from ....router.table import update_copies
+from ....workers.common.update_files import SESSION_SUBFOLDER, delete_copies
 from ...deployments import START_ATTEMPTS
 from ...placement import Hardware
 from ..config import application
@@ -49,6 +51,8 @@ def run(
     reaper = Reaper()
     rereader = Rereader()
     session: Path | None = None
+    name = application(config).get("name", "default")
+    update_folders: dict[str, str] = {}
     try:
         may_have_gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         gpus = prepared().gpus if may_have_gpus else 0
@@ -61,7 +65,6 @@ def run(
         say(f"starting the workers; Ray's logs are in {logs}")
         cluster.deploy(parse(ServeDeploySchema, plan.config))
         grace_s = plan.settings.shutdown_grace_s
-        name = application(plan.config).get("name", "default")
         _wait_until_running(name)
         workers = serve.get_app_handle(name).workers.remote().result()
         for line in summary(plan.settings, plan.formats, schema.http_options, workers):
@@ -69,8 +72,9 @@ def run(
         rereader.run(name, plan)
     except KeyboardInterrupt:
         say("stopping" + (f"; running requests have {grace_s:g} s to finish" if grace_s else ""))
-        if grace_s:
-            with suppress(KeyboardInterrupt):  # a second signal does not wait
+        with suppress(KeyboardInterrupt):  # a second signal does not wait
+            update_folders = _update_folders(name) if session else {}
+            if grace_s:
                 cluster.shut_down(grace_s + SHUTDOWN_MARGIN_S)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -78,7 +82,15 @@ def run(
         ray.shutdown()
         reaper.close()
         if session:  # workers keep the files of the last weight update there
-            shutil.rmtree(session / "weight_updates", ignore_errors=True)
+            shutil.rmtree(session / SESSION_SUBFOLDER, ignore_errors=True)
+        for owner, folder in update_folders.items():
+            delete_copies(folder, owner)
+
+
+def _update_folders(name: str) -> dict[str, str]:
+    """Return the folders outside Ray's session that hold models' updates, by their owners."""
+    copies = update_copies.UpdateCopies(cluster.SharedStore(update_copies.NAME, name))
+    return {owner: folder for owner, folder in copies.folders().items() if folder}
 
 
 def _start_ray(hardware: Hardware, home: str, verbose: bool) -> Path:

@@ -1,6 +1,7 @@
 """A weight update on a real server: its pause, and whether it equals a fresh start, bit for bit.
 
 The server has two routers. Its worker is killed at the end, and the next one must have the update.
+The server is then stopped, and must leave no copy of the weights.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from prefixserve import LLM, SamplingParams
 from prefixserve.workers.models.checkpoint import Checkpoint
 from support.cluster import Server, kill, wait_for
 
-ROUNDS = 3
+ROUNDS = 5
 PROMPT = list(range(100, 140))
 PARAMS = {"max_tokens": 8, "seed": 1, "logprobs": 0, "ignore_eos": True}
 
@@ -77,10 +78,16 @@ def main():
         entries = zip(answer.token_ids, answer.logprobs, strict=True)
         expected = [(token, entry[token].logprob) for token, entry in entries]
 
-        with Server({"models": [{"model": model, "kv_cache_gb": 0.1}], "routers": 2}) as server:
+        copies = Path(scratch, "copies")
+        entry = {"model": model, "kv_cache_gb": 0.1, "weight_updates": {"folder": str(copies)}}
+        with Server({"models": [entry], "routers": 2}) as server:
 
             def post(path, **body):
                 server.http.post(path, json=body or None).raise_for_status()
+
+            def read_files():
+                for file in files:
+                    file.read_bytes()
 
             def update():
                 post("/update_weights", weight_dir=str(folder))
@@ -91,7 +98,7 @@ def main():
                 post("/resume")
 
             assert rollout(server) != expected
-            read_s = seconds(lambda: [file.read_bytes() for file in files])
+            read_s = Figure(tuple(seconds(read_files) for _ in range(ROUNDS)))
             update_s, gap_s = longest_gap(server, update)
             [worker] = server.workers()
             before = psutil.Process(worker["pid"]).cpu_times()
@@ -102,6 +109,9 @@ def main():
             kill(worker)
             wait_for(lambda: [each for each in server.workers() if each["id"] != worker["id"]])
             assert rollout(server) == expected
+            server.process.popen.terminate()
+            assert server.process.popen.wait(60) == 0
+            assert not list(copies.rglob("*.safetensors"))
     rows = {
         "Reading the files": read_s,
         "/update_weights, while serving": update_s,
@@ -110,7 +120,7 @@ def main():
         "Of each, the worker's CPU time in its own code": (after.user - before.user) / ROUNDS,
         "And in the kernel, mostly for new pages": (after.system - before.system) / ROUNDS,
     }
-    figures = [(name, each if each is paused_s else round(each, 2)) for name, each in rows.items()]
+    figures = [(name, x if isinstance(x, Figure) else round(x, 2)) for name, x in rows.items()]
     print_table(["", "Seconds"], figures)
 
 

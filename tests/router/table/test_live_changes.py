@@ -8,6 +8,7 @@ import pytest
 
 from prefixserve.configs.settings import Settings
 from prefixserve.deploy import platform
+from prefixserve.router.table import follower
 from support.adapters import save_adapter
 from support.changing import (
     SMALL,
@@ -90,6 +91,34 @@ def test_a_model_sleeps_when_idle_and_wakes_with_its_prefixes(folders, tmp_path)
 
         assert cached_tokens_after_sleep() == 0
         assert cached_tokens_after_sleep() > 0
+
+
+def test_the_copy_of_an_update_lasts_as_long_as_its_model(folders, expected, tmp_path, monkeypatch):
+    def update(name):
+        weights = {"weight_dir": folders[2]}
+        first.http.post(f"/update_weights?model={name}", json=weights).raise_for_status()
+
+    def copies():
+        return {file.parent for file in tmp_path.glob("*/model.safetensors")}
+
+    monkeypatch.setattr(follower, "OBSERVE_S", 0.05)
+    shared = {"weight_updates": {"folder": str(tmp_path)}}
+    nap = entry("nap", folders[0], on_demand=True, idle_s=0.1, **shared)
+    with fake_serve({"models": [nap, entry("chat", folders[0], **shared)]}) as serve:
+        first, second = serve.endpoints
+        update("nap")
+        of_nap = copies()
+        update("chat")
+        assert len(copies()) == 2
+        assert load(first, "chat", folders[0], **shared).status_code == 200
+        wait_for(lambda: copies() == of_nap and states(second)["nap"] == "sleeping")
+        assert (ask(second, "nap"), ask(second, "chat")) == (expected[2], expected[0])
+
+        update("chat")
+        of_chat = copies() - of_nap
+        serve.main_status = "DELETING"
+    # A later deploy would start the loaded model again, with its update.
+    assert copies() == of_chat and list(serve.deployed) == ["main"]
 
 
 def test_encoders_come_and_go_and_a_config_is_applied_again(

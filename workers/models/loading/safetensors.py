@@ -193,7 +193,7 @@ def decoder_prefix(names: Collection[str], table: str, usual: str) -> str:
     """Return what precedes the name of the decoder's `table` among these tensor names."""
     endings = [f"{table}.{codes}" for codes in CODES]
     prefixes = [name.removesuffix(end) for end in endings for name in names if name.endswith(end)]
-    # "mtp." is a draft head, which is never run.
+    # "mtp." is a drafting head, which may have a table of its own.
     candidates = [prefix for prefix in prefixes if prefix != "mtp."]
     return min(candidates, key=len, default=usual)
 
