@@ -120,7 +120,7 @@ def main():
         "Of each, the worker's CPU time in its own code": (after.user - before.user) / ROUNDS,
         "And in the kernel, mostly for new pages": (after.system - before.system) / ROUNDS,
     }
-    figures = [(name, x if isinstance(x, Figure) else round(x, 2)) for name, x in rows.items()]
+    figures = [(name, x if isinstance(x, Figure) else Figure((x,))) for name, x in rows.items()]
     print_table(["", "Seconds"], figures)
 
 
