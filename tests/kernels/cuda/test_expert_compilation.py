@@ -15,6 +15,7 @@ from support.gpu_compilers import (
     raw_spills,
     triton_target,
 )
+from support.gpu_ways import taking
 
 
 def launch(architecture, token_counts, activation="silu", biased=False, dtype=torch.bfloat16):
@@ -29,7 +30,7 @@ def launch(architecture, token_counts, activation="silu", biased=False, dtype=to
         return kernels.stack([matrix] * count, count)
 
     mlps = ExpertMlps(stack(2 * size, width), activation, stack(width, size))
-    with triton_target(kernels.gpu, architecture) as compiled:
+    with triton_target(kernels.gpu, architecture) as compiled, taking(kernels, "Triton"):
         for tokens in token_counts:
             x = torch.zeros(tokens, width, dtype=kernels.dtype)
             routes = Routes(torch.zeros(tokens, 2, dtype=torch.int32), torch.zeros(tokens, 2))
