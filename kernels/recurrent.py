@@ -100,6 +100,8 @@ class RecurrentMetadata:
     logs: Tensor  # [tokens] the row of the log that gets this token, or -1
     replay_starts: Tensor  # [sequences + 1] offsets into `replays`, which may have an unused tail
     replays: Tensor  # rows of the log, oldest first
+    # The same values on the host. A recorded pass has none, since it is replayed for other steps.
+    host: "RecurrentMetadata | None" = None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class CpuRecurrent(RecurrentKernels):
         sizes = (shape.groups, shape.heads, shape.key_size, shape.value_size, shape.taps)
         layout = (shape.channels, *shape.offsets, shape.prepared_values)
         buffers = (*rows(state.slots), *rows(state.log), *rows(prepared if shape.heads else out))
-        indices = map(ints, vars(metadata).values())
+        indices = [ints(values) for name, values in vars(metadata).items() if name != "host"]
         # Both kernels start with the structs `Recurrence` and `RecurrentMetadata`.
         shared = (shape.rule == "delta", *sizes, *layout, *buffers, *indices, len(metadata.sources))
         tokens = (*rows(inputs.channels), *rows(inputs.steps), *rows(inputs.strengths))

@@ -124,7 +124,11 @@ class Inputs:
         adapters = tensors["adapters"][: shape.tokens] if shape.adapters else None
         recurrent = None
         if self._capacity.states:
-            recurrent = recurrent_metadata_of(tensors, shape.tokens, shape.sequences)
+            host = None
+            if used_once:
+                arrays = {name: torch.from_numpy(each) for name, each in self.staging.host.items()}
+                host = recurrent_metadata_of(arrays, shape.tokens, shape.sequences)
+            recurrent = recurrent_metadata_of(tensors, shape.tokens, shape.sequences, host)
         return ForwardBatch(tokens, positions, pages, adapters, recurrent)
 
 

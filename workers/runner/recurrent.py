@@ -55,7 +55,10 @@ def fill_recurrent_metadata(
 
 
 def recurrent_metadata_of(
-    tensors: Mapping[str, Tensor], tokens: int, sequences: int
+    tensors: Mapping[str, Tensor],
+    tokens: int,
+    sequences: int,
+    host: RecurrentMetadata | None = None,
 ) -> RecurrentMetadata:
     """Return views of the input buffers for a forward pass of that size."""
     return RecurrentMetadata(
@@ -65,6 +68,7 @@ def recurrent_metadata_of(
         logs=tensors["logs"][:tokens],
         replay_starts=tensors["replay_starts"][: sequences + 1],
         replays=tensors["replays"],
+        host=host,
     )
 
 

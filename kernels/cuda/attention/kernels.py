@@ -305,7 +305,7 @@ def _merge_band(
     tokens, heads, real = _rows(start, count, first_row + band, kv_head, GROUP, BAND)
     peak, mass, mixed = empty_softmax(BAND, PADDED)
     for done in tl.range(0, pieces, _PIECES_AHEAD, num_stages=1):
-        loaded = ()
+        loaded = ()  # type: ignore[var-annotated]
         for ahead in tl.static_range(_PIECES_AHEAD):
             program = first_piece + (done + ahead) * KV_HEADS
             indices = program * ROWS + band + tl.arange(0, BAND)

@@ -4,6 +4,7 @@ Tiles and grids are chosen from shapes alone, so that one CUDA graph fits any se
 *row* is one (token, query head) pair of a KV head.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from torch import Tensor
 from ...accuracy import TOLERANCES
 from ...interface import AttentionWindow, Heads
 from ..gpu import Gpu
-from ..tuning import Trial
+from ..tuning import Trial, Way
 from .kernels import attend_pages, attend_segments, merge_pieces
+from .libraries import Library, attend_by_library, libraries_for, most_keys
 from .plan import FIELDS, PLAN_ROWS, plan_pieces
 from .problem import Problem
 from .softmax import LOG2_E, cache_scales, padded
@@ -26,6 +28,7 @@ _SHORT_ROWS = 2 * NARROW_ROWS  # in a mixed step, a chunk of up to this many row
 _NARROW_STEP_ROWS = 4 * NARROW_ROWS  # a step with no longer chunk takes only narrow tiles
 _MERGED_PER_WARP = 256  # values of a piece, in one band of rows
 _CHECKED_TOKENS = 16  # of a trial
+_LIBRARY_TOKENS = 8  # for each SM; a shorter query chunk does not repay a library's launches
 
 
 class Launch(NamedTuple):
@@ -46,20 +49,54 @@ class Launch(NamedTuple):
 
 def paged_attention(gpu: Gpu, problem: Problem, invariant: bool) -> None:
     """Implement `Kernels.paged_attention`."""
-    if problem.rows and len(problem.pages.lengths):
-        for launch in _launches(gpu, problem, invariant):
+    if not problem.rows or not len(problem.pages.lengths):
+        return
+    launches = _launches(gpu, problem, invariant)
+    library = None if invariant else _library(gpu, problem)
+    if library:
+        fewest_tokens = _LIBRARY_TOKENS * gpu.processors
+        attend_by_library(gpu, problem, library, fewest_tokens)
+        most_rows = (fewest_tokens - 1) * problem.group
+        launches = [each._replace(most_rows=min(each.most_rows, most_rows)) for each in launches]
+    for launch in launches:
+        if launch.fewest_rows <= launch.most_rows:
             _attend(gpu, problem, launch, invariant)
+
+
+def _library(gpu: Gpu, problem: Problem) -> Library | None:
+    """Return the library that takes this step's long query chunks, if one beat our kernel."""
+    fewest_tokens = _LIBRARY_TOKENS * gpu.processors
+    if len(problem.queries) < fewest_tokens or not (libraries := libraries_for(problem)):
+        return None
+
+    def attend(seeded: Problem, library: Library | None) -> None:
+        if library:
+            attend_by_library(gpu, seeded, library, fewest_tokens)
+        else:
+            ours = _wide_tiling(gpu, seeded, _tilings(gpu, seeded), seeded.rows)
+            _attend(gpu, seeded, Launch(ours), invariant=False)
+
+    # The tuner is asked whatever the lengths are, since the steps that tune a worker have none.
+    ways: dict[str, Library | None] = {"Triton": None, **libraries}
+    trial = partial(_trial, problem, (1, 2 * fewest_tokens, 3 * fewest_tokens), attend)
+    chosen = gpu.tuner.choose(f"attention for long prompts, {problem.kind}", "long", ways, trial)
+    lengths = [length for count, length in problem.pages.host_sizes or () if count >= fewest_tokens]
+    return chosen if lengths and max(lengths) <= most_keys(problem) else None
+
+
+def _tilings(gpu: Gpu, problem: Problem) -> Tilings:
+    int8_cache = problem.cache.dtype == torch.int8
+    return Tilings(problem.heads, problem.queries.itemsize, int8_cache, gpu.warp_groups)
 
 
 def _launches(gpu: Gpu, problem: Problem, invariant: bool) -> list[Launch]:
     """Choose the launches. If a step may mix short and long chunks, each kind gets its own."""
-    itemsize = problem.queries.itemsize
-    tilings = Tilings(problem.heads, itemsize, problem.cache.dtype == torch.int8, gpu.warp_groups)
+    tilings = _tilings(gpu, problem)
     if invariant:  # one kernel for all, since a tile's shape decides the order of a row's sums
         return [Launch(tilings.invariant())]
     num_seqs = len(problem.pages.lengths)
     longest = problem.rows - (num_seqs - 1) * problem.group  # or more, with padding sequences
-    if itemsize == 4 or longest <= _NARROW_STEP_ROWS:  # float32 does not use the tensor cores
+    if tilings.itemsize == 4 or longest <= _NARROW_STEP_ROWS:  # float32 uses no tensor cores
         return [Launch(_narrow_tiling(gpu, problem, tilings))]
     wide = _wide_tiling(gpu, problem, tilings, longest)
     if num_seqs == 1 or problem.group > _SHORT_ROWS:
@@ -89,19 +126,21 @@ def _wide_tiling(gpu: Gpu, problem: Problem, tilings: Tilings, rows: int) -> Til
 def _tuned(
     gpu: Gpu, like: Problem, step: str, shape: str, ways: list[Tiling], sizes: tuple[int, int, int]
 ) -> Tiling:
-    def trial() -> Trial[Tiling]:
-        problem = like.seeded(*sizes)
-        problem = replace(problem, pages=problem.pages.for_one_pass())  # Planning is not timed.
-        checked = slice(None, None, len(problem.out) // _CHECKED_TOKENS | 1)
-        return Trial(
-            lambda tiling: _attend(gpu, problem, Launch(tiling), invariant=False),
-            problem.out[checked],
-            problem.expected(checked),
-            TOLERANCES[problem.out.dtype],
-        )
+    def attend(seeded: Problem, tiling: Tiling) -> None:
+        _attend(gpu, seeded, Launch(tiling), invariant=False)
 
-    operation = f"attention for {step}, {like.kind}"
+    operation, trial = f"attention for {step}, {like.kind}", partial(_trial, like, sizes, attend)
     return gpu.tuner.choose(operation, shape, {way.name: way for way in ways}, trial)
+
+
+def _trial(
+    like: Problem, sizes: tuple[int, int, int], attend: Callable[[Problem, Way], None]
+) -> Trial[Way]:
+    problem = like.seeded(*sizes)
+    problem = replace(problem, pages=problem.pages.for_one_pass())  # Planning is not timed.
+    checked = slice(None, None, len(problem.out) // _CHECKED_TOKENS | 1)
+    expected, tolerance = problem.expected(checked), TOLERANCES[problem.out.dtype]
+    return Trial(partial(attend, problem), problem.out[checked], expected, tolerance)
 
 
 def _attend(gpu: Gpu, problem: Problem, launch: Launch, invariant: bool) -> None:

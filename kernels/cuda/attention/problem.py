@@ -77,6 +77,7 @@ class Problem:
             window=None,
             lookahead=None if self.pages.lookahead is None else zeros,
             first=self.pages.first,
+            host_sizes=[(count, length)] * num_seqs,
         )
         queries = normal(tokens, heads.queries * heads.size)
         out = normal(tokens, heads.queries * heads.value_size)

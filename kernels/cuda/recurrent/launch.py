@@ -19,9 +19,11 @@ from ...recurrent import (
 from ...reference.recurrent import ReferenceRecurrent
 from ..attention.softmax import padded
 from ..gpu import Gpu
+from ..libraries import installed_libraries
 from ..programs import gated_norm_program, recurrent_program, recurrent_teams
 from ..raw import RawKernel, load_program
-from ..tuning import Trial
+from ..tuning import Trial, Way
+from . import library
 from .chunks import CHUNK, FACTORS, prepare_chunks, scan_chunks
 from .problem import Problem
 
@@ -29,6 +31,7 @@ _WARP = 32
 _THREADS = 128
 _NORM_THREADS = 1024
 _SPAN_TOKENS = 32  # that one thread convolves
+_LIBRARY_TOKENS = 8  # for each SM; shorter runs do not repay the library's launches
 _UNLIMITED = 2**30
 
 
@@ -59,8 +62,14 @@ class CudaRecurrent(RecurrentKernels):
     ) -> None:
         problem = Problem(inputs, shape, weights, state, metadata, prepared, out)
         self._convolve(problem)
-        if shape.heads:
-            self._scan(problem, self._chunk_tiling(problem))
+        if not shape.heads:
+            return
+        tiling = self._chunk_tiling(problem)
+        if runs := self._library_runs(problem, tiling):
+            self._scan_tokens(problem, chunked_from=CHUNK.value)
+            library.scan_by_library(problem, runs)
+        else:
+            self._scan(problem, tiling)
 
     def _convolve(self, problem: Problem) -> None:
         """Convolve each sequence's first span of tokens, and then all its other spans at once."""
@@ -81,41 +90,74 @@ class CudaRecurrent(RecurrentKernels):
                 *(num_seqs, span_tokens, later),
             )
 
+    def _may_chunk(self, problem: Problem) -> bool:
+        """Chunks round more coarsely than float16 and float32 models allow."""
+        is_allowed = self.dtype == torch.bfloat16 and not self.batch_invariant
+        return is_allowed and problem.longest >= CHUNK.value
+
     def _chunk_tiling(self, problem: Problem) -> ChunkTiling | None:
         """Return how to scan the step's long sequences by chunks, or None to go token by token."""
         shape = problem.shape
-        # The chunks round more coarsely than float16 and float32 models allow.
-        if self.batch_invariant or self.dtype != torch.bfloat16 or problem.longest < CHUNK.value:
+        if not self._may_chunk(problem):
             return None
         ways: dict[str, ChunkTiling | None] = {
             f"chunks, {tiling.columns} columns": tiling
             for tiling in _chunk_tilings(shape, self.gpu.warp_groups)
         }
         ways["token by token"] = None
-        sizes = f"{shape.heads}/{shape.groups} heads of {shape.key_size} by {shape.value_size}"
-        trial = partial(self._trial, shape)
-        return self.gpu.tuner.choose(f"{shape.rule} scan, {sizes}", "prefill", ways, trial)
+        trial = partial(self._trial, shape, CHUNK.value + 4 * self.gpu.processors, self._scan)
+        return self.gpu.tuner.choose(_operation(shape), "prefill", ways, trial)
 
-    def _trial(self, shape: Recurrence) -> Trial[ChunkTiling | None]:
-        tokens = CHUNK.value + 4 * self.gpu.processors
-        expected = Problem.seeded(shape, tokens, torch.float32, torch.device("cpu"))
-        ReferenceRecurrent().recur(**vars(expected))
-        problem = Problem.seeded(shape, tokens, self.dtype, self.gpu.device)
+    def _library_runs(self, problem: Problem, tiling: ChunkTiling | None) -> list[library.Run]:
+        """Return the runs that flash-linear-attention takes, if it beat our kernels."""
+        shape, fewest_tokens = problem.shape, _LIBRARY_TOKENS * self.gpu.processors
+        is_long = self._may_chunk(problem) and problem.longest >= fewest_tokens
+        if not is_long or shape.rule != "delta" or library.NAME not in installed_libraries():
+            return []
+        tokens = CHUNK.value + 2 * fewest_tokens
+
+        def scan(seeded: Problem, by_library: bool) -> None:
+            if by_library:
+                library.scan_by_library(seeded, [library.Run(0, tokens, source=0, target=-1)])
+            else:
+                self._scan(seeded, tiling)
+
+        # The tuner is asked whatever the runs are, since the steps that tune a worker have none.
+        ways = {"our kernels": False, library.NAME: True}
+        trial = partial(self._trial, shape, tokens, scan)
+        by_library = self.gpu.tuner.choose(_operation(shape), "long prompts", ways, trial)
+        if not by_library or not problem.metadata.host:
+            return []
+        runs = library.chunked_runs(problem.metadata.host)
+        return runs if sum(run.end - run.start for run in runs) >= fewest_tokens * len(runs) else []
+
+    def _trial(
+        self, shape: Recurrence, tokens: int, scan: Callable[[Problem, Way], None]
+    ) -> Trial[Way]:
+        """Return a trial that continues from a saved state, and leaves that state as it is."""
+        for expected in Problem.continued(shape, tokens, torch.float32, torch.device("cpu")):
+            ReferenceRecurrent().recur(**vars(expected))
+        earlier, problem = Problem.continued(shape, tokens, self.dtype, self.gpu.device)
+        self.recur(**vars(earlier))
         self._convolve(problem)
         wanted = expected.out.to(self.gpu.device)
-        return Trial(partial(self._scan, problem), problem.out, wanted, TOLERANCES[self.dtype])
+        return Trial(partial(scan, problem), problem.out, wanted, TOLERANCES[self.dtype])
 
     def _scan(self, problem: Problem, tiling: ChunkTiling | None) -> None:
+        self._scan_tokens(problem, chunked_from=CHUNK.value if tiling else _UNLIMITED)
+        if tiling:
+            _scan_chunks(self.gpu, problem, tiling)
+
+    def _scan_tokens(self, problem: Problem, chunked_from: int) -> None:
+        """Scan the sequences that have replays, or fewer tokens than `chunked_from`."""
         shape = problem.shape
         team, teams = recurrent_teams(shape)
         self._recurrent(shape)["scan"](
             (shape.heads * -(-shape.value_size // teams), len(problem.metadata.sources)),
             team * teams,
             *(problem.prepared, problem.weights.skips, problem.state.slots, problem.state.log),
-            *(problem.metadata, problem.out, CHUNK.value if tiling else _UNLIMITED),
+            *(problem.metadata, problem.out, chunked_from),
         )
-        if tiling:
-            _scan_chunks(self.gpu, problem, tiling)
 
     def gated_norm(
         self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, gate_first: bool
@@ -132,6 +174,12 @@ class CudaRecurrent(RecurrentKernels):
     @cached_property
     def _gated_norm(self) -> RawKernel:
         return load_program(self.gpu, gated_norm_program(self.dtype), self.dtype)["gated_norm"]
+
+
+def _operation(shape: Recurrence) -> str:
+    """Return the tuner's name for the scan of this shape."""
+    sizes = f"{shape.heads}/{shape.groups} heads of {shape.key_size} by {shape.value_size}"
+    return f"{shape.rule} scan, {sizes}"
 
 
 def _chunk_tilings(shape: Recurrence, warp_groups: bool) -> list[ChunkTiling]:

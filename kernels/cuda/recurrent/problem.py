@@ -1,6 +1,6 @@
 """The operands of a recurrent layer, and the seeded ones on which the tuner tries its scans."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,8 @@ from ...recurrent import (
     RecurrentMetadata,
     RecurrentState,
 )
+
+_EARLIER_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,17 @@ class Problem:
             torch.empty(tokens, shape.prepared_values, device=device),
             torch.empty(tokens, width, dtype=dtype, device=device),
         )
+
+    @classmethod
+    def continued(
+        cls, shape: Recurrence, tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple["Problem", "Problem"]:
+        """Return a short problem, and one of `tokens` that starts from its state and saves none."""
+        earlier = cls.seeded(shape, _EARLIER_TOKENS, dtype, device)
+        later = cls.seeded(shape, tokens, dtype, device)
+        later.metadata.sources.fill_(0)
+        later.metadata.saves.fill_(-1)
+        return earlier, replace(later, state=earlier.state)
 
     @property
     def longest(self) -> int:

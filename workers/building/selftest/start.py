@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
+from ....kernels.cuda.libraries import installed_libraries
 from ....kernels.interface import BackendUnavailable, Kernels
 from ...engine.warmup import synthetic_step
 from ...models.checkpoint.digest import digest_value
@@ -36,6 +37,7 @@ def describe_backend(kernels: Kernels) -> dict[str, str]:
     }
     if kernels.device.type == "cuda":
         facts["driver"] = cast("CudaKernels", kernels).gpu.driver()
+        facts |= installed_libraries()
     return facts
 
 
