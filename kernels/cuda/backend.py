@@ -35,13 +35,15 @@ from .gpu import Gpu
 from .matmul import layouts
 from .matmul import ways as matmul
 from .matmul.launch import Gating
-from .programs import ACTIVATIONS, layer_program, sampling_program
+from .programs import ACTIVATIONS, SURVEY_WORDS, layer_program, sampling_program
 from .raw import RawKernel, load_program
 from .recurrent.launch import CudaRecurrent
 
 _WARP = 32
 _PACK_BYTES = 16
 _ELEMENTWISE_THREADS = 128
+_LEAST_SLICE = 2048  # of a row of logits, for a block of survey.cu
+_SLICE_THREADS = 256
 _SCORES_PER_THREAD = 16  # a thread takes at least this many, and more once its block is full
 
 
@@ -305,10 +307,19 @@ class CudaKernels(CudaExperts, CudaRecurrent, Kernels):
         scratch = self.gpu.empty(blocks, vocabulary)
         winners, standings = self.gpu.empty(2, num_rows, dtype=torch.int32)
         rules = (metadata, num_seqs, int(strategy), window)
+        slices = min(_WARP, vocabulary // _LEAST_SLICE)
+        surveys = self.gpu.empty(num_rows, SURVEY_WORDS, dtype=torch.int64)
+        for name in ("measure_slices", "shortlist_slices", "weigh_slices") if slices else ():
+            self._sampling[name](
+                (num_rows, slices),
+                _SLICE_THREADS,
+                *(logits, vocabulary, metadata, num_seqs, int(strategy), surveys),
+            )
         self._sampling["sample_rows"](
             (blocks,),
             _threads(vocabulary // _SCORES_PER_THREAD),
-            *(logits, vocabulary, num_rows, *rules, scratch, winners, standings, out.tokens),
+            *(logits, vocabulary, num_rows, *rules, surveys, slices),
+            *(scratch, winners, standings, out.tokens),
         )
         self._sampling["verify_sequences"](
             (-(-num_seqs // _WARP),),

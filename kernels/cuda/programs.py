@@ -14,6 +14,7 @@ from ..sampling import MAX_SCORE, Mode, Strategy
 SOURCES = Path(__file__).parent / "csrc"
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 _ACTIVATION_CODES = [(kind.upper(), code) for code, kind in enumerate(ACTIVATIONS)]
+SURVEY_WORDS = 145  # the size of a `Survey`, in 64-bit words
 ELEMENT_TYPES = {
     torch.bfloat16: "#include <cuda_bf16.h>\nusing T = __nv_bfloat16;",
     torch.float16: "#include <cuda_fp16.h>\nusing T = __half;",
@@ -37,8 +38,10 @@ def sampling_program() -> str:
     prelude = [
         f"constexpr float MAX_SCORE = {MAX_SCORE}f;",
         _constants((member.name, member.value) for member in (*Strategy, *Mode)),
+        _constants([("SURVEY_WORDS", SURVEY_WORDS)]),
     ]
-    return _joined(prelude, "block.cuh", "scores.cuh", "sampling.cu", "logprobs.cu")
+    headers = ("block.cuh", "scores.cuh", "survey.cuh")
+    return _joined(prelude, *headers, "sampling.cu", "survey.cu", "logprobs.cu")
 
 
 def experts_program(dtype: torch.dtype) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
@@ -208,6 +209,21 @@ def test_large_vocabularies_match_the_reference(fast_sampler, reference, vocabul
     rows = [random_row(rng, vocabulary) for _ in range(count)]
     flat = torch.randn(vocabulary) / 4
     rows += [Row([flat], temperature=1, top_p=0.3), Row([flat], temperature=1, top_k=5000)]
+    assert verify(fast_sampler, rows) == verify(reference, rows)
+
+
+@pytest.mark.parametrize("spread", [0.5, 4])
+def test_long_rows_without_top_k_match_the_reference(fast_sampler, reference, spread):
+    """CUDA cuts such rows into slices. A low top-p takes more races than they settle."""
+    logits = spread * torch.randn(4, 6200, generator=torch.Generator().manual_seed(0))
+    logits[1] = logits[1].round()
+    logits[2, :2100] = -INF
+    logits[3, -1] = 5 * spread
+    rules = [{"top_p": top_p} for top_p in (1, 0.9, 0.5, 0.3, 0.02)] + [{"min_p": 0.2}]
+    rows = [
+        Row([row], temperature=0.8, key=key, **rule)
+        for key, (row, rule) in enumerate(product(logits, rules))
+    ]
     assert verify(fast_sampler, rows) == verify(reference, rows)
 
 

@@ -67,16 +67,21 @@ __device__ void tally_history(
   each_listed(meta.drafts, meta.starts[seq], row, vocabulary, count);
 }
 
-// Applies penalties, biases and masks (steps 1 to 3). Most rows need none of them, and their logits
-// are read in place.
+// Whether a row has penalties, biases or masks. Most have none, and their logits are read in place.
+__device__ bool is_adjusted(const SamplingMetadata& meta, int seq, int row, int position) {
+  // Unlike `||`, `|` lets all these loads be in flight together.
+  return (meta.history_starts[seq] < meta.history_starts[seq + 1]) |
+         (meta.bias_starts[seq] < meta.bias_starts[seq + 1]) |
+         (position < meta.min_lengths[seq]) | (meta.mask_rows[row] >= 0);
+}
+
+// Applies penalties, biases and masks (steps 1 to 3).
 __device__ Scores adjusted(
     Scores logits, const SamplingMetadata& meta, int seq, int row, int position, float* scratch) {
   const int size = logits.size, mask_row = meta.mask_rows[row];
   const int bias_begin = meta.bias_starts[seq], bias_end = meta.bias_starts[seq + 1];
   const bool penalises = meta.history_starts[seq] < meta.history_starts[seq + 1];
   const bool bans_stops = position < meta.min_lengths[seq];
-  if (!penalises && !bans_stops && mask_row < 0 && bias_begin == bias_end) return logits;
-
   if (penalises) tally_history(meta, seq, row, size, scratch);
   const float repetition = meta.repetition_penalties[seq];
   const float frequency = meta.frequency_penalties[seq], presence = meta.presence_penalties[seq];
@@ -134,6 +139,8 @@ struct Sampler {
 
   __device__ float z(float score) const { return (score - score_of(top)) / temperature; }
 
+  __device__ float noisy(float score, u32 hash) const { return cleaned(z(score) + Noise::of(hash)); }
+
   __device__ bool passes_top_k_and_min_p(float score) const {
     return score > NEVER && score >= least && expf(z(score)) >= min_p;
   }
@@ -165,7 +172,7 @@ struct Sampler {
       const u32 hash = noise.hash(token);
       if ((score - best) * sharpness + Noise::bound(hash) < lead) return;
       if (!passes_top_k_and_min_p(score)) return;
-      leader = Max()(leader, rank_of(cleaned(z(score) + Noise::of(hash)), token));
+      leader = Max()(leader, rank_of(noisy(score, hash), token));
       lead = score_of(leader);
     });
     return token_of(block_reduce(leader, Max()));
@@ -182,20 +189,27 @@ struct Sampler {
   }
 };
 
-// A block takes every gridDim.x-th row, so that `scratch` needs room only for each block.
+// A block takes every gridDim.x-th row, so that `scratch` needs room only for each block. If
+// `slices` is not 0, the kernels of survey.cu have run with that many.
 extern "C" __global__ void __launch_bounds__(1024) sample_rows(
     const float* logits, long long logits_stride, int vocabulary, int num_rows,
     SamplingMetadata meta, int num_seqs, int strategy, int window,
-    float* scratch, long long scratch_stride, int* winners, int* standings, int* tokens) {
+    long long* surveys, int slices, float* scratch, long long scratch_stride,
+    int* winners, int* standings, int* tokens) {
+  await_inputs();
   scratch += blockIdx.x * scratch_stride;
   for (int row = blockIdx.x; row < num_rows; row += gridDim.x) {
     if (threadIdx.x == 0) tokens[row] = -1;
     const int seq = sequence_of(row, meta.starts, num_seqs);
     if (seq == num_seqs) continue;
     const int position = meta.positions[seq] + row - meta.starts[seq];
-    const Scores scores = adjusted(
-        {logits + row * logits_stride, vocabulary}, meta, seq, row, position, scratch);
-    const Rank top = block_reduce(scores.best_of_thread(), Max());
+    Scores scores{logits + row * logits_stride, vocabulary};
+    const Survey* survey = nullptr;
+    if (is_adjusted(meta, seq, row, position))
+      scores = adjusted(scores, meta, seq, row, position, scratch);
+    else if (slices)
+      survey = &Survey::of(surveys, row);
+    const Rank top = survey ? survey->top(slices) : block_reduce(scores.best_of_thread(), Max());
 
     const int draft = meta.drafts[row];
     const bool weighs_draft = strategy == NUCLEUS && u32(draft) < u32(vocabulary);
@@ -205,9 +219,13 @@ extern "C" __global__ void __launch_bounds__(1024) sample_rows(
     int standing = draft == winner ? KEPT : 0;
     if (temperature > 0 && winner >= 0) {
       const int k = meta.top_ks[seq];
-      const float least = 0 < k && k < vocabulary ? scores.kth_highest(k) : NEVER;
+      const bool has_top_k = 0 < k && k < vocabulary;
+      const float least = has_top_k ? scores.kth_highest(k) : NEVER;
       const Sampler sampler{scores, top, temperature, meta.top_ps[seq], meta.min_ps[seq], least};
-      winner = sampler.winner(Noise(meta.keys[seq], position));
+      winner = -1;
+      if (survey && !has_top_k)
+        winner = survey->winner(scores, slices, score_of(top), 1 / temperature, sampler.top_p);
+      if (winner < 0) winner = sampler.winner(Noise(meta.keys[seq], position));
       standing = draft == winner || sampler.keeps(draft_score) ? KEPT : 0;
     }
     if (window > 0 && draft_score > NEVER) {
@@ -238,6 +256,7 @@ __device__ bool is_stop(const SamplingMetadata& meta, int seq, int token) {
 extern "C" __global__ void __launch_bounds__(32) verify_sequences(
     SamplingMetadata meta, int num_seqs, int strategy, int window, const int* winners,
     const int* standings, int* tokens, int* counts) {
+  await_inputs();
   const int seq = blockIdx.x * blockDim.x + threadIdx.x;
   if (seq >= num_seqs) return;
   const int first = meta.starts[seq], last = meta.starts[seq + 1] - 1;

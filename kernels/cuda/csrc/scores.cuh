@@ -43,7 +43,13 @@ struct Scores {
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) visit(cleaned(loaded[i]), token + i * step);
     }
-    for (; token < size; token += step) visit((*this)[token], token);
+    if (token >= size) return;
+    float rest[IN_FLIGHT - 1];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT - 1; ++i) rest[i] = values[min(token + i * step, size - 1)];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT - 1; ++i)
+      if (token + i * step < size) visit(cleaned(rest[i]), token + i * step);
   }
 
   __device__ Rank best_of_thread() const {
