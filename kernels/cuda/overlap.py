@@ -22,3 +22,11 @@ def await_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Ask for these cache lines to be brought into L2. It may come before `await_inputs`."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )

@@ -13,7 +13,7 @@ Whatever changes from step to step is therefore listed in `do_not_specialize`.
 import triton
 import triton.language as tl
 
-from ..overlap import await_inputs
+from ..overlap import await_inputs, prefetch
 from .plan import (
     FIELDS,
     FIXED_RUN_KEYS,
@@ -31,6 +31,7 @@ from .softmax import (
     head_mask,
     hide,
     join,
+    join_all,
     load_heads,
     load_partial,
     scores_of,
@@ -38,7 +39,8 @@ from .softmax import (
     store_result,
 )
 
-_PIECES_AHEAD = tl.constexpr(8)  # whose loads are in flight together, in a merge
+_MOST_EARLY_ROWS = tl.constexpr(64)  # A taller tile has no registers to spare.
+_LINE_BITS = tl.constexpr(1024)  # of the L2 cache
 
 
 @triton.jit
@@ -76,7 +78,7 @@ def _program(KV_HEADS: tl.constexpr):
     return tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
 
 
-@triton.jit(do_not_specialize=["tables", "window"])
+@triton.jit(do_not_specialize=["tables", "window", "is_plan_new"])
 def attend_pages(
     plan,
     parts,  # [spare, KV heads, ROWS, SIZE]
@@ -95,6 +97,7 @@ def attend_pages(
     lookahead,  # [tokens], or None
     soft_cap,  # on the scores before they are scaled, or None
     arrivals,  # [spare, KV heads] zeros, or None if `merge_pieces` follows
+    is_plan_new,  # 0 if an earlier launch of this kernel has used the plan
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -107,25 +110,26 @@ def attend_pages(
     EXTRA_PADDED: tl.constexpr,
     FIRST: tl.constexpr,  # `PagedKV.first`
     BAND: tl.constexpr,  # rows that are merged at once
+    AHEAD: tl.constexpr,  # pieces whose loads are in flight together, in a merge
     OVERLAP: tl.constexpr = False,
 ):
     """Attend one tile, or one piece of it, to the paged cache. A piece goes to `parts`.
 
     With `arrivals`, the last of a tile's pieces to finish merges them all, which saves a launch.
+
+    A launch that used the plan before has awaited it and the tables, so this one reads them early.
     """
-    await_inputs(OVERLAP)
+    EARLY: tl.constexpr = OVERLAP and ROWS <= _MOST_EARLY_ROWS
+    if not EARLY or is_plan_new:
+        await_inputs(OVERLAP)
     program, kv_head = _program(KV_HEADS)
     plan += program * FIELDS
     pieces = tl.load(plan)
     if pieces == 0:
+        await_inputs(EARLY)
         return
     piece, first_row, start, count, length, table_start = read_plan(plan, False)
     tokens, heads, real = _rows(start, count, first_row, kv_head, GROUP, ROWS)
-    query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
-    q = load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
-    q_extra = q
-    if EXTRA:
-        q_extra = load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
 
     # The tile sees positions low to high. Outside them, tables hold -1 and the cache anything.
     before = length - count
@@ -134,6 +138,19 @@ def attend_pages(
     # Every row sees the positions from `common_low` to `common_high`, so they need no mask.
     common_low, common_high = high - window, before + first_row // GROUP + 1
     positions = before + (tokens - start).to(tl.int32)
+    store = (cache, cache_stride, tables + table_start, kv_head)
+    if EARLY and not EXTRA:
+        RUN: tl.constexpr = FIXED_RUN_KEYS // KEYS if INVARIANT else 1
+        splits = FIXED_SPLITS if INVARIANT else pieces
+        step = step_of(turns_before(low // KEYS, piece, splits, RUN), piece, splits, RUN)
+        _prefetch_step(store, step, high, KV_HEADS, SIZE, PADDED, KEYS, BLOCK)
+    await_inputs(EARLY)
+
+    query_offsets = tokens * queries_stride + heads * (EXTRA + SIZE)
+    q = load_heads(queries + EXTRA, query_offsets, real, SIZE, PADDED)
+    q_extra = q
+    if EXTRA:
+        q_extra = load_heads(queries, query_offsets, real, EXTRA, EXTRA_PADDED)
     if lookahead is not None:  # each row's window ends later, and begins where it did
         ahead = tl.load(lookahead + tokens, real, 0)
         positions += ahead
@@ -143,7 +160,6 @@ def attend_pages(
         common_low = tl.maximum(common_low, FIRST)
         window = tl.minimum(window, tl.maximum(positions + 1 - FIRST, 1))[:, None]
     tile = (q, q_extra, heads, positions, low, high, common_low, common_high, window, scale)
-    store = (cache, cache_stride, tables + table_start, kv_head)
     if INVARIANT:
         peak, mass, mixed = empty_softmax(ROWS, PADDED)
         for split in range(piece, tl.where(pieces > 1, piece + 1, used_splits(high))):
@@ -175,7 +191,7 @@ def attend_pages(
             for band in range(0, tl.minimum(ROWS, count * GROUP - first_row), BAND):
                 _merge_band(
                     (parts, statistics, out, out_stride), (start, count, first_row), first_piece,
-                    pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND,
+                    pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND, AHEAD, INVARIANT,
                 )  # fmt: skip
 
 
@@ -256,6 +272,27 @@ def _blocks(table, step, high, KEYS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _prefetch_step(
+    store,
+    step,
+    high,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Ask for a step's keys and values to be brought into L2."""
+    cache, cache_stride, table, kv_head = store
+    LINE: tl.constexpr = min(PADDED, _LINE_BITS // cache.dtype.element_ty.primitive_bitwidth)
+    blocks = tl.maximum(_blocks(table, step, high, KEYS, BLOCK), 0).to(tl.int64)
+    entries = kv_head * BLOCK + (step * KEYS + tl.arange(0, KEYS)) % BLOCK
+    lines = tl.arange(0, 2 * PADDED // LINE)
+    within = tl.minimum(lines // 2 * LINE, SIZE - 1) + lines % 2 * (KV_HEADS * BLOCK * SIZE)
+    prefetch(cache + (blocks * cache_stride + entries * SIZE)[:, None] + within[None, :])
+
+
+@triton.jit
 def merge_pieces(
     plan,
     parts,
@@ -268,6 +305,8 @@ def merge_pieces(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     BAND: tl.constexpr,
+    AHEAD: tl.constexpr,
+    INVARIANT: tl.constexpr,
     OVERLAP: tl.constexpr = False,
 ):
     """Merge the pieces of each split tile. The first piece's programs each take a band of rows."""
@@ -280,7 +319,7 @@ def merge_pieces(
     if (pieces > 0) & (piece == 0) & (first_row + band < count * GROUP):
         _merge_band(
             (parts, statistics, out, out_stride), (start, count, first_row), tl.program_id(0),
-            pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND,
+            pieces, band, KV_HEADS, GROUP, SIZE, PADDED, ROWS, BAND, AHEAD, INVARIANT,
         )  # fmt: skip
 
 
@@ -297,23 +336,28 @@ def _merge_band(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     BAND: tl.constexpr,
+    AHEAD: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ):
-    """Merge `BAND` rows of a tile's pieces in order, and store the result."""
+    """Merge `BAND` rows of a tile's pieces, and store the result."""
     parts, statistics, out, out_stride = buffers
     start, count, first_row = tile
     kv_head = first_piece % KV_HEADS
     tokens, heads, real = _rows(start, count, first_row + band, kv_head, GROUP, BAND)
     peak, mass, mixed = empty_softmax(BAND, PADDED)
-    for done in tl.range(0, pieces, _PIECES_AHEAD, num_stages=1):
+    for done in tl.range(0, pieces, AHEAD, num_stages=1):
         loaded = ()  # type: ignore[var-annotated]
-        for ahead in tl.static_range(_PIECES_AHEAD):
+        for ahead in tl.static_range(AHEAD):
             program = first_piece + (done + ahead) * KV_HEADS
             indices = program * ROWS + band + tl.arange(0, BAND)
             exists = real & (done + ahead < pieces)
             loaded += (load_partial(parts, statistics, indices, exists, SIZE, PADDED),)
-        for ahead in tl.static_range(_PIECES_AHEAD):
-            split_peak, split_mass, split_mixed = loaded[ahead]
-            peak, mass, mixed = join(peak, mass, mixed, split_peak, split_mass, split_mixed)
+        if INVARIANT:  # as a program that computes all splits joins them
+            for ahead in tl.static_range(AHEAD):
+                split_peak, split_mass, split_mixed = loaded[ahead]
+                peak, mass, mixed = join(peak, mass, mixed, split_peak, split_mass, split_mixed)
+        else:
+            peak, mass, mixed = join_all(peak, mass, mixed, loaded, AHEAD)
     store_result(out, tokens * out_stride + heads * SIZE, real, mass, mixed, SIZE, PADDED)
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from ...accuracy import TOLERANCES
 from ...interface import AttentionWindow, Heads
 from ..gpu import Gpu
-from ..tuning import Trial, Way
+from ..tuning import Trial, Way, row_range
 from .kernels import attend_pages, attend_segments, merge_pieces
 from .libraries import Library, attend_by_library, libraries_for, most_keys
-from .plan import FIELDS, PLAN_ROWS, plan_pieces
+from .plan import FIELDS, MAX_PIECES, PLAN_ROWS, plan_pieces
 from .problem import Problem
 from .softmax import LOG2_E, cache_scales, padded
 from .tilings import NARROW_ROWS, Tiling, Tilings
@@ -27,6 +27,8 @@ _UNLIMITED = 2**30
 _SHORT_ROWS = 2 * NARROW_ROWS  # in a mixed step, a chunk of up to this many rows takes narrow tiles
 _NARROW_STEP_ROWS = 4 * NARROW_ROWS  # a step with no longer chunk takes only narrow tiles
 _MERGED_PER_WARP = 256  # values of a piece, in one band of rows
+_MERGED_PIECES = 8  # whose loads are in flight together
+_DEEP_MERGE_PER_WARP = 4096  # values in flight together
 _CHECKED_TOKENS = 16  # of a trial
 _LIBRARY_TOKENS = 8  # for each SM; a shorter query chunk does not repay a library's launches
 
@@ -108,11 +110,12 @@ def _launches(gpu: Gpu, problem: Problem, invariant: bool) -> list[Launch]:
 def _narrow_tiling(gpu: Gpu, problem: Problem, tilings: Tilings) -> Tiling:
     """Return the tuner's choice. Its trials grow with the card, as the best choice does."""
     tiles = problem.heads.kv * -(-problem.group // NARROW_ROWS)  # for one decoding sequence
-    if len(problem.pages.lengths) * tiles < gpu.processors // 2:
+    few_sequences = len(problem.pages.lengths) * tiles < gpu.processors // 2
+    if few_sequences:
         shape, sizes = "a few sequences", (1, 1, 16 * gpu.processors)
     else:
         shape, sizes = "many sequences", (-(-4 * gpu.processors // tiles), 1, 4 * gpu.processors)
-    return _tuned(gpu, problem, "decoding", shape, tilings.narrow(), sizes)
+    return _tuned(gpu, problem, "decoding", shape, tilings.narrow(few_sequences), sizes)
 
 
 def _wide_tiling(gpu: Gpu, problem: Problem, tilings: Tilings, rows: int) -> Tiling:
@@ -148,12 +151,13 @@ def _attend(gpu: Gpu, problem: Problem, launch: Launch, invariant: bool) -> None
     heads, pages, tiling = problem.heads, problem.pages, launch.tiling
     queries, cache, soft_cap = problem.queries, problem.cache, problem.soft_cap
     window = min(pages.window or _UNLIMITED, _UNLIMITED)
-    plan, arrivals = _plan(gpu, problem, launch, window, invariant)
+    plan, arrivals, is_plan_new = _plan(gpu, problem, launch, window, invariant)
     partial_rows = arrivals.numel() * tiling.rows
     parts, statistics = gpu.empty(partial_rows, heads.value_size), gpu.empty(partial_rows, 2)
     shared = (plan, parts, statistics, problem.out, problem.out.stride(0))
     constants = _constants(heads, tiling)
-    band = min(tiling.rows, _MERGED_PER_WARP * tiling.warps // constants["PADDED"])
+    band, ahead = _merge_shape(problem, tiling)
+    merge = {"BAND": band, "AHEAD": ahead, "INVARIANT": invariant}
     # One program merges a tile quickly only if few of its rows are real, as in decoding.
     merges_itself = problem.group <= band and (invariant or tiling.rows == NARROW_ROWS)
     extra = heads.size - heads.value_size  # a latent key's dimensions before its value
@@ -165,25 +169,35 @@ def _attend(gpu: Gpu, problem: Problem, launch: Launch, invariant: bool) -> None
         *(cache_scales(cache, heads, pages.block_size), pages.lookahead),
         soft_cap / problem.scale if soft_cap else None,
         arrivals if merges_itself else None,
+        int(is_plan_new),
         KEYS=tiling.keys,
-        INVARIANT=invariant,
         BLOCK=pages.block_size,
         EXTRA=extra,
         EXTRA_PADDED=padded(extra),
         FIRST=pages.first,
-        BAND=band,
         num_stages=tiling.stages,
+        **merge,
         **constants,
     )
     if not merges_itself:
         grid = (arrivals.numel(), -(-min(problem.rows, tiling.rows) // band))
-        gpu.launch_triton(merge_pieces, grid, *shared, BAND=band, **constants)
+        gpu.launch_triton(merge_pieces, grid, *shared, **merge, **constants)
+
+
+def _merge_shape(problem: Problem, tiling: Tiling) -> tuple[int, int]:
+    """Return how many rows a merge takes at once, and how many of their pieces."""
+    size = padded(problem.heads.value_size)
+    band = min(tiling.rows, _MERGED_PER_WARP * tiling.warps // size)
+    if not tiling.deep_merge:
+        return band, _MERGED_PIECES
+    band = min(band, row_range(problem.group))
+    return band, min(MAX_PIECES.value, _DEEP_MERGE_PER_WARP * tiling.warps // (band * size))
 
 
 def _plan(
     gpu: Gpu, problem: Problem, launch: Launch, window: int, invariant: bool
-) -> tuple[Tensor, Tensor]:
-    """Return a launch's plan and its counters of arrivals. A pass's first layer writes them."""
+) -> tuple[Tensor, Tensor, bool]:
+    """Return a launch's plan, its counters of arrivals, and whether this layer wrote them."""
     pages, tiling, kv_heads = problem.pages, launch.tiling, problem.heads.kv
     num_seqs = len(pages.lengths)
     # The programs that are set aside for the pieces of split tiles.
@@ -194,7 +208,8 @@ def _plan(
         *(tiling.rows, tiling.keys, spare, programs, kv_heads),
     )
     plans = {} if pages.plans is None else pages.plans
-    if sizes not in plans:
+    is_new = sizes not in plans
+    if is_new:
         ints = partial(gpu.empty, dtype=torch.int32)
         plans[sizes] = ints(programs, FIELDS.value), ints(spare, kv_heads)
         gpu.launch_triton(
@@ -203,7 +218,7 @@ def _plan(
             *(pages.starts, pages.lengths, pages.table_starts, *sizes, *plans[sizes]),
             INVARIANT=invariant,
         )
-    return plans[sizes]
+    return *plans[sizes], is_new
 
 
 def segment_attention(

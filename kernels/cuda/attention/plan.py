@@ -22,7 +22,7 @@ PLAN_ROWS = tl.constexpr(16)  # rows of the plan that one program writes
 FIELDS = tl.constexpr(8)  # int32 fields in a row of the plan
 FIXED_SPLITS = tl.constexpr(16)
 FIXED_RUN_KEYS = tl.constexpr(512)
-_MAX_PIECES = tl.constexpr(32)
+MAX_PIECES = tl.constexpr(32)
 
 
 @triton.jit(
@@ -135,7 +135,7 @@ def _pieces(steps, length, steps_per_program, INVARIANT: tl.constexpr):
         num_splits = used_splits(length)
         pieces = tl.where(num_splits <= steps // steps_per_program, num_splits, 1)
     else:
-        pieces = tl.minimum(steps // steps_per_program, _MAX_PIECES)
+        pieces = tl.minimum(steps // steps_per_program, MAX_PIECES)
     return tl.maximum(pieces, 1)
 
 

@@ -105,6 +105,22 @@ def join(peak, mass, mixed, split_peak, split_mass, split_mixed):
 
 
 @triton.jit
+def join_all(peak, mass, mixed, splits, COUNT: tl.constexpr):
+    """Merge a tuple of splits. Unlike a chain of `join`s, no split waits for the one before."""
+    new_peak = peak
+    for index in tl.static_range(COUNT):
+        new_peak = tl.maximum(new_peak, splits[index][0])
+    decay = tl.exp2(peak - new_peak)
+    mass, mixed = mass * decay, mixed * decay[:, None]
+    for index in tl.static_range(COUNT):
+        split_peak, split_mass, split_mixed = splits[index]
+        decay = tl.exp2(split_peak - new_peak)
+        mass += split_mass * decay
+        mixed += split_mixed * decay[:, None]
+    return new_peak, mass, mixed
+
+
+@triton.jit
 def store_partial(parts, statistics, indices, real, peak, mass, mixed, SIZE: tl.constexpr):
     """Store an unfinished softmax in rows of `parts` and of `statistics`."""
     tl.store(statistics + 2 * indices, peak, real)

@@ -23,10 +23,13 @@ class Tiling(NamedTuple):
     # less shared memory, and other programs on its SM can run meanwhile.
     stages: int
     programs_per_processor: int  # keys are split until each SM has this many programs
+    # Whether a merge loads many pieces at once. Its registers leave room for fewer programs.
+    deep_merge: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.rows} rows by {self.keys} keys, {self.stages} stages"
+        merge = ", deep merge" if self.deep_merge else ""
+        return f"{self.rows} rows by {self.keys} keys, {self.stages} stages{merge}"
 
 
 class Tilings(NamedTuple):
@@ -40,7 +43,7 @@ class Tilings(NamedTuple):
     int8_cache: bool
     warp_groups: bool
 
-    def narrow(self) -> list[Tiling]:
+    def narrow(self, few_sequences: bool) -> list[Tiling]:
         """Return the tilings for decoding and verification, which wait for memory."""
         usual = self._tiling(NARROW_ROWS, 4, 3)
         if self.itemsize == 4:
@@ -48,7 +51,9 @@ class Tilings(NamedTuple):
         if usual.keys < 32:  # Heads of over 256 need the larger shared memory for more keys.
             larger = [usual._replace(keys=64, stages=2), usual._replace(keys=32)]
             return larger if self.warp_groups and not self.int8_cache else [usual]
-        return [usual._replace(stages=2), usual._replace(programs_per_processor=2)]
+        shallow = usual._replace(stages=2)
+        deep = usual._replace(programs_per_processor=2, deep_merge=few_sequences)
+        return [deep, shallow] if few_sequences else [shallow, deep]
 
     def wide(self) -> list[Tiling]:
         """Return the tilings for prefill, the tallest that the registers allow first."""

@@ -7,7 +7,7 @@ using u64 = unsigned long long;
 constexpr int WARP = 32;
 
 // Waits until earlier kernels have ended, and then lets the next one start. A kernel that calls
-// this is started early (see overlap.py), so only a `prefetch` may come before it.
+// this is started early (see overlap.py), so only `prefetch` and `peek` may come before it.
 __device__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -21,6 +21,10 @@ __device__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
+
+// Reads a value that an earlier kernel may still be writing, to guess what to prefetch. The read
+// bypasses L1, so it leaves no stale copy there.
+__device__ int peek(const int* address) { return *static_cast<const volatile int*>(address); }
 
 struct Sum {
   template <class V>

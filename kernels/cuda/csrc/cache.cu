@@ -32,9 +32,14 @@ extern "C" __global__ void __launch_bounds__(256) rotate_and_store(
     const float* query_norm, const float* key_norm, const float* value_norm, float eps,
     T* cache, long long cache_stride, const int* slots, int block_size,
     int query_heads, int kv_heads, int stored_heads, int size, int team) {
-  await_inputs();
   const int token = blockIdx.x, index = (blockIdx.y * blockDim.x + threadIdx.x) / team;
   const int first = threadIdx.x % team * LANES, step = team * LANES;
+  if (index == 0 && first < pairs) {  // The layer's weights have pushed these out of L2.
+    if (slots) prefetch(slots + token);
+    const float* angles = rotary + peek(positions + token) * rotary_stride + first;
+    prefetch(angles), prefetch(angles + pairs);
+  }
+  await_inputs();
   const int stored = index - query_heads;  // among the key heads and then the value heads
   const bool real = stored < stored_heads;
   T* target = qkv + token * qkv_stride + index * size;

@@ -22,15 +22,23 @@ extern "C" __global__ void __launch_bounds__(1024) rms_norm(
   out += blockIdx.x * out_stride;
   if (residual) residual += blockIdx.x * residual_stride;
 
+  // A thread's last pack, which is usually its only one, waits in registers with its weights.
   float squares = 0;
+  Floats kept, kept_weights;
   EACH_PACK(column, width) {
-    const Floats values = load_sum(x, residual, column);
-    if (residual) store(residual + column, values);
-    squares += sum_of_squares(values);
+    kept_weights = load(weight + column);
+    kept = load_sum(x, residual, column);
+    if (residual) store(residual + column, kept);
+    squares += sum_of_squares(kept);
   }
   const float factor = rsqrtf(block_reduce(squares, Sum()) / width + eps);
   EACH_PACK(column, width) {
-    Floats values = load((residual ? residual : x) + column), weights = load(weight + column);
+    Floats values, weights;
+    if (column + blockDim.x * LANES < width) {
+      values = load((residual ? residual : x) + column), weights = load(weight + column);
+    } else {
+      EACH_LANE(i) values[i] = float(T(kept[i])), weights[i] = kept_weights[i];
+    }
     EACH_LANE(i) values[i] *= factor * weights[i];
     store(out + column, values);
   }
