@@ -20,6 +20,7 @@ TESTS = {
         "tests/kernels/test_drafting.py",
         "tests/kernels/test_image_attention.py",
         "tests/kernels/cuda/test_attention_paths.py",
+        "tests/kernels/cuda/test_libraries.py",
         "tests/kernels/cuda/test_matmul_ways.py",
         "tests/kernels/cuda/test_operations.py",
         "tests/kernels/cuda/test_quantised_matmuls.py",
