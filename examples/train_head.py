@@ -34,7 +34,8 @@ HEAD_SIZE = 64
 ROPE_THETA = 10000.0
 EPS = 1e-5
 TEMPERATURE = 0.7  # of the answers, and of both distributions in the loss
-BATCH = 8  # conversations
+BATCH = 8  # conversations of about the same length
+BATCHES_PER_STEP = 2
 
 
 def write_conversations(name, tokenizer, seeds):
@@ -177,12 +178,13 @@ def train(head, batches, embed, output_layer, seconds, checkpoint):
             part.load_state_dict(state)
     while spent < seconds:
         started, progress = time.process_time(), spent / seconds
-        epoch, index = divmod(step, len(batches))
-        batch = random.Random(epoch).sample(batches, len(batches))[index]
-        with torch.autocast("cpu", torch.bfloat16):
-            depths = 1 if progress < 0.55 else 2
-            loss, agreement = loss_of(head, batch, embed, output_layer / TEMPERATURE, depths)
-        loss.backward()
+        depths = 1 if progress < 0.75 else 2
+        for seen in range(BATCHES_PER_STEP * step, BATCHES_PER_STEP * (step + 1)):
+            epoch, index = divmod(seen, len(batches))
+            batch = random.Random(epoch).sample(batches, len(batches))[index]
+            with torch.autocast("cpu", torch.bfloat16):
+                loss, agreement = loss_of(head, batch, embed, output_layer, depths)
+            loss.backward()
         nn.utils.clip_grad_norm_(head.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = 3e-3 * min((step + 1) / 10, 1, 1.5 * (1 - progress))
@@ -190,7 +192,7 @@ def train(head, batches, embed, output_layer, seconds, checkpoint):
             optimizer.zero_grad()
         step += 1
         spent += time.process_time() - started
-        if step % 25 == 0 or spent >= seconds:
+        if step % 10 == 0 or spent >= seconds:
             print(f"step {step}, {spent:.0f} s: loss {loss.item():.3f}, agreement {agreement}")
             torch.save(([part.state_dict() for part in parts], spent, step), checkpoint)
 
@@ -279,7 +281,7 @@ def main():
     head.start_well(features[is_answer], model.model.norm.weight)
     if args.minutes:
         embed, output_layer = model.model.embed_tokens, model.lm_head.weight[draft_ids]
-        train(head, batches, embed, output_layer, 60 * args.minutes, work / "head.pt")
+        train(head, batches, embed, output_layer / TEMPERATURE, 60 * args.minutes, work / "head.pt")
     save(head, model, args.model, layers, draft_ids, args.folder)
 
 

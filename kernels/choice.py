@@ -43,6 +43,15 @@ def load_kernels(
     return _cpu_kernels(weight_dtype, threads, cpu_products, cache_dtype)
 
 
+def leave_cores_to(backend: str) -> None:
+    """Keep torch to one thread from now on, if the back end of that name has threads of its own.
+
+    Torch's threads would spin after each of its operations, on the cores that the kernels need.
+    """
+    if backend == "cpu" and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+
+
 def _check_cuda_starts() -> None:
     """Raise `BackendUnavailable`, with the driver's own complaint, unless torch can use a GPU."""
     if torch.cuda.is_available():

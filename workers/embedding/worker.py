@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ...configs.encoder import EncoderSettings
-from ...kernels.choice import load_kernels
+from ...kernels.choice import leave_cores_to, load_kernels
 from ...kernels.interface import Kernels
 from ..common.executors import TEXT_EXECUTOR
 from ..common.protocol.encoding import (
@@ -180,9 +180,7 @@ class EncoderWorker:
 
         A model that the kernels cannot run thus fails before it takes traffic.
         """
-        if self.backend == "cpu" and torch.get_num_threads() > 1:
-            # Torch only pools here, and its idle threads would spin on the kernels' cores.
-            torch.set_num_threads(1)
+        leave_cores_to(self.backend)  # Torch only pools here.
         self.model.run([EncoderInput([0, 0], 2)])
         tokens = min(_TIMED_TOKENS, self.model.recipe.max_tokens)
         self._timed_pass([EncoderInput([0] * tokens, tokens)])

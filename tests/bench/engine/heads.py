@@ -5,7 +5,6 @@ right by construction with no drafts, and `random` compares one that is never ri
 """
 
 import argparse
-import os
 import sys
 import tempfile
 import uuid
@@ -100,28 +99,30 @@ def perfect(args):
 
 
 def random_head(args):
-    """The lookups are taken out, as their gains would hide the head's cost."""
+    """One engine has its lookups taken out, as their gains would hide the head's cost."""
     target = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL)
     sizes = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     layers = {name: getattr(target.config, name) for name in sizes}
     with tempfile.TemporaryDirectory() as folder:
         head = Eagle3(target, (2, 15, 27), 8192, layers=layers).save(Path(folder))
-        benches = [Bench(REAL_MODEL, drafter="none"), Bench(REAL_MODEL, draft_model=head)]
-    benches[1].engine.speculator._drafters.clear()
+        benches = [Bench(REAL_MODEL, drafter="none")]
+        benches += [Bench(REAL_MODEL, draft_model=head) for _ in range(2)]
+    benches[2].engine.speculator._drafters.clear()
     texts = sorted((each["turns"][0] for each in spec_bench(args.questions, None)), key=len)
     rows = []
     for streams in (1, 16, 64):
-        ratios, chosen, salt = [], texts[: max(4, streams)], uuid.uuid4().hex
-        for bench in benches:
-            run(bench.engine, *bench.requests(chosen, salt, 0))
+        ratios, chosen = [], texts[: max(4, streams)]
         for _ in range(args.rounds):
+            salt = uuid.uuid4().hex  # so that no answer is looked up in the last round's
+            for bench in benches:
+                run(bench.engine, *bench.requests(chosen, salt, 0))
             sides = [Streams(b.engine, b.requests(chosen, salt, 48), streams) for b in benches]
             while busy := [side for side in sides if not side.done]:
                 min(busy, key=lambda side: side.tokens).advance(0.05)
-            assert sides[0].tokens == sides[1].tokens
-            ratios.append(sides[0].seconds / sides[1].seconds)
-        rows.append((streams, Figure(tuple(ratios))))
-    print_table(["Streams", "Ratio"], rows)
+            assert len({side.tokens for side in sides}) == 1
+            ratios.append([sides[0].seconds / side.seconds for side in sides[1:]])
+        rows.append((streams, *map(Figure, zip(*ratios, strict=True))))
+    print_table(["Streams", "With lookups", "The head alone"], rows)
 
 
 def main():
@@ -133,7 +134,6 @@ def main():
     parser.add_argument("--count", type=int, default=5, help="questions in each category")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
     parts[args.part](args)
 
 

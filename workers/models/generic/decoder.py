@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ....kernels.choice import leave_cores_to
 from ....kernels.interface import Kernels
 from ....kernels.recurrent import RecurrentState
 from ..checkpoint import Checkpoint
@@ -94,9 +95,7 @@ class GenericDecoder(Decoder):
 
     def _run_modules(self, batch: ForwardBatch, cache: Tensor) -> None:
         kernels = self.kernels
-        if kernels.name == "cpu" and torch.get_num_threads() > 1:
-            # Torch's threads would spin against the kernels', and cut rows where the batch says.
-            torch.set_num_threads(1)
+        leave_cores_to(kernels.name)  # Torch's threads would also cut rows where the batch says.
         attentions = enumerate(self.model.attentions)
         group_pages = [each.for_one_pass() for each in batch.pages]
 

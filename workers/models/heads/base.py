@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from ....kernels.choice import leave_cores_to
 from ....kernels.interface import PagedKV
 from ..checkpoint import Checkpoint
 from ..layers.base import Forward, Module, Workspace
@@ -76,6 +77,7 @@ class Head(Module, ABC):
         self.hidden = workspace.scratch("head_hidden", self.final_norm.size)
         # The inputs of the layers in `taps`, side by side.
         self.tapped = workspace.scratch("head_tapped", len(self.taps) * self.target_size)
+        leave_cores_to(workspace.kernels.name)  # Drafting has a few small torch operations.
 
     def pages_for(self, layer: int, pages: PagedKV) -> PagedKV:
         """Return what one of the head's layers sees of the cache group that holds its KV."""

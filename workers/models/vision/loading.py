@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers.initialization import no_init_weights
 
+from ....kernels.choice import leave_cores_to
 from ....kernels.interface import Kernels
 from ..checkpoint import Checkpoint, GgufCheckpoint, VisionFiles
 from ..spec import ModelSpec
@@ -44,10 +45,8 @@ def load_tower(checkpoint: Checkpoint, kernels: Kernels) -> Tower | None:
     tower.device = kernels.device
     tower.dtype = kernels.dtype
     _load(tower, "", weights, kernels)
+    leave_cores_to(kernels.name)
     if kernels.name == "cpu":
-        # The kernels leave torch so little to do that one thread is enough. More would spin after
-        # each of its operations, on the cores that the kernels need.
-        torch.set_num_threads(1)
         tower.config.vision_config._attn_implementation = ATTENTION
     for module in tower.modules():
         if type(module).__name__.endswith("Attention"):
