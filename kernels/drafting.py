@@ -7,7 +7,7 @@ covers. Each block also has a *tail*: the features of the last token that was co
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -32,6 +32,20 @@ class DraftingKernels(ABC):
         values. A step of nothing but padding may overwrite the tail of block 0.
         """
         self.call(lambda: _shift_features(features, tails, pages, out))
+
+    def indexable(self, tensor: Tensor) -> Any:
+        """Return a view of the tensor in whichever array type indexes a few elements soonest.
+
+        Use only what torch and NumPy both have, and never inside a recording.
+        """
+        return tensor
+
+    def read_tails(self, tails: Tensor, pages: "PagedKV", positions: Tensor, out: Tensor) -> None:
+        """Give each row of `out` the features of the token before its sequence's position."""
+        view, rows = self.indexable, len(out)
+        before = view(positions)[:rows] - 1
+        entries = view(pages.table_starts)[:rows] + before // pages.block_size
+        view(out)[:] = view(tails)[view(pages.tables)[entries]]
 
 
 def locate_tokens(pages: "PagedKV", tokens: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import fields
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -198,6 +198,9 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         options = (pages.lengths.shape[0], pages.window, float(scale), sinks, pages.lookahead)
         limits = (float(soft_cap or 0), pages.first)
         self._launch("paged_attention", *tensors, *sequences, *options, *limits)
+
+    def indexable(self, tensor: Tensor) -> Any:
+        return tensor.numpy()
 
     def shift_features(self, features: Tensor, tails: Tensor, pages: PagedKV, out: Tensor) -> None:
         tensors = (*rows(features), *rows(tails), *rows(out), features.shape[1])

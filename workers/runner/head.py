@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.drafting import blocks_at
 from ...kernels.sampling import Logprobs, SamplerOutput, Strategy
 from ..common.protocol.worker_info import Capacity
 from ..engine.step import MAX_STEP_DRAFTS, DecodeRows, HeadDrafts, HeadLimits, Step
@@ -169,11 +168,10 @@ class HeadRunner:
 
     def _read_tails(self) -> None:
         """Fetch the features of the token before each row's first."""
-        head, forward, rows = self._head.module, self._forward, len(self._anchors)
+        head, forward, rows = self._head.module, self._forward, self._anchors.shape[0]
         if isinstance(head, ChainHead):
-            before = forward.batch.positions[:rows] - 1
-            blocks = blocks_at(forward.batch.pages[0], slice(rows), before)
-            torch.index_select(forward.tails, 0, blocks, out=head.previous[:rows])
+            pages, positions = forward.batch.pages[0], forward.batch.positions
+            self._kernels.read_tails(forward.tails, pages, positions, head.previous[:rows])
 
     def _draft(self) -> tuple[Tensor, Tensor | None]:
         """Return each row's next draft, or -1, and any chances that the head states for them."""

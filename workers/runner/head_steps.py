@@ -75,9 +75,9 @@ class StepWithHead:
         """Put the last accepted token's features in its block's tail, over a rejected draft's."""
         if not (self._sampler.verified_drafts and head.module.tail_width):
             return
-        tokens = self._sampler.last_logit_rows()
+        tokens, view = self._sampler.last_logit_rows(), self._sampler.kernels.indexable
         if isinstance(sampled, Tensor):
-            tokens = sampled[tokens]
+            tokens = view(sampled)[tokens]
         pages = self._batch.pages[0]
-        blocks = pages.slots[tokens] // pages.block_size
-        head.tails(cache)[blocks] = head.features(len(pages.slots))[tokens]
+        blocks = view(pages.slots)[tokens] // pages.block_size
+        view(head.tails(cache))[blocks] = view(head.features(len(pages.slots)))[tokens]

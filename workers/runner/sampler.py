@@ -1,7 +1,7 @@
 """Turns logits into tokens and logprobs on the host, with one copy from the device."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ class Sampler:
         self.strategy = Strategy.TARGET_MATCH  # how drafts are verified
         self.window = 0  # the `verify_window` setting
         self.verified_drafts = False  # whether the last launch had any
-        self._kernels = kernels
+        self.kernels = kernels
         self._max_sequences = max_sequences
         self._max_logit_rows = max_logit_rows
         self._inputs = SamplingInputs(max_sequences, max_logit_rows, vocabulary, kernels.device)
@@ -73,7 +73,7 @@ class Sampler:
     def suppress(self, tokens: SuppressedTokens) -> None:
         """Never sample these tokens, and so never accept them as drafts."""
         if tokens.always or tokens.at_start:
-            self._suppression = Suppression(tokens, self._kernels.device)
+            self._suppression = Suppression(tokens, self.kernels.device)
 
     def launch(
         self,
@@ -118,15 +118,15 @@ class Sampler:
         tokens = self._outputs.device["tokens"].index_select(0, indices)
         torch.clamp(tokens, min=0, out=indices)  # a row that allowed no token holds -1
 
-    def last_logit_rows(self) -> Tensor:
-        """Return the row of logits from which each sequence took its last token, on the device."""
-        metadata, out = self._last
-        return metadata.starts[:-1] + (out.counts - 1).clamp_(min=0)
+    def last_logit_rows(self) -> Any:
+        """Return the row of logits from which each sequence took its last token, as `indexable`."""
+        (metadata, out), view = self._last, self.kernels.indexable
+        return view(metadata.starts)[:-1] + (view(out.counts) - 1).clip(min=0)
 
     def last_emitted(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return these sequences' last tokens and counts of accepted drafts, on the device."""
         metadata, out = self._last
-        rows = self.last_logit_rows()[indices]
+        rows = torch.as_tensor(self.last_logit_rows())[indices]
         return out.tokens[rows].clamp_(min=0), rows - metadata.starts[indices]
 
     def score(self, logits: Tensor, targets: Sequence[int], count: int) -> list[TokenLogprobs]:
@@ -134,7 +134,7 @@ class Sampler:
         if count > self._alternatives:
             self._allocate_outputs(count)
         on_host = torch.from_numpy(np.array([targets, [count] * len(targets)], np.int32))
-        tokens, counts = on_host.to(self._kernels.device)
+        tokens, counts = on_host.to(self.kernels.device)
         outputs = self._launch_logprobs(logits, tokens, counts)
         outputs.wait()
         entries = _read_logprobs(outputs, self._alternatives, slice(len(targets)), count)
@@ -148,12 +148,12 @@ class Sampler:
         out: SamplerOutput,
         details: LogprobDetails | None,
     ) -> None:
-        self._kernels.sample(logits, metadata, self.strategy, self.window, out)
+        self.kernels.sample(logits, metadata, self.strategy, self.window, out)
         if details and details.needs_processing:
             if self._processed is None:
                 self._processed = logits.new_empty(self._max_logit_rows, logits.shape[1])
             details.processed = self._processed[: len(logits)]
-            self._kernels.process_logits(logits, metadata, self.strategy, details.processed)
+            self.kernels.process_logits(logits, metadata, self.strategy, details.processed)
 
     def _allocate_outputs(self, alternatives: int) -> None:
         self._alternatives = alternatives
@@ -164,7 +164,7 @@ class Sampler:
             "top_tokens": (torch.int32, self._max_logit_rows * alternatives),
             "top_values": (torch.float32, self._max_logit_rows * alternatives),
         }
-        self._outputs = Staging(fields, self._kernels.device)
+        self._outputs = Staging(fields, self.kernels.device)
 
     def _launch_logprobs(
         self, logits: Tensor, tokens: Tensor, counts: Tensor, details: LogprobDetails | None = None
@@ -173,7 +173,7 @@ class Sampler:
         top_tokens = buffers["top_tokens"].view(self._max_logit_rows, -1)[:rows]
         top_values = buffers["top_values"].view(self._max_logit_rows, -1)[:rows]
         out = Logprobs(buffers["chosen"][:rows], top_tokens, top_values)
-        self._kernels.logprobs(logits, tokens, counts, out)
+        self.kernels.logprobs(logits, tokens, counts, out)
         if details:
             details.write_logits(logits, tokens, out)
         return self._outputs.download("top_values", rows * self._alternatives)
