@@ -163,6 +163,12 @@ def loss_of(head, batch, embed, output_layer, depths):
     return loss, agreement
 
 
+def save_whole(value, path):
+    """Save so that an interruption leaves the old file or the new one."""
+    torch.save(value, path.with_suffix(".part"))
+    path.with_suffix(".part").replace(path)
+
+
 def train(head, batches, embed, output_layer, seconds, checkpoint):
     """Train for `seconds` of CPU time in all, counting those of an earlier run."""
     matrices = [each for each in head.parameters() if each.ndim == 2]
@@ -194,7 +200,7 @@ def train(head, batches, embed, output_layer, seconds, checkpoint):
         spent += time.process_time() - started
         if step % 10 == 0 or spent >= seconds:
             print(f"step {step}, {spent:.0f} s: loss {loss.item():.3f}, agreement {agreement}")
-            torch.save(([part.state_dict() for part in parts], spent, step), checkpoint)
+            save_whole(([part.state_dict() for part in parts], spent, step), checkpoint)
 
 
 def save(head, model, name, layers, draft_ids, folder):
@@ -239,8 +245,7 @@ def saved_stage(path, compute):
     """Return what `compute` gives, from `path` if an earlier run left it there."""
     if not path.exists():
         started = time.process_time()
-        torch.save(compute(), path.with_suffix(".part"))
-        path.with_suffix(".part").rename(path)
+        save_whole(compute(), path)
         print(f"{path.stem} took {time.process_time() - started:.0f} s of CPU time")
     return torch.load(path, mmap=True)
 
