@@ -9,6 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -36,10 +37,10 @@ DEEP_HYBRID = {
 }
 
 
-def decode_on_both(benches, turn, requests_for):
+def decode_on_both(benches, turn, requests):
     """Return each engine's seconds, tokens and steps. They take turns at going first."""
-    order = benches[:: -1 if turn % 2 else 1]
-    results = {bench: bench.decode(requests_for(bench)) for bench in order}
+    order = list(zip(benches, requests, strict=True))[:: -1 if turn % 2 else 1]
+    results = {bench: bench.decode(own) for bench, own in order}
     first, second = (results[bench] for bench in benches)
     assert first[3] == second[3], "the head changed an answer"
     return [*first[:3], *second[:3]]
@@ -52,21 +53,19 @@ def trained(args):
         by_category[question["category"]].append(question["turns"][0])
     rows = []
     for name, temperature in {"greedy": 0.0, "temperature 0.7": 0.7}.items():
-        salt, totals = uuid.uuid4().hex, defaultdict(lambda: torch.zeros(6))
-        for turn in range(args.count):
-            for category in CATEGORIES:
-                text = by_category[category][turn]
-
-                def requests(bench, text=text, salt=salt, temperature=temperature):
-                    return bench.requests([text], salt, 128, temperature=temperature)
-
-                measured = torch.tensor(decode_on_both(benches, turn, requests))
-                totals[category] += measured
-                totals["all"] += measured
+        totals = defaultdict(lambda: torch.zeros(6, args.rounds))
+        salts = [uuid.uuid4().hex for _ in range(args.rounds)]
+        for turn, index, category in product(range(args.rounds), range(args.count), CATEGORIES):
+            texts, salt = [by_category[category][index]], salts[turn]
+            requests = [b.requests(texts, salt, 128, temperature=temperature) for b in benches]
+            measured = torch.tensor(decode_on_both(benches, turn + index, requests))
+            totals[category][:, turn] += measured
+            totals["all"][:, turn] += measured
         for category in (*CATEGORIES, "all"):
-            lookup_s, tokens, lookup_steps, head_s, _, head_steps = totals[category].tolist()
-            figures = tokens / lookup_steps, tokens / head_steps, lookup_s / head_s
-            rows.append((name, category, *(f"{each:.2f}" for each in figures)))
+            figures = [Figure(tuple(each)) for each in totals[category].tolist()]
+            lookup_s, tokens, lookup_steps, head_s, _, head_steps = figures
+            lengths = (f"{(tokens / each).median:.2f}" for each in (lookup_steps, head_steps))
+            rows.append((name, category, *lengths, lookup_s / head_s))
     steps = ["Lookups, tokens a step", "With the head, tokens a step"]
     print_table(["Sampling", "Category", *steps, "Ratio of speeds"], rows)
 
@@ -90,7 +89,7 @@ def perfect(args):
         model = save_with_perfect_head(folder)
         benches = [Bench(model, drafter="none"), Bench(model)]
     measured = [
-        decode_on_both(benches, turn, lambda _, at=turn: [make_request([5, at], 256, 1.0, seed=at)])
+        decode_on_both(benches, turn, 2 * [[make_request([5, turn], 256, 1.0, seed=turn)]])
         for turn in range(args.rounds)
     ]
     plain_s, tokens, _, head_s, _, steps = map(Figure, zip(*measured, strict=True))
