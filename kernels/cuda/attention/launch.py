@@ -75,7 +75,8 @@ def _library(gpu: Gpu, problem: Problem) -> Library | None:
         if library:
             attend_by_library(gpu, seeded, library, fewest_tokens)
         else:
-            ours = _wide_tiling(gpu, seeded, _tilings(gpu, seeded), seeded.rows)
+            tilings = _tilings(gpu, seeded.heads, seeded.queries, seeded.cache)
+            ours = _wide_tiling(gpu, seeded, tilings, seeded.rows)
             _attend(gpu, seeded, Launch(ours), invariant=False)
 
     # The tuner is asked whatever the lengths are, since the steps that tune a worker have none.
@@ -86,14 +87,14 @@ def _library(gpu: Gpu, problem: Problem) -> Library | None:
     return chosen if lengths and max(lengths) <= most_keys(problem) else None
 
 
-def _tilings(gpu: Gpu, problem: Problem) -> Tilings:
-    int8_cache = problem.cache.dtype == torch.int8
-    return Tilings(problem.heads, problem.queries.itemsize, int8_cache, gpu.warp_groups)
+def _tilings(gpu: Gpu, heads: Heads, queries: Tensor, cache: Tensor) -> Tilings:
+    is_hopper = gpu.capability[0] == 9
+    return Tilings(heads, queries.itemsize, cache.dtype == torch.int8, gpu.warp_groups, is_hopper)
 
 
 def _launches(gpu: Gpu, problem: Problem, invariant: bool) -> list[Launch]:
     """Choose the launches. If a step may mix short and long chunks, each kind gets its own."""
-    tilings = _tilings(gpu, problem)
+    tilings = _tilings(gpu, problem.heads, problem.queries, problem.cache)
     if invariant:  # one kernel for all, since a tile's shape decides the order of a row's sums
         return [Launch(tilings.invariant())]
     num_seqs = len(problem.pages.lengths)
@@ -235,7 +236,7 @@ def segment_attention(
     num_seqs = len(starts) - 1
     if not rows or not num_seqs:
         return
-    tiling = Tilings(heads, qkv.itemsize, False, gpu.warp_groups).segments()
+    tiling = _tilings(gpu, heads, qkv, qkv).segments()
     gpu.launch_triton(
         attend_segments,
         (rows // tiling.rows + num_seqs, heads.kv),

@@ -58,6 +58,7 @@ def cases():
 def check(architecture, cache, invariant, launch):
     """Compile one case, and return a description of each fault in it."""
     kernels = emulated_kernels(torch.bfloat16, cache, invariant, processors=132)
+    kernels.gpu.capability = divmod(architecture, 10)
     with triton_target(kernels.gpu, architecture) as compiled:
         launch(kernels)
     found = [

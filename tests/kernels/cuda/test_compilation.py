@@ -57,12 +57,19 @@ def test_raw_kernels_compile_without_spills(program, architecture):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_triton_kernels_load_ahead_and_use_the_tensor_cores(architecture):
     kernels = emulated_kernels(torch.bfloat16, processors=132)
+    kernels.gpu.capability = divmod(architecture, 10)
     only = "" if architecture == 90 else "attend_pages"
     with triton_target(kernels.gpu, architecture, only) as compiled:
         launch_triton_kernels(kernels, tokens=2048, num_seqs=2)
     assert len({kernel.name for kernel in compiled}) == (1 if only else 6)
     for kernel in compiled:
-        assert not faults(kernel, 8 * (kernel.name == "project_up")), kernel.name
+        is_tallest = (architecture, kernel.name, kernel.metadata.num_warps) == (
+            90,
+            "attend_pages",
+            8,
+        )
+        spill_bytes = 24 if is_tallest else 8 * (kernel.name == "project_up")
+        assert not faults(kernel, spill_bytes), kernel.name
     prefill, decode = (kernel.asm["ptx"] for kernel in compiled if kernel.name == "attend_pages")
     assert "mma.sync" in decode and TENSOR_CORES[architecture] in prefill
     for ptx in (decode, prefill):
@@ -101,7 +108,7 @@ def test_no_batch_shape_makes_triton_compile_again(monkeypatch):
             ]:
                 launch_triton_kernels(kernels, tokens, num_seqs, window, offset)
     assert sorted(name for name, _ in variants) == [
-        *["attend_pages"] * 2,  # narrow and wide tiles
-        *("attend_segments", "merge_pieces", "plan_pieces"),
+        *["attend_pages"] * 4,  # for few and many decoding sequences, and short and long prefills
+        *("attend_segments", "merge_pieces", "merge_pieces", "plan_pieces"),
         *("project_down", "project_up"),
     ]
