@@ -49,7 +49,7 @@ from ..runner.images import HeldFeatures, load_image_encoder, with_images
 from ..runner.runner import ModelRunner
 from ..runner.suppression import read_suppressed_tokens
 from .generic import check_generic_settings, load_generic_decoder
-from .heads import load_head, measure_head, reload_head
+from .heads import load_head_together, measure_head, reload_head
 from .remembered_costs import timing_store
 from .selftest.start import check_graph
 from .shared_weights import load_shared
@@ -220,7 +220,7 @@ def load_runners(
             decoders.append(
                 load_decoder(files, model, kernels, step_tokens, quantization, None, cache)
             )
-    load_head(decoders[0], quantization)
+    load_head_together(decoders[0], quantization, group)
     adapters = Adapters(decoders[0], settings.lora) if settings.lora.enabled else None
     images = _load_images(checkpoint, decoders[0], settings, group)
     checkpoint.check_unchanged()
@@ -279,13 +279,14 @@ def _rank_weights(
     step_tokens = len(runner.decoder.residual)
     quantization = at_load(checkpoint, settings.quantization)
     stage = _stage_of(group.index, settings, described)
+    has_head = runner.decoder.model.head is not None
 
     def load(files: Checkpoint) -> ModelParts:
         _check_tensor_names(files, model)
         decoder = load_decoder(
             files, model, kernels, step_tokens, quantization, exchange, None, stage
         )
-        reload_head(decoder, runner.head is not None, files, quantization)
+        reload_head(decoder, has_head, files, quantization)
         adapters = Adapters(decoder, settings.lora) if settings.lora.enabled else None
         images = _load_images(files, decoder, settings, group)
         if model.image_use and images is None:
@@ -376,7 +377,8 @@ def load_decoder(
     source = open_source(checkpoint, kernels, model.embeddings.name, quantization)
     kind = partial(StageDecoder, stage=stage) if stage else Decoder
     build = partial(kind, model, kernels=kernels, step_tokens=step_tokens, exchange=exchange)
-    variant = quantization, model.vocabulary, exchange and exchange.rank, stage
+    part = stage and (stage, model.head is not None)  # A head adds a table to the last stage.
+    variant = quantization, model.vocabulary, exchange and exchange.rank, part
     return load_shared(cache, checkpoint, kernels, variant, source, build)
 
 

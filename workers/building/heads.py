@@ -9,6 +9,9 @@ from ..engine.runner import HeadRunner, Runner
 from ..models.checkpoint import Checkpoint, ModelError
 from ..models.decoder import Decoder
 from ..models.heads.weights import following_update, open_head_source
+from ..models.stages import StageDecoder
+from ..parallel.group import RankGroup
+from ..runner.head import head_limits
 from ..runner.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -35,6 +38,19 @@ def load_head(decoder: Decoder, quantization: str | None) -> None:
         logger.info("Drafting with the %s head of %s.", spec.head.kind, spec.checkpoint.name)
 
 
+def load_head_together(decoder: Decoder, quantization: str | None, group: RankGroup) -> None:
+    """Do `load_head` on every rank. Earlier stages go without a head if the last stage does."""
+    if not isinstance(decoder, StageDecoder):
+        load_head(decoder, quantization)
+        return
+    if decoder.stage.is_last:
+        load_head(decoder, quantization)
+    if not all(group.all_gather(decoder.model.head is not None, bool)):
+        decoder.model = replace(decoder.model, head=None)
+    if not decoder.stage.is_last:
+        load_head(decoder, quantization)
+
+
 def reload_head(
     decoder: Decoder, had_head: bool, update: Checkpoint, quantization: str | None
 ) -> None:
@@ -47,9 +63,10 @@ def reload_head(
 
 def measure_head(runner: Runner, local: ModelRunner) -> HeadRecord | None:
     """Time the model's head, if it has one that can draft. The cache must hold nothing yet."""
-    if local.head is None:
+    spec, capacity = local.decoder.model.head, local.capacity
+    if spec is None:
         return None
-    limits, capacity = local.head.limits, local.capacity
+    limits = head_limits(spec.head, capacity)
     if not limits.max_rows or capacity.context_tokens < limits.pass_tokens + 4:
         logger.warning("The head will not draft, since a step or the context is too short for it.")
         return None

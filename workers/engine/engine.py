@@ -171,7 +171,7 @@ class Engine:
         if not plan.sequences and not (plan.decodes and self.scheduler.decoding):
             return
         drafting = self._should_draft()
-        plan.drafts_overlap = self.asynchronous and speculator.has_head
+        plan.drafts_overlap = self._head_drafts_in_step()
         if drafting:
             plan.drafts = speculator.draft(self.scheduler, plan, self._states)
         if plan.drafts_overlap and self.scheduler.decoding:
@@ -232,6 +232,9 @@ class Engine:
             return False
         waits_to_draft = self.scheduler.decoding and self.speculator.worth_waiting
         return not waits_to_draft
+
+    def _head_drafts_in_step(self) -> bool:
+        return self.asynchronous and self.speculator.has_head
 
     def _should_draft(self) -> bool:
         if self._in_flight:

@@ -34,6 +34,9 @@ class PipelinedEngine(Engine):
     def _can_schedule(self) -> bool:
         return len(self._in_flight) < self._stages
 
+    def _head_drafts_in_step(self) -> bool:
+        return False  # The first stage needs the drafts, and the last one has the head.
+
     def _should_draft(self) -> bool:
         return self.speculator.enabled
 

@@ -12,7 +12,8 @@ from tqdm import tqdm
 from ...kernels.exchange import Exchange
 from ...kernels.interface import Kernels, PagedKV
 from ...kernels.recurrent import RecurrentMetadata, RecurrentState
-from .heads.attached import AttachedHead
+from .heads.attached import AttachedHead, Tap, taps_among
+from .heads.base import Head
 from .layers.base import Forward, ForwardBatch, Workspace
 from .layers.layer import Layer
 from .layout import CacheLayout
@@ -32,6 +33,7 @@ class Decoder:
     """
 
     head: AttachedHead | None = None
+    _taps: Sequence[Tap] = ()
 
     def __init__(
         self,
@@ -69,9 +71,10 @@ class Decoder:
 
     def attach_head(self, source: WeightSource) -> None:
         """Load the model's drafting head. Call this before a cache is sized or allocated."""
-        assert self.model.head
-        self.head = AttachedHead(self.model.head.head, source, self)
+        head = self._slice_of_head()
+        self.head = AttachedHead(head, source, self)
         self.layout = self.head.layout
+        self._taps = taps_among(head, head.taps, self.workspace)
 
     def block_bytes(self, block_size: int) -> int:
         return self.layout.block_values(block_size) * self.kernels.cache_dtype.itemsize
@@ -117,11 +120,9 @@ class Decoder:
         hidden = self.hidden[: len(batch.tokens)]
         forward = Forward(self.kernels, batch, kv, state, residual, hidden, exchange=self.exchange)
         for index, layer in enumerate(self.layers):
-            if self.head:
-                self.head.tap(index, forward)
+            self._tap(index, forward)
             layer.run(forward)
-        if self.head:
-            self.head.tap(len(self.layers), forward)
+        self._tap(len(self.layers), forward)
         self.final_norm.read_residual(forward)
         if self.head:
             self.head.store(batch, cache)
@@ -129,6 +130,18 @@ class Decoder:
     def logits(self, states: Tensor, out: Tensor) -> None:
         """Project `states`, `[rows, hidden size]`, to logits in `out`, `[rows, vocabulary]`."""
         self.embeddings.logits(states, out, self.kernels)
+
+    def _slice_of_head(self) -> Head:
+        assert self.model.head
+        head = deepcopy(self.model.head.head)
+        if self.exchange:
+            head.split(self.exchange.rank)
+        return head
+
+    def _tap(self, layer: int, forward: Forward) -> None:
+        for tap in self._taps:
+            if tap.layer == layer:
+                tap.keep(forward)
 
 
 def _with_progress(layers: Sequence[Layer], name: str) -> Iterator[Layer]:

@@ -1,7 +1,8 @@
 """Cuts a decoder into pipeline stages, each of which holds a run of its layers.
 
 All stages use the same block tables and state slots. A stage stores only its own layers there, in
-blocks and slots that are as large as those of the stage that needs the most.
+blocks and slots that are as large as those of the stage that needs the most. A drafting head lives
+in the last stage.
 """
 
 from bisect import bisect_right
@@ -18,6 +19,7 @@ from ...kernels.interface import Kernels
 from .checkpoint import ModelError
 from .decoder import Decoder
 from .generic.spec import GenericSpec
+from .heads.attached import layout_with, taps_among
 from .layers.base import Forward, Shapes, Workspace
 from .layers.layer import Layer
 from .layers.mixers.attention import Attention
@@ -58,9 +60,15 @@ class Stage:
         ]
         if first and model.layers[first - 1].leaves_residual_pending:
             layers[first - 1] = _PendingOutput()
+        embeddings = replace(
+            model.embeddings,
+            has_input=self.is_first,
+            has_output=self.is_last,
+            lends_input=self.is_last and model.head is not None,
+        )
         return replace(
             model,
-            embeddings=replace(model.embeddings, has_input=self.is_first, has_output=self.is_last),
+            embeddings=embeddings,
             layers=tuple(layers),
             final_norm=model.final_norm if self.is_last else _NoNorm("", 0, 0),
         )
@@ -130,8 +138,8 @@ def cut_into_stages(model: ModelSpec, count: int, name: str) -> list[Stage]:
 def possible_cuts(model: ModelSpec) -> list[int]:
     """Return the layers with which a stage other than the first may begin.
 
-    A layer that reads another layer's KV stays with that layer. Those that add image features to
-    their outputs stay with the embeddings.
+    A layer that reads another layer's KV stays with that layer, and so does a head that has no KV
+    of its own. The layers that add image features to their outputs stay with the embeddings.
     """
     deepstack_layers = model.image_use.deepstack_layers if model.image_use else 0
     cuts = set(range(max(1, deepstack_layers), len(model.layers)))
@@ -139,6 +147,9 @@ def possible_cuts(model: ModelSpec) -> list[int]:
         for module in layer.modules():
             if isinstance(module, Attention):
                 cuts -= set(range(module.layer + 1, index + 1))
+    if model.head and not model.head.head.caches:
+        for attention in model.head.head.attentions:
+            cuts -= set(range(attention.layer + 1, len(model.layers)))
     return sorted(cuts)
 
 
@@ -194,12 +205,23 @@ class StageDecoder(Decoder):
         self.states = stage.state_layout(self.model.states)
         self._inputs = [] if stage.is_first else self._crossing(stage.layers.start)
         self._outputs = [] if stage.is_last else self._crossing(stage.layers.stop)
-        self._input_widths = [buffer.shape[1] for buffer in self._inputs]
-        # What the previous stage handed on. The steps that a start runs on each rank alone, to
-        # check and time its kernels, find these random values.
-        size = step_tokens, sum(self._input_widths)
-        noise = torch.randn(size, generator=torch.Generator().manual_seed(0))
-        self.received = noise.to(kernels.device, kernels.dtype)
+        self._allocate_received()
+
+    def attach_head(self, source: WeightSource) -> None:
+        """Load the head in the last stage. The others hand on the layers' inputs that it reads."""
+        stage, head = self.stage, self._slice_of_head()
+        if stage.is_last:
+            super().attach_head(source)
+        else:
+            self.layout = layout_with(head, self.layout, self.kernels)
+        own_layers = range(stage.layers.start, stage.layers.stop + stage.is_last)
+        self._taps = taps_among(head, own_layers, self.workspace)
+        earlier = taps_among(head, range(own_layers.start), self.workspace)
+        self._inputs += [tap.buffer for tap in earlier]
+        if not stage.is_last:
+            handed_on = taps_among(head, range(own_layers.stop), self.workspace)
+            self._outputs += [tap.buffer for tap in handed_on]
+        self._allocate_received()
 
     def embed(self, tokens: Tensor) -> None:
         """Fill the first layer's inputs, from the embeddings or else from `received`."""
@@ -219,6 +241,17 @@ class StageDecoder(Decoder):
             super().logits(states, out)
         else:  # Only the steps of a start ask for them.
             out.zero_()
+
+    def _allocate_received(self) -> None:
+        """Make the buffer for what the previous stage hands on.
+
+        The steps that a start runs on each rank alone, to check and time its kernels, find these
+        random values.
+        """
+        self._input_widths = [buffer.shape[1] for buffer in self._inputs]
+        size = self.workspace.step_tokens, sum(self._input_widths)
+        noise = torch.randn(size, generator=torch.Generator().manual_seed(0))
+        self.received = noise.to(self.kernels.device, self.kernels.dtype)
 
     def _crossing(self, cut: int) -> list[Tensor]:
         """Return the buffers that hold a pass's state just before the layer `cut`."""

@@ -179,7 +179,8 @@ class RunHead(RankCommand):
     rows: DecodeRows | None
 
     def run_on_follower(self, state: FollowerState) -> None:
-        state.runners[0].local.draft(self.rows)
+        runner = state.runners[0]
+        (runner.stage or runner.local).draft(self.rows)
 
 
 class ScorePrompts(RankCommand):

@@ -110,6 +110,12 @@ class PipelineRunner(LeaderRunner):
         super().__init__(local, index, leader)
         self._stage = StageRunner(local, leader)
         self._later_stages = range(len(self.first_stage), leader.size)
+        self._last_stage = self._later_stages[-len(self.first_stage) :]
+
+    def draft(self, rows: DecodeRows | None) -> HeadDrafts:
+        """Ask the last stage, which has the head. No step may be in flight."""
+        self.leader.send(RunHead(rows), self._last_stage)
+        return self.leader.next_report(HeadDrafts)
 
     def _launch(self, step: Step, command: SubmitStep) -> PendingStep:
         self.leader.send(command, self.first_stage)

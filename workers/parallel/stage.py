@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from ..engine.step import Step
+from ..engine.step import DecodeRows, Step
 from ..models.stages import StageDecoder
 from ..runner.runner import ModelRunner, StepFuture
 from .group import Follower, RankGroup
@@ -20,6 +20,8 @@ class StageRunner:
         self._group = group
         self._links = group.links
         self._reporter = ThreadPoolExecutor(1, "results")
+        exchange = local.decoder.exchange
+        self._is_first_rank = not (exchange and exchange.rank.index)
 
     def run(self, step: Step) -> None:
         """Launch a step. A GPU only queues the launches; the CPU has run them on return."""
@@ -35,8 +37,15 @@ class StageRunner:
         future = self._local.submit(step)
         if future.scorers:  # They launch kernels, in which all ranks of the stage take part.
             future.result()
-        if not (decoder.exchange and decoder.exchange.rank.index):
+        if self._is_first_rank:
             self._reporter.submit(self._report, future)
+
+    def draft(self, rows: DecodeRows | None) -> None:
+        """Have the head draft, in the last stage. Rank 0 has read every step's result by now."""
+        assert isinstance(self._group, Follower)
+        drafts = self._local.draft(rows)
+        if self._is_first_rank:
+            self._group.report(drafts)
 
     def _report(self, future: StepFuture) -> None:
         assert isinstance(self._group, Follower)

@@ -13,7 +13,7 @@ from ...kernels.sampling import Logprobs, SamplerOutput, Strategy
 from ..common.protocol.worker_info import Capacity
 from ..engine.step import MAX_STEP_DRAFTS, DecodeRows, HeadDrafts, HeadLimits, Step
 from ..models.decoder import Decoder
-from ..models.heads.base import HeadForward
+from ..models.heads.base import Head, HeadForward
 from ..models.heads.chain import ChainHead
 from ..models.layers.base import ForwardBatch
 from .carrying import move_rows
@@ -23,6 +23,12 @@ from .sampling_inputs import SamplingInputs
 from .staging import Staging
 
 _MAX_DRAFTS = 64  # the most that `speculation.max_drafts` allows
+
+
+def head_limits(head: Head, capacity: Capacity) -> HeadLimits:
+    """Return what a head can draft at once, for a worker with this capacity."""
+    rows = min(capacity.sequences, MAX_STEP_DRAFTS, capacity.step_tokens // head.pass_tokens)
+    return HeadLimits(head.kind, head.max_drafts or _MAX_DRAFTS, rows, head.pass_tokens)
 
 
 class HeadRunner:
@@ -47,8 +53,8 @@ class HeadRunner:
         self._cache = cache
         self._logits = logits
         self._buckets = buckets
-        rows = min(capacity.sequences, MAX_STEP_DRAFTS, capacity.step_tokens // head.pass_tokens)
-        self.limits = HeadLimits(head.kind, head.max_drafts or _MAX_DRAFTS, rows, head.pass_tokens)
+        self.limits = head_limits(head, capacity)
+        rows = self.limits.max_rows
         own = replace(capacity, sequences=rows, step_tokens=rows * head.pass_tokens, states=0)
         self._inputs = Inputs(own, kernels.device)
         self._sampling = SamplingInputs(rows, rows, logits.shape[1], kernels.device)

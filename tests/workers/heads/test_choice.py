@@ -52,7 +52,6 @@ def with_tensors(source, folder, **changes):
 def test_auto_takes_the_draft_model_or_else_the_models_own_head(folders):
     assert head_of(folders["shipping"], {}) == "mtp"
     assert head_of(folders["shipping"], {"drafter": "suffix"}) is None
-    assert head_of(folders["shipping"], {}, pipeline_parallel_size=2) is None
     assert head_of(folders["shipping"], {"draft_model": folders["plain"]}) is None
     assert head_of(folders["plain"], {}) is None
     for kind in ("eagle3", "dflash"):
@@ -114,7 +113,6 @@ def test_a_head_with_wrong_tensors_is_refused(folders, tmp_path, changes, messag
         ("eagle3", "plain", {}, "is no head"),
         ("eagle3", "dflash", {}, "needs 'dflash'"),
         ("model", "eagle3", {}, "is a head of the kind 'eagle3'"),
-        ("auto", "eagle3", {"pipeline_parallel_size": 2}, "runs only on one stage"),
         ("auto", "eagle3", {"model_impl": "transformers"}, "runs through transformers"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A head that is split across ranks drafts from the same bits as on one."""
+"""A head that is split across ranks, or lives in a last stage, drafts as it does on one rank."""
 
 import pytest
 import torch
@@ -38,3 +38,24 @@ def test_two_ranks_draft_and_answer_as_one(kind, two, tmp_path):
 
     with free_heads():
         assert_equals_one_rank(two, model, observe, speculation={"draft_model": head})
+
+
+def drafts_and_answers(engine):
+    """One stream's drafts with their confidences, and then the answers of a batch."""
+    drafts, draft = [], engine.runner.draft
+    engine.runner.draft = lambda rows: drafts.append(draft(rows)) or drafts[-1]
+    engine.speculator._drafters.clear()
+    alone = run(engine, make_request(range(5, 25), 10, 5.0, logprobs=2))
+    assert engine.stats.accepted_drafts
+    engine.runner.draft = draft
+    batch = [make_request(range(5, 35), tokens, 5.0, logprobs=2, n=2) for tokens in (3, 7, 20)]
+    return drafts, [output.deltas for output in alone + run(engine, *batch)]
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_two_stages_of_two_ranks_draft_and_answer_as_one(kind, four, tmp_path):
+    oracle = HEADS[kind]()
+    model = save_model(tmp_path / "target", oracle.target)
+    speculation = {"draft_model": save_head(oracle, model, tmp_path / "head")}
+    with free_heads():
+        assert_equals_one_rank(four, model, drafts_and_answers, stages=2, speculation=speculation)

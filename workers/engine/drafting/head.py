@@ -74,6 +74,8 @@ class HeadDrafter:
         self._last_rows: list[_Row] = []
 
     def propose(self, proposals: list[Proposal], token_s: float, scheduler: Scheduler) -> None:
+        if scheduler.last_stage_is_busy:
+            return  # Waiting for the head would empty the pipeline.
         self._judge_last_drafts()
         chosen, depth = self._choose(proposals, token_s)
         depths = {each.sequence: self._reserve(each, depth, scheduler) for each in chosen}

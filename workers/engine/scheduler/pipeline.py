@@ -72,6 +72,10 @@ class PipelineScheduler(Scheduler):
         self._samples: dict[Sequence, Sample] = {}  # all that decode, in the order of their turns
         self._in_flight: deque[set[SequenceGroup]] = deque()  # the requests in each step
 
+    @property
+    def last_stage_is_busy(self) -> bool:
+        return bool(self._in_flight)
+
     def advance(self, plan: StepPlan) -> None:
         sequences = [*self.decoding.sequences, *plan.sequences]
         self._in_flight.append({sequence.seq_group for sequence in sequences})

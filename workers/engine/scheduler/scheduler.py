@@ -79,6 +79,11 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
+    @property
+    def last_stage_is_busy(self) -> bool:
+        """Whether a pipeline has steps in flight, behind which its drafting head would wait."""
+        return False
+
     def add(self, seq_group: SequenceGroup) -> None:
         """Queue a request, which must have passed `Capacity.check`."""
         request, block_size = seq_group.request, self.capacity.block_size

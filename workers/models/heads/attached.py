@@ -1,16 +1,16 @@
 """A loaded head, and its place in the KV blocks of its target."""
 
-from copy import deepcopy
+from collections.abc import Container
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from ....kernels.drafting import locate_tokens
-from ....kernels.interface import PagedKV
-from ..layers.base import Forward, ForwardBatch
-from ..layout import stored_values
+from ....kernels.interface import Kernels, PagedKV
+from ..layers.base import Forward, ForwardBatch, Workspace
+from ..layout import CacheLayout, stored_values
 from ..loading.source import WeightSource
 from .base import Head, HeadForward
 
@@ -23,26 +23,47 @@ _FIRST_LAYER = -2
 _SMALLEST_BLOCK = 16  # in tokens; the layout gives each token a share of the tail
 
 
-class AttachedHead:
-    """Loads a head beside a decoder, and widens that decoder's blocks for its KV and its tails."""
+def layout_with(head: Head, layout: CacheLayout, kernels: Kernels) -> CacheLayout:
+    """Return a target's layout, with its blocks widened for the head's KV and its tails."""
+    scaled = kernels.cache_dtype == torch.int8
+    widths = {
+        _FIRST_LAYER - layer: stored_values(spec, scaled) for layer, spec in head.caches.items()
+    }
+    tail_values = head.tail_width * kernels.dtype.itemsize // kernels.cache_dtype.itemsize
+    widths[_TAIL] = -(-tail_values // _SMALLEST_BLOCK)
+    return layout.widened(widths)
 
-    def __init__(self, described: Head, source: WeightSource, decoder: "Decoder") -> None:
+
+def taps_among(head: Head, layers: Container[int], workspace: Workspace) -> list["Tap"]:
+    """Return the head's taps of these layers of its target. The head need not be loaded."""
+    buffers = head.tapped_buffer(workspace).split(head.target_size, 1)
+    return [Tap(layer, buffers[index]) for index, layer in enumerate(head.taps) if layer in layers]
+
+
+class Tap(NamedTuple):
+    """Keeps the residual that enters one of the target's layers, for the head to read."""
+
+    layer: int
+    buffer: Tensor
+
+    def keep(self, forward: Forward) -> None:
+        pending = forward.hidden if forward.residual_pending else None
+        out = self.buffer[: len(forward.residual)]
+        forward.kernels.add_scaled(forward.residual, 1, out, pending)
+
+
+class AttachedHead:
+    """Loads a rank's slice of a head beside a decoder, which then takes this `layout`."""
+
+    def __init__(self, head: Head, source: WeightSource, decoder: "Decoder") -> None:
         kernels = decoder.kernels
-        self.module = head = deepcopy(described)
-        if decoder.exchange:
-            head.split(decoder.exchange.rank)
+        self.module = head
         head.load(source, decoder.workspace)
         self._kernels = kernels
         self._exchange = decoder.exchange
         self._embeddings = decoder.embeddings
         self._target_hidden = decoder.hidden
-        scaled = kernels.cache_dtype == torch.int8
-        widths = {
-            _FIRST_LAYER - layer: stored_values(spec, scaled) for layer, spec in head.caches.items()
-        }
-        tail_values = head.tail_width * kernels.dtype.itemsize // kernels.cache_dtype.itemsize
-        widths[_TAIL] = -(-tail_values // _SMALLEST_BLOCK)
-        self.layout = decoder.layout.widened(widths)
+        self.layout = layout_with(head, decoder.layout, kernels)
         # Under M-RoPE a batch's positions are rows of the target's tables, so the head has its own.
         use = decoder.model.image_use
         self._positions = None
@@ -50,15 +71,6 @@ class AttachedHead:
             self._positions = torch.zeros(
                 len(head.hidden), dtype=torch.int32, device=kernels.device
             )
-
-    def tap(self, layer: int, forward: Forward) -> None:
-        """Keep the residual that enters one of the target's layers, if the head reads it."""
-        head, tokens = self.module, len(forward.residual)
-        pending = forward.hidden if forward.residual_pending else None
-        for index, tapped_layer in enumerate(head.taps):
-            if tapped_layer == layer:
-                out = head.tapped[:tokens].chunk(len(head.taps), 1)[index]
-                forward.kernels.add_scaled(forward.residual, 1, out, pending)
 
     def store(self, batch: ForwardBatch, cache: Tensor) -> None:
         """Write the head's part of the blocks, after the target's layers have run on `batch`."""

@@ -75,9 +75,12 @@ class Head(Module, ABC):
         super().load(source, workspace)
         self.residual = workspace.scratch("head_residual", self.final_norm.size)
         self.hidden = workspace.scratch("head_hidden", self.final_norm.size)
-        # The inputs of the layers in `taps`, side by side.
-        self.tapped = workspace.scratch("head_tapped", len(self.taps) * self.target_size)
+        self.tapped = self.tapped_buffer(workspace)
         leave_cores_to(workspace.kernels.name)  # Drafting has a few small torch operations.
+
+    def tapped_buffer(self, workspace: Workspace) -> Tensor:
+        """Return the buffer that has the inputs of the layers in `taps`, side by side."""
+        return workspace.scratch("head_tapped", len(self.taps) * self.target_size)
 
     def pages_for(self, layer: int, pages: PagedKV) -> PagedKV:
         """Return what one of the head's layers sees of the cache group that holds its KV."""

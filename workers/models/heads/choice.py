@@ -129,11 +129,6 @@ def _module_of(name: str) -> str:
 
 def _check_placement(spec: HeadSpec, settings: EngineSettings) -> None:
     name, head = spec.checkpoint.name, spec.head
-    if settings.pipeline_parallel_size > 1:
-        raise ModelError(
-            f"pipeline_parallel_size is {settings.pipeline_parallel_size}, but the {head.kind} "
-            f"head of {name!r} runs only on one stage; set speculation.drafter to 'suffix'"
-        )
     if not head.can_split(Rank(0, settings.tensor_parallel_size)):
         raise ModelError(
             f"tensor_parallel_size is {settings.tensor_parallel_size}, but the attention of the "

@@ -64,6 +64,7 @@ class Embeddings(Module):
     # Of several pipeline stages, only the first holds the input, and only the last the output.
     has_input: bool = True
     has_output: bool = True
+    lends_input: bool = False  # The last stage holds the input table too, for a drafting head.
 
     @property
     def own_tokens(self) -> int:
@@ -78,7 +79,7 @@ class Embeddings(Module):
         if not (self.has_input or self.has_output):
             return
         names = self._stored_names(source)
-        if not (self.has_input and self.has_output):
+        if not (self.lends_input or (self.has_input and self.has_output)):
             names = names[:1] if self.has_input else names[-1:]
         self._shard = VocabularyShard(self.vocabulary, workspace)
         tables = [source.table(name, self._shard.token_ids, self.hidden_size) for name in names]
