@@ -19,7 +19,7 @@ _loss_costs: dict[DeploymentID, Mapping[ReplicaID, float]] = {}
 def prefer_cheapest(deployment: DeploymentID, loss_costs: Mapping[ReplicaID, float]) -> None:
     """Have the deployment's next downscaling stop the workers with the lowest of these costs."""
     _loss_costs[deployment] = loss_costs
-    DeploymentScheduler._get_replicas_to_stop = _replicas_to_stop  # type: ignore[method-assign]
+    DeploymentScheduler._get_replicas_to_stop = _replicas_to_stop  # type: ignore[assignment]
 
 
 def _replicas_to_stop(

@@ -55,7 +55,9 @@ class FollowTable:
         self._build = build
         self._entry_id = entry_id
         self._least = least
-        self._scaler = Scaler(AutoscalingSettings(**scaling), least) if scaling else None
+        self._scaler: Scaler[Any] | None = None
+        if scaling:
+            self._scaler = Scaler(AutoscalingSettings(**scaling), least)
 
     def __call__(self, context: AutoscalingContext) -> tuple[float, dict]:
         if self._table is None:
