@@ -2,13 +2,16 @@
 
 `features` runs routing, peers' transfers, split prefill, ranks, stages and a model's replacement,
 under TLS. `scaling` scales to a latency goal. `faults` streams through partitions and losses of
-nodes. `short` is the test suite's part.
+nodes. `short` is the test suite's part. Frames between hosts take 1 ms, and 0.5% are lost.
 
-Frames between hosts take 1 ms, and 0.5% are lost. This needs root.
+`speed` loses none, and times one stream of a real model on two stages and on two ranks, with a host
+for each process. All parts need root.
 """
 
 import argparse
 import json
+import shlex
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +36,8 @@ MODEL = {
     "speculation": {"drafter": "none"},
 }
 LONG_ANSWER = 1500
+# KV is fetched only if that beats computing it, so `features` and `scaling` need dearer tokens.
+WIDE = {"intermediate_size": 8192}
 STARTED_S = time.monotonic()
 
 
@@ -47,7 +52,7 @@ def prompt(number, tokens):
 class Fleet:
     """A server on the hosts, with `tiny` on two workers, and a client of it."""
 
-    def __init__(self, hosts, model, cpus=1, env=None, proxy=False, **settings):
+    def __init__(self, hosts, model, cpus=1, env=None, proxy=False, routing=None, **settings):
         self.hosts = hosts
         config, _ = load(None, None, [f"host={'0.0.0.0' if proxy else address(HEAD)}"])
         disk = {"kv_disk": {"path": str(hosts.own_folder / "kv")}}
@@ -55,6 +60,7 @@ class Fleet:
         entry |= settings
         self._workers = entry["workers"]
         application(config)["args"] = {"models": [entry], "failover": {"worker_wait_s": 200}}
+        application(config)["args"]["routing"] = routing or {}
         application(config)["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
         if proxy:
             config["proxy_location"] = "HeadOnly"
@@ -128,13 +134,13 @@ STREAMS = [prompt(number, 200) for number in range(3)]
 
 def short(hosts, options):
     """Both hosts serve. One is cut off, its streams move, and it returns with its cache."""
-    fleet = Fleet(hosts, options.model)
+    fleet = Fleet(hosts, options.model, routing={"policy": "round_robin"})
     expected = fleet.answers(STREAMS, LONG_ANSWER)
     before = {worker["id"] for worker in fleet.endpoint.workers()}
     assert fleet.hosts_of() == [FIRST, SECOND]
     hosts.isolate(SECOND)  # before the router can know, so that it sends some of the streams there
     with fleet.streaming(STREAMS, expected):
-        assert fleet.hosts_of() == [FIRST]
+        wait_for(lambda: fleet.hosts_of() == [FIRST])
         hosts.heal()
     fleet.wait_until_whole()
     assert fleet.failovers() and fleet.answers(STREAMS, LONG_ANSWER) == expected
@@ -155,7 +161,9 @@ def features(hosts, options):
     say("routing: each prompt found its cache, and each host has its own disk tier")
 
     assert fleet.answers(prompts[:1] * 12, 200) == [fleet.answer(prompts[0], 200)] * 12
-    say(f"peers: a burst on one prefix fetched {fleet.loaded_tokens('peer')} tokens")
+    fetched = fleet.loaded_tokens("peer")
+    assert fetched
+    say(f"peers: a burst on one prefix fetched {fetched} tokens")
 
     layouts = {
         "split": {"prefill_workers": 1},
@@ -168,6 +176,7 @@ def features(hosts, options):
             wait_for(lambda name=name: len(fleet.hosts_of(name)) == 1 + (name == "split"))
             assert fleet.answers(prompts, name=name) == expected
             fetched = fleet.loaded_tokens("peer", name)
+            assert bool(fetched) == (name == "split")
             say(f"{name}: the same bits, with {fetched} tokens fetched from a peer")
 
     long_expected = fleet.answers(STREAMS, LONG_ANSWER)
@@ -266,9 +275,18 @@ def faults(hosts, options):
     wait_for(lambda: not any(worker["blocks_used"] for worker in fleet.endpoint.workers()))
 
 
+def speed(hosts, options):
+    hosts.set(delay_s=0.001)
+    command = [sys.executable, Path(__file__).resolve().parents[1] / "cpu" / "pipeline.py"]
+    command += ["--arms", "stages", "tensor", "--work", "stream", "--host", address(FIRST)]
+    command += ["--follower-prefix", shlex.join(hosts.prefix(SECOND))]
+    command += ["--model", options.model] if options.model else []
+    subprocess.check_call([*hosts.prefix(FIRST), *command])
+
+
 def main():
     run_isolated()
-    parts = {part.__name__: part for part in (short, features, scaling, faults)}
+    parts = {part.__name__: part for part in (short, features, scaling, faults, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", help="a folder; by default a tiny random model is made")
@@ -280,10 +298,11 @@ def main():
     parser.add_argument("--proxy", action="store_true", help="go through Serve's proxy")
     options = parser.parse_args()
     with RayHosts() as hosts:
-        if not options.model:
+        if not options.model and options.part != "speed":
             from support.checkpoints import save_tiny_model  # which imports torch
 
-            options.model = save_tiny_model(hosts.folder / "model")
+            fields = WIDE if options.part in ("features", "scaling") else {}
+            options.model = save_tiny_model(hosts.folder / "model", **fields)
             options.other = save_tiny_model(hosts.folder / "other", seed=2)
         parts[options.part](hosts, options)
 

@@ -73,11 +73,11 @@ class Network:
         return self
 
     def __exit__(self, failure, *_):
+        self._bridge.communicate()  # It ends first, as its ports vanish with the hosts.
         for process in reversed(self._processes):
             if failure:
                 print(process.output()[-6000:], file=sys.stderr)
             process.kill()
-        self._bridge.communicate()
         self._temporary.cleanup()
 
     def set(self, **state):
