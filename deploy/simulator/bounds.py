@@ -22,16 +22,21 @@ def pooled_hit_rate(trace: Trace, profile: Profile, workers: int) -> float:
 
 def floor_ttft_s(trace: Trace, profile: Profile) -> float:
     """Return the mean TTFT if all earlier prompts were cached and no request ever waited."""
-    rates = profile.rates()
     seen: set[bytes] = set()
     times_s = []
     for arrival in trace.arrivals:
         reusable = arrival.hashes[: (arrival.prompt_tokens - 1) // trace.block_size]
         cached = trace.block_size * len(list(takewhile(seen.__contains__, reusable)))
-        steps = ceil((arrival.prompt_tokens - cached) / profile.max_step_tokens)
-        times_s.append(steps * rates.step_s + prefill_seconds(rates, cached, arrival.prompt_tokens))
+        times_s.append(prompt_seconds(profile, cached, arrival.prompt_tokens))
         seen.update(arrival.hashes)
     return fmean(times_s)
+
+
+def prompt_seconds(profile: Profile, cached_tokens: int, prompt_tokens: int) -> float:
+    """Return the time that an idle worker takes to compute the rest of a prompt."""
+    rates = profile.rates()
+    steps = ceil((prompt_tokens - cached_tokens) / profile.max_step_tokens)
+    return steps * rates.step_s + prefill_seconds(rates, cached_tokens, prompt_tokens)
 
 
 def capacity_speed(trace: Trace, profile: Profile, workers: int) -> float:

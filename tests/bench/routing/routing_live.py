@@ -89,7 +89,7 @@ def settings(cache_tokens):
 
 
 @contextmanager
-def ray_stand_ins():
+def ray_stand_ins(**router_settings):
     """A handle to two replicas behind Ray's router, on a Ray instance of their own."""
     with tempfile.TemporaryDirectory(prefix="ps-") as home:
         os.environ.update(LEAN_RAY | isolated_environment(Path(home)))
@@ -100,7 +100,10 @@ def ray_stand_ins():
             num_replicas=2,
             max_ongoing_requests=1000,
             ray_actor_options={"num_cpus": 0},
-            request_router_config={"request_router_class": RAY_ROUTER},
+            request_router_config={
+                "request_router_class": RAY_ROUTER,
+                "request_router_kwargs": router_settings,
+            },
         )
         class StandIn:
             async def __call__(self, request):

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from itertools import product
 from pathlib import Path
 
 from prefixserve.configs.settings import AutoscalingSettings
@@ -23,8 +24,10 @@ def main():
     parser.add_argument("trace", type=Path, help="in Mooncake's format")
     parser.add_argument("--speeds", nargs=2, type=float, default=(0.5, 2.5), help="low and high")
     parser.add_argument("--period-minutes", type=float, default=20)
-    parser.add_argument("--targets", nargs="*", type=float, default=(2, 3, 4), help="requests")
-    parser.add_argument("--downscale-delay-s", type=float, help="for scaling by requests")
+    parser.add_argument(
+        "--targets", nargs="*", type=float, default=(3, 4, 5, 6, 8), help="requests"
+    )
+    parser.add_argument("--downscale-delays-s", nargs="+", type=float, default=(300, 60, 10))
     parser.add_argument("--ttft-goal", type=float, default=Goal().ttft_s)
     parser.add_argument("--cache-tokens", type=int, default=2_000_000)
     parser.add_argument("--workers", type=int, default=3, help="the least, and the first")
@@ -35,9 +38,9 @@ def main():
     profile = H100_8B.model_copy(update={"cache_tokens": options.cache_tokens})
     goal = Goal(options.ttft_goal)
     rules = {"The goal": {"ttft_goal_s": goal.ttft_s, "tpot_goal_s": goal.tpot_s}}
-    for target in options.targets:
-        delay = {"downscale_delay_s": options.downscale_delay_s}
-        rules[f"{target:g} requests"] = {"target_requests": target} | delay
+    for delay_s, target in product(options.downscale_delays_s, options.targets):
+        fields = {"target_requests": target, "downscale_delay_s": delay_s}
+        rules[f"{target:g} requests, down after {delay_s:g} s"] = fields
     rows = []
     for name, fields in rules.items():
         scaling = Scaling(AutoscalingSettings(max_workers=options.max_workers, **fields))
