@@ -49,7 +49,8 @@ def tilings(rows: int, inputs: int) -> list[WarpTiling]:
     warps = 8 if inputs >= 32 * DEPTH else 4 if inputs >= 8 * DEPTH else 2
     fewer = max(2, warps // 2)
     if rows == 2:
-        shapes = [(1, warps, 1), (1, fewer, 1), (1, 2, 1)]
+        # With one warp for each band, all blocks of a large matrix are on the card at once.
+        shapes = [(1, warps, 1), (1, warps, 2), (1, fewer, 1), (1, 2, 1), (1, 1, 1)]
     else:
         shapes = [(2, warps, 1), (2, fewer, 1)]
     return [WarpTiling(rows, *shape) for shape in dict.fromkeys(shapes)]
