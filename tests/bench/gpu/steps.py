@@ -52,8 +52,8 @@ SAMPLING = {
         "history": list(range(100)),
     },
 }
-DECODE_TARGET = 0.8  # of the bandwidth limit
-PREFILL_TARGET = 0.65  # of the matmul rate
+DECODE_TARGET = 0.85  # of the bandwidth limit
+PREFILL_TARGET = 0.7  # of the matmul rate
 SAMPLING_TARGET = 0.03  # of a decoding step, at most
 
 
