@@ -7,13 +7,12 @@ covers. Each block also has a *tail*: the features of the last token that was co
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .interface import PagedKV
+from .paged_kv import PagedKV
 
 
 class DraftingKernels(ABC):
@@ -22,9 +21,7 @@ class DraftingKernels(ABC):
     @abstractmethod
     def call(self, work: Callable[[], object]) -> None: ...
 
-    def shift_features(
-        self, features: Tensor, tails: Tensor, pages: "PagedKV", out: Tensor
-    ) -> None:
+    def shift_features(self, features: Tensor, tails: Tensor, pages: PagedKV, out: Tensor) -> None:
         """Give each token the features of the token before it, and update the blocks' tails.
 
         A chunk's first token gets the tail of the block that holds its predecessor, or zeros at
@@ -40,7 +37,7 @@ class DraftingKernels(ABC):
         """
         return tensor
 
-    def read_tails(self, tails: Tensor, pages: "PagedKV", positions: Tensor, out: Tensor) -> None:
+    def read_tails(self, tails: Tensor, pages: PagedKV, positions: Tensor, out: Tensor) -> None:
         """Give each row of `out` the features of the token before its sequence's position."""
         view, rows = self.indexable, len(out)
         before = view(positions)[:rows] - 1
@@ -48,7 +45,7 @@ class DraftingKernels(ABC):
         view(out)[:] = view(tails)[view(pages.tables)[entries]]
 
 
-def locate_tokens(pages: "PagedKV", tokens: int) -> tuple[Tensor, Tensor]:
+def locate_tokens(pages: PagedKV, tokens: int) -> tuple[Tensor, Tensor]:
     """Return each token's sequence and its position there. Padding counts as the first token."""
     rows = torch.arange(tokens, dtype=torch.int32, device=pages.slots.device)
     rows *= rows < pages.starts[-1]
@@ -57,12 +54,12 @@ def locate_tokens(pages: "PagedKV", tokens: int) -> tuple[Tensor, Tensor]:
     return owners, positions.clamp_(min=0)
 
 
-def blocks_at(pages: "PagedKV", owners: Tensor | slice, positions: Tensor) -> Tensor:
+def blocks_at(pages: PagedKV, owners: Tensor | slice, positions: Tensor) -> Tensor:
     """Return the blocks that hold these positions of these sequences."""
     return pages.tables[pages.table_starts[owners] + positions // pages.block_size]
 
 
-def _shift_features(features: Tensor, tails: Tensor, pages: "PagedKV", out: Tensor) -> None:
+def _shift_features(features: Tensor, tails: Tensor, pages: PagedKV, out: Tensor) -> None:
     """Do it with shapes that never depend on a value, so that a CUDA graph can hold it."""
     size = pages.block_size
     owners, positions = locate_tokens(pages, len(features))

@@ -13,6 +13,8 @@ from prefixserve.deploy.cli import app
 from support.changing import SMALL, answers_alone, ask, body, load, save_variant, states
 from support.cluster import Server, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):

@@ -63,8 +63,13 @@ def test_flags_and_settings_mix_in_any_order(configured):
     assert config["http_options"]["port"] == 9
 
 
+def test_the_image_processors_flag_sets_its_key(configured):
+    _, settings = configured("TINY --mm-processor-kwargs.max_pixels 9")
+    assert settings.models[0].images.processor.max_pixels == 9
+
+
 def test_a_needless_flag_gets_one_line(configured, capsys):
-    configured("TINY --enable-auto-tool-choice --reasoning-parser qwen3 -pp 1 --trust-remote-code")
+    configured("TINY --enable-auto-tool-choice --reasoning-parser qwen3 -O3 --trust-remote-code")
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == 4 and all(" has no effect: " in line for line in lines)
 
@@ -199,7 +204,6 @@ def test_flags_that_only_tune_vllm_change_no_setting(configured, capsys):
         "--load-format dummy",
         "--mamba-ssm-cache-dtype float16",
         "--disable-sliding-window",
-        "--mm-processor-kwargs.max_pixels 9",
         "--structured-outputs-config.disable_any_whitespace true",
         "--speculative-config.rejection_sample_method synthetic",
         "--reasoning-parser-plugin mine.py --reasoning-parser mine",

@@ -1,7 +1,7 @@
 """What each feature costs on a GPU, for a model in the shape of Llama 3.1 8B with random weights.
 
 `steps` times whole steps, mixed ones and one long context among short ones included: plain, with
-`batch_invariant`, with adapters, with Q4_K weights and with int8 KV. It needs about 60 GB.
+`batch_invariant`, with 4-bit and FP8 weights, with int8 KV and with adapters. It needs about 60 GB.
 `copies` times the host tier's copies in both directions.
 `heads` times decoding steps with a drafting head: idle, and with three drafts for each row.
 `attention` times that kernel beside FlashInfer and FlashAttention, where they are installed.

@@ -74,12 +74,12 @@ def report_steps(kernels_with, shape, sizes):
     starts = {
         "plain": lambda: start_engine(kernels, peer, sizes),
         "batch_invariant": lambda: start_engine(kernels_with(None, True), peer, sizes),
-        "adapters": lambda: start_engine(kernels, peer, sizes, lora=lora),
         "Q4_K": lambda: start_quantised(kernels, peer, sizes, "q4_k"),
         "AWQ": lambda: start_quantised(kernels, peer, sizes, "awq"),
         "FP8 by row": lambda: start_quantised(kernels, peer, sizes, "fp8_by_row", Fp8Activations()),
         "FP8 by block": lambda: start_quantised(kernels, peer, sizes, "fp8", Fp8Activations()),
         "int8 KV": lambda: start_engine(kernels_with(torch.int8, False), peer, sizes),
+        "adapters": lambda: start_engine(kernels, peer, sizes, lora=lora),
     }
     with tempfile.TemporaryDirectory() as folder:
         adapters = [random_adapter(Path(folder, str(n)), peer) for n in range(ADAPTERS)]

@@ -65,7 +65,7 @@ def test_each_variant_is_timed_in_each_kind_of_step(run_part):
         return backend("reference-float32" + "-int8" * bool(cache_dtype))
 
     results = run_part("steps", None if ON_GPU else on_the_host)
-    assert len({(each["variant"], each["step"]) for each in results}) == 5 * 4
+    assert len({(each["variant"], each["step"]) for each in results}) == 8 * 4
     assert {each["of_plain"] for each in results if each["variant"] == "plain"} == {1}
 
 

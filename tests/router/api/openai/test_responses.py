@@ -156,7 +156,7 @@ def test_what_clients_add_is_passed_over_and_the_cache_key_is_no_salt(api, scrip
         ({"conversation": {"id": "c"}}, "conversation", "use previous_response_id"),
         ({"input": [{"type": "next_years_item"}]}, "input[0]", "'next_years_item'"),
         ({"tools": [{"type": "computer"}]}, "tools[0]", "'computer'"),
-        ({"max_completion_tokens": 5}, "max_completion_tokens", "/v1/chat/completions"),
+        ({"max_completion_tokens": 5}, "max_completion_tokens", "Did you mean max_output_tokens"),
         ({"input": []}, "input", "at least one"),
         (
             {"input": [{"type": "function_call", "name": "f", "arguments": ""}]},
