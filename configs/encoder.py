@@ -1,5 +1,7 @@
 """Settings of one encoder: a model that embeds, reranks or classifies."""
 
+from typing import Literal
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from .base import ServedSettings
@@ -13,6 +15,11 @@ class EncoderSettings(ServedSettings):
     )
     gpus_per_worker: PositiveFloat | None = Field(
         None, le=1, description="A worker that runs on a GPU reserves this share of it."
+    )
+    cpu_products: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto",
+        description="The CPU's matmuls round their inputs to this type. For an encoder `auto` is "
+        "`float32`. [`bfloat16`](embeddings.md#bfloat16-on-the-cpu) also needs `dtype: bfloat16`.",
     )
     max_length: PositiveInt = Field(
         512,

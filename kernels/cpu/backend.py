@@ -34,6 +34,15 @@ _CACHE_TYPES = _WEIGHT_TYPES | {torch.int8: "ScaledByte"}
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingMetadata)]
 
 
+def _default_cache_dtype(weight_dtype: torch.dtype, round_inputs: bool) -> torch.dtype:
+    """Return float16, which is the finer 16-bit type, unless attention can multiply bfloat16."""
+    if weight_dtype == torch.float32:
+        return torch.float32
+    if round_inputs and weight_dtype == torch.bfloat16 and "avx512bf16" in instruction_sets():
+        return torch.bfloat16
+    return torch.float16
+
+
 class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
     """Launches the C++ kernels. `Kernels` documents what each operation does."""
 
@@ -52,20 +61,22 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
         """Load the library for these types, compiling it if it is not cached.
 
         `round_inputs` asks for bfloat16 matmuls. Afterwards `rounds_inputs` says whether the CPU
-        and the weights' type allow them.
+        and the weights' type allow them. If so, attention over a bfloat16 cache uses them too, and
+        Q4_K, Q6_K and Q8_0 weights are rounded to the layouts of `csrc/quantised/blocks.h`.
         """
         if weight_dtype not in _WEIGHT_TYPES:
             raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")
         if threads < 1:
             raise ValueError(f"threads is {threads}; use at least 1")
         self.weight_dtype = weight_dtype
-        default_cache_dtype = torch.float32 if weight_dtype == torch.float32 else torch.float16
-        self.cache_dtype = cache_dtype or default_cache_dtype
+        self.cache_dtype = cache_dtype or _default_cache_dtype(weight_dtype, round_inputs)
         cache_type = _CACHE_TYPES[self.cache_dtype]
         library = load_library(_WEIGHT_TYPES[weight_dtype], round_inputs, cache_type)
         self.panel_width = ctypes.c_int64.in_dll(library, "panel_width").value
         self._row_inputs = ctypes.c_int64.in_dll(library, "panel_row_inputs").value
         self.rounds_inputs = self._row_inputs > 1
+        if self.rounds_inputs and self.cache_dtype == torch.bfloat16:
+            self.cache_order += ",pairs"
         self._page_tokens = ctypes.c_int64.in_dll(library, "page_tokens").value
         self.launcher = Launcher(library, threads)
         self._launch = self.launcher.launch
@@ -90,7 +101,7 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
             panel_bytes = depth * width * self.weight_dtype.itemsize
             plain = PlainFormat(panel_bytes, inputs + -inputs % 16, self._pack_plain)
             library = load_quantised_library(*self._compiler)
-            return pack_parts(weight, bias, library, plain, self._weights)
+            return pack_parts(weight, bias, library, plain, self._weights, self.rounds_inputs)
         data = self._weights.zeros((-(-outputs // width), depth, width), self.weight_dtype)
         self._pack_plain(weight, data)
         return Matrix(data, bias, outputs, inputs)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import torch
 
-from ..quantised import E4M3, Codes, Table, counting
+from ..quantised import E4M3, INT8, Codes, Table, counting
 
 _NARROWEST_FIRST = (
     "two_unsigned",
@@ -20,6 +21,14 @@ _NARROWEST_FIRST = (
     "six_bits",
     "eight_bits",
 )
+# The layouts of `csrc/quantised/blocks.h`, by the table of Q4_K, Q6_K or Q8_0, and the type and
+# span of each of its scales and offsets.
+_K_FACTORS = (torch.int8, 32), (torch.float16, 256)
+_BLOCK_LAYOUTS = {
+    (counting(4), _K_FACTORS, _K_FACTORS): "four_bit_blocks",
+    (counting(6, 32), ((torch.int8, 16), (torch.float16, 256)), ()): "six_bit_blocks",
+    (INT8, ((torch.float16, 32),), ()): "eight_bit_blocks",
+}
 
 
 class Layout(Structure):
@@ -27,6 +36,7 @@ class Layout(Structure):
 
     _fields_ = (
         ("routines", c_void_p * 4),
+        ("band_tiles", c_int64),
         ("pack", CFUNCTYPE(None, c_void_p, c_char_p)),
         ("bits", c_int64),
         ("group", c_int64),
@@ -44,6 +54,23 @@ class Coding:
     centre: int = 0  # subtracted from each value, so that all fit the layout's signed range
     stored: np.ndarray | None = None  # what to store for each code, if not the code
     table: bytes = bytes(16)  # for the layouts that look codes up
+    shortest_span: int = 0  # a factor with a shorter span is rounded to this one as it is packed
+
+
+def block_coding(library: CDLL, codes: Codes) -> Coding | None:
+    """Return the coding that rounds Q4_K, Q6_K or Q8_0 to one scale for each block of inputs."""
+    scales, offsets = (
+        tuple((factor.values.dtype, factor.span) for factor in factors)
+        for factors in (codes.scales, codes.offsets)
+    )
+    name = _BLOCK_LAYOUTS.get((codes.table, scales, offsets))
+    if name is None or not hasattr(library, name):
+        return None
+    layout = Layout.in_dll(library, name)
+    is_plain = codes.order is None and not any(f.nibbles or f.among for f in codes.scales)
+    if not is_plain or codes.codes.shape[1] % layout.group:
+        return None
+    return Coding(layout, shortest_span=layout.group if codes.table == INT8 else 0)
 
 
 def premultiplied_coding(library: CDLL, codes: Codes) -> Coding | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..linear import Matrix
 from ..quantised import E4M3, SCALE_DTYPES, Codes, Factor, Part, Quantised
-from .codings import choose_coding, premultiplied_coding
+from .codings import block_coding, choose_coding, premultiplied_coding
 from .memory import Arena
 
 _LINE = 64  # bytes in a cache line
@@ -49,9 +49,10 @@ class PlainFormat:
 class _CodedFormat:
     """The layout of a quantised part, worked out from one `sample` row."""
 
-    def __init__(self, library: CDLL, sample: Codes) -> None:
+    def __init__(self, library: CDLL, sample: Codes, in_blocks: bool) -> None:
         chunk, width = (c_int64.in_dll(library, n).value for n in ("chunk_inputs", "panel_width"))
         inputs = sample.codes.shape[1]
+        coding = block_coding(library, sample) if in_blocks else None
         self._factors = []
         codes_at = 0  # where a chunk's codes begin, after its factors
         finest = chunk  # the shortest span of any factor
@@ -61,6 +62,7 @@ class _CodedFormat:
                 self._factors += [0, 0, -1]
                 continue
             span = chunk if factor.span >= inputs else math.gcd(factor.span, chunk)
+            span = max(span, coding.shortest_span if coding else 0)
             if shares_bytes and index == 2:  # it lies in the first scale's bytes
                 self._factors[0] = _LOW_NIBBLE
                 self._factors += [_HIGH_NIBBLE, *self._factors[1:3]]
@@ -74,7 +76,7 @@ class _CodedFormat:
 
         if sample.table == E4M3 and sample.offsets:
             raise ValueError("no CPU kernel takes FP8 weights with zero points; use symmetric ones")
-        coding = premultiplied_coding(library, sample)
+        coding = coding or premultiplied_coding(library, sample)
         self._coding = coding or choose_coding(library, sample.table, finest)
         layout = self._coding.layout
         groups = -(-inputs // layout.group)
@@ -107,9 +109,17 @@ class _CodedFormat:
 
 
 def pack_parts(
-    weight: Quantised, bias: Tensor | None, library: CDLL, plain: PlainFormat, arena: Arena
+    weight: Quantised,
+    bias: Tensor | None,
+    library: CDLL,
+    plain: PlainFormat,
+    arena: Arena,
+    in_blocks: bool,
 ) -> PartedMatrix:
-    """Read `weight` a few rows at a time, and pack it into one allocation from `arena`."""
+    """Read `weight` a few rows at a time, and pack it into one allocation from `arena`.
+
+    `in_blocks` allows the faster layouts of `csrc/quantised/blocks.h`, which round the weights.
+    """
     width = c_int64.in_dll(library, "panel_width").value
     inputs = weight.inputs
     edges = [0, *accumulate(len(part.rows) for part in weight.parts)]
@@ -117,7 +127,9 @@ def pack_parts(
         _whole_panels(part, index, width) for part, index in zip(weight.parts, edges, strict=False)
     ]
     samples = [part.sample for part in weight.parts]
-    formats = [_CodedFormat(library, s) if isinstance(s, Codes) else plain for s in samples]
+    formats = [
+        _CodedFormat(library, s, in_blocks) if isinstance(s, Codes) else plain for s in samples
+    ]
 
     # The structs, each part's table and order, and then the panels of all parts as one stream.
     heads = [8 * _PART_FIELDS * len(parts), *(len(form.head) for form in formats)]

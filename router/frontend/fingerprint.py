@@ -45,9 +45,12 @@ def generation_settings_digest(model: ModelSettings, template_source: str) -> st
 def encoder_settings_digest(encoder: EncoderSettings) -> str:
     """Returns a digest of the settings that change an encoder's answers.
 
-    The context length matters only where inputs are truncated to it.
+    The context length matters only where inputs are truncated to it. `cpu_products` is left out
+    unless it rounds, so that the digests of earlier releases stay valid.
     """
-    return _digest(encoder.dtype, encoder.max_context_tokens if encoder.truncate else None)
+    cut_at = encoder.max_context_tokens if encoder.truncate else None
+    rounding = [encoder.cpu_products] if encoder.cpu_products == "bfloat16" else []
+    return _digest(encoder.dtype, cut_at, *rounding)
 
 
 def fingerprint(version: str, settings_digest: str, adapter: Adapter | None = None) -> str:

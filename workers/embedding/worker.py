@@ -69,8 +69,10 @@ class EncoderWorker:
         family_of(checkpoint)  # refuses an unsupported model before any weights are opened
         self.version = checkpoint.version  # taken before loading, so that a later change is noticed
         dtype = SafetensorsFiles(checkpoint).weight_dtype(settings.dtype)
-        threads = settings.threads
-        kernels = load_kernels(settings.device, dtype, threads or torch.get_num_threads())
+        threads = settings.threads or torch.get_num_threads()
+        # Users store an encoder's vectors, so it rounds its matmuls' inputs only when asked to.
+        cpu_products = "float32" if settings.cpu_products == "auto" else settings.cpu_products
+        kernels = load_kernels(settings.device, dtype, threads, cpu_products)
         if check_kernels:
             check_kernels(kernels, checkpoint)
         default_streams = _CPU_STREAMS if kernels.device.type == "cpu" else _GPU_STREAMS

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 
+from prefixserve.kernels.cpu.build import instruction_sets
 from prefixserve.kernels.reference.backend import ReferenceKernels
 from prefixserve.workers.common.protocol.encoding import EmbedRequest, RerankRequest
 from prefixserve.workers.common.protocol.errors import InvalidRequest
@@ -74,6 +75,26 @@ def test_a_vector_has_the_same_bits_alone_packed_or_shuffled(minilm):
     for texts in (PASSAGES, random.Random(0).sample(PASSAGES * 2, 10)):
         packed = encode(minilm, EmbedRequest(texts, -1)).rows
         assert np.array_equal(packed, [alone[text] for text in texts])
+
+
+def test_texts_of_one_length_each_get_their_own_vector(minilm):
+    """The second replays the pass that the first recorded."""
+    texts = ["red bee", "old train"]
+    alone = [encode(minilm, EmbedRequest([text])).rows[0] for text in texts]
+    assert np.array_equal(alone, encode(minilm, EmbedRequest(texts)).rows)
+
+
+def test_an_encoder_rounds_its_matmuls_only_when_asked(minilm):
+    exact = encode(minilm, EmbedRequest(PASSAGES, -1)).rows
+    plain, rounding = (
+        start_worker(EMBEDDER, dtype="bfloat16", **asked)
+        for asked in ({}, {"cpu_products": "bfloat16"})
+    )
+    rows = encode(rounding, EmbedRequest(PASSAGES, -1)).rows
+    assert (rows * exact).sum(1).min() >= 0.9999
+    assert np.array_equal(encode(rounding, EmbedRequest(PASSAGES[:1])).rows[0], rows[0])
+    differs = not np.array_equal(rows, encode(plain, EmbedRequest(PASSAGES, -1)).rows)
+    assert differs == ("avx512bf16" in instruction_sets())
 
 
 def test_rerank_scores_match_the_cross_encoder_and_ignore_their_neighbours():

@@ -1,8 +1,9 @@
 """BERT, and its relatives RoBERTa and DistilBERT."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "silu": "silu",
 }
+# Launching takes much of the time of one short input on the CPU, so the pass for each length up to
+# this one is recorded.
+_RECORDED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class Bert(Encoder):
             for index in range(config.num_hidden_layers)
         ]
 
-        # Activations, in the order in which `forward` unpacks them.
+        # Activations, in the order in which `_run_layers` unpacks them.
         self._buffers = [
             torch.empty(capacity_tokens, columns, dtype=kernels.dtype, device=kernels.device)
             for columns in (
@@ -154,6 +158,7 @@ class Bert(Encoder):
                 inner_size,
             )
         ]
+        self._recordings: dict[tuple[int, bool], Callable[[], None]] = {}
 
     @classmethod
     def check(cls, checkpoint: Checkpoint) -> None:
@@ -192,14 +197,27 @@ class Bert(Encoder):
 
     def forward(self, segments: Segments, first_only: bool = False) -> Tensor:
         kernels = self._kernels
-        heads = self._heads
         tokens = segments.tokens.to(kernels.device)
         position_types = self._position_type_rows(segments).to(kernels.device)
         starts = segments.starts.to(kernels.device)
-        # Each is [tokens, hidden size], but qkv is 3 times as wide and inner has the MLP's size.
-        hidden, attended, update, qkv, inner = (buffer[: len(tokens)] for buffer in self._buffers)
+        count = len(tokens)
+        hidden, update = (self._buffers[index][:count] for index in (0, 2))
         kernels.embed(tokens, self._word_embeddings, 1.0, hidden)
         kernels.embed(position_types, self._position_types, 1.0, update)
+        if kernels.name != "cpu" or len(starts) > 2 or count > _RECORDED_TOKENS:
+            return self._run_layers(count, starts, first_only)
+        if (count, first_only) not in self._recordings:
+            launches = partial(self._run_layers, count, starts.clone(), first_only)
+            self._recordings[count, first_only] = kernels.record(launches)
+        self._recordings[count, first_only]()
+        return hidden[:1] if first_only else hidden
+
+    def _run_layers(self, tokens: int, starts: Tensor, first_only: bool) -> Tensor:
+        """Run the layers on the embeddings. For one segment, this only launches kernels."""
+        kernels = self._kernels
+        heads = self._heads
+        # Each is [tokens, hidden size], but qkv is 3 times as wide and inner has the MLP's size.
+        hidden, attended, update, qkv, inner = (buffer[:tokens] for buffer in self._buffers)
         self._add_and_norm(hidden, update, self._embedding_norm)
         for layer in self._layers:
             self.progress_at = time.monotonic()
@@ -207,8 +225,9 @@ class Bert(Encoder):
             kernels.segment_attention(qkv, heads, heads.size**-0.5, starts, attended, self._window)
             if first_only and layer is self._layers[-1]:
                 # No later attention reads the other tokens, so only the first ones go on.
-                hidden = hidden[starts[:-1]]
-                attended = attended[starts[:-1]]
+                firsts = starts[:-1] if len(starts) > 2 else slice(1)
+                hidden = hidden[firsts]
+                attended = attended[firsts]
                 update = update[: len(hidden)]
                 inner = inner[: len(hidden)]
             kernels.linear(attended, layer.attention_output, update)
@@ -240,11 +259,11 @@ class Bert(Encoder):
 
     def _position_type_rows(self, segments: Segments) -> Tensor:
         """Return each token's row in the table of summed position and type embeddings."""
-        first = segments.segment_start_of_token
         positions = segments.positions
         types = positions >= segments.type_starts.repeat_interleave(segments.starts.diff())
         if self._pad is not None:
             # Count only the tokens that are not padding, from 1 in each segment.
+            first = segments.segment_start_of_token
             is_text = segments.tokens != self._pad
             seen = is_text.cumsum(0)
             counted = seen - seen[first] + is_text[first]

@@ -18,6 +18,24 @@ struct Dense {
   }
 };
 
+// Values in pairs of positions, of which those outside [first, end) read as 0. They may be NaN, and
+// can share a pair with a position that is seen.
+template <class Values>
+struct Masked {
+  const Values& values;
+  Int first, end;
+
+  template <int VECTORS>
+  INLINE void read(Int pair, Int column, Floats (&row)[VECTORS]) const {
+    uint32_t mask = (2 * pair >= first ? 0xFFFF : 0) | (2 * pair + 1 < end ? 0xFFFF0000 : 0);
+    values.read(pair, column, row);
+    UNROLL for (Floats& lanes : row) lanes = Floats(Words(lanes) & mask);
+  }
+};
+
+template <class Values>
+constexpr bool IN_PAIRS<Masked<Values>> = true;
+
 // The scales of one chunk of an int8 cache, by which its keys and values are multiplied.
 struct ChunkScales {
   float keys[CHUNK], values[CHUNK];
@@ -45,8 +63,16 @@ class Attention {
     for_vectors(size_, [&] VECTOR_BODY {
       store(queries_[count_] + at, load(query + at, lanes) * scale_);
       store(mixed_[count_] + at, Floats{});
+      __builtin_prefetch(out + at, 1);
     });
     states_[count_++] = {Floats{}, -1e30f, sink, first, end, out, bias};
+  }
+
+  // Rounds all the queries to bfloat16, as keys and values in pairs need. The size must be even.
+  void round_queries() {
+    for (Int row = 0; row < count_; row++)
+      for (Int at = 0; at < size_; at += LANES)
+        store((BFloat16*)queries_[row] + at, load(queries_[row] + at));
   }
 
   // Adds the chunk that starts at position `base` to each query's softmax. Keys are an operand of
@@ -62,11 +88,29 @@ class Attention {
       if (first >= end) continue;
       alignas(Floats) float scores[TILE_ROWS][CHUNK];
       Rows weights{scores[0], CHUNK}, mixed = mixed_.from(row);
-      multiply_across(Matmul<Keys>{queries_.from(row), keys, 0, size_, 0, {}, weights}, rows, end);
-      for (Int r = 0; r < rows; r++)
-        update_softmax<SCALES>(scores[r], scales, base, states_[row + r], mixed[r]);
-      multiply_across(Matmul<Values>{weights, values, first, end, 0, mixed, mixed}, rows,
-                      value_size_);
+      Int depth = IN_PAIRS<Keys> ? size_ / 2 : size_;
+      multiply_across(Matmul<Keys>{queries_.from(row), keys, 0, depth, 0, {}, weights}, rows, end);
+      for (Int r = 0; r < rows; r++) {
+        adjust_scores<SCALES>(scores[r], scales, base, states_[row + r]);
+        raise_peak(scores[r], IN_PAIRS<Keys> ? PEAK_SLACK : 0, states_[row + r], mixed[r]);
+      }
+      for (Int r = 0; r < rows; r++) {
+        if constexpr (IN_PAIRS<Keys>)
+          weigh_in_pairs(scores[r], states_[row + r]);
+        else
+          weigh<SCALES>(scores[r], scales, states_[row + r]);
+      }
+      auto mix = [&](const auto& operand, Int from, Int to) __attribute__((always_inline)) {
+        using Operand = std::decay_t<decltype(operand)>;
+        multiply_across(Matmul<Operand>{weights, operand, from, to, 0, mixed, mixed}, rows,
+                        value_size_);
+      };
+      if constexpr (!IN_PAIRS<Values>)
+        mix(values, first, end);
+      else if (first % 2 || end % 2)
+        mix(Masked<Values>{values, first, end}, first / 2, ceil_div(end, 2));
+      else
+        mix(values, first / 2, end / 2);
     }
   }
 
@@ -84,7 +128,10 @@ class Attention {
   }
 
  private:
-  // One query's online softmax. `peak` is its highest score, and `mass` the sum of its weights.
+  // With keys in pairs, a score may pass the peak by this much, so that the peak seldom moves.
+  static constexpr float PEAK_SLACK = 4;
+
+  // One query's online softmax. Its weights are relative to the score `peak`, and sum to `mass`.
   struct State {
     Floats mass;
     float peak, sink;
@@ -93,10 +140,9 @@ class Attention {
     const float* bias;
   };
 
-  // Turns scores into weights relative to the running peak, and rescales what came before.
   template <bool SCALES>
-  INLINE void update_softmax(float* scores, const ChunkScales* scales, Int base, State& state,
-                             float* mixed) const {
+  INLINE void adjust_scores(float* scores, const ChunkScales* scales, Int base,
+                            const State& state) const {
     if (SCALES)
       UNROLL for (Int at = 0; at < CHUNK; at += LANES)
         store(scores + at, load(scores + at) * load(scales->keys + at));
@@ -104,15 +150,24 @@ class Attention {
     if (state.bias) add_bias(scores, base, state);
     if (state.first > base || state.end < base + CHUNK)
       hide(scores, state.first - base, state.end - base);
+  }
+
+  // If a score is at least `slack` above the peak, makes it the peak and rescales what came before.
+  INLINE void raise_peak(const float* scores, float slack, State& state, float* mixed) const {
     Floats peaks = load(scores);
     UNROLL for (Int at = LANES; at < CHUNK; at += LANES) peaks = max(peaks, load(scores + at));
-    if (any_reaches(peaks, splat(state.peak))) {
+    if (any_reaches(peaks, splat(state.peak + slack))) {
       float peak = max_of(peaks);
       Floats fade = exp(splat(state.peak - peak));
       for (Int at = 0; at < value_size_; at += LANES) store(mixed + at, load(mixed + at) * fade);
       state.mass *= fade;
       state.peak = peak;
     }
+  }
+
+  // Turns scores into weights, in place.
+  template <bool SCALES>
+  static INLINE void weigh(float* scores, const ChunkScales* scales, State& state) {
     Floats mass = state.mass, peak = splat(state.peak);
     UNROLL for (Int at = 0; at < CHUNK; at += LANES) {
       Floats weights = exp(load(scores + at) - peak);
@@ -120,6 +175,23 @@ class Attention {
       // A hidden position's scale may be NaN.
       if (SCALES) weights = weights > 0.f ? weights * load(scales->values + at) : weights;
       store(scores + at, weights);
+    }
+    state.mass = mass;
+  }
+
+  // Likewise for weights that are rounded to bfloat16, and fill half of the row. The mass is that
+  // of the rounded weights.
+  static INLINE void weigh_in_pairs(float* scores, State& state) {
+    constexpr int VECTORS = CHUNK / LANES;
+    constexpr float LOG2_E = 1.44269504f;
+    Floats weights[VECTORS], mass = state.mass, ones = round_to_pairs(splat(1), splat(1));
+    UNROLL for (int v = 0; v < VECTORS; v++)
+      weights[v] = (load(scores + v * LANES) - state.peak) * LOG2_E;
+    rough_exp2(weights);
+    UNROLL for (int v = 0; v < VECTORS; v += 2) {
+      Floats pairs = round_to_pairs(weights[v], weights[v + 1]);
+      mass = add_pair_products(pairs, ones, mass);
+      store(scores + v / 2 * LANES, pairs);
     }
     state.mass = mass;
   }

@@ -1,9 +1,13 @@
 // One layer's cache is [blocks][kv heads][pages]. A page holds PAGE positions of one head: values
 // as [PAGE][size], then keys as [size][PAGE], so that a vector of keys spans positions. A latent
 // head has only keys. A page of bytes ends with [PAGE] scales of keys and [PAGE] of values.
+//
+// A *paired* cache suits the bfloat16 dot product, which sums over neighbours. Its values are
+// [PAGE / 2][size][2], and its keys [size / 2][PAGE][2].
 #pragma once
 
 #include "../core/operation.h"
+#include "../core/pairs.h"
 
 constexpr Int PAGE = 16;
 
@@ -31,6 +35,7 @@ INLINE void store(ScaledByte* to, Floats x) {
 
 using Cached = CACHED;
 constexpr bool SCALED = std::is_same_v<Cached, ScaledByte>;
+constexpr bool MAY_PAIR = USES_PAIRS && std::is_same_v<Cached, BFloat16>;
 
 struct Cache {
   Cached* data;
@@ -38,6 +43,7 @@ struct Cache {
   Heads heads;
   Int latent;  // if not 0, the values are this many of the keys' last dimensions
 
+  bool is_paired() const { return MAY_PAIR && !latent && heads.size % 2 == 0; }
   Int value_size() const { return latent ? latent : heads.size; }
   Int keys_start() const { return latent ? 0 : heads.size; }  // in elements for each position
 

@@ -42,6 +42,35 @@ struct PagedValues {
   }
 };
 
+// The keys and values of a paired cache. Each lane that they read holds two dimensions of a key, or
+// one dimension of two values.
+struct PairedKeys : PagedKeys {
+  template <int VECTORS>
+  INLINE void read(Int pair, size_t position, Floats (&row)[VECTORS]) const {
+    Int offset = (size + 2 * pair) * PAGE;
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      row[v] = load_bits<Floats>(now.pages[position / PAGE + v] + offset);
+      __builtin_prefetch(next.pages[position / PAGE + v] + offset);
+    }
+  }
+};
+
+struct PairedValues : PagedValues {
+  template <int VECTORS>
+  INLINE void read(size_t pair, Int d, Floats (&row)[VECTORS]) const {
+    size_t page = 2 * pair / PAGE, offset = 2 * pair % PAGE * size + 2 * d;
+    prefetch<VECTORS * sizeof(Floats)>(next.pages[page] + offset);
+    UNROLL for (int v = 0; v < VECTORS; v++)
+      row[v] = load_bits<Floats>(now.pages[page] + offset + 2 * v * LANES);
+  }
+};
+
+template <>
+constexpr bool IN_PAIRS<PairedKeys> = MAY_PAIR;
+template <>
+constexpr bool IN_PAIRS<PairedValues> = MAY_PAIR;
+static_assert(!MAY_PAIR || LANES == PAGE, "a vector of paired keys is a page wide");
+
 struct PagedAttention {
   Rows queries, out;
   Cache cache;
@@ -111,6 +140,7 @@ struct PagedAttention {
       attention.add_query(queries[token] + head * size, first_seen(position), end,
                           out[token] + head * cache.value_size(), sinks ? sinks[head] : -INF);
     }
+    if (cache.is_paired()) attention.round_queries();
     // The loop absorbs the chunk `now`, which starts at position `base`, and prefetches `next`.
     // After this batch's last chunk, `next` is the first chunk of the following batch.
     Int base = first_seen(batch) / CHUNK * CHUNK, last = last_seen(batch);
@@ -128,6 +158,9 @@ struct PagedAttention {
   INLINE void absorb_pages(Attention& attention, Int base, const ChunkPages& now,
                            const ChunkPages& next) const {
     Int size = cache.heads.size;
+    if constexpr (MAY_PAIR)
+      if (cache.is_paired())
+        return attention.absorb(base, PairedKeys{now, next, size}, PairedValues{now, next, size});
     ChunkScales scales;  // only an int8 cache is SCALED, and other caches leave this unset
     for (Int i = 0; SCALED && i < CHUNK / PAGE; i++) {
       std::copy_n(cache.key_scales(now.pages[i]), PAGE, scales.keys + i * PAGE);

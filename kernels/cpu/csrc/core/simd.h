@@ -137,10 +137,14 @@ INLINE Floats load(const Float16* from) {
 
 INLINE void store(float* to, Floats x) { memcpy(to, &x, sizeof x); }
 
-// Rounds to the nearest even. The values must be finite.
-INLINE void store(BFloat16* to, Floats x) {
+// Rounds to the nearest even, in each lane's low half. The values must be finite.
+INLINE Words bfloat16_bits(Floats x) {
   Words bits = Words(x);
-  auto halves = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Shorts);
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE void store(BFloat16* to, Floats x) {
+  auto halves = __builtin_convertvector(bfloat16_bits(x), Shorts);
   memcpy(to, &halves, sizeof halves);
 }
 

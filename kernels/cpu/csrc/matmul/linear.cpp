@@ -14,7 +14,8 @@ struct Linear {
     Rows left = PAIRED || matrix.parts ? prepared(pool) : x;
     Int tiles = ceil_div(rows, TILE_ROWS);
     Int width = matrix.parts ? matrix.prepared_width() : matrix.plain().depth();
-    Int bands = ceil_div(tiles, std::max<Int>(8, BAND_LANES / TILE_ROWS / width));
+    Int band_tiles = std::max<Int>({8, BAND_LANES / TILE_ROWS / width, matrix.band_tiles()});
+    Int bands = ceil_div(tiles, band_tiles);
     Int size = rows == 1 ? Matrix::bundle_size(matrix.panels(), pool.threads()) : 1;
     Int bundles = ceil_div(matrix.panels(), size);
     pool.run(bands * bundles, [=](Int task) {

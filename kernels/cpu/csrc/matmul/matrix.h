@@ -4,14 +4,9 @@
 
 #include "part.h"
 
-// The setting `cpu_products: bfloat16` defines ROUND_INPUTS, which asks to round a matmul's inputs
-// to bfloat16. With bfloat16 weights and a CPU that has their dot product, a panel is then PAIRED:
-// it is [inputs / 2][TILE_WIDTH][2], and each lane of either operand holds two inputs.
-#if defined(ROUND_INPUTS) && defined(__AVX512BF16__)
-constexpr bool PAIRED = std::is_same_v<Weight, BFloat16>;
-#else
-constexpr bool PAIRED = false;
-#endif
+// Where a matmul's inputs are rounded to bfloat16 (core/pairs.h), a panel of bfloat16 weights is
+// PAIRED: it is [inputs / 2][TILE_WIDTH][2], and each lane of either operand holds two inputs.
+constexpr bool PAIRED = USES_PAIRS && std::is_same_v<Weight, BFloat16>;
 constexpr Int ROW_INPUTS = PAIRED ? 2 : 1;
 
 // Bfloat16 weights that are not PAIRED are stored as two interleaved vectors. A shift widens the
@@ -57,15 +52,10 @@ struct SideBySide : Panel {
   }
 };
 
-#if defined(__AVX512BF16__)
-INLINE Floats multiply_add(const Panel&, Floats x, Floats w, Floats sum) {
-  return PAIRED ? Floats(_mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w))) : fma(x, w, sum);
-}
-
-INLINE Floats multiply_add(const SideBySide& panels, Floats x, Floats w, Floats sum) {
-  return multiply_add((const Panel&)panels, x, w, sum);
-}
-#endif
+template <>
+constexpr bool IN_PAIRS<Panel> = PAIRED;
+template <>
+constexpr bool IN_PAIRS<SideBySide> = PAIRED;
 
 // Indexes one output's weights within its panel.
 struct Column {
@@ -176,6 +166,8 @@ struct Matrix {
   Int prepared_width() const {
     return round_up(parts ? end()[-1].prepared_end : plain().depth(), LANES);
   }
+
+  Int band_tiles() const { return parts && begin()->routines ? begin()->routines->band_tiles : 0; }
 
   void prepare(const float* x, float* to) const {
     if (!parts) return plain().prepare(x, to);

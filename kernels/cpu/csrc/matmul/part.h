@@ -91,6 +91,7 @@ struct Routines {
   void (*multiply)(const Part&, const PanelMatmul&);
   void (*multiply_streams)(const Part&, const StreamsMatmul&);
   void (*read_row)(const Part&, const char* panel, Int column, float scale, float* out);
+  Int band_tiles;  // a band of rows should have this many tiles, even if it overflows the L2 cache
 };
 
 struct Part {

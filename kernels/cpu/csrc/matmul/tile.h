@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../core/operation.h"
+#include "../core/pairs.h"
 
 // The largest tiles whose sums and operands all stay in registers.
 constexpr int TILE_ROWS = LANES == 16 ? 6 : 5;
@@ -19,9 +20,14 @@ struct Matmul {
   Rows start, out;
 };
 
-// An operand whose lanes are not floats overloads this.
+// Whether an operand's lanes are pairs of bfloat16s. If so, so are the elements of x, and k counts
+// pairs.
 template <class Operand>
-INLINE Floats multiply_add(const Operand&, Floats x, Floats w, Floats sum) {
+constexpr bool IN_PAIRS = false;
+
+template <class Operand>
+INLINE Floats multiply_add(Floats x, Floats w, Floats sum) {
+  if constexpr (IN_PAIRS<Operand>) return add_pair_products(x, w, sum);
   return fma(x, w, sum);
 }
 
@@ -37,7 +43,8 @@ __attribute__((noinline)) void multiply_tile(const Matmul<Operand>& p) {
     p.w.read(k, p.column, w);
     UNROLL for (int r = 0; r < ROWS; r++) {
       Floats x = splat(p.x[r][k]);
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(p.w, x, w[v], sums[r][v]);
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        sums[r][v] = multiply_add<Operand>(x, w[v], sums[r][v]);
     }
   }
 
@@ -53,12 +60,13 @@ INLINE void multiply(const Matmul<Operand>& matmul, Int rows) {
   multiply_tile<ROWS, VECTORS>(matmul);
 }
 
-// Covers the columns from `matmul.column` to `end`, rounded up to a whole vector.
+// Covers the columns from `matmul.column` to `end`, rounded up to a whole vector. To copy
+// `matmul` would cost attention several percent, as the copy waits for the last tile's stores.
 template <int VECTORS = TILE_VECTORS, class Operand>
-INLINE void multiply_across(Matmul<Operand> matmul, Int rows, Int end) {
+INLINE void multiply_across(Matmul<Operand>&& matmul, Int rows, Int end) {
   for (; end - matmul.column > (VECTORS - 1) * LANES; matmul.column += VECTORS * LANES)
     multiply<VECTORS>(matmul, rows);
-  if constexpr (VECTORS > 1) multiply_across<VECTORS / 2>(matmul, rows, end);
+  if constexpr (VECTORS > 1) multiply_across<VECTORS / 2>(std::move(matmul), rows, end);
 }
 
 template <Int BYTES>

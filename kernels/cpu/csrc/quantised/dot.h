@@ -34,9 +34,9 @@ constexpr int WIDE_ZERO = 128;
 constexpr bool PAIRED_SUMS = false;
 
 // In assembly, since GCC copies the sum to another register around each of these intrinsics.
-template <bool WIDE>
-INLINE void add_dots(WordsAcross& sums, const WordsAcross& w, Words x) {
-  UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+template <bool WIDE, int VECTORS>
+INLINE void add_dots(Words (&sums)[VECTORS], const Words (&w)[VECTORS], Words x) {
+  UNROLL for (int v = 0; v < VECTORS; v++) {
 #if defined(__AVX512VNNI__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sums[v]) : "v"(w[v]), "v"(x));
 #elif defined(__AVXVNNI__)

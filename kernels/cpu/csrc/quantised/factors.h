@@ -74,6 +74,7 @@ struct Expanded {
   Across scales[CHUNK_INPUTS / 16], offsets[CHUNK_INPUTS / 16];
   // For a layout that multiplies its codes by the first scale: that scale, in both halves of a word.
   WordsAcross multipliers[CHUNK_INPUTS / 16];
+  WordsAcross addends[CHUNK_INPUTS / 16];  // what the readers of blocks.h add to those products
 
   static bool has_offsets(const Part& part) { return part.offsets[0].at >= 0 || part.centre; }
 

@@ -12,6 +12,16 @@ INLINE void prefetch_burst(const char* from) {
     __builtin_prefetch(from + at, 0, LIKE_ZEN3 ? 2 : 3);
 }
 
+INLINE Rows as_rows(Across* sums) { return {(float*)sums, TILE_WIDTH}; }
+
+// Calls `body` with `rows` as a compile-time constant.
+template <int ROWS = TILE_ROWS, int FEWEST = 1, class Body>
+INLINE void with_constant(Int rows, Body body) {
+  if constexpr (ROWS > FEWEST)
+    if (rows < ROWS) return with_constant<ROWS - 1, FEWEST>(rows, body);
+  body(std::integral_constant<int, ROWS>{});
+}
+
 // sums += x @ chunk, for one tile of rows
 struct ChunkMatmul {
   Rows x;  // at the chunk's first group

@@ -1,5 +1,5 @@
 // Packs, reads and multiplies a quantised part, for each layout of its codes.
-#include "layouts.h"
+#include "block_matmul.h"
 
 // A factor as Python's `Codes` holds it, before packing.
 struct GivenFactor {
@@ -15,8 +15,6 @@ struct Piece {
   char* panels;
   GivenFactor factors[4];
 };
-
-INLINE Rows as_rows(Across* sums) { return {(float*)sums, TILE_WIDTH}; }
 
 template <class Number>
 void copy_column(const char* from, Int stride, char* to) {
@@ -100,14 +98,6 @@ struct RoutinesOf {
     }
   }
 
-  // Calls `body` with `rows` as a compile-time constant.
-  template <int ROWS = TILE_ROWS, int FEWEST = 1, class Body>
-  static INLINE void with_constant(Int rows, Body body) {
-    if constexpr (ROWS > FEWEST)
-      if (rows < ROWS) return with_constant<ROWS - 1, FEWEST>(rows, body);
-    body(std::integral_constant<int, ROWS>{});
-  }
-
   // Each chunk stays in the L1 cache while the tiles of a band pass it.
   static void multiply(const Part& part, const PanelMatmul& p) {
     constexpr Int BAND = 24 * TILE_ROWS, NEAR_BYTES = LIKE_ZEN3 ? 8192 : 4096;
@@ -178,7 +168,7 @@ struct Description {
 // `Layout` multiplies what `Stored` packs.
 template <class Layout, class Stored = Layout, class Of = RoutinesOf<Layout>>
 constexpr Description describe() {
-  return {{Of::prepare, Of::multiply, Of::multiply_streams, RoutinesOf<Stored>::read_row},
+  return {{Of::prepare, Of::multiply, Of::multiply_streams, RoutinesOf<Stored>::read_row, 0},
           RoutinesOf<Stored>::pack,
           Layout::BITS, Layout::GROUP, Layout::ZERO, Layout::WIDE, Of::GROUP_WIDTH};
 }
@@ -188,6 +178,51 @@ template <class Narrow, int OFFSETS>
 constexpr Description describe_premultiplied() {
   constexpr bool POSSIBLE = !PAIRED_SUMS && WIDE_ZERO;
   return describe<std::conditional_t<POSSIBLE, Premultiplied<Narrow, OFFSETS>, Narrow>, Narrow>();
+}
+
+// Packs Q4_K as the file has it, and then rounds its factors.
+inline void pack_four_bit_blocks(const Part& part, const Piece& piece) {
+  using Of = RoutinesOf<ReadFourBits::Stored>;
+  Of::pack(part, piece);
+  for (Int panel = 0; panel < piece.rows / TILE_WIDTH; panel++)
+    Of::for_chunks(part, [&](Int at, Int, Int) {
+      ReadFourBits::round(part, piece.panels + panel * part.panel_bytes + at);
+    });
+}
+
+inline void read_four_bit_blocks(const Part& part, const char* panel, Int column, float scale,
+                                 float* out) {
+  using Of = RoutinesOf<ReadFourBits::Stored>;
+  Of::read_row(ReadFourBits::rounded(part), panel, column, scale, out);
+}
+
+// Packs Q8_0 with one scale for each block.
+inline void pack_eight_bit_blocks(const Part& part, const Piece& piece) {
+  using Stored = ReadBytes::Stored;
+  for (Int row = 0; row < piece.rows; row++)
+    for (Int input = 0; input < part.inputs; input += BLOCK_INPUTS) {
+      Int column = row % TILE_WIDTH, block = input % CHUNK_INPUTS / BLOCK_INPUTS;
+      Int at = row * part.inputs + input;
+      char* chunk = piece.panels + row / TILE_WIDTH * part.panel_bytes;
+      chunk += input / CHUNK_INPUTS * part.chunk_bytes;
+      auto given = (const Float16*)piece.factors[0].values + at / RUN_INPUTS;
+      auto scales = (Float16*)(chunk + part.scales[0].at) + block * TILE_WIDTH;
+      uint8_t bytes[BLOCK_INPUTS];
+      scales[column] = ReadBytes::round(piece.codes + at, given, bytes);
+      char* to = chunk + part.codes_at + block * BLOCK_RUNS * Stored::GROUP_BYTES;
+      for (Int run = 0; run < BLOCK_RUNS; run++)
+        Stored::pack(bytes + run * RUN_INPUTS, column, to + run * Stored::GROUP_BYTES);
+    }
+}
+
+template <class Reader, class Stored = typename Reader::Stored>
+constexpr Description describe_blocks(
+    decltype(Description::pack) pack = RoutinesOf<Stored>::pack,
+    decltype(Routines::read_row) read_row = RoutinesOf<Stored>::read_row) {
+  using Layout = Blocks<Reader>;
+  using Of = RoutinesOf<Layout>;
+  return {{Of::prepare, Layout::multiply, Layout::multiply_streams, read_row, Layout::BAND_TILES},
+          pack, Stored::BITS, Layout::GROUP, Layout::ZERO, true, Of::GROUP_WIDTH};
 }
 
 EXPORT const Int chunk_inputs = CHUNK_INPUTS;
@@ -205,3 +240,11 @@ EXPORT const Description eight_bits = describe<Integers<8, 32>>();
 EXPORT const Description table_of_32s = describe<Integers<4, 32, TABLED>>();
 EXPORT const Description table_of_16s = describe<Integers<4, 16, TABLED>>();
 EXPORT const Description float8 = describe<Float8>();
+
+// Blocks come with bfloat16 matmuls, so that one setting and one name cover both.
+#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+EXPORT const Description four_bit_blocks =
+    describe_blocks<ReadFourBits>(pack_four_bit_blocks, read_four_bit_blocks);
+EXPORT const Description six_bit_blocks = describe_blocks<ReadSixBits>();
+EXPORT const Description eight_bit_blocks = describe_blocks<ReadBytes>(pack_eight_bit_blocks);
+#endif
