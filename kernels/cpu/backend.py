@@ -62,7 +62,7 @@ class CpuKernels(CpuExperts, CpuRecurrent, Kernels):
 
         `round_inputs` asks for bfloat16 matmuls. Afterwards `rounds_inputs` says whether the CPU
         and the weights' type allow them. If so, attention over a bfloat16 cache uses them too, and
-        Q4_K, Q6_K and Q8_0 weights are rounded to the layouts of `csrc/quantised/blocks.h`.
+        Q4_K, Q6_K and Q8_0 weights take the layouts of `csrc/quantised/blocks.h`.
         """
         if weight_dtype not in _WEIGHT_TYPES:
             raise ValueError(f"weight_dtype is {weight_dtype}; use one of {list(_WEIGHT_TYPES)}")

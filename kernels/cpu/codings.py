@@ -1,7 +1,7 @@
 """Chooses the layout in `csrc/quantised/` that stores a quantised weight's codes."""
 
 from ctypes import CDLL, CFUNCTYPE, Structure, c_char_p, c_int64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -54,11 +54,10 @@ class Coding:
     centre: int = 0  # subtracted from each value, so that all fit the layout's signed range
     stored: np.ndarray | None = None  # what to store for each code, if not the code
     table: bytes = bytes(16)  # for the layouts that look codes up
-    shortest_span: int = 0  # a factor with a shorter span is rounded to this one as it is packed
 
 
 def block_coding(library: CDLL, codes: Codes) -> Coding | None:
-    """Return the coding that rounds Q4_K, Q6_K or Q8_0 to one scale for each block of inputs."""
+    """Return the coding of Q4_K, Q6_K or Q8_0 that has one scale for each block of inputs."""
     scales, offsets = (
         tuple((factor.values.dtype, factor.span) for factor in factors)
         for factors in (codes.scales, codes.offsets)
@@ -70,7 +69,9 @@ def block_coding(library: CDLL, codes: Codes) -> Coding | None:
     is_plain = codes.order is None and not any(f.nibbles or f.among for f in codes.scales)
     if not is_plain or codes.codes.shape[1] % layout.group:
         return None
-    return Coding(layout, shortest_span=layout.group if codes.table == INT8 else 0)
+    if codes.table == INT8:  # Its codes are stored as those of any other 8-bit type.
+        return replace(choose_coding(library, INT8, layout.group), layout=layout)
+    return Coding(layout)
 
 
 def premultiplied_coding(library: CDLL, codes: Codes) -> Coding | None:

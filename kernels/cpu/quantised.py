@@ -52,7 +52,6 @@ class _CodedFormat:
     def __init__(self, library: CDLL, sample: Codes, in_blocks: bool) -> None:
         chunk, width = (c_int64.in_dll(library, n).value for n in ("chunk_inputs", "panel_width"))
         inputs = sample.codes.shape[1]
-        coding = block_coding(library, sample) if in_blocks else None
         self._factors = []
         codes_at = 0  # where a chunk's codes begin, after its factors
         finest = chunk  # the shortest span of any factor
@@ -62,7 +61,6 @@ class _CodedFormat:
                 self._factors += [0, 0, -1]
                 continue
             span = chunk if factor.span >= inputs else math.gcd(factor.span, chunk)
-            span = max(span, coding.shortest_span if coding else 0)
             if shares_bytes and index == 2:  # it lies in the first scale's bytes
                 self._factors[0] = _LOW_NIBBLE
                 self._factors += [_HIGH_NIBBLE, *self._factors[1:3]]
@@ -76,6 +74,7 @@ class _CodedFormat:
 
         if sample.table == E4M3 and sample.offsets:
             raise ValueError("no CPU kernel takes FP8 weights with zero points; use symmetric ones")
+        coding = block_coding(library, sample) if in_blocks else None
         coding = coding or premultiplied_coding(library, sample)
         self._coding = coding or choose_coding(library, sample.table, finest)
         layout = self._coding.layout
@@ -118,7 +117,7 @@ def pack_parts(
 ) -> PartedMatrix:
     """Read `weight` a few rows at a time, and pack it into one allocation from `arena`.
 
-    `in_blocks` allows the faster layouts of `csrc/quantised/blocks.h`, which round the weights.
+    `in_blocks` allows the faster layouts of `csrc/quantised/blocks.h`, which round K types.
     """
     width = c_int64.in_dll(library, "panel_width").value
     inputs = weight.inputs

@@ -1,4 +1,4 @@
-"""Beside bfloat16 matmuls, Q4_K, Q6_K and Q8_0 are rounded to one scale for each 128 inputs."""
+"""Beside bfloat16 matmuls, Q4_K and Q6_K are rounded to one scale for each 128 inputs."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from prefixserve.kernels.cpu.backend import CpuKernels
 from prefixserve.kernels.quantised import Codes, Factor, Quantised, concatenate, counting
 from support.quantised import SHAPES, random_quantised
 
-ROUNDED = ["q4_k", "q6_k", "q8_0"]
+ROUNDED = ["q4_k", "q6_k"]
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +59,13 @@ def test_rounding_adds_little_to_the_error_of_q4_k_itself(pair, size):
     assert (multiplied_weights(pair[0], weight) - floats).square().mean() < 1.05 * in_file
 
 
-@pytest.mark.parametrize("inputs", [384, 512])
-def test_each_q8_0_weight_goes_to_the_nearest_step_of_its_block(pair, inputs):
-    weight = random_quantised("q8_0", 75, inputs)
-    scales = weight.parts[0].read(torch.arange(75)).scales[0].values.float()
-    steps = scales.abs().unflatten(1, (-1, 4)).amax(2).repeat_interleave(128, 1)
-    exact = weight.dequantised().clamp(max=127 * steps)
-    assert ((multiplied_weights(pair[0], weight) - exact).abs() <= 0.501 * steps).all()
+@pytest.mark.parametrize("inputs", [160, 2336])
+def test_q8_0_has_the_bits_that_it_has_without_bfloat16_matmuls(pair, inputs):
+    weight, plain = random_quantised("q8_0", 75, inputs), CpuKernels(torch.bfloat16, 1)
+    ours, theirs = pair[0].pack(weight), plain.pack(weight)
+    for rows in (1, 5, 16, 50):
+        x = torch.randn(rows, inputs)
+        assert torch.equal(matmul(pair[0], x, ours), matmul(plain, x, theirs))
 
 
 def test_each_q6_k_code_and_scale_go_to_the_nearest_step(pair):
@@ -102,7 +102,7 @@ def test_a_matmul_is_that_of_rounded_inputs_and_weights(pair, shape):
 
 def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
     """The rows end in half a chunk, after more than one of the sections that tiles share."""
-    parts = [random_quantised(shape, 70, 2432) for shape in (*ROUNDED, "q4_0", "q4_k")]
+    parts = [random_quantised(shape, 70, 2432) for shape in (*ROUNDED, "q8_0", "q4_0", "q4_k")]
     bias = torch.randn(350)
     matrix, x = pair[0].pack(concatenate(parts), bias), torch.randn(400, 2432)
     x[0], x[1, 5] = 0, torch.nan
@@ -113,10 +113,9 @@ def test_rows_have_the_same_bits_in_any_batch_on_any_threads(pair):
         assert torch.equal(matmul(pair[0], x[rows], matrix), whole[rows])
 
 
-def test_other_types_and_widths_keep_their_weights_exactly(pair):
-    others = [(shape, 256) for shape in SHAPES if shape not in ROUNDED]
-    for shape, inputs in (*others, ("q8_0", 160)):
-        weight = random_quantised(shape, 20, inputs)
+def test_other_types_keep_their_weights_exactly(pair):
+    for shape in (shape for shape in SHAPES if shape not in ROUNDED):
+        weight = random_quantised(shape, 20, 256)
         exact = weight.dequantised()
         atol = 1e-5 * exact.abs().max()
         torch.testing.assert_close(multiplied_weights(pair[0], weight), exact, rtol=0, atol=atol)

@@ -6,14 +6,14 @@
 
 #include "blocks.h"
 
-constexpr Int BLOCK_STEPS = BLOCK_INPUTS / 4, SECTION_BLOCKS = 16;
+constexpr Int SECTION_INPUTS = 2048;
 // A tile of more than WHOLE_ROWS takes half of a panel's vectors at a time, so that its integer
 // sums and its float sums both stay in registers.
 constexpr int WHOLE_ROWS = 3, HALF_VECTORS = TILE_VECTORS / 2;
 
 struct Section {
-  Across scales[SECTION_BLOCKS];
-  Words bytes[2][SECTION_BLOCKS * BLOCK_STEPS][HALF_VECTORS];  // of each half of the panel
+  Across scales[SECTION_INPUTS / RUN_INPUTS];  // of each block
+  Words bytes[2][SECTION_INPUTS / 4][HALF_VECTORS];  // of each half of the panel
 };
 
 // sums += x @ blocks, for one tile of rows
@@ -29,25 +29,25 @@ struct BlockMatmul {
   const Expanded* factors;
 };
 
-// Stands for a reader where the bytes are in the section already.
-struct ReadKept {
-  using Stored = ReadBytes::Stored;
-};
+// Where a tile gets its bytes: from the reader, from the reader to keep them too, or as kept.
+enum Source { READ, READ_AND_KEEP, KEPT };
 
-// Multiplies by VECTORS vectors of the panel, from `first_vector` on. If KEEP, the bytes that the
-// reader gives are also written to the section.
-template <class Reader, int ROWS, int VECTORS, bool KEEP, Int FETCH_BYTES>
+// Multiplies by VECTORS vectors of the panel, from `first_vector` on.
+template <class Reader, int ROWS, int VECTORS, Source SOURCE>
 __attribute__((noinline)) void multiply_blocks(BlockMatmul& p, Int first_vector) {
+  using Block = RoundedGroup<Reader::BLOCK>;
+  constexpr Int FETCH_BYTES = SOURCE == KEPT ? 2 * CACHE_LINE : Reader::Stored::FETCH_BYTES;
+  constexpr Int RUNS = Reader::BLOCK / RUN_INPUTS;
   constexpr Int RUN_BYTES = RUN_INPUTS * TILE_WIDTH * Reader::Stored::BITS / 8;
   const char *codes = p.codes + first_vector * sizeof(Words), *ahead = p.ahead;
   const Int stride = ceil_div(p.step * VECTORS, TILE_VECTORS), end = p.end;
   const Expanded* factors = p.factors;
   const Across* scales = p.section->scales;
-  auto* kept = p.section->bytes[first_vector / HALF_VECTORS] + p.first * BLOCK_STEPS;
-  const RoundedBlock* x[ROWS];
+  auto* kept = p.section->bytes[first_vector / HALF_VECTORS] + p.first * RUNS * RUN_STEPS;
+  const Block* x[ROWS];
   Floats sums[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; r++) {
-    x[r] = (const RoundedBlock*)p.x[r];
+    x[r] = (const Block*)p.x[r];
     UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] = p.sums[r][first_vector + v];
   }
   for (Int block = p.first, run_in_chunk = 0; block < end; block++) {
@@ -57,17 +57,17 @@ __attribute__((noinline)) void multiply_blocks(BlockMatmul& p, Int first_vector)
       UNROLL for (Words& dot : dots[r]) dot = start;
     }
 #pragma GCC unroll 1
-    for (Int run = 0; run < BLOCK_RUNS; run++, run_in_chunk++, codes += RUN_BYTES)
+    for (Int run = 0; run < RUNS; run++, run_in_chunk++, codes += RUN_BYTES)
       UNROLL for (int step = 0; step < RUN_STEPS; step++, ahead += stride, kept++) {
         asm volatile("" : "+r"(ahead));
         prefetch_burst<FETCH_BYTES * VECTORS / TILE_VECTORS>(ahead);
         Words w[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
-          if constexpr (std::is_same_v<Reader, ReadKept>)
+          if constexpr (SOURCE == KEPT)
             w[v] = settled((*kept)[v]);
           else
             w[v] = settled(Reader::read(codes, step, v, *factors, run_in_chunk, first_vector + v));
-          if (KEEP) (*kept)[v] = w[v];
+          if (SOURCE == READ_AND_KEEP) (*kept)[v] = w[v];
         }
         UNROLL for (int r = 0; r < ROWS; r++)
           add_dots<true>(dots[r], w, splat_word(x[r][block].steps[run * RUN_STEPS + step]));
@@ -83,22 +83,21 @@ __attribute__((noinline)) void multiply_blocks(BlockMatmul& p, Int first_vector)
   p.ahead = ahead;
 }
 
-template <class Reader, int ROWS, bool KEEP = false, Int FETCH_BYTES = Reader::Stored::FETCH_BYTES>
+template <class Reader, int ROWS, Source SOURCE>
 INLINE void multiply_blocks(BlockMatmul& p) {
-  constexpr bool IN_HALVES = ROWS > WHOLE_ROWS || KEEP || std::is_same_v<Reader, ReadKept>;
-  constexpr int VECTORS = IN_HALVES ? HALF_VECTORS : TILE_VECTORS;
+  constexpr int VECTORS = ROWS > WHOLE_ROWS || SOURCE != READ ? HALF_VECTORS : TILE_VECTORS;
   for (Int v = 0; v < TILE_VECTORS; v += VECTORS)
-    multiply_blocks<Reader, ROWS, VECTORS, KEEP, FETCH_BYTES>(p, v);
+    multiply_blocks<Reader, ROWS, VECTORS, SOURCE>(p, v);
 }
 
 template <class Reader>
 struct Blocks {
-  using Prepared = RoundedBlock;
-  static constexpr int GROUP = BLOCK_INPUTS, ZERO = 128;
+  static constexpr int GROUP = Reader::BLOCK, ZERO = 128;
+  using Prepared = RoundedGroup<GROUP>;
   // Rows are read in long runs, so they need not stay in the L2 cache.
   static constexpr Int BAND_TILES = 44;
 
-  static INLINE void prepare(const float* x, Prepared& to) { to.round<true, ZERO>(x); }
+  static INLINE void prepare(const float* x, Prepared& to) { to.template round<true, ZERO>(x); }
 
   static void multiply(const Part& part, const PanelMatmul& p) {
     // A tile that goes by halves reaches a chunk's end when only half of its fetching is done.
@@ -126,22 +125,23 @@ struct Blocks {
   }
 
  private:
-  static constexpr Int BAND = BAND_TILES * TILE_ROWS;
+  static constexpr Int BAND = BAND_TILES * TILE_ROWS, BLOCK_WIDTH = sizeof(Prepared) / 4;
+  static constexpr Int EACH_CHUNK = CHUNK_INPUTS / GROUP;  // blocks
   // A few tiles take sections of one chunk, which stay in the L1 cache. More tiles take whole
   // sections from the L2 cache, so that each reads long runs of its rows.
   static constexpr Int FEW_TILES = 6;
 
   static INLINE void multiply_band(const Part& part, const PanelMatmul& p, BlockMatmul& tile) {
     Int tiles = ceil_div(p.rows, TILE_ROWS), fewest = p.rows / tiles, taller = p.rows % tiles;
-    Int all_blocks = part.inputs / BLOCK_INPUTS;
-    Int each = tiles == 1 || tiles > FEW_TILES ? SECTION_BLOCKS : CHUNK_BLOCKS;
+    Int all_blocks = part.inputs / GROUP;
+    Int each = tiles == 1 || tiles > FEW_TILES ? SECTION_INPUTS / GROUP : EACH_CHUNK;
     Section section;
     Across sums[BAND];
     tile.section = &section;
     for (Int first = 0; first < all_blocks; first += each) {
       Int blocks = std::min(each, all_blocks - first);
       bool last = first + blocks == all_blocks;
-      const char* chunk = p.panel + first / CHUNK_BLOCKS * part.chunk_bytes;
+      const char* chunk = p.panel + first / EACH_CHUNK * part.chunk_bytes;
       for (Int index = 0, row = 0, rows; index < tiles; index++, row += rows) {
         rows = fewest + (index < taller);
         tile.x = p.x.from(row, first * BLOCK_WIDTH);
@@ -163,22 +163,20 @@ struct Blocks {
     Expanded factors;
     tile.factors = &factors;
     for (tile.first = 0; tile.first < blocks; tile.first = tile.end, chunk += part.chunk_bytes) {
-      tile.end = std::min(tile.first + CHUNK_BLOCKS, blocks);
+      tile.end = std::min(tile.first + EACH_CHUNK, blocks);
       tile.codes = chunk + part.codes_at;
       Reader::expand(part, chunk, factors, tile.section->scales + tile.first);
       if (shared)
-        with_shared_rows(rows, [&](auto count) { multiply_blocks<Reader, count, true>(tile); });
+        with_shared_rows(rows, [&](auto n) { multiply_blocks<Reader, n, READ_AND_KEEP>(tile); });
       else
-        with_constant(rows, [&](auto count) { multiply_blocks<Reader, count>(tile); });
+        with_constant(rows, [&](auto n) { multiply_blocks<Reader, n, READ>(tile); });
     }
   }
 
   static INLINE void multiply_kept(Int blocks, BlockMatmul& tile, Int rows) {
     tile.first = 0;
     tile.end = blocks;
-    with_shared_rows(rows, [&](auto count) {
-      multiply_blocks<ReadKept, count, false, 2 * CACHE_LINE>(tile);
-    });
+    with_shared_rows(rows, [&](auto n) { multiply_blocks<Reader, n, KEPT>(tile); });
   }
 
   // Where there are several tiles, each has at least half of TILE_ROWS.

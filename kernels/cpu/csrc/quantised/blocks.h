@@ -1,22 +1,19 @@
-// Layouts that keep the float work out of the inner loop, for Q4_K, Q6_K and Q8_0. Weights and
-// inputs each have one scale for a *block* of 128, so a block is a single integer sum.
+// Layouts in which weights and inputs each have one scale for a *block* of inputs, so that a block
+// is a single integer sum. Q8_0 is so already. Q4_K and Q6_K are rounded to blocks of 128, which
+// keeps the float work out of the inner loop, and each of their readers says what it rounds.
 //
 // A weight is a byte, 128 more than its multiple of the block's scale. A *reader* works that byte
-// out from the stored code, in the same way for any number of rows. Its `expand` first widens a
-// chunk's factors and its blocks' scales. The bytes only come near the file's weights, so each
-// reader says what it rounds. Its `read` takes the codes of vector `v` from `run`, and the factors
-// of vector `vector` for the run of that `index`.
+// out from the stored code, in the same way for any number of rows. Its `expand` widens a chunk's
+// factors and its blocks' scales. Its `read` takes the codes of vector `v` from `run`, and the
+// factors of vector `vector` for the run of that `index`.
 #pragma once
 
 #include "layouts.h"
 
-constexpr int BLOCK_SHIFT = 7, BLOCK_INPUTS = 1 << BLOCK_SHIFT;
+constexpr int BLOCK_SHIFT = 7, BLOCK_INPUTS = 1 << BLOCK_SHIFT;  // of the K types
 constexpr int CHUNK_BLOCKS = CHUNK_INPUTS / BLOCK_INPUTS;
 // The inner loop is unrolled over a *run* of inputs.
 constexpr int RUN_INPUTS = 32, RUN_STEPS = RUN_INPUTS / 4, BLOCK_RUNS = BLOCK_INPUTS / RUN_INPUTS;
-
-using RoundedBlock = RoundedGroup<BLOCK_INPUTS>;
-constexpr Int BLOCK_WIDTH = sizeof(RoundedBlock) / sizeof(float);  // in a prepared row
 
 // Rearranges the bytes within each lane. `order` has the index of each byte's source.
 INLINE Words shuffle_lanes(Ints x, uint32_t order) {
@@ -28,36 +25,23 @@ INLINE Words low_byte_four_times(Ints x) { return shuffle_lanes(x, 0); }
 INLINE Floats nearest_integer(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
 INLINE Floats magnitude(Floats x) { return max(x, -x); }
 
+template <int BLOCK>
 INLINE void load_block_scales(const Float16* from, Across* scales) {
-  UNROLL for (Int block = 0; block < CHUNK_BLOCKS; block++)
+  UNROLL for (Int block = 0; block < CHUNK_INPUTS / BLOCK; block++)
     UNROLL for (int v = 0; v < TILE_VECTORS; v++, from += LANES) scales[block][v] = load(from);
 }
 
-// Reads weights that are bytes already: Q8_0's.
+// Q8_0 keeps its blocks of 32. Blocks of 128 cost SmolLM2-1.7B half a percent of perplexity.
 struct ReadBytes {
   using Stored = Integers<8, RUN_INPUTS>;
+  static constexpr int BLOCK = RUN_INPUTS;
 
   static INLINE Words read(const char* run, int step, int v, const Expanded&, Int, Int) {
     return ((const Words*)run)[step * TILE_VECTORS + v];
   }
 
   static INLINE void expand(const Part& part, const char* chunk, Expanded&, Across* scales) {
-    load_block_scales((const Float16*)(chunk + part.scales[0].at), scales);
-  }
-
-  // Rounds one output's block of Q8_0 to the largest of its runs' scales, and returns that scale.
-  static Float16 round(const uint8_t* codes, const Float16* scales, uint8_t* bytes) {
-    Floats given = load(scales, BLOCK_RUNS);
-    float largest = max_of(magnitude(given));
-    Floats ratios = largest ? given / largest : Floats{};
-    for (Int at = 0; at < BLOCK_INPUTS; at += LANES) {
-      Floats values = __builtin_convertvector(load_bytes(codes + at), Floats);
-      values = min(values * ratios[at / RUN_INPUTS], splat(127));
-      store_low_bytes(bytes + at, Ints(values + (0x1.8p23f + 128)));
-    }
-    Float16 scale;
-    store(&scale, splat(largest), 1);
-    return scale;
+    load_block_scales<BLOCK>((const Float16*)(chunk + part.scales[0].at), scales);
   }
 };
 
@@ -66,6 +50,7 @@ struct ReadBytes {
 // instead would be a little closer, but then a lone row would wait for arithmetic.
 struct ReadFourBits {
   using Stored = Integers<4, RUN_INPUTS, UNSIGNED>;
+  static constexpr int BLOCK = BLOCK_INPUTS;
 
   // Where the rounded factors lie in a chunk. They take the same room as the file's.
   static constexpr Factor SLOPES{Factor::INT8, 5, 0}, MINIMUMS{Factor::INT8, 5, 8 * TILE_WIDTH};
@@ -86,7 +71,7 @@ struct ReadFourBits {
         factors.multipliers[run][v] = low_half_twice(load_bytes(at + SLOPES.at));
         factors.addends[run][v] = low_byte_four_times(128 - load_bytes(at + MINIMUMS.at));
       }
-    load_block_scales(scales_at(chunk, 0, 0), scales);
+    load_block_scales<BLOCK>(scales_at(chunk, 0, 0), scales);
   }
 
   // Replaces the file's factors in a packed chunk by the rounded ones.
@@ -164,6 +149,7 @@ struct ReadFourBits {
 // each such product is rounded to a multiple of -32 as it is read.
 struct ReadSixBits {
   using Stored = Integers<6, RUN_INPUTS / 2>;
+  static constexpr int BLOCK = BLOCK_INPUTS;
 
   // The bytes are worked out in the high bytes of halves, whose low bytes are fractions.
   static INLINE Words read(const char* run, int step, int v, const Expanded& factors, Int index,

@@ -196,25 +196,6 @@ inline void read_four_bit_blocks(const Part& part, const char* panel, Int column
   Of::read_row(ReadFourBits::rounded(part), panel, column, scale, out);
 }
 
-// Packs Q8_0 with one scale for each block.
-inline void pack_eight_bit_blocks(const Part& part, const Piece& piece) {
-  using Stored = ReadBytes::Stored;
-  for (Int row = 0; row < piece.rows; row++)
-    for (Int input = 0; input < part.inputs; input += BLOCK_INPUTS) {
-      Int column = row % TILE_WIDTH, block = input % CHUNK_INPUTS / BLOCK_INPUTS;
-      Int at = row * part.inputs + input;
-      char* chunk = piece.panels + row / TILE_WIDTH * part.panel_bytes;
-      chunk += input / CHUNK_INPUTS * part.chunk_bytes;
-      auto given = (const Float16*)piece.factors[0].values + at / RUN_INPUTS;
-      auto scales = (Float16*)(chunk + part.scales[0].at) + block * TILE_WIDTH;
-      uint8_t bytes[BLOCK_INPUTS];
-      scales[column] = ReadBytes::round(piece.codes + at, given, bytes);
-      char* to = chunk + part.codes_at + block * BLOCK_RUNS * Stored::GROUP_BYTES;
-      for (Int run = 0; run < BLOCK_RUNS; run++)
-        Stored::pack(bytes + run * RUN_INPUTS, column, to + run * Stored::GROUP_BYTES);
-    }
-}
-
 template <class Reader, class Stored = typename Reader::Stored>
 constexpr Description describe_blocks(
     decltype(Description::pack) pack = RoutinesOf<Stored>::pack,
@@ -246,5 +227,5 @@ EXPORT const Description float8 = describe<Float8>();
 EXPORT const Description four_bit_blocks =
     describe_blocks<ReadFourBits>(pack_four_bit_blocks, read_four_bit_blocks);
 EXPORT const Description six_bit_blocks = describe_blocks<ReadSixBits>();
-EXPORT const Description eight_bit_blocks = describe_blocks<ReadBytes>(pack_eight_bit_blocks);
+EXPORT const Description eight_bit_blocks = describe_blocks<ReadBytes>();
 #endif
