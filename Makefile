@@ -51,8 +51,8 @@ BENCH := $(BIN)/python tests/bench
 bench: .venv/installed-dev
 	$(if $(and $(LLAMA),$(GGUF),$(SPEC_BENCH)),,$(error set LLAMA, GGUF and SPEC_BENCH))
 	$(BENCH)/cpu/against_transformers.py --model $(MODEL)
-	$(BENCH)/cpu/against_llama_cpp.py $(LLAMA) --model $(MODEL) --gguf $(GGUF)
-	$(BENCH)/cpu/against_llama_server.py $(LLAMA) $(SPEC_BENCH) --model $(MODEL) --gguf $(GGUF)
+	$(BENCH)/cpu/peers.py $(MODEL) --llama $(LLAMA) --gguf $(GGUF)
+	$(BENCH)/cpu/peers_http.py $(MODEL) $(SPEC_BENCH) --llama $(LLAMA) --gguf $(GGUF)
 	$(BENCH)/cpu/precision.py $(SPEC_BENCH) --model $(MODEL)
 	$(BENCH)/engine/speculation.py $(SPEC_BENCH) --model $(MODEL)
 	$(BENCH)/engine/speculation.py $(SPEC_BENCH) --model HuggingFaceTB/SmolLM2-1.7B-Instruct \

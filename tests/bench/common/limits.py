@@ -8,6 +8,10 @@ from pathlib import Path
 from subprocess import PIPE
 
 from prefixserve.kernels.cpu.build import SOURCES, compiler
+from prefixserve.kernels.cpu.quantised import PartedMatrix
+from prefixserve.kernels.cpu.relocation import RelocatedMatrix
+from prefixserve.kernels.experts import ExpertMlps
+from prefixserve.kernels.linear import Matrix
 
 
 @contextmanager
@@ -39,14 +43,45 @@ class Limits:
     def __str__(self):
         return f"{self.bytes_per_s / 1e9:.0f} GB/s and {self.flops_per_s / 1e9:.0f} float32 GFLOP/s"
 
-    def share(self, config, tokens_per_s, tokens, sequences, context):
-        """For `tokens` new tokens of each sequence, which see `context` positions on average."""
-        width, layers = config.hidden_size, config.num_hidden_layers
-        kv_width = width * config.num_key_value_heads // config.num_attention_heads
-        body = layers * width * (2 * width + 2 * kv_width + 3 * config.intermediate_size)
-        head = width * config.vocab_size
-        flops = 2 * sequences * (tokens * (body + 2 * layers * width * context) + head)
-        read = 2 * (body + head + sequences * context * layers * 2 * kv_width)
-        floors = {"bandwidth": read / self.bytes_per_s, "arithmetic": flops / self.flops_per_s}
-        limit = max(floors, key=floors.get)
-        return f"{floors[limit] * tokens_per_s / (tokens * sequences):.0%} of {limit}"
+    def flops_in(self, dtype):
+        """A dot product's lane takes two bfloat16s or four int8s in the time of one float."""
+        return self.flops_per_s * {"float32": 1, "bfloat16": 2, "int8": 4}[dtype]
+
+
+def matrices_of_a_token(decoder):
+    """Yield the matrices that the layers multiply one token by."""
+    for module in (module for layer in decoder.layers for module in layer.modules()):
+        for held in vars(module).values():
+            if isinstance(held, Matrix):
+                yield held
+            elif isinstance(held, ExpertMlps):
+                yield from [
+                    held.up.matrices[0],
+                    held.down.matrices[0],
+                ] * module.router.routing.chosen
+
+
+def packed_bytes(matrix):
+    return (matrix.shared if isinstance(matrix, RelocatedMatrix) else matrix.data).nbytes
+
+
+def share_of_limit(limits, decoder, shape, phase, tokens_per_s):
+    """Return the time that the slower of arithmetic and memory needs, over the time taken."""
+    sequences, prompt, decoded = shape
+    tokens, context = (prompt, prompt / 2) if phase == "prefill" else (1, prompt + decoded / 2)
+    products = str(decoder.kernels.matmul_dtype).removeprefix("torch.")
+    body, head = list(matrices_of_a_token(decoder)), decoder.embeddings.output
+
+    def matmul_s(matrix):
+        dtype = "int8" if isinstance(matrix, PartedMatrix) else products
+        return 2 * matrix.outputs * matrix.inputs / limits.flops_in(dtype)
+
+    sublayers = [branch.sublayer for layer in decoder.layers for branch in layer.branches]
+    widths = sum(each.heads.queries * each.heads.size for each in sublayers if each.cache)
+    token_s = sum(map(matmul_s, body)) + 4 * widths * context / limits.flops_in(products)
+    read = sum(map(packed_bytes, (*body, head)))
+    read += sequences * context * decoder.block_bytes(1)
+    floors = {"arithmetic": sequences * (tokens * token_s + matmul_s(head))}
+    floors["bandwidth"] = read / limits.bytes_per_s
+    limit = max(floors, key=floors.get)
+    return f"{floors[limit] * tokens_per_s / (tokens * sequences):.0%} of {limit}"

@@ -19,13 +19,6 @@ KV_LAYOUTS = ["--kv-unified", "--no-kv-unified"]
 CLEAR_WIN = 1.25
 
 
-def add_arguments(parser):
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", nargs="+", default=[], help="the same weights, for the peer")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=3)
-
-
 def model_files(paths):
     return [shlex.join(["-m", path]) for path in paths]
 
@@ -65,14 +58,6 @@ class LlamaCpp:
     def prefill_rate(self, options, length):
         """A short prompt warms it up, where it would repeat the whole one."""
         return self._bench(f"{options} -p 32,{length} -n 0 --no-warmup")
-
-    def decode_rate(self, options, sequences, prompt, tokens):
-        """Its benchmarks feed fixed tokens: unlike ours, they neither sample nor detokenize."""
-        if sequences == 1:
-            return self._bench(f"{options} -p 0 -d {prompt} -n {tokens}")
-        shape = f"-npl {sequences} -npp {prompt} -ntg {tokens} -c {sequences * (prompt + tokens)}"
-        report = self._run("llama-batched-bench", f"{options} {shape} --output-format jsonl")
-        return report["speed_tg"]
 
     def perplexity(self, options, text, context, chunks):
         """It scores the second half of each chunk."""

@@ -8,11 +8,11 @@ import json
 import re
 import sys
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.measure import Figure
+from bench.common.peer_results import table
 
 DOCS = Path(__file__).parents[3] / "docs"
 _TABLE = re.compile(r"(<!-- results: (\w+)(?: (\d))? -->\n)(?:\|.*\n)*")
@@ -27,9 +27,9 @@ def figure(samples):
 
 
 def printed(name, number=None):
-    table = saved(name)[int(number or 1) - 1]
-    yield table["header"]
-    for row in table["rows"]:
+    found = saved(name)[int(number or 1) - 1]
+    yield found["header"]
+    for row in found["rows"]:
         yield [figure(cell) if isinstance(cell, list) else cell for cell in row]
 
 
@@ -85,26 +85,12 @@ def routing_live():
         )
 
 
-def _files(name):
-    models = {"smol360": "SmolLM2-360M", "smol1700": "SmolLM2-1.7B", "granite": "Granite 1B-A400M"}
-    results = saved(name)
-    for (short, model), kind in product(models.items(), ("Q8_0", "Q4_0", "Q4_K_M")):
-        if found := results.get(f"{short}-{kind}"):
-            yield model, kind, found
+def peers():
+    return table(saved("peers"))
 
 
-def _against_llama_cpp(name):
-    works = "Decode, 1 sequence", "Decode, 16 sequences", "Prefill of 512"
-    yield "Model", "Type", *works, "Decode of 1, of memory bandwidth", "Rounds"
-    for model, kind, found in _files(name):
-        sides = [(figure(found[work]["ours"]), figure(found[work]["peer"])) for work in works]
-        cells = [f"{_median(a)} / {_median(b)} = **{_median(a / b)}**" for a, b in sides]
-        one = found[works[0]]
-        yield model, kind, *cells, f"{figure(one['share']).median:.0%}", len(one["ours"])
-
-
-quantised = partial(_against_llama_cpp, "quantised")
-quantised_avx2 = partial(_against_llama_cpp, "quantised_avx2")
+def peers_llama():
+    return table(saved("peers_llama"), "Set-up")
 
 
 def worker_kills():
@@ -215,11 +201,11 @@ def router_memory():
 
 
 def quantised_quality():
-    yield "Model", "Type", "Perplexity", "`llama-perplexity`", "Change", "File, MB", "Peak, MB"
-    for model, kind, found in _files("quantised_quality"):
+    yield "File", "Perplexity", "`llama-perplexity`", "Change", "File, MB", "Peak, MB"
+    for name, found in saved("quantised_quality").items():
         ours, theirs, _, peak, size = found.values()
         scores = f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"
-        yield model, kind, *scores, round(size / 1e6), f"{peak / 1e6:,.0f} ({peak / size:.2f} x)"
+        yield name, *scores, round(size / 1e6), f"{peak / 1e6:,.0f} ({peak / size:.2f} x)"
 
 
 def _median(value):

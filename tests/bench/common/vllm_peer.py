@@ -15,18 +15,22 @@ def add_vllm_arguments(parser):
     parser.add_argument("--vllm-flag", action="append", default=[])
 
 
+def vllm_environment(args):
+    """vLLM's own tuning, such as LD_PRELOAD, is given with --vllm-env."""
+    env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    env["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
+    return env | dict(each.split("=", 1) for each in args.vllm_env)
+
+
 @contextmanager
 def vllm_server(args, *flags):
-    """vLLM's own tuning, such as LD_PRELOAD, is given with --vllm-env."""
     server = Endpoint(free_port())
     command = [args.vllm_python, "-m", "vllm.entrypoints.openai.api_server", "--model", args.model]
     command += ["--host", "127.0.0.1", "--port", str(server.port), "--max-model-len", "1024"]
     command += ["--max-num-seqs", "256", *flags, *args.vllm_flag]
-    env = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-    env["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, os.sched_getaffinity(0)))
-    env |= dict(each.split("=", 1) for each in args.vllm_env)
     with tempfile.TemporaryDirectory() as folder:
-        process = Process(command, Path(folder, "log"), env)
+        process = Process(command, Path(folder, "log"), vllm_environment(args))
+        server.process = process
 
         def has_started():
             assert process.popen.poll() is None, process.output()

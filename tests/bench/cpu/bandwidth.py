@@ -9,12 +9,9 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
-from prefixserve.kernels.experts import ExpertMlps
-from prefixserve.kernels.linear import Matrix
-
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from bench.common.engine_rates import PROMPT_TOKENS, decoding, plain_engine
-from bench.common.limits import probe
+from bench.common.limits import matrices_of_a_token, packed_bytes, probe
 from bench.common.measure import Figure, print_table, save_json, seconds
 
 STEPS = 3
@@ -22,15 +19,8 @@ STEPS = 3
 
 def step_bytes(decoder):
     """Return the bytes that a step reads: matrices, the experts of one token, and the KV."""
-    total = decoder.embeddings.output.data.nbytes + PROMPT_TOKENS * decoder.block_bytes(1)
-    for module in (module for layer in decoder.layers for module in layer.modules()):
-        for held in vars(module).values():
-            if isinstance(held, Matrix):
-                total += held.data.nbytes
-            elif isinstance(held, ExpertMlps):
-                one = held.up.matrices[0].data.nbytes + held.down.matrices[0].data.nbytes
-                total += module.router.routing.chosen * one
-    return total
+    matrices = decoder.embeddings.output, *matrices_of_a_token(decoder)
+    return sum(map(packed_bytes, matrices)) + PROMPT_TOKENS * decoder.block_bytes(1)
 
 
 def bandwidth_share(engine, bandwidth, turns):

@@ -1,4 +1,8 @@
-"""Write a random-weight Qwen3.5 of 0.55B: the layers of Qwen3.5-0.8B, with SmolLM2's vocabulary."""
+"""Write a model of random weights with SmolLM2's tokenizer.
+
+`hybrid` is a Qwen3.5 of 0.55B: the layers of Qwen3.5-0.8B. `qwen3-8b` has two of Qwen3-8B's layers,
+and a vocabulary of its size.
+"""
 
 import argparse
 from pathlib import Path
@@ -8,7 +12,7 @@ import transformers
 from safetensors.torch import save_file
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FIELDS = {
+HYBRID = {
     "hidden_size": 1024,
     "intermediate_size": 3584,
     "num_hidden_layers": 24,
@@ -17,10 +21,20 @@ FIELDS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
     "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
     "architectures": ["Qwen3_5ForCausalLM"],
-    "dtype": "bfloat16",
 }
+QWEN3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "architectures": ["Qwen3ForCausalLM"],
+}
+MODELS = {"hybrid": ("qwen3_5_text", HYBRID), "qwen3-8b": ("qwen3", QWEN3_8B)}
 
 
 def random_weight(name, shape):
@@ -36,13 +50,17 @@ def random_weight(name, shape):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    args = parser.parse_args()
+    folder, (model_type, fields) = args.folder, MODELS[args.model]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **FIELDS | tokens)
-    config.rope_parameters |= {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}
+    common = tokens | {"tie_word_embeddings": True, "dtype": "bfloat16"}
+    config = transformers.AutoConfig.for_model(model_type, **common | fields)
+    if args.model == "hybrid":
+        config.rope_parameters |= {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)

@@ -1,8 +1,8 @@
-"""One worker over HTTP against llama-server, on Spec-Bench and on multi-turn chats."""
+"""One worker over HTTP against llama-server and vLLM, on Spec-Bench and on multi-turn chats."""
 
 import argparse
 import json
-import statistics
+import re
 import sys
 import time
 import uuid
@@ -20,11 +20,13 @@ from bench.common.llama_cpp import (
     FLASH_ATTENTION,
     KV_LAYOUTS,
     LlamaCpp,
-    add_arguments,
     best_options,
     model_files,
 )
-from bench.common.measure import Figure, interleave, print_table, spec_bench
+from bench.common.measure import interleave, spec_bench
+from bench.common.peer_results import add_arguments, report
+from bench.common.peers import in_turn
+from bench.common.vllm_peer import add_vllm_arguments, vllm_server
 from support.cluster import Server
 
 SLOT_TOKENS = 2560
@@ -58,7 +60,6 @@ class Work:
 class Reply:
     text: str
     tokens: int
-    first_token_s: float
 
 
 def workloads(path, questions, batch_questions):
@@ -74,9 +75,9 @@ def workloads(path, questions, batch_questions):
         for i in range(16)
     ]
     return {
-        "single": Work("Spec-Bench, 1 stream", first_turns(questions), 1, 128),
-        "batch": Work("Spec-Bench, 16 streams", first_turns(batch_questions), 16, 128),
-        "chats": Work("16 chats of 3 turns", chats, 16, 48),
+        "single": Work("HTTP, 1 stream", first_turns(questions), 1, 128),
+        "batch": Work("HTTP, 16 streams", first_turns(batch_questions), 16, 128),
+        "chats": Work("HTTP, 16 chats of 3 turns", chats, 16, 48),
     }
 
 
@@ -84,8 +85,6 @@ def ask(url, body):
     """Stream one answer. The client is minimal, since it shares the cores with the servers."""
     text = ""
     tokens = 0
-    first_token_s = None
-    start = time.perf_counter()
     body = body | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection(urlsplit(url).netloc, timeout=600)) as connection:
         headers = {"Content-Type": "application/json"}
@@ -96,13 +95,11 @@ def ask(url, body):
             assert "error" not in event, event
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
             text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
-            if text and first_token_s is None:
-                first_token_s = time.perf_counter() - start
-    return Reply(text, tokens, first_token_s or time.perf_counter() - start)
+    return Reply(text, tokens)
 
 
 def drive(url, work, fields):
-    """Return the output tokens a second, and the 90th percentile of the time to first token."""
+    """Return the output tokens a second."""
 
     def converse(chat):
         messages = [{"role": "system", "content": chat.system}] if chat.system else []
@@ -116,26 +113,16 @@ def drive(url, work, fields):
     start = time.perf_counter()
     with ThreadPoolExecutor(work.streams) as streams:
         replies = [r for chat in streams.map(list, map(converse, work.chats)) for r in chat]
-    rate = sum(reply.tokens for reply in replies) / (time.perf_counter() - start)
-    return rate, statistics.quantiles([reply.first_token_s for reply in replies], n=10)[-1]
+    return sum(reply.tokens for reply in replies) / (time.perf_counter() - start)
 
 
-def drive_ours(args, works):
-    """Run each workload on our server, then stop it: even idle, Ray slows the peer's threads."""
-    with ExitStack() as stack:
-        worker = {"model": args.model, "workers": 1, "threads": args.threads, "device": "cpu"}
-        url = args.url or stack.enter_context(Server({"models": [worker]})).url
-        return [
-            drive(url, work, {"model": args.model, "cache_salt": uuid.uuid4().hex})
-            for work in works
-        ]
+def drive_cold(url, model, work):
+    return drive(url, work, {"model": model, "cache_salt": uuid.uuid4().hex})
 
 
-def peer_driver(args, work, options):
-    """Return a function that runs `work` on llama-server, by default with its best options."""
-    if args.peer.startswith("http://"):
-        return partial(drive, args.peer, work, {"model": args.model})
-    peer = LlamaCpp(args.peer, args.threads)
+def llama_driver(args, work, options):
+    """Return a function that runs `work` on a new llama-server, and that server's options."""
+    peer = LlamaCpp(args.llama, args.threads)
 
     def drive_new(options):
         with peer.serve(f"-np {work.streams} -c {work.streams * SLOT_TOKENS} {options}") as url:
@@ -143,42 +130,43 @@ def peer_driver(args, work, options):
 
     layouts = [KV_LAYOUTS[::-1]] if work.streams > 1 else []
     choices = [model_files(args.gguf), FLASH_ATTENTION, *layouts, SPECULATION]
-    options = options or best_options(lambda tried: drive_new(tried)[0], choices)
-    print(f"{work.name}: llama-server {options}", flush=True)
-    return partial(drive_new, options)
-
-
-def row(work, ours, theirs):
-    rate, wait = map(Figure, zip(*ours, strict=True))
-    peer_rate, peer_wait = map(Figure, zip(*theirs, strict=True))
-    return [work.name, rate, peer_rate, rate / peer_rate, wait, peer_wait]
+    options = options or best_options(drive_new, choices)
+    return partial(drive_new, options), re.sub(r"\S*/", "", options)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", help="the folder of llama-server, or the URL of one")
+    parser.add_argument("model")
     parser.add_argument("spec_bench", help="Spec-Bench's questions, as JSON lines")
-    add_arguments(parser)
-    parser.add_argument("--url", help="of prefixserve; by default one is started")
     parser.add_argument("--questions", type=int, default=12, help="for one stream, evenly spaced")
     parser.add_argument("--batch-questions", type=int, default=32, help="for 16 streams")
     parser.add_argument("--work", nargs="+", choices=["single", "batch", "chats"])
+    parser.add_argument("--llama", help="the folder of llama-server")
+    parser.add_argument("--gguf", nargs="+", help="the same weights, for llama-server")
     parser.add_argument(
-        "--peer-options", action="append", help="in place of a search; once, or for each work"
+        "--llama-options", action="append", help="in place of a search; once, or for each work"
     )
+    add_vllm_arguments(parser)
+    add_arguments(parser)
     args = parser.parse_args()
-    if not (args.gguf or args.peer_options or args.peer.startswith("http://")):
-        parser.error("--gguf is required to start llama-server")
+    if not (args.vllm_python or (args.llama and (args.gguf or args.llama_options))):
+        parser.error("give --vllm-python, or --llama and --gguf")
 
     named = workloads(args.spec_bench, args.questions, args.batch_questions)
-    works = [named[name] for name in args.work or named]
-    peers = list(map(partial(peer_driver, args), works, cycle(args.peer_options or [None])))
-    arms = {"ours": partial(drive_ours, args, works), "peer": lambda: [peer() for peer in peers]}
-    by_work = (zip(*side.samples, strict=True) for side in interleave(arms, args.rounds).values())
-    rows = list(map(row, works, *by_work))
-    header = ["Output tokens/s", "prefixserve", "llama-server", "Ratio"]
-    header += ["p90 first token, s", "llama-server's"]
-    print_table(header, rows)
+    worker = {"model": args.model, "workers": 1, "threads": args.threads, "device": "cpu"}
+    starts = {"prefixserve": Server({"models": [worker]})}
+    if args.vllm_python:
+        starts = {"vLLM": vllm_server(args, "--max-model-len", str(SLOT_TOKENS))} | starts
+    with ExitStack() as stack:
+        sides = {}
+        for side, start in starts.items():
+            server = stack.enter_context(start)
+            sides[side] = in_turn(server.process, partial(drive_cold, server.url, args.model))
+        for name, options in zip(args.work or named, cycle(args.llama_options or [None])):
+            arms, settings = {side: partial(run, named[name]) for side, run in sides.items()}, {}
+            if args.llama:
+                arms["llama.cpp"], settings["llama.cpp"] = llama_driver(args, named[name], options)
+            report(args, named[name].name, interleave(arms, args.rounds), settings)
 
 
 if __name__ == "__main__":
