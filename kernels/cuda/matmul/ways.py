@@ -200,6 +200,8 @@ def _expert_ways(gpu: Gpu, matmul: Matmul, _: int, invariant: bool) -> dict[str,
         return ways
     for tiling in others:
         ways |= _tiled(tiling)
+    if matmul.block.layout.kind == "plain":
+        return ways | _few_rows_ways(matmul, height) if height <= _FEW_PLAIN_ROWS else ways
     if height <= _FEW_ROWS:
         return _few_rows_ways(matmul, height) | ways
     return _fp8_ways(gpu, matmul, height) | ways

@@ -157,7 +157,7 @@ def test_a_gated_activation_shares_a_launch(
 @pytest.mark.parametrize(
     ("form", "activations", "tokens", "expected"),
     [
-        ("plain", None, 1, ["few rows", "Triton"]),
+        ("plain", None, 1, ["Triton", "few rows"]),
         ("q4_0", None, 1, ["few rows", "Triton"]),
         ("fp8", DYNAMIC, 30, ["Triton in FP8", "Triton"]),
         ("fp8_by_row", Fp8Activations(0.02), 30, ["Triton in FP8", "Triton"]),
