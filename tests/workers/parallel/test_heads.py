@@ -1,15 +1,19 @@
 """A head that is split across ranks, or lives in a last stage, drafts as it does on one rank."""
 
+from contextlib import closing
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from prefixserve.workers.parallel.group import Leader
 from support.checkpoints import random_model, save_model, tiny_config
 from support.configs import SMALL_GEMMA4
 from support.drafting import free_heads, record_drafts
 from support.engines import make_request, run
 from support.gguf_families import family_model
 from support.heads import Assistant, DFlash, Eagle3, Mtp, save_head
-from support.ranks import assert_equals_one_rank
+from support.ranks import ForkingLauncher, assert_equals_one_rank, engine_on
 
 LATENT = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
 HEADS = {
@@ -59,3 +63,23 @@ def test_two_stages_of_two_ranks_draft_and_answer_as_one(kind, four, tmp_path):
     speculation = {"draft_model": save_head(oracle, model, tmp_path / "head")}
     with free_heads():
         assert_equals_one_rank(four, model, drafts_and_answers, stages=2, speculation=speculation)
+
+
+def test_tapped_layers_pass_through_a_middle_stage(tmp_path):
+    oracle = Eagle3(random_model(tiny_config(num_hidden_layers=4)), taps=(0, 2, 3))
+    model = save_model(tmp_path / "target", oracle.target)
+    speculation = {"draft_model": save_head(oracle, model, tmp_path / "head")}
+    with free_heads(), closing(Leader(3, ForkingLauncher())) as leader:
+        expected = drafts_and_answers(engine_on(None, model, speculation=speculation))
+        engine = engine_on(leader, model, stages=3, speculation=speculation)
+        engine.runner.asynchronous = True  # as on GPUs
+        assert drafts_and_answers(engine) == expected
+
+
+def test_all_stages_go_without_an_own_head_that_the_last_cannot_load(two, tmp_path):
+    oracle = HEADS["mtp"]()
+    model = save_model(tmp_path, oracle.target)
+    save_head(oracle, model, None)
+    for file in tmp_path.glob("*.safetensors"):
+        save_file({k: v for k, v in load_file(file).items() if "eh_proj" not in k}, file)
+    assert not assert_equals_one_rank(two, model, stages=2).speculator.has_head
