@@ -77,13 +77,13 @@ async def drain_it_under_the_suspect(fleet, traffic):
 
 async def stall_it_before_the_suspect_runs(fleet, traffic):
     worker = await first_suspects_worker(fleet, traffic)
-    worker.loop.stall_s = 8
-    worker.loop.cancel("nothing")
+    worker.loop.stall_now(8)
 
 
 @pytest.mark.parametrize("scenario", [drain_it_under_the_suspect, stall_it_before_the_suspect_runs])
-def test_a_suspect_is_not_blamed_for_a_loss_that_it_cannot_have_caused(scenario):
-    world = play(0, scenario, FailoverSettings(stall_timeout_s=3))
+@pytest.mark.parametrize("seed", [0, 2, 7])
+def test_a_suspect_is_not_blamed_for_a_loss_that_it_cannot_have_caused(scenario, seed):
+    world = play(seed, scenario, FailoverSettings(stall_timeout_s=3))
     assert world.counts["stream moved"] and not any("given up" in kind for kind in world.counts)
 
 

@@ -83,6 +83,12 @@ class SteppedLoop(EngineLoop):
         self._late = []  # messages that arrive only after the step is scheduled
         self._empty_turns = 0
 
+    def stall_now(self, seconds):
+        """Begin a turn that stalls, so that no message which is posted later is taken in first."""
+        self.stall_s = seconds
+        self.cancel("nothing")
+        self._plan_turn()
+
     def _plan_turn(self, delay_s=0.0):
         if self._next:
             self._next.cancel()
