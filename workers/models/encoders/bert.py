@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -207,7 +206,10 @@ class Bert(Encoder):
         if kernels.name != "cpu" or len(starts) > 2 or count > _RECORDED_TOKENS:
             return self._run_layers(count, starts, first_only)
         if (count, first_only) not in self._recordings:
-            launches = partial(self._run_layers, count, starts.clone(), first_only)
+
+            def launches() -> None:
+                self._run_layers(count, starts.clone(), first_only)
+
             self._recordings[count, first_only] = kernels.record(launches)
         self._recordings[count, first_only]()
         return hidden[:1] if first_only else hidden
