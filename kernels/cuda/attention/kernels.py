@@ -8,7 +8,8 @@ Triton compiles anew for each alignment of a pointer and for integers that are 1
 Whatever changes from step to step is therefore listed in `do_not_specialize`.
 """
 
-# mypy: disable-error-code="no-untyped-def"
+# Triton grows tuples in unrolled loops, which mypy cannot type.
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
 
 import triton
 import triton.language as tl
@@ -346,7 +347,7 @@ def _merge_band(
     tokens, heads, real = _rows(start, count, first_row + band, kv_head, GROUP, BAND)
     peak, mass, mixed = empty_softmax(BAND, PADDED)
     for done in tl.range(0, pieces, AHEAD, num_stages=1):
-        loaded = ()  # type: ignore[var-annotated]
+        loaded = ()
         for ahead in tl.static_range(AHEAD):
             program = first_piece + (done + ahead) * KV_HEADS
             indices = program * ROWS + band + tl.arange(0, BAND)

@@ -219,7 +219,8 @@ def _plan(
             *(pages.starts, pages.lengths, pages.table_starts, *sizes, *plans[sizes]),
             INVARIANT=invariant,
         )
-    return *plans[sizes], is_new
+    plan, arrivals = plans[sizes]
+    return plan, arrivals, is_new
 
 
 def segment_attention(
