@@ -19,7 +19,7 @@ from itertools import repeat
 from queue import SimpleQueue
 from threading import RLock, Thread
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from msgspec import DecodeError, Raw, Struct
 
@@ -30,7 +30,7 @@ from .launching import JoinInfo, RankLauncher, RankProcess
 from .placement import GPUS, RankLocation, RankPlacement, cores_by_socket
 
 if TYPE_CHECKING:
-    from .stage_links import StageLinks
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +75,16 @@ def _unpack_value(data: bytearray, kind: Any) -> Any:
     return unpack(data, _Value[kind]).value
 
 
+class Links(Protocol):
+    """A rank's connections to the neighbouring pipeline stages, which end with its group."""
+
+    def send(self, activations: "Tensor") -> None: ...
+
+    def receive(self, out: "Tensor") -> None: ...
+
+    def close(self) -> None: ...
+
+
 class RankGroup(ABC):
     """One rank's view of its group. Every rank calls the same collectives, in the same order.
 
@@ -87,7 +97,7 @@ class RankGroup(ABC):
     machines: list[str]  # of every rank
     placement: RankPlacement
     on_lost: Callable[[], None] | None = None  # frees a thread that waits for another rank
-    links: "StageLinks | None" = None  # if the ranks form a pipeline
+    links: Links | None = None  # if the ranks form a pipeline
 
     @abstractmethod
     def broadcast(self, value: T, kind: Any) -> T:

@@ -49,9 +49,14 @@ def test_one_long_context_in_a_full_batch_is_cut_and_the_others_are_not(invarian
 def test_a_mixed_step_gives_prefills_wide_tiles_and_the_rest_narrow_ones():
     found = plans([(1, 900), (64, 64), (5, 900), (0, 0), (9, 2000)])
     assert {height: set(tiles) for height, tiles in found.items()} == {
-        128: {(1, 0), (1, 128), (4, 0)},
+        64: {(1, 0), (1, 64), (1, 128), (1, 192), (4, 0)},
         16: {(0, 0), (2, 0), (2, 16)},
     }
+
+
+def test_a_prefill_that_gives_every_sm_a_tall_tile_takes_tall_tiles():
+    found = plans([(256, 256)], processors=8)
+    assert min(found) >= 128
 
 
 @pytest.mark.parametrize("seed", range(6))

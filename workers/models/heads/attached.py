@@ -2,20 +2,20 @@
 
 from collections.abc import Container
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from ....kernels.drafting import locate_tokens
+from ....kernels.exchange import Exchange
 from ....kernels.interface import Kernels, PagedKV
 from ..layers.base import Forward, ForwardBatch, Workspace
+from ..layers.embeddings import Embeddings
 from ..layout import CacheLayout, stored_values
 from ..loading.source import WeightSource
+from ..spec import ModelSpec
 from .base import Head, HeadForward
-
-if TYPE_CHECKING:
-    from ..decoder import Decoder
 
 # In the cache's layout, the head's parts have numbers that no layer of a target has.
 _TAIL = -1
@@ -52,10 +52,22 @@ class Tap(NamedTuple):
         forward.kernels.add_scaled(forward.residual, 1, out, pending)
 
 
+class Target(Protocol):
+    """What a head uses of the decoder that it drafts for."""
+
+    model: ModelSpec
+    kernels: Kernels
+    exchange: Exchange
+    workspace: Workspace
+    embeddings: Embeddings
+    layout: CacheLayout
+    hidden: Tensor
+
+
 class AttachedHead:
     """Loads a rank's slice of a head beside a decoder, which then takes this `layout`."""
 
-    def __init__(self, head: Head, source: WeightSource, decoder: "Decoder") -> None:
+    def __init__(self, head: Head, source: WeightSource, decoder: Target) -> None:
         kernels = decoder.kernels
         self.module = head
         head.load(source, decoder.workspace)
