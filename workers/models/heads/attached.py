@@ -57,7 +57,7 @@ class Target(Protocol):
 
     model: ModelSpec
     kernels: Kernels
-    exchange: Exchange
+    exchange: Exchange | None
     workspace: Workspace
     embeddings: Embeddings
     layout: CacheLayout
