@@ -14,6 +14,12 @@ from torch import Tensor
 
 from .paged_kv import PagedKV
 
+View = Callable[[Tensor], Any]  # `DraftingKernels.indexable`, or `as_it_is`
+
+
+def as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
+
 
 class DraftingKernels(ABC):
     """The part of `Kernels` that serves drafting heads."""
@@ -41,8 +47,7 @@ class DraftingKernels(ABC):
         """Give each row of `out` the features of the token before its sequence's position."""
         view, rows = self.indexable, len(out)
         before = view(positions)[:rows] - 1
-        entries = view(pages.table_starts)[:rows] + before // pages.block_size
-        view(out)[:] = view(tails)[view(pages.tables)[entries]]
+        view(out)[:] = view(tails)[blocks_at(pages, slice(rows), before, view)]
 
 
 def locate_tokens(pages: PagedKV, tokens: int) -> tuple[Tensor, Tensor]:
@@ -54,9 +59,9 @@ def locate_tokens(pages: PagedKV, tokens: int) -> tuple[Tensor, Tensor]:
     return owners, positions.clamp_(min=0)
 
 
-def blocks_at(pages: PagedKV, owners: Tensor | slice, positions: Tensor) -> Tensor:
+def blocks_at(pages: PagedKV, owners: Tensor | slice, positions: Any, view: View = as_it_is) -> Any:
     """Return the blocks that hold these positions of these sequences."""
-    return pages.tables[pages.table_starts[owners] + positions // pages.block_size]
+    return view(pages.tables)[view(pages.table_starts)[owners] + positions // pages.block_size]
 
 
 def _shift_features(features: Tensor, tails: Tensor, pages: PagedKV, out: Tensor) -> None:

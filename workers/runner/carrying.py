@@ -8,33 +8,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.drafting import blocks_at, locate_tokens
+from ...kernels.drafting import View, as_it_is, blocks_at, locate_tokens
 from ..engine.step import DecodeRows
 from ..models.layers.base import ForwardBatch
 
 
 def move_rows(
-    batch: ForwardBatch, shifts: Tensor | int, tokens: int, groups: int | None = None
+    batch: ForwardBatch,
+    shifts: Tensor | int,
+    tokens: int,
+    groups: int | None = None,
+    view: View = as_it_is,
 ) -> None:
     """Move the batch's first rows, which have `tokens` tokens in all, on by `shifts` positions.
 
     One number moves rows of one token each. Only the first `groups` cache groups get new slots.
+    With one token in each row, `view` may be `Kernels.indexable`.
     """
     pages = batch.pages[0]
-    rows = tokens if isinstance(shifts, int) else len(shifts)
-    lengths = pages.lengths[:rows].add_(shifts)
+    rows, moves = (tokens, shifts) if isinstance(shifts, int) else (len(shifts), view(shifts))
+    lengths = view(pages.lengths)[:rows]
+    lengths += moves
     owners: Tensor | slice = slice(rows)
     if tokens == rows:
         positions = lengths - 1
     else:
         assert isinstance(shifts, Tensor)
         owners, positions = locate_tokens(pages, tokens)
-        shifts = shifts[owners]
-    batch.positions[:tokens].add_(shifts)
+        moves = shifts[owners]
+    rotary_positions = view(batch.positions)[:tokens]
+    rotary_positions += moves
     offsets = positions % pages.block_size
     for group in batch.pages[:groups]:
-        blocks = blocks_at(group, owners, positions)
-        torch.add(offsets, blocks, alpha=pages.block_size, out=group.slots[:tokens])
+        blocks = blocks_at(group, owners, positions, view)
+        view(group.slots)[:tokens] = blocks * pages.block_size + offsets
 
 
 class CarriedStates:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import exp
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,24 @@ def head_limits(head: Head, capacity: Capacity) -> HeadLimits:
     """Return what a head can draft at once, for a worker with this capacity."""
     rows = min(capacity.sequences, MAX_STEP_DRAFTS, capacity.step_tokens // head.pass_tokens)
     return HeadLimits(head.kind, head.max_drafts or _MAX_DRAFTS, rows, head.pass_tokens)
+
+
+class _Views(NamedTuple):
+    """The output buffers, cut to a number of rows once, since a draft is too short to redo that."""
+
+    rows: int
+    logits: Tensor
+    sampled: SamplerOutput
+    logprobs: Logprobs
+    no_alternatives: Tensor  # zeros
+
+    @classmethod
+    def of(cls, logits: Tensor, outputs: dict[str, Tensor], rows: int) -> "_Views":
+        own = {name: buffer[:rows] for name, buffer in outputs.items()}
+        top = own["top_token"][:, None], own["top_value"][:, None]
+        logprobs = Logprobs(own["confidences"], *top)
+        sampled = SamplerOutput(own["tokens"], own["counts"])
+        return cls(rows, logits[:rows], sampled, logprobs, own["none"])
 
 
 class HeadRunner:
@@ -64,6 +83,7 @@ class HeadRunner:
         self._plan = Staging(plan, kernels.device)
         outputs = {"tokens": ints, "confidences": floats, "counts": ints, "none": ints}
         self._outputs = Staging(outputs | {"top_token": ints, "top_value": floats}, kernels.device)
+        self._views_of = lru_cache(None)(partial(_Views.of, logits, self._outputs.device))
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
@@ -91,14 +111,11 @@ class HeadRunner:
             self._begin(rows, np.arange(len(rows)))
             self._read_tails()
         tokens, stated = self._draft()
-        count, buffers = len(tokens), self._outputs.device
-        confidences = buffers["confidences"][:count]
+        views, count = self._views, self._views.rows
         if stated is None:
-            top = buffers["top_token"][:count, None], buffers["top_value"][:count, None]
-            out = Logprobs(confidences, *top)
-            self._kernels.logprobs(self._logits[:count], tokens, buffers["none"][:count], out)
+            self._kernels.logprobs(views.logits, tokens, views.no_alternatives, views.logprobs)
         else:
-            torch.log(stated.float(), out=confidences)
+            torch.log(stated.float(), out=views.logprobs.chosen)
         download = self._outputs.download("confidences", count)
         download.wait()
         logs = download["confidences"][:count].tolist()
@@ -169,6 +186,7 @@ class HeadRunner:
         self._plan.upload()
         self._forward, self._run = self._passes(shape)
         self._anchors = self._forward.batch.tokens[:: head.pass_tokens][: len(rows)]
+        self._views = self._views_of(len(rows))
         self._depth = 0
         self._depths = int(depths.min()), int(depths.max())
 
@@ -182,21 +200,23 @@ class HeadRunner:
     def _draft(self) -> tuple[Tensor, Tensor | None]:
         """Return each row's next draft, or -1, and any chances that the head states for them."""
         head, forward, depth = self._head.module, self._forward, self._depth
-        rows, buffers = len(self._anchors), self._outputs.device
-        out = SamplerOutput(buffers["tokens"][:rows], buffers["counts"][:rows])
+        rows, logits, out, *_ = self._views
+        view = self._kernels.indexable
         fewest, most = self._depths
-        previous = out.tokens.clamp(min=0) if depth else self._anchors.contiguous()
+        previous = self._anchors.contiguous()
         if depth:
-            self._metadata.positions.add_(1)
+            positions = view(self._metadata.positions)
+            positions += 1
         if depth and isinstance(head, ChainHead):
-            self._anchors.copy_(previous)
+            view(self._anchors)[:] = view(out.tokens).clip(min=0)
             if head.advances:
                 # A row that has all its drafts stays where it is, since it has no further slot.
                 steps = 1 if depth < fewest else self._plan.device["depths"][:rows] > depth
-                move_rows(forward.batch, steps, rows, groups=1)
+                move_rows(forward.batch, steps, rows, groups=1, view=view)
+        elif depth:
+            previous = out.tokens.clamp(min=0)
         if not depth or not head.drafts_in_one_pass:
             self._run()
-        logits = self._logits[:rows]
         stated = head.score(depth, most, previous, forward, logits)
         self._kernels.sample(logits, self._metadata, Strategy.TARGET_MATCH, 0, out)
         self._depth += 1

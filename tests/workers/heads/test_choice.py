@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from prefixserve.configs.engine import EngineSettings
 from prefixserve.configs.vllm.options import OPTIONS
 from prefixserve.workers.building.assembly import describe_models
+from prefixserve.workers.engine.drafting.drafter import DraftKind
 from prefixserve.workers.engine.drafting.head_costs import HeadCosts, HeadRecord
 from prefixserve.workers.models.checkpoint import ModelError
 from support.checkpoints import edited, random_model, save_model, tiny_config
@@ -152,3 +154,22 @@ def test_a_head_is_run_only_while_it_pays(folders, overlaps):
     steps = engine.stats.steps
     run(engine, make_request([7], 200, 20.0))
     assert engine.stats.steps - steps < 110
+
+
+def test_a_head_that_adds_nothing_to_the_lookups_is_not_run(folders):
+    """The head is mostly right. The lookups always are, but start out as unlikely."""
+    engine = drafting_engine(folders["plain"], head=folders["eagle3"], max_drafts=1, overlaps=False)
+    [output] = run(engine, make_request([7], 200, 20.0, seed=1))
+    text = [7, *output.deltas[0].token_ids]
+
+    def look_up(proposals, token_s):
+        for proposal in proposals:
+            proposal.add(text[len(proposal.sequence.tokens)], DraftKind("known", 0.2))
+
+    costs = HeadCosts(FixedCosts(0.05), FixedCosts(0.05))
+    engine.speculator.use_head(engine.runner, HeadRecord(engine.runner.head.limits, costs))
+    engine.speculator._drafters.append(Mock(propose=look_up))
+    record, steps = record_drafts(engine.runner), engine.stats.steps
+    [again] = run(engine, make_request([7], 200, 20.0, seed=1))
+    assert again.deltas[0].token_ids == text[1:] and engine.stats.steps - steps < 110
+    assert record and max(each.length for each in record) < 50
